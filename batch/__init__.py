@@ -1,0 +1,1 @@
+"""Requests, scheduling, pages, the prefix cache and lowering."""

@@ -1,0 +1,104 @@
+"""A plan becomes one packet of 32-bit words on the host, and the packet becomes a `Step` on the device.
+
+The packet: four counts (requests, tokens, patches, unused), an entry of four words for each table row, then the
+(address, value) patches to the tables. Only the used part is copied.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritium.batch.limits import Limits
+from tritium.batch.request import Admission, Plan
+from tritium.batch.tables import Buffers, Shape, Step, Tables, TokenInput
+from tritium.kernels import sampling
+from tritium.kernels.dispatch import Kernels
+from tritium.kernels.lowering import lower, patch_tables
+
+
+class Lowering:
+    def __init__(self, limits: Limits, kernels: Kernels, declared: Sequence[TokenInput]) -> None:
+        self.limits, self.declared = limits, declared
+        self.tables = Tables(limits, kernels.device)
+        self.buffers = Buffers(limits, self.tables, declared)
+        self.patch_tables, self.lower = kernels.bind(patch_tables), kernels.bind(lower)
+        self.header = 4 + 4 * limits.rows
+        pages = limits.groups * (limits.admitted_tokens // limits.page_size + limits.rows)
+        patches = limits.admitted_tokens + pages + limits.rows * (2 + 2 * sampling.SETTINGS_WIDTH)
+        self.packet = torch.zeros(self.header + 2 * patches, dtype=torch.int32, device=kernels.device)
+        self.supplied: list[tuple[Tensor, float]] = []  # parts of declared buffers that hold no padding now
+
+    def pack(self, plan: Plan, words: np.ndarray) -> int:
+        """Write the plan into a host packet, and return how many words that took."""
+        counts, entries, patches = self._parts(words)
+        entries[: len(plan.rows)].T[:] = plan.rows, plan.query_starts, plan.query_lens, plan.logit_lens
+        used = 0
+        for addresses, patched in self._patches(plan):
+            patches[used : used + len(addresses)].T[:] = addresses, patched
+            used += len(addresses)
+        counts[:3] = len(plan.rows), plan.query_lens.sum(), used
+        return self.header + 2 * used
+
+    def uploads(self, plan: Plan) -> Iterator[tuple[Tensor, Tensor]]:
+        """(device, host) pairs for what is too wide for the packet. A steady decode step has none."""
+        for admission in plan.admissions:
+            if admission.request.params.adjusts_logits:
+                history, bias = self._adjustments(admission)
+                yield from ((self.tables.history[admission.row], history), (self.tables.bias[admission.row], bias))
+        stale, self.supplied = self.supplied, []
+        yield from ((part, torch.tensor(pad, dtype=part.dtype)) for part, pad in stale)
+        for span in plan.spans:
+            for each in self.declared:
+                if each.name in span.request.inputs and span.start < span.request.prompt_len:
+                    given, first = span.request.inputs[each.name][span.start : span.stop], plan.query_starts[span.entry]
+                    self.supplied.append((self.buffers.inputs[each.name][first : first + len(given)], each.pad))
+                    yield self.supplied[-1][0], given
+
+    def expand(self, shape: Shape) -> Step:
+        """On the device: apply the packet that was copied last, and fill the argument buffers."""
+        (counts, entries, patches), tables, step = self._parts(self.packet), self.tables, self.buffers.step(shape)
+        self.patch_tables(tables.arena, patches, counts)
+        read = tables.tokens, tables.page_ids, tables.lengths, tables.mrope_deltas
+        self.lower(counts, entries, *read, *step[:8], self.limits.page_size)
+        return step
+
+    def _parts(self, words: Any) -> tuple[Any, Any, Any]:
+        return words[:4], words[4 : self.header].reshape(-1, 4), words[self.header :].reshape(-1, 2)
+
+    def _patches(self, plan: Plan) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        tables = self.tables
+        for group, writes in enumerate(plan.page_writes):
+            base = tables.page_ids.storage_offset() + group * tables.page_ids.stride(0)
+            for rows, columns, page_ids in writes:
+                yield base + rows * tables.page_ids.stride(1) + columns, page_ids
+        for row, request, tokens, length in plan.admissions:
+            params = request.params
+            ints, floats = np.zeros(sampling.SETTINGS_WIDTH, np.int32), np.zeros(sampling.SETTINGS_WIDTH, np.float32)
+            ints[[sampling.SEED_LOW, sampling.SEED_HIGH]] = np.array([request.seed], np.uint64).view(np.int32)
+            ints[sampling.TOP_K], ints[sampling.PROMPT_LEN] = params.top_k, request.prompt_len
+            ints[sampling.MIN_NEW_TOKENS], ints[sampling.ADJUSTED] = params.min_new_tokens, params.adjusts_logits
+            floats[sampling.TEMPERATURE], floats[sampling.REPETITION] = params.temperature, params.repetition_penalty
+            floats[sampling.TOP_P], floats[sampling.MIN_P] = params.top_p, params.min_p
+            floats[sampling.FREQUENCY], floats[sampling.PRESENCE] = params.frequency_penalty, params.presence_penalty
+            for table, patched in (
+                (tables.tokens, tokens),
+                (tables.lengths, np.array([length])),
+                (tables.mrope_deltas, np.array([request.mrope_delta])),
+                (tables.ints, ints),
+                (tables.floats, floats.view(np.int32)),
+            ):
+                yield table.storage_offset() + row * table.stride(0) + np.arange(len(patched)), patched
+
+    def _adjustments(self, admission: Admission) -> tuple[Tensor, Tensor]:
+        """The sampler's history and bias rows. Built from the tokens, they also resume a retracted request."""
+        request, vocab = admission.request, self.limits.vocab_size
+        prompt, output = np.split(admission.tokens, [request.prompt_len])
+        history = (np.bincount(output, minlength=vocab) * sampling.GENERATED).astype(np.int32)
+        history[prompt[prompt >= 0]] |= sampling.IN_PROMPT
+        history[list(request.params.stop_token_ids)] |= sampling.STOPS
+        bias = torch.zeros(vocab, dtype=torch.float64)
+        bias.numpy()[list(request.params.logit_bias)] = list(request.params.logit_bias.values())
+        return torch.from_numpy(history), bias.float()

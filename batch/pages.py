@@ -1,0 +1,105 @@
+"""Who owns which page of a cache group: the free list, the prefix cache, or one table row."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from tritium.batch.radix import RadixTree
+from tritium.batch.request import PageWrites
+from tritium.kernels.language import cdiv
+
+
+class LeakError(AssertionError):
+    """The books of pages or rows do not balance."""
+
+
+class PageLedger:
+    """A row's table begins with pages of the tree, which it holds locked; the rest are its own."""
+
+    def __init__(self, num_pages: int, page_size: int, num_rows: int, max_len: int) -> None:
+        self.num_pages, self.page_size = num_pages, page_size
+        self.free = np.arange(num_pages, dtype=np.int32)[::-1].copy()  # a stack, so that a small load stays compact
+        self.num_free = num_pages
+        self.tree = RadixTree()
+        self.table = np.zeros((num_rows, cdiv(max_len, page_size)), np.int32)
+        self.counts = np.zeros(num_rows, np.int64)
+        self.shared: list[list[bytes]] = [[] for _ in range(num_rows)]
+
+    @property
+    def available(self) -> int:
+        return self.num_free + len(self.tree.unlocked)
+
+    def share(self, row: int, keys: list[bytes]) -> None:
+        """Start an empty row with cached pages."""
+        self.table[row, : len(keys)] = self.tree.lock(keys)
+        self.counts[row], self.shared[row] = len(keys), keys
+
+    def grow(self, rows: np.ndarray, lengths: np.ndarray, spare: int = 0) -> PageWrites | None:
+        """Give rows the pages for these lengths, evicting if needed. If `spare` more would not be left, give none."""
+        missing = np.maximum(cdiv(lengths, self.page_size) - self.counts[rows], 0)
+        total = int(missing.sum())
+        if total + spare > self.available:
+            return None
+        if total > self.num_free:
+            self._give_back(self.tree.evict(total - self.num_free))
+        self.num_free -= total
+        pages = self.free[self.num_free : self.num_free + total][::-1].copy()
+        places = _ranges(rows, self.counts[rows], missing)
+        self.table[places] = pages
+        self.counts[rows] += missing
+        return PageWrites(*places, pages)
+
+    def roll_back(self, rows: np.ndarray, lengths: np.ndarray) -> None:
+        """Free the rows' own pages beyond these lengths."""
+        kept = np.minimum(cdiv(lengths, self.page_size), self.counts[rows])
+        self._give_back(self.table[_ranges(rows, kept, self.counts[rows] - kept)])
+        self.counts[rows] = kept
+
+    def publish(self, row: int, keys: Sequence[bytes]) -> None:
+        """Hand the row's leading pages to the tree, up to the first that the tree has from another row."""
+        shared = self.shared[row]
+        for column in range(len(shared), len(keys)):
+            if keys[column] in self.tree.pages:
+                break
+            self.tree.pages[keys[column]] = int(self.table[row, column])
+            self.tree.lock([keys[column]])
+            shared.append(keys[column])
+
+    def release(self, row: int, keys: Sequence[bytes] = ()) -> None:
+        """Empty a row that no step touches any more. Its pages with `keys` stay cached, unless they already are."""
+        held = self.shared[row]
+        own, fresh = self.table[row, len(held) : self.counts[row]].tolist(), keys[len(held) :]
+        kept = zip(fresh, own, strict=False)
+        duplicates = [page for key, page in kept if self.tree.pages.setdefault(key, page) != page]
+        self._give_back(duplicates + own[len(fresh) :])
+        self.tree.lock(fresh)
+        self.tree.unlock([*held, *fresh])
+        self.counts[row], self.shared[row] = 0, []
+
+    def flush(self) -> None:
+        self._give_back(self.tree.evict(len(self.tree.unlocked)))
+
+    def audit(self) -> None:
+        """Raise unless every page has exactly one owner and every lock has a holder."""
+        owners = [*self.free[: self.num_free].tolist(), *self.tree.pages.values()]
+        for row, keys in enumerate(self.shared):
+            pages = self.table[row, : self.counts[row]].tolist()
+            if pages[: len(keys)] != [self.tree.pages.get(key) for key in keys]:
+                raise LeakError(f"row {row} shares a page that the tree does not have")
+            owners += pages[len(keys) :]
+        if wrong := np.flatnonzero(np.bincount(owners, minlength=self.num_pages) != 1).tolist():
+            raise LeakError(f"pages {wrong[:8]} have no owner or several")
+        locks = Counter(key for keys in self.shared for key in keys)
+        if locks != self.tree.locks or self.tree.pages.keys() - locks.keys() != self.tree.unlocked.keys():
+            raise LeakError("the tree's locks differ from what rows hold")
+
+    def _give_back(self, pages: Sequence[int] | np.ndarray) -> None:
+        self.free[self.num_free : self.num_free + len(pages)] = pages
+        self.num_free += len(pages)
+
+
+def _ranges(rows: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The (row, column) of `counts` consecutive columns from `starts`, for each row."""
+    ends = counts.cumsum()
+    return rows.repeat(counts), (starts + counts - ends).repeat(counts) + np.arange(counts.sum())

@@ -1,0 +1,58 @@
+"""The prefix cache: a radix tree whose edges are pages.
+
+A page's key is a hash chained over everything before it, so the key alone is the path from the root, and the tree
+is a dictionary. Whoever locks a page locks its ancestors and unlocks leaves first; the least recently unlocked page
+is therefore always a leaf.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from hashlib import sha256
+from itertools import takewhile
+
+import numpy as np
+import torch
+
+from tritium.batch.request import Request
+
+
+def page_keys(request: Request, tokens: np.ndarray, page_size: int) -> list[bytes]:
+    """The keys of the full pages of `tokens`, which begin with the request's prompt.
+
+    Whatever changes a page's contents belongs in here, at full width.
+    """
+    keys, num_pages = request.page_keys, len(tokens) // page_size
+    key = keys[-1] if keys else sha256(repr(request.salt).encode()).digest()
+    for start in range(len(keys) * page_size, num_pages * page_size, page_size):
+        digest = sha256(key + tokens[start : start + page_size].tobytes())
+        for name, given in request.inputs.items():
+            digest.update(name.encode() + given[start : start + page_size].view(torch.uint8).numpy().tobytes())
+        keys.append(key := digest.digest())
+    return keys[:num_pages]
+
+
+class RadixTree:
+    def __init__(self) -> None:
+        self.pages: dict[bytes, int] = {}
+        self.locks: Counter[bytes] = Counter()
+        self.unlocked: OrderedDict[bytes, None] = OrderedDict()  # in eviction order
+
+    def match(self, keys: Sequence[bytes]) -> int:
+        """How many leading pages are cached."""
+        return sum(1 for _ in takewhile(self.pages.__contains__, keys))
+
+    def lock(self, keys: Sequence[bytes]) -> list[int]:
+        for key in keys:
+            self.locks[key] += 1
+            self.unlocked.pop(key, None)
+        return [self.pages[key] for key in keys]
+
+    def unlock(self, keys: Sequence[bytes]) -> None:
+        for key in reversed(keys):
+            self.locks[key] -= 1
+            if not self.locks[key]:
+                del self.locks[key]
+                self.unlocked[key] = None
+
+    def evict(self, count: int) -> list[int]:
+        return [self.pages.pop(self.unlocked.popitem(last=False)[0]) for _ in range(count)]

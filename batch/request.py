@@ -1,0 +1,102 @@
+"""One sequence to generate, and the plan that runs some of them for a step."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from tritium.batch.params import SamplingParams
+
+# The token id of a prompt position whose embedding the user supplied.
+SUPPLIED = -1
+
+
+@dataclass(frozen=True)
+class Readout:
+    """What a request wants from the model besides its tokens."""
+
+    logprobs: bool = False
+    prompt_start: int | None = None  # the first prompt token whose logprob is wanted
+    top_k: int = 0
+    token_ids: tuple[int, ...] = ()
+    hidden_states: bool = False
+
+    @property
+    def first_position(self) -> int | None:
+        """The first prompt position that must be computed even if it is cached."""
+        if self.hidden_states:
+            return 0
+        return None if self.prompt_start is None else max(self.prompt_start - 1, 0)
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: np.ndarray  # the prompt, then the output as of the last update
+    params: SamplingParams
+    seed: int = 0
+    inputs: dict[str, Tensor] = field(default_factory=dict)  # declared buffers' values, one for each prompt token
+    salt: str | None = None
+    readout: Readout | None = None
+    watched: bool = False  # wants an update for every token, not only the last
+    mrope_delta: int = 0
+
+    cached_tokens: int | None = None  # fixed when first admitted
+    finish_reason: dict[str, Any] | None = None
+    row: int | None = None
+    page_keys: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_len = len(self.tokens)
+        first = self.readout.first_position if self.readout else None
+        # Prompt positions from here on are wanted and have not been in a step yet.
+        self.unread_from = self.prompt_len if first is None else first
+
+    @property
+    def reusable_len(self) -> int:
+        """How many leading tokens may come from a cache. The last one is always computed, for its logits."""
+        return min(len(self.tokens) - 1, self.unread_from if self.unread_from < self.prompt_len else len(self.tokens))
+
+
+class Span(NamedTuple):
+    """The positions that one entry of a plan covers, for a request with declared inputs or a readout."""
+
+    request: Request
+    entry: int
+    start: int
+    stop: int
+    unread_from: int  # as it stood before this step
+
+
+class Admission(NamedTuple):
+    """A request that takes over a table row."""
+
+    row: int
+    request: Request
+    tokens: np.ndarray
+    length: int  # tokens that it finds in the cache
+
+
+class PageWrites(NamedTuple):
+    """New entries of one group's page table."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    page_ids: np.ndarray
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One step. It is a snapshot: nothing in it changes while the step is in flight."""
+
+    rows: np.ndarray  # [entries]
+    query_lens: np.ndarray
+    logit_lens: np.ndarray  # 1 where the entry samples, 0 for a chunk that leaves some of its prompt
+    seq_lens: np.ndarray  # after this step
+    admissions: list[Admission]
+    page_writes: list[list[PageWrites]]  # by cache group
+    spans: list[Span]
+
+    @property
+    def query_starts(self) -> np.ndarray:
+        return self.query_lens.cumsum() - self.query_lens

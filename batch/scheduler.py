@@ -1,0 +1,203 @@
+"""Decides what runs in each step, and settles what comes back.
+
+Running requests are rows of arrays, so a step costs the same few array operations however many there are. Python
+touches a request only when it starts, ends or has asked to be watched.
+"""
+
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+
+from tritium.batch.limits import Limits
+from tritium.batch.pages import LeakError, PageLedger
+from tritium.batch.radix import page_keys
+from tritium.batch.request import Admission, PageWrites, Plan, Request, Span
+from tritium.kernels.sampling import NO_TOKEN
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, num_pages: int, *, cache_prefixes: bool = True) -> None:
+        self.limits, self.cache_prefixes = limits, cache_prefixes
+        self.ledgers = [
+            PageLedger(num_pages, limits.page_size, limits.rows, limits.max_len) for _ in range(limits.groups)
+        ]
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.requests: dict[int, Request] = {}  # by row, in order of admission
+        self.retractions = 0
+
+        def per_row(dtype: type, *width: int) -> np.ndarray:
+            return np.zeros((limits.rows, *width), dtype)
+
+        self.live = per_row(bool)
+        self.closing = per_row(bool)  # ended, but a step in flight still touches the row
+        self.watched, self.spanned = per_row(bool), per_row(bool)
+        self.in_flight = per_row(np.int64)
+        self.planned = per_row(np.int64)  # tokens in the cache once all steps in flight have run
+        self.known = per_row(np.int64)  # tokens that the host has seen
+        self.prefill_len = per_row(np.int64)  # tokens at admission: the prompt, and the output before a retraction
+        self.final_len = per_row(np.int64)
+        self.tokens = per_row(np.int32, limits.max_len + 1)
+        self.stops = per_row(bool, limits.vocab_size)
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and not self.requests
+
+    def add(self, request: Request) -> None:
+        """Queue a request whose prompt and output fit `limits.max_len`."""
+        self.waiting[request] = None
+
+    def finish(self, request: Request, reason: dict[str, Any]) -> None:
+        """End a request, wherever it is. Results that are still in flight for it will be dropped."""
+        request.finish_reason = reason
+        self.waiting.pop(request, None)
+        if request.row is not None:
+            self._close(request.row)
+
+    def plan(self) -> Plan | None:
+        """Every decoding row, then as many prompt tokens as fit. None if nothing can run before a step settles."""
+        while True:
+            decoding = self.live & (self.planned >= self.prefill_len) & (self.planned < self.final_len - 1)
+            rows = np.flatnonzero(decoding)
+            if (grown := self._grow(rows, self.planned[rows] + 1)) is not None:
+                break
+            if self.in_flight.any():
+                return None
+            self.retract()
+
+        page_writes, admissions = [[writes] for writes in grown], []
+        prefilling = np.flatnonzero(self.live & (self.planned < self.prefill_len)).tolist()
+        chunks, budget, uploads = {}, self.limits.chunk, self.limits.admitted_tokens
+        while budget:
+            if prefilling:
+                row = prefilling.pop()
+            elif admission := self._admit(uploads, page_writes):
+                admissions.append(admission)
+                row, uploads = admission.row, uploads - len(admission.tokens)
+            else:
+                break
+            chunks[row] = min(int(self.prefill_len[row] - self.planned[row]), budget)
+            budget -= chunks[row]
+            # Steps run in order and each layer writes before it attends, so these pages can be shared at once.
+            keys = self._keys(row, self.planned[row] + chunks[row])
+            for ledger in self.ledgers:
+                ledger.publish(row, keys)
+
+        query_lens = np.concatenate([np.ones_like(rows), np.fromiter(chunks.values(), np.int64)])
+        rows = np.concatenate([rows, np.fromiter(chunks, np.int64)])
+        if not len(rows):
+            return None
+        self.planned[rows] += query_lens
+        self.in_flight[rows] += 1
+        seq_lens = self.planned[rows]
+        spans = [self._span(rows[i], i, query_lens[i]) for i in np.flatnonzero(self.spanned[rows]).tolist()]
+        logit_lens = (seq_lens >= self.prefill_len[rows]).astype(np.int64)
+        return Plan(rows, query_lens, logit_lens, seq_lens, admissions, page_writes, spans)
+
+    def settle(self, plan: Plan, sampled: np.ndarray) -> list[Request]:
+        """Take in a step's tokens [entries]. Return the requests that ended or are watched, brought up to date."""
+        self.in_flight[plan.rows] -= 1
+        fresh = (plan.logit_lens > 0) & self.live[plan.rows]
+        rows, tokens = plan.rows[fresh], sampled[fresh]
+        wanted, failed = self.known[rows] < self.final_len[rows], tokens == NO_TOKEN
+        self.tokens[rows, self.known[rows]] = tokens
+        self.known[rows] += wanted & ~failed
+        stopped = wanted & self.stops[rows, tokens]
+        ended = failed | stopped | (self.known[rows] == self.final_len[rows])
+
+        updated = []
+        for i in np.flatnonzero(ended | self.watched[rows]).tolist():
+            row = int(rows[i])
+            updated.append(request := self.requests[row])
+            request.tokens = self.tokens[row, : self.known[row]]
+            if failed[i]:
+                message = "no token can be sampled: the logits are not numbers, or every token is banned"
+                self.finish(request, {"type": "abort", "message": message})
+            elif stopped[i]:
+                self.finish(request, {"type": "stop", "matched": int(tokens[i])})
+            elif ended[i]:
+                self.finish(request, {"type": "length", "length": request.params.max_new_tokens})
+        for row in np.flatnonzero(self.closing & (self.in_flight == 0)).tolist():
+            self._release(row)
+        return updated
+
+    def retract(self) -> None:
+        """Send the newest running request back to the head of the queue. No step may be in flight."""
+        row, request = next(reversed(self.requests.items()))
+        self._close(row)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+        self.retractions += 1
+
+    def check_idle(self) -> None:
+        """The leak check, cheap enough to run whenever the engine goes idle."""
+        for ledger in self.ledgers:
+            if ledger.available != ledger.num_pages or ledger.tree.locks or self.in_flight.any():
+                raise LeakError(f"idle, yet only {ledger.available} of {ledger.num_pages} pages are free or cached")
+
+    def _admit(self, uploads: int, page_writes: list[list[PageWrites]]) -> Admission | None:
+        """Start the first waiting request, if there is a row and its whole prompt has pages."""
+        request = next(iter(self.waiting), None)
+        if request is None or len(self.requests) == self.limits.rows or len(request.tokens) > uploads:
+            return None
+        row, tokens, page_size = int(np.argmin(self.live | self.closing)), request.tokens, self.limits.page_size
+        keys = page_keys(request, tokens[: request.reusable_len], page_size) if self.cache_prefixes else []
+        hit = min(ledger.tree.match(keys) for ledger in self.ledgers)
+        for ledger in self.ledgers:
+            ledger.share(row, keys[:hit])
+        # Leaving a page for each running request keeps a newcomer from being retracted at once.
+        if self._grow(np.array([row]), np.array([len(tokens)]), spare=int(self.live.sum())) is None:
+            for ledger in self.ledgers:
+                ledger.release(row)
+            return None
+        for writes, ledger in zip(page_writes, self.ledgers, strict=True):
+            columns = np.arange(ledger.counts[row])
+            writes.append(PageWrites(np.full_like(columns, row), columns, ledger.table[row, columns]))
+
+        del self.waiting[request]
+        self.requests[row], request.row, self.live[row] = request, row, True
+        self.watched[row], self.spanned[row] = request.watched, bool(request.inputs or request.readout)
+        self.planned[row], self.known[row], self.prefill_len[row] = hit * page_size, len(tokens), len(tokens)
+        self.final_len[row] = request.prompt_len + request.params.max_new_tokens
+        self.tokens[row, : len(tokens)] = tokens
+        self.stops[row, list(request.params.stop_token_ids)] = True
+        if request.cached_tokens is None:
+            request.cached_tokens = hit * page_size
+        return Admission(row, request, tokens, hit * page_size)
+
+    def _grow(self, rows: np.ndarray, lengths: np.ndarray, spare: int = 0) -> list[PageWrites] | None:
+        """Pages in every group, or in none."""
+        before, grown = [ledger.counts[rows] * ledger.page_size for ledger in self.ledgers], []
+        for ledger in self.ledgers:
+            if (writes := ledger.grow(rows, lengths, spare)) is None:
+                for earlier, capacity in zip(self.ledgers[: len(grown)], before, strict=False):
+                    earlier.roll_back(rows, capacity)
+                return None
+            grown.append(writes)
+        return grown
+
+    def _span(self, row: int, entry: int, query_len: int) -> Span:
+        request, stop = self.requests[row], int(self.planned[row])
+        span = Span(request, entry, stop - int(query_len), stop, request.unread_from)
+        request.unread_from = max(request.unread_from, stop)
+        return span
+
+    def _keys(self, row: int, length: int) -> list[bytes]:
+        if not self.cache_prefixes:
+            return []
+        return page_keys(self.requests[row], self.tokens[row, :length], self.limits.page_size)
+
+    def _close(self, row: int) -> None:
+        request = self.requests[row]
+        request.tokens, request.row = self.tokens[row, : self.known[row]].copy(), None
+        self.live[row], self.closing[row] = False, True
+        if not self.in_flight[row]:
+            self._release(row)
+
+    def _release(self, row: int) -> None:
+        keys = self._keys(row, min(self.planned[row], self.known[row]))
+        for ledger in self.ledgers:
+            ledger.release(row, keys)
+        self.stops[row, list(self.requests.pop(row).params.stop_token_ids)] = False
+        self.closing[row] = False

@@ -1,0 +1,105 @@
+"""What lives on the device between steps: a permanent row for each running request, and the argument buffers."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritium.batch.limits import Limits
+from tritium.errors import InputError
+from tritium.kernels.language import cdiv
+from tritium.kernels.sampling import SETTINGS_WIDTH
+
+# Kernels are specialised on whether pointers and strides are multiples of 16.
+_ALIGNMENT = 16
+
+
+def aligned(count: int) -> int:
+    return cdiv(count, _ALIGNMENT) * _ALIGNMENT
+
+
+class Tables:
+    """The small tables are views of one arena of 32-bit words, so one list of (address, value) patches any of them."""
+
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        rows = limits.rows
+        shapes = [
+            (rows, aligned(limits.max_len + 1)),
+            (limits.groups, rows, aligned(cdiv(limits.max_len, limits.page_size))),
+            (rows,),
+            (rows,),
+            (rows, SETTINGS_WIDTH),
+            (rows, SETTINGS_WIDTH),
+        ]
+        sizes = [aligned(prod(shape)) for shape in shapes]
+        if sum(sizes) >= 2**31:
+            raise InputError(
+                f"max_running_requests={rows} times a context of {limits.max_len} tokens is past the limit of 2**31; "
+                "lower it or context_length"
+            )
+        # Nothing is read before it is written, and on a CPU what is never written takes no memory.
+        self.arena = torch.empty(sum(sizes), dtype=torch.int32, device=device)
+        views = (part[: prod(shape)].view(shape) for part, shape in zip(self.arena.split(sizes), shapes, strict=True))
+        self.tokens, self.page_ids, self.lengths, self.mrope_deltas, self.ints, floats = views
+        self.floats = floats.view(torch.float32)
+        self.history = torch.empty(rows, limits.vocab_size, dtype=torch.int32, device=device)
+        self.bias = torch.empty(rows, limits.vocab_size, dtype=torch.float32, device=device)
+
+
+class TokenInput(NamedTuple):
+    """A declared buffer: a value for each token that some requests supply with their prompt."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    pad: float = 0
+
+
+class Shape(NamedTuple):
+    """A step's padded size, which is also its graph's key."""
+
+    tokens: int
+    requests: int
+    uniform: bool  # one token a request
+
+
+class Step(NamedTuple):
+    """Views of the static buffers that kernels read. The first eight are what `lower` fills, in its order."""
+
+    input_ids: Tensor  # [tokens]
+    positions: Tensor  # [3, tokens]
+    slots: Tensor  # [groups, tokens]
+    query_starts: Tensor  # [requests + 1]
+    seq_lens: Tensor  # [requests]
+    rows: Tensor
+    logit_tokens: Tensor
+    logit_rows: Tensor
+    page_ids: Tensor  # [groups, table rows, pages]
+    inputs: dict[str, Tensor]  # [tokens, ...] for each declared buffer
+    uniform: bool
+
+
+class Buffers:
+    def __init__(self, limits: Limits, tables: Tables, declared: Sequence[TokenInput]) -> None:
+        tokens, device = aligned(limits.step_tokens), tables.arena.device
+
+        def ints(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
+
+        self.per_token = ints(tokens), ints(3, tokens), ints(limits.groups, tokens)
+        self.query_starts, self.per_request = ints(limits.rows + 1), [ints(limits.rows) for _ in range(4)]
+        self.page_ids = tables.page_ids
+        self.inputs = {
+            each.name: torch.full((tokens, *each.shape), each.pad, dtype=each.dtype, device=device) for each in declared
+        }
+
+    def step(self, shape: Shape) -> Step:
+        input_ids, positions, slots = (buffer[..., : shape.tokens] for buffer in self.per_token)
+        seq_lens, rows, logit_tokens, logit_rows = (buffer[: shape.requests] for buffer in self.per_request)
+        return Step(
+            input_ids, positions, slots, self.query_starts[: shape.requests + 1], seq_lens, rows, logit_tokens,
+            logit_rows, self.page_ids, {name: buffer[: shape.tokens] for name, buffer in self.inputs.items()},
+            shape.uniform,
+        )  # fmt: skip

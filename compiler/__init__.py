@@ -1,0 +1,1 @@
+"""Shape buckets, regional compilation, graphs, streams and builds for absent GPUs."""

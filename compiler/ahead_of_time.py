@@ -1,0 +1,61 @@
+"""Builds kernels for a GPU that need not be present, and reports what their machine code uses."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tritium.kernels.interpreter import LANGUAGE_LOCK
+from tritium.kernels.launch import Launch
+from tritium.kernels.target import Target
+
+
+@dataclass(frozen=True)
+class Build:
+    kernel: str
+    registers: int
+    spilled_bytes: int  # a thread's stack frame
+    shared_bytes: int
+    cubin: bytes
+
+    def instructions(self) -> set[str]:
+        """The machine code's instruction names, with their suffixes, such as LDG.E.128."""
+        listing = _inspect(triton.knobs.nvidia.nvdisasm.path, "-c", self.cubin)
+        return set(re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]+)", listing))
+
+
+class _AbsentDriver:
+    """The questions that Triton asks its driver while compiling."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def get_current_target(self) -> Any:
+        return GPUTarget("cuda", self.target.capability, 32)
+
+    def get_current_device(self) -> str:
+        return self.target.name  # kernels cache their builds by device, so this must not be a real one's number
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+
+def build(launch: Launch, target: Target) -> Build:
+    """Compile the very variant that this launch would run, alignment specialisation included."""
+    with LANGUAGE_LOCK, patch.object(triton.runtime.driver, "_active", _AbsentDriver(target)):
+        kernel = launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.constants)
+    cubin = kernel.asm["cubin"]
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", _inspect(triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin)))
+    return Build(launch.name, int(usage["REG"]), int(usage["STACK"]), kernel.metadata.shared, cubin)
+
+
+def _inspect(tool: str, flag: str, cubin: bytes) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.run([tool, flag, file.name], capture_output=True, text=True, check=True).stdout

@@ -1,0 +1,93 @@
+"""Graph capture and replay: CUDA's, and a twin with the same rules that runs on a CPU."""
+
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves
+
+from tritium.kernels.launch import divert
+
+Outputs = TypeVar("Outputs", covariant=True)
+
+# These hand a tensor's values to the host, which a graph cannot do.
+HOST_READS = (
+    torch.ops.aten._local_scalar_dense.default,
+    torch.ops.aten.item.default,
+    torch.ops.aten.is_nonzero.default,
+    torch.ops.aten.nonzero.default,
+    torch.ops.aten.masked_select.default,
+    torch.ops.aten.equal.default,
+)
+
+
+class Graph(Protocol[Outputs]):
+    def replay(self) -> Outputs:
+        """Run again on the same buffers, and return the same output tensors."""
+
+
+class CudaGraph(Generic[Outputs]):
+    """Graphs of one pool overwrite each other's outputs, so those are read before the next replay."""
+
+    def __init__(self, function: Callable[[], Outputs], pool: Any) -> None:
+        self.graph = torch.cuda.CUDAGraph()
+        # Other threads, and other engines, may use the device meanwhile.
+        with torch.cuda.graph(self.graph, pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):
+            self.outputs = function()
+
+    def replay(self) -> Outputs:
+        self.graph.replay()
+        return self.outputs
+
+
+class RecordedGraph(Generic[Outputs]):
+    """Replays each op with the very tensors and scalars that it had, without the Python between them."""
+
+    def __init__(self, function: Callable[[], Outputs]) -> None:
+        recorder = _Recorder()
+        with recorder, divert(lambda launch: None):  # as on a GPU, capturing runs no kernel
+            self.outputs = function()
+        self.calls = recorder.calls
+
+    def replay(self) -> Outputs:
+        with _disable_current_modes():
+            for function, args, kwargs, outputs in self.calls:
+                for kept, fresh in zip(tree_leaves(outputs), tree_leaves(function(*args, **kwargs)), strict=True):
+                    if isinstance(kept, Tensor) and kept.data_ptr() != fresh.data_ptr():
+                        kept.copy_(fresh)
+        return self.outputs
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Callable[..., Any], Any, dict[str, Any], Any]] = []
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in HOST_READS:
+            raise RuntimeError(f"{function} waits for the device, which a captured region cannot do")
+        return self.record(function, args, kwargs or {})
+
+    def record(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        outputs = function(*args, **kwargs)
+        self.calls.append((function, args, kwargs, outputs))
+        return outputs
+
+
+def call_whole(function: Callable[..., Any], *args: Any) -> Any:
+    """Call compiled code. Dynamo does not run under a dispatch mode, so a recording keeps it as one call."""
+    recorder = _get_current_dispatch_mode()
+    if not isinstance(recorder, _Recorder):
+        return function(*args)
+    with _disable_current_modes():
+        return recorder.record(function, args, {})
+
+
+def capturer(device: torch.device) -> Callable[[Callable[[], Any]], Graph[Any]]:
+    """What captures a function on this device. Its CUDA graphs share one memory pool."""
+    if device.type != "cuda":
+        return RecordedGraph
+    pool = torch.cuda.graph_pool_handle()
+    return lambda function: CudaGraph(function, pool)

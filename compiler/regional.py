@@ -1,0 +1,34 @@
+"""torch.compile for one layer at a time: layers of a kind share their compiled code."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritium.compiler.graphs import call_whole
+
+
+def _call(layer: Any, carry: Any, context: Any, cache: Any) -> Any:
+    return layer(*carry, context, cache)
+
+
+class CompiledLayers:
+    """Runs a layer through compiled code. A graph break is an error."""
+
+    def __init__(self, backend: str = "inductor") -> None:
+        self.compilations = 0
+        self.backend = torch._dynamo.lookup_backend(backend)
+        # Dynamo keeps compiled code, and its limit on recompiling, by code object: each engine gets its own.
+        own = FunctionType(_call.__code__.replace(), _call.__globals__)
+        self.compiled = torch.compile(own, backend=self._compile, fullgraph=True, dynamic=False)
+
+    def __call__(self, layer: Any, carry: tuple[Tensor, ...], context: Any, cache: Any) -> tuple[Tensor, ...]:
+        for tensor in (*carry, context.cos_sin, context.slots, context.rows, context.query_starts, context.seq_lens):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return call_whole(self.compiled, layer, carry, context, cache)
+
+    def _compile(self, graph: Any, inputs: Any) -> Callable[..., Any]:
+        self.compilations += 1
+        return self.backend(graph, inputs)

@@ -1,0 +1,98 @@
+"""Attention through FlashInfer's paged wrappers. Decode steps can be captured; ragged steps run eagerly."""
+
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritium.kernels.attention import Layout, attention
+from tritium.kernels.language import cdiv
+
+_WORKSPACE_BYTES = 256 << 20
+
+
+def _unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda":
+        return "FlashInfer needs a CUDA device"
+    if dtype == torch.float32:
+        return "FlashInfer needs float16 or bfloat16"
+    try:
+        import_module("flashinfer")
+    except ImportError as error:
+        return f"FlashInfer does not import ({error}); install tritium's `flashinfer` extra"
+    return None
+
+
+@attention.implementation("flashinfer", unsupported=_unsupported, captures=("uniform",))
+class FlashInferAttention:
+    def __init__(self) -> None:
+        self.library = import_module("flashinfer")
+        self.workspace: Tensor | None = None
+        self.wrappers: dict[int, Any] = {}  # by decode bucket, whose graph holds the wrapper's buffers; 0 is ragged
+        self.planned: torch.cuda.Event | None = None
+        self.wrapper: Any = None
+        self.num_tokens = 0
+
+    def prepare(self, layout: Layout) -> None:
+        cache, query_lens, seq_lens, page_ids = layout.k_cache, layout.query_lens, layout.seq_lens, layout.page_ids
+        num_pages, page_size, kv_heads, dim = cache.shape
+        self.num_tokens = int(query_lens.sum())
+        # Padding requests, and the only request of a warm-up step, read one slot of the spare page.
+        padding = layout.padded_requests - len(seq_lens) if layout.uniform else int(not len(seq_lens))
+        owned = page_ids[np.arange(page_ids.shape[1]) < cdiv(seq_lens, page_size)[:, None]]
+        indices = np.pad(owned, (0, padding), constant_values=num_pages - 1)
+        query_lens, seq_lens = (np.pad(lens, (0, padding), constant_values=1) for lens in (query_lens, seq_lens))
+        arrays = [_offsets(cdiv(seq_lens, page_size)), indices, (seq_lens - 1) % page_size + 1]
+        if not layout.uniform:
+            arrays.insert(0, _offsets(query_lens))
+        host = [torch.from_numpy(array.astype(np.int32)) for array in arrays]
+        if cache.is_cuda:
+            host = [tensor.pin_memory() for tensor in host]
+            host[-2] = host[-2].to(cache.device, non_blocking=True)  # FlashInfer would copy the indices blocking
+            if self.planned is not None:
+                self.planned.synchronize()  # plan() rewrites a pinned buffer that the last plan is copied from
+        self.wrapper = self._wrapper(layout)
+        causal = {} if layout.uniform else {"causal": True}
+        self.wrapper.plan(
+            *host, layout.heads, kv_heads, dim, page_size,
+            sm_scale=layout.scale, q_data_type=cache.dtype, kv_data_type=cache.dtype, **causal,
+        )  # fmt: skip
+        if cache.is_cuda:
+            self.planned = torch.cuda.Event()
+            self.planned.record()
+
+    def __call__(
+        self, q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
+        seq_lens: Tensor, uniform: bool, scale: float,
+    ) -> Tensor:  # fmt: skip
+        if uniform:
+            return self.wrapper.run(q, (k_cache, v_cache)).masked_fill_(seq_lens[:, None, None] == 0, 0)
+        out, planned = torch.empty_like(q), max(self.num_tokens, 1)
+        self.wrapper.run(q[:planned], (k_cache, v_cache), out=out[:planned])
+        out[self.num_tokens :] = 0
+        return out
+
+    def _wrapper(self, layout: Layout) -> Any:
+        bucket, device = layout.padded_requests if layout.uniform else 0, layout.k_cache.device
+        if self.workspace is None:
+            self.workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        if bucket in self.wrappers:
+            return self.wrappers[bucket]
+        if bucket:
+            indptr, indices, last = (
+                torch.zeros(size, dtype=torch.int32, device=device)
+                for size in (bucket + 1, bucket * layout.max_pages, bucket)
+            )
+            self.wrappers[bucket] = self.library.BatchDecodeWithPagedKVCacheWrapper(
+                self.workspace, "NHD", use_cuda_graph=True, use_tensor_cores=True,
+                paged_kv_indptr_buffer=indptr, paged_kv_indices_buffer=indices, paged_kv_last_page_len_buffer=last,
+            )  # fmt: skip
+        else:
+            self.wrappers[bucket] = self.library.BatchPrefillWithPagedKVCacheWrapper(self.workspace, "NHD")
+        return self.wrappers[bucket]
+
+
+def _offsets(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], counts.cumsum()])

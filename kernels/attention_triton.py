@@ -1,0 +1,209 @@
+"""Attention in Triton.
+
+A tile's rows pack the heads that share a key head, so keys and values are read once for all of them. The grid
+depends on the step's shape alone, so it can be captured: a program finds its request from the device's offsets, and
+surplus programs exit. When a step has too few tiles to fill the GPU, each request's keys are split between
+programs, and a second kernel merges the parts by their log-sum-exp.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritium.kernels.attention import attention
+from tritium.kernels.language import cdiv, jit, next_power_of_2, tl
+from tritium.kernels.launch import launch
+from tritium.kernels.registry import Config, Space
+from tritium.kernels.target import Target
+
+_MAX_SPLITS = 64
+_MERGED_SPLITS = tl.constexpr(16)  # parts that the merge reads at a time
+_SEARCHED_REQUESTS = tl.constexpr(256)  # offsets that a program compares at a time
+
+
+@jit()
+def _attend_tiles(
+    acc: tl.tensor, peak: tl.tensor, mass: tl.tensor, q: tl.tensor, k_head: tl.tensor, v_head: tl.tensor,
+    pages: tl.tensor, first: tl.tensor, last: tl.tensor, num_keys: tl.tensor, positions: tl.tensor, scale: tl.tensor,
+    SLOT_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Online softmax in base 2 over key tiles `first` to `last`. Unmasked tiles must be visible to every row."""
+    columns = tl.arange(0, BLOCK_D)[None, :]
+    for tile in range(first, last):
+        keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        if MASKED:
+            page = tl.load(pages + keys // PAGE_SIZE, mask=keys < num_keys, other=0)
+        else:
+            page = tl.load(pages + keys // PAGE_SIZE)
+        offsets = (page.to(tl.int64) * PAGE_SIZE + keys % PAGE_SIZE)[:, None] * SLOT_STRIDE + columns
+        if MASKED or DIM != BLOCK_D:
+            # Slots past the request may hold anything, NaN included, so they are never loaded.
+            mask = (keys < num_keys)[:, None] & (columns < DIM)
+            k, v = tl.load(k_head + offsets, mask=mask, other=0.0), tl.load(v_head + offsets, mask=mask, other=0.0)
+        else:
+            k, v = tl.load(k_head + offsets), tl.load(v_head + offsets)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if MASKED:
+            scores = tl.where(keys[None, :] <= positions[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        mass = mass * decay + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    return acc, peak, mass
+
+
+@jit("num_tokens", "num_requests")
+def _attention(
+    q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, page_ids: tl.tensor, rows: tl.tensor,
+    query_starts: tl.tensor, seq_lens: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    scale: tl.tensor, num_tokens: tl.tensor, num_requests: tl.tensor, pages_stride: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, UNIFORM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    kv_head = tl.program_id(0) % KV_HEADS
+    block = tl.program_id(0) // KV_HEADS
+    if UNIFORM:
+        request, start, count = block, block, 1
+        num_keys = tl.load(seq_lens + request)
+        row = tl.load(rows + request)
+        position = num_keys - 1
+    else:
+        # Later blocks of a prompt see more keys, so they go first and the short ones fill the tail.
+        block = tl.num_programs(0) // KV_HEADS - 1 - block
+        # Request r owns the blocks from query_starts[r] // tokens_a_block + r. Padding counts as one more request.
+        request = -1
+        for base in range(0, num_requests + 1, _SEARCHED_REQUESTS):
+            others = base + tl.arange(0, _SEARCHED_REQUESTS)
+            starts = tl.load(query_starts + others, mask=others <= num_requests, other=0)
+            began = (others <= num_requests) & (starts // (BLOCK_M // GROUP) + others <= block)
+            request += tl.sum(began.to(tl.int32), 0)
+        is_real = request < num_requests
+        begin = tl.load(query_starts + request)
+        end = tl.where(is_real, tl.load(query_starts + request + 1, mask=is_real, other=0), num_tokens)
+        seq_len = tl.load(seq_lens + request, mask=is_real, other=0)
+        row = tl.load(rows + request, mask=is_real, other=0)
+        start = begin + (block - begin // (BLOCK_M // GROUP) - request) * (BLOCK_M // GROUP)
+        if start >= end:
+            return
+        count = tl.minimum(end - start, BLOCK_M // GROUP)
+        position = seq_len - (end - start)
+        num_keys = tl.where(is_real, position + count, 0)
+
+    lanes, columns = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    live = lanes < count * GROUP
+    heads = ((start + lanes // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + lanes % GROUP
+    mask = live[:, None] & (columns < DIM)
+    queries = tl.load(q + heads[:, None] * DIM + columns, mask=mask, other=0.0)
+
+    num_tiles = (num_keys + BLOCK_N - 1) // BLOCK_N
+    split, num_splits = tl.program_id(1), tl.num_programs(1)
+    first, last = split * num_tiles // num_splits, (split + 1) * num_tiles // num_splits
+    diagonal = tl.minimum(tl.maximum((position + 1) // BLOCK_N, first), last)
+
+    acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    # A finite start keeps a row that sees no key in this part free of NaN.
+    peak, mass = tl.full([BLOCK_M], -1e30, tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    k_head, v_head, pages = k_cache + kv_head * DIM, v_cache + kv_head * DIM, page_ids + row * pages_stride
+    positions = position + lanes // GROUP
+    acc, peak, mass = _attend_tiles(
+        acc, peak, mass, queries, k_head, v_head, pages, first, diagonal, num_keys, positions, scale,
+        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, False,
+    )  # fmt: skip
+    acc, peak, mass = _attend_tiles(
+        acc, peak, mass, queries, k_head, v_head, pages, diagonal, last, num_keys, positions, scale,
+        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
+    )  # fmt: skip
+    acc = acc * (1.0 / tl.where(mass == 0, 1.0, mass))[:, None]
+    if lse is not None:
+        heads = heads * num_splits + split
+        tl.store(lse + heads, peak + tl.log2(mass), mask=live)
+        mask = mask & (first < last)
+    tl.store(out + heads[:, None] * DIM + columns, acc.to(out.dtype.element_ty), mask=mask)
+
+
+@jit("num_splits")
+def _merge_splits(
+    parts: tl.tensor, lse: tl.tensor, out: tl.tensor, num_splits: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
+    live, columns = heads < HEADS, tl.arange(0, BLOCK_D)
+    heads = tl.program_id(0).to(tl.int64) * HEADS + heads
+    acc = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
+    peak, mass = tl.full([BLOCK_H], -1e30, tl.float32), tl.zeros([BLOCK_H], tl.float32)
+    for base in range(0, num_splits, _MERGED_SPLITS):
+        splits = base + tl.arange(0, _MERGED_SPLITS)[None, :]
+        places = heads[:, None] * num_splits + splits
+        sums = tl.load(lse + places, mask=live[:, None] & (splits < num_splits), other=float("-inf"))
+        written = (sums != float("-inf"))[:, :, None] & (columns < DIM)[None, None, :]
+        values = tl.load(parts + places[:, :, None] * DIM + columns[None, None, :], mask=written, other=0.0)
+        new_peak = tl.maximum(peak, tl.max(sums, 1))
+        weights, decay = tl.exp2(sums - new_peak[:, None]), tl.exp2(peak - new_peak)
+        acc = acc * decay[:, None] + tl.sum(values * weights[:, :, None], 1)
+        mass = mass * decay + tl.sum(weights, 1)
+        peak = new_peak
+    acc = acc / tl.where(mass == 0, 1.0, mass)[:, None]
+    mask = live[:, None] & (columns < DIM)[None, :]
+    tl.store(out + heads[:, None] * DIM + columns[None, :], acc.to(out.dtype.element_ty), mask=mask)
+
+
+def _default(target: Target, q: Tensor, k_cache: Tensor, *args: Any) -> Config:
+    uniform, tokens, kv_heads = args[5], next_power_of_2(len(q)), k_cache.shape[2]
+    group, row_bytes = q.shape[1] // kv_heads, max(next_power_of_2(q.shape[2]), 16) * q.element_size()
+    has_tensor_cores = q.dtype != torch.float32 or not target.capability
+    if uniform or not has_tensor_cores:
+        block_m, warps, programs_each = 16, 4, 2
+    elif tokens * group <= 256 or row_bytes > 256:
+        block_m, warps, programs_each = 64, 4 if row_bytes <= 256 else 8, 1
+    else:
+        block_m, warps, programs_each = 128, 8, 1
+    block_m = max(block_m, next_power_of_2(group))
+    block_n = 64 if row_bytes <= 256 and has_tensor_cores else 32
+    # Page ids take every other pipeline stage, so five stages keep two tiles of keys and values in flight.
+    # Shared memory then holds the queries and up to three such pairs.
+    stages = 5 if (2 * block_m + 6 * block_n) * row_bytes <= target.shared_bytes else 3
+    programs = kv_heads * (tokens if uniform else cdiv(tokens, block_m // group))
+    splits = min(max(programs_each * target.multiprocessors // programs, 1), _MAX_SPLITS)
+    return {"BLOCK_M": block_m, "BLOCK_N": block_n, "splits": splits, "num_warps": warps, "num_stages": stages}
+
+
+_SPACE = Space(
+    BLOCK_M=(16, 64, 128),
+    BLOCK_N=(32, 64, 128),
+    splits=(1, 2, 4, 8, 16, 32, _MAX_SPLITS),
+    num_warps=(4, 8),
+    num_stages=(3, 5, 7),
+)
+
+
+@attention.implementation("triton", space=_SPACE, default=_default)
+def _launch(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
+    seq_lens: Tensor, uniform: bool, scale: float, config: Config,
+) -> Tensor:  # fmt: skip
+    (tokens, heads, dim), (page_size, kv_heads), requests = q.shape, k_cache.shape[1:3], len(rows)
+    constants, group, block_d = dict(config), heads // kv_heads, max(next_power_of_2(dim), 16)
+    splits = constants.pop("splits")
+    blocks = requests if uniform else tokens // (config["BLOCK_M"] // group) + requests + 1
+    out = parts = torch.empty_like(q)
+    lse = None
+    if splits > 1:
+        lse = q.new_empty(tokens, heads, splits, dtype=torch.float32)
+        parts = lse.new_empty(tokens, heads, splits, dim)
+    launch(
+        _attention, (blocks * kv_heads, splits), q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens,
+        parts, lse, scale * math.log2(math.e), tokens, requests, page_ids.stride(0),
+        KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE_SIZE=page_size, UNIFORM=uniform, BLOCK_D=block_d, **constants,
+    )  # fmt: skip
+    if splits > 1:
+        block_h = max(128 // block_d, 1)
+        launch(
+            _merge_splits, (tokens, cdiv(heads, block_h)), parts, lse, out, splits,
+            HEADS=heads, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
+        )  # fmt: skip
+    return out

@@ -1,0 +1,1 @@
+"""The model registry, the loader, shared layers and one file per family."""

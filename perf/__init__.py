@@ -1,0 +1,1 @@
+"""Checks, workloads and benchmarks."""

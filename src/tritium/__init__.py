@@ -1,0 +1,1 @@
+"""A Triton-first LLM inference runtime."""

@@ -1,0 +1,1 @@
+"""The engine: options, the step loop and the public calls."""
