@@ -1,7 +1,7 @@
 """The one place where Triton kernels start: compiled on a GPU, interpreted on a CPU, or diverted to a tool."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -59,3 +59,14 @@ def divert(launcher: Callable[[Launch], object]) -> Iterator[None]:
         yield
     finally:
         _launcher.reset(token)
+
+
+def observe(observer: Callable[[Launch, object], None]) -> AbstractContextManager[None]:
+    """Let launches go where they were going, and show each to `observer` with what its launcher returned."""
+    launcher = _launcher.get()
+
+    def observed(launch: Launch) -> object:
+        observer(launch, outcome := launcher(launch))
+        return outcome
+
+    return divert(observed)

@@ -1,1 +1,25 @@
 """A Triton-first LLM inference runtime."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tritium.errors import EngineError, InputError
+
+if TYPE_CHECKING:
+    from tritium.engine.api import Engine
+
+__all__ = ["Engine", "EngineError", "InputError"]
+__version__ = "0.1.0"
+
+# Importing these loads torch, so it waits until they are used.
+_LAZY = {"Engine": "tritium.engine.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tritium' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,133 @@
+"""`tritium.Engine`."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from tritium import values
+from tritium.engine.call import Call
+from tritium.engine.core import Core
+from tritium.engine.intake import Arguments, Intake, located, split_call
+from tritium.engine.loop import Loop
+from tritium.engine.options import Options
+from tritium.engine.results import Output
+from tritium.engine.startup import open_checkpoint, start_runner
+
+Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+
+
+class Engine:
+    """A model, ready to generate. Any thread may call it, and a process may hold several.
+
+    The options are those of docs/reference.md, such as `Engine(model_path="...", page_size=16)`.
+    """
+
+    def __init__(self, model_path: Any = None, **options: Any) -> None:
+        parsed = Options.parse({"model_path": model_path, **options})
+        checkpoint = open_checkpoint(parsed)
+        self._loop = Loop(lambda: Core(parsed, *start_runner(parsed, checkpoint)))
+        self._stop = weakref.finalize(self, self._loop.stop)
+        try:
+            self._intake = self._loop.call(lambda core: Intake(parsed, checkpoint, core)).result()
+        except BaseException:
+            self._stop()
+            raise
+
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: Params = None,
+        *,
+        input_ids: Any = None,
+        input_embeds: Any = None,
+        return_logprob: bool | Sequence[bool] = False,
+        logprob_start_len: int | Sequence[int] = -1,
+        top_logprobs_num: int | Sequence[int] = 0,
+        token_ids_logprob: Any = None,
+        return_hidden_states: bool | Sequence[bool] = False,
+        cache_salt: str | Sequence[str | None] | None = None,
+        rid: str | Sequence[str] | None = None,
+        stream: bool = False,
+        **more: Any,
+    ) -> Any:
+        """Continue a prompt, or each of a list; every other argument may then be a list too.
+
+        One prompt gives one result. A list, or `n` above 1, gives a flat list in input order. With `stream`, it gives
+        an iterator of growing results, whose `index` says which they are; closing it aborts what has not finished.
+        """
+        call, as_list = self._call_for(
+            stream, prompt=prompt, sampling_params=sampling_params, input_ids=input_ids, input_embeds=input_embeds,
+            return_logprob=return_logprob, logprob_start_len=logprob_start_len, top_logprobs_num=top_logprobs_num,
+            token_ids_logprob=token_ids_logprob, return_hidden_states=return_hidden_states, cache_salt=cache_salt,
+            rid=rid, **more,
+        )  # fmt: skip
+        outputs = call.outputs()
+        return outputs if stream else _ordered(outputs, as_list)
+
+    async def async_generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: Params = None,
+        *,
+        stream: bool = False,
+        **arguments: Any,
+    ) -> Any:
+        """`generate` for asyncio, with the same arguments. With `stream`, awaiting it gives an async iterator."""
+        call, as_list = self._call_for(stream, prompt=prompt, sampling_params=sampling_params, **arguments)
+        outputs = await call.async_outputs()
+        return outputs if stream else _ordered([output async for output in outputs], as_list)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """Answer a conversation, or each of a list, through the model's chat template. The rest is as `generate`."""
+        return self.generate(
+            None, sampling_params, messages=messages, chat_template_kwargs=chat_template_kwargs, **arguments
+        )
+
+    def abort_request(self, rid: str) -> None:
+        """End a request; its caller gets what it has so far. An id that is not running is ignored."""
+        values.text("rid", rid)
+        self._loop.call(lambda core: core.abort_named(rid)).result()
+
+    def flush_cache(self) -> bool:
+        """Forget cached prefixes. Pages that running requests use stay, and the answer is then False."""
+        return self._loop.call(Core.flush).result()
+
+    def stats(self) -> dict[str, Any]:
+        """Counters since start, the state of the pool, and what dispatch chose."""
+        return self._loop.call(Core.stats).result()
+
+    def shutdown(self) -> None:
+        """Abort open requests and free all memory. Calling it again does nothing."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _call_for(self, stream: bool, **given: Any) -> tuple[Call, bool]:
+        shares, batched = split_call(given)
+        places = (f"prompt {i}" if batched else None for i in range(len(shares)))
+        call = self._call(zip(places, shares, strict=True), values.flag("stream", stream))
+        return call, batched or len(call.jobs) > 1
+
+    def _call(self, prompts: Iterable[tuple[str | None, Arguments]], stream: bool) -> Call:
+        """Check every prompt before any runs. Each comes with its place, for errors."""
+        jobs = []
+        for place, arguments in prompts:
+            with located(place):
+                jobs += self._intake.jobs(arguments, stream)
+        return Call(self, self._loop, self._intake, jobs)
+
+
+def _ordered(outputs: Iterable[Output], as_list: bool) -> Any:
+    ordered = sorted(outputs, key=lambda output: output["index"])
+    return ordered if as_list else ordered[0]

@@ -1,0 +1,79 @@
+"""One call's jobs, from submission to their last update, for a thread or an event loop."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Generator
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+
+from tritium.engine.intake import Intake
+from tritium.engine.job import Job, Update
+from tritium.engine.loop import Loop
+from tritium.engine.results import Assembly, Output
+from tritium.errors import EngineError, InputError
+
+Message = Update | BaseException
+
+
+class Call:
+    """A caller that stops listening, by an exception or by closing its stream, frees its unfinished jobs."""
+
+    def __init__(self, owner: object, loop: Loop, intake: Intake, jobs: list[Job]) -> None:
+        self.owner = owner  # an engine that nothing refers to shuts down, and an open stream must prevent that
+        self.loop, self.jobs = loop, jobs
+        self.open = {job: Assembly(job, i, intake.tokenizer, intake.token_text) for i, job in enumerate(jobs)}
+        names = [job.names[-1] for job in jobs]
+        if len(set(names)) < len(names):
+            raise InputError(f"rid {next(name for name in names if names.count(name) > 1)!r} is given twice")
+
+    def outputs(self) -> Generator[Output, None, None]:
+        """Submit now, and give results as they come."""
+
+        def follow() -> Generator[Output | None, None, None]:
+            inbox: SimpleQueue[Message] = SimpleQueue()
+            try:
+                self._submit(inbox.put).result()
+                yield None
+                while self.open:
+                    yield self._take(inbox.get())
+            finally:
+                self._abandon()
+
+        next(outputs := follow())  # only a generator that has started runs its `finally`
+        return outputs  # type: ignore[return-value]
+
+    async def async_outputs(self) -> AsyncGenerator[Output, None]:
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        event_loop = asyncio.get_running_loop()
+
+        def deliver(message: Message) -> None:
+            with suppress(RuntimeError):  # the event loop has closed
+                event_loop.call_soon_threadsafe(inbox.put_nowait, message)
+
+        async def follow() -> AsyncGenerator[Output | None, None]:
+            try:
+                await asyncio.wrap_future(self._submit(deliver))
+                yield None
+                while self.open:
+                    yield self._take(await inbox.get())
+            finally:
+                self._abandon()
+
+        await anext(outputs := follow())
+        return outputs  # type: ignore[return-value]
+
+    def _submit(self, deliver: Callable[[Message], object]) -> Future[None]:
+        jobs = self.jobs
+        for job in jobs:
+            job.deliver = deliver
+        return self.loop.call(lambda core: core.submit(jobs))
+
+    def _take(self, message: Message) -> Output:
+        if isinstance(message, BaseException):
+            raise message
+        return (self.open.pop(message.job) if message.finish_reason else self.open[message.job]).add(message)
+
+    def _abandon(self) -> None:
+        if jobs := list(self.open):
+            with suppress(EngineError):
+                self.loop.call(lambda core: core.abort(jobs, "the caller stopped listening"))

@@ -1,0 +1,114 @@
+"""The step loop. One thread owns it."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from tritium.batch.request import Request
+from tritium.batch.scheduler import Scheduler
+from tritium.engine.job import Job
+from tritium.engine.options import Options
+from tritium.engine.pool import weight_bytes
+from tritium.engine.runner import DEPTH, Result, Runner
+from tritium.errors import InputError
+
+
+class Core:
+    def __init__(self, options: Options, runner: Runner, num_pages: int) -> None:
+        self.runner = runner
+        limits = replace(runner.limits, max_len=min(runner.limits.max_len, num_pages * runner.limits.page_size))
+        self.scheduler = Scheduler(limits, num_pages, cache_prefixes=not options.disable_radix_cache)
+        self.depth = 1 if options.disable_overlap_schedule else DEPTH
+        self.in_flight: deque[Result] = deque()
+        self.jobs: dict[Request, Job] = {}
+        self.named: dict[str, set[Job]] = {}
+        self.steps, self.device_seconds = 0, 0.0
+
+    def step(self) -> None:
+        """Launch the next step, and only then wait for the one before it."""
+        if plan := self.scheduler.plan():
+            self.in_flight.append(self.runner.launch(plan, self.scheduler.ledgers))
+            self.steps += 1
+        if len(self.in_flight) == self.depth or (self.in_flight and not plan):
+            self._settle()
+        # A step that has already landed, as each has on a CPU, has no reason to wait.
+        while self.in_flight and self.in_flight[0].landed.query():
+            self._settle()
+        if self.scheduler.idle:
+            self.scheduler.check_idle()
+
+    def submit(self, jobs: list[Job]) -> None:
+        """Queue all the jobs or none."""
+        if taken := next((name for job in jobs for name in job.names if name in self.named), None):
+            raise InputError(f"rid {taken!r} belongs to a request that has not finished")
+        for job in jobs:
+            self.jobs[job.request] = job
+            for name in job.names:
+                self.named.setdefault(name, set()).add(job)
+            self.scheduler.add(job.request)
+
+    def abort(self, jobs: Iterable[Job], message: str) -> None:
+        for job in list(jobs):
+            if job.request in self.jobs:
+                self.scheduler.finish(job.request, {"type": "abort", "message": message})
+                self._report(job)
+
+    def abort_named(self, name: str) -> None:
+        self.abort(self.named.get(name, ()), "aborted by abort_request")
+
+    def drain(self) -> None:
+        while self.in_flight:
+            self._settle()
+
+    def flush(self) -> bool:
+        self.drain()
+        for ledger in self.scheduler.ledgers:
+            ledger.flush()
+        return not self.scheduler.requests
+
+    def stats(self) -> dict[str, Any]:
+        scheduler, runner = self.scheduler, self.runner
+        if not self.jobs:
+            self.drain()  # a step launched ahead of the last token still holds pages
+        ledger = scheduler.ledgers[0]
+        return {
+            "steps": self.steps,
+            "graph_replays": runner.replays,
+            "compiles_after_start": runner.compilations - runner.compilations_at_start,
+            "retractions": scheduler.retractions,
+            "running_requests": int(scheduler.live.sum()),
+            "waiting_requests": len(scheduler.waiting),
+            "pages_total": ledger.num_pages,
+            "pages_free": ledger.num_free,
+            "pages_cached": len(ledger.tree.pages),
+            "drafted_tokens": 0,
+            "accepted_tokens": 0,
+            "device_seconds": self.device_seconds,
+            "weight_bytes": weight_bytes(runner.model),
+            "pool_bytes": ledger.num_pages * runner.page_bytes,
+            "kernels": runner.kernels.chosen(),
+            "tuning": runner.kernels.tuning(),
+        }
+
+    def _settle(self) -> None:
+        result = self.in_flight.popleft()
+        result.landed.synchronize()
+        self.device_seconds += result.started.elapsed_time(result.landed) / 1000
+        for piece in result.pieces:
+            if job := self.jobs.get(piece.request):
+                job.pieces.append(piece.kept())
+        for request in self.scheduler.settle(result.plan, result.sampled.numpy()):
+            job = self.jobs[request]
+            if (stop := job.stop_string()) is not None:
+                self.scheduler.finish(request, {"type": "stop", "matched": stop})
+            self._report(job)
+
+    def _report(self, job: Job) -> None:
+        if job.request.finish_reason:
+            del self.jobs[job.request]
+            for name in job.names:
+                self.named[name].remove(job)
+                if not self.named[name]:
+                    del self.named[name]
+        job.send()

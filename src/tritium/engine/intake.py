@@ -1,0 +1,224 @@
+"""Turns a call's arguments into jobs. Whatever passes here can run to its end without harming another request."""
+
+import random
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache
+from reprlib import repr as brief
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritium import values
+from tritium.batch.params import SamplingParams, parse_params
+from tritium.batch.request import SUPPLIED, Readout, Request
+from tritium.engine.core import Core
+from tritium.engine.job import Job
+from tritium.engine.options import Options
+from tritium.errors import InputError, unknown_name
+from tritium.models.checkpoint import Checkpoint, reading
+
+# Text with more characters than this for each token of the context is refused without being tokenized.
+MAX_CHARACTERS_PER_TOKEN = 64
+# Positions times (top_logprobs_num + token_ids_logprob) in one result.
+MAX_LOGPROBS = 1 << 23
+
+_SOURCES = ("prompt", "input_ids", "input_embeds", "messages")
+# How many axes one request's value has; a value with more is a list with one for each request.
+_AXES = {"input_ids": 1, "token_ids_logprob": 1, "messages": 1, "input_embeds": 2}
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """One prompt's share of a call."""
+
+    prompt: Any = None
+    sampling_params: Any = None
+    input_ids: Any = None
+    input_embeds: Any = None
+    messages: Any = None
+    chat_template_kwargs: Any = None
+    return_logprob: Any = False
+    logprob_start_len: Any = -1
+    top_logprobs_num: Any = 0
+    token_ids_logprob: Any = ()
+    return_hidden_states: Any = False
+    cache_salt: Any = None
+    rid: Any = None
+
+
+def split_call(given: Mapping[str, Any]) -> tuple[list[Arguments], bool]:
+    """Each prompt's arguments, and whether the call was for a list of prompts."""
+    known = [each.name for each in fields(Arguments)]
+    for name in given.keys() - known:
+        raise unknown_name("argument", name, [*known, "stream"])
+    given = {name: value for name, value in given.items() if value is not None}
+    if len(sources := [name for name in _SOURCES if name in given]) != 1:
+        raise InputError(f"give exactly one of prompt, input_ids and input_embeds; got {' and '.join(sources) or 'none'}")
+    listed = {name for name, value in given.items() if _axes(value) > _AXES.get(name, 0)}
+    batched = sources[0] in listed
+    count = len(given[sources[0]]) if batched else 1
+    for name in listed:
+        if len(given[name]) != count:
+            raise InputError(f"{name} has {len(given[name])} entries for {count} prompt{'s' * (count != 1)}")
+    if batched and "rid" in given.keys() - listed:
+        given["rid"] = [f"{values.text('rid', given['rid'])}_{i}" for i in range(count)]
+        listed.add("rid")
+    shares = [{name: value[i] if name in listed else value for name, value in given.items()} for i in range(count)]
+    return [Arguments(**{name: value for name, value in each.items() if value is not None}) for each in shares], batched
+
+
+def _axes(value: Any, most: int = 4) -> int:
+    if isinstance(value, list | tuple):
+        return 1 + (_axes(next((each for each in value if each is not None), None), most - 1) if most else 0)
+    return getattr(value, "ndim", 0)
+
+
+@contextmanager
+def located(place: str | None) -> Iterator[None]:
+    """Say which of several prompts an error is about."""
+    try:
+        yield
+    except InputError as error:
+        if place is None:
+            raise
+        raise InputError(f"{place}: {error}") from None
+
+
+class Intake:
+    def __init__(self, options: Options, checkpoint: Checkpoint, core: Core) -> None:
+        self.tokenizer = tokenizer = None if options.skip_tokenizer_init else checkpoint.tokenizer()
+        self.token_text = lru_cache(None)(lambda token: tokenizer.decode([token]) if tokenizer and token >= 0 else None)
+        self.special_ids = {
+            token.content: id for id, token in (tokenizer.added_tokens_decoder if tokenizer else {}).items() if token.special
+        }
+        self.truncates, self.random = options.allow_auto_truncate, random.Random(options.random_seed)
+        limits, embedding = core.scheduler.limits, core.runner.model.embed_tokens.weight
+        self.max_len, self.vocab_size = limits.max_len, limits.vocab_size
+        self.hidden_size, self.dtype = embedding.shape[1], embedding.dtype
+        ledger = core.scheduler.ledgers[0]
+        self.bound = "KV pool (max_total_tokens)" if ledger.num_pages * ledger.page_size == self.max_len else "context"
+
+        self.defaults, eos = checkpoint.generation_defaults()
+        with located(f"the generation config of {checkpoint.name}"):
+            eos = getattr(tokenizer, "eos_token_id", None) if eos is None else eos
+            eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
+            self.eos_ids = tuple(token for token in eos if 0 <= values.integer("eos_token_id", token) < self.vocab_size)
+            parse_params(None, self.defaults, self.eos_ids, self.vocab_size)
+
+    def jobs(self, arguments: Arguments, stream: bool) -> list[Job]:
+        """One job for each of the prompt's `n` samples."""
+        params = self._params(arguments.sampling_params)
+        tokens, inputs = self._prompt(arguments)
+        kept = self._kept_length(len(tokens), params.max_new_tokens)
+        tokens, inputs = tokens[:kept], {name: given[:kept] for name, given in inputs.items()}
+        if params.min_new_tokens > (room := self.max_len - kept):
+            raise InputError(f"min_new_tokens={params.min_new_tokens}, but the {self.bound} has room for {room} more")
+        params = replace(params, max_new_tokens=min(params.max_new_tokens, room))
+        readout = self._readout(arguments, kept, params.max_new_tokens)
+        salt = None if arguments.cache_salt is None else values.text("cache_salt", arguments.cache_salt)
+        rid = uuid.uuid4().hex if arguments.rid is None else values.text("rid", arguments.rid)
+        seed = self.random.getrandbits(64) if params.sampling_seed is None else params.sampling_seed
+        jobs = []
+        for i in range(params.n):
+            # A large odd stride keeps the samples of neighbouring seeds apart.
+            own_seed = (seed + i * 0x9E3779B97F4A7C15) % 2**64
+            request = Request(tokens, params, own_seed, inputs, salt, readout, watched=stream or bool(params.stop))
+            jobs.append(Job(request, (rid,) if params.n == 1 else (rid, f"{rid}_{i}"), self.tokenizer, stream))
+        return jobs
+
+    def _params(self, given: Any) -> SamplingParams:
+        params = parse_params(given, self.defaults, self.eos_ids, self.vocab_size)
+        if params.stop:
+            self._needs_tokenizer("stop")
+        if not params.skip_special_tokens:
+            return params
+        # A special token never shows in the text, so it is matched by its id.
+        hidden = (self.special_ids[stop] for stop in params.stop if stop in self.special_ids)
+        return replace(params, stop_token_ids=(*params.stop_token_ids, *(id for id in hidden if id < self.vocab_size)))
+
+    def _prompt(self, arguments: Arguments) -> tuple[np.ndarray, dict[str, Tensor]]:
+        if arguments.input_embeds is not None:
+            embeds = self._embeds(arguments.input_embeds)
+            return np.full(len(embeds), SUPPLIED, np.int32), {"input_embeds": embeds}
+        field, ids = "input_ids", arguments.input_ids
+        if arguments.messages is not None:
+            field, ids = "the chat's token ids", self._encode(self._render(arguments), add_special_tokens=False)
+        elif ids is None:
+            field, ids = "the prompt's token ids", self._encode(values.text("prompt", arguments.prompt), True)
+        return np.array(values.token_ids(field, ids, self.vocab_size), np.int32), {}
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokenizer, most = self._needs_tokenizer("a text prompt"), MAX_CHARACTERS_PER_TOKEN * self.max_len
+        if len(text) > most and not self.truncates:
+            raise InputError(f"the prompt has {len(text)} characters, but the {self.bound} holds {self.max_len} tokens")
+        return tokenizer.encode(text[:most], add_special_tokens=add_special_tokens, verbose=False) if text else []
+
+    def _render(self, arguments: Arguments) -> str:
+        tokenizer, messages = self._needs_tokenizer("chat"), arguments.messages
+        if not tokenizer.chat_template:
+            raise InputError("this model has no chat template; give it a plain prompt")
+        if not isinstance(messages, list | tuple) or not messages:
+            raise InputError(f"messages must be a list with at least one message, got {brief(messages)}")
+        messages = [_message(f"messages[{i}]", message) for i, message in enumerate(messages)]
+        with reading("the messages with the model's chat template"):
+            settings = {"add_generation_prompt": True, **(arguments.chat_template_kwargs or {}), "tokenize": False}
+            return tokenizer.apply_chat_template(messages, **settings)
+
+    def _embeds(self, given: Any) -> Tensor:
+        try:
+            embeds = (given if isinstance(given, Tensor) else torch.from_numpy(np.array(given))).detach()
+            embeds = embeds.to("cpu", self.dtype, copy=True, memory_format=torch.contiguous_format)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"input_embeds must be a matrix of numbers: {error}") from None
+        if embeds.shape[1:] != (self.hidden_size,):
+            raise InputError(f"input_embeds must have shape [tokens, {self.hidden_size}], got {list(embeds.shape)}")
+        if not embeds.isfinite().all():
+            raise InputError(f"input_embeds must be finite in {self.dtype}")
+        return embeds
+
+    def _kept_length(self, length: int, max_new_tokens: int) -> int:
+        if not length:
+            raise InputError("the prompt is empty")
+        if self.truncates:
+            return min(length, self.max_len - min(max_new_tokens, self.max_len // 2))
+        if length + bool(max_new_tokens) > self.max_len:
+            why = "which leaves no room for output" if length == self.max_len else "prompt and output together"
+            raise InputError(f"the prompt has {length} tokens, but the {self.bound} holds {self.max_len}, {why}")
+        return length
+
+    def _readout(self, arguments: Arguments, prompt_len: int, max_new_tokens: int) -> Readout | None:
+        start = values.integer("logprob_start_len", arguments.logprob_start_len, -1, prompt_len)
+        top_k = values.integer("top_logprobs_num", arguments.top_logprobs_num, 0, self.vocab_size)
+        token_ids = tuple(values.token_ids("token_ids_logprob", arguments.token_ids_logprob, self.vocab_size))
+        hidden_states = values.flag("return_hidden_states", arguments.return_hidden_states)
+        if not values.flag("return_logprob", arguments.return_logprob):
+            return Readout(hidden_states=True) if hidden_states else None
+        scored = prompt_len - start if start >= 0 else 0
+        if scored and arguments.input_embeds is not None:
+            raise InputError(f"logprob_start_len={start} needs the prompt's token ids, and input_embeds has none")
+        if (count := (scored + max_new_tokens) * (top_k + len(token_ids))) > MAX_LOGPROBS:
+            raise InputError(f"top_logprobs_num and token_ids_logprob ask for {count} values; the limit is {MAX_LOGPROBS}")
+        return Readout(True, start if scored else None, top_k, token_ids, hidden_states)
+
+    def _needs_tokenizer(self, feature: str) -> Any:
+        if self.tokenizer is None:
+            raise InputError(f"{feature} needs a tokenizer, and the model has none or skip_tokenizer_init is on")
+        return self.tokenizer
+
+
+def _message(field: str, message: Any) -> dict[str, Any]:
+    """The message with its content as one string, whether it came as one or as OpenAI's text parts."""
+    if not isinstance(message, Mapping):
+        raise InputError(f"{field} must be a dict with `role` and `content`, got {brief(message)}")
+    values.text(f"{field}.role", message.get("role"))
+    content = message.get("content")
+    if isinstance(content, list):
+        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+            raise InputError(f"{field}.content may only have parts of type 'text', got {brief(content)}")
+        content = "".join(values.text(f"{field}.content's text", part.get("text")) for part in content)
+    return {**message, "content": values.text(f"{field}.content", content or "" if "tool_calls" in message else content)}

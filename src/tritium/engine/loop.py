@@ -1,0 +1,93 @@
+"""The thread that builds and drives a core. Other threads reach the core only by sending it calls."""
+
+import gc
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+
+from tritium.engine.core import Core
+from tritium.errors import EngineError
+
+Answer = TypeVar("Answer")
+
+
+class Loop:
+    def __init__(self, build: Callable[[], Core]) -> None:
+        self.inbox: SimpleQueue[tuple[Callable[[Core], Any], Future[Any]] | None] = SimpleQueue()
+        self.lock = threading.RLock()
+        self.stopped: str | None = None  # why no more calls are taken
+        ready: Future[None] = Future()
+        # Building happens there too: a CUDA stream belongs to a thread, and a second team of CPU threads slows both.
+        self.thread = threading.Thread(target=self._run, args=(build, ready), name="tritium", daemon=True)
+        self.thread.start()
+        try:
+            ready.result()
+        except BaseException:
+            self.inbox.put(None)
+            raise
+
+    def call(self, function: Callable[[Core], Answer]) -> Future[Answer]:
+        """Run `function` between two steps."""
+        future: Future[Answer] = Future()
+        with self.lock:
+            if self.stopped:
+                raise EngineError(self.stopped)
+            self.inbox.put((function, future))
+        return future
+
+    def stop(self) -> None:
+        """Abort what is open, end the thread and free the device."""
+        self._close("the engine has been shut down")
+        if threading.current_thread() is not self.thread:
+            self.thread.join()
+            gc.collect()
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+
+    def _close(self, reason: str) -> None:
+        with self.lock:
+            if not self.stopped:
+                self.stopped = reason
+                self.inbox.put(None)
+
+    @torch.inference_mode()
+    def _run(self, build: Callable[[], Core], ready: Future[None]) -> None:
+        try:
+            core = build()
+        except BaseException as error:
+            ready.set_exception(error)
+            return
+        ready.set_result(None)
+        try:
+            while self._serve_calls(core):
+                core.step()
+            core.abort(core.jobs.values(), "the engine was shut down")
+            core.drain()
+        except BaseException as error:
+            failure = EngineError(f"the engine failed: {error!r}")
+            failure.__cause__ = error
+            self._close(str(failure))
+            for job in core.jobs.values():
+                job.deliver(failure)
+            while not self.inbox.empty():
+                if (call := self.inbox.get()) and call[1].set_running_or_notify_cancel():
+                    call[1].set_exception(failure)
+
+    def _serve_calls(self, core: Core) -> bool:
+        """Answer the calls that have come, and wait for more while there is no work. False means stop."""
+        for _ in range(self.inbox.qsize() or core.scheduler.idle):
+            if (call := self.inbox.get()) is None:
+                return False
+            function, future = call
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(core))
+                except BaseException as error:
+                    future.set_exception(error)
+                    if not isinstance(error, ValueError):
+                        raise
+        return True

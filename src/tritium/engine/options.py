@@ -1,0 +1,120 @@
+"""Engine options. One definition gives the keyword, the flag, the key in a YAML file and the row in the docs."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
+from reprlib import repr as brief
+from typing import Any, get_args
+
+from tritium import values
+from tritium.errors import InputError, unknown_name
+
+_DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+
+
+def _option(default: Any, help: str, **rules: Any) -> Any:
+    return field(default=default, metadata={"help": help, **rules})
+
+
+@dataclass(frozen=True)
+class Options:
+    model_path: str = _option("", "A Hugging Face hub name or a folder.", aliases=("model",))
+    revision: str | None = _option(None, "The hub branch, tag or commit.")
+    dtype: str = _option(
+        "auto",
+        "auto is the checkpoint's on a GPU and float32 on a CPU.",
+        choices=("auto", "float32", "float16", "bfloat16"),
+    )
+    device: str = _option("auto", "cpu, cuda or cuda:N. auto takes the GPU if there is one.")
+    load_format: str = _option(
+        "auto", "dummy makes random weights from the config alone.", choices=("auto", "safetensors", "dummy")
+    )
+    skip_tokenizer_init: bool = _option(False, "Load no tokenizer: token ids go in and come out.")
+    trust_remote_code: bool = _option(False, "Let the checkpoint's tokenizer run its own code.")
+    context_length: int | None = _option(None, "Tokens in a request, at most the model's own context.", low=2)
+    allow_auto_truncate: bool = _option(False, "Cut the end off a long prompt instead of refusing it.")
+    random_seed: int | None = _option(None, "Seeds dummy weights and requests that bring no seed.", low=0, high=2**63)
+    json_model_override_args: str = _option("{}", "A JSON object of fields that replace those of config.json.")
+
+    kernel_backend: str = _option(
+        "auto",
+        "auto is Triton on a GPU and torch on a CPU. triton on a CPU runs the interpreter.",
+        choices=("auto", "triton", "torch"),
+    )
+    attention_backend: str = _option(
+        "auto", "auto follows kernel_backend.", choices=("auto", "triton", "flashinfer", "torch")
+    )
+    enable_torch_compile: bool = _option(False, "Compile each kind of layer with torch.compile at start.")
+    disable_cuda_graph: bool = _option(False, "Launch every step eagerly.")
+    cuda_graph_max_bs: int | None = _option(None, "The largest decode batch with a graph; by default all.", low=1)
+
+    page_size: int = _option(16, "Tokens in a cache page.", low=1, high=4096)
+    max_total_tokens: int | None = _option(
+        None, "Tokens in the KV pool. By default what fits on a GPU, and up to 2 GiB on a CPU.", low=2, high=2**30
+    )
+    mem_fraction_static: float | None = _option(None, "The share of the device's memory for weights and pool.")
+    max_running_requests: int = _option(256, "Requests that run at once; others wait.", low=1, high=8192)
+    chunked_prefill_size: int | None = _option(
+        None, "Prompt tokens in a step: 8192 on a GPU, 1024 on a CPU. -1 is the whole context.", low=-1, high=2**20
+    )
+    disable_radix_cache: bool = _option(False, "Never reuse a prefix.")
+    disable_overlap_schedule: bool = _option(False, "Wait for each step before planning the next.")
+
+    @staticmethod
+    def parse(given: Mapping[str, Any]) -> "Options":
+        """Check options by name. None stands for "not given"."""
+        known = {name: each for each in fields(Options) for name in spellings(each)}
+        parsed = {}
+        for name, value in given.items():
+            if name not in known:
+                raise unknown_name("option", name, known)
+            if value is not None:
+                parsed[known[name].name] = _checked(known[name], value)
+        options = Options(**parsed)
+        if not options.model_path:
+            raise InputError("model_path (--model) is required: a Hugging Face hub name or a folder")
+        if options.chunked_prefill_size == 0:
+            raise InputError("chunked_prefill_size must be at least 1, or -1 for no chunks, got 0")
+        if options.max_total_tokens and options.max_total_tokens < options.page_size:
+            raise InputError(f"max_total_tokens={options.max_total_tokens} is less than page_size={options.page_size}")
+        options.overrides()
+        return options
+
+    def overrides(self) -> dict[str, Any]:
+        try:
+            parsed = json.loads(self.json_model_override_args)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"json_model_override_args is not JSON: {error}") from None
+        if not isinstance(parsed, dict):
+            raise InputError(f"json_model_override_args must be a JSON object, got {brief(parsed)}")
+        return parsed
+
+
+def spellings(option: Field[Any]) -> tuple[str, ...]:
+    return option.name, *option.metadata.get("aliases", ())
+
+
+def kind_of(option: Field[Any]) -> type:
+    return (get_args(option.type) or (option.type,))[0]  # type: ignore[return-value]
+
+
+def _checked(option: Field[Any], value: Any) -> Any:
+    name, kind, rules = option.name, kind_of(option), option.metadata
+    if kind is bool:
+        return values.flag(name, value)
+    if kind is int:
+        return values.integer(name, value, rules["low"], rules.get("high", float("inf")))
+    if kind is float:
+        return values.number(name, value, 0, 1, above=True)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif name == "json_model_override_args" and isinstance(value, Mapping):
+        value = json.dumps(dict(value))
+    elif name == "device":
+        value = str(value)
+    elif name == "dtype":
+        value = _DTYPE_SPELLINGS.get(str(value), str(value).removeprefix("torch."))
+    if values.text(name, value) not in rules.get("choices", (value,)):
+        raise unknown_name(name, value, rules["choices"])
+    return value

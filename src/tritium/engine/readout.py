@@ -1,0 +1,84 @@
+"""Logprobs and hidden states, computed after a step for the requests that asked."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritium.batch.request import Plan, Readout, Request, Span
+
+# A prompt's logits exist for this many (position, token) pairs at a time: 64 MiB in float32.
+SLICE_LOGITS = 1 << 24
+
+
+class Piece(NamedTuple):
+    """Host tensors for consecutive positions of one request. Valid once the step's event has passed."""
+
+    request: Request
+    kind: Literal["input", "output", "prompt_hidden", "hidden"]
+    # Hidden states [positions, hidden]; or (logprobs, ids) of the token itself [positions, 1], of the most likely
+    # tokens [positions, k] and of the tokens asked for [positions, ids].
+    tensors: tuple[Tensor, ...]
+
+    def kept(self) -> "Piece":
+        """A copy to hold until the request ends: out of pinned memory, and apart from its neighbours' values."""
+        return self._replace(tensors=tuple(torch.empty(t.shape, dtype=t.dtype).copy_(t) for t in self.tensors))
+
+
+def read_out(
+    plan: Plan, hidden: Tensor, logits: Tensor, sampled: Tensor, head: Callable[[Tensor], Tensor]
+) -> Iterator[Piece]:
+    """hidden [tokens, hidden], logits [entries, vocab] and sampled [entries] are the step's."""
+    starts, alike = plan.query_starts, defaultdict(list)
+    for span in plan.spans:
+        if (readout := span.request.readout) is None:
+            continue
+        own = hidden[starts[span.entry] :][: span.stop - span.start]
+        if span.start < span.request.prompt_len:
+            yield from _prompt_pieces(span, readout, own, head, logits.shape[1])
+        if plan.logit_lens[span.entry]:
+            if readout.hidden_states and span.stop > span.request.prompt_len:
+                yield Piece(span.request, "hidden", (_download(own[-1:]),))
+            if readout.logprobs:
+                alike[readout.top_k, readout.token_ids].append(span)
+    for (top_k, token_ids), spans in alike.items():
+        entries = _upload([span.entry for span in spans], logits)
+        scores = _scores(logits[entries], sampled[entries].clamp(min=0).long(), top_k, token_ids)
+        for span, *tensors in zip(spans, *(each.split(1) for each in scores), strict=True):
+            yield Piece(span.request, "output", tuple(tensors))
+
+
+def _prompt_pieces(
+    span: Span, readout: Readout, hidden: Tensor, head: Callable[[Tensor], Tensor], vocab_size: int
+) -> Iterator[Piece]:
+    request = span.request
+    first, stop = max(span.start, span.unread_from), min(span.stop, request.prompt_len)
+    if readout.hidden_states and first < stop:
+        yield Piece(request, "prompt_hidden", (_download(hidden[first - span.start : stop - span.start]),))
+    if readout.prompt_start is not None:
+        # A position's logits score the token after it.
+        first, stop = max(first, readout.prompt_start - 1), min(stop, request.prompt_len - 1)
+        size = max(SLICE_LOGITS // vocab_size, 1)
+        for start in range(first, stop, size):
+            end = min(start + size, stop)
+            logits = head(hidden[start - span.start : end - span.start])
+            targets = _upload(request.tokens[start + 1 : end + 1], logits)
+            yield Piece(request, "input", _scores(logits, targets, readout.top_k, readout.token_ids))
+
+
+def _scores(logits: Tensor, targets: Tensor, top_k: int, token_ids: tuple[int, ...]) -> tuple[Tensor, ...]:
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    targets, asked = targets[:, None], _upload(token_ids, logits).repeat(len(logits), 1)
+    parts = logprobs.gather(1, targets), targets, *logprobs.topk(top_k), logprobs.gather(1, asked), asked
+    return tuple(map(_download, parts))
+
+
+def _upload(ids: Any, beside: Tensor) -> Tensor:
+    host = torch.tensor(ids, dtype=torch.int64)
+    return (host.pin_memory() if beside.is_cuda else host).to(beside.device, non_blocking=True)
+
+
+def _download(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True, copy=True)

@@ -1,0 +1,87 @@
+"""What `generate` returns, assembled from a job's updates on the caller's thread."""
+
+from collections.abc import Callable
+from typing import Any, NotRequired, TypedDict
+
+from tritium.engine.job import Job, Update
+from tritium.engine.readout import Piece
+from tritium.engine.text import Detokenizer, before_partial_stop
+
+Logprob = tuple[float | None, int, str | None]
+
+
+class MetaInfo(TypedDict):
+    id: str
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    finish_reason: dict[str, Any] | None
+    input_token_logprobs: NotRequired[list[Logprob]]
+    output_token_logprobs: NotRequired[list[Logprob]]
+    input_top_logprobs: NotRequired[list[list[Logprob] | None]]
+    output_top_logprobs: NotRequired[list[list[Logprob]]]
+    input_token_ids_logprobs: NotRequired[list[list[Logprob] | None]]
+    output_token_ids_logprobs: NotRequired[list[list[Logprob]]]
+    hidden_states: NotRequired[list[Any]]
+
+
+class Output(TypedDict):
+    text: str
+    output_ids: list[int]
+    meta_info: MetaInfo
+    index: int  # its place among the call's results
+
+
+class Assembly:
+    def __init__(self, job: Job, index: int, tokenizer: Any, token_text: Callable[[int], str | None]) -> None:
+        self.job, self.index, self.token_text = job, index, token_text
+        self.detokenizer = Detokenizer(tokenizer, job.prompt, job.request.params.skip_special_tokens)
+        self.output_ids: list[int] = []
+        self.lists: dict[str, list[Any]] = {}
+        readout = job.request.readout
+        if readout and readout.logprobs:
+            for kind, wanted in (("token", True), ("top", readout.top_k), ("token_ids", readout.token_ids)):
+                if wanted:
+                    # Nothing comes before the first token, so nothing scores it.
+                    first = (None, int(job.prompt[0]), token_text(int(job.prompt[0]))) if kind == "token" else None
+                    self.lists[f"input_{kind}_logprobs"] = [first] if readout.prompt_start == 0 else []
+                    self.lists[f"output_{kind}_logprobs"] = []
+        if readout and readout.hidden_states:
+            self.lists["hidden_states"] = [[]]
+
+    def add(self, update: Update) -> Output:
+        """The result so far. Earlier ones stay as they were."""
+        request, reason = self.job.request, update.finish_reason
+        self.output_ids += update.token_ids
+        for piece in update.pieces:
+            self._add_piece(piece)
+        if update.text is not None:
+            text = update.text
+        elif reason is None:
+            text = before_partial_stop(self.detokenizer.extend(update.token_ids), request.params.stop)
+        else:
+            text = self.detokenizer.finish(update.token_ids[:-1] if reason["type"] == "stop" else update.token_ids)
+        count = len(self.output_ids)
+        meta_info: Any = {
+            "id": self.job.names[-1],
+            "prompt_tokens": request.prompt_len,
+            "completion_tokens": count,
+            "cached_tokens": request.cached_tokens or 0,
+            "finish_reason": reason,
+        }
+        # A request for no new tokens still samples one, which is dropped here.
+        meta_info |= {name: found[: count if name.startswith("output") else None] for name, found in self.lists.items()}
+        return {"text": text, "output_ids": list(self.output_ids), "meta_info": meta_info, "index": self.index}
+
+    def _add_piece(self, piece: Piece) -> None:
+        rows = [tensor.tolist() for tensor in piece.tensors]
+        if piece.kind == "prompt_hidden":
+            self.lists["hidden_states"][0] += rows[0]
+        elif piece.kind == "hidden":
+            self.lists["hidden_states"] += rows[0]
+        else:
+            for kind, logprobs, ids in zip(("token", "top", "token_ids"), rows[::2], rows[1::2], strict=True):
+                if (found := self.lists.get(f"{piece.kind}_{kind}_logprobs")) is not None:
+                    for values, tokens in zip(logprobs, ids, strict=True):
+                        triples = list(zip(values, tokens, map(self.token_text, tokens), strict=True))
+                        found.append(triples[0] if kind == "token" else triples)

@@ -1,0 +1,168 @@
+"""Runs plans on the device: one packet in, a graph replay or eager launches, and the sampled tokens out."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import cycle
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritium.batch.limits import Limits
+from tritium.batch.lowering import Lowering
+from tritium.batch.pages import PageLedger
+from tritium.batch.request import Plan
+from tritium.batch.tables import Shape, Step
+from tritium.compiler.buckets import Buckets
+from tritium.compiler.graphs import Graph
+from tritium.compiler.regional import CompiledLayers
+from tritium.compiler.streams import Event, Stream
+from tritium.engine.readout import Piece, read_out
+from tritium.kernels.attention import Layout, attention
+from tritium.kernels.dispatch import Kernels
+from tritium.kernels.gather import gather_rows
+from tritium.kernels.language import cdiv
+from tritium.kernels.launch import Launch, divert, observe
+from tritium.kernels.sampling import sample
+from tritium.models.decoder import Decoder, run_layer
+from tritium.models.layers import Cache
+
+# Steps that may be in flight: one runs while the next is planned. Each has its own host buffers.
+DEPTH = 2
+
+
+@dataclass
+class Result:
+    plan: Plan
+    sampled: Tensor  # [entries], on the host
+    started: Event
+    landed: Event = field(init=False)  # nothing else here may be read before it has passed
+    pieces: list[Piece] = field(default_factory=list)
+
+
+class Outputs(NamedTuple):
+    """What a step's graph leaves. A ragged one ends at the hidden states: few of its tokens need logits."""
+
+    step: Step
+    hidden: Tensor
+    drawn: tuple[Tensor, Tensor] | None  # logits and sampled tokens
+
+
+class Runner:
+    def __init__(self, model: Decoder, kernels: Kernels, limits: Limits, stream: Stream) -> None:
+        self.model, self.kernels, self.limits, self.stream = model, kernels, limits, stream
+        self.lowering = Lowering(limits, kernels, model.inputs)
+        self.gather, self.sample = kernels.bind(gather_rows), kernels.bind(sample)
+        self.prepares = [kernels.bind(attention, group).prepare for group in model.groups]
+        self.staging = cycle([(stream.staging(len(self.lowering.packet)), stream.staging(limits.rows)) for _ in range(DEPTH)])
+        self.caches: list[Cache] = []
+        self.compiled: CompiledLayers | None = None
+        self.buckets = Buckets(limits, 0, 0)
+        self.graphs: dict[Shape, Graph[Outputs]] = {}
+        self.replays = 0
+        self.variants: set[object] = set()
+        self.compilations_at_start = 0
+
+    @property
+    def page_bytes(self) -> int:
+        per_token = sum(2 * group.kv_heads * group.head_dim for group in self.model.layer_groups)
+        return per_token * self.limits.page_size * self.kernels.dtype.itemsize
+
+    @property
+    def compilations(self) -> int:
+        return len(self.variants) + (self.compiled.compilations if self.compiled else 0)
+
+    def allocate(self, num_pages: int) -> None:
+        empty = partial(torch.empty, dtype=self.kernels.dtype, device=self.kernels.device)
+        shapes = ((num_pages + 1, self.limits.page_size, g.kv_heads, g.head_dim) for g in self.model.layer_groups)
+        self.caches = [Cache(empty(shape), empty(shape)) for shape in shapes]
+
+    def rehearse(self, shape: Shape) -> None:
+        """Run a step of padding alone, which compiles what this shape needs and writes nowhere real."""
+        self.lowering.packet.zero_()
+        self._prepare(self._layouts(shape, None, []))
+        # The interpreter has nothing to compile, so there it is enough to note each variant.
+        with nullcontext() if self.kernels.device.type == "cuda" else divert(Launch.variant), self._noting_variants():
+            step, hidden, drawn = self._forward(shape)
+            if drawn is None:
+                self._draw(step, hidden, shape.requests)
+
+    def warm_up(self, buckets: Buckets, capture: Callable[[Callable[[], Outputs]], Graph[Outputs]]) -> None:
+        """Compile everything that any step can need, and capture the buckets."""
+        self.buckets, shapes = buckets, buckets.shapes()
+        # Kernels are configured by the token count rounded up to a power of two; so these cover the eager steps.
+        for uniform, most in ((False, self.limits.step_tokens), (True, self.limits.rows)):
+            for tokens in {min(2**power, most) for power in range(not uniform, most.bit_length() + 1)}:
+                if buckets.fit(tokens, tokens if uniform else 1) not in shapes:
+                    self.rehearse(buckets.shape(tokens, uniform))
+                    if self.compiled and not uniform:
+                        self.rehearse(Shape(tokens, 1, uniform))  # dynamo compiles a size of 1 apart
+        for shape in shapes:
+            self.rehearse(shape)
+            self.graphs[shape] = capture(partial(self._forward, shape))
+        self.compilations_at_start = self.compilations
+
+    def launch(self, plan: Plan, ledgers: list[PageLedger]) -> Result:
+        """Queue a step. At most DEPTH may be unsettled."""
+        packet, sampled = next(self.staging)
+        used = self.lowering.pack(plan, packet.numpy())
+        shape = self.buckets.fit(int(plan.query_lens.sum()), len(plan.rows))
+        layouts = self._layouts(shape, plan, ledgers)
+        result = Result(plan, sampled[: len(plan.rows)], self.stream.record())
+        self.stream.copy(self.lowering.packet[:used], packet[:used])
+        for target, source in self.lowering.uploads(plan):
+            self.stream.copy(target, source)
+        self.stream.run(partial(self._execute, shape, layouts, result))
+        result.landed = self.stream.record()
+        return result
+
+    def _execute(self, shape: Shape, layouts: list[Layout | None], result: Result) -> None:
+        plan, count = result.plan, len(result.plan.rows)
+        self._prepare(layouts)
+        with self._noting_variants():
+            graph = self.graphs.get(shape)
+            self.replays += graph is not None
+            step, hidden, drawn = self._forward(shape) if graph is None else graph.replay()
+            # Only a plan's last entry can be a chunk that does not sample.
+            logits, sampled = drawn or self._draw(step, hidden, int(plan.logit_lens.sum()))
+            result.sampled[: len(sampled)].copy_(sampled[:count], non_blocking=True)
+            if plan.spans:
+                result.pieces += read_out(plan, hidden, logits, sampled, self.model.head)
+
+    def _forward(self, shape: Shape) -> Outputs:
+        step = self.lowering.expand(shape)
+        hidden = self.model(step, self.caches, self.compiled or run_layer)
+        return Outputs(step, hidden, self._draw(step, hidden, shape.requests) if shape.uniform else None)
+
+    def _draw(self, step: Step, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        logits = self.model.head(hidden if step.uniform else self.gather(hidden, step.logit_tokens[:count], None))
+        tables = self.lowering.tables
+        state = tables.lengths, tables.tokens, tables.ints, tables.floats, tables.history, tables.bias
+        return logits, self.sample(logits, step.logit_rows[:count], *state)
+
+    def _layouts(self, shape: Shape, plan: Plan | None, ledgers: list[PageLedger]) -> list[Layout | None]:
+        layouts: list[Layout | None] = [None] * len(self.prepares)
+        for i, group in enumerate(self.model.groups):
+            if self.prepares[i] is None:
+                continue
+            if plan is None:
+                query_lens = seq_lens = np.zeros(0, np.int64)
+                page_ids = np.zeros((0, 0), np.int32)
+            else:
+                query_lens, seq_lens = plan.query_lens, plan.seq_lens
+                page_ids = ledgers[i].table[plan.rows, : cdiv(seq_lens.max(), self.limits.page_size)]
+            keys = self.caches[self.model.layer_groups.index(group)].keys
+            traits = shape.requests, shape.uniform, group.heads, group.scale, keys
+            layouts[i] = Layout(query_lens, seq_lens, page_ids, *traits, self.lowering.tables.page_ids.shape[2])
+        return layouts
+
+    def _prepare(self, layouts: list[Layout | None]) -> None:
+        for prepare, layout in zip(self.prepares, layouts, strict=True):
+            if prepare:
+                prepare(layout)
+
+    def _noting_variants(self) -> Any:
+        return observe(lambda launch, variant: self.variants.add(variant))
