@@ -82,6 +82,8 @@ class Implementation:
     unsupported: Callable[[torch.device, torch.dtype], str | None] = _runs_anywhere  # gives the reason
     traceable: bool = False  # plain torch with static shapes: inlined by torch.compile
     captures: tuple[str, ...] = ("uniform", "ragged")  # the kinds of step whose CUDA graph may hold it
+    # Turns the op's second argument, a weight, into the form that `function` gets instead; None if it cannot.
+    pack: Callable[[Tensor], Any] | None = None
 
     def configure(self, target: Target, *args: Any) -> Config:
         return self.default(target, *args) if self.default else next(iter(self.space or Space()))

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
@@ -70,17 +69,18 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         """None if the checkpoint has none."""
-        if not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
+        if self.local and not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
             return None
         with reading(f"the tokenizer of {self.name}"):
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+            source, commit = (self.folder, None) if self.local else (self.name, self.folder.name)
+            return AutoTokenizer.from_pretrained(source, revision=commit, trust_remote_code=self.trust_remote_code)
 
     def weight_files(self) -> list[Path]:
         names = ["model.safetensors"]
         if (self.folder / _INDEX).exists():
             with reading(self.folder / _INDEX):
                 names = sorted(set(self._json(_INDEX)["weight_map"].values()))
-        if not self.local and not all((self.folder / name).exists() for name in names):
+        if not self.local:
             self._download(names, self.folder.name)
         for name in names:
             if not (self.folder / name).exists():
@@ -96,12 +96,14 @@ class Checkpoint:
                 f"model {self.name!r} is not a folder and was not found on the Hugging Face hub ({cause})"
             ) from error
         # The folder is named after the commit, so that every file comes from the same one.
-        self._download(["*config.json", _INDEX, "*token*", "vocab.json", "merges.txt", "*.jinja"], folder.name)
+        self._download(["generation_config.json", _INDEX], folder.name)
         return folder
 
-    def _download(self, patterns: list[str], commit: str) -> None:
-        with reading(f"{self.name} from the Hugging Face hub"):
-            snapshot_download(self.name, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"])
+    def _download(self, names: list[str], commit: str) -> None:
+        """Fetch those of the files that exist. The hub's cache also remembers the ones that do not."""
+        for name in names:
+            with reading(f"{name} of {self.name} from the Hugging Face hub"):
+                cached_file(self.name, name, revision=commit, _raise_exceptions_for_missing_entries=False)
 
     def _json(self, name: str) -> dict[str, Any]:
         with reading(self.folder / name):

@@ -76,6 +76,12 @@ class Linear(nn.Module):
         self.bias = parameter(kernels, width) if bias else None
         self.multiply = kernels.bind(linear)
 
+    def pack(self, kernels: Kernels) -> None:
+        """Once loaded, hand the weight to dispatch, which may keep it in a faster form and drop this one."""
+        self.multiply, weight = kernels.adopt(linear, self.weight)
+        if weight is not self.weight:
+            self.weight = nn.Parameter(weight, requires_grad=False)
+
     def forward(self, x: Tensor) -> Tensor:
         return self.multiply(x, self.weight, self.bias)
 

@@ -53,15 +53,21 @@ def load_model(
     return model
 
 
+def pack_weights(model: Decoder, kernels: Kernels) -> None:
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.pack(kernels)
+
+
 def randomise(model: Decoder, seed: int) -> Decoder:
-    """Random weights that keep activations in range, for benchmarks and checks."""
+    """Random weights that keep activations in range, with a checkpoint's 16 bits, for benchmarks and checks."""
     generator = torch.Generator(model.cos_sin.device).manual_seed(seed)
     for module in model.modules():
         for weight in module.parameters(recurse=False):
             if isinstance(module, RMSNorm):
                 weight.fill_(1)
             else:
-                weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
+                weight.copy_(weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator).bfloat16())
     return model
 
 

@@ -19,6 +19,7 @@ _GPU_MARGIN_BYTES = _GIB
 
 
 def weight_bytes(model: torch.nn.Module) -> int:
+    """In the model's dtype, as loaded. Packing may shrink them afterwards."""
     return sum(weight.nbytes for weight in model.parameters())
 
 

@@ -19,7 +19,7 @@ from tritium.engine.runner import Runner
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.models.checkpoint import Checkpoint
-from tritium.models.loader import load_model, randomise
+from tritium.models.loader import load_model, pack_weights, randomise
 from tritium.models.registry import find_family
 from tritium.models.rope import longest_context
 
@@ -76,6 +76,7 @@ def start_runner(
         model = randomise(family(config, kernels, limits.max_len), options.random_seed or 0)
     else:
         model = load_model(family, checkpoint, config, kernels, limits.max_len)
+    pack_weights(model, kernels)
     runner = Runner(model, kernels, replace(limits, groups=len(model.groups)), stream)
 
     buckets = _choose_buckets(options, runner, record or options.kernel_backend == "triton")
@@ -84,7 +85,7 @@ def start_runner(
     if options.enable_torch_compile:
         runner.rehearse(buckets.shape(1, uniform=True))  # eagerly, so that inlined ops count as having run
         runner.compiled = CompiledLayers()
-    compiles = any(binding.implementation.name != "torch" for binding in kernels.bound.values())
+    compiles = any(binding.implementation.name in ("triton", "flashinfer") for binding in kernels.bound.values())
     if compiles or runner.compiled or buckets.shapes():
         runner.warm_up(buckets, capturer(device))
     return runner, num_pages
