@@ -168,7 +168,8 @@ class Scheduler:
 
     def _grow(self, rows: np.ndarray, lengths: np.ndarray, spare: int = 0) -> list[PageWrites] | None:
         """Pages in every group, or in none."""
-        before, grown = [ledger.counts[rows] * ledger.page_size for ledger in self.ledgers], []
+        before = [ledger.counts[rows] * ledger.page_size for ledger in self.ledgers]
+        grown: list[PageWrites] = []
         for ledger in self.ledgers:
             if (writes := ledger.grow(rows, lengths, spare)) is None:
                 for earlier, capacity in zip(self.ledgers[: len(grown)], before, strict=False):

@@ -18,7 +18,10 @@ def sizes(smallest: int, largest: int) -> list[int]:
 class Buckets:
     def __init__(self, limits: Limits, max_uniform: int, max_ragged: int) -> None:
         self.rows = limits.rows
-        self.sizes = {True: sizes(1, min(max_uniform, limits.rows)), False: sizes(16, min(max_ragged, limits.step_tokens))}
+        self.sizes = {
+            True: sizes(1, min(max_uniform, limits.rows)),
+            False: sizes(16, min(max_ragged, limits.step_tokens)),
+        }
 
     def shape(self, tokens: int, uniform: bool) -> Shape:
         return Shape(tokens, min(tokens, self.rows), uniform)

@@ -29,7 +29,7 @@ class Launch:
             elif isinstance(value, int):
                 facts.append((value >= 2**31, parameter.do_not_specialize or (value == 1, value % 16 == 0)))
             else:
-                facts.append(type(value))
+                facts.append(type(value).__name__)
         return self.name, tuple(facts), tuple(self.constants.items())
 
     def run(self) -> Hashable:

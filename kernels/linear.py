@@ -11,7 +11,9 @@ from tritium.kernels.registry import Cost, Inputs, Sample, op, shape_key
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
-    for tokens, inputs, outputs in [(1, 4096, 6144), (256, 1024, 4096)] if make.full_size else [(1, 32, 48), (5, 40, 24)]:
+    for tokens, inputs, outputs in (
+        [(1, 4096, 6144), (256, 1024, 4096)] if make.full_size else [(1, 32, 48), (5, 40, 24)]
+    ):
         x, weight = make.normal(tokens, inputs), make.normal(outputs, inputs) / inputs**0.5
         weight = weight.bfloat16().to(make.dtype)  # as checkpoints store them
         yield Sample(f"{tokens}x{inputs}x{outputs}", (x, weight, make.normal(outputs) if tokens > 1 else None))

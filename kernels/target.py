@@ -1,8 +1,12 @@
 """What a kernel's configuration may depend on in the hardware."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+
+from tritium.errors import InputError, unknown_name
+from tritium.kernels.language import HAS_TRITON
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class Target:
     def of(device: torch.device) -> "Target":
         if device.type != "cuda":
             return INTERPRETER
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)
         capability = gpu.major * 10 + gpu.minor
         return Target(f"sm_{capability}", capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
@@ -34,3 +38,11 @@ TARGETS = {
         Target("sm_100", 100, 148, 227 * 1024),
     )
 }
+
+
+def find_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise unknown_name("target", name, TARGETS, suggest=False)
+    if not HAS_TRITON:
+        raise InputError(f"building for {name} needs Triton, which is not installed (it needs Linux)")
+    return TARGETS[name]

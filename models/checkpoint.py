@@ -11,7 +11,15 @@ from transformers.utils import cached_file
 
 from tritium.errors import InputError, unknown_name
 
-_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens", "min_new_tokens")
+_SAMPLING_DEFAULTS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "max_new_tokens",
+    "min_new_tokens",
+)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _INDEX = "model.safetensors.index.json"
 
@@ -91,9 +99,11 @@ class Checkpoint:
         try:
             folder = Path(cached_file(self.name, "config.json", revision=self.revision) or "").parent
         except (OSError, ValueError) as error:
-            cause = str(error.__cause__ or error).splitlines()[0][:200]
+            cause: BaseException = error
+            while cause.__cause__ is not None:
+                cause = cause.__cause__
             raise InputError(
-                f"model {self.name!r} is not a folder and was not found on the Hugging Face hub ({cause})"
+                f"model {self.name!r} is not a folder, and the Hugging Face hub did not give it: {str(cause)[:160]}"
             ) from error
         # The folder is named after the commit, so that every file comes from the same one.
         self._download(["generation_config.json", _INDEX], folder.name)

@@ -20,7 +20,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 def load_model(
     family: type[Decoder], checkpoint: Checkpoint, config: Any, kernels: Kernels, context_length: int
 ) -> Decoder:
-    files = {}
+    files: dict[str, Path] = {}
     for path in checkpoint.weight_files():
         with reading(f"{path}, which may be cut short"), safe_open(path, "pt") as file:
             # Older checkpoints store the rotary frequencies, which follow from the config.
@@ -42,7 +42,9 @@ def load_model(
         if names
     ]
     if problems:
-        raise InputError(f"the tensors of {checkpoint.name} do not fit {checkpoint.architecture}; {'; '.join(problems)}")
+        raise InputError(
+            f"the tensors of {checkpoint.name} do not fit {checkpoint.architecture}; {'; '.join(problems)}"
+        )
     for name, target in targets.items():
         tensor = _read(files[name], name)
         if tensor.shape != target.shape:

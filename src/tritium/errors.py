@@ -1,6 +1,7 @@
 """The errors that users see."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -23,3 +24,14 @@ def unknown_name(kind: str, name: object, known: Iterable[str], *, suggest: bool
     else:
         hint = f"; choose from {', '.join(names)}" if len(names) <= 20 else ""
     return InputError(f"unknown {kind} {name!r}{hint}")
+
+
+@contextmanager
+def located(place: str | None) -> Iterator[None]:
+    """Say which prompt, line or file an error is about."""
+    try:
+        yield
+    except InputError as error:
+        if place is None:
+            raise
+        raise InputError(f"{place}: {error}") from None

@@ -7,11 +7,12 @@ from typing import Any, Self
 from tritium import values
 from tritium.engine.call import Call
 from tritium.engine.core import Core
-from tritium.engine.intake import Arguments, Intake, located, split_call
+from tritium.engine.intake import Arguments, Intake, split_call
 from tritium.engine.loop import Loop
 from tritium.engine.options import Options
 from tritium.engine.results import Output
 from tritium.engine.startup import open_checkpoint, start_runner
+from tritium.errors import located
 
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 

@@ -37,7 +37,7 @@ class Call:
                 while self.open:
                     yield self._take(inbox.get())
             finally:
-                self._abandon()
+                self.abandon()
 
         next(outputs := follow())  # only a generator that has started runs its `finally`
         return outputs  # type: ignore[return-value]
@@ -57,7 +57,7 @@ class Call:
                 while self.open:
                     yield self._take(await inbox.get())
             finally:
-                self._abandon()
+                self.abandon()
 
         await anext(outputs := follow())
         return outputs  # type: ignore[return-value]
@@ -73,7 +73,7 @@ class Call:
             raise message
         return (self.open.pop(message.job) if message.finish_reason else self.open[message.job]).add(message)
 
-    def _abandon(self) -> None:
+    def abandon(self) -> None:
         if jobs := list(self.open):
             with suppress(EngineError):
                 self.loop.call(lambda core: core.abort(jobs, "the caller stopped listening"))

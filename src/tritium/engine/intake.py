@@ -2,11 +2,9 @@
 
 import random
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from reprlib import repr as brief
 from typing import Any
 
 import numpy as np
@@ -19,11 +17,10 @@ from tritium.batch.request import SUPPLIED, Readout, Request
 from tritium.engine.core import Core
 from tritium.engine.job import Job
 from tritium.engine.options import Options
-from tritium.errors import InputError, unknown_name
-from tritium.models.checkpoint import Checkpoint, reading
+from tritium.engine.prompts import Encoder
+from tritium.errors import InputError, located, unknown_name
+from tritium.models.checkpoint import Checkpoint
 
-# Text with more characters than this for each token of the context is refused without being tokenized.
-MAX_CHARACTERS_PER_TOKEN = 64
 # Positions times (top_logprobs_num + token_ids_logprob) in one result.
 MAX_LOGPROBS = 1 << 23
 
@@ -58,7 +55,9 @@ def split_call(given: Mapping[str, Any]) -> tuple[list[Arguments], bool]:
         raise unknown_name("argument", name, [*known, "stream"])
     given = {name: value for name, value in given.items() if value is not None}
     if len(sources := [name for name in _SOURCES if name in given]) != 1:
-        raise InputError(f"give exactly one of prompt, input_ids and input_embeds; got {' and '.join(sources) or 'none'}")
+        raise InputError(
+            f"give exactly one of prompt, input_ids and input_embeds; got {' and '.join(sources) or 'none'}"
+        )
     listed = {name for name, value in given.items() if _axes(value) > _AXES.get(name, 0)}
     batched = sources[0] in listed
     count = len(given[sources[0]]) if batched else 1
@@ -78,27 +77,19 @@ def _axes(value: Any, most: int = 4) -> int:
     return getattr(value, "ndim", 0)
 
 
-@contextmanager
-def located(place: str | None) -> Iterator[None]:
-    """Say which of several prompts an error is about."""
-    try:
-        yield
-    except InputError as error:
-        if place is None:
-            raise
-        raise InputError(f"{place}: {error}") from None
-
-
 class Intake:
     def __init__(self, options: Options, checkpoint: Checkpoint, core: Core) -> None:
         self.tokenizer = tokenizer = None if options.skip_tokenizer_init else checkpoint.tokenizer()
         self.token_text = lru_cache(None)(lambda token: tokenizer.decode([token]) if tokenizer and token >= 0 else None)
         self.special_ids = {
-            token.content: id for id, token in (tokenizer.added_tokens_decoder if tokenizer else {}).items() if token.special
+            token.content: id
+            for id, token in (tokenizer.added_tokens_decoder if tokenizer else {}).items()
+            if token.special
         }
         self.truncates, self.random = options.allow_auto_truncate, random.Random(options.random_seed)
         limits, embedding = core.scheduler.limits, core.runner.model.embed_tokens.weight
         self.max_len, self.vocab_size = limits.max_len, limits.vocab_size
+        self.encoder = Encoder(tokenizer, self.vocab_size, self.max_len, self.truncates)
         self.hidden_size, self.dtype = embedding.shape[1], embedding.dtype
         ledger = core.scheduler.ledgers[0]
         self.bound = "KV pool (max_total_tokens)" if ledger.num_pages * ledger.page_size == self.max_len else "context"
@@ -112,7 +103,7 @@ class Intake:
 
     def jobs(self, arguments: Arguments, stream: bool) -> list[Job]:
         """One job for each of the prompt's `n` samples."""
-        params = self._params(arguments.sampling_params)
+        params = self.params(arguments.sampling_params)
         tokens, inputs = self._prompt(arguments)
         kept = self._kept_length(len(tokens), params.max_new_tokens)
         tokens, inputs = tokens[:kept], {name: given[:kept] for name, given in inputs.items()}
@@ -131,10 +122,10 @@ class Intake:
             jobs.append(Job(request, (rid,) if params.n == 1 else (rid, f"{rid}_{i}"), self.tokenizer, stream))
         return jobs
 
-    def _params(self, given: Any) -> SamplingParams:
+    def params(self, given: Any) -> SamplingParams:
         params = parse_params(given, self.defaults, self.eos_ids, self.vocab_size)
         if params.stop:
-            self._needs_tokenizer("stop")
+            self.encoder.tokenizer_for("stop")
         if not params.skip_special_tokens:
             return params
         # A special token never shows in the text, so it is matched by its id.
@@ -145,29 +136,10 @@ class Intake:
         if arguments.input_embeds is not None:
             embeds = self._embeds(arguments.input_embeds)
             return np.full(len(embeds), SUPPLIED, np.int32), {"input_embeds": embeds}
-        field, ids = "input_ids", arguments.input_ids
-        if arguments.messages is not None:
-            field, ids = "the chat's token ids", self._encode(self._render(arguments), add_special_tokens=False)
-        elif ids is None:
-            field, ids = "the prompt's token ids", self._encode(values.text("prompt", arguments.prompt), True)
-        return np.array(values.token_ids(field, ids, self.vocab_size), np.int32), {}
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        tokenizer, most = self._needs_tokenizer("a text prompt"), MAX_CHARACTERS_PER_TOKEN * self.max_len
-        if len(text) > most and not self.truncates:
-            raise InputError(f"the prompt has {len(text)} characters, but the {self.bound} holds {self.max_len} tokens")
-        return tokenizer.encode(text[:most], add_special_tokens=add_special_tokens, verbose=False) if text else []
-
-    def _render(self, arguments: Arguments) -> str:
-        tokenizer, messages = self._needs_tokenizer("chat"), arguments.messages
-        if not tokenizer.chat_template:
-            raise InputError("this model has no chat template; give it a plain prompt")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise InputError(f"messages must be a list with at least one message, got {brief(messages)}")
-        messages = [_message(f"messages[{i}]", message) for i, message in enumerate(messages)]
-        with reading("the messages with the model's chat template"):
-            settings = {"add_generation_prompt": True, **(arguments.chat_template_kwargs or {}), "tokenize": False}
-            return tokenizer.apply_chat_template(messages, **settings)
+        ids = self.encoder.encode(
+            arguments.prompt, arguments.messages, arguments.input_ids, arguments.chat_template_kwargs
+        )
+        return np.array(ids, np.int32), {}
 
     def _embeds(self, given: Any) -> Tensor:
         try:
@@ -202,23 +174,7 @@ class Intake:
         if scored and arguments.input_embeds is not None:
             raise InputError(f"logprob_start_len={start} needs the prompt's token ids, and input_embeds has none")
         if (count := (scored + max_new_tokens) * (top_k + len(token_ids))) > MAX_LOGPROBS:
-            raise InputError(f"top_logprobs_num and token_ids_logprob ask for {count} values; the limit is {MAX_LOGPROBS}")
+            raise InputError(
+                f"top_logprobs_num and token_ids_logprob ask for {count} values; the limit is {MAX_LOGPROBS}"
+            )
         return Readout(True, start if scored else None, top_k, token_ids, hidden_states)
-
-    def _needs_tokenizer(self, feature: str) -> Any:
-        if self.tokenizer is None:
-            raise InputError(f"{feature} needs a tokenizer, and the model has none or skip_tokenizer_init is on")
-        return self.tokenizer
-
-
-def _message(field: str, message: Any) -> dict[str, Any]:
-    """The message with its content as one string, whether it came as one or as OpenAI's text parts."""
-    if not isinstance(message, Mapping):
-        raise InputError(f"{field} must be a dict with `role` and `content`, got {brief(message)}")
-    values.text(f"{field}.role", message.get("role"))
-    content = message.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-            raise InputError(f"{field}.content may only have parts of type 'text', got {brief(content)}")
-        content = "".join(values.text(f"{field}.content's text", part.get("text")) for part in content)
-    return {**message, "content": values.text(f"{field}.content", content or "" if "tool_calls" in message else content)}

@@ -48,6 +48,8 @@ class Job:
     def send(self) -> None:
         request = self.request
         if self.stream or request.finish_reason:
-            update = Update(self, request.tokens[self.sent :].tolist(), self.pieces, request.finish_reason, self.cut_text)
+            update = Update(
+                self, request.tokens[self.sent :].tolist(), self.pieces, request.finish_reason, self.cut_text
+            )
             self.sent, self.pieces = len(request.tokens), []
             self.deliver(update)

@@ -62,8 +62,8 @@ class Options:
     disable_overlap_schedule: bool = _option(False, "Wait for each step before planning the next.")
 
     @staticmethod
-    def parse(given: Mapping[str, Any]) -> "Options":
-        """Check options by name. None stands for "not given"."""
+    def check(given: Mapping[str, Any]) -> dict[str, Any]:
+        """Each option alone, under its main name. None stands for "not given"."""
         known = {name: each for each in fields(Options) for name in spellings(each)}
         parsed = {}
         for name, value in given.items():
@@ -71,7 +71,11 @@ class Options:
                 raise unknown_name("option", name, known)
             if value is not None:
                 parsed[known[name].name] = _checked(known[name], value)
-        options = Options(**parsed)
+        return parsed
+
+    @staticmethod
+    def parse(given: Mapping[str, Any]) -> "Options":
+        options = Options(**Options.check(given))
         if not options.model_path:
             raise InputError("model_path (--model) is required: a Hugging Face hub name or a folder")
         if options.chunked_prefill_size == 0:
@@ -96,7 +100,7 @@ def spellings(option: Field[Any]) -> tuple[str, ...]:
 
 
 def kind_of(option: Field[Any]) -> type:
-    return (get_args(option.type) or (option.type,))[0]  # type: ignore[return-value]
+    return (get_args(option.type) or (option.type,))[0]
 
 
 def _checked(option: Field[Any], value: Any) -> Any:

@@ -57,7 +57,9 @@ class Runner:
         self.lowering = Lowering(limits, kernels, model.inputs)
         self.gather, self.sample = kernels.bind(gather_rows), kernels.bind(sample)
         self.prepares = [kernels.bind(attention, group).prepare for group in model.groups]
-        self.staging = cycle([(stream.staging(len(self.lowering.packet)), stream.staging(limits.rows)) for _ in range(DEPTH)])
+        self.staging = cycle(
+            [(stream.staging(len(self.lowering.packet)), stream.staging(limits.rows)) for _ in range(DEPTH)]
+        )
         self.caches: list[Cache] = []
         self.compiled: CompiledLayers | None = None
         self.buckets = Buckets(limits, 0, 0)

@@ -61,7 +61,9 @@ def choose_limits(options: Options, config: Any, device: torch.device) -> Limits
         raise InputError(f"context_length={options.context_length} is more than the model's {longest}")
     max_len = min(options.context_length or longest, options.max_total_tokens or longest)
     chunk, rows = options.chunked_prefill_size or (1024 if device.type == "cpu" else 8192), options.max_running_requests
-    return Limits(rows, max_len, max_len if chunk < 0 else min(chunk, rows * max_len), options.page_size, config.vocab_size)
+    return Limits(
+        rows, max_len, max_len if chunk < 0 else min(chunk, rows * max_len), options.page_size, config.vocab_size
+    )
 
 
 def start_runner(

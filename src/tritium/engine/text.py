@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 _PARTIAL = "\ufffd"  # what the bytes of an unfinished character decode to
 _CONTEXT_TOKENS = 4
 
@@ -10,7 +12,7 @@ _CONTEXT_TOKENS = 4
 class Detokenizer:
     """Text that continues a prompt. A token's text depends on its neighbours, so a short window is decoded again."""
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Any, prompt: np.ndarray, skip_special_tokens: bool) -> None:
         self.tokenizer, self.skip_special_tokens = tokenizer, skip_special_tokens
         context = [int(token) for token in prompt[-_CONTEXT_TOKENS:] if token >= 0]
         self.ids = [] if self._decode(context).endswith(_PARTIAL) else context
@@ -38,7 +40,9 @@ class Detokenizer:
     def _decode(self, ids: list[int]) -> str:
         if self.tokenizer is None:
             return ""
-        return self.tokenizer.decode(ids, skip_special_tokens=self.skip_special_tokens, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(
+            ids, skip_special_tokens=self.skip_special_tokens, clean_up_tokenization_spaces=False
+        )
 
 
 def find_stop(text: str, searched: int, stops: Sequence[str]) -> tuple[int, str] | None:

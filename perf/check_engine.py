@@ -1,0 +1,81 @@
+"""Checks of a whole tiny model: replay against eager, late streams against prompt ones, and the meta device."""
+
+import random
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from tritium.batch.tables import Shape
+from tritium.compiler.regional import CompiledLayers
+from tritium.compiler.streams import DeferredStream, Stream
+from tritium.engine.core import Core
+from tritium.engine.intake import Arguments, Intake
+from tritium.engine.options import Options
+from tritium.engine.results import Assembly
+from tritium.engine.startup import open_checkpoint, start_runner
+from tritium.kernels.language import HAS_TRITON
+from tritium.perf.blueprint import Blueprint
+from tritium.perf.check_ops import Check
+from tritium.perf.workloads import with_model
+
+_TINY = with_model({"dtype": "float32", "page_size": 4, "chunked_prefill_size": 24, "max_running_requests": 4}, "tiny")
+
+
+def engine_checks(device: torch.device) -> Iterator[Check]:
+    if HAS_TRITON:
+        yield Check("engine replay against eager torch", partial(_check_against_eager, device, "triton", None))
+    yield Check(
+        "engine on deferred streams", partial(_check_against_eager, torch.device("cpu"), "torch", DeferredStream(0))
+    )
+    yield Check("engine on the meta device", _check_meta)
+
+
+def _check_against_eager(device: torch.device, backend: str, stream: Stream | None) -> str:
+    options = _TINY | {"device": str(device), "max_total_tokens": 56}
+    eager = {"kernel_backend": "torch", "disable_cuda_graph": True, "disable_overlap_schedule": True}
+    expected, _ = _run(options | eager | {"max_total_tokens": 1024}, None)
+    got, stats = _run(options | {"kernel_backend": backend}, stream)
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+    for counter in ("graph_replays", "retractions"):
+        if not stats[counter]:
+            raise AssertionError(f"the run had no {counter}, so it shows nothing about them")
+    if stats["compiles_after_start"]:
+        raise AssertionError(f"{stats['compiles_after_start']} kernels were compiled after start")
+    return f"{stats['steps']} steps, {stats['graph_replays']} replays, {stats['retractions']} retractions"
+
+
+@torch.inference_mode()
+def _run(given: dict[str, Any], stream: Stream | None) -> tuple[list[Any], dict[str, Any]]:
+    """Each request's (logprob, token) pairs, and the engine's counters."""
+    options, rng = Options.parse(given), random.Random(0)
+    checkpoint = open_checkpoint(options)
+    core = Core(options, *start_runner(options, checkpoint, stream, record=True))
+    intake = Intake(options, checkpoint, core)
+    updates: list[Any] = []
+    prefix = [rng.randrange(500) for _ in range(9)]
+    for i, length in enumerate((22, 3, 6)):
+        params = {"max_new_tokens": 12, "ignore_eos": True, "temperature": i / 2, "top_k": 20 * (i // 2), "seed": i}
+        ids = prefix + [rng.randrange(500) for _ in range(length)]
+        (job,) = intake.jobs(Arguments(None, params, ids, return_logprob=True, rid=str(i)), stream=False)
+        job.deliver = updates.append
+        core.submit([job])
+    while not core.scheduler.idle:
+        core.step()
+    finished = sorted(updates, key=lambda update: update.job.names)
+    metas = [Assembly(update.job, 0, None, intake.token_text).add(update)["meta_info"] for update in finished]
+    return [[triple[:2] for triple in meta["output_token_logprobs"]] for meta in metas], core.stats()
+
+
+@torch.inference_mode()
+def _check_meta() -> str:
+    """Meta tensors have no values to read and do not mix with the CPU's; a graph break is an error."""
+    runner = Blueprint(_TINY, torch.device("cpu")).runner()
+    shapes = Shape(3, 3, True), Shape(20, 3, False), Shape(4, 4, True), Shape(9, 2, False)
+    for runner.compiled in (None, CompiledLayers("aot_eager")):
+        for shape in shapes:
+            runner.rehearse(shape)
+    if runner.compilations != 2:
+        raise AssertionError(f"a decode and a ragged layer took {runner.compilations} compilations, not 2")
+    return "no host read, stray tensor or graph break"

@@ -1,0 +1,64 @@
+"""The work that benchmarks time: built-in workloads of random tokens, or a file of prompts."""
+
+import random
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tritium.errors import InputError, unknown_name
+from tritium.perf.prompt_files import Line, read_prompts
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FILE_OUTPUT_TOKENS = 128
+
+
+class Workload(NamedTuple):
+    """Requests that ignore the end-of-sequence token, so that every run does the same work."""
+
+    name: str
+    lines: list[Line]  # each has max_new_tokens
+    temperature: float = 0.0
+
+
+Ids = Callable[[int], list[int]]
+Requests = list[tuple[list[int], int]]
+
+
+def _shared_prefix(ids: Ids, rng: random.Random) -> Requests:
+    prefix = ids(512)
+    return [(prefix + ids(32), 32) for _ in range(32)]
+
+
+_BUILT_IN: dict[str, Callable[[Ids, random.Random], Requests]] = {
+    "single": lambda ids, rng: [(ids(128), 128)],
+    "short": lambda ids, rng: [(ids(32), 128)],
+    "batch": lambda ids, rng: [(ids(rng.randint(32, 256)), rng.randint(32, 128)) for _ in range(32)],
+    "prefix": _shared_prefix,
+    "wide": lambda ids, rng: [(ids(16), 512) for _ in range(256)],
+    "offline": lambda ids, rng: [(ids(rng.randint(100, 1024)), rng.randint(100, 1024)) for _ in range(256)],
+}
+
+
+def load_workload(name: str, vocab_size: int) -> Workload:
+    if name in _BUILT_IN:
+        rng, high = random.Random(0), min(vocab_size, 10000)
+        requests = _BUILT_IN[name](lambda count: [rng.randrange(10, high) for _ in range(count)], rng)
+        lines = [Line(f"workload {name}", {"input_ids": ids}, most) for ids, most in requests]
+        return Workload(name, lines, 0.6 if name == "offline" else 0.0)
+    if not Path(name).exists():
+        raise InputError(f"{unknown_name('workload', name, _BUILT_IN)} (or name a file of prompts)")
+    lines = read_prompts(Path(name))
+    filled = (
+        line._replace(max_new_tokens=_FILE_OUTPUT_TOKENS) if line.max_new_tokens is None else line for line in lines
+    )
+    return Workload(Path(name).stem, list(filled))
+
+
+def with_model(options: dict[str, Any], default: str = DEFAULT_MODEL) -> dict[str, Any]:
+    """The options with a model. The name of a shipped config stands for that architecture with random weights."""
+    model = options.get("model_path") or default
+    shipped = {entry.name: str(entry) for entry in (files("tritium") / "perf" / "configs").iterdir()}
+    if model in shipped and not Path(model).exists():
+        return options | {"model_path": shipped[model], "load_format": "dummy"}
+    return options | {"model_path": model}

@@ -1,0 +1,151 @@
+"""`tritium generate`."""
+
+import json
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+import typer
+
+import tritium
+from tritium.cli.flags import with_engine_options
+from tritium.cli.progress import progress_bar
+from tritium.engine.options import Options
+from tritium.errors import InputError
+from tritium.files import check_writable
+from tritium.perf.prompt_files import Line, read_prompts
+
+if TYPE_CHECKING:
+    from tritium.engine.call import Call
+    from tritium.engine.results import Output
+
+
+@with_engine_options
+def generate(
+    prompt: Annotated[str | None, typer.Argument(help="The prompt. Its answer is streamed.")] = None,
+    input: Annotated[Path | None, typer.Option(help="A file of prompts: one a line, or JSON Lines.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Where results go, as JSON Lines. Default: stdout.")] = None,
+    chat: Annotated[
+        bool | None,
+        typer.Option(
+            "--chat/--no-chat",
+            help="Send text through the chat template. Default: for one prompt, if the model has one; not for a file.",
+            show_default=False,
+        ),
+    ] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(help="Default: the checkpoint's, or 128.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the checkpoint's.")] = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, typer.Option(help="A stop string; may be repeated.")] = None,
+    sampling_params: Annotated[str, typer.Option(help="Any sampling parameters, as a JSON object.")] = "{}",
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Answer one prompt, or a file of them."""
+    Options.parse(options)
+    if (prompt is None) == (input is None):
+        raise InputError("give either a prompt or --input FILE")
+    if prompt == "":
+        raise InputError("the prompt is empty")
+    lines = read_prompts(input) if input else [Line("", {"prompt": prompt})]
+    if output:
+        check_writable(output)
+        if input and output.exists() and output.samefile(input):
+            raise InputError(f"--output would overwrite the prompts in {input}")
+    flags = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    params = _json_object(sampling_params) | {name: value for name, value in flags.items() if value is not None}
+    params |= {"stop": stop} if stop else {}
+
+    with tritium.Engine(**options) as engine:
+        engine._intake.params(params)  # so that a bad flag is not blamed on a line
+        if chat is None:
+            chat = not input and bool(getattr(engine._intake.tokenizer, "chat_template", None))
+        streams = not (input or output) and params.get("n", 1) == 1
+        call = engine._call(_arguments(lines, params, chat), stream=streams)
+        start = time.perf_counter()
+        with _aborting_on_signals(call) as interrupts:
+            if streams:
+                finished = [_stream(call)]
+            else:
+                with output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout) as file:
+                    finished = _write(call, file, interrupts)
+        seconds = time.perf_counter() - start
+
+    tokens, reasons = sum(meta["completion_tokens"] for meta in finished), [meta["finish_reason"] for meta in finished]
+    failures = [reason["message"] for reason in reasons if reason["type"] == "abort"]
+    if interrupts and not streams:
+        print(f"interrupted: {len(finished)} of {len(call.jobs)} results were written", file=sys.stderr)
+    elif failures and not interrupts:
+        print(f"error: {len(failures)} of {len(finished)} requests failed: {failures[0]}", file=sys.stderr)
+    elif streams and reasons[0]["type"] == "length":
+        print("(the answer was cut at --max-new-tokens or the end of the context)", file=sys.stderr)
+    print(f"{tokens} tokens in {seconds:.1f} s, {tokens / seconds:.1f} tokens/s", file=sys.stderr)
+    raise typer.Exit(130 if interrupts else int(bool(failures)))
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(parsed := json.loads(text), dict):
+            return parsed
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--sampling-params is not JSON: {error}") from None
+    raise InputError("--sampling-params must be a JSON object")
+
+
+def _arguments(lines: list[Line], params: dict[str, Any], chat: bool) -> Iterator[tuple[str | None, Any]]:
+    from tritium.engine.intake import Arguments
+
+    for index, (place, source, most, _) in enumerate(lines):
+        if chat and source.get("prompt"):
+            source = {"messages": [{"role": "user", "content": source["prompt"]}]}
+        own = params if most is None else params | {"max_new_tokens": most}
+        yield place or None, Arguments(sampling_params=own, rid=str(index), **source)
+
+
+@contextmanager
+def _aborting_on_signals(call: "Call") -> Iterator[list[int]]:
+    """An interrupt aborts the requests instead of raising, so it cannot fall between a result and its line."""
+    received: list[int] = []
+
+    def abort(number: int, frame: object) -> None:
+        received.append(number)
+        call.abandon()
+
+    previous = {number: signal.signal(number, abort) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _stream(call: "Call") -> Any:
+    shown = 0
+    for result in call.outputs():
+        print(result["text"][shown:], end="", flush=True)
+        shown = len(result["text"])
+    print()
+    return result["meta_info"]
+
+
+def _write(call: "Call", file: TextIO, interrupts: list[int]) -> list[Any]:
+    """Each result goes out once those before it have. After an interrupt, the ones that it cut short are left out."""
+    held: dict[int, Output] = {}
+    written, next_index = [], 0
+    with progress_bar("generating", len(call.jobs)) as advance:
+        for result in call.outputs():
+            held[result["index"]] = result
+            advance(1)
+            while ready := held.pop(next_index, None):
+                next_index += 1
+                meta: Any = ready["meta_info"]
+                if not (interrupts and meta["finish_reason"]["type"] == "abort"):
+                    print(json.dumps(ready, ensure_ascii=False), file=file, flush=True)
+                    written.append(meta)
+    return written

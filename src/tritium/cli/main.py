@@ -1,0 +1,47 @@
+"""`tritium` and `python -m tritium`. Commands import torch only once they run, so that help is quick."""
+
+import os
+import sys
+
+import typer
+
+import tritium
+from tritium.cli.bench import bench
+from tritium.cli.check import check
+from tritium.cli.generate import generate
+from tritium.errors import EngineError, InputError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (generate, check, bench):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(context: typer.Context, version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    """A Triton-first LLM inference runtime."""
+    if version or not context.invoked_subcommand:
+        print(tritium.__version__ if version else context.get_help())
+        raise typer.Exit
+
+
+def run(arguments: list[str]) -> int:
+    """The exit status: 0 for success, 1 for a failure, 2 for bad usage or input, 130 for an interrupt."""
+    try:
+        return app(arguments, prog_name="tritium", standalone_mode=False) or 0
+    except (InputError, EngineError, OSError) as error:
+        message, status = str(error), 2 if isinstance(error, InputError) else 1
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # typer's usage errors, whose class has moved between versions
+            raise
+        message, status = " ".join(error.format_message().split()), 2
+    print(f"error: {message}", file=sys.stderr)
+    return status
+
+
+def main() -> None:
+    status = run(sys.argv[1:])
+    if status == 130:
+        # The engine's thread may be inside torch, loading; Python's own exit would wait for it or abort.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

@@ -1,0 +1,97 @@
+"""Any order of submit, step, abort, flush and retraction keeps the books and gives transformers' answers."""
+
+from collections import Counter
+
+import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from support import Bench, assert_oracle, fixed, prompt_of
+
+STEMS = [prompt_of(40, seed) for seed in range(2)]
+
+
+def test_the_ledger_balances_and_the_oracle_holds(tiny):
+    happened = Counter()
+
+    class Machine(RuleBasedStateMachine):
+        @initialize(
+            seed=st.integers(0, 99),
+            page_size=st.sampled_from([4, 1, 3]),
+            chunk=st.sampled_from([7, 32, 1]),
+            rows=st.sampled_from([4, 2]),
+            record=st.booleans(),
+        )
+        def start(self, seed, page_size, chunk, rows, record):
+            options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": rows}
+            self.bench, self.prompts = Bench(tiny, seed, record, max_total_tokens=48, **options), {}
+
+        @rule(
+            stem=st.sampled_from(STEMS),
+            shared=st.integers(1, 24),
+            tail=st.integers(0, 5),
+            count=st.sampled_from([14, 0, 1, 5, 19]),
+            stops=st.booleans(),
+            scored=st.sampled_from([-1, -1, 0, 1]),
+        )
+        def submit(self, stem, shared, tail, count, stops, scored):
+            prompt = stem[:shared] + prompt_of(tail, len(self.prompts))
+            params = fixed(count, stop_token_ids=list(range(0, 256, 5)) if stops else [])
+            self.prompts[self.bench.submit(prompt, params, logprob_start_len=scored)] = prompt
+
+        @rule(count=st.integers(1, 5))
+        def step(self, count):
+            for _ in range(count):
+                self.bench.step()
+
+        @precondition(lambda self: self.bench.core.jobs)
+        @rule(pick=st.integers(0, 9))
+        def abort(self, pick):
+            jobs = list(self.bench.core.jobs.values())
+            self.bench.core.abort([jobs[pick % len(jobs)]], "test")
+            happened["aborts in flight"] += bool(self.bench.scheduler.closing.any())
+
+        @rule()
+        def flush(self):
+            with torch.inference_mode():
+                self.bench.core.flush()
+
+        @precondition(lambda self: self.bench.scheduler.live.any())
+        @rule()
+        def retract(self):
+            with torch.inference_mode():
+                self.bench.core.drain()
+            if self.bench.scheduler.live.any():
+                self.bench.scheduler.retract()
+
+        @invariant()
+        def each_page_has_one_owner(self):
+            self.bench.poison()
+
+        def teardown(self):
+            if not hasattr(self, "bench"):
+                return
+            self.bench.finish()
+            stats = self.bench.core.stats()
+            assert stats["pages_free"] + stats["pages_cached"] == stats["pages_total"]
+            assert not self.bench.core.named and not self.bench.scheduler.stops.any()
+            for job, prompt in self.prompts.items():
+                result = self.bench.results[job]
+                assert result["meta_info"]["finish_reason"].get("message", "test") == "test"
+                assert_oracle(tiny, prompt, result)
+                happened["hits"] += result["meta_info"]["cached_tokens"] > 0
+            happened.update(retractions=stats["retractions"], replays=stats["graph_replays"])
+
+    limits = {"max_examples": 60, "stateful_step_count": 40, "deadline": None}
+    run_state_machine_as_test(
+        Machine, settings=settings(**limits, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+    )
+    assert min(happened[name] for name in ("aborts in flight", "hits", "retractions", "replays")) >= 5, happened

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from tritium.compiler.ahead_of_time import build
+from tritium.kernels.attention import attention, attention_sample
+from tritium.kernels.catalog import ops
+from tritium.kernels.dispatch import Binding
+from tritium.kernels.registry import Inputs
+from tritium.kernels.target import TARGETS, Target
+from tritium.perf.check_ops import build_checks, launches
+
+SLOW_TARGETS = [pytest.param(name, marks=pytest.mark.slow) for name in ("sm_80", "sm_89", "sm_100")]
+
+
+@pytest.mark.parametrize("target", ["sm_90", *SLOW_TARGETS])
+@pytest.mark.parametrize("name", [name for name, op in ops.items() if "triton" in op.implementations])
+def test_each_kernel_builds_within_shared_memory_and_without_spills_on_sm_90(name, target):
+    (check,) = build_checks(ops[name], TARGETS[target])
+    assert "builds" in check.run()
+
+
+def test_too_much_shared_memory_fails_the_check():
+    with pytest.raises(AssertionError, match="bytes of shared memory"):
+        next(build_checks(ops["sample"], Target("sm_90", 90, 132, 64))).run()
+
+
+def first_launch(query_lens, seq_lens, dtype=torch.bfloat16, target="sm_90"):
+    sample = attention_sample(
+        Inputs(torch.device("cpu"), dtype, full_size=True), query_lens, seq_lens, (32, 8, 128, 16)
+    )
+    return launches(Binding(attention, attention.implementations["triton"], TARGETS[target]), sample)[0]
+
+
+@pytest.mark.parametrize(("query_len", "product"), [(1, "HMMA"), (1024, "HGMMA")])
+def test_attention_uses_tensor_cores_and_16_byte_loads_and_fills_an_h100(query_len, product):
+    launch = first_launch([query_len], [1024])
+    instructions = build(launch, TARGETS["sm_90"]).instructions()
+    assert any(name.startswith(product) for name in instructions)
+    assert "LDGSTS.E.BYPASS.128" in instructions
+    assert launch.grid[0] * launch.grid[1] >= 132
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("query_len", [1, 1024])
+def test_attention_builds_in_the_other_dtypes_for_the_smallest_shared_memory(dtype, query_len):
+    built = build(first_launch([query_len], [1024], dtype, "sm_89"), TARGETS["sm_89"])
+    assert built.shared_bytes <= TARGETS["sm_89"].shared_bytes

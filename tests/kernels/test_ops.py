@@ -1,0 +1,132 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tritium import InputError
+from tritium.kernels.attention import attention, attention_sample
+from tritium.kernels.catalog import ops
+from tritium.kernels.dispatch import Binding, Kernels
+from tritium.kernels.gather import gather_rows
+from tritium.kernels.interpreter import interpret
+from tritium.kernels.launch import Launch, divert
+from tritium.kernels.linear import linear
+from tritium.kernels.registry import Inputs, Sample
+from tritium.kernels.target import INTERPRETER
+from tritium.perf.check_ops import assert_matches, bound_call, launches, value_checks
+
+CPU = torch.device("cpu")
+CHECKS = [check for op in ops.values() for check in value_checks(op, CPU) if check.run]
+
+
+def small(seed=0):
+    return Inputs(CPU, torch.float32, full_size=False, seed=seed)
+
+
+def triton(op, **config):
+    implementation = op.implementations["triton"]
+    if config:
+        implementation = replace(implementation, default=lambda *_: config)
+    return Binding(op, implementation, INTERPRETER)
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
+def test_each_implementation_equals_its_reference(check):
+    assert int(check.run().split()[0]) >= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ops)
+def test_each_implementation_equals_its_reference_on_a_gpu(name):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert all(check.run() for check in value_checks(ops[name], torch.device("cuda", 0)) if check.run)
+
+
+@pytest.mark.parametrize("name", ops)
+def test_each_op_states_its_cost_and_key(name):
+    samples = list(ops[name].samples(small()))
+    assert max(ops[name].cost(*sample.args).bytes for sample in samples) > 0
+    assert all(isinstance(ops[name].key(*sample.args), str) for sample in samples)
+
+
+def test_the_check_fails_a_wrong_implementation(monkeypatch):
+    wrong = replace(linear.implementations["torch"], function=lambda x, weight, bias: x @ weight.T)
+    monkeypatch.setitem(linear.implementations, "torch", wrong)
+    with pytest.raises(AssertionError, match="5x40x24: output"):
+        next(value_checks(linear, CPU)).run()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_is_right_for_any_layout_and_configuration(seed):
+    rng = random.Random(seed)
+    query_lens = [rng.choice([1, 1, rng.randint(2, 40)]) if seed % 3 else 1 for _ in range(rng.randint(1, 4))]
+    seq_lens = [length + rng.choice([0, 31, 32, 33, rng.randint(0, 150)]) for length in query_lens]
+    kv_heads, padding = rng.randint(1, 2), rng.randint(0, 3)
+    shape = kv_heads * rng.choice([1, 3, 7, 8]), kv_heads, rng.choice([16, 40]), rng.choice([1, 3, 16, 64])
+    binding = triton(
+        attention, BLOCK_M=rng.choice([16, 64]), BLOCK_N=32, splits=rng.choice([1, 3, 17][: 2 + (seed < 2)])
+    )
+    for each in binding, Binding(attention, attention.implementations["torch"], INTERPRETER):
+        sample, same = (attention_sample(small(seed), query_lens, seq_lens, shape, padding) for _ in range(2))
+        assert_matches(attention, torch.float32, bound_call(each, sample)(), sample, same)
+
+
+def test_attention_finds_requests_past_its_first_search_block():
+    sample = attention_sample(small(), [2] + [1] * 259, [3] * 260, (1, 1, 16, 4))
+    torch.testing.assert_close(triton(attention)(*sample.args), attention(*sample.args))
+
+
+@pytest.mark.parametrize("splits", [1, 4])
+def test_decode_attention_loads_each_key_and_value_once(splits):
+    lengths = [70, 129, 300]
+    sample = attention_sample(small(), [1, 1, 1], lengths, (8, 2, 16, 16), padding=1)
+    launch = launches(triton(attention, BLOCK_M=16, BLOCK_N=64, splits=splits), sample)[0]
+    loaded = interpret(launch).loaded
+    assert loaded["k_cache"] + loaded["v_cache"] == 2 * sum(lengths) * 2 * 16 * 4
+
+
+def test_offsets_into_the_pool_pass_2_to_the_31():
+    """The pool is never touched but for its last pages, so it takes no memory."""
+    pages = 2**31 // (16 * 32) + 4
+    pool = torch.empty(pages + 1, 16, 2, 16, dtype=torch.float16)
+    slots = torch.arange(3, dtype=torch.int32) + (pages - 1) * 16
+    qkv, cos_sin = torch.randn(3, 96).half(), torch.cat([torch.ones(3, 8), torch.zeros(3, 8)], 1)
+    qkv[:, 64:] = qkv[:, 32:64]  # keys and values share the pool here
+    q = triton(ops["rotary_cache"])(qkv, cos_sin, slots, pool, pool, None, None, 0.0)
+    torch.testing.assert_close(pool[pages - 1, :3].flatten(1), qkv[:, 32:64])
+    layout = [torch.tensor(each, dtype=torch.int32) for each in ([[pages - 1]], [0], [0, 3], [3])]
+    args = q, pool, pool, *layout, False, 0.25
+    torch.testing.assert_close(triton(attention)(*args), attention(*args), atol=2e-3, rtol=2e-3)
+
+
+def test_the_interpreter_refuses_an_access_outside_the_arguments():
+    stray = Sample("", (torch.ones(4, 16), torch.tensor([1 << 20], dtype=torch.int32), None))
+    with pytest.raises(Exception, match="outside its arguments"):
+        bound_call(triton(gather_rows), stray)()
+
+
+def test_a_misaligned_argument_is_another_variant():
+    found, index = [], torch.zeros(9, dtype=torch.int32)
+    with divert(lambda launch: found.append(Launch.variant(launch))):
+        for part in index[:1], index[:7], index[1:8]:
+            triton(gather_rows)(torch.ones(4, 16), part, None)
+    assert found[0] == found[1] != found[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [((torch.bfloat16, "triton"), "bfloat16"), ((torch.float16, "auto", "flashinfer"), "needs a CUDA device")],
+)
+def test_a_choice_that_cannot_be_honoured_says_why(arguments, reason):
+    with pytest.raises(InputError, match=reason):
+        Kernels(CPU, *arguments).bind(attention)
+
+
+@pytest.mark.skipif(linear.implementations["fbgemm"].unsupported(CPU, torch.float32) is not None, reason="no FBGEMM")
+@pytest.mark.parametrize(("scale", "packs"), [(0.02, True), (1e-7, False), (1e6, False)])
+def test_weights_are_packed_only_when_float16_holds_them(scale, packs):
+    weight = (small().normal(64, 32) * scale).bfloat16().float()
+    assert (Kernels(CPU, torch.float32).adopt(linear, weight)[0].implementation.name == "fbgemm") == packs
+    assert Kernels(CPU, torch.float32).adopt(linear, small().normal(64, 32))[0].implementation.name == "torch"
+    assert Kernels(CPU, torch.float32, "torch").adopt(linear, weight)[1] is weight

@@ -1,0 +1,132 @@
+"""Tiny models, the transformers oracle, and an engine that a test steps by hand."""
+
+import random
+from functools import cache
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tritium.compiler.streams import DeferredStream
+from tritium.engine.core import Core
+from tritium.engine.intake import Arguments, Intake
+from tritium.engine.options import Options
+from tritium.engine.results import Assembly
+from tritium.engine.startup import open_checkpoint, start_runner
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB, EOS, CONTEXT, HIDDEN = 264, 256, 160, 48
+TOLERANCE = 1e-4
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>{{ speaker | default('assistant') }}: {% endif %}"
+)
+
+
+def byte_tokenizer():
+    """A token for each byte, so that most characters beyond ASCII span several."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>", "<|turn|>"])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TEMPLATE)
+
+
+def save_tiny(folder, family="Llama", shard_size="1GB", **changes):
+    """Weights are large enough for attention to matter, and norms and biases are random too."""
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": 80, "num_hidden_layers": 2, "vocab_size": VOCAB}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": CONTEXT}
+    config = getattr(transformers, f"{family}Config")(**sizes | heads | {"eos_token_id": EOS} | changes)
+    model, generator = getattr(transformers, f"{family}ForCausalLM")(config), torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        weight.data.normal_("norm" in name, 0.2, generator=generator)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@cache
+def reference(path):
+    return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval().requires_grad_(False)
+
+
+def oracle(path, ids):
+    """Logprobs [tokens, vocab] of a sequence alone on transformers."""
+    return reference(path)(torch.tensor([list(ids)])).logits[0].log_softmax(-1)
+
+
+def assert_oracle(path, prompt, result, greedy=True, tolerance=TOLERANCE):
+    """Every logprob in the result is transformers', and greedy tokens are its most likely."""
+    meta, output = result["meta_info"], result["output_ids"]
+    ids = [*prompt, *output]
+    expected, first = oracle(path, ids), len(prompt) - len(meta["input_token_logprobs"])
+    triples = meta["input_token_logprobs"] + meta["output_token_logprobs"]
+    if meta["finish_reason"]["type"] == "abort" and not output:
+        return
+    assert [token for _, token, _ in triples] == ids[first:]
+    for position, (logprob, token, _) in enumerate(triples, first):
+        if position == 0:
+            assert logprob is None
+            continue
+        assert abs(logprob - expected[position - 1, token]) < tolerance, f"position {position}"
+        if greedy and position >= len(prompt):
+            assert logprob > expected[position - 1].max() - tolerance, f"position {position}"
+
+
+def prompt_of(length, seed=0):
+    rng = random.Random(seed)
+    return [rng.randrange(256) for _ in range(length)]
+
+
+def fixed(count, **params):
+    return {"max_new_tokens": count, "ignore_eos": True, "temperature": 0, **params}
+
+
+class Bench:
+    """An engine without its thread. By default its stream is deferred and its free pages hold NaN."""
+
+    def __init__(self, path, seed=0, record=False, **options):
+        defaults = {"device": "cpu", "page_size": 4, "max_total_tokens": 512, "max_running_requests": 8}
+        parsed = Options.parse({"model_path": path, **defaults, **options})
+        checkpoint = open_checkpoint(parsed)
+        self.stream = DeferredStream(seed)
+        with torch.inference_mode():
+            self.core = Core(parsed, *start_runner(parsed, checkpoint, self.stream, record))
+        self.intake, self.scheduler = Intake(parsed, checkpoint, self.core), self.core.scheduler
+        self.results = {}
+
+    def submit(self, ids, params, **arguments):
+        arguments = Arguments(input_ids=ids, sampling_params=params, **{"return_logprob": True} | arguments)
+        (job,) = self.intake.jobs(arguments, stream=False)
+        assembly = Assembly(job, 0, self.intake.tokenizer, self.intake.token_text)
+        job.deliver = lambda update: self.results.__setitem__(job, assembly.add(update))
+        self.core.submit([job])
+        return job
+
+    @torch.inference_mode()
+    def step(self):
+        self.core.step()
+        self.poison()
+
+    @torch.inference_mode()
+    def poison(self):
+        """Steps still in flight run after this, so one that reads a page which was freed too early gets NaN."""
+        ledger = self.scheduler.ledgers[0]
+        ledger.audit()
+        free = [*ledger.free[: ledger.num_free].tolist(), -1]
+        for pair in self.core.runner.caches:
+            for pool in pair:
+                pool[free] = torch.nan
+
+    def finish(self, steps=2000):
+        for _ in range(steps):
+            if self.scheduler.idle:
+                return
+            self.step()
+        raise AssertionError("the engine makes no progress")
+
+    def run(self, prompts, params, **arguments):
+        each = params if isinstance(params, list) else [params] * len(prompts)
+        jobs = [self.submit(ids, own, **arguments) for ids, own in zip(prompts, each, strict=True)]
+        self.finish()
+        return [self.results[job] for job in jobs]

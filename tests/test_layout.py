@@ -1,0 +1,60 @@
+import ast
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from tritium.batch.params import SamplingParams
+from tritium.engine.options import Options
+
+ROOT = Path(__file__).parents[1]
+# A layer imports only from lower numbers and from itself.
+LEVELS = {"kernels": 1, "batch": 2, "compiler": 3, "models": 3, "engine": 4, "server": 5, "perf": 6, "cli": 7}
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
+
+
+def test_imports_run_one_way():
+    seen = 0
+    for layer in LEVELS:
+        for path in (ROOT / "src" / "tritium" / layer).glob("*.py"):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                    for parts in ((prefix + alias.name).split(".") for alias in node.names):
+                        if parts[0] == "tritium" and len(parts) > 1 and parts[1] in LEVELS:
+                            seen += 1
+                            assert parts[1] == layer or LEVELS[parts[1]] < LEVELS[layer], f"{path}: {parts}"
+    assert seen > 100
+
+
+def test_the_kernels_folder_does_not_shadow_the_package_that_transformers_imports():
+    assert not (ROOT / "kernels" / "__init__.py").exists()
+
+
+def test_importing_and_help_do_not_load_torch():
+    code = "import sys; from tritium.cli.main import run; run(['generate', '--help']); print('torch' in sys.modules)"
+    assert python(code).endswith("False")
+
+
+@pytest.mark.parametrize("missing", ["triton", "fastapi flashinfer pydantic"])
+def test_the_engine_runs_without(missing, tiny):
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({missing.split()})); import tritium;"
+        f"print(len(tritium.Engine({tiny!r}, device='cpu').generate('a', {{'max_new_tokens': 3}})['output_ids']))"
+    )
+    assert python(code) == "3"
+
+
+def test_the_reference_lists_every_option_as_defined_and_every_sampling_parameter():
+    page = (ROOT / "docs" / "reference.md").read_text()
+    for option in fields(Options):
+        row = next(line for line in page.splitlines() if line.startswith(f"| `{option.name}` |"))
+        assert option.metadata["help"] in row
+        assert not option.default or f"`{option.default}`" in row
+    for parameter in fields(SamplingParams):
+        assert f"`{parameter.name}`" in page
