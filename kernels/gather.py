@@ -12,9 +12,9 @@ from tritium.kernels.registry import Config, Cost, Inputs, Sample, Space, dtype_
 
 def _samples(make: Inputs) -> Iterator[Sample]:
     for count, width in [(256, 4096), (2048, 128)] if make.full_size else [(1, 16), (9, 1100)]:
-        table, index = make.normal(50, width), make.below(50, count)
-        yield Sample(f"{count}x{width}", (table, index, None))
-        yield Sample(f"{count}x{width} supplied", (table.clone(), index - 20, make.normal(count, width)))
+        yield Sample(f"{count}x{width}", (make.normal(50, width), make.below(50, count), None))
+        args = make.normal(50, width), make.below(50, count) - 20, make.normal(count, width)
+        yield Sample(f"{count}x{width} supplied", args)
 
 
 def _cost(table: Tensor, index: Tensor, supplied: Tensor | None) -> Cost:

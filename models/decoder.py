@@ -35,6 +35,7 @@ class Decoder(nn.Module):
         tied_to = self.embed_tokens.weight if config.tie_word_embeddings else None
         self.lm_head = Linear(kernels, hidden, vocab, tied_to=tied_to)
 
+        self.weight_bytes = sum(weight.nbytes for weight in self.parameters())  # as loaded, before any packing
         self.layer_groups = [module.group for module in self.modules() if isinstance(module, Attention)]
         self.groups = list(dict.fromkeys(self.layer_groups))
         self.inputs = [TokenInput("input_embeds", (hidden,), kernels.dtype)]

@@ -55,7 +55,7 @@ def oracle(path, ids):
     return reference(path)(torch.tensor([list(ids)])).logits[0].log_softmax(-1)
 
 
-def assert_oracle(path, prompt, result, greedy=True, tolerance=TOLERANCE):
+def assert_oracle(path, prompt, result, greedy=True):
     """Every logprob in the result is transformers', and greedy tokens are its most likely."""
     meta, output = result["meta_info"], result["output_ids"]
     ids = [*prompt, *output]
@@ -68,9 +68,9 @@ def assert_oracle(path, prompt, result, greedy=True, tolerance=TOLERANCE):
         if position == 0:
             assert logprob is None
             continue
-        assert abs(logprob - expected[position - 1, token]) < tolerance, f"position {position}"
+        assert abs(logprob - expected[position - 1, token]) < TOLERANCE, f"position {position}"
         if greedy and position >= len(prompt):
-            assert logprob > expected[position - 1].max() - tolerance, f"position {position}"
+            assert logprob > expected[position - 1].max() - TOLERANCE, f"position {position}"
 
 
 def prompt_of(length, seed=0):

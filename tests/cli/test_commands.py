@@ -10,7 +10,7 @@ from tritium.cli.main import run
 from tritium.engine.runner import Runner
 from tritium.kernels.catalog import ops
 
-PROMPTS = ["first", "Grüße, 東京 🙂", "שלום\u2028עולם", "[not json"]
+PROMPTS = ["first", "Grüße, 東京 🙂", "Добрый\u2028день", "[not json"]
 
 
 @pytest.fixture

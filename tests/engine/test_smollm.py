@@ -18,7 +18,7 @@ def test_it_matches_transformers_under_chunking_hits_retraction_and_overlap():
     jobs = [bench.submit(prompt, fixed(28), logprob_start_len=-(i > 0)) for i, prompt in enumerate(prompts)]
     bench.finish()
     for prompt, job in zip(prompts, jobs, strict=True):
-        assert_oracle(SMOLLM, prompt, bench.results[job], tolerance=2e-4)
+        assert_oracle(SMOLLM, prompt, bench.results[job])
     assert bench.scheduler.retractions
     assert [bench.results[job]["meta_info"]["cached_tokens"] for job in jobs] == [0, 32, 32, 32]
 

@@ -9,7 +9,6 @@ from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
 from tritium.engine.job import Job
 from tritium.engine.options import Options
-from tritium.engine.pool import weight_bytes
 from tritium.engine.runner import DEPTH, Result, Runner
 from tritium.errors import InputError
 
@@ -85,7 +84,7 @@ class Core:
             "drafted_tokens": 0,
             "accepted_tokens": 0,
             "device_seconds": self.device_seconds,
-            "weight_bytes": weight_bytes(runner.model),
+            "weight_bytes": runner.model.weight_bytes,
             "pool_bytes": ledger.num_pages * runner.page_bytes,
             "kernels": runner.kernels.chosen(),
             "tuning": runner.kernels.tuning(),

@@ -18,13 +18,8 @@ _CPU_POOL_BYTES = 2 * _GIB
 _GPU_MARGIN_BYTES = _GIB
 
 
-def weight_bytes(model: torch.nn.Module) -> int:
-    """In the model's dtype, as loaded. Packing may shrink them afterwards."""
-    return sum(weight.nbytes for weight in model.parameters())
-
-
 def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> int:
-    limits, weights = runner.limits, weight_bytes(runner.model)
+    limits, weights = runner.limits, runner.model.weight_bytes
     if runner.kernels.device.type == "cuda":
         room, total = _gpu_room(runner, buckets)
         default = room

@@ -1,0 +1,66 @@
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?= requirements/pinned.txt
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue? Answer in two sentences.
+MARKERS ?= not slow
+OUT ?= results
+
+READY := $(VENV)/.ready
+BIN := $(VENV)/bin
+
+.PHONY: setup run test test-oldest lint gpu gpu-check gpu-tests gpu-small gpu-8b gpu-offline-small gpu-offline-8b
+
+setup: $(READY)
+
+# FlashInfer comes without its dependencies: the tests only read its signatures.
+$(READY): pyproject.toml $(PINS)
+	@test -d src/tritium/kernels || { echo "src/tritium needs its symbolic links: clone with core.symlinks=true"; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint $(PINS) --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint requirements/pinned.txt --no-deps flashinfer-python
+	touch $@
+
+run: $(READY)
+	$(BIN)/tritium generate --model '$(MODEL)' "$$PROMPT"
+export PROMPT
+
+test: $(READY)
+	$(BIN)/pytest -q -m '$(MARKERS)'
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS=requirements/oldest.txt
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The GPU targets install and download nothing: without a $(VENV) they use $(PYTHON) as it is.
+HERE := PYTHONPATH=src $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
+BENCH := $(HERE) -m tritium bench engine --device cuda
+
+gpu: gpu-check gpu-tests gpu-small gpu-8b gpu-offline-small gpu-offline-8b
+
+$(OUT):
+	mkdir -p $@
+
+gpu-check: | $(OUT)
+	$(HERE) -m tritium check --device cuda > $(OUT)/check.txt; status=$$?; cat $(OUT)/check.txt; exit $$status
+
+gpu-tests: | $(OUT)
+	$(HERE) -c 'import torch; torch.cuda.init()'
+	$(HERE) -m pytest -q -m gpu --junitxml $(OUT)/tests.xml
+
+gpu-small: | $(OUT)
+	$(BENCH) --model llama-3.2-1b --workload short --output $(OUT)/llama-3.2-1b.json
+	$(BENCH) --model qwen3-0.6b --workload single --workload wide --peer none --output $(OUT)/qwen3-0.6b.json
+
+gpu-8b: | $(OUT)
+	$(BENCH) --model llama-3.1-8b --workload single --output $(OUT)/llama-3.1-8b.json
+
+gpu-offline-small: | $(OUT)
+	$(BENCH) --model qwen3-0.6b --workload offline --peer continuous --repeats 1 --output $(OUT)/qwen3-0.6b-offline.json
+
+gpu-offline-8b: | $(OUT)
+	$(BENCH) --model qwen3-8b --workload offline --peer continuous --repeats 1 --output $(OUT)/qwen3-8b-offline.json
