@@ -40,7 +40,9 @@ lint: $(READY)
 HERE := PYTHONPATH=src $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 BENCH := $(HERE) -m tritium bench engine --device cuda
 
-gpu: gpu-check gpu-tests gpu-small gpu-8b gpu-offline-small gpu-offline-8b
+# A part that fails does not keep the others from running.
+gpu:
+	$(MAKE) --keep-going --jobs=1 gpu-check gpu-tests gpu-small gpu-8b gpu-offline-small gpu-offline-8b
 
 $(OUT):
 	mkdir -p $@

@@ -77,6 +77,12 @@ class PageLedger:
         self.tree.unlock([*held, *fresh])
         self.counts[row], self.shared[row] = 0, []
 
+    def discard(self, row: int) -> None:
+        """Empty a row whose pages may hold NaN. Those that no other row holds leave the cache too."""
+        held = self.shared[row]
+        self.release(row)
+        self._give_back(self.tree.forget(held))
+
     def flush(self) -> None:
         self._give_back(self.tree.evict(len(self.tree.unlocked)))
 

@@ -2,7 +2,7 @@
 
 A page's key is a hash chained over everything before it, so the key alone is the path from the root, and the tree
 is a dictionary. Whoever locks a page locks its ancestors and unlocks leaves first; the least recently unlocked page
-is therefore always a leaf.
+therefore has no descendant in use.
 """
 
 from collections import Counter, OrderedDict
@@ -53,6 +53,10 @@ class RadixTree:
             if not self.locks[key]:
                 del self.locks[key]
                 self.unlocked[key] = None
+
+    def forget(self, keys: Sequence[bytes]) -> list[int]:
+        """Drop those that are unlocked. Any descendants are out of reach until they are evicted in their turn."""
+        return [self.pages.pop(key) for key in keys if self.unlocked.pop(key, True) is None]
 
     def evict(self, count: int) -> list[int]:
         return [self.pages.pop(self.unlocked.popitem(last=False)[0]) for _ in range(count)]

@@ -44,10 +44,14 @@ class Request:
     cached_tokens: int | None = None  # fixed when first admitted
     finish_reason: dict[str, Any] | None = None
     row: int | None = None
+    shares_pages: bool = True
     page_keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
+        self.start_reading()
+
+    def start_reading(self) -> None:
         first = self.readout.first_position if self.readout else None
         # Prompt positions from here on are wanted and have not been in a step yet.
         self.unread_from = self.prompt_len if first is None else first

@@ -31,6 +31,7 @@ class Scheduler:
 
         self.live = per_row(bool)
         self.closing = per_row(bool)  # ended, but a step in flight still touches the row
+        self.hit, self.failed = per_row(bool), per_row(bool)
         self.watched, self.spanned = per_row(bool), per_row(bool)
         self.in_flight = per_row(np.int64)
         self.planned = per_row(np.int64)  # tokens in the cache once all steps in flight have run
@@ -80,7 +81,7 @@ class Scheduler:
             chunks[row] = min(int(self.prefill_len[row] - self.planned[row]), budget)
             budget -= chunks[row]
             # Steps run in order and each layer writes before it attends, so these pages can be shared at once.
-            keys = self._keys(row, self.planned[row] + chunks[row])
+            keys = self._keys(self.requests[row], self.tokens[row, : self.planned[row] + chunks[row]])
             for ledger in self.ledgers:
                 ledger.publish(row, keys)
 
@@ -96,7 +97,7 @@ class Scheduler:
         return Plan(rows, query_lens, logit_lens, seq_lens, admissions, page_writes, spans)
 
     def settle(self, plan: Plan, sampled: np.ndarray) -> list[Request]:
-        """Take in a step's tokens [entries]. Return the requests that ended or are watched, brought up to date."""
+        """Take in a step's tokens [entries]. Return the requests that ended, failed or are watched, up to date."""
         self.in_flight[plan.rows] -= 1
         fresh = (plan.logit_lens > 0) & self.live[plan.rows]
         rows, tokens = plan.rows[fresh], sampled[fresh]
@@ -112,8 +113,7 @@ class Scheduler:
             updated.append(request := self.requests[row])
             request.tokens = self.tokens[row, : self.known[row]]
             if failed[i]:
-                message = "no token can be sampled: the logits are not numbers, or every token is banned"
-                self.finish(request, {"type": "abort", "message": message})
+                self._fail(row)
             elif stopped[i]:
                 self.finish(request, {"type": "stop", "matched": int(tokens[i])})
             elif ended[i]:
@@ -124,10 +124,7 @@ class Scheduler:
 
     def retract(self) -> None:
         """Send the newest running request back to the head of the queue. No step may be in flight."""
-        row, request = next(reversed(self.requests.items()))
-        self._close(row)
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
+        self._requeue(next(reversed(self.requests)))
         self.retractions += 1
 
     def check_idle(self) -> None:
@@ -136,13 +133,33 @@ class Scheduler:
             if ledger.available != ledger.num_pages or ledger.tree.locks or self.in_flight.any():
                 raise LeakError(f"idle, yet only {ledger.available} of {ledger.num_pages} pages are free or cached")
 
+    def _requeue(self, row: int) -> None:
+        request = self.requests[row]
+        self._close(row)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+
+    def _fail(self, row: int) -> None:
+        """An overflow spreads to earlier tokens of its chunk, since a masked weight of 0 times NaN is NaN. So the
+        cause may be another request's, in a shared page: after a hit, a request gets a second try on its own."""
+        request, self.failed[row] = self.requests[row], True
+        if self.hit[row]:
+            request.shares_pages = False
+            if len(request.tokens) == request.prompt_len:
+                request.cached_tokens = None
+                request.start_reading()
+            self._requeue(row)
+        else:
+            message = "no token can be sampled: the logits are not numbers, or every token is banned"
+            self.finish(request, {"type": "abort", "message": message})
+
     def _admit(self, uploads: int, page_writes: list[list[PageWrites]]) -> Admission | None:
         """Start the first waiting request, if there is a row and its whole prompt has pages."""
         request = next(iter(self.waiting), None)
         if request is None or len(self.requests) == self.limits.rows or len(request.tokens) > uploads:
             return None
         row, tokens, page_size = int(np.argmin(self.live | self.closing)), request.tokens, self.limits.page_size
-        keys = page_keys(request, tokens[: request.reusable_len], page_size) if self.cache_prefixes else []
+        keys = self._keys(request, tokens[: request.reusable_len])
         hit = min(ledger.tree.match(keys) for ledger in self.ledgers)
         for ledger in self.ledgers:
             ledger.share(row, keys[:hit])
@@ -159,6 +176,7 @@ class Scheduler:
         self.requests[row], request.row, self.live[row] = request, row, True
         self.watched[row], self.spanned[row] = request.watched, bool(request.inputs or request.readout)
         self.planned[row], self.known[row], self.prefill_len[row] = hit * page_size, len(tokens), len(tokens)
+        self.hit[row], self.failed[row] = hit > 0, False
         self.final_len[row] = request.prompt_len + request.params.max_new_tokens
         self.tokens[row, : len(tokens)] = tokens
         self.stops[row, list(request.params.stop_token_ids)] = True
@@ -184,10 +202,8 @@ class Scheduler:
         request.unread_from = max(request.unread_from, stop)
         return span
 
-    def _keys(self, row: int, length: int) -> list[bytes]:
-        if not self.cache_prefixes:
-            return []
-        return page_keys(self.requests[row], self.tokens[row, :length], self.limits.page_size)
+    def _keys(self, request: Request, tokens: np.ndarray) -> list[bytes]:
+        return page_keys(request, tokens, self.limits.page_size) if self.cache_prefixes and request.shares_pages else []
 
     def _close(self, row: int) -> None:
         request = self.requests[row]
@@ -197,8 +213,11 @@ class Scheduler:
             self._release(row)
 
     def _release(self, row: int) -> None:
-        keys = self._keys(row, min(self.planned[row], self.known[row]))
+        keys = self._keys(self.requests[row], self.tokens[row, : min(self.planned[row], self.known[row])])
         for ledger in self.ledgers:
-            ledger.release(row, keys)
+            if self.failed[row]:
+                ledger.discard(row)
+            else:
+                ledger.release(row, keys)
         self.stops[row, list(self.requests.pop(row).params.stop_token_ids)] = False
         self.closing[row] = False

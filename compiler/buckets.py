@@ -26,6 +26,9 @@ class Buckets:
     def shape(self, tokens: int, uniform: bool) -> Shape:
         return Shape(tokens, min(tokens, self.rows), uniform)
 
+    def __contains__(self, shape: Shape) -> bool:
+        return shape.tokens in self.sizes[shape.uniform]
+
     def shapes(self) -> list[Shape]:
         """Largest first, so that later graphs fit in the memory that earlier ones freed."""
         return sorted((self.shape(size, kind) for kind, each in self.sizes.items() for size in each), reverse=True)

@@ -20,6 +20,7 @@ class Layout(NamedTuple):
     page_ids: np.ndarray  # [requests, pages]; entries past a request's length mean nothing
     padded_requests: int
     uniform: bool
+    bucketed: bool  # the shape is one of a few fixed ones, which graphs are captured for
     heads: int
     scale: float
     k_cache: Tensor  # any layer's, for its shape, dtype and device
@@ -49,7 +50,7 @@ def attention_sample(
     )  # fmt: skip
     lens = np.array(query_lens), np.array(seq_lens)
     layout = Layout(
-        *lens, page_ids[rows].cpu().numpy(), count + padding, uniform, heads, scale, caches[0], max(page_counts)
+        *lens, page_ids[rows].cpu().numpy(), count + padding, uniform, True, heads, scale, caches[0], max(page_counts)
     )
     kind = "decode" if uniform else "mixed" if min(query_lens) == 1 else "prefill"
     return Sample(f"{kind} {count}x{max(seq_lens)} {heads}/{kv_heads}x{dim} page {page_size}", args, layout)

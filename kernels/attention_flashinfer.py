@@ -1,4 +1,4 @@
-"""Attention through FlashInfer's paged wrappers. Decode steps can be captured; ragged steps run eagerly."""
+"""Attention through FlashInfer's paged wrappers. Decode buckets can be captured; other steps run eagerly."""
 
 from importlib import import_module
 from typing import Any
@@ -30,22 +30,22 @@ class FlashInferAttention:
     def __init__(self) -> None:
         self.library = import_module("flashinfer")
         self.workspace: Tensor | None = None
-        self.wrappers: dict[int, Any] = {}  # by decode bucket, whose graph holds the wrapper's buffers; 0 is ragged
+        self.wrappers: dict[int, Any] = {}  # by decode bucket, whose graph holds the wrapper's buffers; 0 for the rest
         self.planned: torch.cuda.Event | None = None
         self.wrapper: Any = None
-        self.num_tokens = 0
+        self.num_tokens, self.captured = 0, False
 
     def prepare(self, layout: Layout) -> None:
         cache, query_lens, seq_lens, page_ids = layout.k_cache, layout.query_lens, layout.seq_lens, layout.page_ids
         num_pages, page_size, kv_heads, dim = cache.shape
-        self.num_tokens = int(query_lens.sum())
+        self.num_tokens, self.captured = int(query_lens.sum()), layout.uniform and layout.bucketed
         # Padding requests, and the only request of a warm-up step, read one slot of the spare page.
-        padding = layout.padded_requests - len(seq_lens) if layout.uniform else int(not len(seq_lens))
+        padding = layout.padded_requests - len(seq_lens) if self.captured else int(not len(seq_lens))
         owned = page_ids[np.arange(page_ids.shape[1]) < cdiv(seq_lens, page_size)[:, None]]
         indices = np.pad(owned, (0, padding), constant_values=num_pages - 1)
         query_lens, seq_lens = (np.pad(lens, (0, padding), constant_values=1) for lens in (query_lens, seq_lens))
         arrays = [_offsets(cdiv(seq_lens, page_size)), indices, (seq_lens - 1) % page_size + 1]
-        if not layout.uniform:
+        if not self.captured:
             arrays.insert(0, _offsets(query_lens))
         host = [torch.from_numpy(array.astype(np.int32)) for array in arrays]
         if cache.is_cuda:
@@ -54,7 +54,7 @@ class FlashInferAttention:
             if self.planned is not None:
                 self.planned.synchronize()  # plan() rewrites a pinned buffer that the last plan is copied from
         self.wrapper = self._wrapper(layout)
-        causal = {} if layout.uniform else {"causal": True}
+        causal = {} if self.captured else {"causal": True}
         self.wrapper.plan(
             *host, layout.heads, kv_heads, dim, page_size,
             sm_scale=layout.scale, q_data_type=cache.dtype, kv_data_type=cache.dtype, **causal,
@@ -67,7 +67,7 @@ class FlashInferAttention:
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
         seq_lens: Tensor, uniform: bool, scale: float,
     ) -> Tensor:  # fmt: skip
-        if uniform:
+        if self.captured:
             return self.wrapper.run(q, (k_cache, v_cache)).masked_fill_(seq_lens[:, None, None] == 0, 0)
         out, planned = torch.empty_like(q), max(self.num_tokens, 1)
         self.wrapper.run(q[:planned], (k_cache, v_cache), out=out[:planned])
@@ -75,7 +75,7 @@ class FlashInferAttention:
         return out
 
     def _wrapper(self, layout: Layout) -> Any:
-        bucket, device = layout.padded_requests if layout.uniform else 0, layout.k_cache.device
+        bucket, device = layout.padded_requests if self.captured else 0, layout.k_cache.device
         if self.workspace is None:
             self.workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         if bucket in self.wrappers:

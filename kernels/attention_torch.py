@@ -55,7 +55,9 @@ class TorchAttention:
         for start, stop, slots in prefills:
             k, v = gather(slots, 1)
             cached = len(slots) - (stop - start)
-            span = max(_MASK_PAIRS // len(slots), 1) if cached else stop - start
+            span = stop - start
+            if cached or q.is_cuda:  # a GPU may fall back to a kernel that keeps every head's scores
+                span = max(_MASK_PAIRS // (len(slots) * (q.shape[1] if q.is_cuda else 1)), 1)
             for first in range(start, stop, span):
                 count, seen = min(span, stop - first), cached + first - start
                 mask = q.new_full((count, seen + count), -torch.inf).triu_(seen + 1) if seen else None

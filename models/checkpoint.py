@@ -9,6 +9,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
+from tritium import values
 from tritium.errors import InputError, unknown_name
 
 _SAMPLING_DEFAULTS = (
@@ -21,6 +22,16 @@ _SAMPLING_DEFAULTS = (
     "min_new_tokens",
 )
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+    "max_position_embeddings",
+)
 _INDEX = "model.safetensors.index.json"
 
 
@@ -53,7 +64,8 @@ class Checkpoint:
             scaling = settings.pop("rope_scaling") if "rope_scaling" in overrides else settings["rope_parameters"]
             settings["rope_parameters"] = (scaling or {}) | theta
         if scheme := settings.get("quantization_config"):
-            raise InputError(f"{self.name} is quantised ({scheme.get('quant_method')}), which is not supported")
+            method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
+            raise InputError(f"{self.name} is quantised ({method}), which is not supported")
         if not settings.get("architectures") or not settings.get("model_type"):
             raise InputError(f"{self.folder / 'config.json'} must have `architectures` and `model_type`")
         self.settings, self.overrides, self.architecture = settings, overrides or {}, settings["architectures"][0]
@@ -61,6 +73,9 @@ class Checkpoint:
     def config(self) -> Any:
         with reading(self.folder / "config.json"):
             config = AutoConfig.for_model(**self.settings)
+        for name in _SIZES:
+            if getattr(config, name, None) is not None:
+                values.integer(f"{name} in {self.folder / 'config.json'}", getattr(config, name), 1)
         known = {*AutoConfig.for_model(config.model_type).to_dict(), *self._json("config.json")}
         for name in self.overrides.keys() - known - {"rope_scaling", "rope_theta", "torch_dtype"}:
             raise unknown_name("config field in json_model_override_args:", name, known)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tritium.errors import unknown_name
+from tritium.errors import InputError, unknown_name
 
 # "dynamic" equals "default" up to max_position_embeddings, and the context never goes past that.
 _SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn")
@@ -30,5 +30,9 @@ def cos_sin_table(config: Any, head_dim: int, length: int, device: torch.device)
         frequencies, scale = 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+    if 2 * len(frequencies) != head_dim:
+        raise InputError(
+            f"rotating {2 * len(frequencies)} of {head_dim} head dimensions (partial_rotary_factor) is not supported"
+        )
     angles = torch.arange(length, dtype=torch.float32, device=device)[:, None] * frequencies.to(device)
     return torch.cat([angles.cos(), angles.sin()], -1).mul_(scale)

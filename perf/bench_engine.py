@@ -72,7 +72,12 @@ def bench_engine(
     ]
     if peer:
         report(f"transformers ({peer})")
-        theirs = _run(peer, task)
+        try:
+            theirs = _run(peer, task)
+        except EngineError as error:
+            report(f"nothing for transformers: {error}")  # our own figures are still worth having
+            peer = None
+    if peer:
         metrics.append(Metric("transformers.startup", "s", "lower", [theirs["startup"]]))
         metrics += [Metric(f"{name}_ratio", "x", "lower", [own / theirs["startup"]]) for name, own in startups.items()]
 

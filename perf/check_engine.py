@@ -18,9 +18,14 @@ from tritium.engine.startup import open_checkpoint, start_runner
 from tritium.kernels.language import HAS_TRITON
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.check_ops import Check
-from tritium.perf.workloads import with_model
+from tritium.perf.workloads import shipped_models
 
-_TINY = with_model({"dtype": "float32", "page_size": 4, "chunked_prefill_size": 24, "max_running_requests": 4}, "tiny")
+_TINY = shipped_models()["tiny"] | {
+    "dtype": "float32",
+    "page_size": 4,
+    "chunked_prefill_size": 24,
+    "max_running_requests": 4,
+}
 
 
 def engine_checks(device: torch.device) -> Iterator[Check]:

@@ -69,5 +69,7 @@ def _json_line(place: str, text: str) -> Line:
     record = {name: value for name, value in record.items() if value is not None}
     if len(source := {name: record[name] for name in _SOURCES if name in record}) != 1:
         raise InputError("it must have exactly one of prompt, messages and input_ids")
-    most = values.integer("max_new_tokens", record["max_new_tokens"], 0) if "max_new_tokens" in record else None
+    if (most := record.get("max_new_tokens")) is not None:
+        # Data frames write a column of integers that has gaps as floats.
+        most = values.integer("max_new_tokens", int(most) if isinstance(most, float) and most.is_integer() else most, 0)
     return Line(place, source, most, values.number("arrival_s", record.get("arrival_s", 0), 0, MAX_ARRIVAL_SECONDS))

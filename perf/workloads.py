@@ -55,10 +55,14 @@ def load_workload(name: str, vocab_size: int) -> Workload:
     return Workload(Path(name).stem, list(filled))
 
 
+def shipped_models() -> dict[str, dict[str, Any]]:
+    """The options for each shipped config, with random weights."""
+    folders = (files("tritium") / "perf" / "configs").iterdir()
+    return {folder.name: {"model_path": str(folder), "load_format": "dummy"} for folder in folders}
+
+
 def with_model(options: dict[str, Any], default: str = DEFAULT_MODEL) -> dict[str, Any]:
-    """The options with a model. The name of a shipped config stands for that architecture with random weights."""
+    """The options with a model. A shipped config's name stands for it, unless a model's folder has that name."""
     model = options.get("model_path") or default
-    shipped = {entry.name: str(entry) for entry in (files("tritium") / "perf" / "configs").iterdir()}
-    if model in shipped and not Path(model).exists():
-        return options | {"model_path": shipped[model], "load_format": "dummy"}
-    return options | {"model_path": model}
+    shipped = None if Path(model, "config.json").exists() else shipped_models().get(model)
+    return options | (shipped or {"model_path": model})

@@ -1,6 +1,7 @@
 """Checks of single values from users. Each returns the plain Python value or names the field, value and limit."""
 
 import math
+import sys
 from numbers import Integral, Real
 from reprlib import repr as brief
 from typing import Any
@@ -20,7 +21,7 @@ def number(field: str, value: Any, low: float, high: float, *, above: bool = Fal
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= real <= high or (above and real == low):
         span = f" above {low:g} and at most {high:g}" if above else _span(low, high)
         raise InputError(f"{field} must be a number{span}, got {brief(value)}")
-    return float(value)
+    return float(value) if real >= -sys.float_info.max else -math.inf
 
 
 def flag(field: str, value: Any) -> bool:

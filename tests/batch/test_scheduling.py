@@ -171,3 +171,20 @@ def test_positions_carry_the_delta_on_three_axes_and_slots_do_not(tiny, backend)
     _, positions, slots = bench.core.runner.lowering.buffers.per_token
     assert positions[:, :16].tolist() == [[*range(20, 26), *[0] * 10]] * 3
     assert slots[0, :16].tolist() == [*range(6), *[-1] * 10]
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_an_overflow_does_not_reach_others_through_the_prefix_cache(tiny, together):
+    bench, prompt = Bench(tiny, chunked_prefill_size=16), prompt_of(30)
+    with torch.inference_mode():
+        bench.core.runner.model.embed_tokens.weight[263] = torch.inf
+    bad = bench.submit([*prompt[:9], 263], fixed(4))
+    if not together:
+        bench.finish()
+        assert bench.core.stats()["pages_cached"] == 0
+    asked = {"logprob_start_len": 9, "top_logprobs_num": 1}
+    for result in (*bench.run([prompt] * 2, fixed(6), **asked), *bench.run([prompt] * 2, fixed(6), **asked)):
+        assert len(result["output_ids"]) == len(result["meta_info"]["output_top_logprobs"]) == 6
+        assert_oracle(tiny, prompt, result)
+    assert cached([result]) == [8]
+    assert bench.results[bad]["meta_info"]["finish_reason"]["type"] == "abort"

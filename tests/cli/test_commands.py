@@ -2,6 +2,7 @@ import json
 import os
 import signal
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -10,7 +11,7 @@ from tritium.cli.main import run
 from tritium.engine.runner import Runner
 from tritium.kernels.catalog import ops
 
-PROMPTS = ["first", "Grüße, 東京 🙂", "Добрый\u2028день", "[not json"]
+PROMPTS = ["first", "Grüße, 東京 🙂", "สวัสดี\u2028नमस्ते", "[not json"]
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def test_a_file_as_people_save_it_gives_the_same_results(tritium, engine, tmp_pa
 def test_json_lines_mix_their_kinds_and_come_out_in_input_order(tritium, engine, tmp_path):
     messages = [{"role": "user", "content": "hi"}]
     lines = [
-        {"prompt": "a", "max_new_tokens": 9},
+        {"prompt": "a", "max_new_tokens": 9.0},
         {"input_ids": [1, 2], "max_new_tokens": 0},
         {"messages": messages, "arrival_s": 5},
     ]
@@ -67,19 +68,24 @@ def test_json_lines_mix_their_kinds_and_come_out_in_input_order(tritium, engine,
     assert results[2]["text"] == engine.chat(messages, fixed(2))["text"]
 
 
-def test_an_interrupt_keeps_every_finished_result(tritium, tmp_path, monkeypatch):
+@pytest.mark.parametrize("interrupt", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT, None])
+def test_an_interrupt_or_a_failure_keeps_every_finished_result(tritium, tmp_path, monkeypatch, request, interrupt):
     counts, launch, steps = [2, 150, 3, 150], Runner.launch, []
 
     def interrupting(*args):
         steps.append(None)
         if len(steps) == 10:
-            os.kill(os.getpid(), signal.SIGINT)
+            os.kill(os.getpid(), interrupt)  # fails for None
         return launch(*args)
+
+    if interrupt:  # the test runner may have been started with it ignored
+        request.addfinalizer(partial(signal.signal, interrupt, signal.signal(interrupt, signal.default_int_handler)))
 
     monkeypatch.setattr(Runner, "launch", interrupting)
     (tmp_path / "in").write_text("\n".join(json.dumps({"prompt": "a", "max_new_tokens": count}) for count in counts))
     status, out, err = tritium("generate", "--input", tmp_path / "in", "--sampling-params", '{"ignore_eos": true}')
-    assert status == 130 and "2 of 4 results were written" in err
+    assert status == (130 if interrupt else 1)
+    assert ("2 of 4 results were written" if interrupt else "the engine failed") in err
     assert [(result["index"], len(result["output_ids"])) for result in records(out)] == [(0, 2), (2, 3)]
 
 

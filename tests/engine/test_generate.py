@@ -41,6 +41,8 @@ def test_lists_give_each_prompt_its_own_arguments_in_order(engine, tiny):
     for prompt, result in zip(prompts, results, strict=True):
         assert_oracle(tiny, prompt, result)
     assert engine.generate([]) == []
+    neutral = {"lora_path": None, "return_routed_experts": False, "token_ids_logprob": [None, None]}
+    assert len(engine.generate(["a", "b"], fixed(1, logit_bias={1: -(10**400)}), **neutral)) == 2
     assert len(engine.generate(input_ids=np.array([prompts[1]]), sampling_params=fixed(1))) == 1
 
 
@@ -195,6 +197,7 @@ def test_defaults_follow_the_generation_config(tiny, tmp_path, config, given, ex
         ({"token_ids_logprob": [1] * 10**5, "return_logprob": True}, "the limit is 8388608"),
         ({"logprob_start_len": 2}, "logprob_start_len must be an integer from -1 to 1"),
         ({"return_logprobs": True}, "did you mean 'return_logprob'"),
+        ({"lora_path": "mine"}, "lora_path is not supported"),
         ({"cache_salt": 5}, "cache_salt must be a string"),
         ({"prompt": ["a", "b"], "rid": ["x", "x"]}, "'x' is given twice"),
         ({"prompt": ["a", "b"], "sampling_params": [{}]}, "1 entries for 2 prompts"),

@@ -1,5 +1,7 @@
 import asyncio
 import gc
+import os
+import signal
 import threading
 import time
 import weakref
@@ -146,3 +148,22 @@ def test_a_failure_in_the_loop_reaches_every_caller(tiny, monkeypatch):
         for call in (lambda: engine.generate(["a", "b"]), engine.stats):
             with pytest.raises(tritium.EngineError, match="ZeroDivisionError"):
                 call()
+
+
+def test_one_rid_aborts_every_prompt_of_its_list(engine, slow_steps):
+    chunks = engine.generate(["a", "b"], fixed(150), rid="both", stream=True)
+    engine.abort_request("both")
+    assert [reason["type"] for chunk in chunks if (reason := chunk["meta_info"]["finish_reason"])] == ["abort"] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_an_engine_in_a_forked_child_refuses_instead_of_hanging(engine):
+    if not (child := os.fork()):
+        signal.alarm(10)
+        try:
+            engine.stats()
+        except tritium.EngineError:
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0

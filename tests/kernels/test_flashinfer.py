@@ -98,9 +98,12 @@ def test_calls_fit_the_real_signatures_and_give_the_reference(implementation, qu
     torch.testing.assert_close(got, attention(*sample.args))
 
 
-def test_an_engine_plans_each_step_from_the_hosts_tables(implementation, tiny):
-    bench = Bench(tiny, record=True, attention_backend="flashinfer", chunked_prefill_size=16, max_total_tokens=64)
+@pytest.mark.parametrize(("graphs", "wrappers"), [(True, 5), (False, 1)])
+def test_an_engine_plans_each_step_from_the_hosts_tables(implementation, tiny, graphs, wrappers):
+    bench = Bench(tiny, record=graphs, attention_backend="flashinfer", chunked_prefill_size=16, max_total_tokens=64)
     prompts = [prompt_of(length, length) for length in (21, 4, 9)]
     for prompt, result in zip(prompts, bench.run(prompts, fixed(14)), strict=True):
         assert_oracle(tiny, prompt, result)
     assert bench.core.stats()["kernels"]["attention"] == "flashinfer"
+    (binding,) = (each for each in bench.core.runner.kernels.bound.values() if each.op is attention)
+    assert len(binding.function.wrappers) == wrappers

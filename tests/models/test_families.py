@@ -84,6 +84,9 @@ K_PROJ = "model.layers.1.self_attn.k_proj.weight"
         ),
         (lambda folder: edit_config(folder, hidden_act="gelu"), "hidden_act='gelu'"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), r"quantised \(awq\)"),
+        (lambda folder: edit_config(folder, quantization_config="fp8"), r"quantised \(fp8\)"),
+        (lambda folder: edit_config(folder, num_hidden_layers=0), "num_hidden_layers in"),
+        (lambda folder: edit_config(folder, **rope("linear", factor=2.0, partial_rotary_factor=0.5)), "partial_rotary"),
         (lambda folder: shutil.rmtree(folder), "is not a folder"),
     ],
 )

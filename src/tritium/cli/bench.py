@@ -62,3 +62,4 @@ def bench(
     for name, unit, _, samples, _ in metrics:
         spread = f"  ({min(samples):.4g} to {max(samples):.4g})" if len(samples) > 1 else ""
         print(f"{name:<{width}}  {median(samples):>10.4g} {unit}{spread}")
+    raise typer.Exit(int(peer != "none" and all(metric.name != "transformers.startup" for metric in metrics)))

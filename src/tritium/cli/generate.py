@@ -117,7 +117,11 @@ def _aborting_on_signals(call: "Call") -> Iterator[list[int]]:
         received.append(number)
         call.abandon()
 
-    previous = {number: signal.signal(number, abort) for number in (signal.SIGINT, signal.SIGTERM)}
+    # A signal that is ignored, as nohup leaves SIGHUP, stays ignored.
+    numbers = (
+        each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
+    )
+    previous = {number: signal.signal(number, abort) for number in numbers}
     try:
         yield received
     finally:
@@ -138,14 +142,21 @@ def _write(call: "Call", file: TextIO, interrupts: list[int]) -> list[Any]:
     """Each result goes out once those before it have. After an interrupt, the ones that it cut short are left out."""
     held: dict[int, Output] = {}
     written, next_index = [], 0
+
+    def write(result: Any) -> None:
+        if not (interrupts and result["meta_info"]["finish_reason"]["type"] == "abort"):
+            print(json.dumps(result, ensure_ascii=False), file=file, flush=True)
+            written.append(result["meta_info"])
+
     with progress_bar("generating", len(call.jobs)) as advance:
-        for result in call.outputs():
-            held[result["index"]] = result
-            advance(1)
-            while ready := held.pop(next_index, None):
-                next_index += 1
-                meta: Any = ready["meta_info"]
-                if not (interrupts and meta["finish_reason"]["type"] == "abort"):
-                    print(json.dumps(ready, ensure_ascii=False), file=file, flush=True)
-                    written.append(meta)
+        try:
+            for result in call.outputs():
+                held[result["index"]] = result
+                while next_index in held:
+                    write(held.pop(next_index))
+                    next_index += 1
+                advance(1)
+        finally:
+            for index in sorted(held):  # only after a failure
+                write(held[index])
     return written

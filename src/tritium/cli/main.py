@@ -39,6 +39,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     status = run(sys.argv[1:])
     if status == 130:
         # The engine's thread may be inside torch, loading; Python's own exit would wait for it or abort.

@@ -11,6 +11,7 @@ from tritium.engine.job import Job
 from tritium.engine.options import Options
 from tritium.engine.runner import DEPTH, Result, Runner
 from tritium.errors import InputError
+from tritium.kernels.sampling import NO_TOKEN
 
 
 class Core:
@@ -94,11 +95,17 @@ class Core:
         result = self.in_flight.popleft()
         result.landed.synchronize()
         self.device_seconds += result.started.elapsed_time(result.landed) / 1000
+        plan, sampled = result.plan, result.sampled.numpy()
         for piece in result.pieces:
-            if job := self.jobs.get(piece.request):
-                job.pieces.append(piece.kept())
-        for request in self.scheduler.settle(result.plan, result.sampled.numpy()):
+            request, entry = piece.span.request, piece.span.entry
+            if request.row == plan.rows[entry] and not (plan.logit_lens[entry] and sampled[entry] == NO_TOKEN):
+                self.jobs[request].pieces.append(piece.kept())
+        for request in self.scheduler.settle(plan, sampled):
             job = self.jobs[request]
+            if request.row is None and not request.finish_reason:  # it failed, and will try again
+                if len(request.tokens) == request.prompt_len:
+                    job.pieces.clear()
+                continue
             if (stop := job.stop_string()) is not None:
                 self.scheduler.finish(request, {"type": "stop", "matched": stop})
             self._report(job)

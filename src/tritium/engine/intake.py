@@ -24,6 +24,8 @@ from tritium.models.checkpoint import Checkpoint
 # Positions times (top_logprobs_num + token_ids_logprob) in one result.
 MAX_LOGPROBS = 1 << 23
 
+# SGLang's arguments for features that are not here. Scripts often pass them switched off.
+_UNSUPPORTED = {"image_data", "video_data", "audio_data", "lora_path", "return_routed_experts", "return_indexer_topk"}
 _SOURCES = ("prompt", "input_ids", "input_embeds", "messages")
 # How many axes one request's value has; a value with more is a list with one for each request.
 _AXES = {"input_ids": 1, "token_ids_logprob": 1, "messages": 1, "input_embeds": 2}
@@ -46,14 +48,18 @@ class Arguments:
     return_hidden_states: Any = False
     cache_salt: Any = None
     rid: Any = None
+    _call_rid: str | None = None  # the one id that a list of prompts was given
 
 
 def split_call(given: Mapping[str, Any]) -> tuple[list[Arguments], bool]:
     """Each prompt's arguments, and whether the call was for a list of prompts."""
-    known = [each.name for each in fields(Arguments)]
-    for name in given.keys() - known:
+    known = [each.name for each in fields(Arguments) if not each.name.startswith("_")]
+    for name in given.keys() & _UNSUPPORTED:
+        if given[name] is not None and given[name] is not False:
+            raise InputError(f"{name} is not supported by this version")
+    for name in given.keys() - known - _UNSUPPORTED:
         raise unknown_name("argument", name, [*known, "stream"])
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: value for name, value in given.items() if value is not None and name in known}
     if len(sources := [name for name in _SOURCES if name in given]) != 1:
         raise InputError(
             f"give exactly one of prompt, input_ids and input_embeds; got {' and '.join(sources) or 'none'}"
@@ -65,7 +71,8 @@ def split_call(given: Mapping[str, Any]) -> tuple[list[Arguments], bool]:
         if len(given[name]) != count:
             raise InputError(f"{name} has {len(given[name])} entries for {count} prompt{'s' * (count != 1)}")
     if batched and "rid" in given.keys() - listed:
-        given["rid"] = [f"{values.text('rid', given['rid'])}_{i}" for i in range(count)]
+        given["_call_rid"] = values.text("rid", given["rid"])
+        given["rid"] = [f"{given['rid']}_{i}" for i in range(count)]
         listed.add("rid")
     shares = [{name: value[i] if name in listed else value for name, value in given.items()} for i in range(count)]
     return [Arguments(**{name: value for name, value in each.items() if value is not None}) for each in shares], batched
@@ -73,6 +80,8 @@ def split_call(given: Mapping[str, Any]) -> tuple[list[Arguments], bool]:
 
 def _axes(value: Any, most: int = 4) -> int:
     if isinstance(value, list | tuple):
+        if value and all(each is None for each in value):
+            return most  # "not given", once for each prompt
         return 1 + (_axes(next((each for each in value if each is not None), None), most - 1) if most else 0)
     return getattr(value, "ndim", 0)
 
@@ -119,7 +128,8 @@ class Intake:
             # A large odd stride keeps the samples of neighbouring seeds apart.
             own_seed = (seed + i * 0x9E3779B97F4A7C15) % 2**64
             request = Request(tokens, params, own_seed, inputs, salt, readout, watched=stream or bool(params.stop))
-            jobs.append(Job(request, (rid,) if params.n == 1 else (rid, f"{rid}_{i}"), self.tokenizer, stream))
+            names = arguments._call_rid, rid, f"{rid}_{i}" if params.n > 1 else None
+            jobs.append(Job(request, tuple(name for name in names if name is not None), self.tokenizer, stream))
         return jobs
 
     def params(self, given: Any) -> SamplingParams:

@@ -23,7 +23,7 @@ class Job:
 
     def __init__(self, request: Request, names: tuple[str, ...], tokenizer: Any, stream: bool) -> None:
         self.request, self.stream = request, stream
-        self.names = names  # the id that the user gave or got, then this sample's own if it is one of several
+        self.names = names  # every id that aborts it: its call's, its prompt's, and last its own
         self.prompt = request.tokens
         self.pieces: list[Piece] = []
         self.sent = self.scanned = request.prompt_len

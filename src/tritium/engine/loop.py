@@ -14,6 +14,9 @@ from tritium.errors import EngineError
 
 Answer = TypeVar("Answer")
 
+# Starting and stopping wait for the whole device, which is illegal while another engine captures a graph.
+_DEVICE_LOCK = threading.Lock()
+
 
 class Loop:
     def __init__(self, build: Callable[[], Core]) -> None:
@@ -36,6 +39,8 @@ class Loop:
         with self.lock:
             if self.stopped:
                 raise EngineError(self.stopped)
+            if not self.thread.is_alive():
+                raise EngineError("an engine does not survive a fork; make it in the process that uses it")
             self.inbox.put((function, future))
         return future
 
@@ -45,8 +50,12 @@ class Loop:
         if threading.current_thread() is not self.thread:
             self.thread.join()
             gc.collect()
-            if torch.cuda.is_initialized():
-                torch.cuda.empty_cache()
+            # A finaliser may run this on any thread, so it must not wait; the memory is free to torch either way.
+            if torch.cuda.is_initialized() and _DEVICE_LOCK.acquire(blocking=False):
+                try:
+                    torch.cuda.empty_cache()
+                finally:
+                    _DEVICE_LOCK.release()
 
     def _close(self, reason: str) -> None:
         with self.lock:
@@ -57,7 +66,8 @@ class Loop:
     @torch.inference_mode()
     def _run(self, build: Callable[[], Core], ready: Future[None]) -> None:
         try:
-            core = build()
+            with _DEVICE_LOCK:
+                core = build()
         except BaseException as error:
             ready.set_exception(error)
             return

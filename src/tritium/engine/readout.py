@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from tritium.batch.request import Plan, Readout, Request, Span
+from tritium.batch.request import Plan, Readout, Span
 
 # A prompt's logits exist for this many (position, token) pairs at a time: 64 MiB in float32.
 SLICE_LOGITS = 1 << 24
@@ -16,7 +16,7 @@ SLICE_LOGITS = 1 << 24
 class Piece(NamedTuple):
     """Host tensors for consecutive positions of one request. Valid once the step's event has passed."""
 
-    request: Request
+    span: Span
     kind: Literal["input", "output", "prompt_hidden", "hidden"]
     # Hidden states [positions, hidden]; or (logprobs, ids) of the token itself [positions, 1], of the most likely
     # tokens [positions, k] and of the tokens asked for [positions, ids].
@@ -40,14 +40,14 @@ def read_out(
             yield from _prompt_pieces(span, readout, own, head, logits.shape[1])
         if plan.logit_lens[span.entry]:
             if readout.hidden_states and span.stop > span.request.prompt_len:
-                yield Piece(span.request, "hidden", (_download(own[-1:]),))
+                yield Piece(span, "hidden", (_download(own[-1:]),))
             if readout.logprobs:
                 alike[readout.top_k, readout.token_ids].append(span)
     for (top_k, token_ids), spans in alike.items():
         entries = _upload([span.entry for span in spans], logits)
         scores = _scores(logits[entries], sampled[entries].clamp(min=0).long(), top_k, token_ids)
         for span, *tensors in zip(spans, *(each.split(1) for each in scores), strict=True):
-            yield Piece(span.request, "output", tuple(tensors))
+            yield Piece(span, "output", tuple(tensors))
 
 
 def _prompt_pieces(
@@ -56,7 +56,7 @@ def _prompt_pieces(
     request = span.request
     first, stop = max(span.start, span.unread_from), min(span.stop, request.prompt_len)
     if readout.hidden_states and first < stop:
-        yield Piece(request, "prompt_hidden", (_download(hidden[first - span.start : stop - span.start]),))
+        yield Piece(span, "prompt_hidden", (_download(hidden[first - span.start : stop - span.start]),))
     if readout.prompt_start is not None:
         # A position's logits score the token after it.
         first, stop = max(first, readout.prompt_start - 1), min(stop, request.prompt_len - 1)
@@ -65,7 +65,7 @@ def _prompt_pieces(
             end = min(start + size, stop)
             logits = head(hidden[start - span.start : end - span.start])
             targets = _upload(request.tokens[start + 1 : end + 1], logits)
-            yield Piece(request, "input", _scores(logits, targets, readout.top_k, readout.token_ids))
+            yield Piece(span, "input", _scores(logits, targets, readout.top_k, readout.token_ids))
 
 
 def _scores(logits: Tensor, targets: Tensor, top_k: int, token_ids: tuple[int, ...]) -> tuple[Tensor, ...]:

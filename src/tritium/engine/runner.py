@@ -157,7 +157,7 @@ class Runner:
                 query_lens, seq_lens = plan.query_lens, plan.seq_lens
                 page_ids = ledgers[i].table[plan.rows, : cdiv(seq_lens.max(), self.limits.page_size)]
             keys = self.caches[self.model.layer_groups.index(group)].keys
-            traits = shape.requests, shape.uniform, group.heads, group.scale, keys
+            traits = shape.requests, shape.uniform, shape in self.buckets, group.heads, group.scale, keys
             layouts[i] = Layout(query_lens, seq_lens, page_ids, *traits, self.lowering.tables.page_ids.shape[2])
         return layouts
 
