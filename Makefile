@@ -9,7 +9,7 @@ OUT ?= results
 READY := $(VENV)/.ready
 BIN := $(VENV)/bin
 
-.PHONY: setup run test test-oldest lint gpu gpu-check gpu-tests gpu-small gpu-8b gpu-offline-small gpu-offline-8b
+.PHONY: setup run test test-oldest lint gpu gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-offline-small gpu-offline-8b
 
 setup: $(READY)
 
@@ -42,7 +42,7 @@ BENCH := $(HERE) -m tritium bench engine --device cuda
 
 # A part that fails does not keep the others from running.
 gpu:
-	$(MAKE) --keep-going --jobs=1 gpu-check gpu-tests gpu-small gpu-8b gpu-offline-small gpu-offline-8b
+	$(MAKE) --keep-going --jobs=1 gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-offline-small gpu-offline-8b
 
 $(OUT):
 	mkdir -p $@
@@ -53,6 +53,13 @@ gpu-check: | $(OUT)
 gpu-tests: | $(OUT)
 	$(HERE) -c 'import torch; torch.cuda.init()'
 	$(HERE) -m pytest -q -m gpu --junitxml $(OUT)/tests.xml
+
+gpu-tune: | $(OUT)
+	$(HERE) -m tritium tune --device cuda --model llama-3.1-8b --workload offline --budget 420 --output $(OUT)/tuned
+
+gpu-kernels: | $(OUT)
+	mkdir -p $(OUT)/tuned
+	$(HERE) -m tritium bench kernels --device cuda --tuning-dir $(OUT)/tuned --output $(OUT)/kernels.json
 
 gpu-small: | $(OUT)
 	$(BENCH) --model llama-3.2-1b --workload short --output $(OUT)/llama-3.2-1b.json

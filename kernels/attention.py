@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritium.kernels.language import cdiv, next_power_of_2
-from tritium.kernels.registry import Cost, Inputs, Sample, dtype_name, op
+from tritium.kernels.language import cdiv
+from tritium.kernels.registry import Cost, Inputs, Key, Sample, dtype_name, op
 
 
 class Layout(NamedTuple):
@@ -18,6 +18,7 @@ class Layout(NamedTuple):
     query_lens: np.ndarray  # [requests]
     seq_lens: np.ndarray  # [requests], this step's tokens included
     page_ids: np.ndarray  # [requests, pages]; entries past a request's length mean nothing
+    key: Key
     padded_requests: int
     uniform: bool
     bucketed: bool  # the shape is one of a few fixed ones, which graphs are captured for
@@ -41,16 +42,25 @@ def attention_sample(
     caches = [make.normal(len(pages) + 1, page_size, kv_heads, dim) for _ in "kv"]
     for row, own, length in zip(rows.tolist(), pages[:-1].split(page_counts), seq_lens, strict=True):
         page_ids[row, : len(own)] = own
-        for cache in caches:
+        for cache in () if make.hollow else caches:
             cache[own[-1], (length - 1) % page_size + 1 :] = cache[pages[-1]] = torch.nan
     starts, uniform, scale = [0, *accumulate(query_lens)], max(query_lens) == 1, dim**-0.5
-    args = (
+    args: tuple[Any, ...] = (
         make.normal(starts[-1] + padding, heads, dim), *caches, page_ids, torch.cat([rows, make.ints([0] * padding)]),
         make.ints(starts + starts[-1:] * padding), make.ints([*seq_lens, *[0] * padding]), uniform, scale,
     )  # fmt: skip
     lens = np.array(query_lens), np.array(seq_lens)
     layout = Layout(
-        *lens, page_ids[rows].cpu().numpy(), count + padding, uniform, True, heads, scale, caches[0], max(page_counts)
+        *lens,
+        page_ids[rows].cpu().numpy(),
+        _key(*args),
+        count + padding,
+        uniform,
+        True,
+        heads,
+        scale,
+        caches[0],
+        max(page_counts),
     )
     kind = "decode" if uniform else "mixed" if min(query_lens) == 1 else "prefill"
     return Sample(f"{kind} {count}x{max(seq_lens)} {heads}/{kv_heads}x{dim} page {page_size}", args, layout)
@@ -78,13 +88,32 @@ def _cost(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any) -> Cost:
     return Cost(2 * q.nbytes + 2 * int(seq_lens.sum()) * k_cache[0, 0].nbytes, 4 * pairs * q[0].numel())
 
 
-def _key(q: Tensor, k_cache: Tensor, *args: Any) -> str:
-    (tokens, heads, dim), kind = q.shape, "decode" if args[5] else "ragged"
-    shape = f"{next_power_of_2(tokens)}x{heads}/{k_cache.shape[2]}x{dim}"
-    return f"{dtype_name(q.dtype)} {shape} {kind} page={k_cache.shape[1]}"
+def attention_key(tokens: int, heads: int, k_cache: Tensor, uniform: bool) -> Key:
+    """It has no context length, because a graph's kernels must serve every length."""
+    page_size, kv_heads, dim = k_cache.shape[1:]
+    kind = "decode" if uniform else "ragged"
+    return Key.of(f"{dtype_name(k_cache.dtype)} {heads}/{kv_heads}x{dim} page={page_size} {kind}", tokens)
 
 
-@op(samples=_samples, cost=_cost, key=_key, fake=lambda q, *_: torch.empty_like(q))
+def _key(q: Tensor, k_cache: Tensor, *args: Any) -> Key:
+    return attention_key(len(q), q.shape[1], k_cache, args[5])
+
+
+def _realize(make: Inputs, q: Tensor, k_cache: Tensor, *args: Any) -> Sample:
+    """Decoding requests of half to one and a half typical lengths; or chunks that end at that length."""
+    (tokens, heads, dim), (page_size, kv_heads), typical = q.shape, k_cache.shape[1:3], max(make.context, 2)
+    if args[5]:
+        query_lens, seq_lens = (
+            [1] * tokens,
+            [typical // 2 + typical * (2 * i + 1) // (2 * tokens) for i in range(tokens)],
+        )
+    else:
+        query_lens = [min(typical, tokens - start) for start in range(0, tokens, typical)]
+        seq_lens = [typical] * len(query_lens)
+    return attention_sample(make, query_lens, seq_lens, (heads, kv_heads, dim, page_size))
+
+
+@op(samples=_samples, cost=_cost, key=_key, realize=_realize, fake=lambda q, *_: torch.empty_like(q))
 def attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float,

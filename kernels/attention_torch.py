@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritium.kernels.attention import Layout, attention
+from tritium.kernels.registry import Config, Space
 
-# Decoding requests are batched up to this many bytes of keys, so that what was gathered is still cached when read.
-_BATCH_BYTES = 2 << 20
+# Decoding requests are batched up to this many KiB of keys, so that what was gathered is still cached when read.
+_SPACE = Space(batch_kib=(2048, 256, 8192, 32768))
 # A chunk that follows cached tokens needs an explicit mask, which is built for at most this many pairs at a time.
 _MASK_PAIRS = 1 << 24
 
@@ -26,7 +27,7 @@ class _Prefill(NamedTuple):
     slots: Tensor  # [keys]
 
 
-@attention.implementation("torch", captures=())
+@attention.implementation("torch", space=_SPACE, captures=())
 class TorchAttention:
     def __init__(self) -> None:
         self.plan: tuple[list[_Decodes], list[_Prefill]] | None = None
@@ -36,10 +37,10 @@ class TorchAttention:
 
     def __call__(
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
-        seq_lens: Tensor, uniform: bool, scale: float,
+        seq_lens: Tensor, uniform: bool, scale: float, config: Config,
     ) -> Tensor:  # fmt: skip
         if self.plan is None:
-            self.plan = _plan(k_cache, page_ids, rows, query_starts, seq_lens)
+            self.plan = _plan(k_cache, page_ids, rows, query_starts, seq_lens, config["batch_kib"] << 10)
         decodes, prefills = self.plan
         (kv_heads, dim), out = k_cache.shape[2:], torch.zeros_like(q)
 
@@ -69,7 +70,7 @@ class TorchAttention:
 
 
 def _plan(
-    k_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor
+    k_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, batch_bytes: int
 ) -> tuple[list[_Decodes], list[_Prefill]]:
     page_size, query_lens = k_cache.shape[1], query_starts.diff()
 
@@ -86,7 +87,7 @@ def _plan(
     waiting = waiting[seq_lens[waiting].argsort(descending=True)]
     while len(waiting):
         longest = int(seq_lens[waiting[0]])
-        count = max(_BATCH_BYTES // (longest * k_cache[0, 0].nbytes), 1)
+        count = max(batch_bytes // (longest * k_cache[0, 0].nbytes), 1)
         batch, waiting = waiting[:count], waiting[count:]
         index, lens = torch.arange(longest, device=rows.device), seq_lens[batch, None]
         bias = torch.where(index < lens, 0, -torch.inf).to(k_cache.dtype)[:, None, None] if len(batch) > 1 else None

@@ -167,15 +167,14 @@ def _default(target: Target, q: Tensor, k_cache: Tensor, *args: Any) -> Config:
     # Page ids take every other pipeline stage, so five stages keep two tiles of keys and values in flight.
     # Shared memory then holds the queries and up to three such pairs.
     stages = 5 if (2 * block_m + 6 * block_n) * row_bytes <= target.shared_bytes else 3
-    programs = kv_heads * (tokens if uniform else cdiv(tokens, block_m // group))
-    splits = min(max(programs_each * target.multiprocessors // programs, 1), _MAX_SPLITS)
-    return {"BLOCK_M": block_m, "BLOCK_N": block_n, "splits": splits, "num_warps": warps, "num_stages": stages}
+    programs = programs_each * target.multiprocessors
+    return {"programs": programs, "BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": warps, "num_stages": stages}
 
 
 _SPACE = Space(
+    programs=(1, 132, 264, 528, 1056),  # keys are split until there are about this many
     BLOCK_M=(16, 64, 128),
     BLOCK_N=(32, 64, 128),
-    splits=(1, 2, 4, 8, 16, 32, _MAX_SPLITS),
     num_warps=(4, 8),
     num_stages=(3, 5, 7),
 )
@@ -188,7 +187,9 @@ def _launch(
 ) -> Tensor:  # fmt: skip
     (tokens, heads, dim), (page_size, kv_heads), requests = q.shape, k_cache.shape[1:3], len(rows)
     constants, group, block_d = dict(config), heads // kv_heads, max(next_power_of_2(dim), 16)
-    splits = constants.pop("splits")
+    # By the shape class, not the shape, so that the whole class runs one variant.
+    tiles = kv_heads * cdiv(next_power_of_2(tokens), 1 if uniform else config["BLOCK_M"] // group)
+    splits = min(max(constants.pop("programs") // tiles, 1), _MAX_SPLITS)
     blocks = requests if uniform else tokens // (config["BLOCK_M"] // group) + requests + 1
     out = parts = torch.empty_like(q)
     lse = None

@@ -11,6 +11,6 @@ import tritium.kernels.norm
 import tritium.kernels.rotary
 import tritium.kernels.sampling_torch
 import tritium.kernels.sampling_triton  # noqa: F401
-from tritium.kernels.registry import ops
+from tritium.kernels.registry import Cost, Key, Sample, Space, op, ops
 
-__all__ = ["ops"]
+__all__ = ["Cost", "Key", "Sample", "Space", "op", "ops"]

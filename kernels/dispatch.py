@@ -1,126 +1,103 @@
-"""Binds each op to an implementation and its configurations, once for each engine."""
+"""Binds each op for one engine: the user's choice, the measured best, then Triton on a GPU and torch on a CPU."""
 
-from collections.abc import Callable, Hashable
-from itertools import count
-from typing import Any
+from collections.abc import Hashable
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from tritium.errors import InputError
+from tritium.kernels.binding import Binding
 from tritium.kernels.language import HAS_TRITON
-from tritium.kernels.registry import Config, Implementation, Op, bindings
+from tritium.kernels.registry import Implementation, Op
 from tritium.kernels.target import Target
-
-_handles = count()
+from tritium.kernels.tuning import Table, device_name, tables_for
 
 
 def why_not(implementation: Implementation, device: torch.device, dtype: torch.dtype) -> str | None:
     """The reason that an implementation cannot run here, or None if it can."""
-    if implementation.name == "triton":
-        if not HAS_TRITON:
-            return "Triton is not installed (it needs Linux)"
-        if device.type == "cpu" and dtype == torch.bfloat16:
-            return "Triton's interpreter computes bfloat16 wrongly; use float32 or float16 on a CPU"
+    if implementation.name == "triton" and not HAS_TRITON:
+        return "Triton is not installed (it needs Linux)"
+    if implementation.interpreted_on(device) and dtype == torch.bfloat16:
+        return "Triton's interpreter computes bfloat16 wrongly; use float32 or float16 on a CPU"
     return implementation.unsupported(device, dtype)
 
 
-class Binding:
-    """An op with its implementation chosen. Call it with the op's arguments."""
-
-    def __init__(self, op: Op, implementation: Implementation, target: Target) -> None:
-        self.op, self.implementation, self.target = op, implementation, target
-        function = implementation.function
-        self.function: Any = function() if isinstance(function, type) else function
-        self.prepare: Callable[[Any], None] | None = getattr(self.function, "prepare", None)
-        self.traceable = implementation.traceable
-        self.configs: dict[str, Config] = {}
-        self.packed: dict[int, tuple[Tensor, Any]] = {}
-        self.has_run = False
-        self.opaque = getattr(torch.ops.tritium, op.name).default
-        self.handle = next(_handles)
-        bindings[self.handle] = self
-
-    def __call__(self, *args: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self.function(*args) if self.traceable else self.opaque(*args, self.handle)
-        # The custom op costs tens of microseconds, so a call goes through it only when something is tracing.
-        if not self.traceable and (torch._C._len_torch_dispatch_stack() or args[0].is_meta):
-            return self.opaque(*args, self.handle)
-        return self.run(*args)
-
-    def adopt(self, weight: Tensor) -> Tensor | None:
-        """Pack a weight. Return the tensor to pass in its place, which has its shape and takes no memory."""
-        if self.implementation.pack is None:
-            return weight
-        if (packed := self.implementation.pack(weight)) is None:
-            return None
-        stand_in = weight.new_full((), torch.nan).expand_as(weight)
-        self.packed[stand_in.data_ptr()] = stand_in, packed
-        return stand_in
-
-    def run(self, *args: Any) -> Any:
-        """The body of the custom op."""
-        self.has_run = True
-        if self.packed:
-            args = args[0], self.packed[args[1].data_ptr()][1], *args[2:]
-        if self.implementation.space is None:
-            return self.function(*args)
-        key = self.op.key(*args)
-        if key not in self.configs:
-            self.configs[key] = self.implementation.configure(self.target, *args)
-        return self.function(*args, self.configs[key])
-
-
 class Kernels:
-    """One engine's bindings. The order is the user's choice, then Triton on a GPU and torch on a CPU."""
-
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, backend: str = "auto", attention_backend: str = "auto"
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        backend: str = "auto",
+        attention_backend: str = "auto",
+        tuning_dir: str | None = None,
+        target: Target | None = None,
     ) -> None:
-        self.device, self.dtype, self.target = device, dtype, Target.of(device)
+        """With a `target`, the device is a GPU that need not be present, and no table is read."""
+        self.device = self.runs_on = device  # where tensors are made, and what dispatch decides for
+        self.dtype, self.target = dtype, target or Target.of(device)
         self.backend, self.attention_backend = backend, attention_backend
+        self.device_name = None if target else device_name(device)
+        self.tuning_dir = Path(tuning_dir).expanduser() if tuning_dir else None
+        if self.tuning_dir and not self.tuning_dir.is_dir():
+            raise InputError(f"tuning_dir={tuning_dir!r} is not a folder")
+        self.tables: dict[str, dict[str, Table]] = {}
         self.bound: dict[tuple[str, Hashable], Binding] = {}
 
     def bind(self, op: Op, scope: Hashable = None) -> Binding:
         """The op's binding. Callers that prepare it apart, as cache groups do, each give a scope."""
         if (op.name, scope) not in self.bound:
-            self.bound[op.name, scope] = Binding(op, self._choose(op), self.target)
+            default, *rivals = (each for each in self._allowed(op) if not each.pack)
+            self.bound[op.name, scope] = Binding(op, default, self.target, rivals, self._tables(op))
         return self.bound[op.name, scope]
 
-    def adopt(self, op: Op, weight: Tensor) -> tuple[Binding, Tensor]:
-        """A binding for one loaded weight, and what to pass for the weight: packed, if an implementation can."""
-        for each in op.implementations.values():
-            if self.backend == "auto" and each.pack and not why_not(each, self.device, self.dtype):
-                if (op.name, each.name) not in self.bound:
-                    self.bound[op.name, each.name] = Binding(op, each, self.target)
-                if (stand_in := self.bound[op.name, each.name].adopt(weight)) is not None:
-                    return self.bound[op.name, each.name], stand_in
-        return self.bind(op), weight
+    def adopt(self, op: Op, weight: Tensor, family: str) -> tuple[Binding, Tensor]:
+        """The binding for a loaded weight, and the tensor to pass for it: see `Binding.adopt`."""
+        binding = self.bind_weight(op, weight, family)
+        return binding, binding.adopt(weight)
+
+    def bind_weight(self, op: Op, weight: Tensor, family: str) -> Binding:
+        allowed = [each for each in self._allowed(op) if each.accepts(weight)]
+        default, *rivals = sorted(allowed, key=lambda each: not each.preferred)
+        scope = family, *(each.name for each in allowed)
+        if (op.name, scope) not in self.bound:
+            self.bound[op.name, scope] = Binding(op, default, self.target, rivals, self._tables(op), family)
+        return self.bound[op.name, scope]
 
     def captures(self, kind: str) -> bool:
-        """Whether a CUDA graph can hold a step of this kind ("uniform" or "ragged")."""
-        return all(kind in binding.implementation.captures for binding in self.bound.values())
+        """Whether a CUDA graph can hold the step that ran last, which was "uniform" or "ragged"."""
+        return all(kind in each.latest.captures for each in self.bound.values() if each.latest)
 
     def chosen(self) -> dict[str, str]:
-        """The implementation of each op that has run; "a+b" if its weights needed two."""
+        """The implementation of each op that has run; "a+b" if it differs between shapes."""
         names: dict[str, set[str]] = {}
         for each in self.bound.values():
-            if each.has_run:
-                names.setdefault(each.op.name, set()).add(each.implementation.name)
+            for choice in each.choices.values():
+                names.setdefault(each.op.name, set()).add(choice.implementation.name)
         return {op: "+".join(sorted(used)) for op, used in names.items()}
 
     def tuning(self) -> dict[str, str]:
-        return {f"{each.op.name} {key}": "default" for each in self.bound.values() for key in each.configs}
+        choices = ((each.op.name, *pair) for each in self.bound.values() for pair in each.choices.items())
+        return {f"{op} {key}": choice.origin for op, key, choice in choices if key}
 
-    def _choose(self, op: Op) -> Implementation:
-        option, name = "kernel_backend", self.backend
+    def _tables(self, op: Op) -> dict[str, Table]:
+        if op.name not in self.tables:
+            self.tables[op.name] = tables_for(op.name, self.device_name, self.tuning_dir) if self.device_name else {}
+        return self.tables[op.name]
+
+    def _allowed(self, op: Op) -> list[Implementation]:
+        """The default, then its rivals. A user's choice has none."""
+        option, asked = "kernel_backend", self.backend
         if op.name == "attention" and self.attention_backend != "auto":
-            option, name = "attention_backend", self.attention_backend
-        if name == "auto":
-            name = "triton" if self.device.type != "cpu" and HAS_TRITON else "torch"
+            option, asked = "attention_backend", self.attention_backend
+        name = asked if asked != "auto" else "triton" if self.runs_on.type == "cuda" and HAS_TRITON else "torch"
         # Matrix products have no Triton implementation: they are cuBLAS's on every backend.
-        implementation = op.implementations.get(name, op.implementations["torch"])
-        if reason := why_not(implementation, self.device, self.dtype):
-            raise InputError(f"{option}={name!r} cannot run {op.name}: {reason}")
-        return implementation
+        default = op.implementations.get(name, op.implementations["torch"])
+        if reason := why_not(default, self.runs_on, self.dtype):
+            raise InputError(f"{option}={asked!r} cannot run {op.name}: {reason}")
+        others = (each for each in op.implementations.values() if each is not default and asked == "auto")
+        return [default, *(each for each in others if self.can_time(each))]
+
+    def can_time(self, implementation: Implementation) -> bool:
+        """Whether it runs natively here. The interpreter's timings mean nothing."""
+        return not implementation.interpreted_on(self.runs_on) and not why_not(implementation, self.runs_on, self.dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritium.kernels.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.launch import launch
-from tritium.kernels.registry import Config, Cost, Inputs, Sample, Space, dtype_name, op
+from tritium.kernels.registry import Config, Cost, Inputs, Key, Sample, Space, dtype_name, op
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
@@ -21,11 +21,17 @@ def _cost(table: Tensor, index: Tensor, supplied: Tensor | None) -> Cost:
     return Cost(2 * len(index) * table[0].nbytes, 0)
 
 
-def _key(table: Tensor, index: Tensor, supplied: Tensor | None) -> str:
-    return f"{dtype_name(table.dtype)} {next_power_of_2(len(index))}x{table.shape[1]}"
+def _key(table: Tensor, index: Tensor, supplied: Tensor | None) -> Key:
+    return Key.of(f"{dtype_name(table.dtype)} {table.shape[1]}{' supplied' * (supplied is not None)}", len(index))
 
 
-@op(samples=_samples, cost=_cost, key=_key)
+def _realize(make: Inputs, table: Tensor, index: Tensor, supplied: Tensor | None) -> Sample:
+    rows, width = min(len(table), 8192), table.shape[1]
+    supplied = None if supplied is None else make.normal(len(index), width)
+    return Sample("traced", (make.normal(rows, width, dtype=table.dtype), make.below(rows, len(index)), supplied))
+
+
+@op(samples=_samples, cost=_cost, key=_key, realize=_realize)
 def gather_rows(table: Tensor, index: Tensor, supplied: Tensor | None) -> Tensor:
     """Rows `index` [count] of table [rows, width]. With supplied [count, width], a negative index takes its row."""
     if supplied is None:

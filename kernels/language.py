@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-__all__ = ["HAS_TRITON", "cdiv", "jit", "next_power_of_2", "tl"]
+__all__ = ["HAS_TRITON", "cdiv", "is_kernel", "jit", "next_power_of_2", "tl"]
 
 try:
     import triton
@@ -19,6 +19,10 @@ except ImportError:
 def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
     """`triton.jit`, naming the integer arguments that change from step to step, so that no value recompiles."""
     return triton.jit(do_not_specialize=varying) if HAS_TRITON else lambda function: function
+
+
+def is_kernel(value: object) -> bool:
+    return HAS_TRITON and isinstance(value, triton.JITFunction)
 
 
 def cdiv(count: Any, size: int) -> Any:

@@ -26,6 +26,8 @@ class Launch:
         for parameter, value in zip(self.kernel.params, self.args, strict=False):
             if isinstance(value, Tensor):
                 facts.append((value.dtype, value.data_ptr() % 16 == 0))
+            elif parameter.is_constexpr:
+                facts.append(value)
             elif isinstance(value, int):
                 facts.append((value >= 2**31, parameter.do_not_specialize or (value == 1, value % 16 == 0)))
             else:
@@ -35,7 +37,7 @@ class Launch:
     def run(self) -> Hashable:
         """Run the kernel, and return the identity of the variant that ran."""
         if self.args[0].is_cuda:
-            return id(self.kernel[self.grid](*self.args, **self.constants))
+            return id(type(self.kernel).run(self.kernel, *self.args, grid=self.grid, warmup=False, **self.constants))
         from tritium.kernels.interpreter import interpret
 
         interpret(self)
@@ -49,6 +51,18 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     """Start `kernel`. Its first argument is a tensor; `constants` are its constexprs and Triton's options."""
     if all(grid):
         _launcher.get()(Launch(kernel, grid, args, constants))
+
+
+def route(kernel: Any) -> None:
+    """Send the plain `kernel[grid](...)` launches of a user's kernel through `launch` as well."""
+
+    def run(*args: Any, grid: Any, warmup: bool, **constants: Any) -> Any:
+        if warmup:
+            return type(kernel).run(kernel, *args, grid=grid, warmup=True, **constants)
+        named = dict(zip(kernel.arg_names, args, strict=False)) | constants
+        launch(kernel, tuple(grid(named) if callable(grid) else grid), *args, **constants)
+
+    kernel.run = run
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tritium.kernels.language import jit, tl
 from tritium.kernels.launch import launch
-from tritium.kernels.registry import Config, Cost, Inputs, Sample, Space, op
+from tritium.kernels.registry import Config, Cost, Inputs, Key, Sample, Space, op
 
 
 def _no_output(*args: Any) -> None:
@@ -27,7 +27,8 @@ def _patch_samples(make: Inputs) -> Iterator[Sample]:
     cost=lambda arena, patches, counts: Cost(12 * int(counts[2]), 0),
     mutates=("arena",),
     fake=_no_output,
-    key=lambda *_: "any",
+    key=lambda *_: Key("any", 1),
+    realize=lambda make, *_: list(_patch_samples(make))[1],
 )
 def patch_tables(arena: Tensor, patches: Tensor, counts: Tensor) -> None:
     """Apply the first counts[2] of patches [capacity, (address, value)] to arena [words]. No address comes twice."""
@@ -74,7 +75,8 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         "lengths", "input_ids", "positions", "slots", "query_starts", "seq_lens", "rows", "logit_tokens", "logit_rows",
     ),
     fake=_no_output,
-    key=lambda *_: "any",
+    key=lambda *_: Key("any", 1),
+    realize=lambda make, *_: next(_samples(make)),
 )  # fmt: skip
 def lower(
     counts: Tensor, entries: Tensor, tokens: Tensor, page_ids: Tensor, lengths: Tensor, mrope_deltas: Tensor,

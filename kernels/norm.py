@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritium.kernels.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.launch import launch
-from tritium.kernels.registry import Config, Cost, Inputs, Sample, Space, op
+from tritium.kernels.registry import Config, Cost, Inputs, Sample, Space, op, shape_key
 from tritium.kernels.target import Target
 
 
@@ -23,7 +23,7 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield Sample(f"{tokens}x{hidden}", args)
 
 
-@op(samples=_samples, cost=lambda x, *_: Cost(4 * x.nbytes, 5 * x.numel()))
+@op(samples=_samples, cost=lambda x, *_: Cost(4 * x.nbytes, 5 * x.numel()), key=lambda x, *_: shape_key(x))
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Add x to residual, both [tokens, hidden]. Return the sum normalised and scaled by weight, and the sum."""
     total = x + residual

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
@@ -9,7 +10,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from tritium.errors import InputError
 from tritium.kernels.language import next_power_of_2
+from tritium.kernels.source import Source, read_source
 from tritium.kernels.target import Target
 
 Config = Mapping[str, int]
@@ -26,6 +29,25 @@ class Cost(NamedTuple):
     flops: int
 
 
+class Key(NamedTuple):
+    """A shape class, the unit of tuning. A configuration must be valid for every size of its family."""
+
+    family: str  # all that matters but the number of tokens
+    tokens: int  # rounded up to a power of two
+
+    @staticmethod
+    def of(family: str, tokens: int) -> "Key":
+        return Key(family, next_power_of_2(tokens))
+
+    @staticmethod
+    def parse(text: str) -> "Key":
+        family, tokens = text.rsplit(" tokens=", 1)
+        return Key.of(family, int(tokens))
+
+    def __str__(self) -> str:
+        return f"{self.family} tokens={self.tokens}"
+
+
 class Space:
     """The configurations that an implementation can run with: every combination of the given values."""
 
@@ -36,22 +58,30 @@ class Space:
         return (dict(zip(self.axes, values, strict=True)) for values in product(*self.axes.values()))
 
 
+@dataclass
 class Inputs:
-    """Makes an op's sample tensors, the same ones for the same seed on every device."""
+    """Makes an op's sample tensors, the same ones for the same seed and device."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, *, full_size: bool, seed: int = 0) -> None:
-        self.device, self.dtype = device, dtype
-        self.full_size = full_size  # shapes of real models, too slow for the interpreter
-        self.generator = torch.Generator().manual_seed(seed)
+    device: torch.device
+    dtype: torch.dtype
+    full_size: bool  # shapes of real models, too slow for the interpreter
+    seed: int = 0
+    hollow: bool = False  # only shapes and integers matter, so floating-point tensors are left unfilled
+    context: int = 1024  # tokens of a typical request
+    stored_dtype: torch.dtype = torch.bfloat16  # the checkpoint's, which weights were rounded to
+
+    def __post_init__(self) -> None:
+        self.generator = torch.Generator(self.device).manual_seed(self.seed)
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.randn(shape, generator=self.generator).to(self.device, dtype or self.dtype)
+        empty = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        return empty if self.hollow else empty.normal_(generator=self.generator)
 
     def below(self, high: int, *shape: int) -> Tensor:
-        return self.ints(torch.randint(high, shape, generator=self.generator))
+        return torch.randint(high, shape, generator=self.generator, dtype=torch.int32, device=self.device)
 
     def shuffled(self, count: int) -> Tensor:
-        return self.ints(torch.randperm(count, generator=self.generator))
+        return torch.randperm(count, generator=self.generator, dtype=torch.int32, device=self.device)
 
     def ints(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int32).to(self.device)
@@ -82,8 +112,24 @@ class Implementation:
     unsupported: Callable[[torch.device, torch.dtype], str | None] = _runs_anywhere  # gives the reason
     traceable: bool = False  # plain torch with static shapes: inlined by torch.compile
     captures: tuple[str, ...] = ("uniform", "ragged")  # the kinds of step whose CUDA graph may hold it
-    # Turns the op's second argument, a weight, into the form that `function` gets instead; None if it cannot.
+    # For an op whose second argument is a weight: the form that `function` gets instead, the weights that it can
+    # hold, and whether it is the default for those.
     pack: Callable[[Tensor], Any] | None = None
+    accepts: Callable[[Tensor], bool] = lambda weight: True
+    preferred: bool = False
+
+    @property
+    def axes(self) -> Mapping[str, Sequence[int]]:
+        return self.space.axes if self.space else {}
+
+    @cached_property
+    def source(self) -> Source:
+        """Read on first use, when the whole of its file has been imported."""
+        source = read_source(self.function)
+        return source._replace(digest=source.digest[:8] + read_source(self.pack).digest[:8]) if self.pack else source
+
+    def interpreted_on(self, device: torch.device) -> bool:
+        return bool(self.source.kernels) and device.type == "cpu"
 
     def configure(self, target: Target, *args: Any) -> Config:
         return self.default(target, *args) if self.default else next(iter(self.space or Space()))
@@ -96,7 +142,8 @@ class Op:
     cost: Callable[..., Cost]
     mutates: tuple[str, ...]
     fake: Callable[..., Any]
-    key: Callable[..., str]
+    key: Callable[..., Key]
+    realize: Callable[..., Sample]
     tolerances: Mapping[torch.dtype, float]
     implementations: dict[str, Implementation] = field(default_factory=dict)
 
@@ -129,10 +176,21 @@ ops: dict[str, Op] = {}
 bindings: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
-def shape_key(first: Tensor, *rest: Any) -> str:
-    """The default shape class: dtype, rows rounded up to a power of two, and width."""
-    sizes = [next_power_of_2(first.shape[0]), *first.shape[1:]]
-    return f"{dtype_name(first.dtype)} {'x'.join(map(str, sizes))}"
+def shape_key(*args: Any) -> Key:
+    """The default shape class: the first tensor's dtype and rows, and every tensor's other axes."""
+    widths = ("x".join(map(str, each.shape[1:])) for each in args if isinstance(each, Tensor))
+    return Key.of(" ".join([dtype_name(args[0].dtype), *filter(None, widths)]), len(args[0]))
+
+
+def random_like(make: Inputs, *args: Any) -> Sample:
+    """Normal values for floating-point tensors, and zeros, which are valid indices, for the others."""
+
+    def like(each: Tensor) -> Tensor:
+        if each.is_floating_point():
+            return make.normal(*each.shape, dtype=each.dtype)
+        return torch.zeros(each.shape, dtype=each.dtype, device=make.device)
+
+    return Sample("traced", tuple(like(each) if isinstance(each, Tensor) else each for each in args))
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -145,17 +203,21 @@ def op(
     cost: Callable[..., Cost],
     mutates: tuple[str, ...] = (),
     fake: Callable[..., Any] | None = None,
-    key: Callable[..., str] = shape_key,
+    key: Callable[..., Key] = shape_key,
+    realize: Callable[..., Sample] = random_like,
     tolerances: Mapping[torch.dtype, float] = TOLERANCES,
 ) -> Callable[[Callable[..., Any]], Op]:
     """Declare an op by its reference, which also becomes its "torch" implementation.
 
     A reference that reads tensor values on the host cannot be traced or captured, and needs `fake`: a function
-    that makes empty outputs of the right shapes.
+    that makes empty outputs of the right shapes. `key` gives a call's shape class. `realize` gets an `Inputs` and the
+    arguments of a traced call, whose tensors have no values, and makes a sample of that class to tune on.
     """
 
     def declare(reference: Callable[..., Any]) -> Op:
-        declared = Op(reference, samples, cost, mutates, fake or reference, key, tolerances)
+        if reference.__name__ in ops:
+            raise InputError(f"an op named {reference.__name__!r} exists; add an implementation to it instead")
+        declared = Op(reference, samples, cost, mutates, fake or reference, key, realize, tolerances)
         traits: dict[str, Any] = {"captures": ()} if fake else {"traceable": True}
         declared.implementation("torch", **traits)(reference)
         ops[declared.name] = declared

@@ -9,25 +9,35 @@ from torch import Tensor
 from tritium.kernels.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.launch import launch
 from tritium.kernels.norm import rms_norm
-from tritium.kernels.registry import Config, Cost, Inputs, Sample, Space, op, shape_key
+from tritium.kernels.registry import Config, Cost, Inputs, Key, Sample, Space, dtype_name, op
 from tritium.kernels.target import Target
+
+
+def _sample(make: Inputs, tokens: int, heads: int, kv_heads: int, dim: int, normed: bool) -> Sample:
+    pages = cdiv(tokens, 4) + 2
+    qkv, angles = make.normal(tokens, (heads + 2 * kv_heads) * dim), make.normal(tokens, dim // 2).float()
+    slots, caches = make.shuffled(4 * pages - 4)[:tokens], [make.normal(pages, 4, kv_heads, dim) for _ in "kv"]
+    # Padding may or may not reach the spare slot: zeros on both sides make that no difference.
+    slots[3::16], qkv[3::16], caches[0][-1], caches[1][-1] = -1, 0, 0, 0
+    norms = [make.normal(dim) if normed else None for _ in "qk"]
+    args = qkv, torch.cat([angles.cos(), angles.sin()], -1), slots, *caches, *norms, 1e-6
+    return Sample(f"{tokens}x{heads}/{kv_heads}x{dim}{' normed' * normed}", args)
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
     full = [(1, 32, 8, 128, False), (512, 16, 8, 128, True), (64, 9, 3, 64, False)]
-    for tokens, heads, kv_heads, dim, normed in full if make.full_size else [(1, 4, 2, 16, False), (7, 9, 3, 24, True)]:
-        pages = cdiv(tokens, 4) + 2
-        qkv, angles = make.normal(tokens, (heads + 2 * kv_heads) * dim), make.normal(tokens, dim // 2).float()
-        slots, caches = make.shuffled(4 * pages - 4)[:tokens], [make.normal(pages, 4, kv_heads, dim) for _ in "kv"]
-        # Padding may or may not reach the spare slot: zeros on both sides make that no difference.
-        slots[3::4], qkv[3::4], caches[0][-1], caches[1][-1] = -1, 0, 0, 0
-        norms = [make.normal(dim) if normed else None for _ in "qk"]
-        args = qkv, torch.cat([angles.cos(), angles.sin()], -1), slots, *caches, *norms, 1e-6
-        yield Sample(f"{tokens}x{heads}/{kv_heads}x{dim}{' normed' * normed}", args)
+    for sizes in full if make.full_size else [(1, 4, 2, 16, False), (7, 9, 3, 24, True)]:
+        yield _sample(make, *sizes)
 
 
-def _key(qkv: Tensor, cos_sin: Tensor, slots: Tensor, k_cache: Tensor, v_cache: Tensor, q_norm: Any, *_: Any) -> str:
-    return f"{shape_key(qkv)} kv={k_cache.shape[2]}x{k_cache.shape[3]}{' normed' * (q_norm is not None)}"
+def _sizes(qkv: Tensor, cos_sin: Tensor, slots: Tensor, k_cache: Tensor, *args: Any) -> tuple[int, int, int, int, bool]:
+    kv_heads, dim = k_cache.shape[2:]
+    return len(qkv), qkv.shape[1] // dim - 2 * kv_heads, kv_heads, dim, args[1] is not None
+
+
+def _key(*args: Any) -> Key:
+    tokens, heads, kv_heads, dim, normed = _sizes(*args)
+    return Key.of(f"{dtype_name(args[0].dtype)} {heads}/{kv_heads}x{dim}{' normed' * normed}", tokens)
 
 
 @op(
@@ -35,6 +45,7 @@ def _key(qkv: Tensor, cos_sin: Tensor, slots: Tensor, k_cache: Tensor, v_cache: 
     cost=lambda qkv, cos_sin, *_: Cost(2 * qkv.nbytes + cos_sin.nbytes, 3 * qkv.numel()),
     mutates=("k_cache", "v_cache"),
     key=_key,
+    realize=lambda make, *args: _sample(make, *_sizes(*args)),
 )
 def rotary_cache(
     qkv: Tensor, cos_sin: Tensor, slots: Tensor, k_cache: Tensor, v_cache: Tensor,

@@ -3,13 +3,13 @@
 The noise is a hash of (seed, output index, token id), so a seeded request draws the same tokens in any batch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritium.kernels.registry import Cost, Inputs, Sample, op
+from tritium.kernels.registry import Cost, Inputs, Sample, op, shape_key
 
 # The columns of a row's integer and float settings. Top-k 0 and temperature 0 mean "off" and "greedy".
 TOP_K, SEED_LOW, SEED_HIGH, PROMPT_LEN, MIN_NEW_TOKENS, ADJUSTED = range(6)
@@ -29,17 +29,29 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         (1, 0, 0.6, 0, 1), (2, 0, 1, 0.2, 0), (3, 300, 0.9, 0.4, 0), (1, 0, 1, 0, 0), (1, 5, 0.5, 0, 0),
     ]  # fmt: skip
     for vocab in (151936,) if make.full_size else (300, 2500):
-        count = len(kinds)
-        ints, floats = make.below(2**31 - 1, count, SETTINGS_WIDTH), make.normal(count, SETTINGS_WIDTH).float()
-        columns = torch.tensor(kinds, device=make.device).T
-        floats[:, TEMPERATURE], ints[:, TOP_K], floats[:, TOP_P], floats[:, MIN_P], ints[:, ADJUSTED] = columns
-        ints[:, PROMPT_LEN], ints[:, MIN_NEW_TOKENS], floats[:, REPETITION] = 2, 4, 1.3
-        rows = torch.cat([make.shuffled(count), make.ints([-1])])
-        logits = make.normal(count + 1, vocab) * 2
-        logits[(rows == count - 1) | (rows < 0)] = torch.nan
-        history, bias = make.below(12, count, vocab), make.normal(count, vocab, dtype=torch.float32)
-        tables = make.below(6, count) + 2, make.below(9, count, 8), ints, floats, history, bias
-        yield Sample(f"{count}x{vocab}", (logits, rows, *tables))
+        yield _sample(make, kinds, vocab, edge_cases=True)
+
+
+def _realize(make: Inputs, logits: Tensor, *_: Any) -> Sample:
+    """Requests as servers get them: filtered, greedy and plainly sampled in turn."""
+    kinds = [(0.6, 20, 0.95, 0, 0), (0, 0, 1, 0, 0), (1, 0, 1, 0, 0)] * len(logits)
+    return _sample(make, kinds[: len(logits)], logits.shape[1], edge_cases=False)
+
+
+def _sample(make: Inputs, kinds: Sequence[tuple[float, ...]], vocab: int, edge_cases: bool) -> Sample:
+    count = len(kinds)
+    ints, floats = make.below(2**31 - 1, count, SETTINGS_WIDTH), make.normal(count, SETTINGS_WIDTH).float()
+    columns = torch.tensor(kinds, device=make.device).T
+    floats[:, TEMPERATURE], ints[:, TOP_K], floats[:, TOP_P], floats[:, MIN_P], ints[:, ADJUSTED] = columns
+    ints[:, PROMPT_LEN], ints[:, MIN_NEW_TOKENS], floats[:, REPETITION] = 2, 4, 1.3
+    rows, logits = make.shuffled(count), make.normal(count + edge_cases, vocab)
+    if edge_cases:
+        rows = torch.cat([rows, make.ints([-1])])
+        logits.mul_(2)[(rows == count - 1) | (rows < 0)] = torch.nan
+    history = torch.empty(count, vocab, dtype=torch.int32) if make.hollow else make.below(12, count, vocab)
+    bias = make.normal(count, vocab, dtype=torch.float32)
+    tables = make.below(6, count) + 2, make.below(9, count, 8), ints, floats, history, bias
+    return Sample(f"{count}x{vocab}", (logits, rows, *tables))
 
 
 def _fake(logits: Tensor, rows: Tensor, *_: Any) -> Tensor:
@@ -51,6 +63,8 @@ def _fake(logits: Tensor, rows: Tensor, *_: Any) -> Tensor:
     cost=lambda logits, *_: Cost(logits.nbytes, 20 * logits.numel()),
     mutates=("tokens", "history"),
     fake=_fake,
+    key=lambda logits, *_: shape_key(logits),
+    realize=_realize,
 )
 def sample(
     logits: Tensor, rows: Tensor, lengths: Tensor, tokens: Tensor, ints: Tensor, floats: Tensor,

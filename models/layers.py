@@ -11,7 +11,7 @@ from tritium.kernels.attention import attention
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gated_activation import silu_gate
 from tritium.kernels.gather import gather_rows
-from tritium.kernels.linear import linear
+from tritium.kernels.linear import linear, linear_family
 from tritium.kernels.norm import add_rms_norm
 from tritium.kernels.rotary import rotary_cache
 
@@ -78,7 +78,7 @@ class Linear(nn.Module):
 
     def pack(self, kernels: Kernels) -> None:
         """Once loaded, hand the weight to dispatch, which may keep it in a faster form and drop this one."""
-        self.multiply, weight = kernels.adopt(linear, self.weight)
+        self.multiply, weight = kernels.adopt(linear, self.weight, linear_family(self.weight, self.bias))
         if weight is not self.weight:
             self.weight = nn.Parameter(weight, requires_grad=False)
 

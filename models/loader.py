@@ -61,15 +61,15 @@ def pack_weights(model: Decoder, kernels: Kernels) -> None:
             module.pack(kernels)
 
 
-def randomise(model: Decoder, seed: int) -> Decoder:
-    """Random weights that keep activations in range, with a checkpoint's 16 bits, for benchmarks and checks."""
+def randomise(model: Decoder, seed: int, stored_dtype: torch.dtype) -> Decoder:
+    """Random weights that keep activations in range, rounded as a checkpoint's are, for benchmarks and checks."""
     generator = torch.Generator(model.cos_sin.device).manual_seed(seed)
     for module in model.modules():
         for weight in module.parameters(recurse=False):
             if isinstance(module, RMSNorm):
                 weight.fill_(1)
             else:
-                weight.copy_(weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator).bfloat16())
+                weight.copy_(weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator).to(stored_dtype))
     return model
 
 

@@ -82,7 +82,7 @@ def bench_engine(
         metrics += [Metric(f"{name}_ratio", "x", "lower", [own / theirs["startup"]]) for name, own in startups.items()]
 
     described = {}
-    weight_size = 2 if stats["kernels"]["linear"] == "fbgemm" else blueprint.dtype.itemsize
+    weight_size = 2 if "fbgemm" in stats["kernels"]["linear"] else blueprint.dtype.itemsize
     for name, pairs in requests.items():
         tokens, seconds = sum(count for _, count in pairs), ours["seconds"][name]
         least = sum(map(ceilings.seconds, ideal_steps(blueprint.model, pairs, weight_size)))

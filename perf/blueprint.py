@@ -5,33 +5,53 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tritium.compiler.streams import Stream
 from tritium.engine.options import Options
 from tritium.engine.prompts import Encoder
 from tritium.engine.runner import Runner
-from tritium.engine.startup import choose_device, choose_dtype, choose_limits, open_checkpoint
+from tritium.engine.startup import choose_device, choose_dtype, choose_limits, open_checkpoint, stored_dtype
 from tritium.errors import InputError, located
+from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
+from tritium.kernels.registry import Op
+from tritium.kernels.target import Target
+from tritium.models.loader import pack_weights
 from tritium.models.registry import find_family
 from tritium.perf.workloads import Workload
 
 
+class _ShapeKernels(Kernels):
+    """Dispatches as on the real device, for tensors that have no values."""
+
+    stored_dtype: torch.dtype
+
+    def adopt(self, op: Op, weight: Tensor, family: str) -> tuple[Binding, Tensor]:
+        typical = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).div_(8).to(self.stored_dtype)
+        return self.bind_weight(op, typical.to(self.dtype), family), weight
+
+
 class Blueprint:
-    def __init__(self, options: dict[str, Any], device: torch.device | None = None) -> None:
-        """`device` stands in for the options' own, and need not be present."""
+    def __init__(self, options: dict[str, Any], target: Target | None = None) -> None:
+        """With a `target`, the engine is one on that GPU, which need not be present."""
         self.options = Options.parse(options)
         self.checkpoint = open_checkpoint(self.options)
-        self.config, self.device = self.checkpoint.config(), device or choose_device(self.options.device)
+        self.config = self.checkpoint.config()
+        self.device = torch.device("cuda") if target else choose_device(self.options.device)
         self.dtype = choose_dtype(self.options, self.config, self.device)
-        self.kernels = Kernels(torch.device("meta"), self.dtype)
+        choices = self.options.kernel_backend, self.options.attention_backend, self.options.tuning_dir
+        self.kernels = _ShapeKernels(self.device, self.dtype, *choices, target)
+        self.kernels.device, self.kernels.stored_dtype = torch.device("meta"), stored_dtype(self.config)
         limits = choose_limits(self.options, self.config, self.device)
         self.model = find_family(self.checkpoint.architecture)(self.config, self.kernels, limits.max_len)
+        pack_weights(self.model, self.kernels)
         self.limits = replace(limits, groups=len(self.model.groups))
 
     def runner(self) -> Runner:
         runner = Runner(self.model, self.kernels, self.limits, Stream())
         runner.allocate(1)
+        runner.prepares = [None] * len(runner.prepares)  # there are no lengths to plan from
         return runner
 
     @cached_property

@@ -76,7 +76,7 @@ def _run(given: dict[str, Any], stream: Stream | None) -> tuple[list[Any], dict[
 @torch.inference_mode()
 def _check_meta() -> str:
     """Meta tensors have no values to read and do not mix with the CPU's; a graph break is an error."""
-    runner = Blueprint(_TINY, torch.device("cpu")).runner()
+    runner = Blueprint(_TINY | {"device": "cpu"}).runner()
     shapes = Shape(3, 3, True), Shape(20, 3, False), Shape(4, 4, True), Shape(9, 2, False)
     for runner.compiled in (None, CompiledLayers("aot_eager")):
         for shape in shapes:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from tritium.compiler.graphs import capturer
-from tritium.kernels.dispatch import Binding, why_not
+from tritium.kernels.binding import Binding
+from tritium.kernels.dispatch import why_not
 from tritium.kernels.launch import Launch, divert
 from tritium.kernels.registry import Implementation, Inputs, Op, Sample, dtype_name
 from tritium.kernels.target import Target
@@ -26,20 +27,21 @@ class Check(NamedTuple):
 def bound_call(binding: Binding, sample: Sample) -> Callable[[], Any]:
     """The op on a sample's own tensors, prepared and with its weight packed, as an engine would call it."""
     args = sample.args
-    if binding.implementation.pack:
-        if (weight := binding.adopt(args[1])) is None:
-            raise AssertionError("the implementation cannot pack the sample's weight")
-        args = args[0], weight, *args[2:]
+    if any(each.pack for each in binding.reachable.values()):
+        args = args[0], binding.adopt(args[1]), *args[2:]
     if binding.prepare:
         binding.prepare(sample.layout)
     return partial(binding, *args)
 
 
-def assert_matches(op: Op, dtype: torch.dtype, outputs: Any, ran: Sample, untouched: Sample) -> None:
+def assert_matches(op: Op, dtype: torch.dtype, outputs: Any, ran: Sample, same: Sample) -> None:
     """Compare outputs, and every argument afterwards, with the reference's on an equal sample."""
-    expected, tolerance = op(*untouched.args), op.tolerances[dtype]
+    assert_equal_runs(outputs, ran, op(*same.args), same, op.tolerances[dtype])
+
+
+def assert_equal_runs(outputs: Any, ran: Sample, expected: Any, same: Sample, tolerance: float) -> None:
     pairs = [("output", *pair) for pair in zip(tree_leaves(outputs), tree_leaves(expected), strict=True)]
-    pairs += [(f"argument {i}", *pair) for i, pair in enumerate(zip(ran.args, untouched.args, strict=True))]
+    pairs += [(f"argument {i}", *pair) for i, pair in enumerate(zip(ran.args, same.args, strict=True))]
     for name, got, want in pairs:
         if isinstance(want, Tensor):
             bound = tolerance if want.is_floating_point() else 0
@@ -96,7 +98,7 @@ def launches(binding: Binding, sample: Sample) -> list[Launch]:
 
 def build_checks(op: Op, target: Target) -> Iterator[Check]:
     for implementation in op.implementations.values():
-        if implementation.name.startswith("triton"):
+        if implementation.source.kernels:
             yield Check(
                 f"{op.name} {implementation.name} {target.name}", partial(_check_builds, op, implementation, target)
             )

@@ -13,6 +13,7 @@ import torch
 
 import tritium
 from tritium.files import write_whole
+from tritium.kernels.tuning import device_name
 
 FORMAT = 1
 
@@ -43,18 +44,6 @@ def write_results(
         "metrics": [metric._asdict() for metric in metrics],
     }
     write_whole(path, json.dumps(document, indent=1) + "\n")
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    names = (
-        [line.split(":")[1].strip() for line in info.read_text().splitlines() if line.startswith("model name")]
-        if info.exists()
-        else []
-    )
-    return f"{names[0] if names else platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
 
 def library_versions() -> dict[str, str]:

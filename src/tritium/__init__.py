@@ -7,12 +7,16 @@ from tritium.errors import EngineError, InputError
 
 if TYPE_CHECKING:
     from tritium.engine.api import Engine
+    from tritium.kernels.catalog import Cost, Key, Sample, Space, op, ops
 
-__all__ = ["Engine", "EngineError", "InputError"]
+__all__ = ["Cost", "Engine", "EngineError", "InputError", "Key", "Sample", "Space", "op", "ops"]
 __version__ = "0.1.0"
 
 # Importing these loads torch, so it waits until they are used.
-_LAZY = {"Engine": "tritium.engine.api"}
+_LAZY = {
+    "Engine": "tritium.engine.api",
+    **dict.fromkeys(("Cost", "Key", "Sample", "Space", "op", "ops"), "tritium.kernels.catalog"),
+}
 
 
 def __getattr__(name: str) -> Any:

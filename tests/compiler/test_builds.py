@@ -3,8 +3,8 @@ import torch
 
 from tritium.compiler.ahead_of_time import build
 from tritium.kernels.attention import attention, attention_sample
+from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
-from tritium.kernels.dispatch import Binding
 from tritium.kernels.registry import Inputs
 from tritium.kernels.target import TARGETS, Target
 from tritium.perf.check_ops import build_checks, launches

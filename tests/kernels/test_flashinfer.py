@@ -12,8 +12,8 @@ import torch
 
 from support import Bench, assert_oracle, fixed, prompt_of
 from tritium.kernels.attention import attention, attention_sample
+from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
-from tritium.kernels.dispatch import Binding
 from tritium.kernels.registry import Inputs
 from tritium.kernels.target import INTERPRETER
 from tritium.perf.check_ops import bound_call
@@ -106,4 +106,4 @@ def test_an_engine_plans_each_step_from_the_hosts_tables(implementation, tiny, g
         assert_oracle(tiny, prompt, result)
     assert bench.core.stats()["kernels"]["attention"] == "flashinfer"
     (binding,) = (each for each in bench.core.runner.kernels.bound.values() if each.op is attention)
-    assert len(binding.function.wrappers) == wrappers
+    assert len(binding.functions["flashinfer"].wrappers) == wrappers

@@ -6,13 +6,14 @@ import torch
 
 from tritium import InputError
 from tritium.kernels.attention import attention, attention_sample
+from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
-from tritium.kernels.dispatch import Binding, Kernels
+from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gather import gather_rows
 from tritium.kernels.interpreter import interpret
 from tritium.kernels.launch import Launch, divert
 from tritium.kernels.linear import linear
-from tritium.kernels.registry import Inputs, Sample
+from tritium.kernels.registry import Inputs, Key, Sample
 from tritium.kernels.target import INTERPRETER
 from tritium.perf.check_ops import assert_matches, bound_call, launches, value_checks
 
@@ -47,7 +48,7 @@ def test_each_implementation_equals_its_reference_on_a_gpu(name):
 def test_each_op_states_its_cost_and_key(name):
     samples = list(ops[name].samples(small()))
     assert max(ops[name].cost(*sample.args).bytes for sample in samples) > 0
-    assert all(isinstance(ops[name].key(*sample.args), str) for sample in samples)
+    assert all(Key.parse(str(key := ops[name].key(*sample.args))) == key for sample in samples)
 
 
 def test_the_check_fails_a_wrong_implementation(monkeypatch):
@@ -64,9 +65,7 @@ def test_attention_is_right_for_any_layout_and_configuration(seed):
     seq_lens = [length + rng.choice([0, 31, 32, 33, rng.randint(0, 150)]) for length in query_lens]
     kv_heads, padding = rng.randint(1, 2), rng.randint(0, 3)
     shape = kv_heads * rng.choice([1, 3, 7, 8]), kv_heads, rng.choice([16, 40]), rng.choice([1, 3, 16, 64])
-    binding = triton(
-        attention, BLOCK_M=rng.choice([16, 64]), BLOCK_N=32, splits=rng.choice([1, 3, 17][: 2 + (seed < 2)])
-    )
+    binding = triton(attention, BLOCK_M=rng.choice([16, 64]), BLOCK_N=32, programs=rng.choice([1, 24, 40]))
     for each in binding, Binding(attention, attention.implementations["torch"], INTERPRETER):
         sample, same = (attention_sample(small(seed), query_lens, seq_lens, shape, padding) for _ in range(2))
         assert_matches(attention, torch.float32, bound_call(each, sample)(), sample, same)
@@ -81,7 +80,7 @@ def test_attention_finds_requests_past_its_first_search_block():
 def test_decode_attention_loads_each_key_and_value_once(splits):
     lengths = [70, 129, 300]
     sample = attention_sample(small(), [1, 1, 1], lengths, (8, 2, 16, 16), padding=1)
-    launch = launches(triton(attention, BLOCK_M=16, BLOCK_N=64, splits=splits), sample)[0]
+    launch = launches(triton(attention, BLOCK_M=16, BLOCK_N=64, programs=8 * splits), sample)[0]
     loaded = interpret(launch).loaded
     assert loaded["k_cache"] + loaded["v_cache"] == 2 * sum(lengths) * 2 * 16 * 4
 
@@ -127,6 +126,6 @@ def test_a_choice_that_cannot_be_honoured_says_why(arguments, reason):
 @pytest.mark.parametrize(("scale", "packs"), [(0.02, True), (1e-7, False), (1e6, False)])
 def test_weights_are_packed_only_when_float16_holds_them(scale, packs):
     weight = (small().normal(64, 32) * scale).bfloat16().float()
-    assert (Kernels(CPU, torch.float32).adopt(linear, weight)[0].implementation.name == "fbgemm") == packs
-    assert Kernels(CPU, torch.float32).adopt(linear, small().normal(64, 32))[0].implementation.name == "torch"
-    assert Kernels(CPU, torch.float32, "torch").adopt(linear, weight)[1] is weight
+    assert (Kernels(CPU, torch.float32).adopt(linear, weight, "f")[0].default.name == "fbgemm") == packs
+    assert Kernels(CPU, torch.float32).adopt(linear, small().normal(64, 32), "f")[0].default.name == "torch"
+    assert Kernels(CPU, torch.float32, "torch").adopt(linear, weight, "f")[1] is weight

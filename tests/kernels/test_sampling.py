@@ -9,8 +9,8 @@ from transformers import (
 )
 
 from tritium.kernels import sampling
+from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
-from tritium.kernels.dispatch import Binding
 from tritium.kernels.target import INTERPRETER
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tritium.errors import InputError, unknown_name
+from tritium.plugins import load_plugins
 
 
 def check(
@@ -14,6 +15,7 @@ def check(
         list[str] | None, typer.Option(help="Build for this GPU, such as sm_90, instead of running; may be repeated.")
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "auto",
+    plugin: Annotated[list[str] | None, typer.Option(help="A Python file or module to import first.")] = None,
 ) -> None:
     """Check every implementation against its reference, and replay against eager."""
     from tritium.compiler.streams import stream_for
@@ -23,6 +25,7 @@ def check(
     from tritium.perf.check_engine import engine_checks
     from tritium.perf.check_ops import build_checks, value_checks
 
+    load_plugins(plugin or ())
     targets, chosen = [find_target(name) for name in target or ()], [ops[name] for name in ops if fnmatch(name, op)]
     if not chosen and (targets or not fnmatch("engine", op)):
         raise unknown_name("op", op, ops)

@@ -27,7 +27,7 @@ def with_engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
         default = f" Default: {each.default}." if each.default else ""
         metavar = "|".join(each.metadata.get("choices", ())) or None
         option = typer.Option(*flags, help=each.metadata["help"] + default, metavar=metavar, show_default=False)
-        added.append(keyword(each.name, kind_of(each) | None, option))
+        added.append(keyword(each.name, (list[str] if each.default == () else kind_of(each)) | None, option))
 
     @wraps(command)
     def run(config: Path | None, **given: Any) -> Any:

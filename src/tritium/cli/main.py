@@ -9,10 +9,11 @@ import tritium
 from tritium.cli.bench import bench
 from tritium.cli.check import check
 from tritium.cli.generate import generate
+from tritium.cli.tune import tune
 from tritium.errors import EngineError, InputError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, check, bench):
+for command in (generate, check, tune, bench):
     app.command()(command)
 
 

@@ -35,6 +35,7 @@ class Options:
     context_length: int | None = _option(None, "Tokens in a request, at most the model's own context.", low=2)
     allow_auto_truncate: bool = _option(False, "Cut the end off a long prompt instead of refusing it.")
     random_seed: int | None = _option(None, "Seeds dummy weights and requests that bring no seed.", low=0, high=2**63)
+    plugins: tuple[str, ...] = _option((), "Python files or modules to import first.", aliases=("plugin",))
     json_model_override_args: str = _option("{}", "A JSON object of fields that replace those of config.json.")
 
     kernel_backend: str = _option(
@@ -45,6 +46,7 @@ class Options:
     attention_backend: str = _option(
         "auto", "auto follows kernel_backend.", choices=("auto", "triton", "flashinfer", "torch")
     )
+    tuning_dir: str | None = _option(None, "A folder of tuning tables, which win over the shipped ones.")
     enable_torch_compile: bool = _option(False, "Compile each kind of layer with torch.compile at start.")
     disable_cuda_graph: bool = _option(False, "Launch every step eagerly.")
     cuda_graph_max_bs: int | None = _option(None, "The largest decode batch with a graph; by default all.", low=1)
@@ -105,6 +107,9 @@ def kind_of(option: Field[Any]) -> type:
 
 def _checked(option: Field[Any], value: Any) -> Any:
     name, kind, rules = option.name, kind_of(option), option.metadata
+    if name == "plugins":
+        listed = value if isinstance(value, list | tuple) else [value]
+        return tuple(values.text(name, os.fspath(each) if isinstance(each, os.PathLike) else each) for each in listed)
     if kind is bool:
         return values.flag(name, value)
     if kind is int:

@@ -27,6 +27,10 @@ class Piece(NamedTuple):
         return self._replace(tensors=tuple(torch.empty(t.shape, dtype=t.dtype).copy_(t) for t in self.tensors))
 
 
+def slice_positions(vocab_size: int) -> int:
+    return max(SLICE_LOGITS // vocab_size, 1)
+
+
 def read_out(
     plan: Plan, hidden: Tensor, logits: Tensor, sampled: Tensor, head: Callable[[Tensor], Tensor]
 ) -> Iterator[Piece]:
@@ -60,7 +64,7 @@ def _prompt_pieces(
     if readout.prompt_start is not None:
         # A position's logits score the token after it.
         first, stop = max(first, readout.prompt_start - 1), min(stop, request.prompt_len - 1)
-        size = max(SLICE_LOGITS // vocab_size, 1)
+        size = slice_positions(vocab_size)
         for start in range(first, stop, size):
             end = min(start + size, stop)
             logits = head(hidden[start - span.start : end - span.start])

@@ -1,7 +1,7 @@
 """Runs plans on the device: one packet in, a graph replay or eager launches, and the sampled tokens out."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
@@ -20,8 +20,8 @@ from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import Graph
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Event, Stream
-from tritium.engine.readout import Piece, read_out
-from tritium.kernels.attention import Layout, attention
+from tritium.engine.readout import Piece, read_out, slice_positions
+from tritium.kernels.attention import Layout, attention, attention_key
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gather import gather_rows
 from tritium.kernels.language import cdiv
@@ -86,25 +86,39 @@ class Runner:
         """Run a step of padding alone, which compiles what this shape needs and writes nowhere real."""
         self.lowering.packet.zero_()
         self._prepare(self._layouts(shape, None, []))
-        # The interpreter has nothing to compile, so there it is enough to note each variant.
-        with nullcontext() if self.kernels.device.type == "cuda" else divert(Launch.variant), self._noting_variants():
+        with self._rehearsing():
             step, hidden, drawn = self._forward(shape)
             if drawn is None:
                 self._draw(step, hidden, shape.requests)
 
-    def warm_up(self, buckets: Buckets, capture: Callable[[Callable[[], Outputs]], Graph[Outputs]]) -> None:
-        """Compile everything that any step can need, and capture the buckets."""
-        self.buckets, shapes = buckets, buckets.shapes()
-        # Kernels are configured by the token count rounded up to a power of two; so these cover the eager steps.
-        for uniform, most in ((False, self.limits.step_tokens), (True, self.limits.rows)):
-            for tokens in {min(2**power, most) for power in range(not uniform, most.bit_length() + 1)}:
+    def rehearse_all(self, buckets: Buckets) -> Iterator[Shape]:
+        """Rehearse every shape class that any step can have, and give each bucket just after its turn."""
+        shapes, limits = buckets.shapes(), self.limits
+        for uniform, most in ((False, limits.step_tokens), (True, limits.rows)):
+            for tokens in _classes(most)[not uniform :]:
                 if buckets.fit(tokens, tokens if uniform else 1) not in shapes:
                     self.rehearse(buckets.shape(tokens, uniform))
                     if self.compiled and not uniform:
                         self.rehearse(Shape(tokens, 1, uniform))  # dynamo compiles a size of 1 apart
+        # After a ragged step, any number of rows may sample, and any number of a prompt's positions be scored.
+        step = self.lowering.buffers.step(Shape(limits.step_tokens, limits.rows, uniform=False))
+        hidden = torch.zeros_like(step.inputs["input_embeds"])
+        with self._rehearsing():
+            self.lowering.expand(Shape(limits.step_tokens, limits.rows, uniform=False))
+            for count in _classes(limits.rows):
+                self._draw(step, hidden, count)
+            for count in _classes(min(limits.chunk, slice_positions(limits.vocab_size))):
+                self.model.head(hidden[:count])
         for shape in shapes:
             self.rehearse(shape)
-            self.graphs[shape] = capture(partial(self._forward, shape))
+            yield shape
+
+    def warm_up(self, buckets: Buckets, capture: Callable[[Callable[[], Outputs]], Graph[Outputs]]) -> None:
+        """Compile everything that any step can need, and capture the buckets whose implementations allow it."""
+        self.buckets = buckets
+        for shape in self.rehearse_all(buckets):
+            if self.kernels.device.type != "cuda" or self.kernels.captures("uniform" if shape.uniform else "ragged"):
+                self.graphs[shape] = capture(partial(self._forward, shape))
         self.compilations_at_start = self.compilations
 
     def launch(self, plan: Plan, ledgers: list[PageLedger]) -> Result:
@@ -157,7 +171,15 @@ class Runner:
                 query_lens, seq_lens = plan.query_lens, plan.seq_lens
                 page_ids = ledgers[i].table[plan.rows, : cdiv(seq_lens.max(), self.limits.page_size)]
             keys = self.caches[self.model.layer_groups.index(group)].keys
-            traits = shape.requests, shape.uniform, shape in self.buckets, group.heads, group.scale, keys
+            traits = (
+                attention_key(shape.tokens, group.heads, keys, shape.uniform),
+                shape.requests,
+                shape.uniform,
+                shape in self.buckets,
+                group.heads,
+                group.scale,
+                keys,
+            )
             layouts[i] = Layout(query_lens, seq_lens, page_ids, *traits, self.lowering.tables.page_ids.shape[2])
         return layouts
 
@@ -166,5 +188,16 @@ class Runner:
             if prepare:
                 prepare(layout)
 
+    @contextmanager
+    def _rehearsing(self) -> Iterator[None]:
+        # The interpreter has nothing to compile, so there it is enough to note each variant.
+        with nullcontext() if self.kernels.device.type == "cuda" else divert(Launch.variant), self._noting_variants():
+            yield
+
     def _noting_variants(self) -> Any:
         return observe(lambda launch, variant: self.variants.add(variant))
+
+
+def _classes(most: int) -> list[int]:
+    """The largest size in each shape class up to `most`, ascending."""
+    return sorted({min(2**power, most) for power in range(most.bit_length() + 1)})

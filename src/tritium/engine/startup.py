@@ -22,6 +22,7 @@ from tritium.models.checkpoint import Checkpoint
 from tritium.models.loader import load_model, pack_weights, randomise
 from tritium.models.registry import find_family
 from tritium.models.rope import longest_context
+from tritium.plugins import load_plugins
 
 _log = logging.getLogger("tritium")
 
@@ -32,6 +33,7 @@ _RECORDED_BUCKETS = 8, 64
 
 
 def open_checkpoint(options: Options) -> Checkpoint:
+    load_plugins(options.plugins)
     checkpoint = Checkpoint(options.model_path, options.revision, options.overrides(), options.trust_remote_code)
     find_family(checkpoint.architecture)
     return checkpoint
@@ -52,7 +54,11 @@ def choose_device(name: str) -> torch.device:
 def choose_dtype(options: Options, config: Any, device: torch.device) -> torch.dtype:
     if options.dtype != "auto":
         return getattr(torch, options.dtype)
-    return (config.dtype or torch.bfloat16) if device.type != "cpu" else torch.float32
+    return stored_dtype(config) if device.type != "cpu" else torch.float32
+
+
+def stored_dtype(config: Any) -> torch.dtype:
+    return config.dtype or torch.bfloat16
 
 
 def choose_limits(options: Options, config: Any, device: torch.device) -> Limits:
@@ -72,35 +78,38 @@ def start_runner(
     """The runner and its pool's pages. `stream` and `record` put the test twins in place on a CPU."""
     config, device = checkpoint.config(), choose_device(options.device)
     stream = stream or stream_for(device)
-    kernels = Kernels(device, choose_dtype(options, config, device), options.kernel_backend, options.attention_backend)
+    kernels = Kernels(
+        device,
+        choose_dtype(options, config, device),
+        options.kernel_backend,
+        options.attention_backend,
+        options.tuning_dir,
+    )
     family, limits = find_family(checkpoint.architecture), choose_limits(options, config, device)
     if options.load_format == "dummy":
-        model = randomise(family(config, kernels, limits.max_len), options.random_seed or 0)
+        model = randomise(family(config, kernels, limits.max_len), options.random_seed or 0, stored_dtype(config))
     else:
         model = load_model(family, checkpoint, config, kernels, limits.max_len)
     pack_weights(model, kernels)
     runner = Runner(model, kernels, replace(limits, groups=len(model.groups)), stream)
 
-    buckets = _choose_buckets(options, runner, record or options.kernel_backend == "triton")
+    buckets = choose_buckets(options, runner.limits, device, record)
     num_pages = pool_pages(options, runner, buckets)
     runner.allocate(num_pages)
     if options.enable_torch_compile:
         runner.rehearse(buckets.shape(1, uniform=True))  # eagerly, so that inlined ops count as having run
         runner.compiled = CompiledLayers()
-    compiles = any(binding.implementation.name in ("triton", "flashinfer") for binding in kernels.bound.values())
-    if compiles or runner.compiled or buckets.shapes():
+    interprets = any(each.default.interpreted_on(device) for each in kernels.bound.values())
+    if device.type == "cuda" or interprets or runner.compiled or buckets.shapes():
         runner.warm_up(buckets, capturer(device))
+    if buckets.shapes() and not runner.graphs:
+        _log.warning("CUDA graphs are off: the torch implementations read lengths on the host")
     return runner, num_pages
 
 
-def _choose_buckets(options: Options, runner: Runner, record: bool) -> Buckets:
-    kernels, on_gpu = runner.kernels, runner.kernels.device.type == "cuda"
-    if options.disable_cuda_graph or not (on_gpu or record):
-        return Buckets(runner.limits, 0, 0)
+def choose_buckets(options: Options, limits: Limits, device: torch.device, record: bool = False) -> Buckets:
+    on_gpu = device.type == "cuda"
+    if options.disable_cuda_graph or not (on_gpu or record or options.kernel_backend == "triton"):
+        return Buckets(limits, 0, 0)
     uniform, ragged = _GPU_BUCKETS if on_gpu else _RECORDED_BUCKETS
-    uniform = options.cuda_graph_max_bs or uniform
-    if on_gpu:
-        uniform, ragged = uniform * kernels.captures("uniform"), ragged * kernels.captures("ragged")
-        if not uniform:
-            _log.warning("CUDA graphs are off: the torch implementations read lengths on the host")
-    return Buckets(runner.limits, uniform, ragged)
+    return Buckets(limits, options.cuda_graph_max_bs or uniform, ragged)

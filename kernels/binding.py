@@ -1,0 +1,128 @@
+"""An op as one engine runs it: for each shape class, an implementation and its configuration."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritium.kernels.launch import route
+from tritium.kernels.registry import Config, Implementation, Key, Op, bindings
+from tritium.kernels.target import Target
+from tritium.kernels.tuning import Table
+
+_handles = count()
+
+
+class Choice(NamedTuple):
+    implementation: Implementation
+    config: Config | None  # None until the implementation's own rule has seen the arguments
+    origin: str  # user, shipped, stale or default
+
+
+class Binding:
+    """Call it with the op's arguments.
+
+    `rivals` are the implementations that a table may choose instead of the default. A binding with a `family` serves
+    that one alone, as the binding of a weight does.
+    """
+
+    def __init__(
+        self,
+        op: Op,
+        default: Implementation,
+        target: Target,
+        rivals: Sequence[Implementation] = (),
+        tables: Mapping[str, Table] | None = None,
+        family: str | None = None,
+    ) -> None:
+        self.op, self.default, self.target, self.family = op, default, target, family
+        self.candidates = {each.name: each for each in (default, *rivals)}
+        self.tunable = len(self.candidates) > 1 or default.space is not None
+        self.tabled = self._usable(tables or {})
+        reachable = [choice.implementation for choice in self.tabled.values()]
+        self.reachable = {each.name: each for each in (reachable if family and reachable else [default, *reachable])}
+        self.functions: dict[str, Any] = {
+            name: each.function() if isinstance(each.function, type) else each.function
+            for name, each in self.reachable.items()
+        }
+        for each in self.reachable.values():
+            for kernel in each.source.kernels:
+                route(kernel)
+        prepares = any(hasattr(function, "prepare") for function in self.functions.values())
+        self.prepare: Callable[[Any], None] | None = self._prepare if prepares else None
+        self.inlined = default.function if default.traceable and list(self.reachable) == [default.name] else None
+        self.choices: dict[Key | None, Choice] = {}
+        self.latest: Implementation | None = None
+        self.packed: dict[int, tuple[Tensor, dict[str, Any]]] = {}
+        self.opaque = getattr(torch.ops.tritium, op.name).default
+        self.handle = next(_handles)
+        bindings[self.handle] = self
+
+    def __call__(self, *args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.inlined(*args) if self.inlined else self.opaque(*args, self.handle)
+        # The custom op costs tens of microseconds, so a call goes through it only when something is tracing.
+        if args[0].is_meta or (torch._C._len_torch_dispatch_stack() and not self.inlined):
+            return self.opaque(*args, self.handle)
+        return self.run(*args)
+
+    def run(self, *args: Any) -> Any:
+        """The body of the custom op."""
+        key = None
+        if self.tunable:
+            key = Key.of(self.family, len(args[0])) if self.family else self.op.key(*args)
+        if (choice := self.choices.get(key)) is None:
+            choice = self.choose(key)
+            if choice.config is None:
+                choice = choice._replace(config=choice.implementation.configure(self.target, *args))
+            self.choices[key] = choice
+        self.latest = implementation = choice.implementation
+        if implementation.pack:
+            args = args[0], self.packed[args[1].data_ptr()][1][implementation.name], *args[2:]
+        function = self.functions[implementation.name]
+        return function(*args, choice.config) if implementation.space else function(*args)
+
+    def choose(self, key: Key | None) -> Choice:
+        """The key's own entry, else that of the nearest size in its family, else the default."""
+        if key is None:
+            return Choice(self.default, None, "default")
+        if key in self.tabled:
+            return self.tabled[key]
+        family = [other for other in self.tabled if other.family == key.family]
+        nearest = min(
+            family, key=lambda other: (max(other.tokens / key.tokens, key.tokens / other.tokens), other), default=None
+        )
+        return self.tabled[nearest] if nearest else Choice(self.default, None, "default")
+
+    def adopt(self, weight: Tensor) -> Tensor:
+        """Pack a weight in each form that is needed, and return the tensor to pass in its place.
+
+        If no implementation reads the plain form, that tensor only has the weight's shape, and takes no memory.
+        """
+        forms = {name: each.pack(weight) for name, each in self.reachable.items() if each.pack}
+        if len(forms) == len(self.reachable):
+            weight = weight.new_full((), torch.nan).expand_as(weight)
+        if forms:
+            self.packed[weight.data_ptr()] = weight, forms
+        return weight
+
+    def _prepare(self, layout: Any) -> None:
+        if prepare := getattr(self.functions[self.choose(layout.key).implementation.name], "prepare", None):
+            prepare(layout)
+
+    def _usable(self, tables: Mapping[str, Table]) -> dict[Key, Choice]:
+        fresh: dict[Key, Choice] = {}
+        stale: dict[Key, Choice] = {}
+        for origin, table in tables.items():
+            for key, entry in table.items():
+                winner = self.op.implementations.get(entry.implementation)
+                if self.family not in (None, key.family):
+                    continue
+                if not winner or entry.source != winner.source.digest or entry.config.keys() != winner.axes.keys():
+                    stale[key] = Choice(self.default, None, "stale")
+                # An entry says nothing about a default that its winner never met.
+                elif winner.name in self.candidates and self.default.name in (entry.default, winner.name):
+                    fresh.setdefault(key, Choice(winner, entry.config, origin))
+        return stale | fresh

@@ -1,0 +1,145 @@
+"""`bench kernels`: every implementation of every op, and for attention its peers, on the same tensors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from fnmatch import fnmatch
+from functools import partial
+from statistics import geometric_mean, median
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tritium.errors import InputError
+from tritium.kernels.attention import attention, attention_sample
+from tritium.kernels.binding import Binding
+from tritium.kernels.catalog import ops
+from tritium.kernels.dispatch import Kernels
+from tritium.kernels.registry import Inputs, Op, Sample
+from tritium.kernels.tuning import tables_for
+from tritium.perf.check_ops import bound_call
+from tritium.perf.results import Metric
+from tritium.perf.roofline import measure_ceilings
+from tritium.perf.timing import Rotation, Timer, interleaved
+
+_HEADS = 32, 8, 128, 16  # Llama 3 8B's, on pages of 16
+_MAX_CACHED_TOKENS = 1 << 21  # 8 GiB of keys and values
+
+
+def _attention_shapes(device: torch.device) -> list[tuple[int, int, int]]:
+    """(requests, query length, sequence length)"""
+    if device.type != "cuda":
+        return [(8, 1, 1024), (1, 1024, 1024)]
+    decodes = [(batch, 1, length) for batch in (1, 8, 64, 256) for length in (1024, 8192, 32768)]
+    prefills = [(1, length, length) for length in (1024, 4096, 16384)]
+    return [shape for shape in decodes if shape[0] * shape[2] <= _MAX_CACHED_TOKENS] + prefills
+
+
+def _samples(op: Op, make: Inputs) -> Iterator[Sample]:
+    if op is not attention:
+        return op.samples(make)
+    shapes = _attention_shapes(make.device)
+    return (attention_sample(make, [queries] * batch, [length] * batch, _HEADS) for batch, queries, length in shapes)
+
+
+def _dense(sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values [requests, heads, tokens, dim], as peers that know no pages want them."""
+    q, k_cache, v_cache, page_ids, rows = sample.args[:5]
+    k, v = (cache[page_ids[rows]].flatten(1, 2).transpose(1, 2).contiguous() for cache in (k_cache, v_cache))
+    return q.unflatten(0, (len(rows), -1)).transpose(1, 2).contiguous(), k, v
+
+
+def sdpa(sample: Sample) -> Callable[[], Tensor]:
+    """torch's attention; on a GPU, cuDNN's kernel."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    q, k, v = _dense(sample)
+
+    def call() -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if q.is_cuda else nullcontext():
+            return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+
+    return call
+
+
+def flex(sample: Sample) -> Callable[[], Tensor]:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    (q, k, v), mask = _dense(sample), None
+    if q.shape[2] > 1:
+        mask = create_block_mask(
+            lambda b, h, query, key: query >= key, None, None, q.shape[2], k.shape[2], str(q.device)
+        )
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    return partial(compiled, q, k, v, block_mask=mask, enable_gqa=True)
+
+
+PEERS = {"sdpa": sdpa, "flex": flex}
+
+
+@torch.no_grad()
+def bench_kernels(kernels: Kernels, pattern: str, repeats: int, log: Callable[[str], None]) -> list[Metric]:
+    """`pattern` is a glob over "op" or "op/implementation"."""
+    device, ceilings, metrics = kernels.device, measure_ceilings(kernels.device, kernels.dtype), []
+    attention_times: list[tuple[bool, dict[str, float]]] = []
+    for op in ops.values():
+        tables, binders = tables_for(op.name, kernels.device_name or "", kernels.tuning_dir), {}
+        own = {name: each for name, each in op.implementations.items() if kernels.can_time(each)}
+        names = [name for name in (*own, *(PEERS if op is attention else ())) if _matches(op, name, pattern)]
+        for sample in _samples(op, Inputs(device, kernels.dtype, full_size=True)) if names else ():
+            rotation, timers = Rotation(op, sample, device), {}
+            kind = "ragged" if sample.layout and not sample.layout.uniform else "uniform"
+            for name in names:
+                binders[name] = (
+                    partial(bound_call, Binding(op, own[name], kernels.target, (), tables))
+                    if name in own
+                    else PEERS[name]
+                )
+                if name == "flex":
+                    torch._dynamo.reset_code(torch.nn.attention.flex_attention.flex_attention.__code__)
+                try:
+                    timers[name] = Timer(rotation, binders[name], name not in own or kind in own[name].captures)
+                except Exception as error:
+                    log(f"{op.name}/{name} does not run {sample.name}: {' '.join(str(error).split())[:200]}")
+            cost, times = (
+                op.cost(*sample.args),
+                dict(zip(timers, interleaved(list(timers.values()), repeats), strict=True)),
+            )
+            for name, seconds in times.items():
+                prefix = f"{op.name}/{name}/{sample.name}"
+                metrics += [
+                    Metric(f"{prefix}.time", "us", "lower", [each * 1e6 for each in seconds]),
+                    Metric(f"{prefix}.bandwidth", "GB/s", "higher", [cost.bytes / each / 1e9 for each in seconds]),
+                    Metric(f"{prefix}.compute", "TFLOP/s", "higher", [cost.flops / each / 1e12 for each in seconds]),
+                    Metric(
+                        f"{prefix}.roofline_share",
+                        "ratio",
+                        "higher",
+                        [ceilings.seconds(cost) / each for each in seconds],
+                    ),
+                ]
+            if op is attention:
+                medians = {name: median(seconds) for name, seconds in times.items()}
+                attention_times.append((kind == "uniform", medians | {"roofline": ceilings.seconds(cost)}))
+    if not metrics:
+        raise InputError(f"--filter {pattern!r} matches no op or op/implementation that can be timed here")
+    return metrics + attention_ratios(attention_times, "triton" if device.type == "cuda" else "torch")
+
+
+def _matches(op: Op, name: str, pattern: str) -> bool:
+    return fnmatch(op.name, pattern) or fnmatch(f"{op.name}/{name}", pattern)
+
+
+def attention_ratios(times: list[tuple[bool, dict[str, float]]], ours: str) -> list[Metric]:
+    """Our speed over the best of some peers: the geometric mean over decode shapes, or over prefill shapes."""
+    metrics = []
+    for name, decode, peers in (
+        ("decode_vs_flashinfer", True, ["flashinfer"]),
+        ("decode_vs_roofline", True, ["roofline"]),
+        ("prefill_vs_best_peer", False, ["sdpa", "flashinfer"]),
+    ):
+        shapes = [own for uniform, own in times if uniform == decode and ours in own and own.keys() & peers]
+        if ratios := [min(own[peer] for peer in peers if peer in own) / own[ours] for own in shapes]:
+            metrics.append(Metric(f"attention.{name}", "x", "higher", [geometric_mean(ratios)]))
+    return metrics

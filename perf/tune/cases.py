@@ -1,0 +1,166 @@
+"""What there is to tune: the calls that tracing a model finds, and how often a workload makes each."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tritium.batch.params import SamplingParams
+from tritium.batch.request import Request
+from tritium.batch.scheduler import Scheduler
+from tritium.batch.tables import Shape
+from tritium.engine.startup import choose_buckets, stored_dtype
+from tritium.kernels.binding import Binding
+from tritium.kernels.catalog import ops
+from tritium.kernels.language import cdiv, next_power_of_2
+from tritium.kernels.registry import Cost, Inputs, Key, Sample, bindings
+from tritium.perf.blueprint import Blueprint
+
+_CPU = torch.device("cpu")
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Case:
+    """One key of one op, with all that another process needs to make its tensors."""
+
+    op: str
+    key: Key
+    args: tuple[Any, ...] | int  # a traced call, or the number of one of the op's own samples
+    dtype: torch.dtype
+    stored_dtype: torch.dtype
+    context: int
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.key}"
+
+    def sample(self, device: torch.device, hollow: bool = False) -> Sample:
+        make = Inputs(device, self.dtype, True, hollow=hollow, context=self.context, stored_dtype=self.stored_dtype)
+        if isinstance(self.args, int):
+            return next(islice(ops[self.op].samples(make), self.args, None))
+        args = (
+            torch.empty(a.shape, dtype=a.dtype, device="meta") if isinstance(a, TensorSpec) else a for a in self.args
+        )
+        return ops[self.op].realize(make, *args)
+
+
+class Candidate(NamedTuple):
+    implementation: str
+    config: tuple[tuple[str, int], ...]
+    source: str
+
+    @property
+    def id(self) -> str:
+        return sha256(json.dumps([self.implementation, sorted(self.config), self.source]).encode()).hexdigest()[:12]
+
+    def __str__(self) -> str:
+        return " ".join([self.implementation, *(f"{name}={value}" for name, value in self.config)])
+
+
+@dataclass
+class Task:
+    case: Case
+    binding: Binding
+    graphs: set[str]  # the kinds of step whose graphs hold this call
+    calls: int = 0  # in the workload
+
+    def cost(self) -> Cost:
+        return self.binding.op.cost(*self.case.sample(_CPU, hollow=True).args)
+
+    def candidates(self) -> tuple[list[Candidate], list[Candidate]]:
+        """Each implementation as its own rule configures it, the default first; and all the other configurations."""
+        args, ruled, others = self.case.sample(_CPU, hollow=True).args, [], []
+        for each in self.binding.candidates.values():
+            # A faster kernel that costs a step its graph would make the engine slower.
+            if each is self.binding.default or self.graphs <= set(each.captures):
+                rule = each.configure(self.binding.target, *args)
+                ruled.append(Candidate(each.name, tuple(rule.items()), each.source.digest))
+                configs = (config for config in each.space or () if config != rule)
+                others += [Candidate(each.name, tuple(config.items()), each.source.digest) for config in configs]
+        return ruled, others
+
+
+class _Calls(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[tuple[Binding, tuple[Any, ...]]] = []
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.namespace == "tritium":
+            self.found.append((bindings[args[-1]], args[:-1]))
+        return function(*args, **kwargs or {})
+
+    def take(self) -> Iterator[tuple[Binding, Key, tuple[Any, ...]]]:
+        found, self.found = self.found, []
+        return ((binding, binding.op.key(*args), args) for binding, args in found if binding.tunable)
+
+
+@torch.inference_mode()
+def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> list[Task]:
+    """Every key that this engine can use, and the samples of ops that the model does not call."""
+    steps, context = _simulate(blueprint, requests)
+    runner, tasks = blueprint.runner(), dict[tuple[str, Key], Task]()
+    buckets = choose_buckets(blueprint.options, blueprint.limits, blueprint.device)
+    # A table outlives the options that it was tuned with, so it must suit graphs even if these switch them off.
+    usual = choose_buckets(replace(blueprint.options, disable_cuda_graph=False), blueprint.limits, blueprint.device)
+
+    def task(binding: Binding, key: Key, args: tuple[Any, ...] | int) -> Task:
+        if (binding.op.name, key) not in tasks:
+            if not isinstance(args, int):
+                args = tuple(TensorSpec(tuple(a.shape), a.dtype) if isinstance(a, Tensor) else a for a in args)
+            case = Case(binding.op.name, key, args, blueprint.dtype, stored_dtype(blueprint.config), context)
+            tasks[binding.op.name, key] = Task(case, binding, set())
+        return tasks[binding.op.name, key]
+
+    with _Calls() as calls:
+        for _ in runner.rehearse_all(buckets):
+            pass
+        for call in calls.take():
+            task(*call)
+        for shape in {(next_power_of_2(shape.tokens), shape.uniform): shape for shape in usual.shapes()}.values():
+            runner.rehearse(shape)
+            for call in calls.take():
+                task(*call).graphs.add("uniform" if shape.uniform else "ragged")
+        for shape, count in steps.items():
+            runner.rehearse(buckets.fit(shape.tokens, shape.requests) if shape.uniform else shape)
+            for binding, key, _ in calls.take():
+                if (binding.op.name, key) in tasks:
+                    tasks[binding.op.name, key].calls += count
+
+    called = {name for name, _ in blueprint.kernels.bound}
+    for op in (op for name, op in ops.items() if name not in called):
+        if (binding := blueprint.kernels.bind(op)).tunable:
+            for number, sample in enumerate(op.samples(Inputs(_CPU, blueprint.dtype, True, hollow=True))):
+                task(binding, op.key(*sample.args), number)
+    return [tasks[name] for name in sorted(tasks)]
+
+
+def _simulate(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> tuple[Counter[Shape], int]:
+    """The real scheduler on the workload: its steps by shape class, and the mean length of a running request."""
+    limits, steps, tokens, entries = blueprint.limits, Counter[Shape](), 0, 0
+    pages = sum(cdiv(len(ids) + count, limits.page_size) + 1 for ids, count in requests)
+    pages = min(pages, (limits.rows + 1) * (cdiv(limits.max_len, limits.page_size) + 1))
+    scheduler = Scheduler(limits, pages, cache_prefixes=not blueprint.options.disable_radix_cache)
+    for ids, count in requests:
+        scheduler.add(Request(np.array(ids, np.int32), SamplingParams(max_new_tokens=count)))
+    while plan := scheduler.plan():
+        total, count = int(plan.query_lens.sum()), len(plan.rows)
+        rows = min(next_power_of_2(count), limits.rows)
+        steps[
+            Shape(rows if total == count else min(next_power_of_2(total), limits.step_tokens), rows, total == count)
+        ] += 1
+        tokens, entries = tokens + int(plan.seq_lens.sum()), entries + count
+        scheduler.settle(plan, np.zeros(count, np.int32))
+    return steps, tokens // entries

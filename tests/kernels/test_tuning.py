@@ -1,0 +1,153 @@
+import json
+import linecache
+from pathlib import Path
+
+import pytest
+import torch
+
+import tritium
+from support import assert_oracle, fixed, prompt_of, save_tiny
+from tritium.kernels import tuning
+from tritium.kernels.binding import Binding
+from tritium.kernels.catalog import ops
+from tritium.kernels.registry import Key
+from tritium.kernels.source import read_source
+from tritium.kernels.target import INTERPRETER
+from tritium.kernels.tuning import Entry, device_name, read_table, table_path, write_table
+
+HERE = device_name(torch.device("cpu"))
+
+
+def entry(op, name, default="torch", **config):
+    return Entry(name, config, ops[op].implementations[name].source.digest, 1.0, default, 2.0)
+
+
+def test_a_key_takes_the_users_entry_then_the_shipped_one_then_its_nearest_then_the_default():
+    op, implementation = ops["silu_gate"], ops["silu_gate"].implementations["triton"]
+
+    def table(**blocks):
+        return {
+            Key("f", int(n[1:])): entry("silu_gate", "triton", "triton", BLOCK=b, num_warps=4)
+            for n, b in blocks.items()
+        }
+
+    user = table(n4=1, n64=2, n512=3, n2048=4)
+    user[Key("f", 512)] = user[Key("f", 512)]._replace(source="edited")
+    user[Key("f", 2048)] = user[Key("f", 2048)]._replace(implementation="removed")
+    binding = Binding(op, implementation, INTERPRETER, (), {"user": user, "shipped": table(n1=5, n4=6, n2048=7)})
+    chosen = {n: binding.choose(Key("f", n)) for n in (1, 4, 8, 32, 512, 2048)}
+    assert {n: (each.origin, each.config and each.config["BLOCK"]) for n, each in chosen.items()} == {
+        1: ("shipped", 5), 4: ("user", 1), 8: ("user", 1), 32: ("user", 2), 512: ("stale", None), 2048: ("shipped", 7),
+    }  # fmt: skip
+    assert binding.choose(Key("another family", 4)).origin == "default"
+
+
+SOURCE = """
+import triton, triton.language as tl
+SCALE = tl.constexpr(2)
+@triton.jit
+def helper(x): return x * SCALE
+@triton.jit
+def kernel(x): tl.store(x, helper(tl.load(x)))
+def unrelated(): return 1
+def tag(*values): return lambda function: function
+@tag(16, 32)
+def launch(x): kernel[(1,)](x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changes"),
+    [
+        ("x * SCALE", "x + SCALE", True),
+        ("constexpr(2)", "constexpr(3)", True),
+        ("(1,)", "(2,)", True),
+        ("return 1", "return 2", False),
+        ("16, 32", "16, 32, 64", False),
+        ("def launch(x): ", "def launch(x):\n    # why\n    ", False),
+    ],
+)
+def test_a_digest_follows_what_runs_and_nothing_else(tmp_path, old, new, changes):
+    def digest(name, text):
+        (path := tmp_path / name).write_text(text)
+        linecache.checkcache()
+        exec(compile(text, path, "exec"), scope := {"__name__": name})
+        source = read_source(scope["launch"])
+        assert len(source.kernels) == 2
+        return source.digest
+
+    assert (digest("a.py", SOURCE) != digest("b.py", SOURCE.replace(old, new))) == changes
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_engine_follows_its_tables_shape_by_shape_and_stays_right(tmp_path, compiled):
+    path = save_tiny(tmp_path / "model", attention_bias=True)
+    linear = {
+        Key("float32 48->160 bias", 1): entry("linear", "torch"),
+        Key("float32 48->160 bias", 32): entry("linear", "onednn"),
+        Key("float32 80->48", 4): entry("linear", "onednn"),
+        Key("float32 48->160", 1): entry("linear", "fbgemm", "fbgemm"),  # these weights need all 32 bits
+        Key("float32 48->264", 1): entry("linear", "onednn")._replace(source="edited"),
+    }
+    write_table(table_path(tmp_path, HERE, "linear"), linear, {})
+    options = {"device": "cpu", "tuning_dir": tmp_path, "max_running_requests": 2, "chunked_prefill_size": 32}
+    with tritium.Engine(path, enable_torch_compile=compiled, **options) as engine:
+        assert_oracle(
+            path, prompt_of(30), engine.generate(None, fixed(4), input_ids=prompt_of(30), return_logprob=True)
+        )
+        stats = engine.stats()
+    origins = [
+        stats["tuning"][f"linear float32 {family} tokens=1"]
+        for family in ("48->160 bias", "80->48", "48->160", "48->264")
+    ]
+    assert origins == ["user", "user", "default", "stale"]
+    assert (stats["kernels"]["linear"], stats["compiles_after_start"]) == ("onednn+torch", 0)
+    with tritium.Engine(path, kernel_backend="torch", **options) as engine:
+        engine.generate("a" * 30, fixed(2))
+        assert engine.stats()["kernels"]["linear"] == "torch"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format": 1, "entries": {', "is corrupt"),
+        ("", "is corrupt"),
+        ("[]", "is corrupt"),
+        ('{"format": 1, "entries": {"f tokens=1": {"implementation": "torch"}}}', "is corrupt"),
+        (
+            json.dumps({"format": 1, "entries": {"f tokens=1": Entry("a", {"B": "x"}, "", 1, "a", 1)._asdict()}}),
+            "is corrupt",
+        ),
+        ('{"format": 2}', "has format 2"),
+    ],
+)
+def test_a_corrupt_or_newer_table_is_refused_by_name(tiny, tmp_path, content, message):
+    (path := table_path(tmp_path, HERE, "attention")).parent.mkdir()
+    path.write_text(content)
+    with pytest.raises(tritium.InputError, match=f"attention.json {message}"):
+        tritium.Engine(tiny, device="cpu", tuning_dir=tmp_path)
+
+
+def test_a_table_of_format_1_opens_whole_and_is_written_back_the_same(tmp_path):
+    stored = Path(__file__).with_name("table_format_1.json")
+    table = read_table(stored)
+    assert table == {
+        Key("bfloat16 32/8x128 page=16 decode", 8): Entry(
+            "triton", {"programs": 264}, "0123456789abcdef", 20.5, "triton", 25.0
+        ),
+        Key("bfloat16 32/8x128 page=16 decode", 64): Entry("flashinfer", {}, "fedcba9876543210", 90.0, "triton", None),
+    }
+    write_table(
+        tmp_path / "t.json", table, {"device": "an example", "op": "attention", "versions": {"torch": "2.11.0"}}
+    )
+    assert (tmp_path / "t.json").read_text() == stored.read_text()
+    (tmp_path / "t.json").write_bytes(b"\xef\xbb\xbf" + stored.read_bytes().replace(b"\n", b"\r\n"))
+    assert read_table(tmp_path / "t.json") == table
+
+
+def test_shipped_tables_are_not_stale():
+    paths = list(tuning.shipped_folder().glob("*/*.json"))
+    assert paths
+    for path in paths:
+        for key, each in read_table(path).items():
+            assert each.source == ops[path.stem].implementations[each.implementation].source.digest, f"{path}: {key}"
