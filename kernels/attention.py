@@ -100,17 +100,14 @@ def _key(q: Tensor, k_cache: Tensor, *args: Any) -> Key:
 
 
 def _realize(make: Inputs, q: Tensor, k_cache: Tensor, *args: Any) -> Sample:
-    """Decoding requests of half to one and a half typical lengths; or chunks that end at that length."""
+    """Decoding requests of half to one and a half typical lengths, or chunks that end at that length, or both."""
     (tokens, heads, dim), (page_size, kv_heads), typical = q.shape, k_cache.shape[1:3], max(make.context, 2)
-    if args[5]:
-        query_lens, seq_lens = (
-            [1] * tokens,
-            [typical // 2 + typical * (2 * i + 1) // (2 * tokens) for i in range(tokens)],
-        )
-    else:
-        query_lens = [min(typical, tokens - start) for start in range(0, tokens, typical)]
-        seq_lens = [typical] * len(query_lens)
-    return attention_sample(make, query_lens, seq_lens, (heads, kv_heads, dim, page_size))
+    padding = int(make.mixed and tokens > 2)
+    tokens -= padding
+    decodes = tokens if args[5] else min((tokens - 1) // 2, 32) * make.mixed
+    chunks = [min(typical, tokens - start) for start in range(decodes, tokens, typical)]
+    seq_lens = [typical // 2 + typical * (2 * i + 1) // (2 * decodes) for i in range(decodes)] + [typical] * len(chunks)
+    return attention_sample(make, [1] * decodes + chunks, seq_lens, (heads, kv_heads, dim, page_size), padding)
 
 
 @op(samples=_samples, cost=_cost, key=_key, realize=_realize, fake=lambda q, *_: torch.empty_like(q))

@@ -20,12 +20,12 @@ def _unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
         return "FlashInfer needs float16 or bfloat16"
     try:
         import_module("flashinfer")
-    except ImportError as error:
+    except Exception as error:  # it also checks its companion packages' versions
         return f"FlashInfer does not import ({error}); install tritium's `flashinfer` extra"
     return None
 
 
-@attention.implementation("flashinfer", unsupported=_unsupported, captures=("uniform",))
+@attention.implementation("flashinfer", unsupported=_unsupported, captures=("uniform",), external=True)
 class FlashInferAttention:
     def __init__(self) -> None:
         self.library = import_module("flashinfer")

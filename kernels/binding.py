@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.launch import route
-from tritium.kernels.registry import Config, Implementation, Key, Op, bindings
+from tritium.kernels.registry import Config, Implementation, Key, Op, Space, bindings
 from tritium.kernels.target import Target
 from tritium.kernels.tuning import Table
 
 _handles = count()
+# An entry speaks for sizes within this factor of its own; and from _LARGE tokens on, for all larger ones.
+_NEAR, _LARGE = 4, 256
 
 
 class Choice(NamedTuple):
@@ -41,8 +43,10 @@ class Binding:
         self.candidates = {each.name: each for each in (default, *rivals)}
         self.tunable = len(self.candidates) > 1 or default.space is not None
         self.tabled = self._usable(tables or {})
-        reachable = [choice.implementation for choice in self.tabled.values()]
-        self.reachable = {each.name: each for each in (reachable if family and reachable else [default, *reachable])}
+        reachable = [default, *(choice.implementation for choice in self.tabled.values())]
+        if family:
+            reachable = [self.choose(Key(family, 1 << power)).implementation for power in range(22)]
+        self.reachable = {each.name: each for each in reachable}
         self.functions: dict[str, Any] = {
             name: each.function() if isinstance(each.function, type) else each.function
             for name, each in self.reachable.items()
@@ -85,16 +89,19 @@ class Binding:
         return function(*args, choice.config) if implementation.space else function(*args)
 
     def choose(self, key: Key | None) -> Choice:
-        """The key's own entry, else that of the nearest size in its family, else the default."""
+        """The key's own entry, else the nearest of its family that can speak for it, else the default."""
         if key is None:
             return Choice(self.default, None, "default")
         if key in self.tabled:
             return self.tabled[key]
-        family = [other for other in self.tabled if other.family == key.family]
-        nearest = min(
-            family, key=lambda other: (max(other.tokens / key.tokens, key.tokens / other.tokens), other), default=None
-        )
-        return self.tabled[nearest] if nearest else Choice(self.default, None, "default")
+        lenders = []
+        for other, choice in self.tabled.items():
+            distance = max(other.tokens / key.tokens, key.tokens / other.tokens)
+            is_near = distance <= _NEAR or key.tokens > other.tokens >= _LARGE
+            keeps_graphs = set(choice.implementation.captures) >= set(self.default.captures)
+            if other.family == key.family and is_near and keeps_graphs:
+                lenders.append((distance, other))
+        return self.tabled[min(lenders)[1]] if lenders else Choice(self.default, None, "default")
 
     def adopt(self, weight: Tensor) -> Tensor:
         """Pack a weight in each form that is needed, and return the tensor to pass in its place.
@@ -113,16 +120,22 @@ class Binding:
             prepare(layout)
 
     def _usable(self, tables: Mapping[str, Table]) -> dict[Key, Choice]:
-        fresh: dict[Key, Choice] = {}
-        stale: dict[Key, Choice] = {}
+        used: dict[Key, Choice] = {}
+        unused: dict[Key, Choice] = {}
         for origin, table in tables.items():
             for key, entry in table.items():
-                winner = self.op.implementations.get(entry.implementation)
                 if self.family not in (None, key.family):
                     continue
-                if not winner or entry.source != winner.source.digest or entry.config.keys() != winner.axes.keys():
-                    stale[key] = Choice(self.default, None, "stale")
-                # An entry says nothing about a default that its winner never met.
-                elif winner.name in self.candidates and self.default.name in (entry.default, winner.name):
-                    fresh.setdefault(key, Choice(winner, entry.config, origin))
-        return stale | fresh
+                winner = self.op.implementations.get(entry.implementation)
+                if not winner or entry.source != winner.source.digest:
+                    unused[key] = Choice(self.default, None, "stale")
+                elif winner.name not in self.candidates or self.default.name not in (entry.default, winner.name):
+                    # The winner is not on offer here, or it never met this default.
+                    unused.setdefault(key, Choice(self.default, None, "default"))
+                elif entry.config in (winner.space or Space()):
+                    used.setdefault(key, Choice(winner, entry.config, origin))
+                elif winner.default and (winner is not self.default or entry.time_us == entry.default_time_us):
+                    used.setdefault(key, Choice(winner, None, origin))  # it was timed as its own rule configures it
+                else:
+                    unused[key] = Choice(self.default, None, "stale")
+        return unused | used

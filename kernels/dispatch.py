@@ -1,5 +1,6 @@
 """Binds each op for one engine: the user's choice, the measured best, then Triton on a GPU and torch on a CPU."""
 
+import logging
 from collections.abc import Hashable
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from tritium.kernels.binding import Binding
 from tritium.kernels.language import HAS_TRITON
 from tritium.kernels.registry import Implementation, Op
 from tritium.kernels.target import Target
-from tritium.kernels.tuning import Table, device_name, tables_for
+from tritium.kernels.tuning import Table, device_name, table_path, tables_for
+
+_log = logging.getLogger("tritium")
 
 
 def why_not(implementation: Implementation, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -24,6 +27,8 @@ def why_not(implementation: Implementation, device: torch.device, dtype: torch.d
 
 
 class Kernels:
+    offers_external = False  # an engine imports another library only if a table names it
+
     def __init__(
         self,
         device: torch.device,
@@ -41,6 +46,12 @@ class Kernels:
         self.tuning_dir = Path(tuning_dir).expanduser() if tuning_dir else None
         if self.tuning_dir and not self.tuning_dir.is_dir():
             raise InputError(f"tuning_dir={tuning_dir!r} is not a folder")
+        if self.tuning_dir and self.device_name:
+            own = table_path(self.tuning_dir, self.device_name, "").parent
+            if not own.exists() and (others := sorted({path.parent.name for path in self.tuning_dir.glob("*/*.json")})):
+                _log.warning(
+                    "%s has tables for %s, but none for this device, %s", tuning_dir, ", ".join(others), own.name
+                )
         self.tables: dict[str, dict[str, Table]] = {}
         self.bound: dict[tuple[str, Hashable], Binding] = {}
 
@@ -96,7 +107,9 @@ class Kernels:
         if reason := why_not(default, self.runs_on, self.dtype):
             raise InputError(f"{option}={asked!r} cannot run {op.name}: {reason}")
         others = (each for each in op.implementations.values() if each is not default and asked == "auto")
-        return [default, *(each for each in others if self.can_time(each))]
+        named = {entry.implementation for table in self._tables(op).values() for entry in table.values()}
+        wanted = (each for each in others if self.offers_external or not each.external or each.name in named)
+        return [default, *(each for each in wanted if self.can_time(each))]
 
     def can_time(self, implementation: Implementation) -> bool:
         """Whether it runs natively here. The interpreter's timings mean nothing."""

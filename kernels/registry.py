@@ -54,6 +54,9 @@ class Space:
     def __init__(self, **axes: Sequence[int]) -> None:
         self.axes = axes
 
+    def __contains__(self, config: Config) -> bool:
+        return config.keys() == self.axes.keys() and all(value in self.axes[name] for name, value in config.items())
+
     def __iter__(self) -> Iterator[Config]:
         return (dict(zip(self.axes, values, strict=True)) for values in product(*self.axes.values()))
 
@@ -68,6 +71,7 @@ class Inputs:
     seed: int = 0
     hollow: bool = False  # only shapes and integers matter, so floating-point tensors are left unfilled
     context: int = 1024  # tokens of a typical request
+    mixed: bool = False  # a realized step should have unlike requests, and padding
     stored_dtype: torch.dtype = torch.bfloat16  # the checkpoint's, which weights were rounded to
 
     def __post_init__(self) -> None:
@@ -112,6 +116,7 @@ class Implementation:
     unsupported: Callable[[torch.device, torch.dtype], str | None] = _runs_anywhere  # gives the reason
     traceable: bool = False  # plain torch with static shapes: inlined by torch.compile
     captures: tuple[str, ...] = ("uniform", "ragged")  # the kinds of step whose CUDA graph may hold it
+    external: bool = False  # another library's: slow to import, and built for real models' sizes only
     # For an op whose second argument is a weight: the form that `function` gets instead, the weights that it can
     # hold, and whether it is the default for those.
     pack: Callable[[Tensor], Any] | None = None

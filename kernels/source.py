@@ -2,9 +2,12 @@
 
 import ast
 import inspect
+import sys
 import textwrap
 from collections.abc import Callable
+from functools import partial
 from hashlib import sha256
+from os.path import dirname
 from typing import Any, NamedTuple
 
 from tritium.kernels.language import is_kernel, tl
@@ -16,28 +19,53 @@ class Source(NamedTuple):
 
 
 def read_source(root: Callable[..., Any]) -> Source:
-    """Follow the global names that `root` uses to kernels, constants, and functions and classes of the same file.
+    """Follow the global names that `root` uses to kernels, constants, and the author's own functions and classes.
 
     Comments, layout and decorators do not count, so a wider tuning space leaves the digest as it is.
     """
     texts: list[str] = []
-    found: list[Any] = [root]
+    found: list[Any] = [_bare(root)]
     for each in found:
+        if isinstance(each, partial):
+            texts.append(repr([value for value in (*each.args, *each.keywords.items()) if " at 0x" not in repr(value)]))
+            found.append(_bare(each.func))
+            continue
         definition = each.fn if is_kernel(each) else each
         text, names = _parse(definition)
         texts.append(text)
         scope = getattr(definition, "__globals__", None) or getattr(inspect.getmodule(definition), "__dict__", {})
-        for name in sorted(names & scope.keys()):
-            value = scope[name]
+        for name in sorted(names):
+            owner, _, attribute = name.partition(".")
+            value = scope.get(owner)
+            if attribute:
+                value = vars(value).get(attribute) if inspect.ismodule(value) and _beside(value, definition) else None
             if isinstance(value, int | float | str) or type(value) is tl.constexpr:
                 texts.append(f"{name} = {getattr(value, 'value', value)!r}")
-            elif all(value is not other for other in found) and (is_kernel(value) or _beside(value, definition)):
-                found.append(value)
+            elif callable(value) or hasattr(value, "run"):
+                value = _bare(value)
+                if all(value is not other for other in found) and (is_kernel(value) or _beside(value, definition)):
+                    found.append(value)
     return Source(sha256("\n".join(texts).encode()).hexdigest()[:16], tuple(filter(is_kernel, found)))
 
 
+def _bare(value: Any) -> Any:
+    """Without decorators such as `torch.no_grad` and `triton.heuristics`."""
+    while not is_kernel(value):
+        inner = value.fn if type(value).__module__.startswith("triton.") and hasattr(value, "fn") else None
+        if (inner := inner or (getattr(value, "__wrapped__", None) if inspect.isfunction(value) else None)) is None:
+            break
+        value = inner
+    return value
+
+
 def _beside(value: Any, definition: Any) -> bool:
-    return (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == definition.__module__
+    """Whether it is from the same file or, outside tritium, from the same folder."""
+    if not (inspect.isfunction(value) or inspect.isclass(value) or inspect.ismodule(value)):
+        return False
+    name = value.__name__ if inspect.ismodule(value) else value.__module__
+    files = [getattr(sys.modules.get(each), "__file__", None) or "" for each in (name, definition.__module__)]
+    neighbours = all(files) and dirname(files[0]) == dirname(files[1]) and not name.startswith("tritium.")
+    return name == definition.__module__ or neighbours
 
 
 def _parse(definition: Any) -> tuple[str, set[str]]:
@@ -54,7 +82,8 @@ def _parse(definition: Any) -> tuple[str, set[str]]:
         f"{type(node).__name__} {[getattr(node, name, None) for name in ('id', 'attr', 'arg')]} {_constant(node)}"
         for node in ast.walk(tree)
     )
-    return "\n".join(facts), {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    named = (node for node in ast.walk(tree) if isinstance(getattr(node, "value", node), ast.Name))
+    return "\n".join(facts), {ast.unparse(node) for node in named if isinstance(node, ast.Name | ast.Attribute)}
 
 
 def _constant(node: ast.AST) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from fnmatch import fnmatch
-from functools import partial
+from functools import lru_cache, partial
 from statistics import geometric_mean, median
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tritium.errors import InputError
 from tritium.kernels.attention import attention, attention_sample
+from tritium.kernels.attention_flashinfer import FlashInferAttention
 from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
 from tritium.kernels.dispatch import Kernels
@@ -64,15 +65,30 @@ def sdpa(sample: Sample) -> Callable[[], Tensor]:
 
 
 def flex(sample: Sample) -> Callable[[], Tensor]:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import create_block_mask
 
     (q, k, v), mask = _dense(sample), None
     if q.shape[2] > 1:
         mask = create_block_mask(
             lambda b, h, query, key: query >= key, None, None, q.shape[2], k.shape[2], str(q.device)
         )
-    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    compiled = _compiled_for(q.shape, k.shape)
     return partial(compiled, q, k, v, block_mask=mask, enable_gqa=True)
+
+
+@lru_cache(1)
+def _compiled_for(*shapes: torch.Size) -> Any:
+    """Compiled anew for each shape, past dynamo's limit on recompiling."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    torch._dynamo.reset()
+    return torch.compile(flex_attention, dynamic=False)
+
+
+def bare_flashinfer(planner: FlashInferAttention, sample: Sample) -> Callable[[], Tensor]:
+    """FlashInfer's kernels alone, without the zeroing of padding that an engine adds, and captured in prefill too."""
+    planner.prepare(sample.layout)
+    return partial(planner.wrapper.run, sample.args[0], tuple(sample.args[1:3]))
 
 
 PEERS = {"sdpa": sdpa, "flex": flex}
@@ -84,22 +100,23 @@ def bench_kernels(kernels: Kernels, pattern: str, repeats: int, log: Callable[[s
     device, ceilings, metrics = kernels.device, measure_ceilings(kernels.device, kernels.dtype), []
     attention_times: list[tuple[bool, dict[str, float]]] = []
     for op in ops.values():
-        tables, binders = tables_for(op.name, kernels.device_name or "", kernels.tuning_dir), {}
+        tables = tables_for(op.name, kernels.device_name or "", kernels.tuning_dir)
         own = {name: each for name, each in op.implementations.items() if kernels.can_time(each)}
         names = [name for name in (*own, *(PEERS if op is attention else ())) if _matches(op, name, pattern)]
         for sample in _samples(op, Inputs(device, kernels.dtype, full_size=True)) if names else ():
             rotation, timers = Rotation(op, sample, device), {}
             kind = "ragged" if sample.layout and not sample.layout.uniform else "uniform"
             for name in names:
-                binders[name] = (
-                    partial(bound_call, Binding(op, own[name], kernels.target, (), tables))
-                    if name in own
-                    else PEERS[name]
-                )
-                if name == "flex":
-                    torch._dynamo.reset_code(torch.nn.attention.flex_attention.flex_attention.__code__)
                 try:
-                    timers[name] = Timer(rotation, binders[name], name not in own or kind in own[name].captures)
+                    captured = True
+                    if name == "flashinfer":
+                        bind: Callable[[Sample], Any] = partial(bare_flashinfer, FlashInferAttention())
+                    elif name in own:
+                        bind = partial(bound_call, Binding(op, own[name], kernels.target, (), tables))
+                        captured = kind in own[name].captures
+                    else:
+                        bind = PEERS[name]
+                    timers[name] = Timer(rotation, bind, captured)
                 except Exception as error:
                     log(f"{op.name}/{name} does not run {sample.name}: {' '.join(str(error).split())[:200]}")
             cost, times = (

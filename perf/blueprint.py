@@ -25,6 +25,7 @@ from tritium.perf.workloads import Workload
 class _ShapeKernels(Kernels):
     """Dispatches as on the real device, for tensors that have no values."""
 
+    offers_external = True
     stored_dtype: torch.dtype
 
     def adopt(self, op: Op, weight: Tensor, family: str) -> tuple[Binding, Tensor]:

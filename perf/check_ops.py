@@ -34,6 +34,16 @@ def bound_call(binding: Binding, sample: Sample) -> Callable[[], Any]:
     return partial(binding, *args)
 
 
+def on_poisoned_memory(call: Callable[[], Any]) -> Any:
+    """Make `torch.empty` give NaN. Else an output that is never written may still hold an earlier, right answer."""
+    enabled, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public function imports the compiler
+    try:
+        return call()
+    finally:
+        torch._C._set_deterministic_algorithms(enabled, warn_only=warns)
+
+
 def assert_matches(op: Op, dtype: torch.dtype, outputs: Any, ran: Sample, same: Sample) -> None:
     """Compare outputs, and every argument afterwards, with the reference's on an equal sample."""
     assert_equal_runs(outputs, ran, op(*same.args), same, op.tolerances[dtype])
@@ -62,14 +72,14 @@ def value_checks(op: Op, device: torch.device) -> Iterator[Check]:
 def _check_values(op: Op, implementation: Implementation, device: torch.device, dtype: torch.dtype) -> str:
     count, replays = 0, 0
     for full_size in (False, True) if device.type == "cuda" and dtype == torch.bfloat16 else (False,):
-        if implementation.name == "flashinfer" and not full_size:
-            continue  # it has kernels for real head sizes only
+        if implementation.external and not full_size:
+            continue
         streams = (op.samples(Inputs(device, dtype, full_size=full_size, seed=seed)) for seed in (0, 0, 1, 1))
         for sample, same, other, same_other in zip(*streams, strict=True):
             try:
                 binding = Binding(op, implementation, Target.of(device))
                 call = bound_call(binding, sample)
-                assert_matches(op, dtype, call(), sample, same)
+                assert_matches(op, dtype, on_poisoned_memory(call), sample, same)
                 count += 1
                 kind = "ragged" if sample.layout and not sample.layout.uniform else "uniform"
                 if kind in implementation.captures and not implementation.pack:

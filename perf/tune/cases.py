@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from hashlib import sha256
 from itertools import islice
 from typing import Any, NamedTuple
@@ -25,6 +26,9 @@ from tritium.kernels.registry import Cost, Inputs, Key, Sample, bindings
 from tritium.perf.blueprint import Blueprint
 
 _CPU = torch.device("cpu")
+_ODD_CONTEXT = 333
+# The long context that a winner is also timed at, and the most cached tokens for that in one sample.
+_LONG_CONTEXTS = {"cuda": (16384, 1 << 20), "cpu": (2048, 1 << 15)}
 
 
 class TensorSpec(NamedTuple):
@@ -42,12 +46,21 @@ class Case:
     dtype: torch.dtype
     stored_dtype: torch.dtype
     context: int
+    mixed: bool = False
 
     def __str__(self) -> str:
         return f"{self.op} {self.key}"
 
     def sample(self, device: torch.device, hollow: bool = False) -> Sample:
-        make = Inputs(device, self.dtype, True, hollow=hollow, context=self.context, stored_dtype=self.stored_dtype)
+        make = Inputs(
+            device,
+            self.dtype,
+            True,
+            hollow=hollow,
+            context=self.context,
+            mixed=self.mixed,
+            stored_dtype=self.stored_dtype,
+        )
         if isinstance(self.args, int):
             return next(islice(ops[self.op].samples(make), self.args, None))
         args = (
@@ -74,10 +87,26 @@ class Task:
     case: Case
     binding: Binding
     graphs: set[str]  # the kinds of step whose graphs hold this call
+    longest: int  # the longest context that is worth timing it at
     calls: int = 0  # in the workload
+    odd: Case | None = None  # the smallest size of its class, which is no multiple of any tile
 
-    def cost(self) -> Cost:
-        return self.binding.op.cost(*self.case.sample(_CPU, hollow=True).args)
+    @cached_property
+    def depends_on_context(self) -> bool:
+        return self.cost() != self.cost(replace(self.case, context=2 * self.case.context + 2))
+
+    @property
+    def timed_as(self) -> str:
+        return f"{self.case} context={self.case.context}" if self.depends_on_context else str(self.case)
+
+    @property
+    def long(self) -> Case | None:
+        """One key serves every context, so its winner must not lose at a long one, among unlike requests."""
+        context = max(self.longest, self.case.context)
+        return replace(self.case, context=context, mixed=True) if self.depends_on_context else None
+
+    def cost(self, case: Case | None = None) -> Cost:
+        return self.binding.op.cost(*(case or self.case).sample(_CPU, hollow=True).args)
 
     def candidates(self) -> tuple[list[Candidate], list[Candidate]]:
         """Each implementation as its own rule configures it, the default first; and all the other configurations."""
@@ -110,18 +139,28 @@ class _Calls(TorchDispatchMode):
 @torch.inference_mode()
 def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> list[Task]:
     """Every key that this engine can use, and the samples of ops that the model does not call."""
+    limits = blueprint.limits
     steps, context = _simulate(blueprint, requests)
     runner, tasks = blueprint.runner(), dict[tuple[str, Key], Task]()
     buckets = choose_buckets(blueprint.options, blueprint.limits, blueprint.device)
     # A table outlives the options that it was tuned with, so it must suit graphs even if these switch them off.
     usual = choose_buckets(replace(blueprint.options, disable_cuda_graph=False), blueprint.limits, blueprint.device)
 
+    longest, cached = _LONG_CONTEXTS[blueprint.device.type]
+
     def task(binding: Binding, key: Key, args: tuple[Any, ...] | int) -> Task:
         if (binding.op.name, key) not in tasks:
-            if not isinstance(args, int):
-                args = tuple(TensorSpec(tuple(a.shape), a.dtype) if isinstance(a, Tensor) else a for a in args)
-            case = Case(binding.op.name, key, args, blueprint.dtype, stored_dtype(blueprint.config), context)
-            tasks[binding.op.name, key] = Task(case, binding, set())
+            case = Case(
+                binding.op.name,
+                key,
+                args if isinstance(args, int) else _specs(args),
+                blueprint.dtype,
+                stored_dtype(blueprint.config),
+                context,
+            )
+            tasks[binding.op.name, key] = Task(
+                case, binding, set(), min(blueprint.limits.max_len, longest, cached // min(key.tokens, 256))
+            )
         return tasks[binding.op.name, key]
 
     with _Calls() as calls:
@@ -133,6 +172,14 @@ def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> l
             runner.rehearse(shape)
             for call in calls.take():
                 task(*call).graphs.add("uniform" if shape.uniform else "ragged")
+        for tokens in (2**power + 1 for power in range(1, (limits.step_tokens - 1).bit_length())):
+            runner.rehearse(buckets.shape(tokens, uniform=False))
+            runner.model.head(runner.lowering.buffers.inputs["input_embeds"][:tokens])
+            if tokens <= limits.rows:
+                runner.rehearse(buckets.shape(tokens, uniform=True))
+            for binding, key, args in calls.take():
+                if (found := tasks.get((binding.op.name, key))) and not found.odd:
+                    found.odd = replace(found.case, args=_specs(args), context=_ODD_CONTEXT, mixed=True)
         for shape, count in steps.items():
             runner.rehearse(buckets.fit(shape.tokens, shape.requests) if shape.uniform else shape)
             for binding, key, _ in calls.take():
@@ -145,6 +192,10 @@ def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> l
             for number, sample in enumerate(op.samples(Inputs(_CPU, blueprint.dtype, True, hollow=True))):
                 task(binding, op.key(*sample.args), number)
     return [tasks[name] for name in sorted(tasks)]
+
+
+def _specs(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(TensorSpec(tuple(each.shape), each.dtype) if isinstance(each, Tensor) else each for each in args)
 
 
 def _simulate(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> tuple[Counter[Shape], int]:

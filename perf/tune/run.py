@@ -26,6 +26,8 @@ from tritium.perf.tune.worker import OutOfTime, Worker
 _BUILD_SECONDS = _PREPARE_SECONDS = 600
 _GAIN_SECONDS = 7200
 
+Times = dict[Candidate, float | None]  # microseconds; None for a failure
+
 
 class Tuner:
     def __init__(
@@ -60,21 +62,28 @@ class Tuner:
         case, (ruled, others) = task.case, task.candidates()
         default, by_id = ruled[0], {each.id: each for each in (*ruled, *others)}
         with self._turn():
-            finals = self.journal.find("final", self.timing_setting, str(case))
+            finals = self.journal.find("final", self.timing_setting, task.timed_as)
             final = next(
                 (each for each in reversed(finals) if each["default"] == default.id and each["winner"] in by_id), None
             )
-            considered = set(final["considered"] if final else ())
+            earlier = self._trials(task)
+            retried = {id for id, record in earlier.items() if not self._stands(record)}
+            if default.id in earlier and earlier[default.id]["verdict"] not in ("ok", "wrong"):
+                retried.add(default.id)
+            times = {
+                by_id[id]: record["time_us"] for id, record in earlier.items() if id in by_id and id not in retried
+            }
+            considered = set(final["considered"] if final else ()) - retried
             if new := [each for each in by_id.values() if each.id not in considered]:
-                times = self._explore(case, self._buildable(task, new, default, warm=True), ruled, by_id)
+                self._explore(task, self._buildable(task, new, default, warm=True), ruled, times)
                 rivals = search.finalists(default, times)
                 holder = times.get(by_id[final["winner"]]) if final else None
                 if final and holder and not any(each in new and (times[each] or holder) < holder for each in rivals):
                     outcome = {name: final[name] for name in ("winner", "time_us", "default_time_us")}
                 else:
-                    outcome = self._final(case, default, rivals, times)
+                    outcome = self._final(task, default, times)
                 facts = {"default": default.id, "considered": sorted(by_id), **outcome}
-                final = self.journal.append("final", self.timing_setting, str(case), **facts)
+                final = self.journal.append("final", self.timing_setting, task.timed_as, **facts)
             assert final
             name, config, source = by_id[final["winner"]]
             entry = Entry(
@@ -89,21 +98,24 @@ class Tuner:
                 )
         return entry
 
-    def gain(self, options: dict[str, Any], requests: list[tuple[list[int], int]]) -> str:
-        """What the folder's tables do for the whole model, in words."""
+    def gain(self, options: dict[str, Any], requests: list[tuple[list[int], int]]) -> tuple[float | None, str]:
+        """What the folder's tables do for the whole model, as a ratio and in words."""
         worker = Worker(self.worker.plugins, self.deadline)
         try:
             with self._turn():
                 arguments = options, str(self.folder), self.device, requests
                 without, tuned = worker.call(_GAIN_SECONDS, seconds_without_and_with, *arguments)
         except OutOfTime:
-            return "not measured: the budget ran out"
+            return None, "not measured: the budget ran out"
         except Rejected as rejection:
-            return f"not measured: {rejection.args[1]}"
+            return None, f"not measured: {rejection.args[1]}"
         finally:
             worker.close()
         before, after = (sum(count for _, count in requests) / seconds for seconds in (without, tuned))
-        return f"{after / before:.2f}x ({before:.1f} tokens/s without these tables, {after:.1f} with them)"
+        return (
+            after / before,
+            f"{after / before:.2f}x ({before:.1f} tokens/s without these tables, {after:.1f} with them)",
+        )
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -128,7 +140,8 @@ class Tuner:
         With `warm`, those that passed on another machine are built here too, so that no trial waits for a compiler.
         """
         case, idle = task.case, SimpleQueue[Worker]()
-        verdicts = {each["candidate"]: each for each in self.journal.find("build", self.build_setting, str(case))}
+        records = self.journal.find("build", self.build_setting, str(case))
+        verdicts = {each["candidate"]: each for each in records if self._stands(each)}
         for worker in self.builders:
             idle.put(worker)
 
@@ -152,7 +165,7 @@ class Tuner:
         try:
             for each, facts in zip(todo, pool.map(build, todo), strict=True):
                 if each.id not in verdicts:
-                    verdicts[each.id] = self._record("build", self.build_setting, case, each, **facts)
+                    verdicts[each.id] = self._record("build", self.build_setting, str(case), each, **facts)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         distinct: dict[str, Candidate] = {}
@@ -162,79 +175,89 @@ class Tuner:
                 distinct.setdefault(record.get("launches", each.id), each)
         return list(distinct.values())
 
-    def _explore(
-        self, case: Case, pool: list[Candidate], ruled: list[Candidate], by_id: dict[str, Candidate]
-    ) -> dict[Candidate, float | None]:
-        earlier = self.journal.find("trial", self.timing_setting, str(case))
-        times = {by_id[each["candidate"]]: each["time_us"] for each in earlier if each["candidate"] in by_id}
+    def _explore(self, task: Task, pool: list[Candidate], ruled: list[Candidate], times: Times) -> None:
         for candidate in search.explore(pool, [each for each in ruled if each in pool], times):
-            self.worker.call(_PREPARE_SECONDS, trials.prepare, case, self.device)
+            self.worker.call(_PREPARE_SECONDS, trials.prepare, task.case, self.device)
             try:
-                times[candidate] = _microseconds(
-                    self.worker.call(self.trial_timeout, trials.trial, case, self.device, candidate)
-                )
-                self._record("trial", self.timing_setting, case, candidate, verdict="ok", time_us=times[candidate])
+                seconds = self.worker.call(self.trial_timeout, trials.trial, task.case, self.device, candidate)
             except Rejected as rejection:
-                self._reject(case, candidate, rejection, times)
-        return times
+                self._reject(task, candidate, rejection, times)
+            else:
+                times[candidate] = _microseconds(seconds)
+                self._record(
+                    "trial", self.timing_setting, task.timed_as, candidate, verdict="ok", time_us=times[candidate]
+                )
 
-    def _final(
-        self,
-        case: Case,
-        default: Candidate,
-        rivals: list[Candidate],
-        times: dict[Candidate, float | None],
-        confirming: bool = False,
-    ) -> dict[str, Any]:
-        """If the default itself has failed, the fastest of the rest stands in for it."""
-        entrants = [each for each in (default, *rivals) if times.get(each)]
+    def _final(self, task: Task, default: Candidate, times: Times) -> dict[str, Any]:
+        """The default stays unless a finalist beats it twice, is right at odd sizes and holds up at a long context."""
+        latest = self._trials(task)[default.id]
+        if latest["verdict"] not in ("ok", "wrong"):  # only a wrong default gives way to whatever works
+            raise Rejected(latest["verdict"], f"its default, {default}, {latest['verdict']}: {latest['reason']}")
+        entrants = [each for each in (default, *search.finalists(default, times)) if times.get(each)]
         if not entrants:
             raise Rejected("failed", "no candidate works")
-        self.worker.call(_PREPARE_SECONDS, trials.prepare, case, self.device)
+        known = ops[task.case.op].implementations
+        usual, rivals = known[default.implementation], [known[each.implementation] for each in entrants]
+        # A final does not see the memory of another form of the weights, or another library's planning on the host.
+        costly = [each.pack is not usual.pack or each.external != usual.external for each in rivals]
+        suspects = entrants
         try:
-            samples = self.worker.call(
-                4 * self.trial_timeout * len(entrants), trials.final, case, self.device, entrants
-            )
-        except Rejected:
-            # One of them fails only now and then. Alone, each shows whether it is the one.
-            for each in entrants:
-                self.worker.call(_PREPARE_SECONDS, trials.prepare, case, self.device)
-                try:
-                    self.worker.call(4 * self.trial_timeout, trials.final, case, self.device, [each])
-                except Rejected as rejection:
-                    self._reject(case, each, rejection, times)
-            if not all(map(times.get, entrants)):
-                return self._final(case, default, rivals, times)
-            if len(entrants) == 1:
+            samples = self._race(task.case, entrants)
+            best = search.winner(samples, costly)
+            suspects, base, own = [entrants[best]], samples[0], samples[best]
+            if entrants[best] != default:
+                self.worker.call(_PREPARE_SECONDS, trials.vet, task.case, task.odd, self.device, entrants[best])
+            if best and entrants[0] == default:
+                # Where its memory happens to lie can favour a candidate for a whole final: a new process tells.
+                self.worker.close()
+                base, own = self._race(task.case, pair := [default, entrants[best]])
+                holds = search.winner([base, own], [False, costly[best]])
+                if not holds or (task.long and not search.keeps_up(*self._race(task.long, pair))):
+                    best, own = 0, base
+        except Rejected as rejection:
+            if not (failing := {suspects[0]: rejection} if len(suspects) == 1 else self._failing_alone(task, suspects)):
                 raise
-            return self._final(case, default, [each for each in rivals if each != entrants[-1]], times)
-        packs = [ops[case.op].implementations[each.implementation].pack for each in entrants]
-        best = search.winner(samples, [pack is not packs[0] for pack in packs])
-        if best and entrants[0] == default and not confirming:
-            # Where its memory happens to lie can favour a candidate for a whole final, so it must win in a new process.
-            self.worker.close()
-            return self._final(case, default, [entrants[best]], times, confirming=True)
-        default_us = _microseconds(median(samples[0])) if entrants[0] == default else None
-        return {
-            "winner": entrants[best].id,
-            "time_us": _microseconds(median(samples[best])),
-            "default_time_us": default_us,
-        }
+            for each, reason in failing.items():
+                self._reject(task, each, reason, times)
+            return self._final(task, default, times)
+        default_us = _microseconds(median(base)) if entrants[0] == default else None
+        return {"winner": entrants[best].id, "time_us": _microseconds(median(own)), "default_time_us": default_us}
 
-    def _reject(
-        self, case: Case, candidate: Candidate, rejection: Rejected, times: dict[Candidate, float | None]
-    ) -> None:
+    def _race(self, case: Case, entrants: list[Candidate]) -> list[list[float]]:
+        return self.worker.call(4 * self.trial_timeout * len(entrants), trials.final, case, self.device, entrants)
+
+    def _failing_alone(self, task: Task, entrants: list[Candidate]) -> dict[Candidate, Rejected]:
+        failing = {}
+        for each in entrants:
+            try:
+                self._race(task.case, [each])
+            except Rejected as rejection:
+                failing[each] = rejection
+        return failing
+
+    def _trials(self, task: Task) -> dict[str, dict[str, Any]]:
+        """Each candidate's latest record."""
+        return {each["candidate"]: each for each in self.journal.find("trial", self.timing_setting, task.timed_as)}
+
+    def _stands(self, record: dict[str, Any]) -> bool:
+        """False for a failure that may have been the machine's: too little time or memory."""
+        if record["verdict"] == "hung":
+            return record.get("timeout", 0) >= self.trial_timeout
+        return not any(sign in record.get("reason", "") for sign in ("OutOfMemory", "MemoryError", "status -9"))
+
+    def _reject(self, task: Task, candidate: Candidate, rejection: Rejected, times: Times) -> None:
         (verdict, reason), times[candidate] = rejection.args, None
-        self.log(f"{case}: skipped {candidate}: {verdict}: {reason}")
-        self._record("trial", self.timing_setting, case, candidate, verdict=verdict, reason=reason, time_us=None)
+        self.log(f"{task.case}: skipped {candidate}: {verdict}: {reason}")
+        facts = {"verdict": verdict, "reason": reason, "timeout": self.trial_timeout, "time_us": None}
+        self._record("trial", self.timing_setting, task.timed_as, candidate, **facts)
 
-    def _record(self, kind: str, setting: str, case: Case, candidate: Candidate, **facts: Any) -> dict[str, Any]:
+    def _record(self, kind: str, setting: str, case: str, candidate: Candidate, **facts: Any) -> dict[str, Any]:
         named = {
             "candidate": candidate.id,
             "implementation": candidate.implementation,
             "config": dict(candidate.config),
         }
-        return self.journal.append(kind, setting, str(case), **named, **facts)
+        return self.journal.append(kind, setting, case, **named, **facts)
 
 
 def _microseconds(seconds: float) -> float:

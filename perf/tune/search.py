@@ -74,3 +74,7 @@ def winner(samples: Sequence[Sequence[float]], costly: Sequence[bool] = ()) -> i
         if median(ratios) <= 1 - margin and sum(ratio < 1 for ratio in ratios) >= WINS:
             clear[place] = median(ratios)
     return min(clear, key=clear.__getitem__, default=0)
+
+
+def keeps_up(default: Sequence[float], own: Sequence[float]) -> bool:
+    return median(mine / theirs for mine, theirs in zip(own, default, strict=True)) <= 1 + MARGIN

@@ -1,7 +1,7 @@
 """What happens to a candidate inside a worker process: built, checked against the reference, and timed."""
 
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from hashlib import sha256
 from typing import Any
 
@@ -11,9 +11,9 @@ from tritium.compiler.streams import stream_for
 from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
 from tritium.kernels.launch import observe
-from tritium.kernels.registry import Sample
+from tritium.kernels.registry import Inputs, Sample
 from tritium.kernels.target import Target
-from tritium.perf.check_ops import assert_equal_runs, bound_call, launches
+from tritium.perf.check_ops import assert_equal_runs, bound_call, launches, on_poisoned_memory
 from tritium.perf.timing import Rotation, Timer, cloned, interleaved
 from tritium.perf.tune.cases import Candidate, Case
 from tritium.perf.tune.search import FINALISTS, ROUNDS
@@ -52,6 +52,24 @@ def build(case: Case, candidate: Candidate, target: Target) -> str:
     return sha256(repr((candidate.implementation, facts)).encode()).hexdigest()[:12]
 
 
+def _answer(case: Case, sample: Sample) -> tuple[Any, Sample]:
+    """The reference's outputs, and its arguments afterwards."""
+    return ops[case.op](*(after := cloned(sample)).args), after
+
+
+def _check(case: Case, device: torch.device, candidate: Candidate, sample: Sample, answer: tuple[Any, Sample]) -> None:
+    own, started = cloned(sample), []
+    call = bound_call(_bind(case, candidate, Target.of(device)), own)
+    with observe(lambda launch, _: started.append(launch)):
+        outputs = on_poisoned_memory(call)
+    if started and device.type == "cpu":
+        raise Rejected("interpreted", "it runs Triton's interpreter, whose timings mean nothing")
+    try:
+        assert_equal_runs(outputs, own, *answer, ops[case.op].tolerances[case.dtype])
+    except (AssertionError, ValueError, TypeError) as error:
+        raise Rejected("wrong", f"{error} (on {sample.name})") from None
+
+
 _use_stream = cache(stream_for)
 
 
@@ -62,21 +80,15 @@ class _Bench:
         _use_stream(device)
         self.case, self.device, self.op = case, device, ops[case.op]
         self.sample = case.sample(device)
-        self.after = cloned(self.sample)
-        self.expected = self.op(*self.after.args)
-        self.rotation = Rotation(self.op, self.sample, device)
         self.timers: dict[Candidate, Timer] = {}
 
-    def check(self, candidate: Candidate, sample: Sample) -> None:
-        call, started = bound_call(_bind(self.case, candidate, Target.of(self.device)), sample), []
-        with observe(lambda launch, _: started.append(launch)):
-            outputs = call()
-        if started and self.device.type == "cpu":
-            raise Rejected("interpreted", "it runs Triton's interpreter, whose timings mean nothing")
-        try:
-            assert_equal_runs(outputs, sample, self.expected, self.after, self.op.tolerances[self.case.dtype])
-        except (AssertionError, ValueError, TypeError) as error:
-            raise Rejected("wrong", str(error)) from None
+    @cached_property
+    def rotation(self) -> Rotation:
+        return Rotation(self.op, self.sample, self.device)
+
+    @cached_property
+    def answer(self) -> tuple[Any, Sample]:
+        return _answer(self.case, self.sample)
 
     def timer(self, candidate: Candidate) -> Timer:
         if candidate not in self.timers:
@@ -92,16 +104,26 @@ _bench = lru_cache(1)(_Bench)
 
 def prepare(case: Case, device: torch.device) -> None:
     """Apart from any trial, so that its time and its failures are not a candidate's."""
-    _bench(case, device)
+    _bench(case, device).answer  # noqa: B018
 
 
 def trial(case: Case, device: torch.device, candidate: Candidate) -> float:
     """Seconds a call. It is checked on tensors of its own before it is timed, and again after."""
     bench = _bench(case, device)
-    bench.check(candidate, cloned(bench.sample))
+    _check(case, device, candidate, bench.sample, bench.answer)
     seconds = bench.timer(candidate).median()
-    bench.check(candidate, cloned(bench.sample))
+    _check(case, device, candidate, bench.sample, bench.answer)
     return seconds
+
+
+def vet(case: Case, odd: Case | None, device: torch.device, candidate: Candidate) -> None:
+    """Check a winner where a timed size hides faults: at an odd size of its class, and on the op's own samples."""
+    _use_stream(device)
+    samples = [odd.sample(device)] if odd else []
+    if not ops[case.op].implementations[candidate.implementation].external:
+        samples += ops[case.op].samples(Inputs(device, case.dtype, full_size=False, stored_dtype=case.stored_dtype))
+    for sample in samples:
+        _check(case, device, candidate, sample, _answer(case, sample))
 
 
 def final(case: Case, device: torch.device, candidates: list[Candidate]) -> list[list[float]]:

@@ -15,6 +15,9 @@ import torch
 from tritium.perf.tune.trials import Rejected
 from tritium.plugins import load_plugins
 
+# The first comparison imports much of torch. Done here, in the fork server, it costs a fresh worker nothing.
+torch.testing.assert_close(torch.ones(1), torch.ones(1))
+
 
 class OutOfTime(Exception):
     """The run's budget is spent. It is no candidate's fault."""

@@ -1,5 +1,6 @@
 import json
 import linecache
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from support import assert_oracle, fixed, prompt_of, save_tiny
 from tritium.kernels import tuning
 from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
-from tritium.kernels.registry import Key
+from tritium.kernels.registry import Key, Space
 from tritium.kernels.source import read_source
 from tritium.kernels.target import INTERPRETER
 from tritium.kernels.tuning import Entry, device_name, read_table, table_path, write_table
@@ -22,12 +23,14 @@ def entry(op, name, default="torch", **config):
     return Entry(name, config, ops[op].implementations[name].source.digest, 1.0, default, 2.0)
 
 
-def test_a_key_takes_the_users_entry_then_the_shipped_one_then_its_nearest_then_the_default():
-    op, implementation = ops["silu_gate"], ops["silu_gate"].implementations["triton"]
+def test_a_key_takes_the_users_entry_then_the_shipped_one_then_its_nearest_then_the_default(monkeypatch):
+    op = ops["silu_gate"]
+    implementation = replace(op.implementations["triton"], space=Space(BLOCK=range(1024, 8192, 1024), num_warps=(4,)))
+    monkeypatch.setitem(op.implementations, "triton", implementation)
 
     def table(**blocks):
         return {
-            Key("f", int(n[1:])): entry("silu_gate", "triton", "triton", BLOCK=b, num_warps=4)
+            Key("f", int(n[1:])): entry("silu_gate", "triton", "triton", BLOCK=1024 * b, num_warps=4)
             for n, b in blocks.items()
         }
 
@@ -36,21 +39,45 @@ def test_a_key_takes_the_users_entry_then_the_shipped_one_then_its_nearest_then_
     user[Key("f", 2048)] = user[Key("f", 2048)]._replace(implementation="removed")
     binding = Binding(op, implementation, INTERPRETER, (), {"user": user, "shipped": table(n1=5, n4=6, n2048=7)})
     chosen = {n: binding.choose(Key("f", n)) for n in (1, 4, 8, 32, 512, 2048)}
-    assert {n: (each.origin, each.config and each.config["BLOCK"]) for n, each in chosen.items()} == {
+    assert {n: (each.origin, each.config and each.config["BLOCK"] // 1024) for n, each in chosen.items()} == {
         1: ("shipped", 5), 4: ("user", 1), 8: ("user", 1), 32: ("user", 2), 512: ("stale", None), 2048: ("shipped", 7),
     }  # fmt: skip
     assert binding.choose(Key("another family", 4)).origin == "default"
 
+    binding = Binding(op, implementation, INTERPRETER, (), {"user": table(n256=1, n1=9)})
+    origins = {n: binding.choose(Key("f", n)).origin for n in (1, 32, 64, 1 << 20)}
+    assert origins == {1: "stale", 32: "default", 64: "user", 1 << 20: "user"}
+
+
+def test_no_key_borrows_a_winner_that_is_not_on_offer_or_would_cost_it_its_graph():
+    op = ops["attention"]
+    triton, eager = op.implementations["triton"], op.implementations["torch"]
+    table = {
+        Key("f", 4096): entry("attention", "torch", "triton", batch_kib=256),
+        Key("f", 1): entry("attention", "flashinfer", "triton"),
+    }
+    table[Key("f", 2)] = entry("attention", "triton", "triton", **next(iter(triton.space)))
+    binding = Binding(op, triton, INTERPRETER, [eager], {"user": table})
+    assert [binding.choose(Key("f", n)).origin for n in (4096, 2048, 2, 1)] == ["user", "default", "user", "default"]
+
+
+def test_tables_for_other_devices_only_get_a_warning(tiny, tmp_path, caplog):
+    write_table(table_path(tmp_path, "Another GPU", "linear"), {}, {})
+    tritium.Engine(tiny, device="cpu", tuning_dir=tmp_path).shutdown()
+    assert "tables for another-gpu, but none for this device" in caplog.text
+
 
 SOURCE = """
-import triton, triton.language as tl
+import functools, torch, triton, triton.language as tl
 SCALE = tl.constexpr(2)
 @triton.jit
 def helper(x): return x * SCALE
+@triton.heuristics({})
 @triton.jit
 def kernel(x): tl.store(x, helper(tl.load(x)))
 def unrelated(): return 1
 def tag(*values): return lambda function: function
+@torch.no_grad()
 @tag(16, 32)
 def launch(x): kernel[(1,)](x)
 """
@@ -72,7 +99,7 @@ def test_a_digest_follows_what_runs_and_nothing_else(tmp_path, old, new, changes
         (path := tmp_path / name).write_text(text)
         linecache.checkcache()
         exec(compile(text, path, "exec"), scope := {"__name__": name})
-        source = read_source(scope["launch"])
+        source = read_source(scope["functools"].partial(scope["launch"]))
         assert len(source.kernels) == 2
         return source.digest
 

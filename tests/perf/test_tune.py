@@ -35,7 +35,7 @@ NAPS = """
 import os, time, torch, tritium
 
 def samples(make):
-    for rows in ROWS:
+    for rows in ROWS if make.full_size else (3,):
         yield tritium.Sample(str(rows), (make.normal(rows, 8),))
 
 @tritium.op(samples=samples, cost=lambda x: tritium.Cost(1 << 30, 0))
@@ -68,6 +68,12 @@ def wrong(x):
 @double.implementation("in_place")
 def in_place(x):
     return x.mul_(2).clone()
+
+@double.implementation("no_tail")
+def no_tail(x):
+    out = torch.empty_like(x)
+    out[:2] = x[:2] * 2
+    return out
 
 calls = []
 
@@ -119,17 +125,20 @@ def test_bad_candidates_are_logged_and_skipped_and_a_rerun_times_only_what_is_ne
     first = journal(out, "trial")
     assert {each["implementation"]: each["verdict"] for each in first} == {
         "torch": "ok", "naps": "ok", "crashing": "crashed", "hanging": "hung", "raising": "failed",
-        "wrong": "wrong", "in_place": "wrong", "right_once": "wrong",
+        "wrong": "wrong", "in_place": "wrong", "right_once": "wrong", "no_tail": "wrong",
     }  # fmt: skip
     assert "skipped in_place: wrong: argument 0" in done.stderr and "no such luck" in done.stderr
     (entry,) = entries(out, "double").values()
     assert (entry["implementation"], entry["config"]) == ("naps", {"ms": 8}) and entry["default_time_us"] > 20000
 
     before = (out / "trials.jsonl").read_bytes()
-    assert cli(*naps(tmp_path, (40, 8, 1), more=PLANTED)).returncode == 0
+    assert cli(*naps(tmp_path, (40, 8, 1), more=PLANTED), "--trial-timeout", 4).returncode == 0
     assert (out / "trials.jsonl").read_bytes().startswith(before)
     assert [each["config"] for each in journal(out, "trial")[len(first) :]] == [{"ms": 1}]
     assert [each["config"] for each in entries(out, "double").values()] == [{"ms": 1}]
+
+    assert cli(*naps(tmp_path, (40, 8, 1), more=PLANTED), "--trial-timeout", 5).returncode == 0
+    assert [each["timeout"] for each in journal(out, "trial") if each["verdict"] == "hung"] == [4, 5]
 
     arguments = naps(tmp_path, (40, 8, 1))
     (tmp_path / "plugin.py").write_text((tmp_path / "plugin.py").read_text().replace("x + x", "2 * x + 0"))
@@ -164,8 +173,9 @@ def test_after_a_run_the_engine_has_no_untuned_key(tiny, tmp_path, capsys):
     arguments = ["tune", "--model", tiny, *SMALL, "--page-size", "4", "--output", str(tmp_path)]
     (tmp_path / "work.jsonl").write_text('{"input_ids": [1, 2, 3], "max_new_tokens": 20}')
     assert run([*arguments, "--dry-run"]) == 1 and "missing linear" in capsys.readouterr().out
-    assert run([*arguments, "--workload", str(tmp_path / "work.jsonl")]) == 0
-    assert "End-to-end gain" in capsys.readouterr().out
+    status, (out, err) = run([*arguments, "--workload", str(tmp_path / "work.jsonl")]), capsys.readouterr()
+    # Whether a workload of milliseconds comes out slower is for the clock to say, not this test.
+    assert status == ("the workload is slower" in err) and "End-to-end gain" in out
     assert journal(tmp_path, "final")[0]["case"] == "linear float32 48->160 tokens=1"  # twice in each of two layers
     assert "of roofline" in (tmp_path / "report.md").read_text() and (tmp_path / "report.png").stat().st_size
     assert run([*arguments, "--dry-run"]) == 0
@@ -204,6 +214,10 @@ def test_tracing_for_a_gpu_finds_every_key_of_the_triton_path(tiny):
         assert engine.stats()["tuning"].keys() == {str(task.case) for task in tasks}
     for task in tasks:
         assert task.binding.op.key(*task.case.sample(torch.device("cpu")).args) == task.case.key
+        for other in filter(None, (task.odd, task.long)):
+            assert task.binding.op.key(*other.sample(torch.device("cpu")).args) == task.case.key
+        assert bool(task.long) == (task.case.op == "attention")
+        assert task.odd or task.case.key.tokens <= 2
         if task.case.op == "attention":  # torch's cannot be captured
             assert {each.implementation for each in task.candidates()[0]} == {"triton"}
 
@@ -270,7 +284,9 @@ def test_the_example_plugin_is_checked_tuned_benchmarked_and_dispatched(tmp_path
     assert checked.returncode == 0
     assert "ok   silu_gate by_rows float32" in checked.stdout and "ok   soft_cap one_buffer float32" in checked.stdout
     assert "ok   silu_gate by_rows sm_90" in cli("check", "--op", "silu*", "--target", "sm_90", *plugin).stdout
-    assert cli("tune", "--model", "tiny", *SMALL, "--op", "s*", "--output", tmp_path, *plugin).returncode == 0
+    assert (
+        "End-to-end gain" in cli("tune", "--model", "tiny", *SMALL, "--op", "s*", "--output", tmp_path, *plugin).stdout
+    )
     assert {each["implementation"] for each in journal(tmp_path, "trial")} == {"torch", "sigmoid", "one_buffer"}
     assert "soft_cap/one_buffer" in cli("bench", "kernels", "--filter", "soft_cap", *plugin).stdout
 
@@ -336,22 +352,21 @@ def test_timing_rotates_past_the_cache_and_undoes_what_an_in_place_op_did():
 @pytest.mark.parametrize("pattern", ["attention/[st]*", pytest.param("*", marks=pytest.mark.slow)])
 def test_bench_kernels_times_ops_beside_their_peers(tmp_path, pattern):
     assert (
-        run(
-            [
-                "bench",
-                "kernels",
-                "--device",
-                "cpu",
-                "--filter",
-                pattern,
-                "--repeats",
-                "2",
-                "--output",
-                str(tmp_path / "k"),
-            ]
-        )
+        cli(
+            "bench",
+            "kernels",
+            "--device",
+            "cpu",
+            "--filter",
+            pattern,
+            "--repeats",
+            "2",
+            "--output",
+            str(tmp_path / "k"),
+        ).returncode
         == 0
     )
+
     metrics = json.loads((tmp_path / "k").read_text())["metrics"]
     timed = {"/".join(each["name"].split("/")[:2]) for each in metrics if each["unit"] == "GB/s"}
     everything = {f"{name}/torch" for name in tritium.ops} | {"attention/flex"}

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # Kept back from the budget for writing the report.
 _CLOSING_SECONDS = 3
+_SLOWER = 0.95
 
 
 @with_engine_options
@@ -104,10 +105,12 @@ def _list(tasks: list["Task"]) -> int:
     tuned = 0
     for task in tasks:
         own, used = task.binding.tabled.get(task.case.key), task.binding.choose(task.case.key)
-        state = "missing" if not own else "stale" if own.origin == "stale" else "tuned"
+        state = "missing" if not own or own.origin == "default" else "stale" if own.origin == "stale" else "tuned"
         tuned += state == "tuned"
         settings = " ".join([used.implementation.name, *(f"{k}={v}" for k, v in (used.config or {}).items())])
-        origin = "default" if used.config is None else used.origin if own else f"nearest {used.origin} entry"
+        origin = (
+            "default" if used.origin in ("default", "stale") else used.origin if own else f"nearest {used.origin} entry"
+        )
         print(f"{state:<8}{task.case}: {settings} ({origin})")
     print(f"{tuned} of {len(tasks)} keys are tuned")
     return int(tuned < len(tasks))
@@ -155,7 +158,10 @@ def _measure(
         print(op_table(results), flush=True)
         gain = "none: the default stays for every key that the workload uses"
         if any(each.entry.time_us != each.entry.default_time_us and each.task.calls for each in results):
-            gain = tuner.gain(options, requests)
+            ratio, gain = tuner.gain(options, requests)
+            if ratio and ratio < _SLOWER:
+                print("error: the workload is slower with these tables; tune again on a quiet machine", file=sys.stderr)
+                failures += 1
         report = write_report(folder, f"{blueprint.checkpoint.name} on {tuner.device_name}", results, gain)
         print(f"End-to-end gain: {gain}\nReport: {report}\nUse the tables with --tuning-dir {folder}")
     return failures
