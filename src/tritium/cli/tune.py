@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from tritium.perf.blueprint import Blueprint
     from tritium.perf.tune.cases import Task
 
-# Kept back from the budget for writing the report.
-_CLOSING_SECONDS = 3
+# Kept back from the budget for writing the report and leaving.
+_CLOSING_SECONDS = 5
 _SLOWER = 0.95
 
 
