@@ -116,7 +116,8 @@ class Binding:
         return weight
 
     def _prepare(self, layout: Any) -> None:
-        if prepare := getattr(self.functions[self.choose(layout.key).implementation.name], "prepare", None):
+        choice = self.choices.get(layout.key) or self.choose(layout.key)
+        if prepare := getattr(self.functions[choice.implementation.name], "prepare", None):
             prepare(layout)
 
     def _usable(self, tables: Mapping[str, Table]) -> dict[Key, Choice]:

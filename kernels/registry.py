@@ -96,6 +96,11 @@ class Sample(NamedTuple):
     args: tuple[Any, ...]
     layout: Any = None  # what the implementation's `prepare` gets, if it has one
 
+    @property
+    def kind(self) -> str:
+        """The kind of step that it stands for, as `Implementation.captures` names them."""
+        return "ragged" if self.layout and not self.layout.uniform else "uniform"
+
 
 def _runs_anywhere(device: torch.device, dtype: torch.dtype) -> str | None:
     return None

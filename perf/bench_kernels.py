@@ -105,7 +105,6 @@ def bench_kernels(kernels: Kernels, pattern: str, repeats: int, log: Callable[[s
         names = [name for name in (*own, *(PEERS if op is attention else ())) if _matches(op, name, pattern)]
         for sample in _samples(op, Inputs(device, kernels.dtype, full_size=True)) if names else ():
             rotation, timers = Rotation(op, sample, device), {}
-            kind = "ragged" if sample.layout and not sample.layout.uniform else "uniform"
             for name in names:
                 try:
                     captured = True
@@ -113,7 +112,7 @@ def bench_kernels(kernels: Kernels, pattern: str, repeats: int, log: Callable[[s
                         bind: Callable[[Sample], Any] = partial(bare_flashinfer, FlashInferAttention())
                     elif name in own:
                         bind = partial(bound_call, Binding(op, own[name], kernels.target, (), tables))
-                        captured = kind in own[name].captures
+                        captured = sample.kind in own[name].captures
                     else:
                         bind = PEERS[name]
                     timers[name] = Timer(rotation, bind, captured)
@@ -138,7 +137,7 @@ def bench_kernels(kernels: Kernels, pattern: str, repeats: int, log: Callable[[s
                 ]
             if op is attention:
                 medians = {name: median(seconds) for name, seconds in times.items()}
-                attention_times.append((kind == "uniform", medians | {"roofline": ceilings.seconds(cost)}))
+                attention_times.append((sample.kind == "uniform", medians | {"roofline": ceilings.seconds(cost)}))
     if not metrics:
         raise InputError(f"--filter {pattern!r} matches no op or op/implementation that can be timed here")
     return metrics + attention_ratios(attention_times, "triton" if device.type == "cuda" else "torch")

@@ -81,8 +81,7 @@ def _check_values(op: Op, implementation: Implementation, device: torch.device, 
                 call = bound_call(binding, sample)
                 assert_matches(op, dtype, on_poisoned_memory(call), sample, same)
                 count += 1
-                kind = "ragged" if sample.layout and not sample.layout.uniform else "uniform"
-                if kind in implementation.captures and not implementation.pack:
+                if sample.kind in implementation.captures and not implementation.pack:
                     graph = capturer(device)(call)
                     for buffer, fresh in zip(sample.args, other.args, strict=True):
                         if isinstance(buffer, Tensor):

@@ -92,9 +92,8 @@ class _Bench:
 
     def timer(self, candidate: Candidate) -> Timer:
         if candidate not in self.timers:
-            binding, layout = _bind(self.case, candidate, Target.of(self.device)), self.sample.layout
-            kind = "ragged" if layout and not layout.uniform else "uniform"
-            timer = Timer(self.rotation, partial(bound_call, binding), kind in binding.default.captures)
+            binding = _bind(self.case, candidate, Target.of(self.device))
+            timer = Timer(self.rotation, partial(bound_call, binding), self.sample.kind in binding.default.captures)
             self.timers = dict(list(self.timers.items())[-FINALISTS:]) | {candidate: timer}
         return self.timers[candidate]
 
