@@ -5,11 +5,12 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
 MARKERS ?= not slow
 OUT ?= results
+BASELINE := perf/baselines/counters.json
 
 READY := $(VENV)/.ready
 BIN := $(VENV)/bin
 
-.PHONY: setup run test test-oldest lint gpu gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-offline-small gpu-offline-8b
+.PHONY: setup run test test-oldest lint counters accept-counters gpu gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-offline-small gpu-offline-8b
 
 setup: $(READY)
 
@@ -35,6 +36,13 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+counters: $(READY) | $(OUT)
+	$(BIN)/tritium bench counters --output $(OUT)/counters.json > /dev/null
+	$(BIN)/tritium compare $(BASELINE) $(OUT)/counters.json || { echo "If that is meant: make accept-counters"; exit 1; }
+
+accept-counters: $(READY)
+	$(BIN)/tritium bench counters --output $(BASELINE) > /dev/null
 
 # The GPU targets install and download nothing: without a $(VENV) they use $(PYTHON) as it is.
 HERE := PYTHONPATH=src $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))

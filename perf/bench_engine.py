@@ -1,4 +1,8 @@
-"""`bench engine`: whole workloads on tritium and on transformers, in one run."""
+"""`bench engine`: whole workloads on tritium and on transformers, in one run.
+
+Each repeat is a fresh process. Repeats within one share its luck with memory and threads, so they agree more than two
+runs do, and a comparison would take the difference for a regression.
+"""
 
 import json
 import os
@@ -6,116 +10,126 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from hashlib import sha256
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
 
 from tritium.errors import EngineError, InputError
 from tritium.kernels.registry import dtype_name
+from tritium.kernels.tuning import device_name
 from tritium.perf.blueprint import Blueprint
-from tritium.perf.results import Metric
+from tritium.perf.results import Metric, Results, hardware, library_versions
 from tritium.perf.roofline import ideal_steps, measure_ceilings
-from tritium.perf.workloads import load_workload
+from tritium.perf.workloads import DEFAULT_MODEL, describe, load_workloads, with_model
 
 _MIB = 1 << 20
+Report = dict[str, Any]
 
 
 def bench_engine(
-    blueprint: Blueprint,
     options: dict[str, Any],
     names: Sequence[str],
     repeats: int,
     peer: str | None,
-    report: Callable[[str], None],
-) -> tuple[dict[str, Any], list[Metric]]:
-    """A description of the workloads, and the metrics."""
-    workloads = [load_workload(name, blueprint.limits.vocab_size) for name in names]
-    requests = {workload.name: blueprint.requests(workload) for workload in workloads}
-    timed = {
-        each.name: (
-            [(*pair, line.arrival_s) for pair, line in zip(requests[each.name], each.lines, strict=True)],
-            each.temperature,
+    profile: Path | None,
+    log: Callable[[str], None],
+) -> Results:
+    blueprint = Blueprint(resolved := with_model(options))
+    device, requests, timed, described = blueprint.device, {}, {}, {}
+    for each in load_workloads(names, blueprint.limits.vocab_size):
+        pairs, delays = blueprint.requests(each), [line.arrival_s for line in each.lines]
+        requests[each.name], described[each.name] = (
+            pairs,
+            describe(blueprint.description, pairs, delays, each.temperature),
         )
-        for each in workloads
-    }
-    task: dict[str, Any] = {"options": options, "device": str(blueprint.device), "dtype": dtype_name(blueprint.dtype)}
-    task |= {"repeats": repeats, "workloads": timed}
-    ceilings = measure_ceilings(blueprint.device, blueprint.dtype)
-    torch.cuda.empty_cache()
-    metrics = [
-        Metric("ceiling.copy", "GB/s", "higher", [ceilings.bytes_per_second / 1e9]),
-        Metric("ceiling.matmul", "TFLOP/s", "higher", [ceilings.flops_per_second / 1e12]),
-    ]
+        timed[each.name] = [(*pair, delay) for pair, delay in zip(pairs, delays, strict=True)], each.temperature
+    task = {"options": resolved, "device": str(device), "dtype": dtype_name(blueprint.dtype), "workloads": timed}
 
-    startups = {}
-    if blueprint.device.type == "cuda":  # a CPU compiles nothing, so it has no cold start
-        report("tritium, with empty kernel caches")
-        with tempfile.TemporaryDirectory() as empty:
-            caches = {"TRITON_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
-            startups["startup_cold"] = _run("tritium", task | {"workloads": {}}, caches)["startup"]
-        _run("tritium", task | {"workloads": {}})
-    report("tritium")
-    ours = _run("tritium", task)
-    stats, startups["startup"] = ours["stats"], ours["startup"]
-    metrics += [Metric(name, "s", "lower", [seconds]) for name, seconds in startups.items()]
-    metrics += [
-        Metric(name, "MiB", "lower", [size / _MIB])
-        for name, size in (
-            ("peak_memory", ours["peak_bytes"]),
-            ("weights", stats["weight_bytes"]),
-            ("pool", stats["pool_bytes"]),
-        )
-    ]
-    if peer:
-        report(f"transformers ({peer})")
+    cold = _cold_start(task, log) if device.type == "cuda" else []  # a CPU compiles nothing
+    ceilings, ours, theirs = [], [], []
+    for repeat in range(1, repeats + 1):
+        log(f"repeat {repeat} of {repeats}")
+        ceilings.append(measure_ceilings(device, blueprint.dtype))
+        torch.cuda.empty_cache()
+        ours.append(_run("tritium", task))
         try:
-            theirs = _run(peer, task)
+            theirs += [_run(peer, task)] if peer else []
         except EngineError as error:
-            report(f"nothing for transformers: {error}")  # our own figures are still worth having
-            peer = None
-    if peer:
-        metrics.append(Metric("transformers.startup", "s", "lower", [theirs["startup"]]))
-        metrics += [Metric(f"{name}_ratio", "x", "lower", [own / theirs["startup"]]) for name, own in startups.items()]
+            log(f"nothing for transformers: {error}")  # our own figures are still worth having
+            peer, theirs = None, []
+    if profile:
+        log("traces: " + ", ".join(_run("profile", task | {"folder": str(profile)})["traces"]))
 
-    described = {}
+    stats = ours[0]["stats"]
+    metrics = [
+        Metric("ceiling.copy", "GB/s", "higher", [each.bytes_per_second / 1e9 for each in ceilings], control=True),
+        Metric("ceiling.matmul", "TFLOP/s", "higher", [e.flops_per_second / 1e12 for e in ceilings], control=True),
+        *_process_metrics(ours, cold, theirs),
+    ]
     weight_size = 2 if "fbgemm" in stats["kernels"]["linear"] else blueprint.dtype.itemsize
     for name, pairs in requests.items():
-        tokens, seconds = sum(count for _, count in pairs), ours["seconds"][name]
-        least = sum(map(ceilings.seconds, ideal_steps(blueprint.model, pairs, weight_size)))
-        busy = [device / wall for device, wall in zip(ours["device_seconds"][name], seconds, strict=True)]
-        metrics += [
-            Metric(f"{name}.throughput", "tokens/s", "higher", [tokens / each for each in seconds]),
-            Metric(f"{name}.roofline_share", "ratio", "higher", [least / each for each in seconds]),
-            Metric(f"{name}.busy_share", "ratio", "higher", busy),
-        ]
-        if peer:
-            others = theirs["seconds"][name]
-            metrics += [
-                Metric(f"{name}.transformers.throughput", "tokens/s", "higher", [tokens / each for each in others]),
-                Metric(f"{name}.speedup", "x", "higher", [median(others) / each for each in seconds]),
-            ]
-        described[name] = {
-            "requests": len(pairs),
-            "prompt_tokens": sum(len(ids) for ids, _ in pairs),
-            "output_tokens": tokens,
-            "digest": sha256(json.dumps(timed[name]).encode()).hexdigest(),
-        }
-    return described, metrics
+        steps = ideal_steps(blueprint.model, pairs, weight_size)
+        least = [sum(map(each.seconds, steps)) for each in ceilings]
+        runs, peer_runs = ([each["runs"][name] for each in side] for side in (ours, theirs))
+        metrics += _workload_metrics(name, runs, peer_runs, least, at_once=not any(r[2] for r in timed[name][0]))
+    observed = {name: stats[name] for name in ("kernels", "tuning")}
+    observed["output_digests"] = {name: sorted({each["runs"][name]["digest"] for each in ours}) for name in requests}
+    environment = hardware(device_name(device)) | library_versions()
+    recorded = {"model_path": DEFAULT_MODEL} | options | {"peer": peer or "none"}
+    return Results("engine", environment, recorded, described, metrics, observed)
 
 
-def _run(contender: str, task: dict[str, Any], environment: dict[str, str] | None = None) -> dict[str, Any]:
+def _process_metrics(ours: list[Report], cold: list[Report], theirs: list[Report]) -> Iterator[Metric]:
+    for name, reports in (("startup", ours), ("startup_cold", cold)):
+        if reports:
+            yield Metric(name, "s", "lower", [each["startup"] for each in reports])
+        if ratios := [own["startup"] / other["startup"] for own, other in zip(reports, theirs, strict=False)]:
+            yield Metric(f"{name}_ratio", "x", "lower", ratios)
+    if theirs:
+        yield Metric("transformers.startup", "s", "lower", [each["startup"] for each in theirs], control=True)
+    yield Metric("peak_memory", "MiB", "lower", [each["peak_bytes"] / _MIB for each in ours])
+    yield Metric("weights", "MiB", "lower", [each["stats"]["weight_bytes"] / _MIB for each in ours])
+    yield Metric("pool", "MiB", "higher", [each["stats"]["pool_bytes"] / _MIB for each in ours])
+
+
+def _workload_metrics(
+    name: str, runs: list[Report], peer_runs: list[Report], least: list[float], at_once: bool
+) -> Iterator[Metric]:
+    rates, peer_rates = ([run["tokens"] / run["seconds"] for run in side] for side in (runs, peer_runs))
+    yield Metric(f"{name}.throughput", "tokens/s", "higher", rates)
+    for latency in ("ttft", "itl"):
+        for rank in runs[0][latency]:
+            samples = [1000 * run[latency][rank] for run in runs if run[latency]]
+            yield Metric(f"{name}.{latency}_{rank}", "ms", "lower", samples)
+    shares = [seconds / run["seconds"] for seconds, run in zip(least, runs, strict=True)]
+    yield Metric(f"{name}.roofline_share", "ratio", "higher", shares)
+    yield Metric(f"{name}.busy_share", "ratio", "higher", [run["device_seconds"] / run["seconds"] for run in runs])
+    # What a late request finds in the cache depends on how far the others have got.
+    yield Metric(f"{name}.cached_tokens", "tokens", "higher", [run["cached_tokens"] for run in runs], exact=at_once)
+    yield Metric(f"{name}.failures", "requests", "lower", [run["failures"] for run in runs], exact=True)
+    if peer_runs:
+        yield Metric(f"{name}.transformers.throughput", "tokens/s", "higher", peer_rates, control=True)
+        yield Metric(f"{name}.speedup", "x", "higher", [a / b for a, b in zip(rates, peer_rates, strict=True)])
+
+
+def _cold_start(task: dict[str, Any], log: Callable[[str], None]) -> list[Report]:
+    log("starting with empty kernel caches")
+    with tempfile.TemporaryDirectory() as empty:
+        cold = _run("tritium", task | {"workloads": {}}, {"TRITON_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty})
+    _run("tritium", task | {"workloads": {}})  # fills the usual caches
+    return [cold]
+
+
+def _run(contender: str, task: dict[str, Any], environment: dict[str, str] | None = None) -> Report:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "task.json")
-        path.write_text(json.dumps(task | {"contender": contender}))
-        launched = time.time()
+        path.write_text(json.dumps(task | {"contender": contender, "launched_at": time.time()}))
         command = [sys.executable, "-m", "tritium.perf.contenders", str(path)]
         if code := subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | (environment or {})).returncode:
             raise EngineError(f"the benchmark's {contender} process exited with status {code}")
         outcome = json.loads(path.read_text())
     if "error" in outcome:
         raise InputError(outcome["error"])
-    return outcome | {"startup": outcome["first_token_at"] - launched}
+    return outcome

@@ -124,7 +124,7 @@ def bench_kernels(kernels: Kernels, pattern: str, repeats: int, log: Callable[[s
             )
             for name, seconds in times.items():
                 prefix = f"{op.name}/{name}/{sample.name}"
-                metrics += [
+                figures = [
                     Metric(f"{prefix}.time", "us", "lower", [each * 1e6 for each in seconds]),
                     Metric(f"{prefix}.bandwidth", "GB/s", "higher", [cost.bytes / each / 1e9 for each in seconds]),
                     Metric(f"{prefix}.compute", "TFLOP/s", "higher", [cost.flops / each / 1e12 for each in seconds]),
@@ -135,6 +135,7 @@ def bench_kernels(kernels: Kernels, pattern: str, repeats: int, log: Callable[[s
                         [ceilings.seconds(cost) / each for each in seconds],
                     ),
                 ]
+                metrics += [each._replace(control=name in PEERS) for each in figures]
             if op is attention:
                 medians = {name: median(seconds) for name, seconds in times.items()}
                 attention_times.append((sample.kind == "uniform", medians | {"roofline": ceilings.seconds(cost)}))

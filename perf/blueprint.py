@@ -49,11 +49,16 @@ class Blueprint:
         pack_weights(self.model, self.kernels)
         self.limits = replace(limits, groups=len(self.model.groups))
 
-    def runner(self) -> Runner:
-        runner = Runner(self.model, self.kernels, self.limits, Stream())
+    def runner(self, stream: Stream | None = None) -> Runner:
+        runner = Runner(self.model, self.kernels, self.limits, stream or Stream())
         runner.allocate(1)
         runner.prepares = [None] * len(runner.prepares)  # there are no lengths to plan from
         return runner
+
+    @property
+    def description(self) -> str:
+        """The same wherever the model's files lie."""
+        return f"{self.checkpoint.architecture}, {self.model.weight_bytes // self.dtype.itemsize:,} parameters"
 
     @cached_property
     def encoder(self) -> Encoder:

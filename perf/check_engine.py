@@ -10,14 +10,10 @@ import torch
 from tritium.batch.tables import Shape
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import DeferredStream, Stream
-from tritium.engine.core import Core
-from tritium.engine.intake import Arguments, Intake
-from tritium.engine.options import Options
-from tritium.engine.results import Assembly
-from tritium.engine.startup import open_checkpoint, start_runner
 from tritium.kernels.language import HAS_TRITON
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.check_ops import Check
+from tritium.perf.driver import Driver, fixed_length
 from tritium.perf.workloads import shipped_models
 
 _TINY = shipped_models()["tiny"] | {
@@ -51,26 +47,16 @@ def _check_against_eager(device: torch.device, backend: str, stream: Stream | No
     return f"{stats['steps']} steps, {stats['graph_replays']} replays, {stats['retractions']} retractions"
 
 
-@torch.inference_mode()
 def _run(given: dict[str, Any], stream: Stream | None) -> tuple[list[Any], dict[str, Any]]:
     """Each request's (logprob, token) pairs, and the engine's counters."""
-    options, rng = Options.parse(given), random.Random(0)
-    checkpoint = open_checkpoint(options)
-    core = Core(options, *start_runner(options, checkpoint, stream, record=True))
-    intake = Intake(options, checkpoint, core)
-    updates: list[Any] = []
+    driver, rng, jobs = Driver(given, stream, record=True), random.Random(0), []
     prefix = [rng.randrange(500) for _ in range(9)]
     for i, length in enumerate((22, 3, 6)):
-        params = {"max_new_tokens": 12, "ignore_eos": True, "temperature": i / 2, "top_k": 20 * (i // 2), "seed": i}
-        ids = prefix + [rng.randrange(500) for _ in range(length)]
-        (job,) = intake.jobs(Arguments(None, params, ids, return_logprob=True, rid=str(i)), stream=False)
-        job.deliver = updates.append
-        core.submit([job])
-    while not core.scheduler.idle:
-        core.step()
-    finished = sorted(updates, key=lambda update: update.job.names)
-    metas = [Assembly(update.job, 0, None, intake.token_text).add(update)["meta_info"] for update in finished]
-    return [[triple[:2] for triple in meta["output_token_logprobs"]] for meta in metas], core.stats()
+        params = fixed_length(12, temperature=i / 2) | {"top_k": 20 * (i // 2), "seed": i}
+        jobs.append(driver.submit(prefix + [rng.randrange(500) for _ in range(length)], params, return_logprob=True))
+    driver.finish()
+    triples = (driver.results[job]["meta_info"]["output_token_logprobs"] for job in jobs)
+    return [[triple[:2] for triple in each] for each in triples], driver.core.stats()
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""What `bench engine` times, each in a fresh process: tritium, and transformers in two ways.
+"""One repeat of `bench engine`, in a fresh process: on tritium, or on transformers in one of two ways.
 
 The process reads its task from the file that its argument names, and overwrites it with the measurements.
 """
@@ -8,16 +8,21 @@ import json
 import resource
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from tritium.errors import InputError
 
 # Prompt ids, tokens to generate, and seconds from the start to arrival.
 Requests = list[tuple[list[int], int, float]]
+# Seconds and output tokens; for tritium, more.
+Run = dict[str, Any]
 
 
 class Tritium:
@@ -26,30 +31,53 @@ class Tritium:
 
         self.engine = Engine(**task["options"])
 
-    def reset(self) -> None:
+    def run(self, requests: Requests, temperature: float) -> Run:
+        from tritium.perf.driver import fixed_length
+
+        groups, outputs, steps = defaultdict(list), dict[int, Any](), list[Any]()
+        for i, (_, _, delay) in enumerate(requests):
+            groups[delay].append(i)
+
+        async def arrive(group: list[int], delay: float) -> None:
+            await asyncio.sleep(start + delay - time.perf_counter())
+            params = [fixed_length(requests[i][1], temperature) | {"seed": i} for i in group]
+            done = await self.engine.async_generate(None, params, input_ids=[requests[i][0] for i in group])
+            outputs.update(zip(group, done, strict=True))
+
+        async def run_all() -> None:
+            await asyncio.gather(*(arrive(group, delay) for delay, group in groups.items()))
+
         self.engine.flush_cache()
+        # Streaming each token to a caller would slow what is timed, so latencies come from the steps, afterwards.
+        self.engine._loop.call(lambda core: setattr(core, "on_settle", lambda *step: steps.append(step))).result()
+        start = time.perf_counter()
+        asyncio.run(run_all())
+        seconds, ids = time.perf_counter() - start, [outputs[i]["output_ids"] for i in range(len(requests))]
+        times = token_times(steps)
+        return {
+            "seconds": seconds,
+            "tokens": sum(map(len, ids)),
+            "device_seconds": sum(record.device_seconds for _, record in steps),
+            "ttft": _percentiles([own[0] - start - requests[i][2] for i, own in times.items()]),
+            "itl": _percentiles(np.concatenate([np.diff(own) for own in times.values()])),
+            "cached_tokens": sum(output["meta_info"]["cached_tokens"] for output in outputs.values()),
+            "failures": sum(len(own) != count for own, (_, count, _) in zip(ids, requests, strict=True)),
+            "digest": sha256(json.dumps(ids).encode()).hexdigest()[:16],
+        }
 
-    def run(self, requests: Requests, temperature: float) -> list[int]:
-        """The number of tokens that each request got."""
 
-        async def arrive(group: list[int], delay: float) -> list[tuple[int, Any]]:
-            await asyncio.sleep(delay)
-            neutral = {"temperature": temperature, "ignore_eos": True, "top_k": -1, "top_p": 1, "repetition_penalty": 1}
-            params = [{**neutral, "max_new_tokens": requests[i][1], "seed": i} for i in group]
-            outputs = await self.engine.async_generate(None, params, input_ids=[requests[i][0] for i in group])
-            return list(zip(group, outputs, strict=True))
+def token_times(steps: list[Any]) -> dict[int, list[float]]:
+    """When each token reached the host, by its request's seed, from (plan, record) pairs."""
+    seeds, times = dict[int, int](), defaultdict(list)
+    for plan, record in steps:
+        seeds |= {admission.row: admission.request.seed for admission in plan.admissions}
+        for row in plan.rows[plan.logit_lens > 0].tolist():
+            times[seeds[row]].append(record.settled_at)
+    return times
 
-        async def run_all() -> list[int]:
-            groups: dict[float, list[int]] = {}
-            for i, (_, _, delay) in enumerate(requests):
-                groups.setdefault(delay, []).append(i)
-            done = await asyncio.gather(*(arrive(group, delay) for delay, group in groups.items()))
-            return [len(output["output_ids"]) for _, output in sorted(pair for pairs in done for pair in pairs)]
 
-        return asyncio.run(run_all())
-
-    def stats(self) -> dict[str, Any]:
-        return self.engine.stats()
+def _percentiles(seconds: Any) -> dict[str, float]:
+    return {name: np.percentile(seconds, rank) for name, rank in (("median", 50), ("p99", 99)) if len(seconds)}
 
 
 class Generate:
@@ -70,10 +98,8 @@ class Generate:
         model.generation_config = GenerationConfig(pad_token_id=0)
         self.model = model.to(task["device"]).eval()
 
-    def reset(self) -> None:
-        """Nothing is kept between runs."""
-
-    def run(self, requests: Requests, temperature: float) -> list[int]:
+    def run(self, requests: Requests, temperature: float) -> Run:
+        start = time.perf_counter()
         time.sleep(max(delay for _, _, delay in requests))
         width = max(len(ids) for ids, _, _ in requests)
         ids = torch.tensor([[-1] * (width - len(ids)) + ids for ids, _, _ in requests], device=self.model.device)
@@ -81,16 +107,14 @@ class Generate:
         out = self.model.generate(
             ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=most, **_sampling(temperature)
         )
-        return [min(count, out.cpu().shape[1] - width) for _, count, _ in requests]
-
-    def stats(self) -> dict[str, Any]:
-        return {}
+        made = out.cpu().shape[1] - width
+        return {"seconds": time.perf_counter() - start, "tokens": sum(min(count, made) for _, count, _ in requests)}
 
 
 class Continuous(Generate):
-    """transformers' continuous batching. Each run starts it anew, so that no prefix stays cached, and times itself."""
+    """transformers' continuous batching. Each run starts it anew, so that no prefix stays cached."""
 
-    def run(self, requests: Requests, temperature: float) -> list[int]:
+    def run(self, requests: Requests, temperature: float) -> Run:
         from transformers import GenerationConfig
 
         config = GenerationConfig(eos_token_id=-1, pad_token_id=0, **_sampling(temperature))
@@ -105,8 +129,7 @@ class Continuous(Generate):
                     counts[names[result.request_id]] = len(result.generated_tokens)
                 elif not manager.is_running():
                     raise RuntimeError("transformers' batching thread has stopped")
-            self.seconds = time.perf_counter() - started
-        return [counts[i] for i in range(len(requests))]
+            return {"seconds": time.perf_counter() - started, "tokens": sum(counts.values())}
 
 
 CONTENDERS: dict[str, Callable[[dict[str, Any]], Any]] = {
@@ -129,27 +152,21 @@ def _sampling(temperature: float) -> dict[str, Any]:
 
 
 def measure(task: dict[str, Any]) -> dict[str, Any]:
+    if task["contender"] == "profile":
+        from tritium.perf.profile import write_traces
+
+        return {"traces": write_traces(task["options"], task["workloads"], Path(task["folder"]))}
     contender = CONTENDERS[task["contender"]](task)
     contender.run([([1] * 8, 1, 0)], 0)
-    report: dict[str, Any] = {"first_token_at": time.time(), "seconds": {}, "device_seconds": {}}
+    report: dict[str, Any] = {"startup": time.time() - task["launched_at"], "runs": {}}
     for name, (requests, temperature) in task["workloads"].items():
         contender.run([([2 + i] * 16, 4, 0) for i in range(min(len(requests), 4))], temperature)
-        report["seconds"][name], report["device_seconds"][name] = [], []
-        for _ in range(task["repeats"]):
-            contender.reset()
-            busy, start = contender.stats().get("device_seconds", 0), time.perf_counter()
-            counts = contender.run(requests, temperature)
-            report["seconds"][name].append(getattr(contender, "seconds", time.perf_counter() - start))
-            report["device_seconds"][name].append(contender.stats().get("device_seconds", 0) - busy)
-            if counts != [count for _, count, _ in requests]:
-                raise InputError(
-                    f"{task['contender']} gave fewer tokens than workload {name} asks for; is the context too short?"
-                )
+        report["runs"][name] = contender.run(requests, temperature)
     if task["device"] == "cpu":
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     else:
         peak = torch.cuda.max_memory_allocated(task["device"])
-    return report | {"peak_bytes": peak, "stats": contender.stats()}
+    return report | {"peak_bytes": peak, "stats": contender.engine.stats() if isinstance(contender, Tritium) else {}}
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The work that benchmarks time: built-in workloads of random tokens, or a file of prompts."""
 
+import json
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,6 +55,24 @@ def load_workload(name: str, vocab_size: int) -> Workload:
         line._replace(max_new_tokens=_FILE_OUTPUT_TOKENS) if line.max_new_tokens is None else line for line in lines
     )
     return Workload(Path(name).stem, list(filled))
+
+
+def load_workloads(names: Sequence[str], vocab_size: int) -> list[Workload]:
+    workloads = [load_workload(name, vocab_size) for name in dict.fromkeys(names)]
+    if len({each.name for each in workloads}) < len(workloads):
+        raise InputError(f"a workload's metrics are named after its file, so {', '.join(names)} need different names")
+    return workloads
+
+
+def describe(model: str, requests: Requests, *more: Any) -> dict[str, Any]:
+    """What two runs must have in common to be compared."""
+    return {
+        "model": model,
+        "requests": len(requests),
+        "prompt_tokens": sum(len(ids) for ids, _ in requests),
+        "output_tokens": sum(count for _, count in requests),
+        "digest": sha256(json.dumps([requests, *more]).encode()).hexdigest(),
+    }
 
 
 def shipped_models() -> dict[str, dict[str, Any]]:

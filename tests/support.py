@@ -8,11 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tritium.compiler.streams import DeferredStream
-from tritium.engine.core import Core
-from tritium.engine.intake import Arguments, Intake
-from tritium.engine.options import Options
-from tritium.engine.results import Assembly
-from tritium.engine.startup import open_checkpoint, start_runner
+from tritium.perf.driver import Driver
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB, EOS, CONTEXT, HIDDEN = 264, 256, 160, 48
@@ -82,30 +78,19 @@ def fixed(count, **params):
     return {"max_new_tokens": count, "ignore_eos": True, "temperature": 0, **params}
 
 
-class Bench:
-    """An engine without its thread. By default its stream is deferred and its free pages hold NaN."""
+class Bench(Driver):
+    """By default its stream is deferred and its free pages hold NaN."""
 
     def __init__(self, path, seed=0, record=False, **options):
         defaults = {"device": "cpu", "page_size": 4, "max_total_tokens": 512, "max_running_requests": 8}
-        parsed = Options.parse({"model_path": path, **defaults, **options})
-        checkpoint = open_checkpoint(parsed)
         self.stream = DeferredStream(seed)
-        with torch.inference_mode():
-            self.core = Core(parsed, *start_runner(parsed, checkpoint, self.stream, record))
-        self.intake, self.scheduler = Intake(parsed, checkpoint, self.core), self.core.scheduler
-        self.results = {}
+        super().__init__({"model_path": path, **defaults, **options}, self.stream, record)
 
     def submit(self, ids, params, **arguments):
-        arguments = Arguments(input_ids=ids, sampling_params=params, **{"return_logprob": True} | arguments)
-        (job,) = self.intake.jobs(arguments, stream=False)
-        assembly = Assembly(job, 0, self.intake.tokenizer, self.intake.token_text)
-        job.deliver = lambda update: self.results.__setitem__(job, assembly.add(update))
-        self.core.submit([job])
-        return job
+        return super().submit(ids, params, **{"return_logprob": True} | arguments)
 
-    @torch.inference_mode()
     def step(self):
-        self.core.step()
+        super().step()
         self.poison()
 
     @torch.inference_mode()

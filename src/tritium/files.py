@@ -16,6 +16,13 @@ def check_writable(path: Path) -> None:
         raise InputError(f"cannot write {path}: permission denied")
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
 def write_whole(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part. Devices and pipes are simply written."""
     if path.exists() and not path.is_file():

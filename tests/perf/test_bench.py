@@ -2,8 +2,11 @@ import json
 
 import pytest
 
+from support import Bench, fixed, prompt_of
 from tritium.cli.main import run
 from tritium.perf.blueprint import Blueprint
+from tritium.perf.contenders import token_times
+from tritium.perf.results import read_results
 from tritium.perf.roofline import ideal_steps
 from tritium.perf.workloads import load_workload, with_model
 
@@ -12,15 +15,49 @@ from tritium.perf.workloads import load_workload, with_model
 def test_bench_engine_writes_a_result_file(tmp_path, peer):
     lines = [{"input_ids": [5] * 9, "max_new_tokens": 4}, {"input_ids": [6], "max_new_tokens": 7, "arrival_s": 0.2}]
     (tmp_path / "mine.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    arguments = ["--workload", str(tmp_path / "mine.jsonl"), "--output", str(tmp_path / "out.json"), "--repeats", "2"]
+    arguments = ["--workload", str(tmp_path / "mine.jsonl"), "--output", str(tmp_path / "out.json"), "--repeats", "1"]
     assert run(["bench", "engine", "--model", "tiny", "--peer", peer, *arguments]) == 0
     results = json.loads((tmp_path / "out.json").read_text())
-    assert list(results) == ["format", "suite", "commit", "environment", "options", "workload", "metrics"]
+    assert {"format", "suite", "commit", "environment", "options", "workload", "metrics"} <= results.keys()
     assert (results["format"], results["workload"]["mine"]["output_tokens"]) == (1, 11)
     samples = {metric["name"]: metric["samples"] for metric in results["metrics"]}
-    assert len(samples["mine.speedup"]) == 2
+    assert samples["mine.speedup"] == [samples["mine.throughput"][0] / samples["mine.transformers.throughput"][0]]
     for name in "mine.throughput", "mine.transformers.throughput":
         assert all(0 < rate < 11 / 0.2 for rate in samples[name])
+
+
+def test_each_repeat_does_the_same_work_and_the_profile_is_a_trace(tmp_path):
+    lines = [{"input_ids": [5] * 40 + [i], "max_new_tokens": 30} for i in range(3)]
+    (tmp_path / "w.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    arguments = ["--workload", str(tmp_path / "w.jsonl"), "--output", str(tmp_path / "out.json"), "--repeats", "2"]
+    assert run(["bench", "engine", "--model", "tiny", "--peer", "none", "--profile", str(tmp_path), *arguments]) == 0
+    results = read_results(tmp_path / "out.json")
+    samples = {metric.name: metric.samples for metric in results.metrics}
+    assert (samples["w.cached_tokens"], samples["w.failures"]) == ([64, 64], [0, 0])
+    assert len(results.observed["output_digests"]["w"]) == 1 and results.observed["kernels"]["attention"] == "torch"
+    assert len(samples["startup"]) == len(samples["peak_memory"]) == 2
+    for i, rate in enumerate(samples["w.throughput"]):
+        assert 0 < samples["w.ttft_median"][i] <= samples["w.ttft_p99"][i] < 90 / rate * 1000
+        assert 0 < samples["w.itl_median"][i] <= samples["w.itl_p99"][i] < 90 / rate * 1000
+    events = json.loads((tmp_path / "w.trace.json").read_text())["traceEvents"]
+    assert {"step 1", "step 30", "aten::scaled_dot_product_attention"} <= {e["name"] for e in events if e["ph"] == "X"}
+
+
+def test_token_times_follow_a_request_through_chunks_and_retraction(tiny):
+    bench, steps = Bench(tiny, max_total_tokens=48, chunked_prefill_size=8), []
+    bench.core.on_settle = lambda *step: steps.append(step)
+    bench.run([prompt_of(10, i) for i in range(3)], [fixed(20 + i, seed=i) for i in range(3)])
+    assert bench.core.stats()["retractions"]
+    assert {seed: len(set(own)) for seed, own in token_times(steps).items()} == {0: 20, 1: 21, 2: 22}
+
+
+def test_step_records_describe_each_step(engine):
+    before = engine.stats()
+    engine.generate(input_ids=[prompt_of(40), prompt_of(3)], sampling_params=fixed(2))
+    after, records = engine.stats(), [each for each in engine.step_records() if each["step"] > before["steps"]]
+    assert [(each["tokens"], each["requests"]) for each in records] == [(32, 1), (11, 2), (2, 2)]
+    spent = after["device_seconds"] - before["device_seconds"]
+    assert sum(each["device_seconds"] for each in records) == pytest.approx(spent) and spent > 0
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,12 @@
 """Progress on stderr."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+
+def log(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 @contextmanager

@@ -12,9 +12,10 @@ import typer
 
 from tritium import values
 from tritium.cli.flags import with_engine_options
-from tritium.cli.progress import progress_bar
+from tritium.cli.progress import log, progress_bar
 from tritium.engine.options import Options
 from tritium.errors import InputError, unknown_name
+from tritium.files import make_folder
 
 if TYPE_CHECKING:
     from tritium.perf.blueprint import Blueprint
@@ -76,12 +77,9 @@ def tune(
     from tritium.perf.tune.run import Tuner
 
     assert output
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    make_folder(output)
     timeout = trial_timeout or (30 if blueprint.device.type == "cpu" else 300)
-    tuner = Tuner(blueprint, output, deadline, timeout, lambda line: print(line, file=sys.stderr))
+    tuner = Tuner(blueprint, output, deadline, timeout, log)
     if target:
         counts, failures = _each(tasks, tuner.prune, tuner.close)
         for task, (kept, built) in counts:

@@ -104,6 +104,10 @@ class Engine:
         """Counters since start, the state of the pool, and what dispatch chose."""
         return self._loop.call(Core.stats).result()
 
+    def step_records(self) -> list[dict[str, Any]]:
+        """The size and device time of the latest steps that have finished, oldest first."""
+        return [record._asdict() for record in self._loop.call(lambda core: list(core.records)).result()]
+
     def shutdown(self) -> None:
         """Abort open requests and free all memory. Calling it again does nothing."""
         self._stop()

@@ -1,17 +1,29 @@
 """The step loop. One thread owns it."""
 
+import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from tritium.batch.request import Request
+from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
 from tritium.engine.job import Job
 from tritium.engine.options import Options
 from tritium.engine.runner import DEPTH, Result, Runner
 from tritium.errors import InputError
 from tritium.kernels.sampling import NO_TOKEN
+
+MAX_STEP_RECORDS = 1 << 16
+
+
+class StepRecord(NamedTuple):
+    step: int
+    tokens: int
+    padded_tokens: int
+    requests: int
+    device_seconds: float
+    settled_at: float  # by time.perf_counter
 
 
 class Core:
@@ -24,6 +36,8 @@ class Core:
         self.jobs: dict[Request, Job] = {}
         self.named: dict[str, set[Job]] = {}
         self.steps, self.device_seconds = 0, 0.0
+        self.records: deque[StepRecord] = deque(maxlen=MAX_STEP_RECORDS)
+        self.on_settle: Callable[[Plan, StepRecord], None] | None = None  # for benchmarks
 
     def step(self) -> None:
         """Launch the next step, and only then wait for the one before it."""
@@ -94,7 +108,7 @@ class Core:
     def _settle(self) -> None:
         result = self.in_flight.popleft()
         result.landed.synchronize()
-        self.device_seconds += result.started.elapsed_time(result.landed) / 1000
+        self._record(result)
         plan, sampled = result.plan, result.sampled.numpy()
         for piece in result.pieces:
             request, entry = piece.span.request, piece.span.entry
@@ -109,6 +123,14 @@ class Core:
             if (stop := job.stop_string()) is not None:
                 self.scheduler.finish(request, {"type": "stop", "matched": stop})
             self._report(job)
+
+    def _record(self, result: Result) -> None:
+        plan, seconds = result.plan, result.started.elapsed_time(result.landed) / 1000
+        sizes = int(plan.query_lens.sum()), result.shape.tokens, len(plan.rows)
+        self.records.append(StepRecord(self.steps - len(self.in_flight), *sizes, seconds, time.perf_counter()))
+        self.device_seconds += seconds
+        if self.on_settle:
+            self.on_settle(plan, self.records[-1])
 
     def _report(self, job: Job) -> None:
         if job.request.finish_reason:

@@ -37,6 +37,7 @@ DEPTH = 2
 @dataclass
 class Result:
     plan: Plan
+    shape: Shape
     sampled: Tensor  # [entries], on the host
     started: Event
     landed: Event = field(init=False)  # nothing else here may be read before it has passed
@@ -117,7 +118,7 @@ class Runner:
         """Compile everything that any step can need, and capture the buckets whose implementations allow it."""
         self.buckets = buckets
         for shape in self.rehearse_all(buckets):
-            if self.kernels.device.type != "cuda" or self.kernels.captures("uniform" if shape.uniform else "ragged"):
+            if self.kernels.runs_on.type != "cuda" or self.kernels.captures("uniform" if shape.uniform else "ragged"):
                 self.graphs[shape] = capture(partial(self._forward, shape))
         self.compilations_at_start = self.compilations
 
@@ -127,16 +128,16 @@ class Runner:
         used = self.lowering.pack(plan, packet.numpy())
         shape = self.buckets.fit(int(plan.query_lens.sum()), len(plan.rows))
         layouts = self._layouts(shape, plan, ledgers)
-        result = Result(plan, sampled[: len(plan.rows)], self.stream.record())
+        result = Result(plan, shape, sampled[: len(plan.rows)], self.stream.record())
         self.stream.copy(self.lowering.packet[:used], packet[:used])
         for target, source in self.lowering.uploads(plan):
             self.stream.copy(target, source)
-        self.stream.run(partial(self._execute, shape, layouts, result))
+        self.stream.run(partial(self._execute, layouts, result))
         result.landed = self.stream.record()
         return result
 
-    def _execute(self, shape: Shape, layouts: list[Layout | None], result: Result) -> None:
-        plan, count = result.plan, len(result.plan.rows)
+    def _execute(self, layouts: list[Layout | None], result: Result) -> None:
+        plan, shape, count = result.plan, result.shape, len(result.plan.rows)
         self._prepare(layouts)
         with self._noting_variants():
             graph = self.graphs.get(shape)

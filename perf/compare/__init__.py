@@ -1,0 +1,1 @@
+"""`tritium compare`: verdicts on two results, a history or two git revisions."""

@@ -1,0 +1,173 @@
+"""A verdict for each metric."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from statistics import median
+from typing import Any, Literal, NamedTuple
+
+from scipy import stats
+
+from tritium.perf.compare.matching import differences
+from tritium.perf.compare.shifts import FALSE_ALARMS, Shift, along, badness, between
+from tritium.perf.results import Metric, Results
+
+DEFAULT_THRESHOLD = 5.0
+Verdict = Literal["slower", "missing", "faster", "inconclusive", "new", "same"]
+
+
+class Rules(NamedTuple):
+    thresholds: Sequence[tuple[str | None, float]] = ()  # (glob, percent); the last that matches wins
+    accepted: Sequence[str] = ()
+
+    def threshold(self, metric: Metric) -> float:
+        """In percent. A bare number is for noisy metrics; an exact one only gets leeway by name."""
+        named = [percent for glob, percent in self.thresholds if glob is not None and matches(metric.name, glob)]
+        bare = [percent for glob, percent in self.thresholds if glob is None]
+        return [0.0, *named][-1] if metric.exact else [DEFAULT_THRESHOLD, *bare, *named][-1]
+
+
+def matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatchcase(name, glob)
+
+
+@dataclass
+class Row:
+    name: str
+    unit: str
+    better: str
+    exact: bool
+    control: bool
+    threshold: float
+    verdict: Verdict = "same"
+    accepted: bool = False
+    base: float | None = None
+    head: float | None = None
+    # These three are in percent of the base.
+    change: float | None = None
+    interval: tuple[float, float] | None = None
+    detectable: float | None = None
+    p_value: float | None = None  # of being slower, after the correction
+    began: str | None = None
+    notes: list[str] = field(default_factory=list)
+    runs: list[Sequence[float]] = field(default_factory=list)  # the samples of each result, the head's last
+
+    @property
+    def fails(self) -> bool:
+        return self.verdict in ("slower", "missing") and not self.accepted and not self.control
+
+
+@dataclass
+class Comparison:
+    suite: str
+    base: str
+    head: str
+    rows: list[Row]
+    changes: list[tuple[str, Any, Any]]  # what else differs: (name, base, head)
+    notes: list[str]
+
+    @property
+    def failed(self) -> bool:
+        return any(row.fails for row in self.rows)
+
+
+def compare(past: Sequence[Results], head: Results, rules: Rules, paired: bool = False) -> Comparison:
+    """`past` is oldest first. Exact counters, and which metrics must exist, go by the last of them."""
+    base, now = past[-1], {metric.name: metric for metric in head.metrics}
+    earlier = [{metric.name: metric for metric in each.metrics} for each in past]
+    rows, noisy = [], []
+    for name, metric in (earlier[-1] | now).items():
+        row = Row(name, metric.unit, metric.better, metric.exact, metric.control, rules.threshold(metric))
+        row.accepted = any(matches(name, glob) for glob in rules.accepted)
+        rows.append(row)
+        if name not in now:
+            row.verdict, row.base = "missing", median(metric.samples)
+        elif name not in earlier[-1]:
+            row.verdict, row.head = "new", median(metric.samples)
+        elif _kind(before := earlier[-1][name]) != _kind(metric):
+            row.verdict = "missing"
+            row.notes.append(f"it was in {before.unit} and better {before.better}, so this is another metric")
+        elif metric.exact and before.exact:
+            _judge_exact(row, before, metric)
+        else:
+            having = [i for i, each in enumerate(earlier) if name in each and _kind(each[name]) == _kind(metric)]
+            row.exact, row.runs = False, [*(earlier[i][name].samples for i in having), metric.samples]
+            if shift := _measure(row, [*(past[i] for i in having), head], paired):
+                noisy.append((row, shift))
+    notes = _judge_noisy(noisy)
+    if any(row.exact and row.verdict == "faster" for row in rows):
+        notes.append("Some counters have improved. Record a new baseline to hold them there.")
+    globs = [*rules.accepted, *(glob for glob, _ in rules.thresholds if glob is not None)]
+    notes += [f"{glob!r} matches no metric." for glob in globs if not any(matches(row.name, glob) for row in rows)]
+    label = _label(base) if len(past) == 1 else f"{len(past)} results up to {_label(base)}"
+    return Comparison(head.suite, label, _label(head), rows, differences(base, head), notes)
+
+
+def _kind(metric: Metric) -> tuple[str, str]:
+    return metric.unit, metric.better
+
+
+def _label(results: Results) -> str:
+    return f"{results.label} ({results.commit[:12]})" if results.commit else results.label
+
+
+def _judge_exact(row: Row, base: Metric, head: Metric) -> None:
+    worst, sign = (max, 1) if row.better == "lower" else (min, -1)
+    row.base, row.head = before, after = worst(base.samples), worst(head.samples)
+    row.change = 100 * (after - before) / abs(before) if before else None if after else 0.0
+    if abs(after - before) > abs(before) * row.threshold / 100:
+        row.verdict = "slower" if sign * (after - before) > 0 else "faster"
+        moves = {part: (base.parts.get(part, 0), head.parts.get(part, 0)) for part in {**base.parts, **head.parts}}
+        ordered = sorted(moves.items(), key=lambda each: -abs(each[1][1] - each[1][0]))
+        row.notes += [f"{part}: {old:.10g} -> {new:.10g}" for part, (old, new) in ordered if old != new]
+
+
+def _measure(row: Row, results: Sequence[Results], paired: bool) -> Shift | None:
+    scaled = badness(row.runs, row.better)
+    shift = between(scaled[0], scaled[1], paired) if len(scaled) == 2 else along(scaled)
+    began = shift.began if shift else None
+    row.base, row.head = median(each for run in row.runs[: began or -1] for each in run), median(row.runs[-1])
+    if shift is None:
+        row.verdict, row.change = "inconclusive", _percent(row, scaled[-1].mean() - scaled[-2].mean())
+        row.notes.append("one sample shows no change of any size; repeat the run")
+        return None
+    ends = sorted(_percent(row, shift.size + side * shift.margin()) for side in (-1, 1))
+    row.change, row.interval = _percent(row, shift.size), (ends[0], ends[1])
+    row.began = None if began is None else _label(results[began])
+    return shift
+
+
+def _percent(row: Row, size: float) -> float:
+    return 100 * math.expm1(min(size if row.better == "lower" else -size, 50))
+
+
+def _judge_noisy(measured: list[tuple[Row, Shift]]) -> list[str]:
+    """A change counts if it is significant after Benjamini and Hochberg's correction, and past the threshold."""
+    if not measured:
+        return []
+    worse, better = (stats.false_discovery_control([s.chance(sign) for _, s in measured]) for sign in (1, -1))
+    for (row, shift), p_worse, p_better in zip(measured, worse, better, strict=True):
+        row.p_value, limit = float(p_worse), math.log1p(row.threshold / 100)
+        if min(p_worse, p_better) < FALSE_ALARMS and abs(shift.size) > limit:
+            row.verdict = "slower" if shift.size > 0 else "faster"
+            row.notes += [f"it began at {row.began}"] if row.began else []
+            continue
+        row.began = None
+        if abs(shift.size) + shift.margin() > limit + 1e-6:
+            row.verdict, row.detectable = (
+                "inconclusive",
+                100 * math.expm1(min(max(shift.detectable(len(measured)), limit), 50)),
+            )
+            row.notes.append(f"the smallest change it could have seen is {row.detectable:.3g}%")
+
+    # If what does not depend on the code got slower too, that much is the machine's doing.
+    slowed = [shift.size for row, shift in measured if row.control and row.verdict == "slower"]
+    if not slowed:
+        return []
+    machine = 100 * math.expm1(min(max(slowed), 50))
+    for row, shift in measured:
+        if row.fails and shift.size - shift.margin() <= max(slowed) + math.log1p(row.threshold / 100):
+            row.verdict, row.detectable = "inconclusive", machine + row.threshold
+            row.notes.append(f"the smallest change it could have seen is {row.detectable:.3g}%")
+    return [f"The machine itself was up to {machine:.3g}% slower, so only losses beyond that count."]

@@ -1,0 +1,1 @@
+"""`bench counters`: what the GPU path costs, counted exactly on any machine."""

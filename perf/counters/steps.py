@@ -1,0 +1,154 @@
+"""Counters of whole steps: the real scheduler and runner, with a full-size model, on the counting device."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tritium.batch.params import SamplingParams
+from tritium.batch.request import Request
+from tritium.batch.tables import Shape
+from tritium.compiler.regional import CompiledLayers
+from tritium.engine.core import Core
+from tritium.engine.job import Job
+from tritium.engine.startup import choose_buckets
+from tritium.errors import InputError
+from tritium.kernels.language import cdiv
+from tritium.kernels.launch import Launch
+from tritium.models.decoder import run_layer
+from tritium.perf.blueprint import Blueprint
+from tritium.perf.counters.device import CountingDevice, CountingGraph, CountingStream
+from tritium.perf.counters.host import python_work
+from tritium.perf.results import Metric
+from tritium.perf.workloads import Requests
+
+_FEW, _MANY = 8, 256
+_STEADY_STEPS = 16  # with pages of 16, each request crosses one edge
+_EVENTS = ("copies_to_device", "copies_to_host", "replays", "launches", "launches_in_graphs", "syncs")
+
+
+def counter(name: str, unit: str, parts: Mapping[str, float], per: int = 1) -> Metric:
+    shares = {part: round(count / per, 6) for part, count in sorted(parts.items()) if count}
+    return Metric(name, unit, "lower", [round(sum(parts.values()) / per, 6)], True, shares)
+
+
+class CountedEngine:
+    """Use it inside `device.installed()`."""
+
+    def __init__(self, blueprint: Blueprint, device: CountingDevice) -> None:
+        self.blueprint, self.device, self.limits = blueprint, device, blueprint.limits
+        if self.limits.rows < _MANY or self.limits.max_len < 128:
+            raise InputError(f"the counters need max_running_requests={_MANY} and a context of 128 tokens, or more")
+        self.runner = blueprint.runner(CountingStream(device))
+        self.buckets = choose_buckets(blueprint.options, self.limits, blueprint.device)
+        self.runner.warm_up(self.buckets, partial(CountingGraph, device))
+
+    def step_counters(self) -> Iterator[Metric]:
+        core = self._decoding(_FEW)
+        with self.device.counting() as counts:
+            _steps(core)
+        yield from _events("step", counts, _STEADY_STEPS)
+        layers, inside = len(self.runner.model.layers), Counter[str]()
+
+        def counted_layer(*args: Any) -> Any:
+            with self.device.counting() as counts:
+                carry = run_layer(*args)
+            inside.update(counts["launches"])
+            return carry
+
+        self.runner.model(self.runner.lowering.expand(self.buckets.fit(1, 1)), self.runner.caches, counted_layer)
+        yield counter("step.launches_in_a_layer", "launches", inside, layers)
+
+    def host_counters(self) -> Iterator[Metric]:
+        lines = {}
+        for requests in (_FEW, _MANY):
+            calls, lines[requests] = python_work(partial(_steps, self._decoding(requests)))
+            yield counter(f"host.python_calls_at_{requests}", "calls a step", calls, _STEADY_STEPS)
+        growth = lines[_MANY] - lines[_FEW]
+        yield counter("host.python_lines_for_each_request", "lines a step", growth, _STEADY_STEPS * (_MANY - _FEW))
+
+    def work_counters(self, name: str, requests: Requests) -> Iterator[Metric]:
+        """A whole workload, prefill included; then again with so few pages that requests wait or are retracted."""
+        asked = sum(len(ids) + count - 1 for ids, count in requests)
+        longest = max(len(ids) + count for ids, count in requests)
+        for label, pool in ((name, None), (f"{name}.tight_pool", max(asked // 8, longest))):
+            core, tokens, compiled = self._core(requests, pool), Counter[str](), self.runner.compilations
+            with self.device.counting() as counts:
+                while not core.scheduler.idle:
+                    core.step()
+                    while core.records:
+                        record = core.records.pop()
+                        tokens.update(requests=record.tokens, padding=record.padded_tokens - record.tokens)
+            yield counter(f"work.{label}.tokens_computed", "of those asked for", tokens, asked)
+            yield Metric(f"work.{label}.steps", "steps", "lower", [core.steps], True)
+            if pool is None:
+                yield from _events(f"work.{label}", counts)
+                late = self.runner.compilations - compiled
+                yield Metric(f"work.{label}.compilations", "compilations", "lower", [late], True)
+
+    def compile_counters(self) -> Iterator[Metric]:
+        """torch.compile's front end on each layer, as `enable_torch_compile` runs it."""
+        compiled, breaks, causes = CompiledLayers("eager"), Counter[str](), dict[str, str]()
+
+        def tried_layer(layer: Any, *args: Any) -> Any:
+            if (kind := repr(layer)) not in causes:
+                try:
+                    with _disable_current_modes():
+                        return compiled(layer, *args)
+                except Exception as error:
+                    stack = getattr(error, "real_stack", None)
+                    where = f" at `{stack[-1].line}`" if stack else ""
+                    causes[kind] = f"{str(error).strip().splitlines()[0][:120]} in {type(layer).__name__}{where}"
+            breaks[causes[kind]] += 1
+            return run_layer(layer, *args)
+
+        shapes = Shape(_FEW, _FEW, True), Shape(40, _FEW, False), Shape(_MANY, _MANY, True), Shape(72, 24, False)
+        for shape in shapes:
+            self.runner.model(self.runner.lowering.expand(shape), self.runner.caches, tried_layer)
+        yield counter("compile.graph_breaks", "breaks a step", breaks, len(shapes))
+        yield Metric("compile.layer_graphs", "graphs", "lower", [compiled.compilations], True)
+        variants: Any = self.runner.variants  # each begins with its kernel's name
+        yield counter("compile.kernel_variants", "variants", Counter(each[0] for each in variants))
+
+    def launches(self) -> Iterator[tuple[str, list[Launch]]]:
+        """The Triton launches of three steps that stress a kernel in different ways."""
+        prefill = min(2048, self.limits.step_tokens)
+        for name, tokens, requests in (("decode_1", 1, 1), ("decode_256", _MANY, _MANY), ("prefill", prefill, 1)):
+            with self.device.counting():
+                self.runner._forward(self.buckets.fit(tokens, requests))
+                found = self.device.launches
+            yield name, found
+
+    def _core(self, requests: Requests, pool_tokens: int | None = None) -> Core:
+        size = self.limits.page_size
+        roomy = sum(cdiv(len(ids) + count, size) + 1 for ids, count in requests)
+        core = Core(self.blueprint.options, self.runner, cdiv(pool_tokens, size) if pool_tokens else roomy)
+        for i, (ids, count) in enumerate(requests):
+            request = Request(np.array(ids, np.int32), SamplingParams(count, temperature=0.7))
+            job = Job(request, (str(i),), None, stream=False)
+            job.deliver = lambda update: None
+            core.submit([job])
+        return core
+
+    def _decoding(self, requests: int) -> Core:
+        """A core whose requests have all left prefill behind."""
+        core = self._core([([i % self.limits.vocab_size] * (8 + i % 16), 96) for i in range(requests)])
+        while len(core.records) < 2 or core.records[-2].tokens != requests:
+            core.step()
+            if core.scheduler.idle:
+                raise InputError(f"{requests} requests never decode together with these options")
+        return core
+
+
+def _steps(core: Core) -> None:
+    for _ in range(_STEADY_STEPS):
+        core.step()
+
+
+def _events(prefix: str, counts: Mapping[str, Counter[str]], steps: int = 1) -> Iterator[Metric]:
+    for kind in _EVENTS:
+        name = "launches_outside_graphs" if kind == "launches" else kind
+        yield counter(f"{prefix}.{name}", kind.partition("_")[0], counts[kind], steps)

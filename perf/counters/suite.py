@@ -1,0 +1,54 @@
+"""The counters, section by section."""
+
+import re
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from tritium.errors import InputError
+from tritium.kernels.target import find_target
+from tritium.perf.blueprint import Blueprint
+from tritium.perf.counters.device import CountingDevice
+from tritium.perf.counters.steps import CountedEngine
+from tritium.perf.results import Metric, Results, library_versions
+from tritium.perf.workloads import describe, load_workloads, with_model
+
+DEFAULT_MODEL = "llama-3.1-8b"
+_REFUSED = ("device", "kernel_backend", "attention_backend", "tuning_dir", "max_total_tokens", "mem_fraction_static")
+
+
+def bench_counters(
+    options: dict[str, Any], workloads: Sequence[str], pattern: str, log: Callable[[str], None]
+) -> Results:
+    """`pattern` is a glob over the metrics' names. Sections that it cannot match do not run."""
+    if refused := next((name for name in _REFUSED if name in options), None):
+        raise InputError(f"the counters are of the default Triton path on sm_90 with a pool of their own: no {refused}")
+    target = find_target("sm_90")
+    from tritium.perf.counters.kernels import build_counters, byte_counters  # these import Triton
+
+    def wanted(section: str) -> bool:
+        start = re.split(r"[*?\[]", pattern)[0]
+        if matches := start.startswith(f"{section}.") or f"{section}.".startswith(start):
+            log(f"counting {section}")
+        return matches
+
+    blueprint = Blueprint(with_model(options, DEFAULT_MODEL), target)
+    named = {each.name: blueprint.requests(each) for each in load_workloads(workloads, blueprint.limits.vocab_size)}
+    metrics: list[Metric] = []
+    with (device := CountingDevice()).installed():
+        engine = CountedEngine(blueprint, device)
+        metrics += engine.step_counters() if wanted("step") else ()
+        metrics += engine.host_counters() if wanted("host") else ()
+        for name, requests in named.items() if wanted("work") else ():
+            metrics += engine.work_counters(name, requests)
+        metrics += engine.compile_counters() if wanted("compile") else ()
+        steps = list(engine.launches())
+    metrics += byte_counters() if wanted("bytes") else ()
+    metrics += build_counters(steps, target) if wanted(target.name) else ()
+    if not (metrics := [metric for metric in metrics if fnmatchcase(metric.name, pattern)]):
+        raise InputError(f"--filter {pattern!r} matches no counter; try 'step.*' or 'bytes.attention*'")
+    described = {name: describe(blueprint.description, requests) for name, requests in named.items()}
+    recorded = {"model_path": DEFAULT_MODEL} | options | {"filter": pattern}
+    return Results(
+        "counters", library_versions(), recorded, described, metrics, {"kernels": blueprint.kernels.chosen()}
+    )

@@ -1,0 +1,31 @@
+"""Traces of the engine's steps, in the Chrome format that Perfetto opens."""
+
+from pathlib import Path
+from typing import Any
+
+from torch.profiler import profile, record_function
+
+from tritium.perf.driver import Driver, fixed_length
+
+# A step of a real model has thousands of events.
+PROFILED_STEPS = 64
+
+
+def write_traces(options: dict[str, Any], workloads: dict[str, Any], folder: Path) -> list[str]:
+    """The first steps of each workload, with all its requests there from the start."""
+    driver, paths = Driver(options), []
+    driver.submit([1] * 8, fixed_length(4))
+    for name, (requests, temperature) in workloads.items():
+        driver.finish()
+        driver.core.flush()
+        jobs = [driver.submit(ids, fixed_length(count, temperature)) for ids, count, _ in requests]
+        with profile() as profiler:
+            for step in range(PROFILED_STEPS):
+                if not driver.scheduler.idle:
+                    with record_function(f"step {step + 1}"):
+                        driver.step()
+            driver.core.drain()
+        paths.append(str(folder / f"{name}.trace.json"))
+        profiler.export_chrome_trace(paths[-1])
+        driver.core.abort(jobs, "the trace is complete")
+    return paths

@@ -1,0 +1,159 @@
+"""The counters meet their bars, and a planted regression is caught and named."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from tritium.cli.main import run
+from tritium.engine.core import Core
+from tritium.engine.runner import Runner
+from tritium.kernels.attention import attention
+from tritium.kernels.attention_triton import _launch
+from tritium.models.layers import GatedMLP
+from tritium.perf.compare.report import render
+from tritium.perf.compare.verdicts import Rules, compare
+from tritium.perf.counters.suite import bench_counters
+from tritium.perf.results import read_results
+
+BASELINE = Path(__file__).parents[2] / "perf" / "baselines" / "counters.json"
+
+
+def counters(pattern, **options):
+    return bench_counters({"model_path": "tiny", **options}, ["single"], pattern, lambda line: None)
+
+
+clean = cache(counters)
+
+
+def failures(pattern, plant, **options):
+    """The text report's lines for what fails once the regression is planted."""
+    base = clean(pattern)
+    plant()
+    comparison = compare([base], counters(pattern, **options), Rules())
+    comparison.rows = [row for row in comparison.rows if row.fails]
+    assert comparison.failed
+    return render("text", comparison)
+
+
+def before(monkeypatch, owner, name, extra):
+    original = getattr(owner, name)
+
+    def changed(*args):
+        extra(*args)
+        return original(*args)
+
+    return lambda: monkeypatch.setattr(owner, name, changed)
+
+
+def test_the_committed_baseline_meets_the_bars():
+    values = {metric.name: metric.samples[0] for metric in read_results(BASELINE).metrics}
+    kinds = "copies_to_device", "replays", "launches_outside_graphs", "syncs"
+    assert [values[f"step.{kind}"] for kind in kinds] == [1, 1, 0, 0]
+    assert values["step.launches_in_a_layer"] <= 10
+    assert 1 <= values["bytes.attention/triton.decode_kv_loaded"] <= 1.05
+    assert values["host.python_calls_at_256"] == values["host.python_calls_at_8"] > 0
+    zeros = [name for name in values if name.endswith(("spilled_bytes", "compilations", "breaks", "each_request"))]
+    assert len(zeros) > 20 and not any(values[name] for name in zeros)
+
+
+@pytest.mark.parametrize("pattern", ["step.*", "host.*", "work.*"])
+def test_counters_repeat_exactly(pattern):
+    assert counters(pattern).metrics == clean(pattern).metrics
+
+
+READS = {
+    "item": lambda x: x.sum().item(),
+    "int": lambda x: int(x[0, 0]),
+    "if": lambda x: bool(x.any()),
+    "tolist": lambda x: x.tolist(),
+    "cpu": lambda x: x.cpu(),
+    "nonzero": lambda x: x.nonzero(),
+    "mask": lambda x: x[x > 0],
+    "synchronize": lambda x: torch.cuda.synchronize(),
+    "tensor": lambda x: torch.tensor([1, 2], device=x.device),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_host_read_in_a_layer_is_named(monkeypatch, read):
+    report = failures("step.syncs", before(monkeypatch, GatedMLP, "forward", lambda mlp, x: READS[read](x)))
+    assert "step.syncs" in report and "(test_counters.py): 0 -> 2" in report
+
+
+def test_an_item_in_the_step_is_named(monkeypatch):
+    def peek(runner, *_):
+        runner.lowering.tables.lengths[0].item()
+
+    report = failures("step.*", before(monkeypatch, Runner, "_execute", peek))
+    assert "item in test_an_item_in_the_step_is_named (test_counters.py): 0 -> 1" in report
+
+
+def test_an_extra_copy_is_named(monkeypatch):
+    def copy_again(runner, *_):
+        runner.stream.copy(runner.lowering.packet[:4], torch.zeros(4, dtype=torch.int32))
+
+    report = failures("step.*", before(monkeypatch, Runner, "launch", copy_again))
+    assert "step.copies_to_device" in report and "copy in test_an_extra_copy_is_named" in report
+    assert "step.syncs" not in report
+
+
+def test_a_graph_break_is_named(monkeypatch):
+    report = failures("compile.*", before(monkeypatch, GatedMLP, "forward", lambda *_: torch._dynamo.graph_break()))
+    assert "compile.graph_breaks" in report and "graph_break()" in report
+
+
+def test_a_kernel_that_reads_keys_and_values_twice_is_named(monkeypatch):
+    def twice(*args):
+        _launch(*args)
+        return _launch(*args)
+
+    planted = replace(attention.implementations["triton"], function=twice)
+    report = failures("bytes.attention*", lambda: monkeypatch.setitem(attention.implementations, "triton", planted))
+    assert "bytes.attention/triton.decode_kv_loaded" in report and "loads of k_cache: 0.5 -> 1" in report
+
+
+def test_a_loop_over_requests_is_named_even_if_it_calls_nothing(monkeypatch):
+    def loop(core):
+        for row in core.scheduler.requests:
+            core.scheduler.in_flight[row] += 0
+
+    report = failures("host.*", before(monkeypatch, Core, "step", loop))
+    assert "host.python_lines_for_each_request" in report
+    assert "test_a_loop_over_requests_is_named_even_if_it_calls_nothing (test_counters.py): 0 -> 2" in report
+
+
+@pytest.mark.parametrize(
+    ("pattern", "option", "named"),
+    [
+        ("step.*", "disable_cuda_graph", "step.launches_outside_graphs"),
+        ("step.*", "disable_overlap_schedule", "a wait with no work queued behind it"),
+    ],
+)
+def test_a_lost_feature_is_named(pattern, option, named):
+    assert named in failures(pattern, lambda: None, **{option: True})
+
+
+def test_tokens_computed_show_what_the_prefix_cache_saves():
+    def computed(**options):
+        results = bench_counters({"model_path": "tiny", **options}, ["prefix"], "work.prefix.tokens_computed", print)
+        return results.metrics[0].parts["requests"]
+
+    assert computed() == round((512 + 32 * 63) / (32 * 575), 6)
+    assert computed(disable_radix_cache=True) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--filter", "nothing*"], "matches no counter"),
+        (["--kernel-backend", "torch"], "no kernel_backend"),
+        (["--max-running-requests", "4"], "max_running_requests=256"),
+        (["--profile", "somewhere"], "engine suite"),
+    ],
+)
+def test_bad_usage_is_refused(capsys, flags, message):
+    assert run(["bench", "counters", "--model", "tiny", *flags]) == 2
+    assert message in capsys.readouterr().err
