@@ -155,11 +155,7 @@ def _judge_noisy(measured: list[tuple[Row, Shift]]) -> list[str]:
             continue
         row.began = None
         if abs(shift.size) + shift.margin() > limit + 1e-6:
-            row.verdict, row.detectable = (
-                "inconclusive",
-                100 * math.expm1(min(max(shift.detectable(len(measured)), limit), 50)),
-            )
-            row.notes.append(f"the smallest change it could have seen is {row.detectable:.3g}%")
+            _inconclusive(row, max(shift.detectable(len(measured)), limit))
 
     # If what does not depend on the code got slower too, that much is the machine's doing.
     slowed = [shift.size for row, shift in measured if row.control and row.verdict == "slower"]
@@ -168,6 +164,11 @@ def _judge_noisy(measured: list[tuple[Row, Shift]]) -> list[str]:
     machine = 100 * math.expm1(min(max(slowed), 50))
     for row, shift in measured:
         if row.fails and shift.size - shift.margin() <= max(slowed) + math.log1p(row.threshold / 100):
-            row.verdict, row.detectable = "inconclusive", machine + row.threshold
-            row.notes.append(f"the smallest change it could have seen is {row.detectable:.3g}%")
+            _inconclusive(row, max(slowed) + shift.margin() + math.log1p(row.threshold / 100))
     return [f"The machine itself was up to {machine:.3g}% slower, so only losses beyond that count."]
+
+
+def _inconclusive(row: Row, detectable: float) -> None:
+    row.verdict, row.detectable = "inconclusive", 100 * math.expm1(min(detectable, 50))
+    least = f"{row.detectable:.3g}%" if row.detectable < 900 else "more than tenfold; it needs more repeats"
+    row.notes.append(f"the smallest change it could have seen is {least}")
