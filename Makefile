@@ -67,7 +67,7 @@ gpu-tune: | $(OUT)
 
 gpu-kernels: | $(OUT)
 	mkdir -p $(OUT)/tuned
-	$(HERE) -m tritium bench kernels --device cuda --tuning-dir $(OUT)/tuned --output $(OUT)/kernels.json
+	$(HERE) -m tritium bench kernels --device cuda --repeats 1 --tuning-dir $(OUT)/tuned --output $(OUT)/kernels.json
 
 gpu-small: | $(OUT)
 	$(BENCH) --model llama-3.2-1b --workload short --output $(OUT)/llama-3.2-1b.json

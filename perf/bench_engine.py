@@ -4,22 +4,18 @@ Each repeat is a fresh process. Repeats within one share its luck with memory an
 runs do, and a comparison would take the difference for a regression.
 """
 
-import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tritium.errors import EngineError, InputError
+from tritium.errors import EngineError
 from tritium.kernels.registry import dtype_name
 from tritium.kernels.tuning import device_name
 from tritium.perf.blueprint import Blueprint
+from tritium.perf.contenders import run_fresh
 from tritium.perf.results import Metric, Results, hardware, library_versions
 from tritium.perf.roofline import ideal_steps, measure_ceilings
 from tritium.perf.workloads import DEFAULT_MODEL, describe, load_workloads, with_model
@@ -53,14 +49,14 @@ def bench_engine(
         log(f"repeat {repeat} of {repeats}")
         ceilings.append(measure_ceilings(device, blueprint.dtype))
         torch.cuda.empty_cache()
-        ours.append(_run("tritium", task))
+        ours.append(run_fresh("tritium", task))
         try:
-            theirs += [_run(peer, task)] if peer else []
+            theirs += [run_fresh(peer, task)] if peer else []
         except EngineError as error:
             log(f"nothing for transformers: {error}")  # our own figures are still worth having
             peer, theirs = None, []
     if profile:
-        log("traces: " + ", ".join(_run("profile", task | {"folder": str(profile)})["traces"]))
+        log("traces: " + ", ".join(run_fresh("profile", task | {"folder": str(profile)})["traces"]))
 
     stats = ours[0]["stats"]
     metrics = [
@@ -117,19 +113,8 @@ def _workload_metrics(
 def _cold_start(task: dict[str, Any], log: Callable[[str], None]) -> list[Report]:
     log("starting with empty kernel caches")
     with tempfile.TemporaryDirectory() as empty:
-        cold = _run("tritium", task | {"workloads": {}}, {"TRITON_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty})
-    _run("tritium", task | {"workloads": {}})  # fills the usual caches
+        cold = run_fresh(
+            "tritium", task | {"workloads": {}}, {"TRITON_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
+        )
+    run_fresh("tritium", task | {"workloads": {}})  # fills the usual caches
     return [cold]
-
-
-def _run(contender: str, task: dict[str, Any], environment: dict[str, str] | None = None) -> Report:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "task.json")
-        path.write_text(json.dumps(task | {"contender": contender, "launched_at": time.time()}))
-        command = [sys.executable, "-m", "tritium.perf.contenders", str(path)]
-        if code := subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | (environment or {})).returncode:
-            raise EngineError(f"the benchmark's {contender} process exited with status {code}")
-        outcome = json.loads(path.read_text())
-    if "error" in outcome:
-        raise InputError(outcome["error"])
-    return outcome

@@ -11,6 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tritium.compiler.streams import stream_for
+from tritium.engine.options import Options
+from tritium.engine.startup import choose_device
 from tritium.errors import InputError
 from tritium.kernels.attention import attention, attention_sample
 from tritium.kernels.attention_flashinfer import FlashInferAttention
@@ -18,12 +21,15 @@ from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.registry import Inputs, Op, Sample
-from tritium.kernels.tuning import tables_for
+from tritium.kernels.tuning import device_name, tables_for
 from tritium.perf.check_ops import bound_call
-from tritium.perf.results import Metric
+from tritium.perf.contenders import run_fresh
+from tritium.perf.results import Metric, Results, hardware, library_versions, merged
 from tritium.perf.roofline import measure_ceilings
 from tritium.perf.timing import Rotation, Timer, interleaved
+from tritium.plugins import load_plugins
 
+_ROUNDS = 11
 _HEADS = 32, 8, 128, 16  # Llama 3 8B's, on pages of 16
 _MAX_CACHED_TOKENS = 1 << 21  # 8 GiB of keys and values
 
@@ -94,9 +100,33 @@ def bare_flashinfer(planner: FlashInferAttention, sample: Sample) -> Callable[[]
 PEERS = {"sdpa": sdpa, "flex": flex}
 
 
+def bench_kernels(options: dict[str, Any], pattern: str, repeats: int, log: Callable[[str], None]) -> Results:
+    """`pattern` is a glob over "op" or "op/implementation". Rounds in one process share its luck, so each repeat is a
+    process, and gives one sample."""
+    results = time_once(options, pattern, log)
+    torch.cuda.empty_cache()
+    later = (run_fresh("kernels", {"options": options, "pattern": pattern})["metrics"] for _ in range(repeats - 1))
+    results.metrics = merged([results.metrics, *([Metric(*each) for each in run] for run in later)])
+    return results
+
+
+def time_once(options: dict[str, Any], pattern: str, log: Callable[[str], None]) -> Results:
+    options = Options.check(options)
+    if unused := options.keys() - {"device", "dtype", "tuning_dir", "plugins"}:
+        raise InputError(
+            f"the kernels suite has its own shapes and runs every implementation; it takes no {min(unused)}"
+        )
+    load_plugins(options.get("plugins", ()))
+    stream_for(device := choose_device(options.get("device", "auto")))
+    if (dtype := options.get("dtype", "auto")) == "auto":
+        dtype = "bfloat16" if device.type == "cuda" else "float32"
+    metrics = _time_ops(Kernels(device, getattr(torch, dtype), tuning_dir=options.get("tuning_dir")), pattern, log)
+    environment = hardware(device_name(device)) | library_versions()
+    return Results("kernels", environment, options | {"dtype": dtype}, {"filter": pattern, "dtype": dtype}, metrics)
+
+
 @torch.no_grad()
-def bench_kernels(kernels: Kernels, pattern: str, repeats: int, log: Callable[[str], None]) -> list[Metric]:
-    """`pattern` is a glob over "op" or "op/implementation"."""
+def _time_ops(kernels: Kernels, pattern: str, log: Callable[[str], None]) -> list[Metric]:
     device, ceilings, metrics = kernels.device, measure_ceilings(kernels.device, kernels.dtype), []
     attention_times: list[tuple[bool, dict[str, float]]] = []
     for op in ops.values():
@@ -120,7 +150,7 @@ def bench_kernels(kernels: Kernels, pattern: str, repeats: int, log: Callable[[s
                     log(f"{op.name}/{name} does not run {sample.name}: {' '.join(str(error).split())[:200]}")
             cost, times = (
                 op.cost(*sample.args),
-                dict(zip(timers, interleaved(list(timers.values()), repeats), strict=True)),
+                dict(zip(timers, interleaved(list(timers.values()), _ROUNDS), strict=True)),
             )
             for name, seconds in times.items():
                 prefix = f"{op.name}/{name}/{sample.name}"

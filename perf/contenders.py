@@ -1,12 +1,15 @@
-"""One repeat of `bench engine`, in a fresh process: on tritium, or on transformers in one of two ways.
+"""One repeat of a benchmark, in a fresh process. `bench engine` runs on tritium, or on transformers in one of two ways.
 
 The process reads its task from the file that its argument names, and overwrites it with the measurements.
 """
 
 import asyncio
 import json
+import os
 import resource
+import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tritium.errors import InputError
+from tritium.errors import EngineError, InputError
 
 # Prompt ids, tokens to generate, and seconds from the start to arrival.
 Requests = list[tuple[list[int], int, float]]
@@ -151,11 +154,28 @@ def _sampling(temperature: float) -> dict[str, Any]:
     return {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
 
 
+def run_fresh(contender: str, task: dict[str, Any], environment: dict[str, str] | None = None) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "task.json")
+        path.write_text(json.dumps(task | {"contender": contender, "launched_at": time.time()}))
+        command = [sys.executable, "-m", "tritium.perf.contenders", str(path)]
+        if code := subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | (environment or {})).returncode:
+            raise EngineError(f"the benchmark's {contender} process exited with status {code}")
+        outcome = json.loads(path.read_text())
+    if "error" in outcome:
+        raise InputError(outcome["error"])
+    return outcome
+
+
 def measure(task: dict[str, Any]) -> dict[str, Any]:
     if task["contender"] == "profile":
         from tritium.perf.profile import write_traces
 
         return {"traces": write_traces(task["options"], task["workloads"], Path(task["folder"]))}
+    if task["contender"] == "kernels":
+        from tritium.perf.bench_kernels import time_once
+
+        return {"metrics": time_once(task["options"], task["pattern"], lambda line: None).metrics}
     contender = CONTENDERS[task["contender"]](task)
     contender.run([([1] * 8, 1, 0)], 0)
     report: dict[str, Any] = {"startup": time.time() - task["launched_at"], "runs": {}}

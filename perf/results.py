@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from reprlib import repr as brief
+from statistics import median
 from typing import Any, Literal, NamedTuple
 
 import tritium
@@ -62,6 +63,13 @@ def write_results(path: Path, results: Results) -> None:
     write_whole(path, json.dumps(document, indent=1) + "\n")
 
 
+def merged(runs: Sequence[Sequence[Metric]]) -> list[Metric]:
+    """One sample from each process: its median. A metric that some process lacks is left out."""
+    samples = [{metric.name: metric.samples for metric in run} for run in runs]
+    common = (metric for metric in runs[0] if all(metric.name in each for each in samples))
+    return [metric._replace(samples=[median(each[metric.name]) for each in samples]) for metric in common]
+
+
 def read_results(path: Path) -> Results:
     with located(str(path)):
         document = _object("the file", _read_json(path))
@@ -94,7 +102,7 @@ def _read_json(path: Path) -> Any:
         raise InputError("it is empty")
     too_deep = InputError(f"it nests deeper than the limit of {MAX_NESTING} levels")
     try:
-        level = [document := json.loads(data)]
+        level = [document := json.loads(data, parse_constant=str)]
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

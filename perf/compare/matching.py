@@ -11,10 +11,21 @@ from tritium.perf.results import Results, read_results
 
 MAX_HISTORY = 200  # the latest results of a folder that count
 MAX_FOLDER_FILES = 10000
-# An environment may have any keys. Those that are made of these words name hardware.
-_HARDWARE = {"device", "cpu", "cpus", "gpu", "gpus", "processor", "accelerator", "hardware", "machine", "arch"}
-_HARDWARE |= {"cores", "threads"}
-_QUALIFIERS = {"name", "model", "type", "count", "num", "brand", "capability"}
+# An environment may have any keys. One with a word of the first set, and none of the second, names hardware.
+_HARDWARE = {
+    "device",
+    "cpu",
+    "gpu",
+    "processor",
+    "accelerator",
+    "hardware",
+    "machine",
+    "arch",
+    "core",
+    "thread",
+    "instance",
+}
+_INCIDENTAL = {"version", "driver", "load", "usage", "used", "free", "temperature", "mhz", "id", "uuid", "serial"}
 
 
 def why_not_comparable(base: Results, head: Results) -> str | None:
@@ -24,10 +35,10 @@ def why_not_comparable(base: Results, head: Results) -> str | None:
         return f"they ran different workloads: {name[:200]!r} is {old!r:.100} and {new!r:.100}"
     timed = {metric.name for metric in base.metrics if not metric.exact}
     if any(metric.name in timed for metric in head.metrics):
-        for key in base.environment.keys() & head.environment.keys():
-            words, old, new = set(re.split(r"[\W_]+", key.lower())), base.environment[key], head.environment[key]
-            if words & _HARDWARE and words <= _HARDWARE | _QUALIFIERS and old != new:
-                return f"their timings are from different hardware: {key!r} is {old!r:.100} and {new!r:.100}"
+        for key, old, new in _differing("environment", base.environment, head.environment):
+            words = {word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", key)}
+            if words & _HARDWARE and not words & _INCIDENTAL and old is not None and new is not None:
+                return f"their timings are from different hardware: {key[:200]!r} is {old!r:.100} and {new!r:.100}"
     return None
 
 

@@ -48,7 +48,7 @@ def _code(value: Any) -> str:
 
 
 def _summary(comparison: Comparison) -> str:
-    counts = Counter(row.verdict for row in comparison.rows)
+    counts = Counter(row.verdict for row in comparison.rows if not row.control)
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in _ORDER if counts[verdict])
     return f"{'FAILED' if comparison.failed else 'Passed'}: {tally}"
 

@@ -7,13 +7,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 import yaml
 
 from tritium.errors import InputError
-from tritium.perf.results import Results, read_results
+from tritium.perf.results import Results, merged, read_results
 
 WORKING_TREE = "."
 
@@ -46,7 +45,7 @@ def run_revisions(
     """Each side's results, with one sample for each round. Every run is a fresh process."""
     checkout = Path(_git("rev-parse", "--show-toplevel").stdout.strip())
     arguments = ["bench", suite, f"--filter={pattern}", *(f"--workload={_anchored(each)}" for each in workloads)]
-    arguments += ["--repeats=1", "--peer=none"] if suite == "engine" else []
+    arguments += ["--repeats=1", "--peer=none"]
     runs: list[list[Results]] = [[], []]
     with tempfile.TemporaryDirectory(prefix="tritium-compare-") as scratch:
         sides = [_copy(name, checkout, Path(scratch, role)) for name, role in zip(names, ("base", "head"), strict=True)]
@@ -57,7 +56,13 @@ def run_revisions(
                 if isinstance(outcome, str):
                     raise (BrokenHead if i else InputError)(f"cannot benchmark {sides[i].name}: {outcome}")
                 runs[i].append(outcome)
-    return [_merged(own, side, options) for own, side in zip(runs, sides, strict=True)]
+    return [
+        replace(
+            own[0], metrics=merged([run.metrics for run in own]), commit=side.commit, label=side.name,
+            options=own[0].options | options,
+        )
+        for own, side in zip(runs, sides, strict=True)
+    ]  # fmt: skip
 
 
 def _git(*arguments: str, **settings: Any) -> subprocess.CompletedProcess[str]:
@@ -117,15 +122,6 @@ def _bench(side: _Side, checkout: Path, arguments: list[str], options: dict[str,
     )
     if output.exists():  # also when requests failed, which is then a metric
         return read_results(output)
-    return " ".join(line.removeprefix("error: ") for line in done.stderr.strip().splitlines()[-2:]) or "it was killed"
-
-
-def _merged(runs: list[Results], side: _Side, options: dict[str, Any]) -> Results:
-    """A metric that some round lacks cannot be paired, and is left out."""
-    samples = [{metric.name: metric.samples for metric in run.metrics} for run in runs]
-    metrics = [
-        metric._replace(samples=[median(each[metric.name]) for each in samples])
-        for metric in runs[0].metrics
-        if all(metric.name in each for each in samples)
-    ]
-    return replace(runs[0], metrics=metrics, commit=side.commit, label=side.name, options=runs[0].options | options)
+    lines = done.stderr.replace(f"{side.root}/", "").strip().splitlines() or ["it was killed"]
+    places = [line.strip() for line in lines if line.startswith('  File "') and not line.startswith('  File "/')]
+    return lines[-1].removeprefix("error: ") + (f" ({places[-1]})" if places else "")

@@ -1,6 +1,7 @@
 """A verdict for each metric."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -9,11 +10,14 @@ from typing import Any, Literal, NamedTuple
 
 from scipy import stats
 
+from tritium.perf.compare.history import along
 from tritium.perf.compare.matching import differences
-from tritium.perf.compare.shifts import FALSE_ALARMS, Shift, along, badness, between
+from tritium.perf.compare.shifts import FALSE_ALARMS, Shift, badness, between, has_logarithms
 from tritium.perf.results import Metric, Results
 
 DEFAULT_THRESHOLD = 5.0
+# A slower machine explains no change in these.
+_SIZES = re.compile(r"[KMGT]?i?B|bytes?|tokens|requests", re.IGNORECASE)
 Verdict = Literal["slower", "missing", "faster", "inconclusive", "new", "same"]
 
 
@@ -86,17 +90,17 @@ def compare(past: Sequence[Results], head: Results, rules: Rules, paired: bool =
         elif name not in earlier[-1]:
             row.verdict, row.head = "new", median(metric.samples)
         elif _kind(before := earlier[-1][name]) != _kind(metric):
-            row.verdict = "missing"
-            row.notes.append(f"it was in {before.unit} and better {before.better}, so this is another metric")
-        elif metric.exact and before.exact:
+            row.verdict, row.control = "missing", before.control
+            row.notes.append("its unit, direction, `exact` or `control` differs, so this is another metric")
+        elif metric.exact:
             _judge_exact(row, before, metric)
         else:
             having = [i for i, each in enumerate(earlier) if name in each and _kind(each[name]) == _kind(metric)]
-            row.exact, row.runs = False, [*(earlier[i][name].samples for i in having), metric.samples]
+            row.runs = [*(earlier[i][name].samples for i in having), metric.samples]
             if shift := _measure(row, [*(past[i] for i in having), head], paired):
                 noisy.append((row, shift))
     notes = _judge_noisy(noisy)
-    if any(row.exact and row.verdict == "faster" for row in rows):
+    if any(row.exact and row.verdict == "faster" for row in rows) and not any(row.fails for row in rows):
         notes.append("Some counters have improved. Record a new baseline to hold them there.")
     globs = [*rules.accepted, *(glob for glob, _ in rules.thresholds if glob is not None)]
     notes += [f"{glob!r} matches no metric." for glob in globs if not any(matches(row.name, glob) for row in rows)]
@@ -104,8 +108,8 @@ def compare(past: Sequence[Results], head: Results, rules: Rules, paired: bool =
     return Comparison(head.suite, label, _label(head), rows, differences(base, head), notes)
 
 
-def _kind(metric: Metric) -> tuple[str, str]:
-    return metric.unit, metric.better
+def _kind(metric: Metric) -> tuple[Any, ...]:
+    return metric.unit, metric.better, metric.exact, metric.control
 
 
 def _label(results: Results) -> str:
@@ -126,20 +130,21 @@ def _judge_exact(row: Row, base: Metric, head: Metric) -> None:
 def _measure(row: Row, results: Sequence[Results], paired: bool) -> Shift | None:
     scaled = badness(row.runs, row.better)
     shift = between(scaled[0], scaled[1], paired) if len(scaled) == 2 else along(scaled)
-    began = shift.began if shift else None
-    row.base, row.head = median(each for run in row.runs[: began or -1] for each in run), median(row.runs[-1])
     if shift is None:
-        row.verdict, row.change = "inconclusive", _percent(row, scaled[-1].mean() - scaled[-2].mean())
-        row.notes.append("one sample shows no change of any size; repeat the run")
+        row.base, row.head = map(median, row.runs)
+        row.verdict, row.change = "inconclusive", _percent(row, scaled[1].mean() - scaled[0].mean())
+        row.notes.append("with one sample, no change is large enough to be told from noise; repeat the run")
         return None
-    ends = sorted(_percent(row, shift.size + side * shift.margin()) for side in (-1, 1))
-    row.change, row.interval = _percent(row, shift.size), (ends[0], ends[1])
-    row.began = None if began is None else _label(results[began])
+    row.base = median(each for run in row.runs[shift.since : shift.began] for each in run)
+    low, high = sorted(_percent(row, shift.size + side * shift.margin()) for side in (-1, 1))
+    row.head, row.change, row.interval = median(row.runs[-1]), _percent(row, shift.size), (low, high)
+    row.began = _label(results[shift.began]) if len(scaled) > 2 else None
     return shift
 
 
 def _percent(row: Row, size: float) -> float:
-    return 100 * math.expm1(min(size if row.better == "lower" else -size, 50))
+    size = size if row.better == "lower" else -size
+    return 100 * (math.expm1(min(size, 50)) if has_logarithms(row.runs) else float(size))
 
 
 def _judge_noisy(measured: list[tuple[Row, Shift]]) -> list[str]:
@@ -148,27 +153,31 @@ def _judge_noisy(measured: list[tuple[Row, Shift]]) -> list[str]:
         return []
     worse, better = (stats.false_discovery_control([s.chance(sign) for _, s in measured]) for sign in (1, -1))
     for (row, shift), p_worse, p_better in zip(measured, worse, better, strict=True):
-        row.p_value, limit = float(p_worse), math.log1p(row.threshold / 100)
-        if min(p_worse, p_better) < FALSE_ALARMS and abs(shift.size) > limit:
+        assert row.change is not None and row.interval
+        row.p_value = float(p_worse)
+        if min(p_worse, p_better) < FALSE_ALARMS and abs(row.change) > row.threshold:
             row.verdict = "slower" if shift.size > 0 else "faster"
             row.notes += [f"it began at {row.began}"] if row.began else []
             continue
         row.began = None
-        if abs(shift.size) + shift.margin() > limit + 1e-6:
-            _inconclusive(row, max(shift.detectable(len(measured)), limit))
+        if max(map(abs, row.interval)) > row.threshold + 1e-4:
+            _inconclusive(row, max(abs(_percent(row, shift.detectable(len(measured)))), row.threshold))
 
     # If what does not depend on the code got slower too, that much is the machine's doing.
-    slowed = [shift.size for row, shift in measured if row.control and row.verdict == "slower"]
-    if not slowed:
+    machine = max((shift.size for row, shift in measured if row.control and row.verdict == "slower"), default=0)
+    if not machine:
         return []
-    machine = 100 * math.expm1(min(max(slowed), 50))
     for row, shift in measured:
-        if row.fails and shift.size - shift.margin() <= max(slowed) + math.log1p(row.threshold / 100):
-            _inconclusive(row, max(slowed) + shift.margin() + math.log1p(row.threshold / 100))
-    return [f"The machine itself was up to {machine:.3g}% slower, so only losses beyond that count."]
+        least = machine + shift.margin() + math.log1p(row.threshold / 100)
+        if row.fails and shift.size <= least and not _SIZES.fullmatch(row.unit):
+            _inconclusive(row, abs(_percent(row, least)))
+    return [
+        f"The machine itself was up to {math.exp(min(machine, 50)):.3g} times as slow; only losses beyond that count."
+    ]
 
 
 def _inconclusive(row: Row, detectable: float) -> None:
-    row.verdict, row.detectable = "inconclusive", 100 * math.expm1(min(detectable, 50))
-    least = f"{row.detectable:.3g}%" if row.detectable < 900 else "more than tenfold; it needs more repeats"
+    row.verdict, row.detectable = "inconclusive", detectable
+    tenfold = 900 if row.better == "lower" else 90
+    least = f"{detectable:.3g}%" if detectable < tenfold else "more than tenfold; it needs more repeats"
     row.notes.append(f"the smallest change it could have seen is {least}")

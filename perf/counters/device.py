@@ -4,8 +4,9 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental import _config as tracing
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tritium.compiler.graphs import HOST_READS
 from tritium.compiler.streams import Event, Stream
@@ -24,6 +25,8 @@ aten = torch.ops.aten
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "triton"}
 # These only pass work on, so it is put down to their callers.
 _RELAYS = ("tritium.perf.counters.", "tritium.compiler.streams")
+_PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm"}
+_NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 
 
@@ -79,13 +82,15 @@ class CountingDevice(TorchDispatchMode):
 
         with ExitStack() as stack, torch.inference_mode(), divert(Launch.variant), self:
             stack.enter_context(patch.object(torch.cuda, "synchronize", synchronize))
+            stream = SimpleNamespace(synchronize=synchronize)
+            stack.enter_context(patch.object(torch.cuda, "current_stream", lambda device=None: stream))
             stack.enter_context(patch.object(tracing, "meta_nonzero_assume_all_nonzero", True))
             for name in ("tensor", "as_tensor"):
                 stack.enter_context(patch.object(torch, name, watched(getattr(torch, name))))
             yield
 
-    def note(self, kind: str, what: str) -> None:
-        self.counts[kind][f"{what} in {_caller()}"] += 1
+    def note(self, kind: str, what: str, amount: int = 1) -> None:
+        self.counts[kind][f"{what} in {_caller()}"] += amount
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.overloadpacket.__name__
@@ -101,7 +106,15 @@ class CountingDevice(TorchDispatchMode):
         if function in HOST_READS and tensors[0].is_meta:
             self.note("syncs", "item" if name == "_local_scalar_dense" else name)
             return function(*(torch.zeros_like(each, device="cpu") for each in args))
-        outputs = function(*args, **kwargs)
+        try:
+            outputs = function(*args, **kwargs)
+        except RuntimeError:
+            if not _NEEDS_VALUES.intersection(function.tags) and name != "repeat_interleave":
+                raise
+            # The size of its output depends on values, so the host must wait for them.
+            self.note("syncs", name)
+            on_host = tree_map_only(Tensor, partial(torch.ones_like, device="cpu"), args)
+            return tree_map_only(Tensor, partial(torch.empty_like, device="meta"), function(*on_host, **kwargs))
         if any(isinstance(each, Tensor) and each.is_meta for each in (*tensors, *tree_leaves(outputs))):
             if any(not each.is_meta and each.ndim for each in tensors):
                 self._blocking_upload(name)
@@ -109,6 +122,8 @@ class CountingDevice(TorchDispatchMode):
                 self.note("syncs", "indexing by a mask")
             if not function.is_view and name not in _ALLOCATIONS:
                 self.note("launches", name)
+            if name in _PRODUCTS:
+                self.note("matrix_flops", name, 2 * outputs.numel() * args[name == "addmm"].shape[-1])
         return outputs
 
     def _blocking_upload(self, name: str) -> None:
@@ -120,7 +135,9 @@ class CountingDevice(TorchDispatchMode):
         target = args[0].device if name == "copy_" else kwargs.get("device") or source.device
         if not isinstance(source, Tensor) or source.is_meta == (target.type == "meta"):
             return False
-        self.note("copies_to_host" if source.is_meta else "copies_to_device", "copy")
+        way = "to_host" if source.is_meta else "to_device"
+        self.note(f"copies_{way}", "copy")
+        self.note(f"bytes_{way}", "copy", source.nbytes)
         if not (kwargs.get("non_blocking") or any(args[2:])):
             self.note("syncs", "a blocking copy")
         return True

@@ -27,7 +27,10 @@ from tritium.perf.workloads import Requests
 
 _FEW, _MANY = 8, 256
 _STEADY_STEPS = 16  # with pages of 16, each request crosses one edge
-_EVENTS = ("copies_to_device", "copies_to_host", "replays", "launches", "launches_in_graphs", "syncs")
+_EVENTS = (
+    "copies_to_device", "bytes_to_device", "copies_to_host", "bytes_to_host", "replays", "launches",
+    "launches_in_graphs", "matrix_flops", "syncs",
+)  # fmt: skip
 
 
 def counter(name: str, unit: str, parts: Mapping[str, float], per: int = 1) -> Metric:
@@ -69,6 +72,14 @@ class CountedEngine:
             yield counter(f"host.python_calls_at_{requests}", "calls a step", calls, _STEADY_STEPS)
         growth = lines[_MANY] - lines[_FEW]
         yield counter("host.python_lines_for_each_request", "lines a step", growth, _STEADY_STEPS * (_MANY - _FEW))
+
+        # A streamed request costs Python in each step, but no more for having neighbours.
+        few, more, many = (python_work(partial(_steps, self._decoding(n, True))) for n in (_FEW, 2 * _FEW, _MANY))
+        yield counter("host.streaming.python_calls_for_each", "calls a step", more[0] - few[0], _STEADY_STEPS * _FEW)
+        expected = Counter({place: count * (_MANY - _FEW) // _FEW for place, count in (more[1] - few[1]).items()})
+        yield counter(
+            "host.streaming.python_lines_past_linear", "lines a step", many[1] - few[1] - expected, _STEADY_STEPS
+        )
 
     def work_counters(self, name: str, requests: Requests) -> Iterator[Metric]:
         """A whole workload, prefill included; then again with so few pages that requests wait or are retracted."""
@@ -122,20 +133,20 @@ class CountedEngine:
                 found = self.device.launches
             yield name, found
 
-    def _core(self, requests: Requests, pool_tokens: int | None = None) -> Core:
+    def _core(self, requests: Requests, pool_tokens: int | None = None, stream: bool = False) -> Core:
         size = self.limits.page_size
         roomy = sum(cdiv(len(ids) + count, size) + 1 for ids, count in requests)
         core = Core(self.blueprint.options, self.runner, cdiv(pool_tokens, size) if pool_tokens else roomy)
         for i, (ids, count) in enumerate(requests):
-            request = Request(np.array(ids, np.int32), SamplingParams(count, temperature=0.7))
-            job = Job(request, (str(i),), None, stream=False)
+            request = Request(np.array(ids, np.int32), SamplingParams(count, temperature=0.7), watched=stream)
+            job = Job(request, (str(i),), None, stream)
             job.deliver = lambda update: None
             core.submit([job])
         return core
 
-    def _decoding(self, requests: int) -> Core:
+    def _decoding(self, requests: int, stream: bool = False) -> Core:
         """A core whose requests have all left prefill behind."""
-        core = self._core([([i % self.limits.vocab_size] * (8 + i % 16), 96) for i in range(requests)])
+        core = self._core([([i % self.limits.vocab_size] * (8 + i % 16), 96) for i in range(requests)], stream=stream)
         while len(core.records) < 2 or core.records[-2].tokens != requests:
             core.step()
             if core.scheduler.idle:
@@ -151,4 +162,4 @@ def _steps(core: Core) -> None:
 def _events(prefix: str, counts: Mapping[str, Counter[str]], steps: int = 1) -> Iterator[Metric]:
     for kind in _EVENTS:
         name = "launches_outside_graphs" if kind == "launches" else kind
-        yield counter(f"{prefix}.{name}", kind.partition("_")[0], counts[kind], steps)
+        yield counter(f"{prefix}.{name}", kind.removeprefix("matrix_").partition("_")[0], counts[kind], steps)

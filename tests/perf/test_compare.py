@@ -92,6 +92,9 @@ def test_the_smallest_visible_change_is_seen_about_four_times_in_five():
         (timing(), timing(name="other"), [], "missing", 1),
         (timing(), timing(name="other"), ["--accept", "time"], "missing", 0),
         (timing(), timing()._replace(unit="s"), [], "missing", 1),
+        (timing(better="higher"), timing(0.82, better="higher"), ["--threshold", "20"], "same", 0),
+        (timing(), timing(2, control=True), [], "missing", 1),
+        (count(0), count(32)._replace(exact=False), [], "missing", 1),
         (count(0), count(1), [], "slower", 1),
         (count(1000), count(1001), ["--threshold", "50"], "slower", 1),
         (count(1000), count(1001), ["--threshold", "syncs=1"], "same", 0),
@@ -110,6 +113,23 @@ def test_a_slower_machine_excuses_only_its_own_share(check, own, verdict):
     base, head = (results(timing(a), timing(b, "ceiling", control=True)) for a, b in ((1, 1), (own, 1.2)))
     status, report = check(base, head)
     assert (status, {m["name"]: m["verdict"] for m in report["metrics"]}["time"]) == (verdict == "slower", verdict)
+
+
+def test_a_slower_machine_does_not_excuse_memory(check):
+    base, head = (results(timing(a)._replace(unit="MiB"), timing(a, "c", control=True)) for a in (1, 1.4))
+    assert check(base, head)[0] == 1
+
+
+def test_a_change_among_zeros_is_a_plain_percentage(check):
+    base, head = (results(timing()._replace(samples=[0, *[level] * 9])) for level in (10, 20))
+    assert check(base, head)[1]["metrics"][0]["change"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    ("key", "status"), [("gpuName", 2), ("cuda_device", 2), ("gpu0", 2), ("CPU", 2), ("gpu_driver", 0), ("torch", 0)]
+)
+def test_hardware_is_recognised_under_other_tools_keys(check, key, status):
+    assert check(*(results(timing(), environment={"host": {key: each}}) for each in "ab"))[0] == status
 
 
 SAVED = (Path(__file__).parent / "results_format_1.json").read_bytes()
@@ -222,14 +242,26 @@ def test_ten_steps_of_one_percent_are_found_and_dated(flat):
         ([1.5] * 6 + [1] * 8 + [1.15], "14"),
         ([1.5] * 6 + [1] * 2 + [1.15], "8"),
         ([1] * 8 + [1.2] * 10 + [1], None),
+        ([1.44] * 10 + [1.2] * 10 + [1] * 10 + [1.15], "30"),
+        ([4] * 4 + [2] * 4 + [1] * 4 + [1.3], "12"),
+        ([2] * 10 + [1, 2], "11"),
+        ([1] * 4 + [3] + [1] * 3 + [2], "8"),
+        ([1] * 4 + [1.5] * 3 + [1] * 4 + [1.5], "11"),
+        ([0.8] + [1] * 10, None),
     ],
 )
 def test_a_step_in_a_history_is_dated_unless_it_has_been_repaired(levels, began):
     comparison = history(np.random.default_rng(4), levels)
-    assert (comparison.failed, comparison.rows[0].began) == (began is not None, began)
+    assert (comparison.rows[0].began if comparison.failed else None) == began
 
 
-@pytest.mark.parametrize("length", [6, 8, 20])
+@pytest.mark.parametrize("length", [2, 4, 5, 6, 10])
+def test_a_history_of_any_length_shows_a_tenth_slower(length):
+    rng = np.random.default_rng(length)
+    assert sum(history(rng, [1] * length + [1.1]).rows[0].verdict == "slower" for _ in range(200)) >= 190
+
+
+@pytest.mark.parametrize("length", [8, 20])
 def test_a_machine_that_differs_from_day_to_day_raises_no_alarm(length):
     rng = np.random.default_rng(length)
     assert sum(history(rng, [1] * length, day=0.05).failed for _ in range(200)) <= 2

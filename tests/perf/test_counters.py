@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tritium.batch.lowering import Lowering
 from tritium.cli.main import run
 from tritium.engine.core import Core
 from tritium.engine.runner import Runner
@@ -71,6 +72,9 @@ READS = {
     "tolist": lambda x: x.tolist(),
     "cpu": lambda x: x.cpu(),
     "nonzero": lambda x: x.nonzero(),
+    "unique": lambda x: torch.unique(x),
+    "repeat": lambda x: x[0].repeat_interleave(x[0].long()),
+    "stream": lambda x: torch.cuda.current_stream().synchronize(),
     "mask": lambda x: x[x > 0],
     "synchronize": lambda x: torch.cuda.synchronize(),
     "tensor": lambda x: torch.tensor([1, 2], device=x.device),
@@ -123,6 +127,24 @@ def test_a_loop_over_requests_is_named_even_if_it_calls_nothing(monkeypatch):
     report = failures("host.*", before(monkeypatch, Core, "step", loop))
     assert "host.python_lines_for_each_request" in report
     assert "test_a_loop_over_requests_is_named_even_if_it_calls_nothing (test_counters.py): 0 -> 2" in report
+
+
+def test_a_loop_over_requests_for_each_streamed_one_is_named(monkeypatch):
+    def loop(core, job):
+        for _ in core.jobs:
+            pass
+
+    assert "host.streaming.python_lines_past_linear" in failures("host.*", before(monkeypatch, Core, "_report", loop))
+
+
+def test_larger_copies_and_products_are_named(monkeypatch):
+    def plant():
+        pack, draw = Lowering.pack, Runner._draw
+        monkeypatch.setattr(Lowering, "pack", lambda *args: pack(*args) + 100)
+        monkeypatch.setattr(Runner, "_draw", lambda *args: (args[0].model.head(args[2]), draw(*args))[1])
+
+    report = failures("work.*", plant)
+    assert "work.single.bytes_to_device" in report and "work.single.matrix_flops" in report
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,11 @@ import typer
 from tritium import values
 from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log
-from tritium.engine.options import Options
 from tritium.errors import InputError, unknown_name
 from tritium.files import check_writable, make_folder
-from tritium.perf.results import Metric, Results, hardware, library_versions, write_results
-from tritium.plugins import load_plugins
+from tritium.perf.results import Metric, write_results
 
-SUITES = {"engine": 3, "kernels": 11, "counters": 1}  # with their default repeats
+SUITES = {"engine": 3, "kernels": 3, "counters": 1}  # with their default repeats
 _PEERS = ("generate", "continuous", "none")
 
 Workloads = Annotated[
@@ -31,7 +29,7 @@ def bench(
     output: Annotated[Path | None, typer.Option(help="The result file, in JSON.")] = None,
     workload: Workloads = None,
     filter: Filter = "*",
-    repeats: Annotated[int | None, typer.Option(help="Timed runs: 3 of a workload, 11 of a kernel.")] = None,
+    repeats: Annotated[int | None, typer.Option(help="Timed runs, each a fresh process; 3 by default.")] = None,
     peer: Annotated[str, typer.Option(help="How transformers runs beside us.", metavar="|".join(_PEERS))] = "generate",
     profile: Annotated[Path | None, typer.Option(help="A folder for a Perfetto trace of each workload.")] = None,
     *,
@@ -53,7 +51,9 @@ def bench(
         make_folder(profile)
 
     if suite == "kernels":
-        results = _kernels(options, filter, repeats)
+        from tritium.perf.bench_kernels import bench_kernels
+
+        results = bench_kernels(options, filter, repeats, log)
     elif suite == "counters":
         from tritium.perf.counters.suite import bench_counters
 
@@ -72,32 +72,6 @@ def bench(
         if failed:
             log(f"error: some requests ended early; see {', '.join(failed)}")
         raise typer.Exit(int(bool(failed) or results.options["peer"] != peer))
-
-
-def _kernels(options: dict[str, Any], pattern: str, repeats: int) -> Results:
-    import torch
-
-    from tritium.compiler.streams import stream_for
-    from tritium.engine.startup import choose_device
-    from tritium.kernels.dispatch import Kernels
-    from tritium.kernels.tuning import device_name
-    from tritium.perf.bench_kernels import bench_kernels
-
-    options = Options.check(options)
-    if unused := options.keys() - {"device", "dtype", "tuning_dir", "plugins"}:
-        raise InputError(
-            f"the kernels suite has its own shapes and runs every implementation; it takes no {min(unused)}"
-        )
-    load_plugins(options.get("plugins", ()))
-    stream_for(device := choose_device(options.get("device", "auto")))
-    if (dtype := options.get("dtype", "auto")) == "auto":
-        dtype = "bfloat16" if device.type == "cuda" else "float32"
-    kernels = Kernels(device, getattr(torch, dtype), tuning_dir=options.get("tuning_dir"))
-    environment, metrics = (
-        hardware(device_name(device)) | library_versions(),
-        bench_kernels(kernels, pattern, repeats, log),
-    )
-    return Results("kernels", environment, options | {"dtype": dtype}, {"filter": pattern, "dtype": dtype}, metrics)
 
 
 def _print(metrics: list[Metric], suite: str) -> None:

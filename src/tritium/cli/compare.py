@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tritium.perf.compare.verdicts import Comparison, Rules
 
 _FORMATS = {"text": ".txt", "markdown": ".md", "json": ".json", "html": ".html"}
-_ROUNDS = 10
+_ROUNDS = 12
 _BISECT_SKIP = 125
 
 
@@ -56,6 +56,8 @@ def compare(
         check_writable(path)
         if any(path.exists() and os.path.exists(each) and path.samefile(each) for each in (base, head)):
             raise InputError(f"--output would overwrite the results in {path}")
+        if path.suffix == ".json" and os.path.isdir(base) and path.parent.samefile(base):
+            raise InputError(f"a report in {base} would be taken for one of its results")
     thresholds = [_threshold(each) for each in threshold or ()]
 
     from tritium.perf.compare.report import render, render_error
