@@ -15,25 +15,52 @@ class LeakError(AssertionError):
 
 
 class PageLedger:
-    """A row's table begins with pages of the tree, which it holds locked; the rest are its own."""
+    """A row's table begins with pages of the tree, which it holds locked; the rest are its own.
 
-    def __init__(self, num_pages: int, page_size: int, num_rows: int, max_len: int) -> None:
-        self.num_pages, self.page_size = num_pages, page_size
+    With a window, a row lets go of the columns before its `first`. It keeps what its last page edge can see, so that
+    a later request can resume there.
+    """
+
+    def __init__(self, num_pages: int, page_size: int, num_rows: int, max_len: int, window: int = 0) -> None:
+        self.num_pages, self.page_size, self.window = num_pages, page_size, window
+        self.reach = cdiv((window - 1) if window else max_len, page_size)  # the earlier pages that a page's tokens see
         self.free = np.arange(num_pages, dtype=np.int32)[::-1].copy()  # a stack, so that a small load stays compact
         self.num_free = num_pages
         self.tree = RadixTree()
         self.table = np.zeros((num_rows, cdiv(max_len, page_size)), np.int32)
-        self.counts = np.zeros(num_rows, np.int64)
+        self.first, self.counts, self.num_shared = np.zeros((3, num_rows), np.int64)
         self.shared: list[list[bytes]] = [[] for _ in range(num_rows)]
 
     @property
     def available(self) -> int:
         return self.num_free + len(self.tree.unlocked)
 
+    def resumable(self, keys: Sequence[bytes]) -> np.ndarray:
+        """For each number of leading pages, 0 included, whether a row can go on from there."""
+        ends = np.arange(len(keys) + 1)
+        if not self.window:
+            return ends <= self.tree.match(keys)
+        absent = np.cumsum([0, *(key not in self.tree.pages for key in keys)])
+        return absent == absent[np.maximum(ends - self.reach, 0)]
+
+    def room(self, row: int) -> int:
+        """The length that the row can grow to."""
+        return int(self.counts[row] + self.available) * self.page_size
+
     def share(self, row: int, keys: list[bytes]) -> None:
         """Start an empty row with cached pages."""
-        self.table[row, : len(keys)] = self.tree.lock(keys)
-        self.counts[row], self.shared[row] = len(keys), keys
+        self.first[row] = first = max(len(keys) - self.reach, 0)
+        self.table[row, first : len(keys)] = self.tree.lock(keys[first:])
+        self.counts[row], self.num_shared[row], self.shared[row] = len(keys), len(keys), keys
+
+    def slide(self, rows: np.ndarray, lengths: np.ndarray) -> None:
+        """Let go of what has left the window of rows whose steps have settled up to these lengths."""
+        old, num_shared = self.first[rows], self.num_shared[rows]
+        self.first[rows] = new = np.maximum(lengths // self.page_size - self.reach, old)
+        own = np.maximum(old, num_shared)
+        self._give_back(self.table[_ranges(rows, own, np.maximum(new - own, 0))])
+        for i in np.flatnonzero(np.minimum(new, num_shared) > old).tolist():  # only while it passes over a prompt
+            self.tree.unlock(self.shared[rows[i]][old[i] : new[i]])
 
     def grow(self, rows: np.ndarray, lengths: np.ndarray, spare: int = 0) -> PageWrites | None:
         """Give rows the pages for these lengths, evicting if needed. If `spare` more would not be left, give none."""
@@ -59,29 +86,31 @@ class PageLedger:
     def publish(self, row: int, keys: Sequence[bytes]) -> None:
         """Hand the row's leading pages to the tree, up to the first that the tree has from another row."""
         shared = self.shared[row]
+        shared += keys[len(shared) : self.first[row]]
         for column in range(len(shared), len(keys)):
             if keys[column] in self.tree.pages:
                 break
             self.tree.pages[keys[column]] = int(self.table[row, column])
             self.tree.lock([keys[column]])
             shared.append(keys[column])
+        self.num_shared[row] = len(shared)
 
     def release(self, row: int, keys: Sequence[bytes] = ()) -> None:
         """Empty a row that no step touches any more. Its pages with `keys` stay cached, unless they already are."""
-        held = self.shared[row]
-        own, fresh = self.table[row, len(held) : self.counts[row]].tolist(), keys[len(held) :]
+        held, start = self._held(row), max(self.first[row], self.num_shared[row])
+        own, fresh = self.table[row, start : self.counts[row]].tolist(), keys[start:]
         kept = zip(fresh, own, strict=False)
         duplicates = [page for key, page in kept if self.tree.pages.setdefault(key, page) != page]
         self._give_back(duplicates + own[len(fresh) :])
         self.tree.lock(fresh)
         self.tree.unlock([*held, *fresh])
-        self.counts[row], self.shared[row] = 0, []
+        self.first[row], self.counts[row], self.num_shared[row], self.shared[row] = 0, 0, 0, []
 
     def discard(self, row: int) -> None:
         """Empty a row whose pages may hold NaN. Those that no other row holds leave the cache too."""
-        held = self.shared[row]
+        published = self.shared[row]
         self.release(row)
-        self._give_back(self.tree.forget(held))
+        self._give_back(self.tree.forget(published))
 
     def flush(self) -> None:
         self._give_back(self.tree.evict(len(self.tree.unlocked)))
@@ -89,16 +118,20 @@ class PageLedger:
     def audit(self) -> None:
         """Raise unless every page has exactly one owner and every lock has a holder."""
         owners = [*self.free[: self.num_free].tolist(), *self.tree.pages.values()]
-        for row, keys in enumerate(self.shared):
-            pages = self.table[row, : self.counts[row]].tolist()
+        held = [self._held(row) for row in range(len(self.shared))]
+        for row, keys in enumerate(held):
+            pages = self.table[row, self.first[row] : self.counts[row]].tolist()
             if pages[: len(keys)] != [self.tree.pages.get(key) for key in keys]:
                 raise LeakError(f"row {row} shares a page that the tree does not have")
             owners += pages[len(keys) :]
         if wrong := np.flatnonzero(np.bincount(owners, minlength=self.num_pages) != 1).tolist():
             raise LeakError(f"pages {wrong[:8]} have no owner or several")
-        locks = Counter(key for keys in self.shared for key in keys)
+        locks = Counter(key for keys in held for key in keys)
         if locks != self.tree.locks or self.tree.pages.keys() - locks.keys() != self.tree.unlocked.keys():
             raise LeakError("the tree's locks differ from what rows hold")
+
+    def _held(self, row: int) -> list[bytes]:
+        return self.shared[row][self.first[row] :]
 
     def _give_back(self, pages: Sequence[int] | np.ndarray) -> None:
         self.free[self.num_free : self.num_free + len(pages)] = pages

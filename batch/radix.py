@@ -22,7 +22,7 @@ def page_keys(request: Request, tokens: np.ndarray, page_size: int) -> list[byte
     Whatever changes a page's contents belongs in here, at full width.
     """
     keys, num_pages = request.page_keys, len(tokens) // page_size
-    key = keys[-1] if keys else sha256(repr(request.salt).encode()).digest()
+    key = keys[-1] if keys else sha256(repr((request.salt, request.mrope_delta)).encode()).digest()
     for start in range(len(keys) * page_size, num_pages * page_size, page_size):
         digest = sha256(key + tokens[start : start + page_size].tobytes())
         for name, given in request.inputs.items():

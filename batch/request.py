@@ -21,11 +21,13 @@ class Readout:
     top_k: int = 0
     token_ids: tuple[int, ...] = ()
     hidden_states: bool = False
+    outputs: tuple[str, ...] = ()  # the model's declared outputs, at every position
+    pooled: bool = False
 
     @property
     def first_position(self) -> int | None:
         """The first prompt position that must be computed even if it is cached."""
-        if self.hidden_states:
+        if self.hidden_states or self.outputs:
             return 0
         return None if self.prompt_start is None else max(self.prompt_start - 1, 0)
 
@@ -39,7 +41,7 @@ class Request:
     salt: str | None = None
     readout: Readout | None = None
     watched: bool = False  # wants an update for every token, not only the last
-    mrope_delta: int = 0
+    mrope_delta: int = 0  # what its rotary positions are ahead of its tokens' indices
 
     cached_tokens: int | None = None  # fixed when first admitted
     finish_reason: dict[str, Any] | None = None

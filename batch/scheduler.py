@@ -5,6 +5,7 @@ touches a request only when it starts, ends or has asked to be watched.
 """
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,14 @@ from tritium.kernels.sampling import NO_TOKEN
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, num_pages: int, *, cache_prefixes: bool = True) -> None:
-        self.limits, self.cache_prefixes = limits, cache_prefixes
+    def __init__(self, limits: Limits, num_pages: Sequence[int], *, cache_prefixes: bool = True) -> None:
+        """`num_pages` has an entry for each cache group."""
+        self.limits, self.cache_prefixes = limits, cache_prefixes and not limits.whole_prompts
         self.ledgers = [
-            PageLedger(num_pages, limits.page_size, limits.rows, limits.max_len) for _ in range(limits.groups)
+            PageLedger(pages, limits.page_size, limits.rows, limits.max_len, window)
+            for pages, window in zip(num_pages, limits.windows, strict=True)
         ]
+        self.sliding = [ledger for ledger in self.ledgers if ledger.window]
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.requests: dict[int, Request] = {}  # by row, in order of admission
         self.retractions = 0
@@ -38,6 +42,7 @@ class Scheduler:
         self.known = per_row(np.int64)  # tokens that the host has seen
         self.prefill_len = per_row(np.int64)  # tokens at admission: the prompt, and the output before a retraction
         self.final_len = per_row(np.int64)
+        self.decode_len = per_row(np.int64)  # tokens in the cache at which it stops decoding
         self.tokens = per_row(np.int32, limits.max_len + 1)
         self.stops = per_row(bool, limits.vocab_size)
 
@@ -58,8 +63,10 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """Every decoding row, then as many prompt tokens as fit. None if nothing can run before a step settles."""
+        if self.limits.switch_len:
+            self._restart_at_switch()
         while True:
-            decoding = self.live & (self.planned >= self.prefill_len) & (self.planned < self.final_len - 1)
+            decoding = self.live & (self.planned >= self.prefill_len) & (self.planned < self.decode_len)
             rows = np.flatnonzero(decoding)
             if (grown := self._grow(rows, self.planned[rows] + 1)) is not None:
                 break
@@ -73,13 +80,15 @@ class Scheduler:
         while budget:
             if prefilling:
                 row = prefilling.pop()
-            elif admission := self._admit(uploads, page_writes):
+            elif admission := self._admit(min(uploads, budget) if self.limits.whole_prompts else uploads, page_writes):
                 admissions.append(admission)
                 row, uploads = admission.row, uploads - len(admission.tokens)
             else:
                 break
-            chunks[row] = min(int(self.prefill_len[row] - self.planned[row]), budget)
-            budget -= chunks[row]
+            left = int(self.prefill_len[row] - self.planned[row])
+            if not (size := self._reserve(row, min(left, budget), page_writes)):
+                break
+            chunks[row], budget = size, budget - size if size == left else 0
             # Steps run in order and each layer writes before it attends, so these pages can be shared at once.
             keys = self._keys(self.requests[row], self.tokens[row, : self.planned[row] + chunks[row]])
             for ledger in self.ledgers:
@@ -100,6 +109,8 @@ class Scheduler:
         """Take in a step's tokens [entries]. Return the requests that ended, failed or are watched, up to date."""
         self.in_flight[plan.rows] -= 1
         fresh = (plan.logit_lens > 0) & self.live[plan.rows]
+        for ledger in self.sliding:
+            ledger.slide(plan.rows[self.live[plan.rows]], plan.seq_lens[self.live[plan.rows]])
         rows, tokens = plan.rows[fresh], sampled[fresh]
         wanted, failed = self.known[rows] < self.final_len[rows], tokens == NO_TOKEN
         self.tokens[rows, self.known[rows]] = tokens
@@ -133,6 +144,22 @@ class Scheduler:
             if ledger.available != ledger.num_pages or ledger.tree.locks or self.in_flight.any():
                 raise LeakError(f"idle, yet only {ledger.available} of {ledger.num_pages} pages are free or cached")
 
+    def _restart_at_switch(self) -> None:
+        """A request that has grown past the switch is computed anew, as one that began past it would be."""
+        due = self.live & (self.planned >= np.maximum(self.decode_len, self.prefill_len)) & (self.in_flight == 0)
+        for row in np.flatnonzero(due).tolist():
+            self._requeue(row)
+
+    def _reserve(self, row: int, size: int, page_writes: list[list[PageWrites]]) -> int:
+        """How much of a chunk can run. Groups with a window get their pages chunk by chunk, and may be short."""
+        if not self.sliding:
+            return size
+        size = min(size, min(ledger.room(row) for ledger in self.sliding) - int(self.planned[row]))
+        grown = self._grow(np.array([row]), self.planned[[row]] + size)
+        for writes, more in zip(page_writes, grown or (), strict=True):
+            writes.append(more)
+        return size
+
     def _requeue(self, row: int) -> None:
         request = self.requests[row]
         self._close(row)
@@ -159,17 +186,21 @@ class Scheduler:
         if request is None or len(self.requests) == self.limits.rows or len(request.tokens) > uploads:
             return None
         row, tokens, page_size = int(np.argmin(self.live | self.closing)), request.tokens, self.limits.page_size
+        switch = self.limits.switch_len
+        if 0 < switch < len(tokens) and not request.mrope_delta:
+            request.mrope_delta, request.page_keys = switch, []  # the rotary table's second part begins there
         keys = self._keys(request, tokens[: request.reusable_len])
-        hit = min(ledger.tree.match(keys) for ledger in self.ledgers)
+        hit = int(np.flatnonzero(np.all([ledger.resumable(keys) for ledger in self.ledgers], 0))[-1])
         for ledger in self.ledgers:
             ledger.share(row, keys[:hit])
         # Leaving a page for each running request keeps a newcomer from being retracted at once.
-        if self._grow(np.array([row]), np.array([len(tokens)]), spare=int(self.live.sum())) is None:
+        spare, one_window = int(self.live.sum()), not self.limits.whole_prompts
+        if self._grow(np.array([row]), np.array([len(tokens)]), spare, one_window) is None:
             for ledger in self.ledgers:
                 ledger.release(row)
             return None
         for writes, ledger in zip(page_writes, self.ledgers, strict=True):
-            columns = np.arange(ledger.counts[row])
+            columns = np.arange(ledger.first[row], ledger.counts[row])
             writes.append(PageWrites(np.full_like(columns, row), columns, ledger.table[row, columns]))
 
         del self.waiting[request]
@@ -178,18 +209,24 @@ class Scheduler:
         self.planned[row], self.known[row], self.prefill_len[row] = hit * page_size, len(tokens), len(tokens)
         self.hit[row], self.failed[row] = hit > 0, False
         self.final_len[row] = request.prompt_len + request.params.max_new_tokens
+        self.decode_len[row] = min(self.final_len[row] - 1, switch if len(tokens) <= switch else self.limits.max_len)
         self.tokens[row, : len(tokens)] = tokens
         self.stops[row, list(request.params.stop_token_ids)] = True
         if request.cached_tokens is None:
             request.cached_tokens = hit * page_size
         return Admission(row, request, tokens, hit * page_size)
 
-    def _grow(self, rows: np.ndarray, lengths: np.ndarray, spare: int = 0) -> list[PageWrites] | None:
-        """Pages in every group, or in none."""
+    def _grow(
+        self, rows: np.ndarray, lengths: np.ndarray, spare: int = 0, one_window: bool = False
+    ) -> list[PageWrites] | None:
+        """Pages in every group, or in none. With `one_window`, a group with a window gets no more than that."""
         before = [ledger.counts[rows] * ledger.page_size for ledger in self.ledgers]
         grown: list[PageWrites] = []
         for ledger in self.ledgers:
-            if (writes := ledger.grow(rows, lengths, spare)) is None:
+            wanted = lengths
+            if one_window and ledger.window:
+                wanted = np.minimum(lengths, (ledger.first[rows] + ledger.reach + 1) * ledger.page_size)
+            if (writes := ledger.grow(rows, wanted, spare)) is None:
                 for earlier, capacity in zip(self.ledgers[: len(grown)], before, strict=False):
                     earlier.roll_back(rows, capacity)
                 return None

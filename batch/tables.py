@@ -55,6 +55,7 @@ class TokenInput(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     pad: float = 0
+    below: int | None = None  # the bound of an integer
 
 
 class Shape(NamedTuple):

@@ -26,7 +26,8 @@ class CompiledLayers:
 
     def __call__(self, layer: Any, carry: tuple[Tensor, ...], context: Any, cache: Any) -> tuple[Tensor, ...]:
         for tensor in (*carry, context.cos_sin, context.slots, context.rows, context.query_starts, context.seq_lens):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+            if tensor is not None:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return call_whole(self.compiled, layer, carry, context, cache)
 
     def _compile(self, graph: Any, inputs: Any) -> Callable[..., Any]:

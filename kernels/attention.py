@@ -1,4 +1,4 @@
-"""Paged, variable-length, causal attention with grouped heads: one op for prefill, decode and mixed steps."""
+"""Paged, variable-length attention with grouped heads: one op for prefill, decode and mixed steps."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -28,10 +28,34 @@ class Layout(NamedTuple):
     max_pages: int  # the most that one request can have
 
 
+class Variant(NamedTuple):
+    """How a layer departs from plain causal attention. The fields are the op's optional arguments."""
+
+    window: int = 0
+    soft_cap: float = 0.0
+    sinks: bool = False
+    two_way: bool = False
+
+    @staticmethod
+    def of(window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False) -> "Variant":
+        return Variant(window, soft_cap, sinks is not None, two_way)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return tuple(name for name, value in self._asdict().items() if value)
+
+    def __str__(self) -> str:
+        return "".join(f" window={self.window}" if name == "window" else f" {name}" for name in self.needs)
+
+
+PLAIN = Variant()
+
+
 def attention_sample(
-    make: Inputs, query_lens: Sequence[int], seq_lens: Sequence[int], shape: tuple[int, int, int, int], padding: int = 0
-) -> Sample:
-    """Requests on scattered pages, with NaN in every slot that none of them owns.
+    make: Inputs, query_lens: Sequence[int], seq_lens: Sequence[int], shape: tuple[int, int, int, int],
+    padding: int = 0, variant: Variant = PLAIN,
+) -> Sample:  # fmt: skip
+    """Requests on scattered pages, with NaN in every slot that none of them owns or that has left its window.
 
     `shape` is (heads, kv_heads, dim, page_size); `padding` adds that many tokens and requests.
     """
@@ -40,8 +64,10 @@ def attention_sample(
     pages = make.shuffled(sum(page_counts) + 1)
     page_ids, rows = pages[-1].repeat(count + 1, max(page_counts)), make.shuffled(count + 1)[:count]
     caches = [make.normal(len(pages) + 1, page_size, kv_heads, dim) for _ in "kv"]
-    for row, own, length in zip(rows.tolist(), pages[:-1].split(page_counts), seq_lens, strict=True):
-        page_ids[row, : len(own)] = own
+    owned = pages[:-1].split(page_counts)
+    for row, own, queries, length in zip(rows.tolist(), owned, query_lens, seq_lens, strict=True):
+        dropped = max(length - queries - variant.window + 1, 0) // page_size if variant.window else 0
+        page_ids[row, dropped : len(own)] = own[dropped:]
         for cache in () if make.hollow else caches:
             cache[own[-1], (length - 1) % page_size + 1 :] = cache[pages[-1]] = torch.nan
     starts, uniform, scale = [0, *accumulate(query_lens)], max(query_lens) == 1, dim**-0.5
@@ -49,6 +75,8 @@ def attention_sample(
         make.normal(starts[-1] + padding, heads, dim), *caches, page_ids, torch.cat([rows, make.ints([0] * padding)]),
         make.ints(starts + starts[-1:] * padding), make.ints([*seq_lens, *[0] * padding]), uniform, scale,
     )  # fmt: skip
+    if variant != PLAIN:
+        args += variant.window, variant.soft_cap, make.normal(heads) if variant.sinks else None, variant.two_way
     lens = np.array(query_lens), np.array(seq_lens)
     layout = Layout(
         *lens,
@@ -63,7 +91,7 @@ def attention_sample(
         max(page_counts),
     )
     kind = "decode" if uniform else "mixed" if min(query_lens) == 1 else "prefill"
-    return Sample(f"{kind} {count}x{max(seq_lens)} {heads}/{kv_heads}x{dim} page {page_size}", args, layout)
+    return Sample(f"{kind} {count}x{max(seq_lens)} {heads}/{kv_heads}x{dim} page {page_size}{variant}", args, layout)
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
@@ -75,28 +103,42 @@ def _samples(make: Inputs) -> Iterator[Sample]:
             yield attention_sample(make, [1, 1500, 500], [700, 1500, 1111], shape, padding=47)
         yield attention_sample(make, [1, 1000], [300, 1000], (28, 4, 128, 16))
         yield attention_sample(make, [1, 1000], [300, 1000], (8, 4, 256, 16))
+        yield attention_sample(make, [1, 1000], [3000, 1500], (8, 4, 256, 16), variant=Variant(1024, 50.0))
+        yield attention_sample(make, [1, 1], [3000, 70], (64, 8, 64, 16), variant=Variant(128, sinks=True))
+        yield attention_sample(make, [9, 500], [9, 500], (12, 12, 32, 16), variant=Variant(two_way=True))
     else:
         yield attention_sample(make, [1], [300], (4, 1, 16, 16))
         yield attention_sample(make, [1, 1, 1], [1, 64, 65], (6, 2, 24, 1), padding=1)
         yield attention_sample(make, [3], [270], (2, 1, 16, 4), padding=1)
         yield attention_sample(make, [1, 70, 5], [33, 70, 133], (6, 2, 16, 4), padding=3)
+        yield attention_sample(make, [1, 1], [200, 3], (2, 1, 16, 4), 1, Variant(70, sinks=True))
+        yield attention_sample(make, [1, 40], [20, 190], (2, 1, 16, 4), 2, Variant(130, 1.5, sinks=True))
+        yield attention_sample(make, [1, 70, 5], [1, 70, 5], (2, 2, 16, 4), 2, Variant(two_way=True))
 
 
 def _cost(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any) -> Cost:
     query_lens, seq_lens = args[2].diff().long(), args[3].long()
-    pairs = int((query_lens * (2 * seq_lens - query_lens + 1)).sum()) // 2
+    variant, cached = Variant.of(*args[6:]), seq_lens - query_lens
+    reach = variant.window or int(seq_lens.max())
+
+    def pairs_up_to(lens: Tensor) -> Tensor:
+        near = lens.clamp(max=reach)
+        return near * (near + 1) // 2 + (lens - near) * reach
+
+    pairs = int((query_lens * seq_lens if variant.two_way else pairs_up_to(seq_lens) - pairs_up_to(cached)).sum())
+    seq_lens = query_lens + cached.clamp(max=reach - 1)
     return Cost(2 * q.nbytes + 2 * int(seq_lens.sum()) * k_cache[0, 0].nbytes, 4 * pairs * q[0].numel())
 
 
-def attention_key(tokens: int, heads: int, k_cache: Tensor, uniform: bool) -> Key:
+def attention_key(tokens: int, heads: int, k_cache: Tensor, uniform: bool, variant: Variant = PLAIN) -> Key:
     """It has no context length, because a graph's kernels must serve every length."""
     page_size, kv_heads, dim = k_cache.shape[1:]
     kind = "decode" if uniform else "ragged"
-    return Key.of(f"{dtype_name(k_cache.dtype)} {heads}/{kv_heads}x{dim} page={page_size} {kind}", tokens)
+    return Key.of(f"{dtype_name(k_cache.dtype)} {heads}/{kv_heads}x{dim} page={page_size} {kind}{variant}", tokens)
 
 
 def _key(q: Tensor, k_cache: Tensor, *args: Any) -> Key:
-    return attention_key(len(q), q.shape[1], k_cache, args[5])
+    return attention_key(len(q), q.shape[1], k_cache, args[5], Variant.of(*args[7:]))
 
 
 def _realize(make: Inputs, q: Tensor, k_cache: Tensor, *args: Any) -> Sample:
@@ -107,25 +149,45 @@ def _realize(make: Inputs, q: Tensor, k_cache: Tensor, *args: Any) -> Sample:
     decodes = tokens if args[5] else min((tokens - 1) // 2, 32) * make.mixed
     chunks = [min(typical, tokens - start) for start in range(decodes, tokens, typical)]
     seq_lens = [typical // 2 + typical * (2 * i + 1) // (2 * decodes) for i in range(decodes)] + [typical] * len(chunks)
-    return attention_sample(make, [1] * decodes + chunks, seq_lens, (heads, kv_heads, dim, page_size), padding)
+    shape = heads, kv_heads, dim, page_size
+    return attention_sample(make, [1] * decodes + chunks, seq_lens, shape, padding, Variant.of(*args[7:]))
 
 
-@op(samples=_samples, cost=_cost, key=_key, realize=_realize, fake=lambda q, *_: torch.empty_like(q))
+@op(
+    samples=_samples,
+    cost=_cost,
+    key=_key,
+    realize=_realize,
+    fake=lambda q, *_: torch.empty_like(q),
+    optional=Variant._fields,
+)
 def attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float,
+    window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
 ) -> Tensor:  # fmt: skip
     """Each query attends to its request's cached keys up to its own position. Padding tokens come out as zero.
 
     q [tokens, heads, dim]; the caches [pages, page_size, kv_heads, dim]; page_ids [table rows, pages];
     rows and seq_lens [requests]; query_starts [requests + 1]. A request's queries are the last of its seq_len
     tokens. `uniform` promises one token a request, with as many padding tokens as padding requests.
+
+    With a `window`, a query sees only that many keys, its own included; pages before the first query's window may be
+    gone. `soft_cap` squashes the scores by tanh. sinks [heads] is the score of one more key, whose value is zero.
+    `two_way`, which takes no window, lets a query see all its request's keys.
     """
     out, group, starts = torch.zeros_like(q), q.shape[1] // k_cache.shape[2], query_starts.tolist()
     for row, length, start, stop in zip(rows.tolist(), seq_lens.tolist(), starts, starts[1:], strict=False):
-        pages = page_ids[row, : cdiv(length, k_cache.shape[1])]
-        k, v = (cache[pages].flatten(0, 1)[:length].repeat_interleave(group, 1) for cache in (k_cache, v_cache))
-        scores = torch.einsum("qhd,khd->hqk", q[start:stop].float(), k.float()) * scale
-        visible = torch.ones(stop - start, length, dtype=torch.bool, device=q.device).tril(length - (stop - start))
-        out[start:stop] = torch.einsum("hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(-1), v.float())
+        queries = torch.arange(length - (stop - start), length, device=q.device)[:, None]
+        keys = torch.arange(max(length - (stop - start) - window + 1, 0) if window else 0, length, device=q.device)
+        place = page_ids[row, keys // k_cache.shape[1]], keys % k_cache.shape[1]
+        k, v = (cache[place].repeat_interleave(group, 1).float() for cache in (k_cache, v_cache))
+        scores = torch.einsum("qhd,khd->hqk", q[start:stop].float(), k) * scale
+        if soft_cap:
+            scores = (scores / soft_cap).tanh() * soft_cap
+        if not two_way:
+            scores = scores.where((keys <= queries) & (keys > queries - (window or length)), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, stop - start, 1)], -1)
+        out[start:stop] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], v)
     return out

@@ -1,7 +1,9 @@
 """Attention through torch's fused kernel, the CPU's default. What all layers share is worked out once a step."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,28 +11,28 @@ from torch import Tensor
 from tritium.kernels.attention import Layout, attention
 from tritium.kernels.registry import Config, Space
 
-# Decoding requests are batched up to this many KiB of keys, so that what was gathered is still cached when read.
+# Requests are batched up to this many KiB of keys, so that what was gathered is still cached when read.
 _SPACE = Space(batch_kib=(2048, 256, 8192, 32768))
-# A chunk that follows cached tokens needs an explicit mask, which is built for at most this many pairs at a time.
-_MASK_PAIRS = 1 << 24
+# A batch's mask, or its scores where they must exist, has at most this many entries.
+_MOST_PAIRS = 1 << 24
+# Runs of queries up to this long are batched, and their masks kept for all layers.
+_SHORT = 128
 
 
-class _Decodes(NamedTuple):
-    tokens: Tensor  # [requests]
-    slots: Tensor  # [requests * keys]; shorter requests repeat their last slot, so no foreign slot is read
-    bias: Tensor | None  # [requests, 1, 1, keys]
+class _Batch(NamedTuple):
+    """Shorter runs repeat their last query and their last slot, so no foreign one is read."""
 
-
-class _Prefill(NamedTuple):
-    start: int
-    stop: int
-    slots: Tensor  # [keys]
+    tokens: Tensor  # [runs * queries]
+    slots: Tensor  # [runs * keys]
+    first_seen: Tensor  # [runs, 1, queries, 1]: the range of keys that each query sees
+    last_seen: Tensor
+    mask: Any  # a tensor; None if all is seen; "causal"; or "large", to be made anew for each layer
 
 
 @attention.implementation("torch", space=_SPACE, captures=())
 class TorchAttention:
     def __init__(self) -> None:
-        self.plan: tuple[list[_Decodes], list[_Prefill]] | None = None
+        self.plan: list[_Batch] | None = None
 
     def prepare(self, layout: Layout) -> None:
         self.plan = None  # made by the first layer, from the device's own lengths and page tables
@@ -38,58 +40,118 @@ class TorchAttention:
     def __call__(
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
         seq_lens: Tensor, uniform: bool, scale: float, config: Config,
+        window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
     ) -> Tensor:  # fmt: skip
+        (kv_heads, dim), heads, out = k_cache.shape[2:], q.shape[1], torch.zeros_like(q)
+        is_fused = not soft_cap and sinks is None
         if self.plan is None:
-            self.plan = _plan(k_cache, page_ids, rows, query_starts, seq_lens, config["batch_kib"] << 10)
-        decodes, prefills = self.plan
-        (kv_heads, dim), out = k_cache.shape[2:], torch.zeros_like(q)
-
-        def gather(slots: Tensor, requests: int) -> list[Tensor]:
-            flat = (cache.view(-1, kv_heads * dim).index_select(0, slots) for cache in (k_cache, v_cache))
-            return [each.view(requests, -1, kv_heads, dim).transpose(1, 2) for each in flat]
-
-        for tokens, slots, bias in decodes:
-            # The heads that share a key head stand in for a sequence of queries.
-            packed = q.index_select(0, tokens).view(len(tokens), kv_heads, -1, dim)
-            k, v = gather(slots, len(tokens))
-            out.index_copy_(0, tokens, F.scaled_dot_product_attention(packed, k, v, bias, scale=scale).flatten(1, 2))
-        for start, stop, slots in prefills:
-            k, v = gather(slots, 1)
-            cached = len(slots) - (stop - start)
-            span = stop - start
-            if cached or q.is_cuda:  # a GPU may fall back to a kernel that keeps every head's scores
-                span = max(_MASK_PAIRS // (len(slots) * (q.shape[1] if q.is_cuda else 1)), 1)
-            for first in range(start, stop, span):
-                count, seen = min(span, stop - first), cached + first - start
-                mask = q.new_full((count, seen + count), -torch.inf).triu_(seen + 1) if seen else None
-                out[first : first + count] = F.scaled_dot_product_attention(
-                    q[None, first : first + count].transpose(1, 2), k[:, :, : seen + count], v[:, :, : seen + count],
-                    mask, is_causal=not seen, scale=scale, enable_gqa=True,
-                )[0].transpose(0, 1)  # fmt: skip
+            # A GPU may fall back to a kernel that keeps every head's scores.
+            keeps_scores = q.is_cuda or not is_fused
+            runs = _runs(rows, query_starts, seq_lens, window, two_way, heads if keeps_scores else 0)
+            batches = _batched(runs, (config["batch_kib"] << 10) // k_cache[0, 0].nbytes)
+            self.plan = [_batch(each, k_cache, page_ids, window, two_way) for each in batches]
+        for batch in self.plan:
+            (count, _, queries, _), mask = batch.last_seen.shape, batch.mask
+            k, v = (
+                cache.view(-1, kv_heads * dim)
+                .index_select(0, batch.slots)
+                .view(count, -1, kv_heads, dim)
+                .transpose(1, 2)
+                for cache in (k_cache, v_cache)
+            )
+            own, is_causal = q.index_select(0, batch.tokens), False
+            if isinstance(mask, str):
+                is_causal = mask == "causal" and is_fused
+                mask = None if is_causal else _mask(batch.first_seen, batch.last_seen, k.shape[2], q.dtype)
+            if is_fused and queries == 1:
+                # The heads that share a key head stand in for a sequence of queries.
+                own = F.scaled_dot_product_attention(own.view(count, kv_heads, -1, dim), k, v, mask, scale=scale)
+            elif is_fused:
+                own = own.view(count, queries, heads, dim).transpose(1, 2)
+                own = F.scaled_dot_product_attention(own, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+                own = own.transpose(1, 2)
+            else:
+                own = _unfused(own.view(count, queries, kv_heads, -1, dim), k, v, mask, scale, soft_cap, sinks)
+            out.index_copy_(0, batch.tokens, own.reshape(-1, heads, dim))
         return out
 
 
-def _plan(
-    k_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, batch_bytes: int
-) -> tuple[list[_Decodes], list[_Prefill]]:
-    page_size, query_lens = k_cache.shape[1], query_starts.diff()
+def _unfused(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, soft_cap: float, sinks: Tensor | None
+) -> Tensor:
+    scores = torch.einsum("rqhgd,rhkd->rhgqk", q.float(), k.float()).mul_(scale / (soft_cap or 1))
+    if soft_cap:
+        scores.tanh_().mul_(soft_cap)
+    if mask is not None:
+        scores.add_(mask[:, None])
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights.mul_((scores.logsumexp(-1, keepdim=True) - sinks.view(q.shape[2], -1, 1, 1)).sigmoid_())
+    return torch.einsum("rhgqk,rhkd->rqhgd", weights, v.float()).to(q.dtype)
 
-    def slots(row: Tensor, index: Tensor) -> Tensor:
-        return (page_ids[row, index // page_size].long() * page_size + index % page_size).flatten()
 
-    prefills = []
-    for request in (query_lens > 1).nonzero().flatten().tolist():
-        start, stop = query_starts[request : request + 2].tolist()
-        index = torch.arange(int(seq_lens[request]), device=rows.device)
-        prefills.append(_Prefill(start, stop, slots(rows[request], index)))
+class _Run(NamedTuple):
+    """Consecutive queries of one request, and the keys that any of them sees."""
 
-    decodes, waiting = [], (query_lens == 1).nonzero().flatten()
-    waiting = waiting[seq_lens[waiting].argsort(descending=True)]
-    while len(waiting):
-        longest = int(seq_lens[waiting[0]])
-        count = max(batch_bytes // (longest * k_cache[0, 0].nbytes), 1)
-        batch, waiting = waiting[:count], waiting[count:]
-        index, lens = torch.arange(longest, device=rows.device), seq_lens[batch, None]
-        bias = torch.where(index < lens, 0, -torch.inf).to(k_cache.dtype)[:, None, None] if len(batch) > 1 else None
-        decodes.append(_Decodes(query_starts[batch].long(), slots(rows[batch, None], index.minimum(lens - 1)), bias))
-    return decodes, prefills
+    queries: int
+    keys: int
+    row: int
+    token: int  # the first query's place in the step
+    position: int  # and in its request
+    first_key: int
+
+
+def _runs(
+    rows: Tensor, query_starts: Tensor, seq_lens: Tensor, window: int, two_way: bool, kept_heads: int
+) -> Iterator[_Run]:
+    starts = query_starts.tolist()
+    for row, length, start, stop in zip(rows.tolist(), seq_lens.tolist(), starts, starts[1:], strict=False):
+        span = stop - start
+        if slides := 0 < window < length:
+            span = min(span, max(window // 2, _SHORT))
+        if kept_heads or (not two_way and (slides or length > stop - start)):
+            span = min(span, _MOST_PAIRS // max((window + span if slides else length) * max(kept_heads, 1), 1))
+        for token in range(start, stop, max(span, 1)):
+            count, position = min(max(span, 1), stop - token), length - (stop - token)
+            first_key = max(position - window + 1, 0) if window else 0
+            yield _Run(count, (length if two_way else position + count) - first_key, row, token, position, first_key)
+
+
+def _batched(runs: Iterator[_Run], most_keys: int) -> list[list[_Run]]:
+    batches: list[list[_Run]] = []
+    keys = 0
+    for run in sorted(runs, reverse=True):
+        last = batches[-1] if batches else []
+        alike = last and last[0].queries <= _SHORT and 4 * run.queries >= 3 * last[0].queries
+        if alike and (len(last) + 1) * max(keys, run.keys) <= most_keys:
+            last.append(run)
+            keys = max(keys, run.keys)
+        else:
+            batches.append([run])
+            keys = run.keys
+    return batches
+
+
+def _batch(runs: list[_Run], k_cache: Tensor, page_ids: Tensor, window: int, two_way: bool) -> _Batch:
+    queries, keys, row, token, position, first_key = np.array(runs).T[:, :, None]
+    steps, page_size = np.minimum(np.arange(queries.max()), queries - 1), k_cache.shape[1]
+    index, own = first_key + np.minimum(np.arange(keys.max()), keys - 1), position + steps - first_key
+    first, last = np.maximum(own - window + 1, 0) if window else 0 * own, keys - 1 + 0 * own if two_way else own
+    tokens, rows, columns, offsets, first_seen, last_seen = (
+        torch.from_numpy(each).to(k_cache.device)
+        for each in (token + steps, row, index // page_size, index % page_size, first, last)
+    )
+    seen = first_seen[:, None, :, None], last_seen[:, None, :, None]
+    mask: Any = "large"
+    if not first.any() and last.min() == keys.max() - 1:
+        mask = None
+    elif not first.any() and (last == np.arange(queries.max())).all():
+        mask = "causal"
+    elif queries.max() <= _SHORT:
+        mask = _mask(*seen, int(keys.max()), k_cache.dtype)
+    return _Batch(tokens.flatten(), (page_ids[rows, columns].long() * page_size + offsets).flatten(), *seen, mask)
+
+
+def _mask(first_seen: Tensor, last_seen: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
+    index = torch.arange(keys, device=first_seen.device)
+    return torch.where((index >= first_seen) & (index <= last_seen), 0, -torch.inf).to(dtype)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritium.kernels.activation import tanh
 from tritium.kernels.attention import attention
 from tritium.kernels.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.launch import launch
@@ -19,6 +20,7 @@ from tritium.kernels.registry import Config, Space
 from tritium.kernels.target import Target
 
 _MAX_SPLITS = 64
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _MERGED_SPLITS = tl.constexpr(16)  # parts that the merge reads at a time
 _SEARCHED_REQUESTS = tl.constexpr(256)  # offsets that a program compares at a time
 
@@ -27,6 +29,7 @@ _SEARCHED_REQUESTS = tl.constexpr(256)  # offsets that a program compares at a t
 def _attend_tiles(
     acc: tl.tensor, peak: tl.tensor, mass: tl.tensor, q: tl.tensor, k_head: tl.tensor, v_head: tl.tensor,
     pages: tl.tensor, first: tl.tensor, last: tl.tensor, num_keys: tl.tensor, positions: tl.tensor, scale: tl.tensor,
+    oldest: tl.tensor, squash: tl.tensor, WINDOW: tl.constexpr,
     SLOT_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
 ) -> Any:  # fmt: skip
@@ -34,20 +37,26 @@ def _attend_tiles(
     columns = tl.arange(0, BLOCK_D)[None, :]
     for tile in range(first, last):
         keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-        if MASKED:
-            page = tl.load(pages + keys // PAGE_SIZE, mask=keys < num_keys, other=0)
-        else:
-            page = tl.load(pages + keys // PAGE_SIZE)
+        held = keys < num_keys
+        if WINDOW:
+            held = held & (keys >= oldest)
+        entries = pages + keys // PAGE_SIZE
+        page = tl.load(entries, mask=held, other=0) if MASKED else tl.load(entries)
         offsets = (page.to(tl.int64) * PAGE_SIZE + keys % PAGE_SIZE)[:, None] * SLOT_STRIDE + columns
         if MASKED or DIM != BLOCK_D:
-            # Slots past the request may hold anything, NaN included, so they are never loaded.
-            mask = (keys < num_keys)[:, None] & (columns < DIM)
+            # Slots past the request or before its window may hold anything, NaN included, so they are never loaded.
+            mask = held[:, None] & (columns < DIM)
             k, v = tl.load(k_head + offsets, mask=mask, other=0.0), tl.load(v_head + offsets, mask=mask, other=0.0)
         else:
             k, v = tl.load(k_head + offsets), tl.load(v_head + offsets)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if squash is not None:
+            scores = tanh(scores * squash)
         if MASKED:
-            scores = tl.where(keys[None, :] <= positions[:, None], scores, float("-inf"))
+            visible = keys[None, :] <= positions[:, None]
+            if WINDOW:
+                visible = visible & (keys[None, :] > positions[:, None] - WINDOW)
+            scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -62,6 +71,7 @@ def _attention(
     q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, page_ids: tl.tensor, rows: tl.tensor,
     query_starts: tl.tensor, seq_lens: tl.tensor, out: tl.tensor, lse: tl.tensor,
     scale: tl.tensor, num_tokens: tl.tensor, num_requests: tl.tensor, pages_stride: tl.tensor,
+    squash: tl.tensor, sinks: tl.tensor, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, UNIFORM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -92,7 +102,7 @@ def _attention(
             return
         count = tl.minimum(end - start, BLOCK_M // GROUP)
         position = seq_len - (end - start)
-        num_keys = tl.where(is_real, position + count, 0)
+        num_keys = tl.where(is_real, seq_len if TWO_WAY else position + count, 0)
 
     lanes, columns = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     live = lanes < count * GROUP
@@ -100,23 +110,42 @@ def _attention(
     mask = live[:, None] & (columns < DIM)
     queries = tl.load(q + heads[:, None] * DIM + columns, mask=mask, other=0.0)
 
-    num_tiles = (num_keys + BLOCK_N - 1) // BLOCK_N
+    positions, oldest = position + lanes // GROUP, 0
+    if TWO_WAY:
+        position = num_keys - 1
+        positions = position + tl.zeros([BLOCK_M], tl.int32)
+    if WINDOW:
+        oldest = tl.maximum(position - WINDOW + 1, 0)
+    num_tiles = (num_keys + BLOCK_N - 1) // BLOCK_N - oldest // BLOCK_N
     split, num_splits = tl.program_id(1), tl.num_programs(1)
     first, last = split * num_tiles // num_splits, (split + 1) * num_tiles // num_splits
-    diagonal = tl.minimum(tl.maximum((position + 1) // BLOCK_N, first), last)
+    inner = first
+    if WINDOW:
+        first, last = first + oldest // BLOCK_N, last + oldest // BLOCK_N
+        inner = tl.minimum(tl.maximum((position + count - WINDOW + BLOCK_N - 1) // BLOCK_N, first), last)
+    diagonal = tl.minimum(tl.maximum((position + 1) // BLOCK_N, inner), last)
 
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     # A finite start keeps a row that sees no key in this part free of NaN.
     peak, mass = tl.full([BLOCK_M], -1e30, tl.float32), tl.zeros([BLOCK_M], tl.float32)
     k_head, v_head, pages = k_cache + kv_head * DIM, v_cache + kv_head * DIM, page_ids + row * pages_stride
-    positions = position + lanes // GROUP
+    if sinks is not None:
+        # The last part is the one that always has keys.
+        sink = tl.load(sinks + kv_head * GROUP + lanes % GROUP).to(tl.float32) * _LOG2_E
+        counts = (split == num_splits - 1) & (first < last)
+        peak, mass = tl.where(counts, tl.maximum(sink, peak), peak), tl.where(counts, 1.0, mass)
+    if WINDOW:
+        acc, peak, mass = _attend_tiles(
+            acc, peak, mass, queries, k_head, v_head, pages, first, inner, num_keys, positions, scale,
+            oldest, squash, WINDOW, KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
+        )  # fmt: skip
     acc, peak, mass = _attend_tiles(
-        acc, peak, mass, queries, k_head, v_head, pages, first, diagonal, num_keys, positions, scale,
-        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, False,
+        acc, peak, mass, queries, k_head, v_head, pages, inner, diagonal, num_keys, positions, scale,
+        oldest, squash, WINDOW, KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, False,
     )  # fmt: skip
     acc, peak, mass = _attend_tiles(
         acc, peak, mass, queries, k_head, v_head, pages, diagonal, last, num_keys, positions, scale,
-        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
+        oldest, squash, WINDOW, KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
     )  # fmt: skip
     acc = acc * (1.0 / tl.where(mass == 0, 1.0, mass))[:, None]
     if lse is not None:
@@ -184,12 +213,15 @@ _SPACE = Space(
 def _launch(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float, config: Config,
+    window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
 ) -> Tensor:  # fmt: skip
     (tokens, heads, dim), (page_size, kv_heads), requests = q.shape, k_cache.shape[1:3], len(rows)
     constants, group, block_d = dict(config), heads // kv_heads, max(next_power_of_2(dim), 16)
     # By the shape class, not the shape, so that the whole class runs one variant.
     tiles = kv_heads * cdiv(next_power_of_2(tokens), 1 if uniform else config["BLOCK_M"] // group)
     splits = min(max(constants.pop("programs") // tiles, 1), _MAX_SPLITS)
+    if window:
+        splits = min(splits, cdiv(window, config["BLOCK_N"]))
     blocks = requests if uniform else tokens // (config["BLOCK_M"] // group) + requests + 1
     out = parts = torch.empty_like(q)
     lse = None
@@ -198,7 +230,8 @@ def _launch(
         parts = lse.new_empty(tokens, heads, splits, dim)
     launch(
         _attention, (blocks * kv_heads, splits), q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens,
-        parts, lse, scale * math.log2(math.e), tokens, requests, page_ids.stride(0),
+        parts, lse, (soft_cap or scale) * math.log2(math.e), tokens, requests, page_ids.stride(0),
+        scale / soft_cap if soft_cap else None, sinks, WINDOW=window, TWO_WAY=two_way,
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE_SIZE=page_size, UNIFORM=uniform, BLOCK_D=block_d, **constants,
     )  # fmt: skip
     if splits > 1:

@@ -66,11 +66,14 @@ class Binding:
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_compiling():
-            return self.inlined(*args) if self.inlined else self.opaque(*args, self.handle)
+            return self.inlined(*args) if self.inlined else self._call_opaque(args)
         # The custom op costs tens of microseconds, so a call goes through it only when something is tracing.
         if args[0].is_meta or (torch._C._len_torch_dispatch_stack() and not self.inlined):
-            return self.opaque(*args, self.handle)
+            return self._call_opaque(args)
         return self.run(*args)
+
+    def _call_opaque(self, args: tuple[Any, ...]) -> Any:
+        return self.opaque(*args, *self.op.neutral[len(args) - self.op.required :], self.handle)
 
     def run(self, *args: Any) -> Any:
         """The body of the custom op."""
@@ -80,13 +83,15 @@ class Binding:
         if (choice := self.choices.get(key)) is None:
             choice = self.choose(key)
             if choice.config is None:
-                choice = choice._replace(config=choice.implementation.configure(self.target, *args))
+                choice = choice._replace(config=choice.implementation.configure(self.target, *args[: self.op.required]))
             self.choices[key] = choice
         self.latest = implementation = choice.implementation
         if implementation.pack:
             args = args[0], self.packed[args[1].data_ptr()][1][implementation.name], *args[2:]
-        function = self.functions[implementation.name]
-        return function(*args, choice.config) if implementation.space else function(*args)
+        function, keywords = self.functions[implementation.name], {}
+        if len(args) > self.op.required:
+            args, keywords = args[: self.op.required], self.op.used(args)
+        return function(*args, choice.config, **keywords) if implementation.space else function(*args, **keywords)
 
     def choose(self, key: Key | None) -> Choice:
         """The key's own entry, else the nearest of its family that can speak for it, else the default."""

@@ -1,14 +1,17 @@
 """Every built-in op and implementation. This folder is not a regular package, so nothing can discover them."""
 
+import tritium.kernels.activation
 import tritium.kernels.attention_flashinfer
 import tritium.kernels.attention_torch
 import tritium.kernels.attention_triton
+import tritium.kernels.expert_linear
 import tritium.kernels.gated_activation
 import tritium.kernels.gather
 import tritium.kernels.linear
 import tritium.kernels.lowering
 import tritium.kernels.norm
 import tritium.kernels.rotary
+import tritium.kernels.routing
 import tritium.kernels.sampling_torch
 import tritium.kernels.sampling_triton  # noqa: F401
 from tritium.kernels.registry import Cost, Key, Sample, Space, op, ops

@@ -55,10 +55,17 @@ class Kernels:
         self.tables: dict[str, dict[str, Table]] = {}
         self.bound: dict[tuple[str, Hashable], Binding] = {}
 
-    def bind(self, op: Op, scope: Hashable = None) -> Binding:
-        """The op's binding. Callers that prepare it apart, as cache groups do, each give a scope."""
+    def bind(self, op: Op, scope: Hashable = None, needs: tuple[str, ...] = ()) -> Binding:
+        """The op's binding, for calls that use the optional arguments in `needs`.
+
+        Callers that prepare it apart, as cache groups do, each give a scope.
+        """
+        scope = scope, needs
         if (op.name, scope) not in self.bound:
             default, *rivals = (each for each in self._allowed(op) if not each.pack)
+            if lacking := default.lacks(needs):
+                raise InputError(f"this model's {op.name} needs `{lacking[0]}`, which {default.name} does not take")
+            rivals = [each for each in rivals if not each.lacks(needs)]
             self.bound[op.name, scope] = Binding(op, default, self.target, rivals, self._tables(op))
         return self.bound[op.name, scope]
 

@@ -1,6 +1,8 @@
 """An op is declared once: its meaning in plain torch, its inputs, its cost and its implementations."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
@@ -138,6 +140,13 @@ class Implementation:
         source = read_source(self.function)
         return source._replace(digest=source.digest[:8] + read_source(self.pack).digest[:8]) if self.pack else source
 
+    def lacks(self, optional: Iterable[str]) -> list[str]:
+        """Those of an op's optional arguments that it has no keyword for."""
+        call = self.function.__call__ if isinstance(self.function, type) else self.function
+        taken = inspect.signature(call).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+        return [name for name in optional if name not in taken and not takes_any]
+
     def interpreted_on(self, device: torch.device) -> bool:
         return bool(self.source.kernels) and device.type == "cpu"
 
@@ -155,11 +164,15 @@ class Op:
     key: Callable[..., Key]
     realize: Callable[..., Sample]
     tolerances: Mapping[torch.dtype, float]
+    optional: tuple[str, ...] = ()
     implementations: dict[str, Implementation] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.name = self.reference.__name__
-        schema = torch.library.infer_schema(self.reference, mutates_args=self.mutates)
+        parameters = inspect.signature(self.reference).parameters
+        self.required = len(parameters) - len(self.optional)
+        self.neutral = tuple(parameters[name].default for name in self.optional)
+        schema = re.sub(r"=[^,)]+", "", torch.library.infer_schema(self.reference, mutates_args=self.mutates))
         self.opaque = torch.library.custom_op(
             f"tritium::{self.name}",
             lambda *args: bindings[args[-1]].run(*args[:-1]),
@@ -170,6 +183,11 @@ class Op:
 
     def __call__(self, *args: Any) -> Any:
         return self.reference(*args)
+
+    def used(self, args: Sequence[Any]) -> dict[str, Any]:
+        """The optional arguments of a call that differ from their defaults."""
+        given = zip(self.optional, args[self.required :], self.neutral, strict=False)
+        return {name: value for name, value, default in given if isinstance(value, Tensor) or value != default}
 
     def implementation(self, name: str, **traits: Any) -> Callable[[Function], Function]:
         """Add an implementation; `traits` are the fields of `Implementation`."""
@@ -216,18 +234,22 @@ def op(
     key: Callable[..., Key] = shape_key,
     realize: Callable[..., Sample] = random_like,
     tolerances: Mapping[torch.dtype, float] = TOLERANCES,
+    optional: tuple[str, ...] = (),
 ) -> Callable[[Callable[..., Any]], Op]:
     """Declare an op by its reference, which also becomes its "torch" implementation.
 
     A reference that reads tensor values on the host cannot be traced or captured, and needs `fake`: a function
     that makes empty outputs of the right shapes. `key` gives a call's shape class. `realize` gets an `Inputs` and the
     arguments of a traced call, whose tensors have no values, and makes a sample of that class to tune on.
+
+    `optional` names the reference's last arguments, which have defaults. An implementation gets one as a keyword, and
+    only when it is used; one without that keyword is passed over. So an op can grow without breaking any.
     """
 
     def declare(reference: Callable[..., Any]) -> Op:
         if reference.__name__ in ops:
             raise InputError(f"an op named {reference.__name__!r} exists; add an implementation to it instead")
-        declared = Op(reference, samples, cost, mutates, fake or reference, key, realize, tolerances)
+        declared = Op(reference, samples, cost, mutates, fake or reference, key, realize, tolerances, optional)
         traits: dict[str, Any] = {"captures": ()} if fake else {"traceable": True}
         declared.implementation("torch", **traits)(reference)
         ops[declared.name] = declared

@@ -1,12 +1,14 @@
 """A model's files, in a folder or on the Hugging Face hub: its config, generation defaults and tokenizer."""
 
+import copy
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
 
 from tritium import values
@@ -21,7 +23,7 @@ _SAMPLING_DEFAULTS = (
     "max_new_tokens",
     "min_new_tokens",
 )
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
 _SIZES = (
     "num_hidden_layers",
     "hidden_size",
@@ -33,6 +35,11 @@ _SIZES = (
     "max_position_embeddings",
 )
 _INDEX = "model.safetensors.index.json"
+Found = TypeVar("Found")
+
+
+class Unreadable(InputError):
+    """A file is absent or damaged, as opposed to a model that is not supported."""
 
 
 @contextmanager
@@ -43,7 +50,12 @@ def reading(what: object) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"cannot read {what}: {str(error)[:400] or type(error).__name__}") from error
+        raise Unreadable(f"cannot read {what}: {str(error)[:400] or type(error).__name__}") from error
+
+
+def some(names: Iterable[str]) -> str:
+    first, *rest = sorted(names)
+    return ", ".join([first, *rest[:4]]) + (f" and {len(rest) - 4} more" if len(rest) > 4 else "")
 
 
 class Checkpoint:
@@ -65,21 +77,80 @@ class Checkpoint:
             settings["rope_parameters"] = (scaling or {}) | theta
         if scheme := settings.get("quantization_config"):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-            raise InputError(f"{self.name} is quantised ({method}), which is not supported")
-        if not settings.get("architectures") or not settings.get("model_type"):
+            raise InputError(
+                f"{self.name} is quantised ({method}), which is not supported; use an unquantised copy of it"
+            )
+        names = settings.get("architectures")
+        if not (
+            names and isinstance(names, list) and all(isinstance(n, str) for n in (*names, settings.get("model_type")))
+        ):
             raise InputError(f"{self.folder / 'config.json'} must have `architectures` and `model_type`")
+        if settings["model_type"] == "mistral" and "layer_types" in settings:
+            settings["model_type"] = "ministral"  # as transformers reads it
         self.settings, self.overrides, self.architecture = settings, overrides or {}, settings["architectures"][0]
+        self.weights: Path | None = None  # a folder that stands in for the checkpoint's own weights
 
-    def config(self) -> Any:
-        with reading(self.folder / "config.json"):
-            config = AutoConfig.for_model(**self.settings)
+    @property
+    def has_code(self) -> bool:
+        """Whether its model is defined by code of its own, which transformers lacks."""
+        return (
+            "AutoConfig" in (self.settings.get("auto_map") or ()) and self.settings["model_type"] not in CONFIG_MAPPING
+        )
+
+    @property
+    def runs_code(self) -> bool:
+        return self.has_code and self.trust_remote_code
+
+    def changed(self, settings: Mapping[str, Any], weights: Path | None = None) -> "Checkpoint":
+        """The same model with other sizes."""
+        other = copy.copy(self)
+        other.settings = {**settings, **{name: self.settings[name] for name in ("architectures", "model_type")}}
+        other.overrides, other.weights = {}, weights
+        return other
+
+    def config(self, like: str = "") -> Any:
+        """`like` is the model type that supplies the class if transformers has none, and any fields that it lacks."""
+        settings, path = copy.deepcopy(self.settings), self.folder / "config.json"
+        model_type = settings.pop("model_type")
+        with reading(path):
+            kind = self._config_class(model_type, like)
+            config = kind.from_dict(settings)
+            for name, value in vars(CONFIG_MAPPING[like]()).items() if like and like != config.model_type else ():
+                if not hasattr(config, name):
+                    setattr(config, name, value)
+        config.name_or_path = self.name
         for name in _SIZES:
-            if getattr(config, name, None) is not None:
-                values.integer(f"{name} in {self.folder / 'config.json'}", getattr(config, name), 1)
-        known = {*AutoConfig.for_model(config.model_type).to_dict(), *self._json("config.json")}
-        for name in self.overrides.keys() - known - {"rope_scaling", "rope_theta", "torch_dtype"}:
-            raise unknown_name("config field in json_model_override_args:", name, known)
+            if isinstance(size := vars(config).get(name), int | float | str):
+                values.integer(f"{name} in {path}", size, 1 if name != "max_position_embeddings" else -1)
+        if unknown := self.overrides.keys() - {*self._json("config.json"), "rope_scaling", "rope_theta", "torch_dtype"}:
+            for name in unknown - (known := kind().to_dict().keys()):
+                raise unknown_name("config field in json_model_override_args:", name, known)
         return config
+
+    def _config_class(self, model_type: str, like: str) -> Any:
+        if self.runs_code:
+            source, commit = self._source()
+            return get_class_from_dynamic_module(self.settings["auto_map"]["AutoConfig"], source, revision=commit)
+        if model_type in CONFIG_MAPPING or like:
+            return CONFIG_MAPPING[model_type if model_type in CONFIG_MAPPING else like]
+        if self.has_code:
+            raise InputError(
+                f"{self.name} is defined by Python code of its own. Read that code, and set trust_remote_code "
+                f"(--trust-remote-code) to run it; or port it, starting with `tritium port {self.name} --output FILE`"
+            )
+        raise InputError(
+            f"transformers has no model_type {model_type!r}. Upgrade it, or give the plugin's class a `model_type`"
+        )
+
+    def understood(self, parse: Callable[[Callable[[str], Any]], Found]) -> Found:
+        """What `parse` makes of the checkpoint's optional JSON files, which it reads by name."""
+
+        def read(name: str) -> Any:
+            with reading(path := self._file(name)):
+                return json.loads(path.read_bytes()) if path.exists() else None
+
+        with reading(f"the sentence-transformers files of {self.name}"):
+            return parse(read)
 
     def generation_defaults(self) -> tuple[dict[str, Any], Any]:
         """The sampling parameters that the checkpoint recommends, and its end-of-sequence id or ids."""
@@ -95,20 +166,31 @@ class Checkpoint:
         if self.local and not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
             return None
         with reading(f"the tokenizer of {self.name}"):
-            source, commit = (self.folder, None) if self.local else (self.name, self.folder.name)
+            source, commit = self._source()
             return AutoTokenizer.from_pretrained(source, revision=commit, trust_remote_code=self.trust_remote_code)
 
-    def weight_files(self) -> list[Path]:
-        names = ["model.safetensors"]
-        if (self.folder / _INDEX).exists():
+    def weight_files(self, subfolder: str = ".") -> list[Path]:
+        if self.weights and subfolder == ".":
+            return sorted(self.weights.glob("*.safetensors"))
+        names = [str(Path(subfolder, "model.safetensors"))]
+        if subfolder == "." and (self.folder / _INDEX).exists():
             with reading(self.folder / _INDEX):
                 names = sorted(set(self._json(_INDEX)["weight_map"].values()))
-        if not self.local:
-            self._download(names, self.folder.name)
         for name in names:
-            if not (self.folder / name).exists():
-                raise InputError(f"{self.name} has no {name}; weights are read from safetensors only")
+            if not self._file(name).exists():
+                raise InputError(
+                    f"{self.name} has no {name}. Weights are read from safetensors only, since a pickle can run code: "
+                    "convert one that you trust with transformers' from_pretrained and save_pretrained"
+                )
         return [self.folder / name for name in names]
+
+    def _source(self) -> tuple[Any, str | None]:
+        return (self.folder, None) if self.local else (self.name, self.folder.name)
+
+    def _file(self, name: str) -> Path:
+        if not self.local:
+            self._download([name], self.folder.name)
+        return self.folder / name
 
     def _find_on_hub(self) -> Path:
         try:
@@ -117,7 +199,7 @@ class Checkpoint:
             cause: BaseException = error
             while cause.__cause__ is not None:
                 cause = cause.__cause__
-            raise InputError(
+            raise Unreadable(
                 f"model {self.name!r} is not a folder, and the Hugging Face hub did not give it: {str(cause)[:160]}"
             ) from error
         # The folder is named after the commit, so that every file comes from the same one.

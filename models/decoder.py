@@ -1,70 +1,113 @@
-"""The shape of a language model: `embed`, `layers` and `head`, over a carry of token-axis tensors."""
+"""The shape of a native model: `embed`, `layers` and `head`, over a carry of token-axis tensors."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from tritium.batch.tables import Step, TokenInput
+from tritium.batch.tables import Step, TokenInput, aligned
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gather import gather_rows
-from tritium.models.layers import Attention, Cache, Context, Embedding, Linear, RMSNorm
-from tritium.models.rope import cos_sin_table
-
-Carry = tuple[Tensor, ...]
-RunLayer = Callable[[nn.Module, Carry, Context, Cache], Carry]
-
-
-def run_layer(layer: nn.Module, carry: Carry, context: Context, cache: Cache) -> Carry:
-    return layer(*carry, context, cache)
+from tritium.models.attention import Attention, Cache, Context
+from tritium.models.experts import MoE
+from tritium.models.layers import Embedding, Linear, RMSNorm
+from tritium.models.model import Carry, Model, RunLayer, run_layer
+from tritium.models.rope import cos_sin_table, switch_length
+from tritium.models.setup import Setup
 
 
-class Decoder(nn.Module):
-    """A family supplies `make_layer`. Its modules bear their names in the checkpoint."""
+class Decoder(Model):
+    """A family supplies `make_layer`. Its modules bear their names in the checkpoint, after `renames`."""
 
-    def __init__(self, config: Any, kernels: Kernels, context_length: int) -> None:
-        super().__init__()
-        if windowed := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-            raise InputError(f"layer_types has {windowed.pop()!r}; only full attention is supported")
-        hidden, vocab = config.hidden_size, config.vocab_size
-        self.embed_tokens = Embedding(kernels, vocab, hidden)
-        self.layers = nn.ModuleList(self.make_layer(config, kernels) for _ in range(config.num_hidden_layers))
-        self.norm = RMSNorm(kernels, hidden, config.rms_norm_eps)
-        tied_to = self.embed_tokens.weight if config.tie_word_embeddings else None
-        self.lm_head = Linear(kernels, hidden, vocab, tied_to=tied_to)
+    model_type: ClassVar[str] = ""  # the config class of transformers that supplies defaults
+    # Regular expressions and their replacements, applied in order to the names of transformers' tensors and modules.
+    renames: ClassVar[Mapping[str, str]] = {}
+    # Tensors, by their new names, that are right to leave unread.
+    ignores: ClassVar[tuple[str, ...]] = ()
 
+    def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
+        super().__init__(config, kernels, setup)
+        self.inputs.append(TokenInput("input_embeds", (config.hidden_size,), kernels.dtype))
+        self.logit_scale, self.logit_cap = 1.0, None
+        self.build(config, kernels)
+        self.layers = nn.ModuleList(self.make_layer(config, kernels, i) for i in range(config.num_hidden_layers))
+        if self.task == "generate":
+            tied_to = self.embed_tokens.weight if config.tie_word_embeddings else None
+            self.lm_head = Linear(kernels, config.hidden_size, config.vocab_size, tied_to=tied_to)
+        elif self.task == "classify":
+            self.score = self.make_classifier(config, kernels)
+
+        attentions = [[each for each in layer.modules() if isinstance(each, Attention)] for layer in self.layers]
+        if any(len(own) != 1 for own in attentions):
+            raise InputError(f"each layer of {type(self).__name__} must have exactly one tritium.layers.Attention")
+        self.layer_groups = [each.group for (each,) in attentions]
+        self.views = [(self.groups.index(each.group), each.rotary) for (each,) in attentions]
+        rotaries = dict.fromkeys(rotary for _, rotary in self.views if rotary)
+        self.tables = {rotary: cos_sin_table(config, rotary, setup.max_len, kernels.device) for rotary in rotaries}
+        self.switch_len, self.gather = switch_length(config) if rotaries else 0, kernels.bind(gather_rows)
         self.weight_bytes = sum(weight.nbytes for weight in self.parameters())  # as loaded, before any packing
-        self.layer_groups = [module.group for module in self.modules() if isinstance(module, Attention)]
-        self.groups = list(dict.fromkeys(self.layer_groups))
-        self.inputs = [TokenInput("input_embeds", (hidden,), kernels.dtype)]
-        self.cos_sin = cos_sin_table(config, self.groups[0].head_dim, context_length, kernels.device)
-        self.gather = kernels.bind(gather_rows)
+        self._declare_routing(kernels.device, aligned(setup.step_tokens))
 
-    def make_layer(self, config: Any, kernels: Kernels) -> nn.Module:
+    def build(self, config: Any, kernels: Kernels) -> None:
+        """Make what lies outside the layers and the head."""
+        self.embed_tokens = Embedding(kernels, config.vocab_size, config.hidden_size)
+        self.norm = self.make_norm(config, kernels, config.hidden_size)
+
+    def make_norm(self, config: Any, kernels: Kernels, width: int) -> Any:
+        return RMSNorm(kernels, width, config.rms_norm_eps)
+
+    def make_layer(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
         """A layer, which maps (*carry, context, cache) to the next carry."""
         raise NotImplementedError
 
-    def checkpoint_name(self, name: str) -> str:
-        return name if name.startswith("lm_head.") else f"model.{name}"
+    def make_classifier(self, config: Any, kernels: Kernels) -> nn.Module:
+        return Linear(kernels, config.hidden_size, config.num_labels)
 
     def embed(self, step: Step) -> Carry:
+        """The first carry: by default two tensors, whose sum is the residual stream."""
         hidden = self.embed_tokens(step.input_ids, step.inputs["input_embeds"])
         return hidden, torch.zeros_like(hidden)
 
-    def forward(self, step: Step, caches: Sequence[Cache], run: RunLayer = run_layer) -> Tensor:
-        """The final hidden states [tokens, hidden]."""
-        cos_sin = self.gather(self.cos_sin, step.positions[0], None)
-        layout = step.rows, step.query_starts, step.seq_lens, step.uniform
-        contexts = {
-            group: Context(cos_sin, step.slots[i], step.page_ids[i], *layout) for i, group in enumerate(self.groups)
-        }
-        carry = self.embed(step)
-        for layer, group, cache in zip(self.layers, self.layer_groups, caches, strict=True):
-            carry = run(layer, carry, contexts[group], cache)
+    def finish(self, carry: Carry) -> Tensor:
         return self.norm(*carry)[0]
 
     def head(self, hidden: Tensor) -> Tensor:
-        """Logits [count, vocab] for final hidden states."""
-        return self.lm_head(hidden)
+        if self.task == "classify":
+            return self.score(hidden)
+        logits = self.lm_head(hidden)
+        logits = logits if self.logit_scale == 1 else logits.mul_(self.logit_scale)
+        return logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap) if self.logit_cap else logits
+
+    def forward(self, step: Step, caches: Sequence[Cache], run: RunLayer = run_layer) -> Tensor:
+        angles = {rotary: self.gather(table, step.positions[0], None) for rotary, table in self.tables.items()}
+        layout = step.rows, step.query_starts, step.seq_lens, step.uniform
+        contexts = {
+            (i, rotary): Context(angles[rotary] if rotary else None, step.slots[i], step.page_ids[i], *layout)
+            for i, rotary in set(self.views)
+        }
+        carry = self.embed(step)
+        for layer, view, cache in zip(self.layers, self.views, caches, strict=True):
+            carry = run(layer, carry, contexts[view], cache)
+        return self.finish(carry)
+
+    @classmethod
+    def own_name(cls, name: str) -> str:
+        """Our name for a tensor or module of transformers. A checkpoint may or may not have the base model's prefix."""
+        name = name.removeprefix("model.")
+        for pattern, replacement in cls.renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def _declare_routing(self, device: torch.device, tokens: int) -> None:
+        if mixtures := [module for module in self.modules() if isinstance(module, MoE)]:
+            if len({(each.experts.count, each.top_k) for each in mixtures}) > 1:
+                raise InputError("all mixtures of a model must have the same numbers of experts")
+            count, top_k = mixtures[0].experts.count, mixtures[0].top_k
+            load = torch.zeros(len(mixtures), aligned(count), dtype=torch.int64, device=device)[:, :count]
+            log = torch.zeros(len(mixtures), tokens, top_k, dtype=torch.int32, device=device)
+            for i, mixture in enumerate(mixtures):
+                mixture.load, mixture.log = load[i], log[i]
+            self.expert_load, self.outputs["routed_experts"] = load, log.transpose(0, 1)

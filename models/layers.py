@@ -1,65 +1,63 @@
-"""The building blocks of model files. Batching, pages and dispatch end here."""
+"""The building blocks of model files that know nothing of a step: embeddings, products, norms and MLPs."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tritium.errors import InputError
-from tritium.kernels.attention import attention
+from tritium.errors import unknown_name
+from tritium.kernels.activation import ACTIVATIONS, activation
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gated_activation import silu_gate
 from tritium.kernels.gather import gather_rows
 from tritium.kernels.linear import linear, linear_family
-from tritium.kernels.norm import add_rms_norm
-from tritium.kernels.rotary import rotary_cache
+from tritium.kernels.norm import add_layer_norm, add_rms_norm, rms_norm
+
+# transformers' names for the activations that the kernels have.
+_ACTIVATIONS = {name: name for name in ACTIVATIONS} | {"swish": "silu", "gelu_python": "gelu"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
 
 
-class CacheGroup(NamedTuple):
-    """What a layer keeps for each token, and how it reads it. Layers with equal groups share a page table."""
+class Slot(NamedTuple):
+    """Where a checkpoint's tensor goes. A module with a method `slots(name)` yields its own; others get one for each
+    parameter."""
 
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-
-
-class Context(NamedTuple):
-    """A step as one layer's attention sees it."""
-
-    cos_sin: Tensor  # [tokens, head_dim]
-    slots: Tensor  # [tokens]
-    page_ids: Tensor  # [table rows, pages]
-    rows: Tensor  # [requests]
-    query_starts: Tensor  # [requests + 1]
-    seq_lens: Tensor  # [requests]
-    uniform: bool
+    name: str
+    target: Tensor  # a parameter or a view of one, with as many elements as the stored tensor
+    shape: tuple[int, ...]  # as stored
+    convert: Callable[[Tensor], Tensor] = lambda stored: stored
 
 
-class Cache(NamedTuple):
-    """One layer's keys and values, each [pages + 1, page_size, kv_heads, head_dim]. The last page is spare."""
-
-    keys: Tensor
-    values: Tensor
-
-
-def parameter(kernels: Kernels, *shape: int) -> nn.Parameter:
+def parameter(kernels: Kernels, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
     """An unfilled weight: the loader fills every one, or fails."""
-    return nn.Parameter(torch.empty(shape, dtype=kernels.dtype, device=kernels.device), requires_grad=False)
+    return nn.Parameter(torch.empty(shape, dtype=dtype or kernels.dtype, device=kernels.device), requires_grad=False)
+
+
+def activation_kind(name: str) -> str:
+    if name not in _ACTIVATIONS:
+        raise unknown_name("activation", name, _ACTIVATIONS, suggest=False)
+    return _ACTIVATIONS[name]
 
 
 class Embedding(nn.Module):
-    def __init__(self, kernels: Kernels, count: int, width: int) -> None:
+    """Rows of a table, times `scale`. A negative id takes its row of `supplied`, as it is."""
+
+    def __init__(self, kernels: Kernels, count: int, width: int, scale: float = 1.0) -> None:
         super().__init__()
         self.weight, self.gather = parameter(kernels, count, width), kernels.bind(gather_rows)
+        self.scale = torch.tensor(scale, dtype=kernels.dtype).item()  # transformers rounds it too
 
     def forward(self, ids: Tensor, supplied: Tensor | None = None) -> Tensor:
-        return self.gather(self.weight, ids, supplied)
+        rows = self.gather(self.weight, ids, supplied)
+        return rows if self.scale == 1 else torch.where(ids[:, None] < 0, rows, rows * self.scale)
 
 
 class Linear(nn.Module):
-    """`outputs` may map the names of sibling modules in the checkpoint to their widths, to fuse them in that order."""
+    """`outputs` may map the names of sibling modules in the checkpoint to their widths, to fuse them in that order.
+
+    With `transposed`, the checkpoint has the weight as [inputs, outputs].
+    """
 
     def __init__(
         self,
@@ -67,14 +65,28 @@ class Linear(nn.Module):
         inputs: int,
         outputs: int | Mapping[str, int],
         bias: bool = False,
+        *,
+        transposed: bool = False,
         tied_to: nn.Parameter | None = None,
     ) -> None:
         super().__init__()
-        self.parts = {} if isinstance(outputs, int) else dict(outputs)
+        self.parts, self.transposed = {} if isinstance(outputs, int) else dict(outputs), transposed
         width = outputs if isinstance(outputs, int) else sum(outputs.values())
         self.weight = parameter(kernels, width, inputs) if tied_to is None else tied_to
         self.bias = parameter(kernels, width) if bias else None
         self.multiply = kernels.bind(linear)
+
+    def part_names(self, name: str) -> list[str]:
+        """The modules of the checkpoint that this one stands for, given its own name."""
+        return ["".join([*name.rpartition(".")[:2], part]) for part in self.parts] or [name]
+
+    def slots(self, name: str) -> Iterator[Slot]:
+        for leaf, whole in self.named_parameters():
+            for part, rows in zip(
+                self.part_names(name), whole.split([*self.parts.values()] or len(whole)), strict=True
+            ):
+                target = rows.t() if self.transposed else rows
+                yield Slot(f"{part}.{leaf}", target, target.shape)
 
     def pack(self, kernels: Kernels) -> None:
         """Once loaded, hand the weight to dispatch, which may keep it in a faster form and drop this one."""
@@ -87,59 +99,74 @@ class Linear(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    """Adds its input to the residual stream. Returns the sum normalised, and the sum."""
+    """`norm(x)` is x normalised. `norm(x, residual)` adds the two, and returns the sum normalised and the sum.
 
-    def __init__(self, kernels: Kernels, width: int, eps: float) -> None:
+    The scale is the stored weight plus `offset`, and is then kept in float32.
+    """
+
+    def __init__(self, kernels: Kernels, width: int, eps: float, *, offset: float = 0.0) -> None:
         super().__init__()
-        self.weight, self.eps, self.add_norm = parameter(kernels, width), eps, kernels.bind(add_rms_norm)
+        self.weight = parameter(kernels, width, dtype=torch.float32 if offset else None)
+        self.eps, self.offset, self.norm, self.add_norm = (
+            eps,
+            offset,
+            kernels.bind(rms_norm),
+            kernels.bind(add_rms_norm),
+        )
 
-    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    def slots(self, name: str) -> Iterator[Slot]:
+        yield Slot(f"{name}.weight", self.weight, self.weight.shape, lambda stored: stored.float() + self.offset)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        if residual is None:
+            return self.norm(x, self.weight, self.eps)
         return self.add_norm(x, residual, self.weight, self.eps)
 
 
-class GatedMLP(nn.Module):
-    def __init__(self, kernels: Kernels, hidden: int, width: int, activation: str, bias: bool = False) -> None:
+class LayerNorm(nn.Module):
+    """It is called as `RMSNorm` is."""
+
+    def __init__(self, kernels: Kernels, width: int, eps: float, *, bias: bool = True) -> None:
         super().__init__()
-        if activation not in ("silu", "swish"):
-            raise InputError(f"hidden_act={activation!r} is not supported; only 'silu' is")
-        self.gate_up_proj = Linear(kernels, hidden, {"gate_proj": width, "up_proj": width}, bias)
-        self.down_proj = Linear(kernels, width, hidden, bias)
-        self.gate = kernels.bind(silu_gate)
+        self.weight, self.eps, self.add_norm = parameter(kernels, width), eps, kernels.bind(add_layer_norm)
+        self.bias = parameter(kernels, width) if bias else torch.zeros_like(self.weight)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.gate(self.gate_up_proj(x)))
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        if residual is None:
+            return self.add_norm(x, torch.zeros_like(x), self.weight, self.bias, self.eps)[0]
+        return self.add_norm(x, residual, self.weight, self.bias, self.eps)
 
 
-class Attention(nn.Module):
-    """Causal self-attention with rotary embeddings. `qk_norm_eps` adds an RMSNorm over each query and key head."""
+class MLP(nn.Module):
+    """`up_proj`, an activation, `down_proj`."""
 
     def __init__(
-        self,
-        kernels: Kernels,
-        hidden: int,
-        heads: int,
-        kv_heads: int,
-        head_dim: int,
-        *,
-        qkv_bias: bool = False,
-        out_bias: bool = False,
-        qk_norm_eps: float | None = None,
+        self, kernels: Kernels, hidden: int, width: int, act: str, *, bias: bool = False, transposed: bool = False
     ) -> None:
         super().__init__()
-        if heads % kv_heads:
-            raise InputError(f"num_attention_heads={heads} is not a multiple of num_key_value_heads={kv_heads}")
-        self.group = CacheGroup(heads, kv_heads, head_dim, head_dim**-0.5)
-        widths = {"q_proj": heads * head_dim, "k_proj": kv_heads * head_dim, "v_proj": kv_heads * head_dim}
-        self.qkv_proj = Linear(kernels, hidden, widths, qkv_bias)
-        self.o_proj = Linear(kernels, heads * head_dim, hidden, out_bias)
-        self.q_norm = RMSNorm(kernels, head_dim, qk_norm_eps) if qk_norm_eps is not None else None
-        self.k_norm = RMSNorm(kernels, head_dim, qk_norm_eps) if qk_norm_eps is not None else None
-        self.rotate, self.attend = kernels.bind(rotary_cache), kernels.bind(attention, self.group)
+        self.up_proj = Linear(kernels, hidden, width, bias, transposed=transposed)
+        self.down_proj = Linear(kernels, width, hidden, bias, transposed=transposed)
+        self.kind, self.activate = activation_kind(act), kernels.bind(activation)
 
-    def forward(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
-        cos_sin, slots, *layout = context
-        norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
-        if self.q_norm is not None and self.k_norm is not None:
-            norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
-        q = self.rotate(self.qkv_proj(x), cos_sin, slots, *cache, *norms)
-        return self.o_proj(self.attend(q, *cache, *layout, self.group.scale).flatten(1))
+    def forward(self, x: Tensor, context: Any = None) -> Tensor:
+        """It takes a context only so that a layer can call it and a mixture of experts alike."""
+        return self.down_proj(self.activate(self.up_proj(x), self.kind, False))
+
+
+class GatedMLP(nn.Module):
+    """`gate_proj` activated, times `up_proj`, then `down_proj`. With `fused` the checkpoint has `gate_up_proj`."""
+
+    def __init__(
+        self, kernels: Kernels, hidden: int, width: int, act: str, *, bias: bool = False, fused: bool = False
+    ) -> None:
+        super().__init__()
+        self.gate_up_proj = Linear(
+            kernels, hidden, 2 * width if fused else {"gate_proj": width, "up_proj": width}, bias
+        )
+        self.down_proj = Linear(kernels, width, hidden, bias)
+        kind = activation_kind(act)
+        self.gate = kernels.bind(silu_gate if kind == "silu" else activation)
+        self.how = () if kind == "silu" else (kind, True)
+
+    def forward(self, x: Tensor, context: Any = None) -> Tensor:
+        return self.down_proj(self.gate(self.gate_up_proj(x), *self.how))

@@ -1,98 +1,148 @@
 """Builds a model and fills it from safetensors. Every parameter must be filled and every tensor used."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
-from tritium.models.checkpoint import Checkpoint, reading
+from tritium.models.checkpoint import Checkpoint, reading, some
 from tritium.models.decoder import Decoder
-from tritium.models.layers import Linear, RMSNorm
+from tritium.models.experts import Experts
+from tritium.models.layers import LayerNorm, Linear, RMSNorm, Slot
+from tritium.models.model import Model
+from tritium.models.setup import Setup
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
-def load_model(
-    family: type[Decoder], checkpoint: Checkpoint, config: Any, kernels: Kernels, context_length: int
-) -> Decoder:
-    files: dict[str, Path] = {}
-    for path in checkpoint.weight_files():
-        with reading(f"{path}, which may be cut short"), safe_open(path, "pt") as file:
-            # Older checkpoints store the rotary frequencies, which follow from the config.
-            files |= {name: path for name in file.keys() if not name.endswith("rotary_emb.inv_freq")}  # noqa: SIM118
-    if config.tie_word_embeddings and {_EMBEDDING, _HEAD} <= files.keys():
-        # A stored head is a copy, or it was trained apart; transformers then unties it too.
-        if torch.equal(_read(files[_HEAD], _HEAD), _read(files[_EMBEDDING], _EMBEDDING)):
-            del files[_HEAD]
-        else:
-            config.tie_word_embeddings = False
+class Stored(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    path: Path | None = None
 
-    model = family(config, kernels, context_length)
-    targets = _targets(model)
-    if config.tie_word_embeddings and _HEAD in files:
-        targets[_HEAD] = targets.pop(_EMBEDDING)
-    problems = [
-        f"{problem}: {_some(names)}"
-        for problem, names in (("missing", targets.keys() - files.keys()), ("unused", files.keys() - targets.keys()))
-        if names
-    ]
-    if problems:
-        raise InputError(
-            f"the tensors of {checkpoint.name} do not fit {checkpoint.architecture}; {'; '.join(problems)}"
-        )
-    for name, target in targets.items():
-        tensor = _read(files[name], name)
-        if tensor.shape != target.shape:
-            raise InputError(f"tensor {name} has shape {list(tensor.shape)}, but the config gives {list(target.shape)}")
+    def read(self) -> Tensor:
+        # Opened for each tensor, so that the file's mapped pages never pile up in the process beside the weights.
+        with safe_open(str(self.path), "pt") as file:
+            tensor = file.get_tensor(self.name)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise InputError(f"tensor {name} is {tensor.dtype}; quantised weights are not supported")
-        target.copy_(tensor)
+            raise InputError(f"tensor {self.name} is {tensor.dtype}; quantised weights are not supported")
+        return tensor
+
+
+class Fit(NamedTuple):
+    """What keeps a checkpoint's tensors from filling a model."""
+
+    missing: list[str]
+    unused: list[str]
+    misshapen: dict[str, str]
+
+    @property
+    def problems(self) -> int:
+        return sum(map(len, self))
+
+    def __str__(self) -> str:
+        named = ("missing", self.missing), ("unused", self.unused)
+        shapes = [f"tensor {name} {problem}" for name, problem in self.misshapen.items()][:2]
+        return "; ".join([*(f"{kind}: {some(names)}" for kind, names in named if names), *shapes])
+
+
+class Misfit(InputError):
+    def __init__(self, checkpoint: Checkpoint, fit: Fit) -> None:
+        super().__init__(f"the tensors of {checkpoint.name} do not fit {checkpoint.architecture}; {fit}")
+        self.fit = fit
+
+
+def stored_tensors(paths: Iterable[Path]) -> Iterator[Stored]:
+    for path in paths:
+        with reading(f"{path}, which may be cut short"), safe_open(path, "pt") as file:
+            yield from [Stored(name, tuple(file.get_slice(name).get_shape()), path) for name in file.keys()]  # noqa: SIM118
+
+
+def load_model(family: type[Decoder], checkpoint: Checkpoint, config: Any, kernels: Kernels, setup: Setup) -> Decoder:
+    stored = {family.own_name(each.name): each for each in stored_tensors(checkpoint.weight_files())}
+    # A stored head is a copy, or it was trained apart; transformers then unties it too.
+    if setup.task == "generate" and config.tie_word_embeddings and {_EMBEDDING, _HEAD} <= stored.keys():
+        config.tie_word_embeddings = torch.equal(stored[_HEAD].read(), stored[_EMBEDDING].read())
+    model = family(config, kernels, setup)
+    pairs, fit = match_tensors(model, stored)
+    if fit.problems:
+        raise Misfit(checkpoint, fit)
+    _fill(pairs)
     return model
 
 
-def pack_weights(model: Decoder, kernels: Kernels) -> None:
+def match_tensors(model: Decoder, stored: Mapping[str, Stored]) -> tuple[list[tuple[Slot, Stored]], Fit]:
+    """`stored` goes by the model's own names."""
+    # Older checkpoints store the rotary frequencies, which follow from the config.
+    ignored = [*model.ignores, r"rotary_emb\.inv_freq$", *[r"^score\."] * (model.task == "embed")]
+    ignored += [r"^lm_head\."] * (model.task != "generate")
+    left = {name: each for name, each in stored.items() if not re.search("|".join(ignored), name)}
+    if model.task == "generate" and model.lm_head.weight is model.embed_tokens.weight and _HEAD in left:
+        left.setdefault(_EMBEDDING, left.pop(_HEAD))
+    for name, module in model.named_modules():
+        if isinstance(module, Experts):
+            module.stacked = f"{name}.gate_up_proj" in left
+    prefix = "model." * any(each.name.startswith("model.") for each in stored.values())
+    pairs, fit = [], Fit([], [], {})
+    for slot in _slots(model):
+        if (tensor := left.pop(slot.name, None)) is None:
+            fit.missing.append(slot.name if slot.name.startswith(("lm_head.", "score.")) else prefix + slot.name)
+        elif tensor.shape != tuple(slot.shape):
+            fit.misshapen[tensor.name] = f"has shape {list(tensor.shape)}, but the config gives {list(slot.shape)}"
+        else:
+            pairs.append((slot, tensor))
+    fit.unused.extend(each.name for each in left.values())
+    return pairs, fit
+
+
+def load_embedder(model: Model, checkpoint: Checkpoint) -> None:
+    """sentence-transformers keeps each Dense module's weights in a folder of its own."""
+    stages = [stage for stage in model.pooling.stages if stage]
+    for stage, linear in zip(stages, model.embedder.dense if model.embedder else (), strict=False):
+        stored = {each.name: each for each in stored_tensors(checkpoint.weight_files(stage.folder))}
+        slots = list(linear.slots("linear"))  # type: ignore[operator]
+        if {slot.name: tuple(slot.shape) for slot in slots} != {name: each.shape for name, each in stored.items()}:
+            raise InputError(f"the tensors of {stage.folder} in {checkpoint.name} do not fit its config.json")
+        _fill((slot, stored[slot.name]) for slot in slots)
+
+
+def pack_weights(model: Model, kernels: Kernels) -> None:
     for module in model.modules():
         if isinstance(module, Linear):
             module.pack(kernels)
 
 
-def randomise(model: Decoder, seed: int, stored_dtype: torch.dtype) -> Decoder:
+def randomise(model: Model, device: torch.device, seed: int, stored_dtype: torch.dtype | None) -> None:
     """Random weights that keep activations in range, rounded as a checkpoint's are, for benchmarks and checks."""
-    generator = torch.Generator(model.cos_sin.device).manual_seed(seed)
-    for module in model.modules():
-        for weight in module.parameters(recurse=False):
-            if isinstance(module, RMSNorm):
-                weight.fill_(1)
+    generator = torch.Generator(device).manual_seed(seed)
+    for name, module in model.named_modules():
+        for weight in (
+            () if name.startswith("network") else module.parameters(recurse=False)
+        ):  # transformers fills its own
+            if isinstance(module, RMSNorm | LayerNorm):
+                weight.fill_(weight is module.weight)
             else:
-                weight.copy_(weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator).to(stored_dtype))
-    return model
+                weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
+                weight.copy_(weight.to(stored_dtype or torch.bfloat16))
 
 
-def _targets(model: Decoder) -> dict[str, Tensor]:
-    """Where each checkpoint tensor goes: a parameter, or a slice of a fused one. A tied parameter comes once."""
-    targets: dict[str, Tensor] = {}
-    for name, weight in model.named_parameters():
-        owner, _, leaf = name.rpartition(".")
-        module = model.get_submodule(owner)
-        if isinstance(module, Linear) and module.parts:
-            for part, rows in zip(module.parts, weight.split(list(module.parts.values())), strict=True):
-                targets[model.checkpoint_name(f"{owner.rpartition('.')[0]}.{part}.{leaf}")] = rows
-        else:
-            targets[model.checkpoint_name(name)] = weight
-    return targets
+def _slots(model: nn.Module) -> Iterator[Slot]:
+    """A tied parameter comes once."""
+    seen: set[Tensor] = set()
+    for name, module in model.named_modules():
+        own = dict(module.named_parameters(prefix=name, recurse=False))
+        if own and not seen.issuperset(own.values()) and not name.startswith("embedder."):
+            custom: Any = getattr(module, "slots", None)
+            yield from custom(name) if custom else (Slot(leaf, weight, weight.shape) for leaf, weight in own.items())
+            seen.update(own.values())
 
 
-def _read(path: Path, name: str) -> Tensor:
-    # Opened for each tensor, so that the file's mapped pages never pile up in the process beside the weights.
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
-
-
-def _some(names: Iterable[str]) -> str:
-    first, *rest = sorted(names)
-    return ", ".join([first, *rest[:4]]) + (f" and {len(rest) - 4} more" if len(rest) > 4 else "")
+def _fill(pairs: Iterable[tuple[Slot, Stored]]) -> None:
+    for slot, tensor in pairs:
+        slot.target.copy_(slot.convert(tensor.read()).reshape(slot.target.shape))

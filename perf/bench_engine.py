@@ -64,9 +64,9 @@ def bench_engine(
         Metric("ceiling.matmul", "TFLOP/s", "higher", [e.flops_per_second / 1e12 for e in ceilings], control=True),
         *_process_metrics(ours, cold, theirs),
     ]
-    weight_size = 2 if "fbgemm" in stats["kernels"]["linear"] else blueprint.dtype.itemsize
+    weight_size = 2 if "fbgemm" in stats["kernels"].get("linear", "") else blueprint.dtype.itemsize
     for name, pairs in requests.items():
-        steps = ideal_steps(blueprint.model, pairs, weight_size)
+        steps = ideal_steps(blueprint.model, blueprint.config.get_text_config(), pairs, weight_size)
         least = [sum(map(each.seconds, steps)) for each in ceilings]
         runs, peer_runs = ([each["runs"][name] for each in side] for side in (ours, theirs))
         metrics += _workload_metrics(name, runs, peer_runs, least, at_once=not any(r[2] for r in timed[name][0]))

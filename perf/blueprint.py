@@ -1,6 +1,5 @@
 """A model as an engine with given options would build it, but on the meta device: shapes without weights."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +10,12 @@ from tritium.compiler.streams import Stream
 from tritium.engine.options import Options
 from tritium.engine.prompts import Encoder
 from tritium.engine.runner import Runner
-from tritium.engine.startup import choose_device, choose_dtype, choose_limits, open_checkpoint, stored_dtype
+from tritium.engine.startup import choose_device, choose_dtype, choose_limits, fitted_limits, open_model, stored_dtype
 from tritium.errors import InputError, located
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.registry import Op
 from tritium.kernels.target import Target
-from tritium.models.loader import pack_weights
-from tritium.models.registry import find_family
 from tritium.perf.workloads import Workload
 
 
@@ -37,28 +34,28 @@ class Blueprint:
     def __init__(self, options: dict[str, Any], target: Target | None = None) -> None:
         """With a `target`, the engine is one on that GPU, which need not be present."""
         self.options = Options.parse(options)
-        self.checkpoint = open_checkpoint(self.options)
-        self.config = self.checkpoint.config()
+        choice = open_model(self.options)
+        self.checkpoint, self.config = choice.checkpoint, choice.config
         self.device = torch.device("cuda") if target else choose_device(self.options.device)
         self.dtype = choose_dtype(self.options, self.config, self.device)
         choices = self.options.kernel_backend, self.options.attention_backend, self.options.tuning_dir
         self.kernels = _ShapeKernels(self.device, self.dtype, *choices, target)
         self.kernels.device, self.kernels.stored_dtype = torch.device("meta"), stored_dtype(self.config)
-        limits = choose_limits(self.options, self.config, self.device)
-        self.model = find_family(self.checkpoint.architecture)(self.config, self.kernels, limits.max_len)
-        pack_weights(self.model, self.kernels)
-        self.limits = replace(limits, groups=len(self.model.groups))
+        limits = choose_limits(self.options, choice, self.device)
+        with torch.inference_mode():
+            self.model = choice.build(self.kernels, limits, None)
+        self.limits = fitted_limits(self.options, limits, self.model)
 
     def runner(self, stream: Stream | None = None) -> Runner:
         runner = Runner(self.model, self.kernels, self.limits, stream or Stream())
-        runner.allocate(1)
+        runner.allocate([1] * self.limits.groups)
         runner.prepares = [None] * len(runner.prepares)  # there are no lengths to plan from
         return runner
 
     @property
     def description(self) -> str:
         """The same wherever the model's files lie."""
-        return f"{self.checkpoint.architecture}, {self.model.weight_bytes // self.dtype.itemsize:,} parameters"
+        return f"{self.checkpoint.architecture}, {sum(each.numel() for each in self.model.parameters()):,} parameters"
 
     @cached_property
     def encoder(self) -> Encoder:

@@ -76,6 +76,8 @@ def _check_values(op: Op, implementation: Implementation, device: torch.device, 
             continue
         streams = (op.samples(Inputs(device, dtype, full_size=full_size, seed=seed)) for seed in (0, 0, 1, 1))
         for sample, same, other, same_other in zip(*streams, strict=True):
+            if implementation.lacks(op.used(sample.args)):
+                continue
             try:
                 binding = Binding(op, implementation, Target.of(device))
                 call = bound_call(binding, sample)
@@ -100,8 +102,9 @@ def _check_values(op: Op, implementation: Implementation, device: torch.device, 
 def launches(binding: Binding, sample: Sample) -> list[Launch]:
     """What the binding would launch for a sample. Nothing runs."""
     found: list[Launch] = []
-    with divert(found.append):
-        binding.run(*sample.args)
+    if not binding.default.lacks(binding.op.used(sample.args)):
+        with divert(found.append):
+            binding.run(*sample.args)
     return found
 
 

@@ -147,7 +147,7 @@ def _config(options: dict[str, Any]) -> Any:
     from tritium.models.checkpoint import Checkpoint
 
     parsed = Options.parse(options)
-    return Checkpoint(parsed.model_path, parsed.revision, parsed.overrides()).config()
+    return Checkpoint(parsed.model_path, parsed.revision, parsed.overrides(), parsed.trust_remote_code).config()
 
 
 def _sampling(temperature: float) -> dict[str, Any]:

@@ -5,12 +5,14 @@ from typing import Any, cast
 import torch
 
 from tritium.compiler.streams import Stream
+from tritium.engine.arguments import Arguments, Encoding
 from tritium.engine.core import Core
-from tritium.engine.intake import Arguments, Intake
+from tritium.engine.intake import Intake
 from tritium.engine.job import Job, Update
 from tritium.engine.options import Options
 from tritium.engine.results import Assembly, Output
-from tritium.engine.startup import open_checkpoint, start_runner
+from tritium.engine.startup import open_model, start_runner
+from tritium.models.choice import Choice
 
 
 def fixed_length(count: int, temperature: float = 0.0) -> dict[str, Any]:
@@ -20,17 +22,21 @@ def fixed_length(count: int, temperature: float = 0.0) -> dict[str, Any]:
 
 
 class Driver:
-    def __init__(self, given: dict[str, Any], stream: Stream | None = None, record: bool = False) -> None:
+    def __init__(
+        self, given: dict[str, Any], stream: Stream | None = None, record: bool = False, choice: Choice | None = None
+    ) -> None:
         """`stream` and `record` put the twins of CUDA's streams and graphs in place on a CPU."""
         options = Options.parse(given)
-        checkpoint = open_checkpoint(options)
+        choice = choice or open_model(options)
         with torch.inference_mode():
-            self.core = Core(options, *start_runner(options, checkpoint, stream, record))
-        self.intake, self.scheduler = Intake(options, checkpoint, self.core), self.core.scheduler
+            self.core = Core(options, *start_runner(options, choice, stream, record))
+        self.intake, self.scheduler = Intake(options, choice.checkpoint, self.core), self.core.scheduler
         self.results: dict[Job, Output] = {}
 
-    def submit(self, ids: Any, params: dict[str, Any], **arguments: Any) -> Job:
-        (job,) = self.intake.jobs(Arguments(input_ids=ids, sampling_params=params, **arguments), stream=False)
+    def submit(self, ids: Any, params: dict[str, Any] | None, **arguments: Any) -> Job:
+        """Without `params`, the prompt is encoded."""
+        share = Encoding(input_ids=ids, **arguments) if params is None else Arguments(None, params, ids, **arguments)
+        (job,) = self.intake.jobs(share, stream=False)
         assembly = Assembly(job, 0, self.intake.tokenizer, self.intake.token_text)
         job.deliver = lambda update: self.results.__setitem__(job, assembly.add(cast(Update, update)))
         self.core.submit([job])

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tritium.kernels.registry import Cost
-from tritium.models.decoder import Decoder
-from tritium.models.layers import Linear
+from tritium.models.layers import Embedding
+from tritium.models.model import Model
 
 
 class Ceilings(NamedTuple):
@@ -42,26 +43,49 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     )
 
 
-def ideal_steps(model: Decoder, requests: Sequence[tuple[list[int], int]], weight_size: int) -> list[Cost]:
+def ideal_steps(model: Model, config: Any, requests: Sequence[tuple[list[int], int]], weight_size: int) -> list[Cost]:
     """The cost of each step if all (prompt, output length) requests start at once.
 
-    A prefix that they all share is computed and read once. `weight_size` is the bytes of one stored weight.
+    A prefix that they all share is computed and read once. `weight_size` is the bytes of one stored weight. Tokens
+    are taken to choose their experts at random.
     """
-    head = model.lm_head.weight.numel()
-    body = sum(module.weight.numel() for module in model.layers.modules() if isinstance(module, Linear))
-    token_bytes = (
-        sum(2 * g.kv_heads * g.head_dim for g in model.layer_groups) * model.embed_tokens.weight.element_size()
-    )
-    pair_flops = sum(4 * g.heads * g.head_dim for g in model.layer_groups)
+    matrices = [
+        weight
+        for module in model.modules()
+        if not isinstance(module, Embedding | torch.nn.Embedding)
+        for weight in module.parameters(recurse=False)
+    ]
+    dense, experts = (sum(weight.numel() for weight in matrices if weight.ndim == ndim) for ndim in (2, 3))
+    head = config.vocab_size * model.hidden_size if model.task == "generate" else 0
+    chosen = getattr(config, "num_experts_per_tok", 1) / max((len(w) for w in matrices if w.ndim == 3), default=1)
     prompts, outputs = np.array([len(ids) for ids, _ in requests]), np.array([count for _, count in requests])
     columns = zip(*(ids for ids, _ in requests), strict=False)
     shared = next((i for i, column in enumerate(columns) if len(set(column)) > 1), int(prompts.min()))
+    shared *= not model.two_way
 
-    tokens, pairs = shared + (prompts - shared).sum(), (shared**2 + (prompts**2 - shared**2).sum()) // 2
-    flops = 2 * (int(tokens) * body + len(requests) * head) + int(pairs) * pair_flops
-    steps = [Cost((body + head) * weight_size + int(tokens) * token_bytes, flops)]
-    for step in range(1, outputs.max()):
-        lengths = prompts[outputs > step] + step
-        read = (body + head) * weight_size + int(shared + (lengths - shared).sum()) * token_bytes
-        steps.append(Cost(read, 2 * len(lengths) * (body + head) + int(lengths.sum()) * pair_flops))
-    return steps
+    def cost(tokens: int, logits: int, keys_and_pairs: Callable[[int], tuple[int, int]]) -> Cost:
+        moved = dense * weight_size + experts * (1 - (1 - chosen) ** tokens) * model.dtype.itemsize
+        flops = 2 * (tokens * (dense - head + experts * chosen) + logits * head)
+        for group in model.groups:
+            layers, (keys, pairs) = model.layer_groups.count(group), keys_and_pairs(group.variant.window or 1 << 40)
+            moved += layers * keys * 2 * group.kv_heads * group.head_dim * model.dtype.itemsize
+            flops += layers * pairs * 4 * group.heads * group.head_dim
+        return Cost(int(moved), int(flops))
+
+    def prefill(window: int) -> tuple[int, int]:
+        def pairs(lengths: Any) -> Any:
+            return lengths**2 if model.two_way else (lengths**2 - np.maximum(lengths - window, 0) ** 2) // 2
+
+        return tokens, int(pairs(shared) + (pairs(prompts) - pairs(shared)).sum())
+
+    def decode(lengths: np.ndarray, window: int) -> tuple[int, int]:
+        seen = np.minimum(lengths, window)
+        common = np.maximum(shared - (lengths - seen), 0)
+        return int(common.max() + (seen - common).sum()), int(seen.sum())
+
+    tokens = int(shared + (prompts - shared).sum())
+    running = (prompts[outputs > step] + step for step in range(1, outputs.max()))
+    return [
+        cost(tokens, len(requests), prefill),
+        *(cost(len(each), len(each), partial(decode, each)) for each in running),
+    ]

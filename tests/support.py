@@ -43,7 +43,8 @@ def save_tiny(folder, family="Llama", shard_size="1GB", **changes):
 
 @cache
 def reference(path):
-    return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval().requires_grad_(False)
+    settings = {"dtype": torch.float32, "attn_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(path, **settings).eval().requires_grad_(False)
 
 
 def oracle(path, ids):
@@ -96,12 +97,13 @@ class Bench(Driver):
     @torch.inference_mode()
     def poison(self):
         """Steps still in flight run after this, so one that reads a page which was freed too early gets NaN."""
-        ledger = self.scheduler.ledgers[0]
-        ledger.audit()
-        free = [*ledger.free[: ledger.num_free].tolist(), -1]
-        for pair in self.core.runner.caches:
-            for pool in pair:
-                pool[free] = torch.nan
+        runner = self.core.runner
+        for group, ledger in zip(runner.groups, self.scheduler.ledgers, strict=True):
+            ledger.audit()
+            free = [*ledger.free[: ledger.num_free].tolist(), -1]
+            for own, pair in zip(runner.model.layer_groups, runner.caches, strict=True):
+                for pool in pair if own == group else ():
+                    pool[free] = torch.nan
 
     def finish(self, steps=2000):
         for _ in range(steps):

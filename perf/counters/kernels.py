@@ -31,6 +31,8 @@ def byte_counters() -> Iterator[Metric]:
         moved: defaultdict[str, Counter[str]] = defaultdict(Counter)
         decode_loads, needed = Counter[str](), 0
         for sample in op.samples(Inputs(_CPU, torch.float32, full_size=False)):
+            if implementation.lacks(op.used(sample.args)):
+                continue
             loaded = Counter[str]()
 
             def run(launch: Launch, loaded: Counter[str] = loaded, moved: dict[str, Counter[str]] = moved) -> None:

@@ -18,7 +18,7 @@ from tritium.engine.startup import choose_buckets
 from tritium.errors import InputError
 from tritium.kernels.language import cdiv
 from tritium.kernels.launch import Launch
-from tritium.models.decoder import run_layer
+from tritium.models.model import run_layer
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.counters.device import CountingDevice, CountingGraph, CountingStream
 from tritium.perf.counters.host import python_work
@@ -54,7 +54,7 @@ class CountedEngine:
         with self.device.counting() as counts:
             _steps(core)
         yield from _events("step", counts, _STEADY_STEPS)
-        layers, inside = len(self.runner.model.layers), Counter[str]()
+        layers, inside = len(self.runner.caches), Counter[str]()
 
         def counted_layer(*args: Any) -> Any:
             with self.device.counting() as counts:
@@ -136,7 +136,11 @@ class CountedEngine:
     def _core(self, requests: Requests, pool_tokens: int | None = None, stream: bool = False) -> Core:
         size = self.limits.page_size
         roomy = sum(cdiv(len(ids) + count, size) + 1 for ids, count in requests)
-        core = Core(self.blueprint.options, self.runner, cdiv(pool_tokens, size) if pool_tokens else roomy)
+        core = Core(
+            self.blueprint.options,
+            self.runner,
+            [cdiv(pool_tokens, size) if pool_tokens else roomy] * self.limits.groups,
+        )
         for i, (ids, count) in enumerate(requests):
             request = Request(np.array(ids, np.int32), SamplingParams(count, temperature=0.7), watched=stream)
             job = Job(request, (str(i),), None, stream)

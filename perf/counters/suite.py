@@ -33,6 +33,8 @@ def bench_counters(
         return matches
 
     blueprint = Blueprint(with_model(options, DEFAULT_MODEL), target)
+    if not blueprint.model.capturable:
+        raise InputError(f"the counters need a native model file, and {blueprint.checkpoint.architecture} has none")
     named = {each.name: blueprint.requests(each) for each in load_workloads(workloads, blueprint.limits.vocab_size)}
     metrics: list[Metric] = []
     with (device := CountingDevice()).installed():

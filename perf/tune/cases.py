@@ -114,7 +114,7 @@ class Task:
         for each in self.binding.candidates.values():
             # A faster kernel that costs a step its graph would make the engine slower.
             if each is self.binding.default or self.graphs <= set(each.captures):
-                rule = each.configure(self.binding.target, *args)
+                rule = each.configure(self.binding.target, *args[: self.binding.op.required])
                 ruled.append(Candidate(each.name, tuple(rule.items()), each.source.digest))
                 configs = (config for config in each.space or () if config != rule)
                 others += [Candidate(each.name, tuple(config.items()), each.source.digest) for config in configs]
@@ -138,7 +138,7 @@ class _Calls(TorchDispatchMode):
 
 @torch.inference_mode()
 def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> list[Task]:
-    """Every key that this engine can use, and the samples of ops that the model does not call."""
+    """Every key that this engine can use, and the samples of plugins' ops that the model does not call."""
     limits = blueprint.limits
     steps, context = _simulate(blueprint, requests)
     runner, tasks = blueprint.runner(), dict[tuple[str, Key], Task]()
@@ -174,7 +174,7 @@ def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> l
                 task(*call).graphs.add("uniform" if shape.uniform else "ragged")
         for tokens in (2**power + 1 for power in range(1, (limits.step_tokens - 1).bit_length())):
             runner.rehearse(buckets.shape(tokens, uniform=False))
-            runner.model.head(runner.lowering.buffers.inputs["input_embeds"][:tokens])
+            runner.rehearse_head(tokens)
             if tokens <= limits.rows:
                 runner.rehearse(buckets.shape(tokens, uniform=True))
             for binding, key, args in calls.take():
@@ -187,10 +187,13 @@ def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> l
                     tasks[binding.op.name, key].calls += count
 
     called = {name for name, _ in blueprint.kernels.bound}
-    for op in (op for name, op in ops.items() if name not in called):
+    for op in (
+        op for name, op in ops.items() if name not in called and not op.reference.__module__.startswith("tritium.")
+    ):
         if (binding := blueprint.kernels.bind(op)).tunable:
             for number, sample in enumerate(op.samples(Inputs(_CPU, blueprint.dtype, True, hollow=True))):
-                task(binding, op.key(*sample.args), number)
+                if not op.used(sample.args):
+                    task(binding, op.key(*sample.args), number)
     return [tasks[name] for name in sorted(tasks)]
 
 
@@ -203,7 +206,9 @@ def _simulate(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> tu
     limits, steps, tokens, entries = blueprint.limits, Counter[Shape](), 0, 0
     pages = sum(cdiv(len(ids) + count, limits.page_size) + 1 for ids, count in requests)
     pages = min(pages, (limits.rows + 1) * (cdiv(limits.max_len, limits.page_size) + 1))
-    scheduler = Scheduler(limits, pages, cache_prefixes=not blueprint.options.disable_radix_cache)
+    scheduler = Scheduler(
+        limits, [pages] * len(limits.windows), cache_prefixes=not blueprint.options.disable_radix_cache
+    )
     for ids, count in requests:
         scheduler.add(Request(np.array(ids, np.int32), SamplingParams(max_new_tokens=count)))
     while plan := scheduler.plan():

@@ -8,18 +8,22 @@ from tritium.errors import EngineError, InputError
 if TYPE_CHECKING:
     from tritium.engine.api import Engine
     from tritium.kernels.catalog import Cost, Key, Sample, Space, op, ops
+    from tritium.models.registry import register_model
 
-__all__ = ["Cost", "Engine", "EngineError", "InputError", "Key", "Sample", "Space", "op", "ops"]
+__all__ = ["Cost", "Engine", "EngineError", "InputError", "Key", "Sample", "Space", "op", "ops", "register_model"]
 __version__ = "0.1.0"
 
 # Importing these loads torch, so it waits until they are used.
 _LAZY = {
     "Engine": "tritium.engine.api",
+    "register_model": "tritium.models.registry",
     **dict.fromkeys(("Cost", "Key", "Sample", "Space", "op", "ops"), "tritium.kernels.catalog"),
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "layers":
+        return import_module("tritium.layers")
     if name not in _LAZY:
         raise AttributeError(f"module 'tritium' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)

@@ -1,4 +1,4 @@
-"""Plugins: Python files and modules that declare ops and implementations when they are imported."""
+"""Plugins: Python files and modules that declare ops, implementations and models when they are imported."""
 
 import sys
 import threading

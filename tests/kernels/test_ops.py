@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tritium import InputError
-from tritium.kernels.attention import attention, attention_sample
+from tritium.kernels.attention import Variant, attention, attention_sample
 from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
 from tritium.kernels.dispatch import Kernels
@@ -58,7 +58,7 @@ def test_the_check_fails_a_wrong_implementation(monkeypatch):
         next(value_checks(linear, CPU)).run()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(30))
 def test_attention_is_right_for_any_layout_and_configuration(seed):
     rng = random.Random(seed)
     query_lens = [rng.choice([1, 1, rng.randint(2, 40)]) if seed % 3 else 1 for _ in range(rng.randint(1, 4))]
@@ -66,8 +66,12 @@ def test_attention_is_right_for_any_layout_and_configuration(seed):
     kv_heads, padding = rng.randint(1, 2), rng.randint(0, 3)
     shape = kv_heads * rng.choice([1, 3, 7, 8]), kv_heads, rng.choice([16, 40]), rng.choice([1, 3, 16, 64])
     binding = triton(attention, BLOCK_M=rng.choice([16, 64]), BLOCK_N=32, programs=rng.choice([1, 24, 40]))
+    variant = Variant()
+    if seed >= 12:
+        window = rng.choice([0, 1, 5, 32, 33, 70, 100])
+        variant = Variant(window, rng.choice([0.0, 2.0]), rng.random() < 0.5, not window)
     for each in binding, Binding(attention, attention.implementations["torch"], INTERPRETER):
-        sample, same = (attention_sample(small(seed), query_lens, seq_lens, shape, padding) for _ in range(2))
+        sample, same = (attention_sample(small(seed), query_lens, seq_lens, shape, padding, variant) for _ in range(2))
         assert_matches(attention, torch.float32, bound_call(each, sample)(), sample, same)
 
 

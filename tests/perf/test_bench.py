@@ -78,8 +78,8 @@ def test_shipped_configs_have_their_models_sizes(name, billions):
 
 
 def test_the_roofline_counts_weights_once_a_step_and_a_shared_prefix_once():
-    model = Blueprint(with_model({"device": "cpu"}, "tiny")).model
+    blueprint = Blueprint(with_model({"device": "cpu"}, "tiny"))
     weights, token = 2 * (64 * 128 + 64 * 64 + 3 * 64 * 128) + 512 * 64, 2 * 2 * 2 * 16 * 4
-    steps = ideal_steps(model, [([1, 2, 3], 3), ([1, 2, 4, 5], 2)], weight_size=4)
+    steps = ideal_steps(blueprint.model, blueprint.config, [([1, 2, 3], 3), ([1, 2, 4, 5], 2)], weight_size=4)
     assert [step.bytes - 4 * weights for step in steps] == [5 * token, 7 * token, 5 * token]
     assert steps[2].flops == 2 * weights + 5 * 2 * 4 * 4 * 16

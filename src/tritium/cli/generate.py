@@ -99,7 +99,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def _arguments(lines: list[Line], params: dict[str, Any], chat: bool) -> Iterator[tuple[str | None, Any]]:
-    from tritium.engine.intake import Arguments
+    from tritium.engine.arguments import Arguments
 
     for index, (place, source, most, _) in enumerate(lines):
         if chat and source.get("prompt"):

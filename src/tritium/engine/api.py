@@ -5,13 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tritium import values
+from tritium.engine import scoring
+from tritium.engine.arguments import Arguments, Encoding, split_call
 from tritium.engine.call import Call
 from tritium.engine.core import Core
-from tritium.engine.intake import Arguments, Intake, split_call
+from tritium.engine.intake import Intake
 from tritium.engine.loop import Loop
 from tritium.engine.options import Options
 from tritium.engine.results import Output
-from tritium.engine.startup import open_checkpoint, start_runner
+from tritium.engine.startup import open_model, start_runner
 from tritium.errors import located
 
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
@@ -25,11 +27,11 @@ class Engine:
 
     def __init__(self, model_path: Any = None, **options: Any) -> None:
         parsed = Options.parse({"model_path": model_path, **options})
-        checkpoint = open_checkpoint(parsed)
-        self._loop = Loop(lambda: Core(parsed, *start_runner(parsed, checkpoint)))
+        choice = open_model(parsed)
+        self._loop = Loop(lambda: Core(parsed, *start_runner(parsed, choice)))
         self._stop = weakref.finalize(self, self._loop.stop)
         try:
-            self._intake = self._loop.call(lambda core: Intake(parsed, checkpoint, core)).result()
+            self._intake = self._loop.call(lambda core: Intake(parsed, choice.checkpoint, core)).result()
         except BaseException:
             self._stop()
             raise
@@ -46,6 +48,7 @@ class Engine:
         top_logprobs_num: int | Sequence[int] = 0,
         token_ids_logprob: Any = None,
         return_hidden_states: bool | Sequence[bool] = False,
+        return_routed_experts: bool | Sequence[bool] = False,
         cache_salt: str | Sequence[str | None] | None = None,
         rid: str | Sequence[str] | None = None,
         stream: bool = False,
@@ -60,7 +63,7 @@ class Engine:
             stream, prompt=prompt, sampling_params=sampling_params, input_ids=input_ids, input_embeds=input_embeds,
             return_logprob=return_logprob, logprob_start_len=logprob_start_len, top_logprobs_num=top_logprobs_num,
             token_ids_logprob=token_ids_logprob, return_hidden_states=return_hidden_states, cache_salt=cache_salt,
-            rid=rid, **more,
+            return_routed_experts=return_routed_experts, rid=rid, **more,
         )  # fmt: skip
         outputs = call.outputs()
         return outputs if stream else _ordered(outputs, as_list)
@@ -91,6 +94,47 @@ class Engine:
             None, sampling_params, messages=messages, chat_template_kwargs=chat_template_kwargs, **arguments
         )
 
+    def encode(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        *,
+        input_ids: Any = None,
+        text_pair: str | Sequence[str] | None = None,
+        token_type_ids: Any = None,
+        return_pooled_hidden_states: bool = False,
+        **more: Any,
+    ) -> Any:
+        """The `embedding` of a prompt, or of each of a list. For a classifier it is the labels' logits."""
+        with_states = values.flag("return_pooled_hidden_states", return_pooled_hidden_states)
+        if isinstance(prompt, list | tuple) and not prompt:
+            return []
+        call, as_list = self._call_for(
+            False,
+            Encoding,
+            prompt=prompt,
+            input_ids=input_ids,
+            text_pair=text_pair,
+            token_type_ids=token_type_ids,
+            **more,
+        )
+        encoded = [scoring.encoded(output, with_states) for output in _ordered(call.outputs(), True)]
+        return encoded if as_list else encoded[0]
+
+    def rerank(self, query: str, documents: Sequence[str]) -> list[float]:
+        """A cross-encoder's score for each document, in input order. Higher is more relevant."""
+        return scoring.rerank(self, query, documents)
+
+    def score(
+        self,
+        query: str | Sequence[int],
+        items: Sequence[Any],
+        label_token_ids: Sequence[int] | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> list[list[float]]:
+        """For each item, the probabilities that the label tokens follow query and item; or a classifier's logits."""
+        return scoring.score(self, query, items, label_token_ids, apply_softmax, item_first)
+
     def abort_request(self, rid: str) -> None:
         """End a request; its caller gets what it has so far. An id that is not running is ignored."""
         values.text("rid", rid)
@@ -118,13 +162,13 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _call_for(self, stream: bool, **given: Any) -> tuple[Call, bool]:
-        shares, batched = split_call(given)
+    def _call_for(self, stream: bool, kind: Any = Arguments, /, **given: Any) -> tuple[Call, bool]:
+        shares, batched = split_call(given, kind)
         places = (f"prompt {i}" if batched else None for i in range(len(shares)))
         call = self._call(zip(places, shares, strict=True), values.flag("stream", stream))
         return call, batched or len(call.jobs) > 1
 
-    def _call(self, prompts: Iterable[tuple[str | None, Arguments]], stream: bool) -> Call:
+    def _call(self, prompts: Iterable[tuple[str | None, Arguments | Encoding]], stream: bool) -> Call:
         """Check every prompt before any runs. Each comes with its place, for errors."""
         jobs = []
         for place, arguments in prompts:

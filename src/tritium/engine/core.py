@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tritium.batch.request import Plan, Request
@@ -27,9 +26,9 @@ class StepRecord(NamedTuple):
 
 
 class Core:
-    def __init__(self, options: Options, runner: Runner, num_pages: int) -> None:
+    def __init__(self, options: Options, runner: Runner, num_pages: list[int]) -> None:
         self.runner = runner
-        limits = replace(runner.limits, max_len=min(runner.limits.max_len, num_pages * runner.limits.page_size))
+        limits = runner.limits.within(num_pages)
         self.scheduler = Scheduler(limits, num_pages, cache_prefixes=not options.disable_radix_cache)
         self.depth = 1 if options.disable_overlap_schedule else DEPTH
         self.in_flight: deque[Result] = deque()
@@ -85,7 +84,7 @@ class Core:
         scheduler, runner = self.scheduler, self.runner
         if not self.jobs:
             self.drain()  # a step launched ahead of the last token still holds pages
-        ledger = scheduler.ledgers[0]
+        ledgers, load = scheduler.ledgers, runner.model.expert_load
         return {
             "steps": self.steps,
             "graph_replays": runner.replays,
@@ -93,14 +92,15 @@ class Core:
             "retractions": scheduler.retractions,
             "running_requests": int(scheduler.live.sum()),
             "waiting_requests": len(scheduler.waiting),
-            "pages_total": ledger.num_pages,
-            "pages_free": ledger.num_free,
-            "pages_cached": len(ledger.tree.pages),
+            "pages_total": sum(ledger.num_pages for ledger in ledgers),
+            "pages_free": sum(ledger.num_free for ledger in ledgers),
+            "pages_cached": sum(len(ledger.tree.pages) for ledger in ledgers),
             "drafted_tokens": 0,
             "accepted_tokens": 0,
             "device_seconds": self.device_seconds,
             "weight_bytes": runner.model.weight_bytes,
-            "pool_bytes": ledger.num_pages * runner.page_bytes,
+            "pool_bytes": sum(each.num_pages * size for each, size in zip(ledgers, runner.page_bytes, strict=True)),
+            "expert_load": [] if load is None else load.tolist(),
             "kernels": runner.kernels.chosen(),
             "tuning": runner.kernels.tuning(),
         }

@@ -2,8 +2,8 @@
 
 import random
 import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+import weakref
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -14,76 +14,16 @@ from torch import Tensor
 from tritium import values
 from tritium.batch.params import SamplingParams, parse_params
 from tritium.batch.request import SUPPLIED, Readout, Request
+from tritium.engine.arguments import Arguments, Encoding
 from tritium.engine.core import Core
 from tritium.engine.job import Job
 from tritium.engine.options import Options
 from tritium.engine.prompts import Encoder
-from tritium.errors import InputError, located, unknown_name
+from tritium.errors import EngineError, InputError, located
 from tritium.models.checkpoint import Checkpoint
 
 # Positions times (top_logprobs_num + token_ids_logprob) in one result.
 MAX_LOGPROBS = 1 << 23
-
-# SGLang's arguments for features that are not here. Scripts often pass them switched off.
-_UNSUPPORTED = {"image_data", "video_data", "audio_data", "lora_path", "return_routed_experts", "return_indexer_topk"}
-_SOURCES = ("prompt", "input_ids", "input_embeds", "messages")
-# How many axes one request's value has; a value with more is a list with one for each request.
-_AXES = {"input_ids": 1, "token_ids_logprob": 1, "messages": 1, "input_embeds": 2}
-
-
-@dataclass(frozen=True)
-class Arguments:
-    """One prompt's share of a call."""
-
-    prompt: Any = None
-    sampling_params: Any = None
-    input_ids: Any = None
-    input_embeds: Any = None
-    messages: Any = None
-    chat_template_kwargs: Any = None
-    return_logprob: Any = False
-    logprob_start_len: Any = -1
-    top_logprobs_num: Any = 0
-    token_ids_logprob: Any = ()
-    return_hidden_states: Any = False
-    cache_salt: Any = None
-    rid: Any = None
-    _call_rid: str | None = None  # the one id that a list of prompts was given
-
-
-def split_call(given: Mapping[str, Any]) -> tuple[list[Arguments], bool]:
-    """Each prompt's arguments, and whether the call was for a list of prompts."""
-    known = [each.name for each in fields(Arguments) if not each.name.startswith("_")]
-    for name in given.keys() & _UNSUPPORTED:
-        if given[name] is not None and given[name] is not False:
-            raise InputError(f"{name} is not supported by this version")
-    for name in given.keys() - known - _UNSUPPORTED:
-        raise unknown_name("argument", name, [*known, "stream"])
-    given = {name: value for name, value in given.items() if value is not None and name in known}
-    if len(sources := [name for name in _SOURCES if name in given]) != 1:
-        raise InputError(
-            f"give exactly one of prompt, input_ids and input_embeds; got {' and '.join(sources) or 'none'}"
-        )
-    listed = {name for name, value in given.items() if _axes(value) > _AXES.get(name, 0)}
-    batched = sources[0] in listed
-    count = len(given[sources[0]]) if batched else 1
-    for name in listed:
-        if len(given[name]) != count:
-            raise InputError(f"{name} has {len(given[name])} entries for {count} prompt{'s' * (count != 1)}")
-    if batched and "rid" in given.keys() - listed:
-        given["_call_rid"] = values.text("rid", given["rid"])
-        given["rid"] = [f"{given['rid']}_{i}" for i in range(count)]
-        listed.add("rid")
-    shares = [{name: value[i] if name in listed else value for name, value in given.items()} for i in range(count)]
-    return [Arguments(**{name: value for name, value in each.items() if value is not None}) for each in shares], batched
-
-
-def _axes(value: Any, most: int = 4) -> int:
-    if isinstance(value, list | tuple):
-        if value and all(each is None for each in value):
-            return most  # "not given", once for each prompt
-        return 1 + (_axes(next((each for each in value if each is not None), None), most - 1) if most else 0)
-    return getattr(value, "ndim", 0)
 
 
 class Intake:
@@ -96,12 +36,15 @@ class Intake:
             if token.special
         }
         self.truncates, self.random = options.allow_auto_truncate, random.Random(options.random_seed)
-        limits, embedding = core.scheduler.limits, core.runner.model.embed_tokens.weight
+        limits, model = core.scheduler.limits, core.runner.model
+        # Only facts about the model: a stream that outlives its engine must not keep the weights.
+        self.task, self.pooling, self.prepare = model.task, model.pooling, weakref.WeakMethod(model.prepare)
+        self.inputs, self.outputs = {each.name: each for each in model.inputs}, set(model.outputs)
         self.max_len, self.vocab_size = limits.max_len, limits.vocab_size
         self.encoder = Encoder(tokenizer, self.vocab_size, self.max_len, self.truncates)
-        self.hidden_size, self.dtype = embedding.shape[1], embedding.dtype
-        ledger = core.scheduler.ledgers[0]
-        self.bound = "KV pool (max_total_tokens)" if ledger.num_pages * ledger.page_size == self.max_len else "context"
+        self.hidden_size, self.dtype = model.hidden_size, model.dtype
+        is_pool = any(ledger.num_pages * ledger.page_size == self.max_len for ledger in core.scheduler.ledgers)
+        self.bound = "KV pool (max_total_tokens)" if is_pool else "context"
 
         self.defaults, eos = checkpoint.generation_defaults()
         with located(f"the generation config of {checkpoint.name}"):
@@ -110,8 +53,12 @@ class Intake:
             self.eos_ids = tuple(token for token in eos if 0 <= values.integer("eos_token_id", token) < self.vocab_size)
             parse_params(None, self.defaults, self.eos_ids, self.vocab_size)
 
-    def jobs(self, arguments: Arguments, stream: bool) -> list[Job]:
+    def jobs(self, arguments: Arguments | Encoding, stream: bool) -> list[Job]:
         """One job for each of the prompt's `n` samples."""
+        if isinstance(arguments, Encoding):
+            return [self._encoding_job(arguments)]
+        if self.task != "generate":
+            raise InputError(f"this model is loaded to {self.task}, and generates nothing; call encode")
         params = self.params(arguments.sampling_params)
         tokens, inputs = self._prompt(arguments)
         kept = self._kept_length(len(tokens), params.max_new_tokens)
@@ -120,8 +67,7 @@ class Intake:
             raise InputError(f"min_new_tokens={params.min_new_tokens}, but the {self.bound} has room for {room} more")
         params = replace(params, max_new_tokens=min(params.max_new_tokens, room))
         readout = self._readout(arguments, kept, params.max_new_tokens)
-        salt = None if arguments.cache_salt is None else values.text("cache_salt", arguments.cache_salt)
-        rid = uuid.uuid4().hex if arguments.rid is None else values.text("rid", arguments.rid)
+        salt, rid = _salt_and_rid(arguments)
         seed = self.random.getrandbits(64) if params.sampling_seed is None else params.sampling_seed
         jobs = []
         for i in range(params.n):
@@ -131,6 +77,29 @@ class Intake:
             names = arguments._call_rid, rid, f"{rid}_{i}" if params.n > 1 else None
             jobs.append(Job(request, tuple(name for name in names if name is not None), self.tokenizer, stream))
         return jobs
+
+    def _encoding_job(self, arguments: Encoding) -> Job:
+        ids, types = arguments.input_ids, arguments.token_type_ids
+        if ids is None:
+            ids, own_types = self.encoder.encode_texts(arguments.prompt, arguments.text_pair, self.pooling)
+            types = own_types if types is None and "token_type_ids" in self.inputs else types
+        elif arguments.text_pair is not None:
+            raise InputError("text_pair goes with a text prompt, not with input_ids")
+        ids = values.token_ids("input_ids", ids, self.vocab_size)
+        if (prepare := self.prepare()) is None:
+            raise EngineError("the engine has been shut down")
+        tokens, inputs = prepare(np.array(ids[: self._kept_length(len(ids), 0)], np.int32))
+        if types is not None:
+            declared = self.inputs.get("token_type_ids")
+            if len(types := values.token_ids("token_type_ids", types, (declared and declared.below) or 1)) != len(ids):
+                raise InputError(f"token_type_ids has {len(types)} entries for {len(ids)} tokens")
+            inputs |= {"token_type_ids": torch.tensor(types[: len(tokens)], dtype=torch.int32)} if any(types) else {}
+        readout = Readout(
+            hidden_states=values.flag("return_hidden_states", arguments.return_hidden_states), pooled=True
+        )
+        salt, rid = _salt_and_rid(arguments)
+        names = tuple(name for name in (arguments._call_rid, rid) if name is not None)
+        return Job(Request(tokens, SamplingParams(max_new_tokens=0), 0, inputs, salt, readout), names, None, False)
 
     def params(self, given: Any) -> SamplingParams:
         params = parse_params(given, self.defaults, self.eos_ids, self.vocab_size)
@@ -144,6 +113,8 @@ class Intake:
 
     def _prompt(self, arguments: Arguments) -> tuple[np.ndarray, dict[str, Tensor]]:
         if arguments.input_embeds is not None:
+            if "input_embeds" not in self.inputs:
+                raise InputError("input_embeds needs a native model file, and this model runs through transformers")
             embeds = self._embeds(arguments.input_embeds)
             return np.full(len(embeds), SUPPLIED, np.int32), {"input_embeds": embeds}
         ids = self.encoder.encode(
@@ -178,8 +149,11 @@ class Intake:
         top_k = values.integer("top_logprobs_num", arguments.top_logprobs_num, 0, self.vocab_size)
         token_ids = tuple(values.token_ids("token_ids_logprob", arguments.token_ids_logprob, self.vocab_size))
         hidden_states = values.flag("return_hidden_states", arguments.return_hidden_states)
+        outputs = ("routed_experts",) * values.flag("return_routed_experts", arguments.return_routed_experts)
+        if not self.outputs.issuperset(outputs):
+            raise InputError("return_routed_experts needs a native model with a mixture of experts")
         if not values.flag("return_logprob", arguments.return_logprob):
-            return Readout(hidden_states=True) if hidden_states else None
+            return Readout(hidden_states=hidden_states, outputs=outputs) if hidden_states or outputs else None
         scored = prompt_len - start if start >= 0 else 0
         if scored and arguments.input_embeds is not None:
             raise InputError(f"logprob_start_len={start} needs the prompt's token ids, and input_embeds has none")
@@ -187,4 +161,9 @@ class Intake:
             raise InputError(
                 f"top_logprobs_num and token_ids_logprob ask for {count} values; the limit is {MAX_LOGPROBS}"
             )
-        return Readout(True, start if scored else None, top_k, token_ids, hidden_states)
+        return Readout(True, start if scored else None, top_k, token_ids, hidden_states, outputs)
+
+
+def _salt_and_rid(arguments: Arguments | Encoding) -> tuple[str | None, str]:
+    salt = None if arguments.cache_salt is None else values.text("cache_salt", arguments.cache_salt)
+    return salt, uuid.uuid4().hex if arguments.rid is None else values.text("rid", arguments.rid)

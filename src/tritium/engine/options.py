@@ -31,7 +31,11 @@ class Options:
         "auto", "dummy makes random weights from the config alone.", choices=("auto", "safetensors", "dummy")
     )
     skip_tokenizer_init: bool = _option(False, "Load no tokenizer: token ids go in and come out.")
-    trust_remote_code: bool = _option(False, "Let the checkpoint's tokenizer run its own code.")
+    trust_remote_code: bool = _option(False, "Let the checkpoint run its own code, for a tokenizer or a model.")
+    model_impl: str = _option(
+        "auto", "auto is a native file or plugin, else transformers' code.", choices=("auto", "native", "transformers")
+    )
+    is_embedding: bool = _option(False, "Load a language model without its head, only to encode.")
     context_length: int | None = _option(None, "Tokens in a request, at most the model's own context.", low=2)
     allow_auto_truncate: bool = _option(False, "Cut the end off a long prompt instead of refusing it.")
     random_seed: int | None = _option(None, "Seeds dummy weights and requests that bring no seed.", low=0, high=2**63)

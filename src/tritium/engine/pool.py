@@ -1,6 +1,7 @@
 """How many pages the KV pool gets."""
 
 import os
+from bisect import bisect_right
 
 import torch
 
@@ -18,7 +19,8 @@ _CPU_POOL_BYTES = 2 * _GIB
 _GPU_MARGIN_BYTES = _GIB
 
 
-def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> int:
+def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
+    """For each cache group. They get the same number, except that one with a window gets no more than it can use."""
     limits, weights = runner.limits, runner.model.weight_bytes
     if runner.kernels.device.type == "cuda":
         room, total = _gpu_room(runner, buckets)
@@ -29,28 +31,40 @@ def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> int:
     if options.mem_fraction_static:
         default = min(int(options.mem_fraction_static * total) - weights, room)
 
+    # Room for every row at full length, and as much again for cached prefixes, is all that can be used well.
+    steps = 2 * cdiv(limits.step_tokens, limits.page_size)
+    useful = [
+        2 * limits.rows * (cdiv(min(window or limits.max_len, limits.max_len), limits.page_size) + bool(window))
+        + steps * bool(window)
+        for window in limits.windows
+    ]
+
+    def pool_bytes(pages: list[int]) -> int:
+        return sum(count * size for count, size in zip(pages, runner.page_bytes, strict=True))
+
     if options.max_total_tokens:
-        pages = options.max_total_tokens // limits.page_size
-        if pages * runner.page_bytes > room:
+        asked = options.max_total_tokens // limits.page_size
+        pages = [min(asked, most) if window else asked for most, window in zip(useful, limits.windows, strict=True)]
+        if pool_bytes(pages) > room:
             raise InputError(
-                f"max_total_tokens={options.max_total_tokens} needs {pages * runner.page_bytes / _GIB:.1f} GiB, "
+                f"max_total_tokens={options.max_total_tokens} needs {pool_bytes(pages) / _GIB:.1f} GiB, "
                 f"but only {max(room, 0) / _GIB:.1f} GiB are left beside the weights"
             )
         return pages
-    if default < runner.page_bytes:
+    if default < sum(runner.page_bytes):
         raise InputError(
             f"no memory is left for the KV pool beside {weights / _GIB:.1f} GiB of weights; "
             "raise mem_fraction_static, or lower chunked_prefill_size or max_running_requests"
         )
-    # Room for every row at full length, and as much again for cached prefixes, is all that can be used well.
-    useful = 2 * limits.rows * cdiv(limits.max_len, limits.page_size)
-    return min(default // runner.page_bytes, useful, 2**30 // limits.page_size)
+    counts = range(1, 2**30 // limits.page_size + 1)
+    count = bisect_right(counts, default, key=lambda count: pool_bytes([min(count, most) for most in useful]))
+    return [min(count, most) for most in useful]
 
 
 def _gpu_room(runner: Runner, buckets: Buckets) -> tuple[int, int]:
     """The bytes that are free once the largest step, the graphs and a slice of logprobs have theirs; and all bytes."""
     limits, device = runner.limits, runner.kernels.device
-    runner.allocate(1)
+    runner.allocate([1] * limits.groups)
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved(device)
     runner.rehearse(Shape(limits.step_tokens, limits.rows, uniform=False))
@@ -58,7 +72,7 @@ def _gpu_room(runner: Runner, buckets: Buckets) -> tuple[int, int]:
     step = torch.cuda.memory_reserved(device) - before
     torch.cuda.empty_cache()
     # Graphs have a pool of their own, no larger than a step, and each keeps its outputs.
-    hidden = runner.model.embed_tokens.weight.shape[1]
+    hidden = runner.model.hidden_size
     outputs = sum(shape.tokens * (hidden + shape.uniform * limits.vocab_size) for shape in buckets.shapes())
     graphs = step + outputs * runner.kernels.dtype.itemsize if outputs else 0
     logprobs = 12 * max(SLICE_LOGITS, limits.rows * limits.vocab_size)

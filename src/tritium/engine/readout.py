@@ -1,13 +1,14 @@
-"""Logprobs and hidden states, computed after a step for the requests that asked."""
+"""Logprobs, hidden states, embeddings and declared outputs, computed after a step for the requests that asked."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritium.batch.request import Plan, Readout, Span
+from tritium.models.model import Model
 
 # A prompt's logits exist for this many (position, token) pairs at a time: 64 MiB in float32.
 SLICE_LOGITS = 1 << 24
@@ -17,8 +18,9 @@ class Piece(NamedTuple):
     """Host tensors for consecutive positions of one request. Valid once the step's event has passed."""
 
     span: Span
-    kind: Literal["input", "output", "prompt_hidden", "hidden"]
-    # Hidden states [positions, hidden]; or (logprobs, ids) of the token itself [positions, 1], of the most likely
+    kind: str  # input, output, prompt_hidden, hidden, pooled, or the name of a declared output
+    # Values [positions, ...]; or the pooled hidden state and the embedding; or
+    # (logprobs, ids) of the token itself [positions, 1], of the most likely
     # tokens [positions, k] and of the tokens asked for [positions, ids].
     tensors: tuple[Tensor, ...]
 
@@ -31,22 +33,33 @@ def slice_positions(vocab_size: int) -> int:
     return max(SLICE_LOGITS // vocab_size, 1)
 
 
-def read_out(
-    plan: Plan, hidden: Tensor, logits: Tensor, sampled: Tensor, head: Callable[[Tensor], Tensor]
-) -> Iterator[Piece]:
+def read_out(plan: Plan, hidden: Tensor, logits: Tensor, sampled: Tensor, model: Model) -> Iterator[Piece]:
     """hidden [tokens, hidden], logits [entries, vocab] and sampled [entries] are the step's."""
-    starts, alike = plan.query_starts, defaultdict(list)
+    starts, alike, pooled = plan.query_starts, defaultdict(list), []
     for span in plan.spans:
         if (readout := span.request.readout) is None:
             continue
+        if readout.pooled:
+            pooled += [span] * int(plan.logit_lens[span.entry])
+            if not readout.hidden_states:
+                continue
+        # After a retraction, some positions run a second time.
+        first = max(span.start, span.unread_from)
+        for name in readout.outputs if first < span.stop else ():
+            values = model.outputs[name][starts[span.entry] :][first - span.start : span.stop - span.start]
+            yield Piece(span, name, (_download(values),))
         own = hidden[starts[span.entry] :][: span.stop - span.start]
         if span.start < span.request.prompt_len:
-            yield from _prompt_pieces(span, readout, own, head, logits.shape[1])
+            yield from _prompt_pieces(span, readout, own, model.head, logits.shape[1])
         if plan.logit_lens[span.entry]:
             if readout.hidden_states and span.stop > span.request.prompt_len:
                 yield Piece(span, "hidden", (_download(own[-1:]),))
             if readout.logprobs:
                 alike[readout.top_k, readout.token_ids].append(span)
+    if pooled:
+        vectors = model.pool(hidden[: plan.query_lens.sum()], _upload(plan.query_lens, hidden))
+        states, embeddings = (_download(each.float()) for each in vectors)
+        yield from (Piece(span, "pooled", (states[span.entry], embeddings[span.entry])) for span in pooled)
     for (top_k, token_ids), spans in alike.items():
         entries = _upload([span.entry for span in spans], logits)
         scores = _scores(logits[entries], sampled[entries].clamp(min=0).long(), top_k, token_ids)

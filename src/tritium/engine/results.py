@@ -23,6 +23,7 @@ class MetaInfo(TypedDict):
     input_token_ids_logprobs: NotRequired[list[list[Logprob] | None]]
     output_token_ids_logprobs: NotRequired[list[list[Logprob]]]
     hidden_states: NotRequired[list[Any]]
+    routed_experts: NotRequired[list[list[list[int]]]]
 
 
 class Output(TypedDict):
@@ -48,6 +49,8 @@ class Assembly:
                     self.lists[f"output_{kind}_logprobs"] = []
         if readout and readout.hidden_states:
             self.lists["hidden_states"] = [[]]
+        self.lists |= {name: [] for name in (readout.outputs if readout else ())}
+        self.pooled: dict[str, list[float]] = {}
 
     def add(self, update: Update) -> Output:
         """The result so far. Earlier ones stay as they were."""
@@ -71,7 +74,8 @@ class Assembly:
         }
         # A request for no new tokens still samples one, which is dropped here.
         meta_info |= {name: found[: count if name.startswith("output") else None] for name, found in self.lists.items()}
-        return {"text": text, "output_ids": list(self.output_ids), "meta_info": meta_info, "index": self.index}
+        output: Any = {"text": text, "output_ids": list(self.output_ids), "meta_info": meta_info, "index": self.index}
+        return output | self.pooled
 
     def _add_piece(self, piece: Piece) -> None:
         rows = [tensor.tolist() for tensor in piece.tensors]
@@ -79,6 +83,10 @@ class Assembly:
             self.lists["hidden_states"][0] += rows[0]
         elif piece.kind == "hidden":
             self.lists["hidden_states"] += rows[0]
+        elif piece.kind == "pooled":
+            self.pooled = {"pooled_hidden_state": rows[0], "embedding": rows[1]}
+        elif piece.kind in self.lists:
+            self.lists[piece.kind] += rows[0]
         else:
             for kind, logprobs, ids in zip(("token", "top", "token_ids"), rows[::2], rows[1::2], strict=True):
                 if (found := self.lists.get(f"{piece.kind}_{kind}_logprobs")) is not None:

@@ -1,6 +1,6 @@
 """Runs plans on the device: one packet in, a graph replay or eager launches, and the sampled tokens out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,14 +21,14 @@ from tritium.compiler.graphs import Graph
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Event, Stream
 from tritium.engine.readout import Piece, read_out, slice_positions
-from tritium.kernels.attention import Layout, attention, attention_key
+from tritium.kernels.attention import Layout, attention_key
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gather import gather_rows
 from tritium.kernels.language import cdiv
 from tritium.kernels.launch import Launch, divert, observe
-from tritium.kernels.sampling import sample
-from tritium.models.decoder import Decoder, run_layer
-from tritium.models.layers import Cache
+from tritium.kernels.sampling import NO_TOKEN, sample
+from tritium.models.attention import Cache
+from tritium.models.model import Model, run_layer
 
 # Steps that may be in flight: one runs while the next is planned. Each has its own host buffers.
 DEPTH = 2
@@ -53,11 +53,12 @@ class Outputs(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Decoder, kernels: Kernels, limits: Limits, stream: Stream) -> None:
+    def __init__(self, model: Model, kernels: Kernels, limits: Limits, stream: Stream) -> None:
         self.model, self.kernels, self.limits, self.stream = model, kernels, limits, stream
         self.lowering = Lowering(limits, kernels, model.inputs)
         self.gather, self.sample = kernels.bind(gather_rows), kernels.bind(sample)
-        self.prepares = [kernels.bind(attention, group).prepare for group in model.groups]
+        self.prepares = [group.bind(kernels).prepare for group in model.groups]
+        self.groups, self.generates = model.groups, model.task == "generate"
         self.staging = cycle(
             [(stream.staging(len(self.lowering.packet)), stream.staging(limits.rows)) for _ in range(DEPTH)]
         )
@@ -70,17 +71,19 @@ class Runner:
         self.compilations_at_start = 0
 
     @property
-    def page_bytes(self) -> int:
-        per_token = sum(2 * group.kv_heads * group.head_dim for group in self.model.layer_groups)
-        return per_token * self.limits.page_size * self.kernels.dtype.itemsize
+    def page_bytes(self) -> list[int]:
+        """For each cache group, over all its layers."""
+        per_value = 2 * self.limits.page_size * self.kernels.dtype.itemsize
+        return [self.model.layer_groups.count(g) * g.kv_heads * g.head_dim * per_value for g in self.groups]
 
     @property
     def compilations(self) -> int:
         return len(self.variants) + (self.compiled.compilations if self.compiled else 0)
 
-    def allocate(self, num_pages: int) -> None:
+    def allocate(self, num_pages: Sequence[int]) -> None:
         empty = partial(torch.empty, dtype=self.kernels.dtype, device=self.kernels.device)
-        shapes = ((num_pages + 1, self.limits.page_size, g.kv_heads, g.head_dim) for g in self.model.layer_groups)
+        pages = dict(zip(self.groups, num_pages, strict=True))
+        shapes = ((pages[g] + 1, self.limits.page_size, g.kv_heads, g.head_dim) for g in self.model.layer_groups)
         self.caches = [Cache(empty(shape), empty(shape)) for shape in shapes]
 
     def rehearse(self, shape: Shape) -> None:
@@ -91,6 +94,13 @@ class Runner:
             step, hidden, drawn = self._forward(shape)
             if drawn is None:
                 self._draw(step, hidden, shape.requests)
+
+    def rehearse_head(self, count: int) -> None:
+        if self.generates:
+            with self._rehearsing():
+                self.model.head(
+                    torch.zeros(count, self.model.hidden_size, dtype=self.model.dtype, device=self.kernels.device)
+                )
 
     def rehearse_all(self, buckets: Buckets) -> Iterator[Shape]:
         """Rehearse every shape class that any step can have, and give each bucket just after its turn."""
@@ -103,13 +113,13 @@ class Runner:
                         self.rehearse(Shape(tokens, 1, uniform))  # dynamo compiles a size of 1 apart
         # After a ragged step, any number of rows may sample, and any number of a prompt's positions be scored.
         step = self.lowering.buffers.step(Shape(limits.step_tokens, limits.rows, uniform=False))
-        hidden = torch.zeros_like(step.inputs["input_embeds"])
+        hidden = step.input_ids.new_zeros(limits.step_tokens, self.model.hidden_size, dtype=self.kernels.dtype)
         with self._rehearsing():
             self.lowering.expand(Shape(limits.step_tokens, limits.rows, uniform=False))
             for count in _classes(limits.rows):
                 self._draw(step, hidden, count)
-            for count in _classes(min(limits.chunk, slice_positions(limits.vocab_size))):
-                self.model.head(hidden[:count])
+        for count in _classes(min(limits.chunk, slice_positions(limits.vocab_size))):
+            self.rehearse_head(count)
         for shape in shapes:
             self.rehearse(shape)
             yield shape
@@ -147,7 +157,7 @@ class Runner:
             logits, sampled = drawn or self._draw(step, hidden, int(plan.logit_lens.sum()))
             result.sampled[: len(sampled)].copy_(sampled[:count], non_blocking=True)
             if plan.spans:
-                result.pieces += read_out(plan, hidden, logits, sampled, self.model.head)
+                result.pieces += read_out(plan, hidden, logits, sampled, self.model)
 
     def _forward(self, shape: Shape) -> Outputs:
         step = self.lowering.expand(shape)
@@ -155,14 +165,17 @@ class Runner:
         return Outputs(step, hidden, self._draw(step, hidden, shape.requests) if shape.uniform else None)
 
     def _draw(self, step: Step, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        logits = self.model.head(hidden if step.uniform else self.gather(hidden, step.logit_tokens[:count], None))
+        last = hidden if step.uniform else self.gather(hidden, step.logit_tokens[:count], None)
+        if not self.generates:  # there is nothing to draw, but an overflow must still be known
+            return last, torch.where(last.isfinite().all(1), 0, NO_TOKEN).int()
+        logits = self.model.head(last)
         tables = self.lowering.tables
         state = tables.lengths, tables.tokens, tables.ints, tables.floats, tables.history, tables.bias
         return logits, self.sample(logits, step.logit_rows[:count], *state)
 
     def _layouts(self, shape: Shape, plan: Plan | None, ledgers: list[PageLedger]) -> list[Layout | None]:
         layouts: list[Layout | None] = [None] * len(self.prepares)
-        for i, group in enumerate(self.model.groups):
+        for i, group in enumerate(self.groups):
             if self.prepares[i] is None:
                 continue
             if plan is None:
@@ -173,7 +186,7 @@ class Runner:
                 page_ids = ledgers[i].table[plan.rows, : cdiv(seq_lens.max(), self.limits.page_size)]
             keys = self.caches[self.model.layer_groups.index(group)].keys
             traits = (
-                attention_key(shape.tokens, group.heads, keys, shape.uniform),
+                attention_key(shape.tokens, group.heads, keys, shape.uniform, group.variant),
                 shape.requests,
                 shape.uniform,
                 shape in self.buckets,

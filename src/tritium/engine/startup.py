@@ -19,9 +19,8 @@ from tritium.engine.runner import Runner
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.models.checkpoint import Checkpoint
-from tritium.models.loader import load_model, pack_weights, randomise
-from tritium.models.registry import find_family
-from tritium.models.rope import longest_context
+from tritium.models.choice import Choice, choose_model
+from tritium.models.model import Model
 from tritium.plugins import load_plugins
 
 _log = logging.getLogger("tritium")
@@ -34,9 +33,14 @@ _RECORDED_BUCKETS = 8, 64
 
 def open_checkpoint(options: Options) -> Checkpoint:
     load_plugins(options.plugins)
-    checkpoint = Checkpoint(options.model_path, options.revision, options.overrides(), options.trust_remote_code)
-    find_family(checkpoint.architecture)
-    return checkpoint
+    return Checkpoint(options.model_path, options.revision, options.overrides(), options.trust_remote_code)
+
+
+def open_model(options: Options, checkpoint: Checkpoint | None = None) -> Choice:
+    choice = choose_model(checkpoint or open_checkpoint(options), options.model_impl, options.is_embedding)
+    if options.enable_torch_compile and not choice.family.capturable:
+        raise InputError("enable_torch_compile needs a native model file, and this model runs through transformers")
+    return choice
 
 
 def choose_device(name: str) -> torch.device:
@@ -61,22 +65,30 @@ def stored_dtype(config: Any) -> torch.dtype:
     return config.dtype or torch.bfloat16
 
 
-def choose_limits(options: Options, config: Any, device: torch.device) -> Limits:
-    longest = longest_context(config)
+def choose_limits(options: Options, choice: Choice, device: torch.device) -> Limits:
+    longest = choice.family.longest(choice.config)
     if options.context_length and options.context_length > longest:
         raise InputError(f"context_length={options.context_length} is more than the model's {longest}")
-    max_len = min(options.context_length or longest, options.max_total_tokens or longest)
+    max_len = options.context_length or min(longest, choice.pooling.max_tokens or longest)
     chunk, rows = options.chunked_prefill_size or (1024 if device.type == "cpu" else 8192), options.max_running_requests
-    return Limits(
-        rows, max_len, max_len if chunk < 0 else min(chunk, rows * max_len), options.page_size, config.vocab_size
-    )
+    chunk = max_len if chunk < 0 else min(max(chunk, max_len * choice.whole_prompts), rows * max_len)
+    vocab = choice.config.get_text_config().vocab_size
+    return Limits(rows, max_len, chunk, options.page_size, vocab, whole_prompts=choice.whole_prompts)
+
+
+def fitted_limits(options: Options, limits: Limits, model: Model) -> Limits:
+    """The limits once the model's cache groups are known."""
+    limits = replace(limits, windows=tuple(g.variant.window for g in model.groups), switch_len=model.switch_len)
+    if options.max_total_tokens:
+        limits = limits.within([options.max_total_tokens // limits.page_size] * limits.groups)
+    return limits
 
 
 def start_runner(
-    options: Options, checkpoint: Checkpoint, stream: Stream | None = None, record: bool = False
-) -> tuple[Runner, int]:
-    """The runner and its pool's pages. `stream` and `record` put the test twins in place on a CPU."""
-    config, device = checkpoint.config(), choose_device(options.device)
+    options: Options, choice: Choice, stream: Stream | None = None, record: bool = False
+) -> tuple[Runner, list[int]]:
+    """The runner, and the pages of each cache group. `stream` and `record` put the test twins in place on a CPU."""
+    config, device = choice.config, choose_device(options.device)
     stream = stream or stream_for(device)
     kernels = Kernels(
         device,
@@ -85,15 +97,16 @@ def start_runner(
         options.attention_backend,
         options.tuning_dir,
     )
-    family, limits = find_family(checkpoint.architecture), choose_limits(options, config, device)
-    if options.load_format == "dummy":
-        model = randomise(family(config, kernels, limits.max_len), options.random_seed or 0, stored_dtype(config))
-    else:
-        model = load_model(family, checkpoint, config, kernels, limits.max_len)
-    pack_weights(model, kernels)
-    runner = Runner(model, kernels, replace(limits, groups=len(model.groups)), stream)
+    if choice.origin == "transformers" and options.model_impl == "auto":
+        _log.warning(
+            "%s has no native file, so transformers' code runs it on tritium's attention, without CUDA graphs",
+            choice.checkpoint.architecture,
+        )
+    limits = choose_limits(options, choice, device)
+    model = choice.build(kernels, limits, (options.random_seed or 0) if options.load_format == "dummy" else None)
+    runner = Runner(model, kernels, fitted_limits(options, limits, model), stream)
 
-    buckets = choose_buckets(options, runner.limits, device, record)
+    buckets = choose_buckets(options, runner.limits, device, record) if model.capturable else Buckets(limits, 0, 0)
     num_pages = pool_pages(options, runner, buckets)
     runner.allocate(num_pages)
     if options.enable_torch_compile:

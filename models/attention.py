@@ -1,0 +1,111 @@
+"""The attention layer. Batching, pages and dispatch end here."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from tritium.errors import InputError
+from tritium.kernels.attention import PLAIN, Variant, attention
+from tritium.kernels.binding import Binding
+from tritium.kernels.dispatch import Kernels
+from tritium.kernels.rotary import rotary_cache
+from tritium.models.layers import Linear, RMSNorm, parameter
+from tritium.models.rope import Rotary
+
+
+class CacheGroup(NamedTuple):
+    """What a layer keeps for each token, and how it reads it. Layers with equal groups share a page table."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    variant: Variant = PLAIN
+
+    def bind(self, kernels: Kernels) -> Binding:
+        return kernels.bind(attention, self, self.variant.needs)
+
+    def extras(self, sinks: Tensor | None) -> tuple[Any, ...]:
+        """The op's optional arguments."""
+        return () if self.variant == PLAIN else (*self.variant[:2], sinks, self.variant.two_way)
+
+
+class Context(NamedTuple):
+    """A step as one layer sees it."""
+
+    cos_sin: Tensor | None  # [tokens, rotated dimensions]
+    slots: Tensor  # [tokens], negative for padding
+    page_ids: Tensor  # [table rows, pages]
+    rows: Tensor  # [requests]
+    query_starts: Tensor  # [requests + 1]
+    seq_lens: Tensor  # [requests]
+    uniform: bool
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values, each [pages + 1, page_size, kv_heads, head_dim]. The last page is spare."""
+
+    keys: Tensor
+    values: Tensor
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def layer_window(config: Any, index: int) -> int | None:
+    """A layer's sliding window, by the config's `layer_types`."""
+    if (kind := config.layer_types[index]) not in ("full_attention", "sliding_attention"):
+        raise InputError(f"layer_types has {kind!r}; only full and sliding attention are supported")
+    return config.sliding_window if kind == "sliding_attention" else None
+
+
+class Attention(nn.Module):
+    """Self-attention, with the sizes of the config. docs/port-a-model.md has the keywords."""
+
+    def __init__(
+        self,
+        config: Any,
+        kernels: Kernels,
+        *,
+        rotary: Rotary | None = Rotary(),  # noqa: B008
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        qk_norm: Callable[[int], RMSNorm] | None = None,
+        scale: float | None = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        sinks: bool = False,
+        two_way: bool = False,
+        fused: bool = False,
+        transposed: bool = False,
+    ) -> None:
+        super().__init__()
+        hidden, heads, dim = config.hidden_size, config.num_attention_heads, head_size(config)
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        if heads % kv_heads:
+            raise InputError(f"num_attention_heads={heads} is not a multiple of num_key_value_heads={kv_heads}")
+        if dim % 2 or (window is not None and (window < 1 or two_way)):
+            raise InputError(f"attention with heads of {dim}, window={window} and two_way={two_way} is not supported")
+        variant = Variant(window or 0, float(soft_cap or 0), sinks, two_way)
+        self.group = CacheGroup(heads, kv_heads, dim, dim**-0.5 if scale is None else float(scale), variant)
+        self.rotary = None if rotary is None else rotary.of(config, dim)
+        widths = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
+        outputs = sum(widths.values()) if fused else widths
+        self.qkv_proj = Linear(kernels, hidden, outputs, qkv_bias, transposed=transposed)
+        self.o_proj = Linear(kernels, heads * dim, hidden, out_bias, transposed=transposed)
+        self.q_norm = qk_norm(dim) if qk_norm else None
+        self.k_norm = qk_norm(dim) if qk_norm else None
+        self.sinks = parameter(kernels, heads) if sinks else None
+        self.style = (True,) if rotary and rotary.interleaved else ()
+        self.rotate = kernels.bind(rotary_cache, needs=("interleaved",) * len(self.style))
+        self.attend = self.group.bind(kernels)
+
+    def forward(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
+        cos_sin, slots, *layout = context
+        norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
+        if self.q_norm is not None and self.k_norm is not None:
+            norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
+        q = self.rotate(self.qkv_proj(x), cos_sin, slots, *cache, *norms, *self.style)
+        return self.o_proj(self.attend(q, *cache, *layout, self.group.scale, *self.group.extras(self.sinks)).flatten(1))

@@ -1,0 +1,118 @@
+"""How a checkpoint runs: natively, by a plugin or through transformers; as a generator, an embedder or a classifier."""
+
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tritium.batch.limits import Limits
+from tritium.errors import InputError
+from tritium.kernels.dispatch import Kernels
+from tritium.models.checkpoint import Checkpoint
+from tritium.models.decoder import Decoder
+from tritium.models.fallback import Fallback
+from tritium.models.fallback_check import check_fallback
+from tritium.models.loader import load_embedder, load_model, pack_weights, randomise
+from tritium.models.model import Model
+from tritium.models.network import build_network, load_network
+from tritium.models.pooling import PoolingConfig, read_pooling
+from tritium.models.registry import families, find_family, is_native, split_name
+from tritium.models.setup import Setup, Task
+
+
+class Refusal(InputError):
+    """A model that the fallback cannot run rightly."""
+
+    def __init__(self, architecture: str, reason: str, advice: str) -> None:
+        super().__init__(f"{architecture} cannot run through transformers' code: {reason}. {advice}")
+        self.reason = reason
+
+
+@dataclass
+class Choice:
+    checkpoint: Checkpoint
+    family: type[Model]
+    config: Any
+    task: Task
+    pooling: PoolingConfig
+
+    @property
+    def origin(self) -> str:
+        return "transformers" if self.family is Fallback else "native" if is_native(self.family) else "plugin"
+
+    @property
+    def whole_prompts(self) -> bool:
+        return self.family.two_way or self.pooling.modes != ("lasttoken",)
+
+    def build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
+        """With a `seed`, the weights are random. On the meta device there are none."""
+        setup, checkpoint = Setup(self.task, limits.max_len, limits.step_tokens, self.pooling), self.checkpoint
+        is_hollow = kernels.device.type == "meta"
+        model: Model
+        if not issubclass(self.family, Decoder):
+            if is_hollow or seed is not None:
+                network = build_network(checkpoint, self.config, "generate", kernels.dtype, kernels.device, seed or 0)
+            else:
+                network = load_network(checkpoint, self.config, "generate", kernels.dtype).to(kernels.device)
+            model = Fallback(self.config, kernels, setup, network)
+        elif is_hollow or seed is not None:
+            model = self.family(self.config, kernels, setup)
+        else:
+            model = load_model(self.family, checkpoint, self.config, kernels, setup)
+        if seed is not None and not is_hollow:
+            randomise(model, kernels.device, seed, self.config.dtype)
+        elif not is_hollow:
+            load_embedder(model, checkpoint)
+        pack_weights(model, kernels)
+        return model
+
+
+def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool = False) -> Choice:
+    """Raises, with what to do, if it cannot run. No weights are read."""
+    architecture, model_type = checkpoint.architecture, checkpoint.settings["model_type"]
+    named = split_name(architecture)[1] or "generate"
+    family: Any = None if impl == "transformers" else find_family(architecture)
+    if family and is_native(family) and named == "generate" and model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        family = find_family(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])  # transformers goes by this field
+    if family:
+        config = checkpoint.config(like=family.model_type)
+    else:
+        family, config = Fallback, _fallback_config(checkpoint, impl, named)
+    task, pooling = choose_task(checkpoint, is_embedding or "generate" not in family.tasks)
+    return Choice(checkpoint, family, config, task, pooling or family.default_pooling)
+
+
+def choose_task(checkpoint: Checkpoint, is_embedding: bool) -> tuple[Task, PoolingConfig | None]:
+    """And the pooling that the checkpoint declares."""
+    task = split_name(checkpoint.architecture)[1] or "generate"
+    pooling = None if task == "classify" else checkpoint.understood(read_pooling)
+    return "embed" if task == "generate" and (is_embedding or pooling) else task, pooling
+
+
+def _has_type(architecture: str, config: Any) -> bool:
+    is_listed = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) == architecture
+    return is_listed or isinstance(config, getattr(transformers, architecture).config_class)
+
+
+def _fallback_config(checkpoint: Checkpoint, impl: str, task: Task) -> Any:
+    architecture, port = checkpoint.architecture, f"`tritium port {checkpoint.name} --output FILE` starts a model file"
+    if impl == "native":
+        raise InputError(f"{architecture} has no native file; model_impl='auto' tries transformers' code, and {port}")
+    if not hasattr(transformers, architecture) and not checkpoint.settings.get("auto_map"):
+        nearest = "".join(f" (did you mean {name!r}?)" for name in get_close_matches(architecture, families(), 1, 0.9))
+        raise InputError(
+            f"unknown architecture {architecture!r}{nearest}: neither tritium nor transformers "
+            f"{transformers.__version__} has it. Upgrade transformers, or give its plugin with --plugin; {port}"
+        )
+    config = checkpoint.config()
+    try:
+        if task != "generate" or config.is_encoder_decoder:
+            raise InputError("it is not a decoder that generates text")
+        if hasattr(transformers, architecture) and not _has_type(architecture, config):
+            raise InputError(f"its config is of another model_type, {config.model_type!r}")
+        check_fallback(checkpoint, config)
+    except InputError as error:
+        raise Refusal(architecture, str(error), port) from None
+    return config

@@ -1,0 +1,70 @@
+"""What the engine asks of any model, native or not."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from tritium.batch.tables import Step, TokenInput
+from tritium.kernels.dispatch import Kernels
+from tritium.models.attention import Cache, CacheGroup, Context
+from tritium.models.pooling import Embedder, PoolingConfig, pool
+from tritium.models.rope import longest_context
+from tritium.models.setup import Setup, Task
+
+Carry = tuple[Tensor, ...]
+RunLayer = Callable[[nn.Module, Carry, Context, Cache], Carry]
+
+
+def run_layer(layer: nn.Module, carry: Carry, context: Context, cache: Cache) -> Carry:
+    return layer(*carry, context, cache)
+
+
+class Model(nn.Module):
+    tasks: ClassVar[tuple[Task, ...]] = ("generate", "embed", "classify")
+    default_pooling: ClassVar[PoolingConfig] = PoolingConfig()
+    two_way: ClassVar[bool] = False  # its tokens see later ones
+    capturable: ClassVar[bool] = True  # by CUDA graphs and torch.compile
+
+    layer_groups: list[CacheGroup]  # one for each cache
+
+    def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
+        super().__init__()
+        self.task, self.pooling, self.dtype = setup.task, setup.pooling, kernels.dtype
+        self.hidden_size: int = config.get_text_config().hidden_size
+        self.pad_token_id: Any = getattr(config, "pad_token_id", None)
+        self.inputs: list[TokenInput] = []
+        self.outputs: dict[str, Tensor] = {}  # declared buffers [step tokens, ...] that requests may ask for
+        self.expert_load: Tensor | None = None
+        self.switch_len, self.weight_bytes = 0, 0
+        self.embedder = None if self.task == "classify" else Embedder(kernels, setup.pooling)
+
+    @classmethod
+    def longest(cls, config: Any) -> int:
+        """The most tokens that a request can have."""
+        return longest_context(config)
+
+    @property
+    def groups(self) -> list[CacheGroup]:
+        return list(dict.fromkeys(self.layer_groups))
+
+    def prepare(self, ids: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
+        """The ids that run for a prompt, and the declared inputs that follow from them."""
+        if self.task == "classify" and not self.two_way:
+            # transformers classifies by the last token that is not padding, which may be the end-of-sequence token.
+            ids = ids[: np.flatnonzero(ids != self.pad_token_id).max(initial=0) + 1]
+        return ids, {}
+
+    def forward(self, step: Step, caches: Sequence[Cache], run: RunLayer = run_layer) -> Tensor:
+        """The final hidden states [tokens, hidden]."""
+        raise NotImplementedError
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """Logits [count, vocab or labels] for final hidden states."""
+        raise NotImplementedError
+
+    def pool(self, hidden: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """For consecutive runs of tokens: their pooled hidden states, and their embeddings or labels' logits."""
+        pooled = pool(self.pooling.modes, hidden, lengths)
+        return pooled, self.head(pooled.to(self.dtype)) if self.embedder is None else self.embedder(pooled)

@@ -1,0 +1,71 @@
+"""transformers' own model for a checkpoint: the reference of `verify`, and what the fallback runs."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import logging
+
+from tritium.errors import InputError
+from tritium.models.checkpoint import Checkpoint, reading, some
+from tritium.models.setup import Task
+
+_AUTO_CLASSES = {
+    "generate": "AutoModelForCausalLM",
+    "embed": "AutoModel",
+    "classify": "AutoModelForSequenceClassification",
+}
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers' advice is for its own users, and often about a config that we changed."""
+    verbosity, shows_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if shows_progress:
+            logging.enable_progress_bar()
+
+
+def build_network(
+    checkpoint: Checkpoint, config: Any, task: Task, dtype: torch.dtype, device: torch.device, seed: int = 0
+) -> Any:
+    """With transformers' initial weights, and its plain attention."""
+    with reading(f"transformers' model for {checkpoint.architecture}"), quietly(), torch.random.fork_rng([]), device:
+        torch.default_generator.manual_seed(seed)
+        return _auto_class(task).from_config(copy.deepcopy(config), **_settings(checkpoint, dtype)).eval()
+
+
+def load_network(checkpoint: Checkpoint, config: Any, task: Task, dtype: torch.dtype) -> Any:
+    folder = checkpoint.weight_files()[0].parent
+    with reading(f"the weights of {checkpoint.name}"), quietly():
+        config, settings = copy.deepcopy(config), _settings(checkpoint, dtype)
+        if checkpoint.runs_code:  # the class lies with the config, which the weights need not
+            auto_class = type(build_network(checkpoint, config, task, dtype, torch.device("meta")))
+        else:
+            auto_class = _auto_class(task)
+        network, found = auto_class.from_pretrained(
+            folder, config=config, use_safetensors=True, output_loading_info=True, **settings
+        )
+    if missing := [name for name in found["missing_keys"] if not (task == "embed" and name.startswith("pooler."))]:
+        raise InputError(
+            f"the tensors of {checkpoint.name} do not fit {type(network).__name__}; missing: {some(missing)}"
+        )
+    return network.eval()
+
+
+def _auto_class(task: Task) -> Any:
+    return getattr(transformers, _AUTO_CLASSES[task])
+
+
+def _settings(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
+    return {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": checkpoint.runs_code}

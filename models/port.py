@@ -1,0 +1,150 @@
+"""A starting model file: the source of the nearest native family, and a list of what it leaves out."""
+
+import ast
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+import tritium
+import tritium.layers
+from tritium.errors import InputError
+from tritium.kernels.dispatch import Kernels
+from tritium.models.checkpoint import Checkpoint
+from tritium.models.choice import choose_task
+from tritium.models.decoder import Decoder
+from tritium.models.loader import Fit, Stored, match_tensors, stored_tensors
+from tritium.models.network import build_network, quietly
+from tritium.models.registry import families, is_native, split_name
+from tritium.models.setup import Setup, Task
+
+# Config fields that do not change what a model computes at inference.
+_INERT = re.compile(
+    r"dropout|pdrop|^initializer|token_ids?$|^use_cache$|^pretraining_tp$|^auto_map$|^torch_dtype$|^summary_|^n_ctx$"
+    r"|aux_loss|jitter|^output_router_logits$|^gradient_checkpointing$|^task_specific_params$|^_|^transformers"
+)
+
+
+class Port(NamedTuple):
+    family: type[Decoder]
+    fit: Fit | None  # None if no tensor's name is known
+    fields: dict[str, Any]  # of the config, which the family does not read
+    source: str = ""
+
+    def leftovers(self) -> list[str]:
+        """One line for each thing that could not be placed; tensors that differ only by a number share one."""
+        if self.fit is None:
+            lines = ["no tensors were checked: there are no weights, and transformers does not know this model"]
+        else:
+            missing, unused, misshapen = self.fit
+            named = [(name, "has no place in the model") for name in unused] + list(misshapen.items())
+            named += [(name, "is not in the checkpoint") for name in missing]
+            lines = [f"tensor {_quoted(re.sub(r'[.][0-9]+[.]', '.N.', name))} {what}" for name, what in named]
+        lines += [f"config field {_quoted(name)} = {value!a:.80} is not read" for name, value in self.fields.items()]
+        return list(dict.fromkeys(lines))
+
+
+def port(checkpoint: Checkpoint) -> Port:
+    task = choose_task(checkpoint, False)[0]
+    stored, tried, failure = _tensors(checkpoint, task), [], None
+    for family in dict.fromkeys(each for each in families().values() if is_native(each) and task in each.tasks):
+        try:
+            tried.append(_fitted(checkpoint, family, task, stored))
+        except Exception as error:  # a family that cannot read this config is not near
+            failure = failure or error
+    if not tried:
+        raise InputError(f"no native family can be built from the config of {checkpoint.name}: {failure}")
+
+    def distance(each: Port) -> tuple[Any, ...]:
+        is_other = each.family.model_type != checkpoint.settings["model_type"]
+        return each.fit.problems if each.fit else 0, is_other, len(each.fields)
+
+    nearest = min(tried, key=distance)
+    return nearest._replace(source=_source(checkpoint.architecture, nearest))
+
+
+def _quoted(text: str) -> str:
+    """Safe in a comment and on a terminal."""
+    return ascii(text)[1:-1]
+
+
+def _tensors(checkpoint: Checkpoint, task: Task) -> list[Stored] | None:
+    """Names and shapes: from the files if they are at hand, else from transformers' model, which needs no download."""
+    is_known = checkpoint.settings["model_type"] in CONFIG_MAPPING or checkpoint.runs_code
+    if any(checkpoint.folder.glob("*.safetensors")) if checkpoint.local else not is_known:
+        return list(stored_tensors(checkpoint.weight_files()))
+    if not is_known:
+        return None
+    network = build_network(checkpoint, checkpoint.config(), task, torch.float32, torch.device("meta"))
+    return [Stored(name, tuple(weight.shape)) for name, weight in network.named_parameters()]
+
+
+class _Watched:
+    """A config that notes which of its fields are read."""
+
+    def __init__(self, config: Any) -> None:
+        self.config, self.read = config, set[str]()
+
+    def __getattr__(self, name: str) -> Any:
+        self.read.add(self.config.attribute_map.get(name, name))
+        return getattr(self.config, name)
+
+
+def _fitted(checkpoint: Checkpoint, family: type[Decoder], task: Task, stored: list[Stored] | None) -> Port:
+    with quietly():
+        config = _Watched(checkpoint.config(like=family.model_type))
+    kernels = Kernels(torch.device("cpu"), torch.float32, "torch")
+    kernels.device = torch.device("meta")
+    model = family(config, kernels, Setup(task, min(family.longest(config), 16), 16))
+    fit = None if stored is None else match_tensors(model, {family.own_name(each.name): each for each in stored})[1]
+    read = config.read | {"rope_theta", "rope_scaling"} if "rope_parameters" in config.read else config.read
+    read |= PreTrainedConfig().to_dict().keys()
+    usual = CONFIG_MAPPING[family.model_type]().to_dict()
+    given = checkpoint.settings.items()
+    fields = {
+        name: value for name, value in given if name not in read and not _INERT.search(name) and value is not None
+    }
+    return Port(
+        family, fit, {name: value for name, value in fields.items() if name not in usual or usual[name] != value}
+    )
+
+
+def _source(architecture: str, port: Port) -> str:
+    name = re.sub(r"\W", "", split_name(architecture)[0], flags=re.ASCII) + "Port"
+    name = name if name.isidentifier() else f"Model{name}"
+    classes = [inspect.getsource(each) for each in dict.fromkeys(_classes(port.family))]
+    classes = [re.sub(r"\A@register_model\(.*\)\n", "", each) for each in classes]
+    classes[-1] = f"@register_model({architecture!a})\n" + classes[-1].replace(
+        f"class {port.family.__name__}(", f"class {name}(", 1
+    )
+    used = {node.id for node in ast.walk(ast.parse("\n".join(classes))) if isinstance(node, ast.Name)}
+    modules = {"functools": ["partial"], "typing": ["Any"], "torch": ["Tensor", "nn"], "tritium": tritium.__all__}
+    imports = {
+        module: sorted(used.intersection(names))
+        for module, names in (modules | {"tritium.layers": tritium.layers.__all__}).items()
+    }
+    lines = {module: f"from {module} import {', '.join(names)}" for module, names in imports.items() if names}
+    lines |= {
+        alias: line
+        for alias, line in (("np", "import numpy as np"), ("import torch", "import torch"))
+        if alias.split()[-1] in used
+    }
+    sections = (("functools", "typing"), ("np", "import torch", "torch"), ("tritium", "tritium.layers"))
+    header = "\n\n".join("\n".join(lines[each] for each in section if each in lines) for section in sections)
+    notes = "".join(f"# TODO: {line}\n" for line in port.leftovers())
+    title = f'"""A port that began as tritium\'s {port.family.__name__}. Check it with `tritium verify`."""\n'
+    return "\n".join(filter(None, [title, notes, header])) + "\n\n\n" + "\n\n".join(classes)
+
+
+def _classes(family: type) -> Iterator[type]:
+    """The family's class, after the classes of the families' files that it builds on."""
+    scope = vars(sys.modules[family.__module__])
+    for node in ast.walk(ast.parse(inspect.getsource(family))):
+        other = scope.get(node.id) if isinstance(node, ast.Name) else None
+        if isinstance(other, type) and other is not family and other.__module__.startswith("tritium.models.families."):
+            yield from _classes(other)
+    yield family

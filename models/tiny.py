@@ -1,0 +1,172 @@
+"""A model at toy size that still has every kind of layer, and whose thresholds a short sequence crosses."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from tritium.errors import InputError
+from tritium.models.checkpoint import Checkpoint, reading
+from tritium.models.network import build_network, quietly
+from tritium.models.setup import Task
+
+WINDOW, ROPE_THRESHOLD, VOCAB = 11, 64, 384
+_MOST_PARAMETERS = 300_000_000
+_HEADS = 4
+
+# The most that a field may be, by its name.
+_THRESHOLDS = {
+    "sliding_window(_size)?": WINDOW,
+    "original_max_position_embeddings": ROPE_THRESHOLD,
+    "floor_scale": 16,
+}
+_COUNTS = {
+    r"(\w+_)?vocab_size\w*": VOCAB,
+    r"(num|n|moe_num)_(local_|routed_)?experts": 8,
+    "num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|experts_per_token|n_group|zero_expert_num": 2,
+    "topk_group": 1,
+}
+_WIDTHS = {
+    r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|dff|d_ff": 96,
+    "(q|kv|o)_lora_rank|hidden_size_per_layer_input": 32,
+}
+# With random weights these must be low to have any effect.
+_CAPS = {r"\w+_softcapping|\w*soft_?cap|swiglu_limit|clip_qkv": 1.5}
+
+
+def with_low_thresholds(config: Any) -> Any:
+    return _rebuilt(config, _lowered(config.to_dict(), _THRESHOLDS))
+
+
+def tiny_network(checkpoint: Checkpoint, config: Any, task: Task) -> tuple[Any, Any]:
+    """The tiny config, and transformers' model for it with random weights in float32."""
+    failure = None
+    for narrow in (True, False):
+        try:
+            with reading("the config at a tiny size"), quietly():
+                small = _fewer_layers(checkpoint, _shrunk(config, narrow), task)
+                network = _randomised(build_network(checkpoint, small, task, torch.float32, torch.device("cpu")))
+                with torch.no_grad():
+                    network(input_ids=torch.arange(5, 8)[None], use_cache=False)
+            return small, network
+        except InputError as error:
+            failure = failure or error
+    raise InputError(f"no tiny version of it could be made ({failure})")
+
+
+def _rebuilt(config: Any, settings: dict[str, Any]) -> Any:
+    with quietly():
+        rebuilt = type(config).from_dict(copy.deepcopy(settings))
+    rebuilt.name_or_path = config.name_or_path
+    return rebuilt
+
+
+def _lowered(settings: Any, limits: dict[str, Any]) -> Any:
+    def lower(name: Any, value: Any) -> Any:
+        most = next((most for pattern, most in limits.items() if re.fullmatch(pattern, str(name))), None)
+        if isinstance(value, list) and most:
+            return [lower(name, each) for each in value]
+        return min(value, most) if most and type(value) in (int, float) else _lowered(value, limits)
+
+    return {name: lower(name, value) for name, value in settings.items()} if isinstance(settings, dict) else settings
+
+
+def _parts(config: Any, settings: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The config and each config within it, with its part of the settings."""
+    yield config, settings
+    for name, own in list(settings.items()):
+        if isinstance(own, dict) and isinstance(inner := getattr(config, name, None), PreTrainedConfig):
+            yield from _parts(inner, own)
+
+
+def _field(config: Any, settings: dict[str, Any], name: str) -> str | None:
+    """The config's own name for one of the usual fields, if it holds a number."""
+    name = config.attribute_map.get(name, name)
+    return name if type(settings.get(name)) is int else None
+
+
+def _shrunk(config: Any, narrow: bool) -> Any:
+    """Heads keep their size, on which the rotary settings depend, and become fewer."""
+    settings = _lowered(config.to_dict(), _THRESHOLDS | _COUNTS | _CAPS | (_WIDTHS if narrow else {}))
+    text = config.get_text_config()
+    for part, own in _parts(config, settings):
+        for name, value in own.items():
+            if (
+                re.search(r"token_(ids?|index)$", name)
+                and value is not None
+                and max(torch.tensor(value).flatten().tolist(), default=0) >= VOCAB
+            ):
+                own[name] = VOCAB - 1 - sum(name.encode()) % 61
+        if part not in (text, config):  # a tower, which text never reaches
+            own |= {name: 1 for name in ("num_hidden_layers", "depth") if type(own.get(name)) is int}
+        names = ("hidden_size", "num_attention_heads", "num_key_value_heads")
+        hidden, heads, kv_heads = (_field(part, own, name) for name in names)
+        if narrow and part is text and hidden and heads and own[heads] > _HEADS:
+            if kv_heads:
+                own[kv_heads] = _HEADS if own[kv_heads] == own[heads] else min(own[kv_heads], 2)
+            own[hidden], own[heads] = own[hidden] // own[heads] * _HEADS, _HEADS
+    return _rebuilt(config, settings)
+
+
+def _fewer_layers(checkpoint: Checkpoint, config: Any, task: Task) -> Any:
+    """The fewest first layers, at least two, that have every kind. Settings that go by index keep their sense."""
+    kinds, size = _layer_kinds(checkpoint, config, task)
+    needed = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
+    settings = config.to_dict()
+    for part, own in _parts(config, settings):
+        if part is config.get_text_config() and needed < len(kinds):
+            own |= {name: value[:needed] for name, value in own.items() if _is_per_layer(value, len(kinds))}
+            own[part.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = needed
+            with suppress(Exception):
+                shorter = _rebuilt(config, settings)
+                if (fewer := _layer_kinds(checkpoint, shorter, task))[0] == kinds[:needed]:
+                    config, size = shorter, fewer[1]
+    if size > _MOST_PARAMETERS:
+        raise InputError(f"it still has {size:,} parameters")
+    return config
+
+
+def _is_per_layer(value: Any, layers: int) -> bool:
+    return isinstance(value, list) and len(value) == layers and not any(isinstance(each, float) for each in value)
+
+
+def _layer_kinds(checkpoint: Checkpoint, config: Any, task: Task) -> tuple[list[str], int]:
+    """What tells each layer from the others, and the model's number of parameters."""
+    network, text = (
+        build_network(checkpoint, config, task, torch.float32, torch.device("meta")),
+        config.get_text_config(),
+    )
+    count = getattr(text, "num_hidden_layers", 0)
+    stacks = (each for each in network.modules() if isinstance(each, nn.ModuleList) and len(each) == count)
+    lists = [value for value in text.to_dict().values() if _is_per_layer(value, count)]
+    kinds = [
+        repr([[each[i] for each in lists], [(name, weight.shape) for name, weight in layer.named_parameters()]])
+        for i, layer in enumerate(next(stacks, ()))
+    ]
+    return kinds, sum(weight.numel() for weight in network.parameters())
+
+
+@torch.no_grad()
+def _randomised(network: Any) -> Any:
+    """Large enough for attention to matter. Norms and biases move too, or a port could leave them out unseen."""
+    generator = torch.Generator().manual_seed(0)
+    biases = [(name, each) for name, each in network.named_buffers() if name.endswith("correction_bias")]
+    for name, weight in [*network.named_parameters(), *biases]:
+        if not weight.is_floating_point():
+            continue
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.ndim > 1 and not re.search("norm|bias", name, re.IGNORECASE):
+            weight.copy_(noise * 1.5 * max(weight.shape[-2:]) ** -0.5)
+        else:
+            weight.add_(noise * 0.2)
+    # Where trained norms stand in for attention's scale, random ones would make the scores huge and the model chaotic.
+    for module in network.modules():
+        norm = getattr(getattr(module, "q_norm", None), "weight", None)
+        if norm is not None and getattr(module, "scaling", None) == 1:
+            norm.mul_(norm.shape[-1] ** -0.5)
+    return network

@@ -1,0 +1,1 @@
+"""`tritium verify`: a model against transformers, module by module."""

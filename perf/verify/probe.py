@@ -1,0 +1,165 @@
+"""Hooks that compare what enters and leaves each module with the reference, then put the reference's in its place.
+
+So an error never spreads. A wrong output is the module's own fault, and a wrong input that of the module around it.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritium.models.attention import Attention
+from tritium.models.decoder import Decoder
+from tritium.models.experts import Experts, MoE
+from tritium.models.layers import MLP, GatedMLP, LayerNorm, Linear, RMSNorm
+from tritium.models.model import Model
+from tritium.perf.verify.reference import Reference, by_token, routing_of
+
+# Of the largest value of a token's vector, in float32.
+TOLERANCE = 1e-4
+# They see only some tokens, so the model's results stand for them.
+HEADS = ("lm_head", "score", "embedder")
+_HINTS: dict[Any, str] = {
+    Attention: "the rotary style and settings, the scale, the window, the soft cap, and the norms of queries and keys",
+    (GatedMLP, MLP): "the activation, and which of the gate and up projections comes first",
+    MoE: "the router: how many experts it picks, and whether their weights are normalised",
+    Experts: "the experts' activation, biases and layout",
+    (RMSNorm, LayerNorm): "the kind of norm, its epsilon, and the offset of its weight",
+    Linear: "its bias, and whether the weight is stored transposed",
+}
+
+
+@dataclass
+class Finding:
+    module: str  # the reference's name for it, where it has one
+    what: str
+    error: float | None = None  # None if it could not be measured
+    where: str = ""
+    hint: str = ""
+
+
+class Probe:
+    """Set `places` before each step: its entries as (sequence, start, stop)."""
+
+    def __init__(self, model: Model, reference: Reference) -> None:
+        self.model, self.tensors = model, reference.tensors
+        self.places: list[tuple[str, int, int]] = []
+        self.feeds = True  # else only tokens and routing are the reference's, since a near tie may fall either way
+        self.findings: list[Finding] = []
+        self.errors: dict[str, float] = {}  # the largest of each module that was compared
+        self.ran: set[str] = set()
+        self.open: list[str] = []
+        self.latest = ""
+        own_name = model.own_name if isinstance(model, Decoder) else "network.{}".format
+        self.twins = {own_name(name): name for name in reference.modules}
+        self.modules = {name: each for name, each in model.named_modules() if name.partition(".")[0] not in HEADS}
+        self.layers = set(model.layers) if isinstance(model, Decoder) else set()
+        if not isinstance(model, Decoder):  # all else is transformers' own code
+            ours: Any = model.attention_modules
+            is_routed = {name for name, twin in self.twins.items() if f"short/{twin}/experts" in self.tensors}
+            self.modules = {
+                name: each for name, each in self.modules.items() if each in ours or name in is_routed or not name
+            }
+        model.register_forward_pre_hook(self._force_tokens)
+        for name, module in list(self.modules.items())[1:]:
+            module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
+            module.register_forward_hook(partial(self._leave, name))
+
+    def unmatched(self) -> list[str]:
+        """Modules with weights of their own that ran, and met nothing to be compared with."""
+        weighted = (name for name in self.modules if name in self.ran and self.modules[name]._parameters)
+        return [name for name in weighted if name not in self.errors and isinstance(self.model, Decoder)]
+
+    def label(self, name: str) -> str:
+        return self.twins.get(name, name) or "the model"
+
+    def _expected(self, key: str) -> Tensor | None:
+        parts = [self.tensors.get(f"{sequence}/{key}") for sequence, _, _ in self.places]
+        if any(part is None for part in parts):
+            return None
+        return torch.cat(
+            [part[start:stop] for part, (_, start, stop) in zip(parts, self.places, strict=True) if part is not None]
+        )
+
+    def _force_tokens(self, model: Model, args: tuple[Any, ...]) -> None:
+        args[0].input_ids.copy_(self._expected("ids"))
+        self.open, self.latest = [], ""
+
+    def _parts(self, name: str) -> list[str]:
+        module = self.modules[name]
+        return module.part_names(name) if isinstance(module, Linear) else [name]
+
+    def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.ran.add(name)
+        parent, twin = self.open[-1] if self.open else "", self.twins.get(self._parts(name)[0])
+        self.open.append(name)
+        between = (
+            f"between {self.label(self.latest)} and" if self.latest.startswith(parent) and self.latest else "before"
+        )
+        if (routing := routing_of(args)) and (ids := self._expected(f"{twin}/experts")) is not None:
+            weights = self._expected(f"{twin}/weights")
+            assert weights is not None
+            if self.feeds:  # by weight, in order of size: which of two equal experts is chosen is no fault
+                got, expected = (each.sort(-1).values for each in (routing[1], weights))
+                self._compare(parent, f"the router's weights differ, {between} {self.label(name)}", got, expected)
+            if ids.shape == routing[0].shape:
+                args = args[0], ids.to(routing[0]), weights.to(routing[1]), *args[3:]
+        given = args or (kwargs.get("hidden_states"),)
+        if not self.feeds or not isinstance(given[0], Tensor) or (expected := self._expected(f"{twin}/in")) is None:
+            return args, kwargs
+        # A layer, or a norm with a residual, gets the stream as a sum of tensors.
+        is_sum = module in self.layers or isinstance(module, RMSNorm | LayerNorm)
+        terms = list(takewhile(lambda each: isinstance(each, Tensor), given)) if is_sum else [given[0]]
+        if self._compare(
+            parent, f"it differs {between} {self.label(self._parts(name)[0])}", sum(terms[1:], terms[0]), expected
+        ):
+            fed = _as_terms(expected, terms)
+            return ((*fed, *args[len(fed) :]), kwargs) if args else (args, kwargs | {"hidden_states": fed[0]})
+        return args, kwargs
+
+    def _leave(self, name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        self.open.pop()
+        parts, outputs = self._parts(name), output if isinstance(output, tuple) else (output,)
+        expected = [self._expected(f"{self.twins.get(part)}/out") for part in parts]
+        after = f", after {self.label(self.latest)}" if self.latest.startswith(f"{name}.") else ""
+        self.latest = parts[-1]
+        if not self.feeds or not isinstance(outputs[0], Tensor) or any(each is None for each in expected):
+            return output
+        terms, wanted = list(outputs if module in self.layers else outputs[:1]), [e for e in expected if e is not None]
+        got = sum(terms[1:], terms[0])
+        pieces = got.split([*module.parts.values()], -1) if isinstance(module, Linear) and module.parts else [got]
+        fits = [
+            self._compare(*each, name=name)
+            for each in zip(parts, [f"its output differs{after}"] * len(parts), pieces, wanted, strict=True)
+        ]
+        if not all(fits):
+            return output
+        fed = (*_as_terms(torch.cat(wanted, -1), terms), *outputs[len(terms) :])
+        return fed if isinstance(output, tuple) else fed[0]
+
+    def _compare(self, blamed: str, what: str, got: Tensor, expected: Tensor, name: str | None = None) -> bool:
+        """False if their shapes differ, so that one cannot stand in for the other."""
+        module = self.modules.get(name or blamed)
+        hint = next((hint for kind, hint in _HINTS.items() if isinstance(module, kind)), "")
+        own = by_token(got, len(expected))
+        if own is None or own.numel() != expected.numel():
+            shapes = f"{what}: its shape is {list(got.shape)}, and the reference's {list(expected.shape)}"
+            self.findings.append(Finding(self.label(blamed), shapes))
+            return False
+        own, expected = (each.cpu().reshape(len(expected), -1).double() for each in (own, expected))
+        errors = ((own - expected).abs().amax(1) / expected.abs().amax(1).clamp(min=1e-6)).nan_to_num(1e30)
+        if name:
+            self.errors[name] = max(self.errors.get(name, 0), float(errors.max()))
+        if errors.max() > TOLERANCE:
+            tokens = [(position, stop - start) for _, start, stop in self.places for position in range(start, stop)]
+            position, run = tokens[int((errors > TOLERANCE).int().argmax())]
+            where = f"first at position {position}, in {'decode' if run == 1 else 'prefill'}"
+            self.findings.append(Finding(self.label(blamed), what, float(errors.max()), where, hint))
+        return True
+
+
+def _as_terms(total: Tensor, like: list[Tensor]) -> list[Tensor]:
+    return [*map(torch.zeros_like, like[:-1]), total.to(like[-1]).reshape(like[-1].shape).clone()]

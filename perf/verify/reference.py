@@ -1,0 +1,194 @@
+"""What transformers computes for a few sequences, at every module. It can be saved, and used on another machine."""
+
+import json
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from tritium.errors import InputError
+from tritium.models.checkpoint import Checkpoint, reading
+from tritium.models.network import load_network, quietly
+from tritium.models.registry import find_family
+from tritium.models.rope import longest_context, switch_length
+from tritium.models.setup import Task
+from tritium.models.tiny import ROPE_THRESHOLD, tiny_network, with_low_thresholds
+
+FORMAT = 1
+_SCORED_TOKENS = 384  # of the vocabulary, at each position
+
+
+@dataclass
+class Reference:
+    source: str
+    task: Task
+    tiny: bool
+    original: dict[str, Any]  # the checkpoint's config
+    settings: dict[str, Any]  # and as it ran
+    modules: list[str]
+    # "sequence/ids", "/types" and "/result"; "sequence/module/in", "/out", "/experts" and "/weights"; "scored"; and
+    # for a tiny model "weights/name".
+    tensors: dict[str, Tensor]
+
+    def save(self, path: Path) -> None:
+        firsts: dict[int, str] = {}
+        twins = {key: firsts.setdefault(id(tensor), key) for key, tensor in self.tensors.items()}
+        facts = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "tensors"}
+        facts |= {"format": FORMAT, "twins": {key: first for key, first in twins.items() if key != first}}
+        save_file({key: self.tensors[key] for key in firsts.values()}, path, {"tritium_reference": json.dumps(facts)})
+
+    @staticmethod
+    def load(path: Path) -> "Reference":
+        with reading(f"{path} as a reference that `tritium verify --save-reference` wrote"):
+            with safe_open(path, "pt") as file:
+                facts = json.loads((file.metadata() or {})["tritium_reference"])
+            if (found := facts.pop("format")) != FORMAT:
+                raise InputError(f"{path} has format {found!r}; this tritium reads references of format {FORMAT}")
+            tensors = load_file(path)
+            tensors |= {key: tensors[first] for key, first in facts.pop("twins").items()}
+            return Reference(**facts, tensors=tensors)
+
+    def check_origin(self, checkpoint: Checkpoint, tiny: bool) -> None:
+        ours, theirs = json.loads(json.dumps([checkpoint.settings, self.original]))
+        for name in sorted((ours.keys() | theirs.keys()) - {"transformers_version", "_name_or_path"}):
+            if ours.get(name) != theirs.get(name):
+                raise InputError(
+                    f"the reference is of another model: "
+                    f"its {name} is {theirs.get(name)!r:.80}, not {ours.get(name)!r:.80}"
+                )
+        if tiny and not self.tiny:
+            raise InputError("the reference was made from the real weights; leave --tiny out")
+
+    def write_weights(self, folder: Path) -> Path:
+        weights = {key.partition("/")[2]: each for key, each in self.tensors.items() if key.startswith("weights/")}
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        (folder / "config.json").write_text(json.dumps(self.settings))
+        return folder
+
+
+@torch.no_grad()
+def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool) -> Reference:
+    """Windows and RoPE thresholds are lowered for real weights too, so that short sequences cross them."""
+    family = find_family(checkpoint.architecture)
+    is_renamed = checkpoint.settings["model_type"] not in transformers.CONFIG_MAPPING and not checkpoint.has_code
+    config, tensors = checkpoint.config(like=family.model_type if family and is_renamed else ""), {}
+    if tiny:
+        config, network = tiny_network(checkpoint, config, task)
+        with tempfile.TemporaryDirectory() as folder, quietly(), reading("the tiny model's weights"):
+            network.save_pretrained(folder)  # under the names that checkpoints use
+            tensors = {
+                f"weights/{name}": each.clone() for name, each in load_file(f"{folder}/model.safetensors").items()
+            }
+    else:
+        config = with_low_thresholds(config)
+        network = load_network(checkpoint, config, task, torch.float32)
+    text, generator = config.get_text_config(), torch.Generator().manual_seed(0)
+    tensors["scored"] = torch.randperm(text.vocab_size, generator=generator)[:_SCORED_TOKENS].sort().values
+
+    def result(ids: Tensor, **inputs: Tensor) -> Tensor:
+        with reading(f"the output of transformers' {type(network).__name__}"), quietly():
+            output = network(
+                input_ids=ids[None], use_cache=False, **{name: each[None] for name, each in inputs.items()}
+            )
+        if task == "generate":
+            return output.logits[0].float().log_softmax(-1)[:, tensors["scored"]]
+        return (output.logits if task == "classify" else output.last_hidden_state)[0].clone()
+
+    for name, ids in _sequences(text, generator).items():
+        tensors[f"{name}/ids"], inputs = ids, {}
+        if (types := getattr(text, "type_vocab_size", 0)) > 1 and task != "generate":
+            inputs["token_type_ids"] = tensors[f"{name}/types"] = torch.arange(len(ids)) * types // len(ids)
+        if name == "crossing":  # each position's logits are those of the sequence that ends there
+            switch = switch_length(text)
+            tensors[f"{name}/result"] = torch.cat([result(ids[:switch]), result(ids)[switch:]])
+            continue
+        with ExitStack() as hooks:
+            recorder = _Recorder(len(ids))
+            for path, module in network.named_modules():
+                if (
+                    path
+                    and next(module.parameters(), None) is not None
+                    and module is not network.get_output_embeddings()
+                ):
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(partial(recorder.enter, path), with_kwargs=True)
+                    )
+                    hooks.enter_context(module.register_forward_hook(partial(recorder.leave, path)))
+            tensors[f"{name}/result"] = result(ids, **inputs)
+        tensors |= {f"{name}/{key}": each for key, each in recorder.recorded().items()}
+    modules = [key.split("/")[1] for key in tensors if key.startswith("short/") and key.endswith("/out")]
+    code = "the checkpoint's code" if checkpoint.runs_code else f"transformers {transformers.__version__}"
+    source = f"{type(network).__name__} of {code}"
+    return Reference(source, task, tiny, checkpoint.settings, config.to_dict(), modules, tensors)
+
+
+def _sequences(config: Any, generator: torch.Generator) -> dict[str, Tensor]:
+    """Three within the RoPE threshold, of which two begin alike; then, if the context allows, some beyond it."""
+    switch, longest = switch_length(config), longest_context(config) - 3
+    edge = min(switch or ROPE_THRESHOLD, longest)
+    if edge < 16:
+        raise InputError(f"a context or RoPE threshold of {edge} tokens is too short to verify")
+    lengths = {"short": edge * 23 // 64, "chunked": edge * 53 // 64, "sibling": edge * 41 // 64}
+    if longest >= edge + 8:
+        lengths |= {"long": min(edge + 15, longest)} | ({"crossing": edge + 3} if switch else {})
+    # The ends of a vocabulary are where special tokens lie.
+    low, high = config.vocab_size // 50, max(config.vocab_size * 3 // 4, 1)
+    sequences = {name: torch.randint(low, high, (length,), generator=generator) for name, length in lengths.items()}
+    for ids in sequences.values():
+        ids[ids == getattr(config, "pad_token_id", None)] += 1
+    sequences["sibling"][: edge * 26 // 64] = sequences["chunked"][: edge * 26 // 64]
+    return sequences
+
+
+def by_token(value: Any, tokens: int) -> Tensor | None:
+    """The first tensor of a module's inputs or outputs, with tokens as its first axis; None if it has no such form."""
+    while isinstance(value, tuple | list) and value:
+        value = value[0]
+    if not isinstance(value, Tensor):
+        return None
+    if value.shape[:2] == (1, tokens) and (tokens > 1 or value.ndim > 2):
+        return value[0]
+    return value if value.shape[:1] == (tokens,) else None
+
+
+def routing_of(args: tuple[Any, ...]) -> tuple[Tensor, Tensor] | None:
+    """The chosen experts and their weights, if these are the arguments of a module of experts."""
+    fits = len(args) > 2 and all(isinstance(each, Tensor) and each.ndim == 2 for each in args[:3])
+    return (args[1], args[2]) if fits and args[1].shape == args[2].shape and not args[1].is_floating_point() else None
+
+
+class _Recorder:
+    def __init__(self, tokens: int) -> None:
+        self.tokens, self.calls = tokens, Counter[str]()
+        self.found: dict[str, Tensor] = {}
+        self.copies: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+    def enter(self, path: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.calls[path] += 1
+        self._keep(f"{path}/in", args or kwargs.get("hidden_states"))
+        for name, each in zip(("experts", "weights"), routing_of(args) or (), strict=False):
+            self._keep(f"{path}/{name}", each)
+
+    def leave(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        self._keep(f"{path}/out", output)
+
+    def recorded(self) -> dict[str, Tensor]:
+        """A module that ran twice has no one input."""
+        return {key: each for key, each in self.found.items() if self.calls[key.partition("/")[0]] == 1}
+
+    def _keep(self, key: str, value: Any) -> None:
+        if (tensor := by_token(value, self.tokens)) is not None:
+            # One module's output is the next one's input. The original is held so that its address stays its own.
+            identity = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor._version
+            if identity not in self.copies:
+                self.copies[identity] = tensor, tensor.clone(memory_format=torch.contiguous_format)
+            self.found[key] = self.copies[identity][1]

@@ -1,0 +1,86 @@
+"""A call's arguments, split into a share for each prompt."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+from tritium import values
+from tritium.errors import InputError, unknown_name
+
+# SGLang's arguments for features that are not here. Scripts often pass them switched off.
+_UNSUPPORTED = {"image_data", "video_data", "audio_data", "lora_path", "return_indexer_topk"}
+_SOURCES = ("prompt", "input_ids", "input_embeds", "messages")
+# How many axes one request's value has; a value with more is a list with one for each request.
+_AXES = {"input_ids": 1, "token_ids_logprob": 1, "token_type_ids": 1, "messages": 1, "input_embeds": 2}
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """One prompt's share of a call."""
+
+    prompt: Any = None
+    sampling_params: Any = None
+    input_ids: Any = None
+    input_embeds: Any = None
+    messages: Any = None
+    chat_template_kwargs: Any = None
+    return_logprob: Any = False
+    logprob_start_len: Any = -1
+    top_logprobs_num: Any = 0
+    token_ids_logprob: Any = ()
+    return_hidden_states: Any = False
+    return_routed_experts: Any = False
+    cache_salt: Any = None
+    rid: Any = None
+    _call_rid: str | None = None  # the one id that a list of prompts was given
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """One prompt's share of a call to `encode`."""
+
+    prompt: Any = None
+    text_pair: Any = None
+    input_ids: Any = None
+    token_type_ids: Any = None
+    return_hidden_states: Any = False
+    cache_salt: Any = None
+    rid: Any = None
+    _call_rid: str | None = None
+
+
+Share = TypeVar("Share", Arguments, Encoding)
+
+
+def split_call(given: Mapping[str, Any], kind: type[Share]) -> tuple[list[Share], bool]:
+    """Each prompt's arguments, and whether the call was for a list of prompts."""
+    known: list[str] = [each.name for each in fields(kind) if not each.name.startswith("_")]
+    for name in given.keys() & _UNSUPPORTED:
+        if given[name] is not None and given[name] is not False:
+            raise InputError(f"{name} is not supported by this version")
+    for name in given.keys() - known - _UNSUPPORTED:
+        raise unknown_name("argument", name, [*known, "stream"])
+    given = {name: value for name, value in given.items() if value is not None and name in known}
+    if len(sources := [name for name in _SOURCES if name in given]) != 1:
+        choices = "prompt, input_ids and input_embeds" if kind is Arguments else "prompt and input_ids"
+        raise InputError(f"give exactly one of {choices}; got {' and '.join(sources) or 'none'}")
+    listed = {name for name, value in given.items() if _axes(value) > _AXES.get(name, 0)}
+    batched = sources[0] in listed
+    count = len(given[sources[0]]) if batched else 1
+    for name in listed:
+        if len(given[name]) != count:
+            raise InputError(f"{name} has {len(given[name])} entries for {count} prompt{'s' * (count != 1)}")
+    if batched and "rid" in given.keys() - listed:
+        given["_call_rid"] = values.text("rid", given["rid"])
+        given["rid"] = [f"{given['rid']}_{i}" for i in range(count)]
+        listed.add("rid")
+    shares = [{name: value[i] if name in listed else value for name, value in given.items()} for i in range(count)]
+    return [kind(**{name: value for name, value in each.items() if value is not None}) for each in shares], batched
+
+
+def _axes(value: Any, most: int = 4) -> int:
+    if isinstance(value, list | tuple):
+        if value and all(each is None for each in value):
+            return most  # "not given", once for each prompt
+        return 1 + (_axes(next((each for each in value if each is not None), None), most - 1) if most else 0)
+    return getattr(value, "ndim", 0)

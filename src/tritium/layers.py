@@ -1,0 +1,15 @@
+"""The building blocks of model files. docs/port-a-model.md describes them."""
+
+from tritium.batch.tables import Step, TokenInput
+from tritium.kernels.dispatch import Kernels
+from tritium.models.attention import Attention, Cache, Context, layer_window
+from tritium.models.decoder import Decoder
+from tritium.models.experts import Experts, MoE
+from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm, parameter
+from tritium.models.pooling import PoolingConfig
+from tritium.models.rope import Rotary
+
+__all__ = [
+    "MLP", "Attention", "Cache", "Context", "Decoder", "Embedding", "Experts", "GatedMLP", "Kernels", "LayerNorm",
+    "Linear", "MoE", "PoolingConfig", "RMSNorm", "Rotary", "Step", "TokenInput", "layer_window", "parameter",
+]  # fmt: skip
