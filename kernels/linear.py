@@ -1,5 +1,6 @@
 """The matrix product of a linear layer."""
 
+import platform
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -84,6 +85,7 @@ def _pack_blocked(weight: Tensor) -> Tensor:
     "onednn",
     unsupported=_needs_cpu("oneDNN", lambda: hasattr(torch.ops.mkldnn, "_reorder_linear_weight")),
     pack=_pack_blocked,
+    preferred=platform.machine() in ("x86_64", "AMD64"),
 )
 def _onednn(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     """Float32 weights in oneDNN's blocked layout, which holds any weight."""

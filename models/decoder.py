@@ -22,7 +22,6 @@ from tritium.models.setup import Setup
 class Decoder(Model):
     """A family supplies `make_layer`. Its modules bear their names in the checkpoint, after `renames`."""
 
-    model_type: ClassVar[str] = ""  # the config class of transformers that supplies defaults
     # Regular expressions and their replacements, applied in order to the names of transformers' tensors and modules.
     renames: ClassVar[Mapping[str, str]] = {}
     # Tensors, by their new names, that are right to leave unread.

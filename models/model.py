@@ -22,6 +22,7 @@ def run_layer(layer: nn.Module, carry: Carry, context: Context, cache: Cache) ->
 
 
 class Model(nn.Module):
+    model_type: ClassVar[str] = ""  # the config class of transformers that supplies defaults
     tasks: ClassVar[tuple[Task, ...]] = ("generate", "embed", "classify")
     default_pooling: ClassVar[PoolingConfig] = PoolingConfig()
     two_way: ClassVar[bool] = False  # its tokens see later ones

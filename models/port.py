@@ -60,8 +60,8 @@ def port(checkpoint: Checkpoint) -> Port:
         raise InputError(f"no native family can be built from the config of {checkpoint.name}: {failure}")
 
     def distance(each: Port) -> tuple[Any, ...]:
-        is_other = each.family.model_type != checkpoint.settings["model_type"]
-        return each.fit.problems if each.fit else 0, is_other, len(each.fields)
+        own, wanted = each.family.model_type, checkpoint.settings["model_type"]
+        return each.fit.problems if each.fit else 0, own != wanted, wanted not in own, len(each.fields)
 
     nearest = min(tried, key=distance)
     return nearest._replace(source=_source(checkpoint.architecture, nearest))

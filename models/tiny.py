@@ -30,6 +30,7 @@ _COUNTS = {
     r"(num|n|moe_num)_(local_|routed_)?experts": 8,
     "num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|experts_per_token|n_group|zero_expert_num": 2,
     "topk_group": 1,
+    "num_kv_shared_layers": 2,
 }
 _WIDTHS = {
     r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|dff|d_ff": 96,
@@ -114,25 +115,29 @@ def _shrunk(config: Any, narrow: bool) -> Any:
 
 
 def _fewer_layers(checkpoint: Checkpoint, config: Any, task: Task) -> Any:
-    """The fewest first layers, at least two, that have every kind. Settings that go by index keep their sense."""
+    """Few first layers, at least two, that have every kind. Settings that go by index keep their sense."""
     kinds, size = _layer_kinds(checkpoint, config, task)
-    needed = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
-    settings = config.to_dict()
-    for part, own in _parts(config, settings):
-        if part is config.get_text_config() and needed < len(kinds):
-            own |= {name: value[:needed] for name, value in own.items() if _is_per_layer(value, len(kinds))}
-            own[part.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = needed
-            with suppress(Exception):
-                shorter = _rebuilt(config, settings)
-                if (fewer := _layer_kinds(checkpoint, shorter, task))[0] == kinds[:needed]:
-                    config, size = shorter, fewer[1]
+    layers, text = len(kinds), config.get_text_config()
+    # Kinds that are counted from the end, such as layers that share keys, come along with any number of layers.
+    firsts = sorted({max(kinds.index(kind) + 1, 2) for kind in kinds})
+    early = max((first for first in firsts if first <= layers // 2), default=2)
+    for needed in sorted({count for count in (early, *(early + first for first in firsts[:3]), *firsts[-1:]) if count < layers}):
+        settings = config.to_dict()
+        own = next(own for part, own in _parts(config, settings) if part is text)
+        own |= {name: value[:needed] for name, value in own.items() if _is_per_layer(value, layers)}
+        own[text.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = needed
+        with suppress(Exception):
+            fewer, fewer_size = _layer_kinds(checkpoint, shorter := _rebuilt(config, settings), task)
+            if set(fewer) == set(kinds):
+                config, size = shorter, fewer_size
+                break
     if size > _MOST_PARAMETERS:
         raise InputError(f"it still has {size:,} parameters")
     return config
 
 
 def _is_per_layer(value: Any, layers: int) -> bool:
-    return isinstance(value, list) and len(value) == layers and not any(isinstance(each, float) for each in value)
+    return isinstance(value, list) and len(value) == layers
 
 
 def _layer_kinds(checkpoint: Checkpoint, config: Any, task: Task) -> tuple[list[str], int]:
@@ -161,12 +166,14 @@ def _randomised(network: Any) -> Any:
             continue
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim > 1 and not re.search("norm|bias", name, re.IGNORECASE):
-            weight.copy_(noise * 1.5 * max(weight.shape[-2:]) ** -0.5)
+            weight.copy_(noise * max(*weight.shape[-2:], 64) ** -0.5)
         else:
             weight.add_(noise * 0.2)
-    # Where trained norms stand in for attention's scale, random ones would make the scores huge and the model chaotic.
+    # A model that scales its scores by less than usual has small queries. Random ones would make it chaotic.
     for module in network.modules():
-        norm = getattr(getattr(module, "q_norm", None), "weight", None)
-        if norm is not None and getattr(module, "scaling", None) == 1:
-            norm.mul_(norm.shape[-1] ** -0.5)
+        holders = (getattr(module, name, None) for name in ("q_norm", "q_proj"))
+        weight = next((each.weight for each in holders if getattr(each, "weight", None) is not None), None)
+        scale, dim = getattr(module, "scaling", None), getattr(module, "head_dim", None)
+        if weight is not None and isinstance(scale, float) and isinstance(dim, int) and scale * dim**0.5 > 2:
+            weight.div_(scale * dim**0.5)
     return network

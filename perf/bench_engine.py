@@ -6,12 +6,14 @@ runs do, and a comparison would take the difference for a regression.
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatch
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tritium.errors import EngineError
+from tritium.errors import EngineError, InputError
 from tritium.kernels.registry import dtype_name
 from tritium.kernels.tuning import device_name
 from tritium.perf.blueprint import Blueprint
@@ -27,13 +29,24 @@ Report = dict[str, Any]
 def bench_engine(
     options: dict[str, Any],
     names: Sequence[str],
+    pattern: str,
     repeats: int,
     peer: str | None,
     profile: Path | None,
     log: Callable[[str], None],
 ) -> Results:
     blueprint = Blueprint(resolved := with_model(options))
-    device, requests, timed, described = blueprint.device, {}, {}, {}
+    device, requests, timed, described = blueprint.device, {}, dict[str, Any](), {}
+    generates = blueprint.model.task == "generate"
+    names = names or (("single", "batch", "prefix") if generates else ("sentences",))
+    if not (names := [name for name in names if fnmatch(name, pattern)]):
+        raise InputError(f"--filter {pattern!r} matches no workload")
+    if peer == "auto":
+        has_library = blueprint.model.pooling.declared and find_spec("sentence_transformers")
+        peer = "generate" if generates else "sentence-transformers" if has_library else None
+    if peer and generates == (peer == "sentence-transformers"):
+        raise InputError(f"the peer {peer} cannot run a model that is loaded to {blueprint.model.task}")
+    contender, asked_peer = "tritium" if generates else "encode", peer
     for each in load_workloads(names, blueprint.limits.vocab_size):
         pairs, delays = blueprint.requests(each), [line.arrival_s for line in each.lines]
         requests[each.name], described[each.name] = (
@@ -41,19 +54,23 @@ def bench_engine(
             describe(blueprint.description, pairs, delays, each.temperature),
         )
         timed[each.name] = [(*pair, delay) for pair, delay in zip(pairs, delays, strict=True)], each.temperature
+        if not generates and all("prompt" in line.source for line in each.lines):
+            timed[each.name] = [(line.source["prompt"], 0, 0) for line in each.lines], 0
+        elif peer == "sentence-transformers":
+            raise InputError(f"sentence-transformers takes text, and workload {each.name} has none; use --peer none")
     task = {"options": resolved, "device": str(device), "dtype": dtype_name(blueprint.dtype), "workloads": timed}
 
-    cold = _cold_start(task, log) if device.type == "cuda" else []  # a CPU compiles nothing
+    cold = _cold_start(contender, task, log) if device.type == "cuda" else []  # a CPU compiles nothing
     ceilings, ours, theirs = [], [], []
     for repeat in range(1, repeats + 1):
         log(f"repeat {repeat} of {repeats}")
         ceilings.append(measure_ceilings(device, blueprint.dtype))
         torch.cuda.empty_cache()
-        ours.append(run_fresh("tritium", task))
+        ours.append(run_fresh(contender, task))
         try:
             theirs += [run_fresh(peer, task)] if peer else []
         except EngineError as error:
-            log(f"nothing for transformers: {error}")  # our own figures are still worth having
+            log(f"nothing for {peer}: {error}")  # our own figures are still worth having
             peer, theirs = None, []
     if profile:
         log("traces: " + ", ".join(run_fresh("profile", task | {"folder": str(profile)})["traces"]))
@@ -73,7 +90,7 @@ def bench_engine(
     observed = {name: stats[name] for name in ("kernels", "tuning")}
     observed["output_digests"] = {name: sorted({each["runs"][name]["digest"] for each in ours}) for name in requests}
     environment = hardware(device_name(device)) | library_versions()
-    recorded = {"model_path": DEFAULT_MODEL} | options | {"peer": peer or "none"}
+    recorded = {"model_path": DEFAULT_MODEL} | options | {"peer": asked_peer or "none"}
     return Results("engine", environment, recorded, described, metrics, observed)
 
 
@@ -94,9 +111,10 @@ def _workload_metrics(
     name: str, runs: list[Report], peer_runs: list[Report], least: list[float], at_once: bool
 ) -> Iterator[Metric]:
     rates, peer_rates = ([run["tokens"] / run["seconds"] for run in side] for side in (runs, peer_runs))
-    yield Metric(f"{name}.throughput", "tokens/s", "higher", rates)
+    unit = "tokens/s" if "ttft" in runs[0] else "prompts/s"
+    yield Metric(f"{name}.throughput", unit, "higher", rates)
     for latency in ("ttft", "itl"):
-        for rank in runs[0][latency]:
+        for rank in runs[0].get(latency, ()):
             samples = [1000 * run[latency][rank] for run in runs if run[latency]]
             yield Metric(f"{name}.{latency}_{rank}", "ms", "lower", samples)
     shares = [seconds / run["seconds"] for seconds, run in zip(least, runs, strict=True)]
@@ -106,15 +124,15 @@ def _workload_metrics(
     yield Metric(f"{name}.cached_tokens", "tokens", "higher", [run["cached_tokens"] for run in runs], exact=at_once)
     yield Metric(f"{name}.failures", "requests", "lower", [run["failures"] for run in runs], exact=True)
     if peer_runs:
-        yield Metric(f"{name}.transformers.throughput", "tokens/s", "higher", peer_rates, control=True)
+        yield Metric(f"{name}.transformers.throughput", unit, "higher", peer_rates, control=True)
         yield Metric(f"{name}.speedup", "x", "higher", [a / b for a, b in zip(rates, peer_rates, strict=True)])
 
 
-def _cold_start(task: dict[str, Any], log: Callable[[str], None]) -> list[Report]:
+def _cold_start(contender: str, task: dict[str, Any], log: Callable[[str], None]) -> list[Report]:
     log("starting with empty kernel caches")
     with tempfile.TemporaryDirectory() as empty:
         cold = run_fresh(
-            "tritium", task | {"workloads": {}}, {"TRITON_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
+            contender, task | {"workloads": {}}, {"TRITON_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
         )
-    run_fresh("tritium", task | {"workloads": {}})  # fills the usual caches
+    run_fresh(contender, task | {"workloads": {}})  # fills the usual caches
     return [cold]

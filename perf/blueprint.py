@@ -62,12 +62,12 @@ class Blueprint:
         return Encoder(self.checkpoint.tokenizer(), self.limits.vocab_size, self.limits.max_len)
 
     def requests(self, workload: Workload) -> list[tuple[list[int], int]]:
-        """Each request's prompt ids and output length."""
-        requests = []
+        """Each request's prompt ids and output length, which is 0 for a model that only encodes."""
+        requests, generates = [], self.model.task == "generate"
         for line in workload.lines:
             with located(line.place):
-                ids, count = self.encoder.encode(**line.source), line.max_new_tokens
-                if not ids or not count or len(ids) + count > self.limits.max_len:
+                ids, count = self.encoder.encode(**line.source), (line.max_new_tokens or 0) * generates
+                if not ids or (generates and not count) or len(ids) + count > self.limits.max_len:
                     raise InputError(
                         f"a timed request needs a prompt and an output that fit in {self.limits.max_len} tokens, "
                         f"got {len(ids)} and {count}"

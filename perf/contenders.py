@@ -135,8 +135,50 @@ class Continuous(Generate):
             return {"seconds": time.perf_counter() - started, "tokens": sum(counts.values())}
 
 
+class Encode(Tritium):
+    """For a model that only encodes. Text is tokenized within the timed call, as its peer's is."""
+
+    def run(self, requests: Any, temperature: float) -> Run:
+        prompts = [prompt for prompt, _, _ in requests]
+        self.engine.flush_cache()
+        busy, start = self.engine.stats()["device_seconds"], time.perf_counter()
+        outputs = self.engine.encode(prompts) if isinstance(prompts[0], str) else self.engine.encode(input_ids=prompts)
+        seconds, metas = time.perf_counter() - start, [output["meta_info"] for output in outputs]
+        return {
+            "seconds": seconds,
+            "tokens": len(prompts),
+            "device_seconds": self.engine.stats()["device_seconds"] - busy,
+            "cached_tokens": sum(meta["cached_tokens"] for meta in metas),
+            "failures": sum(output["embedding"] is None for output in outputs),
+            "digest": sha256(np.round([output["embedding"] or 0 for output in outputs], 2).tobytes()).hexdigest()[:16],
+        }
+
+
+class SentenceTransformers:
+    """With its default batches of 32, sorted by length."""
+
+    def __init__(self, task: dict[str, Any]) -> None:
+        from sentence_transformers import SentenceTransformer
+
+        settings = {
+            "revision": task["options"].get("revision"),
+            "model_kwargs": {"dtype": getattr(torch, task["dtype"])},
+        }
+        self.model = SentenceTransformer(task["options"]["model_path"], device=task["device"], **settings)
+
+    def run(self, requests: Any, temperature: float) -> Run:
+        texts, start = (
+            [each if isinstance(each, str) else "a " * len(each) for each, _, _ in requests],
+            time.perf_counter(),
+        )
+        self.model.encode(texts)
+        return {"seconds": time.perf_counter() - start, "tokens": len(texts)}
+
+
 CONTENDERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "tritium": Tritium,
+    "encode": Encode,
+    "sentence-transformers": SentenceTransformers,
     "generate": Generate,
     "continuous": Continuous,
 }

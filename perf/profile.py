@@ -14,11 +14,16 @@ PROFILED_STEPS = 64
 def write_traces(options: dict[str, Any], workloads: dict[str, Any], folder: Path) -> list[str]:
     """The first steps of each workload, with all its requests there from the start."""
     driver, paths = Driver(options), []
-    driver.submit([1] * 8, fixed_length(4))
+
+    def submit(prompt: Any, count: int, temperature: float = 0) -> Any:
+        ids = driver.intake.encoder.encode(prompt) if isinstance(prompt, str) else prompt
+        return driver.submit(ids, fixed_length(count, temperature) if driver.core.runner.generates else None)
+
+    submit([1] * 8, 4)
     for name, (requests, temperature) in workloads.items():
         driver.finish()
         driver.core.flush()
-        jobs = [driver.submit(ids, fixed_length(count, temperature)) for ids, count, _ in requests]
+        jobs = [submit(ids, count, temperature) for ids, count, _ in requests]
         with profile() as profiler:
             for step in range(PROFILED_STEPS):
                 if not driver.scheduler.idle:

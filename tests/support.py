@@ -32,8 +32,9 @@ def save_tiny(folder, family="Llama", shard_size="1GB", **changes):
     """Weights are large enough for attention to matter, and norms and biases are random too."""
     sizes = {"hidden_size": HIDDEN, "intermediate_size": 80, "num_hidden_layers": 2, "vocab_size": VOCAB}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": CONTEXT}
-    config = getattr(transformers, f"{family}Config")(**sizes | heads | {"eos_token_id": EOS} | changes)
-    model, generator = getattr(transformers, f"{family}ForCausalLM")(config), torch.Generator().manual_seed(0)
+    kind = getattr(transformers, f"{family}ForCausalLM")
+    config = kind.config_class(**sizes | heads | {"eos_token_id": EOS} | changes)
+    model, generator = kind(config), torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         weight.data.normal_("norm" in name, 0.2, generator=generator)
     model.save_pretrained(folder, max_shard_size=shard_size)

@@ -9,12 +9,12 @@ from tritium.layers import Attention, Experts, Kernels, MoE
 from tritium.models.families.llama import PreNormDecoder
 
 
-@register_model("MistralForCausalLM")
+@register_model("MistralForCausalLM", "MinistralForCausalLM")
 class Mistral(PreNormDecoder):
     model_type = "mistral"
 
     def make_attention(self, config: Any, kernels: Kernels, index: int) -> Attention:
-        # transformers reads a config with `layer_types` as Ministral's.
+        # Only Ministral's config has `layer_types`.
         is_full = (getattr(config, "layer_types", None) or [None] * (index + 1))[index] == "full_attention"
         return Attention(config, kernels, window=None if is_full else config.sliding_window)
 

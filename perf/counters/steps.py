@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tritium.batch.params import SamplingParams
-from tritium.batch.request import Request
+from tritium.batch.request import Readout, Request
 from tritium.batch.tables import Shape
 from tritium.compiler.regional import CompiledLayers
 from tritium.engine.core import Core
@@ -50,10 +50,11 @@ class CountedEngine:
         self.runner.warm_up(self.buckets, partial(CountingGraph, device))
 
     def step_counters(self) -> Iterator[Metric]:
-        core = self._decoding(_FEW)
-        with self.device.counting() as counts:
-            _steps(core)
-        yield from _events("step", counts, _STEADY_STEPS)
+        if self.runner.generates:
+            core = self._decoding(_FEW)
+            with self.device.counting() as counts:
+                _steps(core)
+            yield from _events("step", counts, _STEADY_STEPS)
         layers, inside = len(self.runner.caches), Counter[str]()
 
         def counted_layer(*args: Any) -> Any:
@@ -83,7 +84,7 @@ class CountedEngine:
 
     def work_counters(self, name: str, requests: Requests) -> Iterator[Metric]:
         """A whole workload, prefill included; then again with so few pages that requests wait or are retracted."""
-        asked = sum(len(ids) + count - 1 for ids, count in requests)
+        asked = sum(len(ids) + max(count - 1, 0) for ids, count in requests)
         longest = max(len(ids) + count for ids, count in requests)
         for label, pool in ((name, None), (f"{name}.tight_pool", max(asked // 8, longest))):
             core, tokens, compiled = self._core(requests, pool), Counter[str](), self.runner.compilations
@@ -142,7 +143,8 @@ class CountedEngine:
             [cdiv(pool_tokens, size) if pool_tokens else roomy] * self.limits.groups,
         )
         for i, (ids, count) in enumerate(requests):
-            request = Request(np.array(ids, np.int32), SamplingParams(count, temperature=0.7), watched=stream)
+            params, readout = SamplingParams(count, temperature=0.7), None if count else Readout(pooled=True)
+            request = Request(np.array(ids, np.int32), params, readout=readout, watched=stream)
             job = Job(request, (str(i),), None, stream)
             job.deliver = lambda update: None
             core.submit([job])

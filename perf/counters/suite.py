@@ -28,7 +28,8 @@ def bench_counters(
 
     def wanted(section: str) -> bool:
         start = re.split(r"[*?\[]", pattern)[0]
-        if matches := start.startswith(f"{section}.") or f"{section}.".startswith(start):
+        may_match = start.startswith(f"{section}.") or f"{section}.".startswith(start)
+        if matches := may_match and fnmatchcase(section[0], re.match(r"\[.+?\]|", pattern)[0] or "*"):  # type: ignore[index]
             log(f"counting {section}")
         return matches
 
@@ -40,7 +41,7 @@ def bench_counters(
     with (device := CountingDevice()).installed():
         engine = CountedEngine(blueprint, device)
         metrics += engine.step_counters() if wanted("step") else ()
-        metrics += engine.host_counters() if wanted("host") else ()
+        metrics += engine.host_counters() if engine.runner.generates and wanted("host") else ()
         for name, requests in named.items() if wanted("work") else ():
             metrics += engine.work_counters(name, requests)
         metrics += engine.compile_counters() if wanted("compile") else ()

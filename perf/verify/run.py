@@ -11,10 +11,7 @@ import torch
 
 from tritium.batch.request import Plan, Request
 from tritium.engine.job import Job
-from tritium.engine.options import Options
-from tritium.engine.startup import open_model
 from tritium.errors import InputError
-from tritium.models.checkpoint import Checkpoint
 from tritium.models.choice import Choice
 from tritium.models.loader import Misfit
 from tritium.models.pooling import pool
@@ -52,15 +49,19 @@ def check_options(options: dict[str, Any]) -> None:
         raise InputError(f"verify runs in float32, with small steps and pages of its own; it takes no {fixed}")
 
 
-def verify(checkpoint: Checkpoint, reference: Reference, options: dict[str, Any]) -> Verdict:
+def verify(choice: Choice, reference: Reference, options: dict[str, Any]) -> Verdict:
+    checkpoint = choice.checkpoint
     with tempfile.TemporaryDirectory() as folder:
         changed = checkpoint.changed(
             reference.settings, reference.write_weights(Path(folder)) if reference.tiny else None
         )
-        choice = open_model(Options.parse(options), changed)
         if choice.task != reference.task:
             raise InputError(f"the reference was made to {reference.task}, and this model is loaded to {choice.task}")
-        choice = replace(choice, pooling=choice.pooling._replace(stages=(), max_tokens=None))
+        config, pooling = (
+            changed.config(like=choice.family.model_type),
+            choice.pooling._replace(stages=(), max_tokens=None),
+        )
+        choice = replace(choice, checkpoint=changed, config=config, pooling=pooling)
         verdict = Verdict(checkpoint.architecture, choice.origin, reference.source, reference.tiny)
         try:
             trial = _Trial(choice, reference, options)

@@ -1,13 +1,17 @@
 """Every causal language model of the installed transformers, at tiny size: how it runs, and whether rightly."""
 
 import json
+import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -17,7 +21,9 @@ from tritium.models.choice import Refusal, choose_model
 from tritium.models.network import quietly
 from tritium.perf.verify.reference import record_reference
 from tritium.perf.verify.run import verify
+from tritium.plugins import load_plugins
 
+_MOST_WORKERS = 8  # each takes up to 4 GiB
 Outcome = Literal["native", "plugin", "fallback", "refused", "DIFFERS"]
 
 
@@ -36,18 +42,29 @@ def architectures() -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def sweep(names: dict[str, str]) -> Iterator[Swept]:
-    for architecture, model_type in names.items():
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                yield _try(architecture, model_type, Path(folder))
-            except InputError as error:
-                why = error.reason if isinstance(error, Refusal) else str(error)
-                yield Swept(architecture, "refused", why.replace(folder, "."))
+def sweep(names: dict[str, str], plugins: Sequence[str]) -> Iterator[Swept]:
+    """Tiny models gain nothing from threads, so each core gets a process."""
+    workers = min(os.cpu_count() or 1, _MOST_WORKERS, len(names))
+    with ProcessPoolExecutor(workers, get_context("spawn"), _start_worker, (plugins,)) as pool:
+        yield from pool.map(_sweep_one, names, names.values())
+
+
+def _start_worker(plugins: Sequence[str]) -> None:
+    torch.set_num_threads(1)
+    load_plugins(plugins)
+
+
+def _sweep_one(architecture: str, model_type: str) -> Swept:
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        try:
+            return _try(architecture, model_type, Path(folder))
+        except InputError as error:
+            why = error.reason if isinstance(error, Refusal) else str(error)
+            return Swept(architecture, "refused", why.replace(folder, "."))
 
 
 def _try(architecture: str, model_type: str, folder: Path) -> Swept:
-    with reading("its default config"), quietly():
+    with reading("its default config"):
         settings = transformers.CONFIG_MAPPING[model_type]().to_dict()
     # Some defaults are left for a checkpoint to give, and some make an encoder.
     heads = settings.get("num_attention_heads") or 1
@@ -61,7 +78,7 @@ def _try(architecture: str, model_type: str, folder: Path) -> Swept:
     choice = choose_model(checkpoint := Checkpoint(str(folder)))
     try:
         reference = record_reference(checkpoint, choice.task, tiny=True)
-        verdict = verify(checkpoint, reference, {"model_path": folder, "device": "cpu"})
+        verdict = verify(choice, reference, {"model_path": folder, "device": "cpu"})
     except InputError as error:  # it was accepted, so this is no refusal
         return Swept(architecture, "DIFFERS", f"it could not be verified: {error}")
     if not verdict.passed:
@@ -76,8 +93,8 @@ def as_markdown(swept: list[Swept]) -> str:
     )
     groups: dict[tuple[str, str], list[str]] = {}
     for each in swept:
-        # What a library says within brackets differs between its versions.
-        why = re.sub(r" \(.*", "", each.why) if each.outcome == "refused" else each.why
+        # What a library says after our words differs between its versions.
+        why = re.sub(r"( \(|: ).*", "", each.why) if each.outcome == "refused" else each.why
         groups.setdefault((each.outcome, why), []).append(f"`{each.architecture}`")
     order = ["DIFFERS", "native", "plugin", "fallback", "refused"]
     rows = [

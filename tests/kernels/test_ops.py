@@ -131,5 +131,5 @@ def test_a_choice_that_cannot_be_honoured_says_why(arguments, reason):
 def test_weights_are_packed_only_when_float16_holds_them(scale, packs):
     weight = (small().normal(64, 32) * scale).bfloat16().float()
     assert (Kernels(CPU, torch.float32).adopt(linear, weight, "f")[0].default.name == "fbgemm") == packs
-    assert Kernels(CPU, torch.float32).adopt(linear, small().normal(64, 32), "f")[0].default.name == "torch"
+    assert Kernels(CPU, torch.float32).adopt(linear, small().normal(64, 32), "f")[0].default.name == "onednn"
     assert Kernels(CPU, torch.float32, "torch").adopt(linear, weight, "f")[1] is weight

@@ -80,9 +80,9 @@ K_PROJ = "model.layers.1.self_attn.k_proj.weight"
         (lambda folder: (folder / "config.json").unlink(), "cannot read .*config.json"),
         (
             lambda folder: edit_config(folder, architectures=["MambaForCausalLM"]),
-            "'MambaForCausalLM'; choose from Llama",
+            "its config is of another model_type",
         ),
-        (lambda folder: edit_config(folder, hidden_act="gelu"), "hidden_act='gelu'"),
+        (lambda folder: edit_config(folder, hidden_act="mish"), "activation 'mish'"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), r"quantised \(awq\)"),
         (lambda folder: edit_config(folder, quantization_config="fp8"), r"quantised \(fp8\)"),
         (lambda folder: edit_config(folder, num_hidden_layers=0), "num_hidden_layers in"),
@@ -95,12 +95,6 @@ def test_a_bad_checkpoint_fails_in_one_line_that_names_the_cause(copy, damage, m
     with pytest.raises(ValueError, match=message) as caught:
         tritium.Engine(model_path=copy, device="cpu")
     assert "\n" not in str(caught.value)
-
-
-def test_a_sliding_window_is_refused_not_ignored(tmp_path):
-    path = save_tiny(tmp_path, "Qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=1)
-    with pytest.raises(ValueError, match="sliding_attention"):
-        tritium.Engine(model_path=path, device="cpu")
 
 
 @pytest.mark.parametrize("same", [True, False])

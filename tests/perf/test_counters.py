@@ -83,7 +83,7 @@ READS = {
 
 @pytest.mark.parametrize("read", READS)
 def test_a_host_read_in_a_layer_is_named(monkeypatch, read):
-    report = failures("step.syncs", before(monkeypatch, GatedMLP, "forward", lambda mlp, x: READS[read](x)))
+    report = failures("step.syncs", before(monkeypatch, GatedMLP, "forward", lambda mlp, x, context: READS[read](x)))
     assert "step.syncs" in report and "(test_counters.py): 0 -> 2" in report
 
 

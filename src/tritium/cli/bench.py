@@ -1,6 +1,5 @@
 """`tritium bench`."""
 
-from fnmatch import fnmatch
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
@@ -15,10 +14,11 @@ from tritium.files import check_writable, make_folder
 from tritium.perf.results import Metric, write_results
 
 SUITES = {"engine": 3, "kernels": 3, "counters": 1}  # with their default repeats
-_PEERS = ("generate", "continuous", "none")
+_PEERS = ("auto", "generate", "continuous", "sentence-transformers", "none")
 
 Workloads = Annotated[
-    list[str] | None, typer.Option(help="single, short, batch, prefix, wide, offline or a file; may be repeated.")
+    list[str] | None,
+    typer.Option(help="single, short, batch, prefix, wide, offline, sentences or a file; may be repeated."),
 ]
 Filter = Annotated[str, typer.Option(help="A glob over workloads, over op and op/implementation, or over counters.")]
 
@@ -30,7 +30,7 @@ def bench(
     workload: Workloads = None,
     filter: Filter = "*",
     repeats: Annotated[int | None, typer.Option(help="Timed runs, each a fresh process; 3 by default.")] = None,
-    peer: Annotated[str, typer.Option(help="How transformers runs beside us.", metavar="|".join(_PEERS))] = "generate",
+    peer: Annotated[str, typer.Option(help="What runs beside us.", metavar="|".join(_PEERS))] = "auto",
     profile: Annotated[Path | None, typer.Option(help="A folder for a Perfetto trace of each workload.")] = None,
     *,
     options: dict[str, Any],
@@ -59,11 +59,9 @@ def bench(
 
         results = bench_counters(options, workload or ("batch", "prefix"), filter, log)
     else:
-        if not (names := [name for name in workload or ("single", "batch", "prefix") if fnmatch(name, filter)]):
-            raise InputError(f"--filter {filter!r} matches no workload")
         from tritium.perf.bench_engine import bench_engine
 
-        results = bench_engine(options, names, repeats, None if peer == "none" else peer, profile, log)
+        results = bench_engine(options, workload or (), filter, repeats, None if peer == "none" else peer, profile, log)
     if output:
         write_results(output, results)
     _print(results.metrics, suite)
@@ -71,7 +69,8 @@ def bench(
         failed = [each.name for each in results.metrics if each.name.endswith(".failures") and any(each.samples)]
         if failed:
             log(f"error: some requests ended early; see {', '.join(failed)}")
-        raise typer.Exit(int(bool(failed) or results.options["peer"] != peer))
+        lacks_peer = results.options["peer"] != "none" and not any(e.name == "startup_ratio" for e in results.metrics)
+        raise typer.Exit(int(bool(failed) or lacks_peer))
 
 
 def _print(metrics: list[Metric], suite: str) -> None:

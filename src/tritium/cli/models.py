@@ -38,9 +38,9 @@ def models(
     asks = bool(name or options.get("model_path"))
     if (sweep and asks) or (not sweep and (output or filter != "*")):
         raise InputError("--sweep takes no model, and --output and --filter are for --sweep")
-    load_plugins(Options.check(options).get("plugins", ()))
+    load_plugins(plugins := Options.check(options).get("plugins", ()))
     if sweep:
-        raise typer.Exit(_sweep(filter, output))
+        raise typer.Exit(_sweep(filter, output, plugins))
     if asks:
         raise typer.Exit(_explain(_with_model(name, options)))
     from tritium.models.registry import families, is_native
@@ -83,7 +83,7 @@ def _explain(options: dict[str, Any]) -> int:
     return 0
 
 
-def _sweep(pattern: str, output: Path | None) -> int:
+def _sweep(pattern: str, output: Path | None, plugins: tuple[str, ...]) -> int:
     from tritium.perf.verify.sweep import architectures, as_markdown, sweep
 
     if output:
@@ -92,7 +92,7 @@ def _sweep(pattern: str, output: Path | None) -> int:
         raise InputError(f"--filter {pattern!r} matches no architecture")
     swept = []
     with progress_bar("sweeping", len(names)) as advance:
-        for each in sweep(names):
+        for each in sweep(names, plugins):
             print(f"{each.outcome:<9}{each.architecture}{f': {each.why}' * bool(each.why)}", flush=True)
             swept.append(each)
             advance(1)
@@ -159,18 +159,15 @@ def verify(
 
     run.check_options(options := _with_model(name, options))
     checkpoint = open_checkpoint(parsed := Options.parse(options))
-    if reference:
-        recorded = Reference.load(reference)
-        recorded.check_origin(checkpoint, tiny)
-    else:
-        if not save_reference:
-            open_model(parsed, checkpoint)  # a refusal should not wait for the reference
-        recorded = record_reference(checkpoint, choose_task(checkpoint, parsed.is_embedding)[0], tiny)
     if save_reference:
+        recorded = record_reference(checkpoint, choose_task(checkpoint, parsed.is_embedding)[0], tiny)
         recorded.save(save_reference)
         print(f"Saved {len(recorded.modules)} modules of {recorded.source} to {save_reference}")
         return
-    verdict = run.verify(checkpoint, recorded, options)
+    choice = open_model(parsed, checkpoint)
+    recorded = Reference.load(reference) if reference else record_reference(checkpoint, choice.task, tiny)
+    recorded.check_origin(checkpoint, tiny)
+    verdict = run.verify(choice, recorded, options)
     print(text := _as_text(verdict))
     if output:
         document = {"format": 1, "passed": verdict.passed, **asdict(verdict)}

@@ -1,0 +1,220 @@
+"""`verify`, `port`, `models` and plugins."""
+
+import ast
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import tritium
+import tritium.layers
+from support import assert_oracle, fixed, prompt_of, save_tiny
+from tritium.cli.main import run
+from tritium.models import registry
+from tritium.perf.counters.suite import bench_counters
+
+EXAMPLE = str(Path(__file__).parents[2] / "examples" / "my_model.py")
+MIXED = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 2}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+# Each architecture's changes to its default config, and its launches in a layer at batch 1.
+NATIVE = {
+    "LlamaForCausalLM": ({"attention_bias": True, "mlp_bias": True}, 10),
+    "MistralForCausalLM": ({}, 10),
+    "MinistralForCausalLM": ({"head_dim": 128, "layer_types": ["full_attention", "sliding_attention"] * 16}, 10),
+    "Qwen2ForCausalLM": (MIXED, 10),
+    "Qwen3ForCausalLM": (MIXED, 10),
+    "Phi3ForCausalLM": ({"rope_parameters": LONGROPE, "max_position_embeddings": 131072}, 10),
+    "SmolLM3ForCausalLM": ({}, 10),
+    "GPT2LMHeadModel": ({"scale_attn_by_inverse_layer_idx": True}, 10),
+    "Gemma2ForCausalLM": ({}, 12),
+    "Gemma3ForCausalLM": ({"rope_parameters": GEMMA_ROPE}, 12),
+    "MixtralForCausalLM": ({}, 13),
+    "Qwen3MoeForCausalLM": ({"mlp_only_layers": [0]}, 13),
+    "GptOssForCausalLM": ({}, 13),
+    "BertModel": ({}, 10),
+    "XLMRobertaModel": ({}, 10),
+    "RobertaModel": ({}, 10),
+}
+OTHER_HEADS = ["BertForSequenceClassification", "XLMRobertaForSequenceClassification", "BertForMaskedLM"]
+OTHER_HEADS += ["LlamaForSequenceClassification", "Qwen3Model", "Gemma3TextModel"]
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setitem(registry._registered, False, {})
+
+
+def config_only(folder, architecture, **changes):
+    changes = NATIVE.get(architecture, ({},))[0] | changes
+    getattr(transformers, architecture).config_class(architectures=[architecture], **changes).save_pretrained(folder)
+    return str(folder)
+
+
+def edit_config(folder, **changes):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def verify(path, *flags):
+    status = run(["verify", str(path), "--device", "cpu", "--output", f"{path}/report.json", *map(str, flags)])
+    return status, json.loads(Path(path, "report.json").read_text()) if status < 2 else None
+
+
+def test_every_native_family_is_listed_here():
+    assert registry.families().keys() == {*NATIVE, "Gemma3TextModel"}
+
+
+@pytest.mark.parametrize("architecture", [*NATIVE, *OTHER_HEADS])
+def test_a_native_family_passes_verify_from_its_config_alone(tmp_path, architecture):
+    status, report = verify(config_only(tmp_path, architecture), "--tiny")
+    assert (status, report["origin"], report["differences"]) == (0, "native", [])
+    assert len(report["modules"]) >= 15 and "a mixed batch" in report["scenarios"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["Gemma2ForCausalLM", "GptOssForCausalLM", "Phi3ForCausalLM", "BertModel"])
+def test_the_triton_kernels_pass_verify(tmp_path, architecture):
+    small = {"num_attention_heads": 2, "hidden_size": 192 if "Phi" in architecture else 64, "num_hidden_layers": 2}
+    small |= {} if "Bert" in architecture else {"num_key_value_heads": 1}
+    small |= {"head_dim": 32} if architecture[0] == "G" else {}
+    assert verify(config_only(tmp_path, architecture, **small), "--tiny", "--kernel-backend", "triton")[0] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", NATIVE)
+def test_a_native_family_meets_the_counters_bars_at_full_size(tmp_path, architecture):
+    path = config_only(
+        tmp_path, architecture, **{"scale_attn_by_inverse_layer_idx": False} if "GPT2" in architecture else {}
+    )
+    results = bench_counters({"model_path": path, "cuda_graph_max_bs": 256}, ["short"], "[!b]*", print)
+    values = {metric.name: metric.samples[0] for metric in results.metrics}
+    assert values["step.launches_in_a_layer"] <= NATIVE[architecture][1]
+    if architecture.endswith(("CausalLM", "HeadModel")):
+        kinds = "copies_to_device", "replays", "launches_outside_graphs", "syncs"
+        assert [values[f"step.{kind}"] for kind in kinds] == [1, 1, 0, 0]
+        assert values["host.python_lines_for_each_request"] == 0
+    zeros = {name: values[name] for name in values if name.endswith(("spilled_bytes", "compilations", "breaks"))}
+    assert len(zeros) > 10 and not {name: value for name, value in zeros.items() if value}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "right", "wrong", "module"),
+    [
+        ("LlamaForCausalLM", "interleaved=False", "interleaved=True", "model.layers.0.self_attn"),
+        ("Gemma2ForCausalLM", "offset=1.0", "offset=0.0", "model.layers.0.input_layernorm"),
+        ("LlamaForCausalLM", "self.self_attn, self.mlp = attention, mlp", "self.self_attn, self.mlp = attention, mlp; mlp.gate_up_proj.parts = dict(reversed(mlp.gate_up_proj.parts.items()))", "model.layers.0.mlp"),  # noqa: E501
+        ("Qwen2ForCausalLM", "qkv_bias=True", "qkv_bias=False", "model.layers.0.self_attn.k_proj"),
+        ("LlamaForCausalLM", "qkv_bias=bias", "qkv_bias=bias, scale=0.1", "model.layers.0.self_attn"),
+        ("MixtralForCausalLM", "normalise=True", "normalise=False", "model.layers.0.mlp"),
+        ("Qwen2ForCausalLM", "layer_window(config, index)", "None", "model.layers.2.self_attn"),
+        ("Gemma2ForCausalLM", "config.final_logit_softcapping", "None", "lm_head"),
+        ("Gemma2ForCausalLM", "config.attn_logit_softcapping", "None", "model.layers.0.self_attn"),
+        ("LlamaForCausalLM", "context), residual\n", "context), residual * 1.01\n", "model.layers.0"),
+        ("LlamaForCausalLM", "self.mlp(hidden, context)", "self.mlp(hidden) * (1 + context.uniform)", "model.layers.0"),
+        ("LlamaForCausalLM", "self.mlp(hidden, context)", "self.mlp(hidden).nothing", "model.layers.0"),
+    ],
+)  # fmt: skip
+def test_a_planted_fault_is_located(tmp_path, capsys, architecture, right, wrong, module):
+    path, plugin = config_only(tmp_path, architecture), tmp_path / "port.py"
+    assert run(["port", path, "--output", str(plugin)]) == 0 and right in plugin.read_text()
+    plugin.write_text(plugin.read_text().replace(right, wrong))
+    status, report = verify(path, "--tiny", "--plugin", plugin)
+    assert (status, report["differences"][0]["module"]) == (1, module)
+    assert f"the first module that differs is {module}\n" in capsys.readouterr().out
+
+
+def test_a_module_that_could_not_be_compared_is_no_pass(tmp_path):
+    path, plugin = config_only(tmp_path, "LlamaForCausalLM"), tmp_path / "port.py"
+    run(["port", path, "--output", str(plugin)])
+    source = plugin.read_text().replace("self.input_layernorm", "self.first")
+    plugin.write_text(source.replace('model_type = "llama"', r'renames = {r"input_layernorm\.": "first."}'))
+    status, report = verify(path, "--tiny", "--plugin", plugin)
+    assert (status, report["differences"], report["not_compared"][0]) == (1, [], "layers.0.first")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "alpaca"])
+def test_a_renamed_llama_is_ported_unedited(tmp_path, tiny, capsys, model_type):
+    path, plugin = save_tiny(tmp_path), str(tmp_path / "port.py")
+    edit_config(path, architectures=["AlpacaForCausalLM"], model_type=model_type)
+    with pytest.raises(ValueError, match=r"unknown architecture 'AlpacaForCausalLM'.*tritium port"):
+        tritium.Engine(path)
+    assert run(["port", path, "--output", plugin]) == 0 and "All is placed" in capsys.readouterr().out
+    assert verify(path, "--plugin", plugin)[0] == verify(path, "--plugin", plugin, "--tiny")[0] == 0
+    with tritium.Engine(path, device="cpu", plugins=[plugin]) as engine:
+        assert_oracle(tiny, prompt_of(9), engine.generate(None, fixed(4), input_ids=prompt_of(9), return_logprob=True))
+    assert run(["port", path, "--output", plugin]) == 2
+
+
+@pytest.mark.parametrize(
+    "architecture", ["Gemma3ForCausalLM", "Qwen3MoeForCausalLM", "GPT2LMHeadModel", "RobertaModel"]
+)
+def test_a_port_is_of_the_nearest_family_and_imports_only_public_names(tmp_path, architecture):
+    path, plugin = config_only(tmp_path, architecture), tmp_path / "port.py"
+    edit_config(path, architectures=[architecture.replace(architecture[:3], "New", 1)])
+    assert run(["port", path, "--output", str(plugin)]) == 0 and "TODO" not in plugin.read_text()
+    public = {"tritium": tritium.__all__, "tritium.layers": tritium.layers.__all__}
+    for node in ast.walk(ast.parse(plugin.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("tritium"):
+            assert {alias.name for alias in node.names} <= set(public[node.module])
+    status, report = verify(path, "--tiny", "--plugin", plugin)
+    assert (status, report["origin"]) == (0, "plugin")
+
+
+def test_port_lists_what_it_could_not_place_and_names_stay_text(tmp_path, capsys):
+    path, plugin, odd = save_tiny(tmp_path), tmp_path / "port.py", 'x"""\nraise SystemExit'
+    tensors = load_file(weights := tmp_path / "model.safetensors") | {odd: torch.ones(1)}
+    extra = {f"model.layers.{i}.extra.weight": torch.ones(2) for i in range(2)}
+    save_file({name: each.clone() for name, each in (tensors | extra).items()}, weights)
+    edit_config(path, architectures=[odd], depth_scale=1.4, **{odd: odd})
+    assert run(["port", path, "--output", str(plugin)]) == 0
+    for text in capsys.readouterr().out, plugin.read_text():
+        assert "tensor model.layers.N.extra.weight has no place" in text and "depth_scale = 1.4 is not read" in text
+    assert not any(isinstance(node, ast.Raise) for node in ast.walk(ast.parse(plugin.read_text())))
+
+
+@pytest.mark.parametrize("flags", [[], ["--tiny"]])
+def test_a_saved_reference_is_used_without_transformers_model(tmp_path, monkeypatch, capsys, flags):
+    path, saved = save_tiny(tmp_path / "a", "Qwen3"), tmp_path / "saved.safetensors"
+    assert run(["verify", path, "--save-reference", str(saved), *flags]) == 0
+    other = save_tiny(tmp_path / "b", "Qwen3", rms_norm_eps=0.1)
+    monkeypatch.setattr(transformers.Qwen3Model, "forward", None)
+    assert verify(path, "--reference", saved)[0] == 0
+    assert verify(other, "--reference", saved)[0] == 2 and "its rms_norm_eps is" in capsys.readouterr().err
+    with safe_open(saved, "pt") as file:
+        facts = json.loads(file.metadata()["tritium_reference"])
+    save_file(load_file(saved), newer := tmp_path / "newer", {"tritium_reference": json.dumps(facts | {"format": 2})})
+    (tmp_path / "cut").write_bytes(saved.read_bytes()[:-100])
+    for bad, message in (
+        (newer, "format 2"),
+        (tmp_path / "cut", "cannot read"),
+        (f"{path}/model.safetensors", "cannot read"),
+    ):
+        assert verify(path, "--reference", bad)[0] == 2 and message in capsys.readouterr().err
+
+
+def test_the_example_plugin_reaches_every_command(tmp_path, capsys):
+    multipliers = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1}
+    path, plugin = save_tiny(tmp_path, "Granite", logits_scaling=2.0, **multipliers), ["--plugin", EXAMPLE]
+    assert run(["models", path]) == 0 and "through transformers' code" in capsys.readouterr().out
+    assert run(["models", path, *plugin]) == 0 and "by a plugin" in capsys.readouterr().out
+    assert run(["models"]) == 0 and "GraniteForCausalLM" in capsys.readouterr().out
+    assert verify(path, *plugin)[0] == verify(path, "--tiny", *plugin)[0] == 0
+    assert run(["generate", "--model", path, "--model-impl", "native", "--max-new-tokens", "2", "hi", *plugin]) == 0
+    assert run(["bench", "counters", "--model", path, "--filter", "step.*", "--workload", "short", *plugin]) == 0
+    assert run(["tune", "--model", path, "--dry-run", *plugin]) == 1 and "keys are tuned" in capsys.readouterr().out
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "model", ["openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"]
+)
+def test_a_real_model_passes_verify(model):
+    assert run(["verify", model, "--device", "cpu"]) == 0
