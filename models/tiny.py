@@ -121,7 +121,9 @@ def _fewer_layers(checkpoint: Checkpoint, config: Any, task: Task) -> Any:
     # Kinds that are counted from the end, such as layers that share keys, come along with any number of layers.
     firsts = sorted({max(kinds.index(kind) + 1, 2) for kind in kinds})
     early = max((first for first in firsts if first <= layers // 2), default=2)
-    for needed in sorted({count for count in (early, *(early + first for first in firsts[:3]), *firsts[-1:]) if count < layers}):
+    for needed in sorted(
+        {count for count in (early, *(early + first for first in firsts[:3]), *firsts[-1:]) if count < layers}
+    ):
         settings = config.to_dict()
         own = next(own for part, own in _parts(config, settings) if part is text)
         own |= {name: value[:needed] for name, value in own.items() if _is_per_layer(value, layers)}

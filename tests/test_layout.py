@@ -21,7 +21,7 @@ def python(code):
 def test_imports_run_one_way():
     seen = 0
     for layer in LEVELS:
-        for path in (ROOT / "src" / "tritium" / layer).glob("*.py"):
+        for path in (ROOT / "src" / "tritium" / layer).rglob("*.py"):
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Import | ast.ImportFrom):
                     prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
