@@ -38,6 +38,8 @@ _WIDTHS = {
 }
 # With random weights these must be low to have any effect.
 _CAPS = {r"\w+_softcapping|\w*soft_?cap|swiglu_limit|clip_qkv": 1.5}
+# A narrow MLP that keeps 5% of its units is left with two or three, and rounding then decides its output.
+_CAPS["activation_sparsity_pattern"] = 0.6
 
 
 def with_low_thresholds(config: Any) -> Any:
@@ -174,7 +176,8 @@ def _randomised(network: Any) -> Any:
     # A model that scales its scores by less than usual has small queries. Random ones would make it chaotic.
     for module in network.modules():
         holders = (getattr(module, name, None) for name in ("q_norm", "q_proj"))
-        weight = next((each.weight for each in holders if getattr(each, "weight", None) is not None), None)
+        weights = (getattr(each, "weight", None) for each in holders)
+        weight = next((each for each in weights if each is not None), None)
         scale, dim = getattr(module, "scaling", None), getattr(module, "head_dim", None)
         if weight is not None and isinstance(scale, float) and isinstance(dim, int) and scale * dim**0.5 > 2:
             weight.div_(scale * dim**0.5)

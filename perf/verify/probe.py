@@ -108,15 +108,15 @@ class Probe:
             if ids.shape == routing[0].shape:
                 args = args[0], ids.to(routing[0]), weights.to(routing[1]), *args[3:]
         given = args or (kwargs.get("hidden_states"),)
-        if not self.feeds or not isinstance(given[0], Tensor) or (expected := self._expected(f"{twin}/in")) is None:
+        if not self.feeds or not isinstance(given[0], Tensor) or (wanted := self._expected(f"{twin}/in")) is None:
             return args, kwargs
         # A layer, or a norm with a residual, gets the stream as a sum of tensors.
         is_sum = module in self.layers or isinstance(module, RMSNorm | LayerNorm)
         terms = list(takewhile(lambda each: isinstance(each, Tensor), given)) if is_sum else [given[0]]
         if self._compare(
-            parent, f"it differs {between} {self.label(self._parts(name)[0])}", sum(terms[1:], terms[0]), expected
+            parent, f"it differs {between} {self.label(self._parts(name)[0])}", sum(terms[1:], terms[0]), wanted
         ):
-            fed = _as_terms(expected, terms)
+            fed = _as_terms(wanted, terms)
             return ((*fed, *args[len(fed) :]), kwargs) if args else (args, kwargs | {"hidden_states": fed[0]})
         return args, kwargs
 
