@@ -58,6 +58,13 @@ def some(names: Iterable[str]) -> str:
     return ", ".join([first, *rest[:4]]) + (f" and {len(rest) - 4} more" if len(rest) > 4 else "")
 
 
+def _implied(config: Any, name: str, default: Any) -> Any:
+    """A size that a config lacks follows from its other sizes, not from another model's."""
+    if name == "head_dim":
+        return config.hidden_size // config.num_attention_heads
+    return config.num_attention_heads if name == "num_key_value_heads" else default
+
+
 class Checkpoint:
     def __init__(
         self,
@@ -112,12 +119,14 @@ class Checkpoint:
         """`like` is the model type that supplies the class if transformers has none, and any fields that it lacks."""
         settings, path = copy.deepcopy(self.settings), self.folder / "config.json"
         model_type = settings.pop("model_type")
+        if like and like not in CONFIG_MAPPING:
+            raise unknown_name("`model_type` of the model file's class:", like, CONFIG_MAPPING.keys())
         with reading(path):
             kind = self._config_class(model_type, like)
             config = kind.from_dict(settings)
             for name, value in vars(CONFIG_MAPPING[like]()).items() if like and like != config.model_type else ():
                 if not hasattr(config, name):
-                    setattr(config, name, value)
+                    setattr(config, name, _implied(config, name, value))
         config.name_or_path = self.name
         for name in _SIZES:
             if isinstance(size := vars(config).get(name), int | float | str):

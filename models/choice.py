@@ -1,7 +1,11 @@
 """How a checkpoint runs: natively, by a plugin or through transformers; as a generator, an embedder or a classifier."""
 
+import inspect
+import re
+import traceback
 from dataclasses import dataclass
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -48,6 +52,18 @@ class Choice:
 
     def build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
         """With a `seed`, the weights are random. On the meta device there are none."""
+        try:
+            return self._build(kernels, limits, seed)
+        except (AttributeError, LookupError, NameError, TypeError, NotImplementedError, re.error) as error:
+            if self.origin != "plugin":
+                raise
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [each for each in frames if each.filename == inspect.getfile(self.family)]
+            place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+            cause = f"the pattern {error.pattern!r}: {error}" if isinstance(error, re.error) else repr(error)
+            raise InputError(f"{self.family.__name__} could not be built{place}: {cause}") from error
+
+    def _build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
         setup, checkpoint = Setup(self.task, limits.max_len, limits.step_tokens, self.pooling), self.checkpoint
         is_hollow = kernels.device.type == "meta"
         model: Model
@@ -78,6 +94,8 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
         family = find_family(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])  # transformers goes by this field
     if family:
         config = checkpoint.config(like=family.model_type)
+        if getattr(config.get_text_config(), "is_causal", True) is False and not family.two_way:
+            raise InputError(f"{architecture} with is_causal=false, which attends both ways, is not supported")
     else:
         family, config = Fallback, _fallback_config(checkpoint, impl, named)
     task, pooling = choose_task(checkpoint, is_embedding or "generate" not in family.tasks)
@@ -108,7 +126,8 @@ def _fallback_config(checkpoint: Checkpoint, impl: str, task: Task) -> Any:
         )
     config = checkpoint.config()
     try:
-        if task != "generate" or config.is_encoder_decoder:
+        is_other_head = re.search(r"For[A-Z]", architecture) and not re.search("LM|Generation", architecture)
+        if task != "generate" or config.is_encoder_decoder or is_other_head:
             raise InputError("it is not a decoder that generates text")
         if hasattr(transformers, architecture) and not _has_type(architecture, config):
             raise InputError(f"its config is of another model_type, {config.model_type!r}")

@@ -1,6 +1,7 @@
 """transformers' own model for a checkpoint: the reference of `verify`, and what the fallback runs."""
 
 import copy
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from tritium.errors import InputError
 from tritium.models.checkpoint import Checkpoint, reading, some
 from tritium.models.setup import Task
 
+# Masks and frequencies, which older checkpoints store and the config implies.
+_DERIVED = re.compile(r"(inv_freq|masked_bias|att(n|ention)\.bias|causal_mask)$")
 _AUTO_CLASSES = {
     "generate": "AutoModelForCausalLM",
     "embed": "AutoModel",
@@ -59,6 +62,12 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Task, dtype: torch.d
     if missing := [name for name in found["missing_keys"] if not (task == "embed" and name.startswith("pooler."))]:
         raise InputError(
             f"the tensors of {checkpoint.name} do not fit {type(network).__name__}; missing: {some(missing)}"
+        )
+    # A tower that text never reaches may be left out, but nothing of the layers that run.
+    stacks = tuple(f"{name}." for name, each in network.named_modules() if isinstance(each, torch.nn.ModuleList))
+    if unused := [name for name in found["unexpected_keys"] if name.startswith(stacks) and not _DERIVED.search(name)]:
+        raise InputError(
+            f"the tensors of {checkpoint.name} do not fit {type(network).__name__}; unused: {some(unused)}"
         )
     return network.eval()
 

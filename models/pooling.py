@@ -29,6 +29,7 @@ class Dense(NamedTuple):
     outputs: int
     bias: bool
     activation: str
+    residual: bool = False
 
 
 class PoolingConfig(NamedTuple):
@@ -38,13 +39,17 @@ class PoolingConfig(NamedTuple):
     max_tokens: int | None = None
     lower_case: bool = False
     prompt: str = ""  # goes before every text
+    width: int | None = None  # only so many of an embedding's values are kept
 
 
 def read_pooling(read: Callable[[str], Any]) -> PoolingConfig | None:
     """`read` gives a JSON file of the checkpoint, or None if it has no such file."""
     modules = [(each["type"].rpartition(".")[2], each["path"]) for each in read("modules.json") or ()]
-    if [kind for kind, _ in modules[:2]] != ["Transformer", "Pooling"]:
+    kinds = [kind for kind, _ in modules]
+    if set(kinds) <= {"Transformer", "LogitScore"}:  # the model's own head gives its result
         return None
+    if kinds[:2] != ["Transformer", "Pooling"]:
+        raise InputError(f"sentence-transformers modules must begin with Transformer and Pooling, got {kinds}")
     if (own := read(f"{modules[1][1]}/config.json")) is None:
         raise InputError(f"modules.json names {modules[1][1]}, but there is no {modules[1][1]}/config.json")
     modes = own.get("pooling_mode") or [mode for mode, flag in _MODES.items() if own.get(f"pooling_mode_{flag}")]
@@ -57,7 +62,10 @@ def read_pooling(read: Callable[[str], Any]) -> PoolingConfig | None:
             dense = read(f"{path}/config.json")
             if (activation := dense.get("activation_function", "Tanh").rpartition(".")[2]) not in _ACTIVATIONS:
                 raise unknown_name(f"activation of {path}", activation, _ACTIVATIONS)
-            stages.append(Dense(path, dense["in_features"], dense["out_features"], dense.get("bias", True), activation))
+            if {dense.get("module_input_name"), dense.get("module_output_name")} - {None, "sentence_embedding"}:
+                raise InputError(f"{path} works on something other than the sentence's embedding")
+            sizes = dense["in_features"], dense["out_features"]
+            stages.append(Dense(path, *sizes, dense.get("bias", True), activation, dense.get("use_residual", False)))
         elif kind == "Normalize":
             stages.append(None)
         elif kind != "Dropout":
@@ -66,9 +74,9 @@ def read_pooling(read: Callable[[str], Any]) -> PoolingConfig | None:
     prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name"), "")
     if prompt and not own.get("include_prompt", True):
         raise InputError("a default prompt that pooling leaves out (include_prompt) is not supported")
-    return PoolingConfig(
-        tuple(modes), tuple(stages), True, text.get("max_seq_length"), bool(text.get("do_lower_case")), prompt
-    )
+    most = text.get("max_seq_length") or (read("tokenizer_config.json") or {}).get("model_max_length")
+    lower_case, width = bool(text.get("do_lower_case")), general.get("truncate_dim")
+    return PoolingConfig(tuple(modes), tuple(stages), True, int(most) if most else None, lower_case, prompt, width)
 
 
 def pool(modes: tuple[str, ...], hidden: Tensor, lengths: Tensor) -> Tensor:
@@ -97,11 +105,14 @@ class Embedder(nn.Module):
 
     def __init__(self, kernels: Kernels, config: PoolingConfig) -> None:
         super().__init__()
-        self.stages, self.dtype = config.stages, kernels.dtype
+        self.stages, self.width, self.dtype = config.stages, config.width, kernels.dtype
         self.dense = nn.ModuleList(Linear(kernels, *each[1:4]) for each in config.stages if each)
 
     def forward(self, x: Tensor) -> Tensor:
         products = iter(self.dense)
         for stage in self.stages:
-            x = _ACTIVATIONS[stage.activation]()(next(products)(x.to(self.dtype))) if stage else F.normalize(x.float())
-        return x
+            out = (
+                _ACTIVATIONS[stage.activation]()(next(products)(x.to(self.dtype))) if stage else F.normalize(x.float())
+            )
+            x = out + x if stage and stage.residual else out
+        return x[:, : self.width]

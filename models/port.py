@@ -33,6 +33,7 @@ class Port(NamedTuple):
     family: type[Decoder]
     fit: Fit | None  # None if no tensor's name is known
     fields: dict[str, Any]  # of the config, which the family does not read
+    is_mixture: bool
     source: str = ""
 
     def leftovers(self) -> list[str]:
@@ -61,7 +62,14 @@ def port(checkpoint: Checkpoint) -> Port:
 
     def distance(each: Port) -> tuple[Any, ...]:
         own, wanted = each.family.model_type, checkpoint.settings["model_type"]
-        return each.fit.problems if each.fit else 0, own != wanted, wanted not in own, len(each.fields)
+        is_mixture = any("expert" in tensor.name for tensor in stored or ())
+        return (
+            each.is_mixture != is_mixture,
+            each.fit.problems if each.fit else 0,
+            own != wanted,
+            wanted not in own,
+            len(each.fields),
+        )
 
     nearest = min(tried, key=distance)
     return nearest._replace(source=_source(checkpoint.architecture, nearest))
@@ -108,9 +116,8 @@ def _fitted(checkpoint: Checkpoint, family: type[Decoder], task: Task, stored: l
     fields = {
         name: value for name, value in given if name not in read and not _INERT.search(name) and value is not None
     }
-    return Port(
-        family, fit, {name: value for name, value in fields.items() if name not in usual or usual[name] != value}
-    )
+    fields = {name: value for name, value in fields.items() if name not in usual or usual[name] != value}
+    return Port(family, fit, fields, model.expert_load is not None)
 
 
 def _source(architecture: str, port: Port) -> str:

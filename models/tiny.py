@@ -28,7 +28,8 @@ _THRESHOLDS = {
 _COUNTS = {
     r"(\w+_)?vocab_size\w*": VOCAB,
     r"(num|n|moe_num)_(local_|routed_)?experts": 8,
-    "num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|experts_per_token|n_group|zero_expert_num": 2,
+    "num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|experts_per_token": 3,  # few models have 3
+    "n_group|zero_expert_num": 2,
     "topk_group": 1,
     "num_kv_shared_layers": 2,
 }
@@ -37,7 +38,7 @@ _WIDTHS = {
     "(q|kv|o)_lora_rank|hidden_size_per_layer_input": 32,
 }
 # With random weights these must be low to have any effect.
-_CAPS = {r"\w+_softcapping|\w*soft_?cap|swiglu_limit|clip_qkv": 1.5}
+_CAPS = {"final_logit_softcapping": 2.5, r"\w+_softcapping|\w*soft_?cap|swiglu_limit|clip_qkv": 1.5}
 # A narrow MLP that keeps 5% of its units is left with two or three, and rounding then decides its output.
 _CAPS["activation_sparsity_pattern"] = 0.6
 

@@ -25,6 +25,7 @@ from tritium.models.tiny import ROPE_THRESHOLD, tiny_network, with_low_threshold
 
 FORMAT = 1
 _SCORED_TOKENS = 384  # of the vocabulary, at each position
+_OLDER_FIELDS = {"rope_theta", "rope_scaling", "torch_dtype", "auto_map"}
 
 
 @dataclass
@@ -128,6 +129,10 @@ def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool) -> Referenc
     modules = [key.split("/")[1] for key in tensors if key.startswith("short/") and key.endswith("/out")]
     code = "the checkpoint's code" if checkpoint.runs_code else f"transformers {transformers.__version__}"
     source = f"{type(network).__name__} of {code}"
+    if is_renamed:
+        unknown = sorted(checkpoint.settings.keys() - type(config)().to_dict().keys() - _OLDER_FIELDS)
+        source += f", which only stands in for model_type {checkpoint.settings['model_type']!r}"
+        source += f" and knows nothing of {', '.join(unknown)}" * bool(unknown)
     return Reference(source, task, tiny, checkpoint.settings, config.to_dict(), modules, tensors)
 
 

@@ -171,3 +171,23 @@ def test_the_ms_marco_cross_encoder_matches_sentence_transformers():
     with tritium.Engine(MARCO, device="cpu") as engine:
         close(engine.rerank(TEXTS[0], TEXTS), expected.predict([(TEXTS[0], each) for each in TEXTS]))
         assert engine.rerank("q", []) == []
+
+
+def test_a_checkpoint_as_sentence_transformers_saves_it_today(tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    from sentence_transformers.sentence_transformer import modules
+
+    saved(tmp_path, "BertModel")
+    (tmp_path / "chat_template.jinja").unlink()
+    first = modules.Transformer(str(tmp_path), max_seq_length=30)
+    first.tokenizer.pad_token = first.tokenizer.eos_token
+    stages = [first, modules.Pooling(HIDDEN), modules.Dense(HIDDEN, HIDDEN, use_residual=True)]
+    library.SentenceTransformer(modules=stages, truncate_dim=20, device="cpu").save(str(tmp_path / "st"))
+    texts = ["One", "Long " * 15]
+    with small(tmp_path / "st", allow_auto_truncate=True) as engine:
+        expected = library.SentenceTransformer(str(tmp_path / "st"), device="cpu").encode(texts, batch_size=1)
+        close([each["embedding"] for each in engine.encode(texts)], expected)
+    listed = tmp_path / "st" / "modules.json"
+    listed.write_text(listed.read_text().replace('.Pooling"', '.CNN"'))
+    with pytest.raises(ValueError, match="must begin with Transformer and Pooling"):
+        small(tmp_path / "st")

@@ -15,6 +15,7 @@ import tritium.layers
 from support import assert_oracle, fixed, prompt_of, save_tiny
 from tritium.cli.main import run
 from tritium.models import registry
+from tritium.models.checkpoint import Checkpoint
 from tritium.perf.counters.suite import bench_counters
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "my_model.py")
@@ -218,3 +219,46 @@ def test_the_example_plugin_reaches_every_command(tmp_path, capsys):
 )
 def test_a_real_model_passes_verify(model):
     assert run(["verify", model, "--device", "cpu"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("Llama", {"is_causal": False}, "is_causal=false"),
+        ("Llama", {"architectures": ["LlamaForTokenClassification"]}, "not a decoder that generates text"),
+        ("Granite", {"num_hidden_layers": 1}, "unused: model.layers.1."),
+    ],
+)
+def test_what_would_run_wrongly_is_refused(tmp_path, family, changes, message):
+    edit_config(save_tiny(tmp_path, family), **changes)
+    with pytest.raises(ValueError, match=message):
+        tritium.Engine(tmp_path, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("config.logits_scaling", "config.logit_scale", "Granite could not be built (port.py, line"),
+        ('"GraniteForCausalLM"', '"GranitForCausalLM"', "no plugin runs GraniteForCausalLM"),
+        ("(Decoder):\n", "(Decoder):\n    model_type = 'lama'\n", "did you mean 'llama'"),
+    ],
+)
+def test_a_slip_in_a_model_file_gets_one_line(tmp_path, capsys, old, new, message):
+    (tmp_path / "port.py").write_text(Path(EXAMPLE).read_text().replace(old, new))
+    assert verify(save_tiny(tmp_path, "Granite"), "--plugin", tmp_path / "port.py")[0] == 2
+    assert message in capsys.readouterr().err
+
+
+def test_sizes_that_a_config_lacks_do_not_come_from_the_family_s_defaults(tmp_path):
+    path = config_only(tmp_path, "GPTNeoXForCausalLM", hidden_size=96, num_attention_heads=6)
+    config = Checkpoint(path).config(like="llama")
+    assert (config.head_dim, config.num_key_value_heads) == (16, 6)
+
+
+def test_verify_overwrites_nothing_that_it_reads(tmp_path):
+    path, plugin = save_tiny(tmp_path, "Granite"), tmp_path / "port.py"
+    plugin.write_text(Path(EXAMPLE).read_text())
+    for flag, file in ("--output", plugin), ("--save-reference", tmp_path / "model.safetensors"):
+        before = file.read_bytes()
+        assert run(["verify", path, "--plugin", str(plugin), flag, str(file)]) == 2
+        assert file.read_bytes() == before

@@ -34,7 +34,10 @@ def models(
     *,
     options: dict[str, Any],
 ) -> None:
-    """List the registry; or say whether M runs natively, by a plugin, through transformers or not at all."""
+    """List the registry; or say whether M runs natively, by a plugin, through transformers or not at all.
+
+    It goes by the config, and reads no weights.
+    """
     asks = bool(name or options.get("model_path"))
     if (sweep and asks) or (not sweep and (output or filter != "*")):
         raise InputError("--sweep takes no model, and --output and --filter are for --sweep")
@@ -150,21 +153,32 @@ def verify(
         raise InputError("--save-reference compares nothing, so it takes no --reference or --output")
     for path in filter(None, (output, save_reference)):
         check_writable(path)
-    if output and reference and output.exists() and reference.exists() and output.samefile(reference):
-        raise InputError(f"--output would overwrite the reference in {reference}")
     from tritium.engine.startup import open_checkpoint, open_model
     from tritium.models.choice import choose_task
+    from tritium.models.registry import families, is_native
     from tritium.perf.verify import run
     from tritium.perf.verify.reference import Reference, record_reference
 
     run.check_options(options := _with_model(name, options))
     checkpoint = open_checkpoint(parsed := Options.parse(options))
+    patterns = "*config*.json", "model*.safetensors*", "tokenizer*"
+    read = [
+        reference,
+        *map(Path, parsed.plugins),
+        *(path for each in patterns for path in checkpoint.folder.glob(each)),
+    ]
+    for path in filter(None, read) if (written := output or save_reference) and written.exists() else ():
+        if written and path.exists() and written.samefile(path):
+            raise InputError(f"that would overwrite {path}, which verify reads")
     if save_reference:
         recorded = record_reference(checkpoint, choose_task(checkpoint, parsed.is_embedding)[0], tiny)
         recorded.save(save_reference)
         print(f"Saved {len(recorded.modules)} modules of {recorded.source} to {save_reference}")
         return
     choice = open_model(parsed, checkpoint)
+    others = [name for name, family in families().items() if not is_native(family)]
+    if others and parsed.plugins and choice.origin != "plugin" and parsed.model_impl != "transformers":
+        raise InputError(f"no plugin runs {checkpoint.architecture}: they register {', '.join(others)}")
     recorded = Reference.load(reference) if reference else record_reference(checkpoint, choice.task, tiny)
     recorded.check_origin(checkpoint, tiny)
     verdict = run.verify(choice, recorded, options)
