@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tritium.kernels.language import cdiv
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -14,10 +16,22 @@ class Limits:
     windows: tuple[int, ...] = (0,)  # for each cache group, the keys that a query sees; 0 is all
     whole_prompts: bool = False  # a prompt runs in one step, and nothing of it is reused
     switch_len: int = 0  # a longer sequence has other keys and values from its first token on
+    spans: int = 0  # runs of media tokens that a row's table holds, if positions or the mask depend on them
+    two_way_span: int = 0  # the longest such run whose tokens see each other, and which no chunk may cut
+    source_len: int = 0  # an encoder's most tokens. If it has any, the last group keeps their keys and values
 
     @property
     def groups(self) -> int:
         return len(self.windows)
+
+    @property
+    def own_groups(self) -> int:
+        """Those that grow with a request's own tokens."""
+        return len(self.windows) - bool(self.source_len)
+
+    @property
+    def row_pages(self) -> int:
+        return cdiv(max(self.max_len, self.source_len), self.page_size)
 
     @property
     def step_tokens(self) -> int:
@@ -30,10 +44,11 @@ class Limits:
 
     def within(self, num_pages: Sequence[int]) -> "Limits":
         """With no more context than these pools can serve. A pool that holds one window serves any."""
+        beyond = 1 + cdiv(self.two_way_span, self.page_size)
         holds = (
             pages * self.page_size
-            for pages, window in zip(num_pages, self.windows, strict=True)
-            if not window or self.whole_prompts or (pages - 1) * self.page_size < window - 1
+            for pages, window in zip(num_pages, self.windows[: self.own_groups], strict=False)
+            if not window or self.whole_prompts or (pages - beyond) * self.page_size < window - 1
         )
         max_len = min([self.max_len, *holds])
         return replace(self, max_len=max_len, chunk=min(self.chunk, self.rows * max_len))

@@ -12,22 +12,30 @@ import torch
 from torch import Tensor
 
 from tritium.batch.limits import Limits
-from tritium.batch.request import Admission, Plan
+from tritium.batch.request import SUPPLIED, Admission, Plan
 from tritium.batch.tables import Buffers, Shape, Step, Tables, TokenInput
 from tritium.kernels import sampling
 from tritium.kernels.dispatch import Kernels
+from tritium.kernels.language import cdiv
 from tritium.kernels.lowering import lower, patch_tables
+from tritium.kernels.mrope import SPAN_WORDS, span_positions
 
 
 class Lowering:
-    def __init__(self, limits: Limits, kernels: Kernels, declared: Sequence[TokenInput]) -> None:
+    def __init__(
+        self, limits: Limits, kernels: Kernels, declared: Sequence[TokenInput], values: Sequence[str] = ()
+    ) -> None:
+        """`values` names the declared buffers that hold an integer for each request, and 0 for padding."""
         self.limits, self.declared = limits, declared
-        self.tables = Tables(limits, kernels.device)
+        self.tables = Tables(limits, kernels.device, values)
         self.buffers = Buffers(limits, self.tables, declared)
         self.patch_tables, self.lower = kernels.bind(patch_tables), kernels.bind(lower)
+        self.span_positions = kernels.bind(span_positions) if limits.spans else None
         self.header = 4 + 4 * limits.rows
         pages = limits.groups * (limits.admitted_tokens // limits.page_size + limits.rows)
-        patches = limits.admitted_tokens + pages + limits.rows * (2 + 2 * sampling.SETTINGS_WIDTH)
+        pages += limits.rows * cdiv(limits.source_len, limits.page_size)
+        patches = limits.admitted_tokens + pages + limits.rows * (3 + len(values) + 2 * sampling.SETTINGS_WIDTH)
+        patches += SPAN_WORDS * min(limits.rows * limits.spans, limits.admitted_tokens)
         self.packet = torch.zeros(self.header + 2 * patches, dtype=torch.int32, device=kernels.device)
         self.supplied: list[tuple[Tensor, float]] = []  # parts of declared buffers that hold no padding now
 
@@ -57,12 +65,28 @@ class Lowering:
                     self.supplied.append((self.buffers.inputs[each.name][first : first + len(given)], each.pad))
                     yield self.supplied[-1][0], given
 
+    def features(self, plan: Plan) -> Iterator[tuple[Tensor, np.ndarray, Tensor]]:
+        """(features, their places in the step, their buffer) for the media in this step. Call it after `uploads`."""
+        for span in plan.spans:
+            for item in span.request.media if span.start < span.request.prompt_len else ():
+                first, last = item.places.searchsorted([span.start, span.stop])
+                places = item.places[first:last] + (plan.query_starts[span.entry] - span.start)
+                for name, features in item.features.items() if first < last else ():
+                    buffer = self.buffers.inputs[name]
+                    self.supplied.append((buffer[places[0] : places[-1] + 1], 0))
+                    yield features[first:last], places, buffer
+
     def expand(self, shape: Shape) -> Step:
         """On the device: apply the packet that was copied last, and fill the argument buffers."""
         (counts, entries, patches), tables, step = self._parts(self.packet), self.tables, self.buffers.step(shape)
         self.patch_tables(tables.arena, patches, counts)
         read = tables.tokens, tables.page_ids, tables.lengths, tables.mrope_deltas
         self.lower(counts, entries, *read, *step[:8], self.limits.page_size)
+        if self.span_positions:
+            layout = step.rows, step.query_starts, step.seq_lens
+            self.span_positions(tables.spans, tables.span_counts, *layout, step.positions, step.ahead)
+        for name in tables.values:
+            step.inputs[name] = tables.values[name].index_select(0, step.rows).masked_fill_(step.seq_lens == 0, 0)
         return step
 
     def _parts(self, words: Any) -> tuple[Any, Any, Any]:
@@ -74,7 +98,10 @@ class Lowering:
             base = tables.page_ids.storage_offset() + group * tables.page_ids.stride(0)
             for rows, columns, page_ids in writes:
                 yield base + rows * tables.page_ids.stride(1) + columns, page_ids
-        for row, request, tokens, length in plan.admissions:
+        for row, request, tokens, length, _ in plan.admissions:
+            if request.media:
+                tokens = tokens.copy()
+                tokens[np.concatenate([item.places for item in request.media])] = SUPPLIED
             params = request.params
             ints, floats = np.zeros(sampling.SETTINGS_WIDTH, np.int32), np.zeros(sampling.SETTINGS_WIDTH, np.float32)
             ints[[sampling.SEED_LOW, sampling.SEED_HIGH]] = np.array([request.seed], np.uint64).view(np.int32)
@@ -83,10 +110,15 @@ class Lowering:
             floats[sampling.TEMPERATURE], floats[sampling.REPETITION] = params.temperature, params.repetition_penalty
             floats[sampling.TOP_P], floats[sampling.MIN_P] = params.top_p, params.min_p
             floats[sampling.FREQUENCY], floats[sampling.PRESENCE] = params.frequency_penalty, params.presence_penalty
+            others = [(tables.values[name], np.array([request.values[name]])) for name in tables.values]
+            if self.span_positions:
+                spans = np.zeros(0) if request.spans is None else request.spans
+                others += (tables.spans, spans.ravel()), (tables.span_counts, np.array([len(spans)]))
             for table, patched in (
+                *others,
                 (tables.tokens, tokens),
                 (tables.lengths, np.array([length])),
-                (tables.mrope_deltas, np.array([request.mrope_delta])),
+                (tables.mrope_deltas, np.array([request.mrope_delta + request.switch_offset])),
                 (tables.ints, ints),
                 (tables.floats, floats.view(np.int32)),
             ):

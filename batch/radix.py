@@ -22,13 +22,24 @@ def page_keys(request: Request, tokens: np.ndarray, page_size: int) -> list[byte
     Whatever changes a page's contents belongs in here, at full width.
     """
     keys, num_pages = request.page_keys, len(tokens) // page_size
-    key = keys[-1] if keys else sha256(repr((request.salt, request.mrope_delta)).encode()).digest()
+    source = request.source.digest if request.source else b""
+    key = keys[-1] if keys else sha256(source + repr((request.salt, request.switch_offset)).encode()).digest()
     for start in range(len(keys) * page_size, num_pages * page_size, page_size):
         digest = sha256(key + tokens[start : start + page_size].tobytes())
         for name, given in request.inputs.items():
             digest.update(name.encode() + given[start : start + page_size].view(torch.uint8).numpy().tobytes())
+        for item in request.media:
+            if item.places[0] < start + page_size and start <= item.places[-1]:
+                digest.update(item.digest + item.places[:1].tobytes())
         keys.append(key := digest.digest())
     return keys[:num_pages]
+
+
+def source_keys(request: Request, page_size: int) -> list[bytes]:
+    """An encoder attends both ways, so each page depends on all its input; and the last may be partly filled."""
+    assert request.source
+    root = request.source.digest + repr(request.salt).encode()
+    return [sha256(root + start.to_bytes(4)).digest() for start in range(0, request.source.tokens, page_size)]
 
 
 class RadixTree:

@@ -1,14 +1,17 @@
 """One sequence to generate, and the plan that runs some of them for a step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from tritium.batch.media import Media
 from tritium.batch.params import SamplingParams
+from tritium.kernels.mrope import DELTA
 
-# The token id of a prompt position whose embedding the user supplied.
+# The token id of a prompt position whose embedding the user or an encoder supplied.
 SUPPLIED = -1
 
 
@@ -41,9 +44,14 @@ class Request:
     salt: str | None = None
     readout: Readout | None = None
     watched: bool = False  # wants an update for every token, not only the last
-    mrope_delta: int = 0  # what its rotary positions are ahead of its tokens' indices
+    media: Sequence[Media] = ()  # in the prompt's order
+    source: Media | None = None  # what an encoder-decoder's encoder reads
+    spans: np.ndarray | None = None  # the media's `span_table`, if the model needs it
+    values: dict[str, int] = field(default_factory=dict)  # of the declared buffers that have one for each request
+    switch_offset: int = 0  # where its angles begin in the rotary table
 
     cached_tokens: int | None = None  # fixed when first admitted
+    cached_source: int | None = None  # likewise, of its source's tokens
     finish_reason: dict[str, Any] | None = None
     row: int | None = None
     shares_pages: bool = True
@@ -59,13 +67,23 @@ class Request:
         self.unread_from = self.prompt_len if first is None else first
 
     @property
+    def mrope_delta(self) -> int:
+        """What its positions are ahead of its tokens' indices, after its last media item."""
+        return 0 if self.spans is None else int(self.spans[-1, DELTA])
+
+    @property
+    def items(self) -> Sequence[Media]:
+        """All that needs an encoder."""
+        return [self.source] if self.source else self.media
+
+    @property
     def reusable_len(self) -> int:
         """How many leading tokens may come from a cache. The last one is always computed, for its logits."""
         return min(len(self.tokens) - 1, self.unread_from if self.unread_from < self.prompt_len else len(self.tokens))
 
 
 class Span(NamedTuple):
-    """The positions that one entry of a plan covers, for a request with declared inputs or a readout."""
+    """The positions that one entry of a plan covers, for a request with declared inputs, media or a readout."""
 
     request: Request
     entry: int
@@ -81,6 +99,7 @@ class Admission(NamedTuple):
     request: Request
     tokens: np.ndarray
     length: int  # tokens that it finds in the cache
+    source_slots: np.ndarray | None = None  # for the last of its source's tokens, which the cache lacks
 
 
 class PageWrites(NamedTuple):

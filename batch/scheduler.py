@@ -12,8 +12,9 @@ import numpy as np
 
 from tritium.batch.limits import Limits
 from tritium.batch.pages import LeakError, PageLedger
-from tritium.batch.radix import page_keys
+from tritium.batch.radix import page_keys, source_keys
 from tritium.batch.request import Admission, PageWrites, Plan, Request, Span
+from tritium.kernels.mrope import START, STOP
 from tritium.kernels.sampling import NO_TOKEN
 
 
@@ -22,9 +23,10 @@ class Scheduler:
         """`num_pages` has an entry for each cache group."""
         self.limits, self.cache_prefixes = limits, cache_prefixes and not limits.whole_prompts
         self.ledgers = [
-            PageLedger(pages, limits.page_size, limits.rows, limits.max_len, window)
+            PageLedger(pages, limits.page_size, limits.rows, limits.row_pages * limits.page_size, window)
             for pages, window in zip(num_pages, limits.windows, strict=True)
         ]
+        self.growing, self.sources = self.ledgers[: limits.own_groups], self.ledgers[limits.own_groups :]
         self.sliding = [ledger for ledger in self.ledgers if ledger.window]
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.requests: dict[int, Request] = {}  # by row, in order of admission
@@ -74,7 +76,7 @@ class Scheduler:
                 return None
             self.retract()
 
-        page_writes, admissions = [[writes] for writes in grown], []
+        page_writes, admissions = [[writes] for writes in grown] + [[] for _ in self.sources], []
         prefilling = np.flatnonzero(self.live & (self.planned < self.prefill_len)).tolist()
         chunks, budget, uploads = {}, self.limits.chunk, self.limits.admitted_tokens
         while budget:
@@ -91,7 +93,7 @@ class Scheduler:
             chunks[row], budget = size, budget - size if size == left else 0
             # Steps run in order and each layer writes before it attends, so these pages can be shared at once.
             keys = self._keys(self.requests[row], self.tokens[row, : self.planned[row] + chunks[row]])
-            for ledger in self.ledgers:
+            for ledger in self.growing:
                 ledger.publish(row, keys)
 
         query_lens = np.concatenate([np.ones_like(rows), np.fromiter(chunks.values(), np.int64)])
@@ -152,11 +154,16 @@ class Scheduler:
 
     def _reserve(self, row: int, size: int, page_writes: list[list[PageWrites]]) -> int:
         """How much of a chunk can run. Groups with a window get their pages chunk by chunk, and may be short."""
+        if self.sliding:
+            size = min(size, min(ledger.room(row) for ledger in self.sliding) - int(self.planned[row]))
+        if self.limits.two_way_span and (spans := self.requests[row].spans) is not None:
+            stop = self.planned[row] + size
+            cut = spans[(spans[:, START] < stop) & (stop < spans[:, STOP]), START]
+            size = max(int(cut[0] - self.planned[row]), 0) if len(cut) else size
         if not self.sliding:
             return size
-        size = min(size, min(ledger.room(row) for ledger in self.sliding) - int(self.planned[row]))
         grown = self._grow(np.array([row]), self.planned[[row]] + size)
-        for writes, more in zip(page_writes, grown or (), strict=True):
+        for writes, more in zip(page_writes[: len(self.growing)], grown or (), strict=True):
             writes.append(more)
         return size
 
@@ -187,15 +194,17 @@ class Scheduler:
             return None
         row, tokens, page_size = int(np.argmin(self.live | self.closing)), request.tokens, self.limits.page_size
         switch = self.limits.switch_len
-        if 0 < switch < len(tokens) and not request.mrope_delta:
-            request.mrope_delta, request.page_keys = switch, []  # the rotary table's second part begins there
+        if 0 < switch < len(tokens) and not request.switch_offset:
+            request.switch_offset, request.page_keys = switch, []  # the rotary table's second part begins there
         keys = self._keys(request, tokens[: request.reusable_len])
-        hit = int(np.flatnonzero(np.all([ledger.resumable(keys) for ledger in self.ledgers], 0))[-1])
-        for ledger in self.ledgers:
+        hit = int(np.flatnonzero(np.all([ledger.resumable(keys) for ledger in self.growing], 0))[-1])
+        for ledger in self.growing:
             ledger.share(row, keys[:hit])
         # Leaving a page for each running request keeps a newcomer from being retracted at once.
         spare, one_window = int(self.live.sum()), not self.limits.whole_prompts
-        if self._grow(np.array([row]), np.array([len(tokens)]), spare, one_window) is None:
+        fits = self._grow(np.array([row]), np.array([len(tokens)]), spare, one_window) is not None
+        source_slots = self._place_source(row, request) if fits and request.source else None
+        if not fits or (request.source and source_slots is None):
             for ledger in self.ledgers:
                 ledger.release(row)
             return None
@@ -205,7 +214,7 @@ class Scheduler:
 
         del self.waiting[request]
         self.requests[row], request.row, self.live[row] = request, row, True
-        self.watched[row], self.spanned[row] = request.watched, bool(request.inputs or request.readout)
+        self.watched[row], self.spanned[row] = request.watched, bool(request.inputs or request.readout or request.media)
         self.planned[row], self.known[row], self.prefill_len[row] = hit * page_size, len(tokens), len(tokens)
         self.hit[row], self.failed[row] = hit > 0, False
         self.final_len[row] = request.prompt_len + request.params.max_new_tokens
@@ -214,18 +223,33 @@ class Scheduler:
         self.stops[row, list(request.params.stop_token_ids)] = True
         if request.cached_tokens is None:
             request.cached_tokens = hit * page_size
-        return Admission(row, request, tokens, hit * page_size)
+        return Admission(row, request, tokens, hit * page_size, source_slots)
+
+    def _place_source(self, row: int, request: Request) -> np.ndarray | None:
+        """Give a row the pages of its encoder's keys and values. Return the slots to fill, or None without room."""
+        assert request.source
+        (ledger,), count, page_size = self.sources, request.source.tokens, self.limits.page_size
+        keys = source_keys(request, page_size) if self.cache_prefixes and request.shares_pages else []
+        ledger.share(row, keys[: (hit := ledger.tree.match(keys))])
+        if ledger.grow(np.array([row]), np.array([count])) is None:
+            return None
+        ledger.publish(row, keys)
+        index = np.arange(hit * page_size, count)
+        if request.cached_source is None:
+            request.cached_source = count - len(index)
+        return ledger.table[row, index // page_size] * page_size + index % page_size
 
     def _grow(
         self, rows: np.ndarray, lengths: np.ndarray, spare: int = 0, one_window: bool = False
     ) -> list[PageWrites] | None:
         """Pages in every group, or in none. With `one_window`, a group with a window gets no more than that."""
-        before = [ledger.counts[rows] * ledger.page_size for ledger in self.ledgers]
+        before = [ledger.counts[rows] * ledger.page_size for ledger in self.growing]
         grown: list[PageWrites] = []
-        for ledger in self.ledgers:
+        for ledger in self.growing:
             wanted = lengths
             if one_window and ledger.window:
-                wanted = np.minimum(lengths, (ledger.first[rows] + ledger.reach + 1) * ledger.page_size)
+                window_end = (ledger.first[rows] + ledger.reach + 1) * ledger.page_size
+                wanted = np.minimum(lengths, window_end + self.limits.two_way_span)
             if (writes := ledger.grow(rows, wanted, spare)) is None:
                 for earlier, capacity in zip(self.ledgers[: len(grown)], before, strict=False):
                     earlier.roll_back(rows, capacity)
@@ -255,6 +279,6 @@ class Scheduler:
             if self.failed[row]:
                 ledger.discard(row)
             else:
-                ledger.release(row, keys)
+                ledger.release(row, () if ledger in self.sources else keys)
         self.stops[row, list(self.requests.pop(row).params.stop_token_ids)] = False
         self.closing[row] = False

@@ -10,6 +10,7 @@ from torch import Tensor
 from tritium.batch.limits import Limits
 from tritium.errors import InputError
 from tritium.kernels.language import cdiv
+from tritium.kernels.mrope import SPAN_WORDS
 from tritium.kernels.sampling import SETTINGS_WIDTH
 
 # Kernels are specialised on whether pointers and strides are multiples of 16.
@@ -23,15 +24,18 @@ def aligned(count: int) -> int:
 class Tables:
     """The small tables are views of one arena of 32-bit words, so one list of (address, value) patches any of them."""
 
-    def __init__(self, limits: Limits, device: torch.device) -> None:
+    def __init__(self, limits: Limits, device: torch.device, values: Sequence[str] = ()) -> None:
         rows = limits.rows
         shapes = [
             (rows, aligned(limits.max_len + 1)),
-            (limits.groups, rows, aligned(cdiv(limits.max_len, limits.page_size))),
+            (limits.groups, rows, aligned(limits.row_pages)),
             (rows,),
             (rows,),
             (rows, SETTINGS_WIDTH),
             (rows, SETTINGS_WIDTH),
+            (rows, limits.spans, SPAN_WORDS),
+            (rows,),
+            *[(rows,)] * len(values),
         ]
         sizes = [aligned(prod(shape)) for shape in shapes]
         if sum(sizes) >= 2**31:
@@ -42,7 +46,9 @@ class Tables:
         # Nothing is read before it is written, and on a CPU what is never written takes no memory.
         self.arena = torch.empty(sum(sizes), dtype=torch.int32, device=device)
         views = (part[: prod(shape)].view(shape) for part, shape in zip(self.arena.split(sizes), shapes, strict=True))
-        self.tokens, self.page_ids, self.lengths, self.mrope_deltas, self.ints, floats = views
+        self.tokens, self.page_ids, self.lengths, self.mrope_deltas, self.ints, floats, *others = views
+        self.spans, self.span_counts = others[:2]
+        self.values = dict(zip(values, others[2:], strict=True))
         self.floats = floats.view(torch.float32)
         self.history = torch.empty(rows, limits.vocab_size, dtype=torch.int32, device=device)
         self.bias = torch.empty(rows, limits.vocab_size, dtype=torch.float32, device=device)
@@ -78,8 +84,9 @@ class Step(NamedTuple):
     logit_tokens: Tensor
     logit_rows: Tensor
     page_ids: Tensor  # [groups, table rows, pages]
-    inputs: dict[str, Tensor]  # [tokens, ...] for each declared buffer
+    inputs: dict[str, Tensor]  # [tokens, ...] or [requests] for each declared buffer
     uniform: bool
+    ahead: Tensor | None = None  # [tokens]: the later tokens of the same media span
 
 
 class Buffers:
@@ -91,7 +98,7 @@ class Buffers:
 
         self.per_token = ints(tokens), ints(3, tokens), ints(limits.groups, tokens)
         self.query_starts, self.per_request = ints(limits.rows + 1), [ints(limits.rows) for _ in range(4)]
-        self.page_ids = tables.page_ids
+        self.page_ids, self.ahead = tables.page_ids, ints(tokens) if limits.spans else None
         self.inputs = {
             each.name: torch.full((tokens, *each.shape), each.pad, dtype=each.dtype, device=device) for each in declared
         }
@@ -102,5 +109,5 @@ class Buffers:
         return Step(
             input_ids, positions, slots, self.query_starts[: shape.requests + 1], seq_lens, rows, logit_tokens,
             logit_rows, self.page_ids, {name: buffer[: shape.tokens] for name, buffer in self.inputs.items()},
-            shape.uniform,
+            shape.uniform, None if self.ahead is None else self.ahead[: shape.tokens],
         )  # fmt: skip

@@ -25,7 +25,8 @@ class CompiledLayers:
         self.compiled = torch.compile(own, backend=self._compile, fullgraph=True, dynamic=False)
 
     def __call__(self, layer: Any, carry: tuple[Tensor, ...], context: Any, cache: Any) -> tuple[Tensor, ...]:
-        for tensor in (*carry, context.cos_sin, context.slots, context.rows, context.query_starts, context.seq_lens):
+        per_request = context.rows, context.query_starts, context.seq_lens, context.encoder_lens
+        for tensor in (*carry, context.cos_sin, context.slots, context.ahead, *per_request):
             if tensor is not None:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return call_whole(self.compiled, layer, carry, context, cache)

@@ -35,10 +35,13 @@ class Variant(NamedTuple):
     soft_cap: float = 0.0
     sinks: bool = False
     two_way: bool = False
+    ahead: bool = False
+    bias: bool = False
 
     @staticmethod
-    def of(window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False) -> "Variant":
-        return Variant(window, soft_cap, sinks is not None, two_way)
+    def of(*optional: Any) -> "Variant":
+        traits: list[Any] = [isinstance(each, Tensor) or each or False for each in optional]
+        return Variant(*traits)
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -77,6 +80,8 @@ def attention_sample(
     )  # fmt: skip
     if variant != PLAIN:
         args += variant.window, variant.soft_cap, make.normal(heads) if variant.sinks else None, variant.two_way
+        ahead = (-torch.arange(len(args[0]), device=make.device) % 90 - 9).clamp(min=0).int()  # runs of 81 in every 90
+        args += ahead if variant.ahead else None, make.normal(heads, 40) if variant.bias else None
     lens = np.array(query_lens), np.array(seq_lens)
     layout = Layout(
         *lens,
@@ -106,6 +111,8 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield attention_sample(make, [1, 1000], [3000, 1500], (8, 4, 256, 16), variant=Variant(1024, 50.0))
         yield attention_sample(make, [1, 1], [3000, 70], (64, 8, 64, 16), variant=Variant(128, sinks=True))
         yield attention_sample(make, [9, 500], [9, 500], (12, 12, 32, 16), variant=Variant(two_way=True))
+        yield attention_sample(make, [1, 600], [3000, 1500], (8, 4, 256, 16), variant=Variant(1024, ahead=True))
+        yield attention_sample(make, [1, 90], [300, 200], (12, 12, 64, 16), variant=Variant(bias=True))
     else:
         yield attention_sample(make, [1], [300], (4, 1, 16, 16))
         yield attention_sample(make, [1, 1, 1], [1, 64, 65], (6, 2, 24, 1), padding=1)
@@ -114,6 +121,9 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield attention_sample(make, [1, 1], [200, 3], (2, 1, 16, 4), 1, Variant(70, sinks=True))
         yield attention_sample(make, [1, 40], [20, 190], (2, 1, 16, 4), 2, Variant(130, 1.5, sinks=True))
         yield attention_sample(make, [1, 70, 5], [1, 70, 5], (2, 2, 16, 4), 2, Variant(two_way=True))
+        yield attention_sample(make, [1, 6], [70, 3], (2, 2, 16, 4), 1, Variant(two_way=True))
+        yield attention_sample(make, [1, 100], [9, 130], (2, 1, 16, 4), 1, Variant(50, ahead=True))
+        yield attention_sample(make, [1, 5], [140, 70], (4, 2, 16, 4), 1, Variant(bias=True))
 
 
 def _cost(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any) -> Cost:
@@ -165,6 +175,7 @@ def attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
+    ahead: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Each query attends to its request's cached keys up to its own position. Padding tokens come out as zero.
 
@@ -174,7 +185,9 @@ def attention(
 
     With a `window`, a query sees only that many keys, its own included; pages before the first query's window may be
     gone. `soft_cap` squashes the scores by tanh. sinks [heads] is the score of one more key, whose value is zero.
-    `two_way`, which takes no window, lets a query see all its request's keys.
+    `two_way`, which takes no window, lets a query see all its request's keys, which may be another sequence's.
+    ahead [tokens] is how many later keys each query sees too, never fewer than the one before it does less one.
+    bias [heads, distances] is added to the scores, by how far back the key lies; its last column serves all beyond.
     """
     out, group, starts = torch.zeros_like(q), q.shape[1] // k_cache.shape[2], query_starts.tolist()
     for row, length, start, stop in zip(rows.tolist(), seq_lens.tolist(), starts, starts[1:], strict=False):
@@ -185,8 +198,11 @@ def attention(
         scores = torch.einsum("qhd,khd->hqk", q[start:stop].float(), k) * scale
         if soft_cap:
             scores = (scores / soft_cap).tanh() * soft_cap
+        if bias is not None:
+            scores = scores + bias[:, (queries - keys).clamp(0, bias.shape[1] - 1)]
         if not two_way:
-            scores = scores.where((keys <= queries) & (keys > queries - (window or length)), -torch.inf)
+            last_seen = queries if ahead is None else queries + ahead[start:stop, None]
+            scores = scores.where((keys <= last_seen) & (keys > queries - (window or length)), -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, stop - start, 1)], -1)
         out[start:stop] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], v)

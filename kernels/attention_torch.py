@@ -24,8 +24,9 @@ class _Batch(NamedTuple):
 
     tokens: Tensor  # [runs * queries]
     slots: Tensor  # [runs * keys]
-    first_seen: Tensor  # [runs, 1, queries, 1]: the range of keys that each query sees
+    first_seen: Tensor  # [runs, 1, queries, 1]: the range of keys that each query sees, and its own among them
     last_seen: Tensor
+    own_key: Tensor
     mask: Any  # a tensor; None if all is seen; "causal"; or "large", to be made anew for each layer
 
 
@@ -41,15 +42,17 @@ class TorchAttention:
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
         seq_lens: Tensor, uniform: bool, scale: float, config: Config,
         window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
+        ahead: Tensor | None = None, bias: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         (kv_heads, dim), heads, out = k_cache.shape[2:], q.shape[1], torch.zeros_like(q)
-        is_fused = not soft_cap and sinks is None
+        is_fused = not soft_cap and sinks is None and bias is None
         if self.plan is None:
             # A GPU may fall back to a kernel that keeps every head's scores.
             keeps_scores = q.is_cuda or not is_fused
-            runs = _runs(rows, query_starts, seq_lens, window, two_way, heads if keeps_scores else 0)
+            later = np.zeros(len(q), np.int64) if ahead is None else ahead.cpu().numpy()
+            runs = _runs(rows, query_starts, seq_lens, window, two_way, later, heads if keeps_scores else 0)
             batches = _batched(runs, (config["batch_kib"] << 10) // k_cache[0, 0].nbytes)
-            self.plan = [_batch(each, k_cache, page_ids, window, two_way) for each in batches]
+            self.plan = [_batch(each, k_cache, page_ids, window, two_way, later) for each in batches]
         for batch in self.plan:
             (count, _, queries, _), mask = batch.last_seen.shape, batch.mask
             k, v = (
@@ -71,6 +74,10 @@ class TorchAttention:
                 own = F.scaled_dot_product_attention(own, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
                 own = own.transpose(1, 2)
             else:
+                if bias is not None:
+                    distances = batch.own_key[:, 0] - torch.arange(k.shape[2], device=q.device)
+                    added = bias[:, distances.clamp(0, bias.shape[1] - 1)].transpose(0, 1)
+                    mask = added if mask is None else added + mask
                 own = _unfused(own.view(count, queries, kv_heads, -1, dim), k, v, mask, scale, soft_cap, sinks)
             out.index_copy_(0, batch.tokens, own.reshape(-1, heads, dim))
         return out
@@ -83,7 +90,7 @@ def _unfused(
     if soft_cap:
         scores.tanh_().mul_(soft_cap)
     if mask is not None:
-        scores.add_(mask[:, None])
+        scores.add_(mask[:, None] if mask.shape[1] == 1 else mask.unflatten(1, scores.shape[1:3]))
     weights = scores.softmax(-1)
     if sinks is not None:
         weights.mul_((scores.logsumexp(-1, keepdim=True) - sinks.view(q.shape[2], -1, 1, 1)).sigmoid_())
@@ -102,19 +109,20 @@ class _Run(NamedTuple):
 
 
 def _runs(
-    rows: Tensor, query_starts: Tensor, seq_lens: Tensor, window: int, two_way: bool, kept_heads: int
+    rows: Tensor, query_starts: Tensor, seq_lens: Tensor, window: int, two_way: bool, ahead: np.ndarray, kept_heads: int
 ) -> Iterator[_Run]:
     starts = query_starts.tolist()
     for row, length, start, stop in zip(rows.tolist(), seq_lens.tolist(), starts, starts[1:], strict=False):
         span = stop - start
         if slides := 0 < window < length:
             span = min(span, max(window // 2, _SHORT))
-        if kept_heads or (not two_way and (slides or length > stop - start)):
+        if kept_heads or (not two_way and (slides or length > stop - start or (span > 1 and ahead[start:stop].any()))):
             span = min(span, _MOST_PAIRS // max((window + span if slides else length) * max(kept_heads, 1), 1))
         for token in range(start, stop, max(span, 1)):
             count, position = min(max(span, 1), stop - token), length - (stop - token)
             first_key = max(position - window + 1, 0) if window else 0
-            yield _Run(count, (length if two_way else position + count) - first_key, row, token, position, first_key)
+            end = position + count + int(ahead[token + count - 1])
+            yield _Run(count, (length if two_way or end > length else end) - first_key, row, token, position, first_key)
 
 
 def _batched(runs: Iterator[_Run], most_keys: int) -> list[list[_Run]]:
@@ -132,14 +140,17 @@ def _batched(runs: Iterator[_Run], most_keys: int) -> list[list[_Run]]:
     return batches
 
 
-def _batch(runs: list[_Run], k_cache: Tensor, page_ids: Tensor, window: int, two_way: bool) -> _Batch:
+def _batch(
+    runs: list[_Run], k_cache: Tensor, page_ids: Tensor, window: int, two_way: bool, ahead: np.ndarray
+) -> _Batch:
     queries, keys, row, token, position, first_key = np.array(runs).T[:, :, None]
     steps, page_size = np.minimum(np.arange(queries.max()), queries - 1), k_cache.shape[1]
     index, own = first_key + np.minimum(np.arange(keys.max()), keys - 1), position + steps - first_key
-    first, last = np.maximum(own - window + 1, 0) if window else 0 * own, keys - 1 + 0 * own if two_way else own
-    tokens, rows, columns, offsets, first_seen, last_seen = (
+    first, last = np.maximum(own - window + 1, 0) if window else 0 * own, keys - 1 + 0 * own
+    last = last if two_way else np.minimum(own + ahead[token + steps], last)
+    tokens, rows, columns, offsets, first_seen, last_seen, own_key = (
         torch.from_numpy(each).to(k_cache.device)
-        for each in (token + steps, row, index // page_size, index % page_size, first, last)
+        for each in (token + steps, row, index // page_size, index % page_size, first, last, own)
     )
     seen = first_seen[:, None, :, None], last_seen[:, None, :, None]
     mask: Any = "large"
@@ -149,7 +160,8 @@ def _batch(runs: list[_Run], k_cache: Tensor, page_ids: Tensor, window: int, two
         mask = "causal"
     elif queries.max() <= _SHORT:
         mask = _mask(*seen, int(keys.max()), k_cache.dtype)
-    return _Batch(tokens.flatten(), (page_ids[rows, columns].long() * page_size + offsets).flatten(), *seen, mask)
+    slots = page_ids[rows, columns].long() * page_size + offsets
+    return _Batch(tokens.flatten(), slots.flatten(), *seen, own_key[:, None, :, None], mask)
 
 
 def _mask(first_seen: Tensor, last_seen: Tensor, keys: int, dtype: torch.dtype) -> Tensor:

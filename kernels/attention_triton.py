@@ -29,7 +29,8 @@ _SEARCHED_REQUESTS = tl.constexpr(256)  # offsets that a program compares at a t
 def _attend_tiles(
     acc: tl.tensor, peak: tl.tensor, mass: tl.tensor, q: tl.tensor, k_head: tl.tensor, v_head: tl.tensor,
     pages: tl.tensor, first: tl.tensor, last: tl.tensor, num_keys: tl.tensor, positions: tl.tensor, scale: tl.tensor,
-    oldest: tl.tensor, squash: tl.tensor, WINDOW: tl.constexpr,
+    oldest: tl.tensor, squash: tl.tensor, last_seen: tl.tensor, bias: tl.tensor, heads: tl.tensor,
+    DISTANCES: tl.constexpr, WINDOW: tl.constexpr,
     SLOT_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
 ) -> Any:  # fmt: skip
@@ -52,8 +53,11 @@ def _attend_tiles(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if squash is not None:
             scores = tanh(scores * squash)
+        if bias is not None:
+            distances = tl.minimum(tl.maximum(positions[:, None] - keys[None, :], 0), DISTANCES - 1)
+            scores += tl.load(bias + heads[:, None] * DISTANCES + distances).to(tl.float32) * (_LOG2_E / scale)
         if MASKED:
-            visible = keys[None, :] <= positions[:, None]
+            visible = keys[None, :] <= last_seen[:, None]
             if WINDOW:
                 visible = visible & (keys[None, :] > positions[:, None] - WINDOW)
             scores = tl.where(visible, scores, float("-inf"))
@@ -71,7 +75,8 @@ def _attention(
     q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, page_ids: tl.tensor, rows: tl.tensor,
     query_starts: tl.tensor, seq_lens: tl.tensor, out: tl.tensor, lse: tl.tensor,
     scale: tl.tensor, num_tokens: tl.tensor, num_requests: tl.tensor, pages_stride: tl.tensor,
-    squash: tl.tensor, sinks: tl.tensor, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr,
+    squash: tl.tensor, sinks: tl.tensor, ahead: tl.tensor, bias: tl.tensor,
+    DISTANCES: tl.constexpr, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, UNIFORM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -103,6 +108,8 @@ def _attention(
         count = tl.minimum(end - start, BLOCK_M // GROUP)
         position = seq_len - (end - start)
         num_keys = tl.where(is_real, seq_len if TWO_WAY else position + count, 0)
+        if ahead is not None:
+            num_keys = tl.minimum(num_keys + tl.load(ahead + start + count - 1, mask=is_real, other=0), seq_len)
 
     lanes, columns = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     live = lanes < count * GROUP
@@ -111,9 +118,12 @@ def _attention(
     queries = tl.load(q + heads[:, None] * DIM + columns, mask=mask, other=0.0)
 
     positions, oldest = position + lanes // GROUP, 0
+    last_seen, own_heads = positions, kv_head * GROUP + lanes % GROUP
     if TWO_WAY:
         position = num_keys - 1
-        positions = position + tl.zeros([BLOCK_M], tl.int32)
+        last_seen = position + tl.zeros([BLOCK_M], tl.int32)
+    elif ahead is not None:
+        last_seen = tl.minimum(positions + tl.load(ahead + start + lanes // GROUP, mask=live, other=0), num_keys - 1)
     if WINDOW:
         oldest = tl.maximum(position - WINDOW + 1, 0)
     num_tiles = (num_keys + BLOCK_N - 1) // BLOCK_N - oldest // BLOCK_N
@@ -131,21 +141,24 @@ def _attention(
     k_head, v_head, pages = k_cache + kv_head * DIM, v_cache + kv_head * DIM, page_ids + row * pages_stride
     if sinks is not None:
         # The last part is the one that always has keys.
-        sink = tl.load(sinks + kv_head * GROUP + lanes % GROUP).to(tl.float32) * _LOG2_E
+        sink = tl.load(sinks + own_heads).to(tl.float32) * _LOG2_E
         counts = (split == num_splits - 1) & (first < last)
         peak, mass = tl.where(counts, tl.maximum(sink, peak), peak), tl.where(counts, 1.0, mass)
     if WINDOW:
         acc, peak, mass = _attend_tiles(
             acc, peak, mass, queries, k_head, v_head, pages, first, inner, num_keys, positions, scale,
-            oldest, squash, WINDOW, KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
+            oldest, squash, last_seen, bias, own_heads, DISTANCES, WINDOW,
+            KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
         )  # fmt: skip
     acc, peak, mass = _attend_tiles(
         acc, peak, mass, queries, k_head, v_head, pages, inner, diagonal, num_keys, positions, scale,
-        oldest, squash, WINDOW, KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, False,
+        oldest, squash, last_seen, bias, own_heads, DISTANCES, WINDOW,
+        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, False,
     )  # fmt: skip
     acc, peak, mass = _attend_tiles(
         acc, peak, mass, queries, k_head, v_head, pages, diagonal, last, num_keys, positions, scale,
-        oldest, squash, WINDOW, KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
+        oldest, squash, last_seen, bias, own_heads, DISTANCES, WINDOW,
+        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
     )  # fmt: skip
     acc = acc * (1.0 / tl.where(mass == 0, 1.0, mass))[:, None]
     if lse is not None:
@@ -214,6 +227,7 @@ def _launch(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float, config: Config,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
+    ahead: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     (tokens, heads, dim), (page_size, kv_heads), requests = q.shape, k_cache.shape[1:3], len(rows)
     constants, group, block_d = dict(config), heads // kv_heads, max(next_power_of_2(dim), 16)
@@ -231,7 +245,8 @@ def _launch(
     launch(
         _attention, (blocks * kv_heads, splits), q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens,
         parts, lse, (soft_cap or scale) * math.log2(math.e), tokens, requests, page_ids.stride(0),
-        scale / soft_cap if soft_cap else None, sinks, WINDOW=window, TWO_WAY=two_way,
+        scale / soft_cap if soft_cap else None, sinks, ahead, bias,
+        DISTANCES=0 if bias is None else bias.shape[1], WINDOW=window, TWO_WAY=two_way,
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE_SIZE=page_size, UNIFORM=uniform, BLOCK_D=block_d, **constants,
     )  # fmt: skip
     if splits > 1:

@@ -9,11 +9,13 @@ import tritium.kernels.gated_activation
 import tritium.kernels.gather
 import tritium.kernels.linear
 import tritium.kernels.lowering
+import tritium.kernels.mrope
 import tritium.kernels.norm
 import tritium.kernels.rotary
 import tritium.kernels.routing
 import tritium.kernels.sampling_torch
-import tritium.kernels.sampling_triton  # noqa: F401
+import tritium.kernels.sampling_triton
+import tritium.kernels.scatter  # noqa: F401
 from tritium.kernels.registry import Cost, Key, Sample, Space, op, ops
 
 __all__ = ["Cost", "Key", "Sample", "Space", "op", "ops"]

@@ -10,6 +10,7 @@ from tritium.kernels.attention import PLAIN, Variant, attention
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.rotary import rotary_cache
+from tritium.kernels.scatter import scatter_rows
 from tritium.models.layers import Linear, RMSNorm, parameter
 from tritium.models.rope import Rotary
 
@@ -26,9 +27,11 @@ class CacheGroup(NamedTuple):
     def bind(self, kernels: Kernels) -> Binding:
         return kernels.bind(attention, self, self.variant.needs)
 
-    def extras(self, sinks: Tensor | None) -> tuple[Any, ...]:
+    def extras(self, sinks: Tensor | None, ahead: Tensor | None = None, bias: Tensor | None = None) -> tuple[Any, ...]:
         """The op's optional arguments."""
-        return () if self.variant == PLAIN else (*self.variant[:2], sinks, self.variant.two_way)
+        if (variant := self.variant) == PLAIN:
+            return ()
+        return *variant[:2], sinks, variant.two_way, ahead if variant.ahead else None, bias
 
 
 class Context(NamedTuple):
@@ -41,6 +44,9 @@ class Context(NamedTuple):
     query_starts: Tensor  # [requests + 1]
     seq_lens: Tensor  # [requests]
     uniform: bool
+    ahead: Tensor | None = None  # [tokens]: the later tokens of the same media span
+    encoder_page_ids: Tensor | None = None
+    encoder_lens: Tensor | None = None  # [requests]
 
 
 class Cache(NamedTuple):
@@ -80,6 +86,8 @@ class Attention(nn.Module):
         two_way: bool = False,
         fused: bool = False,
         transposed: bool = False,
+        two_way_spans: bool = False,
+        distance_bias: nn.Parameter | None = None,
     ) -> None:
         super().__init__()
         hidden, heads, dim = config.hidden_size, config.num_attention_heads, head_size(config)
@@ -88,7 +96,7 @@ class Attention(nn.Module):
             raise InputError(f"num_attention_heads={heads} is not a multiple of num_key_value_heads={kv_heads}")
         if dim % 2 or (window is not None and (window < 1 or two_way)):
             raise InputError(f"attention with heads of {dim}, window={window} and two_way={two_way} is not supported")
-        variant = Variant(window or 0, float(soft_cap or 0), sinks, two_way)
+        variant = Variant(window or 0, float(soft_cap or 0), sinks, two_way, two_way_spans, distance_bias is not None)
         self.group = CacheGroup(heads, kv_heads, dim, dim**-0.5 if scale is None else float(scale), variant)
         self.rotary = None if rotary is None else rotary.of(config, dim)
         widths = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
@@ -98,14 +106,37 @@ class Attention(nn.Module):
         self.q_norm = qk_norm(dim) if qk_norm else None
         self.k_norm = qk_norm(dim) if qk_norm else None
         self.sinks = parameter(kernels, heads) if sinks else None
+        self.distance_bias = (distance_bias,)  # another module owns it
         self.style = (True,) if rotary and rotary.interleaved else ()
         self.rotate = kernels.bind(rotary_cache, needs=("interleaved",) * len(self.style))
         self.attend = self.group.bind(kernels)
 
     def forward(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
-        cos_sin, slots, *layout = context
+        cos_sin, slots, *layout = context[:7]
         norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
         if self.q_norm is not None and self.k_norm is not None:
             norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
         q = self.rotate(self.qkv_proj(x), cos_sin, slots, *cache, *norms, *self.style)
-        return self.o_proj(self.attend(q, *cache, *layout, self.group.scale, *self.group.extras(self.sinks)).flatten(1))
+        extras = self.group.extras(self.sinks, context.ahead, *self.distance_bias)
+        return self.o_proj(self.attend(q, *cache, *layout, self.group.scale, *extras).flatten(1))
+
+
+class CrossAttention(nn.Module):
+    """Attention to an encoder's output, whose keys and values are stored once for a request. Keys have no bias."""
+
+    def __init__(self, config: Any, kernels: Kernels, *, bias: bool = False, scale: float | None = None) -> None:
+        super().__init__()
+        hidden, heads, dim = config.hidden_size, config.num_attention_heads, head_size(config)
+        self.group = CacheGroup(heads, heads, dim, dim**-0.5 if scale is None else scale, Variant(two_way=True))
+        self.q_proj, self.k_proj, self.v_proj = (Linear(kernels, hidden, heads * dim, b) for b in (bias, False, bias))
+        self.o_proj = Linear(kernels, heads * dim, hidden, bias)
+        self.attend, self.scatter = self.group.bind(kernels), kernels.bind(scatter_rows)
+
+    def remember(self, encoded: Tensor, slots: Tensor, cache: Cache) -> None:
+        for projection, pool in zip((self.k_proj, self.v_proj), cache, strict=True):
+            self.scatter(projection(encoded), slots, pool.flatten(2).flatten(0, 1))
+
+    def forward(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
+        q = self.q_proj(x).unflatten(1, (self.group.heads, -1))
+        layout = context.encoder_page_ids, context.rows, context.query_starts, context.encoder_lens, context.uniform
+        return self.o_proj(self.attend(q, *cache, *layout, self.group.scale, *self.group.extras(None)).flatten(1))

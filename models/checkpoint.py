@@ -23,7 +23,14 @@ _SAMPLING_DEFAULTS = (
     "max_new_tokens",
     "min_new_tokens",
 )
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+)
 _SIZES = (
     "num_hidden_layers",
     "hidden_size",
@@ -138,7 +145,7 @@ class Checkpoint:
 
     def _config_class(self, model_type: str, like: str) -> Any:
         if self.runs_code:
-            source, commit = self._source()
+            source, commit = self.source()
             return get_class_from_dynamic_module(self.settings["auto_map"]["AutoConfig"], source, revision=commit)
         if model_type in CONFIG_MAPPING or like:
             return CONFIG_MAPPING[model_type if model_type in CONFIG_MAPPING else like]
@@ -151,15 +158,15 @@ class Checkpoint:
             f"transformers has no model_type {model_type!r}. Upgrade it, or give the plugin's class a `model_type`"
         )
 
+    def optional(self, name: str) -> Any:
+        """A JSON file, or None if the checkpoint has no such file."""
+        with reading(path := self._file(name)):
+            return json.loads(path.read_bytes()) if path.exists() else None
+
     def understood(self, parse: Callable[[Callable[[str], Any]], Found]) -> Found:
         """What `parse` makes of the checkpoint's optional JSON files, which it reads by name."""
-
-        def read(name: str) -> Any:
-            with reading(path := self._file(name)):
-                return json.loads(path.read_bytes()) if path.exists() else None
-
         with reading(f"the sentence-transformers files of {self.name}"):
-            return parse(read)
+            return parse(self.optional)
 
     def generation_defaults(self) -> tuple[dict[str, Any], Any]:
         """The sampling parameters that the checkpoint recommends, and its end-of-sequence id or ids."""
@@ -168,14 +175,15 @@ class Checkpoint:
         if given.get("do_sample") is not None:
             defaults["temperature"] = defaults.get("temperature", 1.0) if given["do_sample"] else 0.0
         eos = given.get("eos_token_id")
-        return defaults, self.settings.get("eos_token_id") if eos is None else eos
+        text = self.settings.get("text_config") or {}
+        return defaults, self.settings.get("eos_token_id", text.get("eos_token_id")) if eos is None else eos
 
     def tokenizer(self) -> Any:
         """None if the checkpoint has none."""
         if self.local and not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
             return None
         with reading(f"the tokenizer of {self.name}"):
-            source, commit = self._source()
+            source, commit = self.source()
             return AutoTokenizer.from_pretrained(source, revision=commit, trust_remote_code=self.trust_remote_code)
 
     def weight_files(self, subfolder: str = ".") -> list[Path]:
@@ -193,7 +201,8 @@ class Checkpoint:
                 )
         return [self.folder / name for name in names]
 
-    def _source(self) -> tuple[Any, str | None]:
+    def source(self) -> tuple[Any, str | None]:
+        """The name and revision to give transformers."""
         return (self.folder, None) if self.local else (self.name, self.folder.name)
 
     def _file(self, name: str) -> Path:

@@ -90,7 +90,8 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
     architecture, model_type = checkpoint.architecture, checkpoint.settings["model_type"]
     named = split_name(architecture)[1] or "generate"
     family: Any = None if impl == "transformers" else find_family(architecture)
-    if family and is_native(family) and named == "generate" and model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    is_causal_lm = split_name(architecture)[1] == "generate" and model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if family and is_native(family) and is_causal_lm:
         family = find_family(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])  # transformers goes by this field
     if family:
         config = checkpoint.config(like=family.model_type)
@@ -99,6 +100,8 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
     else:
         family, config = Fallback, _fallback_config(checkpoint, impl, named)
     task, pooling = choose_task(checkpoint, is_embedding or "generate" not in family.tasks)
+    if task not in family.tasks and family.towers:
+        raise InputError(f"{architecture} cannot be loaded to {task}")
     return Choice(checkpoint, family, config, task, pooling or family.default_pooling)
 
 

@@ -11,11 +11,12 @@ from tritium.batch.tables import Step, TokenInput, aligned
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gather import gather_rows
+from tritium.kernels.mrope import mrope_angles
 from tritium.models.attention import Attention, Cache, Context
 from tritium.models.experts import MoE
 from tritium.models.layers import Embedding, Linear, RMSNorm
 from tritium.models.model import Carry, Model, RunLayer, run_layer
-from tritium.models.rope import cos_sin_table, switch_length
+from tritium.models.rope import column_axes, cos_sin_table, switch_length
 from tritium.models.setup import Setup
 
 
@@ -47,6 +48,9 @@ class Decoder(Model):
         rotaries = dict.fromkeys(rotary for _, rotary in self.views if rotary)
         self.tables = {rotary: cos_sin_table(config, rotary, setup.max_len, kernels.device) for rotary in rotaries}
         self.switch_len, self.gather = switch_length(config) if rotaries else 0, kernels.bind(gather_rows)
+        self.axes = {rotary: column_axes(rotary, kernels.device) for rotary in rotaries if rotary.axes}
+        self.select = kernels.bind(mrope_angles) if self.axes else None
+        self.added: dict[int, str] = {}  # declared buffers that join the stream after these layers
         self.weight_bytes = sum(weight.nbytes for weight in self.parameters())  # as loaded, before any packing
         self._declare_routing(kernels.device, aligned(setup.step_tokens))
 
@@ -81,16 +85,27 @@ class Decoder(Model):
         return logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap) if self.logit_cap else logits
 
     def forward(self, step: Step, caches: Sequence[Cache], run: RunLayer = run_layer) -> Tensor:
-        angles = {rotary: self.gather(table, step.positions[0], None) for rotary, table in self.tables.items()}
-        layout = step.rows, step.query_starts, step.seq_lens, step.uniform
+        angles = {
+            rotary: self.select(table, step.positions, self.axes[rotary])
+            if self.select and rotary.axes
+            else self.gather(table, step.positions[0], None)
+            for rotary, table in self.tables.items()
+        }
+        layout: Any = step.rows, step.query_starts, step.seq_lens, step.uniform, *self.shared_context(step)
         contexts = {
             (i, rotary): Context(angles[rotary] if rotary else None, step.slots[i], step.page_ids[i], *layout)
             for i, rotary in set(self.views)
         }
         carry = self.embed(step)
-        for layer, view, cache in zip(self.layers, self.views, caches, strict=True):
+        for index, (layer, view, cache) in enumerate(zip(self.layers, self.views, caches, strict=True)):
             carry = run(layer, carry, contexts[view], cache)
+            if index in self.added:
+                carry = carry[0] + step.inputs[self.added[index]], *carry[1:]
         return self.finish(carry)
+
+    def shared_context(self, step: Step) -> tuple[Any, ...]:
+        """The optional fields of every layer's `Context`."""
+        return (step.ahead,)
 
     @classmethod
     def own_name(cls, name: str) -> str:

@@ -75,6 +75,7 @@ class Linear(nn.Module):
         self.weight = parameter(kernels, width, inputs) if tied_to is None else tied_to
         self.bias = parameter(kernels, width) if bias else None
         self.multiply = kernels.bind(linear)
+        self.unbiased: tuple[str, ...] = ()  # the parts for which the checkpoint has no bias
 
     def part_names(self, name: str) -> list[str]:
         """The modules of the checkpoint that this one stands for, given its own name."""
@@ -86,7 +87,10 @@ class Linear(nn.Module):
                 self.part_names(name), whole.split([*self.parts.values()] or len(whole)), strict=True
             ):
                 target = rows.t() if self.transposed else rows
-                yield Slot(f"{part}.{leaf}", target, target.shape)
+                if leaf == "bias" and part.endswith(self.unbiased):
+                    target.zero_()
+                else:
+                    yield Slot(f"{part}.{leaf}", target, target.shape)
 
     def pack(self, kernels: Kernels) -> None:
         """Once loaded, hand the weight to dispatch, which may keep it in a faster form and drop this one."""

@@ -67,8 +67,9 @@ def stored_tensors(paths: Iterable[Path]) -> Iterator[Stored]:
 def load_model(family: type[Decoder], checkpoint: Checkpoint, config: Any, kernels: Kernels, setup: Setup) -> Decoder:
     stored = {family.own_name(each.name): each for each in stored_tensors(checkpoint.weight_files())}
     # A stored head is a copy, or it was trained apart; transformers then unties it too.
-    if setup.task == "generate" and config.tie_word_embeddings and {_EMBEDDING, _HEAD} <= stored.keys():
-        config.tie_word_embeddings = torch.equal(stored[_HEAD].read(), stored[_EMBEDDING].read())
+    if setup.task == "generate" and family.text_config(config).tie_word_embeddings and {_EMBEDDING, _HEAD} <= {*stored}:
+        is_copy = torch.equal(stored[_HEAD].read(), stored[_EMBEDDING].read())
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_copy
     model = family(config, kernels, setup)
     pairs, fit = match_tensors(model, stored)
     if fit.problems:

@@ -27,6 +27,8 @@ class Model(nn.Module):
     default_pooling: ClassVar[PoolingConfig] = PoolingConfig()
     two_way: ClassVar[bool] = False  # its tokens see later ones
     capturable: ClassVar[bool] = True  # by CUDA graphs and torch.compile
+    towers: ClassVar[tuple[str, ...]] = ()  # its encoder's modules, which run apart from steps
+    spans: ClassVar[int] = 0  # the media spans that a request may have, if its positions or mask depend on them
 
     layer_groups: list[CacheGroup]  # one for each cache
 
@@ -36,6 +38,8 @@ class Model(nn.Module):
         self.hidden_size: int = config.get_text_config().hidden_size
         self.pad_token_id: Any = getattr(config, "pad_token_id", None)
         self.inputs: list[TokenInput] = []
+        self.values: list[str] = []  # declared buffers with an integer for each request
+        self.features: list[str] = []  # what its encoder gives
         self.outputs: dict[str, Tensor] = {}  # declared buffers [step tokens, ...] that requests may ask for
         self.expert_load: Tensor | None = None
         self.switch_len, self.weight_bytes = 0, 0
@@ -44,7 +48,21 @@ class Model(nn.Module):
     @classmethod
     def longest(cls, config: Any) -> int:
         """The most tokens that a request can have."""
-        return longest_context(config)
+        return longest_context(cls.text_config(config))
+
+    @classmethod
+    def longest_source(cls, config: Any) -> int:
+        """The most tokens that an encoder-decoder's encoder gives."""
+        return 0
+
+    @classmethod
+    def two_way_span(cls, config: Any) -> int:
+        """The length of a media span whose tokens see each other."""
+        return 0
+
+    @classmethod
+    def text_config(cls, config: Any) -> Any:
+        return config
 
     @property
     def groups(self) -> list[CacheGroup]:

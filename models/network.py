@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -15,6 +15,8 @@ from tritium.errors import InputError
 from tritium.models.checkpoint import Checkpoint, reading, some
 from tritium.models.setup import Task
 
+# "whole" generates with its encoder, where "generate" may be the text model alone.
+Kind = Task | Literal["whole"]
 # Masks and frequencies, which older checkpoints store and the config implies.
 _DERIVED = re.compile(r"(inv_freq|masked_bias|att(n|ention)\.bias|causal_mask)$")
 _AUTO_CLASSES = {
@@ -40,22 +42,22 @@ def quietly() -> Iterator[None]:
 
 
 def build_network(
-    checkpoint: Checkpoint, config: Any, task: Task, dtype: torch.dtype, device: torch.device, seed: int = 0
+    checkpoint: Checkpoint, config: Any, task: Kind, dtype: torch.dtype, device: torch.device, seed: int = 0
 ) -> Any:
     """With transformers' initial weights, and its plain attention."""
     with reading(f"transformers' model for {checkpoint.architecture}"), quietly(), torch.random.fork_rng([]), device:
         torch.default_generator.manual_seed(seed)
-        return _auto_class(task).from_config(copy.deepcopy(config), **_settings(checkpoint, dtype)).eval()
+        return _auto_class(task, config).from_config(copy.deepcopy(config), **_settings(checkpoint, dtype)).eval()
 
 
-def load_network(checkpoint: Checkpoint, config: Any, task: Task, dtype: torch.dtype) -> Any:
+def load_network(checkpoint: Checkpoint, config: Any, task: Kind, dtype: torch.dtype) -> Any:
     folder = checkpoint.weight_files()[0].parent
     with reading(f"the weights of {checkpoint.name}"), quietly():
         config, settings = copy.deepcopy(config), _settings(checkpoint, dtype)
         if checkpoint.runs_code:  # the class lies with the config, which the weights need not
             auto_class = type(build_network(checkpoint, config, task, dtype, torch.device("meta")))
         else:
-            auto_class = _auto_class(task)
+            auto_class = _auto_class(task, config)
         network, found = auto_class.from_pretrained(
             folder, config=config, use_safetensors=True, output_loading_info=True, **settings
         )
@@ -72,7 +74,11 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Task, dtype: torch.d
     return network.eval()
 
 
-def _auto_class(task: Task) -> Any:
+def _auto_class(task: Kind, config: Any) -> Any:
+    if task == "whole":
+        is_spoken = hasattr(config, "num_mel_bins")
+        name = "ImageTextToText" if hasattr(config, "vision_config") else "SpeechSeq2Seq" if is_spoken else "Seq2SeqLM"
+        return getattr(transformers, f"AutoModelFor{name}")
     return getattr(transformers, _AUTO_CLASSES[task])
 
 

@@ -53,6 +53,8 @@ def port(checkpoint: Checkpoint) -> Port:
     task = choose_task(checkpoint, False)[0]
     stored, tried, failure = _tensors(checkpoint, task), [], None
     for family in dict.fromkeys(each for each in families().values() if is_native(each) and task in each.tasks):
+        if family.towers:  # those use more than a plugin can
+            continue
         try:
             tried.append(_fitted(checkpoint, family, task, stored))
         except Exception as error:  # a family that cannot read this config is not near

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tritium.errors import InputError
 from tritium.models.decoder import Decoder
-from tritium.models.families import NAMES
+from tritium.models.families import NAMES, WITH_ENCODERS
 from tritium.models.setup import Task
 
 Family = TypeVar("Family", bound=type[Decoder])
@@ -42,7 +42,7 @@ def is_native(family: type) -> bool:
 
 
 def families() -> dict[str, type[Decoder]]:
-    modules = [import_module(f"tritium.models.families.{name}").__name__ for name in NAMES]
+    modules = [import_module(f"tritium.models.families.{name}").__name__ for name in (*NAMES, *WITH_ENCODERS)]
     native = sorted(_registered[True].items(), key=lambda pair: modules.index(pair[1].__module__))
     return dict(native) | _registered[False]
 
@@ -56,7 +56,7 @@ def split_name(architecture: str) -> tuple[str, Task | None]:
 def find_family(architecture: str) -> type[Decoder] | None:
     """A family also runs the same model under its other heads."""
     (stem, task), known = split_name(architecture), families()
-    if architecture in _registered[False]:
+    if architecture in _registered[False] or (task is None and architecture in known):
         return known[architecture]
     related = [family for name, family in known.items() if split_name(name)[0] == stem and task in family.tasks]
     return min(related, key=is_native, default=None)

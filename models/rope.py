@@ -20,6 +20,7 @@ class Rotary(NamedTuple):
     partial: bool = False  # only the config's partial_rotary_factor of a head turns
     layer_type: str | None = None  # its entry, if `rope_parameters` has one for each type of layer
     dim: int = 0
+    axes: tuple[int, ...] = ()  # M-RoPE: the axis of the positions that each frequency follows
 
     def parameters(self, config: Any) -> dict[str, Any]:
         return config.rope_parameters[self.layer_type] if self.layer_type else config.rope_parameters
@@ -59,6 +60,13 @@ def cos_sin_table(config: Any, rotary: Rotary, length: int, device: torch.device
     switch = switch_length(config)
     parts = (switch, length) if 0 < switch < length else (length,)
     return torch.cat([_angles(config, rotary, each, device) for each in parts])
+
+
+def column_axes(rotary: Rotary, device: torch.device) -> Tensor:
+    """For each column of its table."""
+    if 2 * len(rotary.axes) != rotary.dim:
+        raise InputError(f"mrope_section sums to {len(rotary.axes)}, and a head has {rotary.dim // 2} frequencies")
+    return torch.tensor(rotary.axes * 2, dtype=torch.int32, device=device)
 
 
 def _angles(config: Any, rotary: Rotary, length: int, device: torch.device) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,9 +12,9 @@ from transformers import PreTrainedConfig
 
 from tritium.errors import InputError
 from tritium.models.checkpoint import Checkpoint, reading
-from tritium.models.network import build_network, quietly
-from tritium.models.setup import Task
+from tritium.models.network import Kind, build_network, quietly
 
+Adjust = Callable[[dict[str, Any]], None]
 WINDOW, ROPE_THRESHOLD, VOCAB = 11, 64, 384
 _MOST_PARAMETERS = 300_000_000
 _HEADS = 4
@@ -47,16 +47,20 @@ def with_low_thresholds(config: Any) -> Any:
     return _rebuilt(config, _lowered(config.to_dict(), _THRESHOLDS))
 
 
-def tiny_network(checkpoint: Checkpoint, config: Any, task: Task) -> tuple[Any, Any]:
-    """The tiny config, and transformers' model for it with random weights in float32."""
+def tiny_network(checkpoint: Checkpoint, config: Any, task: Kind, adjust: Adjust | None = None) -> tuple[Any, Any]:
+    """The tiny config, and transformers' model for it with random weights in float32.
+
+    `adjust` may change the settings further, before layers are dropped.
+    """
     failure = None
     for narrow in (True, False):
         try:
             with reading("the config at a tiny size"), quietly():
-                small = _fewer_layers(checkpoint, _shrunk(config, narrow), task)
+                small = _fewer_layers(checkpoint, _shrunk(config, narrow, adjust), task)
                 network = _randomised(build_network(checkpoint, small, task, torch.float32, torch.device("cpu")))
                 with torch.no_grad():
-                    network(input_ids=torch.arange(5, 8)[None], use_cache=False)
+                    if not small.is_encoder_decoder:
+                        network(input_ids=torch.arange(5, 8)[None], use_cache=False)
             return small, network
         except InputError as error:
             failure = failure or error
@@ -94,7 +98,7 @@ def _field(config: Any, settings: dict[str, Any], name: str) -> str | None:
     return name if type(settings.get(name)) is int else None
 
 
-def _shrunk(config: Any, narrow: bool) -> Any:
+def _shrunk(config: Any, narrow: bool, adjust: Adjust | None) -> Any:
     """Heads keep their size, on which the rotary settings depend, and become fewer."""
     settings = _lowered(config.to_dict(), _THRESHOLDS | _COUNTS | _CAPS | (_WIDTHS if narrow else {}))
     text = config.get_text_config()
@@ -114,10 +118,12 @@ def _shrunk(config: Any, narrow: bool) -> Any:
             if kv_heads:
                 own[kv_heads] = _HEADS if own[kv_heads] == own[heads] else min(own[kv_heads], 2)
             own[hidden], own[heads] = own[hidden] // own[heads] * _HEADS, _HEADS
+    if adjust:
+        adjust(settings)
     return _rebuilt(config, settings)
 
 
-def _fewer_layers(checkpoint: Checkpoint, config: Any, task: Task) -> Any:
+def _fewer_layers(checkpoint: Checkpoint, config: Any, task: Kind) -> Any:
     """Few first layers, at least two, that have every kind. Settings that go by index keep their sense."""
     kinds, size = _layer_kinds(checkpoint, config, task)
     layers, text = len(kinds), config.get_text_config()
@@ -145,7 +151,7 @@ def _is_per_layer(value: Any, layers: int) -> bool:
     return isinstance(value, list) and len(value) == layers
 
 
-def _layer_kinds(checkpoint: Checkpoint, config: Any, task: Task) -> tuple[list[str], int]:
+def _layer_kinds(checkpoint: Checkpoint, config: Any, task: Kind) -> tuple[list[str], int]:
     """What tells each layer from the others, and the model's number of parameters."""
     network, text = (
         build_network(checkpoint, config, task, torch.float32, torch.device("meta")),

@@ -30,13 +30,16 @@ class Driver:
         choice = choice or open_model(options)
         with torch.inference_mode():
             self.core = Core(options, *start_runner(options, choice, stream, record))
-        self.intake, self.scheduler = Intake(options, choice.checkpoint, self.core), self.core.scheduler
+        self.intake, self.scheduler = Intake(options, choice, self.core), self.core.scheduler
         self.results: dict[Job, Output] = {}
 
     def submit(self, ids: Any, params: dict[str, Any] | None, **arguments: Any) -> Job:
         """Without `params`, the prompt is encoded."""
         share = Encoding(input_ids=ids, **arguments) if params is None else Arguments(None, params, ids, **arguments)
         (job,) = self.intake.jobs(share, stream=False)
+        return self.start(job)
+
+    def start(self, job: Job) -> Job:
         assembly = Assembly(job, 0, self.intake.tokenizer, self.intake.token_text)
         job.deliver = lambda update: self.results.__setitem__(job, assembly.add(cast(Update, update)))
         self.core.submit([job])
@@ -47,5 +50,5 @@ class Driver:
         self.core.step()
 
     def finish(self) -> None:
-        while not self.scheduler.idle:
+        while not self.core.idle:
             self.step()

@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 import torch
 
@@ -34,3 +36,11 @@ def engine(shared_engine):
     stats = shared_engine.stats()
     assert stats["pages_free"] + stats["pages_cached"] == stats["pages_total"]
     assert stats["running_requests"] == stats["waiting_requests"] == 0
+
+
+@pytest.fixture(scope="session")
+def tiny_family(tmp_path_factory):
+    """A family with an encoder, by the start of its architecture's name."""
+    from support_media import save_family
+
+    return cache(lambda family: save_family(tmp_path_factory.mktemp(family), family))

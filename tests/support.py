@@ -108,7 +108,7 @@ class Bench(Driver):
 
     def finish(self, steps=2000):
         for _ in range(steps):
-            if self.scheduler.idle:
+            if self.core.idle:
                 return
             self.step()
         raise AssertionError("the engine makes no progress")

@@ -11,7 +11,17 @@ from tritium.engine.options import Options
 
 ROOT = Path(__file__).parents[1]
 # A layer imports only from lower numbers and from itself.
-LEVELS = {"kernels": 1, "batch": 2, "compiler": 3, "models": 3, "engine": 4, "server": 5, "perf": 6, "cli": 7}
+LEVELS = {
+    "media": 0,
+    "kernels": 1,
+    "batch": 2,
+    "compiler": 3,
+    "models": 3,
+    "engine": 4,
+    "server": 5,
+    "perf": 6,
+    "cli": 7,
+}
 
 
 def python(code):

@@ -3,6 +3,7 @@
 So an error never spreads. A wrong output is the module's own fault, and a wrong input that of the module around it.
 """
 
+import re
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -11,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritium.models.attention import Attention
+from tritium.models.attention import Attention, CrossAttention
 from tritium.models.decoder import Decoder
 from tritium.models.experts import Experts, MoE
-from tritium.models.layers import MLP, GatedMLP, LayerNorm, Linear, RMSNorm
+from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
 from tritium.models.model import Model
 from tritium.perf.verify.reference import Reference, by_token, routing_of
 
@@ -28,6 +29,8 @@ _HINTS: dict[Any, str] = {
     MoE: "the router: how many experts it picks, and whether their weights are normalised",
     Experts: "the experts' activation, biases and layout",
     (RMSNorm, LayerNorm): "the kind of norm, its epsilon, and the offset of its weight",
+    CrossAttention: "the encoder's output, the projections of its keys and values, and the scale",
+    Embedding: "its scale and its indices; at the positions of media, the encoder",
     Linear: "its bias, and whether the weight is stored transposed",
 }
 
@@ -56,6 +59,9 @@ class Probe:
         own_name = model.own_name if isinstance(model, Decoder) else "network.{}".format
         self.twins = {own_name(name): name for name in reference.modules}
         self.modules = {name: each for name, each in model.named_modules() if name.partition(".")[0] not in HEADS}
+        # An encoder runs outside steps. What it gives is compared where it arrives.
+        apart = re.compile("|".join([*(rf"^{name}\b" for name in model.towers), r"encoder_attn\.[kv]_proj"]))
+        self.modules = {name: each for name, each in self.modules.items() if not apart.search(name)}
         self.layers = set(model.layers) if isinstance(model, Decoder) else set()
         if not isinstance(model, Decoder):  # all else is transformers' own code
             ours: Any = model.attention_modules
@@ -85,7 +91,9 @@ class Probe:
         )
 
     def _force_tokens(self, model: Model, args: tuple[Any, ...]) -> None:
-        args[0].input_ids.copy_(self._expected("ids"))
+        ids, wanted = args[0].input_ids, self._expected("ids")
+        assert wanted is not None
+        ids.copy_(ids.where(ids < 0, wanted.to(ids)))
         self.open, self.latest = [], ""
 
     def _parts(self, name: str) -> list[str]:
@@ -108,7 +116,8 @@ class Probe:
             if ids.shape == routing[0].shape:
                 args = args[0], ids.to(routing[0]), weights.to(routing[1]), *args[3:]
         given = args or (kwargs.get("hidden_states"),)
-        if not self.feeds or not isinstance(given[0], Tensor) or (wanted := self._expected(f"{twin}/in")) is None:
+        is_vector = isinstance(given[0], Tensor) and given[0].is_floating_point()
+        if not self.feeds or not is_vector or (wanted := self._expected(f"{twin}/in")) is None:
             return args, kwargs
         # A layer, or a norm with a residual, gets the stream as a sum of tensors.
         is_sum = module in self.layers or isinstance(module, RMSNorm | LayerNorm)

@@ -17,11 +17,12 @@ from torch import Tensor, nn
 
 from tritium.errors import InputError
 from tritium.models.checkpoint import Checkpoint, reading
-from tritium.models.network import load_network, quietly
+from tritium.models.network import Kind, load_network, quietly
 from tritium.models.registry import find_family
 from tritium.models.rope import longest_context, switch_length
 from tritium.models.setup import Task
 from tritium.models.tiny import ROPE_THRESHOLD, tiny_network, with_low_thresholds
+from tritium.perf.verify.media import Example, example, shrink_tower
 
 FORMAT = 1
 _SCORED_TOKENS = 384  # of the vocabulary, at each position
@@ -36,8 +37,8 @@ class Reference:
     original: dict[str, Any]  # the checkpoint's config
     settings: dict[str, Any]  # and as it ran
     modules: list[str]
-    # "sequence/ids", "/types" and "/result"; "sequence/module/in", "/out", "/experts" and "/weights"; "scored"; and
-    # for a tiny model "weights/name".
+    # "sequence/ids", "/types", "/media" and "/result"; "sequence/module/in", "/out", "/experts" and "/weights";
+    # "scored"; and for a tiny model "weights/name".
     tensors: dict[str, Tensor]
 
     def save(self, path: Path) -> None:
@@ -77,13 +78,15 @@ class Reference:
 
 
 @torch.no_grad()
-def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool) -> Reference:
+def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool, model_impl: str = "auto") -> Reference:
     """Windows and RoPE thresholds are lowered for real weights too, so that short sequences cross them."""
     family = find_family(checkpoint.architecture)
     is_renamed = checkpoint.settings["model_type"] not in transformers.CONFIG_MAPPING and not checkpoint.has_code
     config, tensors = checkpoint.config(like=family.model_type if family and is_renamed else ""), {}
+    with_media = bool(family and family.towers and task == "generate" and model_impl != "transformers")
+    kind: Kind = "whole" if with_media else task
     if tiny:
-        config, network = tiny_network(checkpoint, config, task)
+        config, network = tiny_network(checkpoint, config, kind, shrink_tower if family and family.towers else None)
         with tempfile.TemporaryDirectory() as folder, quietly(), reading("the tiny model's weights"):
             network.save_pretrained(folder)  # under the names that checkpoints use
             tensors = {
@@ -91,23 +94,28 @@ def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool) -> Referenc
             }
     else:
         config = with_low_thresholds(config)
-        network = load_network(checkpoint, config, task, torch.float32)
+        network = load_network(checkpoint, config, kind, torch.float32)
     text, generator = config.get_text_config(), torch.Generator().manual_seed(0)
     tensors["scored"] = torch.randperm(text.vocab_size, generator=generator)[:_SCORED_TOKENS].sort().values
 
     def result(ids: Tensor, **inputs: Tensor) -> Tensor:
         with reading(f"the output of transformers' {type(network).__name__}"), quietly():
-            output = network(
-                input_ids=ids[None], use_cache=False, **{name: each[None] for name, each in inputs.items()}
-            )
+            output = network(use_cache=False, **inputs or {"input_ids": ids[None]})
         if task == "generate":
             return output.logits[0].float().log_softmax(-1)[:, tensors["scored"]]
         return (output.logits if task == "classify" else output.last_hidden_state)[0].clone()
 
-    for name, ids in _sequences(text, generator).items():
-        tensors[f"{name}/ids"], inputs = ids, {}
+    longest = family.longest(config) if family and with_media else longest_context(text)
+    for name, ids in _sequences(text, longest, generator).items():
+        media = Example([], [], {})
+        if with_media and (name != "short" or config.is_encoder_decoder):
+            tensors[f"{name}/media"] = torch.tensor(variant := int(name != "short"))
+            media, place = example(config, variant), len(tensors["short/ids"]) + 1 if variant else 0
+            ids = torch.cat([ids[:place], torch.tensor(media.ids, dtype=ids.dtype), ids[place:]])
+        tensors[f"{name}/ids"], inputs = ids, media.inputs_for(config, ids)
         if (types := getattr(text, "type_vocab_size", 0)) > 1 and task != "generate":
-            inputs["token_type_ids"] = tensors[f"{name}/types"] = torch.arange(len(ids)) * types // len(ids)
+            tensors[f"{name}/types"] = torch.arange(len(ids)) * types // len(ids)
+            inputs["token_type_ids"] = tensors[f"{name}/types"][None]
         if name == "crossing":  # each position's logits are those of the sequence that ends there
             switch = switch_length(text)
             tensors[f"{name}/result"] = torch.cat([result(ids[:switch]), result(ids)[switch:]])
@@ -126,6 +134,9 @@ def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool) -> Referenc
                     hooks.enter_context(module.register_forward_hook(partial(recorder.leave, path)))
             tensors[f"{name}/result"] = result(ids, **inputs)
         tensors |= {f"{name}/{key}": each for key, each in recorder.recorded().items()}
+        if family and media.ids:  # our embedding gives the media's features too
+            paths = {family.own_name(path): path for path, _ in network.named_modules()}
+            tensors[f"{name}/{paths['embed_tokens']}/out"] = tensors[f"{name}/{paths['layers.0']}/in"]
     modules = [key.split("/")[1] for key in tensors if key.startswith("short/") and key.endswith("/out")]
     code = "the checkpoint's code" if checkpoint.runs_code else f"transformers {transformers.__version__}"
     source = f"{type(network).__name__} of {code}"
@@ -136,9 +147,9 @@ def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool) -> Referenc
     return Reference(source, task, tiny, checkpoint.settings, config.to_dict(), modules, tensors)
 
 
-def _sequences(config: Any, generator: torch.Generator) -> dict[str, Tensor]:
+def _sequences(config: Any, longest: int, generator: torch.Generator) -> dict[str, Tensor]:
     """Three within the RoPE threshold, of which two begin alike; then, if the context allows, some beyond it."""
-    switch, longest = switch_length(config), longest_context(config) - 3
+    switch, longest = switch_length(config), longest - 3
     edge = min(switch or ROPE_THRESHOLD, longest)
     if edge < 16:
         raise InputError(f"a context or RoPE threshold of {edge} tokens is too short to verify")

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from tritium.batch.request import Plan, Request
+from tritium.batch.media import span_table
+from tritium.batch.request import Plan, Readout, Request
 from tritium.engine.job import Job
 from tritium.errors import InputError
 from tritium.models.choice import Choice
 from tritium.models.loader import Misfit
 from tritium.models.pooling import pool
 from tritium.perf.driver import Driver, fixed_length
+from tritium.perf.verify.media import example
 from tritium.perf.verify.probe import Finding, Probe
 from tritium.perf.verify.reference import Reference
 
@@ -57,6 +60,8 @@ def verify(choice: Choice, reference: Reference, options: dict[str, Any]) -> Ver
         )
         if choice.task != reference.task:
             raise InputError(f"the reference was made to {reference.task}, and this model is loaded to {choice.task}")
+        if any(key.endswith("/media") for key in reference.tensors) and not choice.family.towers:
+            raise InputError("the reference was made with media, which only a native file can take")
         config, pooling = (
             changed.config(like=choice.family.model_type),
             choice.pooling._replace(stages=(), max_tokens=None),
@@ -100,6 +105,7 @@ class _Trial:
         own |= {"disable_cuda_graph": True, "skip_tokenizer_init": True, "model_impl": "native"}  # and no log line
         self.driver = Driver(options | own, choice=choice)
         runner = self.driver.core.runner
+        self.config = choice.config
         self.probe, self.launch = Probe(runner.model, reference), runner.launch
         runner.launch = self._launch  # type: ignore[method-assign]
         self.jobs: dict[Request, tuple[str, Job]] = {}
@@ -117,7 +123,8 @@ class _Trial:
         if not limits.whole_prompts:
             self._expect(any(not plan.logit_lens.all() for plan in self.plans), "no prompt was cut into chunks")
             self._expect(window < len(self.ids["chunked"]), f"its window of {window} was not passed")
-            yield f"chunks{', past the window' * bool(window)}{then}"
+            what = " of a prompt with media" * ("chunked/media" in self.tensors) + ", past the window" * bool(window)
+            yield f"chunks{what}{then}"
             self._run(["sibling"], hit=True)
             yield "a prefix hit"
         self._run(["short", "chunked", "sibling"] if generates else ["short", "sibling", "chunked", "short"])
@@ -148,6 +155,9 @@ class _Trial:
             for name in names:
                 job = self._submit(name, hit)
                 self.jobs[job.request] = name, job
+            with torch.inference_mode():
+                while self.driver.core.encode():  # so that they all start together
+                    pass
             self.driver.finish()
         except Exception as error:
             frame = next(
@@ -159,7 +169,8 @@ class _Trial:
         for name, job in self.jobs.values():
             result = self.driver.results[job]
             self._expect(not hit or result["meta_info"]["cached_tokens"] > 0, "the prefix was not found in the cache")
-            self._expect(result["meta_info"]["finish_reason"]["type"] != "abort", "its results are not numbers")  # type: ignore[index]
+            reason = result["meta_info"]["finish_reason"] or {}
+            self._expect(reason["type"] != "abort", reason.get("message", ""))
             if not self.probe.findings:
                 self._check_result(name, result)
 
@@ -171,12 +182,29 @@ class _Trial:
                 ids, None, token_type_ids=self.tensors.get(f"{name}/types"), return_hidden_states=wants_states
             )
         decoded = min(len(ids) // 4, 6)  # the probe puts the reference's tokens in place of the sampled ones
+        if f"{name}/media" in self.tensors:
+            return self._submit_with_media(name, ids[:-decoded], decoded + 1, hit)
         scoring = {
             "return_logprob": True,
             "logprob_start_len": -1 if hit else 1,
             "token_ids_logprob": self.tensors["scored"],
         }
         return self.driver.submit(ids[:-decoded], fixed_length(decoded + 1), **scoring)
+
+    def _submit_with_media(self, name: str, ids: list[int], count: int, hit: bool) -> Job:
+        """Past the processor, which a config alone does not give."""
+        media, params = (
+            example(self.config, int(self.tensors[f"{name}/media"])),
+            self.driver.intake.params(fixed_length(count)),
+        )
+        readout = Readout(True, None if hit else 1, token_ids=tuple(self.tensors["scored"].tolist()))
+        request = Request(np.array(ids, np.int32), params, readout=readout)
+        if media.ids:
+            request.media = media.placed(self.config, ids)
+            request.spans = span_table(request.media) if self.driver.scheduler.limits.spans else None
+        else:
+            request.source, request.values = media.items[0], {"encoder_lens": media.items[0].tokens}
+        return self.driver.start(Job(request, (name,), None, stream=False))
 
     def _check_result(self, name: str, result: Any) -> None:
         meta, expected = result["meta_info"], self.tensors[f"{name}/result"]

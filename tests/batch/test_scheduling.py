@@ -166,7 +166,7 @@ def test_a_lost_page_is_noticed(tiny):
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_positions_carry_the_delta_on_three_axes_and_slots_do_not(tiny, backend):
     bench = Bench(tiny, kernel_backend=backend, record=True)
-    bench.submit(prompt_of(6), fixed(1)).request.mrope_delta = 20
+    bench.submit(prompt_of(6), fixed(1)).request.switch_offset = 20
     bench.finish()
     _, positions, slots = bench.core.runner.lowering.buffers.per_token
     assert positions[:, :16].tolist() == [[*range(20, 26), *[0] * 10]] * 3

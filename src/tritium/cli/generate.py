@@ -29,6 +29,9 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="The prompt. Its answer is streamed.")] = None,
     input: Annotated[Path | None, typer.Option(help="A file of prompts: one a line, or JSON Lines.")] = None,
     output: Annotated[Path | None, typer.Option(help="Where results go, as JSON Lines. Default: stdout.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="A picture's path or URL; may be repeated.")] = None,
+    video: Annotated[list[str] | None, typer.Option(help="A video's path or URL; may be repeated.")] = None,
+    audio: Annotated[list[str] | None, typer.Option(help="A sound's path or URL; may be repeated.")] = None,
     chat: Annotated[
         bool | None,
         typer.Option(
@@ -49,9 +52,12 @@ def generate(
 ) -> None:
     """Answer one prompt, or a file of them."""
     Options.parse(options)
+    media = {"image_data": image, "video_data": video, "audio_data": audio}
+    if audio and prompt is None and input is None:
+        prompt = ""  # a transcription needs none
     if (prompt is None) == (input is None):
         raise InputError("give either a prompt or --input FILE")
-    if prompt == "":
+    if prompt == "" and not any(media.values()):
         raise InputError("the prompt is empty")
     lines = read_prompts(input) if input else [Line("", {"prompt": prompt})]
     if output:
@@ -65,9 +71,9 @@ def generate(
     with tritium.Engine(**options) as engine:
         engine._intake.params(params)  # so that a bad flag is not blamed on a line
         if chat is None:
-            chat = not input and bool(getattr(engine._intake.tokenizer, "chat_template", None))
+            chat = not input and engine._intake.has_chat_template
         streams = not (input or output) and params.get("n", 1) == 1
-        call = engine._call(_arguments(lines, params, chat), stream=streams)
+        call = engine._call(_arguments(lines, params, chat, media), stream=streams)
         start = time.perf_counter()
         with _aborting_on_signals(call) as interrupts:
             if streams:
@@ -98,14 +104,16 @@ def _json_object(text: str) -> dict[str, Any]:
     raise InputError("--sampling-params must be a JSON object")
 
 
-def _arguments(lines: list[Line], params: dict[str, Any], chat: bool) -> Iterator[tuple[str | None, Any]]:
+def _arguments(
+    lines: list[Line], params: dict[str, Any], chat: bool, media: dict[str, Any]
+) -> Iterator[tuple[str | None, Any]]:
     from tritium.engine.arguments import Arguments
 
     for index, (place, source, most, _) in enumerate(lines):
-        if chat and source.get("prompt"):
+        if chat and "prompt" in source and (source["prompt"] or any(media.values())):
             source = {"messages": [{"role": "user", "content": source["prompt"]}]}
         own = params if most is None else params | {"max_new_tokens": most}
-        yield place or None, Arguments(sampling_params=own, rid=str(index), **source)
+        yield place or None, Arguments(sampling_params=own, rid=str(index), **source, **media)
 
 
 @contextmanager

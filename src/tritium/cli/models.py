@@ -171,7 +171,9 @@ def verify(
         if written and path.exists() and written.samefile(path):
             raise InputError(f"that would overwrite {path}, which verify reads")
     if save_reference:
-        recorded = record_reference(checkpoint, choose_task(checkpoint, parsed.is_embedding)[0], tiny)
+        recorded = record_reference(
+            checkpoint, choose_task(checkpoint, parsed.is_embedding)[0], tiny, parsed.model_impl
+        )
         recorded.save(save_reference)
         print(f"Saved {len(recorded.modules)} modules of {recorded.source} to {save_reference}")
         return
@@ -179,7 +181,9 @@ def verify(
     others = [name for name, family in families().items() if not is_native(family)]
     if others and parsed.plugins and choice.origin != "plugin" and parsed.model_impl != "transformers":
         raise InputError(f"no plugin runs {checkpoint.architecture}: they register {', '.join(others)}")
-    recorded = Reference.load(reference) if reference else record_reference(checkpoint, choice.task, tiny)
+    recorded = (
+        Reference.load(reference) if reference else record_reference(checkpoint, choice.task, tiny, parsed.model_impl)
+    )
     recorded.check_origin(checkpoint, tiny)
     verdict = run.verify(choice, recorded, options)
     print(text := _as_text(verdict))

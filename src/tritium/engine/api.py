@@ -1,7 +1,9 @@
 """`tritium.Engine`."""
 
+import asyncio
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from tritium import values
@@ -31,7 +33,7 @@ class Engine:
         self._loop = Loop(lambda: Core(parsed, *start_runner(parsed, choice)))
         self._stop = weakref.finalize(self, self._loop.stop)
         try:
-            self._intake = self._loop.call(lambda core: Intake(parsed, choice.checkpoint, core)).result()
+            self._intake = self._loop.call(lambda core: Intake(parsed, choice, core)).result()
         except BaseException:
             self._stop()
             raise
@@ -43,6 +45,9 @@ class Engine:
         *,
         input_ids: Any = None,
         input_embeds: Any = None,
+        image_data: Any = None,
+        video_data: Any = None,
+        audio_data: Any = None,
         return_logprob: bool | Sequence[bool] = False,
         logprob_start_len: int | Sequence[int] = -1,
         top_logprobs_num: int | Sequence[int] = 0,
@@ -63,7 +68,8 @@ class Engine:
             stream, prompt=prompt, sampling_params=sampling_params, input_ids=input_ids, input_embeds=input_embeds,
             return_logprob=return_logprob, logprob_start_len=logprob_start_len, top_logprobs_num=top_logprobs_num,
             token_ids_logprob=token_ids_logprob, return_hidden_states=return_hidden_states, cache_salt=cache_salt,
-            return_routed_experts=return_routed_experts, rid=rid, **more,
+            return_routed_experts=return_routed_experts, rid=rid, image_data=image_data, video_data=video_data,
+            audio_data=audio_data, **more,
         )  # fmt: skip
         outputs = call.outputs()
         return outputs if stream else _ordered(outputs, as_list)
@@ -77,7 +83,9 @@ class Engine:
         **arguments: Any,
     ) -> Any:
         """`generate` for asyncio, with the same arguments. With `stream`, awaiting it gives an async iterator."""
-        call, as_list = self._call_for(stream, prompt=prompt, sampling_params=sampling_params, **arguments)
+        prepare = partial(self._call_for, stream, prompt=prompt, sampling_params=sampling_params, **arguments)
+        # Fetching and decoding media would hold up the event loop.
+        call, as_list = await asyncio.to_thread(prepare) if self._intake.attachments else prepare()
         outputs = await call.async_outputs()
         return outputs if stream else _ordered([output async for output in outputs], as_list)
 
@@ -141,7 +149,9 @@ class Engine:
         self._loop.call(lambda core: core.abort_named(rid)).result()
 
     def flush_cache(self) -> bool:
-        """Forget cached prefixes. Pages that running requests use stay, and the answer is then False."""
+        """Forget cached prefixes and media. What running requests use stays, and the answer is then False."""
+        if self._intake.attachments:
+            self._intake.attachments.forget()
         return self._loop.call(Core.flush).result()
 
     def stats(self) -> dict[str, Any]:

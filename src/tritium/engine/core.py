@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
+from tritium.engine.encoders import EncoderStage
 from tritium.engine.job import Job
 from tritium.engine.options import Options
 from tritium.engine.runner import DEPTH, Result, Runner
@@ -30,6 +31,7 @@ class Core:
         self.runner = runner
         limits = runner.limits.within(num_pages)
         self.scheduler = Scheduler(limits, num_pages, cache_prefixes=not options.disable_radix_cache)
+        self.encoders = EncoderStage(runner, options.encoder_cache_size << 20) if runner.model.features else None
         self.depth = 1 if options.disable_overlap_schedule else DEPTH
         self.in_flight: deque[Result] = deque()
         self.jobs: dict[Request, Job] = {}
@@ -38,8 +40,14 @@ class Core:
         self.records: deque[StepRecord] = deque(maxlen=MAX_STEP_RECORDS)
         self.on_settle: Callable[[Plan, StepRecord], None] | None = None  # for benchmarks
 
+    @property
+    def idle(self) -> bool:
+        return not self.jobs and not self.scheduler.requests
+
     def step(self) -> None:
         """Launch the next step, and only then wait for the one before it."""
+        if self.encoders:
+            self.encode()
         if plan := self.scheduler.plan():
             self.in_flight.append(self.runner.launch(plan, self.scheduler.ledgers))
             self.steps += 1
@@ -51,15 +59,23 @@ class Core:
         if self.scheduler.idle:
             self.scheduler.check_idle()
 
+    def encode(self) -> bool:
+        """One step's share of the encoder's work. False once none is left."""
+        for request, failure in self.encoders.advance(may_wait=self.scheduler.idle) if self.encoders else ():
+            if failure:
+                self.abort([self.jobs[request]], failure)
+            else:
+                self.scheduler.add(request)
+        return bool(self.encoders and self.encoders.waiting)
+
     def submit(self, jobs: list[Job]) -> None:
         """Queue all the jobs or none."""
         if taken := next((name for job in jobs for name in job.names if name in self.named), None):
             raise InputError(f"rid {taken!r} belongs to a request that has not finished")
         for job in jobs:
-            self.jobs[job.request] = job
             for name in job.names:
                 self.named.setdefault(name, set()).add(job)
-            self.scheduler.add(job.request)
+            self._start(job)
 
     def abort(self, jobs: Iterable[Job], message: str) -> None:
         for job in list(jobs):
@@ -78,6 +94,8 @@ class Core:
         self.drain()
         for ledger in self.scheduler.ledgers:
             ledger.flush()
+        if self.encoders:
+            self.encoders.evict(0)
         return not self.scheduler.requests
 
     def stats(self) -> dict[str, Any]:
@@ -91,10 +109,12 @@ class Core:
             "compiles_after_start": runner.compilations - runner.compilations_at_start,
             "retractions": scheduler.retractions,
             "running_requests": int(scheduler.live.sum()),
-            "waiting_requests": len(scheduler.waiting),
+            "waiting_requests": len(self.jobs) - int(scheduler.live.sum()),
             "pages_total": sum(ledger.num_pages for ledger in ledgers),
             "pages_free": sum(ledger.num_free for ledger in ledgers),
             "pages_cached": sum(len(ledger.tree.pages) for ledger in ledgers),
+            "encoder_runs": self.encoders.runs if self.encoders else 0,
+            "encoder_cache_bytes": self.encoders.bytes if self.encoders else 0,
             "drafted_tokens": 0,
             "accepted_tokens": 0,
             "device_seconds": self.device_seconds,
@@ -104,6 +124,11 @@ class Core:
             "kernels": runner.kernels.chosen(),
             "tuning": runner.kernels.tuning(),
         }
+
+    def _start(self, job: Job) -> None:
+        self.jobs[job.request] = job
+        if not self.encoders or self.encoders.add(job.request):
+            self.scheduler.add(job.request)
 
     def _settle(self) -> None:
         result = self.in_flight.popleft()
@@ -118,7 +143,7 @@ class Core:
             job = self.jobs[request]
             if request.row is None and not request.finish_reason:  # it failed, and will try again
                 if len(request.tokens) == request.prompt_len:
-                    job.pieces.clear()
+                    del job.pieces[job.kept_pieces :]
                 continue
             if (stop := job.stop_string()) is not None:
                 self.scheduler.finish(request, {"type": "stop", "matched": stop})
@@ -133,10 +158,15 @@ class Core:
             self.on_settle(plan, self.records[-1])
 
     def _report(self, job: Job) -> None:
-        if job.request.finish_reason:
-            del self.jobs[job.request]
-            for name in job.names:
-                self.named[name].remove(job)
-                if not self.named[name]:
-                    del self.named[name]
+        if (request := job.request).finish_reason:
+            del self.jobs[request]
+            if job.go_on():
+                self._start(job)
+            else:
+                for name in job.names:
+                    self.named[name].remove(job)
+                    if not self.named[name]:
+                        del self.named[name]
+            if self.encoders:
+                self.encoders.release(request)
         job.send()

@@ -24,32 +24,42 @@ class Job:
     def __init__(self, request: Request, names: tuple[str, ...], tokenizer: Any, stream: bool) -> None:
         self.request, self.stream = request, stream
         self.names = names  # every id that aborts it: its call's, its prompt's, and last its own
-        self.prompt = request.tokens
+        self.prompt, self.params, self.readout = request.tokens, request.params, request.readout
+        self.reads_text = bool(request.source and request.source.modality == "text")  # its prompt is its source
+        self.prompt_tokens = request.source.tokens if request.source and self.reads_text else request.prompt_len
         self.pieces: list[Piece] = []
-        self.sent = self.scanned = request.prompt_len
-        self.searched = 0
+        self.kept_pieces = 0  # those of its earlier requests, which stay if this one starts over
+        self.sent = self.scanned = self.searched = 0
         self.cut_text: str | None = None
         params = request.params
         self.text = Detokenizer(tokenizer, self.prompt, params.skip_special_tokens) if params.stop else None
+
+    @property
+    def cached_tokens(self) -> int:
+        return (self.request.cached_source if self.reads_text else self.request.cached_tokens) or 0
+
+    def output(self, start: int) -> list[int]:
+        return self.request.tokens[self.request.prompt_len + start :].tolist()
+
+    def go_on(self) -> bool:
+        """Called when its request has ended. True if another has taken its place."""
+        return False
 
     def stop_string(self) -> str | None:
         """Look at the newest tokens. A stop token's own text is not searched."""
         request = self.request
         if self.text is None or (request.finish_reason or {}).get("type") in ("stop", "abort"):
             return None
-        text = self.text.extend(request.tokens[self.scanned :].tolist())
-        found = find_stop(text, self.searched, request.params.stop)
-        self.scanned, self.searched = len(request.tokens), len(text)
-        if found is None or self.scanned - request.prompt_len < request.params.min_new_tokens:
+        text = self.text.extend(fresh := self.output(self.scanned))
+        found = find_stop(text, self.searched, self.params.stop)
+        self.scanned, self.searched = self.scanned + len(fresh), len(text)
+        if found is None or self.scanned < self.params.min_new_tokens:
             return None
         self.cut_text = text[: found[0]]
         return found[1]
 
     def send(self) -> None:
-        request = self.request
-        if self.stream or request.finish_reason:
-            update = Update(
-                self, request.tokens[self.sent :].tolist(), self.pieces, request.finish_reason, self.cut_text
-            )
-            self.sent, self.pieces = len(request.tokens), []
+        if ((reason := self.request.finish_reason) or self.stream) and ((fresh := self.output(self.sent)) or reason):
+            update = Update(self, fresh, self.pieces, reason, self.cut_text)
+            self.sent, self.pieces, self.kept_pieces = self.sent + len(fresh), [], 0
             self.deliver(update)

@@ -89,7 +89,7 @@ class Loop:
 
     def _serve_calls(self, core: Core) -> bool:
         """Answer the calls that have come, and wait for more while there is no work. False means stop."""
-        for _ in range(self.inbox.qsize() or core.scheduler.idle):
+        for _ in range(self.inbox.qsize() or core.idle):
             if (call := self.inbox.get()) is None:
                 return False
             function, future = call

@@ -64,6 +64,7 @@ class Options:
     chunked_prefill_size: int | None = _option(
         None, "Prompt tokens in a step: 8192 on a GPU, 1024 on a CPU. -1 is the whole context.", low=-1, high=2**20
     )
+    encoder_cache_size: int = _option(512, "MiB of media features that stay on the device.", low=1, high=2**20)
     disable_radix_cache: bool = _option(False, "Never reuse a prefix.")
     disable_overlap_schedule: bool = _option(False, "Wait for each step before planning the next.")
 

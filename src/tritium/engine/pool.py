@@ -17,6 +17,8 @@ _GIB = 1 << 30
 _CPU_POOL_BYTES = 2 * _GIB
 # For what no rehearsal shows: graph executables, kernels that load later, and the allocator's fragments.
 _GPU_MARGIN_BYTES = _GIB
+# For an encoder's activations, which grow with a picture's size; at most a tenth of the device.
+_TOWER_BYTES = 4 * _GIB
 
 
 def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
@@ -24,6 +26,8 @@ def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
     limits, weights = runner.limits, runner.model.weight_bytes
     if runner.kernels.device.type == "cuda":
         room, total = _gpu_room(runner, buckets)
+        if runner.model.features:
+            room -= (options.encoder_cache_size << 20) + min(_TOWER_BYTES, total // 10)
         default = room
     else:
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -38,6 +42,9 @@ def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
         + steps * bool(window)
         for window in limits.windows
     ]
+    # An encoder's group holds at least its longest input.
+    least = [0] * limits.own_groups + [cdiv(limits.source_len, limits.page_size)] * bool(limits.source_len)
+    useful[limits.own_groups :] = [2 * limits.rows * pages for pages in least[limits.own_groups :]]
 
     def pool_bytes(pages: list[int]) -> int:
         return sum(count * size for count, size in zip(pages, runner.page_bytes, strict=True))
@@ -45,6 +52,7 @@ def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
     if options.max_total_tokens:
         asked = options.max_total_tokens // limits.page_size
         pages = [min(asked, most) if window else asked for most, window in zip(useful, limits.windows, strict=True)]
+        pages = list(map(max, pages, least))
         if pool_bytes(pages) > room:
             raise InputError(
                 f"max_total_tokens={options.max_total_tokens} needs {pool_bytes(pages) / _GIB:.1f} GiB, "
@@ -58,7 +66,7 @@ def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
         )
     counts = range(1, 2**30 // limits.page_size + 1)
     count = bisect_right(counts, default, key=lambda count: pool_bytes([min(count, most) for most in useful]))
-    return [min(count, most) for most in useful]
+    return [max(min(count, most), fewest) for most, fewest in zip(useful, least, strict=True)]
 
 
 def _gpu_room(runner: Runner, buckets: Buckets) -> tuple[int, int]:

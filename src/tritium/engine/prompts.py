@@ -1,12 +1,11 @@
 """A prompt's token ids, from text, a conversation or the ids themselves."""
 
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from reprlib import repr as brief
 from typing import Any
 
 from tritium import values
+from tritium.engine.messages import split_messages
 from tritium.errors import InputError
 from tritium.models.checkpoint import reading
 from tritium.models.pooling import PoolingConfig
@@ -28,12 +27,18 @@ class Encoder:
     ) -> list[int]:
         if input_ids is not None:
             return values.token_ids("input_ids", input_ids, self.vocab_size)
-        # A chat template writes the special tokens itself.
-        is_chat = messages is not None
-        text = self._render(messages, chat_template_kwargs) if is_chat else values.text("prompt", prompt)
+        if messages is None:
+            return self.tokenize(values.text("prompt", prompt), adds_special=True)
+        messages, media = split_messages(messages, {}, {}, as_parts=False)
+        if media:
+            raise InputError(f"only text can go here, and the messages have {' and '.join(media)}")
+        return self.tokenize(self.render(messages, chat_template_kwargs), adds_special=False)
+
+    def tokenize(self, text: str, adds_special: bool) -> list[int]:
+        """A chat template writes the special tokens itself."""
         tokenizer = self.tokenizer_for("a text prompt")
         with self.lock:
-            ids = tokenizer.encode(self._bounded(text), add_special_tokens=not is_chat, verbose=False) if text else []
+            ids = tokenizer.encode(self._bounded(text), add_special_tokens=adds_special, verbose=False) if text else []
         return values.token_ids("the prompt's token ids", ids, self.vocab_size)
 
     def encode_texts(self, prompt: Any, pair: Any, pooling: PoolingConfig) -> tuple[list[int], list[int]]:
@@ -66,28 +71,12 @@ class Encoder:
             raise InputError(f"{feature} needs a tokenizer, and the model has none or skip_tokenizer_init is on")
         return self.tokenizer
 
-    def _render(self, messages: Any, template_kwargs: Any) -> str:
+    def render(self, messages: list[dict[str, Any]], template_kwargs: Any, template: Any = None) -> str:
+        """`template` is a processor's, which wins over the tokenizer's."""
         tokenizer = self.tokenizer_for("chat")
-        if not tokenizer.chat_template:
+        if not (template or tokenizer.chat_template):
             raise InputError("this model has no chat template; give it a plain prompt")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise InputError(f"messages must be a list with at least one message, got {brief(messages)}")
-        messages = [_message(f"messages[{i}]", message) for i, message in enumerate(messages)]
         with reading("the messages with the model's chat template"):
-            settings = {"add_generation_prompt": True, **(template_kwargs or {}), "tokenize": False}
-            return tokenizer.apply_chat_template(messages, **settings)
-
-
-def _message(place: str, message: Any) -> dict[str, Any]:
-    """The message with its content as one string, whether it came as one or as OpenAI's text parts."""
-    if not isinstance(message, Mapping):
-        raise InputError(f"{place} must be a dict with `role` and `content`, got {brief(message)}")
-    values.text(f"{place}.role", message.get("role"))
-    content = message.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-            raise InputError(f"{place}.content may only have parts of type 'text', got {brief(content)}")
-        content = "".join(values.text(f"{place}.content's text", part.get("text")) for part in content)
-    elif content is None and "tool_calls" in message:
-        content = ""
-    return {**message, "content": values.text(f"{place}.content", content)}
+            template = template["default"] if isinstance(template, dict) else template
+            settings = {"add_generation_prompt": True, "chat_template": template, **(template_kwargs or {})}
+            return tokenizer.apply_chat_template(messages, **settings | {"tokenize": False})

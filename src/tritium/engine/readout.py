@@ -57,11 +57,11 @@ def read_out(plan: Plan, hidden: Tensor, logits: Tensor, sampled: Tensor, model:
             if readout.logprobs:
                 alike[readout.top_k, readout.token_ids].append(span)
     if pooled:
-        vectors = model.pool(hidden[: plan.query_lens.sum()], _upload(plan.query_lens, hidden))
+        vectors = model.pool(hidden[: plan.query_lens.sum()], upload(plan.query_lens, hidden))
         states, embeddings = (_download(each.float()) for each in vectors)
         yield from (Piece(span, "pooled", (states[span.entry], embeddings[span.entry])) for span in pooled)
     for (top_k, token_ids), spans in alike.items():
-        entries = _upload([span.entry for span in spans], logits)
+        entries = upload([span.entry for span in spans], logits)
         scores = _scores(logits[entries], sampled[entries].clamp(min=0).long(), top_k, token_ids)
         for span, *tensors in zip(spans, *(each.split(1) for each in scores), strict=True):
             yield Piece(span, "output", tuple(tensors))
@@ -81,19 +81,19 @@ def _prompt_pieces(
         for start in range(first, stop, size):
             end = min(start + size, stop)
             logits = head(hidden[start - span.start : end - span.start])
-            targets = _upload(request.tokens[start + 1 : end + 1], logits)
+            targets = upload(request.tokens[start + 1 : end + 1], logits)
             yield Piece(span, "input", _scores(logits, targets, readout.top_k, readout.token_ids))
 
 
 def _scores(logits: Tensor, targets: Tensor, top_k: int, token_ids: tuple[int, ...]) -> tuple[Tensor, ...]:
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    targets, asked = targets[:, None], _upload(token_ids, logits).repeat(len(logits), 1)
+    targets, asked = targets[:, None], upload(token_ids, logits).repeat(len(logits), 1)
     parts = logprobs.gather(1, targets), targets, *logprobs.topk(top_k), logprobs.gather(1, asked), asked
     return tuple(map(_download, parts))
 
 
-def _upload(ids: Any, beside: Tensor) -> Tensor:
-    host = torch.tensor(ids, dtype=torch.int64)
+def upload(ids: Any, beside: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    host = torch.tensor(ids, dtype=dtype)
     return (host.pin_memory() if beside.is_cuda else host).to(beside.device, non_blocking=True)
 
 

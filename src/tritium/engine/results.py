@@ -36,10 +36,10 @@ class Output(TypedDict):
 class Assembly:
     def __init__(self, job: Job, index: int, tokenizer: Any, token_text: Callable[[int], str | None]) -> None:
         self.job, self.index, self.token_text = job, index, token_text
-        self.detokenizer = Detokenizer(tokenizer, job.prompt, job.request.params.skip_special_tokens)
+        self.detokenizer = Detokenizer(tokenizer, job.prompt, job.params.skip_special_tokens)
         self.output_ids: list[int] = []
         self.lists: dict[str, list[Any]] = {}
-        readout = job.request.readout
+        readout = job.readout
         if readout and readout.logprobs:
             for kind, wanted in (("token", True), ("top", readout.top_k), ("token_ids", readout.token_ids)):
                 if wanted:
@@ -54,22 +54,22 @@ class Assembly:
 
     def add(self, update: Update) -> Output:
         """The result so far. Earlier ones stay as they were."""
-        request, reason = self.job.request, update.finish_reason
+        job, reason = self.job, update.finish_reason
         self.output_ids += update.token_ids
         for piece in update.pieces:
             self._add_piece(piece)
         if update.text is not None:
             text = update.text
         elif reason is None:
-            text = before_partial_stop(self.detokenizer.extend(update.token_ids), request.params.stop)
+            text = before_partial_stop(self.detokenizer.extend(update.token_ids), job.params.stop)
         else:
             text = self.detokenizer.finish(update.token_ids[:-1] if reason["type"] == "stop" else update.token_ids)
         count = len(self.output_ids)
         meta_info: Any = {
             "id": self.job.names[-1],
-            "prompt_tokens": request.prompt_len,
+            "prompt_tokens": job.prompt_tokens,
             "completion_tokens": count,
-            "cached_tokens": request.cached_tokens or 0,
+            "cached_tokens": job.cached_tokens,
             "finish_reason": reason,
         }
         # A request for no new tokens still samples one, which is dropped here.

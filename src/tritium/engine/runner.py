@@ -20,13 +20,14 @@ from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import Graph
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Event, Stream
-from tritium.engine.readout import Piece, read_out, slice_positions
+from tritium.engine.readout import Piece, read_out, slice_positions, upload
 from tritium.kernels.attention import Layout, attention_key
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gather import gather_rows
 from tritium.kernels.language import cdiv
 from tritium.kernels.launch import Launch, divert, observe
 from tritium.kernels.sampling import NO_TOKEN, sample
+from tritium.kernels.scatter import scatter_rows
 from tritium.models.attention import Cache
 from tritium.models.model import Model, run_layer
 
@@ -55,7 +56,7 @@ class Outputs(NamedTuple):
 class Runner:
     def __init__(self, model: Model, kernels: Kernels, limits: Limits, stream: Stream) -> None:
         self.model, self.kernels, self.limits, self.stream = model, kernels, limits, stream
-        self.lowering = Lowering(limits, kernels, model.inputs)
+        self.lowering = Lowering(limits, kernels, model.inputs, model.values)
         self.gather, self.sample = kernels.bind(gather_rows), kernels.bind(sample)
         self.prepares = [group.bind(kernels).prepare for group in model.groups]
         self.groups, self.generates = model.groups, model.task == "generate"
@@ -120,6 +121,8 @@ class Runner:
                 self._draw(step, hidden, count)
         for count in _classes(min(limits.chunk, slice_positions(limits.vocab_size))):
             self.rehearse_head(count)
+        for count in _classes(limits.source_len or limits.chunk) if self.model.features else ():
+            self._rehearse_features(count)
         for shape in shapes:
             self.rehearse(shape)
             yield shape
@@ -142,9 +145,35 @@ class Runner:
         self.stream.copy(self.lowering.packet[:used], packet[:used])
         for target, source in self.lowering.uploads(plan):
             self.stream.copy(target, source)
+        if self.model.features:
+            for features, places, buffer in self._features(plan):
+                self.stream.run(partial(self._place, features, places, buffer))
         self.stream.run(partial(self._execute, layouts, result))
         result.landed = self.stream.record()
         return result
+
+    def _features(self, plan: Plan) -> Iterator[tuple[Tensor, np.ndarray, Tensor | None]]:
+        yield from self.lowering.features(plan)
+        for _, request, _, _, slots in plan.admissions:
+            if request.source and slots is not None and len(slots):
+                yield request.source.features["encoded"][-len(slots) :], slots, None
+
+    def _place(self, features: Tensor, places: np.ndarray, buffer: Tensor | None) -> None:
+        """An encoder's output goes to a declared buffer, or without one to the slots of its cache group."""
+        index = upload(places, features, torch.int32)
+        with self._noting_variants():
+            if buffer is None:
+                self.model.remember(features, index, self.caches)  # type: ignore[operator]
+            else:
+                self.kernels.bind(scatter_rows)(features, index, buffer)
+
+    def _rehearse_features(self, count: int) -> None:
+        """Zeros are the padding of a buffer, and the last slot of a pool is spare."""
+        buffer = self.lowering.buffers.inputs["input_embeds"]
+        spare = self.caches[-1].keys.shape[:2].numel() - 1
+        target = (np.full(count, spare), None) if self.limits.source_len else (np.arange(count), buffer)
+        with self._rehearsing():
+            self._place(buffer.new_zeros(count, buffer.shape[1]), *target)
 
     def _execute(self, layouts: list[Layout | None], result: Result) -> None:
         plan, shape, count = result.plan, result.shape, len(result.plan.rows)

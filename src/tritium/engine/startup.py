@@ -72,8 +72,10 @@ def choose_limits(options: Options, choice: Choice, device: torch.device) -> Lim
     max_len = options.context_length or min(longest, choice.pooling.max_tokens or longest)
     chunk, rows = options.chunked_prefill_size or (1024 if device.type == "cpu" else 8192), options.max_running_requests
     chunk = max_len if chunk < 0 else min(max(chunk, max_len * choice.whole_prompts), rows * max_len)
+    span, source_len = choice.family.two_way_span(choice.config), choice.family.longest_source(choice.config)
     vocab = choice.config.get_text_config().vocab_size
-    return Limits(rows, max_len, chunk, options.page_size, vocab, whole_prompts=choice.whole_prompts)
+    limits = Limits(rows, max_len, max(chunk, span), options.page_size, vocab, whole_prompts=choice.whole_prompts)
+    return replace(limits, spans=choice.family.spans, two_way_span=span, source_len=source_len)
 
 
 def fitted_limits(options: Options, limits: Limits, model: Model) -> Limits:

@@ -1,0 +1,87 @@
+"""A video whose size is known before any frame is decoded, and of which only the chosen frames are kept."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from hashlib import sha256
+from typing import Any
+
+from PIL import Image
+
+from tritium import values
+from tritium.errors import InputError, unknown_name
+from tritium.media.containers import check_seconds, opened, packets
+from tritium.media.pictures import as_array, check_pixels, decode_picture
+from tritium.media.sources import is_file, read_file
+
+MAX_FILE_FRAMES = 1 << 20
+MAX_GIVEN_FRAMES = 2048
+_SETTINGS = ("fps", "max_pixels")
+_SAMPLED_FPS, _GIVEN_FPS = 2.0, 24.0
+
+
+class Video:
+    """From a file, which is sampled; or from frames, which are all used. A dict may add settings to either."""
+
+    def __init__(self, source: Any) -> None:
+        settings = dict(source) if isinstance(source, Mapping) else {"video": source}
+        for name in settings.keys() - {"video", *_SETTINGS}:
+            raise unknown_name("key", name, ("video", *_SETTINGS))
+        source, fps, most = (settings.get(name) for name in ("video", *_SETTINGS))
+        fps = None if fps is None else values.number("fps", fps, 0.001, 1000)
+        self.max_pixels = None if most is None else values.integer("max_pixels", most, 1)
+        self.sampled_fps: float | None = None  # the frames to take from each second; None takes all
+        self.data, self.given = b"", list[Image.Image]()
+        if is_file(source):
+            self.data, self.sampled_fps = read_file(source, "video"), fps or _SAMPLED_FPS
+            self._measure()
+        else:
+            self._take(source, fps or _GIVEN_FPS)
+        digest = sha256(repr((self.fps, self.sampled_fps, self.max_pixels, self.size)).encode())
+        for content in map(Image.Image.tobytes, self.given) if self.given else [self.data]:
+            digest.update(content)
+        self.digest = digest.digest()
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+        """The indices ascend, and may repeat."""
+        if self.given:
+            yield from (self.given[i] for i in indices)
+            return
+        wanted, count = Counter(indices), 0
+        with opened(self.data, "video") as (file, stream):
+            stream.thread_type = "SLICE"  # threads for whole frames swallow errors
+            for count, frame in enumerate((each for packet in file.demux(stream) for each in packet.decode()), 1):
+                if repeats := wanted.pop(count - 1, 0):
+                    yield from [_upright(frame)] * repeats
+                if not wanted:
+                    return
+            # A stream that was cut out of a longer one may begin with a few frames that cannot be shown.
+            if count < self.count * 0.9 - 1 or not count:
+                raise InputError(f"the file is damaged: only {count} of its {self.count} frames can be decoded")
+            yield from [_upright(frame)] * wanted.total()
+
+    def _measure(self) -> None:
+        with opened(self.data, "video") as (file, stream):
+            check_pixels(stream.width or 1, stream.height or 1)
+            self.count, self.fps = 0, float(stream.average_rate or stream.guessed_rate or _GIVEN_FPS)
+            for packet in packets(file, stream, self.data):
+                self.count += bool(packet.size and not packet.is_discard)
+                if self.count > MAX_FILE_FRAMES:
+                    raise InputError(f"it has more frames than the limit of {MAX_FILE_FRAMES:,}")
+        check_seconds(self.count / self.fps)
+        (first,) = self.frames([0])
+        self.size = first.size
+
+    def _take(self, frames: Any, fps: float) -> None:
+        if not isinstance(frames, list | tuple) and (frames := as_array(frames, "frames")).ndim != 4:
+            raise InputError(f"an array must be [frames, height, width, channels], got shape {list(frames.shape)}")
+        if not 0 < len(frames) <= MAX_GIVEN_FRAMES:
+            raise InputError(f"it has {len(frames)} frames; the limit is 1 to {MAX_GIVEN_FRAMES}")
+        self.given = [decode_picture(read_file(each, "image") if is_file(each) else each) for each in frames]
+        if len(sizes := {each.size for each in self.given}) > 1:
+            raise InputError(f"its frames must have one size, got {sorted(sizes)[:4]}")
+        self.count, self.fps, self.size = len(frames), fps, self.given[0].size
+
+
+def _upright(frame: Any) -> Image.Image:
+    check_pixels(frame.width, frame.height)
+    return frame.to_image().rotate(frame.rotation, expand=True)
