@@ -246,7 +246,7 @@ def _launch(
         _attention, (blocks * kv_heads, splits), q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens,
         parts, lse, (soft_cap or scale) * math.log2(math.e), tokens, requests, page_ids.stride(0),
         scale / soft_cap if soft_cap else None, sinks, ahead, bias,
-        DISTANCES=0 if bias is None else bias.shape[1], WINDOW=window, TWO_WAY=two_way,
+        DISTANCES=0 if bias is None else bias.shape[1], WINDOW=window, TWO_WAY=two_way and not uniform,
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE_SIZE=page_size, UNIFORM=uniform, BLOCK_D=block_d, **constants,
     )  # fmt: skip
     if splits > 1:

@@ -15,6 +15,7 @@ from tritium.kernels.dispatch import Kernels
 from tritium.models.attention import Cache, CrossAttention
 from tritium.models.checkpoint import reading
 from tritium.models.decoder import Decoder
+from tritium.models.layers import Linear
 from tritium.models.model import RunLayer, run_layer
 from tritium.models.network import quietly
 from tritium.models.processors import Processor
@@ -40,7 +41,7 @@ class Multimodal(Decoder):
         with reading("the encoder's config"), quietly(), no_init_weights(), kernels.device:
             base = AutoModel.from_config(hollow, dtype=kernels.dtype).eval().requires_grad_(False)
         for name in self.towers:
-            self.add_module(name, self.tower(base, name))
+            self.add_module(name, _with_our_products(self.tower(base, name), kernels))
         self.weight_bytes = sum(weight.nbytes for weight in self.parameters())
         if self.switch_len and self.spans:
             raise InputError("LongRoPE is not supported in this multimodal model")
@@ -84,6 +85,19 @@ class EncoderDecoder(Multimodal):
     def forward(self, step: Step, caches: Sequence[Cache], run: RunLayer = run_layer) -> Tensor:
         pairs: Any = list(zip(caches[: len(self.layers)], caches[len(self.layers) :], strict=True))
         return super().forward(step, pairs, run)
+
+
+class _BatchedLinear(Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+
+
+def _with_our_products(tower: nn.Module, kernels: Kernels) -> nn.Module:
+    """Dispatch then packs their weights, which on a CPU can double their speed."""
+    for name, old in list(tower.named_modules()):
+        if type(old) is nn.Linear:
+            tower.set_submodule(name, _BatchedLinear(kernels, old.in_features, old.out_features, old.bias is not None))
+    return tower
 
 
 def padding_mask(valid: Tensor, dtype: torch.dtype) -> Tensor:

@@ -16,11 +16,12 @@ import torch
 from tritium.errors import EngineError, InputError
 from tritium.kernels.registry import dtype_name
 from tritium.kernels.tuning import device_name
+from tritium.perf import pictures
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.contenders import run_fresh
 from tritium.perf.results import Metric, Results, hardware, library_versions
 from tritium.perf.roofline import ideal_steps, measure_ceilings
-from tritium.perf.workloads import DEFAULT_MODEL, describe, load_workloads, with_model
+from tritium.perf.workloads import DEFAULT_MODEL, PICTURE_MODEL, describe, load_workloads, with_model
 
 _MIB = 1 << 20
 Report = dict[str, Any]
@@ -35,7 +36,13 @@ def bench_engine(
     profile: Path | None,
     log: Callable[[str], None],
 ) -> Results:
-    blueprint = Blueprint(resolved := with_model(options))
+    blueprint = Blueprint(resolved := with_model(options, PICTURE_MODEL if "pictures" in names else DEFAULT_MODEL))
+    if "pictures" in names:
+        if len(set(names)) > 1 or peer not in (None, "auto", "generate") or profile:
+            raise InputError("the workload pictures runs alone, beside the peer generate, and has no profile")
+        return _bench_pictures(blueprint, options, resolved, repeats, bool(peer), log)
+    if blueprint.limits.source_len:
+        raise InputError("there is no workload for an encoder-decoder model")
     device, requests, timed, described = blueprint.device, {}, dict[str, Any](), {}
     generates = blueprint.model.task == "generate"
     names = names or (("single", "batch", "prefix") if generates else ("sentences",))
@@ -94,6 +101,45 @@ def bench_engine(
     return Results("engine", environment, recorded, described, metrics, observed)
 
 
+def _bench_pictures(
+    blueprint: Blueprint, given: Report, options: Report, repeats: int, with_peer: bool, log: Callable[[str], None]
+) -> Results:
+    work = list(range(pictures.REQUESTS)), pictures.OUTPUT_TOKENS
+    task = {"options": options, "device": str(blueprint.device), "dtype": dtype_name(blueprint.dtype)}
+    task["workloads"], ours, theirs = {"pictures": work}, [], list[Report]()
+    for repeat in range(1, repeats + 1):
+        log(f"repeat {repeat} of {repeats}")
+        ours.append(run_fresh("pictures", task))
+        try:
+            theirs += [run_fresh("generate-pictures", task)] if with_peer and len(theirs) + 1 == repeat else []
+        except EngineError as error:
+            log(f"nothing for generate: {error}")
+            theirs = []
+    runs, peer_runs = ([each["runs"]["pictures"] for each in side] for side in (ours, theirs))
+    gains = [run["first_token"] / run["first_token_again"] for run in runs]
+    metrics = [
+        *_process_metrics(ours, [], theirs),
+        *_rate_metrics("pictures", "tokens/s", runs, peer_runs),
+        Metric("pictures.first_token", "s", "lower", [run["first_token"] for run in runs]),
+        Metric("pictures.second_question_speedup", "x", "higher", gains),
+        Metric("pictures.second_question_encoder_runs", "runs", "lower", [r["encoder_runs_again"] for r in runs], True),
+    ]
+    described = {"pictures": {"model": blueprint.description, "size": list(pictures.SIZE), "requests": len(work[0])}}
+    recorded = {"model_path": PICTURE_MODEL} | given | {"peer": "generate" if with_peer else "none"}
+    observed = {"output_digests": {"pictures": sorted({run["digest"] for run in runs})}}
+    environment = hardware(device_name(blueprint.device)) | library_versions()
+    return Results("engine", environment, recorded, described, metrics, observed)
+
+
+def _rate_metrics(name: str, unit: str, runs: list[Report], peer_runs: list[Report]) -> Iterator[Metric]:
+    rates, peer_rates = ([run["tokens"] / run["seconds"] for run in side] for side in (runs, peer_runs))
+    yield Metric(f"{name}.throughput", unit, "higher", rates)
+    yield Metric(f"{name}.failures", "requests", "lower", [run["failures"] for run in runs], exact=True)
+    if peer_runs:
+        yield Metric(f"{name}.transformers.throughput", unit, "higher", peer_rates, control=True)
+        yield Metric(f"{name}.speedup", "x", "higher", [a / b for a, b in zip(rates, peer_rates, strict=True)])
+
+
 def _process_metrics(ours: list[Report], cold: list[Report], theirs: list[Report]) -> Iterator[Metric]:
     for name, reports in (("startup", ours), ("startup_cold", cold)):
         if reports:
@@ -110,9 +156,7 @@ def _process_metrics(ours: list[Report], cold: list[Report], theirs: list[Report
 def _workload_metrics(
     name: str, runs: list[Report], peer_runs: list[Report], least: list[float], at_once: bool
 ) -> Iterator[Metric]:
-    rates, peer_rates = ([run["tokens"] / run["seconds"] for run in side] for side in (runs, peer_runs))
-    unit = "tokens/s" if "ttft" in runs[0] else "prompts/s"
-    yield Metric(f"{name}.throughput", unit, "higher", rates)
+    yield from _rate_metrics(name, "tokens/s" if "ttft" in runs[0] else "prompts/s", runs, peer_runs)
     for latency in ("ttft", "itl"):
         for rank in runs[0].get(latency, ()):
             samples = [1000 * run[latency][rank] for run in runs if run[latency]]
@@ -122,10 +166,6 @@ def _workload_metrics(
     yield Metric(f"{name}.busy_share", "ratio", "higher", [run["device_seconds"] / run["seconds"] for run in runs])
     # What a late request finds in the cache depends on how far the others have got.
     yield Metric(f"{name}.cached_tokens", "tokens", "higher", [run["cached_tokens"] for run in runs], exact=at_once)
-    yield Metric(f"{name}.failures", "requests", "lower", [run["failures"] for run in runs], exact=True)
-    if peer_runs:
-        yield Metric(f"{name}.transformers.throughput", unit, "higher", peer_rates, control=True)
-        yield Metric(f"{name}.speedup", "x", "higher", [a / b for a, b in zip(rates, peer_rates, strict=True)])
 
 
 def _cold_start(contender: str, task: dict[str, Any], log: Callable[[str], None]) -> list[Report]:

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 from tritium.errors import EngineError, InputError
+from tritium.perf import pictures
 
 # Prompt ids, tokens to generate, and seconds from the start to arrival.
 Requests = list[tuple[list[int], int, float]]
@@ -181,6 +182,8 @@ CONTENDERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "sentence-transformers": SentenceTransformers,
     "generate": Generate,
     "continuous": Continuous,
+    "pictures": pictures.Tritium,
+    "generate-pictures": pictures.Generate,
 }
 
 
@@ -219,16 +222,20 @@ def measure(task: dict[str, Any]) -> dict[str, Any]:
 
         return {"metrics": time_once(task["options"], task["pattern"], lambda line: None).metrics}
     contender = CONTENDERS[task["contender"]](task)
-    contender.run([([1] * 8, 1, 0)], 0)
+    if is_text := not hasattr(contender, "warm_up"):
+        contender.run([([1] * 8, 1, 0)], 0)
+    else:
+        contender.warm_up()
     report: dict[str, Any] = {"startup": time.time() - task["launched_at"], "runs": {}}
     for name, (requests, temperature) in task["workloads"].items():
-        contender.run([([2 + i] * 16, 4, 0) for i in range(min(len(requests), 4))], temperature)
+        if is_text:
+            contender.run([([2 + i] * 16, 4, 0) for i in range(min(len(requests), 4))], temperature)
         report["runs"][name] = contender.run(requests, temperature)
     if task["device"] == "cpu":
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     else:
         peak = torch.cuda.max_memory_allocated(task["device"])
-    return report | {"peak_bytes": peak, "stats": contender.engine.stats() if isinstance(contender, Tritium) else {}}
+    return report | {"peak_bytes": peak, "stats": contender.engine.stats() if hasattr(contender, "engine") else {}}
 
 
 if __name__ == "__main__":

@@ -51,8 +51,8 @@ def ideal_steps(model: Model, config: Any, requests: Sequence[tuple[list[int], i
     """
     matrices = [
         weight
-        for module in model.modules()
-        if not isinstance(module, Embedding | torch.nn.Embedding)
+        for name, module in model.named_modules()
+        if not isinstance(module, Embedding | torch.nn.Embedding) and name.partition(".")[0] not in model.towers
         for weight in module.parameters(recurse=False)
     ]
     dense, experts = (sum(weight.numel() for weight in matrices if weight.ndim == ndim) for ndim in (2, 3))

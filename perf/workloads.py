@@ -12,6 +12,7 @@ from tritium.errors import InputError, unknown_name
 from tritium.perf.prompt_files import Line, read_prompts
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PICTURE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _FILE_OUTPUT_TOKENS = 128
 _WORDS = (
     "the of and to in is for on with as by at from that this it was are be have city river market engine paper school "
@@ -56,13 +57,17 @@ def _sentences() -> list[Line]:
 def load_workload(name: str, vocab_size: int) -> Workload:
     if name == "sentences":
         return Workload(name, _sentences())
+    if name == "pictures":
+        raise InputError("only `bench engine` runs the workload pictures")
     if name in _BUILT_IN:
         rng, high = random.Random(0), min(vocab_size, 10000)
         requests = _BUILT_IN[name](lambda count: [rng.randrange(10, high) for _ in range(count)], rng)
         lines = [Line(f"workload {name}", {"input_ids": ids}, most) for ids, most in requests]
         return Workload(name, lines, 0.6 if name == "offline" else 0.0)
     if not Path(name).exists():
-        raise InputError(f"{unknown_name('workload', name, [*_BUILT_IN, 'sentences'])} (or name a file of prompts)")
+        raise InputError(
+            f"{unknown_name('workload', name, [*_BUILT_IN, 'sentences', 'pictures'])} (or name a file of prompts)"
+        )
     lines = read_prompts(Path(name))
     filled = (
         line._replace(max_new_tokens=_FILE_OUTPUT_TOKENS) if line.max_new_tokens is None else line for line in lines

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tritium.batch.media import Media
 from tritium.batch.params import SamplingParams
 from tritium.batch.request import Readout, Request
 from tritium.batch.tables import Shape
@@ -55,7 +56,7 @@ class CountedEngine:
             with self.device.counting() as counts:
                 _steps(core)
             yield from _events("step", counts, _STEADY_STEPS)
-        layers, inside = len(self.runner.caches), Counter[str]()
+        layers, inside = len(self.runner.caches) // (1 + bool(self.limits.source_len)), Counter[str]()
 
         def counted_layer(*args: Any) -> Any:
             with self.device.counting() as counts:
@@ -142,9 +143,14 @@ class CountedEngine:
             self.runner,
             [cdiv(pool_tokens, size) if pool_tokens else roomy] * self.limits.groups,
         )
+        core.encoders, source = None, None  # an encoder runs apart from steps, and is not counted
+        if length := min(self.limits.source_len, size):
+            encoded = self.runner.lowering.buffers.inputs["input_embeds"][:length]
+            source = Media("text", b"", length, list, features={"encoded": encoded})
         for i, (ids, count) in enumerate(requests):
             params, readout = SamplingParams(count, temperature=0.7), None if count else Readout(pooled=True)
-            request = Request(np.array(ids, np.int32), params, readout=readout, watched=stream)
+            request = Request(np.array(ids, np.int32), params, readout=readout, watched=stream, source=source)
+            request.values = {"encoder_lens": length}
             job = Job(request, (str(i),), None, stream)
             job.deliver = lambda update: None
             core.submit([job])

@@ -156,7 +156,7 @@ def test_the_caches_are_bounded_and_what_they_drop_is_made_again(tiny_family, mo
     for own, job in zip(seeds, jobs, strict=True):
         inputs = processed(path, "<image>" * len(own) + "Why?", list(map(picture, own)))
         assert_matches(path, inputs, bench.results[job], SPECIAL_BANNED)
-    assert stage.runs == 8 and len(bench.intake.attachments.kept) == 1
+    assert stage.runs == 8 and len(bench.intake.reader.attachments.kept) == 1
 
 
 def test_an_abort_or_a_failure_in_the_stage_touches_no_other_request(tiny_family):

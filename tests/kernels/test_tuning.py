@@ -110,7 +110,7 @@ def test_a_digest_follows_what_runs_and_nothing_else(tmp_path, old, new, changes
 def test_an_engine_follows_its_tables_shape_by_shape_and_stays_right(tmp_path, compiled):
     path = save_tiny(tmp_path / "model", attention_bias=True)
     linear = {
-        Key("float32 48->160 bias", 1): entry("linear", "torch"),
+        Key("float32 48->160 bias", 1): entry("linear", "torch", "onednn"),
         Key("float32 48->160 bias", 32): entry("linear", "onednn"),
         Key("float32 80->48", 4): entry("linear", "onednn"),
         Key("float32 48->160", 1): entry("linear", "fbgemm", "fbgemm"),  # these weights need all 32 bits

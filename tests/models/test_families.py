@@ -102,7 +102,7 @@ def test_a_tied_config_with_a_stored_head_runs_as_in_transformers(copy, same):
     edit_config(copy, tie_word_embeddings=True)
     if same:
         edit_weights(copy, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
-    bench = Bench(str(copy))
+    bench = Bench(str(copy), kernel_backend="torch")  # the others pack the head
     assert_oracle(str(copy), prompt_of(5), bench.run([prompt_of(5)], fixed(3))[0])
     assert (bench.core.runner.model.lm_head.weight is bench.core.runner.model.embed_tokens.weight) == same
 

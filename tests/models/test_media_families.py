@@ -8,8 +8,20 @@ from PIL import Image
 import tritium
 from support import Bench, fixed, prompt_of
 from support_media import (
-    QWEN, RATE, SEEING, SPECIAL_BANNED, assert_matches, marks, network, picture, plain, processed, processor,
-    save_family, sound, video_file,
+    QWEN,
+    RATE,
+    SEEING,
+    SPECIAL_BANNED,
+    assert_matches,
+    marks,
+    network,
+    picture,
+    plain,
+    processed,
+    processor,
+    save_family,
+    sound,
+    video_file,
 )  # fmt: skip
 from tritium.engine.arguments import Arguments
 from tritium.media.sound import split_at_pauses

@@ -44,6 +44,10 @@ NATIVE = {
     "XLMRobertaModel": ({}, 10),
     "RobertaModel": ({}, 10),
 }
+WITH_ENCODERS = [
+    f"{name}ForConditionalGeneration"
+    for name in ("Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Idefics3", "SmolVLM", "Gemma3", "Qwen2Audio", "Whisper", "T5")
+]
 OTHER_HEADS = ["BertForSequenceClassification", "XLMRobertaForSequenceClassification", "BertForMaskedLM"]
 OTHER_HEADS += ["LlamaForSequenceClassification", "Qwen3Model", "Gemma3TextModel"]
 
@@ -70,10 +74,10 @@ def verify(path, *flags):
 
 
 def test_every_native_family_is_listed_here():
-    assert registry.families().keys() == {*NATIVE, "Gemma3TextModel"}
+    assert registry.families().keys() == {*NATIVE, *WITH_ENCODERS, "Gemma3TextModel"}
 
 
-@pytest.mark.parametrize("architecture", [*NATIVE, *OTHER_HEADS])
+@pytest.mark.parametrize("architecture", [*NATIVE, *OTHER_HEADS, *WITH_ENCODERS])
 def test_a_native_family_passes_verify_from_its_config_alone(tmp_path, architecture):
     status, report = verify(config_only(tmp_path, architecture), "--tiny")
     assert (status, report["origin"], report["differences"]) == (0, "native", [])
@@ -130,6 +134,32 @@ def test_a_planted_fault_is_located(tmp_path, capsys, architecture, right, wrong
     status, report = verify(path, "--tiny", "--plugin", plugin)
     assert (status, report["differences"][0]["module"]) == (1, module)
     assert f"the first module that differs is {module}\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "wrong", "module"),
+    [
+        ("Qwen2VL", "models.decoder.column_axes", lambda r, d: torch.zeros(r.dim).int(), "layers.0.self_attn"),
+        ("Qwen3VL", "models.families.qwen_vl.Qwen3VL.encode", lambda m, **_: torch.ones(3, 99, 512), "embed_tokens"),
+        ("Gemma3", "models.decoder.Decoder.shared_context", lambda m, step: (step.ahead * 0,), "layers.0.self_attn"),
+        ("Qwen2Audio", "models.families.qwen_audio.padding_mask", lambda v, t: 0.0 * v[:, None, None], "embed_tokens"),
+        ("Whisper", "models.families.whisper.Whisper.encode", lambda m, **_: torch.ones(1, 30, 32), "0.encoder_attn"),
+        ("T5", "models.families.t5.T5.encode", lambda m, **_: torch.ones(1, 30, 32), "0.layer.1.EncDecAttention"),
+    ],
+)
+def test_a_fault_that_only_media_shows_is_located(tmp_path, monkeypatch, name, target, wrong, module):
+    monkeypatch.setattr(f"tritium.{target}", wrong)
+    status, report = verify(config_only(tmp_path, f"{name}ForConditionalGeneration"), "--tiny")
+    assert status == 1 and report["differences"][0]["module"].endswith(module)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", WITH_ENCODERS)
+def test_a_family_with_an_encoder_decodes_in_one_copy_and_one_replay(tmp_path, architecture):
+    options = {"model_path": config_only(tmp_path, architecture), "cuda_graph_max_bs": 256}
+    values = {each.name: each.samples[0] for each in bench_counters(options, ["short"], "step.*", print).metrics}
+    kinds = "copies_to_device", "replays", "launches_outside_graphs", "syncs"
+    assert [values[f"step.{kind}"] for kind in kinds] == [1, 1, 0, 0]
 
 
 def test_a_module_that_could_not_be_compared_is_no_pass(tmp_path):

@@ -18,7 +18,7 @@ _PEERS = ("auto", "generate", "continuous", "sentence-transformers", "none")
 
 Workloads = Annotated[
     list[str] | None,
-    typer.Option(help="single, short, batch, prefix, wide, offline, sentences or a file; may be repeated."),
+    typer.Option(help="single, short, batch, prefix, wide, offline, sentences, pictures or a file; may be repeated."),
 ]
 Filter = Annotated[str, typer.Option(help="A glob over workloads, over op and op/implementation, or over counters.")]
 

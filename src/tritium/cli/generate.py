@@ -71,7 +71,7 @@ def generate(
     with tritium.Engine(**options) as engine:
         engine._intake.params(params)  # so that a bad flag is not blamed on a line
         if chat is None:
-            chat = not input and engine._intake.has_chat_template
+            chat = not input and engine._intake.reader.has_chat_template
         streams = not (input or output) and params.get("n", 1) == 1
         call = engine._call(_arguments(lines, params, chat, media), stream=streams)
         start = time.perf_counter()

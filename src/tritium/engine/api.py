@@ -85,7 +85,7 @@ class Engine:
         """`generate` for asyncio, with the same arguments. With `stream`, awaiting it gives an async iterator."""
         prepare = partial(self._call_for, stream, prompt=prompt, sampling_params=sampling_params, **arguments)
         # Fetching and decoding media would hold up the event loop.
-        call, as_list = await asyncio.to_thread(prepare) if self._intake.attachments else prepare()
+        call, as_list = await asyncio.to_thread(prepare) if self._intake.reader.attachments else prepare()
         outputs = await call.async_outputs()
         return outputs if stream else _ordered([output async for output in outputs], as_list)
 
@@ -150,8 +150,8 @@ class Engine:
 
     def flush_cache(self) -> bool:
         """Forget cached prefixes and media. What running requests use stays, and the answer is then False."""
-        if self._intake.attachments:
-            self._intake.attachments.forget()
+        if self._intake.reader.attachments:
+            self._intake.reader.attachments.forget()
         return self._loop.call(Core.flush).result()
 
     def stats(self) -> dict[str, Any]:

@@ -3,28 +3,25 @@
 import random
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from hashlib import sha256
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tritium import values
-from tritium.batch.media import Media, Part, span_table
+from tritium.batch.media import Media, span_table
 from tritium.batch.params import SamplingParams, parse_params
-from tritium.batch.request import SUPPLIED, Readout, Request
+from tritium.batch.request import Readout, Request
 from tritium.engine.arguments import Arguments, Encoding
-from tritium.engine.attachments import Attachments
 from tritium.engine.core import Core
+from tritium.engine.inputs import InputReader
 from tritium.engine.job import Job
-from tritium.engine.messages import split_messages
 from tritium.engine.options import Options
 from tritium.engine.prompts import Encoder
-from tritium.engine.transcription import Transcriber
+from tritium.engine.transcription import Transcription
 from tritium.errors import EngineError, InputError, located
 from tritium.kernels.mrope import DELTA
 from tritium.models.choice import Choice
@@ -50,7 +47,6 @@ class Intake:
         self.inputs, self.outputs = {each.name: each for each in model.inputs}, set(model.outputs)
         self.max_len, self.vocab_size = limits.max_len, limits.vocab_size
         self.encoder = Encoder(tokenizer, self.vocab_size, self.max_len, self.truncates)
-        self.hidden_size, self.dtype = model.hidden_size, model.dtype
         is_pool = any(ledger.num_pages * ledger.page_size == self.max_len for ledger in core.scheduler.growing)
         self.bound = "KV pool (max_total_tokens)" if is_pool else "context"
 
@@ -60,29 +56,9 @@ class Intake:
             eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
             self.eos_ids = tuple(token for token in eos if 0 <= values.integer("eos_token_id", token) < self.vocab_size)
             parse_params(None, self.defaults, self.eos_ids, self.vocab_size)
-        self.max_spans, self.source_len = limits.spans, limits.source_len
-        self.attachments: Attachments | None = None
-        self.no_media = f"{checkpoint.architecture} takes only text" + " through transformers' code" * (
-            choice.origin == "transformers"
-        )
-        if (processor := getattr(choice.family, "processor", None)) and self.task == "generate":
-            try:
-                self.encoder.tokenizer_for("media")
-                self.attachments = Attachments(processor(checkpoint, choice.config, self.max_len), self.encoder)
-            except InputError as error:  # text can still run
-                self.no_media = str(error)
-        self.transcribes = bool(self.source_len and processor)
-        if self.source_len:
-            settings = choice.config.to_dict() | (checkpoint.optional("generation_config.json") or {})
-            start = settings.get("decoder_start_token_id")
-            self.start_id = settings["pad_token_id"] if start is None else start
-            self.transcriber = Transcriber(self.attachments, settings) if self.attachments else None
-            self.defaults = {"max_new_tokens": self.max_len} | self.defaults if self.transcribes else self.defaults
-
-    @property
-    def has_chat_template(self) -> bool:
-        holders = self.tokenizer, self.attachments and self.attachments.processor
-        return not self.transcribes and any(getattr(each, "chat_template", None) for each in holders)
+        self.reader, self.max_spans = InputReader(choice, model, self.encoder), limits.spans
+        if self.reader.transcribes:
+            self.defaults.setdefault("max_new_tokens", self.max_len)
 
     def jobs(self, arguments: Arguments | Encoding, stream: bool) -> list[Job]:
         """One job for each of the prompt's `n` samples."""
@@ -90,15 +66,8 @@ class Intake:
             return [self._encoding_job(arguments)]
         if self.task != "generate":
             raise InputError(f"this model is loaded to {self.task}, and generates nothing; call encode")
-        params, source, windows = self.params(arguments.sampling_params), None, None
-        media: list[Media] = []
-        inputs: dict[str, Tensor] = {}
-        if self.transcribes:
-            tokens, windows = self._transcription(arguments)
-        elif self.source_len:
-            tokens, source = np.array([self.start_id], np.int32), self._source_text(arguments)
-        else:
-            tokens, inputs, media = self._prompt(arguments)
+        params = self.params(arguments.sampling_params)
+        tokens, inputs, media, source, windows = self.reader.read(arguments)
         kept = self._kept_length(len(tokens), params.max_new_tokens)
         tokens, inputs = tokens[:kept], {name: given[:kept] for name, given in inputs.items()}
         spans, ahead = self._spans(media, kept)
@@ -108,7 +77,8 @@ class Intake:
         readout = self._readout(arguments, kept, params.max_new_tokens)
         salt, rid = _salt_and_rid(arguments)
         seed = self.random.getrandbits(64) if params.sampling_seed is None else params.sampling_seed
-        jobs = []
+        jobs, transcriber = [], self.reader.transcriber
+        kind: Any = partial(Transcription, transcriber, windows) if transcriber else Job
         for i in range(params.n):
             # A large odd stride keeps the samples of neighbouring seeds apart.
             own_seed = (seed + i * 0x9E3779B97F4A7C15) % 2**64
@@ -117,7 +87,6 @@ class Intake:
             if source:
                 request.source, request.values = replace(source), {"encoder_lens": source.tokens}
             names = arguments._call_rid, rid, f"{rid}_{i}" if params.n > 1 else None
-            kind: Any = partial(self.transcriber.job, windows) if windows and self.transcriber else Job
             jobs.append(kind(request, tuple(name for name in names if name is not None), self.tokenizer, stream))
         return jobs
 
@@ -145,7 +114,7 @@ class Intake:
         return Job(Request(tokens, SamplingParams(max_new_tokens=0), 0, inputs, salt, readout), names, None, False)
 
     def params(self, given: Any) -> SamplingParams:
-        if self.transcribes and isinstance(given, Mapping):
+        if self.reader.transcribes and isinstance(given, Mapping):
             given = {name: value for name, value in given.items() if name not in ("language", "task")}
         params = parse_params(given, self.defaults, self.eos_ids, self.vocab_size)
         if params.stop:
@@ -156,39 +125,7 @@ class Intake:
         hidden = (self.special_ids[stop] for stop in params.stop if stop in self.special_ids)
         return replace(params, stop_token_ids=(*params.stop_token_ids, *(id for id in hidden if id < self.vocab_size)))
 
-    def _prompt(self, arguments: Arguments) -> tuple[np.ndarray, dict[str, Tensor], list[Media]]:
-        sources, attachments = arguments.media, self.attachments
-        if arguments.input_embeds is not None:
-            if "input_embeds" not in self.inputs:
-                raise InputError("input_embeds needs a native model file, and this model runs through transformers")
-            if sources:
-                raise InputError("input_embeds has no placeholders, so it cannot go with media")
-            embeds = self._embeds(arguments.input_embeds)
-            return np.full(len(embeds), SUPPLIED, np.int32), {"input_embeds": embeds}, []
-        processor = attachments.processor if attachments else None
-        marks = {each: processor.placeholder(each) for each in processor.modalities} if processor else {}
-        prompt: str | list[int]
-        if arguments.messages is not None:
-            template = processor.chat_template if processor else None
-            messages, sources = split_messages(arguments.messages, sources, marks, as_parts=bool(template))
-        for modality in sources.keys() - marks.keys():
-            raise InputError(
-                f"got {modality}, but " + (f"this model takes {' and '.join(marks)}" if marks else self.no_media)
-            )
-        if arguments.messages is not None:
-            prompt = self.encoder.render(messages, arguments.chat_template_kwargs, template)
-        elif arguments.input_ids is not None:
-            prompt = values.token_ids("input_ids", arguments.input_ids, self.vocab_size)
-        else:
-            prompt = values.text("prompt", arguments.prompt)
-        media: list[Media] = []
-        if attachments and (sources or (isinstance(prompt, str) and any(mark in prompt for mark in marks.values()))):
-            prompt, media = attachments.attach(prompt, sources, adds_special=arguments.messages is None)
-        elif isinstance(prompt, str):
-            prompt = self.encoder.tokenize(prompt, adds_special=arguments.messages is None)
-        return np.array(prompt, np.int32), {}, media
-
-    def _spans(self, media: list[Media], kept: int) -> tuple[np.ndarray | None, int]:
+    def _spans(self, media: Sequence[Media], kept: int) -> tuple[np.ndarray | None, int]:
         """The table of spans, and the context that it uses up: a video's positions may run ahead of its tokens."""
         if media and max(item.places[-1] for item in media) >= kept:
             raise InputError(f"the prompt would be cut to {kept} tokens, and lose part of its media")
@@ -199,40 +136,6 @@ class Intake:
         if kept + (ahead := max(int(spans[:, DELTA].max()), 0)) >= self.max_len + (not ahead):
             raise InputError(f"the video's positions reach {kept + ahead}, but the {self.bound} holds {self.max_len}")
         return spans, ahead
-
-    def _source_text(self, arguments: Arguments) -> Media:
-        """An encoder-decoder's prompt is what its encoder reads."""
-        if arguments.media or arguments.input_embeds is not None or arguments.logprob_start_len != -1:
-            raise InputError("this model's encoder takes only text or input_ids, and gives no logprobs for them")
-        reader = replace(self.encoder, max_len=self.source_len)
-        ids = reader.encode(arguments.prompt, arguments.messages, arguments.input_ids, arguments.chat_template_kwargs)
-        if len(ids) > self.source_len and self.truncates:
-            ids = ids[: self.source_len - 1] + ids[-1:]
-        if not 0 < len(ids) <= self.source_len:
-            raise InputError(f"the prompt has {len(ids)} tokens, and the encoder takes 1 to {self.source_len}")
-        parts = [Part({"input_ids": torch.tensor([ids])}, len(ids), len(ids))]
-        return Media("text", sha256(repr(ids).encode()).digest(), len(ids), lambda: parts)
-
-    def _transcription(self, arguments: Arguments) -> tuple[np.ndarray, list[Media]]:
-        if self.transcriber is None:
-            raise InputError(self.no_media)
-        if arguments.messages is not None or arguments.input_embeds is not None or arguments.return_hidden_states:
-            raise InputError("a transcription takes no messages or input_embeds, and gives no hidden states")
-        given = arguments.sampling_params or {}
-        ids = self.transcriber.prompt(arguments.prompt, arguments.input_ids, given.get("language"), given.get("task"))
-        return np.array(ids, np.int32), self.transcriber.windows(arguments.media)
-
-    def _embeds(self, given: Any) -> Tensor:
-        try:
-            embeds = (given if isinstance(given, Tensor) else torch.from_numpy(np.array(given))).detach()
-            embeds = embeds.to("cpu", self.dtype, copy=True, memory_format=torch.contiguous_format)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"input_embeds must be a matrix of numbers: {error}") from None
-        if embeds.shape[1:] != (self.hidden_size,):
-            raise InputError(f"input_embeds must have shape [tokens, {self.hidden_size}], got {list(embeds.shape)}")
-        if not embeds.isfinite().all():
-            raise InputError(f"input_embeds must be finite in {self.dtype}")
-        return embeds
 
     def _kept_length(self, length: int, max_new_tokens: int) -> int:
         if not length:

@@ -5,7 +5,7 @@ may find the language. The caches make each of them a single step of prefill.
 """
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
 from typing import Any
@@ -70,9 +70,6 @@ class Transcriber:
             raise unknown_name("task", task, tasks)
         return [*before, self.start, self._language(language or self.settings.get("language")), tasks[task], *plain]
 
-    def job(self, windows: list[Media], whole: Request, *args: Any) -> Job:
-        return Transcription(self, windows, whole, *args)
-
     def _language(self, name: Any) -> int:
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
@@ -85,7 +82,7 @@ class Transcriber:
 
 
 class Transcription(Job):
-    def __init__(self, transcriber: Transcriber, windows: list[Media], whole: Request, *args: Any) -> None:
+    def __init__(self, transcriber: Transcriber, windows: Sequence[Media], whole: Request, *args: Any) -> None:
         super().__init__(whole, *args)
         self.transcriber, self.windows = transcriber, windows
         self.earlier: list[int] = []  # the output of the requests that have ended
