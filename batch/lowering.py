@@ -43,7 +43,7 @@ class Lowering:
         """Write the plan into a host packet, and return how many words that took."""
         counts, entries, patches = self._parts(words)
         entries[: len(plan.rows)].T[:] = plan.rows, plan.query_starts, plan.query_lens, plan.logit_lens
-        used = 0
+        entries[plan.guided, 3], used = 0, 0
         for addresses, patched in self._patches(plan):
             patches[used : used + len(addresses)].T[:] = addresses, patched
             used += len(addresses)

@@ -1,5 +1,6 @@
 """A request's sampling parameters, checked once."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -12,7 +13,8 @@ from tritium.errors import InputError, unknown_name
 MAX_SAMPLES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARACTERS = 4096
-_GRAMMARS = ("json_schema", "regex", "ebnf")
+MAX_GRAMMAR_CHARACTERS = 1 << 19
+GRAMMARS = ("json_schema", "regex", "ebnf")
 _GREEDY_BELOW = 1e-5
 
 
@@ -34,6 +36,14 @@ class SamplingParams:
     skip_special_tokens: bool = True
     n: int = 1
     sampling_seed: int | None = None
+    json_schema: str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+    @property
+    def grammar(self) -> tuple[str, str] | None:
+        """Its kind and its text."""
+        return next(((kind, text) for kind in GRAMMARS if (text := getattr(self, kind)) is not None), None)
 
     @property
     def adjusts_logits(self) -> bool:
@@ -47,11 +57,15 @@ def parse_params(given: Any, defaults: Mapping[str, Any], eos_ids: tuple[int, ..
         raise InputError(f"sampling_params must be a dict, got {brief(given)}")
     names = [each.name for each in fields(SamplingParams)]
     for name in given or {}:
-        if name not in (*names, "seed", *_GRAMMARS):
+        if name not in (*names, "seed"):
             raise unknown_name("sampling parameter", name, [*names, "seed"])
     given = {name: value for name, value in (given or {}).items() if value is not None}
-    if grammar := next((name for name in _GRAMMARS if name in given), None):
-        raise InputError(f"{grammar} is not supported: this version has no structured output")
+    if len(grammars := {kind: _grammar(kind, given[kind]) for kind in GRAMMARS if kind in given}) > 1:
+        raise InputError(f"give only one of {' and '.join(grammars)}")
+    if grammars:  # a grammar decides when the output ends
+        if given.get("min_new_tokens"):
+            raise InputError(f"min_new_tokens cannot go with {next(iter(grammars))}")
+        given |= {"min_new_tokens": 0, "ignore_eos": False}
     if "seed" in given and given.setdefault("sampling_seed", given["seed"]) != given.pop("seed"):
         raise InputError("seed and sampling_seed are two names of one parameter, and were given different values")
 
@@ -84,7 +98,21 @@ def parse_params(given: Any, defaults: Mapping[str, Any], eos_ids: tuple[int, ..
         skip_special_tokens=values.flag("skip_special_tokens", raw["skip_special_tokens"]),
         n=values.integer("n", raw["n"], 1, MAX_SAMPLES),
         sampling_seed=None if seed is None else values.integer("sampling_seed", seed, -(2**63), 2**64 - 1),
+        **grammars,
     )
+
+
+def _grammar(kind: str, given: Any) -> str:
+    if kind == "json_schema":
+        try:
+            if not isinstance(schema := json.loads(given) if isinstance(given, str) else given, dict):
+                raise ValueError(f"got {brief(schema)}")
+            given = json.dumps(schema)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"json_schema must be a JSON object, or its text: {error}") from None
+    if len(values.text(kind, given)) > MAX_GRAMMAR_CHARACTERS:
+        raise InputError(f"{kind} has {len(given)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
+    return given
 
 
 def _logit_bias(bias: Any, vocab_size: int) -> dict[int, float]:

@@ -48,6 +48,7 @@ class Request:
     source: Media | None = None  # what an encoder-decoder's encoder reads
     spans: np.ndarray | None = None  # the media's `span_table`, if the model needs it
     values: dict[str, int] = field(default_factory=dict)  # of the declared buffers that have one for each request
+    guide: Any = None  # its place in its grammar
     switch_offset: int = 0  # where its angles begin in the rotary table
 
     cached_tokens: int | None = None  # fixed when first admitted
@@ -121,6 +122,7 @@ class Plan:
     admissions: list[Admission]
     page_writes: list[list[PageWrites]]  # by cache group
     spans: list[Span]
+    guided: np.ndarray  # the entries that sample under a grammar's mask, after the step's other sampling
 
     @property
     def query_starts(self) -> np.ndarray:

@@ -38,7 +38,7 @@ class Scheduler:
         self.live = per_row(bool)
         self.closing = per_row(bool)  # ended, but a step in flight still touches the row
         self.hit, self.failed = per_row(bool), per_row(bool)
-        self.watched, self.spanned = per_row(bool), per_row(bool)
+        self.watched, self.spanned, self.guided = per_row(bool), per_row(bool), per_row(bool)
         self.in_flight = per_row(np.int64)
         self.planned = per_row(np.int64)  # tokens in the cache once all steps in flight have run
         self.known = per_row(np.int64)  # tokens that the host has seen
@@ -105,7 +105,8 @@ class Scheduler:
         seq_lens = self.planned[rows]
         spans = [self._span(rows[i], i, query_lens[i]) for i in np.flatnonzero(self.spanned[rows]).tolist()]
         logit_lens = (seq_lens >= self.prefill_len[rows]).astype(np.int64)
-        return Plan(rows, query_lens, logit_lens, seq_lens, admissions, page_writes, spans)
+        guided = (logit_lens * self.guided[rows]).nonzero()[0]
+        return Plan(rows, query_lens, logit_lens, seq_lens, admissions, page_writes, spans, guided)
 
     def settle(self, plan: Plan, sampled: np.ndarray) -> list[Request]:
         """Take in a step's tokens [entries]. Return the requests that ended, failed or are watched, up to date."""
@@ -216,7 +217,7 @@ class Scheduler:
         self.requests[row], request.row, self.live[row] = request, row, True
         self.watched[row], self.spanned[row] = request.watched, bool(request.inputs or request.readout or request.media)
         self.planned[row], self.known[row], self.prefill_len[row] = hit * page_size, len(tokens), len(tokens)
-        self.hit[row], self.failed[row] = hit > 0, False
+        self.hit[row], self.failed[row], self.guided[row] = hit > 0, False, request.guide is not None
         self.final_len[row] = request.prompt_len + request.params.max_new_tokens
         self.decode_len[row] = min(self.final_len[row] - 1, switch if len(tokens) <= switch else self.limits.max_len)
         self.tokens[row, : len(tokens)] = tokens

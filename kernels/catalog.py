@@ -9,6 +9,7 @@ import tritium.kernels.gated_activation
 import tritium.kernels.gather
 import tritium.kernels.linear
 import tritium.kernels.lowering
+import tritium.kernels.masking
 import tritium.kernels.mrope
 import tritium.kernels.norm
 import tritium.kernels.rotary

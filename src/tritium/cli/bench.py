@@ -1,5 +1,6 @@
 """`tritium bench`."""
 
+import math
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ from tritium.errors import InputError, unknown_name
 from tritium.files import check_writable, make_folder
 from tritium.perf.results import Metric, write_results
 
-SUITES = {"engine": 3, "kernels": 3, "counters": 1}  # with their default repeats
+SUITES = {"engine": 3, "kernels": 3, "counters": 1, "serving": 3}  # with their default repeats
 _PEERS = ("auto", "generate", "continuous", "sentence-transformers", "none")
 
 Workloads = Annotated[
@@ -25,13 +26,18 @@ Filter = Annotated[str, typer.Option(help="A glob over workloads, over op and op
 
 @with_engine_options
 def bench(
-    suite: Annotated[str, typer.Argument(help="engine, kernels or counters")],
+    suite: Annotated[str, typer.Argument(help="engine, serving, kernels or counters")],
     output: Annotated[Path | None, typer.Option(help="The result file, in JSON.")] = None,
     workload: Workloads = None,
     filter: Filter = "*",
     repeats: Annotated[int | None, typer.Option(help="Timed runs, each a fresh process; 3 by default.")] = None,
     peer: Annotated[str, typer.Option(help="What runs beside us.", metavar="|".join(_PEERS))] = "auto",
     profile: Annotated[Path | None, typer.Option(help="A folder for a Perfetto trace of each workload.")] = None,
+    url: Annotated[str | None, typer.Option(help="The server for `serving`. Default: one is started.")] = None,
+    rate: Annotated[
+        list[float] | None, typer.Option(help="Poisson arrivals a second; may be repeated. Default: inf.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="A .png or .svg of throughput against latency.")] = None,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -45,8 +51,13 @@ def bench(
         raise InputError("--profile is for the engine suite")
     if workload and suite == "kernels":
         raise InputError("--workload is not for the kernels suite, which has its own shapes")
-    if output:
-        check_writable(output)
+    if (url or rate or plot) and suite != "serving":
+        raise InputError("--url, --rate and --plot are for the serving suite")
+    if plot and plot.suffix.lower() not in (".png", ".svg"):
+        raise InputError(f"--plot must end in .png or .svg, got {plot}")
+    rates = list(dict.fromkeys(values.number("rate", each, 0.001, math.inf) for each in rate or [math.inf]))
+    for path in (each for each in (output, plot) if each):
+        check_writable(path)
     if profile:
         make_folder(profile)
 
@@ -58,6 +69,10 @@ def bench(
         from tritium.perf.counters.suite import bench_counters
 
         results = bench_counters(options, workload or ("batch", "prefix"), filter, log)
+    elif suite == "serving":
+        from tritium.perf import bench_serving
+
+        results = bench_serving.bench_serving(options, workload or (), rates, repeats, url, log)
     else:
         from tritium.perf.bench_engine import bench_engine
 
@@ -65,11 +80,15 @@ def bench(
     if output:
         write_results(output, results)
     _print(results.metrics, suite)
-    if suite == "engine":
+    if plot:
+        bench_serving.plot(results, plot)
+    if suite in ("engine", "serving"):
         failed = [each.name for each in results.metrics if each.name.endswith(".failures") and any(each.samples)]
         if failed:
             log(f"error: some requests ended early; see {', '.join(failed)}")
-        lacks_peer = results.options["peer"] != "none" and not any(e.name == "startup_ratio" for e in results.metrics)
+        lacks_peer = results.options.get("peer", "none") != "none" and not any(
+            e.name == "startup_ratio" for e in results.metrics
+        )
         raise typer.Exit(int(bool(failed) or lacks_peer))
 
 

@@ -3,26 +3,31 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tritium.engine.options import Options, kind_of, spellings
+from tritium.engine.options import Options, check_options, kind_of, spellings
 from tritium.errors import InputError, located
 
 MAX_CONFIG_BYTES = 1 << 20
 
 
-def with_engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Give `command` a flag for each option, and `--config`. It gets those that were set as its `options`."""
+def with_options(*kinds: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a command a flag for each option, and `--config`. It gets those that were set as its `options`."""
+    return partial(_with_flags, kinds)
+
+
+def _with_flags(kinds: tuple[Any, ...], command: Callable[..., Any]) -> Callable[..., Any]:
+    known = [each for kind in kinds for each in fields(kind)]
 
     def keyword(name: str, kind: Any, option: Any) -> inspect.Parameter:
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
 
     added = [keyword("config", Path | None, typer.Option(help="A YAML file of options. Flags win over it."))]
-    for each in fields(Options):
+    for each in known:
         flags = [f"--{name.replace('_', '-')}" for name in spellings(each)]
         default = f" Default: {each.default}." if each.default else ""
         metavar = "|".join(each.metadata.get("choices", ())) or None
@@ -31,8 +36,8 @@ def with_engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def run(config: Path | None, **given: Any) -> Any:
-        flags = {each.name: value for each in fields(Options) if (value := given.pop(each.name)) is not None}
-        return command(**given, options=(_read_config(config) if config else {}) | flags)
+        flags = {each.name: value for each in known if (value := given.pop(each.name)) is not None}
+        return command(**given, options=(_read_config(config, kinds) if config else {}) | flags)
 
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
     run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
@@ -40,7 +45,7 @@ def with_engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path, kinds: tuple[Any, ...]) -> dict[str, Any]:
     import yaml
 
     with located(str(path)):
@@ -52,4 +57,7 @@ def _read_config(path: Path) -> dict[str, Any]:
             raise InputError(str(error)) from None
         if not isinstance(settings, dict):
             raise InputError("it must map option names to values")
-        return Options.check({str(name).replace("-", "_"): value for name, value in settings.items()})
+        return check_options({str(name).replace("-", "_"): value for name, value in settings.items()}, *kinds)
+
+
+with_engine_options = with_options(Options)

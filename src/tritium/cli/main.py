@@ -11,11 +11,12 @@ from tritium.cli.check import check
 from tritium.cli.compare import compare
 from tritium.cli.generate import generate
 from tritium.cli.models import models, port, verify
+from tritium.cli.serve import serve
 from tritium.cli.tune import tune
 from tritium.errors import EngineError, InputError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, check, tune, models, port, verify, bench, compare):
+for command in (generate, serve, check, tune, models, port, verify, bench, compare):
     app.command()(command)
 
 

@@ -83,9 +83,12 @@ class Engine:
         **arguments: Any,
     ) -> Any:
         """`generate` for asyncio, with the same arguments. With `stream`, awaiting it gives an async iterator."""
-        prepare = partial(self._call_for, stream, prompt=prompt, sampling_params=sampling_params, **arguments)
-        # Fetching and decoding media would hold up the event loop.
-        call, as_list = await asyncio.to_thread(prepare) if self._intake.reader.attachments else prepare()
+        given = {"prompt": prompt, "sampling_params": sampling_params, **arguments}
+        prepare, is_slow = (
+            partial(self._call_for, stream, **given),
+            map(self._intake.is_slow, split_call(given, Arguments)[0]),
+        )
+        call, as_list = await asyncio.to_thread(prepare) if any(is_slow) else prepare()
         outputs = await call.async_outputs()
         return outputs if stream else _ordered([output async for output in outputs], as_list)
 

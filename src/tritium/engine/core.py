@@ -49,7 +49,11 @@ class Core:
         if self.encoders:
             self.encode()
         if plan := self.scheduler.plan():
-            self.in_flight.append(self.runner.launch(plan, self.scheduler.ledgers))
+            result = self.runner.launch(plan, self.scheduler.ledgers)
+            if len(plan.guided):
+                self._fill_masks(plan)
+            self.runner.finish(result)
+            self.in_flight.append(result)
             self.steps += 1
         if len(self.in_flight) == self.depth or (self.in_flight and not plan):
             self._settle()
@@ -113,6 +117,7 @@ class Core:
             "pages_total": sum(ledger.num_pages for ledger in ledgers),
             "pages_free": sum(ledger.num_free for ledger in ledgers),
             "pages_cached": sum(len(ledger.tree.pages) for ledger in ledgers),
+            "pages_held": sum(ledger.num_pages - ledger.available for ledger in ledgers),
             "encoder_runs": self.encoders.runs if self.encoders else 0,
             "encoder_cache_bytes": self.encoders.bytes if self.encoders else 0,
             "drafted_tokens": 0,
@@ -129,6 +134,16 @@ class Core:
         self.jobs[job.request] = job
         if not self.encoders or self.encoders.add(job.request):
             self.scheduler.add(job.request)
+
+    def _fill_masks(self, plan: Plan) -> None:
+        """A mask needs the last token, so the step before settles while this one's forward pass runs."""
+        self.drain()
+        scheduler = self.scheduler
+        for mask, row in zip(self.runner.masks.numpy(), plan.rows[plan.guided].tolist(), strict=False):
+            request = scheduler.requests[row]
+            output = scheduler.tokens[row, request.prompt_len : scheduler.known[row]]
+            if scheduler.live[row] and (failure := request.guide.fill(mask, output)):
+                self.abort([self.jobs[request]], failure)
 
     def _settle(self) -> None:
         result = self.in_flight.popleft()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from tritium.engine.messages import split_messages
 from tritium.engine.prompts import Encoder
 from tritium.engine.transcription import Transcriber
 from tritium.errors import InputError
+from tritium.models.checkpoint import reading
 from tritium.models.choice import Choice
 from tritium.models.model import Model
 
@@ -31,7 +33,7 @@ class Beginning(NamedTuple):
 
 
 class InputReader:
-    def __init__(self, choice: Choice, model: Model, encoder: Encoder) -> None:
+    def __init__(self, choice: Choice, model: Model, encoder: Encoder, template_file: str | None) -> None:
         checkpoint, kind = choice.checkpoint, getattr(choice.family, "processor", None)
         self.encoder, self.embeds = encoder, next((each for each in model.inputs if each.name == "input_embeds"), None)
         self.attachments: Attachments | None = None
@@ -45,6 +47,10 @@ class InputReader:
                 self.no_media = str(error)
         self.processor = self.attachments.processor if self.attachments else None
         self.template = self.processor.chat_template if self.processor else None
+        self.takes_parts = bool(self.template)
+        if template_file:
+            with reading(f"the chat template {template_file}"):
+                self.template = Path(template_file).expanduser().read_text("utf-8-sig")
         self.source_len = model.longest_source(choice.config)
         self.transcribes, self.transcriber = bool(self.source_len and kind), None
         if self.source_len:
@@ -66,7 +72,7 @@ class InputReader:
         sources, processor, is_chat = arguments.media, self.processor, arguments.messages is not None
         marks = {each: processor.placeholder(each) for each in processor.modalities} if processor else {}
         if is_chat:
-            messages, sources = split_messages(arguments.messages, sources, marks, as_parts=bool(self.template))
+            messages, sources = split_messages(arguments.messages, sources, marks, self.takes_parts)
         for modality in sources.keys() - marks.keys():
             why = f"this model takes {' and '.join(marks)}" if marks else self.no_media
             raise InputError(f"got {modality}, but {why}")

@@ -13,10 +13,11 @@ import torch
 
 from tritium import values
 from tritium.batch.media import Media, span_table
-from tritium.batch.params import SamplingParams, parse_params
+from tritium.batch.params import GRAMMARS, SamplingParams, parse_params
 from tritium.batch.request import Readout, Request
 from tritium.engine.arguments import Arguments, Encoding
 from tritium.engine.core import Core
+from tritium.engine.grammars import Grammars
 from tritium.engine.inputs import InputReader
 from tritium.engine.job import Job
 from tritium.engine.options import Options
@@ -56,9 +57,18 @@ class Intake:
             eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
             self.eos_ids = tuple(token for token in eos if 0 <= values.integer("eos_token_id", token) < self.vocab_size)
             parse_params(None, self.defaults, self.eos_ids, self.vocab_size)
-        self.reader, self.max_spans = InputReader(choice, model, self.encoder), limits.spans
+        self.reader, self.max_spans = InputReader(choice, model, self.encoder, options.chat_template), limits.spans
+        self.grammars = Grammars(tokenizer, self.vocab_size, self.eos_ids)
         if self.reader.transcribes:
             self.defaults.setdefault("max_new_tokens", self.max_len)
+
+    def is_slow(self, arguments: Arguments | Encoding) -> bool:
+        """Whether making its jobs may fetch media or compile a grammar."""
+        if isinstance(arguments, Encoding):
+            return False
+        params = arguments.sampling_params if isinstance(arguments.sampling_params, Mapping) else {}
+        may_have_media = self.reader.attachments and (arguments.media or _has_parts(arguments.messages))
+        return bool(may_have_media or any(params.get(kind) is not None for kind in GRAMMARS))
 
     def jobs(self, arguments: Arguments | Encoding, stream: bool) -> list[Job]:
         """One job for each of the prompt's `n` samples."""
@@ -84,6 +94,7 @@ class Intake:
             own_seed = (seed + i * 0x9E3779B97F4A7C15) % 2**64
             request = Request(tokens, params, own_seed, inputs, salt, readout, watched=stream or bool(params.stop))
             request.media, request.spans = [replace(item) for item in media], spans
+            request.guide = self.grammars.guide(*params.grammar) if params.grammar else None
             if source:
                 request.source, request.values = replace(source), {"encoder_lens": source.tokens}
             names = arguments._call_rid, rid, f"{rid}_{i}" if params.n > 1 else None
@@ -117,6 +128,8 @@ class Intake:
         if self.reader.transcribes and isinstance(given, Mapping):
             given = {name: value for name, value in given.items() if name not in ("language", "task")}
         params = parse_params(given, self.defaults, self.eos_ids, self.vocab_size)
+        if params.grammar and self.reader.transcribes:
+            raise InputError("a transcription cannot follow a grammar")
         if params.stop:
             self.encoder.tokenizer_for("stop")
         if not params.skip_special_tokens:
@@ -165,6 +178,11 @@ class Intake:
                 f"top_logprobs_num and token_ids_logprob ask for {count} values; the limit is {MAX_LOGPROBS}"
             )
         return Readout(True, start if scored else None, top_k, token_ids, hidden_states, outputs)
+
+
+def _has_parts(messages: Any) -> bool:
+    listed = messages if isinstance(messages, list | tuple) else ()
+    return any(isinstance(each, Mapping) and isinstance(each.get("content"), list) for each in listed)
 
 
 def _salt_and_rid(arguments: Arguments | Encoding) -> tuple[str | None, str]:

@@ -13,72 +13,65 @@ from tritium.errors import InputError, unknown_name
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 
 
-def _option(default: Any, help: str, **rules: Any) -> Any:
+def option(default: Any, help: str, **rules: Any) -> Any:
     return field(default=default, metadata={"help": help, **rules})
 
 
 @dataclass(frozen=True)
 class Options:
-    model_path: str = _option("", "A Hugging Face hub name or a folder.", aliases=("model",))
-    revision: str | None = _option(None, "The hub branch, tag or commit.")
-    dtype: str = _option(
+    model_path: str = option("", "A Hugging Face hub name or a folder.", aliases=("model",))
+    revision: str | None = option(None, "The hub branch, tag or commit.")
+    dtype: str = option(
         "auto",
         "auto is the checkpoint's on a GPU and float32 on a CPU.",
         choices=("auto", "float32", "float16", "bfloat16"),
     )
-    device: str = _option("auto", "cpu, cuda or cuda:N. auto takes the GPU if there is one.")
-    load_format: str = _option(
+    device: str = option("auto", "cpu, cuda or cuda:N. auto takes the GPU if there is one.")
+    load_format: str = option(
         "auto", "dummy makes random weights from the config alone.", choices=("auto", "safetensors", "dummy")
     )
-    skip_tokenizer_init: bool = _option(False, "Load no tokenizer: token ids go in and come out.")
-    trust_remote_code: bool = _option(False, "Let the checkpoint run its own code, for a tokenizer or a model.")
-    model_impl: str = _option(
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids go in and come out.")
+    trust_remote_code: bool = option(False, "Let the checkpoint run its own code, for a tokenizer or a model.")
+    model_impl: str = option(
         "auto", "auto is a native file or plugin, else transformers' code.", choices=("auto", "native", "transformers")
     )
-    is_embedding: bool = _option(False, "Load a language model without its head, only to encode.")
-    context_length: int | None = _option(None, "Tokens in a request, at most the model's own context.", low=2)
-    allow_auto_truncate: bool = _option(False, "Cut the end off a long prompt instead of refusing it.")
-    random_seed: int | None = _option(None, "Seeds dummy weights and requests that bring no seed.", low=0, high=2**63)
-    plugins: tuple[str, ...] = _option((), "Python files or modules to import first.", aliases=("plugin",))
-    json_model_override_args: str = _option("{}", "A JSON object of fields that replace those of config.json.")
+    is_embedding: bool = option(False, "Load a language model without its head, only to encode.")
+    context_length: int | None = option(None, "Tokens in a request, at most the model's own context.", low=2)
+    allow_auto_truncate: bool = option(False, "Cut the end off a long prompt instead of refusing it.")
+    random_seed: int | None = option(None, "Seeds dummy weights and requests that bring no seed.", low=0, high=2**63)
+    plugins: tuple[str, ...] = option((), "Python files or modules to import first.", aliases=("plugin",))
+    chat_template: str | None = option(None, "A Jinja file that replaces the checkpoint's chat template.")
+    json_model_override_args: str = option("{}", "A JSON object of fields that replace those of config.json.")
 
-    kernel_backend: str = _option(
+    kernel_backend: str = option(
         "auto",
         "auto is Triton on a GPU and torch on a CPU. triton on a CPU runs the interpreter.",
         choices=("auto", "triton", "torch"),
     )
-    attention_backend: str = _option(
+    attention_backend: str = option(
         "auto", "auto follows kernel_backend.", choices=("auto", "triton", "flashinfer", "torch")
     )
-    tuning_dir: str | None = _option(None, "A folder of tuning tables, which win over the shipped ones.")
-    enable_torch_compile: bool = _option(False, "Compile each kind of layer with torch.compile at start.")
-    disable_cuda_graph: bool = _option(False, "Launch every step eagerly.")
-    cuda_graph_max_bs: int | None = _option(None, "The largest decode batch with a graph; by default all.", low=1)
+    tuning_dir: str | None = option(None, "A folder of tuning tables, which win over the shipped ones.")
+    enable_torch_compile: bool = option(False, "Compile each kind of layer with torch.compile at start.")
+    disable_cuda_graph: bool = option(False, "Launch every step eagerly.")
+    cuda_graph_max_bs: int | None = option(None, "The largest decode batch with a graph; by default all.", low=1)
 
-    page_size: int = _option(16, "Tokens in a cache page.", low=1, high=4096)
-    max_total_tokens: int | None = _option(
+    page_size: int = option(16, "Tokens in a cache page.", low=1, high=4096)
+    max_total_tokens: int | None = option(
         None, "Tokens in the KV pool. By default what fits on a GPU, and up to 2 GiB on a CPU.", low=2, high=2**30
     )
-    mem_fraction_static: float | None = _option(None, "The share of the device's memory for weights and pool.")
-    max_running_requests: int = _option(256, "Requests that run at once; others wait.", low=1, high=8192)
-    chunked_prefill_size: int | None = _option(
+    mem_fraction_static: float | None = option(None, "The share of the device's memory for weights and pool.")
+    max_running_requests: int = option(256, "Requests that run at once; others wait.", low=1, high=8192)
+    chunked_prefill_size: int | None = option(
         None, "Prompt tokens in a step: 8192 on a GPU, 1024 on a CPU. -1 is the whole context.", low=-1, high=2**20
     )
-    encoder_cache_size: int = _option(512, "MiB of media features that stay on the device.", low=1, high=2**20)
-    disable_radix_cache: bool = _option(False, "Never reuse a prefix.")
-    disable_overlap_schedule: bool = _option(False, "Wait for each step before planning the next.")
+    encoder_cache_size: int = option(512, "MiB of media features that stay on the device.", low=1, high=2**20)
+    disable_radix_cache: bool = option(False, "Never reuse a prefix.")
+    disable_overlap_schedule: bool = option(False, "Wait for each step before planning the next.")
 
     @staticmethod
     def check(given: Mapping[str, Any]) -> dict[str, Any]:
-        """Each option alone, under its main name. None stands for "not given"."""
-        known = {name: each for each in fields(Options) for name in spellings(each)}
-        parsed = {}
-        for name, value in given.items():
-            if name not in known:
-                raise unknown_name("option", name, known)
-            if value is not None:
-                parsed[known[name].name] = _checked(known[name], value)
-        return parsed
+        return check_options(given, Options)
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
@@ -102,6 +95,18 @@ class Options:
         return parsed
 
 
+def check_options(given: Mapping[str, Any], *kinds: Any) -> dict[str, Any]:
+    """Each option alone, under its main name. None stands for "not given"."""
+    known = {name: each for kind in kinds for each in fields(kind) for name in spellings(each)}
+    parsed = {}
+    for name, value in given.items():
+        if name not in known:
+            raise unknown_name("option", name, known)
+        if value is not None:
+            parsed[known[name].name] = _checked(known[name], value)
+    return parsed
+
+
 def spellings(option: Field[Any]) -> tuple[str, ...]:
     return option.name, *option.metadata.get("aliases", ())
 
@@ -112,7 +117,7 @@ def kind_of(option: Field[Any]) -> type:
 
 def _checked(option: Field[Any], value: Any) -> Any:
     name, kind, rules = option.name, kind_of(option), option.metadata
-    if name == "plugins":
+    if option.default == ():
         listed = value if isinstance(value, list | tuple) else [value]
         return tuple(values.text(name, os.fspath(each) if isinstance(each, os.PathLike) else each) for each in listed)
     if kind is bool:

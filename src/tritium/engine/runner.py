@@ -26,6 +26,7 @@ from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gather import gather_rows
 from tritium.kernels.language import cdiv
 from tritium.kernels.launch import Launch, divert, observe
+from tritium.kernels.masking import mask_logits
 from tritium.kernels.sampling import NO_TOKEN, sample
 from tritium.kernels.scatter import scatter_rows
 from tritium.models.attention import Cache
@@ -43,6 +44,7 @@ class Result:
     started: Event
     landed: Event = field(init=False)  # nothing else here may be read before it has passed
     pieces: list[Piece] = field(default_factory=list)
+    held: tuple[Tensor, ...] = ()  # hidden states, logits and tokens on the device, until it is finished
 
 
 class Outputs(NamedTuple):
@@ -63,6 +65,9 @@ class Runner:
         self.staging = cycle(
             [(stream.staging(len(self.lowering.packet)), stream.staging(limits.rows)) for _ in range(DEPTH)]
         )
+        self.mask = kernels.bind(mask_logits)
+        # One is enough: it is written only once every earlier step has settled.
+        self.masks = stream.staging(limits.rows * cdiv(limits.vocab_size, 32)).view(limits.rows, -1)
         self.caches: list[Cache] = []
         self.compiled: CompiledLayers | None = None
         self.buckets = Buckets(limits, 0, 0)
@@ -118,7 +123,9 @@ class Runner:
         with self._rehearsing():
             self.lowering.expand(Shape(limits.step_tokens, limits.rows, uniform=False))
             for count in _classes(limits.rows):
-                self._draw(step, hidden, count)
+                logits = self._draw(step, hidden, count)[0]
+                if self.generates:
+                    self.mask(logits, torch.zeros_like(step.rows[:count]), self.masks[:count].to(logits.device))
         for count in _classes(min(limits.chunk, slice_positions(limits.vocab_size))):
             self.rehearse_head(count)
         for count in _classes(limits.source_len or limits.chunk) if self.model.features else ():
@@ -136,7 +143,7 @@ class Runner:
         self.compilations_at_start = self.compilations
 
     def launch(self, plan: Plan, ledgers: list[PageLedger]) -> Result:
-        """Queue a step. At most DEPTH may be unsettled."""
+        """Queue a step's forward pass; `finish` must follow. At most DEPTH may be unsettled."""
         packet, sampled = next(self.staging)
         used = self.lowering.pack(plan, packet.numpy())
         shape = self.buckets.fit(int(plan.query_lens.sum()), len(plan.rows))
@@ -149,8 +156,12 @@ class Runner:
             for features, places, buffer in self._features(plan):
                 self.stream.run(partial(self._place, features, places, buffer))
         self.stream.run(partial(self._execute, layouts, result))
-        result.landed = self.stream.record()
         return result
+
+    def finish(self, result: Result) -> None:
+        """Queue the rest: sampling under `masks`, a row for each of the plan's guided entries, and the copies back."""
+        self.stream.run(partial(self._collect, result))
+        result.landed = self.stream.record()
 
     def _features(self, plan: Plan) -> Iterator[tuple[Tensor, np.ndarray, Tensor | None]]:
         yield from self.lowering.features(plan)
@@ -176,16 +187,25 @@ class Runner:
             self._place(buffer.new_zeros(count, buffer.shape[1]), *target)
 
     def _execute(self, layouts: list[Layout | None], result: Result) -> None:
-        plan, shape, count = result.plan, result.shape, len(result.plan.rows)
+        plan, shape = result.plan, result.shape
         self._prepare(layouts)
         with self._noting_variants():
             graph = self.graphs.get(shape)
             self.replays += graph is not None
             step, hidden, drawn = self._forward(shape) if graph is None else graph.replay()
             # Only a plan's last entry can be a chunk that does not sample.
-            logits, sampled = drawn or self._draw(step, hidden, int(plan.logit_lens.sum()))
-            result.sampled[: len(sampled)].copy_(sampled[:count], non_blocking=True)
-            if plan.spans:
+            result.held = hidden, *(drawn or self._draw(step, hidden, int(plan.logit_lens.sum())))
+
+    def _collect(self, result: Result) -> None:
+        plan, (hidden, logits, sampled), result.held = result.plan, result.held, ()
+        if count := len(plan.guided):
+            entries, rows = (upload(each, logits, torch.int32) for each in (plan.guided, plan.rows[plan.guided]))
+            with self._noting_variants():
+                masked = self.mask(logits, entries, self.masks[:count].to(logits.device, non_blocking=True))
+                sampled.index_put_((entries,), self._sample(masked, rows))
+        result.sampled[: len(sampled)].copy_(sampled[: len(plan.rows)], non_blocking=True)
+        if plan.spans:
+            with self._noting_variants():
                 result.pieces += read_out(plan, hidden, logits, sampled, self.model)
 
     def _forward(self, shape: Shape) -> Outputs:
@@ -198,9 +218,12 @@ class Runner:
         if not self.generates:  # there is nothing to draw, but an overflow must still be known
             return last, torch.where(last.isfinite().all(1), 0, NO_TOKEN).int()
         logits = self.model.head(last)
+        return logits, self._sample(logits, step.logit_rows[:count])
+
+    def _sample(self, logits: Tensor, rows: Tensor) -> Tensor:
         tables = self.lowering.tables
         state = tables.lengths, tables.tokens, tables.ints, tables.floats, tables.history, tables.bias
-        return logits, self.sample(logits, step.logit_rows[:count], *state)
+        return self.sample(logits, rows, *state)
 
     def _layouts(self, shape: Shape, plan: Plan | None, ledgers: list[PageLedger]) -> list[Layout | None]:
         layouts: list[Layout | None] = [None] * len(self.prepares)

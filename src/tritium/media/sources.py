@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from tritium import __version__
 from tritium.errors import InputError
+from tritium.media.access import access
 
 MAX_BYTES = {"image": 128 << 20, "video": 2 << 30, "audio": 2 << 30}
 SILENT_SECONDS, DOWNLOAD_SECONDS = 30, 600
@@ -46,7 +47,8 @@ def _check_size(size: int, most: int) -> None:
 
 def _is_base64(text: str) -> bool:
     """A file's name nearly always has a dot, which base64 never has."""
-    return len(text) >= 64 and bool(re.fullmatch(r"[A-Za-z0-9+/=\s]+", text[:4096])) and not os.path.exists(text[:4096])
+    looks_so = len(text) >= 64 and bool(re.fullmatch(r"[A-Za-z0-9+/=\s]+", text[:4096]))
+    return looks_so and (access.get() is not None or not os.path.exists(text[:4096]))
 
 
 def _inline(text: str, most: int) -> bytes:
@@ -62,6 +64,7 @@ def _inline(text: str, most: int) -> bytes:
 def _local(name: str, most: int) -> bytes:
     try:
         path = Path(web.url2pathname(urlsplit(name).path) if name.startswith("file://") else name).expanduser()
+        path = rules.path(path) if (rules := access.get()) else path
         _check_size(path.stat().st_size, most)
         if not path.is_file():
             raise OSError(0, "it is not a regular file")
@@ -70,9 +73,30 @@ def _local(name: str, most: int) -> bytes:
         raise InputError(f"cannot read {name[:200]!r}: {getattr(error, 'strerror', error)}") from None
 
 
+class _Checked(web.AbstractHTTPHandler):
+    def do_open(self, http_class: Any, req: Any, **settings: Any) -> Any:
+        def connection(*args: Any, **more: Any) -> Any:
+            made, rules = http_class(*args, **more), access.get()
+            assert rules
+            made._create_connection = rules.connect
+            return made
+
+        return super().do_open(connection, req, **settings)
+
+
+class _Http(_Checked, web.HTTPHandler):
+    pass
+
+
+class _Https(_Checked, web.HTTPSHandler):
+    pass
+
+
 def _download(url: str, most: int) -> bytes:
     opener = web.OpenerDirector()  # without the handlers for ftp and files, which a redirect could name
-    handlers = web.ProxyHandler, web.HTTPHandler, web.HTTPSHandler, web.HTTPRedirectHandler, web.UnknownHandler
+    # A proxy would fetch whatever it is asked for.
+    senders = (_Http, _Https) if access.get() else (web.ProxyHandler, web.HTTPHandler, web.HTTPSHandler)
+    handlers = *senders, web.HTTPRedirectHandler, web.UnknownHandler
     for handler in (*handlers, web.HTTPDefaultErrorHandler, web.HTTPErrorProcessor):
         opener.add_handler(handler())
     opener.addheaders = [("User-Agent", f"tritium/{__version__}")]

@@ -1,0 +1,19 @@
+"""`tritium serve`."""
+
+from dataclasses import fields
+from typing import Any
+
+from tritium.cli.flags import with_options
+from tritium.engine.options import Options, check_options
+from tritium.server.options import ServerOptions
+
+
+@with_options(Options, ServerOptions)
+def serve(*, options: dict[str, Any]) -> None:
+    """Serve a model to OpenAI's, Anthropic's and SGLang's clients."""
+    own = {each.name: options.pop(each.name, None) for each in fields(ServerOptions)}
+    parsed = ServerOptions(**check_options(own, ServerOptions))
+    Options.parse(options)
+    from tritium.server.run import serve as run_server
+
+    run_server(options, parsed)

@@ -1,0 +1,247 @@
+"""The one chat path. OpenAI's chat route is its form; the Responses and Anthropic routes translate to it."""
+
+import json
+import secrets
+import string
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, Literal, NamedTuple
+
+from fastapi import Depends, Request
+from pydantic import BaseModel, ConfigDict, Field
+
+from tritium.batch.params import GRAMMARS
+from tritium.engine.arguments import Arguments
+from tritium.engine.call import Call
+from tritium.engine.messages import split_messages
+from tritium.engine.results import Output
+from tritium.errors import InputError
+from tritium.server.bodies import Generation
+from tritium.server.dialect import Dialect
+from tritium.server.replies import Reply
+from tritium.server.service import Service
+
+MAX_TOOLS, MAX_MESSAGES = 512, 65536
+# They are arguments of the function that renders a template, not variables in it.
+_RESERVED = {"chat_template", "conversation", "messages", "tokenize", "tokenizer_kwargs", "tools"}
+_TOOLS_TEXT = (
+    'You can call these functions:\n%s\nTo call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>.'
+)
+
+
+class Function(BaseModel):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    description: str | None = ""
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Called(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class PastCall(BaseModel):
+    id: str = ""
+    function: Called
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    role: str
+    content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    tool_calls: list[PastCall] | None = Field(None, max_length=MAX_TOOLS)
+
+
+class ChatRequest(Generation):
+    messages: list[Message] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=128)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    separate_reasoning: bool = True
+
+
+class Delta(NamedTuple):
+    """What is new in one choice."""
+
+    reasoning: str
+    content: str
+    calls: list[dict[str, Any]]  # as OpenAI streams them
+    output: Any
+    finish_reason: str | None
+
+
+class Chat:
+    def __init__(self, service: Service) -> None:
+        self.service, self.dialect = service, Dialect(service.intake, service.options)
+
+    async def prepare(self, request: ChatRequest) -> tuple[Call, Callable[[], Any]]:
+        """The engine's call, and what makes a parser for each choice."""
+        self.service.reserve(1)
+        is_forced = request.tool_choice not in ("auto", "none") or bool(request.response_format)
+        arguments, parser = await self.service.off_loop(lambda: self._arguments(request), slow=is_forced)
+        return await self.service.prepare([arguments], request.stream), parser
+
+    async def start(self, request: ChatRequest) -> AsyncIterator[Delta]:
+        return await self.submit(request, *await self.prepare(request))
+
+    async def submit(self, request: ChatRequest, call: Call, parser: Callable[[], Any]) -> AsyncIterator[Delta]:
+        return _deltas(await self.service.submit(call), parser, None if request.parallel_tool_calls else 1)
+
+    async def count_tokens(self, request: ChatRequest) -> int:
+        """Also of a prompt that is too long to run."""
+        self.service.reserve(1)
+        reader = self.service.intake.reader
+        return await self.service.off_loop(lambda: len(reader.read(self._arguments(request)[0]).tokens), slow=True)
+
+    def _arguments(self, request: ChatRequest) -> tuple[Arguments, Callable[[], Any]]:
+        dialect, intake, choice = self.dialect, self.service.intake, request.tool_choice
+        if request.max_completion_tokens is not None:
+            request.max_tokens = request.max_completion_tokens
+        params, settings = request.sampling_params(intake.max_len), dict(request.chat_template_kwargs)
+        for name in settings.keys() & _RESERVED:
+            raise InputError(f"chat_template_kwargs cannot set {name}")
+        if effort := request.reasoning_effort:
+            settings = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | settings
+        if request.continue_final_message:
+            settings |= {"add_generation_prompt": False, "continue_final_message": True}
+        opening = "" if request.continue_final_message else self._opening(settings)
+
+        schemas = {each.function.name: {"type": "object", **(each.function.parameters or {})} for each in request.tools}
+        listed = [each.model_dump(exclude_none=True) for each in request.tools] if choice != "none" else []
+        messages = [self._message(each) for each in request.messages]
+        if listed and "tools" in dialect.template:
+            settings["tools"] = listed
+        elif listed:
+            _describe_tools(messages, listed)
+
+        if choice not in ("auto", "none"):
+            forced = [choice.function.name] if isinstance(choice, Tool) else list(schemas)
+            if not forced or forced[0] not in schemas:
+                raise InputError("tool_choice asks for a call, but `tools` has no such function")
+            if dialect.declared:
+                raise InputError("tool_choice cannot force a call in this model's format; use auto")
+            several = request.parallel_tool_calls and choice == "required"
+            params |= dict.fromkeys(GRAMMARS)
+            params["ebnf"] = dialect.calls_grammar(opening, {name: schemas[name] for name in forced}, several)
+        elif dialect.reasons and (grammar := intake.params(params).grammar) and grammar[0] != "ebnf":
+            given = json.loads(grammar[1]) if grammar[0] == "json_schema" else grammar[1]
+            params |= {grammar[0]: None, "ebnf": dialect.answer_grammar(opening, grammar[0], given)}
+
+        def parser() -> Any:
+            parses = request.separate_reasoning or listed
+            return dialect.parser(opening, schemas if listed else {}, listed or None) if parses else None
+
+        params |= {"skip_special_tokens": False} if parser() else {}
+        scoring = {"return_logprob": request.logprobs, "top_logprobs_num": request.top_logprobs}
+        names = {"cache_salt": request.cache_salt, "rid": request.rid}
+        return Arguments(None, params, messages=messages, chat_template_kwargs=settings, **scoring, **names), parser  # type: ignore[arg-type]
+
+    def _opening(self, settings: dict[str, Any]) -> str:
+        """How a prompt ends with these settings: a template may open the reasoning, or close it."""
+        if not (self.dialect.reasons or self.dialect.declared):
+            return ""
+        intake = self.service.intake
+        messages = split_messages([{"role": "user", "content": "?"}], {}, {}, intake.reader.takes_parts)[0]
+        return intake.encoder.render(messages, settings, intake.reader.template)
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        """As templates expect it."""
+        own = message.model_dump(exclude_none=True)
+        if message.role == "developer" and "developer" not in self.dialect.template:
+            own["role"] = "system"
+        if message.role == "assistant":
+            own.setdefault("content", "")
+        if "reasoning_content" in own and self.dialect.is_harmony:
+            own["thinking"] = own["reasoning_content"]
+        if not own.get("tool_calls"):
+            own.pop("tool_calls", None)
+        for call in own.get("tool_calls", ()):
+            call["type"], function = "function", call["function"]
+            if isinstance(function["arguments"], str):
+                try:
+                    function["arguments"] = json.loads(function["arguments"] or "{}")
+                except (ValueError, RecursionError) as error:
+                    raise InputError(f"the arguments of an earlier tool call are not JSON: {error}") from None
+        return own
+
+
+def _describe_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> None:
+    """For a template that knows nothing of tools, they and the earlier calls become text."""
+
+    def append(message: dict[str, Any], text: str) -> None:
+        content = message.get("content") or []
+        content = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        message["content"] = [*content, {"type": "text", "text": "\n" * bool(content) + text}]
+
+    for message in messages:
+        for call in message.pop("tool_calls", ()):
+            append(message, f"<tool_call>{json.dumps(call['function'], ensure_ascii=False)}</tool_call>")
+        message["role"] = "user" if message["role"] == "tool" else message["role"]
+    if messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system"})
+    for first in messages[:1]:
+        append(first, _TOOLS_TEXT % "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools))
+
+
+async def _deltas(outputs: AsyncIterator[Output], parser: Callable[[], Any], most: int | None) -> AsyncIterator[Delta]:
+    choices: dict[int, tuple[Any, Reply]] = {}
+    async for output in outputs:
+        reason, (parse, sent) = (
+            output["meta_info"]["finish_reason"],
+            choices.get(output["index"]) or (parser(), Reply()),
+        )
+        reply = parse(output["text"], bool(reason)) if parse else Reply(content=output["text"])
+        choices[output["index"]] = parse, reply
+        calls = [
+            {"index": i, "id": _call_id(), "type": "function", "function": call._asdict()}
+            for i, call in enumerate(reply.calls[len(sent.calls) : most], len(sent.calls))
+        ]
+        finish_reason = (
+            None if not reason else "tool_calls" if reply.calls and reason["type"] == "stop" else reason["type"]
+        )
+        yield Delta(
+            reply.reasoning[len(sent.reasoning) :], reply.content[len(sent.content) :], calls, output, finish_reason
+        )
+
+
+def _call_id() -> str:
+    """Mistral's templates accept only nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+async def blocks(deltas: AsyncIterator[Delta]) -> AsyncIterator[tuple[str, Any]]:
+    """One choice as blocks: ("open", kind), ("more", text) and ("close", whole text); then each call; then the end."""
+    kind, text, calls = "", "", []
+    async for delta in deltas:
+        for own_kind, more in (("reasoning", delta.reasoning), ("content", delta.content)):
+            if more and own_kind != kind:
+                if kind:
+                    yield "close", text
+                kind, text = own_kind, ""
+                yield "open", kind
+            if more:
+                text += more
+                yield "more", more
+        calls += delta.calls
+    if kind:
+        yield "close", text
+    for call in calls:
+        yield "call", call
+    yield "end", delta
+
+
+async def _chat(request: Request) -> Chat:
+    return request.app.state.chat
+
+
+Chatting = Annotated[Chat, Depends(_chat)]

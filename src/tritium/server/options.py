@@ -1,0 +1,25 @@
+"""The server's own options, defined as the engine's are."""
+
+from dataclasses import dataclass
+
+from tritium.engine.options import option
+
+TOOL_FORMATS = ("auto", "qwen", "qwen25", "qwen3_coder", "hermes", "llama3", "mistral", "gpt-oss")
+REASONING_FORMATS = ("auto", "qwen3", "deepseek-r1", "mistral", "gpt-oss", "none")
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str = option("127.0.0.1", "The address to listen on.")
+    port: int = option(30000, "0 takes a free one.", low=0, high=65535)
+    api_key: str | None = option(None, "Every route but health and metrics then asks for it.")
+    served_model_name: str | None = option(None, "The model's name in answers; by default model_path.")
+    max_queued_requests: int = option(4096, "Requests that may wait, besides those that run.", low=0, high=2**20)
+    tool_call_parser: str = option("auto", "How tool calls are written. auto reads the template.", choices=TOOL_FORMATS)
+    reasoning_parser: str = option(
+        "auto", "How reasoning is written. auto reads the template.", choices=REASONING_FORMATS
+    )
+    enable_metrics: bool = option(False, "Serve /metrics.")
+    log_requests: bool = option(False, "Log a line for each request, without its text.")
+    allowed_media_domains: tuple[str, ...] = option((), "Fetch media from these hosts only, private ones too.")
+    allowed_local_media_path: str | None = option(None, "A folder whose files requests may name.")

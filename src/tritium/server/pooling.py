@@ -1,0 +1,138 @@
+"""The routes that give numbers, not text: embeddings, classes, reranking and scores."""
+
+import base64
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from tritium.engine import scoring
+from tritium.engine.arguments import Encoding, split_call
+from tritium.errors import EngineError, InputError
+from tritium.server.bodies import Ids, Prompts, as_list
+from tritium.server.service import Served, Service
+from tritium.server.wire import Body, Route, reply
+
+router = APIRouter(route_class=Route)
+
+
+class EmbeddingRequest(Body):
+    input: Prompts
+    model: str = ""
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+
+
+@router.post("/v1/embeddings")
+async def embeddings(request: EmbeddingRequest, service: Served) -> Response:
+    prompts, intake = as_list(request.input), service.intake
+    service.reserve(len(prompts))
+    if kept := request.truncate_prompt_tokens:
+        reader = replace(
+            intake.encoder, truncates=True, max_len=intake.max_len if kept < 0 else min(kept, intake.max_len)
+        )
+
+        def cut(prompt: Any) -> list[int]:
+            is_text = isinstance(prompt, str)
+            return reader.encode_texts(prompt, None, intake.pooling)[0] if is_text else prompt[: reader.max_len]
+
+        prompts = await service.off_loop(lambda: list(map(cut, prompts)))
+    outputs = await service.complete([Encoding(e) if isinstance(e, str) else Encoding(input_ids=e) for e in prompts])
+    data = []
+    for output in outputs:
+        service.check_whole(output)
+        vector = np.array(output["embedding"], "<f4")
+        if request.dimensions and request.dimensions != len(vector):
+            if request.dimensions > len(vector):
+                raise InputError(f"dimensions={request.dimensions}, and the model's embeddings have {len(vector)}")
+            vector = vector[: request.dimensions] / max(np.linalg.norm(vector[: request.dimensions]), np.float32(1e-12))
+        own = base64.b64encode(vector.tobytes()).decode() if request.encoding_format == "base64" else vector.tolist()
+        data.append({"object": "embedding", "index": output["index"], "embedding": own})
+    tokens = sum(each["meta_info"]["prompt_tokens"] for each in outputs)
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return reply({"object": "list", "data": data, "model": service.name, "usage": usage})
+
+
+class EncodeRequest(Body):
+    unsupported = dict.fromkeys(("image_data", "video_data", "audio_data", "input_embeds", "lora_path", "dimensions"))
+
+    text: str | list[str] | None = None
+    input_ids: Ids | list[Ids] | None = None
+    rid: str | list[str] | None = None
+    return_pooled_hidden_states: bool = False
+
+
+@router.post("/encode")
+@router.post("/classify")
+async def encode(request: EncodeRequest, service: Served) -> Response:
+    service.reserve(len(as_list(request.text or request.input_ids or [])))
+    shares, batched = split_call({"prompt": request.text, "input_ids": request.input_ids, "rid": request.rid}, Encoding)
+    found = [scoring.encoded(each, request.return_pooled_hidden_states) for each in await service.complete(shares)]
+    return reply(found if batched else found[0])
+
+
+class _Tracked:
+    """Stands in for the engine in `rerank` and `score`, so that their requests are counted and can be aborted."""
+
+    def __init__(self, service: Service, count: int) -> None:
+        self.engine, self._intake, self.rid = service.engine, service.intake, uuid.uuid4().hex
+        self.metas: list[Any] = []
+        service.reserve(count)
+        service.on_exit(self._abort)
+
+    def encode(self, *args: Any, **arguments: Any) -> Any:
+        return self._noted(self.engine.encode(*args, **arguments, rid=self.rid))
+
+    def generate(self, **arguments: Any) -> Any:
+        return self._noted(self.engine.generate(**arguments, rid=self.rid))
+
+    def _noted(self, outputs: list[Any]) -> list[Any]:
+        self.metas = [each["meta_info"] for each in outputs]
+        return outputs
+
+    def _abort(self) -> None:
+        with suppress(EngineError):
+            self.engine._loop.call(lambda core: core.abort_named(self.rid))
+
+
+class RerankRequest(Body):
+    query: str
+    documents: list[str] = Field(fail_fast=True)
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = True
+
+
+@router.post("/v1/rerank")
+async def rerank(request: RerankRequest, service: Served) -> Response:
+    engine: Any = _Tracked(service, len(request.documents))
+    scores = await service.off_loop(lambda: scoring.rerank(engine, request.query, request.documents), slow=True)
+    service.finished(engine.metas)
+    ranked: list[dict[str, Any]] = [
+        {"score": score, "index": i, "meta_info": meta} | ({"document": text} if request.return_documents else {})
+        for i, (score, meta, text) in enumerate(zip(scores, engine.metas, request.documents, strict=True))
+    ]
+    return reply(sorted(ranked, key=lambda each: -each["score"])[: request.top_n])
+
+
+class ScoreRequest(Body):
+    query: str | Ids
+    items: str | list[str] | list[Ids]
+    label_token_ids: Ids | None = None
+    apply_softmax: bool = False
+    item_first: bool = False
+
+
+@router.post("/v1/score")
+async def score(request: ScoreRequest, service: Served) -> Response:
+    engine: Any = _Tracked(service, len(as_list(request.items)))
+    given = request.query, request.items, request.label_token_ids, request.apply_softmax, request.item_first
+    scores = await service.off_loop(lambda: scoring.score(engine, *given), slow=True)
+    service.finished(engine.metas)
+    tokens = sum(meta["prompt_tokens"] for meta in engine.metas)
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return reply({"object": "scoring", "scores": scores, "model": service.name, "usage": usage})

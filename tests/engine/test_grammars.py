@@ -1,0 +1,84 @@
+"""Structured output: each token is transformers' likeliest among those that the grammar allows."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+import torch
+
+import tritium
+from support import EOS, Bench, assert_oracle, byte_tokenizer, fixed, oracle, prompt_of
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 4},
+        "tags": {"type": "array", "items": {"$ref": "#/$defs/tag"}, "maxItems": 2},
+    },
+    "required": ["name", "tags"],
+    "additionalProperties": False,
+    "$defs": {"tag": {"enum": ["é", 7, None]}},
+}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"record": True}, {"kernel_backend": "triton"}, {"disable_overlap_schedule": True}]
+)
+def test_masks_hold_through_overlap_graphs_chunks_and_retraction(tiny, options):
+    bench, prompts = (
+        Bench(tiny, chunked_prefill_size=7, max_total_tokens=40, **options),
+        [prompt_of(9, i) for i in range(4)],
+    )
+    letters, digits = (byte_tokenizer().encode(each) for each in ("abcdefgh", "0123456789"))
+    guided = {"regex": "([a-h][0-9]){4}", "temperature": 0}
+    results = bench.run(prompts, [guided, fixed(8), guided | {"frequency_penalty": 1.5}, guided])
+    assert_oracle(tiny, prompts[1], results[1])
+    for i in (0, 2, 3):
+        assert_oracle(tiny, prompts[i], results[i], greedy=False)  # logprobs are those before the mask
+        output, scores = results[i]["output_ids"], oracle(tiny, prompts[i] + results[i]["output_ids"])[8:]
+        for place, allowed in enumerate([letters, digits] * 4 + [[EOS]]):
+            penalties = torch.tensor([output[:place].count(token) * 1.5 * (i == 2) for token in allowed])
+            assert output[place] == allowed[(scores[place, allowed] - penalties).argmax()]
+    stats = bench.core.stats()
+    assert stats["retractions"] and stats["compiles_after_start"] == 0
+    assert stats["kernels"]["mask_logits"] == options.get("kernel_backend", "torch")
+
+
+def test_the_next_forward_pass_is_queued_before_the_last_token_is_read(tiny):
+    bench, ahead = Bench(tiny), []
+    launch = bench.core.runner.launch
+    bench.core.runner.launch = lambda *args: ahead.append(len(bench.core.in_flight)) or launch(*args)
+    bench.stream.random.choice = lambda _: 0  # nothing lands until the host waits
+    bench.run([prompt_of(5)], {"regex": "a{9}"})
+    assert ahead[1:9] == [1] * 8
+
+
+def test_each_kind_of_grammar(engine):
+    for result in engine.generate("a", {"json_schema": SCHEMA, "n": 20, "seed": 0, "temperature": 2}):
+        jsonschema.validate(json.loads(result["text"]), SCHEMA)
+        assert result["meta_info"]["finish_reason"] == {"type": "stop", "matched": EOS}
+    for ebnf in ('root ::= "x" [0-9] ("+" [0-9])?', 'start: "x" /[0-9]/ ("+" /[0-9]/)?'):
+        assert re.fullmatch(r"x\d(\+\d)?", engine.generate("a", {"ebnf": ebnf, "ignore_eos": True})["text"])
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"regex": "(a"}, "regex is not valid"),
+        ({"regex": "(" * 50000 + ")" * 50000}, "regex is not valid"),
+        ({"regex": "a" * 600000}, "the limit is 524288"),
+        ({"ebnf": "root ::= other"}, "ebnf is not valid"),
+        ({"ebnf": "start: " + "(" * 50000 + '"a"' + ")" * 50000}, "ebnf is not valid"),
+        ({"json_schema": "{"}, "must be a JSON object"),
+        ({"json_schema": {"type": "strin"}}, "strin"),
+        ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
+        ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "json_schema is not valid"),
+        ({"regex": "a", "ebnf": "b"}, "only one of"),
+        ({"regex": "a", "min_new_tokens": 2}, "min_new_tokens cannot"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_grammar_is_refused_before_it_runs(engine, params, message):
+    with pytest.raises(tritium.InputError, match=message):
+        engine.generate("a", params)

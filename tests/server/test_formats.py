@@ -1,0 +1,111 @@
+"""Reasoning and tool calls in each family's format: read as they stream, and forced by grammar."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from support import TEMPLATE, byte_tokenizer, save_tiny
+from support_server import HELLO, LONG, serving
+from tritium.server.dialect import Dialect
+from tritium.server.options import ServerOptions
+
+SIGNS = {
+    "qwen": "<tool_call> </tool_call> <think> </think>",
+    "llama3": "ipython <|python_tag|>",
+    "mistral": "[TOOL_CALLS] [THINK] [/THINK]",
+    "mistral-args": "[TOOL_CALLS] [ARGS]",
+    "gpt-oss": "<|channel|> <|message|> <|end|> <|start|> <|constrain|>",
+}
+SCHEMAS = {"f": {"properties": {"x": {"type": "string"}}}, "g": {}}
+F, G = ("f", '{"x": "1"}'), ("g", '{"y": [2]}')
+HARMONY = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+DECLARED = {
+    "start_anchor": "bot:",
+    "fields": {
+        "thinking": {"open": "<a>", "close": "</a>"},
+        "tool_calls": {"open": "<b>", "close": "</b>", "content": "json", "repeats": True},
+        "content": {},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "opening", "text", "expected"),
+    [
+        ("qwen", "", "<think>\nHm <b\n</think>\n\nSo < <tool", ("Hm <b", "So < <tool", [])),
+        ("qwen", "<think>\n", "Hm</think>So", ("Hm", "So", [])),
+        ("qwen", "<think>\n", "Cut off </th", ("Cut off </th", "", [])),
+        ("qwen", "", 'A\n<tool_call>\n{"name": "f", "arguments": {"x": "1"}}\n</tool_call>\n<tool_call>{"name":"g","arguments":{"y":[2]}}', ("", "A", [F, G])),  # noqa: E501
+        ("qwen", "", "<tool_call>\n<function=f>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call><tool_call><function=g><parameter=y>[2]</parameter></function></tool_call>", ("", "", [F, G])),  # noqa: E501
+        ("qwen", "", '<tool_call>{"name": 3}</tool_call> B', ("", '<tool_call>{"name": 3}</tool_call> B', [])),
+        ("llama3", "", '{"name": "f", "parameters": {"x": "1"}}; {"name": "g", "parameters": {"y": [2]}}', ("", "", [F, G])),  # noqa: E501
+        ("llama3", "", 'A<|python_tag|>{"type": "function", "name": "f", "parameters": {"x": "1"}}', ("", "A", [F])),
+        ("llama3", "", '{"name": "Ann"}', ("", '{"name": "Ann"}', [])),
+        ("mistral", "", '[THINK]Hm[/THINK][TOOL_CALLS] [{"name": "f", "arguments": {"x": "1"}}]', ("Hm", "", [F])),
+        ("mistral", "", 'A [1][TOOL_CALLS]f[ARGS]{"x": "1"}[TOOL_CALLS]g[CALL_ID]a[ARGS]{"y": [2]}', ("", "A [1]", [F, G])),  # noqa: E501
+        ("gpt-oss", "", f"{HARMONY}<|channel|>final<|message|>So", ("Hm", "So", [])),
+        ("gpt-oss", "", f'{HARMONY}<|channel|>commentary to=functions.f <|constrain|>json<|message|>{{"x":"1"}}', ("Hm", "", [F])),  # noqa: E501
+        ("gpt-oss", "", f'{HARMONY} to=functions.f<|channel|>commentary json<|message|>{{"x":"1"}}', ("Hm", "", [F])),
+        ("declared", "bot:", '<a>Hm</a>So<b>{"name": "f", "arguments": {"x": "1"}}</b>', ("Hm", "So", [F])),
+    ],
+)  # fmt: skip
+def test_a_reply_only_grows_and_ends_as_it_would_unstreamed(form, opening, text, expected):
+    tokenizer = SimpleNamespace(chat_template=SIGNS.get(form), get_added_vocab=dict, response_template=DECLARED)
+    intake = SimpleNamespace(tokenizer=tokenizer, reader=SimpleNamespace(template=None), special_ids={})
+    dialect, seen = Dialect(intake, ServerOptions()), ("", "", [])
+    assert tuple(vars(dialect.parser(opening, SCHEMAS, None)(text, True)).values()) == expected
+    parse = dialect.parser(opening, SCHEMAS, None)
+    for stop in range(len(text) + 1):
+        now = tuple(vars(parse(text[:stop], stop == len(text))).values())
+        assert [new[: len(old)] for old, new in zip(seen, now, strict=True)] == list(seen)
+        seen = now
+    assert seen == expected
+
+
+@pytest.mark.parametrize("are_tokens", [True, False])
+@pytest.mark.parametrize("form", SIGNS)
+def test_a_forced_call_or_schema_comes_back_parsed(tmp_path, form, are_tokens):
+    path, tokenizer, marks = (
+        save_tiny(tmp_path, vocab_size=320, eos_token_id=300, **LONG),
+        byte_tokenizer(),
+        SIGNS[form].split(),
+    )
+    tokenizer.add_tokens(marks * are_tokens, special_tokens=form != "qwen")
+    tokenizer.add_tokens([f"<|{i}|>" for i in range(320 - len(tokenizer) - len(marks))], special_tokens=True)
+    thinks, opens = form in ("qwen", "mistral") and are_tokens, marks[-2]
+    tokenizer.chat_template = f"{{# {SIGNS[form]} #}}{{{{ tools | length if tools }}}}{TEMPLATE}" + opens * thinks
+    if form == "gpt-oss" and not are_tokens:
+        pytest.skip("its end marker is one of the tokenizer's own")
+    tokenizer.save_pretrained(path)
+    schema = {"$defs": {"n": {"enum": [1, 2]}}, "properties": {"x": {"$ref": "#/$defs/n"}}, "required": ["x"]}
+    schema |= {"additionalProperties": False, "type": "object"}
+    tools = [{"type": "function", "function": {"name": name, "parameters": schema}} for name in ("first", "second")]
+    # Random weights need a push to stop reasoning and calling.
+    closers = [
+        tokenizer.convert_tokens_to_ids(each)
+        for each in ("</think>", "[/THINK]", "<|end|>")
+        if each in marks * are_tokens
+    ]
+    bias = (
+        {300: 50} | dict.fromkeys(closers, 9) | {}
+        if are_tokens
+        else {300: 50, **dict.fromkeys(tokenizer.encode("tH"), -9)}
+    )
+    given = {"model": "m", "messages": HELLO, "max_tokens": 900, "logit_bias": bias, "seed": 1, "n": 4}
+    with serving(path) as site:
+        create = site.openai.chat.completions.create
+        named = create(**given, tools=tools, tool_choice={"type": "function", "function": {"name": "second"}}).choices
+        for choice in *named, *create(**given, tools=tools, tool_choice="required").choices:
+            (call,) = choice.message.tool_calls
+            assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+            assert call.function.arguments in ('{"x": 1}', '{"x": 2}')
+        assert {choice.message.tool_calls[0].function.name for choice in named} == {"second"}
+        answers = create(
+            **given, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        )
+        assert all(json.loads(each.message.content)["x"] in (1, 2) for each in answers.choices)
+        assert not thinks or any(getattr(each.message, "reasoning_content", "") for each in answers.choices)
+        assert {each.message.content for each in create(**given, extra_body={"regex": r"a/\/\d{0}b"}).choices} == {
+            "a//b"
+        }
