@@ -8,6 +8,7 @@ import pytest
 
 from tritium.batch.params import SamplingParams
 from tritium.engine.options import Options
+from tritium.server.options import ServerOptions
 
 ROOT = Path(__file__).parents[1]
 # A layer imports only from lower numbers and from itself.
@@ -46,9 +47,9 @@ def test_the_kernels_folder_does_not_shadow_the_package_that_transformers_import
     assert not (ROOT / "kernels" / "__init__.py").exists()
 
 
-def test_importing_and_help_do_not_load_torch():
-    code = "import sys; from tritium.cli.main import run; run(['generate', '--help']); print('torch' in sys.modules)"
-    assert python(code).endswith("False")
+def test_importing_and_help_load_neither_torch_nor_the_server():
+    code = "import sys; from tritium.cli.main import run; run(['serve', '--help']);"
+    assert python(code + "print({'torch', 'fastapi', 'pydantic'} & {*sys.modules})").endswith("set()")
 
 
 @pytest.mark.parametrize("missing", ["triton", "fastapi flashinfer pydantic"])
@@ -61,8 +62,8 @@ def test_the_engine_runs_without(missing, tiny):
 
 
 def test_the_reference_lists_every_option_as_defined_and_every_sampling_parameter():
-    page = (ROOT / "docs" / "reference.md").read_text()
-    for option in fields(Options):
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("reference.md", "server.md"))
+    for option in fields(Options) + fields(ServerOptions):
         row = next(line for line in page.splitlines() if line.startswith(f"| `{option.name}` |"))
         assert option.metadata["help"] in row
         assert not option.default or f"`{option.default}`" in row

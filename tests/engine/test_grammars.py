@@ -27,7 +27,7 @@ SCHEMA = {
 )
 def test_masks_hold_through_overlap_graphs_chunks_and_retraction(tiny, options):
     bench, prompts = (
-        Bench(tiny, chunked_prefill_size=7, max_total_tokens=40, **options),
+        Bench(tiny, chunked_prefill_size=7, max_total_tokens=32, **options),
         [prompt_of(9, i) for i in range(4)],
     )
     letters, digits = (byte_tokenizer().encode(each) for each in ("abcdefgh", "0123456789"))

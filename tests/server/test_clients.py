@@ -211,8 +211,9 @@ def test_pictures_through_each_sdk(tiny_family):
     def said(*content):
         return [{"role": "user", "content": list(content)}]
 
-    with serving(tiny_family("Qwen2VL")) as site:
+    with serving(tiny_family("Idefics3")) as site:
         expected = site.service.engine.chat(said(question), {"max_new_tokens": 9}, image_data=picture(0))["text"]
+        assert expected
         parts = said({"type": "image_url", "image_url": {"url": url}}, question)
         assert (
             site.openai.chat.completions.create(model="m", messages=parts, max_tokens=9).choices[0].message.content

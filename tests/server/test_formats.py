@@ -81,26 +81,25 @@ def test_a_forced_call_or_schema_comes_back_parsed(tmp_path, form, are_tokens):
     schema = {"$defs": {"n": {"enum": [1, 2]}}, "properties": {"x": {"$ref": "#/$defs/n"}}, "required": ["x"]}
     schema |= {"additionalProperties": False, "type": "object"}
     tools = [{"type": "function", "function": {"name": name, "parameters": schema}} for name in ("first", "second")]
-    # Random weights need a push to stop reasoning and calling.
+    # Random weights need a push to stop reasoning and calling, and where a marker is plain text, not to start one.
     closers = [
-        tokenizer.convert_tokens_to_ids(each)
-        for each in ("</think>", "[/THINK]", "<|end|>")
-        if each in marks * are_tokens
+        tokenizer.convert_tokens_to_ids(e) for e in ("</think>", "[/THINK]", "<|end|>") if e in marks * are_tokens
     ]
-    bias = (
-        {300: 50} | dict.fromkeys(closers, 9) | {}
-        if are_tokens
-        else {300: 50, **dict.fromkeys(tokenizer.encode("tH"), -9)}
-    )
+    bias = {300: 50} | dict.fromkeys(closers, 4)
+    bias |= dict.fromkeys(tokenizer.encode({"qwen": "<h", "mistral": "[H"}.get(form, "") * (not are_tokens)), -99)
     given = {"model": "m", "messages": HELLO, "max_tokens": 900, "logit_bias": bias, "seed": 1, "n": 4}
     with serving(path) as site:
         create = site.openai.chat.completions.create
         named = create(**given, tools=tools, tool_choice={"type": "function", "function": {"name": "second"}}).choices
         for choice in *named, *create(**given, tools=tools, tool_choice="required").choices:
-            (call,) = choice.message.tool_calls
             assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
-            assert call.function.arguments in ('{"x": 1}', '{"x": 2}')
-        assert {choice.message.tool_calls[0].function.name for choice in named} == {"second"}
+            assert {call.function.arguments for call in choice.message.tool_calls} <= {'{"x": 1}', '{"x": 2}'}
+        assert [call.function.name for choice in named for call in choice.message.tool_calls] == ["second"] * 4
+        if form == "qwen":
+            grammar = Dialect(site.service.intake, ServerOptions()).answer_grammar("", "regex", "a")
+            for text, is_valid in ("<think>b </ c</think>\na", True), ("<think>b</think>b", False):
+                matcher = site.service.intake.grammars.guide("ebnf", grammar).matcher
+                assert matcher.consume_tokens([*tokenizer.encode(text), 300]) == is_valid
         answers = create(
             **given, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
         )

@@ -7,6 +7,7 @@ ever grows, and a stream adds up to the same reply as no stream.
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -157,8 +158,9 @@ def _elements(text: str, tools: Schemas) -> list[ToolCall]:
         return []
     arguments, properties = {}, (tools.get(function[1]) or {}).get("properties")
     for name, value in re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", function[2], re.DOTALL):
-        try:
-            arguments[name] = value if properties[name].get("type") == "string" else json.loads(value)  # type: ignore[index]
-        except (ValueError, RecursionError, AttributeError, LookupError, TypeError):
-            arguments[name] = value
+        arguments[name], schema = value, properties.get(name) if isinstance(properties, dict) else None
+        kinds = schema.get("type") if isinstance(schema, dict) else None
+        if "string" not in (kinds if isinstance(kinds, list) else [kinds]):
+            with suppress(ValueError, RecursionError):
+                arguments[name] = json.loads(value)
     return _call(function[1], arguments)
