@@ -49,7 +49,7 @@ def test_the_kernels_folder_does_not_shadow_the_package_that_transformers_import
 
 def test_importing_and_help_load_neither_torch_nor_the_server():
     code = "import sys; from tritium.cli.main import run; run(['serve', '--help']);"
-    assert python(code + "print({'torch', 'fastapi', 'pydantic'} & {*sys.modules})").endswith("set()")
+    assert python(code + "print({'torch', 'fastapi', 'uvicorn'} & {*sys.modules})").endswith("set()")
 
 
 @pytest.mark.parametrize("missing", ["triton", "fastapi flashinfer pydantic"])
