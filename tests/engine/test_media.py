@@ -10,7 +10,7 @@ import torch
 
 import tritium
 from support import Bench
-from support_media import SPECIAL_BANNED, assert_matches, marks, picture, plain, processed, sound, video_file
+from support_media import RATE, SPECIAL_BANNED, assert_matches, marks, picture, plain, processed, sound, video_file
 from tritium.cli.main import run
 from tritium.engine import attachments
 from tritium.engine.arguments import Arguments
@@ -183,3 +183,11 @@ def test_the_command_takes_media(seeing, tiny_family, tmp_path, capsys):
     assert capsys.readouterr().out == expected["text"] + "\n"
     assert run([*flags, "--image", str(video)]) == 2
     assert "the image: it is cut short, or not a picture" in capsys.readouterr().err
+
+
+def test_whisper_skips_silent_windows_and_refuses_to_embed(tiny_family):
+    with tritium.Engine(tiny_family("Whisper"), device="cpu", context_length=16) as engine:
+        with pytest.raises(tritium.InputError, match="gives no embeddings"):
+            engine.encode("a")
+        engine.generate(audio_data=np.concatenate([sound(0, 0.5), np.zeros(3 * RATE, np.float32)]))
+        assert engine.stats()["encoder_runs"] == 1

@@ -5,15 +5,18 @@ import io
 import struct
 import threading
 import zlib
+from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import av
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from support_media import RATE, picture, sound, sound_file, video_file
 from tritium import InputError
+from tritium.engine.messages import split_messages
 from tritium.media import containers, sources
 from tritium.media.pictures import decode_picture
 from tritium.media.sound import decode_sound
@@ -221,3 +224,56 @@ def test_bad_sources(tmp_path, site, monkeypatch):
             read_file(source, "audio")
     with pytest.raises(InputError, match="not a regular file"):
         read_file(tmp_path, "image")
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_frames_at_uneven_times_are_taken_by_time(format):
+    """Two seconds at 30 a second, then one a second. A frame's brightness tells its time."""
+    with av.open(data := io.BytesIO(), "w", format) as file:
+        stream = file.add_stream("libx264", 30, width=32, height=32)
+        for tick in (*range(60), *range(60, 601, 30)):
+            frame = av.VideoFrame.from_image(Image.new("RGB", (32, 32), (tick // 3,) * 3))
+            frame.pts, frame.time_base = tick, Fraction(1, 30)
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode(None))
+    video, seconds = Video(data.getvalue()), [0, 1, 5, 12, 20]
+    assert video.count / video.fps == pytest.approx(20, abs=0.1)
+    frames = video.frames([round(second * video.fps) for second in seconds])
+    assert [np.mean(each) / 10 for each in frames] == pytest.approx(seconds, abs=0.4)
+
+
+def test_sound_files_with_harmless_faults_are_whole():
+    mp3, wav = (sound_file([sound(0, 3)], RATE, *each) for each in (("mp3", "libmp3lame"), ("wav", "pcm_s16le")))
+    miscounted = wav[:4] + struct.pack("<I", len(wav)) + wav[8:]
+    lengths = [len(decode_sound(each, RATE)) / RATE for each in (mp3 + mp3, mp3 + bytes(2000), miscounted)]
+    assert lengths == pytest.approx([6, 3, 3], abs=0.25)
+    with pytest.raises(InputError, match="from -1 to 1"):
+        decode_sound(sound(0) * 32768, RATE)
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_pillows(format, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = saved(COLOUR, format, exif=exif)
+    assert distance(decode_picture(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data)))) == 0
+
+
+def test_odd_exif_and_odd_ranges_leave_a_picture_as_it_looks():
+    overshot = np.asarray(GREY) / 255
+    overshot[np.asarray(GREY) == 0] = -0.01
+    white = GREY.point(lambda _: 255)
+    for source, expected in (
+        (saved(COLOUR, exif=b"Exif\0\0nonsense"), COLOUR),
+        (GREY.convert("I"), GREY),
+        (overshot, GREY),
+        (np.asarray(white) / 254.9, white),
+        ((np.asarray(GREY, int) * 257).astype(">u2"), GREY),
+    ):
+        assert distance(decode_picture(source), expected) == 0
+
+
+def test_a_video_parts_settings_reach_its_source_wherever_they_stand():
+    parts = [{"type": "video_url", "video_url": {"url": "a", "fps": 1}}, {"type": "video", "fps": 3}]
+    found = split_messages([{"role": "user", "content": parts}], {"video": ["b"]}, {}, True)[1]
+    assert found == {"video": [{"video": "a", "fps": 1}, {"video": "b", "fps": 3}]}

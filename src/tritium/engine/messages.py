@@ -33,7 +33,9 @@ def split_messages(
             raise InputError(f"{empty} {modality} parts name no source, and {modality}_data has {len(spare)} items")
         if not own and not any(placeholders.get(modality, "") in part.get("text", "") for part in parts):
             last["content"][:0] = [{"type": modality} for _ in spare]
-        sources[modality] = [spare.pop(0) if each is None else each for each in own] + spare
+        filled = [spare.pop(0) if each is None else each for each in own]
+        settings = (part["settings"] for part in parts if part["type"] == modality)
+        sources[modality] = [*map(_with_settings, filled, settings), *spare]
     for message in checked:
         if all(part["type"] == "text" for part in message["content"]) and not as_parts:
             message["content"] = "".join(part["text"] for part in message["content"])
@@ -42,6 +44,12 @@ def split_messages(
                 {part["type"]: part.get("text", ""), "type": part["type"]} for part in message["content"]
             ]
     return checked, {modality: items for modality, items in sources.items() if items}
+
+
+def _with_settings(source: Any, settings: dict[str, Any]) -> Any:
+    if not settings:
+        return source
+    return {**source, **settings} if isinstance(source, Mapping) else {"video": source, **settings}
 
 
 def _message(place: str, message: Any) -> dict[str, Any]:
@@ -69,8 +77,8 @@ def _part(place: str, part: Any) -> dict[str, Any]:
         if part[name] is not None:  # a dataset gives each part the keys of all the others
             raise unknown_name(f"key of {place}", name, [*keys, *settings])
     source = next((part[key] for key in keys if part.get(key) is not None), None)
-    if isinstance(source, Mapping):
-        source = next((source[key] for key in _SOURCE_KEYS if source.get(key) is not None), source)
-    if modality == "video" and (chosen := {name: part[name] for name in settings if part.get(name) is not None}):
-        source = {"video": source, **chosen}
-    return {"type": modality, modality: source}
+    places = [part]
+    if isinstance(source, Mapping) and (named := [key for key in _SOURCE_KEYS if source.get(key) is not None]):
+        places, source = [source, part], source[named[0]]
+    chosen = {name: each[name] for each in places for name in settings if each.get(name) is not None}
+    return {"type": modality, modality: source, "settings": chosen if modality == "video" else {}}

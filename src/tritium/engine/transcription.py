@@ -22,6 +22,7 @@ from tritium.errors import InputError, located, unknown_name
 from tritium.media.sound import split_at_pauses
 
 UNKNOWN_LANGUAGE = -1
+_SILENCE = 10 ** (-50 / 20)  # of the loudest sample
 
 
 class Transcriber:
@@ -42,6 +43,9 @@ class Transcriber:
             pieces = split_at_pauses(
                 self.attachments.sound(sources["audio"][0]), processor.most_samples, processor.rate
             )
+        # Whisper hears words in silence, and any language.
+        peaks = [np.abs(each).max() for each in pieces]
+        pieces = [each for each, peak in zip(pieces, peaks, strict=True) if peak > _SILENCE * max(peaks)] or pieces[:1]
 
         def item(samples: Any) -> Media:
             tokens = processor.config.max_source_positions

@@ -1,19 +1,34 @@
 """Which files and addresses a request's media may name. A server sets this; a program's own calls may name any."""
 
 import socket
+from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from ipaddress import IPv6Address, ip_address, ip_network
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tritium.errors import InputError
 
 _TRANSLATED = ip_network("64:ff9b::/96")  # IPv4 addresses behind NAT64
 
 
-class Access(NamedTuple):
+@dataclass
+class Access:
     folder: Path | None = None  # resolved
     domains: tuple[str, ...] = ()  # if there are any, only these, wherever they are; else any public address
+
+    def __post_init__(self) -> None:
+        self.connections: list[socket.socket] = []
+        self.has_hung_up = False
+
+    def hang_up(self) -> None:
+        """End the downloads made under these rules, from any thread."""
+        self.has_hung_up = True
+        with suppress(IndexError):
+            while True:
+                with self.connections.pop() as connection, suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
 
     def path(self, path: Path) -> Path:
         if self.folder is None or not (path := path.resolve()).is_relative_to(self.folder):
@@ -21,6 +36,13 @@ class Access(NamedTuple):
         return path
 
     def connect(self, address: tuple[str, int], timeout: Any, *_: Any) -> socket.socket:
+        connection = self._checked(address, timeout)
+        self.connections.append(connection.dup())  # TLS takes the original over
+        if self.has_hung_up:
+            self.hang_up()
+        return connection
+
+    def _checked(self, address: tuple[str, int], timeout: Any) -> socket.socket:
         """Every redirect comes here too. It connects to the very addresses that it checked."""
         host, port = address
         if self.domains:

@@ -1,6 +1,7 @@
 """Opens a video or sound file with PyAV, and tells a cut one from a whole one."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +21,8 @@ def opened(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
     import av
 
     declared = int.from_bytes(data[4:8], "little") + 8
-    if data[:4] == b"RIFF" and len(data) + 1 < declared < 0x7FFF0000:  # a larger size stands for "unknown"
+    # Some writers count the first 8 bytes twice, and a larger size stands for "unknown".
+    if data[:4] == b"RIFF" and len(data) + 8 < declared < 0x7FFF0000:
         raise InputError(f"the file is cut short: it has {len(data)} of {declared} bytes")
     try:
         with av.open(io.BytesIO(data), "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore") as file:
@@ -41,10 +43,10 @@ def check_seconds(seconds: float) -> None:
 
 def packets(file: Any, stream: Any, data: bytes) -> Iterator[Any]:
     """The stream's packets. At their end it raises if the file promised more."""
-    # Without a Xing or Info header, these formats' durations are guessed from the file's size.
-    is_guessed = file.format.name in ("aac", "ac3", "amr", "mp3") and not any(
-        tag in data[: 1 << 22] for tag in (b"Xing\0\0\0", b"Info\0\0\0")
-    )
+    # These formats' durations are guessed from the file's size, unless a Xing header speaks for all of the file.
+    header = re.search(rb"(?:Xing|Info)\0\0\0.{5}(.{4})", data[: 1 << 22], re.DOTALL)
+    is_promised = header is not None and len(data) < header.start() + int.from_bytes(header[1])
+    is_guessed = file.format.name in ("aac", "ac3", "amr", "mp3") and not is_promised
     end, has_own = 0.0, stream.duration is not None
     for packet in file.demux():
         if packet.pts is not None and (packet.stream is stream or not has_own):

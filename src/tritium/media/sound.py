@@ -11,12 +11,14 @@ from tritium.errors import InputError
 from tritium.media.containers import check_seconds, opened, packets
 from tritium.media.pictures import as_array
 
+_LOUDEST = 16  # mixing and resampling overshoot 1; integers that were only cast go far beyond
+
 
 def decode_sound(source: Any, rate: int) -> np.ndarray:
     """From a file's bytes; an array at that rate; or (array, rate), also as {"array": ..., "sampling_rate": ...}."""
     if isinstance(source, bytes):
         with opened(source, "audio") as (file, stream):
-            samples = _resampled((frame for each in packets(file, stream, source) for frame in each.decode()), rate)
+            samples = _resampled(_decoded(packets(file, stream, source), file.format.name == "mp3"), rate)
     else:
         samples = _from_array(source, rate)
     if not len(samples):
@@ -26,12 +28,29 @@ def decode_sound(source: Any, rate: int) -> np.ndarray:
     return samples
 
 
+def _decoded(stream: Iterable[Any], is_mp3: bool) -> Iterator[Any]:
+    """Tags and padding in an MP3 file, or between two that were joined, come as packets that do not decode."""
+    import av
+
+    failures, count = [], 0
+    for count, packet in enumerate(stream, 1):  # noqa: B007
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError as error:
+            if not is_mp3:
+                raise
+            failures.append(error)
+    if len(failures) > 1 + count // 100:
+        raise failures[0]
+
+
 def _from_array(source: Any, rate: int) -> np.ndarray:
     own_rate = rate
     if isinstance(source, Mapping):
         source, own_rate = source.get("array"), source.get("sampling_rate")
     elif isinstance(source, tuple) and len(source) == 2:
         source, own_rate = source
+    own_rate = int(own_rate) if isinstance(own_rate, float) and own_rate.is_integer() else own_rate
     own_rate, array = values.integer("its sampling rate", own_rate, 1000, 768_000), as_array(source, "an array")
     if array.ndim > 2 or (array.ndim == 2 and not 0 < min(array.shape) <= 8):
         raise InputError(f"an array must be samples in 1 to 8 channels, got shape {list(array.shape)}")
@@ -39,6 +58,8 @@ def _from_array(source: Any, rate: int) -> np.ndarray:
         if array.dtype not in (np.int16, np.int32):
             raise InputError(f"samples must be floats from -1 to 1, int16 or int32, got {array.dtype}")
         array = array / np.float32(-np.iinfo(array.dtype).min)
+    elif _LOUDEST < np.abs(array).max(initial=0) < np.inf:
+        raise InputError(f"float samples must be from -1 to 1, got up to {np.abs(array).max():g}")
     samples = (array.mean(int(np.argmin(array.shape))) if array.ndim == 2 else array).astype(np.float32)
     check_seconds(len(samples) / own_rate)
     if own_rate == rate or not len(samples):

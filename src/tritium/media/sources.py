@@ -48,6 +48,7 @@ def _check_size(size: int, most: int) -> None:
 def _is_base64(text: str) -> bool:
     """A file's name nearly always has a dot, which base64 never has."""
     looks_so = len(text) >= 64 and bool(re.fullmatch(r"[A-Za-z0-9+/=\s]+", text[:4096]))
+    looks_so = looks_so and not re.match("/(home|Users|tmp|mnt|data|var|srv|opt|root|media)/", text)
     return looks_so and (access.get() is not None or not os.path.exists(text[:4096]))
 
 

@@ -1,10 +1,12 @@
 """A video whose size is known before any frame is decoded, and of which only the chosen frames are kept."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from tritium import values
@@ -17,6 +19,7 @@ MAX_FILE_FRAMES = 1 << 20
 MAX_GIVEN_FRAMES = 2048
 _SETTINGS = ("fps", "max_pixels")
 _SAMPLED_FPS, _GIVEN_FPS = 2.0, 24.0
+_DRIFT_SECONDS = 0.25  # from an even rate
 
 
 class Video:
@@ -46,7 +49,7 @@ class Video:
         if self.given:
             yield from (self.given[i] for i in indices)
             return
-        wanted, count = Counter(indices), 0
+        wanted, count = Counter(self.shown[list(indices)].tolist()), 0
         with opened(self.data, "video") as (file, stream):
             stream.thread_type = "SLICE"  # threads for whole frames swallow errors
             for count, frame in enumerate((each for packet in file.demux(stream) for each in packet.decode()), 1):
@@ -55,18 +58,26 @@ class Video:
                 if not wanted:
                     return
             # A stream that was cut out of a longer one may begin with a few frames that cannot be shown.
-            if count < self.count * 0.9 - 1 or not count:
-                raise InputError(f"the file is damaged: only {count} of its {self.count} frames can be decoded")
+            if count < self.stored * 0.9 - 1 or not count:
+                raise InputError(f"the file is damaged: only {count} of its {self.stored} frames can be decoded")
             yield from [_upright(frame)] * wanted.total()
 
     def _measure(self) -> None:
         with opened(self.data, "video") as (file, stream):
             check_pixels(stream.width or 1, stream.height or 1)
-            self.count, self.fps = 0, float(stream.average_rate or stream.guessed_rate or _GIVEN_FPS)
+            self.fps, stamps = float(stream.average_rate or stream.guessed_rate or _GIVEN_FPS), []
             for packet in packets(file, stream, self.data):
-                self.count += bool(packet.size and not packet.is_discard)
-                if self.count > MAX_FILE_FRAMES:
+                stamps += [packet.pts] * bool(packet.size and not packet.is_discard)
+                if len(stamps) > MAX_FILE_FRAMES:
                     raise InputError(f"it has more frames than the limit of {MAX_FILE_FRAMES:,}")
+            times = np.sort(np.array(stamps, float)) * float(stream.time_base or 0)  # NaN where a frame has none
+        self.stored, self.shown = len(times), np.arange(max(len(times), 1))
+        # A screen recording stores a frame only when something moves. It stands for what a player shows at even times.
+        if len(times) > 1 and np.abs((times := times - times[0]) - self.shown / self.fps).max() > _DRIFT_SECONDS:
+            check_seconds(times[-1])
+            self.fps = _GIVEN_FPS
+            self.shown = times.searchsorted(np.arange(math.ceil(times[-1] * self.fps) + 1) / self.fps, "right") - 1
+        self.count = len(self.shown)
         check_seconds(self.count / self.fps)
         (first,) = self.frames([0])
         self.size = first.size
@@ -84,4 +95,6 @@ class Video:
 
 def _upright(frame: Any) -> Image.Image:
     check_pixels(frame.width, frame.height)
-    return frame.to_image().rotate(frame.rotation, expand=True)
+    has_alpha = frame.format.name == "pal8" or any(each.is_alpha for each in frame.format.components)
+    image = decode_picture(Image.fromarray(frame.to_ndarray(format="rgba"))) if has_alpha else frame.to_image()
+    return image.rotate(frame.rotation, expand=True)
