@@ -170,7 +170,7 @@ class _Client:
 
     async def _ask(self, session: aiohttp.ClientSession, line: Line, arrival: float, more: dict[str, Any]) -> Answer:
         await asyncio.sleep(arrival - time.perf_counter())
-        ((kind, given),), times, tokens = line.source.items(), [], 0
+        ((kind, given),), times, tokens, reason = line.source.items(), [], 0, None
         route, field = ("chat/completions", kind) if kind == "messages" else ("completions", "prompt")
         body = {"model": self.model, field: given, "max_tokens": line.max_new_tokens, "ignore_eos": True, **more}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -182,10 +182,11 @@ class _Client:
                     if raw.startswith(b"data:") and b"[DONE]" not in raw[:16]:
                         chunk = json.loads(raw[5:])
                         times += [time.perf_counter() - arrival] * bool(chunk.get("choices"))
+                        reason = (chunk.get("choices") or [{}])[0].get("finish_reason") or reason
                         tokens = (chunk.get("usage") or {}).get("completion_tokens", len(times))
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             return Answer([], 0, repr(error))
-        is_whole = times and tokens == line.max_new_tokens
+        is_whole = times and (tokens == line.max_new_tokens or reason == "stop")  # not every server can ignore EOS
         return Answer(times, tokens, "" if is_whole else f"it got {tokens} of {line.max_new_tokens} tokens")
 
 

@@ -219,7 +219,6 @@ def test_defaults_follow_the_generation_config(tiny, tmp_path, config, given, ex
                 ({"stop_token_ids": [10**30]}, "stop_token_ids"),
                 ({"stop": [""]}, "stop string"),
                 ({"seed": 2**64}, "sampling_seed"),
-                ({"regex": "a+"}, "regex is not supported"),
                 ("hot", "must be a dict"),
             ]
         ),

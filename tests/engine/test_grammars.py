@@ -62,6 +62,10 @@ def test_each_kind_of_grammar(engine):
         assert re.fullmatch(r"x\d(\+\d)?", engine.generate("a", {"ebnf": ebnf, "ignore_eos": True})["text"])
 
 
+def test_fixed_text_may_spell_an_added_token(engine):
+    assert engine.generate("a", {"json_schema": {"enum": ["a <|turn|> b"]}})["text"] == '"a <|turn|> b"'
+
+
 @pytest.mark.parametrize(
     ("params", "message"),
     [

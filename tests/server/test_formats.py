@@ -17,7 +17,7 @@ SIGNS = {
     "mistral-args": "[TOOL_CALLS] [ARGS]",
     "gpt-oss": "<|channel|> <|message|> <|end|> <|start|> <|constrain|>",
 }
-SCHEMAS = {"f": {"properties": {"x": {"type": "string"}}}, "g": {}}
+SCHEMAS = {"f": {"properties": {"x": {"type": "string"}, "z": {"anyOf": [{"enum": ["12"]}]}}}, "g": {}}
 F, G = ("f", '{"x": "1"}'), ("g", '{"y": [2]}')
 HARMONY = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
 DECLARED = {
@@ -41,6 +41,9 @@ DECLARED = {
         ("qwen", "", '<tool_call>{"name": 3}</tool_call> B', ("", '<tool_call>{"name": 3}</tool_call> B', [])),
         ("llama3", "", '{"name": "f", "parameters": {"x": "1"}}; {"name": "g", "parameters": {"y": [2]}}', ("", "", [F, G])),  # noqa: E501
         ("llama3", "", 'A<|python_tag|>{"type": "function", "name": "f", "parameters": {"x": "1"}}', ("", "A", [F])),
+        ("qwen", "", '<tool_call>{"name": "f", "arguments": {"x": "\\"</tool_call>\n"}}</tool_call><tool_call>{"name": "g"}</tool_call>', ("", "", [("f", '{"x": "\\"</tool_call>\\n"}'), ("g", "{}")])),  # noqa: E501
+        ("qwen", "", "<tool_call><function=f><parameter=z>12</parameter><parameter=b>True</parameter></function></tool_call>", ("", "", [("f", '{"z": "12", "b": true}')])),  # noqa: E501
+        ("mistral", "", '[TOOL_CALLS][{"name": "f", "arguments": {"x": "1"}}] Wait.', ("", "Wait.", [F])),
         ("llama3", "", '{"name": "Ann"}', ("", '{"name": "Ann"}', [])),
         ("mistral", "", '[THINK]Hm[/THINK][TOOL_CALLS] [{"name": "f", "arguments": {"x": "1"}}]', ("Hm", "", [F])),
         ("mistral", "", 'A [1][TOOL_CALLS]f[ARGS]{"x": "1"}[TOOL_CALLS]g[CALL_ID]a[ARGS]{"y": [2]}', ("", "A [1]", [F, G])),  # noqa: E501

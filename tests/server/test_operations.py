@@ -6,6 +6,7 @@ import json
 import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import aiohttp
 import pytest
+from openai.types.responses import Response
 from prometheus_client.parser import text_string_to_metric_families
 
 from support import prompt_of
@@ -49,6 +51,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
         ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, 400, "not supported"),
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, 400, "cross-encoder"),
         ("/generate", {"text": "a", "sampling_params": {"max_tokens": 1}}, 400, "did you mean 'max_new_tokens'"),
+        ("/generate", {"text": "a", "temperature": 1}, 400, "belongs in sampling_params"),
         ("/nowhere", None, 404, "Not Found"),
     ],
     ids=lambda value: str(value)[:24],
@@ -119,6 +122,48 @@ def test_media_comes_only_from_where_it_is_allowed(tiny_family, tmp_path):
             sources = inside, f"{url}/a", outside, folder / ".." / "open.png", folder / "link.png", f"{url}/moved"
             assert [outcome(site, each) for each in sources] == [True, True, local, local, local, remote]
             assert asked == ["/a", "/moved"]
+
+
+def test_stalled_downloads_hold_up_no_text_and_end_when_their_clients_hang_up(tiny_family):
+    allowed = {"allowed_media_domains": ("127.0.0.1",)}
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=64) as silent,
+        serving(tiny_family("Idefics3"), **allowed) as site,
+    ):
+        body = {"text": "<image>", "image_data": f"http://127.0.0.1:{silent.getsockname()[1]}/a"}
+        clients = [site.send("/generate", body) for _ in range(32)]
+        downloads = [silent.accept()[0] for _ in clients]
+        assert site.ask("/v1/responses", {"input": "a", "max_output_tokens": 1})[0] == 200
+        assert site.service.taken == 32
+        for client in clients:
+            client.close()
+        for download in downloads:
+            with download:
+                download.settimeout(20)  # less than a download's own patience
+                assert download.makefile("rb").read().startswith(b"GET /a")
+
+
+def test_names_bytes_and_usage_are_those_that_clients_expect(site):
+    body = {"prompt": "a", "sampling_seed": 3, "temperature": 2, "max_new_tokens": 9, "ignore_eos": True}
+    first, second = (site.ask("/v1/completions", body)[1] for _ in range(2))
+    assert first["choices"] == second["choices"] and first["usage"]["completion_tokens"] == 9
+    chat = site.openai.chat.completions.create(model="m", messages=HELLO, logprobs=True, extra_body={"regex": "東"})
+    assert bytes(each.bytes[0] for each in chat.choices[0].logprobs.content[:3]).decode() == "東"
+    Response.model_validate(site.ask("/v1/responses", {"input": "a", "max_output_tokens": 3})[1])
+    forced = {"tools": [{"function": {"name": "now"}}], "tool_choice": "required", "parallel_tool_calls": False}
+    answer = site.ask("/v1/chat/completions", {"messages": HELLO, "stop": "\n", **forced})[1]
+    assert answer["choices"][0]["message"]["tool_calls"][0]["function"] == {"name": "now", "arguments": "{}"}
+    assert site.ask("/flush_cache", Sec_Fetch_Site="cross-site")[0] == 403
+
+
+def test_a_drain_that_is_cut_short_tells_open_requests(roomy):
+    with process("--model", roomy, "--max-running-requests", 1) as (server, site):
+        stream = site.send("/v1/completions", ENDLESS | {"stream": True, "n": 100}).getresponse()
+        server.send_signal(signal.SIGTERM)
+        until(lambda: site.ask("/health")[0] == 503)
+        server.send_signal(signal.SIGTERM)
+        assert b"shutting down" in stream.read().split(b"\n\n")[-3]
+        assert server.wait(60) == 0 and "Traceback" not in server.stderr.read()
 
 
 def test_which_addresses_are_public():

@@ -1,5 +1,6 @@
 """Structured output by llguidance. A grammar compiles on the caller's thread; the loop only asks for masks."""
 
+import json
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -9,8 +10,16 @@ import numpy as np
 from tritium.errors import InputError
 
 # Free whitespace lets a model pad for ever. A schema's own `x-guidance` may choose otherwise.
-JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+# Left to tokenise fixed text itself, llguidance picks an added token where the text spells one, and then rejects it.
+_UNFORCED = '\n%llguidance {"no_forcing": true}'
 _KEPT_GRAMMARS = 64
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """A schema as the right side of a Lark rule."""
+    own = schema.get("x-guidance")
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | (own if isinstance(own, dict) else {})})
 
 
 class Guide:
@@ -47,16 +56,19 @@ class Grammars:
         return Guide(self.compiled(kind, text).deep_copy())
 
     def _compile(self, kind: str, text: str) -> Any:
-        from llguidance import LLMatcher, LLParserLimits, grammar_from
+        from llguidance import LLMatcher, LLParserLimits
+        from llguidance.gbnf_to_lark import any_to_lark
 
         if (tokenizer := self.tokenizer).vocab_size > self.vocab_size + -self.vocab_size % 32:
             raise InputError("structured output cannot use a tokenizer with more tokens than the model has")
         try:
-            is_json = kind == "json_schema"
-            grammar = LLMatcher.grammar_from_json_schema(text, JSON_STYLE) if is_json else grammar_from(kind, text)  # type: ignore[arg-type]
-        except (ValueError, RecursionError) as error:
+            if kind == "regex":
+                lark = json.loads(LLMatcher.grammar_from_regex(text))["grammars"][0]["lark_grammar"]
+            else:
+                lark = f"start: {json_rule(json.loads(text))}" if kind == "json_schema" else any_to_lark(text)
+        except Exception as error:  # GBNF's parser raises many kinds
             raise InputError(f"{kind} is not valid: {str(error)[:300]}") from None
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(tokenizer, lark + _UNFORCED, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()  # the first mask builds most of the lexer
         if matcher.is_error():
             raise InputError(f"{kind} is not valid: {matcher.get_error()[:300]}")

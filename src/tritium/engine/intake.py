@@ -64,11 +64,14 @@ class Intake:
 
     def is_slow(self, arguments: Arguments | Encoding) -> bool:
         """Whether making its jobs may fetch media or compile a grammar."""
-        if isinstance(arguments, Encoding):
+        params = getattr(arguments, "sampling_params", None)
+        has_grammar = isinstance(params, Mapping) and any(params.get(kind) is not None for kind in GRAMMARS)
+        return has_grammar or self.has_media(arguments)
+
+    def has_media(self, arguments: Arguments | Encoding) -> bool:
+        if isinstance(arguments, Encoding) or not self.reader.attachments:
             return False
-        params = arguments.sampling_params if isinstance(arguments.sampling_params, Mapping) else {}
-        may_have_media = self.reader.attachments and (arguments.media or _has_parts(arguments.messages))
-        return bool(may_have_media or any(params.get(kind) is not None for kind in GRAMMARS))
+        return bool(arguments.media) or _has_media_parts(arguments.messages)
 
     def jobs(self, arguments: Arguments | Encoding, stream: bool) -> list[Job]:
         """One job for each of the prompt's `n` samples."""
@@ -102,6 +105,8 @@ class Intake:
         return jobs
 
     def _encoding_job(self, arguments: Encoding) -> Job:
+        if self.reader.source_len:
+            raise InputError("an encoder-decoder gives no embeddings; it only generates")
         ids, types = arguments.input_ids, arguments.token_type_ids
         if ids is None:
             ids, own_types = self.encoder.encode_texts(arguments.prompt, arguments.text_pair, self.pooling)
@@ -180,9 +185,11 @@ class Intake:
         return Readout(True, start if scored else None, top_k, token_ids, hidden_states, outputs)
 
 
-def _has_parts(messages: Any) -> bool:
+def _has_media_parts(messages: Any) -> bool:
     listed = messages if isinstance(messages, list | tuple) else ()
-    return any(isinstance(each, Mapping) and isinstance(each.get("content"), list) for each in listed)
+    contents = (each.get("content") for each in listed if isinstance(each, Mapping))
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return any(isinstance(part, Mapping) and part.get("type") != "text" for part in parts)
 
 
 def _salt_and_rid(arguments: Arguments | Encoding) -> tuple[str | None, str]:

@@ -96,6 +96,7 @@ class MessagesRequest(Body):
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None
 
     def as_chat(self) -> ChatRequest:
         messages = [{"role": "system", "content": _parts(self.system)}] if self.system else []
@@ -110,7 +111,7 @@ class MessagesRequest(Body):
             if (content := _parts(turn.content)) or not results:
                 messages.append({"role": turn.role, "content": content, "tool_calls": calls})
                 messages[-1] |= {"reasoning_content": thought} if thought else {}
-        choice, form = self.tool_choice, self.output_config.format
+        choice, form = self.tool_choice, self.output_config.format or self.output_format
         named = {"any": "required", "tool": {"function": {"name": choice.name}}}
         tools = [
             {"name": each.name, "description": each.description, "parameters": each.input_schema} for each in self.tools

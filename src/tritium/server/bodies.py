@@ -15,7 +15,8 @@ Prompts = Annotated[
 ]
 _SAME_NAMES = (
     "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty",
-    "logit_bias", "seed", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "n", *GRAMMARS,
+    "logit_bias", "seed", "sampling_seed", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "n",
+    *GRAMMARS,
 )  # fmt: skip
 
 
@@ -43,10 +44,14 @@ class Generation(Body):
     unsupported = {"best_of": 1, "suffix": None, "lora_path": None, "use_beam_search": None, "functions": None}
     unsupported |= dict.fromkeys(("audio", "no_stop_trim", "structured_outputs", "guided_json", "guided_regex"))
     unsupported |= dict.fromkeys(("guided_choice", "guided_grammar", "custom_logit_processor", "stop_regex"))
+    unsupported |= dict.fromkeys(("include_stop_str_in_output", "bad_words", "prompt_logprobs", "allowed_token_ids"))
 
     model: str = ""
+    max_completion_tokens: int | None = None
     max_tokens: int | None = None
+    max_new_tokens: int | None = None
     min_tokens: int | None = None
+    min_new_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -56,6 +61,7 @@ class Generation(Body):
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     seed: int | None = None
+    sampling_seed: int | None = None
     stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
     stop_token_ids: Ids | None = None
     ignore_eos: bool | None = None
@@ -70,15 +76,23 @@ class Generation(Body):
     cache_salt: str | None = None
     rid: str | None = None
 
+    @property
+    def is_constrained(self) -> bool:
+        form = self.response_format
+        return bool(form and form.type != "text") or any(getattr(self, kind) is not None for kind in GRAMMARS)
+
     def sampling_params(self, most: int) -> dict[str, Any]:
         """`most` is the number of new tokens if the request gives none."""
         params = {name: value for name in _SAME_NAMES if (value := getattr(self, name)) is not None}
-        params["max_new_tokens"] = max(most, self.min_tokens or 0) if self.max_tokens is None else self.max_tokens
+        least = self.min_new_tokens if self.min_tokens is None else self.min_tokens
+        lengths = self.max_completion_tokens, self.max_tokens, self.max_new_tokens, max(most, least or 0)
+        params["max_new_tokens"] = next(each for each in lengths if each is not None)
+        params |= {"top_p": 1, "top_k": 1} if self.top_p == 0 else {}
         if (form := self.response_format) and form.type != "text":
             if form.type == "json_schema" and form.json_schema is None:
                 raise InputError("response_format of type json_schema needs json_schema.schema")
             params["json_schema"] = form.json_schema.schema_ if form.json_schema else {"type": "object"}
-        return params | {"min_new_tokens": self.min_tokens, "stop": self.stop or None}
+        return params | {"min_new_tokens": least, "stop": self.stop or None}
 
 
 def usage(outputs: Any, samples: int = 1) -> dict[str, Any]:

@@ -33,6 +33,11 @@ class Function(BaseModel):
     description: str | None = ""
     parameters: dict[str, Any] | None = None
 
+    def schema_of_arguments(self) -> dict[str, Any]:
+        """As in a function's signature, arguments that are not named do not exist, unless the schema says so."""
+        is_plain = (self.parameters or {}).keys() <= {"type", "properties", "required", "$defs", "title", "description"}
+        return {"type": "object", **({"additionalProperties": False} if is_plain else {}), **(self.parameters or {})}
+
 
 class Tool(BaseModel):
     type: Literal["function"] = "function"
@@ -58,7 +63,6 @@ class Message(BaseModel):
 
 class ChatRequest(Generation):
     messages: list[Message] = Field(max_length=MAX_MESSAGES, fail_fast=True)
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=128)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
@@ -87,8 +91,8 @@ class Chat:
     async def prepare(self, request: ChatRequest) -> tuple[Call, Callable[[], Any]]:
         """The engine's call, and what makes a parser for each choice."""
         self.service.reserve(1)
-        is_forced = request.tool_choice not in ("auto", "none") or bool(request.response_format)
-        arguments, parser = await self.service.off_loop(lambda: self._arguments(request), slow=is_forced)
+        pool = "grammar" if request.tool_choice not in ("auto", "none") or request.is_constrained else "quick"
+        arguments, parser = await self.service.off_loop(lambda: self._arguments(request), pool)
         return await self.service.prepare([arguments], request.stream), parser
 
     async def start(self, request: ChatRequest) -> AsyncIterator[Delta]:
@@ -100,13 +104,12 @@ class Chat:
     async def count_tokens(self, request: ChatRequest) -> int:
         """Also of a prompt that is too long to run."""
         self.service.reserve(1)
-        reader = self.service.intake.reader
-        return await self.service.off_loop(lambda: len(reader.read(self._arguments(request)[0]).tokens), slow=True)
+        service, reader = self.service, self.service.intake.reader
+        arguments = (await service.off_loop(lambda: self._arguments(request)))[0]
+        return await service.off_loop(lambda: len(reader.read(arguments).tokens), service.pool_for([arguments]))
 
     def _arguments(self, request: ChatRequest) -> tuple[Arguments, Callable[[], Any]]:
         dialect, intake, choice = self.dialect, self.service.intake, request.tool_choice
-        if request.max_completion_tokens is not None:
-            request.max_tokens = request.max_completion_tokens
         params, settings = request.sampling_params(intake.max_len), dict(request.chat_template_kwargs)
         for name in settings.keys() & _RESERVED:
             raise InputError(f"chat_template_kwargs cannot set {name}")
@@ -114,14 +117,14 @@ class Chat:
             settings = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | settings
         if request.continue_final_message:
             settings |= {"add_generation_prompt": False, "continue_final_message": True}
-        opening = "" if request.continue_final_message else self._opening(settings)
+        opening = self._opening(request, settings)
 
-        schemas = {each.function.name: {"type": "object", **(each.function.parameters or {})} for each in request.tools}
+        schemas = {each.function.name: each.function.schema_of_arguments() for each in request.tools}
         listed = [each.model_dump(exclude_none=True) for each in request.tools] if choice != "none" else []
         messages = [self._message(each) for each in request.messages]
-        if listed and "tools" in dialect.template:
-            settings["tools"] = listed
-        elif listed:
+        if "tools" in dialect.template:
+            settings |= {"tools": listed} if listed else {}
+        elif listed or "tool_calls" not in dialect.template:
             _describe_tools(messages, listed)
 
         if choice not in ("auto", "none"):
@@ -131,25 +134,32 @@ class Chat:
             if dialect.declared:
                 raise InputError("tool_choice cannot force a call in this model's format; use auto")
             several = request.parallel_tool_calls and choice == "required"
-            params |= dict.fromkeys(GRAMMARS)
+            params |= dict.fromkeys((*GRAMMARS, "stop"))
             params["ebnf"] = dialect.calls_grammar(opening, {name: schemas[name] for name in forced}, several)
         elif dialect.reasons and (grammar := intake.params(params).grammar) and grammar[0] != "ebnf":
             given = json.loads(grammar[1]) if grammar[0] == "json_schema" else grammar[1]
             params |= {grammar[0]: None, "ebnf": dialect.answer_grammar(opening, grammar[0], given)}
+            if grammar[0] == "json_schema":
+                intake.grammars.compiled(*grammar)  # so that a fault is told in the user's own terms
+        elif dialect.thinking and params.get("ebnf") and dialect.thinking[1] not in params["ebnf"]:
+            opening = ""  # the grammar leaves no room for reasoning
 
         def parser() -> Any:
             parses = request.separate_reasoning or listed
-            return dialect.parser(opening, schemas if listed else {}, listed or None) if parses else None
+            manner = request.skip_special_tokens is not False, request.continue_final_message
+            return dialect.parser(opening, schemas if listed else {}, listed or None, *manner) if parses else None
 
         params |= {"skip_special_tokens": False} if parser() else {}
         scoring = {"return_logprob": request.logprobs, "top_logprobs_num": request.top_logprobs}
         names = {"cache_salt": request.cache_salt, "rid": request.rid}
         return Arguments(None, params, messages=messages, chat_template_kwargs=settings, **scoring, **names), parser  # type: ignore[arg-type]
 
-    def _opening(self, settings: dict[str, Any]) -> str:
+    def _opening(self, request: ChatRequest, settings: dict[str, Any]) -> str:
         """How a prompt ends with these settings: a template may open the reasoning, or close it."""
         if not (self.dialect.reasons or self.dialect.declared):
             return ""
+        if request.continue_final_message:
+            return self.dialect.opening_after(str([each.content for each in request.messages[-1:]]))
         intake = self.service.intake
         messages = split_messages([{"role": "user", "content": "?"}], {}, {}, intake.reader.takes_parts)[0]
         return intake.encoder.render(messages, settings, intake.reader.template)
@@ -187,10 +197,9 @@ def _describe_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]])
         for call in message.pop("tool_calls", ()):
             append(message, f"<tool_call>{json.dumps(call['function'], ensure_ascii=False)}</tool_call>")
         message["role"] = "user" if message["role"] == "tool" else message["role"]
-    if messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system"})
-    for first in messages[:1]:
-        append(first, _TOOLS_TEXT % "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools))
+    if tools and messages:
+        messages[:0] = [{"role": "system"}] * (messages[0]["role"] != "system")
+        append(messages[0], _TOOLS_TEXT % "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools))
 
 
 async def _deltas(outputs: AsyncIterator[Output], parser: Callable[[], Any], most: int | None) -> AsyncIterator[Delta]:

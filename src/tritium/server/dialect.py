@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tritium.engine.grammars import JSON_STYLE
+from tritium.engine.grammars import json_rule
 from tritium.engine.intake import Intake
 from tritium.server import replies
 from tritium.server.options import ServerOptions
@@ -35,7 +35,9 @@ class Dialect:
         self.added: dict[str, int] = tokenizer.get_added_vocab() if tokenizer else {}
         self.specials = re.compile("|".join(map(re.escape, intake.special_ids)) or "(?!)")
 
-    def parser(self, opening: str, tools: Schemas, listed: Any) -> Callable[[str, bool], Reply] | None:
+    def parser(
+        self, opening: str, tools: Schemas, listed: Any, hides_special: bool = True, continues: bool = False
+    ) -> Callable[[str, bool], Reply] | None:
         """For one reply to a prompt that ends with `opening`. None if the text is all content."""
         if not (tools or self.thinking or self.is_harmony or self.declared):
             return None
@@ -53,10 +55,19 @@ class Dialect:
             else:
                 reply = _PARSERS.get(self.tools, replies.parse_tagged)(text, done, tools) if tools else Reply("", text)
             # A marker may be a special token, so the text keeps them all until here.
-            reasoning, content = (self.specials.sub("", each) for each in (reasoning + reply.reasoning, reply.content))
-            return Reply(reasoning, content.strip() if tools else content, reply.calls)
+            reasoning, content = reasoning + reply.reasoning, reply.content
+            if hides_special:
+                reasoning, content = self.specials.sub("", reasoning), self.specials.sub("", content)
+            if tools:  # space around calls is no content
+                content = content.rstrip() if continues else content.strip()
+            return Reply(reasoning, content, reply.calls)
 
         return parse
+
+    def opening_after(self, prefill: str) -> str:
+        """The mark that stands for where an answer that begins with this text has got to."""
+        opener, closer = self.thinking or ("", "")
+        return opener if prefill.rfind(opener) > prefill.rfind(closer) else closer
 
     @property
     def reasons(self) -> bool:
@@ -81,14 +92,14 @@ class Dialect:
         elif form == "mistral":
             begin, before, after, between, end = "[TOOL_CALLS][", '{"name": "%s", "arguments": ', "}", ", ", "]"
         calls = [f"{self._literal(before % name)} arguments_{i} {self._literal(after)}" for i, name in enumerate(tools)]
-        rules = [f"arguments_{i}: {_json(schema)}" for i, schema in enumerate(tools.values())]
+        rules = [f"arguments_{i}: {json_rule(schema)}" for i, schema in enumerate(tools.values())]
         more = f"({self._literal(between)} call)*" * several
         answer = f"{self._literal(begin)} call {more} {self._literal(end)}"
         return self._after_reasoning(opening, answer, [f"call: {' | '.join(calls)}", *rules])
 
     def answer_grammar(self, opening: str, kind: str, given: Any) -> str:
         """Lark that lets a model reason first, and then holds it to a JSON schema or a regular expression."""
-        rule = _json(given) if kind == "json_schema" else "/" + re.sub(r"(\\.)|(/)|\n", _escaped, given) + "/"
+        rule = json_rule(given) if kind == "json_schema" else "/" + re.sub(r"(\\.)|(/)|\n", _escaped, given) + "/"
         channel = self._literal("<|channel|>final<|message|>" * self.is_harmony)
         return self._after_reasoning(opening, f"{channel} answer", [f"answer: {rule}"])
 
@@ -111,10 +122,6 @@ class Dialect:
         return " ".join(
             f"<[{self.added[each]}]>" if each in is_special else json.dumps(each) for each in pieces if each
         )
-
-
-def _json(schema: Any) -> str:
-    return "%json " + json.dumps({"x-guidance": JSON_STYLE, **schema})
 
 
 def _escaped(found: re.Match[str]) -> str:

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -63,12 +64,17 @@ async def _answer(service: Service, request: Generation, kind: str, choices: Cho
 
 @router.post("/chat/completions")
 async def chat_completions(request: ChatRequest, service: Served, chat: Chatting) -> Response:
-    return await _answer(service, request, "chat.completion", _chat_choices(request, await chat.start(request)))
+    choices = _chat_choices(service, request, await chat.start(request))
+    return await _answer(service, request, "chat.completion", choices)
 
 
-async def _chat_choices(request: ChatRequest, deltas: AsyncIterator[Delta]) -> Choices:
-    def entry(logprob: float, _: int, text: str | None) -> dict[str, Any]:
-        return {"token": text or "", "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list((text or "").encode())}
+async def _chat_choices(service: Service, request: ChatRequest, deltas: AsyncIterator[Delta]) -> Choices:
+    def entry(logprob: float, token: int, text: str | None) -> dict[str, Any]:
+        spelt = (text or "").encode()
+        if "\ufffd" in (text or ""):  # a part of a character
+            with suppress(InputError):
+                spelt = service.intake.grammars.tokenizer.decode_bytes([token])
+        return {"token": text or "", "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(spelt)}
 
     scored: dict[int, int] = {}
     async for reasoning, content, calls, output, finish_reason in deltas:

@@ -110,7 +110,7 @@ class RerankRequest(Body):
 @router.post("/v1/rerank")
 async def rerank(request: RerankRequest, service: Served) -> Response:
     engine: Any = _Tracked(service, len(request.documents))
-    scores = await service.off_loop(lambda: scoring.rerank(engine, request.query, request.documents), slow=True)
+    scores = await service.off_loop(lambda: scoring.rerank(engine, request.query, request.documents), "scoring")
     service.finished(engine.metas)
     ranked: list[dict[str, Any]] = [
         {"score": score, "index": i, "meta_info": meta} | ({"document": text} if request.return_documents else {})
@@ -131,7 +131,7 @@ class ScoreRequest(Body):
 async def score(request: ScoreRequest, service: Served) -> Response:
     engine: Any = _Tracked(service, len(as_list(request.items)))
     given = request.query, request.items, request.label_token_ids, request.apply_softmax, request.item_first
-    scores = await service.off_loop(lambda: scoring.score(engine, *given), slow=True)
+    scores = await service.off_loop(lambda: scoring.score(engine, *given), "scoring")
     service.finished(engine.metas)
     tokens = sum(meta["prompt_tokens"] for meta in engine.metas)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}

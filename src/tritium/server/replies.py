@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 from tritium.engine.text import before_partial_stop
@@ -30,6 +32,15 @@ Schemas = Mapping[str, Any]  # each tool's parameters, by its name
 ToolParser = Callable[[str, bool, Schemas], Reply]  # (text, whether that is all, tools)
 
 
+# A tag inside one of a JSON call's strings ends nothing.
+_TAGGED = re.compile(
+    r"""<tool_call>(\s*[{\[](?:"(?:[^"\\]|\\.)*+(?:"|\\?\Z)|(?!</?tool_call>).)*+|(?:(?!</?tool_call>).)*+)(</tool_call>)?""",
+    re.DOTALL,
+)
+_JSON = json.JSONDecoder(strict=False)  # models write line breaks in strings as they are
+_LITERALS = {"True": "true", "False": "false", "None": "null"}
+
+
 def split_thinking(text: str, done: bool, marks: tuple[str, str], is_open: bool) -> tuple[str, str]:
     """The reasoning and what follows it. `is_open` says that the prompt ended with the opening mark."""
     start = text.lstrip()
@@ -43,15 +54,15 @@ def split_thinking(text: str, done: bool, marks: tuple[str, str], is_open: bool)
 
 def parse_tagged(text: str, done: bool, tools: Schemas) -> Reply:
     """Qwen's and Hermes': each call between tags, as JSON or as Qwen3-Coder's elements."""
-    first, *blocks = _settled(text, done, "<tool_call>").split("<tool_call>")
-    reply = Reply(content=first)
-    for i, block in enumerate(blocks, 1):
-        inside, closed, after = block.partition("</tool_call>")
-        if not (closed or done or i < len(blocks)):
+    reply, text, place = Reply(), _settled(text, done, "<tool_call>"), 0
+    for block in _TAGGED.finditer(text):
+        reply.content, place = reply.content + text[place : block.start()], block.end()
+        if not (block[2] or done or place < len(text)):
             break
-        calls = _elements(inside, tools) or _json_calls(inside)
+        calls = _elements(block[1], tools) or _json_calls(block[1])
         reply.calls += calls
-        reply.content += after if calls else f"<tool_call>{block}"
+        reply.content += block[0] * (not calls)
+    reply.content += text[place:]
     return reply
 
 
@@ -62,6 +73,7 @@ def parse_llama(text: str, done: bool, tools: Schemas) -> Reply:
         return Reply(content=_settled(text, done, "<|python_tag|>"))
     before, rest = (before, rest) if tag and not before.lstrip().startswith("{") else ("", before + rest)
     calls = _json_calls(rest) if done else []
+    calls *= bool(tag) or all(call.name in tools for call in calls)  # without the tag, it may be any JSON answer
     return Reply(content=before + rest * (done and not calls), calls=calls)
 
 
@@ -71,9 +83,10 @@ def parse_mistral(text: str, done: bool, tools: Schemas) -> Reply:
     reply = Reply(content=first)
     for block in blocks if done else blocks[:-1]:
         named = re.fullmatch(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*(\{.*)", block, re.DOTALL)
-        calls = _call(named[1], named[2]) if named else _json_calls(block)
+        own, after = _first_value(named[2] if named else block)
+        calls = _call(named[1], own) if named else _json_calls(own)
         reply.calls += calls
-        reply.content += block * (not calls)
+        reply.content += after if calls else block
     return reply
 
 
@@ -128,8 +141,8 @@ def _settled(text: str, done: bool, mark: str) -> str:
 
 def _call(name: Any, arguments: Any) -> list[ToolCall]:
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        call = ToolCall(name, json.dumps(arguments, ensure_ascii=False))
+        arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments
+        call = ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
         f"{name}{call.arguments}".encode()  # an escape may spell half a character
     except (ValueError, RecursionError):
         return []
@@ -140,15 +153,24 @@ def _json_calls(text: str) -> list[ToolCall]:
     """All of them, or none if anything in the text is not a call."""
     try:
         found = [each.get("function", each) for each in _json_values(text)]
-        calls = [_call(each["name"], each.get("arguments", each.get("parameters"))) for each in found]
+        calls = [_call(each["name"], each.get("arguments", each.get("parameters", {}))) for each in found]
     except (ValueError, RecursionError, AttributeError, LookupError, TypeError):
         return []
     return [call for (call,) in calls] if all(calls) else []
 
 
+def _first_value(text: str) -> tuple[str, str]:
+    """The JSON that the text begins with, and what follows it."""
+    try:
+        end = _JSON.raw_decode(text := text.lstrip())[1]
+    except (ValueError, RecursionError):
+        end = 0
+    return text[:end], text[end:]
+
+
 def _json_values(text: str) -> Iterator[Any]:
     while text := text.lstrip(" \n\t\r;"):
-        value, end = json.JSONDecoder().raw_decode(text)
+        value, end = _JSON.raw_decode(text)
         yield from value if isinstance(value, list) else [value]
         text = text[end:]
 
@@ -156,11 +178,24 @@ def _json_values(text: str) -> Iterator[Any]:
 def _elements(text: str, tools: Schemas) -> list[ToolCall]:
     if not (function := re.fullmatch(r"\s*<function=([^>]+)>(.*)</function>\s*", text, re.DOTALL)):
         return []
-    arguments, properties = {}, (tools.get(function[1]) or {}).get("properties")
+    arguments, schema = {}, tools.get(function[1], {})
     for name, value in re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", function[2], re.DOTALL):
-        arguments[name], schema = value, properties.get(name) if isinstance(properties, dict) else None
-        kinds = schema.get("type") if isinstance(schema, dict) else None
-        if "string" not in (kinds if isinstance(kinds, list) else [kinds]):
+        arguments[name], kinds = value, set[str]()
+        with suppress(LookupError, TypeError, AttributeError, RecursionError):
+            kinds.update(_kinds(schema["properties"][name], schema))
+        written = _LITERALS.get(value, value)
+        if "string" not in kinds or (written == "null" and "null" in kinds):
             with suppress(ValueError, RecursionError):
-                arguments[name] = json.loads(value)
+                arguments[name] = _JSON.decode(written)
     return _call(function[1], arguments)
+
+
+def _kinds(schema: Any, root: Any) -> Iterator[str]:
+    """The types that a schema names, itself or in its alternatives."""
+    named = schema.get("type", [])
+    yield from [named] if isinstance(named, str) else named
+    yield from ("string" for each in (*schema.get("enum", ()), schema.get("const")) if isinstance(each, str))
+    if "$ref" in schema:
+        yield from _kinds(reduce(getitem, schema["$ref"].split("/")[1:], root), root)
+    for each in (*schema.get("anyOf", ()), *schema.get("oneOf", ()), *schema.get("allOf", ())):
+        yield from _kinds(each, root)

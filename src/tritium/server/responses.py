@@ -178,10 +178,13 @@ async def _events(
             yield done(arguments=arguments)
     service.check_whole(value.output)
     meta, was_cut = value.output["meta_info"], value.finish_reason == "length"
+    text = "".join(each["content"][0]["text"] for each in output if each["type"] == "reasoning")
+    thought = await service.off_loop(lambda: service.intake.encoder.tokenize(text, False)) if text else []
     response["usage"] = {
         "input_tokens": meta["prompt_tokens"],
-        "input_tokens_details": {"cached_tokens": meta["cached_tokens"]},
+        "input_tokens_details": {"cached_tokens": meta["cached_tokens"], "cache_write_tokens": 0},
         "output_tokens": meta["completion_tokens"],
+        "output_tokens_details": {"reasoning_tokens": min(len(thought), meta["completion_tokens"])},
         "total_tokens": meta["prompt_tokens"] + meta["completion_tokens"],
     }
     response["status"] = "incomplete" if was_cut else "completed"

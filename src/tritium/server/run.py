@@ -4,6 +4,7 @@ import logging
 import socket
 import sys
 import time
+from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from typing import Any
 import uvicorn
 
 from tritium.engine.api import Engine
+from tritium.engine.core import Core
 from tritium.engine.options import Options
 from tritium.errors import EngineError, InputError
 from tritium.server.app import make_app
 from tritium.server.options import ServerOptions
 from tritium.server.service import Service
 
-DRAIN_SECONDS = 300
+DRAIN_SECONDS, _LAST_SECONDS = 300, 5
 
 
 class Server(uvicorn.Server):
@@ -38,7 +40,10 @@ class Server(uvicorn.Server):
         if self.service.engine._loop.stopped:
             self._drain(5)
         has_drained = self.service.draining and not self.service.open_exchanges
-        return has_drained or time.monotonic() > self.deadline or await super().on_tick(counter)
+        if (late := time.monotonic() - self.deadline) > 0:
+            with suppress(EngineError):  # so that open requests are told, and not just cut off
+                self.service.engine._loop.call(_fail_all)
+        return has_drained or late > _LAST_SECONDS or await super().on_tick(counter)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -50,6 +55,11 @@ class Server(uvicorn.Server):
 
     def _drain(self, seconds: float) -> None:
         self.service.draining, self.deadline = True, min(self.deadline, time.monotonic() + seconds)
+
+
+def _fail_all(core: Core) -> None:
+    for job in core.jobs.values():
+        job.deliver(EngineError("the server is shutting down"))
 
 
 def bind(options: ServerOptions) -> socket.socket:

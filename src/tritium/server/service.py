@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -26,6 +26,8 @@ from tritium.server.options import ServerOptions
 
 MAX_BATCH = 2048  # prompts times samples, in one request
 _log = logging.getLogger("tritium.requests")
+# Each kind of slow work has threads of its own, so that it holds up no other kind.
+_THREADS = {"quick": 4, "grammar": 4, "media": 32, "scoring": 32}
 Made = TypeVar("Made")
 
 
@@ -52,8 +54,7 @@ class Service:
         self.access = Access(Path(folder).expanduser().resolve() if folder else None, tuple(domains))
         self.probe: asyncio.Task[None] | None = None  # of health
         self.metrics = Metrics(self.name)
-        # Apart, so that slow downloads hold up no request without media.
-        self.threads = {slow: ThreadPoolExecutor(32 if slow else 4, "tritium-server") for slow in (False, True)}
+        self.threads = {pool: ThreadPoolExecutor(count, f"tritium-{pool}") for pool, count in _THREADS.items()}
 
     @contextmanager
     def exchange(self) -> Iterator[None]:
@@ -81,12 +82,22 @@ class Service:
             raise HTTPException(429, "the queue is full; try again shortly")
         self.taken, exchange.places = self.taken - exchange.places + count, count
 
-    async def off_loop(self, work: Callable[[], Made], slow: bool = False) -> Made:
+    async def off_loop(self, work: Callable[[], Made], pool: str = "quick") -> Made:
+        rules = replace(self.access)
+
         def guarded() -> Made:
-            access.set(self.access)
+            access.set(rules)
             return work()
 
-        return await asyncio.get_running_loop().run_in_executor(self.threads[slow], guarded)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self.threads[pool], guarded)
+        finally:
+            rules.hang_up()
+
+    def pool_for(self, shares: Sequence[Arguments | Encoding]) -> str:
+        if any(map(self.intake.has_media, shares)):
+            return "media"
+        return "grammar" if any(map(self.intake.is_slow, shares)) else "quick"
 
     async def prepare(self, shares: Sequence[Arguments | Encoding], stream: bool) -> Call:
         if not shares:
@@ -95,8 +106,8 @@ class Service:
         samples = (each.get("n", 1) if isinstance(each, dict) else 1 for each in params)
         self.reserve(sum(n if isinstance(n, int) and n > 0 else 1 for n in samples))
         places = [f"prompt {i}" if len(shares) > 1 else None for i in range(len(shares))]
-        slow = any(self.intake.is_slow(each) for each in shares)
-        return await self.off_loop(lambda: self.engine._call(zip(places, shares, strict=True), stream), slow)
+        placed = zip(places, shares, strict=True)
+        return await self.off_loop(lambda: self.engine._call(placed, stream), self.pool_for(shares))
 
     async def start(self, shares: Sequence[Arguments | Encoding], stream: bool = False) -> AsyncIterator[Output]:
         return await self.submit(await self.prepare(shares, stream))

@@ -1,15 +1,16 @@
 """SGLang's own routes: `/generate`, tokens, health, information and control."""
 
 import asyncio
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 import tritium
 from tritium import values
+from tritium.batch.params import SamplingParams
 from tritium.engine.arguments import Arguments, Encoding, split_call
 from tritium.engine.core import Core
 from tritium.engine.text import Detokenizer
@@ -20,6 +21,7 @@ from tritium.server.wire import Body, Route, event_stream, reply
 
 router = APIRouter(route_class=Route)
 _PROBE_SECONDS = 20
+_NEUTRAL = {"no_stop_trim": False, "spaces_between_special_tokens": True}  # SGLang's defaults, which clients repeat
 
 
 class GenerateRequest(Body):
@@ -47,6 +49,12 @@ class GenerateRequest(Body):
 
 @router.post("/generate")
 async def generate(request: GenerateRequest, service: Served) -> Response:
+    for name in (request.model_extra or {}).keys() & {each.name for each in fields(SamplingParams)}:
+        raise InputError(f"{name} belongs in sampling_params")
+    for params in request.sampling_params if isinstance(request.sampling_params, list) else [request.sampling_params]:
+        for name, neutral in _NEUTRAL.items():
+            if params and params.get(name, not neutral) is neutral:
+                del params[name]
     service.reserve(len(as_list(request.text or request.input_ids or [])))
     given = {name: getattr(request, name) for name in GenerateRequest.model_fields.keys() - {"text", "stream"}}
     shares, batched = await service.off_loop(lambda: split_call(given | {"prompt": request.text}, Arguments))
@@ -152,15 +160,17 @@ async def server_info(service: Served) -> Response:
     return reply(options | facts | {"internal_states": [await service.ask(Core.stats)]})
 
 
-def _check_control(service: Service) -> None:
+def _check_control(service: Service, http: Request) -> None:
+    if not service.options.api_key and http.headers.get("sec-fetch-site", "none") != "none":
+        raise HTTPException(403, "a web page may use this route only on a server with --api-key")
     if not service.may_administer:
         raise HTTPException(403, "on an address that others can reach, this route needs a server with --api-key")
 
 
 @router.get("/flush_cache")
 @router.post("/flush_cache")
-async def flush_cache(service: Served) -> Response:
-    _check_control(service)
+async def flush_cache(service: Served, http: Request) -> Response:
+    _check_control(service, http)
     return reply({"success": await service.off_loop(service.engine.flush_cache)})
 
 
@@ -170,8 +180,8 @@ class AbortRequest(Body):
 
 
 @router.post("/abort_request")
-async def abort_request(request: AbortRequest, service: Served) -> Response:
-    _check_control(service)
+async def abort_request(request: AbortRequest, service: Served, http: Request) -> Response:
+    _check_control(service, http)
     if request.abort_all:
         await service.ask(lambda core: core.abort(core.jobs.values(), "aborted by abort_request"))
     elif request.rid:
