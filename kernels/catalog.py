@@ -11,6 +11,7 @@ import tritium.kernels.linear
 import tritium.kernels.lowering
 import tritium.kernels.masking
 import tritium.kernels.mrope
+import tritium.kernels.native.ops
 import tritium.kernels.norm
 import tritium.kernels.rotary
 import tritium.kernels.routing

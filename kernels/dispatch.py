@@ -1,7 +1,8 @@
-"""Binds each op for one engine: the user's choice, the measured best, then Triton on a GPU and torch on a CPU."""
+"""Binds each op for one engine: the user's choice, the measured best, then Triton on a GPU and C++ on a CPU."""
 
 import logging
 from collections.abc import Hashable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from tritium.errors import InputError
 from tritium.kernels.binding import Binding
 from tritium.kernels.language import HAS_TRITON
+from tritium.kernels.native import library
 from tritium.kernels.registry import Implementation, Op
 from tritium.kernels.target import Target
 from tritium.kernels.tuning import Table, device_name, table_path, tables_for
@@ -37,12 +39,17 @@ class Kernels:
         attention_backend: str = "auto",
         tuning_dir: str | None = None,
         target: Target | None = None,
+        deterministic: bool = False,
     ) -> None:
         """With a `target`, the device is a GPU that need not be present, and no table is read."""
         self.device = self.runs_on = device  # where tensors are made, and what dispatch decides for
         self.dtype, self.target = dtype, target or Target.of(device)
         self.backend, self.attention_backend = backend, attention_backend
-        self.device_name = None if target else device_name(device)
+        self.device_name, self.deterministic = None if target else device_name(device), deterministic
+        # Whether ops run in the C++ library, if they have an implementation there.
+        self.is_native = backend == "auto" and not library.unsupported(device, dtype)
+        if deterministic and (reason := self._why_not_deterministic()):
+            raise InputError(f"enable_deterministic_inference cannot be honoured: {reason}")
         self.tuning_dir = Path(tuning_dir).expanduser() if tuning_dir else None
         if self.tuning_dir and not self.tuning_dir.is_dir():
             raise InputError(f"tuning_dir={tuning_dir!r} is not a folder")
@@ -76,7 +83,7 @@ class Kernels:
 
     def bind_weight(self, op: Op, weight: Tensor, family: str) -> Binding:
         allowed = [each for each in self._allowed(op) if each.accepts(weight)]
-        default, *rivals = sorted(allowed, key=lambda each: not each.preferred)
+        default, *rivals = sorted(allowed, key=lambda each: (not each.native, not each.preferred))
         scope = family, *(each.name for each in allowed)
         if (op.name, scope) not in self.bound:
             self.bound[op.name, scope] = Binding(op, default, self.target, rivals, self._tables(op), family)
@@ -98,7 +105,17 @@ class Kernels:
         choices = ((each.op.name, *pair) for each in self.bound.values() for pair in each.choices.items())
         return {f"{op} {key}": choice.origin for op, key, choice in choices if key}
 
+    def _why_not_deterministic(self) -> str | None:
+        for option, asked in ("kernel_backend", self.backend), ("attention_backend", self.attention_backend):
+            if asked not in ("auto", "triton"):
+                return f"the sums of {option}={asked!r} depend on the batch"
+        if self.runs_on.type == "cpu" and self.backend == "auto":
+            return library.unsupported(self.runs_on, self.dtype)
+        return None if HAS_TRITON else "Triton is not installed (it needs Linux)"
+
     def _tables(self, op: Op) -> dict[str, Table]:
+        if self.deterministic:
+            return {}
         if op.name not in self.tables:
             self.tables[op.name] = tables_for(op.name, self.device_name, self.tuning_dir) if self.device_name else {}
         return self.tables[op.name]
@@ -109,10 +126,15 @@ class Kernels:
         if op.name == "attention" and self.attention_backend != "auto":
             option, asked = "attention_backend", self.attention_backend
         name = asked if asked != "auto" else "triton" if self.runs_on.type == "cuda" and HAS_TRITON else "torch"
-        # Matrix products have no Triton implementation: they are cuBLAS's on every backend.
+        # Matrix products have no implementation named triton: they are cuBLAS's until a table says otherwise.
         default = op.implementations.get(name, op.implementations["torch"])
+        native = op.implementations.get("native") if asked == "auto" and self.is_native else None
+        default = native if native and not native.pack else default
         if reason := why_not(default, self.runs_on, self.dtype):
             raise InputError(f"{option}={asked!r} cannot run {op.name}: {reason}")
+        if self.deterministic and name == "triton":
+            default = next((each for each in op.implementations.values() if each.invariant), default)
+            return [replace(default, default=default.invariant or default.default)]
         others = (each for each in op.implementations.values() if each is not default and asked == "auto")
         named = {entry.implementation for table in self._tables(op).values() for entry in table.values()}
         wanted = (each for each in others if self.offers_external or not each.external or each.name in named)

@@ -24,7 +24,7 @@ def _sample(make: Inputs, tokens: int, top_k: int, shape: Any, bias: bool, gate:
     experts, outputs, inputs = shape
     weight, x = make.normal(*shape), make.normal(tokens, 1 if gate else top_k, inputs)
     if not make.hollow:
-        weight.mul_(inputs**-0.5)
+        weight.copy_(weight.mul_(inputs**-0.5).to(make.stored_dtype))
     grouped = group_by_expert(random_routing(make, tokens, experts, top_k), experts)
     args: tuple[Any, ...] = (
         x,
@@ -34,7 +34,7 @@ def _sample(make: Inputs, tokens: int, top_k: int, shape: Any, bias: bool, gate:
         gate,
         *(clamp or (0.0, 0.0)),
     )
-    return Sample(f"{tokens}x{_family(*args)}", args)
+    return Sample(f"{tokens}x{_family(*args).partition(' ')[2]}", args)
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
@@ -48,9 +48,13 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield _sample(make, 9, 2, (3, 140, 40), True, "clamped", 1.0, 1.702)
 
 
+def expert_family(top_k: int, weight: Tensor, bias: Tensor | None, gate: str) -> str:
+    (experts, outputs, inputs), biased = weight.shape, " bias" * (bias is not None)
+    return f"{dtype_name(weight.dtype)} {top_k} of {experts} {inputs}->{outputs}{biased} {gate}".strip()
+
+
 def _family(x: Tensor, weight: Tensor, bias: Tensor | None, order: Tensor, starts: Tensor, gate: str, *_: float) -> str:
-    experts, outputs, inputs = weight.shape
-    return f"{len(order) // len(x)} of {experts} {inputs}->{outputs}{' bias' * (bias is not None)} {gate}".strip()
+    return expert_family(len(order) // len(x), weight, bias, gate)
 
 
 def _cost(x: Tensor, weight: Tensor, bias: Tensor | None, order: Tensor, starts: Tensor, *_: Any) -> Cost:
@@ -73,7 +77,7 @@ def _realize(
     samples=_samples,
     cost=_cost,
     fake=_fake,
-    key=lambda x, *args: Key.of(f"{dtype_name(x.dtype)} {_family(x, *args)}", len(x)),
+    key=lambda x, *args: Key.of(_family(x, *args), len(x)),
     realize=_realize,
 )
 def expert_linear(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tritium.errors import InputError
 from tritium.kernels.language import next_power_of_2
+from tritium.kernels.native import library
 from tritium.kernels.source import Source, read_source
 from tritium.kernels.target import Target
 
@@ -129,6 +130,9 @@ class Implementation:
     pack: Callable[[Tensor], Any] | None = None
     accepts: Callable[[Tensor], bool] = lambda weight: True
     preferred: bool = False
+    native: bool = False  # it calls the CPU's C++ library, and is the default wherever that runs
+    # Replaces `default` under deterministic inference: a configuration whose sums do not depend on the batch.
+    invariant: Callable[..., Config] | None = None
 
     @property
     def axes(self) -> Mapping[str, Sequence[int]]:
@@ -138,6 +142,8 @@ class Implementation:
     def source(self) -> Source:
         """Read on first use, when the whole of its file has been imported."""
         source = read_source(self.function)
+        if self.native:
+            return source._replace(digest=source.digest[:8] + library.digest()[:8])
         return source._replace(digest=source.digest[:8] + read_source(self.pack).digest[:8]) if self.pack else source
 
     def lacks(self, optional: Iterable[str]) -> list[str]:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
-from tritium.kernels.expert_linear import expert_linear
+from tritium.kernels.expert_linear import expert_family, expert_linear
 from tritium.kernels.routing import combine_experts, group_by_expert, route_experts
 from tritium.models.attention import Context
 from tritium.models.layers import Linear, Slot, activation_kind, parameter
@@ -29,7 +29,8 @@ class Experts(nn.Module):
         self.down_proj = parameter(kernels, count, hidden, width)
         self.gate_up_proj_bias = parameter(kernels, count, 2 * width) if clamp else None
         self.down_proj_bias = parameter(kernels, count, hidden) if clamp else None
-        self.group, self.multiply, self.combine = map(kernels.bind, (group_by_expert, expert_linear, combine_experts))
+        self.group, self.combine = kernels.bind(group_by_expert), kernels.bind(combine_experts)
+        self.gate_up = self.down = kernels.bind(expert_linear)
         self.stacked = True  # the loader says, once it has seen the checkpoint's names
 
     def slots(self, name: str) -> Iterator[Slot]:
@@ -48,11 +49,19 @@ class Experts(nn.Module):
                     for part, rows in zip(parts, own.chunk(len(parts)), strict=True):
                         yield Slot(f"{name}.{expert}.{part}.weight", rows, rows.shape)
 
+    def pack(self, kernels: Kernels, top_k: int) -> None:
+        """As `Linear.pack`."""
+        for name, gate in ("gate_up", self.gate[0]), ("down", ""):
+            weight, bias = getattr(self, f"{name}_proj"), getattr(self, f"{name}_proj_bias")
+            binding, kept = kernels.adopt(expert_linear, weight, expert_family(top_k, weight, bias, gate))
+            setattr(self, name, binding)
+            setattr(self, f"{name}_proj", weight if kept is weight else nn.Parameter(kept, requires_grad=False))
+
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """x [tokens, hidden]; ids and weights [tokens, k]."""
         grouped = self.group(ids, self.count)
-        inner = self.multiply(x[:, None], self.gate_up_proj, self.gate_up_proj_bias, *grouped, *self.gate)
-        return self.combine(self.multiply(inner, self.down_proj, self.down_proj_bias, *grouped, "", 0.0, 0.0), weights)
+        inner = self.gate_up(x[:, None], self.gate_up_proj, self.gate_up_proj_bias, *grouped, *self.gate)
+        return self.combine(self.down(inner, self.down_proj, self.down_proj_bias, *grouped, "", 0.0, 0.0), weights)
 
 
 class MoE(nn.Module):
@@ -69,6 +78,9 @@ class MoE(nn.Module):
             raise InputError(f"num_experts_per_tok must be from 1 to {experts.count}, got {top_k}")
         self.gate, self.experts = Linear(kernels, experts.gate_up_proj.shape[2], experts.count, bias), experts
         self.top_k, self.normalise, self.route = top_k, bool(normalise), kernels.bind(route_experts)
+
+    def pack(self, kernels: Kernels) -> None:
+        self.experts.pack(kernels, self.top_k)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return self.experts(x, *self.route(self.gate(x), context.slots, self.load, self.log, self.normalise))

@@ -13,7 +13,7 @@ from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.models.checkpoint import Checkpoint, reading, some
 from tritium.models.decoder import Decoder
-from tritium.models.experts import Experts
+from tritium.models.experts import Experts, MoE
 from tritium.models.layers import LayerNorm, Linear, RMSNorm, Slot
 from tritium.models.model import Model
 from tritium.models.setup import Setup
@@ -115,7 +115,7 @@ def load_embedder(model: Model, checkpoint: Checkpoint) -> None:
 
 def pack_weights(model: Model, kernels: Kernels) -> None:
     for module in model.modules():
-        if isinstance(module, Linear):
+        if isinstance(module, Linear | MoE):
             module.pack(kernels)
 
 

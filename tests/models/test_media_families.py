@@ -75,7 +75,7 @@ def test_chunks_hits_and_retraction(tiny_family, family, options):
         assert_matches(path, inputs, result, SPECIAL_BANNED)
     assert results[1]["meta_info"]["cached_tokens"] >= 20 > 9 > results[2]["meta_info"]["cached_tokens"]
     assert_balanced(bench, encoder_runs=2, compiles_after_start=0)
-    assert bool(bench.core.stats()["graph_replays"]) == ("record" in options)
+    assert bench.core.stats()["graph_replays"] or "record" not in options
 
 
 @pytest.mark.parametrize("family", ["Qwen3VL", "Gemma3", "T5"])

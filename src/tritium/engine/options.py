@@ -45,7 +45,7 @@ class Options:
 
     kernel_backend: str = option(
         "auto",
-        "auto is Triton on a GPU and torch on a CPU. triton on a CPU runs the interpreter.",
+        "auto is Triton on a GPU and C++ on a CPU. triton on a CPU runs the interpreter.",
         choices=("auto", "triton", "torch"),
     )
     attention_backend: str = option(
@@ -53,6 +53,7 @@ class Options:
     )
     tuning_dir: str | None = option(None, "A folder of tuning tables, which win over the shipped ones.")
     enable_torch_compile: bool = option(False, "Compile each kind of layer with torch.compile at start.")
+    enable_deterministic_inference: bool = option(False, "Make logprobs independent of batch, chunks and prefix hits.")
     disable_cuda_graph: bool = option(False, "Launch every step eagerly.")
     cuda_graph_max_bs: int | None = option(None, "The largest decode batch with a graph; by default all.", low=1)
 
@@ -82,6 +83,8 @@ class Options:
             raise InputError("chunked_prefill_size must be at least 1, or -1 for no chunks, got 0")
         if options.max_total_tokens and options.max_total_tokens < options.page_size:
             raise InputError(f"max_total_tokens={options.max_total_tokens} is less than page_size={options.page_size}")
+        if options.enable_deterministic_inference and options.enable_torch_compile:
+            raise InputError("enable_deterministic_inference excludes enable_torch_compile, whose sums vary by shape")
         options.overrides()
         return options
 

@@ -142,6 +142,12 @@ class Runner:
                 self.graphs[shape] = capture(partial(self._forward, shape))
         self.compilations_at_start = self.compilations
 
+    def record_lazily(self, most: int, graph: Callable[[Callable[[], Outputs]], Graph[Outputs]]) -> None:
+        """Give each decode step of up to `most` requests a graph that needs no warm-up, and so no padding."""
+        for count in range(1, most + 1):
+            shape = Shape(count, count, uniform=True)
+            self.graphs[shape] = graph(partial(self._forward, shape))
+
     def launch(self, plan: Plan, ledgers: list[PageLedger]) -> Result:
         """Queue a step's forward pass; `finish` must follow. At most DEPTH may be unsettled."""
         packet, sampled = next(self.staging)

@@ -11,6 +11,7 @@ import tritium.kernels.catalog  # noqa: F401  (declares the implementations)
 from tritium.batch.limits import Limits
 from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import capturer
+from tritium.compiler.native_graphs import NativeGraph
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream, stream_for
 from tritium.engine.options import Options
@@ -29,6 +30,8 @@ _log = logging.getLogger("tritium")
 # keeps every intermediate tensor, so its buckets are few.
 _GPU_BUCKETS = 8192, 2048
 _RECORDED_BUCKETS = 8, 64
+# The largest decode step with a native graph. Those keep every tensor too, and longer steps hide their Python.
+_NATIVE_GRAPHS = 8
 
 
 def open_checkpoint(options: Options) -> Checkpoint:
@@ -40,6 +43,8 @@ def open_model(options: Options, checkpoint: Checkpoint | None = None) -> Choice
     choice = choose_model(checkpoint or open_checkpoint(options), options.model_impl, options.is_embedding)
     if options.enable_torch_compile and not choice.family.capturable:
         raise InputError("enable_torch_compile needs a native model file, and this model runs through transformers")
+    if options.enable_deterministic_inference and not choice.family.capturable:
+        raise InputError("enable_deterministic_inference needs a native model file; this one runs through transformers")
     return choice
 
 
@@ -98,6 +103,7 @@ def start_runner(
         options.kernel_backend,
         options.attention_backend,
         options.tuning_dir,
+        deterministic=options.enable_deterministic_inference,
     )
     if choice.origin == "transformers" and options.model_impl == "auto":
         _log.warning(
@@ -117,6 +123,8 @@ def start_runner(
     interprets = any(each.default.interpreted_on(device) for each in kernels.bound.values())
     if device.type == "cuda" or interprets or runner.compiled or buckets.shapes():
         runner.warm_up(buckets, capturer(device))
+    elif kernels.is_native and model.capturable and not options.disable_cuda_graph:
+        runner.record_lazily(min(options.cuda_graph_max_bs or _NATIVE_GRAPHS, _NATIVE_GRAPHS), NativeGraph)
     if buckets.shapes() and not runner.graphs:
         _log.warning("CUDA graphs are off: the torch implementations read lengths on the host")
     return runner, num_pages

@@ -1,0 +1,183 @@
+// Attention that reads pages in place.
+//
+// A row is a query head of one token. Rows that share a key head lie side by side in the lanes, whichever requests
+// they belong to: together they read the pages that their requests share, and then each request's read their own.
+// Key blocks begin at fixed positions, so a row's result does not depend on the other rows.
+#pragma once
+#include "vectors.h"
+
+constexpr Int KEY_BLOCK = 32, ROW_VECTORS = 3, MOST_ROWS = ROW_VECTORS * LANES;
+
+struct Attention {
+    const float *q, *k, *v; const int32_t *page_ids, *rows, *query_starts, *seq_lens; float *out;
+    const float *sinks; const int32_t *ahead; const float *bias;
+    Int tokens, requests, heads, kv_heads, dim, page_size, pages_stride, window, two_way, distances;
+    double scale, soft_cap;
+};
+
+struct Row {
+    const float *q; float *out; const int32_t *pages;
+    Int head, position, first_key, last_key;
+    float peak, mass;
+};
+
+// Decays the rows' sums, and adds weights [keys][stride] times the values, for VECTORS of columns.
+template <int ROWS, int VECTORS>
+INLINE void add_values(Row *rows, const float *decay, const float *weights, Int stride, const float *values,
+                       const Int *offsets, Int keys, Int column, Int left) {
+    Floats sums[ROWS][VECTORS];
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
+        sums[r][v] = load(rows[r].out + column + v * LANES, left) * decay[r];
+    for (Int j = 0; j < keys; j++, weights += stride)
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            Floats value = load(values + offsets[j] + column + v * LANES, left);
+            UNROLLED for (int r = 0; r < ROWS; r++) sums[r][v] = fma(all(weights[r]), value, sums[r][v]);
+        }
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
+        store(rows[r].out + column + v * LANES, sums[r][v], left);
+}
+
+template <int ROWS>
+static void add_rows(Row *rows, const float *decay, const float *weights, Int stride, const float *values,
+                       const Int *offsets, Int keys, Int dim) {
+    Int column = 0;
+    for (; column + 4 * LANES <= dim; column += 4 * LANES)
+        add_values<ROWS, 4>(rows, decay, weights, stride, values, offsets, keys, column, LANES);
+    for (; column < dim; column += LANES)
+        add_values<ROWS, 1>(rows, decay, weights, stride, values, offsets, keys, column, dim - column);
+}
+
+// Where keys `start` to `stop` lie in a cache. The last one is repeated to fill the block.
+static void locate(const Attention &a, const int32_t *pages, Int start, Int stop, Int *offsets) {
+    Int page = start / a.page_size, place = start % a.page_size;
+    for (Int j = 0; j < KEY_BLOCK; j++) {
+        offsets[j] = start + j < stop ? (pages[page] * a.page_size + place) * a.kv_heads * a.dim : offsets[j - 1];
+        if (++place == a.page_size) page++, place = 0;
+    }
+}
+
+// Online softmax of `count` rows over keys `start` to `stop`, which they all find through the first row's pages.
+template <int VECTORS>
+static void attend(const Attention &a, Int kv_head, Row *rows, Int count, Int start, Int stop) {
+    constexpr int KEYS = VECTORS == 1 ? 8 : 4;
+    const Int dim = a.dim;
+    const float *k = a.k + kv_head * dim, *v = a.v + kv_head * dim;
+    Floats queries[dim][VECTORS], scores[KEY_BLOCK][VECTORS], peak[VECTORS] = {}, mass[VECTORS] = {}, decay[VECTORS];
+    Ints first[VECTORS] = {}, last[VECTORS] = {};
+    memset(queries, 0, sizeof queries);
+    for (Int r = 0; r < count; r++) {
+        Int i = r / LANES, lane = r % LANES;
+        for (Int d = 0; d < dim; d++) ((float *)queries[d])[r] = rows[r].q[d];
+        peak[i][lane] = rows[r].peak, mass[i][lane] = rows[r].mass;
+        first[i][lane] = rows[r].first_key, last[i][lane] = rows[r].last_key;
+    }
+    Int offsets[KEY_BLOCK], next[KEY_BLOCK], end = min((start / KEY_BLOCK + 1) * KEY_BLOCK, stop);
+    locate(a, rows->pages, start, end, next);
+    for (; start < stop; start = end, end = min(end + KEY_BLOCK, stop)) {
+        Int keys = end - start;
+        memcpy(offsets, next, sizeof next);
+        if (end < stop) locate(a, rows->pages, end, min(end + KEY_BLOCK, stop), next);
+        for (Int j = 0; j < keys; j += KEYS) {
+            Floats sums[KEYS][VECTORS] = {};
+            const float *own[KEYS];
+            UNROLLED for (int n = 0; n < KEYS; n++) own[n] = k + offsets[j + n];
+            for (Int line = 0; line < dim; line += 16) {
+                UNROLLED for (int n = 0; n < KEYS; n++)
+                    __builtin_prefetch(v + offsets[j + n] + line, 0, 2), __builtin_prefetch(k + next[j + n] + line, 0, 2);
+                for (Int d = line, line_end = min(line + 16, dim); d < line_end; d++)
+                    UNROLLED for (int n = 0; n < KEYS; n++) UNROLLED for (int i = 0; i < VECTORS; i++)
+                        sums[n][i] = fma(all(own[n][d]), queries[d][i], sums[n][i]);
+            }
+            UNROLLED for (int n = 0; n < KEYS; n++) UNROLLED for (int i = 0; i < VECTORS; i++)
+                scores[j + n][i] = sums[n][i] * (float)a.scale;
+        }
+        if (float cap = a.soft_cap)
+            for (Int j = 0; j < keys; j++) for (int i = 0; i < VECTORS; i++) scores[j][i] = tanh(scores[j][i] / cap) * cap;
+        if (a.bias)
+            for (Int j = 0; j < keys; j++) for (Int r = 0; r < count; r++) {
+                Int distance = min(max(rows[r].position - start - j, 0), a.distances - 1);
+                ((float *)scores[j])[r] += a.bias[rows[r].head * a.distances + distance];
+            }
+        for (int i = 0; i < VECTORS; i++) {
+            Floats highest = peak[i];
+            for (Int j = 0; j < keys; j++) {
+                int32_t key = start + j;
+                scores[j][i] = (first[i] > key) | (last[i] < key) ? all(-__builtin_inff()) : scores[j][i];
+                highest = scores[j][i] > highest ? scores[j][i] : highest;
+            }
+            decay[i] = exp(peak[i] - highest), peak[i] = highest;
+            Floats total = mass[i] * decay[i];
+            for (Int j = 0; j < keys; j++) total += scores[j][i] = exp(scores[j][i] - highest);
+            mass[i] = total;
+        }
+        for (Int r = 0; r < count; r += 3) {
+            auto add = count - r == 1 ? add_rows<1> : count - r == 2 ? add_rows<2> : add_rows<3>;
+            add(rows + r, (float *)decay + r, (float *)scores + r, VECTORS * LANES, v, offsets, keys, dim);
+        }
+    }
+    for (Int r = 0; r < count; r++) rows[r].peak = peak[r / LANES][r % LANES], rows[r].mass = mass[r / LANES][r % LANES];
+}
+
+static void attend(const Attention &a, Int kv_head, Row *rows, Int count, Int start, Int stop) {
+    if (start >= stop) return;
+    if (count <= LANES) attend<1>(a, kv_head, rows, count, start, stop);
+    else if (count <= 2 * LANES) attend<2>(a, kv_head, rows, count, start, stop);
+    else attend<ROW_VECTORS>(a, kv_head, rows, count, start, stop);
+}
+
+// The rows from the first on that share keys with it, and in `shared` how many keys, in whole blocks.
+static Int sharers(const Attention &a, const Row *rows, Int count, Int &shared) {
+    Int taken = 1;
+    for (shared = 0; taken < count; taken++) {
+        const Row &row = rows[taken];
+        if (row.pages == rows[taken - 1].pages) continue;
+        Int most = a.window ? 0 : min(shared ? shared : rows->last_key + 1, row.last_key + 1), page = 0;
+        while (page * a.page_size < most && row.pages[page] == rows->pages[page]) page++;
+        Int common = min(page * a.page_size, most) / KEY_BLOCK * KEY_BLOCK;
+        if (!common || 2 * common < shared) break;
+        shared = common;
+    }
+    return taken;
+}
+
+// Rows `start` to `stop` of one key head, numbered by token and then by query head.
+static void attend_rows(const Attention &a, Int kv_head, Int start, Int stop) {
+    Row rows[MOST_ROWS];
+    Int group = a.heads / a.kv_heads, count = 0, request = 0;
+    for (Int i = start; i < stop; i++) {
+        Int token = i / group, head = kv_head * group + i % group, place = (token * a.heads + head) * a.dim;
+        memset(a.out + place, 0, 4 * a.dim);
+        while (request < a.requests && a.query_starts[request + 1] <= token) request++;
+        if (request == a.requests) continue;  // padding
+        Int length = a.seq_lens[request], position = length - (a.query_starts[request + 1] - token);
+        Int last = a.two_way ? length - 1 : min(position + (a.ahead ? a.ahead[token] : 0), length - 1);
+        // A finite peak keeps a row that sees no key of a block free of NaN.
+        float peak = a.sinks && !(a.sinks[head] < -1e30f) ? a.sinks[head] : -1e30f;
+        rows[count++] = {a.q + place, a.out + place, a.page_ids + a.rows[request] * a.pages_stride, head, position,
+                         a.window ? max(position - a.window + 1, 0) : 0, last, peak, a.sinks ? 1.f : 0.f};
+    }
+    for (Int r = 0, shared; r < count;) {
+        Int end = r + sharers(a, rows + r, count - r, shared);
+        attend(a, kv_head, rows + r, end - r, 0, shared);
+        for (Int own; r < end; r = own) {
+            Int keys = 0;
+            for (own = r; own < end && rows[own].pages == rows[r].pages; own++) keys = max(keys, rows[own].last_key + 1);
+            attend(a, kv_head, rows + r, own - r, max(shared, rows[r].first_key), keys);
+        }
+    }
+    for (Row *row = rows; row < rows + count; row++)
+        for (Int d = 0; d < a.dim && row->mass != 0; d += LANES)
+            store(row->out + d, load(row->out + d, a.dim - d) / row->mass, a.dim - d);
+}
+
+KERNEL(attention, Attention) {
+    Int group = a.heads / a.kv_heads, total = a.tokens * group;
+    Int tokens_each = min(MOST_ROWS / group, cdiv(a.tokens * a.kv_heads, 2 * omp_get_num_threads()));
+    Int span = tokens_each ? tokens_each * group : MOST_ROWS, parts = cdiv(total, span);
+    // Later tokens see more keys, so they go first.
+#pragma omp for schedule(dynamic)
+    for (Int item = 0; item < parts * a.kv_heads; item++) {
+        Int start = (parts - 1 - item % parts) * span;
+        attend_rows(a, item / parts, start, min(start + span, total));
+    }
+}

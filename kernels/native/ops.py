@@ -1,0 +1,134 @@
+"""The C++ kernels as implementations of their ops. Each gives a row the same bits whatever batch it is in."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritium.kernels.activation import ACTIVATIONS, activation
+from tritium.kernels.attention import attention
+from tritium.kernels.expert_linear import expert_linear
+from tritium.kernels.gated_activation import silu_gate
+from tritium.kernels.language import cdiv
+from tritium.kernels.linear import linear
+from tritium.kernels.native.library import call, loaded, unsupported
+from tritium.kernels.norm import add_layer_norm, add_rms_norm, rms_norm
+from tritium.kernels.registry import Op
+from tritium.kernels.rotary import rotary_cache
+
+_native = partial(Op.implementation, name="native", unsupported=unsupported, native=True)
+_KINDS = {kind: number for number, kind in enumerate((*ACTIVATIONS, "clamped"))}
+_BFLOAT16, _FLOAT16, _FLOAT32 = range(3)
+
+
+def _rows(x: Tensor, width: int) -> Tensor:
+    """A model file may pass anything, and C++ would read past its end."""
+    if x.dtype != torch.float32 or x.shape[-1] != width:
+        raise ValueError(f"expected float32 rows of {width}, got {x.dtype} of shape {list(x.shape)}")
+    return x.contiguous()
+
+
+class Panels(NamedTuple):
+    words: Tensor
+    format: int
+    outputs: int
+    inputs: int
+
+
+def _pack(weight: Tensor) -> Panels:
+    """Of [outputs, inputs], or of one such matrix for each expert."""
+    weight, (outputs, inputs), misfits = weight.contiguous(), weight.shape[-2:], torch.zeros(1, dtype=torch.int32)
+    call("survey", weight.numel(), (weight, misfits), (weight.numel(),))
+    kind = next(each for each in (_BFLOAT16, _FLOAT16, _FLOAT32) if not int(misfits) >> each & 1)
+    matrices, panel = weight.shape[:-2].numel(), loaded().panel
+    words = torch.empty(matrices * cdiv(outputs, panel) * panel * inputs >> (kind != _FLOAT32), dtype=torch.int32)
+    call("pack", weight.numel(), (weight, words), (kind, matrices, outputs, inputs))
+    return Panels(words, kind, outputs, inputs)
+
+
+@_native(linear, pack=_pack)
+def _linear(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
+    words, kind, outputs, inputs = weight
+    out, rows = x.new_empty((*x.shape[:-1], outputs)), x.numel() // inputs
+    tensors = _rows(x, inputs), words, bias, out, None, None
+    call("linear", rows * outputs * inputs, tensors, (kind, rows, outputs, inputs, 1, 1))
+    return out
+
+
+@_native(expert_linear, pack=_pack)
+def _expert_linear(
+    x: Tensor, weight: Panels, bias: Tensor | None, order: Tensor, starts: Tensor, gate: str, limit: float, alpha: float
+) -> Tensor:
+    (words, kind, outputs, inputs), pairs = weight, len(order)
+    out = x.new_empty(len(x), pairs // len(x), outputs)
+    sizes = kind, pairs, outputs, inputs, len(starts) - 2, out.shape[1] // x.shape[1]
+    call("linear", pairs * outputs * inputs, (_rows(x, inputs), words, bias, out, order, starts), sizes)
+    return _activation(out, gate, True, limit, alpha) if gate else out
+
+
+@_native(activation)
+def _activation(x: Tensor, kind: str, gated: bool, limit: float = 0.0, alpha: float = 0.0) -> Tensor:
+    width = x.shape[-1] >> gated
+    out = x.new_empty((*x.shape[:-1], width))
+    sizes = out.numel() // width, width, _KINDS[kind], gated
+    call("activation", 16 * out.numel(), (_rows(x, width << gated), out), sizes, (limit, alpha))
+    return out
+
+
+@_native(silu_gate)
+def _silu_gate(gate_up: Tensor) -> Tensor:
+    return _activation(gate_up, "silu", True)
+
+
+@_native(add_layer_norm)
+def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float) -> Any:
+    x, total = _rows(x, width := weight.shape[0]), None
+    if residual is not None:
+        residual = _rows(residual if residual.shape == x.shape else residual.expand_as(x), width)
+        total = torch.empty_like(x)
+    normed = torch.empty_like(x)
+    call("norm", 8 * x.numel(), (x, residual, weight, bias, normed, total), (x.numel() // width, width), (eps,))
+    return normed, total
+
+
+@_native(add_rms_norm)
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return _norm(x, residual, weight, None, eps)
+
+
+@_native(rms_norm)
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _norm(x, None, weight, None, eps)[0]
+
+
+@_native(rotary_cache)
+def _rotary_cache(
+    qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
+    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False,
+) -> Tensor:  # fmt: skip
+    (tokens, width), (_, _, kv_heads, dim) = qkv.shape, k_cache.shape
+    heads, turned = width // dim - 2 * kv_heads, 0 if cos_sin is None else cos_sin.shape[1]
+    if slots.shape[0] != tokens:
+        raise ValueError(f"attention got {tokens} tokens in a step of {len(slots)}")
+    q, angles = qkv.new_empty(tokens, heads, dim), None if cos_sin is None else _rows(cos_sin, turned)
+    tensors = _rows(qkv, width), angles, slots, k_cache, v_cache, q_norm, k_norm, q
+    call("rotary_cache", 8 * tokens * width, tensors, (tokens, heads, kv_heads, dim, turned, interleaved), (eps,))
+    return q
+
+
+@_native(attention)
+def _attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
+    seq_lens: Tensor, uniform: bool, scale: float,
+    window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
+    ahead: Tensor | None = None, bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    (tokens, heads, _), (_, page_size, kv_heads, dim) = q.shape, k_cache.shape
+    q, bias = _rows(q, dim), None if bias is None else _rows(bias, bias.shape[1])
+    out = torch.empty_like(q)
+    tensors = q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, sinks, ahead, bias
+    sizes = tokens, rows.shape[0], heads, kv_heads, dim, page_size, page_ids.stride(0)
+    mask = window, two_way, 0 if bias is None else bias.shape[1]
+    call("attention", 256 * q.numel(), tensors, (*sizes, *mask), (scale, soft_cap))
+    return out

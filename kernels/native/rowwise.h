@@ -1,0 +1,96 @@
+// What is done to each token alone: norms, activations, the rotary embedding and the cache write.
+#pragma once
+#include "vectors.h"
+
+// With a bias it is LayerNorm, else RMSNorm.
+static void normalise(const float *x, const float *weight, const float *bias, float *out, Int width, float eps) {
+    Floats sums = {}, squares = {}, lanes = {};
+    for (int i = 0; i < LANES; i++) lanes[i] = i;
+    for (Int i = 0; bias && i < width; i += LANES) sums += load(x + i, width - i);
+    float mean = sum(sums) / width;
+    for (Int i = 0; i < width; i += LANES) {
+        Floats centred = lanes < (float)(width - i) ? load(x + i, width - i) - mean : Floats{};
+        squares = fma(centred, centred, squares);
+    }
+    float unit = 1 / __builtin_sqrtf(sum(squares) / width + eps);
+    for (Int i = 0; i < width; i += LANES) {
+        Floats scaled = (load(x + i, width - i) - mean) * unit * load(weight + i, width - i);
+        store(out + i, bias ? scaled + load(bias + i, width - i) : scaled, width - i);
+    }
+}
+
+struct Norm { const float *x, *residual, *weight, *bias; float *normed, *total; Int tokens, width; double eps; };
+
+KERNEL(norm, Norm) {
+#pragma omp for
+    for (Int token = 0; token < a.tokens; token++) {
+        Int start = token * a.width, stop = start + a.width;
+        for (Int i = start; a.residual && i < stop; i += LANES)
+            store(a.total + i, load(a.x + i, stop - i) + load(a.residual + i, stop - i), stop - i);
+        normalise((a.residual ? a.total : a.x) + start, a.weight, a.bias, a.normed + start, a.width, a.eps);
+    }
+}
+
+enum Kind { SILU, GELU, GELU_TANH, RELU, RELU2, CLAMPED };
+
+// The normal distribution's function, by Abramowitz and Stegun's 7.1.26.
+INLINE Floats normal_share(Floats x) {
+    Floats t = 1.f / fma(x < 0.f ? -x : x, all(0.3275911f * 0.70710678f), all(1)), series = all(1.061405429f);
+    const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    UNROLLED for (int i = 0; i < 4; i++) series = fma(series, t, all(terms[i]));
+    Floats tail = 0.5f * t * series * exp(-0.5f * x * x);
+    return x < 0.f ? tail : 1.f - tail;
+}
+
+struct Activation { const float *x; float *out; Int tokens, width, kind, gated; double limit, alpha; };
+
+KERNEL(activation, Activation) {
+    const Int piece = 256, pieces = cdiv(a.width, piece);
+    const Floats limit = all(a.limit);
+#pragma omp for
+    for (Int item = 0; item < a.tokens * pieces; item++) {
+        Int token = item / pieces, start = item % pieces * piece, stop = min(start + piece, a.width);
+        const float *row = a.x + (token * a.width << a.gated);
+        for (Int i = start; i < stop; i += LANES) {
+            Floats x = load(row + i, stop - i), up = a.gated ? load(row + a.width + i, stop - i) : all(1);
+            if (a.kind == SILU) x /= 1.f + exp(-x);
+            else if (a.kind == GELU) x *= normal_share(x);
+            else if (a.kind == GELU_TANH) x /= 1.f + exp(-1.59576912f * fma(0.044715f * x * x, x, x));
+            else if (a.kind == CLAMPED) {
+                x = x > limit ? limit : x, up = (up > limit ? limit : up < -limit ? -limit : up) + 1.f;
+                x /= 1.f + exp(-(float)a.alpha * x);
+            } else x = x < 0.f ? Floats{} : a.kind == RELU2 ? x * x : x;
+            store(a.out + token * a.width + i, x * up, stop - i);
+        }
+    }
+}
+
+struct Rotary {
+    const float *qkv, *cos_sin; const int32_t *slots; float *k, *v; const float *q_norm, *k_norm; float *q;
+    Int tokens, heads, kv_heads, dim, turned, interleaved; double eps;
+};
+
+KERNEL(rotary_cache, Rotary) {
+    const Int all_heads = a.heads + 2 * a.kv_heads, half = a.turned / 2;
+#pragma omp for
+    for (Int item = 0; item < a.tokens * all_heads; item++) {
+        Int token = item / all_heads, head = item % all_heads, slot = a.slots[token];
+        bool is_query = head < a.heads, is_value = head >= a.heads + a.kv_heads;
+        if (!is_query && slot < 0) continue;
+        float *to = is_query ? a.q + (token * a.heads + head) * a.dim
+                             : (is_value ? a.v : a.k) + (slot * a.kv_heads + (head - a.heads) % a.kv_heads) * a.dim;
+        if (a.q_norm && !is_value) normalise(a.qkv + item * a.dim, is_query ? a.q_norm : a.k_norm, nullptr, to, a.dim, a.eps);
+        else memcpy(to, a.qkv + item * a.dim, 4 * a.dim);
+        if (is_value || !half) continue;
+        const float *cos = a.cos_sin + token * a.turned, *sin = cos + half;
+        for (Int i = 0; a.interleaved && i < half; i++) {
+            float x = to[2 * i], y = to[2 * i + 1];
+            to[2 * i] = x * cos[i] - y * sin[i], to[2 * i + 1] = y * cos[i] + x * sin[i];
+        }
+        for (Int i = 0; !a.interleaved && i < half; i += LANES) {
+            Int left = half - i;
+            Floats x = load(to + i, left), y = load(to + half + i, left), c = load(cos + i, left), s = load(sin + i, left);
+            store(to + i, x * c - y * s, left), store(to + half + i, y * c + x * s, left);
+        }
+    }
+}
