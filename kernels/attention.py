@@ -56,11 +56,12 @@ PLAIN = Variant()
 
 def attention_sample(
     make: Inputs, query_lens: Sequence[int], seq_lens: Sequence[int], shape: tuple[int, int, int, int],
-    padding: int = 0, variant: Variant = PLAIN,
+    padding: int = 0, variant: Variant = PLAIN, shared: int = 0,
 ) -> Sample:  # fmt: skip
     """Requests on scattered pages, with NaN in every slot that none of them owns or that has left its window.
 
-    `shape` is (heads, kv_heads, dim, page_size); `padding` adds that many tokens and requests.
+    `shape` is (heads, kv_heads, dim, page_size); `padding` adds that many tokens and requests. Requests share the
+    whole pages of their first `shared` keys, unless there is a window.
     """
     (heads, kv_heads, dim, page_size), count = shape, len(query_lens)
     page_counts = [cdiv(length, page_size) for length in seq_lens]
@@ -73,6 +74,10 @@ def attention_sample(
         page_ids[row, dropped : len(own)] = own[dropped:]
         for cache in () if make.hollow else caches:
             cache[own[-1], (length - 1) % page_size + 1 :] = cache[pages[-1]] = torch.nan
+    if shared and not variant.window:
+        longest = owned[max(range(count), key=seq_lens.__getitem__)]
+        for row, length in zip(rows.tolist(), seq_lens, strict=True):
+            page_ids[row, : min(shared, length) // page_size] = longest[: min(shared, length) // page_size]
     starts, uniform, scale = [0, *accumulate(query_lens)], max(query_lens) == 1, dim**-0.5
     args: tuple[Any, ...] = (
         make.normal(starts[-1] + padding, heads, dim), *caches, page_ids, torch.cat([rows, make.ints([0] * padding)]),
@@ -95,7 +100,7 @@ def attention_sample(
         caches[0],
         max(page_counts),
     )
-    kind = "decode" if uniform else "mixed" if min(query_lens) == 1 else "prefill"
+    kind = "shared " * bool(shared) + ("decode" if uniform else "mixed" if min(query_lens) == 1 else "prefill")
     return Sample(f"{kind} {count}x{max(seq_lens)} {heads}/{kv_heads}x{dim} page {page_size}{variant}", args, layout)
 
 
@@ -116,6 +121,7 @@ def _samples(make: Inputs) -> Iterator[Sample]:
     else:
         yield attention_sample(make, [1], [300], (4, 1, 16, 16))
         yield attention_sample(make, [1, 1, 1], [1, 64, 65], (6, 2, 24, 1), padding=1)
+        yield attention_sample(make, [1] * 5, [140, 200, 129, 150, 70], (4, 1, 16, 16), padding=1, shared=130)
         yield attention_sample(make, [3], [270], (2, 1, 16, 4), padding=1)
         yield attention_sample(make, [1, 70, 5], [33, 70, 133], (6, 2, 16, 4), padding=3)
         yield attention_sample(make, [1, 1], [200, 3], (2, 1, 16, 4), 1, Variant(70, sinks=True))
@@ -160,7 +166,7 @@ def _realize(make: Inputs, q: Tensor, k_cache: Tensor, *args: Any) -> Sample:
     chunks = [min(typical, tokens - start) for start in range(decodes, tokens, typical)]
     seq_lens = [typical // 2 + typical * (2 * i + 1) // (2 * decodes) for i in range(decodes)] + [typical] * len(chunks)
     shape = heads, kv_heads, dim, page_size
-    return attention_sample(make, [1] * decodes + chunks, seq_lens, shape, padding, Variant.of(*args[7:]))
+    return attention_sample(make, [1] * decodes + chunks, seq_lens, shape, padding, Variant.of(*args[7:]), make.shared)
 
 
 @op(

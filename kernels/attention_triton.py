@@ -26,15 +26,19 @@ _SEARCHED_REQUESTS = tl.constexpr(256)  # offsets that a program compares at a t
 
 
 @jit()
-def _attend_tiles(
+def attend_tiles(
     acc: tl.tensor, peak: tl.tensor, mass: tl.tensor, q: tl.tensor, k_head: tl.tensor, v_head: tl.tensor,
     pages: tl.tensor, first: tl.tensor, last: tl.tensor, num_keys: tl.tensor, positions: tl.tensor, scale: tl.tensor,
     oldest: tl.tensor, squash: tl.tensor, last_seen: tl.tensor, bias: tl.tensor, heads: tl.tensor,
     DISTANCES: tl.constexpr, WINDOW: tl.constexpr,
     SLOT_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
+    k_tiles: tl.tensor = None, v_tiles: tl.tensor = None, column: tl.tensor = 0,
 ) -> Any:  # fmt: skip
-    """Online softmax in base 2 over key tiles `first` to `last`. Unmasked tiles must be visible to every row."""
+    """Online softmax in base 2 over key tiles `first` to `last`. Unmasked tiles must be visible to every row.
+
+    With descriptors of the caches, a tile lies within a page, and the copy engine fetches it from `column` on.
+    """
     columns = tl.arange(0, BLOCK_D)[None, :]
     for tile in range(first, last):
         keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -44,7 +48,10 @@ def _attend_tiles(
         entries = pages + keys // PAGE_SIZE
         page = tl.load(entries, mask=held, other=0) if MASKED else tl.load(entries)
         offsets = (page.to(tl.int64) * PAGE_SIZE + keys % PAGE_SIZE)[:, None] * SLOT_STRIDE + columns
-        if MASKED or DIM != BLOCK_D:
+        if k_tiles is not None:
+            slot = tl.load(pages + tile * BLOCK_N // PAGE_SIZE) * PAGE_SIZE + tile * BLOCK_N % PAGE_SIZE
+            k, v = k_tiles.load([slot, column]), v_tiles.load([slot, column])
+        elif MASKED or DIM != BLOCK_D:
             # Slots past the request or before its window may hold anything, NaN included, so they are never loaded.
             mask = held[:, None] & (columns < DIM)
             k, v = tl.load(k_head + offsets, mask=mask, other=0.0), tl.load(v_head + offsets, mask=mask, other=0.0)
@@ -75,7 +82,7 @@ def _attention(
     q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, page_ids: tl.tensor, rows: tl.tensor,
     query_starts: tl.tensor, seq_lens: tl.tensor, out: tl.tensor, lse: tl.tensor,
     scale: tl.tensor, num_tokens: tl.tensor, num_requests: tl.tensor, pages_stride: tl.tensor,
-    squash: tl.tensor, sinks: tl.tensor, ahead: tl.tensor, bias: tl.tensor,
+    squash: tl.tensor, sinks: tl.tensor, ahead: tl.tensor, bias: tl.tensor, k_tiles: tl.tensor, v_tiles: tl.tensor,
     DISTANCES: tl.constexpr, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, UNIFORM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -145,17 +152,17 @@ def _attention(
         counts = (split == num_splits - 1) & (first < last)
         peak, mass = tl.where(counts, tl.maximum(sink, peak), peak), tl.where(counts, 1.0, mass)
     if WINDOW:
-        acc, peak, mass = _attend_tiles(
+        acc, peak, mass = attend_tiles(
             acc, peak, mass, queries, k_head, v_head, pages, first, inner, num_keys, positions, scale,
             oldest, squash, last_seen, bias, own_heads, DISTANCES, WINDOW,
             KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
         )  # fmt: skip
-    acc, peak, mass = _attend_tiles(
+    acc, peak, mass = attend_tiles(
         acc, peak, mass, queries, k_head, v_head, pages, inner, diagonal, num_keys, positions, scale,
         oldest, squash, last_seen, bias, own_heads, DISTANCES, WINDOW,
-        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, False,
+        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, False, k_tiles, v_tiles, kv_head * DIM,
     )  # fmt: skip
-    acc, peak, mass = _attend_tiles(
+    acc, peak, mass = attend_tiles(
         acc, peak, mass, queries, k_head, v_head, pages, diagonal, last, num_keys, positions, scale,
         oldest, squash, last_seen, bias, own_heads, DISTANCES, WINDOW,
         KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
@@ -194,7 +201,7 @@ def _merge_splits(
     tl.store(out + heads[:, None] * DIM + columns[None, :], acc.to(out.dtype.element_ty), mask=mask)
 
 
-def _default(target: Target, q: Tensor, k_cache: Tensor, *args: Any) -> Config:
+def default_config(target: Target, q: Tensor, k_cache: Tensor, *args: Any) -> Config:
     uniform, tokens, kv_heads = args[5], next_power_of_2(len(q)), k_cache.shape[2]
     group, row_bytes = q.shape[1] // kv_heads, max(next_power_of_2(q.shape[2]), 16) * q.element_size()
     has_tensor_cores = q.dtype != torch.float32 or not target.capability
@@ -213,6 +220,11 @@ def _default(target: Target, q: Tensor, k_cache: Tensor, *args: Any) -> Config:
     return {"programs": programs, "BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": warps, "num_stages": stages}
 
 
+def _invariant(target: Target, q: Tensor, k_cache: Tensor, *args: Any) -> Config:
+    """One tile shape for decode and prefill, and no split keys."""
+    return {**default_config(target, q[:1], k_cache, *args[:5], False), "programs": 1}
+
+
 _SPACE = Space(
     programs=(1, 132, 264, 528, 1056),  # keys are split until there are about this many
     BLOCK_M=(16, 64, 128),
@@ -222,12 +234,12 @@ _SPACE = Space(
 )
 
 
-@attention.implementation("triton", space=_SPACE, default=_default)
-def _launch(
+@attention.implementation("triton", space=_SPACE, default=default_config, invariant=_invariant)
+def launch_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float, config: Config,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
-    ahead: Tensor | None = None, bias: Tensor | None = None,
+    ahead: Tensor | None = None, bias: Tensor | None = None, descriptors: tuple[Any, Any] = (None, None),
 ) -> Tensor:  # fmt: skip
     (tokens, heads, dim), (page_size, kv_heads), requests = q.shape, k_cache.shape[1:3], len(rows)
     constants, group, block_d = dict(config), heads // kv_heads, max(next_power_of_2(dim), 16)
@@ -245,14 +257,37 @@ def _launch(
     launch(
         _attention, (blocks * kv_heads, splits), q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens,
         parts, lse, (soft_cap or scale) * math.log2(math.e), tokens, requests, page_ids.stride(0),
-        scale / soft_cap if soft_cap else None, sinks, ahead, bias,
+        scale / soft_cap if soft_cap else None, sinks, ahead, bias, *descriptors,
         DISTANCES=0 if bias is None else bias.shape[1], WINDOW=window, TWO_WAY=two_way and not uniform,
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE_SIZE=page_size, UNIFORM=uniform, BLOCK_D=block_d, **constants,
     )  # fmt: skip
-    if splits > 1:
-        block_h = max(128 // block_d, 1)
-        launch(
-            _merge_splits, (tokens, cdiv(heads, block_h)), parts, lse, out, splits,
-            HEADS=heads, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
-        )  # fmt: skip
+    return out if lse is None else merged(parts, lse, out)
+
+
+def merged(parts: Tensor, lse: Tensor, out: Tensor) -> Tensor:
+    """parts [tokens, heads, splits, dim], weighed by their log-sum-exp in base 2, into `out`."""
+    tokens, heads, splits, dim = parts.shape
+    block_d = max(next_power_of_2(dim), 16)
+    block_h = max(128 // block_d, 1)
+    launch(
+        _merge_splits, (tokens, cdiv(heads, block_h)), parts, lse, out, splits,
+        HEADS=heads, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
+    )  # fmt: skip
     return out
+
+
+_TMA_SPACE = Space(programs=(132, 264), BLOCK_M=(64, 128), BLOCK_N=(64, 128), num_warps=(4, 8), num_stages=(3, 5))
+
+
+@attention.implementation("tma", space=_TMA_SPACE, default=default_config)
+def _launch_tma(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any) -> Tensor:
+    """A tile is at most a page, so this needs pages of 64 tokens or more to pay. Other shapes load as usual."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    *layout, config = args
+    (page_size, _, dim), descriptors = k_cache.shape[1:], (None, None)
+    if page_size % 16 == 0 and dim in (16, 32, 64, 128, 256):
+        config = {**config, "BLOCK_N": math.gcd(config["BLOCK_N"], page_size)}
+        pools = (cache.flatten(2).flatten(0, 1) for cache in (k_cache, v_cache))
+        descriptors = tuple(TensorDescriptor.from_tensor(pool, [config["BLOCK_N"], dim]) for pool in pools)  # type: ignore[assignment]
+    return launch_attention(q, k_cache, v_cache, *layout, config, descriptors=descriptors)  # type: ignore[call-arg]

@@ -2,12 +2,14 @@
 
 import tritium.kernels.activation
 import tritium.kernels.attention_flashinfer
+import tritium.kernels.attention_shared
 import tritium.kernels.attention_torch
 import tritium.kernels.attention_triton
 import tritium.kernels.expert_linear
 import tritium.kernels.gated_activation
 import tritium.kernels.gather
 import tritium.kernels.linear
+import tritium.kernels.linear_triton
 import tritium.kernels.lowering
 import tritium.kernels.masking
 import tritium.kernels.mrope

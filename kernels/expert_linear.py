@@ -167,12 +167,17 @@ def _default(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None, ord
     return {"BLOCK_M": block_m, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": block_m // 16, "num_stages": 3}
 
 
+def _invariant(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None, order: Tensor, *_: Any) -> Config:
+    """That of a single token."""
+    return _default(target, x[:1], weight, bias, order[: len(order) // len(x)])
+
+
 _SPACE = Space(
     BLOCK_M=(16, 64, 128), BLOCK_N=(32, 64, 128), BLOCK_K=(32, 64, 128), num_warps=(4, 8), num_stages=(3, 4, 5)
 )
 
 
-@expert_linear.implementation("triton", space=_SPACE, default=_default)
+@expert_linear.implementation("triton", space=_SPACE, default=_default, invariant=_invariant)
 def _launch(
     x: Tensor, weight: Tensor, bias: Tensor | None, order: Tensor, starts: Tensor, gate: str, limit: float,
     alpha: float, config: Config,

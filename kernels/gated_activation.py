@@ -34,8 +34,11 @@ def _silu_gate(gate_up: tl.tensor, out: tl.tensor, count: tl.tensor, WIDTH: tl.c
     tl.store(out + flat, (gate / (1.0 + tl.exp(-gate))).to(up.dtype) * up, mask=mask)
 
 
-@silu_gate.implementation("triton", space=Space(BLOCK=(1024, 2048, 4096), num_warps=(4, 8)))
-def _launch(gate_up: Tensor, config: Config) -> Tensor:
+SILU_SPACE = Space(BLOCK=(1024, 2048, 4096), num_warps=(4, 8))
+
+
+@silu_gate.implementation("triton", space=SILU_SPACE)
+def launch_silu_gate(gate_up: Tensor, config: Config) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
     launch(_silu_gate, (cdiv(out.numel(), config["BLOCK"]),), gate_up, out, tokens, WIDTH=width, **config)

@@ -47,9 +47,9 @@ def interpret(launch: Launch) -> Traffic:
                 raise IndexError(f"{launch.name} reached outside its arguments")
             moved[name] += addresses.size * width
 
-    def checked_load(pointers: Any, mask: Any, *rest: Any) -> Any:
+    def checked_load(pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
         count(traffic.loaded, pointers, mask)
-        return load(pointers, mask, *rest)
+        return load(pointers, mask, *rest, **named)
 
     def checked_store(pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
         count(traffic.stored, pointers, mask)
@@ -63,12 +63,19 @@ def interpret(launch: Launch) -> Traffic:
     with LANGUAGE_LOCK, ExitStack() as stack, np.errstate(all="ignore"):
         stack.enter_context(patch.object(builder, "create_masked_load", checked_load))
         stack.enter_context(patch.object(builder, "create_masked_store", checked_store))
+        stack.enter_context(patch.object(builder, "create_dot", _dot))
         stack.enter_context(patch.object(interpreter, "_patch_lang_tensor", patch_tensor_index))
         # Device functions, `tl.sum` among them, were declared for the compiler and call into `tl.core`.
         stack.enter_context(patch.object(jit.JITFunction, "__call__", _call_device_function))
         stack.callback(interpreter._patch_lang(tl.standard.sum.fn).restore)
         _interpreted(launch.kernel.fn)[launch.grid](*launch.args, **launch.constants)
     return traffic
+
+
+def _dot(a: Any, b: Any, addend: Any, *_: Any) -> Any:
+    """In float64, because BLAS sums a row by its place in the tile, which a GPU does not."""
+    total = a.data.astype(np.float64) @ b.data.astype(np.float64) + addend.data
+    return interpreter.TensorHandle(total.astype(addend.data.dtype), addend.dtype.scalar)
 
 
 @cache

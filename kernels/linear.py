@@ -11,7 +11,7 @@ from torch import Tensor
 from tritium.kernels.registry import Cost, Inputs, Key, Sample, dtype_name, op
 
 
-def _sample(make: Inputs, tokens: int, inputs: int, outputs: int, bias: bool) -> Sample:
+def linear_sample(make: Inputs, tokens: int, inputs: int, outputs: int, bias: bool) -> Sample:
     weight = make.normal(outputs, inputs)
     if not make.hollow:
         weight.copy_(weight.mul_(inputs**-0.5).to(make.stored_dtype))
@@ -23,7 +23,7 @@ def _sample(make: Inputs, tokens: int, inputs: int, outputs: int, bias: bool) ->
 def _samples(make: Inputs) -> Iterator[Sample]:
     full = [(1, 4096, 6144), (32, 1024, 4096), (256, 1024, 4096)]
     for tokens, inputs, outputs in full if make.full_size else [(1, 32, 48), (5, 40, 24)]:
-        yield _sample(make, tokens, inputs, outputs, bias=tokens > 1)
+        yield linear_sample(make, tokens, inputs, outputs, bias=tokens > 1)
 
 
 def linear_family(weight: Tensor, bias: Tensor | None) -> str:
@@ -38,7 +38,7 @@ def _cost(x: Tensor, weight: Tensor, bias: Tensor | None) -> Cost:
     samples=_samples,
     cost=_cost,
     key=lambda x, weight, bias: Key.of(linear_family(weight, bias), len(x)),
-    realize=lambda make, x, weight, bias: _sample(make, len(x), x.shape[1], len(weight), bias is not None),
+    realize=lambda make, x, weight, bias: linear_sample(make, len(x), x.shape[1], len(weight), bias is not None),
 )
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x [tokens, inputs] times the transpose of weight [outputs, inputs], plus bias [outputs]."""

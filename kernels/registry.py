@@ -74,6 +74,7 @@ class Inputs:
     seed: int = 0
     hollow: bool = False  # only shapes and integers matter, so floating-point tensors are left unfilled
     context: int = 1024  # tokens of a typical request
+    shared: int = 0  # tokens that all requests begin with
     mixed: bool = False  # a realized step should have unlike requests, and padding
     stored_dtype: torch.dtype = torch.bfloat16  # the checkpoint's, which weights were rounded to
 

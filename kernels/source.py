@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from tritium.kernels.language import is_kernel, tl
 
+_MACHINERY = {f"tritium.kernels.{name}" for name in ("language", "launch", "native.library", "registry", "target")}
+
 
 class Source(NamedTuple):
     digest: str
@@ -59,12 +61,12 @@ def _bare(value: Any) -> Any:
 
 
 def _beside(value: Any, definition: Any) -> bool:
-    """Whether it is from the same file or, outside tritium, from the same folder."""
+    """Whether it is from the same file or folder, and not part of what launches every kernel."""
     if not (inspect.isfunction(value) or inspect.isclass(value) or inspect.ismodule(value)):
         return False
     name = value.__name__ if inspect.ismodule(value) else value.__module__
     files = [getattr(sys.modules.get(each), "__file__", None) or "" for each in (name, definition.__module__)]
-    neighbours = all(files) and dirname(files[0]) == dirname(files[1]) and not name.startswith("tritium.")
+    neighbours = all(files) and dirname(files[0]) == dirname(files[1]) and name not in _MACHINERY
     return name == definition.__module__ or neighbours
 
 

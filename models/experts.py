@@ -1,6 +1,7 @@
 """A mixture of experts."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -24,7 +25,7 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         self.count, self.clamp = count, clamp
-        self.gate = ("clamped", *map(float, clamp)) if clamp else (activation_kind(act), 0.0, 0.0)
+        self.gate: tuple[Any, ...] = ("clamped", *map(float, clamp)) if clamp else (activation_kind(act), 0.0, 0.0)
         self.gate_up_proj = parameter(kernels, count, 2 * width, hidden)
         self.down_proj = parameter(kernels, count, hidden, width)
         self.gate_up_proj_bias = parameter(kernels, count, 2 * width) if clamp else None

@@ -12,11 +12,14 @@ from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gated_activation import silu_gate
 from tritium.kernels.gather import gather_rows
 from tritium.kernels.linear import linear, linear_family
+from tritium.kernels.linear_triton import gated_linear
 from tritium.kernels.norm import add_layer_norm, add_rms_norm, rms_norm
 
 # transformers' names for the activations that the kernels have.
 _ACTIVATIONS = {name: name for name in ACTIVATIONS} | {"swish": "silu", "gelu_python": "gelu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
+# Up to here a launch costs about as much as an activation, so a GPU's tables may fuse it into its product.
+_FUSED_TOKENS = 16
 
 
 class Slot(NamedTuple):
@@ -171,6 +174,11 @@ class GatedMLP(nn.Module):
         kind = activation_kind(act)
         self.gate = kernels.bind(silu_gate if kind == "silu" else activation)
         self.how = () if kind == "silu" else (kind, True)
+        may_fuse = kind == "silu" and kernels.runs_on.type == "cuda" and kernels.backend == "auto"
+        self.small = kernels.bind(gated_linear) if may_fuse and not kernels.deterministic else None
 
     def forward(self, x: Tensor, context: Any = None) -> Tensor:
+        # Compiled layers take any number of tokens, so they do not branch on it.
+        if self.small and not torch.compiler.is_compiling() and len(x) <= _FUSED_TOKENS:
+            return self.down_proj(self.small(x, self.gate_up_proj.weight, self.gate_up_proj.bias))
         return self.down_proj(self.gate(self.gate_up_proj(x), *self.how))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from itertools import islice
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,7 @@ class Case:
     stored_dtype: torch.dtype
     context: int
     mixed: bool = False
+    shared: int = 0
 
     def __str__(self) -> str:
         return f"{self.op} {self.key}"
@@ -59,6 +61,7 @@ class Case:
             hollow=hollow,
             context=self.context,
             mixed=self.mixed,
+            shared=self.shared,
             stored_dtype=self.stored_dtype,
         )
         if isinstance(self.args, int):
@@ -97,13 +100,14 @@ class Task:
 
     @property
     def timed_as(self) -> str:
-        return f"{self.case} context={self.case.context}" if self.depends_on_context else str(self.case)
+        shared = f" shared={self.case.shared}" * bool(self.case.shared)
+        return f"{self.case} context={self.case.context}{shared}" if self.depends_on_context else str(self.case)
 
     @property
     def long(self) -> Case | None:
         """One key serves every context, so its winner must not lose at a long one, among unlike requests."""
         context = max(self.longest, self.case.context)
-        return replace(self.case, context=context, mixed=True) if self.depends_on_context else None
+        return replace(self.case, context=context, mixed=True, shared=0) if self.depends_on_context else None
 
     def cost(self, case: Case | None = None) -> Cost:
         return self.binding.op.cost(*(case or self.case).sample(_CPU, hollow=True).args)
@@ -141,6 +145,8 @@ def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> l
     """Every key that this engine can use, and the samples of plugins' ops that the model does not call."""
     limits = blueprint.limits
     steps, context = _simulate(blueprint, requests)
+    is_cached = len(requests) > 1 and not blueprint.options.disable_radix_cache
+    shared = len(commonprefix([ids for ids, _ in requests])) if is_cached else 0  # noqa: RUF071
     runner, tasks = blueprint.runner(), dict[tuple[str, Key], Task]()
     buckets = choose_buckets(blueprint.options, blueprint.limits, blueprint.device)
     # A table outlives the options that it was tuned with, so it must suit graphs even if these switch them off.
@@ -157,6 +163,7 @@ def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> l
                 blueprint.dtype,
                 stored_dtype(blueprint.config),
                 context,
+                shared=shared,
             )
             tasks[binding.op.name, key] = Task(
                 case, binding, set(), min(blueprint.limits.max_len, longest, cached // min(key.tokens, 256))

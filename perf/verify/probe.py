@@ -71,6 +71,8 @@ class Probe:
             }
         model.register_forward_pre_hook(self._force_tokens)
         for name, module in list(self.modules.items())[1:]:
+            if isinstance(module, GatedMLP):
+                module.small = None  # it would pass by the first product's hooks
             module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
             module.register_forward_hook(partial(self._leave, name))
 

@@ -1,3 +1,6 @@
+import math
+from itertools import islice
+
 import pytest
 import torch
 
@@ -13,10 +16,11 @@ SLOW_TARGETS = [pytest.param(name, marks=pytest.mark.slow) for name in ("sm_80",
 
 
 @pytest.mark.parametrize("target", ["sm_90", *SLOW_TARGETS])
-@pytest.mark.parametrize("name", [name for name, op in ops.items() if "triton" in op.implementations])
+@pytest.mark.parametrize(
+    "name", [name for name, op in ops.items() if name == "linear" or "triton" in op.implementations]
+)
 def test_each_kernel_builds_within_shared_memory_and_without_spills_on_sm_90(name, target):
-    (check,) = build_checks(ops[name], TARGETS[target])
-    assert "builds" in check.run()
+    assert {"builds" in check.run() for check in build_checks(ops[name], TARGETS[target])} == {True}
 
 
 def test_too_much_shared_memory_fails_the_check():
@@ -38,6 +42,25 @@ def test_attention_uses_tensor_cores_and_16_byte_loads_and_fills_an_h100(query_l
     assert any(name.startswith(product) for name in instructions)
     assert "LDGSTS.E.BYPASS.128" in instructions
     assert launch.grid[0] * launch.grid[1] >= 132
+
+
+@pytest.mark.parametrize(
+    ("name", "implementation", "number", "wanted"),
+    [
+        ("expert_linear", "triton", 0, ["HMMA", "LDGSTS.E.BYPASS.128"]),
+        ("expert_linear", "triton", 1, ["HGMMA", "LDGSTS.E.BYPASS.128"]),
+        ("linear", "tiled", 0, ["HMMA", "LDGSTS.E.BYPASS.128", "ACQBULK"]),  # the last is a dependent launch's wait
+        ("gated_linear", "fused", 0, ["HMMA", "LDGSTS.E.BYPASS.128"]),
+        ("attention", "tma", 2, ["HGMMA", "UTMALDG"]),
+    ],
+)
+def test_products_use_tensor_cores_and_wide_loads_and_fill_an_h100(name, implementation, number, wanted):
+    samples = ops[name].samples(Inputs(torch.device("cpu"), torch.bfloat16, full_size=True, hollow=True))
+    binding = Binding(ops[name], ops[name].implementations[implementation], TARGETS["sm_90"])
+    launch = launches(binding, next(islice(samples, number, None)))[0]
+    instructions = build(launch, TARGETS["sm_90"]).instructions()
+    assert [each for each in wanted if not any(found.startswith(each) for found in instructions)] == []
+    assert math.prod(launch.grid) >= 132
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from tritium.kernels.gather import gather_rows
 from tritium.kernels.interpreter import interpret
 from tritium.kernels.launch import Launch, divert
 from tritium.kernels.linear import linear
+from tritium.kernels.native import library
 from tritium.kernels.registry import Inputs, Key, Sample
 from tritium.kernels.target import INTERPRETER
 from tritium.perf.check_ops import assert_matches, bound_call, launches, value_checks
@@ -70,8 +71,11 @@ def test_attention_is_right_for_any_layout_and_configuration(seed):
     if seed >= 12:
         window = rng.choice([0, 1, 5, 32, 33, 70, 100])
         variant = Variant(window, rng.choice([0.0, 2.0]), rng.random() < 0.5, not window)
-    for each in binding, Binding(attention, attention.implementations["torch"], INTERPRETER):
-        sample, same = (attention_sample(small(seed), query_lens, seq_lens, shape, padding, variant) for _ in range(2))
+    others = ["torch", *["native"] * Kernels(CPU, torch.float32).is_native]
+    others += ["tma" if seed % 3 else "shared_prefix"] * (seed < 12)
+    layout = query_lens, seq_lens, shape, padding, variant, rng.choice([0, 64, 100])
+    for each in binding, *(Binding(attention, attention.implementations[name], INTERPRETER) for name in others):
+        sample, same = (attention_sample(small(seed), *layout) for _ in range(2))
         assert_matches(attention, torch.float32, bound_call(each, sample)(), sample, same)
 
 
@@ -87,6 +91,12 @@ def test_decode_attention_loads_each_key_and_value_once(splits):
     launch = launches(triton(attention, BLOCK_M=16, BLOCK_N=64, programs=8 * splits), sample)[0]
     loaded = interpret(launch).loaded
     assert loaded["k_cache"] + loaded["v_cache"] == 2 * sum(lengths) * 2 * 16 * 4
+
+
+def test_a_shared_prefix_is_loaded_once_for_a_team():
+    sample = attention_sample(small(), [1] * 4, [130, 140, 150, 200], (4, 1, 16, 16), shared=128)
+    found = launches(Binding(attention, attention.implementations["shared_prefix"], INTERPRETER), sample)
+    assert sum(interpret(launch).loaded["k_cache"] for launch in found) == (128 + 2 + 12 + 22 + 72) * 16 * 4
 
 
 def test_offsets_into_the_pool_pass_2_to_the_31():
@@ -128,7 +138,8 @@ def test_a_choice_that_cannot_be_honoured_says_why(arguments, reason):
 
 @pytest.mark.skipif(linear.implementations["fbgemm"].unsupported(CPU, torch.float32) is not None, reason="no FBGEMM")
 @pytest.mark.parametrize(("scale", "packs"), [(0.02, True), (1e-7, False), (1e6, False)])
-def test_weights_are_packed_only_when_float16_holds_them(scale, packs):
+def test_without_a_compiler_weights_are_packed_only_when_float16_holds_them(scale, packs, monkeypatch):
+    monkeypatch.setattr(library, "library", lambda: "there is no compiler")
     weight = (small().normal(64, 32) * scale).bfloat16().float()
     assert (Kernels(CPU, torch.float32).adopt(linear, weight, "f")[0].default.name == "fbgemm") == packs
     assert Kernels(CPU, torch.float32).adopt(linear, small().normal(64, 32), "f")[0].default.name == "onednn"

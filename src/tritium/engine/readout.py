@@ -86,7 +86,10 @@ def _prompt_pieces(
 
 
 def _scores(logits: Tensor, targets: Tensor, top_k: int, token_ids: tuple[int, ...]) -> tuple[Tensor, ...]:
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    vocab_size = logits.shape[1]
+    if ragged := -vocab_size % 8:  # on a GPU, the order of a row's sum follows its address
+        logits = torch.nn.functional.pad(logits, (0, ragged), value=-torch.inf)
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)[:, :vocab_size]
     targets, asked = targets[:, None], upload(token_ids, logits).repeat(len(logits), 1)
     parts = logprobs.gather(1, targets), targets, *logprobs.topk(top_k), logprobs.gather(1, asked), asked
     return tuple(map(_download, parts))

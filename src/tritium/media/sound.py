@@ -45,7 +45,7 @@ def _decoded(stream: Iterable[Any], is_mp3: bool) -> Iterator[Any]:
 
 
 def _from_array(source: Any, rate: int) -> np.ndarray:
-    own_rate = rate
+    own_rate: Any = rate
     if isinstance(source, Mapping):
         source, own_rate = source.get("array"), source.get("sampling_rate")
     elif isinstance(source, tuple) and len(source) == 2:

@@ -1,0 +1,108 @@
+"""The CPU's C++ kernels at sizes that reach every tile, at both vector widths, and the machines that lack them."""
+
+import random
+
+import pytest
+import torch
+
+import tritium
+from support import Bench, assert_oracle, fixed, prompt_of
+from tritium.kernels.attention import Variant, attention, attention_sample
+from tritium.kernels.binding import Binding
+from tritium.kernels.catalog import ops
+from tritium.kernels.linear import linear, linear_sample
+from tritium.kernels.native import library
+from tritium.kernels.registry import Inputs
+from tritium.kernels.target import INTERPRETER
+from tritium.perf.check_ops import assert_matches, bound_call, on_poisoned_memory
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.skipif(bool(library.unsupported(CPU, torch.float32)), reason="no native kernels here")
+
+
+@pytest.fixture(params=[8, 16])
+def width(request, monkeypatch):
+    """Without AVX-512, sixteen lanes run as pairs of narrower vectors."""
+    has_wide = request.param == 16 and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    built = library.build(f"-DLANES={request.param}" + " -mavx512f" * has_wide)
+    monkeypatch.setattr(library, "library", lambda: built)
+    monkeypatch.setattr(library, "_SMALL_WORK", 0)
+
+
+def run(op, sample):
+    return on_poisoned_memory(bound_call(Binding(op, op.implementations["native"], INTERPRETER), sample))
+
+
+def test_every_ops_samples(width):
+    for op in (op for op in ops.values() if "native" in op.implementations):
+        for sample, same in zip(*(op.samples(Inputs(CPU, torch.float32, False)) for _ in "ab"), strict=True):
+            assert_matches(op, torch.float32, run(op, sample), sample, same)
+
+
+@pytest.mark.parametrize(("stored", "size"), [(torch.bfloat16, 2), (torch.float16, 2), (torch.float32, 4)])
+def test_products_keep_each_weight_exactly_and_each_row_whatever_its_batch(width, stored, size):
+    make = Inputs(CPU, torch.float32, False, stored_dtype=stored)
+    for inputs, outputs in (1, 1), (37, 300), (700, 67):
+        x, weight, bias = (sample := linear_sample(make, 420, inputs, outputs, bias=True)).args
+        assert_matches(linear, torch.float32, whole := run(linear, sample), sample, sample)
+        for rows in range(1, 28):
+            assert torch.equal(run(linear, sample._replace(args=(x[3 : 3 + rows], weight, bias))), whole[3 : 3 + rows])
+        assert torch.equal(run(linear, sample._replace(args=(torch.eye(inputs), weight, None))), weight.T)
+    assert linear.implementations["native"].pack(weight[:64]).words.nbytes == 64 * 700 * size
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_attention_for_any_layout(width, seed):
+    rng = random.Random(seed)
+    query_lens = [rng.choice([1, 1, 1, rng.randint(2, 70)]) for _ in range(rng.randint(1, 30))]
+    seq_lens = [length + rng.choice([0, 31, 32, 33, rng.randint(60, 200), 200]) for length in query_lens]
+    kv_heads, window = rng.randint(1, 3), rng.choice([0, 0, 0, 1, 33, 70])
+    shape = kv_heads * rng.choice([1, 3, 4, 7, 50]), kv_heads, rng.choice([2, 40, 64, 80]), rng.choice([1, 3, 16, 64])
+    sinks, two_way, ahead, bias = (rng.random() < 0.25 for _ in range(4))
+    variant = Variant(window, rng.choice([0.0, 0.0, 50.0]), sinks, two_way and not window, ahead, bias)
+    layout = query_lens, seq_lens, shape, rng.randint(0, 2), variant, rng.choice([0, 64, 150])
+    sample = attention_sample(Inputs(CPU, torch.float32, False, seed), *layout)
+    assert_matches(attention, torch.float32, run(attention, sample), sample, sample)
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "relu2"])
+def test_activations_hold_far_from_zero_and_keep_a_nan(kind):
+    x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e9, -200, -85, 85, 200, 1e9, torch.nan])])[None]
+    got = ops["activation"].implementations["native"].function(x, kind, False)
+    torch.testing.assert_close(
+        got, ops["activation"](x.double(), kind, False).float(), equal_nan=True, atol=1e-6, rtol=1e-6
+    )
+
+
+def test_rows_of_the_wrong_width_or_dtype_are_refused():
+    sample = linear_sample(Inputs(CPU, torch.float32, False), 2, 8, 8, bias=False)
+    for x in torch.ones(2, 4), torch.ones(2, 8).half():
+        with pytest.raises(ValueError, match="float32 rows of 8"):
+            run(linear, sample._replace(args=(x, *sample.args[1:])))
+
+
+def test_the_build_for_avx_512_compiles_even_without_a_writable_cache(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert library.build("-DLANES=16 -mavx512f").panel == 32
+
+
+def test_without_a_compiler_torch_runs_and_the_log_says_why(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    reason = library.library.__wrapped__()
+    monkeypatch.setattr(library, "library", lambda: reason)
+    with tritium.Engine(tiny, device="cpu") as engine:
+        assert_oracle(tiny, prompt_of(9), engine.generate(None, fixed(5), input_ids=prompt_of(9), return_logprob=True))
+        assert "native" not in engine.stats()["kernels"].values() and "C++ compiler" in caplog.text
+    with pytest.raises(tritium.InputError, match="compiler"):
+        tritium.Engine(tiny, device="cpu", enable_deterministic_inference=True)
+
+
+@pytest.mark.parametrize("read", [None, torch.Tensor.item, torch.Tensor.tolist])
+def test_decode_steps_run_no_layer_in_python_unless_the_model_reads_values(tiny, read):
+    bench, calls = Bench(tiny), []
+    layer = bench.core.runner.model.layers[0]
+    layer.register_forward_hook(lambda _, args, out: calls.append(read and read(out[0][0, 0])))
+    assert_oracle(tiny, prompt_of(9), bench.run([prompt_of(9)], fixed(12))[0])
+    assert len(calls) == (12 if read else 2)
