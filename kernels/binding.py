@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.launch import route
+from tritium.kernels.native.library import recording
 from tritium.kernels.registry import Config, Implementation, Key, Op, Space, bindings
 from tritium.kernels.target import Target
 from tritium.kernels.tuning import Table
@@ -57,6 +58,7 @@ class Binding:
         prepares = any(hasattr(function, "prepare") for function in self.functions.values())
         self.prepare: Callable[[Any], None] | None = self._prepare if prepares else None
         self.inlined = default.function if default.traceable and list(self.reachable) == [default.name] else None
+        self.is_native = all(each.native for each in reachable)
         self.choices: dict[Key | None, Choice] = {}
         self.latest: Implementation | None = None
         self.packed: dict[int, tuple[Tensor, dict[str, Any]]] = {}
@@ -69,7 +71,10 @@ class Binding:
             return self.inlined(*args) if self.inlined else self._call_opaque(args)
         # The custom op costs tens of microseconds, so a call goes through it only when something is tracing.
         if args[0].is_meta or (torch._C._len_torch_dispatch_stack() and not self.inlined):
-            return self._call_opaque(args)
+            if not (self.is_native and recording.get()):
+                return self._call_opaque(args)
+            with torch._C.DisableTorchFunction():  # a native graph takes the kernel's call itself
+                return self.run(*args)
         return self.run(*args)
 
     def _call_opaque(self, args: tuple[Any, ...]) -> Any:

@@ -11,13 +11,13 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -31,12 +31,6 @@ _WIDTHS = {"AVX2": "-DLANES=8", "AVX512": "-DLANES=16 -mavx512f"}
 _BUILD_SECONDS = 300
 # Operations below which a second thread costs more than it gains.
 _SMALL_WORK = 1 << 17
-
-
-class Call(NamedTuple):
-    words: bytes  # the kernel's address and its arguments; those of several calls may be joined
-    is_small: bool
-    tensors: Sequence[Tensor | None]  # whose addresses those are
 
 
 class Library:
@@ -100,7 +94,20 @@ def loaded() -> Library:
     return found
 
 
-_listener: ContextVar[Callable[[Call], None] | None] = ContextVar("listener", default=None)
+class Recording(Protocol):
+    def empty(self, shape: Sequence[int]) -> Tensor:
+        """Float32 memory that stays allocated for as long as the recording lives."""
+
+    def add(self, words: bytes, is_small: bool) -> None:
+        """`words` are a kernel's address and its arguments. Those of several calls may be joined."""
+
+
+recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def empty(*shape: int) -> Tensor:
+    """For a kernel's output."""
+    return own.empty(shape) if (own := recording.get()) else torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 def call(
@@ -113,14 +120,5 @@ def call(
         f"{count + 2}q{len(floats)}d", own.address(kernel), 8 * (count + len(floats)), *pointers, *integers, *floats
     )
     own.run(words, work < _SMALL_WORK)
-    if listener := _listener.get():
-        listener(Call(words, work < _SMALL_WORK, tensors))
-
-
-@contextmanager
-def listening(listener: Callable[[Call], None]) -> Iterator[None]:
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+    if recorder := recording.get():
+        recorder.add(words, work < _SMALL_WORK)

@@ -12,7 +12,7 @@ from tritium.kernels.expert_linear import expert_linear
 from tritium.kernels.gated_activation import silu_gate
 from tritium.kernels.language import cdiv
 from tritium.kernels.linear import linear
-from tritium.kernels.native.library import call, loaded, unsupported
+from tritium.kernels.native.library import call, empty, loaded, unsupported
 from tritium.kernels.norm import add_layer_norm, add_rms_norm, rms_norm
 from tritium.kernels.registry import Op
 from tritium.kernels.rotary import rotary_cache
@@ -50,7 +50,7 @@ def _pack(weight: Tensor) -> Panels:
 @_native(linear, pack=_pack)
 def _linear(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
     words, kind, outputs, inputs = weight
-    out, rows = x.new_empty((*x.shape[:-1], outputs)), x.numel() // inputs
+    out, rows = empty(*x.shape[:-1], outputs), x.numel() // inputs
     tensors = _rows(x, inputs), words, bias, out, None, None
     call("linear", rows * outputs * inputs, tensors, (kind, rows, outputs, inputs, 1, 1))
     return out
@@ -61,7 +61,7 @@ def _expert_linear(
     x: Tensor, weight: Panels, bias: Tensor | None, order: Tensor, starts: Tensor, gate: str, limit: float, alpha: float
 ) -> Tensor:
     (words, kind, outputs, inputs), pairs = weight, len(order)
-    out = x.new_empty(len(x), pairs // len(x), outputs)
+    out = empty(len(x), pairs // len(x), outputs)
     sizes = kind, pairs, outputs, inputs, len(starts) - 2, out.shape[1] // x.shape[1]
     call("linear", pairs * outputs * inputs, (_rows(x, inputs), words, bias, out, order, starts), sizes)
     return _activation(out, gate, True, limit, alpha) if gate else out
@@ -70,7 +70,7 @@ def _expert_linear(
 @_native(activation)
 def _activation(x: Tensor, kind: str, gated: bool, limit: float = 0.0, alpha: float = 0.0) -> Tensor:
     width = x.shape[-1] >> gated
-    out = x.new_empty((*x.shape[:-1], width))
+    out = empty(*x.shape[:-1], width)
     sizes = out.numel() // width, width, _KINDS[kind], gated
     call("activation", 16 * out.numel(), (_rows(x, width << gated), out), sizes, (limit, alpha))
     return out
@@ -86,8 +86,8 @@ def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | Non
     x, total = _rows(x, width := weight.shape[0]), None
     if residual is not None:
         residual = _rows(residual if residual.shape == x.shape else residual.expand_as(x), width)
-        total = torch.empty_like(x)
-    normed = torch.empty_like(x)
+        total = empty(*x.shape)
+    normed = empty(*x.shape)
     call("norm", 8 * x.numel(), (x, residual, weight, bias, normed, total), (x.numel() // width, width), (eps,))
     return normed, total
 
@@ -111,7 +111,7 @@ def _rotary_cache(
     heads, turned = width // dim - 2 * kv_heads, 0 if cos_sin is None else cos_sin.shape[1]
     if slots.shape[0] != tokens:
         raise ValueError(f"attention got {tokens} tokens in a step of {len(slots)}")
-    q, angles = qkv.new_empty(tokens, heads, dim), None if cos_sin is None else _rows(cos_sin, turned)
+    q, angles = empty(tokens, heads, dim), None if cos_sin is None else _rows(cos_sin, turned)
     tensors = _rows(qkv, width), angles, slots, k_cache, v_cache, q_norm, k_norm, q
     call("rotary_cache", 8 * tokens * width, tensors, (tokens, heads, kv_heads, dim, turned, interleaved), (eps,))
     return q
@@ -126,7 +126,7 @@ def _attention(
 ) -> Tensor:  # fmt: skip
     (tokens, heads, _), (_, page_size, kv_heads, dim) = q.shape, k_cache.shape
     q, bias = _rows(q, dim), None if bias is None else _rows(bias, bias.shape[1])
-    out = torch.empty_like(q)
+    out = empty(*q.shape)
     tensors = q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, sinks, ahead, bias
     sizes = tokens, rows.shape[0], heads, kv_heads, dim, page_size, page_ids.stride(0)
     mask = window, two_way, 0 if bias is None else bias.shape[1]

@@ -11,7 +11,7 @@ import tritium.kernels.catalog  # noqa: F401  (declares the implementations)
 from tritium.batch.limits import Limits
 from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import capturer
-from tritium.compiler.native_graphs import NativeGraph
+from tritium.compiler.native_graphs import native_capturer
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream, stream_for
 from tritium.engine.options import Options
@@ -30,8 +30,8 @@ _log = logging.getLogger("tritium")
 # keeps every intermediate tensor, so its buckets are few.
 _GPU_BUCKETS = 8192, 2048
 _RECORDED_BUCKETS = 8, 64
-# The largest decode step with a native graph. Those keep every tensor too, and longer steps hide their Python.
-_NATIVE_GRAPHS = 8
+# The largest decode step with a native graph. Longer steps hide their Python.
+_NATIVE_GRAPHS = 64
 
 
 def open_checkpoint(options: Options) -> Checkpoint:
@@ -124,7 +124,7 @@ def start_runner(
     if device.type == "cuda" or interprets or runner.compiled or buckets.shapes():
         runner.warm_up(buckets, capturer(device))
     elif kernels.is_native and model.capturable and not options.disable_cuda_graph:
-        runner.record_lazily(min(options.cuda_graph_max_bs or _NATIVE_GRAPHS, _NATIVE_GRAPHS), NativeGraph)
+        runner.record_lazily(min(options.cuda_graph_max_bs or _NATIVE_GRAPHS, _NATIVE_GRAPHS), native_capturer())
     if buckets.shapes() and not runner.graphs:
         _log.warning("CUDA graphs are off: the torch implementations read lengths on the host")
     return runner, num_pages
