@@ -14,7 +14,11 @@ def _sample(
     logits: Tensor, rows: Tensor, lengths: Tensor, tokens: Tensor, ints: Tensor, floats: Tensor,
     history: Tensor, bias: Tensor,
 ) -> Tensor:  # fmt: skip
-    peaks, best = logits.max(-1)
+    if logits.is_cpu and logits.dtype == torch.float32:  # numpy's is vectorised
+        best = torch.from_numpy(logits.numpy().argmax(-1))
+        peaks = logits.gather(1, best[:, None])[:, 0]
+    else:
+        peaks, best = logits.max(-1)
     sampled = torch.where(rows >= 0, best, NO_TOKEN).int()
     plain = (ints[rows, ADJUSTED] == 0) & (floats[rows, TEMPERATURE] == 0) & peaks.isfinite()
     for place in ((rows >= 0) & ~plain).nonzero().flatten().tolist():

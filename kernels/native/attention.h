@@ -6,7 +6,7 @@
 #pragma once
 #include "vectors.h"
 
-constexpr Int KEY_BLOCK = 32, ROW_VECTORS = 3, MOST_ROWS = ROW_VECTORS * LANES;
+constexpr Int KEY_BLOCK = 32, MOST_ROWS = 3 * LANES, MOST_HEADS = 16, RUN_BYTES = 4096;
 
 struct Attention {
     const float *q, *k, *v; const int32_t *page_ids, *rows, *query_starts, *seq_lens; float *out;
@@ -20,6 +20,9 @@ struct Row {
     Int head, position, first_key, last_key;
     float peak, mass;
 };
+
+// What one thread works on at a time: the same rows of some neighbouring key heads.
+struct Item { Int kv_head, heads; Row (*rows)[MOST_ROWS]; };
 
 // Decays the rows' sums, and adds weights [keys][stride] times the values, for VECTORS of columns.
 template <int ROWS, int VECTORS>
@@ -56,73 +59,96 @@ static void locate(const Attention &a, const int32_t *pages, Int start, Int stop
     }
 }
 
-// Online softmax of `count` rows over keys `start` to `stop`, which they all find through the first row's pages.
-template <int VECTORS>
-static void attend(const Attention &a, Int kv_head, Row *rows, Int count, Int start, Int stop) {
-    constexpr int KEYS = VECTORS == 1 ? 8 : 4;
-    const Int dim = a.dim;
-    const float *k = a.k + kv_head * dim, *v = a.v + kv_head * dim;
-    Floats queries[dim][VECTORS], scores[KEY_BLOCK][VECTORS], peak[VECTORS] = {}, mass[VECTORS] = {}, decay[VECTORS];
-    Ints first[VECTORS] = {}, last[VECTORS] = {};
-    memset(queries, 0, sizeof queries);
-    for (Int r = 0; r < count; r++) {
-        Int i = r / LANES, lane = r % LANES;
-        for (Int d = 0; d < dim; d++) ((float *)queries[d])[r] = rows[r].q[d];
-        peak[i][lane] = rows[r].peak, mass[i][lane] = rows[r].mass;
-        first[i][lane] = rows[r].first_key, last[i][lane] = rows[r].last_key;
+// Fetches the next block's keys or values, in the order that they have in memory.
+struct Ahead {
+    const float *from; const Int *offsets; Int width, key = 0, column = 0;
+
+    void fetch(Int lines) {
+        for (; lines && key < KEY_BLOCK; lines--) {
+            __builtin_prefetch(from + offsets[key] + column, 0, 2);
+            if ((column += 16) >= width) key++, column = 0;
+        }
     }
+};
+
+// Rows `first` to `first + count` of each of the item's key heads attend to keys `start` to `stop`, which they all
+// find through the first row's pages.
+template <int VECTORS>
+static void attend(const Attention &a, const Item &item, Int first_row, Int count, Int start, Int stop) {
+    constexpr int KEYS = VECTORS == 1 ? 8 : 4;
+    const Int dim = a.dim, heads = item.heads;
+    const float *keys_from = a.k + item.kv_head * dim, *values_from = a.v + item.kv_head * dim;
+    Floats queries[heads][dim][VECTORS], peak[heads][VECTORS], mass[heads][VECTORS];
+    Floats scores[KEY_BLOCK][VECTORS], decay[VECTORS];
+    Ints first[VECTORS] = {}, last[VECTORS] = {};
+    memset(queries, 0, sizeof queries), memset(peak, 0, sizeof peak), memset(mass, 0, sizeof mass);
+    for (Int h = 0; h < heads; h++) for (Int r = 0; r < count; r++) {
+        const Row &row = item.rows[h][first_row + r];
+        for (Int d = 0; d < dim; d++) ((float *)queries[h][d])[r] = row.q[d];
+        ((float *)peak[h])[r] = row.peak, ((float *)mass[h])[r] = row.mass;
+        ((int32_t *)first)[r] = row.first_key, ((int32_t *)last)[r] = row.last_key;
+    }
+    const int32_t *pages = item.rows[0][first_row].pages;
     Int offsets[KEY_BLOCK], next[KEY_BLOCK], end = min((start / KEY_BLOCK + 1) * KEY_BLOCK, stop);
-    locate(a, rows->pages, start, end, next);
+    locate(a, pages, start, end, next);
     for (; start < stop; start = end, end = min(end + KEY_BLOCK, stop)) {
         Int keys = end - start;
         memcpy(offsets, next, sizeof next);
-        if (end < stop) locate(a, rows->pages, end, min(end + KEY_BLOCK, stop), next);
-        for (Int j = 0; j < keys; j += KEYS) {
-            Floats sums[KEYS][VECTORS] = {};
-            const float *own[KEYS];
-            UNROLLED for (int n = 0; n < KEYS; n++) own[n] = k + offsets[j + n];
-            for (Int line = 0; line < dim; line += 16) {
-                UNROLLED for (int n = 0; n < KEYS; n++)
-                    __builtin_prefetch(v + offsets[j + n] + line, 0, 2), __builtin_prefetch(k + next[j + n] + line, 0, 2);
-                for (Int d = line, line_end = min(line + 16, dim); d < line_end; d++)
-                    UNROLLED for (int n = 0; n < KEYS; n++) UNROLLED for (int i = 0; i < VECTORS; i++)
-                        sums[n][i] = fma(all(own[n][d]), queries[d][i], sums[n][i]);
+        if (end < stop) locate(a, pages, end, min(end + KEY_BLOCK, stop), next);
+        Ahead next_keys = {keys_from, next, heads * dim}, next_values = {values_from, next, heads * dim};
+        for (Int h = 0; h < heads; h++) {
+            Row *rows = item.rows[h] + first_row;
+            for (Int j = 0; j < keys; j += KEYS) {
+                Floats sums[KEYS][VECTORS] = {};
+                const float *own[KEYS];
+                UNROLLED for (int n = 0; n < KEYS; n++) own[n] = keys_from + h * dim + offsets[j + n];
+                for (Int line = 0; line < dim; line += 16) {
+                    next_keys.fetch(KEYS), next_values.fetch(KEYS);
+                    for (Int d = line, line_end = min(line + 16, dim); d < line_end; d++)
+                        UNROLLED for (int n = 0; n < KEYS; n++) UNROLLED for (int i = 0; i < VECTORS; i++)
+                            sums[n][i] = fma(all(own[n][d]), queries[h][d][i], sums[n][i]);
+                }
+                UNROLLED for (int n = 0; n < KEYS; n++) UNROLLED for (int i = 0; i < VECTORS; i++)
+                    scores[j + n][i] = sums[n][i] * (float)a.scale;
             }
-            UNROLLED for (int n = 0; n < KEYS; n++) UNROLLED for (int i = 0; i < VECTORS; i++)
-                scores[j + n][i] = sums[n][i] * (float)a.scale;
-        }
-        if (float cap = a.soft_cap)
-            for (Int j = 0; j < keys; j++) for (int i = 0; i < VECTORS; i++) scores[j][i] = tanh(scores[j][i] / cap) * cap;
-        if (a.bias)
-            for (Int j = 0; j < keys; j++) for (Int r = 0; r < count; r++) {
-                Int distance = min(max(rows[r].position - start - j, 0), a.distances - 1);
-                ((float *)scores[j])[r] += a.bias[rows[r].head * a.distances + distance];
+            if (float cap = a.soft_cap)
+                for (Floats *each = scores[0]; each < scores[keys]; each++) *each = tanh(*each / cap) * cap;
+            if (a.bias)
+                for (Int j = 0; j < keys; j++) for (Int r = 0; r < count; r++) {
+                    Int distance = min(max(rows[r].position - start - j, 0), a.distances - 1);
+                    ((float *)scores[j])[r] += a.bias[rows[r].head * a.distances + distance];
+                }
+            for (int i = 0; i < VECTORS; i++) {
+                Floats highest = peak[h][i];
+                for (Int j = 0; j < keys; j++) {
+                    int32_t key = start + j;
+                    scores[j][i] = (first[i] > key) | (last[i] < key) ? all(-__builtin_inff()) : scores[j][i];
+                    highest = scores[j][i] > highest ? scores[j][i] : highest;
+                }
+                decay[i] = exp(peak[h][i] - highest), peak[h][i] = highest;
+                Floats total = mass[h][i] * decay[i];
+                for (Int j = 0; j < keys; j++) total += scores[j][i] = exp(scores[j][i] - highest);
+                mass[h][i] = total;
             }
-        for (int i = 0; i < VECTORS; i++) {
-            Floats highest = peak[i];
-            for (Int j = 0; j < keys; j++) {
-                int32_t key = start + j;
-                scores[j][i] = (first[i] > key) | (last[i] < key) ? all(-__builtin_inff()) : scores[j][i];
-                highest = scores[j][i] > highest ? scores[j][i] : highest;
+            for (Int r = 0; r < count; r += 3) {
+                auto add = count - r == 1 ? add_rows<1> : count - r == 2 ? add_rows<2> : add_rows<3>;
+                const float *weights = (float *)scores + r, *values = values_from + h * dim;
+                add(rows + r, (float *)decay + r, weights, VECTORS * LANES, values, offsets, keys, dim);
             }
-            decay[i] = exp(peak[i] - highest), peak[i] = highest;
-            Floats total = mass[i] * decay[i];
-            for (Int j = 0; j < keys; j++) total += scores[j][i] = exp(scores[j][i] - highest);
-            mass[i] = total;
-        }
-        for (Int r = 0; r < count; r += 3) {
-            auto add = count - r == 1 ? add_rows<1> : count - r == 2 ? add_rows<2> : add_rows<3>;
-            add(rows + r, (float *)decay + r, (float *)scores + r, VECTORS * LANES, v, offsets, keys, dim);
         }
     }
-    for (Int r = 0; r < count; r++) rows[r].peak = peak[r / LANES][r % LANES], rows[r].mass = mass[r / LANES][r % LANES];
+    for (Int h = 0; h < heads; h++) for (Int r = 0; r < count; r++) {
+        Row &row = item.rows[h][first_row + r];
+        row.peak = ((float *)peak[h])[r], row.mass = ((float *)mass[h])[r];
+    }
 }
 
-static void attend(const Attention &a, Int kv_head, Row *rows, Int count, Int start, Int stop) {
+static void attend(const Attention &a, const Item &item, Int first_row, Int count, Int start, Int stop) {
     if (start >= stop) return;
-    if (count <= LANES) attend<1>(a, kv_head, rows, count, start, stop);
-    else if (count <= 2 * LANES) attend<2>(a, kv_head, rows, count, start, stop);
-    else attend<ROW_VECTORS>(a, kv_head, rows, count, start, stop);
+    if (count <= LANES) return attend<1>(a, item, first_row, count, start, stop);
+    // With this many rows arithmetic is the bound, and one head's queries fill the first-level cache.
+    for (Int h = 0; h < item.heads; h++)
+        (count <= 2 * LANES ? attend<2> : attend<3>)(a, {item.kv_head + h, 1, item.rows + h}, first_row, count, start, stop);
 }
 
 // The rows from the first on that share keys with it, and in `shared` how many keys, in whole blocks.
@@ -140,15 +166,14 @@ static Int sharers(const Attention &a, const Row *rows, Int count, Int &shared) 
     return taken;
 }
 
-// Rows `start` to `stop` of one key head, numbered by token and then by query head.
-static void attend_rows(const Attention &a, Int kv_head, Int start, Int stop) {
-    Row rows[MOST_ROWS];
+// Rows `start` to `stop` of a key head, numbered by token and then by query head. Padding is left out.
+static Int list_rows(const Attention &a, Int kv_head, Int start, Int stop, Row *rows) {
     Int group = a.heads / a.kv_heads, count = 0, request = 0;
     for (Int i = start; i < stop; i++) {
         Int token = i / group, head = kv_head * group + i % group, place = (token * a.heads + head) * a.dim;
         memset(a.out + place, 0, 4 * a.dim);
         while (request < a.requests && a.query_starts[request + 1] <= token) request++;
-        if (request == a.requests) continue;  // padding
+        if (request == a.requests) continue;
         Int length = a.seq_lens[request], position = length - (a.query_starts[request + 1] - token);
         Int last = a.two_way ? length - 1 : min(position + (a.ahead ? a.ahead[token] : 0), length - 1);
         // A finite peak keeps a row that sees no key of a block free of NaN.
@@ -156,28 +181,39 @@ static void attend_rows(const Attention &a, Int kv_head, Int start, Int stop) {
         rows[count++] = {a.q + place, a.out + place, a.page_ids + a.rows[request] * a.pages_stride, head, position,
                          a.window ? max(position - a.window + 1, 0) : 0, last, peak, a.sinks ? 1.f : 0.f};
     }
+    return count;
+}
+
+static void attend_item(const Attention &a, Int kv_head, Int heads, Int start, Int stop) {
+    Row all_rows[MOST_HEADS][MOST_ROWS], *rows = all_rows[0];
+    Item item = {kv_head, heads, all_rows};
+    Int count = 0;
+    for (Int h = 0; h < heads; h++) count = list_rows(a, kv_head + h, start, stop, all_rows[h]);
     for (Int r = 0, shared; r < count;) {
         Int end = r + sharers(a, rows + r, count - r, shared);
-        attend(a, kv_head, rows + r, end - r, 0, shared);
+        attend(a, item, r, end - r, 0, shared);
         for (Int own; r < end; r = own) {
             Int keys = 0;
             for (own = r; own < end && rows[own].pages == rows[r].pages; own++) keys = max(keys, rows[own].last_key + 1);
-            attend(a, kv_head, rows + r, own - r, max(shared, rows[r].first_key), keys);
+            attend(a, item, r, own - r, max(shared, rows[r].first_key), keys);
         }
     }
-    for (Row *row = rows; row < rows + count; row++)
+    for (Int h = 0; h < heads; h++) for (Row *row = all_rows[h]; row < all_rows[h] + count; row++)
         for (Int d = 0; d < a.dim && row->mass != 0; d += LANES)
             store(row->out + d, load(row->out + d, a.dim - d) / row->mass, a.dim - d);
 }
 
 KERNEL(attention, Attention) {
-    Int group = a.heads / a.kv_heads, total = a.tokens * group;
-    Int tokens_each = min(MOST_ROWS / group, cdiv(a.tokens * a.kv_heads, 2 * omp_get_num_threads()));
+    Int group = a.heads / a.kv_heads, total = a.tokens * group, wanted = 2 * omp_get_num_threads();
+    // Decoding is bound by memory, which is fastest in long runs: as many heads as leave every thread some work.
+    Int heads = min(min(max(RUN_BYTES / (4 * a.dim), 1), MOST_HEADS), min(a.kv_heads, cdiv(a.tokens * a.kv_heads, wanted)));
+    if (a.tokens > 4 * a.requests) heads = 1;
+    Int teams = cdiv(a.kv_heads, heads), tokens_each = min(MOST_ROWS / group, cdiv(a.tokens * teams, wanted));
     Int span = tokens_each ? tokens_each * group : MOST_ROWS, parts = cdiv(total, span);
     // Later tokens see more keys, so they go first.
 #pragma omp for schedule(dynamic)
-    for (Int item = 0; item < parts * a.kv_heads; item++) {
-        Int start = (parts - 1 - item % parts) * span;
-        attend_rows(a, item / parts, start, min(start + span, total));
+    for (Int item = 0; item < parts * teams; item++) {
+        Int start = (parts - 1 - item % parts) * span, kv_head = item / parts * heads;
+        attend_item(a, kv_head, min(heads, a.kv_heads - kv_head), start, min(start + span, total));
     }
 }
