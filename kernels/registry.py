@@ -155,7 +155,7 @@ class Implementation:
         return [name for name in optional if name not in taken and not takes_any]
 
     def interpreted_on(self, device: torch.device) -> bool:
-        return bool(self.source.kernels) and device.type == "cpu"
+        return device.type == "cpu" and (self.name == "triton" or bool(self.source.kernels))
 
     def configure(self, target: Target, *args: Any) -> Config:
         return self.default(target, *args) if self.default else next(iter(self.space or Space()))

@@ -5,7 +5,7 @@ import inspect
 import sys
 import textwrap
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from hashlib import sha256
 from os.path import dirname
 from typing import Any, NamedTuple
@@ -70,6 +70,7 @@ def _beside(value: Any, definition: Any) -> bool:
     return name == definition.__module__ or neighbours
 
 
+@cache
 def _parse(definition: Any) -> tuple[str, set[str]]:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(definition)))
@@ -85,7 +86,11 @@ def _parse(definition: Any) -> tuple[str, set[str]]:
         for node in ast.walk(tree)
     )
     named = (node for node in ast.walk(tree) if isinstance(getattr(node, "value", node), ast.Name))
-    return "\n".join(facts), {ast.unparse(node) for node in named if isinstance(node, ast.Name | ast.Attribute)}
+    return "\n".join(facts), {_dotted(node) for node in named if isinstance(node, ast.Name | ast.Attribute)}
+
+
+def _dotted(node: Any) -> str:
+    return node.id if isinstance(node, ast.Name) else f"{node.value.id}.{node.attr}"
 
 
 def _constant(node: ast.AST) -> str:

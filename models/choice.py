@@ -16,8 +16,6 @@ from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.models.checkpoint import Checkpoint
 from tritium.models.decoder import Decoder
-from tritium.models.fallback import Fallback
-from tritium.models.fallback_check import check_fallback
 from tritium.models.loader import load_embedder, load_model, pack_weights, randomise
 from tritium.models.model import Model
 from tritium.models.network import build_network, load_network
@@ -44,7 +42,9 @@ class Choice:
 
     @property
     def origin(self) -> str:
-        return "transformers" if self.family is Fallback else "native" if is_native(self.family) else "plugin"
+        if not issubclass(self.family, Decoder):
+            return "transformers"
+        return "native" if is_native(self.family) else "plugin"
 
     @property
     def whole_prompts(self) -> bool:
@@ -72,7 +72,7 @@ class Choice:
                 network = build_network(checkpoint, self.config, "generate", kernels.dtype, kernels.device, seed or 0)
             else:
                 network = load_network(checkpoint, self.config, "generate", kernels.dtype).to(kernels.device)
-            model = Fallback(self.config, kernels, setup, network)
+            model = self.family(self.config, kernels, setup, network)  # type: ignore[call-arg]
         elif is_hollow or seed is not None:
             model = self.family(self.config, kernels, setup)
         else:
@@ -98,6 +98,8 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
         if getattr(config.get_text_config(), "is_causal", True) is False and not family.two_way:
             raise InputError(f"{architecture} with is_causal=false, which attends both ways, is not supported")
     else:
+        from tritium.models.fallback import Fallback  # transformers' model code takes seconds to import
+
         family, config = Fallback, _fallback_config(checkpoint, impl, named)
     task, pooling = choose_task(checkpoint, is_embedding or "generate" not in family.tasks)
     if task not in family.tasks and family.towers:
@@ -118,6 +120,8 @@ def _has_type(architecture: str, config: Any) -> bool:
 
 
 def _fallback_config(checkpoint: Checkpoint, impl: str, task: Task) -> Any:
+    from tritium.models.fallback_check import check_fallback
+
     architecture, port = checkpoint.architecture, f"`tritium port {checkpoint.name} --output FILE` starts a model file"
     if impl == "native":
         raise InputError(f"{architecture} has no native file; model_impl='auto' tries transformers' code, and {port}")

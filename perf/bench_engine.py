@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from tritium.engine.startup import stored_dtype
 from tritium.errors import EngineError, InputError
 from tritium.kernels.registry import dtype_name
 from tritium.kernels.tuning import device_name
@@ -67,7 +68,7 @@ def bench_engine(
             raise InputError(f"sentence-transformers takes text, and workload {each.name} has none; use --peer none")
     task = {"options": resolved, "device": str(device), "dtype": dtype_name(blueprint.dtype), "workloads": timed}
 
-    cold = _cold_start(contender, task, log) if device.type == "cuda" else []  # a CPU compiles nothing
+    cold = _cold_start(contender, task, log) if device.type == "cuda" else []  # a CPU builds once, in seconds
     ceilings, ours, theirs = [], [], []
     for repeat in range(1, repeats + 1):
         log(f"repeat {repeat} of {repeats}")
@@ -88,7 +89,8 @@ def bench_engine(
         Metric("ceiling.matmul", "TFLOP/s", "higher", [e.flops_per_second / 1e12 for e in ceilings], control=True),
         *_process_metrics(ours, cold, theirs),
     ]
-    weight_size = 2 if "fbgemm" in stats["kernels"].get("linear", "") else blueprint.dtype.itemsize
+    is_packed = {"native", "fbgemm"} & {*stats["kernels"].get("linear", "").split("+")}
+    weight_size = (stored_dtype(blueprint.config) if is_packed else blueprint.dtype).itemsize
     for name, pairs in requests.items():
         steps = ideal_steps(blueprint.model, blueprint.config.get_text_config(), pairs, weight_size)
         least = [sum(map(each.seconds, steps)) for each in ceilings]

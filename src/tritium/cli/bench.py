@@ -14,7 +14,7 @@ from tritium.errors import InputError, unknown_name
 from tritium.files import check_writable, make_folder
 from tritium.perf.results import Metric, write_results
 
-SUITES = {"engine": 3, "kernels": 3, "counters": 1, "serving": 3}  # with their default repeats
+SUITES = {"engine": 3, "kernels": 3, "counters": 1, "serving": 3, "host": 7}  # with their default repeats
 _PEERS = ("auto", "generate", "continuous", "sentence-transformers", "none")
 
 Workloads = Annotated[
@@ -26,11 +26,11 @@ Filter = Annotated[str, typer.Option(help="A glob over workloads, over op and op
 
 @with_engine_options
 def bench(
-    suite: Annotated[str, typer.Argument(help="engine, serving, kernels or counters")],
+    suite: Annotated[str, typer.Argument(help="engine, serving, kernels, host or counters")],
     output: Annotated[Path | None, typer.Option(help="The result file, in JSON.")] = None,
     workload: Workloads = None,
     filter: Filter = "*",
-    repeats: Annotated[int | None, typer.Option(help="Timed runs, each a fresh process; 3 by default.")] = None,
+    repeats: Annotated[int | None, typer.Option(help="Timed runs; 3 by default, or 7 for host.")] = None,
     peer: Annotated[str, typer.Option(help="What runs beside us.", metavar="|".join(_PEERS))] = "auto",
     profile: Annotated[Path | None, typer.Option(help="A folder for a Perfetto trace of each workload.")] = None,
     url: Annotated[str | None, typer.Option(help="The server for `serving`. Default: one is started.")] = None,
@@ -51,6 +51,8 @@ def bench(
         raise InputError("--profile is for the engine suite")
     if workload and suite == "kernels":
         raise InputError("--workload is not for the kernels suite, which has its own shapes")
+    if suite == "host" and (workload or options or filter != "*"):
+        raise InputError("the host suite has its own loads and no model: it takes only --repeats and --output")
     if (url or rate or plot) and suite != "serving":
         raise InputError("--url, --rate and --plot are for the serving suite")
     if plot and plot.suffix.lower() not in (".png", ".svg"):
@@ -69,6 +71,10 @@ def bench(
         from tritium.perf.counters.suite import bench_counters
 
         results = bench_counters(options, workload or ("batch", "prefix"), filter, log)
+    elif suite == "host":
+        from tritium.perf.bench_host import bench_host
+
+        results = bench_host(repeats, log)
     elif suite == "serving":
         from tritium.perf import bench_serving
 
