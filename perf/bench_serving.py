@@ -28,7 +28,7 @@ from tritium.perf.workloads import Workload, load_workloads, with_model
 
 # It never ends within a workload's output, so constrained requests do the same work as free ones.
 _RECORD = {"type": "object", "properties": {"name": {"type": "string"}, "year": {"type": "integer"}}}
-_ENDLESS = {"type": "array", "minItems": 500, "items": _RECORD | {"required": ["name", "year"]}}
+_CONSTRAINED = {"json_schema": {"type": "array", "minItems": 500, "items": _RECORD | {"required": ["name", "year"]}}}
 _LATENCIES, _RANKS = ("ttft", "itl", "latency"), {"median": 50, "p90": 90, "p99": 99}
 
 
@@ -63,12 +63,11 @@ def bench_serving(
                     for key, value in client.measure(workload, rate).items():
                         samples[f"{name}.{key[0]}", key[1], key[2]].append(value)
                 if blueprint and math.inf in rates and not any(line.arrival_s for line in workload.lines):
-                    served[workload.name] = free = samples[f"{workload.name}.throughput", "tokens/s", "higher"][-1]
-                    if blueprint.encoder.tokenizer:
-                        held = client.measure(workload, math.inf, json_schema=_ENDLESS)[
-                            "throughput", "tokens/s", "higher"
-                        ]
-                        samples[f"{workload.name}.constrained_share", "ratio", "higher"].append(held / free)
+                    served[workload.name] = samples[f"{workload.name}.throughput", "tokens/s", "higher"][-1]
+                    if blueprint.encoder.tokenizer:  # both run again, so that neither pays for the server's first steps
+                        held, free = (client.measure(workload, math.inf, **more) for more in (_CONSTRAINED, {}))
+                        share = held["throughput", "tokens/s", "higher"] / free["throughput", "tokens/s", "higher"]
+                        samples[f"{workload.name}.constrained_share", "ratio", "higher"].append(share)
         for workload in (each for each in workloads if each.name in served):
             share = served[workload.name] / _offline_rate(blueprint, options, workload)
             samples[f"{workload.name}.offline_share", "ratio", "higher"].append(share)

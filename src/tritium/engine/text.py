@@ -14,6 +14,10 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, prompt: np.ndarray, skip_special_tokens: bool) -> None:
         self.tokenizer, self.skip_special_tokens = tokenizer, skip_special_tokens
+        # transformers' wrapper costs more than the decoding, and adds nothing unless a tokenizer overrides it.
+        methods = (getattr(type(tokenizer), name, None) for name in ("decode", "_decode"))
+        owners = [getattr(each, "__qualname__", "") for each in methods]
+        self.is_plain = owners == ["PreTrainedTokenizerBase.decode", "TokenizersBackend._decode"]
         context = [int(token) for token in prompt[-_CONTEXT_TOKENS:] if token >= 0]
         self.ids = [] if self._decode(context).endswith(_PARTIAL) else context
         self.context_len = self.settled_len = len(self.ids)
@@ -40,6 +44,8 @@ class Detokenizer:
     def _decode(self, ids: list[int]) -> str:
         if self.tokenizer is None:
             return ""
+        if self.is_plain:
+            return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=self.skip_special_tokens)
         return self.tokenizer.decode(
             ids, skip_special_tokens=self.skip_special_tokens, clean_up_tokenization_spaces=False
         )
