@@ -285,9 +285,10 @@ def _launch_tma(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any) -> Tens
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     *layout, config = args
-    (page_size, _, dim), descriptors = k_cache.shape[1:], (None, None)
+    page_size, _, dim = k_cache.shape[1:]
+    descriptors: Any = None, None
     if page_size % 16 == 0 and dim in (16, 32, 64, 128, 256):
         config = {**config, "BLOCK_N": math.gcd(config["BLOCK_N"], page_size)}
         pools = (cache.flatten(2).flatten(0, 1) for cache in (k_cache, v_cache))
-        descriptors = tuple(TensorDescriptor.from_tensor(pool, [config["BLOCK_N"], dim]) for pool in pools)  # type: ignore[assignment]
-    return launch_attention(q, k_cache, v_cache, *layout, config, descriptors=descriptors)  # type: ignore[call-arg]
+        descriptors = tuple(TensorDescriptor.from_tensor(pool, [config["BLOCK_N"], dim]) for pool in pools)
+    return launch_attention(q, k_cache, v_cache, *layout, config, descriptors=descriptors)  # type: ignore[misc]
