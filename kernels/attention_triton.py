@@ -291,4 +291,4 @@ def _launch_tma(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any) -> Tens
         config = {**config, "BLOCK_N": math.gcd(config["BLOCK_N"], page_size)}
         pools = (cache.flatten(2).flatten(0, 1) for cache in (k_cache, v_cache))
         descriptors = tuple(TensorDescriptor.from_tensor(pool, [config["BLOCK_N"], dim]) for pool in pools)
-    return launch_attention(q, k_cache, v_cache, *layout, config, descriptors=descriptors)  # type: ignore[misc]
+    return launch_attention(q, k_cache, v_cache, *layout, config, descriptors=descriptors)  # type: ignore[call-arg, misc]

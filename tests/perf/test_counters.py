@@ -12,7 +12,7 @@ from tritium.cli.main import run
 from tritium.engine.core import Core
 from tritium.engine.runner import Runner
 from tritium.kernels.attention import attention
-from tritium.kernels.attention_triton import _launch
+from tritium.kernels.attention_triton import launch_attention
 from tritium.models.layers import GatedMLP
 from tritium.perf.compare.report import render
 from tritium.perf.compare.verdicts import Rules, compare
@@ -111,8 +111,8 @@ def test_a_graph_break_is_named(monkeypatch):
 
 def test_a_kernel_that_reads_keys_and_values_twice_is_named(monkeypatch):
     def twice(*args):
-        _launch(*args)
-        return _launch(*args)
+        launch_attention(*args)
+        return launch_attention(*args)
 
     planted = replace(attention.implementations["triton"], function=twice)
     report = failures("bytes.attention*", lambda: monkeypatch.setitem(attention.implementations, "triton", planted))
