@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tritium.kernels.language import next_power_of_2
 from tritium.kernels.native.library import Recording, loaded, recording
@@ -23,17 +23,17 @@ from tritium.kernels.registry import bindings
 Outputs = TypeVar("Outputs")
 Pool = defaultdict[int, list[np.ndarray]]  # float32 buffers, by their length
 
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "lift_fresh"}
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # With these, what a step does may depend on its values.
 _READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__bool__", "__int__", "__float__", "__index__"}
-_BY_VALUE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_CANNOT_REPEAT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view}
 
 
 class NativeGraph(Generic[Outputs]):
     """It is recorded while its first step runs, so it costs nothing at start.
 
-    As on a GPU, graphs of one pool overwrite each other's outputs. If the model reads a tensor's values in Python,
-    nothing is replayed: each step calls the model.
+    As on a GPU, graphs of one pool overwrite each other's outputs. If the model reads a tensor's values in Python, or
+    changes a shape in place or by values, nothing is replayed: each step calls the model.
     """
 
     def __init__(self, function: Callable[[], Outputs], pool: Pool) -> None:
@@ -42,6 +42,9 @@ class NativeGraph(Generic[Outputs]):
     def _record(self, function: Callable[[], Outputs]) -> Outputs:
         with (recorder := _Recorder(self.pool)), _Watcher(recorder), _recording(recorder):
             outputs = function()
+        if not recorder.can_repeat:
+            self.replay = partial(function)
+            return outputs
         parts: list[Callable[[], None]] = []
         for is_native, calls in groupby(recorder.calls, lambda each: isinstance(each, tuple)):
             if is_native:
@@ -49,8 +52,7 @@ class NativeGraph(Generic[Outputs]):
                 parts.append(partial(loaded().run, b"".join(words), all(are_small)))
             else:
                 parts += calls
-        self.kept = recorder.kept
-        self.replay = partial(function) if recorder.reads_values else partial(_replay, parts, outputs)
+        self.kept, self.replay = recorder.kept, partial(_replay, parts, outputs)
         return outputs
 
 
@@ -76,8 +78,8 @@ def _recording(recorder: Recording | None) -> Iterator[None]:
 def _repeat(function: Any, args: Any, kwargs: Any, kept: list[Any]) -> None:
     fresh = function(*args, **kwargs)
     for old, new in zip(kept, [fresh] if isinstance(fresh, Tensor) else tree_leaves(fresh), strict=True):
-        if old is not new:
-            old.copy_(new)
+        if old is not None:
+            old.copy_(new.view(old.shape))  # which fails, where a copy would broadcast
 
 
 class _Recorder(TorchDispatchMode):
@@ -85,7 +87,8 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.calls: list[Any] = []
         self.kept: list[Any] = []  # what torch allocated, and a kernel may have the address of
-        self.reads_values = False
+        self.can_repeat = True
+        self.lent: dict[int, np.ndarray] = {}  # the pool's buffers that this graph uses, by their address
         self.pool, self.free = pool, defaultdict(list, {length: own[::-1] for length, own in pool.items()})
 
     def add(self, words: bytes, is_small: bool) -> None:
@@ -100,6 +103,7 @@ class _Recorder(TorchDispatchMode):
                 self.free[length].append(self.pool[length][-1])
             view = (buffer := self.free[length].pop())[:count].reshape(shape)
             weakref.finalize(view, self.free[length].append, buffer).atexit = False
+            self.lent[buffer.ctypes.data] = buffer
             return torch.from_numpy(view)
 
     @classmethod
@@ -113,21 +117,41 @@ class _Recorder(TorchDispatchMode):
             with _recording(None):
                 outputs = function(*args)
         else:
+            with self:  # only the parts of a composite op say whether they are views, or read values
+                if (outputs := function.decompose(*args, **kwargs)) is not NotImplemented:
+                    return outputs
+            if function is torch.ops.aten.lift_fresh.default:  # a constant, which the step may go on to change
+                function = torch.ops.aten.clone.default
             outputs = function(*args, **kwargs)
-            self.reads_values |= bool(_BY_VALUE.intersection(function.tags))
-            if function.overloadpacket.__name__ in _ALLOCATIONS:
-                self.kept.append(outputs)
+            if function.is_view or function is torch.ops.aten.detach_.default:
                 return outputs
-            if _is_view(function, args, outputs):
-                return outputs
-        self.calls.append(partial(_repeat, function, args, kwargs, tree_leaves(outputs)))
+            self.can_repeat &= _CANNOT_REPEAT.isdisjoint(function.tags)
+        given = {_address(each) for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
+        outputs = tree_map_only(Tensor, lambda each: each if _address(each) in given else self._pooled(each), outputs)
+        made = [
+            each if isinstance(each, Tensor) and _address(each) not in given else None for each in tree_leaves(outputs)
+        ]
+        call = tree_map_only(Tensor, self._alias, (args, kwargs, made))
+        if getattr(function, "_opname", "") in _ALLOCATIONS:
+            self.kept.append(call)
+        else:
+            self.calls.append(partial(_repeat, function, *call))
         return outputs
 
+    def _pooled(self, made: Tensor) -> Tensor:
+        fits = made.dtype == torch.float32 and made.is_contiguous() and made.numel()
+        return self.empty(made.shape).copy_(made) if fits else made
 
-def _is_view(function: Any, args: Any, outputs: Any) -> bool:
-    """`flatten` and its like give a view or a copy, and only the result tells which."""
-    first = tree_leaves(outputs)[0]
-    return function.is_view and first.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
+    def _alias(self, tensor: Tensor) -> Tensor:
+        """The same memory, without keeping a buffer from its next user."""
+        if (buffer := self.lent.get(_address(tensor))) is None:
+            return tensor
+        place = torch.from_numpy(buffer).untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        return tensor.new_empty(0).set_(*place)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 class _Watcher(TorchFunctionMode):
@@ -136,5 +160,5 @@ class _Watcher(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.recorder.reads_values |= getattr(function, "__name__", "") in _READS
+        self.recorder.can_repeat &= getattr(function, "__name__", "") not in _READS
         return function(*args, **kwargs or {})

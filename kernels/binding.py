@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.launch import route
-from tritium.kernels.native.library import recording
+from tritium.kernels.native.library import GRAPH_TOKENS, recording
 from tritium.kernels.registry import Config, Implementation, Key, Op, Space, bindings
 from tritium.kernels.target import Target
 from tritium.kernels.tuning import Table
@@ -58,7 +58,6 @@ class Binding:
         prepares = any(hasattr(function, "prepare") for function in self.functions.values())
         self.prepare: Callable[[Any], None] | None = self._prepare if prepares else None
         self.inlined = default.function if default.traceable and list(self.reachable) == [default.name] else None
-        self.is_native = all(each.native for each in reachable)
         self.choices: dict[Key | None, Choice] = {}
         self.latest: Implementation | None = None
         self.packed: dict[int, tuple[Tensor, dict[str, Any]]] = {}
@@ -70,8 +69,8 @@ class Binding:
         if torch.compiler.is_compiling():
             return self.inlined(*args) if self.inlined else self._call_opaque(args)
         # The custom op costs tens of microseconds, so a call goes through it only when something is tracing.
-        if args[0].is_meta or (torch._C._len_torch_dispatch_stack() and not self.inlined):
-            if not (self.is_native and recording.get()):
+        if args[0].is_meta or (torch._C._len_torch_dispatch_stack() and (not self.inlined or recording.get())):
+            if not (recording.get() and self.choose(self._key(args) if self.tunable else None).implementation.native):
                 return self._call_opaque(args)
             with torch._C.DisableTorchFunction():  # a native graph takes the kernel's call itself
                 return self.run(*args)
@@ -82,9 +81,7 @@ class Binding:
 
     def run(self, *args: Any) -> Any:
         """The body of the custom op."""
-        key = None
-        if self.tunable:
-            key = Key.of(self.family, len(args[0])) if self.family else self.op.key(*args)
+        key = self._key(args) if self.tunable else None
         if (choice := self.choices.get(key)) is None:
             choice = self.choose(key)
             if choice.config is None:
@@ -98,6 +95,9 @@ class Binding:
             args, keywords = args[: self.op.required], self.op.used(args)
         return function(*args, choice.config, **keywords) if implementation.space else function(*args, **keywords)
 
+    def _key(self, args: tuple[Any, ...]) -> Key:
+        return Key.of(self.family, len(args[0])) if self.family else self.op.key(*args)
+
     def choose(self, key: Key | None) -> Choice:
         """The key's own entry, else the nearest of its family that can speak for it, else the default."""
         if key is None:
@@ -109,9 +109,14 @@ class Binding:
             distance = max(other.tokens / key.tokens, key.tokens / other.tokens)
             is_near = distance <= _NEAR or key.tokens > other.tokens >= _LARGE
             keeps_graphs = set(choice.implementation.captures) >= set(self.default.captures)
+            keeps_graphs &= not self.leaves_native_graph(choice.implementation, key)
             if other.family == key.family and is_near and keeps_graphs:
                 lenders.append((distance, other))
         return self.tabled[min(lenders)[1]] if lenders else Choice(self.default, None, "default")
+
+    def leaves_native_graph(self, rival: Implementation, key: Key) -> bool:
+        """Whether it would put Python back into a step that has none, at a cost that its own timing does not show."""
+        return self.default.native and not rival.native and key.tokens <= GRAPH_TOKENS
 
     def adopt(self, weight: Tensor) -> Tensor:
         """Pack a weight in each form that is needed, and return the tensor to pass in its place.

@@ -77,7 +77,10 @@ def bench_host(repeats: int, log: Callable[[str], None]) -> Results:
     lowering, metrics = Lowering(_LIMITS, Kernels(_CPU, torch.float32, "torch"), []), []
     for name, loads in _LOADS.items():
         log(f"timing {name}")
-        for what, unit, measure, count in [("time", "s", _seconds, repeats), ("memory", "MiB", _mebibytes, 1)]:
+        measures = [("time", "s", _seconds, repeats)]
+        if name != "running":  # running requests live in the fixed tables
+            measures.append(("memory", "MiB", _mebibytes, 1))
+        for what, unit, measure, count in measures:
             pairs = [[measure(_Host(load, lowering)) for load in loads] for _ in range(count)]
             metrics.append(Metric(f"{name}.{what}", unit, "lower", [large for _, large in pairs]))
             metrics.append(Metric(f"{name}.{what}_growth", "x", "lower", [large / small for small, large in pairs]))

@@ -31,6 +31,8 @@ _WIDTHS = {"AVX2": "-DLANES=8", "AVX512": "-DLANES=16 -mavx512f"}
 _BUILD_SECONDS = 300
 # Operations below which a second thread costs more than it gains.
 _SMALL_WORK = 1 << 17
+# The largest decode step with a native graph. Longer steps hide their Python.
+GRAPH_TOKENS = 64
 
 
 class Library:
@@ -55,13 +57,16 @@ def build(flags: str) -> Library:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tritium")
     kept = folder / f"kernels-{digest()}-{sha256(flags.encode()).hexdigest()[:8]}.so"
     with suppress(OSError):
-        return Library(kept)
+        # A cut library would kill the process that loads it, so each ends with its checksum.
+        if (stored := kept.read_bytes())[-32:] == sha256(stored[:-32]).digest():
+            return Library(kept)
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder if os.access(folder, os.W_OK) else None) as scratch:
+    with tempfile.TemporaryDirectory(dir=folder if os.access(f"{folder}/", os.W_OK) else None) as scratch:
         made = Path(scratch, kept.name)
         command = ["c++", *_FLAGS.split(), *flags.split(), str(_FOLDER / "library.cpp"), "-o", str(made)]
         subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
+        made.write_bytes((code := made.read_bytes()) + sha256(code).digest())
         built = Library(made)
         with suppress(OSError):
             made.replace(kept)

@@ -16,6 +16,7 @@ from tritium.kernels.native.library import call, empty, loaded, unsupported
 from tritium.kernels.norm import add_layer_norm, add_rms_norm, rms_norm
 from tritium.kernels.registry import Op
 from tritium.kernels.rotary import rotary_cache
+from tritium.kernels.routing import combine_experts
 
 _native = partial(Op.implementation, name="native", unsupported=unsupported, native=True)
 _KINDS = {kind: number for number, kind in enumerate((*ACTIVATIONS, "clamped"))}
@@ -27,6 +28,10 @@ def _rows(x: Tensor, width: int) -> Tensor:
     if x.dtype != torch.float32 or x.shape[-1] != width:
         raise ValueError(f"expected float32 rows of {width}, got {x.dtype} of shape {list(x.shape)}")
     return x.contiguous()
+
+
+def _optional(x: Tensor | None, width: int) -> Tensor | None:
+    return None if x is None else _rows(x, width)
 
 
 class Panels(NamedTuple):
@@ -51,7 +56,7 @@ def _pack(weight: Tensor) -> Panels:
 def _linear(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
     words, kind, outputs, inputs = weight
     out, rows = empty(*x.shape[:-1], outputs), x.numel() // inputs
-    tensors = _rows(x, inputs), words, bias, out, None, None
+    tensors = _rows(x, inputs), words, _optional(bias, outputs), out, None, None
     call("linear", rows * outputs * inputs, tensors, (kind, rows, outputs, inputs, 1, 1))
     return out
 
@@ -63,8 +68,18 @@ def _expert_linear(
     (words, kind, outputs, inputs), pairs = weight, len(order)
     out = empty(len(x), pairs // len(x), outputs)
     sizes = kind, pairs, outputs, inputs, len(starts) - 2, out.shape[1] // x.shape[1]
-    call("linear", pairs * outputs * inputs, (_rows(x, inputs), words, bias, out, order, starts), sizes)
+    tensors = _rows(x, inputs), words, _optional(bias, outputs), out, order, starts
+    call("linear", pairs * outputs * inputs, tensors, sizes)
     return _activation(out, gate, True, limit, alpha) if gate else out
+
+
+@_native(combine_experts)
+def _combine_experts(outputs: Tensor, weights: Tensor) -> Tensor:
+    tokens, top_k, width = outputs.shape
+    out = empty(tokens, width)
+    tensors = _rows(outputs, width), _rows(weights.expand(tokens, top_k).float(), top_k), out
+    call("combine", 2 * outputs.numel(), tensors, (tokens, top_k, width))
+    return out
 
 
 @_native(activation)
@@ -88,7 +103,8 @@ def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | Non
         residual = _rows(residual if residual.shape == x.shape else residual.expand_as(x), width)
         total = empty(*x.shape)
     normed = empty(*x.shape)
-    call("norm", 8 * x.numel(), (x, residual, weight, bias, normed, total), (x.numel() // width, width), (eps,))
+    tensors = x, residual, _rows(weight, width), _optional(bias, width), normed, total
+    call("norm", 8 * x.numel(), tensors, (x.numel() // width, width), (eps,))
     return normed, total
 
 
@@ -111,8 +127,8 @@ def _rotary_cache(
     heads, turned = width // dim - 2 * kv_heads, 0 if cos_sin is None else cos_sin.shape[1]
     if slots.shape[0] != tokens:
         raise ValueError(f"attention got {tokens} tokens in a step of {len(slots)}")
-    q, angles = empty(tokens, heads, dim), None if cos_sin is None else _rows(cos_sin, turned)
-    tensors = _rows(qkv, width), angles, slots, k_cache, v_cache, q_norm, k_norm, q
+    q, norms = empty(tokens, heads, dim), (_optional(q_norm, dim), _optional(k_norm, dim))
+    tensors = _rows(qkv, width), _optional(cos_sin, turned), slots, k_cache, v_cache, *norms, q
     call("rotary_cache", 8 * tokens * width, tensors, (tokens, heads, kv_heads, dim, turned, interleaved), (eps,))
     return q
 
@@ -127,7 +143,7 @@ def _attention(
     (tokens, heads, _), (_, page_size, kv_heads, dim) = q.shape, k_cache.shape
     q, bias = _rows(q, dim), None if bias is None else _rows(bias, bias.shape[1])
     out = empty(*q.shape)
-    tensors = q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, sinks, ahead, bias
+    tensors = q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, _optional(sinks, heads), ahead, bias
     sizes = tokens, rows.shape[0], heads, kv_heads, dim, page_size, page_ids.stride(0)
     mask = window, two_way, 0 if bias is None else bias.shape[1]
     call("attention", 256 * q.numel(), tensors, (*sizes, *mask), (scale, soft_cap))

@@ -1,4 +1,4 @@
-// What is done to each token alone: norms, activations, the rotary embedding and the cache write.
+// What is done to each token alone: norms, activations, the sum of its experts, the rotary embedding and the cache write.
 #pragma once
 #include "vectors.h"
 
@@ -63,6 +63,19 @@ KERNEL(activation, Activation) {
             store(a.out + token * a.width + i, x * up, stop - i);
         }
     }
+}
+
+struct Combine { const float *x, *weights; float *out; Int tokens, top_k, width; };
+
+KERNEL(combine, Combine) {
+#pragma omp for
+    for (Int token = 0; token < a.tokens; token++)
+        for (Int i = 0; i < a.width; i += LANES) {
+            Floats total = {};
+            for (Int pair = token * a.top_k; pair < (token + 1) * a.top_k; pair++)
+                total = fma(all(a.weights[pair]), load(a.x + pair * a.width + i, a.width - i), total);
+            store(a.out + token * a.width + i, total, a.width - i);
+        }
 }
 
 struct Rotary {

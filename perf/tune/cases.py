@@ -117,7 +117,9 @@ class Task:
         args, ruled, others = self.case.sample(_CPU, hollow=True).args, [], []
         for each in self.binding.candidates.values():
             # A faster kernel that costs a step its graph would make the engine slower.
-            if each is self.binding.default or self.graphs <= set(each.captures):
+            keeps_graphs = self.graphs <= set(each.captures)
+            keeps_graphs &= not self.binding.leaves_native_graph(each, self.case.key)
+            if each is self.binding.default or keeps_graphs:
                 rule = each.configure(self.binding.target, *args[: self.binding.op.required])
                 ruled.append(Candidate(each.name, tuple(rule.items()), each.source.digest))
                 configs = (config for config in each.space or () if config != rule)

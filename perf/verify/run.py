@@ -1,5 +1,6 @@
 """Runs the reference's sequences through the real engine, across every boundary that it has."""
 
+import gc
 import tempfile
 import traceback
 from collections.abc import Iterator
@@ -78,6 +79,34 @@ def verify(choice: Choice, reference: Reference, options: dict[str, Any]) -> Ver
                 Finding(name.rpartition(".")[0], f"{name} {what}") for name, what in problems.items()
             ]
             return verdict
+        _compare_modules(trial, verdict)
+        own = trial.options | {"disable_cuda_graph": False}
+        has_graphs = trial.probe.model.capturable and not options.get("disable_cuda_graph")
+        if verdict.passed and has_graphs and trial.task == "generate" and "short/media" not in trial.tensors:
+            ids = trial.ids["short"]
+            del trial  # so that the weights need not fit twice
+            gc.collect()
+            verdict.scenarios.append("decode under graphs")
+            verdict.differences += _replay_faults(Driver(own, choice=choice), ids)
+    return verdict
+
+
+def _replay_faults(driver: Driver, ids: list[int]) -> list[Finding]:
+    """Graphs pass by the probe's hooks, so they are held to the eager engine, which the probe has passed."""
+    logprobs = []
+    for _ in "with graphs", "without":
+        job = driver.submit(ids[: len(ids) // 2], fixed_length(len(ids) // 2), return_logprob=True)
+        driver.finish()
+        logprobs.append(torch.tensor([each[0] for each in driver.results[job]["meta_info"]["output_token_logprobs"]]))
+        driver.core.runner.graphs.clear()
+        driver.core.flush()
+    if (error := float((logprobs[0] - logprobs[1]).abs().max())) <= TINY_TOLERANCE:
+        return []
+    hint = "Python state that changes between steps: a graph replays the step without it"
+    return [Finding("the model", "its logprobs differ under graphs", error, hint=hint)]
+
+
+def _compare_modules(trial: "_Trial", verdict: Verdict) -> None:
     probe = trial.probe
     for probe.feeds in (True, False):
         for scenario in trial.scenarios():
@@ -92,7 +121,6 @@ def verify(choice: Choice, reference: Reference, options: dict[str, Any]) -> Ver
             break
     verdict.modules = {probe.label(name): error for name, error in probe.errors.items()}
     verdict.result_error, verdict.not_compared = trial.error, [] if verdict.differences else probe.unmatched()
-    return verdict
 
 
 class _Trial:
@@ -103,7 +131,8 @@ class _Trial:
         own = {"dtype": "float32", "page_size": 4, "max_total_tokens": 1024, "max_running_requests": 4}
         own |= {"context_length": self.max_len, "chunked_prefill_size": len(self.ids["chunked"]) // 2}
         own |= {"disable_cuda_graph": True, "skip_tokenizer_init": True, "model_impl": "native"}  # and no log line
-        self.driver = Driver(options | own, choice=choice)
+        self.options = options | own
+        self.driver = Driver(self.options, choice=choice)
         runner = self.driver.core.runner
         self.config = choice.config
         self.probe, self.launch = Probe(runner.model, reference), runner.launch

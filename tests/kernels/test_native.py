@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tritium
-from support import Bench, assert_oracle, fixed, prompt_of
+from support import assert_oracle, fixed, prompt_of
 from tritium.kernels.attention import Variant, attention, attention_sample
 from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
@@ -81,10 +81,26 @@ def test_rows_of_the_wrong_width_or_dtype_are_refused():
             run(linear, sample._replace(args=(x, *sample.args[1:])))
 
 
+def test_a_weight_may_have_any_strides():
+    x, norm = torch.randn(3, 40), ops["add_layer_norm"]
+    args = x, x, torch.randn(40, 2)[:, 0], torch.arange(99.0)[1:2].expand(40), 1e-6
+    torch.testing.assert_close(norm.implementations["native"].function(*args), norm(*args))
+
+
 def test_the_build_for_avx_512_compiles_even_without_a_writable_cache(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    (tmp_path / "tritium").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert library.build("-DLANES=16 -mavx512f").panel == 32
+
+
+def test_a_cut_library_is_built_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
+    library.build("-DLANES=8")
+    (whole,) = tmp_path.glob("first/tritium/*.so")
+    (cut := tmp_path / "tritium" / whole.name).parent.mkdir()
+    cut.write_bytes(whole.read_bytes()[:20000])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert library.build("-DLANES=8").panel == 16 and cut.stat().st_size == whole.stat().st_size
 
 
 def test_without_a_compiler_torch_runs_and_the_log_says_why(tiny, tmp_path, monkeypatch, caplog):
@@ -97,12 +113,3 @@ def test_without_a_compiler_torch_runs_and_the_log_says_why(tiny, tmp_path, monk
         assert "native" not in engine.stats()["kernels"].values() and "C++ compiler" in caplog.text
     with pytest.raises(tritium.InputError, match="compiler"):
         tritium.Engine(tiny, device="cpu", enable_deterministic_inference=True)
-
-
-@pytest.mark.parametrize("read", [None, torch.Tensor.item, torch.Tensor.tolist])
-def test_decode_steps_run_no_layer_in_python_unless_the_model_reads_values(tiny, read):
-    bench, calls = Bench(tiny), []
-    layer = bench.core.runner.model.layers[0]
-    layer.register_forward_hook(lambda _, args, out: calls.append(read and read(out[0][0, 0])))
-    assert_oracle(tiny, prompt_of(9), bench.run([prompt_of(9)], fixed(12))[0])
-    assert len(calls) == (12 if read else 2)

@@ -11,6 +11,7 @@ from support import assert_oracle, fixed, prompt_of, save_tiny
 from tritium.kernels import tuning
 from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
+from tritium.kernels.native import library
 from tritium.kernels.registry import Key, Space
 from tritium.kernels.source import read_source
 from tritium.kernels.target import INTERPRETER
@@ -61,6 +62,13 @@ def test_no_key_borrows_a_winner_that_is_not_on_offer_or_would_cost_it_its_graph
     assert [binding.choose(Key("f", n)).origin for n in (4096, 2048, 2, 1)] == ["user", "default", "user", "default"]
 
 
+def test_a_step_with_a_native_graph_borrows_no_torch_kernel():
+    native, eager = (ops["silu_gate"].implementations[name] for name in ("native", "torch"))
+    table = {Key("f", 128): entry("silu_gate", "torch", "native")}
+    binding = Binding(ops["silu_gate"], native, INTERPRETER, [eager], {"user": table})
+    assert [binding.choose(Key("f", n)).implementation.name for n in (64, 128, 256)] == ["native", "torch", "torch"]
+
+
 def test_tables_for_other_devices_only_get_a_warning(tiny, tmp_path, caplog):
     write_table(table_path(tmp_path, "Another GPU", "linear"), {}, {})
     tritium.Engine(tiny, device="cpu", tuning_dir=tmp_path).shutdown()
@@ -107,7 +115,8 @@ def test_a_digest_follows_what_runs_and_nothing_else(tmp_path, old, new, changes
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_an_engine_follows_its_tables_shape_by_shape_and_stays_right(tmp_path, compiled):
+def test_an_engine_follows_its_tables_shape_by_shape_and_stays_right(tmp_path, compiled, monkeypatch):
+    monkeypatch.setattr(library, "library", lambda: "there is no compiler")
     path = save_tiny(tmp_path / "model", attention_bias=True)
     linear = {
         Key("float32 48->160 bias", 1): entry("linear", "torch", "onednn"),

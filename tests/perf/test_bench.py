@@ -4,6 +4,7 @@ import pytest
 
 from support import Bench, fixed, prompt_of
 from tritium.cli.main import run
+from tritium.perf import bench_host
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.contenders import token_times
 from tritium.perf.results import read_results
@@ -34,13 +35,23 @@ def test_each_repeat_does_the_same_work_and_the_profile_is_a_trace(tmp_path):
     results = read_results(tmp_path / "out.json")
     samples = {metric.name: metric.samples for metric in results.metrics}
     assert (samples["w.cached_tokens"], samples["w.failures"]) == ([64, 64], [0, 0])
-    assert len(results.observed["output_digests"]["w"]) == 1 and results.observed["kernels"]["attention"] == "torch"
+    assert len(results.observed["output_digests"]["w"]) == 1 and results.observed["kernels"]["sample"] == "torch"
     assert len(samples["startup"]) == len(samples["peak_memory"]) == 2
     for i, rate in enumerate(samples["w.throughput"]):
         assert 0 < samples["w.ttft_median"][i] <= samples["w.ttft_p99"][i] < 90 / rate * 1000
         assert 0 < samples["w.itl_median"][i] <= samples["w.itl_p99"][i] < 90 / rate * 1000
     events = json.loads((tmp_path / "w.trace.json").read_text())["traceEvents"]
     assert {"step 1", "step 30", "aten::scaled_dot_product_attention"} <= {e["name"] for e in events if e["ph"] == "X"}
+
+
+def test_bench_host_reports_growth_as_the_larger_load_over_the_smaller(tmp_path, monkeypatch):
+    load = bench_host.Load
+    loads = {"running": (load(2, 16, 4), load(4, 16, 4)), "cached": (load(2, 64, 4, 200), load(2, 64, 4, 2000))}
+    monkeypatch.setattr(bench_host, "_LOADS", loads)
+    assert run(["bench", "host", "--repeats", "2", "--output", str(tmp_path / "host.json")]) == 0
+    samples = {metric.name: metric.samples for metric in read_results(tmp_path / "host.json").metrics}
+    assert len(samples["running.time_growth"]) == len(samples["cached.time"]) == 2
+    assert samples["cached.memory_growth"][0] > 3
 
 
 def test_token_times_follow_a_request_through_chunks_and_retraction(tiny):

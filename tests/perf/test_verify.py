@@ -136,6 +136,13 @@ def test_a_planted_fault_is_located(tmp_path, capsys, architecture, right, wrong
     assert f"the first module that differs is {module}\n" in capsys.readouterr().out
 
 
+def test_a_fault_that_only_graphs_show_is_found(tmp_path, monkeypatch):
+    path = config_only(tmp_path, "LlamaForCausalLM")
+    monkeypatch.setattr("tritium.compiler.native_graphs._replay", lambda parts, out: [parts[0](), out][1])
+    status, report = verify(path, "--tiny")
+    assert status == 1 and "under graphs" in report["differences"][0]["what"]
+
+
 @pytest.mark.parametrize(
     ("name", "target", "wrong", "module"),
     [

@@ -19,6 +19,7 @@ from tritium.engine.pool import pool_pages
 from tritium.engine.runner import Runner
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
+from tritium.kernels.native.library import GRAPH_TOKENS
 from tritium.models.checkpoint import Checkpoint
 from tritium.models.choice import Choice, choose_model
 from tritium.models.model import Model
@@ -30,8 +31,6 @@ _log = logging.getLogger("tritium")
 # keeps every intermediate tensor, so its buckets are few.
 _GPU_BUCKETS = 8192, 2048
 _RECORDED_BUCKETS = 8, 64
-# The largest decode step with a native graph. Longer steps hide their Python.
-_NATIVE_GRAPHS = 64
 
 
 def open_checkpoint(options: Options) -> Checkpoint:
@@ -124,7 +123,7 @@ def start_runner(
     if device.type == "cuda" or interprets or runner.compiled or buckets.shapes():
         runner.warm_up(buckets, capturer(device))
     elif kernels.is_native and model.capturable and not options.disable_cuda_graph:
-        runner.record_lazily(min(options.cuda_graph_max_bs or _NATIVE_GRAPHS, _NATIVE_GRAPHS), native_capturer())
+        runner.record_lazily(min(options.cuda_graph_max_bs or GRAPH_TOKENS, GRAPH_TOKENS), native_capturer())
     if buckets.shapes() and not runner.graphs:
         _log.warning("CUDA graphs are off: the torch implementations read lengths on the host")
     return runner, num_pages
