@@ -118,7 +118,8 @@ class Task:
         for each in self.binding.candidates.values():
             # A faster kernel that costs a step its graph would make the engine slower.
             keeps_graphs = self.graphs <= set(each.captures)
-            keeps_graphs &= not self.binding.leaves_native_graph(each, self.case.key)
+            if each.function.__module__.startswith("tritium."):  # a plugin's is always worth timing for its author
+                keeps_graphs &= not self.binding.leaves_native_graph(each, self.case.key)
             if each is self.binding.default or keeps_graphs:
                 rule = each.configure(self.binding.target, *args[: self.binding.op.required])
                 ruled.append(Candidate(each.name, tuple(rule.items()), each.source.digest))
@@ -186,6 +187,7 @@ def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> l
             runner.rehearse_head(tokens)
             if tokens <= limits.rows:
                 runner.rehearse(buckets.shape(tokens, uniform=True))
+                runner.rehearse_draws([tokens])
             for binding, key, args in calls.take():
                 if (found := tasks.get((binding.op.name, key))) and not found.odd:
                     found.odd = replace(found.case, args=_specs(args), context=_ODD_CONTEXT, mixed=True)

@@ -189,7 +189,7 @@ def test_after_a_run_the_engine_has_no_untuned_key(tiny, tmp_path, capsys):
         results = engine.generate(None, fixed(3), input_ids=prompts, return_logprob=True, logprob_start_len=0)
         used = engine.stats()["tuning"]
     assert set(used.values()) == {"user"}
-    assert used.keys() <= {f"{op} {key}" for op in ("linear", "attention") for key in entries(tmp_path, op)}
+    assert used.keys() <= {f"{op} {key}" for op in {key.split()[0] for key in used} for key in entries(tmp_path, op)}
     for prompt, result in zip(prompts, results, strict=True):
         assert_oracle(tiny, prompt, result)
 
@@ -211,7 +211,9 @@ def test_tracing_for_a_gpu_finds_every_key_of_the_triton_path(tiny):
     tasks = find_tasks(Blueprint(options, TARGETS["sm_90"]), [([1] * 9, 4)])
     with tritium.Engine(kernel_backend="triton", device="cpu", **options) as engine:
         engine.generate(["a" * 50, "b", "c"], fixed(2))
-        assert engine.stats()["tuning"].keys() == {str(task.case) for task in tasks}
+        traced = find_tasks(Blueprint(options | {"kernel_backend": "triton"}, TARGETS["sm_90"]), [([1] * 9, 4)])
+        assert engine.stats()["tuning"].keys() == {str(task.case) for task in traced}
+    assert {task.case.op for task in tasks} - {task.case.op for task in traced} == {"linear", "gated_linear"}
     for task in tasks:
         assert task.binding.op.key(*task.case.sample(torch.device("cpu")).args) == task.case.key
         for other in filter(None, (task.odd, task.long)):
@@ -219,7 +221,7 @@ def test_tracing_for_a_gpu_finds_every_key_of_the_triton_path(tiny):
         assert bool(task.long) == (task.case.op == "attention")
         assert task.odd or task.case.key.tokens <= 2
         if task.case.op == "attention":  # torch's cannot be captured
-            assert {each.implementation for each in task.candidates()[0]} == {"triton"}
+            assert {each.implementation for each in task.candidates()[0]} == {"triton", "tma", "shared_prefix"}
 
 
 UNFIT = """
@@ -287,7 +289,12 @@ def test_the_example_plugin_is_checked_tuned_benchmarked_and_dispatched(tmp_path
     assert (
         "End-to-end gain" in cli("tune", "--model", "tiny", *SMALL, "--op", "s*", "--output", tmp_path, *plugin).stdout
     )
-    assert {each["implementation"] for each in journal(tmp_path, "trial")} == {"torch", "sigmoid", "one_buffer"}
+    assert {each["implementation"] for each in journal(tmp_path, "trial")} == {
+        "native",
+        "torch",
+        "sigmoid",
+        "one_buffer",
+    }
     assert "soft_cap/one_buffer" in cli("bench", "kernels", "--filter", "soft_cap", *plugin).stdout
 
     # Whichever won here, the engine must run what the table names.

@@ -108,6 +108,17 @@ class Runner:
                     torch.zeros(count, self.model.hidden_size, dtype=self.model.dtype, device=self.kernels.device)
                 )
 
+    def rehearse_draws(self, counts: Sequence[int]) -> None:
+        shape = Shape(self.limits.step_tokens, self.limits.rows, uniform=False)
+        step = self.lowering.buffers.step(shape)
+        hidden = step.input_ids.new_zeros(shape.tokens, self.model.hidden_size, dtype=self.kernels.dtype)
+        with self._rehearsing():
+            self.lowering.expand(shape)
+            for count in counts:
+                logits = self._draw(step, hidden, count)[0]
+                if self.generates:
+                    self.mask(logits, torch.zeros_like(step.rows[:count]), self.masks[:count].to(logits.device))
+
     def rehearse_all(self, buckets: Buckets) -> Iterator[Shape]:
         """Rehearse every shape class that any step can have, and give each bucket just after its turn."""
         shapes, limits = buckets.shapes(), self.limits
@@ -118,14 +129,7 @@ class Runner:
                     if self.compiled and not uniform:
                         self.rehearse(Shape(tokens, 1, uniform))  # dynamo compiles a size of 1 apart
         # After a ragged step, any number of rows may sample, and any number of a prompt's positions be scored.
-        step = self.lowering.buffers.step(Shape(limits.step_tokens, limits.rows, uniform=False))
-        hidden = step.input_ids.new_zeros(limits.step_tokens, self.model.hidden_size, dtype=self.kernels.dtype)
-        with self._rehearsing():
-            self.lowering.expand(Shape(limits.step_tokens, limits.rows, uniform=False))
-            for count in _classes(limits.rows):
-                logits = self._draw(step, hidden, count)[0]
-                if self.generates:
-                    self.mask(logits, torch.zeros_like(step.rows[:count]), self.masks[:count].to(logits.device))
+        self.rehearse_draws(_classes(limits.rows))
         for count in _classes(min(limits.chunk, slice_positions(limits.vocab_size))):
             self.rehearse_head(count)
         for count in _classes(limits.source_len or limits.chunk) if self.model.features else ():
