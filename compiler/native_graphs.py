@@ -1,7 +1,6 @@
 """A CPU's graph: the native kernels of a step run back to back, without the Python between them."""
 
 import math
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tritium.kernels.language import next_power_of_2
 from tritium.kernels.native.library import Recording, loaded, recording
+from tritium.kernels.native.memory import lend, new_buffer
 from tritium.kernels.registry import bindings
 
 Outputs = TypeVar("Outputs")
@@ -96,15 +96,14 @@ class _Recorder(TorchDispatchMode):
 
     def empty(self, shape: Sequence[int]) -> Tensor:
         """A buffer is free again once no tensor uses it, so the layers take turns on a few, which stay cached."""
-        length = next_power_of_2(count := math.prod(shape))
+        length = next_power_of_2(math.prod(shape))
         with torch._C._DisableTorchDispatch():
             if not self.free[length]:
-                self.pool[length].append(torch.empty(length, dtype=torch.float32).numpy())
+                self.pool[length].append(new_buffer(length))
                 self.free[length].append(self.pool[length][-1])
-            view = (buffer := self.free[length].pop())[:count].reshape(shape)
-            weakref.finalize(view, self.free[length].append, buffer).atexit = False
+            buffer = self.free[length].pop()
             self.lent[buffer.ctypes.data] = buffer
-            return torch.from_numpy(view)
+            return lend(buffer, shape, self.free[length])
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -22,6 +22,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from tritium.kernels.native.memory import scratch
+
 _log = logging.getLogger("tritium")
 _FOLDER = Path(__file__).parent
 _FLAGS = (
@@ -62,8 +64,8 @@ def build(flags: str) -> Library:
             return Library(kept)
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder if os.access(f"{folder}/", os.W_OK) else None) as scratch:
-        made = Path(scratch, kept.name)
+    with tempfile.TemporaryDirectory(dir=folder if os.access(f"{folder}/", os.W_OK) else None) as workshop:
+        made = Path(workshop, kept.name)
         command = ["c++", *_FLAGS.split(), *flags.split(), str(_FOLDER / "library.cpp"), "-o", str(made)]
         subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
         made.write_bytes((code := made.read_bytes()) + sha256(code).digest())
@@ -112,7 +114,7 @@ recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 def empty(*shape: int) -> Tensor:
     """For a kernel's output."""
-    return own.empty(shape) if (own := recording.get()) else torch.empty(shape, dtype=torch.float32, device="cpu")
+    return own.empty(shape) if (own := recording.get()) else scratch(shape)
 
 
 def call(

@@ -81,6 +81,15 @@ def test_rows_of_the_wrong_width_or_dtype_are_refused():
             run(linear, sample._replace(args=(x, *sample.args[1:])))
 
 
+def test_a_large_output_is_used_again_but_not_while_a_view_of_it_lives():
+    first = library.empty(600, 600)
+    address, view = first.data_ptr(), first[5:].T
+    del first
+    assert (second := library.empty(600, 600)).data_ptr() != address
+    del second, view
+    assert library.empty(700, 700).data_ptr() == address
+
+
 def test_a_weight_may_have_any_strides():
     x, norm = torch.randn(3, 40), ops["add_layer_norm"]
     args = x, x, torch.randn(40, 2)[:, 0], torch.arange(99.0)[1:2].expand(40), 1e-6
