@@ -85,7 +85,8 @@ def test_a_large_output_is_used_again_but_not_while_a_view_of_it_lives():
     first = library.empty(600, 600)
     address, view = first.data_ptr(), first[5:].T
     del first
-    assert (second := library.empty(600, 600)).data_ptr() != address
+    second = library.empty(600, 600)
+    assert second.data_ptr() != address
     del second, view
     assert library.empty(700, 700).data_ptr() == address
 
