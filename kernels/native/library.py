@@ -44,8 +44,10 @@ class Library:
         self.panel: int = self.loaded.panel_outputs()
         self.address = cache(lambda kernel: ctypes.cast(self.loaded[kernel], ctypes.c_void_p).value)
 
-    def run(self, words: bytes, is_small: bool) -> None:
-        self.loaded.run(words, len(words), 1 if is_small else torch.get_num_threads())
+    def run(self, words: bytes, is_small: bool, name: str = "graph") -> None:
+        # `record_function` is an op, which a graph would record.
+        with torch._C._profiler._RecordFunctionFast(f"native::{name}"):
+            self.loaded.run(words, len(words), 1 if is_small else torch.get_num_threads())
 
 
 @cache
@@ -126,6 +128,6 @@ def call(
     words = struct.pack(
         f"{count + 2}q{len(floats)}d", own.address(kernel), 8 * (count + len(floats)), *pointers, *integers, *floats
     )
-    own.run(words, work < _SMALL_WORK)
+    own.run(words, work < _SMALL_WORK, kernel)
     if recorder := recording.get():
         recorder.add(words, work < _SMALL_WORK)

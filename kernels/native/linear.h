@@ -7,6 +7,8 @@ enum Format { BFLOAT16, FLOAT16, FLOAT32 };
 constexpr Int PANEL = 2 * LANES;
 constexpr int TILE_ROWS = LANES == 16 ? 12 : 6;  // whose sums fill the registers
 constexpr Int BLOCK_BYTES = 192 << 10;           // of inputs, which stay in the second-level cache
+// Inputs that are summed apart. One long sum rounds enough to move a 1.7B model's logprobs by more than 1e-3.
+constexpr Int SUM_BLOCK = 192;
 
 constexpr Int line_bytes(Int format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
 
@@ -66,27 +68,31 @@ template <int FORMAT, int ROWS, int PANELS>
 static void multiply(const Tile &t, Int panel, const char *ahead, Int step) {
     const Int line = line_bytes(FORMAT), inputs = t.inputs;
     const char *from = t.panels + panel * inputs * line;
-    Floats sums[ROWS][2 * PANELS] = {};
+    Floats found[ROWS][2 * PANELS];
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < 2 * PANELS; v++) found[r][v] = Floats{};
+    for (Int start = 0; start < inputs; start += SUM_BLOCK) {
+        Floats sums[ROWS][2 * PANELS] = {};
 #pragma GCC unroll 2
-    for (Int k = 0; k < inputs; k++, from += line, ahead += step) {
-        if (PANELS == 1) __builtin_prefetch(ahead, 0, 2);
-        UNROLLED for (int p = 0; p < PANELS; p++) {
-            const char *own = from + p * inputs * line;
-            if (PANELS > 1) __builtin_prefetch(own + 1024);
-            Floats low, high;
-            if (FORMAT == BFLOAT16) {
-                Ints pairs = (Ints)load((const float *)own);
-                low = (Floats)(pairs << 16), high = (Floats)(pairs & -65536);
-            } else if (FORMAT == FLOAT16) low = load_halves(own), high = load_halves(own + line / 2);
-            else low = load((const float *)own), high = load((const float *)own + LANES);
-            UNROLLED for (int r = 0; r < ROWS; r++) {
-                Floats x = all(t.x[r][k]);
-                sums[r][2 * p] = fma(x, low, sums[r][2 * p]), sums[r][2 * p + 1] = fma(x, high, sums[r][2 * p + 1]);
+        for (Int k = start, stop = min(start + SUM_BLOCK, inputs); k < stop; k++, from += line, ahead += step) {
+            if (PANELS == 1) __builtin_prefetch(ahead, 0, 2);
+            UNROLLED for (int p = 0; p < PANELS; p++) {
+                const char *own = from + p * inputs * line;
+                if (PANELS > 1) __builtin_prefetch(own + 1024);
+                Floats low, high;
+                if (FORMAT == BFLOAT16) {
+                    Ints pairs = (Ints)load((const float *)own);
+                    low = (Floats)(pairs << 16), high = (Floats)(pairs & -65536);
+                } else if (FORMAT == FLOAT16) low = load_halves(own), high = load_halves(own + line / 2);
+                else low = load((const float *)own), high = load((const float *)own + LANES);
+                UNROLLED for (int r = 0; r < ROWS; r++) {
+                    Floats x = all(t.x[r][k]);
+                    sums[r][2 * p] = fma(x, low, sums[r][2 * p]), sums[r][2 * p + 1] = fma(x, high, sums[r][2 * p + 1]);
+                }
             }
         }
+        UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < 2 * PANELS; v++) found[r][v] += sums[r][v];
+        asm("" : "+m"(found));  // the registers are for `sums`
     }
-    Floats found[ROWS][2 * PANELS];
-    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < 2 * PANELS; v++) found[r][v] = sums[r][v];
     for (int v = 0; v < 2 * PANELS; v++) {
         Int column = panel * PANEL + v * LANES, left = t.outputs - column;
         Floats bias = t.bias ? load(t.bias + column, left) : Floats{};

@@ -51,6 +51,14 @@ def test_products_keep_each_weight_exactly_and_each_row_whatever_its_batch(width
     assert linear.implementations["native"].pack(weight[:64]).words.nbytes == 64 * 700 * size
 
 
+def test_a_long_sum_keeps_small_terms_that_follow_an_outlier(width):
+    x = torch.ones(7, 8192)
+    x[:, 0] = 2**24
+    sample = linear_sample(Inputs(CPU, torch.float32, False), 7, 8192, 3, bias=False)
+    lost = 2**24 + 8191 - run(linear, sample._replace(args=(x, torch.ones(3, 8192), None))).double()
+    assert lost.abs().max() < 200
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_attention_for_any_layout(width, seed):
     rng = random.Random(seed)

@@ -41,7 +41,9 @@ def test_each_repeat_does_the_same_work_and_the_profile_is_a_trace(tmp_path):
         assert 0 < samples["w.ttft_median"][i] <= samples["w.ttft_p99"][i] < 90 / rate * 1000
         assert 0 < samples["w.itl_median"][i] <= samples["w.itl_p99"][i] < 90 / rate * 1000
     events = json.loads((tmp_path / "w.trace.json").read_text())["traceEvents"]
-    assert {"step 1", "step 30", "aten::scaled_dot_product_attention"} <= {e["name"] for e in events if e["ph"] == "X"}
+    is_native = results.observed["kernels"]["attention"] == "native"
+    kernels = {"native::attention", "native::graph"} if is_native else {"aten::scaled_dot_product_attention"}
+    assert {"step 1", "step 30", *kernels} <= {e["name"] for e in events if e["ph"] == "X"}
 
 
 def test_bench_host_reports_growth_as_the_larger_load_over_the_smaller(tmp_path, monkeypatch):
