@@ -63,6 +63,17 @@ def config_only(folder, architecture, **changes):
     return str(folder)
 
 
+def six_layers_of(path):
+    """They have every kind of layer, and tracing takes time for each."""
+    config = json.loads((file := Path(path, "config.json")).read_text())
+    text = config.get("text_config", config)
+    if text.get("num_hidden_layers", 0) > 6:
+        text |= {name: text[name][:6] for name in ("layer_types", "no_rope_layers") if text.get(name)}
+        text["num_hidden_layers"] = 6
+    file.write_text(json.dumps(config))
+    return path
+
+
 def edit_config(folder, **changes):
     path = Path(folder, "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -95,11 +106,11 @@ def test_the_triton_kernels_pass_verify(tmp_path, architecture):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", NATIVE)
-def test_a_native_family_meets_the_counters_bars_at_full_size(tmp_path, architecture):
+def test_a_native_family_meets_the_counters_bars_at_full_width(tmp_path, architecture):
     path = config_only(
         tmp_path, architecture, **{"scale_attn_by_inverse_layer_idx": False} if "GPT2" in architecture else {}
     )
-    results = bench_counters({"model_path": path, "cuda_graph_max_bs": 256}, ["short"], "[!b]*", print)
+    results = bench_counters({"model_path": six_layers_of(path), "cuda_graph_max_bs": 256}, ["short"], "[!b]*", print)
     values = {metric.name: metric.samples[0] for metric in results.metrics}
     assert values["step.launches_in_a_layer"] <= NATIVE[architecture][1]
     if architecture.endswith(("CausalLM", "HeadModel")):
@@ -163,7 +174,7 @@ def test_a_fault_that_only_media_shows_is_located(tmp_path, monkeypatch, name, t
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", WITH_ENCODERS)
 def test_a_family_with_an_encoder_decodes_in_one_copy_and_one_replay(tmp_path, architecture):
-    options = {"model_path": config_only(tmp_path, architecture), "cuda_graph_max_bs": 256}
+    options = {"model_path": six_layers_of(config_only(tmp_path, architecture)), "cuda_graph_max_bs": 256}
     values = {each.name: each.samples[0] for each in bench_counters(options, ["short"], "step.*", print).metrics}
     kinds = "copies_to_device", "replays", "launches_outside_graphs", "syncs"
     assert [values[f"step.{kind}"] for kind in kinds] == [1, 1, 0, 0]
