@@ -4,7 +4,6 @@ PINS ?= requirements/pinned.txt
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
 MARKERS ?= not slow
-TESTS ?=
 OUT ?= results
 BASELINE := perf/baselines/counters.json
 
@@ -28,7 +27,7 @@ run: $(READY)
 export PROMPT
 
 test: $(READY)
-	$(BIN)/pytest -q -m '$(MARKERS)' $(TESTS)
+	$(BIN)/pytest -q -m '$(MARKERS)'
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS=requirements/oldest.txt
