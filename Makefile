@@ -26,8 +26,9 @@ run: $(READY)
 	$(BIN)/tritium generate --model '$(MODEL)' "$$PROMPT"
 export PROMPT
 
+# Two tests run at once, so a thread that spins while it waits would take the other's core.
 test: $(READY)
-	$(BIN)/pytest -q -m '$(MARKERS)'
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal -m '$(MARKERS)'
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS=requirements/oldest.txt
