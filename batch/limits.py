@@ -2,8 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tritium.kernels.language import cdiv
+
+# The most tokens in a step with drafts. Beyond that, arithmetic bounds even a GPU, and a guess is no longer cheap.
+DRAFTED_TOKENS = 256
+
+
+class Draft(NamedTuple):
+    """The guesses that each request of a step has."""
+
+    depth: int  # the most that can be accepted
+    nodes: int  # the tokens that the target verifies: the guesses and their root
+    branches: int  # the nodes that the drafter expands at each level; 1 makes a chain
+
+    @property
+    def reach(self) -> int:
+        """The slots that the target or the drafter writes, from the root's on."""
+        return max(self.nodes, 1 + (self.depth - 1) * self.branches)
+
+    @property
+    def width(self) -> int:
+        """The most tokens in one pass of either."""
+        return max(self.nodes, self.branches)
 
 
 @dataclass(frozen=True)
@@ -19,6 +41,8 @@ class Limits:
     spans: int = 0  # runs of media tokens that a row's table holds, if positions or the mask depend on them
     two_way_span: int = 0  # the longest such run whose tokens see each other, and which no chunk may cut
     source_len: int = 0  # an encoder's most tokens. If it has any, the last group keeps their keys and values
+    draft: Draft | None = None  # the largest
+    lookahead: int = 0  # the later tokens on which a slot's contents depend, in some group
 
     @property
     def groups(self) -> int:
@@ -35,7 +59,11 @@ class Limits:
 
     @property
     def step_tokens(self) -> int:
-        return self.chunk + self.rows
+        return max(self.chunk + self.rows, self.drafted_tokens)
+
+    @property
+    def drafted_tokens(self) -> int:
+        return min(self.rows * self.draft.width, DRAFTED_TOKENS) if self.draft else 0
 
     @property
     def admitted_tokens(self) -> int:

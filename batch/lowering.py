@@ -34,6 +34,7 @@ class Lowering:
         self.header = 4 + 4 * limits.rows
         pages = limits.groups * (limits.admitted_tokens // limits.page_size + limits.rows)
         pages += limits.rows * cdiv(limits.source_len, limits.page_size)
+        pages += limits.groups * limits.rows * cdiv(limits.draft.reach if limits.draft else 0, limits.page_size)
         patches = limits.admitted_tokens + pages + limits.rows * (3 + len(values) + 2 * sampling.SETTINGS_WIDTH)
         patches += SPAN_WORDS * min(limits.rows * limits.spans, limits.admitted_tokens)
         self.packet = torch.zeros(self.header + 2 * patches, dtype=torch.int32, device=kernels.device)

@@ -16,20 +16,21 @@ import torch
 from tritium.batch.request import Request
 
 
-def page_keys(request: Request, tokens: np.ndarray, page_size: int) -> list[bytes]:
-    """The keys of the full pages of `tokens`, which begin with the request's prompt.
+def page_keys(request: Request, tokens: np.ndarray, page_size: int, lookahead: int = 0) -> list[bytes]:
+    """The keys of the full pages of `tokens`, which begin with the request's prompt and run `lookahead` past them.
 
     Whatever changes a page's contents belongs in here, at full width.
     """
-    keys, num_pages = request.page_keys, len(tokens) // page_size
+    keys, num_pages = request.page_keys, max(len(tokens) - lookahead, 0) // page_size
     source = request.source.digest if request.source else b""
     key = keys[-1] if keys else sha256(source + repr((request.salt, request.switch_offset)).encode()).digest()
     for start in range(len(keys) * page_size, num_pages * page_size, page_size):
-        digest = sha256(key + tokens[start : start + page_size].tobytes())
+        stop = start + page_size + lookahead
+        digest = sha256(key + tokens[start:stop].tobytes())
         for name, given in request.inputs.items():
-            digest.update(name.encode() + given[start : start + page_size].view(torch.uint8).numpy().tobytes())
+            digest.update(name.encode() + given[start:stop].view(torch.uint8).numpy().tobytes())
         for item in request.media:
-            if item.places[0] < start + page_size and start <= item.places[-1]:
+            if item.places[0] < stop and start <= item.places[-1]:
                 digest.update(item.digest + item.places[:1].tobytes())
         keys.append(key := digest.digest())
     return keys[:num_pages]

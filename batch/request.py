@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from tritium.batch.limits import Draft
 from tritium.batch.media import Media
 from tritium.batch.params import SamplingParams
 from tritium.kernels.mrope import DELTA
@@ -56,6 +57,8 @@ class Request:
     finish_reason: dict[str, Any] | None = None
     row: int | None = None
     shares_pages: bool = True
+    takes_drafts: bool = True
+    tally: np.ndarray | None = None  # its row of `Pacer.tallies`, as of the last time that it left one
     page_keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -123,6 +126,11 @@ class Plan:
     page_writes: list[list[PageWrites]]  # by cache group
     spans: list[Span]
     guided: np.ndarray  # the entries that sample under a grammar's mask, after the step's other sampling
+    draft: Draft | None = None  # with one, every entry decodes, and a length counts every guess that may be accepted
+
+    @property
+    def tokens(self) -> int:
+        return len(self.rows) * self.draft.nodes if self.draft else int(self.query_lens.sum())
 
     @property
     def query_starts(self) -> np.ndarray:

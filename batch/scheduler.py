@@ -10,17 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from tritium.batch.limits import Limits
+from tritium.batch.limits import Draft, Limits
+from tritium.batch.pacing import Pacer
 from tritium.batch.pages import LeakError, PageLedger
 from tritium.batch.radix import page_keys, source_keys
 from tritium.batch.request import Admission, PageWrites, Plan, Request, Span
+from tritium.kernels.accepting import NOT_REACHED
 from tritium.kernels.mrope import START, STOP
 from tritium.kernels.sampling import NO_TOKEN
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, num_pages: Sequence[int], *, cache_prefixes: bool = True) -> None:
-        """`num_pages` has an entry for each cache group."""
+    def __init__(
+        self, limits: Limits, num_pages: Sequence[int], *, cache_prefixes: bool = True, pacer: Pacer | None = None
+    ) -> None:
+        """`num_pages` has an entry for each cache group. With a `pacer`, decode steps may have drafts."""
+        self.pacer = pacer
         self.limits, self.cache_prefixes = limits, cache_prefixes and not limits.whole_prompts
         self.ledgers = [
             PageLedger(pages, limits.page_size, limits.rows, limits.row_pages * limits.page_size, window)
@@ -39,12 +44,14 @@ class Scheduler:
         self.closing = per_row(bool)  # ended, but a step in flight still touches the row
         self.hit, self.failed = per_row(bool), per_row(bool)
         self.watched, self.spanned, self.guided = per_row(bool), per_row(bool), per_row(bool)
+        self.undrafted = per_row(bool)  # no step with this row has drafts
         self.in_flight = per_row(np.int64)
-        self.planned = per_row(np.int64)  # tokens in the cache once all steps in flight have run
+        self.planned = per_row(np.int64)  # tokens in the cache once all steps in flight have run, at most
         self.known = per_row(np.int64)  # tokens that the host has seen
         self.prefill_len = per_row(np.int64)  # tokens at admission: the prompt, and the output before a retraction
         self.final_len = per_row(np.int64)
         self.decode_len = per_row(np.int64)  # tokens in the cache at which it stops decoding
+        self.context_len = per_row(np.int64)  # the most tokens in the cache, drafts included
         self.tokens = per_row(np.int32, limits.max_len + 1)
         self.stops = per_row(bool, limits.vocab_size)
 
@@ -92,7 +99,7 @@ class Scheduler:
                 break
             chunks[row], budget = size, budget - size if size == left else 0
             # Steps run in order and each layer writes before it attends, so these pages can be shared at once.
-            keys = self._keys(self.requests[row], self.tokens[row, : self.planned[row] + chunks[row]])
+            keys = self._row_keys(row, self.planned[row] + size)
             for ledger in self.growing:
                 ledger.publish(row, keys)
 
@@ -101,19 +108,31 @@ class Scheduler:
         if not len(rows):
             return None
         self.planned[rows] += query_lens
+        draft = self._add_drafts(rows, page_writes) if self.pacer and not chunks else None
         self.in_flight[rows] += 1
         seq_lens = self.planned[rows]
-        spans = [self._span(rows[i], i, query_lens[i]) for i in np.flatnonzero(self.spanned[rows]).tolist()]
+        most = query_lens + draft.depth if draft else query_lens
+        spans = [self._span(rows[i], i, most[i]) for i in np.flatnonzero(self.spanned[rows]).tolist()]
         logit_lens = (seq_lens >= self.prefill_len[rows]).astype(np.int64)
         guided = (logit_lens * self.guided[rows]).nonzero()[0]
-        return Plan(rows, query_lens, logit_lens, seq_lens, admissions, page_writes, spans, guided)
+        return Plan(rows, query_lens, logit_lens, seq_lens, admissions, page_writes, spans, guided, draft)
 
     def settle(self, plan: Plan, sampled: np.ndarray) -> list[Request]:
-        """Take in a step's tokens [entries]. Return the requests that ended, failed or are watched, up to date."""
+        """Take in a step's tokens [entries], or with drafts its runs [entries, depth + 1].
+
+        Return the requests that ended, failed or are watched, up to date.
+        """
         self.in_flight[plan.rows] -= 1
+        if plan.draft:
+            sampled = self._take_runs(plan, sampled)
         fresh = (plan.logit_lens > 0) & self.live[plan.rows]
         for ledger in self.sliding:
-            ledger.slide(plan.rows[self.live[plan.rows]], plan.seq_lens[self.live[plan.rows]])
+            settled = np.minimum(plan.seq_lens, self.known[plan.rows])
+            ledger.slide(plan.rows[self.live[plan.rows]], settled[self.live[plan.rows]])
+        if self.pacer:  # the pages of rejected drafts come back once no step can write to them
+            rows = plan.rows[fresh & (self.in_flight[plan.rows] == 0)]
+            for ledger in self.growing:
+                ledger.roll_back(rows, self.planned[rows])
         rows, tokens = plan.rows[fresh], sampled[fresh]
         wanted, failed = self.known[rows] < self.final_len[rows], tokens == NO_TOKEN
         self.tokens[rows, self.known[rows]] = tokens
@@ -127,7 +146,7 @@ class Scheduler:
             updated.append(request := self.requests[row])
             request.tokens = self.tokens[row, : self.known[row]]
             if failed[i]:
-                self._fail(row)
+                self._fail(row, plan.draft is not None)
             elif stopped[i]:
                 self.finish(request, {"type": "stop", "matched": int(tokens[i])})
             elif ended[i]:
@@ -146,6 +165,37 @@ class Scheduler:
         for ledger in self.ledgers:
             if ledger.available != ledger.num_pages or ledger.tree.locks or self.in_flight.any():
                 raise LeakError(f"idle, yet only {ledger.available} of {ledger.num_pages} pages are free or cached")
+
+    def _add_drafts(self, rows: np.ndarray, page_writes: list[list[PageWrites]]) -> Draft | None:
+        """For decoding rows whose roots are planned. No request is ever retracted to make room for drafts."""
+        assert self.pacer
+        if self.undrafted[rows].any():
+            return None
+        before = self.planned[rows] - 1
+        useful, room = (self.final_len[rows] - before).max() - 2, (self.context_len[rows] - before).min()
+        draft = self.pacer.choose(rows, int(useful), int(room))
+        if draft is None or (grown := self._grow(rows, before + draft.reach)) is None:
+            return None
+        for writes, more in zip(page_writes, grown, strict=False):
+            writes.append(more)
+        self.planned[rows] += draft.depth
+        return draft
+
+    def _take_runs(self, plan: Plan, runs: np.ndarray) -> np.ndarray:
+        """Append each run up to the last token that its request wants, and return those last tokens."""
+        assert self.pacer and plan.draft
+        rows, columns, accepted = plan.rows, np.arange(runs.shape[1]), (runs[:, 1:] != NOT_REACHED).sum(1)
+        rejected = plan.draft.depth - accepted
+        self.planned[rows] -= rejected
+        for span in plan.spans:
+            span.request.unread_from -= int(rejected[span.entry])
+        last = np.minimum(accepted, self.final_len[rows] - self.known[rows] - 1) * self.live[rows]
+        last = (self.stops[rows[:, None], runs.clip(0)] | (columns == last[:, None])).argmax(1)
+        entries, columns = np.nonzero(columns < last[:, None])
+        self.tokens[rows[entries], self.known[rows[entries]] + columns] = runs[entries, columns]
+        self.known[rows] += last
+        self.pacer.count(plan.draft, *(each[self.live[rows]] for each in (rows, accepted, last)))
+        return runs[np.arange(len(rows)), last]
 
     def _restart_at_switch(self) -> None:
         """A request that has grown past the switch is computed anew, as one that began past it would be."""
@@ -174,12 +224,13 @@ class Scheduler:
         self.waiting[request] = None
         self.waiting.move_to_end(request, last=False)
 
-    def _fail(self, row: int) -> None:
+    def _fail(self, row: int, had_drafts: bool) -> None:
         """An overflow spreads to earlier tokens of its chunk, since a masked weight of 0 times NaN is NaN. So the
-        cause may be another request's, in a shared page: after a hit, a request gets a second try on its own."""
+        cause may be another request's, in a shared page, or a rejected draft's: the request then gets a second try
+        without them."""
         request, self.failed[row] = self.requests[row], True
-        if self.hit[row]:
-            request.shares_pages = False
+        if self.hit[row] or had_drafts:
+            request.shares_pages, request.takes_drafts = False, request.takes_drafts and not had_drafts
             if len(request.tokens) == request.prompt_len:
                 request.cached_tokens = None
                 request.start_reading()
@@ -197,7 +248,7 @@ class Scheduler:
         switch = self.limits.switch_len
         if 0 < switch < len(tokens) and not request.switch_offset:
             request.switch_offset, request.page_keys = switch, []  # the rotary table's second part begins there
-        keys = self._keys(request, tokens[: request.reusable_len])
+        keys = self._keys(request, tokens[: request.reusable_len + self.limits.lookahead])
         hit = int(np.flatnonzero(np.all([ledger.resumable(keys) for ledger in self.growing], 0))[-1])
         for ledger in self.growing:
             ledger.share(row, keys[:hit])
@@ -219,7 +270,11 @@ class Scheduler:
         self.planned[row], self.known[row], self.prefill_len[row] = hit * page_size, len(tokens), len(tokens)
         self.hit[row], self.failed[row], self.guided[row] = hit > 0, False, request.guide is not None
         self.final_len[row] = request.prompt_len + request.params.max_new_tokens
-        self.decode_len[row] = min(self.final_len[row] - 1, switch if len(tokens) <= switch else self.limits.max_len)
+        self.context_len[row] = min(switch, self.limits.max_len) if len(tokens) <= switch else self.limits.max_len
+        self.decode_len[row] = min(self.final_len[row] - 1, self.context_len[row])
+        if self.pacer:
+            self.undrafted[row] = self.guided[row] or not request.takes_drafts
+            self.pacer.tallies[row] = 0 if request.tally is None else request.tally
         self.tokens[row, : len(tokens)] = tokens
         self.stops[row, list(request.params.stop_token_ids)] = True
         if request.cached_tokens is None:
@@ -265,17 +320,23 @@ class Scheduler:
         return span
 
     def _keys(self, request: Request, tokens: np.ndarray) -> list[bytes]:
-        return page_keys(request, tokens, self.limits.page_size) if self.cache_prefixes and request.shares_pages else []
+        shares = self.cache_prefixes and request.shares_pages
+        return page_keys(request, tokens, self.limits.page_size, self.limits.lookahead) if shares else []
+
+    def _row_keys(self, row: int, cached: int) -> list[bytes]:
+        return self._keys(self.requests[row], self.tokens[row, : min(cached + self.limits.lookahead, self.known[row])])
 
     def _close(self, row: int) -> None:
         request = self.requests[row]
         request.tokens, request.row = self.tokens[row, : self.known[row]].copy(), None
         self.live[row], self.closing[row] = False, True
+        if self.pacer:
+            request.tally = self.pacer.tallies[row].copy()
         if not self.in_flight[row]:
             self._release(row)
 
     def _release(self, row: int) -> None:
-        keys = self._keys(self.requests[row], self.tokens[row, : min(self.planned[row], self.known[row])])
+        keys = self._row_keys(row, self.planned[row])
         for ledger in self.ledgers:
             if self.failed[row]:
                 ledger.discard(row)

@@ -87,6 +87,7 @@ class Step(NamedTuple):
     inputs: dict[str, Tensor]  # [tokens, ...] or [requests] for each declared buffer
     uniform: bool
     ahead: Tensor | None = None  # [tokens]: the later tokens of the same media span
+    tree: Tensor | None = None  # [tokens, nodes]: the mask of a tree of drafts
 
 
 class Buffers:

@@ -37,6 +37,7 @@ class Variant(NamedTuple):
     two_way: bool = False
     ahead: bool = False
     bias: bool = False
+    tree: bool = False
 
     @staticmethod
     def of(*optional: Any) -> "Variant":
@@ -54,6 +55,21 @@ class Variant(NamedTuple):
 PLAIN = Variant()
 
 
+def random_parents(make: Inputs, nodes: int) -> list[int]:
+    """A tree, by each node's parent, which comes before it."""
+    return [-1, *(max(node - back, 0) for node, back in enumerate(make.below(4, nodes - 1).tolist()))]
+
+
+def tree_distances(parents: Sequence[int]) -> Tensor:
+    """[nodes, nodes]: the edges from each node up to each of its ancestors, and -1 for the other nodes."""
+    distances = np.full((len(parents), len(parents)), -1, np.int32)
+    for node, parent in enumerate(parents):
+        if parent >= 0:
+            distances[node] = distances[parent] + (distances[parent] >= 0)
+        distances[node, node] = 0
+    return torch.from_numpy(distances)
+
+
 def attention_sample(
     make: Inputs, query_lens: Sequence[int], seq_lens: Sequence[int], shape: tuple[int, int, int, int],
     padding: int = 0, variant: Variant = PLAIN, shared: int = 0,
@@ -69,8 +85,10 @@ def attention_sample(
     page_ids, rows = pages[-1].repeat(count + 1, max(page_counts)), make.shuffled(count + 1)[:count]
     caches = [make.normal(len(pages) + 1, page_size, kv_heads, dim) for _ in "kv"]
     owned = pages[:-1].split(page_counts)
+    nodes = min(max(query_lens) + 5 * (count > 1), *seq_lens) if variant.tree else 0
     for row, own, queries, length in zip(rows.tolist(), owned, query_lens, seq_lens, strict=True):
-        dropped = max(length - queries - variant.window + 1, 0) // page_size if variant.window else 0
+        lowest = min(length - queries, length - nodes + 1)
+        dropped = max(lowest - variant.window + 1, 0) // page_size if variant.window else 0
         page_ids[row, dropped : len(own)] = own[dropped:]
         for cache in () if make.hollow else caches:
             cache[own[-1], (length - 1) % page_size + 1 :] = cache[pages[-1]] = torch.nan
@@ -87,6 +105,8 @@ def attention_sample(
         args += variant.window, variant.soft_cap, make.normal(heads) if variant.sinks else None, variant.two_way
         ahead = (-torch.arange(len(args[0]), device=make.device) % 90 - 9).clamp(min=0).int()  # runs of 81 in every 90
         args += ahead if variant.ahead else None, make.normal(heads, 40) if variant.bias else None
+        trees = [tree_distances(random_parents(make, nodes))[-queries:] for queries in query_lens if variant.tree]
+        args += (torch.cat([*map(make.ints, trees), make.below(3, padding, nodes)]) if trees else None,)
     lens = np.array(query_lens), np.array(seq_lens)
     layout = Layout(
         *lens,
@@ -118,6 +138,7 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield attention_sample(make, [9, 500], [9, 500], (12, 12, 32, 16), variant=Variant(two_way=True))
         yield attention_sample(make, [1, 600], [3000, 1500], (8, 4, 256, 16), variant=Variant(1024, ahead=True))
         yield attention_sample(make, [1, 90], [300, 200], (12, 12, 64, 16), variant=Variant(bias=True))
+        yield attention_sample(make, [32] * 2, [3000, 70], (32, 8, 128, 16), variant=Variant(tree=True))
     else:
         yield attention_sample(make, [1], [300], (4, 1, 16, 16))
         yield attention_sample(make, [1, 1, 1], [1, 64, 65], (6, 2, 24, 1), padding=1)
@@ -130,6 +151,8 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield attention_sample(make, [1, 6], [70, 3], (2, 2, 16, 4), 1, Variant(two_way=True))
         yield attention_sample(make, [1, 100], [9, 130], (2, 1, 16, 4), 1, Variant(50, ahead=True))
         yield attention_sample(make, [1, 5], [140, 70], (4, 2, 16, 4), 1, Variant(bias=True))
+        yield attention_sample(make, [9], [133], (4, 1, 16, 4), 1, Variant(tree=True))
+        yield attention_sample(make, [12, 12], [70, 17], (4, 2, 16, 1), 2, Variant(3, tree=True))
 
 
 def _cost(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any) -> Cost:
@@ -160,13 +183,16 @@ def _key(q: Tensor, k_cache: Tensor, *args: Any) -> Key:
 def _realize(make: Inputs, q: Tensor, k_cache: Tensor, *args: Any) -> Sample:
     """Decoding requests of half to one and a half typical lengths, or chunks that end at that length, or both."""
     (tokens, heads, dim), (page_size, kv_heads), typical = q.shape, k_cache.shape[1:3], max(make.context, 2)
+    shape, variant = (heads, kv_heads, dim, page_size), Variant.of(*args[7:])
+    if variant.tree:
+        requests = len(args[2])
+        return attention_sample(make, [tokens // requests] * requests, [typical + tokens] * requests, shape, 0, variant)
     padding = int(make.mixed and tokens > 2)
     tokens -= padding
     decodes = tokens if args[5] else min((tokens - 1) // 2, 32) * make.mixed
     chunks = [min(typical, tokens - start) for start in range(decodes, tokens, typical)]
     seq_lens = [typical // 2 + typical * (2 * i + 1) // (2 * decodes) for i in range(decodes)] + [typical] * len(chunks)
-    shape = heads, kv_heads, dim, page_size
-    return attention_sample(make, [1] * decodes + chunks, seq_lens, shape, padding, Variant.of(*args[7:]), make.shared)
+    return attention_sample(make, [1] * decodes + chunks, seq_lens, shape, padding, variant, make.shared)
 
 
 @op(
@@ -181,7 +207,7 @@ def attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
-    ahead: Tensor | None = None, bias: Tensor | None = None,
+    ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Each query attends to its request's cached keys up to its own position. Padding tokens come out as zero.
 
@@ -194,21 +220,31 @@ def attention(
     `two_way`, which takes no window, lets a query see all its request's keys, which may be another sequence's.
     ahead [tokens] is how many later keys each query sees too, never fewer than the one before it does less one.
     bias [heads, distances] is added to the scores, by how far back the key lies; its last column serves all beyond.
+
+    With tree [tokens, nodes], a request's last keys are the nodes of a tree, root first and parents before children.
+    Of those a query sees only its ancestors: tree says how far above it each node is, or -1. A window counts along
+    that path. Such a step is not uniform, and takes no `two_way`, `ahead` or `bias`.
     """
     out, group, starts = torch.zeros_like(q), q.shape[1] // k_cache.shape[2], query_starts.tolist()
     for row, length, start, stop in zip(rows.tolist(), seq_lens.tolist(), starts, starts[1:], strict=False):
         queries = torch.arange(length - (stop - start), length, device=q.device)[:, None]
-        keys = torch.arange(max(length - (stop - start) - window + 1, 0) if window else 0, length, device=q.device)
+        root = length if tree is None else length - tree.shape[1]
+        oldest = max(min(length - (stop - start), root + 1) - window + 1, 0) if window else 0
+        keys = torch.arange(min(oldest, length), length, device=q.device)
+        distances = queries - keys
+        if tree is not None:
+            own = tree[start:stop]
+            distances = torch.where(keys < root, root + own[:, :1] - keys, own[:, (keys - root).clamp(min=0)])
         place = page_ids[row, keys // k_cache.shape[1]], keys % k_cache.shape[1]
         k, v = (cache[place].repeat_interleave(group, 1).float() for cache in (k_cache, v_cache))
         scores = torch.einsum("qhd,khd->hqk", q[start:stop].float(), k) * scale
         if soft_cap:
             scores = (scores / soft_cap).tanh() * soft_cap
         if bias is not None:
-            scores = scores + bias[:, (queries - keys).clamp(0, bias.shape[1] - 1)]
+            scores = scores + bias[:, distances.clamp(0, bias.shape[1] - 1)]
         if not two_way:
-            last_seen = queries if ahead is None else queries + ahead[start:stop, None]
-            scores = scores.where((keys <= last_seen) & (keys > queries - (window or length)), -torch.inf)
+            nearest = 0 if ahead is None else -ahead[start:stop, None]
+            scores = scores.where((distances >= nearest) & (distances < (window or length)), -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, stop - start, 1)], -1)
         out[start:stop] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], v)

@@ -33,20 +33,26 @@ class _Batch(NamedTuple):
 @attention.implementation("torch", space=_SPACE, captures=())
 class TorchAttention:
     def __init__(self) -> None:
-        self.plan: list[_Batch] | None = None
+        self.plan: list[_Batch] = []
+        self.lengths: Tensor | None = None  # with the address of the page table, what the plan was made for
+        self.table = 0
 
-    def prepare(self, layout: Layout) -> None:
-        self.plan = None  # made by the first layer, from the device's own lengths and page tables
+    def prepare(self, layout: Layout | None) -> None:
+        self.lengths = None  # a plan is made by the first layer, from the device's own lengths and page tables
 
     def __call__(
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
         seq_lens: Tensor, uniform: bool, scale: float, config: Config,
         window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
-        ahead: Tensor | None = None, bias: Tensor | None = None,
+        ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
+        if tree is not None:  # a tree has few queries
+            layout = page_ids, rows, query_starts, seq_lens, uniform, scale
+            return attention(q, k_cache, v_cache, *layout, window, soft_cap, sinks, False, None, None, tree)
         (kv_heads, dim), heads, out = k_cache.shape[2:], q.shape[1], torch.zeros_like(q)
         is_fused = not soft_cap and sinks is None and bias is None
-        if self.plan is None:
+        if seq_lens is not self.lengths or page_ids.data_ptr() != self.table:  # a step with drafts has several passes
+            self.lengths, self.table = seq_lens, page_ids.data_ptr()
             # A GPU may fall back to a kernel that keeps every head's scores.
             keeps_scores = q.is_cuda or not is_fused
             later = np.zeros(len(q), np.int64) if ahead is None else ahead.cpu().numpy()

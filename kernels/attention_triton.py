@@ -34,10 +34,12 @@ def attend_tiles(
     SLOT_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
     k_tiles: tl.tensor = None, v_tiles: tl.tensor = None, column: tl.tensor = 0,
+    tree: tl.tensor = None, root: tl.tensor = 0,
 ) -> Any:  # fmt: skip
     """Online softmax in base 2 over key tiles `first` to `last`. Unmasked tiles must be visible to every row.
 
     With descriptors of the caches, a tile lies within a page, and the copy engine fetches it from `column` on.
+    `tree` points to each row's distances to the keys from `root` on.
     """
     columns = tl.arange(0, BLOCK_D)[None, :]
     for tile in range(first, last):
@@ -65,8 +67,13 @@ def attend_tiles(
             scores += tl.load(bias + heads[:, None] * DISTANCES + distances).to(tl.float32) * (_LOG2_E / scale)
         if MASKED:
             visible = keys[None, :] <= last_seen[:, None]
+            back = positions[:, None] - keys[None, :]
+            if tree is not None:
+                is_node = (held & (keys >= root))[None, :]
+                back = tl.where(is_node, tl.load(tree[:, None] + (keys - root)[None, :], mask=is_node, other=0), back)
+                visible = visible & held[None, :] & (back >= 0)
             if WINDOW:
-                visible = visible & (keys[None, :] > positions[:, None] - WINDOW)
+                visible = visible & (back < WINDOW)
             scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
@@ -77,13 +84,13 @@ def attend_tiles(
     return acc, peak, mass
 
 
-@jit("num_tokens", "num_requests")
+@jit("num_tokens", "num_requests", "num_nodes")
 def _attention(
     q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, page_ids: tl.tensor, rows: tl.tensor,
     query_starts: tl.tensor, seq_lens: tl.tensor, out: tl.tensor, lse: tl.tensor,
     scale: tl.tensor, num_tokens: tl.tensor, num_requests: tl.tensor, pages_stride: tl.tensor,
     squash: tl.tensor, sinks: tl.tensor, ahead: tl.tensor, bias: tl.tensor, k_tiles: tl.tensor, v_tiles: tl.tensor,
-    DISTANCES: tl.constexpr, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr,
+    tree: tl.tensor, num_nodes: tl.tensor, DISTANCES: tl.constexpr, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, UNIFORM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -131,8 +138,13 @@ def _attention(
         last_seen = position + tl.zeros([BLOCK_M], tl.int32)
     elif ahead is not None:
         last_seen = tl.minimum(positions + tl.load(ahead + start + lanes // GROUP, mask=live, other=0), num_keys - 1)
+    lowest, shared, root = position, position, 0  # no query stands below `lowest`, and all see the key `shared`
+    if tree is not None:
+        tree += (start + tl.minimum(lanes // GROUP, count - 1)) * num_nodes
+        root = seq_len - num_nodes
+        positions, lowest, shared = root + tl.load(tree), tl.minimum(position, root + 1), root
     if WINDOW:
-        oldest = tl.maximum(position - WINDOW + 1, 0)
+        oldest = tl.maximum(lowest - WINDOW + 1, 0)
     num_tiles = (num_keys + BLOCK_N - 1) // BLOCK_N - oldest // BLOCK_N
     split, num_splits = tl.program_id(1), tl.num_programs(1)
     first, last = split * num_tiles // num_splits, (split + 1) * num_tiles // num_splits
@@ -140,7 +152,7 @@ def _attention(
     if WINDOW:
         first, last = first + oldest // BLOCK_N, last + oldest // BLOCK_N
         inner = tl.minimum(tl.maximum((position + count - WINDOW + BLOCK_N - 1) // BLOCK_N, first), last)
-    diagonal = tl.minimum(tl.maximum((position + 1) // BLOCK_N, inner), last)
+    diagonal = tl.minimum(tl.maximum((shared + 1) // BLOCK_N, inner), last)
 
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     # A finite start keeps a row that sees no key in this part free of NaN.
@@ -155,7 +167,7 @@ def _attention(
         acc, peak, mass = attend_tiles(
             acc, peak, mass, queries, k_head, v_head, pages, first, inner, num_keys, positions, scale,
             oldest, squash, last_seen, bias, own_heads, DISTANCES, WINDOW,
-            KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
+            KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True, None, None, 0, tree, root,
         )  # fmt: skip
     acc, peak, mass = attend_tiles(
         acc, peak, mass, queries, k_head, v_head, pages, inner, diagonal, num_keys, positions, scale,
@@ -165,7 +177,7 @@ def _attention(
     acc, peak, mass = attend_tiles(
         acc, peak, mass, queries, k_head, v_head, pages, diagonal, last, num_keys, positions, scale,
         oldest, squash, last_seen, bias, own_heads, DISTANCES, WINDOW,
-        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True,
+        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True, None, None, 0, tree, root,
     )  # fmt: skip
     acc = acc * (1.0 / tl.where(mass == 0, 1.0, mass))[:, None]
     if lse is not None:
@@ -239,7 +251,8 @@ def launch_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float, config: Config,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
-    ahead: Tensor | None = None, bias: Tensor | None = None, descriptors: tuple[Any, Any] = (None, None),
+    ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None,
+    descriptors: tuple[Any, Any] = (None, None),
 ) -> Tensor:  # fmt: skip
     (tokens, heads, dim), (page_size, kv_heads), requests = q.shape, k_cache.shape[1:3], len(rows)
     constants, group, block_d = dict(config), heads // kv_heads, max(next_power_of_2(dim), 16)
@@ -257,7 +270,8 @@ def launch_attention(
     launch(
         _attention, (blocks * kv_heads, splits), q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens,
         parts, lse, (soft_cap or scale) * math.log2(math.e), tokens, requests, page_ids.stride(0),
-        scale / soft_cap if soft_cap else None, sinks, ahead, bias, *descriptors,
+        scale / soft_cap if soft_cap else None, sinks, ahead, bias, *descriptors, tree,
+        0 if tree is None else tree.shape[1],
         DISTANCES=0 if bias is None else bias.shape[1], WINDOW=window, TWO_WAY=two_way and not uniform,
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE_SIZE=page_size, UNIFORM=uniform, BLOCK_D=block_d, **constants,
     )  # fmt: skip

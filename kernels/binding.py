@@ -131,9 +131,11 @@ class Binding:
         return weight
 
     def _prepare(self, layout: Any) -> None:
-        choice = self.choices.get(layout.key) or self.choose(layout.key)
-        if prepare := getattr(self.functions[choice.implementation.name], "prepare", None):
-            prepare(layout)
+        """Without a layout, the step may use any of the implementations."""
+        choice = layout and (self.choices.get(layout.key) or self.choose(layout.key))
+        for name in [choice.implementation.name] if choice else self.functions:
+            if prepare := getattr(self.functions[name], "prepare", None):
+                prepare(layout)
 
     def _usable(self, tables: Mapping[str, Table]) -> dict[Key, Choice]:
         used: dict[Key, Choice] = {}

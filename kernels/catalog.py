@@ -1,5 +1,6 @@
 """Every built-in op and implementation. This folder is not a regular package, so nothing can discover them."""
 
+import tritium.kernels.accepting
 import tritium.kernels.activation
 import tritium.kernels.attention_flashinfer
 import tritium.kernels.attention_shared
@@ -10,7 +11,9 @@ import tritium.kernels.gated_activation
 import tritium.kernels.gather
 import tritium.kernels.linear
 import tritium.kernels.linear_triton
+import tritium.kernels.lookup
 import tritium.kernels.lowering
+import tritium.kernels.lowering_nodes
 import tritium.kernels.masking
 import tritium.kernels.mrope
 import tritium.kernels.native.ops
@@ -19,7 +22,8 @@ import tritium.kernels.rotary
 import tritium.kernels.routing
 import tritium.kernels.sampling_torch
 import tritium.kernels.sampling_triton
-import tritium.kernels.scatter  # noqa: F401
+import tritium.kernels.scatter
+import tritium.kernels.tree  # noqa: F401
 from tritium.kernels.registry import Cost, Key, Sample, Space, op, ops
 
 __all__ = ["Cost", "Key", "Sample", "Space", "op", "ops"]

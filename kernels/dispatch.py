@@ -30,6 +30,7 @@ def why_not(implementation: Implementation, device: torch.device, dtype: torch.d
 
 class Kernels:
     offers_external = False  # an engine imports another library only if a table names it
+    drafts = False  # the host does not know a step's lengths, and attention must take `tree`
 
     def __init__(
         self,

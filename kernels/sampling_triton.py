@@ -34,7 +34,7 @@ def _mix(word: tl.tensor) -> tl.tensor:
 
 
 @jit()
-def _gumbel(ints: tl.tensor, index: tl.tensor, ids: tl.tensor) -> tl.tensor:
+def gumbel(ints: tl.tensor, index: tl.tensor, ids: tl.tensor) -> tl.tensor:
     first = _mix(_mix(index.to(tl.uint32)) ^ tl.load(ints + SEED_LOW).to(tl.uint32))
     second = _mix(first + tl.load(ints + SEED_HIGH).to(tl.uint32))
     bits = _mix(_mix(ids.to(tl.uint32) ^ first) + second) & 0x7FFFFFFF
@@ -82,7 +82,7 @@ def _summarise_blocks(
         tl.store(masses + summary, tl.sum(tl.where(x > NEVER, tl.exp(x - peak), 0.0), 0))
     else:
         if temperature > 0:
-            x += _gumbel(ints, index, ids)
+            x += gumbel(ints, index, ids)
         peak = tl.max(x, 0)
         tl.store(winners + summary, tl.min(tl.where(x == peak, ids, VOCAB), 0))
     tl.store(peaks + summary, peak)
@@ -153,7 +153,7 @@ def _draw_filtered(
     best, token = tl.full([], NEVER, tl.float32), tl.full([], NO_TOKEN, tl.int32)
     for base in range(0, count, TILE):
         names, scores = _candidates(scaled, ids, base, count, floor)
-        scores += _gumbel(ints, index, names)
+        scores += gumbel(ints, index, names)
         top = tl.max(scores, 0)
         token = tl.where(top > best, tl.min(tl.where(scores == top, names, VOCAB), 0), token)
         best = tl.maximum(best, top)

@@ -25,13 +25,15 @@ class CacheGroup(NamedTuple):
     variant: Variant = PLAIN
 
     def bind(self, kernels: Kernels) -> Binding:
-        return kernels.bind(attention, self, self.variant.needs)
+        return kernels.bind(attention, self, self.variant.needs + ("tree",) * kernels.drafts)
 
-    def extras(self, sinks: Tensor | None, ahead: Tensor | None = None, bias: Tensor | None = None) -> tuple[Any, ...]:
+    def extras(
+        self, sinks: Tensor | None, ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None
+    ) -> tuple[Any, ...]:
         """The op's optional arguments."""
-        if (variant := self.variant) == PLAIN:
+        if (variant := self.variant) == PLAIN and tree is None:
             return ()
-        return *variant[:2], sinks, variant.two_way, ahead if variant.ahead else None, bias
+        return *variant[:2], sinks, variant.two_way, ahead if variant.ahead and tree is None else None, bias, tree
 
 
 class Context(NamedTuple):
@@ -47,6 +49,7 @@ class Context(NamedTuple):
     ahead: Tensor | None = None  # [tokens]: the later tokens of the same media span
     encoder_page_ids: Tensor | None = None
     encoder_lens: Tensor | None = None  # [requests]
+    tree: Tensor | None = None  # [tokens, nodes]: the mask of a tree of drafts
 
 
 class Cache(NamedTuple):
@@ -117,7 +120,7 @@ class Attention(nn.Module):
         if self.q_norm is not None and self.k_norm is not None:
             norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
         q = self.rotate(self.qkv_proj(x), cos_sin, slots, *cache, *norms, *self.style)
-        extras = self.group.extras(self.sinks, context.ahead, *self.distance_bias)
+        extras = self.group.extras(self.sinks, context.ahead, *self.distance_bias, context.tree)
         return self.o_proj(self.attend(q, *cache, *layout, self.group.scale, *extras).flatten(1))
 
 

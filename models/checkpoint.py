@@ -201,6 +201,12 @@ class Checkpoint:
                 )
         return [self.folder / name for name in names]
 
+    def only_pickle(self) -> Path | None:
+        """Its pytorch_model.bin, if it has no safetensors."""
+        if (self.folder / _INDEX).exists() or self._file("model.safetensors").exists():
+            return None
+        return path if (path := self._file("pytorch_model.bin")).exists() else None
+
     def source(self) -> tuple[Any, str | None]:
         """The name and revision to give transformers."""
         return (self.folder, None) if self.local else (self.name, self.folder.name)

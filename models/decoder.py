@@ -96,6 +96,8 @@ class Decoder(Model):
             (i, rotary): Context(angles[rotary] if rotary else None, step.slots[i], step.page_ids[i], *layout)
             for i, rotary in set(self.views)
         }
+        if step.tree is not None:
+            contexts = {view: each._replace(tree=step.tree) for view, each in contexts.items()}
         carry = self.embed(step)
         for index, (layer, view, cache) in enumerate(zip(self.layers, self.views, caches, strict=True)):
             carry = run(layer, carry, contexts[view], cache)

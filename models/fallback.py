@@ -80,7 +80,7 @@ class Fallback(Model):
             qkv = torch.cat([each.transpose(0, 1) for each in heads], 1).flatten(1)
             queries = self.store(qkv, None, step.slots[index], *cache, None, None, 0.0)
             layout = step.page_ids[index], step.rows, step.query_starts, step.seq_lens, step.uniform
-            out = read(queries, *cache, *layout, group.scale, *group.extras(more.get("s_aux")))
+            out = read(queries, *cache, *layout, group.scale, *group.extras(more.get("s_aux"), tree=step.tree))
             return out[None, ..., : v.shape[-1]].to(q.dtype).contiguous()
 
         def stop(module: nn.Module, args: Any, output: Any) -> None:

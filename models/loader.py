@@ -25,11 +25,17 @@ class Stored(NamedTuple):
     name: str
     shape: tuple[int, ...]
     path: Path | None = None
+    loaded: Tensor | None = None  # instead of a path
 
-    def read(self) -> Tensor:
+    def raw(self) -> Tensor:
+        if self.loaded is not None:
+            return self.loaded
         # Opened for each tensor, so that the file's mapped pages never pile up in the process beside the weights.
         with safe_open(str(self.path), "pt") as file:
-            tensor = file.get_tensor(self.name)
+            return file.get_tensor(self.name)
+
+    def read(self) -> Tensor:
+        tensor = self.raw()
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise InputError(f"tensor {self.name} is {tensor.dtype}; quantised weights are not supported")
         return tensor
@@ -74,7 +80,7 @@ def load_model(family: type[Decoder], checkpoint: Checkpoint, config: Any, kerne
     pairs, fit = match_tensors(model, stored)
     if fit.problems:
         raise Misfit(checkpoint, fit)
-    _fill(pairs)
+    fill(pairs)
     return model
 
 
@@ -110,7 +116,7 @@ def load_embedder(model: Model, checkpoint: Checkpoint) -> None:
         slots = list(linear.slots("linear"))  # type: ignore[operator]
         if {slot.name: tuple(slot.shape) for slot in slots} != {name: each.shape for name, each in stored.items()}:
             raise InputError(f"the tensors of {stage.folder} in {checkpoint.name} do not fit its config.json")
-        _fill((slot, stored[slot.name]) for slot in slots)
+        fill((slot, stored[slot.name]) for slot in slots)
 
 
 def pack_weights(model: Model, kernels: Kernels) -> None:
@@ -144,6 +150,6 @@ def _slots(model: nn.Module) -> Iterator[Slot]:
             seen.update(own.values())
 
 
-def _fill(pairs: Iterable[tuple[Slot, Stored]]) -> None:
+def fill(pairs: Iterable[tuple[Slot, Stored]]) -> None:
     for slot, tensor in pairs:
         slot.target.copy_(slot.convert(tensor.read()).reshape(slot.target.shape))

@@ -36,6 +36,7 @@ class Model(nn.Module):
         super().__init__()
         self.task, self.pooling, self.dtype = setup.task, setup.pooling, kernels.dtype
         self.hidden_size: int = config.get_text_config().hidden_size
+        self.vocab_size: int = config.get_text_config().vocab_size
         self.pad_token_id: Any = getattr(config, "pad_token_id", None)
         self.inputs: list[TokenInput] = []
         self.values: list[str] = []  # declared buffers with an integer for each request

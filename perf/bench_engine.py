@@ -49,7 +49,12 @@ def bench_engine(
     names = names or (("single", "batch", "prefix") if generates else ("sentences",))
     if not (names := [name for name in names if fnmatch(name, pattern)]):
         raise InputError(f"--filter {pattern!r} matches no workload")
-    if peer == "auto":
+    speculates = bool(blueprint.options.speculative_algorithm)
+    if peer == "plain" and not speculates:
+        raise InputError("the peer plain is the same engine without speculation, so it needs --speculative-algorithm")
+    if peer == "auto" and speculates:
+        peer = "plain"
+    elif peer == "auto":
         has_library = blueprint.model.pooling.declared and find_spec("sentence_transformers")
         peer = "generate" if generates else "sentence-transformers" if has_library else None
     if peer and generates == (peer == "sentence-transformers"):
@@ -62,12 +67,19 @@ def bench_engine(
             describe(blueprint.description, pairs, delays, each.temperature),
         )
         timed[each.name] = [(*pair, delay) for pair, delay in zip(pairs, delays, strict=True)], each.temperature
+        if each.favoured:
+            if peer not in (None, "plain") or profile:
+                raise InputError(f"the workload {each.name} runs beside the peer plain or none, and has no profile")
+            timed[each.name] += (each.favoured,)
         if not generates and all("prompt" in line.source for line in each.lines):
             timed[each.name] = [(line.source["prompt"], 0, 0) for line in each.lines], 0
         elif peer == "sentence-transformers":
             raise InputError(f"sentence-transformers takes text, and workload {each.name} has none; use --peer none")
     task = {"options": resolved, "device": str(device), "dtype": dtype_name(blueprint.dtype), "workloads": timed}
 
+    rival = peer or "", task
+    if peer == "plain":
+        rival = contender, task | {"options": {k: v for k, v in resolved.items() if not k.startswith("speculative_")}}
     cold = _cold_start(contender, task, log) if device.type == "cuda" else []  # a CPU builds once, in seconds
     ceilings, ours, theirs = [], [], []
     for repeat in range(1, repeats + 1):
@@ -76,18 +88,18 @@ def bench_engine(
         torch.cuda.empty_cache()
         ours.append(run_fresh(contender, task))
         try:
-            theirs += [run_fresh(peer, task)] if peer else []
+            theirs += [run_fresh(*rival)] if peer else []
         except EngineError as error:
             log(f"nothing for {peer}: {error}")  # our own figures are still worth having
             peer, theirs = None, []
     if profile:
         log("traces: " + ", ".join(run_fresh("profile", task | {"folder": str(profile)})["traces"]))
 
-    stats = ours[0]["stats"]
+    stats, label = ours[0]["stats"], "plain" if peer == "plain" else "transformers"
     metrics = [
         Metric("ceiling.copy", "GB/s", "higher", [each.bytes_per_second / 1e9 for each in ceilings], control=True),
         Metric("ceiling.matmul", "TFLOP/s", "higher", [e.flops_per_second / 1e12 for e in ceilings], control=True),
-        *_process_metrics(ours, cold, theirs),
+        *_process_metrics(ours, cold, theirs, label),
     ]
     is_packed = {"native", "fbgemm"} & {*stats["kernels"].get("linear", "").split("+")}
     weight_size = (stored_dtype(blueprint.config) if is_packed else blueprint.dtype).itemsize
@@ -95,9 +107,16 @@ def bench_engine(
         steps = ideal_steps(blueprint.model, blueprint.config.get_text_config(), pairs, weight_size)
         least = [sum(map(each.seconds, steps)) for each in ceilings]
         runs, peer_runs = ([each["runs"][name] for each in side] for side in (ours, theirs))
-        metrics += _workload_metrics(name, runs, peer_runs, least, at_once=not any(r[2] for r in timed[name][0]))
+        metrics += _rate_metrics(name, "tokens/s" if generates else "prompts/s", runs, peer_runs, label)
+        metrics += _workload_metrics(name, runs, least, at_once=not any(r[2] for r in timed[name][0]))
+        if speculates:
+            metrics.append(Metric(f"{name}.accept_length", "tokens", "higher", [run["accept_length"] for run in runs]))
     observed = {name: stats[name] for name in ("kernels", "tuning")}
     observed["output_digests"] = {name: sorted({each["runs"][name]["digest"] for each in ours}) for name in requests}
+    if peer == "plain":
+        observed["plain_digests"] = {
+            name: sorted({each["runs"][name]["digest"] for each in theirs}) for name in requests
+        }
     environment = hardware(device_name(device)) | library_versions()
     recorded = {"model_path": DEFAULT_MODEL} | options | {"peer": asked_peer or "none"}
     return Results("engine", environment, recorded, described, metrics, observed)
@@ -120,8 +139,8 @@ def _bench_pictures(
     runs, peer_runs = ([each["runs"]["pictures"] for each in side] for side in (ours, theirs))
     gains = [run["first_token"] / run["first_token_again"] for run in runs]
     metrics = [
-        *_process_metrics(ours, [], theirs),
-        *_rate_metrics("pictures", "tokens/s", runs, peer_runs),
+        *_process_metrics(ours, [], theirs, "transformers"),
+        *_rate_metrics("pictures", "tokens/s", runs, peer_runs, "transformers"),
         Metric("pictures.first_token", "s", "lower", [run["first_token"] for run in runs]),
         Metric("pictures.second_question_speedup", "x", "higher", gains),
         Metric("pictures.second_question_encoder_runs", "runs", "lower", [r["encoder_runs_again"] for r in runs], True),
@@ -133,32 +152,29 @@ def _bench_pictures(
     return Results("engine", environment, recorded, described, metrics, observed)
 
 
-def _rate_metrics(name: str, unit: str, runs: list[Report], peer_runs: list[Report]) -> Iterator[Metric]:
+def _rate_metrics(name: str, unit: str, runs: list[Report], peer_runs: list[Report], peer: str) -> Iterator[Metric]:
     rates, peer_rates = ([run["tokens"] / run["seconds"] for run in side] for side in (runs, peer_runs))
     yield Metric(f"{name}.throughput", unit, "higher", rates)
     yield Metric(f"{name}.failures", "requests", "lower", [run["failures"] for run in runs], exact=True)
     if peer_runs:
-        yield Metric(f"{name}.transformers.throughput", unit, "higher", peer_rates, control=True)
+        yield Metric(f"{name}.{peer}.throughput", unit, "higher", peer_rates, control=True)
         yield Metric(f"{name}.speedup", "x", "higher", [a / b for a, b in zip(rates, peer_rates, strict=True)])
 
 
-def _process_metrics(ours: list[Report], cold: list[Report], theirs: list[Report]) -> Iterator[Metric]:
+def _process_metrics(ours: list[Report], cold: list[Report], theirs: list[Report], peer: str) -> Iterator[Metric]:
     for name, reports in (("startup", ours), ("startup_cold", cold)):
         if reports:
             yield Metric(name, "s", "lower", [each["startup"] for each in reports])
         if ratios := [own["startup"] / other["startup"] for own, other in zip(reports, theirs, strict=False)]:
             yield Metric(f"{name}_ratio", "x", "lower", ratios)
     if theirs:
-        yield Metric("transformers.startup", "s", "lower", [each["startup"] for each in theirs], control=True)
+        yield Metric(f"{peer}.startup", "s", "lower", [each["startup"] for each in theirs], control=True)
     yield Metric("peak_memory", "MiB", "lower", [each["peak_bytes"] / _MIB for each in ours])
     yield Metric("weights", "MiB", "lower", [each["stats"]["weight_bytes"] / _MIB for each in ours])
     yield Metric("pool", "MiB", "higher", [each["stats"]["pool_bytes"] / _MIB for each in ours])
 
 
-def _workload_metrics(
-    name: str, runs: list[Report], peer_runs: list[Report], least: list[float], at_once: bool
-) -> Iterator[Metric]:
-    yield from _rate_metrics(name, "tokens/s" if "ttft" in runs[0] else "prompts/s", runs, peer_runs)
+def _workload_metrics(name: str, runs: list[Report], least: list[float], at_once: bool) -> Iterator[Metric]:
     for latency in ("ttft", "itl"):
         for rank in runs[0].get(latency, ()):
             samples = [1000 * run[latency][rank] for run in runs if run[latency]]

@@ -10,7 +10,7 @@ from tritium.compiler.streams import Stream
 from tritium.engine.options import Options
 from tritium.engine.prompts import Encoder
 from tritium.engine.runner import Runner
-from tritium.engine.startup import choose_device, choose_dtype, choose_limits, fitted_limits, open_model, stored_dtype
+from tritium.engine.startup import build_models, choose_device, choose_dtype, open_model, stored_dtype
 from tritium.errors import InputError, located
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
@@ -41,13 +41,12 @@ class Blueprint:
         choices = self.options.kernel_backend, self.options.attention_backend, self.options.tuning_dir
         self.kernels = _ShapeKernels(self.device, self.dtype, *choices, target)
         self.kernels.device, self.kernels.stored_dtype = torch.device("meta"), stored_dtype(self.config)
-        limits = choose_limits(self.options, choice, self.device)
         with torch.inference_mode():
-            self.model = choice.build(self.kernels, limits, None)
-        self.limits = fitted_limits(self.options, limits, self.model)
+            self.models = build_models(self.options, choice, self.kernels, None)
+        self.model, self.limits = self.models.target, self.models.limits
 
     def runner(self, stream: Stream | None = None) -> Runner:
-        runner = Runner(self.model, self.kernels, self.limits, stream or Stream())
+        runner = self.models.runner(self.kernels, stream or Stream())
         runner.allocate([1] * self.limits.groups)
         runner.prepares = [None] * len(runner.prepares)  # there are no lengths to plan from
         return runner

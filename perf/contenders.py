@@ -35,16 +35,17 @@ class Tritium:
 
         self.engine = Engine(**task["options"])
 
-    def run(self, requests: Requests, temperature: float) -> Run:
+    def run(self, requests: Requests, temperature: float, favoured: int = 0) -> Run:
         from tritium.perf.driver import fixed_length
 
+        bias = {"logit_bias": dict.fromkeys(range(favoured), 100)} if favoured else {}
         groups, outputs, steps = defaultdict(list), dict[int, Any](), list[Any]()
         for i, (_, _, delay) in enumerate(requests):
             groups[delay].append(i)
 
         async def arrive(group: list[int], delay: float) -> None:
             await asyncio.sleep(start + delay - time.perf_counter())
-            params = [fixed_length(requests[i][1], temperature) | {"seed": i} for i in group]
+            params = [fixed_length(requests[i][1], temperature) | {"seed": i} | bias for i in group]
             done = await self.engine.async_generate(None, params, input_ids=[requests[i][0] for i in group])
             outputs.update(zip(group, done, strict=True))
 
@@ -57,25 +58,29 @@ class Tritium:
         start = time.perf_counter()
         asyncio.run(run_all())
         seconds, ids = time.perf_counter() - start, [outputs[i]["output_ids"] for i in range(len(requests))]
-        times = token_times(steps)
+        times, metas = token_times(steps), [output["meta_info"] for output in outputs.values()]
+        verified, accepted = (
+            sum(each.get(f"spec_{name}", 0) for each in metas) for name in ("verify_ct", "accept_token_num")
+        )
         return {
             "seconds": seconds,
             "tokens": sum(map(len, ids)),
-            "device_seconds": sum(record.device_seconds for _, record in steps),
+            "device_seconds": sum(record.device_seconds for _, record, _ in steps),
             "ttft": _percentiles([own[0] - start - requests[i][2] for i, own in times.items()]),
             "itl": _percentiles(np.concatenate([np.diff(own) for own in times.values()])),
-            "cached_tokens": sum(output["meta_info"]["cached_tokens"] for output in outputs.values()),
+            "cached_tokens": sum(each["cached_tokens"] for each in metas),
+            "accept_length": 1 + accepted / max(verified, 1),
             "failures": sum(len(own) != count for own, (_, count, _) in zip(ids, requests, strict=True)),
             "digest": sha256(json.dumps(ids).encode()).hexdigest()[:16],
         }
 
 
 def token_times(steps: list[Any]) -> dict[int, list[float]]:
-    """When each token reached the host, by its request's seed, from (plan, record) pairs."""
+    """When each token reached the host, by its request's seed, from what `Core.on_settle` got."""
     seeds, times = dict[int, int](), defaultdict(list)
-    for plan, record in steps:
+    for plan, record, sampled in steps:
         seeds |= {admission.row: admission.request.seed for admission in plan.admissions}
-        for row in plan.rows[plan.logit_lens > 0].tolist():
+        for row in plan.rows.repeat((sampled >= 0).sum(1) if plan.draft else plan.logit_lens).tolist():
             times[seeds[row]].append(record.settled_at)
     return times
 
@@ -227,10 +232,10 @@ def measure(task: dict[str, Any]) -> dict[str, Any]:
     else:
         contender.warm_up()
     report: dict[str, Any] = {"startup": time.time() - task["launched_at"], "runs": {}}
-    for name, (requests, temperature) in task["workloads"].items():
+    for name, (requests, temperature, *more) in task["workloads"].items():
         if is_text:
             contender.run([([2 + i] * 16, 4, 0) for i in range(min(len(requests), 4))], temperature)
-        report["runs"][name] = contender.run(requests, temperature)
+        report["runs"][name] = contender.run(requests, temperature, *more)
     if task["device"] == "cpu":
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     else:

@@ -26,6 +26,7 @@ class Workload(NamedTuple):
     name: str
     lines: list[Line]  # each has max_new_tokens
     temperature: float = 0.0
+    favoured: int = 0  # if not 0, a logit bias keeps the output to so many tokens
 
 
 Ids = Callable[[int], list[int]]
@@ -47,6 +48,41 @@ _BUILT_IN: dict[str, Callable[[Ids, random.Random], Requests]] = {
 }
 
 
+_FUNCTIONS = '''def read_scores(path):
+    """Read one name and one score from each line of a file."""
+    data = {}
+    with open(path, encoding="utf-8") as file:
+        for line in file:
+            name, score = line.strip().split(",")
+            data[name] = float(score)
+    return data
+
+
+def best_students(data, count=3):
+    """The names with the highest scores, best first."""
+    ranked = sorted(data, key=data.get, reverse=True)
+    return ranked[:count]
+
+
+def print_report(data):
+    """Print the average score and the best students."""
+    average = sum(data.values()) / len(data)
+    print(f"The average of {len(data)} scores is {average:.1f}")
+    for place, name in enumerate(best_students(data), start=1):
+        print(f"{place}. {name} with {data[name]:.1f} points")
+'''
+# Requests in plain words, and the length of their answers. How well drafts are accepted depends on the text.
+_ASKED = {
+    "edit": (
+        f"Rename the variable `data` to `scores` in this code. Reply with all the code.\n\n```python\n{_FUNCTIONS}```",
+        192,
+    ),
+    "prose": ("Write a long essay on how rivers have shaped the growth of cities.", 192),
+}
+# Random weights give logits of unit variance. Under this much of the same noise, two such models mostly agree.
+_GUESSABLE_TEMPERATURE = 2.2
+
+
 def _sentences() -> list[Line]:
     """Queries and passages of 4 to 120 common words."""
     rng, words = random.Random(0), _WORDS.split()
@@ -54,9 +90,17 @@ def _sentences() -> list[Line]:
     return [Line("workload sentences", {"prompt": text}, 1) for text in texts]
 
 
+_NAMES = [*_BUILT_IN, *_ASKED, "guessable", "sentences", "pictures"]
+
+
 def load_workload(name: str, vocab_size: int) -> Workload:
     if name == "sentences":
         return Workload(name, _sentences())
+    if name in _ASKED:
+        text, count = _ASKED[name]
+        return Workload(name, [Line(f"workload {name}", {"messages": [{"role": "user", "content": text}]}, count)])
+    if name == "guessable":
+        return load_workload("single", vocab_size)._replace(name=name, temperature=_GUESSABLE_TEMPERATURE, favoured=256)
     if name == "pictures":
         raise InputError("only `bench engine` runs the workload pictures")
     if name in _BUILT_IN:
@@ -65,9 +109,7 @@ def load_workload(name: str, vocab_size: int) -> Workload:
         lines = [Line(f"workload {name}", {"input_ids": ids}, most) for ids, most in requests]
         return Workload(name, lines, 0.6 if name == "offline" else 0.0)
     if not Path(name).exists():
-        raise InputError(
-            f"{unknown_name('workload', name, [*_BUILT_IN, 'sentences', 'pictures'])} (or name a file of prompts)"
-        )
+        raise InputError(f"{unknown_name('workload', name, _NAMES)} (or name a file of prompts)")
     lines = read_prompts(Path(name))
     filled = (
         line._replace(max_new_tokens=_FILE_OUTPUT_TOKENS) if line.max_new_tokens is None else line for line in lines

@@ -23,6 +23,20 @@ def tiny_qwen3(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def drafters(tiny, tmp_path_factory):
+    """Options for each kind of speculation on `tiny`. All get some guesses accepted, and not all."""
+    from support_drafts import save_head, save_twin
+
+    twin, head = save_twin(tmp_path_factory.mktemp("twin"), tiny), save_head(tmp_path_factory.mktemp("head"), tiny, 1)
+    head3 = save_head(tmp_path_factory.mktemp("head3"), tiny, 3, taps=[0, 0, 1])
+    kinds = {"ngram": {"speculative_algorithm": "NGRAM", "speculative_num_steps": 3}}
+    for name, path in ("standalone", twin), ("eagle", head), ("eagle3", head3):
+        kinds[name] = {"speculative_algorithm": name, "speculative_draft_model_path": path, "speculative_num_steps": 3}
+        kinds[f"{name} tree"] = kinds[name] | {"speculative_eagle_topk": 3, "speculative_num_draft_tokens": 9}
+    return kinds
+
+
+@pytest.fixture(scope="session")
 def shared_engine(tiny):
     with tritium.Engine(model_path=tiny, device="cpu", page_size=4, chunked_prefill_size=32) as engine:
         yield engine

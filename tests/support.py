@@ -99,10 +99,13 @@ class Bench(Driver):
     def poison(self):
         """Steps still in flight run after this, so one that reads a page which was freed too early gets NaN."""
         runner = self.core.runner
-        for group, ledger in zip(runner.groups, self.scheduler.ledgers, strict=True):
+        owners = [(runner.model, runner.caches)]
+        owners += [(runner.own, runner.drafter.caches)] if getattr(runner, "own", None) else []
+        groups = [(model, caches, group) for model, caches in owners for group in model.groups]
+        for (model, caches, group), ledger in zip(groups, self.scheduler.ledgers, strict=True):
             ledger.audit()
             free = [*ledger.free[: ledger.num_free].tolist(), -1]
-            for own, pair in zip(runner.model.layer_groups, runner.caches, strict=True):
+            for own, pair in zip(model.layer_groups, caches, strict=True):
                 for pool in pair if own == group else ():
                     pool[free] = torch.nan
 

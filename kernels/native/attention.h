@@ -10,8 +10,8 @@ constexpr Int KEY_BLOCK = 32, MOST_ROWS = 3 * LANES, MOST_HEADS = 16, RUN_BYTES 
 
 struct Attention {
     const float *q, *k, *v; const int32_t *page_ids, *rows, *query_starts, *seq_lens; float *out;
-    const float *sinks; const int32_t *ahead; const float *bias;
-    Int tokens, requests, heads, kv_heads, dim, page_size, pages_stride, window, two_way, distances;
+    const float *sinks; const int32_t *ahead; const float *bias; const int32_t *tree;
+    Int tokens, requests, heads, kv_heads, dim, page_size, pages_stride, window, two_way, distances, nodes;
     double scale, soft_cap;
 };
 
@@ -19,6 +19,7 @@ struct Row {
     const float *q; float *out; const int32_t *pages;
     Int head, position, first_key, last_key;
     float peak, mass;
+    const int32_t *tree; Int root;  // its distances to the keys from `root` on
 };
 
 // What one thread works on at a time: the same rows of some neighbouring key heads.
@@ -118,6 +119,13 @@ static void attend(const Attention &a, const Item &item, Int first_row, Int coun
                     Int distance = min(max(rows[r].position - start - j, 0), a.distances - 1);
                     ((float *)scores[j])[r] += a.bias[rows[r].head * a.distances + distance];
                 }
+            if (a.tree)
+                for (Int r = 0; r < count; r++)
+                    for (Int key = max(start, rows[r].root); key < min(end, rows[r].last_key + 1); key++) {
+                        Int distance = rows[r].tree[key - rows[r].root];
+                        if (distance < 0 || (a.window && distance >= a.window))
+                            ((float *)scores[key - start])[r] = -__builtin_inff();
+                    }
             for (int i = 0; i < VECTORS; i++) {
                 Floats highest = peak[h][i];
                 for (Int j = 0; j < keys; j++) {
@@ -176,10 +184,13 @@ static Int list_rows(const Attention &a, Int kv_head, Int start, Int stop, Row *
         if (request == a.requests) continue;
         Int length = a.seq_lens[request], position = length - (a.query_starts[request + 1] - token);
         Int last = a.two_way ? length - 1 : min(position + (a.ahead ? a.ahead[token] : 0), length - 1);
+        const int32_t *tree = a.tree ? a.tree + token * a.nodes : nullptr;
+        if (tree) position = length - a.nodes + tree[0];
         // A finite peak keeps a row that sees no key of a block free of NaN.
         float peak = a.sinks && !(a.sinks[head] < -1e30f) ? a.sinks[head] : -1e30f;
         rows[count++] = {a.q + place, a.out + place, a.page_ids + a.rows[request] * a.pages_stride, head, position,
-                         a.window ? max(position - a.window + 1, 0) : 0, last, peak, a.sinks ? 1.f : 0.f};
+                         a.window ? max(position - a.window + 1, 0) : 0, last, peak, a.sinks ? 1.f : 0.f,
+                         tree, length - a.nodes};
     }
     return count;
 }
@@ -193,9 +204,10 @@ static void attend_item(const Attention &a, Int kv_head, Int heads, Int start, I
         Int end = r + sharers(a, rows + r, count - r, shared);
         attend(a, item, r, end - r, 0, shared);
         for (Int own; r < end; r = own) {
-            Int keys = 0;
-            for (own = r; own < end && rows[own].pages == rows[r].pages; own++) keys = max(keys, rows[own].last_key + 1);
-            attend(a, item, r, own - r, max(shared, rows[r].first_key), keys);
+            Int oldest = rows[r].first_key, keys = 0;
+            for (own = r; own < end && rows[own].pages == rows[r].pages; own++)
+                oldest = min(oldest, rows[own].first_key), keys = max(keys, rows[own].last_key + 1);
+            attend(a, item, r, own - r, max(shared, oldest), keys);
         }
     }
     for (Int h = 0; h < heads; h++) for (Row *row = all_rows[h]; row < all_rows[h] + count; row++)

@@ -138,13 +138,13 @@ def _attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
-    ahead: Tensor | None = None, bias: Tensor | None = None,
+    ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     (tokens, heads, _), (_, page_size, kv_heads, dim) = q.shape, k_cache.shape
     q, bias = _rows(q, dim), None if bias is None else _rows(bias, bias.shape[1])
     out = empty(*q.shape)
     tensors = q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, _optional(sinks, heads), ahead, bias
     sizes = tokens, rows.shape[0], heads, kv_heads, dim, page_size, page_ids.stride(0)
-    mask = window, two_way, 0 if bias is None else bias.shape[1]
-    call("attention", 256 * q.numel(), tensors, (*sizes, *mask), (scale, soft_cap))
+    mask = window, two_way, 0 if bias is None else bias.shape[1], 0 if tree is None else tree.shape[1]
+    call("attention", 256 * q.numel(), (*tensors, tree), (*sizes, *mask), (scale, soft_cap))
     return out

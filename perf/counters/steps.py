@@ -158,8 +158,11 @@ class CountedEngine:
 
     def _decoding(self, requests: int, stream: bool = False) -> Core:
         """A core whose requests have all left prefill behind."""
-        core = self._core([([i % self.limits.vocab_size] * (8 + i % 16), 96) for i in range(requests)], stream=stream)
-        while len(core.records) < 2 or core.records[-2].tokens != requests:
+        count = min(96 * (self.limits.draft.depth + 1 if self.limits.draft else 1), self.limits.max_len - 32)
+        core = self._core(
+            [([i % self.limits.vocab_size] * (8 + i % 16), count) for i in range(requests)], stream=stream
+        )
+        while len(core.records) < 2 or (core.records[-2].tokens != requests and not core.in_flight[0].plan.draft):
             core.step()
             if core.scheduler.idle:
                 raise InputError(f"{requests} requests never decode together with these options")

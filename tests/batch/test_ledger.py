@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -15,11 +16,13 @@ from hypothesis.stateful import (
 )
 
 from support import Bench, assert_oracle, fixed, prompt_of
+from support_drafts import draft_at_random
 
 STEMS = [prompt_of(40, seed) for seed in range(2)]
 
 
-def test_the_ledger_balances_and_the_oracle_holds(tiny):
+@pytest.mark.parametrize("drafts", [False, True])
+def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, drafts):
     happened = Counter()
 
     class Machine(RuleBasedStateMachine):
@@ -29,10 +32,13 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny):
             chunk=st.sampled_from([7, 32, 1]),
             rows=st.sampled_from([4, 2]),
             record=st.booleans(),
+            drafter=st.sampled_from(list(drafters.values()) if drafts else [{}]),
         )
-        def start(self, seed, page_size, chunk, rows, record):
+        def start(self, seed, page_size, chunk, rows, record, drafter):
             options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": rows}
-            self.bench, self.prompts = Bench(tiny, seed, record, max_total_tokens=48, **options), {}
+            self.bench, self.prompts = Bench(tiny, seed, record, max_total_tokens=48, **options, **drafter), {}
+            if drafter:
+                draft_at_random(self.bench, seed)
 
         @rule(
             stem=st.sampled_from(STEMS),
@@ -89,9 +95,13 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny):
                 assert_oracle(tiny, prompt, result)
                 happened["hits"] += result["meta_info"]["cached_tokens"] > 0
             happened.update(retractions=stats["retractions"], replays=stats["graph_replays"])
+            happened.update(
+                accepted=stats["accepted_tokens"], rejected=stats["drafted_tokens"] - stats["accepted_tokens"]
+            )
 
     limits = {"max_examples": 60, "stateful_step_count": 40, "deadline": None}
     run_state_machine_as_test(
         Machine, settings=settings(**limits, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
     )
     assert min(happened[name] for name in ("aborts in flight", "hits", "retractions", "replays")) >= 5, happened
+    assert not drafts or min(happened["accepted"], happened["rejected"]) > 50, happened

@@ -79,6 +79,26 @@ def test_attention_is_right_for_any_layout_and_configuration(seed):
         assert_matches(attention, torch.float32, bound_call(each, sample)(), sample, same)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_node_of_a_tree_attends_as_the_end_of_its_path_would(seed):
+    rng = random.Random(seed)
+    queries, page_size = rng.choice([2, 7, 40]), rng.choice([1, 3, 16])
+    seq_lens = [queries + rng.choice([0, 30, 33, rng.randint(0, 100)]) for _ in range(rng.randint(1, 2))]
+    variant = Variant(rng.choice([0, 0, 2, 33]), rng.choice([0.0, 2.0]), rng.random() < 0.5, tree=True)
+    layout = [queries] * len(seq_lens), seq_lens, (4, 2, 16, page_size), rng.randint(0, 2), variant
+    bindings = [triton(attention, BLOCK_M=16, BLOCK_N=32, programs=rng.choice([1, 40]))]
+    for each in [*bindings, Kernels(CPU, torch.float32).bind(attention)]:
+        sample, same = (attention_sample(small(seed), *layout) for _ in range(2))
+        assert_matches(attention, torch.float32, out := bound_call(each, sample)(), sample, same)
+
+    q, k_cache, v_cache, page_ids, rows, *_, scale, window, cap, sinks, _, _, _, tree = sample.args
+    node, root = rng.randrange(queries), seq_lens[0] - tree.shape[1]
+    path = torch.cat([torch.arange(root), root + (tree[node] >= 0).nonzero()[:, 0]])
+    caches = (each[page_ids[rows[0], path // page_size], path % page_size][None] for each in (k_cache, v_cache))
+    alone = (torch.tensor(each) for each in ([[0]], [0], [0, 1], [len(path)]))
+    torch.testing.assert_close(out[node], attention(q[None, node], *caches, *alone, True, scale, window, cap, sinks)[0])
+
+
 def test_attention_finds_requests_past_its_first_search_block():
     sample = attention_sample(small(), [2] + [1] * 259, [3] * 260, (1, 1, 16, 4))
     torch.testing.assert_close(triton(attention)(*sample.args), attention(*sample.args))

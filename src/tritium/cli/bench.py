@@ -15,11 +15,11 @@ from tritium.files import check_writable, make_folder
 from tritium.perf.results import Metric, write_results
 
 SUITES = {"engine": 3, "kernels": 3, "counters": 1, "serving": 3, "host": 7}  # with their default repeats
-_PEERS = ("auto", "generate", "continuous", "sentence-transformers", "none")
+_PEERS = ("auto", "generate", "continuous", "sentence-transformers", "plain", "none")
 
 Workloads = Annotated[
     list[str] | None,
-    typer.Option(help="single, short, batch, prefix, wide, offline, sentences, pictures or a file; may be repeated."),
+    typer.Option(help="A file, or a name such as single, batch, prefix, edit or pictures; may be repeated."),
 ]
 Filter = Annotated[str, typer.Option(help="A glob over workloads, over op and op/implementation, or over counters.")]
 

@@ -5,6 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tritium.batch.pacing import totals
 from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
 from tritium.engine.encoders import EncoderStage
@@ -30,7 +33,8 @@ class Core:
     def __init__(self, options: Options, runner: Runner, num_pages: list[int]) -> None:
         self.runner = runner
         limits = runner.limits.within(num_pages)
-        self.scheduler = Scheduler(limits, num_pages, cache_prefixes=not options.disable_radix_cache)
+        self.pacer = runner.pacer
+        self.scheduler = Scheduler(limits, num_pages, cache_prefixes=not options.disable_radix_cache, pacer=self.pacer)
         self.encoders = EncoderStage(runner, options.encoder_cache_size << 20) if runner.model.features else None
         self.depth = 1 if options.disable_overlap_schedule else DEPTH
         self.in_flight: deque[Result] = deque()
@@ -38,7 +42,7 @@ class Core:
         self.named: dict[str, set[Job]] = {}
         self.steps, self.device_seconds = 0, 0.0
         self.records: deque[StepRecord] = deque(maxlen=MAX_STEP_RECORDS)
-        self.on_settle: Callable[[Plan, StepRecord], None] | None = None  # for benchmarks
+        self.on_settle: Callable[[Plan, StepRecord, np.ndarray], None] | None = None  # for benchmarks
 
     @property
     def idle(self) -> bool:
@@ -107,6 +111,7 @@ class Core:
         if not self.jobs:
             self.drain()  # a step launched ahead of the last token still holds pages
         ledgers, load = scheduler.ledgers, runner.model.expert_load
+        verified, drafted, accepted = totals(self.pacer.total) if self.pacer else (0, 0, 0)
         return {
             "steps": self.steps,
             "graph_replays": runner.replays,
@@ -120,10 +125,11 @@ class Core:
             "pages_held": sum(ledger.num_pages - ledger.available for ledger in ledgers),
             "encoder_runs": self.encoders.runs if self.encoders else 0,
             "encoder_cache_bytes": self.encoders.bytes if self.encoders else 0,
-            "drafted_tokens": 0,
-            "accepted_tokens": 0,
+            "drafted_tokens": drafted,
+            "accepted_tokens": accepted,
+            "accept_length": 1 + accepted / max(verified, 1),
             "device_seconds": self.device_seconds,
-            "weight_bytes": runner.model.weight_bytes,
+            "weight_bytes": runner.weight_bytes,
             "pool_bytes": sum(each.num_pages * size for each, size in zip(ledgers, runner.page_bytes, strict=True)),
             "expert_load": [] if load is None else load.tolist(),
             "kernels": runner.kernels.chosen(),
@@ -152,29 +158,39 @@ class Core:
         plan, sampled = result.plan, result.sampled.numpy()
         for piece in result.pieces:
             request, entry = piece.span.request, piece.span.entry
-            if request.row == plan.rows[entry] and not (plan.logit_lens[entry] and sampled[entry] == NO_TOKEN):
+            if request.row != plan.rows[entry]:
+                continue
+            if plan.draft:
+                self.jobs[request].pieces.append(piece.kept(int((sampled[entry] >= 0).sum())))
+            elif not (plan.logit_lens[entry] and sampled[entry] == NO_TOKEN):
                 self.jobs[request].pieces.append(piece.kept())
-        for request in self.scheduler.settle(plan, sampled):
+        updated = self.scheduler.settle(plan, sampled)
+        if self.pacer and result.confidence is not None:
+            self.pacer.expect(plan.rows, result.confidence.numpy())
+        for request in updated:
             job = self.jobs[request]
             if request.row is None and not request.finish_reason:  # it failed, and will try again
                 if len(request.tokens) == request.prompt_len:
                     del job.pieces[job.kept_pieces :]
                 continue
-            if (stop := job.stop_string()) is not None:
-                self.scheduler.finish(request, {"type": "stop", "matched": stop})
+            if found := job.stop_string():
+                self.scheduler.finish(request, {"type": "stop", "matched": found[0]})
+                request.tokens = request.tokens[: len(request.tokens) - found[1]]
             self._report(job)
 
     def _record(self, result: Result) -> None:
         plan, seconds = result.plan, result.started.elapsed_time(result.landed) / 1000
-        sizes = int(plan.query_lens.sum()), result.shape.tokens, len(plan.rows)
+        sizes = plan.tokens, result.shape.tokens, len(plan.rows)
         self.records.append(StepRecord(self.steps - len(self.in_flight), *sizes, seconds, time.perf_counter()))
         self.device_seconds += seconds
         if self.on_settle:
-            self.on_settle(plan, self.records[-1])
+            self.on_settle(plan, self.records[-1], result.sampled.numpy().copy())
 
     def _report(self, job: Job) -> None:
         if (request := job.request).finish_reason:
             del self.jobs[request]
+            if request.tally is not None:
+                job.tally = request.tally + (0 if job.tally is None else job.tally)
             if job.go_on():
                 self._start(job)
             else:

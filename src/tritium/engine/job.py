@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tritium.batch.request import Request
 from tritium.engine.readout import Piece
 from tritium.engine.text import Detokenizer, find_stop
@@ -31,6 +33,7 @@ class Job:
         self.kept_pieces = 0  # those of its earlier requests, which stay if this one starts over
         self.sent = self.scanned = self.searched = 0
         self.cut_text: str | None = None
+        self.tally: np.ndarray | None = None  # of its drafts, once it has ended
         params = request.params
         self.text = Detokenizer(tokenizer, self.prompt, params.skip_special_tokens) if params.stop else None
 
@@ -45,18 +48,20 @@ class Job:
         """Called when its request has ended. True if another has taken its place."""
         return False
 
-    def stop_string(self) -> str | None:
-        """Look at the newest tokens. A stop token's own text is not searched."""
-        request = self.request
-        if self.text is None or (request.finish_reason or {}).get("type") in ("stop", "abort"):
+    def stop_string(self) -> tuple[str, int] | None:
+        """One that the newest tokens complete, and how many came after it. A stop token's own text is not searched."""
+        if self.text is None:
             return None
-        text = self.text.extend(fresh := self.output(self.scanned))
-        found = find_stop(text, self.searched, self.params.stop)
-        self.scanned, self.searched = self.scanned + len(fresh), len(text)
-        if found is None or self.scanned < self.params.min_new_tokens:
-            return None
-        self.cut_text = text[: found[0]]
-        return found[1]
+        fresh = self.output(self.scanned)
+        is_stopped = (self.request.finish_reason or {}).get("type") == "stop"
+        for count, token in enumerate(fresh[: len(fresh) - is_stopped], 1):
+            text = self.text.extend([token])
+            found = find_stop(text, self.searched, self.params.stop)
+            self.scanned, self.searched = self.scanned + 1, len(text)
+            if found and self.scanned >= self.params.min_new_tokens:
+                self.cut_text = text[: found[0]]
+                return found[1], len(fresh) - count
+        return None
 
     def send(self) -> None:
         if ((reason := self.request.finish_reason) or self.stream) and ((fresh := self.output(self.sent)) or reason):

@@ -11,6 +11,7 @@ from tritium import values
 from tritium.errors import InputError, unknown_name
 
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+_ALGORITHMS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3"
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:
@@ -69,6 +70,20 @@ class Options:
     encoder_cache_size: int = option(512, "MiB of media features that stay on the device.", low=1, high=2**20)
     disable_radix_cache: bool = option(False, "Never reuse a prefix.")
     disable_overlap_schedule: bool = option(False, "Wait for each step before planning the next.")
+
+    speculative_algorithm: str | None = option(None, "Who guesses tokens ahead.", choices=_ALGORITHMS)
+    speculative_draft_model_path: str | None = option(
+        None, "The drafter's hub name or folder.", aliases=("speculative_draft_model",)
+    )
+    speculative_num_steps: int | None = option(
+        None, "The most guesses in a row: by default 8 for NGRAM, else 4.", low=1, high=32
+    )
+    speculative_eagle_topk: int = option(1, "Branches at each step. 1 drafts a chain, more a tree.", low=1, high=16)
+    speculative_num_draft_tokens: int | None = option(
+        None, "Tokens verified at once, the last known one included.", low=2, high=256
+    )
+    speculative_accept_threshold_single: float = option(1.0, "Lossy below 1: accept any guess this probable.")
+    speculative_accept_threshold_acc: float = option(1.0, "Lossy below 1: divide the guesses' probability by this.")
 
     @staticmethod
     def check(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -135,6 +150,8 @@ def _checked(option: Field[Any], value: Any) -> Any:
         value = json.dumps(dict(value))
     elif name == "device":
         value = str(value)
+    elif name == "speculative_algorithm":
+        value = values.text(name, value).upper()
     elif name == "dtype":
         value = _DTYPE_SPELLINGS.get(str(value), str(value).removeprefix("torch."))
     if values.text(name, value) not in rules.get("choices", (value,)):

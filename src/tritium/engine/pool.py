@@ -23,7 +23,7 @@ _TOWER_BYTES = 4 * _GIB
 
 def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
     """For each cache group. They get the same number, except that one with a window gets no more than it can use."""
-    limits, weights = runner.limits, runner.model.weight_bytes
+    limits, weights = runner.limits, runner.weight_bytes
     if runner.kernels.device.type == "cuda":
         room, total = _gpu_room(runner, buckets)
         if runner.model.features:

@@ -24,9 +24,10 @@ class Piece(NamedTuple):
     # tokens [positions, k] and of the tokens asked for [positions, ids].
     tensors: tuple[Tensor, ...]
 
-    def kept(self) -> "Piece":
+    def kept(self, positions: int | None = None) -> "Piece":
         """A copy to hold until the request ends: out of pinned memory, and apart from its neighbours' values."""
-        return self._replace(tensors=tuple(torch.empty(t.shape, dtype=t.dtype).copy_(t) for t in self.tensors))
+        parts = (each[:positions] for each in self.tensors)
+        return self._replace(tensors=tuple(torch.empty(t.shape, dtype=t.dtype).copy_(t) for t in parts))
 
 
 def slice_positions(vocab_size: int) -> int:
@@ -64,6 +65,30 @@ def read_out(plan: Plan, hidden: Tensor, logits: Tensor, sampled: Tensor, model:
         entries = upload([span.entry for span in spans], logits)
         scores = _scores(logits[entries], sampled[entries].clamp(min=0).long(), top_k, token_ids)
         for span, *tensors in zip(spans, *(each.split(1) for each in scores), strict=True):
+            yield Piece(span, "output", tuple(tensors))
+
+
+def read_out_runs(
+    plan: Plan, hidden: Tensor, logits: Tensor, runs: Tensor, path: Tensor, model: Model
+) -> Iterator[Piece]:
+    """The same for a step with drafts, where runs and path are [entries, depth + 1]. Each piece has all those
+    positions, since the host does not know yet where a run ends."""
+    alike = defaultdict(list)
+    for span in plan.spans:
+        if (readout := span.request.readout) is None:
+            continue
+        states = [(name, model.outputs[name]) for name in readout.outputs] + [
+            ("hidden", hidden)
+        ] * readout.hidden_states
+        yield from (
+            Piece(span, name, (_download(values.index_select(0, path[span.entry])),)) for name, values in states
+        )
+        if readout.logprobs:
+            alike[readout.top_k, readout.token_ids].append(span)
+    for (top_k, token_ids), spans in alike.items():
+        entries = upload([span.entry for span in spans], logits)
+        scores = _scores(logits[path[entries].flatten()], runs[entries].flatten().clamp(min=0).long(), top_k, token_ids)
+        for span, *tensors in zip(spans, *(each.split(runs.shape[1]) for each in scores), strict=True):
             yield Piece(span, "output", tuple(tensors))
 
 

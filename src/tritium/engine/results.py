@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NotRequired, TypedDict
 
+import numpy as np
+
+from tritium.batch.pacing import totals
 from tritium.engine.job import Job, Update
 from tritium.engine.readout import Piece
 from tritium.engine.text import Detokenizer, before_partial_stop
@@ -24,6 +27,12 @@ class MetaInfo(TypedDict):
     output_token_ids_logprobs: NotRequired[list[list[Logprob]]]
     hidden_states: NotRequired[list[Any]]
     routed_experts: NotRequired[list[list[list[int]]]]
+    spec_verify_ct: NotRequired[int]
+    spec_draft_token_num: NotRequired[int]
+    spec_accept_token_num: NotRequired[int]
+    spec_accept_length: NotRequired[float]
+    spec_accept_rate: NotRequired[float]
+    spec_accept_histogram: NotRequired[list[int]]
 
 
 class Output(TypedDict):
@@ -31,6 +40,18 @@ class Output(TypedDict):
     output_ids: list[int]
     meta_info: MetaInfo
     index: int  # its place among the call's results
+
+
+def _draft_figures(tally: np.ndarray) -> dict[str, Any]:
+    verified, drafted, accepted = totals(tally)
+    return {
+        "spec_verify_ct": verified,
+        "spec_draft_token_num": drafted,
+        "spec_accept_token_num": accepted,
+        "spec_accept_length": 1 + accepted / max(verified, 1),
+        "spec_accept_rate": accepted / max(drafted, 1),
+        "spec_accept_histogram": tally[1:].tolist(),
+    }
 
 
 class Assembly:
@@ -72,10 +93,17 @@ class Assembly:
             "cached_tokens": job.cached_tokens,
             "finish_reason": reason,
         }
-        # A request for no new tokens still samples one, which is dropped here.
-        meta_info |= {name: found[: count if name.startswith("output") else None] for name, found in self.lists.items()}
+        meta_info |= {name: found[: self._wanted(name, count)] for name, found in self.lists.items()}
+        if reason and job.tally is not None:
+            meta_info |= _draft_figures(job.tally)
         output: Any = {"text": text, "output_ids": list(self.output_ids), "meta_info": meta_info, "index": self.index}
         return output | self.pooled
+
+    def _wanted(self, name: str, count: int) -> int | None:
+        """A request for no new tokens still samples one, and a run of drafts may go past a request's end."""
+        if name.startswith(("input", "output")):
+            return count if name.startswith("output") else None
+        return max(count - 1, 0) + (1 if name == "hidden_states" else len(self.job.prompt))
 
     def _add_piece(self, piece: Piece) -> None:
         rows = [tensor.tolist() for tensor in piece.tensors]

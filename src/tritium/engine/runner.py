@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tritium.batch.limits import Limits
 from tritium.batch.lowering import Lowering
+from tritium.batch.pacing import Pacer
 from tritium.batch.pages import PageLedger
 from tritium.batch.request import Plan
 from tritium.batch.tables import Shape, Step
@@ -30,7 +31,7 @@ from tritium.kernels.masking import mask_logits
 from tritium.kernels.sampling import NO_TOKEN, sample
 from tritium.kernels.scatter import scatter_rows
 from tritium.models.attention import Cache
-from tritium.models.model import Model, run_layer
+from tritium.models.model import Model, RunLayer, run_layer
 
 # Steps that may be in flight: one runs while the next is planned. Each has its own host buffers.
 DEPTH = 2
@@ -40,11 +41,12 @@ DEPTH = 2
 class Result:
     plan: Plan
     shape: Shape
-    sampled: Tensor  # [entries], on the host
+    sampled: Tensor  # [entries], or with drafts [entries, depth + 1], on the host
     started: Event
     landed: Event = field(init=False)  # nothing else here may be read before it has passed
     pieces: list[Piece] = field(default_factory=list)
     held: tuple[Tensor, ...] = ()  # hidden states, logits and tokens on the device, until it is finished
+    confidence: Tensor | None = None  # [entries]: what a drafter expects of its next guesses, on the host
 
 
 class Outputs(NamedTuple):
@@ -56,12 +58,16 @@ class Outputs(NamedTuple):
 
 
 class Runner:
+    pacer: Pacer | None = None  # if it can run plans with drafts
+
     def __init__(self, model: Model, kernels: Kernels, limits: Limits, stream: Stream) -> None:
         self.model, self.kernels, self.limits, self.stream = model, kernels, limits, stream
+        self.run_model: Callable[[Step, Sequence[Cache], RunLayer], Tensor] = model
         self.lowering = Lowering(limits, kernels, model.inputs, model.values)
         self.gather, self.sample = kernels.bind(gather_rows), kernels.bind(sample)
         self.prepares = [group.bind(kernels).prepare for group in model.groups]
         self.groups, self.generates = model.groups, model.task == "generate"
+        self.capturable = model.capturable
         self.staging = cycle(
             [(stream.staging(len(self.lowering.packet)), stream.staging(limits.rows)) for _ in range(DEPTH)]
         )
@@ -79,18 +85,18 @@ class Runner:
     @property
     def page_bytes(self) -> list[int]:
         """For each cache group, over all its layers."""
-        per_value = 2 * self.limits.page_size * self.kernels.dtype.itemsize
-        return [self.model.layer_groups.count(g) * g.kv_heads * g.head_dim * per_value for g in self.groups]
+        return self._page_bytes(self.model)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.model.weight_bytes
 
     @property
     def compilations(self) -> int:
         return len(self.variants) + (self.compiled.compilations if self.compiled else 0)
 
     def allocate(self, num_pages: Sequence[int]) -> None:
-        empty = partial(torch.empty, dtype=self.kernels.dtype, device=self.kernels.device)
-        pages = dict(zip(self.groups, num_pages, strict=True))
-        shapes = ((pages[g] + 1, self.limits.page_size, g.kv_heads, g.head_dim) for g in self.model.layer_groups)
-        self.caches = [Cache(empty(shape), empty(shape)) for shape in shapes]
+        self.caches = self._caches(self.model, num_pages)
 
     def rehearse(self, shape: Shape) -> None:
         """Run a step of padding alone, which compiles what this shape needs and writes nowhere real."""
@@ -156,9 +162,8 @@ class Runner:
         """Queue a step's forward pass; `finish` must follow. At most DEPTH may be unsettled."""
         packet, sampled = next(self.staging)
         used = self.lowering.pack(plan, packet.numpy())
-        shape = self.buckets.fit(int(plan.query_lens.sum()), len(plan.rows))
-        layouts = self._layouts(shape, plan, ledgers)
-        result = Result(plan, shape, sampled[: len(plan.rows)], self.stream.record())
+        result = self._begin(plan, sampled)
+        layouts = self._layouts(result.shape, plan, ledgers)
         self.stream.copy(self.lowering.packet[:used], packet[:used])
         for target, source in self.lowering.uploads(plan):
             self.stream.copy(target, source)
@@ -172,6 +177,20 @@ class Runner:
         """Queue the rest: sampling under `masks`, a row for each of the plan's guided entries, and the copies back."""
         self.stream.run(partial(self._collect, result))
         result.landed = self.stream.record()
+
+    def _begin(self, plan: Plan, sampled: Tensor) -> Result:
+        shape = self.buckets.fit(plan.tokens, len(plan.rows))
+        return Result(plan, shape, sampled[: len(plan.rows)], self.stream.record())
+
+    def _page_bytes(self, model: Model) -> list[int]:
+        per_value = 2 * self.limits.page_size * self.kernels.dtype.itemsize
+        return [model.layer_groups.count(g) * g.kv_heads * g.head_dim * per_value for g in model.groups]
+
+    def _caches(self, model: Model, num_pages: Sequence[int]) -> list[Cache]:
+        empty = partial(torch.empty, dtype=self.kernels.dtype, device=self.kernels.device)
+        pages = dict(zip(model.groups, num_pages, strict=True))
+        shapes = ((pages[g] + 1, self.limits.page_size, g.kv_heads, g.head_dim) for g in model.layer_groups)
+        return [Cache(empty(shape), empty(shape)) for shape in shapes]
 
     def _features(self, plan: Plan) -> Iterator[tuple[Tensor, np.ndarray, Tensor | None]]:
         yield from self.lowering.features(plan)
@@ -220,7 +239,7 @@ class Runner:
 
     def _forward(self, shape: Shape) -> Outputs:
         step = self.lowering.expand(shape)
-        hidden = self.model(step, self.caches, self.compiled or run_layer)
+        hidden = self.run_model(step, self.caches, self.compiled or run_layer)
         return Outputs(step, hidden, self._draw(step, hidden, shape.requests) if shape.uniform else None)
 
     def _draw(self, step: Step, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:

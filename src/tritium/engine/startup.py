@@ -3,7 +3,7 @@
 import logging
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,8 @@ from tritium.compiler.streams import Stream, stream_for
 from tritium.engine.options import Options
 from tritium.engine.pool import pool_pages
 from tritium.engine.runner import Runner
+from tritium.engine.speculation.runner import DraftingRunner
+from tritium.engine.speculation.settings import Speculation
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.native.library import GRAPH_TOKENS
@@ -82,12 +84,31 @@ def choose_limits(options: Options, choice: Choice, device: torch.device) -> Lim
     return replace(limits, spans=choice.family.spans, two_way_span=span, source_len=source_len)
 
 
-def fitted_limits(options: Options, limits: Limits, model: Model) -> Limits:
-    """The limits once the model's cache groups are known."""
-    limits = replace(limits, windows=tuple(g.variant.window for g in model.groups), switch_len=model.switch_len)
+class Models(NamedTuple):
+    target: Model
+    limits: Limits  # now that the cache groups are known
+    speculation: Speculation | None
+    drafter: Model | None
+
+    def runner(self, kernels: Kernels, stream: Stream) -> Runner:
+        if self.speculation:
+            return DraftingRunner(self.target, kernels, self.limits, stream, self.speculation, self.drafter)
+        return Runner(self.target, kernels, self.limits, stream)
+
+
+def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int | None) -> Models:
+    """With a `seed`, the weights are random."""
+    limits, speculation = choose_limits(options, choice, kernels.runs_on), Speculation.of(options, choice)
+    if speculation:
+        limits = replace(limits, draft=speculation.drafts[-1], lookahead=int(speculation.reads_hidden))
+    kernels.drafts = speculation is not None
+    model = choice.build(kernels, limits, seed)
+    drafter = speculation.load(model, kernels, limits, seed) if speculation else None
+    groups = model.groups + (drafter.groups if drafter else [])
+    limits = replace(limits, windows=tuple(g.variant.window for g in groups), switch_len=model.switch_len)
     if options.max_total_tokens:
         limits = limits.within([options.max_total_tokens // limits.page_size] * limits.groups)
-    return limits
+    return Models(model, limits, speculation, drafter)
 
 
 def start_runner(
@@ -109,11 +130,10 @@ def start_runner(
             "%s has no native file, so transformers' code runs it on tritium's attention, without CUDA graphs",
             choice.checkpoint.architecture,
         )
-    limits = choose_limits(options, choice, device)
-    model = choice.build(kernels, limits, (options.random_seed or 0) if options.load_format == "dummy" else None)
-    runner = Runner(model, kernels, fitted_limits(options, limits, model), stream)
-
-    buckets = choose_buckets(options, runner.limits, device, record) if model.capturable else Buckets(limits, 0, 0)
+    seed = (options.random_seed or 0) if options.load_format == "dummy" else None
+    runner = build_models(options, choice, kernels, seed).runner(kernels, stream)
+    limits = runner.limits
+    buckets = choose_buckets(options, limits, device, record) if runner.capturable else Buckets(limits, 0, 0)
     num_pages = pool_pages(options, runner, buckets)
     runner.allocate(num_pages)
     if options.enable_torch_compile:
@@ -122,7 +142,7 @@ def start_runner(
     interprets = any(each.default.interpreted_on(device) for each in kernels.bound.values())
     if device.type == "cuda" or interprets or runner.compiled or buckets.shapes():
         runner.warm_up(buckets, capturer(device))
-    elif kernels.is_native and model.capturable and not options.disable_cuda_graph:
+    elif kernels.is_native and runner.capturable and not options.disable_cuda_graph:
         runner.record_lazily(min(options.cuda_graph_max_bs or GRAPH_TOKENS, GRAPH_TOKENS), native_capturer())
     if buckets.shapes() and not runner.graphs:
         _log.warning("CUDA graphs are off: the torch implementations read lengths on the host")

@@ -21,6 +21,8 @@ class Metrics:
             "prompt_tokens": metric(Counter, "prompt_tokens", "Prompt tokens of finished requests."),
             "cached_tokens": metric(Counter, "cached_tokens", "Those that came from the prefix cache."),
             "completion_tokens": metric(Counter, "generation_tokens", "Tokens generated for finished requests."),
+            "spec_draft_token_num": metric(Counter, "spec_drafted_tokens", "Guesses verified for finished requests."),
+            "spec_accept_token_num": metric(Counter, "spec_accepted_tokens", "Those that were accepted."),
         }
         self.latency = metric(Histogram, "e2e_request_latency_seconds", "From arrival to the last token.")
         self.first_token = metric(
@@ -32,6 +34,8 @@ class Metrics:
             "waiting_requests": metric(Gauge, "num_queue_reqs", "Requests that wait."),
             "retractions": metric(Gauge, "num_retracted_reqs", "Retractions since start."),
             "token_usage": metric(Gauge, "token_usage", "The share of the KV pool that running requests hold."),
+            "accept_length": metric(Gauge, "spec_accept_length", "Tokens that a step with drafts gives a request."),
+            "accept_rate": metric(Gauge, "spec_accept_rate", "The share of the drafts that were accepted."),
         }
 
     def count(self, meta: Any, seconds: float) -> None:
@@ -41,6 +45,10 @@ class Metrics:
             counter.inc(meta.get(name, 0))
 
     def text(self, stats: dict[str, Any]) -> bytes:
+        figures = stats | {
+            "token_usage": stats["pages_held"] / stats["pages_total"],
+            "accept_rate": stats["accepted_tokens"] / max(stats["drafted_tokens"], 1),
+        }
         for name, gauge in self.gauges.items():
-            gauge.set(stats["pages_held"] / stats["pages_total"] if name == "token_usage" else stats[name])
+            gauge.set(figures[name])
         return generate_latest(self.registry)
