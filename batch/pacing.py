@@ -15,7 +15,7 @@ from tritium.batch.limits import Draft, Limits
 # which was given up is tried again now and then.
 _PRIOR_GUESSES, _MOST_GUESSES, _FADING = 3, 48, 0.996
 # What a level of drafts costs besides the models, in steps; and the gain for which drafts are worth the doubt.
-_LEVEL_COST, _LEAST_GAIN = 0.02, 1.05
+_LEVEL_COST, _LEAST_GAIN = 0.02, 1.1
 
 
 def totals(tally: np.ndarray) -> tuple[int, int, int]:

@@ -74,7 +74,7 @@ def print_report(data):
 # Requests in plain words, and the length of their answers. How well drafts are accepted depends on the text.
 _ASKED = {
     "edit": (
-        f"Rename the variable `data` to `scores` in this code. Reply with all the code.\n\n```python\n{_FUNCTIONS}```",
+        f"```python\n{_FUNCTIONS}```\n\nRewrite this code with the variable `data` renamed to `scores` everywhere.",
         192,
     ),
     "prose": ("Write a long essay on how rivers have shaped the growth of cities.", 192),
