@@ -144,7 +144,7 @@ class Continuous(Generate):
 class Encode(Tritium):
     """For a model that only encodes. Text is tokenized within the timed call, as its peer's is."""
 
-    def run(self, requests: Any, temperature: float) -> Run:
+    def run(self, requests: Any, temperature: float, favoured: int = 0) -> Run:
         prompts = [prompt for prompt, _, _ in requests]
         self.engine.flush_cache()
         busy, start = self.engine.stats()["device_seconds"], time.perf_counter()

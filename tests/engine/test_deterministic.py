@@ -4,6 +4,7 @@ import pytest
 
 import tritium
 from support import assert_oracle, fixed, prompt_of, save_tiny
+from support_drafts import draft_at_random
 
 FAMILIES = {
     "Llama": {},
@@ -37,6 +38,18 @@ def assert_invariant(path, length, new, neighbours, **options):
 def test_on_a_cpu(tmp_path, family):
     path = save_tiny(tmp_path, family, hidden_size=204, **FAMILIES[family])
     assert_invariant(path, 90, 12, 20, device="cpu")
+
+
+@pytest.mark.parametrize("kind", ["ngram", "standalone", "eagle3"])
+def test_drafts_change_no_bit(tiny, drafters, kind):
+    params, results = fixed(40, temperature=0.9, seed=5, logit_bias=dict.fromkeys(range(40, 44), 9.0)), []
+    for options in {}, drafters[kind]:
+        with tritium.Engine(tiny, device="cpu", enable_deterministic_inference=True, **options) as engine:
+            if options:
+                engine._loop.call(draft_at_random).result()
+            results.append(engine.generate(None, params, input_ids=prompt_of(30), return_logprob=True)["meta_info"])
+    assert results[1]["spec_accept_token_num"]
+    assert results[0]["output_token_logprobs"] == results[1]["output_token_logprobs"]
 
 
 @pytest.mark.slow

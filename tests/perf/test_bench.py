@@ -9,7 +9,7 @@ from tritium.perf.blueprint import Blueprint
 from tritium.perf.contenders import token_times
 from tritium.perf.results import read_results
 from tritium.perf.roofline import ideal_steps
-from tritium.perf.workloads import load_workload, with_model
+from tritium.perf.workloads import load_workload, shipped_models, with_model
 
 
 @pytest.mark.parametrize("peer", ["generate", pytest.param("continuous", marks=pytest.mark.slow)])
@@ -25,6 +25,21 @@ def test_bench_engine_writes_a_result_file(tmp_path, peer):
     assert samples["mine.speedup"] == [samples["mine.throughput"][0] / samples["mine.transformers.throughput"][0]]
     for name in "mine.throughput", "mine.transformers.throughput":
         assert all(0 < rate < 11 / 0.2 for rate in samples[name])
+
+
+def test_speculation_is_timed_against_the_same_engine_without_it(tmp_path):
+    arguments = ["--workload", "guessable", "--output", str(tmp_path / "out.json"), "--repeats", "1"]
+    drafter = [
+        "--speculative-algorithm",
+        "STANDALONE",
+        "--speculative-draft-model-path",
+        shipped_models()["tiny"]["model_path"],
+    ]
+    assert run(["bench", "engine", "--model", "tiny", *drafter, *arguments]) == 0
+    results = read_results(tmp_path / "out.json")
+    samples = {metric.name: metric.samples[0] for metric in results.metrics}
+    assert samples["guessable.speedup"] == samples["guessable.throughput"] / samples["guessable.plain.throughput"]
+    assert "guessable.accept_length" in samples and len(results.observed["output_digests"]["guessable"]) == 1
 
 
 def test_each_repeat_does_the_same_work_and_the_profile_is_a_trace(tmp_path):

@@ -1,5 +1,6 @@
 """The counters meet their bars, and a planted regression is caught and named."""
 
+import json
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from tritium.batch.lowering import Lowering
+from tritium.batch.pacing import Pacer
 from tritium.cli.main import run
 from tritium.engine.core import Core
 from tritium.engine.runner import Runner
@@ -58,6 +60,23 @@ def test_the_committed_baseline_meets_the_bars():
     assert values["host.python_calls_at_256"] == values["host.python_calls_at_8"] > 0
     zeros = [name for name in values if name.endswith(("spilled_bytes", "compilations", "breaks", "each_request"))]
     assert len(zeros) > 20 and not any(values[name] for name in zeros)
+
+
+@pytest.mark.parametrize(("algorithm", "topk"), [("NGRAM", 1), ("STANDALONE", 1), ("EAGLE3", 2)])
+def test_a_step_with_drafts_is_one_copy_and_one_replay(tmp_path, monkeypatch, algorithm, topk):
+    config = json.loads((BASELINE.parents[1] / "configs" / "tiny" / "config.json").read_text())
+    config |= {"num_hidden_layers": 1, "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 0, 1]}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = {"speculative_algorithm": algorithm, "speculative_num_steps": 2, "speculative_eagle_topk": topk}
+    options |= {} if algorithm == "NGRAM" else {"speculative_draft_model_path": str(tmp_path)}
+    monkeypatch.setattr(Pacer, "choose", lambda pacer, *_: pacer.drafts[-1])
+    values, plain = (
+        {each.name: each.samples[0] for each in results.metrics}
+        for results in (counters("step.*", **options), clean("step.*"))
+    )
+    kinds = "copies_to_device", "replays", "launches_outside_graphs", "syncs"
+    assert [values[f"step.{kind}"] for kind in kinds] == [1, 1, 0, 0]
+    assert values["step.matrix_flops"] >= 3 * plain["step.matrix_flops"]
 
 
 @pytest.mark.parametrize("pattern", ["step.*", "host.*", "work.*"])

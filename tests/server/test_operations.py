@@ -211,6 +211,18 @@ def test_metrics_count_requests_and_not_health_checks(site):
     connection.close()
 
 
+def test_accepted_drafts_are_in_the_metrics_and_the_reply(tiny):
+    with serving(tiny, enable_metrics=True, speculative_algorithm="NGRAM") as site:
+        params = {"max_new_tokens": 40, "logit_bias": {"40": 100}}
+        meta = site.ask("/generate", {"text": "abc", "sampling_params": params})[1]["meta_info"]
+        families = text_string_to_metric_families(site.ask("/metrics")[1])
+        values = {each.name: each.value for family in families for each in family.samples}
+    assert values["sglang:spec_accepted_tokens_total"] == meta["spec_accept_token_num"] > 20
+    assert values["sglang:spec_drafted_tokens_total"] == meta["spec_draft_token_num"]
+    assert values["sglang:spec_accept_length"] == pytest.approx(meta["spec_accept_length"])
+    assert values["sglang:generation_tokens_total"] == 40
+
+
 @contextmanager
 def process(*flags):
     command = [sys.executable, "-m", "tritium", "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
