@@ -79,8 +79,8 @@ _ASKED = {
     ),
     "prose": ("Write a long essay on how rivers have shaped the growth of cities.", 192),
 }
-# Random weights give logits of unit variance. Under this much of the same noise, two such models mostly agree.
-_GUESSABLE_TEMPERATURE = 2.2
+# Random weights give logits of unit variance. Under this much of the same noise, four guesses give 3 tokens a step.
+_GUESSABLE_TEMPERATURE = 2.9
 
 
 def _sentences() -> list[Line]:
