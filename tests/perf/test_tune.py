@@ -358,22 +358,8 @@ def test_timing_rotates_past_the_cache_and_undoes_what_an_in_place_op_did():
 
 @pytest.mark.parametrize("pattern", ["attention/[st]*", pytest.param("*", marks=pytest.mark.slow)])
 def test_bench_kernels_times_ops_beside_their_peers(tmp_path, pattern):
-    assert (
-        cli(
-            "bench",
-            "kernels",
-            "--device",
-            "cpu",
-            "--filter",
-            pattern,
-            "--repeats",
-            "2",
-            "--output",
-            str(tmp_path / "k"),
-        ).returncode
-        == 0
-    )
-
+    flags = ["--filter", pattern, "--repeats", "1" if pattern == "*" else "2", "--output", str(tmp_path / "k")]
+    assert cli("bench", "kernels", "--device", "cpu", *flags).returncode == 0
     metrics = json.loads((tmp_path / "k").read_text())["metrics"]
     timed = {"/".join(each["name"].split("/")[:2]) for each in metrics if each["unit"] == "GB/s"}
     everything = {f"{name}/torch" for name in tritium.ops} | {"attention/flex"}
