@@ -10,7 +10,7 @@ BASELINE := perf/baselines/counters.json
 READY := $(VENV)/.ready
 BIN := $(VENV)/bin
 
-.PHONY: setup run test test-oldest lint counters accept-counters gpu gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-speculation gpu-offline-small gpu-offline-8b
+.PHONY: setup run test test-oldest lint counters accept-counters gpu gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-speculation gpu-restore gpu-offline-small gpu-offline-8b
 
 setup: $(READY)
 
@@ -51,7 +51,7 @@ BENCH := $(HERE) -m tritium bench engine --device cuda
 
 # A part that fails does not keep the others from running.
 gpu:
-	$(MAKE) --keep-going --jobs=1 gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-speculation gpu-offline-small gpu-offline-8b
+	$(MAKE) --keep-going --jobs=1 gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-speculation gpu-restore gpu-offline-small gpu-offline-8b
 
 $(OUT):
 	mkdir -p $@
@@ -80,6 +80,9 @@ gpu-8b: | $(OUT)
 gpu-speculation: | $(OUT)
 	$(BENCH) --model llama-3.1-8b --workload guessable --repeats 1 --output $(OUT)/speculation.json \
 		--speculative-algorithm EAGLE3 --speculative-draft-model-path perf/configs/llama-3.1-8b/eagle3
+
+gpu-restore: | $(OUT)
+	$(BENCH) --model llama-3.1-8b --workload restore --repeats 1 --max-total-tokens 65536 --output $(OUT)/restore.json
 
 gpu-offline-small: | $(OUT)
 	$(BENCH) --model qwen3-0.6b --workload offline --peer continuous --repeats 1 --output $(OUT)/qwen3-0.6b-offline.json

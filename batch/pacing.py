@@ -16,6 +16,8 @@ from tritium.batch.limits import Draft, Limits
 _PRIOR_GUESSES, _MOST_GUESSES, _FADING = 3, 48, 0.996
 # What a level of drafts costs besides the models, in steps; and the gain for which drafts are worth the doubt.
 _LEVEL_COST, _LEAST_GAIN = 0.02, 1.1
+# Only drafts measure acceptance. After so many steps without, a drafter's model gets the benefit of the doubt for one.
+_PATIENCE = 16
 
 
 def totals(tally: np.ndarray) -> tuple[int, int, int]:
@@ -42,6 +44,7 @@ class Pacer:
         self.priors, self.levels = np.array(priors), np.arange(drafts[-1].depth)
         self.classes = np.minimum(np.arange(len(priors))[:, None] + self.levels, len(priors) - 1)  # [first, level]
         self.hits, self.tries = np.zeros((2, len(priors)))
+        self.undrafted_steps = 0
         self.confidence = np.zeros(limits.rows, np.int64)
         # A tally is the drafted tokens, then how many runs had 0, 1, ... of them accepted.
         self.tallies = np.zeros((limits.rows, len(self.levels) + 2), np.int64)
@@ -52,16 +55,11 @@ class Pacer:
         self.hits *= _FADING
         self.tries *= _FADING
         rates = (self.hits + _PRIOR_GUESSES * self.priors) / (self.tries + _PRIOR_GUESSES)
-        count, by_class = len(rows), np.bincount(self.confidence[rows], minlength=len(rates))
-        tokens = count + (by_class @ rates[self.classes].cumprod(1)).cumsum()
-        best, best_rate = None, _LEAST_GAIN * count / ((1 + self.drafter_share) * self._pass(count))
-        for draft in self.drafts if useful > 0 else ():
-            if draft.reach <= room and count * draft.width <= self.most_tokens:
-                passes = draft.depth * self._pass(count * draft.branches)
-                drafting = self.drafter_share * (passes + self._pass(count * (draft.depth + 1)))
-                cost = self._pass(count * draft.nodes) + drafting + _LEVEL_COST * draft.depth
-                if (rate := tokens[min(draft.depth, useful) - 1] / cost) > best_rate:
-                    best, best_rate = draft, rate
+        best, self.undrafted_steps = self._best(rates, rows, useful, room), self.undrafted_steps + 1
+        if not best and self.drafter_share and self.undrafted_steps > _PATIENCE:
+            doubt = np.sqrt(rates * (1 - rates) / (self.tries + _PRIOR_GUESSES))
+            best = self._best(np.minimum(rates + doubt, 1), rows, useful, room)
+        self.undrafted_steps *= not best
         return best
 
     def count(self, draft: Draft, rows: np.ndarray, accepted: np.ndarray, used: np.ndarray) -> None:
@@ -79,6 +77,19 @@ class Pacer:
 
     def expect(self, rows: np.ndarray, confidence: np.ndarray) -> None:
         self.confidence[rows] = confidence
+
+    def _best(self, rates: np.ndarray, rows: np.ndarray, useful: int, room: int) -> Draft | None:
+        count, by_class = len(rows), np.bincount(self.confidence[rows], minlength=len(rates))
+        tokens = count + (by_class @ rates[self.classes].cumprod(1)).cumsum()
+        best, best_rate = None, _LEAST_GAIN * count / ((1 + self.drafter_share) * self._pass(count))
+        for draft in self.drafts if useful > 0 else ():
+            if draft.reach <= room and count * draft.width <= self.most_tokens:
+                passes = draft.depth * self._pass(count * draft.branches)
+                drafting = self.drafter_share * (passes + self._pass(count * (draft.depth + 1)))
+                cost = self._pass(count * draft.nodes) + drafting + _LEVEL_COST * draft.depth
+                if (rate := tokens[min(draft.depth, useful) - 1] / cost) > best_rate:
+                    best, best_rate = draft, rate
+        return best
 
     def _pass(self, tokens: float) -> float:
         """Reading and arithmetic overlap, but not wholly."""

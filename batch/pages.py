@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
+from typing import Protocol
 
 import numpy as np
 
@@ -12,6 +14,17 @@ from tritium.kernels.language import cdiv
 
 class LeakError(AssertionError):
     """The books of pages or rows do not balance."""
+
+
+class Below(Protocol):
+    """What lies under a ledger's cache. It hears of pages while the tree still has them."""
+
+    def kept(self, keys: Sequence[bytes]) -> None:
+        """A row has ended, and left these cached, as far as its window reached."""
+
+    def evicting(self, keys: Sequence[bytes]) -> None: ...
+
+    def spoiling(self, keys: Sequence[bytes]) -> None: ...
 
 
 class PageLedger:
@@ -30,6 +43,7 @@ class PageLedger:
         self.table = np.zeros((num_rows, cdiv(max_len, page_size)), np.int32)
         self.first, self.counts, self.num_shared = np.zeros((3, num_rows), np.int64)
         self.shared: list[list[bytes]] = [[] for _ in range(num_rows)]
+        self.below: Below | None = None
 
     @property
     def available(self) -> int:
@@ -37,11 +51,13 @@ class PageLedger:
 
     def resumable(self, keys: Sequence[bytes]) -> np.ndarray:
         """For each number of leading pages, 0 included, whether a row can go on from there."""
-        ends = np.arange(len(keys) + 1)
         if not self.window:
-            return ends <= self.tree.match(keys)
-        absent = np.cumsum([0, *(key not in self.tree.pages for key in keys)])
-        return absent == absent[np.maximum(ends - self.reach, 0)]
+            return np.arange(len(keys) + 1) <= self.tree.match(keys)
+        return self.resumable_with([key in self.tree.pages for key in keys])
+
+    def resumable_with(self, present: Sequence[bool]) -> np.ndarray:
+        absent = np.logical_not([True, *present]).cumsum()
+        return absent == absent[np.maximum(np.arange(len(absent)) - self.reach, 0)]
 
     def room(self, row: int) -> int:
         """The length that the row can grow to."""
@@ -68,14 +84,22 @@ class PageLedger:
         total = int(missing.sum())
         if total + spare > self.available:
             return None
-        if total > self.num_free:
-            self._give_back(self.tree.evict(total - self.num_free))
-        self.num_free -= total
-        pages = self.free[self.num_free : self.num_free + total][::-1].copy()
-        places = _ranges(rows, self.counts[rows], missing)
+        pages, places = self.take(total), _ranges(rows, self.counts[rows], missing)
         self.table[places] = pages
         self.counts[rows] += missing
         return PageWrites(*places, pages)
+
+    def take(self, count: int) -> np.ndarray:
+        """Pages for a new owner. So many must be available."""
+        if count > self.num_free:
+            self.evict(count - self.num_free)
+        self.num_free -= count
+        return self.free[self.num_free : self.num_free + count][::-1].copy()
+
+    def evict(self, count: int) -> None:
+        if self.below:
+            self.below.evicting(list(islice(self.tree.unlocked, count)))
+        self._give_back(self.tree.evict(count))
 
     def roll_back(self, rows: np.ndarray, lengths: np.ndarray) -> None:
         """Free the rows' own pages beyond these lengths."""
@@ -105,11 +129,15 @@ class PageLedger:
         self.tree.lock(fresh)
         self.tree.unlock([*held, *fresh])
         self.first[row], self.counts[row], self.num_shared[row], self.shared[row] = 0, 0, 0, []
+        if self.below and keys:
+            self.below.kept(keys)
 
     def discard(self, row: int) -> None:
         """Empty a row whose pages may hold NaN. Those that no other row holds leave the cache too."""
         published = self.shared[row]
         self.release(row)
+        if self.below:
+            self.below.spoiling(published)
         self._give_back(self.tree.forget(published))
 
     def flush(self) -> None:

@@ -5,7 +5,7 @@ touches a request only when it starts, ends or has asked to be watched.
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Scheduler:
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.requests: dict[int, Request] = {}  # by row, in order of admission
         self.retractions = 0
+        # It may add to the cache just before a request with these keys is admitted, and must leave so many pages.
+        self.restore: Callable[[Request, list[bytes], int], None] | None = None
 
         def per_row(dtype: type, *width: int) -> np.ndarray:
             return np.zeros((limits.rows, *width), dtype)
@@ -160,6 +162,12 @@ class Scheduler:
         self._requeue(next(reversed(self.requests)))
         self.retractions += 1
 
+    def prefix_keys(self, request: Request, length: int) -> list[bytes]:
+        """Those of the full pages in the first tokens of a request that has no row."""
+        if 0 < (switch := self.limits.switch_len) < len(request.tokens) and not request.switch_offset:
+            request.switch_offset, request.page_keys = switch, []  # the rotary table's second part begins there
+        return self._keys(request, request.tokens[: length + self.limits.lookahead])
+
     def check_idle(self) -> None:
         """The leak check, cheap enough to run whenever the engine goes idle."""
         for ledger in self.ledgers:
@@ -245,15 +253,14 @@ class Scheduler:
         if request is None or len(self.requests) == self.limits.rows or len(request.tokens) > uploads:
             return None
         row, tokens, page_size = int(np.argmin(self.live | self.closing)), request.tokens, self.limits.page_size
-        switch = self.limits.switch_len
-        if 0 < switch < len(tokens) and not request.switch_offset:
-            request.switch_offset, request.page_keys = switch, []  # the rotary table's second part begins there
-        keys = self._keys(request, tokens[: request.reusable_len + self.limits.lookahead])
+        switch, keys = self.limits.switch_len, self.prefix_keys(request, request.reusable_len)
+        # Leaving a page for each running request keeps a newcomer from being retracted at once.
+        spare, one_window = int(self.live.sum()), not self.limits.whole_prompts
+        if self.restore:
+            self.restore(request, keys, spare)
         hit = int(np.flatnonzero(np.all([ledger.resumable(keys) for ledger in self.growing], 0))[-1])
         for ledger in self.growing:
             ledger.share(row, keys[:hit])
-        # Leaving a page for each running request keeps a newcomer from being retracted at once.
-        spare, one_window = int(self.live.sum()), not self.limits.whole_prompts
         fits = self._grow(np.array([row]), np.array([len(tokens)]), spare, one_window) is not None
         source_slots = self._place_source(row, request) if fits and request.source else None
         if not fits or (request.source and source_slots is None):

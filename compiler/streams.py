@@ -18,6 +18,9 @@ class Event(Protocol):
 
     def synchronize(self) -> None: ...
 
+    def wait(self) -> None:
+        """As work on another stream: hold that stream until this has passed."""
+
     def elapsed_time(self, end: Any, /) -> float: ...
 
 
@@ -37,6 +40,8 @@ class HostEvent:
     def synchronize(self) -> None:
         while self.time is None:
             self.advance(True)
+
+    wait = synchronize
 
     def elapsed_time(self, end: Event, /) -> float:
         assert isinstance(end, HostEvent) and end.time is not None and self.time is not None
@@ -63,6 +68,10 @@ class Stream:
         event.record()
         return event
 
+    def beside(self) -> "Stream":
+        """Another stream, whose work may overlap with this one's."""
+        return Stream()
+
 
 class CudaStream(Stream):
     """Becomes the current stream of the thread that makes it."""
@@ -82,6 +91,21 @@ class CudaStream(Stream):
         event.record()
         return event
 
+    def beside(self) -> Stream:
+        return _SideStream()
+
+
+class _SideStream(Stream):
+    def __init__(self) -> None:
+        self.own = torch.cuda.Stream()
+
+    def run(self, work: Callable[[], object]) -> None:
+        with torch.cuda.stream(self.own):
+            work()
+
+    def record(self) -> Event:
+        return self.own.record_event()
+
 
 class DeferredStream(Stream):
     """Runs nothing until the host waits, bar a seeded amount when it polls. Sources are read only then."""
@@ -97,6 +121,9 @@ class DeferredStream(Stream):
         event = HostEvent(self._advance)
         self.run(event.record)
         return event
+
+    def beside(self) -> Stream:
+        return DeferredStream(self.random.getrandbits(32))
 
     def _advance(self, wait: bool) -> None:
         for _ in range(1 if wait else min(self.random.choice((0, 0, 0, 1, 2, 5)), len(self.queue))):

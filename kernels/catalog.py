@@ -18,6 +18,7 @@ import tritium.kernels.masking
 import tritium.kernels.mrope
 import tritium.kernels.native.ops
 import tritium.kernels.norm
+import tritium.kernels.paging
 import tritium.kernels.rotary
 import tritium.kernels.routing
 import tritium.kernels.sampling_torch

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from tritium import values
 from tritium.batch.tables import Step
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
@@ -94,6 +95,10 @@ class Eagle(Decoder):
     def head(self, hidden: Tensor) -> Tensor:
         return self.target.head(hidden)
 
+    @property
+    def shares_head(self) -> bool:
+        return "draft_head" not in self._modules
+
     def condense(self, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
         """From the target's final hidden states and the outputs of `taps`."""
         return hidden
@@ -106,7 +111,9 @@ class Eagle3(Eagle):
     def build(self, config: Any, kernels: Kernels) -> None:
         layers = len(self.target.layers)
         named = (getattr(config, "eagle_config", None) or {}).get("eagle_aux_hidden_state_layer_ids")
-        self.taps = tuple(sorted(named or (1, layers // 2 - 1, layers - 4)))
+        named = named or [1, layers // 2 - 1, layers - 4]
+        field = "eagle_aux_hidden_state_layer_ids"
+        self.taps = tuple(sorted(values.integer(field, each) for each in (named if type(named) is list else [named])))
         if self.taps[0] < 0 or self.taps[-1] >= layers:
             raise InputError(f"it reads the outputs of layers {list(self.taps)}, and the target has {layers} layers")
         if config.num_hidden_layers != 1:

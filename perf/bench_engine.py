@@ -20,11 +20,13 @@ from tritium.kernels.tuning import device_name
 from tritium.perf import pictures
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.contenders import run_fresh
+from tritium.perf.restoring import measure_restore
 from tritium.perf.results import Metric, Results, hardware, library_versions
 from tritium.perf.roofline import ideal_steps, measure_ceilings
 from tritium.perf.workloads import DEFAULT_MODEL, PICTURE_MODEL, describe, load_workloads, with_model
 
 _MIB = 1 << 20
+_NOT_PLAIN = "speculative_", "hicache_", "enable_hierarchical_cache"
 Report = dict[str, Any]
 
 
@@ -44,15 +46,22 @@ def bench_engine(
         return _bench_pictures(blueprint, options, resolved, repeats, bool(peer), log)
     if blueprint.limits.source_len:
         raise InputError("there is no workload for an encoder-decoder model")
+    if "restore" in names:
+        if len(set(names)) > 1 or peer not in (None, "auto") or profile or blueprint.model.task != "generate":
+            raise InputError("the workload restore runs alone, on a model that generates, with no peer or profile")
+        metrics, work = measure_restore(blueprint, resolved, repeats, run_fresh)
+        environment = hardware(device_name(blueprint.device)) | library_versions()
+        return Results("engine", environment, {"model_path": DEFAULT_MODEL} | options, {"restore": work}, metrics)
     device, requests, timed, described = blueprint.device, {}, dict[str, Any](), {}
     generates = blueprint.model.task == "generate"
     names = names or (("single", "batch", "prefix") if generates else ("sentences",))
     if not (names := [name for name in names if fnmatch(name, pattern)]):
         raise InputError(f"--filter {pattern!r} matches no workload")
     speculates = bool(blueprint.options.speculative_algorithm)
-    if peer == "plain" and not speculates:
-        raise InputError("the peer plain is the same engine without speculation, so it needs --speculative-algorithm")
-    if peer == "auto" and speculates:
+    plain = {name: value for name, value in resolved.items() if not name.startswith(_NOT_PLAIN)}
+    if peer == "plain" and plain == resolved:
+        raise InputError("the peer plain is the same engine without speculation and cache tiers, so it needs either")
+    if peer == "auto" and plain != resolved:
         peer = "plain"
     elif peer == "auto":
         has_library = blueprint.model.pooling.declared and find_spec("sentence_transformers")
@@ -79,7 +88,7 @@ def bench_engine(
 
     rival = peer or "", task
     if peer == "plain":
-        rival = contender, task | {"options": {k: v for k, v in resolved.items() if not k.startswith("speculative_")}}
+        rival = contender, task | {"options": plain}
     cold = _cold_start(contender, task, log) if device.type == "cuda" else []  # a CPU builds once, in seconds
     ceilings, ours, theirs = [], [], []
     for repeat in range(1, repeats + 1):

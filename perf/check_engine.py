@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ def engine_checks(device: torch.device) -> Iterator[Check]:
     yield Check(
         "engine on deferred streams", partial(_check_against_eager, torch.device("cpu"), "torch", DeferredStream(0))
     )
+    yield Check("engine with drafts against eager torch", partial(_check_drafts, device))
     yield Check("engine on the meta device", _check_meta)
 
 
@@ -47,9 +49,23 @@ def _check_against_eager(device: torch.device, backend: str, stream: Stream | No
     return f"{stats['steps']} steps, {stats['graph_replays']} replays, {stats['retractions']} retractions"
 
 
+def _check_drafts(device: torch.device) -> str:
+    options = _TINY | {"device": str(device), "max_total_tokens": 1024}
+    expected, _ = _run(options | {"kernel_backend": "torch", "disable_cuda_graph": True}, None)
+    drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": _TINY["model_path"]}
+    got, stats = _run(options | drafter | {"speculative_eagle_topk": 2, "speculative_num_steps": 2}, None)
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+    if not stats["accepted_tokens"] or stats["compiles_after_start"]:
+        raise AssertionError(f"{stats['accepted_tokens']} accepted, {stats['compiles_after_start']} compiled late")
+    return f"{stats['accepted_tokens']} of {stats['drafted_tokens']} guesses accepted"
+
+
 def _run(given: dict[str, Any], stream: Stream | None) -> tuple[list[Any], dict[str, Any]]:
     """Each request's (logprob, token) pairs, and the engine's counters."""
     driver, rng, jobs = Driver(given, stream, record=True), random.Random(0), []
+    if pacer := driver.core.pacer:  # every size in turn, whether it pays or not
+        sizes = cycle(pacer.drafts)
+        pacer.choose = lambda *_: next(sizes)  # type: ignore[method-assign]
     prefix = [rng.randrange(500) for _ in range(9)]
     for i, length in enumerate((22, 3, 6)):
         params = fixed_length(12, temperature=i / 2) | {"top_k": 20 * (i // 2), "seed": i}

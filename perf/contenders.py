@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from hashlib import sha256
@@ -33,12 +34,13 @@ class Tritium:
     def __init__(self, task: dict[str, Any]) -> None:
         from tritium import Engine
 
-        self.engine = Engine(**task["options"])
+        self.engine, self.has_tiers = Engine(**task["options"]), task["options"].get("enable_hierarchical_cache")
 
     def run(self, requests: Requests, temperature: float, favoured: int = 0) -> Run:
         from tritium.perf.driver import fixed_length
 
         bias = {"logit_bias": dict.fromkeys(range(favoured), 100)} if favoured else {}
+        salt = uuid.uuid4().hex if self.has_tiers else None  # a flush leaves storage as it is
         groups, outputs, steps = defaultdict(list), dict[int, Any](), list[Any]()
         for i, (_, _, delay) in enumerate(requests):
             groups[delay].append(i)
@@ -46,7 +48,8 @@ class Tritium:
         async def arrive(group: list[int], delay: float) -> None:
             await asyncio.sleep(start + delay - time.perf_counter())
             params = [fixed_length(requests[i][1], temperature) | {"seed": i} | bias for i in group]
-            done = await self.engine.async_generate(None, params, input_ids=[requests[i][0] for i in group])
+            prompts = [requests[i][0] for i in group]
+            done = await self.engine.async_generate(None, params, input_ids=prompts, cache_salt=salt)
             outputs.update(zip(group, done, strict=True))
 
         async def run_all() -> None:
@@ -226,6 +229,10 @@ def measure(task: dict[str, Any]) -> dict[str, Any]:
         from tritium.perf.bench_kernels import time_once
 
         return {"metrics": time_once(task["options"], task["pattern"], lambda line: None).metrics}
+    if task["contender"] == "restore":
+        from tritium.perf.restoring import run_once
+
+        return run_once(task)
     contender = CONTENDERS[task["contender"]](task)
     if is_text := not hasattr(contender, "warm_up"):
         contender.run([([1] * 8, 1, 0)], 0)

@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import tritium
 from tritium import values
+from tritium.engine.options import shown
 from tritium.errors import InputError, located
 from tritium.files import write_whole
 
@@ -54,7 +55,8 @@ def write_results(path: Path, results: Results) -> None:
         "suite": results.suite,
         "commit": results.commit or _commit(),
         "time": results.time or datetime.now(UTC).isoformat(timespec="seconds"),
-        **{name: getattr(results, name) for name in ("environment", "options", "workload", "observed")},
+        **{name: getattr(results, name) for name in ("environment", "workload", "observed")},
+        "options": shown(results.options),
         "metrics": [
             {name: value for name, value in metric._asdict().items() if value or name not in ("parts", "control")}
             for metric in results.metrics

@@ -3,6 +3,7 @@
 import random
 from functools import cache
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -71,6 +72,18 @@ def assert_oracle(path, prompt, result, greedy=True):
             assert logprob > expected[position - 1].max() - TOLERANCE, f"position {position}"
 
 
+def assert_same(got, want):
+    """Numbers may differ by rounding, and nothing else but the figures of caches and drafts."""
+    if isinstance(want, dict):
+        for name in want.keys() - {"id", "cached_tokens"}:
+            assert_same(got[name], want[name])
+    elif isinstance(want, list | tuple):
+        for pair in zip(got, want, strict=True):
+            assert_same(*pair)
+    else:
+        assert got == (pytest.approx(want, abs=TOLERANCE) if isinstance(want, float) else want)
+
+
 def prompt_of(length, seed=0):
     rng = random.Random(seed)
     return [rng.randrange(256) for _ in range(length)]
@@ -98,16 +111,15 @@ class Bench(Driver):
     @torch.inference_mode()
     def poison(self):
         """Steps still in flight run after this, so one that reads a page which was freed too early gets NaN."""
-        runner = self.core.runner
-        owners = [(runner.model, runner.caches)]
-        owners += [(runner.own, runner.drafter.caches)] if getattr(runner, "own", None) else []
-        groups = [(model, caches, group) for model, caches in owners for group in model.groups]
-        for (model, caches, group), ledger in zip(groups, self.scheduler.ledgers, strict=True):
+        layers = self.core.runner.layers
+        for group, ledger in enumerate(self.scheduler.ledgers):
             ledger.audit()
-            free = [*ledger.free[: ledger.num_free].tolist(), -1]
-            for own, pair in zip(model.layer_groups, caches, strict=True):
-                for pool in pair if own == group else ():
-                    pool[free] = torch.nan
+            free = {*ledger.free[: ledger.num_free].tolist(), -1}
+            if ledger.below:
+                free -= ledger.below.being_saved.keys()  # a step would wait before it used them
+                ledger.below.memory[ledger.below.free] = 255
+            for pool in (pool for own, pools in layers if own == group for pool in pools):
+                pool[list(free)] = torch.nan
 
     def finish(self, steps=2000):
         for _ in range(steps):

@@ -2,6 +2,9 @@
 
 import http.client
 import json
+import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -25,6 +28,12 @@ def until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 class Site:
@@ -59,6 +68,17 @@ class Site:
         stats = self.stats()
         assert stats["pages_free"] + stats["pages_cached"] == stats["pages_total"]
         assert self.service.taken == stats["waiting_requests"] == 0
+
+
+@contextmanager
+def process(*flags):
+    command = [sys.executable, "-m", "tritium", "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            ready = next(line for line in server.stderr if "ready at http://127.0.0.1:" in line)
+            yield server, Site(int(ready.rpartition(":")[2]))
+        finally:
+            server.kill()
 
 
 @contextmanager

@@ -191,5 +191,8 @@ class _Event:
             self.stream.device.note("syncs", "a wait with no work queued behind it")
         self.stream.landed = max(self.stream.landed, self.place)
 
+    def wait(self) -> None:
+        """There is one stream, so its order is enough."""
+
     def elapsed_time(self, end: Any, /) -> float:
         return 0.0

@@ -182,6 +182,9 @@ def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> l
             runner.rehearse(shape)
             for call in calls.take():
                 task(*call).graphs.add("uniform" if shape.uniform else "ragged")
+        runner.rehearse_transforms()
+        for call in calls.take():
+            task(*call).graphs.update({"ragged"} if usual.shapes() else ())
         for tokens in (2**power + 1 for power in range(1, (limits.step_tokens - 1).bit_length())):
             runner.rehearse(buckets.shape(tokens, uniform=False))
             runner.rehearse_head(tokens)

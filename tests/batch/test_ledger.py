@@ -1,6 +1,7 @@
 """Any order of submit, step, abort, flush and retraction keeps the books and gives transformers' answers."""
 
 from collections import Counter
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -17,12 +18,27 @@ from hypothesis.stateful import (
 
 from support import Bench, assert_oracle, fixed, prompt_of
 from support_drafts import draft_at_random
+from tritium.batch.tiers.store import _Threads
 
 STEMS = [prompt_of(40, seed) for seed in range(2)]
 
+TIERS = st.fixed_dictionaries(
+    {
+        "enable_hierarchical_cache": st.just(True),
+        "hicache_write_policy": st.sampled_from(["write_through", "write_back", "write_through_selective"]),
+        "hicache_ratio": st.sampled_from([3, 0.4, 1]),
+        "hicache_prefetch_threshold": st.just(1),
+        "hicache_prefetch_timeout": st.just(60),
+        "enable_kv_canary": st.sampled_from([False, False, True]),
+    }
+)
 
-@pytest.mark.parametrize("drafts", [False, True])
-def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, drafts):
+
+@pytest.mark.parametrize("feature", ["nothing", "drafts", "tiers"])
+def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monkeypatch, feature):
+    # Storage answers at once, so that an example always runs the same way.
+    monkeypatch.setattr(_Threads, "submit", lambda _, work: (future := Future(), future.set_result(work()))[0])
+    kinds = {"nothing": [{}], "drafts": list(drafters.values()), "tiers": [{}, {}, drafters["eagle tree"]]}
     happened = Counter()
 
     class Machine(RuleBasedStateMachine):
@@ -32,10 +48,12 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, drafts):
             chunk=st.sampled_from([7, 32, 1]),
             rows=st.sampled_from([4, 2]),
             record=st.booleans(),
-            drafter=st.sampled_from(list(drafters.values()) if drafts else [{}]),
+            drafter=st.sampled_from(kinds[feature]),
+            tiers=TIERS if feature == "tiers" else st.just({}),
         )
-        def start(self, seed, page_size, chunk, rows, record, drafter):
+        def start(self, seed, page_size, chunk, rows, record, drafter, tiers):
             options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": rows}
+            options |= tiers | ({"hicache_storage_url": tmp_path} if tiers and seed % 2 else {})
             self.bench, self.prompts = Bench(tiny, seed, record, max_total_tokens=48, **options, **drafter), {}
             if drafter:
                 draft_at_random(self.bench, seed)
@@ -65,10 +83,13 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, drafts):
             self.bench.core.abort([jobs[pick % len(jobs)]], "test")
             happened["aborts in flight"] += bool(self.bench.scheduler.closing.any())
 
-        @rule()
-        def flush(self):
-            with torch.inference_mode():
-                self.bench.core.flush()
+        @rule(evicts=st.sampled_from([True, False, True] if feature == "tiers" else [False]))
+        def flush(self, evicts):
+            for ledger in self.bench.scheduler.ledgers if evicts else ():
+                ledger.evict(len(ledger.tree.unlocked))
+            if not evicts:
+                with torch.inference_mode():
+                    self.bench.core.flush()
 
         @precondition(lambda self: self.bench.scheduler.live.any())
         @rule()
@@ -94,6 +115,11 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, drafts):
                 assert result["meta_info"]["finish_reason"].get("message", "test") == "test"
                 assert_oracle(tiny, prompt, result)
                 happened["hits"] += result["meta_info"]["cached_tokens"] > 0
+            if tiers := stats["cache_tiers"]:
+                self.bench.core.close()
+                assert tiers["host"]["pages_free"] + tiers["host"]["pages_cached"] == tiers["host"]["pages_total"]
+                assert not tiers["storage"]["errors"]
+                happened.update({name: own["hit_tokens"] for name, own in tiers.items()})
             happened.update(retractions=stats["retractions"], replays=stats["graph_replays"])
             happened.update(
                 accepted=stats["accepted_tokens"], rejected=stats["drafted_tokens"] - stats["accepted_tokens"]
@@ -104,4 +130,5 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, drafts):
         Machine, settings=settings(**limits, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
     )
     assert min(happened[name] for name in ("aborts in flight", "hits", "retractions", "replays")) >= 5, happened
-    assert not drafts or min(happened["accepted"], happened["rejected"]) > 50, happened
+    wanted = {"drafts": ("accepted", "rejected"), "tiers": ("host", "storage")}.get(feature, ())
+    assert all(happened[name] > 50 for name in wanted), happened

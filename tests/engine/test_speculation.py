@@ -9,9 +9,12 @@ from safetensors.torch import load_file, save_file
 from scipy.stats import binomtest, chisquare
 
 import tritium
-from support import CONTEXT, TOLERANCE, Bench, assert_oracle, byte_tokenizer, fixed, oracle, prompt_of, save_tiny
+from support import CONTEXT, Bench, assert_oracle, assert_same, byte_tokenizer, fixed, oracle, prompt_of, save_tiny
 from support_drafts import draft_at_random, save_twin
 from support_media import marks, picture, sound
+from tritium.kernels.target import TARGETS
+from tritium.perf.blueprint import Blueprint
+from tritium.perf.tune.cases import find_tasks
 
 KINDS = ["ngram", *(f"{name}{shape}" for name in ("standalone", "eagle", "eagle3") for shape in ("", " tree"))]
 TREE = {"speculative_eagle_topk": 2, "speculative_num_draft_tokens": 8}
@@ -30,18 +33,6 @@ PARAMS = [
 
 def itself(path, **more):
     return {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": path, **more}
-
-
-def assert_same(got, want):
-    """Numbers may differ by rounding, and nothing else but the figures of caches and drafts."""
-    if isinstance(want, dict):
-        for name in want.keys() - {"id", "cached_tokens"}:
-            assert_same(got[name], want[name])
-    elif isinstance(want, list | tuple):
-        for pair in zip(got, want, strict=True):
-            assert_same(*pair)
-    else:
-        assert got == (pytest.approx(want, abs=TOLERANCE) if isinstance(want, float) else want)
 
 
 def assert_unchanged(path, drafter, prompts, params, options=None, seed=0, **arguments):
@@ -214,6 +205,24 @@ def test_the_length_of_drafts_follows_acceptance_and_load(tiny, tmp_path):
     assert given_up[0] > 1 and 0 < sum(given_up[50:]) < 10
 
 
+def test_a_good_drafter_is_found_where_the_prior_or_an_early_miss_speaks_against_it(tiny):
+    options = itself(tiny, speculative_num_steps=5, speculative_eagle_topk=8, speculative_num_draft_tokens=32)
+    for requests, misses in (6, 0), (1, 2):
+        bench = Bench(tiny, max_total_tokens=2048, **options)
+        bench.core.pacer.drafter_share, bench.core.pacer.tries[0] = 0.08, misses
+        results = bench.run([prompt_of(8, seed) for seed in range(requests)], fixed(150), return_logprob=False)
+        assert results[0]["meta_info"]["spec_accept_token_num"] > 60
+
+
+def test_tune_has_keys_for_steps_with_drafts(tiny, drafters):
+    tasks = find_tasks(Blueprint({"model_path": tiny} | drafters["eagle3 tree"], TARGETS["sm_90"]), [([1, 2], 3)])
+    assert {"perturb", "compact_cache"} <= {each.case.op for each in tasks}
+    assert any("tree" in each.case.key.family for each in tasks if each.case.op == "attention")
+    for task in tasks:
+        sample = task.case.sample(torch.device("cpu"), hollow=True)
+        assert task.binding.family or task.binding.op.key(*sample.args) == task.case.key
+
+
 def test_pages_of_rejected_drafts_come_back(tiny, drafters):
     bench = draft_at_random(Bench(tiny, page_size=1, disable_overlap_schedule=True, **drafters["eagle tree"]), none=0)
     bench.submit(prompt_of(5), fixed(40))
@@ -271,6 +280,7 @@ def test_the_lossy_thresholds_accept_as_often_as_they_say(tiny, single, acc):
         ({"speculative_num_steps": 3, "speculative_num_draft_tokens": 6}, "must be 4, got 6"),
         (itself("x", speculative_num_steps=2, **TREE), "must be from 3 to 7, got 8"),
         ({"speculative_num_steps": 33}, "32"),
+        ({"speculative_num_draft_tokens": 64}, "at most 33 for a chain"),
         ({"speculative_accept_threshold_acc": 0}, "speculative_accept_threshold_acc"),
         ({"is_embedding": True}, "needs a model that generates"),
         ({"attention_backend": "flashinfer"}, "excludes flashinfer"),

@@ -33,8 +33,10 @@ def test_a_head_s_logits_equal_a_forward_pass_without_a_cache(deep, tmp_path, ve
         ids, parents = propose(root, draft)
         known, paths = tables.tokens[root.rows[0], : root.seq_lens[0]].tolist(), [[]]
         _, tokens, expanded, above = (each[0].tolist() for each in drafter.candidates)
-        for node in range(1, 1 + (draft.depth - 1) * topk):
-            paths.append(ids[0, 1 : node + 1].tolist() if topk == 1 else [*paths[above[node]], tokens[expanded[node]]])
+        for node in range(1, 1 + (draft.depth - 1) * draft.branches):
+            paths.append(
+                ids[0, 1 : node + 1].tolist() if parents is None else [*paths[above[node]], tokens[expanded[node]]]
+            )
         for path, logits in zip(paths, torch.cat(levels), strict=True):
             expected = head.logits_after(known, path)
             errors.append(float((logits - (expected if version == 1 else expected[head.ids])).abs().max()))

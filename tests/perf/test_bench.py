@@ -4,7 +4,7 @@ import pytest
 
 from support import Bench, fixed, prompt_of
 from tritium.cli.main import run
-from tritium.perf import bench_host
+from tritium.perf import bench_host, restoring
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.contenders import token_times
 from tritium.perf.results import read_results
@@ -40,6 +40,17 @@ def test_speculation_is_timed_against_the_same_engine_without_it(tmp_path):
     samples = {metric.name: metric.samples[0] for metric in results.metrics}
     assert samples["guessable.speedup"] == samples["guessable.throughput"] / samples["guessable.plain.throughput"]
     assert "guessable.accept_length" in samples and len(results.observed["output_digests"]["guessable"]) == 1
+
+
+def test_the_workload_restore_times_a_prefix_from_each_tier(tmp_path, monkeypatch):
+    monkeypatch.setattr("tritium.perf.bench_engine.run_fresh", lambda _, task: restoring.run_once(task))
+    monkeypatch.setitem(restoring._PREFIX_TOKENS, "cpu", 320)
+    arguments = ["--workload", "restore", "--output", str(tmp_path / "out.json"), "--repeats", "2", "--device", "cpu"]
+    arguments += ["--hicache-storage-url", str(tmp_path / "kv"), "--enable-hierarchical-cache"]
+    assert run(["bench", "engine", "--model", "tiny", "--hicache-prefetch-timeout", "60", *arguments]) == 0
+    samples = {each.name.removeprefix("restore."): each.samples for each in read_results(tmp_path / "out.json").metrics}
+    assert samples["storage_speedup"][1] == pytest.approx(samples["computed_ttft"][1] / samples["storage_ttft"][1])
+    assert samples["failures"] == [0, 0] and len(list(tmp_path.glob("kv/*/*.kv"))) == 40
 
 
 def test_each_repeat_does_the_same_work_and_the_profile_is_a_trace(tmp_path):

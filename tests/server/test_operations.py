@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support import prompt_of
 from support_media import picture
-from support_server import HELLO, Site, serving, until
+from support_server import HELLO, process, serving, until
 from tritium.cli.main import run
 from tritium.media.access import is_public
 from tritium.server import guard
@@ -221,17 +221,6 @@ def test_accepted_drafts_are_in_the_metrics_and_the_reply(tiny):
     assert values["sglang:spec_drafted_tokens_total"] == meta["spec_draft_token_num"]
     assert values["sglang:spec_accept_length"] == pytest.approx(meta["spec_accept_length"])
     assert values["sglang:generation_tokens_total"] == 40
-
-
-@contextmanager
-def process(*flags):
-    command = [sys.executable, "-m", "tritium", "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            ready = next(line for line in server.stderr if "ready at http://127.0.0.1:" in line)
-            yield server, Site(int(ready.rpartition(":")[2]))
-        finally:
-            server.kill()
 
 
 def test_sigterm_fails_health_first_and_drains(roomy, tmp_path):

@@ -2,7 +2,9 @@
 
 import asyncio
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import wait
 from functools import partial
 from typing import Any, Self
 
@@ -18,6 +20,7 @@ from tritium.engine.results import Output
 from tritium.engine.startup import open_model, start_runner
 from tritium.errors import located
 
+_FLUSH_SECONDS = 30
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
@@ -56,6 +59,9 @@ class Engine:
         return_routed_experts: bool | Sequence[bool] = False,
         cache_salt: str | Sequence[str | None] | None = None,
         rid: str | Sequence[str] | None = None,
+        bootstrap_host: str | Sequence[str] | None = None,
+        bootstrap_port: int | Sequence[int | None] | None = None,
+        bootstrap_room: int | Sequence[int] | None = None,
         stream: bool = False,
         **more: Any,
     ) -> Any:
@@ -69,7 +75,8 @@ class Engine:
             return_logprob=return_logprob, logprob_start_len=logprob_start_len, top_logprobs_num=top_logprobs_num,
             token_ids_logprob=token_ids_logprob, return_hidden_states=return_hidden_states, cache_salt=cache_salt,
             return_routed_experts=return_routed_experts, rid=rid, image_data=image_data, video_data=video_data,
-            audio_data=audio_data, **more,
+            audio_data=audio_data, bootstrap_host=bootstrap_host, bootstrap_port=bootstrap_port,
+            bootstrap_room=bootstrap_room, **more,
         )  # fmt: skip
         outputs = call.outputs()
         return outputs if stream else _ordered(outputs, as_list)
@@ -152,7 +159,12 @@ class Engine:
         self._loop.call(lambda core: core.abort_named(rid)).result()
 
     def flush_cache(self) -> bool:
-        """Forget cached prefixes and media. What running requests use stays, and the answer is then False."""
+        """Forget cached prefixes and media. What running requests use stays, and the answer is then False.
+
+        Storage keeps its pages, and first gets those that are on their way to it.
+        """
+        if last_write := self._loop.call(lambda core: core.tiers and core.tiers.settle()).result():
+            wait([last_write], _FLUSH_SECONDS)
         if self._intake.reader.attachments:
             self._intake.reader.attachments.forget()
         return self._loop.call(Core.flush).result()
@@ -187,6 +199,11 @@ class Engine:
         for place, arguments in prompts:
             with located(place):
                 jobs += self._intake.jobs(arguments, stream)
+        ordinals = Counter[int]()
+        for job in jobs:
+            if room := job.room:
+                job.room = room._replace(ordinal=ordinals[room.number])
+                ordinals[room.number] += 1
         return Call(self, self._loop, self._intake, jobs)
 
 

@@ -37,6 +37,9 @@ class Arguments:
     return_routed_experts: Any = False
     cache_salt: Any = None
     rid: Any = None
+    bootstrap_host: Any = None
+    bootstrap_port: Any = None
+    bootstrap_room: Any = None
     _call_rid: str | None = None  # the one id that a list of prompts was given
 
     @property

@@ -1,15 +1,17 @@
 """The step loop. One thread owns it."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tritium.batch.pacing import totals
 from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
+from tritium.engine.canary import Canary
 from tritium.engine.encoders import EncoderStage
 from tritium.engine.job import Job
 from tritium.engine.options import Options
@@ -17,6 +19,11 @@ from tritium.engine.runner import DEPTH, Result, Runner
 from tritium.errors import InputError
 from tritium.kernels.sampling import NO_TOKEN
 
+if TYPE_CHECKING:
+    from tritium.engine.tiers.handover import Handover
+    from tritium.engine.tiers.stage import Flow, Tiers
+
+_log = logging.getLogger("tritium")
 MAX_STEP_RECORDS = 1 << 16
 
 
@@ -30,29 +37,42 @@ class StepRecord(NamedTuple):
 
 
 class Core:
-    def __init__(self, options: Options, runner: Runner, num_pages: list[int]) -> None:
+    def __init__(
+        self, options: Options, runner: Runner, num_pages: list[int], identity: dict[str, Any] | None = None
+    ) -> None:
+        """With an `identity`, pages may leave the device."""
         self.runner = runner
         limits = runner.limits.within(num_pages)
         self.pacer = runner.pacer
         self.scheduler = Scheduler(limits, num_pages, cache_prefixes=not options.disable_radix_cache, pacer=self.pacer)
         self.encoders = EncoderStage(runner, options.encoder_cache_size << 20) if runner.model.features else None
-        self.depth = 1 if options.disable_overlap_schedule else DEPTH
+        self.canary = Canary(runner, self.scheduler) if options.enable_kv_canary else None
+        self.depth = 1 if options.disable_overlap_schedule or self.canary else DEPTH
         self.in_flight: deque[Result] = deque()
         self.jobs: dict[Request, Job] = {}
         self.named: dict[str, set[Job]] = {}
         self.steps, self.device_seconds = 0, 0.0
         self.records: deque[StepRecord] = deque(maxlen=MAX_STEP_RECORDS)
         self.on_settle: Callable[[Plan, StepRecord, np.ndarray], None] | None = None  # for benchmarks
+        self.tiers: Tiers | None = None
+        self.handover: Handover | None = None
+        if identity:
+            self._open_tiers(options, identity)
 
     @property
     def idle(self) -> bool:
-        return not self.jobs and not self.scheduler.requests
+        return not self.jobs and not self.scheduler.requests and (not self.tiers or self.tiers.idle)
 
     def step(self) -> None:
         """Launch the next step, and only then wait for the one before it."""
+        if self.tiers:
+            self.tiers.advance(may_nap=self.scheduler.idle and not (self.encoders and self.encoders.waiting))
         if self.encoders:
             self.encode()
-        if plan := self.scheduler.plan():
+        plan = self.scheduler.plan()
+        if self.tiers:
+            self.tiers.move(plan)
+        if plan:
             result = self.runner.launch(plan, self.scheduler.ledgers)
             if len(plan.guided):
                 self._fill_masks(plan)
@@ -85,10 +105,27 @@ class Core:
                 self.named.setdefault(name, set()).add(job)
             self._start(job)
 
-    def abort(self, jobs: Iterable[Job], message: str) -> None:
+    def queue(self, request: Request) -> None:
+        """For a request whose pages have come."""
+        if not self.encoders or self.encoders.add(request):
+            self.scheduler.add(request)
+
+    def update(self, job: Job) -> None:
+        """Its request has new tokens."""
+        if found := job.stop_string():
+            self.scheduler.finish(job.request, {"type": "stop", "matched": found[0]})
+            job.request.tokens = job.request.tokens[: len(job.request.tokens) - found[1]]
+        if not job.is_withheld or (job.request.finish_reason or {}).get("type") == "abort":
+            self._report(job)
+
+    def fail(self, job: Job, message: str) -> None:
+        """An abort that is no fault of the request's."""
+        self.abort([job], message, status_code=503)
+
+    def abort(self, jobs: Iterable[Job], message: str, **more: Any) -> None:
         for job in list(jobs):
             if job.request in self.jobs:
-                self.scheduler.finish(job.request, {"type": "abort", "message": message})
+                self.scheduler.finish(job.request, {"type": "abort", "message": message, **more})
                 self._report(job)
 
     def abort_named(self, name: str) -> None:
@@ -100,11 +137,20 @@ class Core:
 
     def flush(self) -> bool:
         self.drain()
+        if self.tiers:
+            self.tiers.flush()
         for ledger in self.scheduler.ledgers:
             ledger.flush()
         if self.encoders:
             self.encoders.evict(0)
         return not self.scheduler.requests
+
+    def close(self) -> None:
+        """Finish what is on its way to storage, and end the threads."""
+        if self.handover:
+            self.handover.close()
+        if self.tiers:
+            self.tiers.close()
 
     def stats(self) -> dict[str, Any]:
         scheduler, runner = self.scheduler, self.runner
@@ -128,6 +174,9 @@ class Core:
             "drafted_tokens": drafted,
             "accepted_tokens": accepted,
             "accept_length": 1 + accepted / max(verified, 1),
+            "cache_tiers": self.tiers.stats() if self.tiers else {},
+            "canary_faults": self.canary.faults if self.canary else 0,
+            "bootstrap_port": self.handover and self.handover.exchange.port,
             "device_seconds": self.device_seconds,
             "weight_bytes": runner.weight_bytes,
             "pool_bytes": sum(each.num_pages * size for each, size in zip(ledgers, runner.page_bytes, strict=True)),
@@ -138,8 +187,29 @@ class Core:
 
     def _start(self, job: Job) -> None:
         self.jobs[job.request] = job
-        if not self.encoders or self.encoders.add(job.request):
-            self.scheduler.add(job.request)
+        if self.tiers:
+            self.tiers.add(job.request, self.handover.flow(job) if self.handover and job.room else self._fetch(job))
+        else:
+            self.queue(job.request)
+
+    def _fetch(self, job: Job) -> "Flow[None]":
+        yield from self.tiers.prefetch(job.request) if self.tiers else ()
+        self.queue(job.request)
+
+    def _open_tiers(self, options: Options, identity: dict[str, Any]) -> None:
+        """Their libraries are imported only now."""
+        from tritium.engine.tiers.stage import Tiers
+
+        layers = self.runner.layers + (self.canary.layers if self.canary else [])
+        self.tiers = Tiers(options, self.runner, self.scheduler, layers, identity)
+        if options.disaggregation_mode:
+            from tritium.engine.tiers.handover import Handover
+
+            try:
+                self.handover = Handover(options, self.tiers, self)
+            except BaseException:
+                self.tiers.close()
+                raise
 
     def _fill_masks(self, plan: Plan) -> None:
         """A mask needs the last token, so the step before settles while this one's forward pass runs."""
@@ -156,6 +226,12 @@ class Core:
         result.landed.synchronize()
         self._record(result)
         plan, sampled = result.plan, result.sampled.numpy()
+        for row, fault in self.canary.check(result) if self.canary else ():
+            self.scheduler.failed[row] = True  # so its pages leave the cache
+            if self.scheduler.live[row]:
+                job = self.jobs[self.scheduler.requests[row]]
+                _log.error(message := f"the KV canary failed for request {job.names[-1]!r}: {fault}")
+                self.fail(job, message)
         for piece in result.pieces:
             request, entry = piece.span.request, piece.span.entry
             if request.row != plan.rows[entry]:
@@ -173,10 +249,7 @@ class Core:
                 if len(request.tokens) == request.prompt_len:
                     del job.pieces[job.kept_pieces :]
                 continue
-            if found := job.stop_string():
-                self.scheduler.finish(request, {"type": "stop", "matched": found[0]})
-                request.tokens = request.tokens[: len(request.tokens) - found[1]]
-            self._report(job)
+            self.update(job)
 
     def _record(self, result: Result) -> None:
         plan, seconds = result.plan, result.started.elapsed_time(result.landed) / 1000
@@ -189,6 +262,8 @@ class Core:
     def _report(self, job: Job) -> None:
         if (request := job.request).finish_reason:
             del self.jobs[request]
+            if self.tiers:
+                self.tiers.release(request)
             if request.tally is not None:
                 job.tally = request.tally + (0 if job.tally is None else job.tally)
             if job.go_on():

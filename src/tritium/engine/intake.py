@@ -1,6 +1,7 @@
 """Turns a call's arguments into jobs. Whatever passes here can run to its end without harming another request."""
 
 import random
+import re
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ from tritium.engine.arguments import Arguments, Encoding
 from tritium.engine.core import Core
 from tritium.engine.grammars import Grammars
 from tritium.engine.inputs import InputReader
-from tritium.engine.job import Job
+from tritium.engine.job import Job, Room
 from tritium.engine.options import Options
 from tritium.engine.prompts import Encoder
 from tritium.engine.transcription import Transcription
@@ -42,6 +43,7 @@ class Intake:
             if token.special
         }
         self.truncates, self.random = options.allow_auto_truncate, random.Random(options.random_seed)
+        self.side, self.bootstrap_port = options.disaggregation_mode, options.disaggregation_bootstrap_port
         limits, model = core.scheduler.limits, core.runner.model
         # Only facts about the model: a stream that outlives its engine must not keep the weights.
         self.task, self.pooling, self.prepare = model.task, model.pooling, weakref.WeakMethod(model.prepare)
@@ -90,7 +92,7 @@ class Intake:
         readout = self._readout(arguments, kept, params.max_new_tokens)
         salt, rid = _salt_and_rid(arguments)
         seed = self.random.getrandbits(64) if params.sampling_seed is None else params.sampling_seed
-        jobs, transcriber = [], self.reader.transcriber
+        jobs, transcriber, meeting = [], self.reader.transcriber, self._room(arguments)
         kind: Any = partial(Transcription, transcriber, windows) if transcriber else Job
         for i in range(params.n):
             # A large odd stride keeps the samples of neighbouring seeds apart.
@@ -102,7 +104,24 @@ class Intake:
                 request.source, request.values = replace(source), {"encoder_lens": source.tokens}
             names = arguments._call_rid, rid, f"{rid}_{i}" if params.n > 1 else None
             jobs.append(kind(request, tuple(name for name in names if name is not None), self.tokenizer, stream))
+            jobs[-1].room = meeting
+            if meeting and readout and self.side == "prefill":  # the decode side reports the prompt's logprobs
+                jobs[-1].readout = replace(readout, prompt_start=None)
         return jobs
+
+    def _room(self, arguments: Arguments) -> Room | None:
+        if arguments.bootstrap_room is None:
+            return None
+        if not self.side:
+            raise InputError("bootstrap_room needs an engine with disaggregation_mode")
+        number = values.integer("bootstrap_room", arguments.bootstrap_room, 0, 2**64 - 1)
+        if self.side == "prefill":
+            return Room(number, "", 0)
+        host = values.text("bootstrap_host", arguments.bootstrap_host).strip("[]")
+        if not re.fullmatch(r"[\w.:-]{1,253}", host):
+            raise InputError(f"bootstrap_host must be a host's name or address, got {host[:80]!r}")
+        port = self.bootstrap_port if arguments.bootstrap_port is None else arguments.bootstrap_port
+        return Room(number, host, values.integer("bootstrap_port", port, 1, 65535))
 
     def _encoding_job(self, arguments: Encoding) -> Job:
         if self.reader.source_len:

@@ -20,6 +20,19 @@ class Update(NamedTuple):
     text: str | None  # the whole text, if a stop string cut it
 
 
+class Room(NamedTuple):
+    """Where a request's prefill and decode sides meet."""
+
+    number: int
+    host: str  # the prefill engine's
+    port: int
+    ordinal: int = 0  # among a call's jobs with the same number
+
+    @property
+    def name(self) -> str:
+        return f"{self.number}/{self.ordinal}"
+
+
 class Job:
     deliver: Callable[[Update | BaseException], object]  # set by the call that submits it
 
@@ -34,6 +47,8 @@ class Job:
         self.sent = self.scanned = self.searched = 0
         self.cut_text: str | None = None
         self.tally: np.ndarray | None = None  # of its drafts, once it has ended
+        self.room: Room | None = None
+        self.is_withheld = False  # its end is not reported yet, unless that is an abort
         params = request.params
         self.text = Detokenizer(tokenizer, self.prompt, params.skip_special_tokens) if params.stop else None
 

@@ -4,6 +4,7 @@ import gc
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import closing
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -72,6 +73,10 @@ class Loop:
             ready.set_exception(error)
             return
         ready.set_result(None)
+        with closing(core):
+            self._drive(core)
+
+    def _drive(self, core: Core) -> None:
         try:
             while self._serve_calls(core):
                 core.step()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from reprlib import repr as brief
@@ -11,6 +12,7 @@ from tritium import values
 from tritium.errors import InputError, unknown_name
 
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+_WRITE_POLICIES = "write_through", "write_through_selective", "write_back"
 _ALGORITHMS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3"
 
 
@@ -70,6 +72,24 @@ class Options:
     encoder_cache_size: int = option(512, "MiB of media features that stay on the device.", low=1, high=2**20)
     disable_radix_cache: bool = option(False, "Never reuse a prefix.")
     disable_overlap_schedule: bool = option(False, "Wait for each step before planning the next.")
+    enable_kv_canary: bool = option(False, "Check every slot that a step reads. It is slow, and for debugging.")
+
+    enable_hierarchical_cache: bool = option(False, "Keep evicted prefixes in host memory, and in storage if given.")
+    hicache_ratio: float | None = option(None, "The host's pool over the device's; by default 2.", high=1024)
+    hicache_size: float | None = option(None, "The host's pool in GB, instead of a ratio.", high=2**20)
+    hicache_write_policy: str = option("write_through", "When a page is copied down.", choices=_WRITE_POLICIES)
+    hicache_storage_backend: str | None = option(None, "By default, what the URL is for.", choices=("file", "redis"))
+    hicache_storage_url: str | None = option(None, "A folder, or a Redis URL.")
+    hicache_storage_size: float = option(20.0, "The most GB that storage holds.", high=2**20)
+    hicache_prefetch_threshold: int = option(256, "The fewest tokens worth reading from storage.", low=0)
+    hicache_prefetch_timeout: float = option(2.0, "Seconds that storage has for each 4,096 tokens.", high=3600)
+
+    disaggregation_mode: str | None = option(None, "This engine's side of a hand-over.", choices=("prefill", "decode"))
+    disaggregation_bootstrap_host: str | None = option(
+        None, "Where prefill listens for decode: by default the server's host, or loopback."
+    )
+    disaggregation_bootstrap_port: int = option(8998, "Its port. 0 takes a free one.", low=0, high=65535)
+    disaggregation_timeout: float = option(30.0, "Seconds that a peer may be absent or silent.", high=86400)
 
     speculative_algorithm: str | None = option(None, "Who guesses tokens ahead.", choices=_ALGORITHMS)
     speculative_draft_model_path: str | None = option(
@@ -100,8 +120,17 @@ class Options:
             raise InputError(f"max_total_tokens={options.max_total_tokens} is less than page_size={options.page_size}")
         if options.enable_deterministic_inference and options.enable_torch_compile:
             raise InputError("enable_deterministic_inference excludes enable_torch_compile, whose sums vary by shape")
+        options._check_needs("disaggregation_", "disaggregation_mode")
+        sizes = ("hicache_ratio", "hicache_size") if options.disaggregation_mode else ()
+        options._check_needs("hicache_", "enable_hierarchical_cache", sizes)
+        options._check_needs("speculative_", "speculative_algorithm")
         options.overrides()
         return options
+
+    def _check_needs(self, prefix: str, switch: str, exempt: tuple[str, ...] = ()) -> None:
+        for each in fields(self) if not getattr(self, switch) else ():
+            if each.name.startswith(prefix) and each.name not in exempt and getattr(self, each.name) != each.default:
+                raise InputError(f"{each.name} needs {switch}")
 
     def overrides(self) -> dict[str, Any]:
         try:
@@ -125,6 +154,15 @@ def check_options(given: Mapping[str, Any], *kinds: Any) -> dict[str, Any]:
     return parsed
 
 
+def without_password(url: str) -> str:
+    return re.sub(r"(?<=://).*@|(?<=password=)[^&]*", lambda found: "***" + "@" * found[0].endswith("@"), url)
+
+
+def shown(options: Mapping[str, Any]) -> dict[str, Any]:
+    """As others may see them."""
+    return {k: without_password(v) if k == "hicache_storage_url" and v else v for k, v in options.items()}
+
+
 def spellings(option: Field[Any]) -> tuple[str, ...]:
     return option.name, *option.metadata.get("aliases", ())
 
@@ -143,7 +181,7 @@ def _checked(option: Field[Any], value: Any) -> Any:
     if kind is int:
         return values.integer(name, value, rules["low"], rules.get("high", float("inf")))
     if kind is float:
-        return values.number(name, value, 0, 1, above=True)
+        return values.number(name, value, 0, rules.get("high", 1), above=True)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif name == "json_model_override_args" and isinstance(value, Mapping):

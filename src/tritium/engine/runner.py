@@ -36,6 +36,15 @@ from tritium.models.model import Model, RunLayer, run_layer
 # Steps that may be in flight: one runs while the next is planned. Each has its own host buffers.
 DEPTH = 2
 
+Layer = tuple[int, tuple[Tensor, ...]]  # its cache group, and its pools [pages + 1, page_size, ...]
+
+
+class Arrivals(NamedTuple):
+    """Work on another stream that a step must not overtake."""
+
+    events: Sequence[Event]  # one for each of `Runner.layers`, in order
+    is_long: bool  # so that running each layer as soon as it may is worth more than a graph
+
 
 @dataclass
 class Result:
@@ -47,6 +56,7 @@ class Result:
     pieces: list[Piece] = field(default_factory=list)
     held: tuple[Tensor, ...] = ()  # hidden states, logits and tokens on the device, until it is finished
     confidence: Tensor | None = None  # [entries]: what a drafter expects of its next guesses, on the host
+    gates: Sequence[Event] = ()  # which its layers wait for, one by one
 
 
 class Outputs(NamedTuple):
@@ -75,6 +85,7 @@ class Runner:
         # One is enough: it is written only once every earlier step has settled.
         self.masks = stream.staging(limits.rows * cdiv(limits.vocab_size, 32)).view(limits.rows, -1)
         self.caches: list[Cache] = []
+        self.arrivals: Arrivals | None = None  # for the next step
         self.compiled: CompiledLayers | None = None
         self.buckets = Buckets(limits, 0, 0)
         self.graphs: dict[Shape, Graph[Outputs]] = {}
@@ -86,6 +97,10 @@ class Runner:
     def page_bytes(self) -> list[int]:
         """For each cache group, over all its layers."""
         return self._page_bytes(self.model)
+
+    @property
+    def layers(self) -> list[Layer]:
+        return self._layers(self.model, self.caches, 0)
 
     @property
     def weight_bytes(self) -> int:
@@ -102,14 +117,14 @@ class Runner:
         """Run a step of padding alone, which compiles what this shape needs and writes nowhere real."""
         self.lowering.packet.zero_()
         self._prepare(self._layouts(shape, None, []))
-        with self._rehearsing():
+        with self.rehearsing():
             step, hidden, drawn = self._forward(shape)
             if drawn is None:
                 self._draw(step, hidden, shape.requests)
 
     def rehearse_head(self, count: int) -> None:
         if self.generates:
-            with self._rehearsing():
+            with self.rehearsing():
                 self.model.head(
                     torch.zeros(count, self.model.hidden_size, dtype=self.model.dtype, device=self.kernels.device)
                 )
@@ -118,12 +133,15 @@ class Runner:
         shape = Shape(self.limits.step_tokens, self.limits.rows, uniform=False)
         step = self.lowering.buffers.step(shape)
         hidden = step.input_ids.new_zeros(shape.tokens, self.model.hidden_size, dtype=self.kernels.dtype)
-        with self._rehearsing():
+        with self.rehearsing():
             self.lowering.expand(shape)
             for count in counts:
                 logits = self._draw(step, hidden, count)[0]
                 if self.generates:
                     self.mask(logits, torch.zeros_like(step.rows[:count]), self.masks[:count].to(logits.device))
+
+    def rehearse_transforms(self) -> None:
+        """The steps that a runner makes of the plain ones, if any."""
 
     def rehearse_all(self, buckets: Buckets) -> Iterator[Shape]:
         """Rehearse every shape class that any step can have, and give each bucket just after its turn."""
@@ -170,6 +188,13 @@ class Runner:
         if self.model.features:
             for features, places, buffer in self._features(plan):
                 self.stream.run(partial(self._place, features, places, buffer))
+        if self.arrivals:
+            (events, is_long), self.arrivals = self.arrivals, None
+            replays = result.shape.uniform or plan.draft or (result.shape in self.graphs and not is_long)
+            if self.capturable and not replays:  # the fallback runs its layers itself
+                result.gates = events
+            else:
+                self.stream.run(events[-1].wait)
         self.stream.run(partial(self._execute, layouts, result))
         return result
 
@@ -186,6 +211,10 @@ class Runner:
         per_value = 2 * self.limits.page_size * self.kernels.dtype.itemsize
         return [model.layer_groups.count(g) * g.kv_heads * g.head_dim * per_value for g in model.groups]
 
+    def _layers(self, model: Model, caches: Sequence[Cache], first_group: int) -> list[Layer]:
+        pairs = zip(model.layer_groups, caches, strict=True)
+        return [(first_group + model.groups.index(group), cache) for group, cache in pairs]
+
     def _caches(self, model: Model, num_pages: Sequence[int]) -> list[Cache]:
         empty = partial(torch.empty, dtype=self.kernels.dtype, device=self.kernels.device)
         pages = dict(zip(model.groups, num_pages, strict=True))
@@ -201,7 +230,7 @@ class Runner:
     def _place(self, features: Tensor, places: np.ndarray, buffer: Tensor | None) -> None:
         """An encoder's output goes to a declared buffer, or without one to the slots of its cache group."""
         index = upload(places, features, torch.int32)
-        with self._noting_variants():
+        with self.noting_variants():
             if buffer is None:
                 self.model.remember(features, index, self.caches)  # type: ignore[operator]
             else:
@@ -212,16 +241,16 @@ class Runner:
         buffer = self.lowering.buffers.inputs["input_embeds"]
         spare = self.caches[-1].keys.shape[:2].numel() - 1
         target = (np.full(count, spare), None) if self.limits.source_len else (np.arange(count), buffer)
-        with self._rehearsing():
+        with self.rehearsing():
             self._place(buffer.new_zeros(count, buffer.shape[1]), *target)
 
     def _execute(self, layouts: list[Layout | None], result: Result) -> None:
         plan, shape = result.plan, result.shape
         self._prepare(layouts)
-        with self._noting_variants():
-            graph = self.graphs.get(shape)
+        with self.noting_variants():
+            graph = None if result.gates else self.graphs.get(shape)
             self.replays += graph is not None
-            step, hidden, drawn = self._forward(shape) if graph is None else graph.replay()
+            step, hidden, drawn = self._forward(shape, result.gates) if graph is None else graph.replay()
             # Only a plan's last entry can be a chunk that does not sample.
             result.held = hidden, *(drawn or self._draw(step, hidden, int(plan.logit_lens.sum())))
 
@@ -229,17 +258,19 @@ class Runner:
         plan, (hidden, logits, sampled), result.held = result.plan, result.held, ()
         if count := len(plan.guided):
             entries, rows = (upload(each, logits, torch.int32) for each in (plan.guided, plan.rows[plan.guided]))
-            with self._noting_variants():
+            with self.noting_variants():
                 masked = self.mask(logits, entries, self.masks[:count].to(logits.device, non_blocking=True))
                 sampled.index_put_((entries,), self._sample(masked, rows))
         result.sampled[: len(sampled)].copy_(sampled[: len(plan.rows)], non_blocking=True)
         if plan.spans:
-            with self._noting_variants():
+            with self.noting_variants():
                 result.pieces += read_out(plan, hidden, logits, sampled, self.model)
 
-    def _forward(self, shape: Shape) -> Outputs:
-        step = self.lowering.expand(shape)
-        hidden = self.run_model(step, self.caches, self.compiled or run_layer)
+    def _forward(self, shape: Shape, gates: Sequence[Event] = ()) -> Outputs:
+        step, run = self.lowering.expand(shape), self.compiled or run_layer
+        hidden = self.run_model(step, self.caches, _gated(run, gates) if gates else run)
+        if gates:
+            gates[-1].wait()
         return Outputs(step, hidden, self._draw(step, hidden, shape.requests) if shape.uniform else None)
 
     def _draw(self, step: Step, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -284,13 +315,23 @@ class Runner:
                 prepare(layout)
 
     @contextmanager
-    def _rehearsing(self) -> Iterator[None]:
+    def rehearsing(self) -> Iterator[None]:
         # The interpreter has nothing to compile, so there it is enough to note each variant.
-        with nullcontext() if self.kernels.device.type == "cuda" else divert(Launch.variant), self._noting_variants():
+        with nullcontext() if self.kernels.device.type == "cuda" else divert(Launch.variant), self.noting_variants():
             yield
 
-    def _noting_variants(self) -> Any:
+    def noting_variants(self) -> Any:
         return observe(lambda launch, variant: self.variants.add(variant))
+
+
+def _gated(run: RunLayer, gates: Sequence[Event]) -> RunLayer:
+    events = iter(gates)
+
+    def wait_and_run(*args: Any) -> Any:
+        next(events).wait()
+        return run(*args)
+
+    return wait_and_run
 
 
 def _classes(most: int) -> list[int]:

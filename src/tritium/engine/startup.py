@@ -19,6 +19,7 @@ from tritium.engine.pool import pool_pages
 from tritium.engine.runner import Runner
 from tritium.engine.speculation.runner import DraftingRunner
 from tritium.engine.speculation.settings import Speculation
+from tritium.engine.tiers.settings import check_tiers, identity
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.native.library import GRAPH_TOKENS
@@ -113,9 +114,14 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
 
 def start_runner(
     options: Options, choice: Choice, stream: Stream | None = None, record: bool = False
-) -> tuple[Runner, list[int]]:
-    """The runner, and the pages of each cache group. `stream` and `record` put the test twins in place on a CPU."""
+) -> tuple[Runner, list[int], dict[str, Any] | None]:
+    """The runner, the pages of each cache group, and their identity if they may leave the device.
+
+    `stream` and `record` put the test twins in place on a CPU.
+    """
     config, device = choice.config, choose_device(options.device)
+    if has_tiers := options.enable_hierarchical_cache or options.disaggregation_mode:
+        check_tiers(options, choice)
     stream = stream or stream_for(device)
     kernels = Kernels(
         device,
@@ -131,8 +137,10 @@ def start_runner(
             choice.checkpoint.architecture,
         )
     seed = (options.random_seed or 0) if options.load_format == "dummy" else None
-    runner = build_models(options, choice, kernels, seed).runner(kernels, stream)
-    limits = runner.limits
+    models = build_models(options, choice, kernels, seed)
+    runner, limits = models.runner(kernels, stream), models.limits
+    if models.drafter and not models.drafter.capturable and models.target.capturable:
+        _log.warning("graphs are off: the drafter has no native file, so transformers' code runs it")
     buckets = choose_buckets(options, limits, device, record) if runner.capturable else Buckets(limits, 0, 0)
     num_pages = pool_pages(options, runner, buckets)
     runner.allocate(num_pages)
@@ -146,7 +154,8 @@ def start_runner(
         runner.record_lazily(min(options.cuda_graph_max_bs or GRAPH_TOKENS, GRAPH_TOKENS), native_capturer())
     if buckets.shapes() and not runner.graphs:
         _log.warning("CUDA graphs are off: the torch implementations read lengths on the host")
-    return runner, num_pages
+    sources = [choice, models.speculation.source] if models.speculation and models.speculation.source else [choice]
+    return runner, num_pages, identity(options, runner, sources) if has_tiers else None
 
 
 def choose_buckets(options: Options, limits: Limits, device: torch.device, record: bool = False) -> Buckets:

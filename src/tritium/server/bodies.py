@@ -75,6 +75,17 @@ class Generation(Body):
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = None
     rid: str | None = None
+    bootstrap_host: str | list[str] | None = None
+    bootstrap_port: int | list[int | None] | None = None
+    bootstrap_room: int | list[int] | None = None
+
+    def bootstrap(self, prompt: int = 0) -> dict[str, Any]:
+        """A router gives a list, with an entry for each prompt or for each sample."""
+        given = {name: getattr(self, name) for name in ("bootstrap_host", "bootstrap_port", "bootstrap_room")}
+        for name, value in given.items():
+            if isinstance(value, list) and prompt >= len(value):
+                raise InputError(f"{name} has no entry for prompt {prompt}")
+        return {name: value[prompt] if isinstance(value, list) else value for name, value in given.items()}
 
     @property
     def is_constrained(self) -> bool:

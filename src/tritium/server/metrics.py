@@ -1,15 +1,25 @@
 """Prometheus metrics, under the names that SGLang's routers and dashboards read."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily
 
+_TIER_FIGURES = {
+    "hit_tokens": "Prompt tokens whose pages came from the tier.",
+    "bytes_read": "Bytes read from the tier.",
+    "bytes_written": "Bytes written to the tier.",
+    "errors": "Faults of the tier.",
+}
 _SECONDS = tuple(round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 2, 5))
 
 
 class Metrics:
     def __init__(self, model_name: str) -> None:
-        self.registry = CollectorRegistry()
+        self.registry, self.model_name = CollectorRegistry(), model_name
+        self.tiers: dict[str, dict[str, int]] = {}
+        self.registry.register(self)
 
         def metric(kind: Any, name: str, meaning: str) -> Any:
             buckets = {"buckets": _SECONDS} if kind is Histogram else {}
@@ -38,6 +48,13 @@ class Metrics:
             "accept_rate": metric(Gauge, "spec_accept_rate", "The share of the drafts that were accepted."),
         }
 
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        for name, meaning in _TIER_FIGURES.items() if self.tiers else ():
+            family = CounterMetricFamily(f"sglang:cache_tier_{name}", meaning, labels=["model_name", "tier"])
+            for tier, figures in self.tiers.items():
+                family.add_metric([self.model_name, tier], figures[name])
+            yield family
+
     def count(self, meta: Any, seconds: float) -> None:
         self.requests.inc()
         self.latency.observe(seconds)
@@ -51,4 +68,5 @@ class Metrics:
         }
         for name, gauge in self.gauges.items():
             gauge.set(figures[name])
+        self.tiers = stats["cache_tiers"]
         return generate_latest(self.registry)

@@ -123,7 +123,7 @@ async def completions(request: CompletionRequest, service: Served) -> Response:
             sampling_params=params, **{"prompt" if isinstance(prompt, str) else "input_ids": prompt},
             return_logprob=scoring[0], logprob_start_len=scoring[1], top_logprobs_num=scoring[2],
             cache_salt=request.cache_salt, rid=request.rid and request.rid + f"_{i}" * (len(prompts) > 1),
-            _call_rid=request.rid if len(prompts) > 1 else None,
+            _call_rid=request.rid if len(prompts) > 1 else None, **request.bootstrap(i),
         )
         for i, prompt in enumerate(prompts)
     ]  # fmt: skip

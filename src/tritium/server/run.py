@@ -75,6 +75,8 @@ def bind(options: ServerOptions) -> socket.socket:
 
 def serve(engine_options: dict[str, Any], options: ServerOptions) -> None:
     """Returns once a signal has drained it, and raises if the engine died."""
+    if engine_options.get("disaggregation_mode") == "prefill":
+        engine_options = {"disaggregation_bootstrap_host": options.host} | engine_options
     parsed = Options.parse(engine_options)
     if options.api_key == "":
         raise InputError("api_key is empty")

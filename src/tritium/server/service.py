@@ -147,6 +147,8 @@ class Service:
             latest[index] = now
             if has_ended:
                 self.finished([output["meta_info"]], started)
+                if "status_code" in has_ended:
+                    raise EngineError(has_ended["message"])
             yield output
 
 

@@ -13,6 +13,7 @@ from tritium import values
 from tritium.batch.params import SamplingParams
 from tritium.engine.arguments import Arguments, Encoding, split_call
 from tritium.engine.core import Core
+from tritium.engine.options import shown
 from tritium.engine.text import Detokenizer
 from tritium.errors import EngineError, InputError
 from tritium.server.bodies import Ids, as_list
@@ -44,6 +45,9 @@ class GenerateRequest(Body):
     return_routed_experts: bool | list[bool] = False
     cache_salt: str | list[str] | None = None
     rid: str | list[str] | None = None
+    bootstrap_host: str | list[str] | None = None
+    bootstrap_port: int | list[int | None] | None = None
+    bootstrap_room: int | list[int] | None = None
     stream: bool = False
 
 
@@ -154,7 +158,7 @@ async def model_info(service: Served) -> Response:
 @router.get("/server_info")
 @router.get("/get_server_info")
 async def server_info(service: Served) -> Response:
-    options = asdict(service.engine_options) | asdict(service.options) | {"served_model_name": service.name}
+    options = shown(asdict(service.engine_options)) | asdict(service.options) | {"served_model_name": service.name}
     del options["api_key"]
     facts = {"version": tritium.__version__, "max_req_input_len": service.intake.max_len - 1}
     return reply(options | facts | {"internal_states": [await service.ask(Core.stats)]})

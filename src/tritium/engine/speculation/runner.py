@@ -21,7 +21,7 @@ from tritium.compiler.buckets import Buckets, sizes
 from tritium.compiler.graphs import Graph
 from tritium.compiler.streams import Stream
 from tritium.engine.readout import read_out_runs
-from tritium.engine.runner import DEPTH, Result, Runner
+from tritium.engine.runner import DEPTH, Layer, Result, Runner
 from tritium.engine.speculation.drafter import Drafter, NgramDrafter
 from tritium.engine.speculation.leniency import favoured
 from tritium.engine.speculation.model_drafters import EagleDrafter, StandaloneDrafter
@@ -65,7 +65,10 @@ class DraftingRunner(Runner):
         if own:
             self.prepares += [group.bind(kernels).prepare for group in own.groups]
             self.capturable &= own.capturable
-        share = own.weight_bytes / model.weight_bytes if own else 0
+        borrowed = (
+            limits.vocab_size * model.hidden_size * kernels.dtype.itemsize if getattr(own, "shares_head", 0) else 0
+        )
+        share = (own.weight_bytes + borrowed) / model.weight_bytes if own else 0
         self.pacer = Pacer(limits, speculation.drafts, self.drafter.priors, _RIDGES[kernels.runs_on.type], share)
         # Graphs would each keep their own.
         self.hidden, self.logits = (
@@ -83,6 +86,10 @@ class DraftingRunner(Runner):
         return super().page_bytes + (self._page_bytes(self.own) if self.own else [])
 
     @property
+    def layers(self) -> list[Layer]:
+        return super().layers + (self._layers(self.own, self.drafter.caches, len(self.groups)) if self.own else [])
+
+    @property
     def weight_bytes(self) -> int:
         return super().weight_bytes + (self.own.weight_bytes if self.own else 0)
 
@@ -92,8 +99,12 @@ class DraftingRunner(Runner):
 
     def rehearse(self, shape: Shape) -> None:
         super().rehearse(shape)
-        with self._rehearsing():
+        with self.rehearsing():
             self._follow(shape)
+
+    def rehearse_transforms(self) -> None:
+        for draft, count in self._steps(lambda draft: sizes(1, self._most_requests(draft))):
+            self._rehearse_and_capture(None, partial(self._speculate, draft, count), None)
 
     def warm_up(self, buckets: Buckets, capture: Capture) -> None:
         super().warm_up(buckets, capture)
@@ -123,7 +134,7 @@ class DraftingRunner(Runner):
 
     def _rehearse_and_capture(self, key: Hashable, work: Callable[[], Any], capture: Capture | None) -> None:
         self._prepare([])
-        with self._rehearsing():
+        with self.rehearsing():
             work()
         if capture and (self.kernels.runs_on.type != "cuda" or self.kernels.captures("ragged")):
             self.own_graphs[key] = capture(work)
@@ -160,7 +171,7 @@ class DraftingRunner(Runner):
         result.confidence.copy_(self.drafter.confidence[:count], non_blocking=True)
 
     def _run(self, key: Hashable, work: Callable[[], Any]) -> Any:
-        with self._noting_variants():
+        with self.noting_variants():
             return graph.replay() if (graph := self.own_graphs.get(key)) else work()
 
     def _follow(self, shape: Shape) -> None:

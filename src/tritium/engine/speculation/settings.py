@@ -1,6 +1,6 @@
 """From the options to the sizes of drafts and the drafter's model. What cannot work is refused before weights load."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from tritium.batch.limits import DRAFTED_TOKENS, Draft, Limits
@@ -22,16 +22,13 @@ _DRAFTER = "speculative_draft_model_path"
 @dataclass(frozen=True)
 class Speculation:
     algorithm: str
-    drafts: list[Draft]  # the sizes that a step may have, ascending
+    drafts: list[Draft]  # the sizes that a step may have; the largest is last
     thresholds: tuple[float, float] | None  # if acceptance is lossy
     source: Choice | Checkpoint | None  # a whole model, or a head
 
     @staticmethod
     def of(options: Options, target: Choice) -> "Speculation | None":
         if (algorithm := options.speculative_algorithm) is None:
-            for each in fields(options):
-                if each.name.startswith("speculative_") and getattr(options, each.name) != each.default:
-                    raise InputError(f"{each.name} needs speculative_algorithm")
             return None
         drafts = _drafts(options)
         thresholds = options.speculative_accept_threshold_single, options.speculative_accept_threshold_acc
@@ -71,9 +68,11 @@ def _drafts(options: Options) -> list[Draft]:
     steps, nodes = options.speculative_num_steps, options.speculative_num_draft_tokens
     if is_ngram and k > 1:
         raise InputError(f"NGRAM drafts chains, so speculative_eagle_topk must be 1, got {k}")
+    if steps is None and k == 1 and (nodes or 0) > 33:
+        raise InputError(f"speculative_num_draft_tokens must be at most 33 for a chain, got {nodes}")
     if steps is None:
         steps = 8 if is_ngram else 4
-        steps = steps if nodes is None else min(nodes - 1, 32 if k == 1 else steps)
+        steps = steps if nodes is None else nodes - 1 if k == 1 else min(nodes - 1, steps)
 
     def most(depth: int) -> int:
         return min(1 + k + (depth - 1) * k * k, DRAFTED_TOKENS)
@@ -86,7 +85,8 @@ def _drafts(options: Options) -> list[Draft]:
             f"speculative_num_draft_tokens must be {allowed}, got {nodes}"
         )
     depths = sorted({min(1 << power, steps) for power in range(6)})
-    return [Draft(depth, min(1 + (nodes - 1) * depth // steps, most(depth)), k) for depth in depths]
+    trees = [Draft(depth, min(1 + (nodes - 1) * depth // steps, most(depth)), k) for depth in depths if k > 1]
+    return [Draft(depth, depth + 1, 1) for depth in depths] + trees
 
 
 def _source(options: Options, target: Choice) -> Choice | Checkpoint | None:

@@ -1,0 +1,1 @@
+"""The prefix cache below the device: host memory, and storage."""

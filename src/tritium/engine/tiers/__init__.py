@@ -1,0 +1,1 @@
+"""Pages on the move: to host memory, to storage, and from a prefill server to a decode server."""

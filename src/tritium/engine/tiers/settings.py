@@ -1,0 +1,119 @@
+"""From the options to the tiers' sizes, their storage, and the namespace of an engine's pages."""
+
+import inspect
+import json
+import os
+from collections.abc import Sequence
+from hashlib import file_digest, sha256
+from pathlib import Path
+from typing import Any
+
+from tritium.batch.tiers.storage import FileStorage, RedisStorage, Storage
+from tritium.engine.options import Options, without_password
+from tritium.engine.runner import Runner
+from tritium.errors import InputError
+from tritium.kernels.registry import dtype_name
+from tritium.models.checkpoint import Checkpoint
+from tritium.models.choice import Choice
+
+_GB = 10**9
+_HOST_SHARE = 0.5  # of the machine's memory, unless a size is asked for
+_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
+_INERT_SETTINGS = {"_name_or_path", "transformers_version"}
+
+
+def check_tiers(options: Options, choice: Choice) -> None:
+    """Refuse what cannot work before the weights load."""
+    feature = "disaggregation_mode" if options.disaggregation_mode else "enable_hierarchical_cache"
+    if options.disable_radix_cache:
+        raise InputError(f"{feature} excludes disable_radix_cache: pages move by their keys in the prefix cache")
+    if choice.whole_prompts:
+        raise InputError(f"{feature} needs a model whose prefixes can be reused, and this one reads prompts whole")
+    if options.disaggregation_mode and (choice.task != "generate" or choice.family.longest_source(choice.config)):
+        raise InputError("disaggregation_mode needs a decoder that generates text")
+    open_storage(options)
+
+
+def open_storage(options: Options) -> Storage | None:
+    url, size = options.hicache_storage_url, int(options.hicache_storage_size * _GB)
+    if not (url or options.hicache_storage_backend):
+        return None
+    is_url = url is not None and "://" in url
+    is_redis = options.hicache_storage_backend == "redis" or (is_url and not options.hicache_storage_backend)
+    if url and is_url != is_redis:
+        wanted = "a URL such as redis://127.0.0.1:6379" if is_redis else "a folder"
+        raise InputError(f"hicache_storage_url must be {wanted} for this backend, got {without_password(url)!r}")
+    if is_redis and not url:
+        raise InputError("hicache_storage_backend=redis needs hicache_storage_url, such as redis://127.0.0.1:6379")
+    url = url or str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tritium", "kv"))
+    try:
+        return RedisStorage(url, size) if is_redis else FileStorage(Path(url).expanduser().absolute(), size)
+    except (OSError, ValueError, TypeError) as error:
+        doing = "use the Redis server" if is_redis else "write the folder"
+        raise InputError(f"hicache_storage_url: cannot {doing} {without_password(url)}: {error}") from None
+
+
+def host_pages(options: Options, device_pages: Sequence[int], page_bytes: Sequence[int]) -> list[int]:
+    """For each cache group, in the proportions that the device has."""
+    device_bytes = sum(count * size for count, size in zip(device_pages, page_bytes, strict=True))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if options.hicache_size:
+        name, size = "hicache_size", options.hicache_size * _GB
+    elif options.hicache_ratio:
+        name, size = "hicache_ratio", options.hicache_ratio * device_bytes
+    else:
+        name, size = "hicache_size", min((1 + options.enable_hierarchical_cache) * device_bytes, _HOST_SHARE * memory)
+    if size > memory:
+        raise InputError(f"{name} asks for {size / _GB:.1f} GB, and the machine has {memory / _GB:.1f} GB of memory")
+    if not all(pages := [int(count * size / device_bytes) for count in device_pages]):
+        raise InputError(f"{name} leaves no room for a page of {sum(page_bytes)} bytes")
+    return pages
+
+
+def identity(options: Options, runner: Runner, sources: Sequence[Choice | Checkpoint]) -> dict[str, Any]:
+    """All that a page's contents depend on, besides what its key covers. Stored pages are named after it."""
+    device, is_dummy = runner.kernels.device.type, options.load_format == "dummy"
+    is_shared = options.disaggregation_mode or options.hicache_storage_backend or options.hicache_storage_url
+    checkpoints = [each.checkpoint if isinstance(each, Choice) else each for each in sources if is_shared]
+    return {
+        "weights": [[device, options.random_seed or 0] if is_dummy else _weights(each) for each in checkpoints],
+        "config": [_digest(_settings(each, bool(runner.model.features))) for each in checkpoints],
+        "model code": [_code(each) for each in sources if isinstance(each, Choice)],
+        "dtype": dtype_name(runner.kernels.dtype),
+        "page_size": runner.limits.page_size,
+        "shard": [0, 1],
+        "enable_deterministic_inference": options.enable_deterministic_inference and device,
+        "enable_kv_canary": options.enable_kv_canary,
+    }
+
+
+def namespace(facts: dict[str, Any]) -> bytes:
+    return bytes.fromhex(_digest(facts))
+
+
+def _digest(value: Any) -> str:
+    return sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _hash_file(path: Path | str) -> str:
+    from xxhash import xxh3_128
+
+    with open(path, "rb") as file:
+        return file_digest(file, xxh3_128).hexdigest()
+
+
+def _weights(checkpoint: Checkpoint) -> list[str]:
+    pickle = checkpoint.only_pickle()
+    return list(map(_hash_file, [pickle] if pickle else checkpoint.weight_files()))
+
+
+def _settings(checkpoint: Checkpoint, has_encoder: bool) -> list[Any]:
+    settings = {name: value for name, value in checkpoint.settings.items() if name not in _INERT_SETTINGS}
+    return [settings, *(checkpoint.optional(name) for name in _PROCESSOR_FILES if has_encoder)]
+
+
+def _code(choice: Choice) -> list[str]:
+    """Ours and transformers' compute the same, in any release. A plugin's or a checkpoint's own may change."""
+    if choice.origin == "plugin":
+        return [choice.family.__name__, _hash_file(inspect.getfile(choice.family))]
+    return list(map(_hash_file, sorted(choice.checkpoint.folder.glob("*.py")))) if choice.checkpoint.runs_code else []
