@@ -14,6 +14,7 @@ from tritium.kernels.language import cdiv
 from tritium.kernels.linear import linear
 from tritium.kernels.native.library import call, empty, loaded, unsupported
 from tritium.kernels.norm import add_layer_norm, add_rms_norm, rms_norm
+from tritium.kernels.paging import copy_pages
 from tritium.kernels.registry import Op
 from tritium.kernels.rotary import rotary_cache
 from tritium.kernels.routing import combine_experts
@@ -148,3 +149,10 @@ def _attention(
     mask = window, two_way, 0 if bias is None else bias.shape[1], 0 if tree is None else tree.shape[1]
     call("attention", 256 * q.numel(), (*tensors, tree), (*sizes, *mask), (scale, soft_cap))
     return out
+
+
+@_native(copy_pages)
+def _copy_pages(pool: Tensor, pool_ids: Tensor, host: Tensor, host_ids: Tensor, to_host: bool) -> None:
+    tensors = (pool, pool_ids, host, host_ids) if to_host else (host, host_ids, pool, pool_ids)
+    sizes = pool_ids.shape[0], pool.shape[1], tensors[0].stride(0), tensors[2].stride(0)
+    call("copy_pages", 8 * sizes[0] * sizes[1], tensors, sizes)

@@ -107,3 +107,11 @@ KERNEL(rotary_cache, Rotary) {
         }
     }
 }
+
+struct Copy { const int32_t *from, *from_ids; int32_t *to; const int32_t *to_ids; Int count, words, from_stride, to_stride; };
+
+KERNEL(copy_pages, Copy) {
+#pragma omp for
+    for (Int i = 0; i < a.count; i++)
+        memcpy(a.to + a.to_ids[i] * a.to_stride, a.from + a.from_ids[i] * a.from_stride, 4 * a.words);
+}

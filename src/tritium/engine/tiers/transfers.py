@@ -3,7 +3,6 @@
 import mmap
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 
 import torch
@@ -118,8 +117,6 @@ class Transfers:
             memory = mmap.mmap(-1, 4 * pages * words, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
             raise InputError(f"the host's KV pool cannot be allocated ({error}); lower hicache_size") from None
-        with suppress(AttributeError, OSError):  # only Linux has them
-            memory.madvise(mmap.MADV_HUGEPAGE)
         pool = torch.frombuffer(memory, dtype=torch.int32).view(pages, words)
         if self.runner.kernels.device.type == "cuda":
             if int(torch.cuda.cudart().cudaHostRegister(pool.data_ptr(), pool.nbytes, 0)):
