@@ -16,6 +16,8 @@ from typing import Any, Protocol
 
 from filelock import FileLock
 
+from tritium.batch.tiers.direct_io import read_file, write_file
+
 _WAIT_SECONDS = 5
 _TRIMMED_SHARE = 0.9  # a folder is listed to be trimmed, so it then gets some room
 _ABANDONED_SECONDS = 600
@@ -49,7 +51,7 @@ class FileStorage:
         pages: list[bytes | None] = [None] * len(names)
         for i, name in enumerate(names):
             with suppress(FileNotFoundError):
-                pages[i] = self._path(name).read_bytes()
+                pages[i] = read_file(self._path(name))
         return pages
 
     def set(self, names: Sequence[str], pages: Sequence[bytes], used: int) -> None:
@@ -59,7 +61,7 @@ class FileStorage:
                 draft = (path := self._path(name)).with_suffix(f".{uuid.uuid4().hex}.part")
                 path.parent.mkdir(exist_ok=True)
                 try:
-                    draft.write_bytes(page)
+                    write_file(draft, page)
                     self._touch(draft, used - i)
                     draft.replace(path)
                 except OSError:

@@ -235,7 +235,8 @@ def test_sglang_s_router_drives_the_pair(tiny):
             ("/v1/chat/completions", sampled | {"messages": HELLO}),
             ("/v1/completions", sampled | {"prompt": ["one thing", "and another"], "echo": True, "logprobs": 1}),
         ):
-            assert_same(json.load(router.send(path, asked).getresponse())["choices"], decode.ask(path, asked)[1]["choices"])
+            routed = json.load(router.send(path, asked).getresponse())
+            assert_same(routed["choices"], decode.ask(path, asked)[1]["choices"])
         assert prefill.stats()["steps"] < decode.stats()["steps"]
         hits = decode.stats()["cache_tiers"]["peer"]["hit_tokens"]
         assert hits > 60 and f'tier="peer"}} {hits}.0' in decode.ask("/metrics")[1]

@@ -18,7 +18,7 @@ import tritium
 from support import assert_oracle, fixed, prompt_of, save_tiny
 from support_drafts import save_twin
 from support_server import free_port, until
-from tritium.batch.tiers import store
+from tritium.batch.tiers import storage, store
 from tritium.batch.tiers.storage import FileStorage
 
 SAMPLE = Path(__file__).with_name("format-1")
@@ -164,7 +164,7 @@ def test_a_damaged_page_in_redis_is_replaced(tiny, server):
 
 
 def test_a_full_disk_keeps_the_pages_that_fitted_and_is_logged_once(tiny, tmp_path, monkeypatch, caplog):
-    write = Path.write_bytes
+    write = storage.write_file
 
     def write_what_fits(path, data):
         if len(in_order(tmp_path)) >= 4:
@@ -173,7 +173,7 @@ def test_a_full_disk_keeps_the_pages_that_fitted_and_is_logged_once(tiny, tmp_pa
         return write(path, data)
 
     with start(tiny, tmp_path) as engine:
-        monkeypatch.setattr(Path, "write_bytes", write_what_fits)
+        monkeypatch.setattr(storage, "write_file", write_what_fits)
         assert [ask(engine, tiny) for _ in range(3)] == [0, 16, 16] and figures(engine)["errors"] == 3
         assert caplog.text.count("No space left") == 1 and not list(tmp_path.glob("*/*.part"))
         monkeypatch.undo()
@@ -181,13 +181,14 @@ def test_a_full_disk_keeps_the_pages_that_fitted_and_is_logged_once(tiny, tmp_pa
 
 
 KILLED = """
-import json, os, pathlib, sys, tritium
-write, written = pathlib.Path.write_bytes, []
+import json, os, sys, tritium
+from tritium.batch.tiers import storage
+write, written = storage.write_file, []
 def write_or_die(path, data):
     written.append(write(path, data if len(written) < 5 else data[:999]))
     if len(written) > 5:
         os.kill(os.getpid(), 9)
-pathlib.Path.write_bytes = write_or_die
+storage.write_file = write_or_die
 options = {"enable_hierarchical_cache": True, "hicache_storage_url": sys.argv[2], "page_size": 4, "device": "cpu"}
 engine = tritium.Engine(sys.argv[1], **options)
 engine.generate(None, {"max_new_tokens": 1}, input_ids=json.loads(sys.argv[3]))
@@ -197,7 +198,7 @@ engine.generate(None, {"max_new_tokens": 1}, input_ids=json.loads(sys.argv[3]))
 def test_kill_9_during_a_write_leaves_only_whole_pages(tiny, tmp_path, monkeypatch):
     assert subprocess.run([sys.executable, "-c", KILLED, tiny, tmp_path, json.dumps(PROMPT)]).returncode == -9
     assert len(list(tmp_path.glob("*/*.part"))) == 1
-    monkeypatch.setattr("tritium.batch.tiers.storage._ABANDONED_SECONDS", -1)
+    monkeypatch.setattr(storage, "_ABANDONED_SECONDS", -1)
     with start(tiny, tmp_path) as engine:
         assert [ask(engine, tiny), ask(engine, tiny), figures(engine)["errors"]] == [20, 40, 0]
     assert not list(tmp_path.glob("*/*.part"))
@@ -256,11 +257,11 @@ def stall(monkeypatch):
     freed, stalled = threading.Event(), threading.Event()
 
     def stall(method, names=None):
-        def stalling(storage, asked, *more):
+        def stalling(folder, asked, *more):
             if names is None or names.intersection(asked):
                 stalled.set()
                 freed.wait(60)
-            return original(storage, asked, *more)
+            return original(folder, asked, *more)
 
         original = getattr(FileStorage, method)
         monkeypatch.setattr(FileStorage, method, stalling)
