@@ -41,9 +41,11 @@ def attend_tiles(
     With descriptors of the caches, a tile lies within a page, and the copy engine fetches it from `column` on.
     `tree` points to each row's distances to the keys from `root` on.
     """
+    # A tree's mask takes registers for each score, so its tiles are read in pieces.
+    WIDTH: tl.constexpr = BLOCK_N if tree is None else min(BLOCK_N, 32)
     columns = tl.arange(0, BLOCK_D)[None, :]
-    for tile in range(first, last):
-        keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    for tile in range(first * (BLOCK_N // WIDTH), last * (BLOCK_N // WIDTH)):
+        keys = tile * WIDTH + tl.arange(0, WIDTH)
         held = keys < num_keys
         if WINDOW:
             held = held & (keys >= oldest)

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
@@ -19,6 +19,7 @@ _log = logging.getLogger("tritium")
 _BATCH_BYTES = 8 << 20
 _READERS = 4
 _REST_SECONDS = 5  # for which storage is left alone after it has not answered
+_PATIENCE_SECONDS = 10  # at shutdown, for the next write to end
 
 Done = TypeVar("Done")
 Pairs = set[tuple[int, bytes]]  # (group, key)
@@ -51,7 +52,7 @@ class _Threads:
 class Store:
     def __init__(self, storage: Storage, namespace: bytes) -> None:
         self.storage, self.namespace = storage, namespace
-        self.readers, self.writer = _Threads(_READERS), _Threads(1)
+        self.finders, self.readers, self.writer = _Threads(_READERS), _Threads(_READERS), _Threads(1)
         self.counts, self.lock = Counter[str](), threading.Lock()
         self.has_warned, self.rests_until = False, 0.0
 
@@ -60,7 +61,7 @@ class Store:
         return time.monotonic() < self.rests_until
 
     def find(self, pairs: Sequence[tuple[int, bytes]]) -> Future[Pairs]:
-        return self.readers.submit(partial(self._find, pairs))
+        return self.finders.submit(partial(self._find, pairs))
 
     def read(self, pages: Sequence[Page]) -> list[tuple[Sequence[Page], Future[Pairs]]]:
         """Batches of the pages, each with those that it filled. One that has not begun can be cancelled."""
@@ -83,9 +84,18 @@ class Store:
         if not has_warned:
             _log.warning("KV storage failed, so what it lacks is computed: %s", error)
 
+    def finish(self, write: Future[None]) -> None:
+        """Wait for it as long as writing gets on."""
+        before = None
+        while not write.done() and before != (before := (self.counts["bytes_written"], self.writer.queue.qsize())):
+            wait([write], _PATIENCE_SECONDS)
+        if not write.done():
+            self.rests_until = float("inf")
+            _log.warning("KV storage wrote nothing for %g seconds, so the last pages are not stored", _PATIENCE_SECONDS)
+
     def close(self) -> None:
-        self.readers.stop()
-        self.writer.stop()
+        for threads in self.finders, self.readers, self.writer:
+            threads.stop()
 
     def _find(self, pairs: Sequence[tuple[int, bytes]]) -> Pairs:
         with self._trying():

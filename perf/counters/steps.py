@@ -162,7 +162,9 @@ class CountedEngine:
         core = self._core(
             [([i % self.limits.vocab_size] * (8 + i % 16), count) for i in range(requests)], stream=stream
         )
-        while len(core.records) < 2 or (core.records[-2].tokens != requests and not core.in_flight[0].plan.draft):
+        while len(core.records) < 2 or not (
+            core.records[-2].tokens == requests or any(each.plan.draft for each in core.in_flight)
+        ):
             core.step()
             if core.scheduler.idle:
                 raise InputError(f"{requests} requests never decode together with these options")

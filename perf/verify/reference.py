@@ -26,6 +26,9 @@ from tritium.perf.verify.media import Example, example, shrink_tower
 
 FORMAT = 1
 _SCORED_TOKENS = 384  # of the vocabulary, at each position
+# A few random sequences bring a real model to a tipping point, where transformers' own float32 results are over 1e-3
+# from float64's. So sequences are drawn again while a nudge of about three roundings moves a result by over half that.
+_DRAWS, _NUDGE, _STEADY = 4, 3e-7, 5e-4
 _OLDER_FIELDS = {"rope_theta", "rope_scaling", "torch_dtype", "auto_map"}
 
 
@@ -95,48 +98,18 @@ def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool, model_impl:
     else:
         config = with_low_thresholds(config)
         network = load_network(checkpoint, config, kind, torch.float32)
-    text, generator = config.get_text_config(), torch.Generator().manual_seed(0)
-    tensors["scored"] = torch.randperm(text.vocab_size, generator=generator)[:_SCORED_TOKENS].sort().values
-
-    def result(ids: Tensor, **inputs: Tensor) -> Tensor:
-        with reading(f"the output of transformers' {type(network).__name__}"), quietly():
-            output = network(use_cache=False, **inputs or {"input_ids": ids[None]})
-        if task == "generate":
-            return output.logits[0].float().log_softmax(-1)[:, tensors["scored"]]
-        return (output.logits if task == "classify" else output.last_hidden_state)[0].clone()
-
-    longest = family.longest(config) if family and with_media else longest_context(text)
-    for name, ids in _sequences(text, longest, generator).items():
-        media = Example([], [], {})
-        if with_media and (name != "short" or config.is_encoder_decoder):
-            tensors[f"{name}/media"] = torch.tensor(variant := int(name != "short"))
-            media, place = example(config, variant), len(tensors["short/ids"]) + 1 if variant else 0
-            ids = torch.cat([ids[:place], torch.tensor(media.ids, dtype=ids.dtype), ids[place:]])
-        tensors[f"{name}/ids"], inputs = ids, media.inputs_for(config, ids)
-        if (types := getattr(text, "type_vocab_size", 0)) > 1 and task != "generate":
-            tensors[f"{name}/types"] = torch.arange(len(ids)) * types // len(ids)
-            inputs["token_type_ids"] = tensors[f"{name}/types"][None]
-        if name == "crossing":  # each position's logits are those of the sequence that ends there
-            switch = switch_length(text)
-            tensors[f"{name}/result"] = torch.cat([result(ids[:switch]), result(ids)[switch:]])
-            continue
-        with ExitStack() as hooks:
-            recorder = _Recorder(len(ids))
-            for path, module in network.named_modules():
-                if (
-                    path
-                    and next(module.parameters(), None) is not None
-                    and module is not network.get_output_embeddings()
-                ):
-                    hooks.enter_context(
-                        module.register_forward_pre_hook(partial(recorder.enter, path), with_kwargs=True)
-                    )
-                    hooks.enter_context(module.register_forward_hook(partial(recorder.leave, path)))
-            tensors[f"{name}/result"] = result(ids, **inputs)
-        tensors |= {f"{name}/{key}": each for key, each in recorder.recorded().items()}
-        if family and media.ids:  # our embedding gives the media's features too
-            paths = {family.own_name(path): path for path, _ in network.named_modules()}
-            tensors[f"{name}/{paths['embed_tokens']}/out"] = tensors[f"{name}/{paths['layers.0']}/in"]
+    generator, steadiest = torch.Generator().manual_seed(0), float("inf")
+    scored = torch.randperm(config.get_text_config().vocab_size, generator=generator)[:_SCORED_TOKENS]
+    tensors["scored"], chosen = scored.sort().values, dict[str, Tensor]()
+    subject = _Subject(network, config, task, family if with_media else None, tensors["scored"])
+    for _ in range(_DRAWS):
+        recorded, inputs = subject.record(generator)
+        wobble = 0 if tiny else max(subject.wobble(recorded[f"{name}/result"], own) for name, own in inputs.items())
+        if wobble < steadiest or not chosen:
+            steadiest, chosen = wobble, recorded
+        if wobble <= _STEADY:
+            break
+    tensors |= chosen
     modules = [key.split("/")[1] for key in tensors if key.startswith("short/") and key.endswith("/out")]
     code = "the checkpoint's code" if checkpoint.runs_code else f"transformers {transformers.__version__}"
     source = f"{type(network).__name__} of {code}"
@@ -145,6 +118,75 @@ def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool, model_impl:
         source += f", which only stands in for model_type {checkpoint.settings['model_type']!r}"
         source += f" and knows nothing of {', '.join(unknown)}" * bool(unknown)
     return Reference(source, task, tiny, checkpoint.settings, config.to_dict(), modules, tensors)
+
+
+@dataclass
+class _Subject:
+    network: Any
+    config: Any
+    task: Task
+    family: Any  # if it gets media
+    scored: Tensor
+
+    def record(self, generator: torch.Generator) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
+        """The tensors of newly drawn sequences, and the inputs of each."""
+        config, family, text = self.config, self.family, self.config.get_text_config()
+        tensors: dict[str, Tensor] = {}
+        given = {}
+        for name, ids in _sequences(
+            text, family.longest(config) if family else longest_context(text), generator
+        ).items():
+            media = Example([], [], {})
+            if family and (name != "short" or config.is_encoder_decoder):
+                tensors[f"{name}/media"] = torch.tensor(variant := int(name != "short"))
+                media, place = example(config, variant), len(tensors["short/ids"]) + 1 if variant else 0
+                ids = torch.cat([ids[:place], torch.tensor(media.ids, dtype=ids.dtype), ids[place:]])
+            tensors[f"{name}/ids"], inputs = ids, media.inputs_for(config, ids)
+            if (types := getattr(text, "type_vocab_size", 0)) > 1 and self.task != "generate":
+                tensors[f"{name}/types"] = torch.arange(len(ids)) * types // len(ids)
+                inputs["token_type_ids"] = tensors[f"{name}/types"][None]
+            if name == "crossing":  # each position's logits are those of the sequence that ends there
+                switch = switch_length(text)
+                before, after = (self._result({"input_ids": each[None]}) for each in (ids[:switch], ids))
+                tensors[f"{name}/result"] = torch.cat([before, after[switch:]])
+                continue
+            given[name] = inputs
+            tensors |= {f"{name}/{key}": each for key, each in self._traced(len(ids), inputs).items()}
+            if media.ids:  # our embedding gives the media's features too
+                paths = {family.own_name(path): path for path, _ in self.network.named_modules()}
+                tensors[f"{name}/{paths['embed_tokens']}/out"] = tensors[f"{name}/{paths['layers.0']}/in"]
+        return tensors, given
+
+    def wobble(self, result: Tensor, inputs: dict[str, Tensor]) -> float:
+        """How far the result moves when each linear layer's output is off in its last bits."""
+        generator = torch.Generator().manual_seed(0)
+
+        def nudge(module: nn.Module, args: Any, output: Any) -> Any:
+            is_plain = isinstance(output, Tensor)
+            return output * (1 + _NUDGE * torch.randn(output.shape, generator=generator)) if is_plain else output
+
+        with ExitStack() as hooks:
+            for module in self.network.modules():
+                if isinstance(module, nn.Linear):
+                    hooks.enter_context(module.register_forward_hook(nudge))
+            return float((self._result(inputs) - result).nan_to_num(0).abs().max())
+
+    def _traced(self, tokens: int, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        recorder, head = _Recorder(tokens), self.network.get_output_embeddings()
+        with ExitStack() as hooks:
+            for path, module in self.network.named_modules():
+                if path and next(module.parameters(), None) is not None and module is not head:
+                    enter, leave = partial(recorder.enter, path), partial(recorder.leave, path)
+                    hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(leave))
+            return {"result": self._result(inputs)} | recorder.recorded()
+
+    def _result(self, inputs: dict[str, Tensor]) -> Tensor:
+        with reading(f"the output of transformers' {type(self.network).__name__}"), quietly():
+            output = self.network(use_cache=False, **inputs)
+        if self.task == "generate":
+            return output.logits[0].float().log_softmax(-1)[:, self.scored]
+        return (output.logits if self.task == "classify" else output.last_hidden_state)[0].clone()
 
 
 def _sequences(config: Any, longest: int, generator: torch.Generator) -> dict[str, Tensor]:

@@ -53,7 +53,7 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
         )
         def start(self, seed, page_size, chunk, rows, record, drafter, tiers):
             options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": rows}
-            options |= tiers | ({"hicache_storage_url": tmp_path} if tiers and seed % 2 else {})
+            options |= tiers | ({"hicache_storage_url": tmp_path} if tiers and seed % 4 != 3 else {})
             self.bench, self.prompts = Bench(tiny, seed, record, max_total_tokens=48, **options, **drafter), {}
             if drafter:
                 draft_at_random(self.bench, seed)
@@ -77,11 +77,20 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
                 self.bench.step()
 
         @precondition(lambda self: self.bench.core.jobs)
-        @rule(pick=st.integers(0, 9))
-        def abort(self, pick):
-            jobs = list(self.bench.core.jobs.values())
-            self.bench.core.abort([jobs[pick % len(jobs)]], "test")
-            happened["aborts in flight"] += bool(self.bench.scheduler.closing.any())
+        @rule(pick=st.integers(0, 9), steps=st.sampled_from([1, 0, 2]))
+        def abort(self, pick, steps):
+            self.step(steps)
+            if jobs := list(self.bench.core.jobs.values()):
+                self.bench.core.abort([jobs[pick % len(jobs)]], "test")
+                happened["aborts in flight"] += bool(self.bench.scheduler.closing.any())
+
+        @precondition(lambda self: feature == "tiers" and self.prompts)
+        @rule(evicts=st.booleans())
+        def repeat(self, evicts):
+            self.bench.finish()
+            self.flush(evicts)
+            prompt = max(self.prompts.values(), key=len)
+            self.prompts[self.bench.submit(prompt, fixed(5), logprob_start_len=-1)] = prompt
 
         @rule(evicts=st.sampled_from([True, False, True] if feature == "tiers" else [False]))
         def flush(self, evicts):

@@ -159,7 +159,6 @@ def test_the_canary_sees_a_page_that_was_altered_in_host_memory(tiny):
         ({"hicache_write_policy": "writeback"}, "did you mean 'write_back'"),
         ({"hicache_storage_backend": "redis"}, "needs hicache_storage_url"),
         ({"hicache_storage_backend": "file", "hicache_storage_url": "redis://:pw@a"}, r"a folder .*//\*\*\*@a"),
-        ({"hicache_storage_url": "ftp://a"}, "cannot use the Redis server"),
         ({"disaggregation_mode": "decode", "is_embedding": True}, "needs a decoder that generates"),
     ],
 )

@@ -125,6 +125,15 @@ def test_windows_and_a_drafter_resume_from_storage(tmp_path):
     assert [once(path, tmp_path / "kv", **more) for _ in range(2)] == [0, 40]
 
 
+def test_pages_of_other_cache_groups_never_hit(tmp_path):
+    """A context within the window leaves the fallback one group, so the drafter's gets the second group's number."""
+    path = save_tiny(tmp_path / "m", "Gemma3", sliding_window=64, layer_types=["sliding_attention", "full_attention"])
+    more = {"model_impl": "transformers", "speculative_algorithm": "STANDALONE"}
+    more["speculative_draft_model_path"] = save_tiny(tmp_path / "d", "Llama", num_hidden_layers=1)
+    assert [once(path, tmp_path / "kv", context_length=each, **more) for each in (60, 160, 150)] == [0, 0, 40]
+    assert len(in_order(tmp_path / "kv")) == 10 * (2 + 3)
+
+
 def test_other_weights_settings_or_salt_never_hit(tiny, tmp_path):
     once(tiny, folder := tmp_path / "kv")
     shutil.copytree(tiny, path := tmp_path / "model")
@@ -251,6 +260,20 @@ def test_a_folder_that_cannot_be_written_fails_at_start(tiny, tmp_path):
         start(tiny, tmp_path / "file" / "kv")
 
 
+@pytest.mark.parametrize(
+    ("url", "more", "cause"),
+    [
+        *((each, {}, "a folder's path, or a URL") for each in ("", "127.0.0.1:6379", "localhost:1", "file:///kv")),
+        ("~no-such-user/kv", {}, "cannot write the folder"),
+        ("kv", {"hicache_storage_size": 1e-7}, "hicache_storage_size leaves no room"),
+    ],
+)
+def test_options_that_cannot_be_meant_are_refused(tiny, tmp_path, monkeypatch, url, more, cause):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(tritium.InputError, match=cause):
+        start(tiny, url, **more)
+
+
 @pytest.fixture
 def stall(monkeypatch):
     """Makes a method of the folder hang, for the names that are given or else for all, until it is set."""
@@ -307,6 +330,28 @@ def test_storage_that_does_not_answer_is_left_alone_for_a_while(tiny, tmp_path, 
         stalled.clear()
         assert ask(engine, tiny, prompt_of(41, 1)) == 0 and not stalled.is_set()
         freed.set()
+
+
+def test_requests_behind_a_late_read_do_not_wait_for_their_own(tiny, tmp_path, stall):
+    prompts = [prompt_of(41, seed) for seed in range(3)]
+    with start(tiny, tmp_path) as engine:
+        engine.generate(None, fixed(1), input_ids=prompts)
+    freed, _ = stall("get")
+    with start(tiny, tmp_path, hicache_prefetch_timeout=1.5, hicache_write_policy="write_back") as engine:
+        results = engine.generate(None, fixed(1), input_ids=prompts)
+        assert [each["meta_info"]["cached_tokens"] for each in results] == [0] * 3 and figures(engine)["errors"] == 1
+        freed.set()
+        assert_balanced(engine)
+
+
+def test_shutdown_gives_up_on_a_write_that_hangs(tiny, tmp_path, stall, monkeypatch, caplog):
+    monkeypatch.setattr(store, "_PATIENCE_SECONDS", 0.1)
+    freed, stalled = stall("set")
+    with start(tiny, tmp_path) as engine:
+        engine.generate(None, fixed(1), input_ids=PROMPT)
+        assert stalled.wait(60)
+    assert "the last pages are not stored" in caplog.text and not in_order(tmp_path)
+    freed.set()
 
 
 def test_the_committed_sample_of_format_1_keeps_opening(tmp_path):

@@ -80,7 +80,8 @@ class Link:
         return self.exchange.run(self._close(reason))
 
     async def send(self, message: dict[str, Any] | bytes) -> None:
-        await asyncio.wait_for(self.wire.send(message), self.exchange.timeout)
+        async with asyncio.timeout(self.exchange.timeout):
+            await self.wire.send(message)
 
     async def dial(self, room: Room, hello: dict[str, Any]) -> Any:
         """The prefill engine's first message, which comes when it has the same room's request."""
@@ -173,10 +174,14 @@ class Exchange:
 
     async def _serve(self, http: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(heartbeat=self.heartbeat, max_msg_size=_MOST_ASKED_BYTES, compress=False)
-        await socket.prepare(http)
+        try:
+            await socket.prepare(http)
+        except ConnectionError:  # its request was aborted
+            return web.Response()
         wire, reason = Wire(socket), "the first message names no room"
         with suppress(LinkError, TimeoutError, ValueError, LookupError, TypeError, RecursionError):
-            hello = await asyncio.wait_for(wire.receive(), self.timeout)
+            async with asyncio.timeout(self.timeout):
+                hello = await wire.receive()
             reason = await self._wait_in_room(wire, str(hello["room"]), hello)
         await wire.close(reason)
         return socket

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from collections.abc import Sequence
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -19,6 +20,7 @@ from tritium.models.choice import Choice
 _GB = 10**9
 _HOST_SHARE = 0.5  # of the machine's memory, unless a size is asked for
 _PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
+_REDIS_URL, _ADDRESS = re.compile(r"(rediss?|unix)://"), re.compile(r"[\w.\[\]:-]+:\d+")
 _INERT_SETTINGS = {"_name_or_path", "transformers_version"}
 
 
@@ -36,9 +38,12 @@ def check_tiers(options: Options, choice: Choice) -> None:
 
 def open_storage(options: Options) -> Storage | None:
     url, size = options.hicache_storage_url, int(options.hicache_storage_size * _GB)
-    if not (url or options.hicache_storage_backend):
+    if url is None and not options.hicache_storage_backend:
         return None
     is_url = url is not None and "://" in url
+    if url is not None and not (_REDIS_URL.match(url) if is_url else url and not _ADDRESS.fullmatch(url)):
+        wanted = "a folder's path, or a URL that begins with redis://, rediss:// or unix://"
+        raise InputError(f"hicache_storage_url must be {wanted}, got {without_password(url)!r}")
     is_redis = options.hicache_storage_backend == "redis" or (is_url and not options.hicache_storage_backend)
     if url and is_url != is_redis:
         wanted = "a URL such as redis://127.0.0.1:6379" if is_redis else "a folder"
@@ -48,7 +53,7 @@ def open_storage(options: Options) -> Storage | None:
     url = url or str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tritium", "kv"))
     try:
         return RedisStorage(url, size) if is_redis else FileStorage(Path(url).expanduser().absolute(), size)
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
         doing = "use the Redis server" if is_redis else "write the folder"
         raise InputError(f"hicache_storage_url: cannot {doing} {without_password(url)}: {error}") from None
 
@@ -57,6 +62,8 @@ def host_pages(options: Options, device_pages: Sequence[int], page_bytes: Sequen
     """For each cache group, in the proportions that the device has."""
     device_bytes = sum(count * size for count, size in zip(device_pages, page_bytes, strict=True))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if options.hicache_storage_size * _GB < sum(page_bytes):
+        raise InputError(f"hicache_storage_size leaves no room for a page of {sum(page_bytes)} bytes")
     if options.hicache_size:
         name, size = "hicache_size", options.hicache_size * _GB
     elif options.hicache_ratio:
@@ -81,6 +88,9 @@ def identity(options: Options, runner: Runner, sources: Sequence[Choice | Checkp
         "model code": [_code(each) for each in sources if isinstance(each, Choice)],
         "dtype": dtype_name(runner.kernels.dtype),
         "page_size": runner.limits.page_size,
+        # One model's groups can differ with the context length, which may leave a window no use.
+        "cache groups": [[group, *cache[0].shape[2:]] for group, cache in runner.layers],
+        "windows": list(runner.limits.windows),
         "shard": [0, 1],
         "enable_deterministic_inference": options.enable_deterministic_inference and device,
         "enable_kv_canary": options.enable_kv_canary,

@@ -64,7 +64,7 @@ class Tiers:
         self.writes: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self.cleanups: dict[Future[Any], Callable[[], object]] = {}
         self.counts = {tier: Counter[str]() for tier in ("device", "host", "storage", "peer")}
-        self.woken = threading.Event()
+        self.woken, self.late_reads = threading.Event(), 0
 
     @property
     def is_moving(self) -> bool:
@@ -118,8 +118,8 @@ class Tiers:
 
     def close(self) -> None:
         try:
-            if last := self.settle():
-                last.result()
+            if (last := self.settle()) and self.store:
+                self.store.finish(last)
         finally:
             self.transfers.close()
             if self.store:
@@ -154,12 +154,13 @@ class Tiers:
         keys = keys[: self.hierarchy.depth(keys, finding.result())]
         if len(keys) - self.hierarchy.depth(keys) < self.threshold:
             return
-        # One request reads at a time, so those that share a prefix read it once.
+        # One request reads at a time, so those that share a prefix read it once. If it is late, those behind give up.
         self.line.append(request)
+        late = self.late_reads
         try:
-            claim = yield from self.claim(request, self.hierarchy.needed(keys))
+            claim = yield from self.claim(request, self.hierarchy.needed(keys), lambda: self.late_reads > late)
             before = self.hierarchy.depth(keys)
-            if not store.is_resting:
+            if self.late_reads == late and not store.is_resting:
                 yield from self._read(store, claim, self.timeout * cdiv(len(keys) * self.page_size, _TIMED_TOKENS))
             self.visits[request].gains["storage"] += max(self.hierarchy.depth(keys) - before, 0)
         finally:
@@ -209,7 +210,9 @@ class Tiers:
 
         try:
             if not (yield from self.until([future for _, future in batches], seconds)):
-                store.fail(OSError(f"a read took more than {seconds:g} seconds"))
+                self.late_reads += 1
+                kind = OSError if any(future.done() for _, future in batches) else TimeoutError
+                store.fail(kind(f"a read took more than {seconds:g} seconds"))
         finally:
             for pages, future in batches:
                 future.cancel()
