@@ -17,7 +17,7 @@ from tritium.batch.tiers.storage import Storage
 
 _log = logging.getLogger("tritium")
 _BATCH_BYTES = 8 << 20
-_READERS = 4
+_FINDERS, _READERS = 4, 16  # a disk needs many reads at once to reach its rate
 _REST_SECONDS = 5  # for which storage is left alone after it has not answered
 _PATIENCE_SECONDS = 10  # at shutdown, for the next write to end
 
@@ -52,7 +52,7 @@ class _Threads:
 class Store:
     def __init__(self, storage: Storage, namespace: bytes) -> None:
         self.storage, self.namespace = storage, namespace
-        self.finders, self.readers, self.writer = _Threads(_READERS), _Threads(_READERS), _Threads(1)
+        self.finders, self.readers, self.writer = _Threads(_FINDERS), _Threads(_READERS), _Threads(1)
         self.counts, self.lock = Counter[str](), threading.Lock()
         self.has_warned, self.rests_until = False, 0.0
 
