@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
@@ -36,6 +37,8 @@ TIERS = st.fixed_dictionaries(
 
 @pytest.mark.parametrize("feature", ["nothing", "drafts", "tiers"])
 def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monkeypatch, feature):
+    # Hypothesis also draws the literals of whichever modules are imported, so its examples would vary with other tests.
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
     # Storage answers at once, so that an example always runs the same way.
     monkeypatch.setattr(_Threads, "submit", lambda _, work: (future := Future(), future.set_result(work()))[0])
     kinds = {"nothing": [{}], "drafts": list(drafters.values()), "tiers": [{}, {}, drafters["eagle tree"]]}
