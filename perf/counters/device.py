@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.fx.experimental import _config as tracing
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -80,6 +81,8 @@ class CountingDevice(TorchDispatchMode):
 
             return call
 
+        # torch lists its constructors once. If it listed the wrappers, `with device` would pass the real ones over.
+        _device_constructors()
         with ExitStack() as stack, torch.inference_mode(), divert(Launch.variant), self:
             stack.enter_context(patch.object(torch.cuda, "synchronize", synchronize))
             stream = SimpleNamespace(synchronize=synchronize)

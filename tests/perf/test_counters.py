@@ -18,6 +18,7 @@ from tritium.kernels.attention_triton import launch_attention
 from tritium.models.layers import GatedMLP
 from tritium.perf.compare.report import render
 from tritium.perf.compare.verdicts import Rules, compare
+from tritium.perf.counters.device import CountingDevice
 from tritium.perf.counters.suite import bench_counters
 from tritium.perf.results import read_results
 
@@ -126,6 +127,14 @@ def test_an_extra_copy_is_named(monkeypatch):
 def test_a_graph_break_is_named(monkeypatch):
     report = failures("compile.*", before(monkeypatch, GatedMLP, "forward", lambda *_: torch._dynamo.graph_break()))
     assert "compile.graph_breaks" in report and "graph_break()" in report
+
+
+def test_counting_leaves_torch_s_default_device_working():
+    torch.utils._device._device_constructors.cache_clear()
+    with CountingDevice().installed(), torch.device("meta"):
+        torch.zeros(1)
+    with torch.device("meta"):
+        assert torch.tensor([]).is_meta and torch.as_tensor([]).is_meta
 
 
 def test_a_kernel_that_reads_keys_and_values_twice_is_named(monkeypatch):
