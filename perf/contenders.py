@@ -127,10 +127,16 @@ class Continuous(Generate):
     """transformers' continuous batching. Each run starts it anew, so that no prefix stays cached."""
 
     def run(self, requests: Requests, temperature: float) -> Run:
-        from transformers import GenerationConfig
+        from transformers import ContinuousBatchingConfig, GenerationConfig
 
-        config = GenerationConfig(eos_token_id=-1, pad_token_id=0, **_sampling(temperature))
-        with self.model.continuous_batching_context_manager(generation_config=config) as manager:
+        settings: dict[str, Any] = {
+            "generation_config": GenerationConfig(eos_token_id=-1, pad_token_id=0, **_sampling(temperature))
+        }
+        if self.model.device.type == "cpu":
+            # By itself it would fill most of the host's memory. This is twice what all requests need at once.
+            blocks = 2 * sum((len(ids) + count) // 256 + 1 for ids, count, _ in requests)
+            settings["continuous_batching_config"] = ContinuousBatchingConfig(num_blocks=blocks)
+        with self.model.continuous_batching_context_manager(**settings) as manager:
             started, names = time.perf_counter(), {}
             counts: dict[int, int] = {}
             for i, (ids, count, delay) in sorted(enumerate(requests), key=lambda pair: pair[1][2]):
