@@ -1,3 +1,4 @@
+import copy
 import math
 from itertools import islice
 
@@ -20,7 +21,11 @@ SLOW_TARGETS = [pytest.param(name, marks=pytest.mark.slow) for name in ("sm_80",
     "name", [name for name, op in ops.items() if name == "linear" or "triton" in op.implementations]
 )
 def test_each_kernel_builds_within_shared_memory_and_without_spills_on_sm_90(name, target):
-    assert {"builds" in check.run() for check in build_checks(ops[name], TARGETS[target])} == {True}
+    op = copy.copy(ops[name])
+    # Its variants take minutes. They are built for sm_90 and for sm_89, which has the least shared memory.
+    if name == "attention" and target in ("sm_80", "sm_100"):
+        op.samples = lambda make: islice(ops[name].samples(make), 4)
+    assert {"builds" in check.run() for check in build_checks(op, TARGETS[target])} == {True}
 
 
 def test_too_much_shared_memory_fails_the_check():

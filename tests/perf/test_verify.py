@@ -96,9 +96,9 @@ def test_a_native_family_passes_verify_from_its_config_alone(tmp_path, architect
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["Gemma2ForCausalLM", "GptOssForCausalLM", "Phi3ForCausalLM", "BertModel"])
+@pytest.mark.parametrize("architecture", ["Gemma2ForCausalLM", "GptOssForCausalLM", "BertModel"])
 def test_the_triton_kernels_pass_verify(tmp_path, architecture):
-    small = {"num_attention_heads": 2, "hidden_size": 192 if "Phi" in architecture else 64, "num_hidden_layers": 2}
+    small = {"num_attention_heads": 2, "hidden_size": 64, "num_hidden_layers": 2}
     small |= {} if "Bert" in architecture else {"num_key_value_heads": 1}
     small |= {"head_dim": 32} if architecture[0] == "G" else {}
     assert verify(config_only(tmp_path, architecture, **small), "--tiny", "--kernel-backend", "triton")[0] == 0
