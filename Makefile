@@ -59,9 +59,10 @@ $(OUT):
 gpu-check: | $(OUT)
 	$(HERE) -m tritium check --device cuda > $(OUT)/check.txt; status=$$?; cat $(OUT)/check.txt; exit $$status
 
+# Only the files that have GPU tests are imported: others need packages that a GPU image may lack.
 gpu-tests: | $(OUT)
 	$(HERE) -c 'import torch; torch.cuda.init()'
-	$(HERE) -m pytest -q -m gpu --junitxml $(OUT)/tests.xml
+	$(HERE) -m pytest -q -m gpu --junitxml $(OUT)/tests.xml $$(grep -rl --include='*.py' mark.gpu tests)
 
 gpu-tune: | $(OUT)
 	$(HERE) -m tritium tune --device cuda --model llama-3.1-8b --workload offline --budget 420 --output $(OUT)/tuned

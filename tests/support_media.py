@@ -6,7 +6,6 @@ from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
-import av
 import numpy as np
 import torch
 import transformers
@@ -131,6 +130,8 @@ def sound(seed, seconds=0.7):
 
 
 def video_file(frames, fps, format="mp4", codec="libx264", rotation=0, **options):
+    import av  # bare GPU images lack it, and files with GPU tests import this one
+
     with av.open(data := io.BytesIO(), "w", format, options=options) as file:
         stream = file.add_stream(codec, Fraction(fps))
         stream.width, stream.height = frames[0].size
@@ -143,6 +144,8 @@ def video_file(frames, fps, format="mp4", codec="libx264", rotation=0, **options
 
 
 def sound_file(channels, rate, format, codec):
+    import av
+
     with av.open(data := io.BytesIO(), "w", format) as file:
         layout = "mono" if len(channels) == 1 else "stereo"
         stream = file.add_stream(codec, rate, layout=layout)
