@@ -110,7 +110,8 @@ class Binding:
             is_near = distance <= _NEAR or key.tokens > other.tokens >= _LARGE
             keeps_graphs = set(choice.implementation.captures) >= set(self.default.captures)
             keeps_graphs &= not self.leaves_native_graph(choice.implementation, key)
-            if other.family == key.family and is_near and keeps_graphs:
+            is_able = other.family == key.family and choice.implementation.serves(self.target, key)
+            if is_able and is_near and keeps_graphs:
                 lenders.append((distance, other))
         return self.tabled[min(lenders)[1]] if lenders else Choice(self.default, None, "default")
 

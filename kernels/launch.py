@@ -34,10 +34,13 @@ class Launch:
                 facts.append(type(value).__name__)
         return self.name, tuple(facts), tuple(self.constants.items())
 
+    def on_gpu(self, only_compile: bool = False) -> Any:
+        return type(self.kernel).run(self.kernel, *self.args, grid=self.grid, warmup=only_compile, **self.constants)
+
     def run(self) -> Hashable:
         """Run the kernel, and return the identity of the variant that ran."""
         if self.args[0].is_cuda:
-            return id(type(self.kernel).run(self.kernel, *self.args, grid=self.grid, warmup=False, **self.constants))
+            return id(self.on_gpu())
         from tritium.kernels.interpreter import interpret
 
         interpret(self)

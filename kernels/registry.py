@@ -134,6 +134,7 @@ class Implementation:
     native: bool = False  # it calls the CPU's C++ library, and is the default wherever that runs
     # Replaces `default` under deterministic inference: a configuration whose sums do not depend on the batch.
     invariant: Callable[..., Config] | None = None
+    serves: Callable[[Target, Key], bool] = lambda target, key: True  # the keys that it can run, or is worth timing on
 
     @property
     def axes(self) -> Mapping[str, Sequence[int]]:

@@ -136,6 +136,8 @@ def _time_ops(kernels: Kernels, pattern: str, log: Callable[[str], None]) -> lis
         for sample in _samples(op, Inputs(device, kernels.dtype, full_size=True)) if names else ():
             rotation, timers = Rotation(op, sample, device), {}
             for name in names:
+                if name in own and not own[name].serves(kernels.target, op.key(*sample.args)):
+                    continue
                 try:
                     captured = True
                     if name == "flashinfer":
@@ -168,10 +170,12 @@ def _time_ops(kernels: Kernels, pattern: str, log: Callable[[str], None]) -> lis
                 metrics += [each._replace(control=name in PEERS) for each in figures]
             if op is attention:
                 medians = {name: median(seconds) for name, seconds in times.items()}
+                if (bound := kernels.bind(op).choose(op.key(*sample.args)).implementation.name) in medians:
+                    medians["ours"] = medians[bound]  # what an engine would run
                 attention_times.append((sample.kind == "uniform", medians | {"roofline": ceilings.seconds(cost)}))
     if not metrics:
         raise InputError(f"--filter {pattern!r} matches no op or op/implementation that can be timed here")
-    return metrics + attention_ratios(attention_times, "triton" if device.type == "cuda" else "torch")
+    return metrics + attention_ratios(attention_times, "ours")
 
 
 def _matches(op: Op, name: str, pattern: str) -> bool:

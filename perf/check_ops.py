@@ -1,6 +1,7 @@
 """Checks of single ops: values, replay, and builds for a GPU that need not be present."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from tritium.compiler.graphs import capturer
+from tritium.compiler.parallel_builds import only_compiling
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import why_not
 from tritium.kernels.launch import Launch, divert
@@ -32,6 +34,12 @@ def bound_call(binding: Binding, sample: Sample) -> Callable[[], Any]:
     if binding.prepare:
         binding.prepare(sample.layout)
     return partial(binding, *args)
+
+
+def takes(binding: Binding, sample: Sample) -> bool:
+    """Whether the binding's default can run the sample."""
+    op, default = binding.op, binding.default
+    return not default.lacks(op.used(sample.args)) and default.serves(binding.target, op.key(*sample.args))
 
 
 def on_poisoned_memory(call: Callable[[], Any]) -> Any:
@@ -74,12 +82,16 @@ def _check_values(op: Op, implementation: Implementation, device: torch.device, 
     for full_size in (False, True) if device.type == "cuda" and dtype == torch.bfloat16 else (False,):
         if implementation.external and not full_size:
             continue
+        if device.type == "cuda" and implementation.source.kernels:
+            with only_compiling(), suppress(Exception):  # a failure is reported below, with its sample
+                for sample in op.samples(Inputs(device, dtype, full_size=full_size)):
+                    if takes(binding := Binding(op, implementation, Target.of(device)), sample):
+                        bound_call(binding, sample)()
         streams = (op.samples(Inputs(device, dtype, full_size=full_size, seed=seed)) for seed in (0, 0, 1, 1))
         for sample, same, other, same_other in zip(*streams, strict=True):
-            if implementation.lacks(op.used(sample.args)):
-                continue
             try:
-                binding = Binding(op, implementation, Target.of(device))
+                if not takes(binding := Binding(op, implementation, Target.of(device)), sample):
+                    continue
                 call = bound_call(binding, sample)
                 assert_matches(op, dtype, on_poisoned_memory(call), sample, same)
                 count += 1
@@ -102,7 +114,7 @@ def _check_values(op: Op, implementation: Implementation, device: torch.device, 
 def launches(binding: Binding, sample: Sample) -> list[Launch]:
     """What the binding would launch for a sample. Nothing runs."""
     found: list[Launch] = []
-    if not binding.default.lacks(binding.op.used(sample.args)):
+    if takes(binding, sample):
         with divert(found.append):
             binding.run(*sample.args)
     return found
@@ -132,6 +144,8 @@ def _check_builds(op: Op, implementation: Implementation, target: Target) -> str
                 )
             if built.spilled_bytes and target.name == "sm_90":
                 raise AssertionError(f"{where} spills {built.spilled_bytes} bytes a thread")
+    if not builds:
+        return "no builds: it is for another GPU"
     registers, shared, spilled = (
         max(getattr(built, name) for built in builds.values())
         for name in ("registers", "shared_bytes", "spilled_bytes")

@@ -120,7 +120,7 @@ class Task:
             keeps_graphs = self.graphs <= set(each.captures)
             if each.function.__module__.startswith("tritium."):  # a plugin's is always worth timing for its author
                 keeps_graphs &= not self.binding.leaves_native_graph(each, self.case.key)
-            if each is self.binding.default or keeps_graphs:
+            if each is self.binding.default or (keeps_graphs and each.serves(self.binding.target, self.case.key)):
                 rule = each.configure(self.binding.target, *args[: self.binding.op.required])
                 ruled.append(Candidate(each.name, tuple(rule.items()), each.source.digest))
                 configs = (config for config in each.space or () if config != rule)

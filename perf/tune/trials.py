@@ -13,7 +13,7 @@ from tritium.kernels.catalog import ops
 from tritium.kernels.launch import observe
 from tritium.kernels.registry import Inputs, Sample
 from tritium.kernels.target import Target
-from tritium.perf.check_ops import assert_equal_runs, bound_call, launches, on_poisoned_memory
+from tritium.perf.check_ops import assert_equal_runs, bound_call, launches, on_poisoned_memory, takes
 from tritium.perf.timing import Rotation, Timer, cloned, interleaved
 from tritium.perf.tune.cases import Candidate, Case
 from tritium.perf.tune.search import FINALISTS, ROUNDS
@@ -122,7 +122,8 @@ def vet(case: Case, odd: Case | None, device: torch.device, candidate: Candidate
     if not ops[case.op].implementations[candidate.implementation].external:
         samples += ops[case.op].samples(Inputs(device, case.dtype, full_size=False, stored_dtype=case.stored_dtype))
     for sample in samples:
-        _check(case, device, candidate, sample, _answer(case, sample))
+        if takes(_bind(case, candidate, Target.of(device)), sample):
+            _check(case, device, candidate, sample, _answer(case, sample))
 
 
 def final(case: Case, device: torch.device, candidates: list[Candidate]) -> list[list[float]]:
