@@ -1,11 +1,18 @@
 import copy
 import math
+import subprocess
+import sys
 from itertools import islice
+from pathlib import Path
+from threading import get_ident
+from unittest.mock import Mock
 
 import pytest
 import torch
+import triton
 
-from tritium.compiler.ahead_of_time import build
+from tritium.compiler.ahead_of_time import _AbsentDriver, build
+from tritium.compiler.parallel_builds import only_compiling
 from tritium.kernels.attention import attention, attention_sample
 from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
@@ -57,9 +64,11 @@ def test_attention_uses_tensor_cores_and_16_byte_loads_and_fills_an_h100(query_l
         ("linear", "tiled", 0, ["HMMA", "LDGSTS.E.BYPASS.128", "ACQBULK"]),  # the last is a dependent launch's wait
         ("gated_linear", "fused", 0, ["HMMA", "LDGSTS.E.BYPASS.128"]),
         ("attention", "tma", 2, ["HGMMA", "UTMALDG"]),
+        ("attention", "hopper", 3, ["HGMMA", "LDGSTS.E.BYPASS.128", "USETMAXREG"]),
+        ("linear", "rows", 0, ["LDG.E.EF.128", "ACQBULK"]),
     ],
 )
-def test_products_use_tensor_cores_and_wide_loads_and_fill_an_h100(name, implementation, number, wanted):
+def test_products_use_the_instructions_that_they_are_meant_to_and_fill_an_h100(name, implementation, number, wanted):
     samples = ops[name].samples(Inputs(torch.device("cpu"), torch.bfloat16, full_size=True, hollow=True))
     binding = Binding(ops[name], ops[name].implementations[implementation], TARGETS["sm_90"])
     launch = launches(binding, next(islice(samples, number, None)))[0]
@@ -74,3 +83,27 @@ def test_products_use_tensor_cores_and_wide_loads_and_fill_an_h100(name, impleme
 def test_attention_builds_in_the_other_dtypes_for_the_smallest_shared_memory(dtype, query_len):
     built = build(first_launch([query_len], [1024], dtype, "sm_89"), TARGETS["sm_89"])
     assert built.shared_bytes <= TARGETS["sm_89"].shared_bytes
+
+
+def test_kernels_compile_on_other_threads_and_do_not_run(monkeypatch):
+    driver, threads, compile_kernel = _AbsentDriver(Target("apart", 90, 132, 1 << 17)), [], triton.compiler.compile
+    driver.launcher_cls = launcher = Mock()
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(
+        triton.compiler, "compile", lambda *args, **more: threads.append(get_ident()) or compile_kernel(*args, **more)
+    )
+    gate = Binding(ops["silu_gate"], ops["silu_gate"].implementations["triton"], driver.target)
+    with only_compiling():
+        for tokens, width in (1, 64), (3, 64), (1, 128):
+            gate(torch.zeros(tokens, width))
+    assert len(threads) == 2 and get_ident() not in threads
+    assert launcher.call_count == 1  # both have one signature
+
+
+def test_a_bare_gpu_image_can_import_every_file_with_gpu_tests():
+    files = [str(path) for path in Path(__file__).parents[1].rglob("test_*.py") if "mark." + "gpu" in path.read_text()]
+    absent = "av fastapi pydantic uvicorn redis llguidance openai anthropic jsonschema schemathesis".split()  # noqa: SIM905
+    code = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", code, "--disable-plugin-autoload", "--collect-only", "-qm", "gpu", *files]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert len(files) >= 5 and done.returncode == 0, done.stdout
