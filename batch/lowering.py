@@ -99,6 +99,9 @@ class Lowering:
             base = tables.page_ids.storage_offset() + group * tables.page_ids.stride(0)
             for rows, columns, page_ids in writes:
                 yield base + rows * tables.page_ids.stride(1) + columns, page_ids
+        if plan.token_writes:
+            rows, positions, tokens = plan.token_writes
+            yield tables.tokens.storage_offset() + rows * tables.tokens.stride(0) + positions, tokens
         for row, request, tokens, length, _ in plan.admissions:
             if request.media:
                 tokens = tokens.copy()

@@ -10,6 +10,7 @@ from torch import Tensor
 from tritium.batch.limits import Draft
 from tritium.batch.media import Media
 from tritium.batch.params import SamplingParams
+from tritium.batch.tables import Shape
 from tritium.kernels.mrope import DELTA
 
 # The token id of a prompt position whose embedding the user or an encoder supplied.
@@ -127,6 +128,10 @@ class Plan:
     spans: list[Span]
     guided: np.ndarray  # the entries that sample under a grammar's mask, after the step's other sampling
     draft: Draft | None = None  # with one, every entry decodes, and a length counts every guess that may be accepted
+    token_writes: PageWrites | None = None  # (rows, positions, tokens) that were sampled on another device
+    size: Shape | None = None  # what it is padded to before any bucket, so that it matches other ranks' steps
+    is_eager: bool = False  # it runs at exactly that size, outside graphs and compiled layers
+    part: tuple[int, int] = (1, 1)  # it runs the first's share of the layers, of so many; the last part samples
 
     @property
     def tokens(self) -> int:

@@ -72,12 +72,13 @@ class Scheduler:
         if request.row is not None:
             self._close(request.row)
 
-    def plan(self) -> Plan | None:
-        """Every decoding row, then as many prompt tokens as fit. None if nothing can run before a step settles."""
+    def plan(self, chosen: np.ndarray | bool = True, prompts: bool = True) -> Plan | None:
+        """Every decoding row that is `chosen`, then as many prompt tokens as fit. None if nothing can run before a
+        step settles."""
         if self.limits.switch_len:
             self._restart_at_switch()
         while True:
-            decoding = self.live & (self.planned >= self.prefill_len) & (self.planned < self.decode_len)
+            decoding = self.live & (self.planned >= self.prefill_len) & (self.planned < self.decode_len) & chosen
             rows = np.flatnonzero(decoding)
             if (grown := self._grow(rows, self.planned[rows] + 1)) is not None:
                 break
@@ -87,7 +88,7 @@ class Scheduler:
 
         page_writes, admissions = [[writes] for writes in grown] + [[] for _ in self.sources], []
         prefilling = np.flatnonzero(self.live & (self.planned < self.prefill_len)).tolist()
-        chunks, budget, uploads = {}, self.limits.chunk, self.limits.admitted_tokens
+        chunks, budget, uploads = {}, self.limits.chunk * prompts, self.limits.admitted_tokens
         while budget:
             if prefilling:
                 row = prefilling.pop()

@@ -88,6 +88,7 @@ class Step(NamedTuple):
     uniform: bool
     ahead: Tensor | None = None  # [tokens]: the later tokens of the same media span
     tree: Tensor | None = None  # [tokens, nodes]: the mask of a tree of drafts
+    offset: int = 0  # where its tokens begin, if it is a part of a step
 
 
 class Buffers:

@@ -33,9 +33,9 @@ class Buckets:
         """Largest first, so that later graphs fit in the memory that earlier ones freed."""
         return sorted((self.shape(size, kind) for kind, each in self.sizes.items() for size in each), reverse=True)
 
-    def fit(self, tokens: int, requests: int) -> Shape:
+    def fit(self, tokens: int, requests: int, may_be_uniform: bool = True) -> Shape:
         """The smallest bucket that holds the step, or its exact shape if none does."""
-        uniform = tokens == requests
+        uniform = may_be_uniform and tokens == requests
         candidates = self.sizes[uniform]
         place = bisect_left(candidates, tokens)
         return self.shape(candidates[place], uniform) if place < len(candidates) else Shape(tokens, requests, uniform)

@@ -24,6 +24,7 @@ import tritium.kernels.routing
 import tritium.kernels.sampling_torch
 import tritium.kernels.sampling_triton
 import tritium.kernels.scatter
+import tritium.kernels.shards
 import tritium.kernels.tree  # noqa: F401
 from tritium.kernels.registry import Cost, Key, Sample, Space, op, ops
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tritium.errors import InputError
 from tritium.kernels.binding import Binding
+from tritium.kernels.collectives import Ranks
 from tritium.kernels.language import HAS_TRITON
 from tritium.kernels.native import library
 from tritium.kernels.registry import Implementation, Op
@@ -31,6 +32,7 @@ def why_not(implementation: Implementation, device: torch.device, dtype: torch.d
 class Kernels:
     offers_external = False  # an engine imports another library only if a table names it
     drafts = False  # the host does not know a step's lengths, and attention must take `tree`
+    ranks = Ranks()  # the layers that are built next take this rank's share
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """The attention layer. Batching, pages and dispatch end here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -11,8 +11,9 @@ from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.rotary import rotary_cache
 from tritium.kernels.scatter import scatter_rows
-from tritium.models.layers import Linear, RMSNorm, parameter
+from tritium.models.layers import Linear, RMSNorm, Slot, fused_shares, parameter
 from tritium.models.rope import Rotary
+from tritium.models.sharding import Share
 
 
 class CacheGroup(NamedTuple):
@@ -50,6 +51,7 @@ class Context(NamedTuple):
     encoder_page_ids: Tensor | None = None
     encoder_lens: Tensor | None = None  # [requests]
     tree: Tensor | None = None  # [tokens, nodes]: the mask of a tree of drafts
+    offset: int = 0  # where these tokens begin in the declared outputs, if they are a part of a step
 
 
 class Cache(NamedTuple):
@@ -100,19 +102,27 @@ class Attention(nn.Module):
         if dim % 2 or (window is not None and (window < 1 or two_way)):
             raise InputError(f"attention with heads of {dim}, window={window} and two_way={two_way} is not supported")
         variant = Variant(window or 0, float(soft_cap or 0), sinks, two_way, two_way_spans, distance_bias is not None)
-        self.group = CacheGroup(heads, kv_heads, dim, dim**-0.5 if scale is None else float(scale), variant)
+        self.ranks = kernels.ranks.attention
+        self.heads = own = Share.of(self.ranks, heads, "attention heads")
+        own_kv = Share.of(self.ranks, kv_heads, "key-value heads", replicates=True)
+        self.group = CacheGroup(own.size, own_kv.size, dim, dim**-0.5 if scale is None else float(scale), variant)
         self.rotary = None if rotary is None else rotary.of(config, dim)
-        widths = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
-        outputs = sum(widths.values()) if fused else widths
+        widths = {"q_proj": own.times(dim), "k_proj": own_kv.times(dim), "v_proj": own_kv.times(dim)}
+        outputs = fused_shares(*widths.values()) if fused else widths
         self.qkv_proj = Linear(kernels, hidden, outputs, qkv_bias, transposed=transposed)
-        self.o_proj = Linear(kernels, heads * dim, hidden, out_bias, transposed=transposed)
+        self.o_proj = Linear(kernels, own.times(dim), hidden, out_bias, transposed=transposed)
         self.q_norm = qk_norm(dim) if qk_norm else None
         self.k_norm = qk_norm(dim) if qk_norm else None
-        self.sinks = parameter(kernels, heads) if sinks else None
-        self.distance_bias = (distance_bias,)  # another module owns it
+        self.sinks = parameter(kernels, own.size) if sinks else None
+        self.distance_bias = (None if distance_bias is None else distance_bias[own.stored],)  # another module owns it
         self.style = (True,) if rotary and rotary.interleaved else ()
         self.rotate = kernels.bind(rotary_cache, needs=("interleaved",) * len(self.style))
         self.attend = self.group.bind(kernels)
+
+    def slots(self, name: str) -> Iterator[Slot]:
+        for leaf, weight in self.named_parameters(recurse=False):
+            whole = Slot(f"{name}.{leaf}", weight, weight.shape)
+            yield whole._replace(shape=(self.heads.whole,), region=(self.heads.stored,)) if leaf == "sinks" else whole
 
     def forward(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
         cos_sin, slots, *layout = context[:7]
@@ -121,7 +131,7 @@ class Attention(nn.Module):
             norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
         q = self.rotate(self.qkv_proj(x), cos_sin, slots, *cache, *norms, *self.style)
         extras = self.group.extras(self.sinks, context.ahead, *self.distance_bias, context.tree)
-        return self.o_proj(self.attend(q, *cache, *layout, self.group.scale, *extras).flatten(1))
+        return self.ranks.all_reduce(self.o_proj(self.attend(q, *cache, *layout, self.group.scale, *extras).flatten(1)))
 
 
 class CrossAttention(nn.Module):
@@ -129,10 +139,13 @@ class CrossAttention(nn.Module):
 
     def __init__(self, config: Any, kernels: Kernels, *, bias: bool = False, scale: float | None = None) -> None:
         super().__init__()
-        hidden, heads, dim = config.hidden_size, config.num_attention_heads, head_size(config)
-        self.group = CacheGroup(heads, heads, dim, dim**-0.5 if scale is None else scale, Variant(two_way=True))
-        self.q_proj, self.k_proj, self.v_proj = (Linear(kernels, hidden, heads * dim, b) for b in (bias, False, bias))
-        self.o_proj = Linear(kernels, heads * dim, hidden, bias)
+        hidden, dim, self.ranks = config.hidden_size, head_size(config), kernels.ranks.attention
+        own = Share.of(self.ranks, config.num_attention_heads, "attention heads")
+        self.group = CacheGroup(own.size, own.size, dim, dim**-0.5 if scale is None else scale, Variant(two_way=True))
+        self.q_proj, self.k_proj, self.v_proj = (
+            Linear(kernels, hidden, [own.times(dim)], has_bias) for has_bias in (bias, False, bias)
+        )
+        self.o_proj = Linear(kernels, own.times(dim), hidden, bias)
         self.attend, self.scatter = self.group.bind(kernels), kernels.bind(scatter_rows)
 
     def remember(self, encoded: Tensor, slots: Tensor, cache: Cache) -> None:
@@ -142,4 +155,5 @@ class CrossAttention(nn.Module):
     def forward(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
         q = self.q_proj(x).unflatten(1, (self.group.heads, -1))
         layout = context.encoder_page_ids, context.rows, context.query_starts, context.encoder_lens, context.uniform
-        return self.o_proj(self.attend(q, *cache, *layout, self.group.scale, *self.group.extras(None)).flatten(1))
+        attended = self.attend(q, *cache, *layout, self.group.scale, *self.group.extras(None))
+        return self.ranks.all_reduce(self.o_proj(attended.flatten(1)))

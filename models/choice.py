@@ -81,6 +81,7 @@ class Choice:
             randomise(model, kernels.device, seed, self.config.dtype)
         elif not is_hollow:
             load_embedder(model, checkpoint)
+        model.keep_stage(kernels)
         pack_weights(model, kernels)
         return model
 

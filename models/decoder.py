@@ -18,6 +18,12 @@ from tritium.models.layers import Embedding, Linear, RMSNorm
 from tritium.models.model import Carry, Model, RunLayer, run_layer
 from tritium.models.rope import column_axes, cos_sin_table, switch_length
 from tritium.models.setup import Setup
+from tritium.models.sharding import Indivisible, Share
+
+
+def is_elsewhere(module: nn.Module, kernels: Kernels) -> bool:
+    """Whether it is another stage's. It then has shapes and names, so a checkpoint is checked whole, but no weights."""
+    return any(weight.device.type != kernels.device.type for weight in module.parameters())
 
 
 class Decoder(Model):
@@ -33,17 +39,29 @@ class Decoder(Model):
         self.inputs.append(TokenInput("input_embeds", (config.hidden_size,), kernels.dtype))
         self.logit_scale, self.logit_cap = 1.0, None
         self.build(config, kernels)
-        self.layers = nn.ModuleList(self.make_layer(config, kernels, i) for i in range(config.num_hidden_layers))
+        ranks, count = kernels.ranks, config.num_hidden_layers
+        if (pipeline := ranks.pipeline).size > count:
+            raise Indivisible(f"{pipeline.size} stages cannot split {count} layers")
+        self.own_layers, self.ranks = ranks.layers(count), ranks.attention
+        self.is_first, self.is_last = pipeline.rank == 0, pipeline.rank == pipeline.size - 1
+        is_tied = self.task == "generate" and config.tie_word_embeddings
+        self._place_embedding(kernels, self.is_first or (self.is_last and is_tied))
+        made = (self.make_layer(config, kernels, i) for i in range(count))
+        self.layers = nn.ModuleList(each if i in self.own_layers else each.to("meta") for i, each in enumerate(made))
         if self.task == "generate":
-            tied_to = self.embed_tokens.weight if config.tie_word_embeddings else None
-            self.lm_head = Linear(kernels, config.hidden_size, config.vocab_size, tied_to=tied_to)
+            self.vocabulary_share = rows = Share.padded(self.ranks, config.vocab_size)
+            tied_to = self.embed_tokens.weight if is_tied else None
+            self.lm_head = Linear(kernels, config.hidden_size, [rows], tied_to=tied_to)
+            if not self.is_last and not is_tied:
+                self.lm_head.to("meta")
         elif self.task == "classify":
             self.score = self.make_classifier(config, kernels)
 
         attentions = [[each for each in layer.modules() if isinstance(each, Attention)] for layer in self.layers]
         if any(len(own) != 1 for own in attentions):
             raise InputError(f"each layer of {type(self).__name__} must have exactly one tritium.layers.Attention")
-        self.layer_groups = [each.group for (each,) in attentions]
+        self.staged_groups = [each.group for (each,) in attentions]
+        self.layer_groups = [self.staged_groups[i] for i in self.own_layers]
         self.views = [(self.groups.index(each.group), each.rotary) for (each,) in attentions]
         rotaries = dict.fromkeys(rotary for _, rotary in self.views if rotary)
         self.tables = {rotary: cos_sin_table(config, rotary, setup.max_len, kernels.device) for rotary in rotaries}
@@ -51,13 +69,21 @@ class Decoder(Model):
         self.axes = {rotary: column_axes(rotary, kernels.device) for rotary in rotaries if rotary.axes}
         self.select = kernels.bind(mrope_angles) if self.axes else None
         self.added: dict[int, str] = {}  # declared buffers that join the stream after these layers
-        self.weight_bytes = sum(weight.nbytes for weight in self.parameters())  # as loaded, before any packing
+        self.count_weights(kernels)
         self._declare_routing(kernels.device, aligned(setup.step_tokens))
 
     def build(self, config: Any, kernels: Kernels) -> None:
         """Make what lies outside the layers and the head."""
         self.embed_tokens = Embedding(kernels, config.vocab_size, config.hidden_size)
         self.norm = self.make_norm(config, kernels, config.hidden_size)
+
+    def count_weights(self, kernels: Kernels) -> None:
+        """As loaded, before any packing."""
+        self.weight_bytes = sum(each.nbytes for each in self.parameters() if each.device.type == kernels.device.type)
+
+    def keep_stage(self, kernels: Kernels) -> None:
+        if not self.is_last and self.task == "generate":  # a tied head would be packed, in a copy of its own
+            self.lm_head.weight = nn.Parameter(self.lm_head.weight.to("meta"), requires_grad=False)
 
     def make_norm(self, config: Any, kernels: Kernels, width: int) -> Any:
         return RMSNorm(kernels, width, config.rms_norm_eps)
@@ -81,10 +107,19 @@ class Decoder(Model):
         if self.task == "classify":
             return self.score(hidden)
         logits = self.lm_head(hidden)
+        if self.ranks.size > 1:
+            shards = self.ranks.all_gather(logits).view(self.ranks.size, *logits.shape)
+            logits = shards.transpose(0, 1).flatten(1)[:, : self.vocabulary_share.whole].contiguous()
         logits = logits if self.logit_scale == 1 else logits.mul_(self.logit_scale)
         return logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap) if self.logit_cap else logits
 
     def forward(self, step: Step, caches: Sequence[Cache], run: RunLayer = run_layer) -> Tensor:
+        return self.finish(self.run_layers(step, caches, run, None, self.own_layers))
+
+    def run_layers(
+        self, step: Step, caches: Sequence[Cache], run: RunLayer, carry: Carry | None, layers: range
+    ) -> Carry:
+        """The carry after some of this stage's layers, from the one before them or else from the embeddings."""
         angles = {
             rotary: self.select(table, step.positions, self.axes[rotary])
             if self.select and rotary.axes
@@ -96,14 +131,14 @@ class Decoder(Model):
             (i, rotary): Context(angles[rotary] if rotary else None, step.slots[i], step.page_ids[i], *layout)
             for i, rotary in set(self.views)
         }
-        if step.tree is not None:
-            contexts = {view: each._replace(tree=step.tree) for view, each in contexts.items()}
-        carry = self.embed(step)
-        for index, (layer, view, cache) in enumerate(zip(self.layers, self.views, caches, strict=True)):
-            carry = run(layer, carry, contexts[view], cache)
+        if step.tree is not None or step.offset:
+            contexts = {view: each._replace(tree=step.tree, offset=step.offset) for view, each in contexts.items()}
+        carry, modules = carry or self.embed(step), list(self.layers)
+        for index in layers:
+            carry = run(modules[index], carry, contexts[self.views[index]], caches[index - self.own_layers.start])
             if index in self.added:
                 carry = carry[0] + step.inputs[self.added[index]], *carry[1:]
-        return self.finish(carry)
+        return carry
 
     def shared_context(self, step: Step) -> tuple[Any, ...]:
         """The optional fields of every layer's `Context`."""
@@ -116,6 +151,14 @@ class Decoder(Model):
         for pattern, replacement in cls.renames.items():
             name = re.sub(pattern, replacement, name)
         return name
+
+    def _place_embedding(self, kernels: Kernels, is_used: bool) -> None:
+        if isinstance(embedding := getattr(self, "embed_tokens", None), Embedding):
+            embedding.shard(kernels)
+            if not is_used:
+                embedding.to("meta")
+        elif self.ranks.size > 1:
+            raise InputError(f"ranks can split the embed_tokens of {type(self).__name__} only if it is an Embedding")
 
     def _declare_routing(self, device: torch.device, tokens: int) -> None:
         if mixtures := [module for module in self.modules() if isinstance(module, MoE)]:

@@ -80,7 +80,8 @@ class Eagle(Decoder):
         qk_norm = norm if has("self_attn.q_norm.weight") else None
         attention = Attention(config, kernels, rotary=Rotary(axes=axes), qk_norm=qk_norm, **biases)  # type: ignore[arg-type]
         if self.taps:
-            attention.qkv_proj = Linear(kernels, 2 * config.hidden_size, attention.qkv_proj.parts, biases["qkv_bias"])
+            parts = dict(zip(attention.qkv_proj.parts, attention.qkv_proj.rows, strict=True))
+            attention.qkv_proj = Linear(kernels, 2 * config.hidden_size, parts, biases["qkv_bias"])
         mlp = GatedMLP(kernels, config.hidden_size, config.intermediate_size, config.hidden_act)
         norms = [norm() if index or self.taps else None, norm() if self.taps else None, norm()]
         return EagleLayer(norms, attention, mlp)
@@ -147,8 +148,10 @@ def load_head(
     if stored and ("layers.0.hidden_norm.weight" in stored) != (family is Eagle3):
         raise InputError(f"it is not an {family.__name__.upper()} head, which speculative_algorithm asks for")
     own, theirs = stored.get("embed_tokens.weight"), target.embed_tokens.weight
-    if own and own.shape == theirs.shape and torch.equal(own.read().to(theirs), theirs):
-        del stored["embed_tokens.weight"]
+    if own and own.shape == ((rows := target.embed_tokens.rows).whole, theirs.shape[1]):
+        part = own.read((rows.stored,)).to(theirs)
+        if torch.equal(part, theirs[: len(part)]):
+            del stored["embed_tokens.weight"]
     head = family(config, kernels, setup._replace(task="embed"), target, set(stored))
     if family is Eagle and head.hidden_size != target.hidden_size:
         raise InputError(f"its hidden_size is {head.hidden_size}, and the target's {target.hidden_size}")

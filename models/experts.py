@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tritium.errors import InputError
@@ -10,7 +11,9 @@ from tritium.kernels.dispatch import Kernels
 from tritium.kernels.expert_linear import expert_family, expert_linear
 from tritium.kernels.routing import combine_experts, group_by_expert, route_experts
 from tritium.models.attention import Context
-from tritium.models.layers import Linear, Slot, activation_kind, parameter
+from tritium.models.expert_exchange import SlicedExperts, WholeExperts
+from tritium.models.layers import Linear, Slot, activation_kind, fused_shares, parameter
+from tritium.models.sharding import Share
 
 
 class Experts(nn.Module):
@@ -26,6 +29,11 @@ class Experts(nn.Module):
         super().__init__()
         self.count, self.clamp = count, clamp
         self.gate: tuple[Any, ...] = ("clamped", *map(float, clamp)) if clamp else (activation_kind(act), 0.0, 0.0)
+        ranks = kernels.ranks
+        self.own = Share.of(ranks.stage, count, "experts") if ranks.whole_experts else Share.all(count)
+        self.units = Share.all(width) if ranks.whole_experts else Share.of(ranks.stage, width, "units of an expert")
+        self.exchange = (WholeExperts if ranks.whole_experts else SlicedExperts)(kernels, count)
+        count, width, self.may_move = self.own.size, self.units.size, ranks.moves_experts
         self.gate_up_proj = parameter(kernels, count, 2 * width, hidden)
         self.down_proj = parameter(kernels, count, hidden, width)
         self.gate_up_proj_bias = parameter(kernels, count, 2 * width) if clamp else None
@@ -35,24 +43,43 @@ class Experts(nn.Module):
         self.stacked = True  # the loader says, once it has seen the checkpoint's names
 
     def slots(self, name: str) -> Iterator[Slot]:
-        for leaf, whole in self.named_parameters():
-            if self.clamp:
-                view = whole.unflatten(1, (2, -1)).transpose(1, 2) if leaf.startswith("gate_up") else whole
-                stored = whole.shape
-                if not leaf.endswith("bias"):
-                    view, stored = view.movedim(-1, 1), whole.mT.shape
-                yield Slot(f"{name}.{leaf}", view, stored)
-            elif self.stacked:
-                yield Slot(f"{name}.{leaf}", whole, whole.shape)
-            else:
-                parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
-                for expert, own in enumerate(whole):
-                    for part, rows in zip(parts, own.chunk(len(parts)), strict=True):
-                        yield Slot(f"{name}.{expert}.{part}.weight", rows, rows.shape)
+        if self.clamp:
+            yield from self._interleaved_slots(name)
+            return
+        units, hidden, every = self.units, self.down_proj.shape[1], slice(None)
+        gate, up = self.gate_up_proj.chunk(2, 1)
+        if self.stacked:
+            experts, shape = self.own.stored, (self.count, 2 * units.whole, hidden)
+            for target, rows in zip((gate, up), fused_shares(units, units), strict=True):
+                yield Slot(f"{name}.gate_up_proj", target, shape, region=(experts, rows.stored))
+            shape = self.count, hidden, units.whole
+            yield Slot(f"{name}.down_proj", self.down_proj, shape, region=(experts, every, units.stored))
+            return
+        for part, weights in ("gate_proj", gate), ("up_proj", up), ("down_proj", self.down_proj):
+            way = -1 if part == "down_proj" else 1
+            shape, region = (units.whole, hidden)[::way], (units.stored, every)[::way]
+            for expert in range(self.count):
+                place = expert - self.own.start
+                target = weights[place] if 0 <= place < len(weights) else torch.empty(0, device="meta")
+                yield Slot(f"{name}.{expert}.{part}.weight", target, shape, region=region)
+
+    def _interleaved_slots(self, name: str) -> Iterator[Slot]:
+        assert self.gate_up_proj_bias is not None and self.down_proj_bias is not None
+        count, hidden, width, experts = self.count, self.down_proj.shape[1], self.units.whole, self.own.stored
+        weight, bias = (
+            each.unflatten(1, (2, -1)).transpose(1, 2) for each in (self.gate_up_proj, self.gate_up_proj_bias)
+        )
+        columns = self.units.times(2).stored
+        region = experts, slice(None), columns
+        yield Slot(f"{name}.gate_up_proj", weight.movedim(-1, 1), (count, hidden, 2 * width), region=region)
+        yield Slot(f"{name}.down_proj", self.down_proj.mT, (count, width, hidden), region=(experts, self.units.stored))
+        yield Slot(f"{name}.gate_up_proj_bias", bias, (count, 2 * width), region=(experts, columns))
+        slot = Slot(f"{name}.down_proj_bias", self.down_proj_bias, (count, hidden), region=(experts,))
+        yield slot._replace(convert=torch.zeros_like) if self.units.start else slot  # it joins the sum once
 
     def pack(self, kernels: Kernels, top_k: int) -> None:
-        """As `Linear.pack`."""
-        for name, gate in ("gate_up", self.gate[0]), ("down", ""):
+        """As `Linear.pack`. Experts that may move to other ranks keep their plain form."""
+        for name, gate in () if self.may_move else (("gate_up", self.gate[0]), ("down", "")):
             weight, bias = getattr(self, f"{name}_proj"), getattr(self, f"{name}_proj_bias")
             binding, kept = kernels.adopt(expert_linear, weight, expert_family(top_k, weight, bias, gate))
             setattr(self, name, binding)
@@ -60,7 +87,10 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """x [tokens, hidden]; ids and weights [tokens, k]."""
-        grouped = self.group(ids, self.count)
+        return self.exchange(self._own_part, x, ids, weights)
+
+    def _own_part(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        grouped = self.group(ids, self.own.size)
         inner = self.gate_up(x[:, None], self.gate_up_proj, self.gate_up_proj_bias, *grouped, *self.gate)
         return self.combine(self.down(inner, self.down_proj, self.down_proj_bias, *grouped, "", 0.0, 0.0), weights)
 
@@ -84,4 +114,5 @@ class MoE(nn.Module):
         self.experts.pack(kernels, self.top_k)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.experts(x, *self.route(self.gate(x), context.slots, self.load, self.log, self.normalise))
+        log = self.log[context.offset :] if context.offset else self.log
+        return self.experts(x, *self.route(self.gate(x), context.slots, self.load, log, self.normalise))

@@ -1,6 +1,6 @@
 """The building blocks of model files that know nothing of a step: embeddings, products, norms and MLPs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +8,15 @@ from torch import Tensor, nn
 
 from tritium.errors import unknown_name
 from tritium.kernels.activation import ACTIVATIONS, activation
+from tritium.kernels.collectives import Group
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gated_activation import silu_gate
 from tritium.kernels.gather import gather_rows
 from tritium.kernels.linear import linear, linear_family
 from tritium.kernels.linear_triton import gated_linear
 from tritium.kernels.norm import add_layer_norm, add_rms_norm, rms_norm
+from tritium.kernels.shards import gather_shard
+from tritium.models.sharding import Meeting, Share
 
 # transformers' names for the activations that the kernels have.
 _ACTIVATIONS = {name: name for name in ACTIVATIONS} | {"swish": "silu", "gelu_python": "gelu"}
@@ -27,9 +30,10 @@ class Slot(NamedTuple):
     parameter."""
 
     name: str
-    target: Tensor  # a parameter or a view of one, with as many elements as the stored tensor
+    target: Tensor  # a parameter or a view of one, with as many elements as are read
     shape: tuple[int, ...]  # as stored
     convert: Callable[[Tensor], Tensor] = lambda stored: stored
+    region: tuple[slice, ...] = ()  # the part to read, along the first axes; several slots may read one tensor
 
 
 def parameter(kernels: Kernels, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
@@ -43,6 +47,23 @@ def activation_kind(name: str) -> str:
     return _ACTIVATIONS[name]
 
 
+def _share(width: Any) -> Share:
+    return width if isinstance(width, Share) else Share.all(width)
+
+
+def _unpadded(weight: Tensor, rows: Share) -> Tensor:
+    """The rows that the checkpoint fills. The others become zeros."""
+    count = rows.stored.stop - rows.stored.start
+    weight[count:] = 0
+    return weight[:count]
+
+
+def fused_shares(*shares: Share) -> list[Share]:
+    """The same parts, where the checkpoint has them one after another in one tensor."""
+    whole = sum(share.whole for share in shares)
+    return [Share(sum(s.whole for s in shares[:i]) + share.start, share.size, whole) for i, share in enumerate(shares)]
+
+
 class Embedding(nn.Module):
     """Rows of a table, times `scale`. A negative id takes its row of `supplied`, as it is."""
 
@@ -50,32 +71,53 @@ class Embedding(nn.Module):
         super().__init__()
         self.weight, self.gather = parameter(kernels, count, width), kernels.bind(gather_rows)
         self.scale = torch.tensor(scale, dtype=kernels.dtype).item()  # transformers rounds it too
+        self.rows, self.group = Share.all(count), Group()
+
+    def shard(self, kernels: Kernels) -> None:
+        """Keep this rank's rows alone. Call it before loading."""
+        if kernels.ranks.attention.size > self.group.size:
+            self.group, self.gather = kernels.ranks.attention, kernels.bind(gather_shard)
+            self.rows = Share.padded(self.group, self.rows.whole)
+            self.weight = parameter(kernels, self.rows.size, self.weight.shape[1])
+
+    def slots(self, name: str) -> Iterator[Slot]:
+        stored, shape = self.rows.stored, (self.rows.whole, self.weight.shape[1])
+        yield Slot(f"{name}.weight", _unpadded(self.weight, self.rows), shape, region=(stored,))
 
     def forward(self, ids: Tensor, supplied: Tensor | None = None) -> Tensor:
-        rows = self.gather(self.weight, ids, supplied)
+        if self.group.size == 1:
+            rows = self.gather(self.weight, ids, supplied)
+        else:
+            own = self.gather(self.weight, ids, None if self.group.rank else supplied, self.rows.start)
+            rows = self.group.all_reduce(own)
         return rows if self.scale == 1 else torch.where(ids[:, None] < 0, rows, rows * self.scale)
 
 
 class Linear(nn.Module):
     """`outputs` may map the names of sibling modules in the checkpoint to their widths, to fuse them in that order.
 
-    With `transposed`, the checkpoint has the weight as [inputs, outputs].
+    With `transposed`, the checkpoint has the weight as [inputs, outputs]. A `Share` in place of a width keeps that part
+    of it, and a list of them several parts of one tensor. With a share of the inputs, the result is this rank's term of
+    a sum, and the bias is in the first rank's.
     """
 
     def __init__(
         self,
         kernels: Kernels,
-        inputs: int,
-        outputs: int | Mapping[str, int],
+        inputs: int | Share,
+        outputs: int | Mapping[str, int | Share] | Sequence[Share],
         bias: bool = False,
         *,
         transposed: bool = False,
         tied_to: nn.Parameter | None = None,
     ) -> None:
         super().__init__()
-        self.parts, self.transposed = {} if isinstance(outputs, int) else dict(outputs), transposed
-        width = outputs if isinstance(outputs, int) else sum(outputs.values())
-        self.weight = parameter(kernels, width, inputs) if tied_to is None else tied_to
+        named = {name: _share(width) for name, width in outputs.items()} if isinstance(outputs, Mapping) else {}
+        self.parts, self.transposed = {name: share.size for name, share in named.items()}, transposed
+        self.columns = _share(inputs)
+        self.rows = [Share.all(outputs)] if isinstance(outputs, int) else [*named.values()] or [*map(_share, outputs)]
+        width = sum(share.size for share in self.rows)
+        self.weight = parameter(kernels, width, self.columns.size) if tied_to is None else tied_to
         self.bias = parameter(kernels, width) if bias else None
         self.multiply = kernels.bind(linear)
         self.unbiased: tuple[str, ...] = ()  # the parts for which the checkpoint has no bias
@@ -85,15 +127,19 @@ class Linear(nn.Module):
         return ["".join([*name.rpartition(".")[:2], part]) for part in self.parts] or [name]
 
     def slots(self, name: str) -> Iterator[Slot]:
+        names, columns = self.part_names(name) if self.parts else [name] * len(self.rows), self.columns
+        way = -1 if self.transposed else 1
         for leaf, whole in self.named_parameters():
-            for part, rows in zip(
-                self.part_names(name), whole.split([*self.parts.values()] or len(whole)), strict=True
-            ):
-                target = rows.t() if self.transposed else rows
-                if leaf == "bias" and part.endswith(self.unbiased):
+            for part, rows, own in zip(names, self.rows, whole.split([each.size for each in self.rows]), strict=True):
+                target, stored = _unpadded(own, rows), f"{part}.{leaf}"
+                if leaf == "weight":
+                    shape, region = (rows.whole, columns.whole)[::way], (rows.stored, columns.stored)[::way]
+                    yield Slot(stored, target.t() if self.transposed else target, shape, region=region)
+                elif part.endswith(self.unbiased):
                     target.zero_()
                 else:
-                    yield Slot(f"{part}.{leaf}", target, target.shape)
+                    slot = Slot(stored, target, (rows.whole,), region=(rows.stored,))
+                    yield slot._replace(convert=torch.zeros_like) if columns.start else slot
 
     def pack(self, kernels: Kernels) -> None:
         """Once loaded, hand the weight to dispatch, which may keep it in a faster form and drop this one."""
@@ -151,13 +197,15 @@ class MLP(nn.Module):
         self, kernels: Kernels, hidden: int, width: int, act: str, *, bias: bool = False, transposed: bool = False
     ) -> None:
         super().__init__()
-        self.up_proj = Linear(kernels, hidden, width, bias, transposed=transposed)
-        self.down_proj = Linear(kernels, width, hidden, bias, transposed=transposed)
+        units, self.meeting = Share.of(kernels.ranks.stage, width, "units of an MLP"), Meeting(kernels)
+        self.up_proj = Linear(kernels, hidden, [units], bias, transposed=transposed)
+        self.down_proj = Linear(kernels, units, hidden, bias, transposed=transposed)
         self.kind, self.activate = activation_kind(act), kernels.bind(activation)
 
     def forward(self, x: Tensor, context: Any = None) -> Tensor:
         """It takes a context only so that a layer can call it and a mixture of experts alike."""
-        return self.down_proj(self.activate(self.up_proj(x), self.kind, False))
+        inner = self.activate(self.up_proj(self.meeting.gather(x)), self.kind, False)
+        return self.meeting.scatter(self.down_proj(inner), x.shape[0])
 
 
 class GatedMLP(nn.Module):
@@ -167,10 +215,11 @@ class GatedMLP(nn.Module):
         self, kernels: Kernels, hidden: int, width: int, act: str, *, bias: bool = False, fused: bool = False
     ) -> None:
         super().__init__()
+        units, self.meeting = Share.of(kernels.ranks.stage, width, "units of an MLP"), Meeting(kernels)
         self.gate_up_proj = Linear(
-            kernels, hidden, 2 * width if fused else {"gate_proj": width, "up_proj": width}, bias
+            kernels, hidden, fused_shares(units, units) if fused else {"gate_proj": units, "up_proj": units}, bias
         )
-        self.down_proj = Linear(kernels, width, hidden, bias)
+        self.down_proj = Linear(kernels, units, hidden, bias)
         kind = activation_kind(act)
         self.gate = kernels.bind(silu_gate if kind == "silu" else activation)
         self.how = () if kind == "silu" else (kind, True)
@@ -178,6 +227,9 @@ class GatedMLP(nn.Module):
         self.small = kernels.bind(gated_linear) if may_fuse and not kernels.deterministic else None
 
     def forward(self, x: Tensor, context: Any = None) -> Tensor:
+        return self.meeting.scatter(self._own_part(self.meeting.gather(x)), x.shape[0])
+
+    def _own_part(self, x: Tensor) -> Tensor:
         # Compiled layers take any number of tokens, so they do not branch on it.
         if self.small and not torch.compiler.is_compiling() and len(x) <= _FUSED_TOKENS:
             return self.down_proj(self.small(x, self.gate_up_proj.weight, self.gate_up_proj.bias))

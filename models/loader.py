@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.models.checkpoint import Checkpoint, reading, some
-from tritium.models.decoder import Decoder
+from tritium.models.decoder import Decoder, is_elsewhere
 from tritium.models.experts import Experts, MoE
 from tritium.models.layers import LayerNorm, Linear, RMSNorm, Slot
 from tritium.models.model import Model
 from tritium.models.setup import Setup
+from tritium.models.sharding import Share
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -27,15 +28,16 @@ class Stored(NamedTuple):
     path: Path | None = None
     loaded: Tensor | None = None  # instead of a path
 
-    def raw(self) -> Tensor:
+    def raw(self, region: tuple[slice, ...] = ()) -> Tensor:
         if self.loaded is not None:
-            return self.loaded
+            return self.loaded[region]
         # Opened for each tensor, so that the file's mapped pages never pile up in the process beside the weights.
         with safe_open(str(self.path), "pt") as file:
-            return file.get_tensor(self.name)
+            is_all = all(len(range(size)[part]) == size for size, part in zip(self.shape, region, strict=False))
+            return file.get_tensor(self.name) if is_all else file.get_slice(self.name)[region]
 
-    def read(self) -> Tensor:
-        tensor = self.raw()
+    def read(self, region: tuple[slice, ...] = ()) -> Tensor:
+        tensor = self.raw(region)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise InputError(f"tensor {self.name} is {tensor.dtype}; quantised weights are not supported")
         return tensor
@@ -74,7 +76,8 @@ def load_model(family: type[Decoder], checkpoint: Checkpoint, config: Any, kerne
     stored = {family.own_name(each.name): each for each in stored_tensors(checkpoint.weight_files())}
     # A stored head is a copy, or it was trained apart; transformers then unties it too.
     if setup.task == "generate" and family.text_config(config).tie_word_embeddings and {_EMBEDDING, _HEAD} <= {*stored}:
-        is_copy = torch.equal(stored[_HEAD].read(), stored[_EMBEDDING].read())
+        rows = (Share.padded(kernels.ranks.attention, stored[_HEAD].shape[0]).stored,)
+        is_copy = torch.equal(stored[_HEAD].read(rows), stored[_EMBEDDING].read(rows))
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_copy
     model = family(config, kernels, setup)
     pairs, fit = match_tensors(model, stored)
@@ -96,15 +99,16 @@ def match_tensors(model: Decoder, stored: Mapping[str, Stored]) -> tuple[list[tu
         if isinstance(module, Experts):
             module.stacked = f"{name}.gate_up_proj" in left
     prefix = "model." * any(each.name.startswith("model.") for each in stored.values())
-    pairs, fit = [], Fit([], [], {})
-    for slot in _slots(model):
-        if (tensor := left.pop(slot.name, None)) is None:
+    pairs, fit, slots = [], Fit([], [], {}), list(_slots(model))
+    for slot in slots:
+        if (tensor := left.get(slot.name)) is None:
             fit.missing.append(slot.name if slot.name.startswith(("lm_head.", "score.")) else prefix + slot.name)
         elif tensor.shape != tuple(slot.shape):
             fit.misshapen[tensor.name] = f"has shape {list(tensor.shape)}, but the config gives {list(slot.shape)}"
         else:
             pairs.append((slot, tensor))
-    fit.unused.extend(each.name for each in left.values())
+    used, fit.missing[:] = {slot.name for slot in slots}, dict.fromkeys(fit.missing)
+    fit.unused.extend(each.name for name, each in left.items() if name not in used)
     return pairs, fit
 
 
@@ -121,7 +125,7 @@ def load_embedder(model: Model, checkpoint: Checkpoint) -> None:
 
 def pack_weights(model: Model, kernels: Kernels) -> None:
     for module in model.modules():
-        if isinstance(module, Linear | MoE):
+        if isinstance(module, Linear | MoE) and not is_elsewhere(module, kernels):
             module.pack(kernels)
 
 
@@ -134,7 +138,7 @@ def randomise(model: Model, device: torch.device, seed: int, stored_dtype: torch
         ):  # transformers fills its own
             if isinstance(module, RMSNorm | LayerNorm):
                 weight.fill_(weight is module.weight)
-            else:
+            elif not weight.is_meta:
                 weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
                 weight.copy_(weight.to(stored_dtype or torch.bfloat16))
 
@@ -151,5 +155,7 @@ def _slots(model: nn.Module) -> Iterator[Slot]:
 
 
 def fill(pairs: Iterable[tuple[Slot, Stored]]) -> None:
+    """A target on the meta device is another rank's, and is not read."""
     for slot, tensor in pairs:
-        slot.target.copy_(slot.convert(tensor.read()).reshape(slot.target.shape))
+        if not slot.target.is_meta and slot.target.numel():
+            slot.target.copy_(slot.convert(tensor.read(slot.region)).reshape(slot.target.shape))

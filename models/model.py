@@ -31,6 +31,7 @@ class Model(nn.Module):
     spans: ClassVar[int] = 0  # the media spans that a request may have, if its positions or mask depend on them
 
     layer_groups: list[CacheGroup]  # one for each cache
+    staged_groups: Sequence[CacheGroup] = ()  # those of all stages of a pipeline, which share the page tables
 
     def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
         super().__init__()
@@ -67,7 +68,10 @@ class Model(nn.Module):
 
     @property
     def groups(self) -> list[CacheGroup]:
-        return list(dict.fromkeys(self.layer_groups))
+        return list(dict.fromkeys([*self.staged_groups, *self.layer_groups]))
+
+    def keep_stage(self, kernels: Kernels) -> None:
+        """Once loaded, let go of what only other stages of a pipeline use."""
 
     def prepare(self, ids: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
         """The ids that run for a prompt, and the declared inputs that follow from them."""

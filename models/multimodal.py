@@ -35,14 +35,16 @@ class Multimodal(Decoder):
             raise InputError(f"its language model is {text.model_type!r}; only {self.text_type!r} is supported")
         super().__init__(text, kernels, setup)
         self.config, self.features = config, ["input_embeds"]
+        self.encodes = self.own_layers.start < max(self.fed_layers(config), 1)  # in a pipeline, few stages do
         # Without its text layers, transformers' model is little more than the towers.
         hollow = copy.deepcopy(config)
         self.drop_layers(hollow)
         with reading("the encoder's config"), quietly(), no_init_weights(), kernels.device:
             base = AutoModel.from_config(hollow, dtype=kernels.dtype).eval().requires_grad_(False)
         for name in self.towers:
-            self.add_module(name, _with_our_products(self.tower(base, name), kernels))
-        self.weight_bytes = sum(weight.nbytes for weight in self.parameters())
+            tower = _with_our_products(self.tower(base, name), kernels)
+            self.add_module(name, tower if self.encodes else tower.to("meta"))
+        self.count_weights(kernels)
         if self.switch_len and self.spans:
             raise InputError("LongRoPE is not supported in this multimodal model")
 
@@ -51,6 +53,10 @@ class Multimodal(Decoder):
         text = copy.copy(config.text_config)
         text.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
         return text
+
+    def fed_layers(self, config: Any) -> int:
+        """How many of the first layers get features added to their output."""
+        return 0
 
     def drop_layers(self, config: Any) -> None:
         config.text_config.num_hidden_layers = 0

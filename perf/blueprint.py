@@ -9,8 +9,9 @@ from torch import Tensor
 from tritium.compiler.streams import Stream
 from tritium.engine.options import Options
 from tritium.engine.prompts import Encoder
+from tritium.engine.ranks.hollow import hollow_models
 from tritium.engine.runner import Runner
-from tritium.engine.startup import build_models, choose_device, choose_dtype, open_model, stored_dtype
+from tritium.engine.startup import choose_device, choose_dtype, open_model, stored_dtype
 from tritium.errors import InputError, located
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
@@ -32,7 +33,8 @@ class _ShapeKernels(Kernels):
 
 class Blueprint:
     def __init__(self, options: dict[str, Any], target: Target | None = None) -> None:
-        """With a `target`, the engine is one on that GPU, which need not be present."""
+        """With a `target`, the engine is one on that GPU, which need not be present. Of several ranks, it is the
+        first, with the layers of every stage."""
         self.options = Options.parse(options)
         choice = open_model(self.options)
         self.checkpoint, self.config = choice.checkpoint, choice.config
@@ -41,8 +43,7 @@ class Blueprint:
         choices = self.options.kernel_backend, self.options.attention_backend, self.options.tuning_dir
         self.kernels = _ShapeKernels(self.device, self.dtype, *choices, target)
         self.kernels.device, self.kernels.stored_dtype = torch.device("meta"), stored_dtype(self.config)
-        with torch.inference_mode():
-            self.models = build_models(self.options, choice, self.kernels, None)
+        self.models = hollow_models(self.options, choice, self.kernels)
         self.model, self.limits = self.models.target, self.models.limits
 
     def runner(self, stream: Stream | None = None) -> Runner:

@@ -6,12 +6,12 @@ import torch
 
 from tritium.compiler.streams import Stream
 from tritium.engine.arguments import Arguments, Encoding
-from tritium.engine.core import Core
 from tritium.engine.intake import Intake
 from tritium.engine.job import Job, Update
 from tritium.engine.options import Options
+from tritium.engine.ranks.launch import follow, start_core
 from tritium.engine.results import Assembly, Output
-from tritium.engine.startup import open_model, start_runner
+from tritium.engine.startup import open_model
 from tritium.models.choice import Choice
 
 
@@ -28,8 +28,9 @@ class Driver:
         """`stream` and `record` put the twins of CUDA's streams and graphs in place on a CPU."""
         options = Options.parse(given)
         choice = choice or open_model(options)
+        follow(options, choice)
         with torch.inference_mode():
-            self.core = Core(options, *start_runner(options, choice, stream, record))
+            self.core = start_core(options, choice, stream, record)
         self.intake, self.scheduler = Intake(options, choice, self.core), self.core.scheduler
         self.results: dict[Job, Output] = {}
 

@@ -65,7 +65,10 @@ class Store:
 
     def read(self, pages: Sequence[Page]) -> list[tuple[Sequence[Page], Future[Pairs]]]:
         """Batches of the pages, each with those that it filled. One that has not begun can be cancelled."""
-        return [(batch, self.readers.submit(partial(self._read, batch))) for batch in _batches(pages)]
+        return [(batch, self.read_batch(batch)) for batch in self._batches(pages)]
+
+    def read_batch(self, pages: Sequence[Page]) -> Future[Pairs]:
+        return self.readers.submit(partial(self._read, pages))
 
     def write(self, pages: Sequence[Page]) -> Future[None]:
         """Those that storage lacks. Writes end in order."""
@@ -80,9 +83,12 @@ class Store:
             self.counts["errors"] += 1
             has_warned, self.has_warned = self.has_warned, True
         if isinstance(error, TimeoutError):
-            self.rests_until = time.monotonic() + _REST_SECONDS
+            self.rest()
         if not has_warned:
             _log.warning("KV storage failed, so what it lacks is computed: %s", error)
+
+    def rest(self) -> None:
+        self.rests_until = time.monotonic() + _REST_SECONDS
 
     def finish(self, write: Future[None]) -> None:
         """Wait for it as long as writing gets on."""
@@ -124,7 +130,7 @@ class Store:
         with self._trying():
             found = self.storage.exists(self._names(pages), used := time.time_ns() // 1000)
             used -= sum(found)
-            for batch in _batches([page for page, exists in zip(pages, found, strict=True) if not exists]):
+            for batch in self._batches([page for page, exists in zip(pages, found, strict=True) if not exists]):
                 encoded = [encode_page(self.namespace, page) for page in batch]
                 self.storage.set(self._names(batch), encoded, used)
                 self._count("bytes_written", sum(map(len, encoded)))
@@ -133,6 +139,9 @@ class Store:
     def _delete(self, pairs: Sequence[tuple[int, bytes]]) -> None:
         with self._trying():
             self.storage.delete(self._names(pairs))
+
+    def _batches(self, pages: Sequence[Page]) -> Iterator[Sequence[Page]]:
+        return batches(pages, max((len(page.memory) for page in pages), default=0))
 
     def _names(self, pages: Sequence[Any]) -> list[str]:
         return [page_name(self.namespace, *page[:2]) for page in pages]
@@ -149,6 +158,6 @@ class Store:
             self.fail(error)
 
 
-def _batches(pages: Sequence[Page]) -> Iterator[Sequence[Page]]:
-    size = max(_BATCH_BYTES // max((len(page.memory) for page in pages), default=1), 1)
+def batches(pages: Sequence[Page], page_bytes: int) -> Iterator[Sequence[Page]]:
+    size = max(_BATCH_BYTES // max(page_bytes, 1), 1)
     return (pages[start : start + size] for start in range(0, len(pages), size))

@@ -43,9 +43,12 @@ class Qwen3VL(Qwen2VL):
 
     def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
         super().__init__(config, kernels, setup)
-        self.added = {i: f"deepstack_{i}" for i in range(len(config.vision_config.deepstack_visual_indexes))}
+        self.added = {i: f"deepstack_{i}" for i in range(self.fed_layers(config))}
         self.inputs += [TokenInput(name, (self.hidden_size,), kernels.dtype) for name in self.added.values()]
         self.features += self.added.values()
+
+    def fed_layers(self, config: Any) -> int:
+        return len(config.vision_config.deepstack_visual_indexes)
 
     def make_attention(self, config: Any, kernels: Kernels, index: int) -> Attention:
         sections, bias = config.rope_parameters.get("mrope_section", (24, 20, 20)), config.attention_bias

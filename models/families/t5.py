@@ -92,5 +92,5 @@ class T5(EncoderDecoder):
         return CrossLayer(norms, attention, CrossAttention(config, kernels, scale=1.0), mlp)
 
     def encode(self, **inputs: Tensor) -> Sequence[Tensor]:
-        embeds = self.embed_tokens.weight[inputs["input_ids"]]
+        embeds = self.embed_tokens(inputs["input_ids"][0].int())[None]
         return [self.encoder(inputs_embeds=embeds).last_hidden_state[0]]

@@ -29,7 +29,7 @@ def seconds_without_and_with(
         for driver in drivers:
             for ids, count in work:
                 driver.submit(ids, fixed_length(count))
-        while not all(driver.scheduler.idle for driver in drivers):
+        while not all(driver.core.idle for driver in drivers):
             order.reverse()
             for side in order:
                 driver, start = drivers[side], time.perf_counter()

@@ -12,12 +12,12 @@ from tritium import values
 from tritium.engine import scoring
 from tritium.engine.arguments import Arguments, Encoding, split_call
 from tritium.engine.call import Call
-from tritium.engine.core import Core
 from tritium.engine.intake import Intake
 from tritium.engine.loop import Loop
 from tritium.engine.options import Options
+from tritium.engine.ranks.launch import follow, start_core
 from tritium.engine.results import Output
-from tritium.engine.startup import open_model, start_runner
+from tritium.engine.startup import open_model
 from tritium.errors import located
 
 _FLUSH_SECONDS = 30
@@ -33,7 +33,8 @@ class Engine:
     def __init__(self, model_path: Any = None, **options: Any) -> None:
         parsed = Options.parse({"model_path": model_path, **options})
         choice = open_model(parsed)
-        self._loop = Loop(lambda: Core(parsed, *start_runner(parsed, choice)))
+        follow(parsed, choice)
+        self._loop = Loop(partial(start_core, parsed, choice))
         self._stop = weakref.finalize(self, self._loop.stop)
         try:
             self._intake = self._loop.call(lambda core: Intake(parsed, choice, core)).result()
@@ -163,15 +164,14 @@ class Engine:
 
         Storage keeps its pages, and first gets those that are on their way to it.
         """
-        if last_write := self._loop.call(lambda core: core.tiers and core.tiers.settle()).result():
-            wait([last_write], _FLUSH_SECONDS)
+        wait(self._loop.call(lambda core: core.last_writes()).result(), _FLUSH_SECONDS)
         if self._intake.reader.attachments:
             self._intake.reader.attachments.forget()
-        return self._loop.call(Core.flush).result()
+        return self._loop.call(lambda core: core.flush()).result()
 
     def stats(self) -> dict[str, Any]:
         """Counters since start, the state of the pool, and what dispatch chose."""
-        return self._loop.call(Core.stats).result()
+        return self._loop.call(lambda core: core.stats()).result()
 
     def step_records(self) -> list[dict[str, Any]]:
         """The size and device time of the latest steps that have finished, oldest first."""

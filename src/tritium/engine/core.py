@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from tritium.batch.pacing import totals
 from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
+from tritium.batch.turns import Multiplexed, Pipelined
 from tritium.engine.canary import Canary
 from tritium.engine.encoders import EncoderStage
 from tritium.engine.job import Job
@@ -47,13 +49,19 @@ class Core:
         self.scheduler = Scheduler(limits, num_pages, cache_prefixes=not options.disable_radix_cache, pacer=self.pacer)
         self.encoders = EncoderStage(runner, options.encoder_cache_size << 20) if runner.model.features else None
         self.canary = Canary(runner, self.scheduler) if options.enable_kv_canary else None
-        self.depth = 1 if options.disable_overlap_schedule or self.canary else DEPTH
+        self.depth = 1 if options.disable_overlap_schedule or self.canary else DEPTH + options.pp_size - 1
+        self.plan: Callable[[], Plan | None] = self.scheduler.plan
+        if options.pp_size > 1:
+            self.plan = Pipelined(self.scheduler, options.pp_size)
+        elif options.enable_pdmux:
+            self.plan = Multiplexed(self.scheduler, len(runner.model.layer_groups))
         self.in_flight: deque[Result] = deque()
         self.jobs: dict[Request, Job] = {}
         self.named: dict[str, set[Job]] = {}
         self.steps, self.device_seconds = 0, 0.0
         self.records: deque[StepRecord] = deque(maxlen=MAX_STEP_RECORDS)
         self.on_settle: Callable[[Plan, StepRecord, np.ndarray], None] | None = None  # for benchmarks
+        self.lost: Future[None] = Future()  # another thread may fail it, at any time
         self.tiers: Tiers | None = None
         self.handover: Handover | None = None
         if identity:
@@ -63,13 +71,13 @@ class Core:
     def idle(self) -> bool:
         return not self.jobs and not self.scheduler.requests and (not self.tiers or self.tiers.idle)
 
-    def step(self) -> None:
-        """Launch the next step, and only then wait for the one before it."""
+    def step(self, waits: bool = True) -> None:
+        """Launch the next step, and only then wait for the one before it. Who does not wait must mind `depth`."""
         if self.tiers:
-            self.tiers.advance(may_nap=self.scheduler.idle and not (self.encoders and self.encoders.waiting))
+            self.tiers.advance(may_nap=waits and self.scheduler.idle and not (self.encoders and self.encoders.waiting))
         if self.encoders:
             self.encode()
-        plan = self.scheduler.plan()
+        plan = self.plan()
         if self.tiers:
             self.tiers.move(plan)
         if plan:
@@ -79,7 +87,7 @@ class Core:
             self.runner.finish(result)
             self.in_flight.append(result)
             self.steps += 1
-        if len(self.in_flight) == self.depth or (self.in_flight and not plan):
+        if waits and (len(self.in_flight) == self.depth or (self.in_flight and not plan)):
             self._settle()
         # A step that has already landed, as each has on a CPU, has no reason to wait.
         while self.in_flight and self.in_flight[0].landed.query():
@@ -101,9 +109,12 @@ class Core:
         if taken := next((name for job in jobs for name in job.names if name in self.named), None):
             raise InputError(f"rid {taken!r} belongs to a request that has not finished")
         for job in jobs:
-            for name in job.names:
-                self.named.setdefault(name, set()).add(job)
-            self._start(job)
+            self.accept(job)
+
+    def accept(self, job: Job) -> None:
+        for name in job.names:
+            self.named.setdefault(name, set()).add(job)
+        self._start(job)
 
     def queue(self, request: Request) -> None:
         """For a request whose pages have come."""
@@ -135,6 +146,14 @@ class Core:
         while self.in_flight:
             self._settle()
 
+    def settle_landed(self) -> None:
+        while self.in_flight and self.in_flight[0].landed.query():
+            self._settle()
+
+    def last_writes(self) -> list[Future[None]]:
+        """Finish the copies between tiers, and give what storage must finish to have all pages."""
+        return [write] if self.tiers and (write := self.tiers.settle()) else []
+
     def flush(self) -> bool:
         self.drain()
         if self.tiers:
@@ -156,12 +175,10 @@ class Core:
         scheduler, runner = self.scheduler, self.runner
         if not self.jobs:
             self.drain()  # a step launched ahead of the last token still holds pages
-        ledgers, load = scheduler.ledgers, runner.model.expert_load
+        ledgers = scheduler.ledgers
         verified, drafted, accepted = totals(self.pacer.total) if self.pacer else (0, 0, 0)
         return {
             "steps": self.steps,
-            "graph_replays": runner.replays,
-            "compiles_after_start": runner.compilations - runner.compilations_at_start,
             "retractions": scheduler.retractions,
             "running_requests": int(scheduler.live.sum()),
             "waiting_requests": len(self.jobs) - int(scheduler.live.sum()),
@@ -178,11 +195,7 @@ class Core:
             "canary_faults": self.canary.faults if self.canary else 0,
             "bootstrap_port": self.handover and self.handover.exchange.port,
             "device_seconds": self.device_seconds,
-            "weight_bytes": runner.weight_bytes,
-            "pool_bytes": sum(each.num_pages * size for each, size in zip(ledgers, runner.page_bytes, strict=True)),
-            "expert_load": [] if load is None else load.tolist(),
-            "kernels": runner.kernels.chosen(),
-            "tuning": runner.kernels.tuning(),
+            **runner.stats([ledger.num_pages for ledger in ledgers]),
         }
 
     def _start(self, job: Job) -> None:
@@ -198,10 +211,13 @@ class Core:
 
     def _open_tiers(self, options: Options, identity: dict[str, Any]) -> None:
         """Their libraries are imported only now."""
-        from tritium.engine.tiers.stage import Tiers
+        from tritium.engine.tiers.stage import Tiers, open_movers
 
         layers = self.runner.layers + (self.canary.layers if self.canary else [])
-        self.tiers = Tiers(options, self.runner, self.scheduler, layers, identity)
+        movers = open_movers(
+            options, self.runner, layers, [each.num_pages for each in self.scheduler.growing], identity
+        )
+        self.tiers = Tiers(options, self.scheduler, *movers, identity)
         if options.disaggregation_mode:
             from tritium.engine.tiers.handover import Handover
 
@@ -213,7 +229,8 @@ class Core:
 
     def _fill_masks(self, plan: Plan) -> None:
         """A mask needs the last token, so the step before settles while this one's forward pass runs."""
-        self.drain()
+        if self.depth <= DEPTH:  # in a pipeline, a row's last token has settled before it is planned
+            self.drain()
         scheduler = self.scheduler
         for mask, row in zip(self.runner.masks.numpy(), plan.rows[plan.guided].tolist(), strict=False):
             request = scheduler.requests[row]
@@ -224,6 +241,9 @@ class Core:
     def _settle(self) -> None:
         result = self.in_flight.popleft()
         result.landed.synchronize()
+        if result.plan.part[0] < result.plan.part[1]:
+            self.device_seconds += result.started.elapsed_time(result.landed) / 1000
+            return
         self._record(result)
         plan, sampled = result.plan, result.sampled.numpy()
         for row, fault in self.canary.check(result) if self.canary else ():

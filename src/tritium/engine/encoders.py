@@ -22,7 +22,8 @@ Key = tuple[str | None, bytes]  # salt and digest
 
 
 @dataclass
-class _Entry:
+class Entry:
+    key: Key
     features: Tensor  # [names, tokens, hidden]
     users: set[Request] = field(default_factory=set)
     filled: int = 0
@@ -45,7 +46,7 @@ class EncoderStage:
         self.budget, self.capacity = runner.limits.chunk, capacity
         self.token_bytes = len(self.model.features) * self.model.hidden_size * self.model.dtype.itemsize
         self.waiting: OrderedDict[Request, None] = OrderedDict()
-        self.cache: OrderedDict[Key, _Entry] = OrderedDict()  # least recently used first
+        self.cache: OrderedDict[Key, Entry] = OrderedDict()  # least recently used first
         self.loads: dict[Request, dict[Key, Future[list[Part]]]] = {}
         self.threads = ThreadPoolExecutor(2, "tritium-media")
         self.runs = self.bytes = 0
@@ -118,12 +119,12 @@ class EncoderStage:
         for key, item in _keyed(request):
             if key not in self.cache:
                 shape = len(self.model.features), item.tokens, self.model.hidden_size
-                self.cache[key] = _Entry(torch.empty(shape, dtype=self.model.dtype, device=self.device), {request})
+                self.cache[key] = Entry(key, torch.empty(shape, dtype=self.model.dtype, device=self.device), {request})
                 self.bytes += item.tokens * self.token_bytes
             item.features = dict(zip(self.model.features, self.cache[key].features, strict=True))
         return True
 
-    def _encode(self, entry: _Entry, parts: list[Part], budget: int) -> int:
+    def _encode(self, entry: Entry, parts: list[Part], budget: int) -> int:
         """Run the next parts that fit the budget, and at least one. Return their cost."""
         if not entry.filled:
             entry.parts, self.runs = deque(parts), self.runs + 1
@@ -131,18 +132,23 @@ class EncoderStage:
         while entry.parts and sum(part.cost for part in taken) + entry.parts[0].cost <= budget:
             taken.append(entry.parts.popleft())
         stop = entry.filled + sum(part.tokens for part in taken)
-        self.stream.run(partial(self._run, taken, entry.features[:, entry.filled : stop]))
+        self._queue(taken, entry, stop)
         entry.filled = stop
         return budget if entry.parts else sum(part.cost for part in taken)
 
-    def _run(self, parts: list[Part], targets: Tensor) -> None:
-        joined = {name: torch.cat([part.inputs[name] for part in parts]) for name in parts[0].inputs}
-        inputs = {
-            name: each.to(self.device, self.model.dtype if each.is_floating_point() else each.dtype)
-            for name, each in joined.items()
-        }
-        for target, found in zip(targets, self.model.encode(**inputs), strict=True):
-            target.copy_(found[: len(target)].view_as(target))
+    def _queue(self, parts: list[Part], entry: Entry, stop: int) -> None:
+        inputs = [part.inputs for part in parts]
+        self.stream.run(partial(run_encoder, self.model, inputs, entry.features[:, entry.filled : stop]))
+
+
+def run_encoder(model: Any, parts: list[dict[str, Tensor]], targets: Tensor) -> None:
+    joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    inputs = {
+        name: each.to(targets.device, model.dtype if each.is_floating_point() else each.dtype)
+        for name, each in joined.items()
+    }
+    for target, found in zip(targets, model.encode(**inputs), strict=True):
+        target.copy_(found[: len(target)].view_as(target))
 
 
 def _keyed(request: Request) -> Iterator[tuple[Key, Media]]:

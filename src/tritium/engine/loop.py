@@ -72,9 +72,14 @@ class Loop:
         except BaseException as error:
             ready.set_exception(error)
             return
+        core.lost.add_done_callback(self._wake)
         ready.set_result(None)
         with closing(core):
             self._drive(core)
+
+    def _wake(self, lost: Future[None]) -> None:
+        """A core that fails while it is idle must stop too."""
+        self.inbox.put((lambda core: lost.result(), Future()))
 
     def _drive(self, core: Core) -> None:
         try:
@@ -83,7 +88,7 @@ class Loop:
             core.abort(core.jobs.values(), "the engine was shut down")
             core.drain()
         except BaseException as error:
-            failure = EngineError(f"the engine failed: {error!r}")
+            failure = EngineError(f"the engine failed: {error if isinstance(error, EngineError) else repr(error)}")
             failure.__cause__ = error
             self._close(str(failure))
             for job in core.jobs.values():

@@ -9,11 +9,13 @@ from reprlib import repr as brief
 from typing import Any, get_args
 
 from tritium import values
+from tritium.engine.ranks.layout import check_layout
 from tritium.errors import InputError, unknown_name
 
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 _WRITE_POLICIES = "write_through", "write_through_selective", "write_back"
 _ALGORITHMS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3"
+MOST_RANKS = 1024
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:
@@ -105,6 +107,35 @@ class Options:
     speculative_accept_threshold_single: float = option(1.0, "Lossy below 1: accept any guess this probable.")
     speculative_accept_threshold_acc: float = option(1.0, "Lossy below 1: divide the guesses' probability by this.")
 
+    tp_size: int = option(
+        1, "Ranks that split each layer.", low=1, high=MOST_RANKS, aliases=("tp", "tensor_parallel_size")
+    )
+    pp_size: int = option(
+        1, "Stages that split the layers.", low=1, high=MOST_RANKS, aliases=("pp", "pipeline_parallel_size")
+    )
+    dp_size: int = option(
+        1, "Replicas, or attention groups.", low=1, high=MOST_RANKS, aliases=("dp", "data_parallel_size")
+    )
+    ep_size: int = option(
+        1,
+        "Ranks that have whole experts: 1 or tp_size.",
+        low=1,
+        high=MOST_RANKS,
+        aliases=("ep", "expert_parallel_size"),
+    )
+    enable_dp_attention: bool = option(False, "Split tp_size into dp_size groups with requests of their own.")
+    enable_eplb: bool = option(False, "Move experts between ranks by their load.")
+    eplb_rebalance_num_iterations: int = option(1000, "Steps between two such moves.", low=1)
+    enable_two_batch_overlap: bool = option(False, "Run long steps in halves: one communicates, the other computes.")
+    enable_pdmux: bool = option(False, "Run a long prefill a few layers at a time, between decode steps.")
+    nnodes: int = option(1, "Machines, each with as many ranks.", low=1, high=MOST_RANKS)
+    node_rank: int = option(0, "This machine's number. Requests go to machine 0.", low=0, high=MOST_RANKS)
+    dist_init_addr: str | None = option(None, "HOST:PORT on machine 0, where ranks join. By default loopback.")
+    dist_timeout: float = option(600.0, "Seconds that ranks have to join.", high=86400)
+    watchdog_timeout: float | None = option(
+        None, "Seconds that ranks have for a step: 30 on GPUs, 300 on CPUs.", high=86400
+    )
+
     @staticmethod
     def check(given: Mapping[str, Any]) -> dict[str, Any]:
         return check_options(given, Options)
@@ -124,6 +155,8 @@ class Options:
         sizes = ("hicache_ratio", "hicache_size") if options.disaggregation_mode else ()
         options._check_needs("hicache_", "enable_hierarchical_cache", sizes)
         options._check_needs("speculative_", "speculative_algorithm")
+        options._check_needs("eplb_", "enable_eplb")
+        check_layout(options)
         options.overrides()
         return options
 

@@ -8,6 +8,7 @@ import torch
 from tritium.batch.tables import Shape
 from tritium.compiler.buckets import Buckets
 from tritium.engine.options import Options
+from tritium.engine.ranks.layout import Layout
 from tritium.engine.readout import SLICE_LOGITS
 from tritium.engine.runner import Runner
 from tritium.errors import InputError
@@ -23,6 +24,10 @@ _TOWER_BYTES = 4 * _GIB
 
 def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
     """For each cache group. They get the same number, except that one with a window gets no more than it can use."""
+    return runner.kernels.ranks.least(_own_pages(options, runner, buckets))
+
+
+def _own_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
     limits, weights = runner.limits, runner.weight_bytes
     if runner.kernels.device.type == "cuda":
         room, total = _gpu_room(runner, buckets)
@@ -30,7 +35,7 @@ def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
             room -= (options.encoder_cache_size << 20) + min(_TOWER_BYTES, total // 10)
         default = room
     else:
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // Layout.of(options).ranks_on_a_machine
         room, default = total - weights, min(_CPU_POOL_BYTES, total // 4)
     if options.mem_fraction_static:
         default = min(int(options.mem_fraction_static * total) - weights, room)

@@ -16,6 +16,7 @@ from tritium.batch.lowering import Lowering
 from tritium.batch.pacing import Pacer
 from tritium.batch.pages import PageLedger
 from tritium.batch.request import Plan
+from tritium.batch.sampler import bind_sampler
 from tritium.batch.tables import Shape, Step
 from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import Graph
@@ -28,7 +29,7 @@ from tritium.kernels.gather import gather_rows
 from tritium.kernels.language import cdiv
 from tritium.kernels.launch import Launch, divert, observe
 from tritium.kernels.masking import mask_logits
-from tritium.kernels.sampling import NO_TOKEN, sample
+from tritium.kernels.sampling import NO_TOKEN
 from tritium.kernels.scatter import scatter_rows
 from tritium.models.attention import Cache
 from tritium.models.model import Model, RunLayer, run_layer
@@ -74,8 +75,8 @@ class Runner:
         self.model, self.kernels, self.limits, self.stream = model, kernels, limits, stream
         self.run_model: Callable[[Step, Sequence[Cache], RunLayer], Tensor] = model
         self.lowering = Lowering(limits, kernels, model.inputs, model.values)
-        self.gather, self.sample = kernels.bind(gather_rows), kernels.bind(sample)
-        self.prepares = [group.bind(kernels).prepare for group in model.groups]
+        self.gather, self.sample = kernels.bind(gather_rows), bind_sampler(kernels)
+        self.prepares = [g.bind(kernels).prepare if g in model.layer_groups else None for g in model.groups]
         self.groups, self.generates = model.groups, model.task == "generate"
         self.capturable = model.capturable
         self.staging = cycle(
@@ -109,6 +110,17 @@ class Runner:
     @property
     def compilations(self) -> int:
         return len(self.variants) + (self.compiled.compilations if self.compiled else 0)
+
+    def stats(self, num_pages: Sequence[int]) -> dict[str, Any]:
+        return {
+            "graph_replays": self.replays,
+            "compiles_after_start": self.compilations - self.compilations_at_start,
+            "weight_bytes": self.weight_bytes,
+            "pool_bytes": sum(count * size for count, size in zip(num_pages, self.page_bytes, strict=True)),
+            "expert_load": [] if self.model.expert_load is None else self.model.expert_load.tolist(),
+            "kernels": self.kernels.chosen(),
+            "tuning": self.kernels.tuning(),
+        }
 
     def allocate(self, num_pages: Sequence[int]) -> None:
         self.caches = self._caches(self.model, num_pages)
@@ -204,7 +216,9 @@ class Runner:
         result.landed = self.stream.record()
 
     def _begin(self, plan: Plan, sampled: Tensor) -> Result:
-        shape = self.buckets.fit(plan.tokens, len(plan.rows))
+        shape = (
+            plan.size if plan.size and plan.is_eager else self.buckets.fit(*plan.size or (plan.tokens, len(plan.rows)))
+        )
         return Result(plan, shape, sampled[: len(plan.rows)], self.stream.record())
 
     def _page_bytes(self, model: Model) -> list[int]:
@@ -248,9 +262,9 @@ class Runner:
         plan, shape = result.plan, result.shape
         self._prepare(layouts)
         with self.noting_variants():
-            graph = None if result.gates else self.graphs.get(shape)
+            graph = None if result.gates or plan.is_eager else self.graphs.get(shape)
             self.replays += graph is not None
-            step, hidden, drawn = self._forward(shape, result.gates) if graph is None else graph.replay()
+            step, hidden, drawn = self._forward(shape, result.gates, plan.is_eager) if graph is None else graph.replay()
             # Only a plan's last entry can be a chunk that does not sample.
             result.held = hidden, *(drawn or self._draw(step, hidden, int(plan.logit_lens.sum())))
 
@@ -266,8 +280,8 @@ class Runner:
             with self.noting_variants():
                 result.pieces += read_out(plan, hidden, logits, sampled, self.model)
 
-    def _forward(self, shape: Shape, gates: Sequence[Event] = ()) -> Outputs:
-        step, run = self.lowering.expand(shape), self.compiled or run_layer
+    def _forward(self, shape: Shape, gates: Sequence[Event] = (), is_eager: bool = False) -> Outputs:
+        step, run = self.lowering.expand(shape), run_layer if is_eager else self.compiled or run_layer
         hidden = self.run_model(step, self.caches, _gated(run, gates) if gates else run)
         if gates:
             gates[-1].wait()
@@ -290,7 +304,7 @@ class Runner:
         for i, group in enumerate(self.groups):
             if self.prepares[i] is None:
                 continue
-            if plan is None:
+            if plan is None or not len(plan.rows):
                 query_lens = seq_lens = np.zeros(0, np.int64)
                 page_ids = np.zeros((0, 0), np.int32)
             else:

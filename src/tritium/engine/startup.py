@@ -16,11 +16,15 @@ from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream, stream_for
 from tritium.engine.options import Options
 from tritium.engine.pool import pool_pages
+from tritium.engine.ranks.layout import check_model
+from tritium.engine.ranks.stage import StageRunner
 from tritium.engine.runner import Runner
+from tritium.engine.slicing import SlicingRunner
 from tritium.engine.speculation.runner import DraftingRunner
 from tritium.engine.speculation.settings import Speculation
 from tritium.engine.tiers.settings import check_tiers, identity
 from tritium.errors import InputError
+from tritium.kernels.collectives import Ranks
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.native.library import GRAPH_TOKENS
 from tritium.models.checkpoint import Checkpoint
@@ -47,6 +51,7 @@ def open_model(options: Options, checkpoint: Checkpoint | None = None) -> Choice
         raise InputError("enable_torch_compile needs a native model file, and this model runs through transformers")
     if options.enable_deterministic_inference and not choice.family.capturable:
         raise InputError("enable_deterministic_inference needs a native model file; this one runs through transformers")
+    check_model(options, choice)
     return choice
 
 
@@ -90,11 +95,12 @@ class Models(NamedTuple):
     limits: Limits  # now that the cache groups are known
     speculation: Speculation | None
     drafter: Model | None
+    kind: type[Runner] = Runner
 
     def runner(self, kernels: Kernels, stream: Stream) -> Runner:
         if self.speculation:
             return DraftingRunner(self.target, kernels, self.limits, stream, self.speculation, self.drafter)
-        return Runner(self.target, kernels, self.limits, stream)
+        return self.kind(self.target, kernels, self.limits, stream)
 
 
 def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int | None) -> Models:
@@ -104,16 +110,19 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
         limits = replace(limits, draft=speculation.drafts[-1], lookahead=int(speculation.reads_hidden))
     kernels.drafts = speculation is not None
     model = choice.build(kernels, limits, seed)
-    drafter = speculation.load(model, kernels, limits, seed) if speculation else None
+    # A drafter stays within its attention group, so groups need not draft alike.
+    ranks, kernels.ranks = kernels.ranks, Ranks(kernels.ranks.attention, kernels.ranks.attention)
+    drafter, kernels.ranks = speculation.load(model, kernels, limits, seed) if speculation else None, ranks
     groups = model.groups + (drafter.groups if drafter else [])
     limits = replace(limits, windows=tuple(g.variant.window for g in groups), switch_len=model.switch_len)
     if options.max_total_tokens:
         limits = limits.within([options.max_total_tokens // limits.page_size] * limits.groups)
-    return Models(model, limits, speculation, drafter)
+    kind = StageRunner if ranks.pipeline.size > 1 else SlicingRunner if options.enable_pdmux else Runner
+    return Models(model, limits, speculation, drafter, kind)
 
 
 def start_runner(
-    options: Options, choice: Choice, stream: Stream | None = None, record: bool = False
+    options: Options, choice: Choice, stream: Stream | None = None, record: bool = False, ranks: Ranks = Kernels.ranks
 ) -> tuple[Runner, list[int], dict[str, Any] | None]:
     """The runner, the pages of each cache group, and their identity if they may leave the device.
 
@@ -131,7 +140,8 @@ def start_runner(
         options.tuning_dir,
         deterministic=options.enable_deterministic_inference,
     )
-    if choice.origin == "transformers" and options.model_impl == "auto":
+    kernels.ranks = ranks
+    if choice.origin == "transformers" and options.model_impl == "auto" and not ranks.world.rank:
         _log.warning(
             "%s has no native file, so transformers' code runs it on tritium's attention, without CUDA graphs",
             choice.checkpoint.architecture,
@@ -163,4 +173,5 @@ def choose_buckets(options: Options, limits: Limits, device: torch.device, recor
     if options.disable_cuda_graph or not (on_gpu or record or options.kernel_backend == "triton"):
         return Buckets(limits, 0, 0)
     uniform, ragged = _GPU_BUCKETS if on_gpu else _RECORDED_BUCKETS
-    return Buckets(limits, options.cuda_graph_max_bs or uniform, ragged)
+    # Prompts reach other ranks' experts in exact numbers, which the host must read.
+    return Buckets(limits, options.cuda_graph_max_bs or uniform, ragged * (options.ep_size == 1))

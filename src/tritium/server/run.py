@@ -14,6 +14,7 @@ import uvicorn
 from tritium.engine.api import Engine
 from tritium.engine.core import Core
 from tritium.engine.options import Options
+from tritium.engine.ranks.launch import follow
 from tritium.errors import EngineError, InputError
 from tritium.server.app import make_app
 from tritium.server.options import ServerOptions
@@ -85,6 +86,7 @@ def serve(engine_options: dict[str, Any], options: ServerOptions) -> None:
     if options.log_requests:
         logging.getLogger("tritium.requests").addHandler(logging.StreamHandler())
         logging.getLogger("tritium.requests").setLevel(logging.INFO)
+    follow(parsed)  # only the first machine listens
     with bind(options) as bound, Engine(**engine_options) as engine:  # a taken port fails before the model loads
         Server(Service(engine, parsed, options, ip_address(bound.getsockname()[0]).is_loopback)).run([bound])
         if reason := engine._loop.stopped:

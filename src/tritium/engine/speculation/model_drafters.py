@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tritium.batch.limits import Draft, Limits
 from tritium.batch.nodes import NodeLowering
+from tritium.batch.sampler import bind_sampler
 from tritium.batch.tables import Step
 from tritium.engine.speculation.drafter import Drafter
 from tritium.kernels import sampling
@@ -30,7 +31,8 @@ class ModelDrafter(Drafter):
         super().__init__(target, kernels, limits, nodes.tables)
         assert limits.draft
         self.model, self.nodes, self.vocab_size, self.groups = model, nodes, limits.vocab_size, len(target.groups)
-        self.gather, self.sample = kernels.bind(gather_rows), kernels.bind(sampling.sample)
+        self.gather, self.sample = kernels.bind(gather_rows), bind_sampler(kernels)
+        self.ranks = kernels.ranks.attention
         self.perturb, self.grow, self.prune = map(kernels.bind, (perturb, grow_tree, prune_tree))
         depth, _, k = limits.draft
         self.candidates = tree_tables(min(limits.rows, limits.drafted_tokens), depth, k, kernels.device)
@@ -91,7 +93,8 @@ class ModelDrafter(Drafter):
             if level + 1 < draft.depth:
                 step = self.nodes.expand(root, fresh, parents, 1 + level * k, self.behind)
                 hidden = self.run(step, self.gather(hidden, origins, None) if self.behind else None)
-        return self.prune(root.input_ids, scores, tokens, expanded, k, draft.depth, draft.nodes)
+        ids, above = self.prune(root.input_ids, scores, tokens, expanded, k, draft.depth, draft.nodes)
+        return self.ranks.broadcast(ids), self.ranks.broadcast(above)
 
     def _tokens_of(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The logits that stand for one of the target's tokens, and those tokens."""

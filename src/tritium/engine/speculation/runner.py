@@ -142,8 +142,12 @@ class DraftingRunner(Runner):
     def _begin(self, plan: Plan, sampled: Tensor) -> Result:
         (runs, confidence), count = next(self.returns), len(plan.rows)
         if draft := plan.draft:
-            padded = next((each for each in self.counts.get(draft, ()) if each >= count), count)
-            shape, runs = Shape(padded * draft.nodes, padded, False), runs[: count * (draft.depth + 1)].view(count, -1)
+            least, buckets = (
+                plan.size.requests if plan.size else count,
+                () if plan.is_eager else self.counts.get(draft, ()),
+            )
+            padded, width = next((each for each in buckets if each >= least), least), draft.depth + 1
+            shape, runs = Shape(padded * draft.nodes, padded, False), runs[: count * width].view(count, width)
             result = Result(plan, shape, runs, self.stream.record())
         else:
             result = super()._begin(plan, sampled)
@@ -154,9 +158,9 @@ class DraftingRunner(Runner):
         if not (draft := result.plan.draft):
             return super()._execute(layouts, result)
         self._prepare(layouts)
-        key = draft, result.shape.requests
+        key = None if result.plan.is_eager else (draft, result.shape.requests)
         self.replays += key in self.own_graphs
-        result.held = self._run(key, partial(self._speculate, *key))
+        result.held = self._run(key, partial(self._speculate, draft, result.shape.requests))
 
     def _collect(self, result: Result) -> None:
         plan, count = result.plan, len(result.plan.rows)

@@ -11,8 +11,10 @@ from typing import Any
 
 from tritium.batch.tiers.storage import FileStorage, RedisStorage, Storage
 from tritium.engine.options import Options, without_password
+from tritium.engine.ranks.layout import Layout
 from tritium.engine.runner import Runner
 from tritium.errors import InputError
+from tritium.kernels.collectives import Ranks
 from tritium.kernels.registry import dtype_name
 from tritium.models.checkpoint import Checkpoint
 from tritium.models.choice import Choice
@@ -61,7 +63,7 @@ def open_storage(options: Options) -> Storage | None:
 def host_pages(options: Options, device_pages: Sequence[int], page_bytes: Sequence[int]) -> list[int]:
     """For each cache group, in the proportions that the device has."""
     device_bytes = sum(count * size for count, size in zip(device_pages, page_bytes, strict=True))
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // Layout.of(options).ranks_on_a_machine
     if options.hicache_storage_size * _GB < sum(page_bytes):
         raise InputError(f"hicache_storage_size leaves no room for a page of {sum(page_bytes)} bytes")
     if options.hicache_size:
@@ -71,7 +73,9 @@ def host_pages(options: Options, device_pages: Sequence[int], page_bytes: Sequen
     else:
         name, size = "hicache_size", min((1 + options.enable_hierarchical_cache) * device_bytes, _HOST_SHARE * memory)
     if size > memory:
-        raise InputError(f"{name} asks for {size / _GB:.1f} GB, and the machine has {memory / _GB:.1f} GB of memory")
+        raise InputError(
+            f"{name} asks for {size / _GB:.1f} GB, and the machine has {memory / _GB:.1f} GB of memory for it"
+        )
     if not all(pages := [int(count * size / device_bytes) for count in device_pages]):
         raise InputError(f"{name} leaves no room for a page of {sum(page_bytes)} bytes")
     return pages
@@ -91,7 +95,7 @@ def identity(options: Options, runner: Runner, sources: Sequence[Choice | Checkp
         # One model's groups can differ with the context length, which may leave a window no use.
         "cache groups": [[group, *cache[0].shape[2:]] for group, cache in runner.layers],
         "windows": list(runner.limits.windows),
-        "shard": [0, 1],
+        "shard": _shard(runner.kernels.ranks),
         "enable_deterministic_inference": options.enable_deterministic_inference and device,
         "enable_kv_canary": options.enable_kv_canary,
     }
@@ -99,6 +103,13 @@ def identity(options: Options, runner: Runner, sources: Sequence[Choice | Checkp
 
 def namespace(facts: dict[str, Any]) -> bytes:
     return bytes.fromhex(_digest(facts))
+
+
+def _shard(ranks: Ranks) -> list[int]:
+    """Which heads and layers a page has. Replicas and attention groups share theirs."""
+    heads = [ranks.attention.rank, ranks.attention.size]
+    others = [ranks.pipeline.rank, ranks.pipeline.size, ranks.stage.size, ranks.whole_experts]
+    return heads if ranks.stage.size == ranks.pipeline.size == 1 else heads + others
 
 
 def _digest(value: Any) -> str:

@@ -42,22 +42,34 @@ class Visit:
     gains: Counter[str] = field(default_factory=Counter)  # the pages by which each tier lengthened its hit
 
 
+def open_movers(
+    options: Options, runner: Runner, layers: Sequence[Layer], device_pages: Sequence[int], identity: dict[str, Any]
+) -> tuple[Transfers, Store | None]:
+    """What moves this device's pages: to the host's pools, and from there to storage."""
+    storage, ranks = open_storage(options), runner.kernels.ranks
+    sizes = [4 * page_words(layers, group) for group in range(len(device_pages))]
+    transfers = Transfers(runner, layers, ranks.least(host_pages(options, device_pages, sizes)))
+    return transfers, Store(storage, namespace(identity)) if storage else None
+
+
 class Tiers:
     def __init__(
-        self, options: Options, runner: Runner, scheduler: Scheduler, layers: Sequence[Layer], identity: dict[str, Any]
+        self,
+        options: Options,
+        scheduler: Scheduler,
+        transfers: Transfers,
+        store: Store | None,
+        identity: dict[str, Any],
     ) -> None:
         self.scheduler, self.identity, self.namespace = scheduler, identity, namespace(identity)
         self.page_size, self.timeout = scheduler.limits.page_size, options.hicache_prefetch_timeout
         self.threshold = max(cdiv(options.hicache_prefetch_threshold, self.page_size), 1)
-        ledgers, storage = scheduler.growing, open_storage(options)
-        sizes = [4 * page_words(layers, group) for group in range(len(ledgers))]
-        self.transfers = Transfers(runner, layers, host_pages(options, [each.num_pages for each in ledgers], sizes))
+        ledgers, self.transfers, self.store = scheduler.growing, transfers, store
         policy, self.groups = options.hicache_write_policy if options.enable_hierarchical_cache else None, []
         for ledger, pool in zip(ledgers, self.transfers.pools, strict=True):
             ledger.below = tier = HostTier(ledger, pool.view(torch.uint8).numpy(), policy)
             self.groups.append(tier)
         self.hierarchy, scheduler.restore = Hierarchy(self.groups), self._restore
-        self.store = Store(storage, self.namespace) if storage else None
         self.flows: dict[Request, tuple[Flow[None], Callable[[], object]]] = {}
         self.visits: dict[Request, Visit] = {}
         self.line: deque[Request] = deque()  # of those that want host pages

@@ -48,10 +48,12 @@ class Transfers:
 
     def start(self, groups: Sequence[HostTier]) -> None:
         """Queue what the tiers have listed. It must come between a plan and its launch."""
-        if not any(batch := [tier.moves for tier in groups]):
-            return
-        for tier in groups:
-            tier.moves = Moves()
+        if any(batch := [tier.moves for tier in groups]):
+            for tier in groups:
+                tier.moves = Moves()
+            self.move(batch)
+
+    def move(self, batch: list[Moves]) -> None:
         sizes = [pool[0].nbytes for pool in self.pools]
         saved = sum(len(moves.saves) * size for moves, size in zip(batch, sizes, strict=True))
         loaded = sum(len(moves.loads) * size for moves, size in zip(batch, sizes, strict=True))
@@ -113,6 +115,8 @@ class Transfers:
 
     def _allocate(self, pages: int, words: int) -> Tensor:
         """torch's pinned allocator would round the size up to a power of two, and keep the memory after shutdown."""
+        if not words:  # a stage of a pipeline that has no layer of this group
+            return torch.empty(pages, 0, dtype=torch.int32)
         try:
             memory = mmap.mmap(-1, 4 * pages * words, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:

@@ -1,0 +1,68 @@
+"""How tokens reach their experts on other ranks, and how the results come back."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tritium.kernels.dispatch import Kernels
+from tritium.kernels.language import cdiv
+from tritium.kernels.shards import address_experts, pad_rows
+from tritium.models.sharding import Meeting, uneven_counts
+
+Compute = Callable[[Tensor, Tensor, Tensor], Tensor]  # this rank's part, for x, its own expert ids and weights
+
+
+def _choices(addressed: Tensor) -> tuple[Tensor, Tensor]:
+    places, weights = addressed.chunk(2, 1)
+    return places.int() - 1, weights.contiguous()
+
+
+class SlicedExperts:
+    """Each rank has a slice of every expert. Tokens are routed before they meet, so padding has no expert."""
+
+    def __init__(self, kernels: Kernels, count: int) -> None:
+        self.meeting = Meeting(kernels)
+        if self.meeting.is_shared:
+            self.places = torch.arange(count, dtype=torch.int32, device=kernels.device)
+            self.address = kernels.bind(address_experts)
+
+    def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        meeting, tokens = self.meeting, x.shape[0]
+        if meeting.is_shared:
+            ids, weights = _choices(meeting.gather(self.address(ids, weights, self.places, 1, 0, tokens)))
+        return meeting.scatter(compute(meeting.gather(x), ids, weights), tokens)
+
+
+class WholeExperts:
+    """Each rank has some of the experts, and sends its slice of its group's tokens by all-to-all.
+
+    A token goes to a rank once, however many of its experts are there. The fixed form has room for every token at every
+    rank, so nothing is dropped and the sizes are static. The exact form asks the device who goes where.
+    """
+
+    def __init__(self, kernels: Kernels, count: int) -> None:
+        self.attention, self.stage = kernels.ranks.attention, kernels.ranks.stage
+        self.places = torch.arange(count, dtype=torch.int32, device=kernels.device)  # changed in place, under graphs
+        self.address, self.pad = kernels.bind(address_experts), kernels.bind(pad_rows)
+
+    def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        stage, each = self.stage, cdiv(x.shape[0], self.attention.size)
+        first = self.attention.rank * each
+        addressed = self.address(ids, weights, self.places, stage.size, first, each)
+        own = self.pad(x, first, each) if self.attention.size > 1 else x
+        if uneven_counts() is None:
+            arrived = stage.all_to_all(own.repeat(stage.size, 1))
+            parts = stage.all_to_all(compute(arrived, *_choices(stage.all_to_all(addressed))))
+        else:
+            parts = self._exact(compute, own, addressed)
+        return self.attention.all_gather(parts.view(stage.size, each, -1).sum(0))[: x.shape[0]]
+
+    def _exact(self, compute: Compute, own: Tensor, addressed: Tensor) -> Tensor:
+        stage, is_wanted = self.stage, addressed.any(1)
+        counts = is_wanted.view(stage.size, -1).sum(1)
+        sends, receives = torch.stack([counts, stage.all_to_all(counts)]).tolist()
+        rows = is_wanted.nonzero()[:, 0]
+        arrived, routing = (stage.all_to_all(each, sends, receives) for each in (own[rows % len(own)], addressed[rows]))
+        back = stage.all_to_all(compute(arrived, *_choices(routing)) if len(arrived) else arrived, receives, sends)
+        return own.new_zeros(len(addressed), own.shape[1]).index_copy_(0, rows, back)

@@ -1,0 +1,1 @@
+"""Many ranks. The caller's process keeps the schedulers, and each rank is a process that only executes."""

@@ -1,0 +1,67 @@
+"""`enable_eplb`: experts change places between ranks, so that each rank gets about as many tokens."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from tritium.kernels.dispatch import Kernels
+from tritium.models.decoder import is_elsewhere
+from tritium.models.experts import Experts, MoE
+from tritium.models.model import Model
+
+_LEAST_GAIN = 0.02  # of the mean load; below that, a swap follows noise
+
+
+def balanced(places: np.ndarray, load: np.ndarray, ranks: int) -> np.ndarray:
+    """New places for experts with this load. It swaps while that relieves the busiest rank, so that few move."""
+    places, each = places.copy(), len(places) // ranks
+    for _ in places:
+        homes = places // each
+        totals = np.bincount(homes, load, ranks)
+        own = np.flatnonzero(homes == totals.argmax())
+        relief = load[own, None] - load
+        peaks = np.maximum(totals.max() - relief, totals[homes] + relief)
+        if peaks.min() >= totals.max() - _LEAST_GAIN * totals.mean():
+            break
+        first, second = np.unravel_index(peaks.argmin(), peaks.shape)
+        places[[own[first], second]] = places[[second, own[first]]]
+    return places
+
+
+class Balancer:
+    """Every rank of a stage has the same integers, and so decides alike. Weights and places change in place, between
+    two steps, so graphs stay valid."""
+
+    def __init__(self, model: Model, kernels: Kernels) -> None:
+        self.group, self.moved = kernels.ranks.stage, 0
+        self.mixtures = [each for each in model.modules() if isinstance(each, MoE) and not is_elsewhere(each, kernels)]
+        self.seen: Any = 0
+
+    def rebalance(self) -> None:
+        """By the load since the last time."""
+        if not self.mixtures:
+            return
+        total = self.group.all_reduce(torch.stack([each.load for each in self.mixtures])).cpu().numpy()
+        recent, self.seen = total - self.seen, total
+        for mixture, load in zip(self.mixtures, recent, strict=True):
+            places = mixture.experts.exchange.places
+            old = places.cpu().numpy()
+            if (old != (new := balanced(old, load, self.group.size))).any():
+                self._move(mixture.experts, old, new)
+                places.copy_(torch.from_numpy(new))
+
+    def _move(self, experts: Experts, old: np.ndarray, new: np.ndarray) -> None:
+        group, each = self.group, experts.own.size
+        moving = np.flatnonzero(old != new)
+        moving = moving[np.lexsort((old[moving] // each, new[moving] // each))]
+        leaving, coming = (moving[places[moving] // each == group.rank] for places in (old, new))
+        sends, receives = (
+            np.bincount(far // each, minlength=group.size).tolist() for far in (new[leaving], old[coming])
+        )
+        for weight in experts.parameters():
+            sources, targets = (
+                torch.tensor(own % each, device=weight.device).long() for own in (old[leaving], new[coming])
+            )
+            weight.index_copy_(0, targets, group.all_to_all(weight.index_select(0, sources), sends, receives))
+        self.moved += len(coming)

@@ -1,0 +1,128 @@
+"""Starts an engine's core: on this process's device, or as the front of many ranks."""
+
+import json
+import os
+import secrets
+import socket
+from dataclasses import asdict
+from datetime import timedelta
+from hashlib import sha256
+from typing import Any, cast
+
+import torch
+
+import tritium
+from tritium.compiler.streams import Stream
+from tritium.engine.core import Core
+from tritium.engine.options import Options
+from tritium.engine.ranks.fleet import Fleet
+from tritium.engine.ranks.hollow import hollow_models
+from tritium.engine.ranks.layout import Layout, parse_address
+from tritium.engine.ranks.node import Node
+from tritium.engine.ranks.replicas import Replicas
+from tritium.engine.ranks.worker import code_in_use, device_of
+from tritium.engine.startup import Models, choose_device, choose_dtype, open_model, start_runner
+from tritium.engine.tiers.settings import check_tiers
+from tritium.errors import EngineError, InputError
+from tritium.kernels.dispatch import Kernels
+from tritium.models.choice import Choice
+
+_STEP_SECONDS = {"cuda": 30, "cpu": 300}
+# What may differ between machines: their paths and addresses, and what only the first one uses.
+_LOCAL_OPTIONS = {
+    "model_path", "speculative_draft_model_path", "plugins", "tuning_dir", "device", "hicache_storage_url", "node_rank",
+    "dist_init_addr", "dist_timeout", "watchdog_timeout", "chat_template", "skip_tokenizer_init", "allow_auto_truncate",
+}  # fmt: skip
+
+
+def start_core(options: Options, choice: Choice, stream: Stream | None = None, record: bool = False) -> Core:
+    """`stream` and `record` are `start_runner`'s. Ranks have streams of their own."""
+    if (layout := Layout.of(options)).size == 1:
+        return Core(options, *start_runner(options, choice, stream, record))
+    models, kernels = _hollow(options, choice)
+    facts, kind = _facts(options, choice, kernels), kernels.runs_on.type
+    fleet = Fleet(layout, options.watchdog_timeout or _STEP_SECONDS[kind], options.dist_timeout)
+    try:
+        with _listen(options) as listener:
+            address, secret = listener.getsockname()[:2], "" if options.nnodes > 1 else secrets.token_hex()
+            if store := layout.site.by_torchrun and _torchrun_store(options):  # which this process may be serving
+                store.set("tritium", json.dumps([address, secret]))
+            node = Node(options, kind == "cuda", address=address, secret=secret, facts=facts, record=record)
+            ready = fleet.assemble(listener, node, secret, facts)
+        own = code_in_use(choice)
+        for rank, theirs in enumerate(each["code"] for each in ready):
+            if lacking := sorted({*own} - {*theirs}):
+                raise InputError(
+                    f"rank {rank} lacks {lacking[0]}: put it in a file or module, and name that in plugins"
+                )
+        # It has a core's methods, so that the loop, the server and the tools need not tell them apart.
+        return cast(Core, Replicas(options, fleet, models, kernels, ready))
+    except BaseException as error:
+        fleet.close(error if isinstance(error, Exception) else EngineError("machine 0 was interrupted"))
+        raise
+
+
+def follow(options: Options, choice: Choice | None = None) -> None:
+    """Return at once on the first machine. Any other runs its ranks until that one shuts down, and then exits."""
+    if not (site := Layout.of(options).site).index:
+        return
+    kernels = _hollow(options, choice := choice or open_model(options))[1]
+    if site.by_torchrun:
+        address, secret = json.loads(_torchrun_store(options).get("tritium"))
+    else:
+        address, secret = parse_address(options.dist_init_addr or ""), ""
+    orders = {"address": address, "secret": secret, "facts": _facts(options, choice, kernels), "record": False}
+    node = Node(options, kernels.runs_on.type == "cuda", **orders)
+    try:
+        verdict = node.verdict()
+    finally:
+        node.end()
+    if "error" in verdict:
+        raise (InputError if verdict.get("is_input") else EngineError)(verdict["error"])
+    raise SystemExit(0)
+
+
+def _hollow(options: Options, choice: Choice) -> tuple[Models, Kernels]:
+    """This process opens no device."""
+    device, layout = choose_device(options.device), Layout.of(options)
+    if (
+        device.type == "cuda"
+        and (last := int(device_of(options, layout.own_ranks[-1])[5:])) >= torch.cuda.device_count()
+    ):
+        raise InputError(
+            f"this machine's {layout.ranks_on_a_machine} ranks need a GPU each, up to cuda:{last}, "
+            f"but torch finds {torch.cuda.device_count()}"
+        )
+    if options.enable_hierarchical_cache:
+        check_tiers(options, choice)
+    kernels = Kernels(torch.device("cpu"), choose_dtype(options, choice.config, device), "torch")
+    kernels.device, kernels.runs_on = torch.device("meta"), device
+    return hollow_models(options, choice, kernels), kernels
+
+
+def _facts(options: Options, choice: Choice, kernels: Kernels) -> dict[str, Any]:
+    """What all machines must agree on."""
+    settings = {name: value for name, value in choice.checkpoint.settings.items() if name != "_name_or_path"}
+    return {
+        "tritium": tritium.__version__,
+        **{name: value for name, value in asdict(options).items() if name not in _LOCAL_OPTIONS},
+        "device": kernels.runs_on.type,
+        "config.json": sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:16],
+        "hicache_storage_url": "set" if options.hicache_storage_url else None,
+    }
+
+
+def _listen(options: Options) -> socket.socket:
+    host, port = parse_address(options.dist_init_addr or "127.0.0.1:0")
+    if (site := Layout.of(options).site).by_torchrun and site.neighbours < site.count:
+        host = os.environ["MASTER_ADDR"]
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=4096)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"dist_init_addr: cannot listen on {host}, port {port}: {error}") from None
+
+
+def _torchrun_store(options: Options) -> Any:
+    store = next(torch.distributed.rendezvous("env://", timeout=timedelta(seconds=options.dist_timeout)))[0]
+    return torch.distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
