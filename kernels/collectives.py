@@ -61,7 +61,7 @@ class Ranks:
     stage: Group = field(default_factory=Group)  # whole attention groups, which split MLPs and experts
     pipeline: Group = field(default_factory=Group)  # the ranks in this place of each stage
     world: Group = field(default_factory=Group)  # those of all replicas, for tensors on the host
-    whole_experts: bool = False  # a rank has some of the experts, not a part of each
+    expert_blocks: int = 1  # the experts form so many blocks, and neighbouring ranks have a slice each of one
     moves_experts: bool = False
 
     def layers(self, count: int) -> range:

@@ -34,8 +34,8 @@ class SlicedExperts:
         return meeting.scatter(compute(meeting.gather(x), ids, weights), tokens)
 
 
-class WholeExperts:
-    """Each rank has some of the experts, and sends its slice of its group's tokens by all-to-all.
+class SpreadExperts:
+    """Each rank has a block of the experts, or a slice of one, and sends its share of tokens by all-to-all.
 
     A token goes to a rank once, however many of its experts are there. The fixed form has room for every token at every
     rank, so nothing is dropped and the sizes are static. The exact form asks the device who goes where.
@@ -44,12 +44,15 @@ class WholeExperts:
     def __init__(self, kernels: Kernels, count: int) -> None:
         self.attention, self.stage = kernels.ranks.attention, kernels.ranks.stage
         self.places = torch.arange(count, dtype=torch.int32, device=kernels.device)  # changed in place, under graphs
+        self.blocks = kernels.ranks.expert_blocks
         self.address, self.pad = kernels.bind(address_experts), kernels.bind(pad_rows)
 
     def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         stage, each = self.stage, cdiv(x.shape[0], self.attention.size)
         first = self.attention.rank * each
-        addressed = self.address(ids, weights, self.places, stage.size, first, each)
+        addressed = self.address(ids, weights, self.places, self.blocks, first, each)
+        if self.blocks < stage.size:
+            addressed = addressed.view(self.blocks, each, -1).repeat(1, stage.size // self.blocks, 1).flatten(0, 1)
         own = self.pad(x, first, each) if self.attention.size > 1 else x
         if uneven_counts() is None:
             arrived = stage.all_to_all(own.repeat(stage.size, 1))

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from tritium.errors import InputError
+from tritium.kernels.collectives import Group
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.expert_linear import expert_family, expert_linear
 from tritium.kernels.routing import combine_experts, group_by_expert, route_experts
 from tritium.models.attention import Context
-from tritium.models.expert_exchange import SlicedExperts, WholeExperts
+from tritium.models.expert_exchange import SlicedExperts, SpreadExperts
 from tritium.models.layers import Linear, Slot, activation_kind, fused_shares, parameter
 from tritium.models.sharding import Share
 
@@ -29,10 +30,11 @@ class Experts(nn.Module):
         super().__init__()
         self.count, self.clamp = count, clamp
         self.gate: tuple[Any, ...] = ("clamped", *map(float, clamp)) if clamp else (activation_kind(act), 0.0, 0.0)
-        ranks = kernels.ranks
-        self.own = Share.of(ranks.stage, count, "experts") if ranks.whole_experts else Share.all(count)
-        self.units = Share.all(width) if ranks.whole_experts else Share.of(ranks.stage, width, "units of an expert")
-        self.exchange = (WholeExperts if ranks.whole_experts else SlicedExperts)(kernels, count)
+        ranks, blocks = kernels.ranks, kernels.ranks.expert_blocks
+        block, place = divmod(ranks.stage.rank, sharers := ranks.stage.size // blocks)
+        self.own = Share.of(Group(block, blocks), count, "experts")
+        self.units = Share.of(Group(place, sharers), width, "units of an expert")
+        self.exchange = (SpreadExperts if blocks > 1 else SlicedExperts)(kernels, count)
         count, width, self.may_move = self.own.size, self.units.size, ranks.moves_experts
         self.gate_up_proj = parameter(kernels, count, 2 * width, hidden)
         self.down_proj = parameter(kernels, count, hidden, width)
@@ -57,11 +59,11 @@ class Experts(nn.Module):
             return
         for part, weights in ("gate_proj", gate), ("up_proj", up), ("down_proj", self.down_proj):
             way = -1 if part == "down_proj" else 1
-            shape, region = (units.whole, hidden)[::way], (units.stored, every)[::way]
+            size, region = (units.whole, hidden)[::way], (units.stored, every)[::way]
             for expert in range(self.count):
                 place = expert - self.own.start
                 target = weights[place] if 0 <= place < len(weights) else torch.empty(0, device="meta")
-                yield Slot(f"{name}.{expert}.{part}.weight", target, shape, region=region)
+                yield Slot(f"{name}.{expert}.{part}.weight", target, size, region=region)
 
     def _interleaved_slots(self, name: str) -> Iterator[Slot]:
         assert self.gate_up_proj_bias is not None and self.down_proj_bias is not None

@@ -5,6 +5,9 @@ from typing import Any
 
 from torch.profiler import profile, record_function
 
+from tritium.engine.options import Options
+from tritium.engine.ranks.layout import Layout
+from tritium.errors import InputError
 from tritium.perf.driver import Driver, fixed_length
 
 # A step of a real model has thousands of events.
@@ -13,6 +16,8 @@ PROFILED_STEPS = 64
 
 def write_traces(options: dict[str, Any], workloads: dict[str, Any], folder: Path) -> list[str]:
     """The first steps of each workload, with all its requests there from the start."""
+    if Layout.of(Options.parse(options)).size > 1:
+        raise InputError("--profile traces one process, so it does not work with tp_size, pp_size or dp_size")
     driver, paths = Driver(options), []
 
     def submit(prompt: Any, count: int, temperature: float = 0) -> Any:

@@ -51,6 +51,10 @@ class Verdict:
 def check_options(options: dict[str, Any]) -> None:
     if fixed := next((name for name in _FIXED if options.get(name) not in (None, "float32", "auto")), None):
         raise InputError(f"verify runs in float32, with small steps and pages of its own; it takes no {fixed}")
+    if sized := next((name for name in ("tp_size", "pp_size", "dp_size") if options.get(name, 1) != 1), None):
+        raise InputError(f"verify watches the modules of one process; it takes no {sized}")
+    if options.get("enable_pdmux"):
+        raise InputError("verify follows whole steps; it takes no enable_pdmux")
 
 
 def verify(choice: Choice, reference: Reference, options: dict[str, Any]) -> Verdict:

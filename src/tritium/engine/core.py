@@ -211,12 +211,15 @@ class Core:
 
     def _open_tiers(self, options: Options, identity: dict[str, Any]) -> None:
         """Their libraries are imported only now."""
-        from tritium.engine.tiers.stage import Tiers, open_movers
+        from tritium.engine.tiers.stage import open_movers
 
         layers = self.runner.layers + (self.canary.layers if self.canary else [])
-        movers = open_movers(
-            options, self.runner, layers, [each.num_pages for each in self.scheduler.growing], identity
-        )
+        device_pages = [each.num_pages for each in self.scheduler.growing]
+        self.add_tiers(options, open_movers(options, self.runner, layers, device_pages, identity), identity)
+
+    def add_tiers(self, options: Options, movers: tuple[Any, Any], identity: dict[str, Any]) -> None:
+        from tritium.engine.tiers.stage import Tiers
+
         self.tiers = Tiers(options, self.scheduler, *movers, identity)
         if options.disaggregation_mode:
             from tritium.engine.tiers.handover import Handover

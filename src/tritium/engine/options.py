@@ -118,7 +118,7 @@ class Options:
     )
     ep_size: int = option(
         1,
-        "Ranks that have whole experts: 1 or tp_size.",
+        "Blocks of experts that tp_size's ranks share out.",
         low=1,
         high=MOST_RANKS,
         aliases=("ep", "expert_parallel_size"),

@@ -34,7 +34,7 @@ class Balancer:
     two steps, so graphs stay valid."""
 
     def __init__(self, model: Model, kernels: Kernels) -> None:
-        self.group, self.moved = kernels.ranks.stage, 0
+        self.group, self.blocks, self.moved = kernels.ranks.stage, kernels.ranks.expert_blocks, 0
         self.mixtures = [each for each in model.modules() if isinstance(each, MoE) and not is_elsewhere(each, kernels)]
         self.seen: Any = 0
 
@@ -47,21 +47,23 @@ class Balancer:
         for mixture, load in zip(self.mixtures, recent, strict=True):
             places = mixture.experts.exchange.places
             old = places.cpu().numpy()
-            if (old != (new := balanced(old, load, self.group.size))).any():
+            if (old != (new := balanced(old, load, self.blocks))).any():
                 self._move(mixture.experts, old, new)
                 places.copy_(torch.from_numpy(new))
 
     def _move(self, experts: Experts, old: np.ndarray, new: np.ndarray) -> None:
-        group, each = self.group, experts.own.size
+        """Each slice of an expert goes to the rank that has that slice of its new block."""
+        group, each, sharers = self.group, experts.own.size, self.group.size // self.blocks
+        block, place = divmod(group.rank, sharers)
         moving = np.flatnonzero(old != new)
         moving = moving[np.lexsort((old[moving] // each, new[moving] // each))]
-        leaving, coming = (moving[places[moving] // each == group.rank] for places in (old, new))
-        sends, receives = (
-            np.bincount(far // each, minlength=group.size).tolist() for far in (new[leaving], old[coming])
+        leaving, coming = (moving[places[moving] // each == block] for places in (old, new))
+        peers = (far // each * sharers + place for far in (new[leaving], old[coming]))
+        sends, receives = (np.bincount(ranks, minlength=group.size).tolist() for ranks in peers)
+        indices = (
+            torch.from_numpy(own % each).to(experts.down_proj.device).long() for own in (old[leaving], new[coming])
         )
+        sources, targets = indices
         for weight in experts.parameters():
-            sources, targets = (
-                torch.tensor(own % each, device=weight.device).long() for own in (old[leaving], new[coming])
-            )
             weight.index_copy_(0, targets, group.all_to_all(weight.index_select(0, sources), sends, receives))
-        self.moved += len(coming)
+        self.moved += len(coming) * (place == 0)

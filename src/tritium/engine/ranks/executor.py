@@ -23,7 +23,11 @@ from tritium.engine.ranks.overlap import TwoBatches
 from tritium.engine.ranks.plans import PlanReader
 from tritium.engine.ranks.wire import Link, Message
 from tritium.engine.runner import DEPTH, Result, Runner
+from tritium.engine.tiers.settings import namespace
 from tritium.models.sharding import token_counts
+
+# These touch only host pages that the front has set aside, so they need not wait behind steps.
+UNORDERED = "storage", "shard"
 
 
 class Executor:
@@ -36,7 +40,7 @@ class Executor:
         link: Link,
         spawn: Callable[[Callable[[], object]], None],
     ) -> None:
-        self.runner, self.num_pages, self.link = runner, num_pages, link
+        self.runner, self.num_pages, self.link, self.identity = runner, num_pages, link, identity
         ranks, limits = runner.kernels.ranks, runner.limits
         self.answers_steps, self.samples = ranks.attention.rank == 0, ranks.pipeline.rank == ranks.pipeline.size - 1
         self.reader, self.room = PlanReader(self._features_of, self.samples), threading.Semaphore(DEPTH)
@@ -53,7 +57,7 @@ class Executor:
             from tritium.engine.tiers.stage import open_movers
 
             movers = open_movers(options, runner, runner.layers, num_pages[: limits.own_groups], identity)
-            self.transfers, self.store = movers
+            (self.transfers, self.store), self.namespace = movers, namespace(identity)
         # Steps and copies land on different streams, and neither's answer waits for the other's.
         self.steps, self.copies = (SimpleQueue[tuple[Event, Callable[[], object]]]() for _ in range(2))
         spawn(lambda: self._answer_once_landed(self.steps))
@@ -65,13 +69,14 @@ class Executor:
             "num_pages": self.num_pages,
             "host_pages": [len(pool) for pool in pools],
             "host_page_bytes": [pool[0].nbytes for pool in pools],
+            "identity": self.identity,
             "has_store": bool(self.transfers and self.store),
         }
 
     def obey(self, message: Message) -> None:
         commands: dict[str, Callable[..., None]] = {
             "step": self._step, "encode": self._encode, "move": self._move, "storage": self._storage,
-            "balance": self._balance, "stats": self._stats,
+            "shard": self._shard, "balance": self._balance, "stats": self._stats,
         }  # fmt: skip
         number = message.pop("id")
         commands[message.pop("do")](lambda answer: self.link.send({"id": number, "answer": answer}), **message)
@@ -137,7 +142,7 @@ class Executor:
 
     def _storage(self, answer: Any, action: str, pages: list[Any]) -> None:
         """Each page is its group and key, and to read or write it, its place in the host's pool."""
-        store, pools = self.store, self.transfers.pools
+        store = self.store
         assert store
 
         def reply(future: Future[Any]) -> None:
@@ -146,9 +151,17 @@ class Executor:
         if action in ("find", "delete"):
             future = (store.find if action == "find" else store.delete)([(group, key) for group, key in pages])
         else:
-            own = [Page(group, key, pools[group][place].numpy().view(np.uint8)) for group, key, place in pages]
+            own = [self._host_page(*each) for each in pages]
             future = store.write(own) if action == "write" else store.read_batch(own)
         future.add_done_callback(reply)
+
+    def _shard(self, answer: Any, page: list[Any], given: bytes | None = None) -> None:
+        """Give this rank's part of a host page for a peer, or take a peer's."""
+        own = self.namespace, self._host_page(*page)
+        answer(self.transfers.export_page(*own) if given is None else self.transfers.import_page(*own, given))
+
+    def _host_page(self, group: int, key: bytes, place: int) -> Page:
+        return Page(group, key, self.transfers.pools[group][place].numpy().view(np.uint8))
 
     def _balance(self, answer: Any) -> None:
         assert self.balancer

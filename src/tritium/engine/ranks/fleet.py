@@ -112,7 +112,7 @@ class Fleet:
             hello = link.receive(_HELLO_BYTES)
             link.socket.settimeout(None)
             kind = "node" if "node" in hello else "rank"
-            number, most = hello[kind], self.layout.site.count if kind == "node" else self.layout.size
+            number, most = hello[kind], self.layout.site.total if kind == "node" else self.layout.size
             theirs = dict(hello.get("facts", {}))
             if not hmac.compare_digest(hello["secret"], secret) or type(number) is not int:
                 return link.close()

@@ -22,9 +22,8 @@ def hollow_models(options: Options, choice: Choice, kernels: Kernels) -> Models:
     try:
         models = _build(options, choice, kernels)
     except Indivisible as error:
-        raise InputError(
-            f"tp_size={options.tp_size} does not fit this model: {error}. {_advice(options, choice, kernels)}"
-        ) from None
+        asked = f"tp_size={options.tp_size}" + f" with ep_size={options.ep_size}" * (options.ep_size > 1)
+        raise InputError(f"{asked} does not fit this model: {error}. {_advice(options, choice, kernels)}") from None
     if options.pp_size > (layers := len(models.target.layer_groups)):
         raise InputError(f"pp_size={options.pp_size} does not fit this model: pp_size can be 1 to its {layers} layers")
     if options.ep_size > 1 and models.target.expert_load is None:
@@ -34,16 +33,20 @@ def hollow_models(options: Options, choice: Choice, kernels: Kernels) -> Models:
 
 def _build(options: Options, choice: Choice, kernels: Kernels) -> Models:
     layout = Layout.of(options)
-    kernels.ranks = Ranks(Group(0, layout.attention), Group(0, layout.width), whole_experts=options.ep_size > 1)
+    kernels.ranks = Ranks(Group(0, layout.attention), Group(0, layout.width), expert_blocks=options.ep_size)
     return build_models(options, choice, kernels, None)
 
 
 def _advice(options: Options, choice: Choice, kernels: Kernels) -> str:
-    step, fitting = options.dp_size if options.enable_dp_attention else 1, []
-    for size in range(step, _TRIED_RANKS + 1, step):
+    def fits(tp_size: int, ep_size: int) -> bool:
         try:
-            _build(replace(options, tp_size=size, ep_size=size if options.ep_size > 1 else 1), choice, kernels)
-            fitting.append(str(size))
+            _build(replace(options, tp_size=tp_size, ep_size=ep_size), choice, kernels)
         except Indivisible:
-            continue
-    return f"tp_size can be {', '.join(fitting)}" if fitting else f"No tp_size does with dp_size={step}"
+            return False
+        return True
+
+    groups, spreads = options.dp_size if options.enable_dp_attention else 1, options.ep_size > 1
+    sizes = [str(size) for size in range(groups, _TRIED_RANKS + 1, groups) if fits(size, size if spreads else 1)]
+    if not sizes:
+        return f"No tp_size does with dp_size={groups}"
+    return f"tp_size{' = ep_size' * spreads} can be {', '.join(sizes)}"

@@ -32,6 +32,7 @@ _STEP_SECONDS = {"cuda": 30, "cpu": 300}
 _LOCAL_OPTIONS = {
     "model_path", "speculative_draft_model_path", "plugins", "tuning_dir", "device", "hicache_storage_url", "node_rank",
     "dist_init_addr", "dist_timeout", "watchdog_timeout", "chat_template", "skip_tokenizer_init", "allow_auto_truncate",
+    "disaggregation_bootstrap_host", "disaggregation_bootstrap_port", "disaggregation_timeout",
 }  # fmt: skip
 
 
@@ -64,7 +65,7 @@ def start_core(options: Options, choice: Choice, stream: Stream | None = None, r
 
 def follow(options: Options, choice: Choice | None = None) -> None:
     """Return at once on the first machine. Any other runs its ranks until that one shuts down, and then exits."""
-    if not (site := Layout.of(options).site).index:
+    if not (site := Layout.of(options).site).number:
         return
     kernels = _hollow(options, choice := choice or open_model(options))[1]
     if site.by_torchrun:
@@ -93,7 +94,7 @@ def _hollow(options: Options, choice: Choice) -> tuple[Models, Kernels]:
             f"this machine's {layout.ranks_on_a_machine} ranks need a GPU each, up to cuda:{last}, "
             f"but torch finds {torch.cuda.device_count()}"
         )
-    if options.enable_hierarchical_cache:
+    if options.enable_hierarchical_cache or options.disaggregation_mode:
         check_tiers(options, choice)
     kernels = Kernels(torch.device("cpu"), choose_dtype(options, choice.config, device), "torch")
     kernels.device, kernels.runs_on = torch.device("meta"), device
@@ -114,7 +115,7 @@ def _facts(options: Options, choice: Choice, kernels: Kernels) -> dict[str, Any]
 
 def _listen(options: Options) -> socket.socket:
     host, port = parse_address(options.dist_init_addr or "127.0.0.1:0")
-    if (site := Layout.of(options).site).by_torchrun and site.neighbours < site.count:
+    if (site := Layout.of(options).site).by_torchrun and site.neighbours < site.total:
         host = os.environ["MASTER_ADDR"]
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]

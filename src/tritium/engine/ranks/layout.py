@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 # A feature, and what it cannot run with. A size counts once it is above 1.
 _EXCLUDES = {
-    "tp_size": ("enable_deterministic_inference", "enable_kv_canary", "disaggregation_mode"),
-    "pp_size": ("speculative_algorithm", "enable_kv_canary", "disaggregation_mode"),
+    "tp_size": ("enable_deterministic_inference", "enable_kv_canary"),
+    "pp_size": ("speculative_algorithm", "enable_kv_canary"),
     "dp_size": ("enable_kv_canary", "disaggregation_mode"),
     "enable_two_batch_overlap": ("pp_size", "speculative_algorithm", "flashinfer"),
     "enable_pdmux": (
@@ -27,8 +27,8 @@ _NEEDS = {"enable_dp_attention": "dp_size", "enable_eplb": "ep_size", "enable_tw
 class Site(NamedTuple):
     """One of the processes that users start, each of which starts as many ranks."""
 
-    index: int
-    count: int
+    number: int
+    total: int
     place: int = 0  # among those on its machine
     neighbours: int = 1  # and how many those are
     by_torchrun: bool = False
@@ -60,8 +60,8 @@ class Layout(NamedTuple):
 
     @property
     def own_ranks(self) -> range:
-        each = self.size // self.site.count
-        return range(self.site.index * each, (self.site.index + 1) * each)
+        each = self.size // self.site.total
+        return range(self.site.number * each, (self.site.number + 1) * each)
 
     @property
     def ranks_on_a_machine(self) -> int:
@@ -108,18 +108,18 @@ def check_layout(options: "Options") -> None:
     tp, dp = options.tp_size, options.dp_size
     if options.enable_dp_attention and tp % dp:
         raise InputError(f"with enable_dp_attention, dp_size={dp} must divide tp_size={tp}: try tp_size={tp * dp}")
-    if options.ep_size not in (1, tp):
-        raise InputError(f"ep_size={options.ep_size} must be 1 or equal tp_size={tp}")
+    if tp % options.ep_size:
+        raise InputError(f"ep_size={options.ep_size} must divide tp_size={tp}: try tp_size={options.ep_size}")
     if options.node_rank >= options.nnodes:
         raise InputError(f"node_rank={options.node_rank} must be below nnodes={options.nnodes}")
     port = parse_address(options.dist_init_addr)[1] if options.dist_init_addr else 0
     if options.nnodes > 1 and not port:
         raise InputError("nnodes needs dist_init_addr: an address of machine 0 that the others reach, and a free port")
-    if (layout := Layout.of(options)).size % layout.site.count:
+    if (layout := Layout.of(options)).size % layout.site.total:
         what = "processes that torchrun started" if layout.site.by_torchrun else "machines (nnodes)"
-        raise InputError(f"{layout.site.count} {what} cannot share the {layout.size} ranks of this layout equally")
-    for name in ("dist_init_addr", "watchdog_timeout") if layout.size == 1 else ():
-        if getattr(options, name):
+        raise InputError(f"{layout.site.total} {what} cannot share the {layout.size} ranks of this layout equally")
+    for name in ("dist_init_addr", "dist_timeout", "watchdog_timeout") if layout.size == 1 else ():
+        if getattr(options, name) != getattr(type(options), name):
             raise InputError(f"{name} needs tp_size, pp_size or dp_size above 1")
 
 

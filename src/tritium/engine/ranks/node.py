@@ -83,7 +83,7 @@ def _supervise(orders: dict[str, Any], pids: list[int], report: int) -> dict[str
     options = Options(**orders["options"] | {"plugins": tuple(orders["options"]["plugins"])})
     layout, address = Layout.of(options), (orders["address"][0], orders["address"][1])
     link = _connect(address, options.dist_timeout)
-    link.send({"node": layout.site.index, "secret": orders["secret"], "facts": orders["facts"]})
+    link.send({"node": layout.site.number, "secret": orders["secret"], "facts": orders["facts"]})
     if "error" in (welcome := link.receive()):
         return welcome
     if not orders["on_gpu"]:  # once for all ranks. An import may touch CUDA, which does not survive a fork
@@ -97,7 +97,7 @@ def _supervise(orders: dict[str, Any], pids: list[int], report: int) -> dict[str
 
                 serve(options, rank, _connect(address, options.dist_timeout), orders | welcome)
             except BaseException:
-                sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+                sys.excepthook(*sys.exc_info())
             finally:
                 os._exit(1)
         pids.append(pid)
@@ -105,9 +105,9 @@ def _supervise(orders: dict[str, Any], pids: list[int], report: int) -> dict[str
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid:
             pids.remove(pid)
-            if not (ready := select.select([link.socket], [], [], _LAST_WORD_SECONDS)[0]):
-                return {"error": f"a rank ended with status {os.waitstatus_to_exitcode(status)}"}
-            break
+            if select.select([link.socket], [], [], _LAST_WORD_SECONDS)[0]:
+                return link.receive()
+            return {"error": f"a rank ended with status {os.waitstatus_to_exitcode(status)}"}
     return link.receive() if link.socket in ready else {}
 
 

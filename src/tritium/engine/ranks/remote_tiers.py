@@ -6,6 +6,7 @@ A page counts as moved, found or read only when every rank says so.
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,17 @@ class RemoteTransfers(Transfers):
         listed = [[moves.saves, list(moves.loads.items()), moves.is_awaited] for moves in batch]
         self.in_flight.append((batch, _Answered(self.fleet.ask(self.ranks, {"do": "move", "batch": listed}))))
         self.started += 1
+
+    def export_page(self, namespace: bytes, page: Page) -> bytes:
+        """Every rank's shard, each with its own name and checksum, after a list of their sizes."""
+        shards = [each.result() for each in self.fleet.ask(self.ranks, {"do": "shard", "page": _placed([page])[0]})]
+        return b"".join([np.array([len(each) for each in shards], "<u8").tobytes(), *shards])
+
+    def import_page(self, namespace: bytes, page: Page, encoded: bytes) -> bool:
+        sizes, answers = np.frombuffer(encoded, "<u8", len(self.ranks)).tolist(), []
+        for rank, (start, stop) in zip(self.ranks, pairwise(accumulate(sizes, initial=8 * len(sizes))), strict=True):
+            answers += self.fleet.ask([rank], {"do": "shard", "page": _placed([page])[0], "given": encoded[start:stop]})
+        return all([each.result() for each in answers])  # noqa: C419  (none may still be writing)
 
     def close(self) -> None:
         """The pools end with their ranks."""

@@ -4,10 +4,13 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tritium.batch.request import Plan
 from tritium.engine.core import MAX_STEP_RECORDS, Core, StepRecord
 from tritium.engine.job import Job
 from tritium.engine.options import Options
@@ -25,7 +28,8 @@ _RANK_FIGURES = "pid", "device", "weight_bytes", "pool_bytes"
 
 class Replicas:
     def __init__(self, options: Options, fleet: Fleet, models: Models, kernels: Kernels, ready: list[Any]) -> None:
-        self.options, self.fleet, self.lost, self.on_settle = options, fleet, fleet.lost, None
+        self.options, self.fleet, self.lost = options, fleet, fleet.lost
+        self.on_settle: Callable[[Plan, StepRecord, np.ndarray], None] | None = None
         self.end = weakref.finalize(self, fleet.close)
         self.records: deque[StepRecord] = deque(maxlen=MAX_STEP_RECORDS)
         # The attention groups of a replica share their MLPs, so they take each step together.
@@ -34,6 +38,8 @@ class Replicas:
             for replica in fleet.layout.teams()
         ]
         self.cores = [core for team in self.teams for core in team]
+        for i, core in enumerate(self.cores):
+            core.on_settle = partial(_show_step, weakref.ref(self), i * models.limits.rows)
         self.scheduler, self.runner = self.cores[0].scheduler, self.cores[0].runner  # for what all have in common
         self.router, self.forms, self.team_steps = Router(self.cores), Counter[str](), [0] * len(self.teams)
 
@@ -119,7 +125,6 @@ class Replicas:
         """Whether it launched a step."""
         team = self.teams[index]
         for core in team:
-            core.on_settle = self.on_settle
             core.settle_landed()
         if any(len(core.in_flight) == core.depth for core in team):
             return False
@@ -143,15 +148,21 @@ class Replicas:
         core.records = self.records
         if core.encoders:
             core.encoders = RemoteEncoders(runner, core.encoders.capacity)
-        if options.enable_hierarchical_cache:
+        if first["identity"]:
             from tritium.engine.ranks.remote_tiers import RemoteStore, RemoteTransfers
-            from tritium.engine.tiers.stage import Tiers
 
             sizes = np.array([ready[rank]["host_page_bytes"] for rank in runner.ranks])
             transfers = RemoteTransfers(runner, first["host_pages"], sizes.sum(0).tolist())
             store = RemoteStore(runner, int(sizes.max())) if first["has_store"] else None
-            core.tiers = Tiers(options, core.scheduler, transfers, store, {})
+            core.add_tiers(options, (transfers, store), first["identity"])
         return core
+
+
+def _show_step(owner: "weakref.ref[Replicas]", first_row: int, plan: Plan, record: StepRecord, sampled: Any) -> None:
+    """Whoever watches the steps sees one table, with each group's rows after the last one's."""
+    if (replicas := owner()) and replicas.on_settle:
+        admissions = [each._replace(row=each.row + first_row) for each in plan.admissions]
+        replicas.on_settle(replace(plan, rows=plan.rows + first_row, admissions=admissions), record, sampled)
 
 
 def _summed(figures: list[Any]) -> Any:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from tritium.engine.options import Options
-from tritium.engine.ranks.executor import Executor
+from tritium.engine.ranks.executor import UNORDERED, Executor
 from tritium.engine.ranks.layout import Layout
 from tritium.engine.ranks.wire import Link, Message
 from tritium.engine.startup import open_model, start_runner
@@ -61,11 +61,16 @@ def serve(options: Options, rank: int, link: Link, orders: Message) -> NoReturn:
         threading.Thread(target=guarded, args=(work,), daemon=True).start()
 
     def listen() -> None:
-        try:
-            while True:
-                inbox.put(link.receive())
-        except OSError:
-            os._exit(0)
+        while True:
+            try:
+                message = link.receive()
+            except OSError:
+                os._exit(0)
+            (aside if message["do"] in UNORDERED else inbox).put(message)
+
+    def obey(executor: Executor, queue: SimpleQueue[Message]) -> None:
+        while True:
+            executor.obey(queue.get())
 
     def beat() -> None:
         while True:
@@ -78,10 +83,10 @@ def serve(options: Options, rank: int, link: Link, orders: Message) -> NoReturn:
         choice = open_model(own)
         executor = Executor(own, *start_runner(own, choice, None, orders["record"], ranks), link, spawn)
         link.send({"ready": executor.describe() | {"code": code_in_use(choice)}})
-        while True:
-            executor.obey(inbox.get())
+        spawn(lambda: obey(executor, aside))
+        obey(executor, inbox)
 
-    inbox: SimpleQueue[Message] = SimpleQueue()
+    inbox, aside = SimpleQueue[Message](), SimpleQueue[Message]()
     link.send({"rank": rank, "secret": orders["secret"]})
     spawn(listen)
     spawn(beat)
@@ -108,4 +113,4 @@ def _join(options: Options, rank: int, link: Link, store_port: int) -> Ranks:
         return made.get((members, uses_nccl)) or Group()
 
     groups = {name: group(each, on_gpu and name != "world") for name, each in Layout.of(options).groups(rank).items()}
-    return Ranks(**groups, whole_experts=options.ep_size > 1, moves_experts=options.enable_eplb)
+    return Ranks(**groups, expert_blocks=options.ep_size, moves_experts=options.enable_eplb)

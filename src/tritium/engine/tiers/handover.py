@@ -19,7 +19,7 @@ from tritium import values
 from tritium.batch.radix import page_keys
 from tritium.batch.request import Request
 from tritium.batch.tiers.hierarchy import Claim, Page
-from tritium.batch.tiers.page_format import FORMAT, decode_page, encode_page
+from tritium.batch.tiers.page_format import FORMAT
 from tritium.engine.job import Job
 from tritium.engine.options import Options
 from tritium.engine.readout import Piece
@@ -156,7 +156,7 @@ class Handover:
         await link.send({"first": first, "cached_tokens": cached, "pieces": kinds, "pages": sent})
         await link.send(safetensors.torch.save(tensors))
         for page in pages:
-            await link.send(encoded := encode_page(self.tiers.namespace, page))
+            await link.send(encoded := self.tiers.transfers.export_page(self.tiers.namespace, page))
             self.counts["bytes_written"] += len(encoded)
         await link.wire.receive()
 
@@ -176,7 +176,7 @@ class Handover:
         ]
         for group, key in said["pages"]:
             page, encoded = wanted.pop((group, key)), await link.wire.receive()
-            if decode_page(self.tiers.namespace, page, encoded):
+            if self.tiers.transfers.import_page(self.tiers.namespace, page, encoded):
                 filled.add(page[:2])
             self.counts["bytes_read"] += len(encoded)
         self.counts["errors"] += len(pages) - len(filled)  # they are computed here

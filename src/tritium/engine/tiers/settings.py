@@ -108,7 +108,7 @@ def namespace(facts: dict[str, Any]) -> bytes:
 def _shard(ranks: Ranks) -> list[int]:
     """Which heads and layers a page has. Replicas and attention groups share theirs."""
     heads = [ranks.attention.rank, ranks.attention.size]
-    others = [ranks.pipeline.rank, ranks.pipeline.size, ranks.stage.size, ranks.whole_experts]
+    others = [ranks.pipeline.rank, ranks.pipeline.size, ranks.stage.size, ranks.expert_blocks]
     return heads if ranks.stage.size == ranks.pipeline.size == 1 else heads + others
 
 

@@ -8,7 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tritium.batch.tiers.hierarchy import Page
 from tritium.batch.tiers.host import HostTier, Moves
+from tritium.batch.tiers.page_format import decode_page, encode_page
 from tritium.compiler.streams import Event
 from tritium.engine.readout import upload
 from tritium.engine.runner import Arrivals, Layer, Runner
@@ -66,6 +68,13 @@ class Transfers:
         self.started += 1
         if any(moves.is_awaited for moves in batch):
             self.runner.arrivals = Arrivals(self.events, saved + loaded >= _LARGE_BYTES)
+
+    def export_page(self, namespace: bytes, page: Page) -> bytes:
+        """A host page as a peer takes it. Any thread may call this and `import_page`."""
+        return encode_page(namespace, page)
+
+    def import_page(self, namespace: bytes, page: Page, encoded: bytes) -> bool:
+        return decode_page(namespace, page, encoded)
 
     def landed(self, wait: bool = False) -> Iterator[list[Moves]]:
         while self.in_flight and (wait or self.in_flight[0][1].query()):

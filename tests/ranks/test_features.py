@@ -1,0 +1,154 @@
+"""Plugins, media, speculation, cache tiers, hand-over, graphs, compilation and tuning, across ranks."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import tritium
+from support import assert_oracle, fixed, prompt_of, save_tiny
+from support_drafts import draft_at_random
+from support_media import SPECIAL_BANNED, assert_matches, marks, picture, plain, processed
+from support_ranks import PROMPTS, SMALL, assert_answers, ranked
+from tritium.cli.main import run
+from tritium.models import registry
+from tritium.models.families.llama import Llama
+from tritium.perf.blueprint import Blueprint
+from tritium.perf.driver import Driver
+from tritium.perf.tune.cases import find_tasks
+
+GROUPS = {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}
+
+
+def test_a_plugin_s_model_is_split_without_knowing(tmp_path, monkeypatch):
+    monkeypatch.setitem(registry._registered, False, dict(registry._registered[False]))
+    path = save_tiny(tmp_path, "Granite", residual_multiplier=0.7, logits_scaling=2.0, embedding_multiplier=1.5)
+    (plugin := tmp_path / "granite.py").write_text((Path(__file__).parents[2] / "examples" / "my_model.py").read_text())
+    with ranked(path, tp_size=2, pp_size=2, dp_size=2, enable_dp_attention=True, plugins=[plugin]) as engine:
+        assert_answers(engine, path)
+
+
+def test_a_class_that_only_this_process_has_is_refused(tiny, monkeypatch):
+    monkeypatch.setitem(registry._registered, False, dict(registry._registered[False]))
+    tritium.register_model("LlamaForCausalLM")(type("Mine", (Llama,), {"__module__": __name__}))
+    with pytest.raises(tritium.InputError, match=r"rank 0 lacks the model class Mine .* name that in plugins"):
+        tritium.Engine(tiny, dp_size=2, **SMALL)
+
+
+def test_pictures_reach_the_stages_that_need_them(tiny_family):
+    path, mark = tiny_family("Qwen3VL"), marks("Qwen3VL")["image"]
+    first, second = picture(0), picture(1, 20, 90)
+    prompts = [
+        (f"Look: {mark}\nWhat?", [first]),
+        (f"Look: {mark}\nWho?", [first]),
+        (f"{mark} and {mark}", [second, first]),
+    ]
+    with ranked(path, tp_size=2, pp_size=2, chunked_prefill_size=7, max_total_tokens=96) as engine:
+        for _ in range(2):
+            texts, images = zip(*prompts, strict=True)
+            results = engine.generate(list(texts), plain(20), image_data=list(images), return_logprob=True)
+            for (text, items), result in zip(prompts, results, strict=True):
+                assert_matches(path, processed(path, text, items), result, SPECIAL_BANNED)
+            engine.flush_cache()
+        assert engine.stats()["encoder_runs"] == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("ngram", {"tp_size": 2}),
+        ("standalone", {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}),
+        ("eagle3 tree", GROUPS),
+    ],
+)
+def test_speculation(tiny, drafters, kind, layout):
+    with ranked(tiny, **drafters[kind], **layout) as engine:
+        engine._loop.call(lambda own: [draft_at_random(core, i) for i, core in enumerate(own.cores)]).result()
+        stats = assert_answers(engine, tiny)
+    assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"] and stats["accept_length"] > 1
+
+
+def test_a_stored_page_counts_only_when_every_rank_has_it(moe, tmp_path):
+    options = {"enable_hierarchical_cache": True, "hicache_storage_url": str(tmp_path), "hicache_prefetch_threshold": 4}
+    prompt = prompt_of(41, 5)
+    with ranked(moe, tp_size=2, pp_size=2, hicache_ratio=4, **options) as engine:
+
+        def hit(ids=prompt):
+            result = engine.generate(None, fixed(3), input_ids=ids, return_logprob=True)
+            assert_oracle(moe, ids, result)
+            return result["meta_info"]["cached_tokens"]
+
+        def shards():
+            engine.flush_cache()
+            return set(tmp_path.glob("*/*.kv"))
+
+        assert hit(prompt[:21]) == 0
+        early = shards()
+        assert hit() == 20
+        late = shards() - early
+        assert len(late) == len(early) == 4 * 5
+        assert hit() == 40 and engine.stats()["cache_tiers"]["storage"]["hit_tokens"] == 60
+        assert hit(prompt_of(100, 6)) == 0 and hit() == 40  # it left the device, but not the host
+        assert engine.stats()["cache_tiers"]["host"]["hit_tokens"] >= 36
+        shards(), min(late).unlink()
+        assert 20 <= hit() < 40
+        shards(), min(early).write_bytes(min(early).read_bytes()[:-1] + b"?")
+        assert hit() < 20 and engine.stats()["cache_tiers"]["storage"]["errors"] == 1
+
+
+def test_a_hand_over_between_two_engines_of_two_ranks(tiny):
+    with (
+        ranked(tiny, tp_size=2, disaggregation_mode="prefill", disaggregation_bootstrap_port=0) as prefill,
+        ranked(tiny, tp_size=2, disaggregation_mode="decode") as decode,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": prefill.stats()["bootstrap_port"], "bootstrap_room": 1}
+        asked = {"input_ids": PROMPTS[0], "sampling_params": fixed(6), "return_logprob": True, **room}
+        given = thread.submit(prefill.generate, **asked)
+        assert_oracle(tiny, PROMPTS[0], decode.generate(**asked))
+        assert given.result() and decode.stats()["cache_tiers"]["peer"]["hit_tokens"] == 68
+
+
+def drive(path, prompts, count, **options):
+    """With the twin of CUDA's graphs, so steps are padded to buckets and replayed without Python."""
+    driver = Driver({"model_path": path, **SMALL, **options}, record=True)
+    try:
+        jobs = [driver.submit(ids, fixed(count), return_logprob=True, logprob_start_len=0) for ids in prompts]
+        driver.finish()
+        stats = driver.core.stats()
+    finally:
+        driver.core.close()
+    for prompt, job in zip(prompts, jobs, strict=True):
+        assert_oracle(path, prompt, driver.results[job])
+    assert stats["graph_replays"] and not stats["compiles_after_start"]
+    return stats
+
+
+def test_graphs_hold_the_collectives_of_groups_and_stages(moe):
+    stats = drive(moe, PROMPTS, 12, pp_size=2, **GROUPS)
+    assert stats["graph_replays"] == 2 * stats["step_forms"]["padded"]
+
+
+@pytest.mark.slow
+def test_triton_s_kernels_around_the_collectives(moe):
+    options = {"kernel_backend": "triton", "max_running_requests": 2, "chunked_prefill_size": 8, "ep_size": 2}
+    stats = drive(moe, [prompt_of(5), prompt_of(2, 1)], 2, **options, **GROUPS)
+    assert {stats["kernels"][op] for op in ("pad_rows", "gather_shard", "address_experts", "append_tokens")} == {
+        "triton"
+    }
+
+
+@pytest.mark.slow
+def test_compiled_layers_hold_the_collectives(tiny):
+    drive(tiny, PROMPTS[:4], 4, enable_torch_compile=True, disable_cuda_graph=False, tp_size=2)
+
+
+def test_tune_finds_the_keys_that_ranks_use(moe, tmp_path, capsys):
+    layout = GROUPS | {"pp_size": 2}
+    tasks = find_tasks(Blueprint({"model_path": moe, **SMALL, **layout}), [([1, 2, 3], 4)])
+    with ranked(moe, **layout) as engine:
+        engine.generate(None, fixed(6), input_ids=PROMPTS)
+        used = engine.stats()["tuning"]
+    assert used and used.keys() <= {str(task.case) for task in tasks}
+    assert run(["tune", "--model", moe, "--tp", "2", "--output", str(tmp_path), "--dry-run"]) == 1
+    assert "missing linear float32 48->64 " in capsys.readouterr().out  # half of 4 + 2 + 2 heads of 16
