@@ -23,17 +23,16 @@ class Pipelined:
     """
 
     def __init__(self, scheduler: Scheduler, stages: int) -> None:
-        self.scheduler, self.stages, self.steps = scheduler, stages, 0
-        self.last_step = np.zeros(scheduler.limits.rows, np.int64)
+        self.scheduler, self.stages = scheduler, stages
+        self.tickets = np.arange(scheduler.limits.rows)  # a row's place in the queue, to whose end it goes when it runs
 
     def __call__(self) -> Plan | None:
         scheduler, decoding = self.scheduler, _decoding(self.scheduler)
         ready, chosen = np.flatnonzero(decoding & (scheduler.in_flight == 0)), np.zeros_like(decoding)
-        chosen[ready[self.last_step[ready].argsort(kind="stable")[: cdiv(decoding.sum(), self.stages)]]] = True
+        chosen[first := ready[self.tickets[ready].argsort()[: cdiv(decoding.sum(), self.stages)]]] = True
         if (plan := scheduler.plan(chosen)) is None:
             return None
-        self.steps += 1
-        self.last_step[plan.rows] = self.steps
+        self.tickets[first] = self.tickets.max() + 1 + np.arange(len(first))
         rows = plan.rows[plan.seq_lens > scheduler.prefill_len[plan.rows]]
         newest = scheduler.known[rows] - 1
         return replace(plan, token_writes=PageWrites(rows, newest, scheduler.tokens[rows, newest]))

@@ -14,6 +14,7 @@ from tritium.engine.runner import Runner
 from tritium.engine.startup import choose_device, choose_dtype, open_model, stored_dtype
 from tritium.errors import InputError, located
 from tritium.kernels.binding import Binding
+from tritium.kernels.collectives import Group
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.registry import Op
 from tritium.kernels.target import Target
@@ -32,9 +33,9 @@ class _ShapeKernels(Kernels):
 
 
 class Blueprint:
-    def __init__(self, options: dict[str, Any], target: Target | None = None) -> None:
+    def __init__(self, options: dict[str, Any], target: Target | None = None, pipeline: Group | None = None) -> None:
         """With a `target`, the engine is one on that GPU, which need not be present. Of several ranks, it is the
-        first, with the layers of every stage."""
+        first, with the layers of every stage unless it is given its `pipeline`."""
         self.options = Options.parse(options)
         choice = open_model(self.options)
         self.checkpoint, self.config = choice.checkpoint, choice.config
@@ -43,7 +44,7 @@ class Blueprint:
         choices = self.options.kernel_backend, self.options.attention_backend, self.options.tuning_dir
         self.kernels = _ShapeKernels(self.device, self.dtype, *choices, target)
         self.kernels.device, self.kernels.stored_dtype = torch.device("meta"), stored_dtype(self.config)
-        self.models = hollow_models(self.options, choice, self.kernels)
+        self.models = hollow_models(self.options, choice, self.kernels, pipeline)
         self.model, self.limits = self.models.target, self.models.limits
 
     def runner(self, stream: Stream | None = None) -> Runner:

@@ -19,13 +19,22 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tritium.compiler.graphs import HOST_READS
 from tritium.compiler.streams import Event, Stream
+from tritium.kernels import collectives
 from tritium.kernels.launch import Launch, divert, observe
 from tritium.kernels.registry import bindings
 
 aten = torch.ops.aten
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "triton"}
 # These only pass work on, so it is put down to their callers.
-_RELAYS = ("tritium.perf.counters.", "tritium.compiler.streams")
+_RELAYS = ("tritium.perf.counters.", "tritium.compiler.streams", "tritium.kernels.collectives")
+# What a rank of so many sends around a ring, for each byte of its argument.
+_SENT: dict[str, Callable[[int], float]] = {
+    "all_reduce": lambda ranks: 2 - 2 / ranks,
+    "all_gather": lambda ranks: ranks - 1,
+    "reduce_scatter": lambda ranks: 1 - 1 / ranks,
+    "all_to_all": lambda ranks: 1 - 1 / ranks,
+    "broadcast": lambda ranks: 1,
+}
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm"}
 _NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
@@ -95,11 +104,19 @@ class CountingDevice(TorchDispatchMode):
     def note(self, kind: str, what: str, amount: int = 1) -> None:
         self.counts[kind][f"{what} in {_caller()}"] += amount
 
+    def note_collective(self, what: str, size: int) -> None:
+        self.note("collectives", what)
+        self.note("bytes_sent", what, size)
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.overloadpacket.__name__
         if function.namespace == "tritium":
             with self, observe(self._launched):
                 return bindings[args[-1]].run(*args[:-1])
+        if function.namespace == collectives.NAMESPACE:
+            if size := args[0].nbytes:
+                self.note_collective(name, round(size * _SENT[name](collectives.groups[args[-1]].size)))
+            return function(*args, **kwargs)
         if name in ("to", "item", "is_nonzero", "reshape", "flatten", "contiguous", "type_as", "argwhere"):
             with self:  # whether these do any work shows in the ops that they consist of
                 return function.decompose(*args, **kwargs)

@@ -56,6 +56,8 @@ class CountedEngine:
             with self.device.counting() as counts:
                 _steps(core)
             yield from _events("step", counts, _STEADY_STEPS)
+            yield counter("step.collectives", "collectives", counts["collectives"], _STEADY_STEPS)
+            yield counter("step.bytes_sent", "bytes", counts["bytes_sent"], _STEADY_STEPS)
         layers, inside = len(self.runner.caches) // (1 + bool(self.limits.source_len)), Counter[str]()
 
         def counted_layer(*args: Any) -> Any:

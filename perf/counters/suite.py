@@ -9,6 +9,7 @@ from tritium.errors import InputError
 from tritium.kernels.target import find_target
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.counters.device import CountingDevice
+from tritium.perf.counters.ranks import rank_counters
 from tritium.perf.counters.steps import CountedEngine
 from tritium.perf.results import Metric, Results, library_versions
 from tritium.perf.workloads import describe, load_workloads, with_model
@@ -23,6 +24,8 @@ def bench_counters(
     """`pattern` is a glob over the metrics' names. Sections that it cannot match do not run."""
     if refused := next((name for name in _REFUSED if name in options), None):
         raise InputError(f"the counters are of the default Triton path on sm_90 with a pool of their own: no {refused}")
+    if options.get("pp_size", 1) != 1:
+        raise InputError("the counters follow one rank through whole steps: no pp_size; `ranks.*` has a pipeline's")
     target = find_target("sm_90")
     from tritium.perf.counters.kernels import build_counters, byte_counters  # these import Triton
 
@@ -46,6 +49,7 @@ def bench_counters(
             metrics += engine.work_counters(name, requests)
         metrics += engine.compile_counters() if wanted("compile") else ()
         steps = list(engine.launches())
+    metrics += rank_counters(target) if "model_path" not in options and wanted("ranks") else ()
     metrics += byte_counters() if wanted("bytes") else ()
     metrics += build_counters(steps, target) if wanted(target.name) else ()
     if not (metrics := [metric for metric in metrics if fnmatchcase(metric.name, pattern)]):

@@ -15,6 +15,7 @@ from support import fixed, prompt_of
 from support_ranks import SMALL, assert_gone, descendants, pids_of
 from support_server import until
 from tritium.engine.ranks import fleet
+from tritium.models import registry
 
 TIERS = {"enable_hierarchical_cache": True}
 
@@ -22,7 +23,7 @@ TIERS = {"enable_hierarchical_cache": True}
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tp_size": 3}, "tp_size=3 does not fit this model: 3 ranks cannot split 4 attention heads. tp_size can be 1, 2, 4$"),
+        ({"tp_size": 3}, "tp_size=3 does not fit .* 3 ranks cannot split 4 attention heads. tp_size can be 1, 2, 4$"),
         ({"tp": 32, "dp": 8, "enable_dp_attention": True}, "split 80 units of an MLP. tp_size can be 8, 16$"),
         ({"pp_size": 4}, "pp_size can be 1 to its 3 layers"),
         ({"tp_size": 2, "ep_size": 2}, "ep_size=2 needs a mixture of experts"),
@@ -84,7 +85,8 @@ class Hanging(Qwen2):
     ids=["killed", "stopped", "hanging"],
 )
 def test_open_requests_end_with_an_error(dense, tmp_path, monkeypatch, fault, message):
-    monkeypatch.setitem(tritium.models.registry._registered, False, {})
+    monkeypatch.setitem(registry._registered, False, {})
+    monkeypatch.setattr(fleet, "SILENT_SECONDS", 3 if fault == signal.SIGSTOP else fleet.SILENT_SECONDS)
     (plugin := tmp_path / "hanging.py").write_text(HANGING)
     options = {} if fault else {"plugins": [plugin], "watchdog_timeout": 2, "disable_cuda_graph": True}
     with tritium.Engine(dense, tp_size=2, **SMALL | options) as engine:
@@ -98,7 +100,7 @@ def test_open_requests_end_with_an_error(dense, tmp_path, monkeypatch, fault, me
         for stream in streams:
             with pytest.raises(tritium.EngineError, match=message):
                 list(stream)
-        assert time.monotonic() - start < (fleet.SILENT_SECONDS if fault == signal.SIGSTOP else 2) + 5
+        assert time.monotonic() - start < 7
         assert_gone(pids)
         with pytest.raises(tritium.EngineError, match=message):
             engine.generate(None, fixed(1), input_ids=prompt_of(3))

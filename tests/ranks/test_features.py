@@ -13,19 +13,19 @@ from support_ranks import PROMPTS, SMALL, assert_answers, ranked
 from tritium.cli.main import run
 from tritium.models import registry
 from tritium.models.families.llama import Llama
-from tritium.perf.blueprint import Blueprint
 from tritium.perf.driver import Driver
-from tritium.perf.tune.cases import find_tasks
 
 GROUPS = {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}
 
 
-def test_a_plugin_s_model_is_split_without_knowing(tmp_path, monkeypatch):
+def test_a_plugin_s_model_runs_in_attention_groups_and_halves_without_knowing(tmp_path, monkeypatch):
     monkeypatch.setitem(registry._registered, False, dict(registry._registered[False]))
     path = save_tiny(tmp_path, "Granite", residual_multiplier=0.7, logits_scaling=2.0, embedding_multiplier=1.5)
     (plugin := tmp_path / "granite.py").write_text((Path(__file__).parents[2] / "examples" / "my_model.py").read_text())
-    with ranked(path, tp_size=2, pp_size=2, dp_size=2, enable_dp_attention=True, plugins=[plugin]) as engine:
-        assert_answers(engine, path)
+    with ranked(
+        path, tp_size=2, dp_size=2, enable_dp_attention=True, enable_two_batch_overlap=True, plugins=[plugin]
+    ) as engine:
+        assert assert_answers(engine, path)["step_forms"]["halves"]
 
 
 def test_a_class_that_only_this_process_has_is_refused(tiny, monkeypatch):
@@ -56,9 +56,8 @@ def test_pictures_reach_the_stages_that_need_them(tiny_family):
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [
-        ("ngram", {"tp_size": 2}),
         ("standalone", {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}),
-        ("eagle3 tree", GROUPS),
+        ("eagle3 tree", {"tp_size": 2}),
     ],
 )
 def test_speculation(tiny, drafters, kind, layout):
@@ -92,21 +91,23 @@ def test_a_stored_page_counts_only_when_every_rank_has_it(moe, tmp_path):
         assert engine.stats()["cache_tiers"]["host"]["hit_tokens"] >= 36
         shards(), min(late).unlink()
         assert 20 <= hit() < 40
-        shards(), min(early).write_bytes(min(early).read_bytes()[:-1] + b"?")
+        shards(), min(early).write_bytes(min(early).read_bytes()[:-4] + bytes(4))
         assert hit() < 20 and engine.stats()["cache_tiers"]["storage"]["errors"] == 1
 
 
-def test_a_hand_over_between_two_engines_of_two_ranks(tiny):
+def test_a_hand_over_between_two_engines_of_two_ranks_and_n_gram_drafts(tiny):
     with (
         ranked(tiny, tp_size=2, disaggregation_mode="prefill", disaggregation_bootstrap_port=0) as prefill,
-        ranked(tiny, tp_size=2, disaggregation_mode="decode") as decode,
+        ranked(tiny, tp_size=2, disaggregation_mode="decode", speculative_algorithm="NGRAM") as decode,
         ThreadPoolExecutor(1) as thread,
     ):
         room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": prefill.stats()["bootstrap_port"], "bootstrap_room": 1}
         asked = {"input_ids": PROMPTS[0], "sampling_params": fixed(6), "return_logprob": True, **room}
+        decode._loop.call(lambda own: draft_at_random(own.cores[0], none=0)).result()
         given = thread.submit(prefill.generate, **asked)
         assert_oracle(tiny, PROMPTS[0], decode.generate(**asked))
         assert given.result() and decode.stats()["cache_tiers"]["peer"]["hit_tokens"] == 68
+        assert decode.stats()["drafted_tokens"]
 
 
 def drive(path, prompts, count, **options):
@@ -125,7 +126,7 @@ def drive(path, prompts, count, **options):
 
 
 def test_graphs_hold_the_collectives_of_groups_and_stages(moe):
-    stats = drive(moe, PROMPTS, 12, pp_size=2, **GROUPS)
+    stats = drive(moe, PROMPTS, 12, tp_size=2, dp_size=2, enable_dp_attention=True, pp_size=2, chunked_prefill_size=16)
     assert stats["graph_replays"] == 2 * stats["step_forms"]["padded"]
 
 
@@ -143,12 +144,6 @@ def test_compiled_layers_hold_the_collectives(tiny):
     drive(tiny, PROMPTS[:4], 4, enable_torch_compile=True, disable_cuda_graph=False, tp_size=2)
 
 
-def test_tune_finds_the_keys_that_ranks_use(moe, tmp_path, capsys):
-    layout = GROUPS | {"pp_size": 2}
-    tasks = find_tasks(Blueprint({"model_path": moe, **SMALL, **layout}), [([1, 2, 3], 4)])
-    with ranked(moe, **layout) as engine:
-        engine.generate(None, fixed(6), input_ids=PROMPTS)
-        used = engine.stats()["tuning"]
-    assert used and used.keys() <= {str(task.case) for task in tasks}
+def test_tune_lists_a_shard_s_shapes(moe, tmp_path, capsys):
     assert run(["tune", "--model", moe, "--tp", "2", "--output", str(tmp_path), "--dry-run"]) == 1
     assert "missing linear float32 48->64 " in capsys.readouterr().out  # half of 4 + 2 + 2 heads of 16

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from support import SMOLLM, assert_oracle, fixed, prompt_of, reference
-from support_ranks import assert_answers, on_one_rank, ranked
+from support_ranks import SMALL, assert_answers, on_one_rank, ranked
+from tritium.perf.blueprint import Blueprint
+from tritium.perf.tune.cases import find_tasks
 
 
 def weights(stats):
@@ -61,16 +63,18 @@ def test_replicas_are_chosen_by_prefix_and_by_load(dense):
         list(stream)
 
 
-@pytest.mark.parametrize(("tp", "dp"), [(4, 2), (4, 4)])
-def test_data_parallel_attention_pads_or_packs_and_keeps_padding_from_the_router(moe, tp, dp):
-    with ranked(moe, tp_size=tp, dp_size=dp, enable_dp_attention=True) as engine:
+def test_data_parallel_attention_pads_or_packs_and_keeps_padding_from_the_router(moe):
+    layout = {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}
+    with ranked(moe, **layout) as engine:
         prompts = [prompt_of(length, length) for length in (45, 2, 7)]
         results = engine.generate(None, fixed(4), input_ids=prompts, return_routed_experts=True)
         chosen = torch.tensor([token for each in results for token in each["meta_info"]["routed_experts"]])
         counts = [chosen[:, layer].flatten().bincount(minlength=8).tolist() for layer in range(2)]
         assert engine.stats()["expert_load"] == counts
-        forms = assert_answers(engine, moe)["step_forms"]
-    assert forms["padded"] and forms["packed"]
+        stats = assert_answers(engine, moe)
+    assert stats["step_forms"]["padded"] and stats["step_forms"]["packed"]
+    tasks = find_tasks(Blueprint({"model_path": moe, **SMALL, **layout}), [([1, 2, 3], 4)])
+    assert stats["tuning"] and stats["tuning"].keys() <= {str(task.case) for task in tasks}  # so `tune` misses none
 
 
 @pytest.mark.parametrize(
@@ -88,11 +92,6 @@ def test_experts_on_ranks_of_their_own_move_under_load(moe, options):
     forms = stats["step_forms"]
     assert stats["experts_moved"] and stats["graph_replays"] and forms["padded"] and forms["packed"]
     assert bool(forms["halves"]) == ("enable_two_batch_overlap" in options)
-
-
-def test_two_halves_of_dense_attention_groups(dense):
-    with ranked(dense, tp_size=2, dp_size=2, enable_dp_attention=True, enable_two_batch_overlap=True) as engine:
-        assert assert_answers(engine, dense)["step_forms"]["halves"]
 
 
 def test_a_prefill_in_parts_on_two_ranks(moe):

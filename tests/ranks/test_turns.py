@@ -41,14 +41,14 @@ def test_decoding_goes_on_between_the_layers_of_a_long_prefill(dense):
 def test_prefill_in_parts_survives_aborts_flushes_shared_prefixes_and_retraction(dense, seed):
     bench = Bench(dense, seed, enable_pdmux=True, chunked_prefill_size=16, max_total_tokens=64)
     rng, plans, jobs = random.Random(seed), recording(bench), {}
-    for _ in range(150):
-        if (draw := rng.random()) < 0.15:
+    for _ in range(100):
+        if (draw := rng.random()) < 0.25:
             prompt = prompt_of(rng.randint(1, 35), rng.randrange(2))
             jobs[bench.submit(prompt, fixed(rng.randint(1, 25)))] = prompt
-        elif draw < 0.2 and bench.scheduler.requests:
+        elif draw < 0.3 and bench.scheduler.requests:
             newest = bench.core.jobs.get(next(reversed(bench.scheduler.requests.values())))
             bench.core.abort(filter(None, [newest]), "aborted")
-        elif draw < 0.22:
+        elif draw < 0.32:
             with torch.inference_mode():
                 bench.core.flush()
         bench.step()

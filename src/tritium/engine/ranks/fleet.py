@@ -36,6 +36,7 @@ class Fleet:
         self.peers: dict[int, _Peer] = {}
         self.nodes: dict[int, Link] = {}
         self.node: Node | None = None
+        self.store: TCPStore | None = None  # where groups find each other; NCCL goes on using it
         self.ids, self.lock, self.news = count(), threading.RLock(), threading.Event()
         self.lost, self.ended = Future[None](), threading.Event()
 
@@ -59,9 +60,7 @@ class Fleet:
             with suppress(TimeoutError):
                 self._greet(Link(listener.accept()[0]), secret, facts, port)
         listener.close()
-        ready = [self.peers[rank].ready.result() for rank in range(self.layout.size)]
-        del self.store
-        return ready
+        return [self.peers[rank].ready.result() for rank in range(self.layout.size)]
 
     def check(self) -> None:
         if self.lost.done():
@@ -103,6 +102,7 @@ class Fleet:
         self.news.set()
         if self.node:
             self.node.end()
+        self.store = None
         self.ended.set()
 
     def _greet(self, link: Link, secret: str, facts: Message, store_port: int) -> None:

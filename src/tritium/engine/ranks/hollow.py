@@ -17,23 +17,25 @@ _TRIED_RANKS = 64
 
 
 @torch.inference_mode()
-def hollow_models(options: Options, choice: Choice, kernels: Kernels) -> Models:
-    """The first rank's, with the layers of every stage. `kernels` makes its tensors on the meta device."""
+def hollow_models(options: Options, choice: Choice, kernels: Kernels, pipeline: Group | None = None) -> Models:
+    """The first rank's, by default with the layers of every stage. `kernels` makes tensors on the meta device."""
     try:
-        models = _build(options, choice, kernels)
+        models = _build(options, choice, kernels, pipeline)
     except Indivisible as error:
         asked = f"tp_size={options.tp_size}" + f" with ep_size={options.ep_size}" * (options.ep_size > 1)
         raise InputError(f"{asked} does not fit this model: {error}. {_advice(options, choice, kernels)}") from None
-    if options.pp_size > (layers := len(models.target.layer_groups)):
+    if options.pp_size > max(layers := len(models.target.staged_groups), 1):
         raise InputError(f"pp_size={options.pp_size} does not fit this model: pp_size can be 1 to its {layers} layers")
     if options.ep_size > 1 and models.target.expert_load is None:
         raise InputError(f"ep_size={options.ep_size} needs a mixture of experts, and this model has none")
     return models
 
 
-def _build(options: Options, choice: Choice, kernels: Kernels) -> Models:
+def _build(options: Options, choice: Choice, kernels: Kernels, pipeline: Group | None = None) -> Models:
     layout = Layout.of(options)
-    kernels.ranks = Ranks(Group(0, layout.attention), Group(0, layout.width), expert_blocks=options.ep_size)
+    kernels.ranks = Ranks(
+        Group(0, layout.attention), Group(0, layout.width), pipeline or Group(), expert_blocks=options.ep_size
+    )
     return build_models(options, choice, kernels, None)
 
 

@@ -22,6 +22,7 @@ from tritium.engine.ranks.wire import Link
 
 _POLL_SECONDS = 0.2
 _LAST_WORD_SECONDS = 2  # for the front to say why a rank has ended
+_END_SECONDS = 20  # for killed ranks to give their devices back
 
 
 class Node:
@@ -56,7 +57,7 @@ class Node:
         with suppress(OSError):
             self.process.stdin.close()
         try:
-            is_orderly = self.process.wait(_LAST_WORD_SECONDS) == 0
+            is_orderly = self.process.wait(_END_SECONDS) == 0
         except subprocess.TimeoutExpired:
             is_orderly = False
         if not is_orderly:

@@ -4,6 +4,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from tritium.engine.ranks.fleet import Fleet
 from tritium.engine.ranks.remote import RemoteEncoders, RemoteRunner
 from tritium.engine.ranks.router import Router
 from tritium.engine.startup import Models
-from tritium.errors import InputError
+from tritium.errors import EngineError, InputError
 from tritium.kernels.dispatch import Kernels
 
 _NAP_SECONDS = 0.002  # while every replica waits for its ranks; calls are served between naps
@@ -87,13 +88,11 @@ class Replicas:
         return all(self._each(Core.flush))
 
     def close(self) -> None:
-        try:
-            self._each(Core.close)
-        except RuntimeError:
-            if not self.lost.done():  # otherwise there is nothing left to finish
-                raise
-        finally:
-            self.end()
+        with ExitStack() as stack:
+            stack.callback(self.end)
+            for core in self.cores:
+                stack.enter_context(suppress(EngineError))  # without ranks, there is nothing left to finish
+                stack.callback(core.close)
 
     def stats(self) -> dict[str, Any]:
         """Sums, but for what is the same everywhere."""
