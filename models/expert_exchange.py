@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.dispatch import Kernels
-from tritium.kernels.language import cdiv
 from tritium.kernels.shards import address_experts, pad_rows
-from tritium.models.sharding import Meeting, uneven_counts
+from tritium.models.sharding import Meeting, slice_rows, uneven_counts
 
 Compute = Callable[[Tensor, Tensor, Tensor], Tensor]  # this rank's part, for x, its own expert ids and weights
 
@@ -48,7 +47,7 @@ class SpreadExperts:
         self.address, self.pad = kernels.bind(address_experts), kernels.bind(pad_rows)
 
     def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        stage, each = self.stage, cdiv(x.shape[0], self.attention.size)
+        stage, each = self.stage, slice_rows(x.shape[0], self.attention)
         first = self.attention.rank * each
         addressed = self.address(ids, weights, self.places, self.blocks, first, each)
         if self.blocks < stage.size:

@@ -58,6 +58,11 @@ def uneven_counts() -> tuple[int, ...] | None:
     return None if torch.compiler.is_compiling() else token_counts.get()
 
 
+def slice_rows(tokens: int, group: Group) -> int:
+    """Of each rank's slice of its group's tokens. A slice of one row would need a compiled graph of its own."""
+    return tokens if group.size == 1 else torch.sym_max(cdiv(tokens, group.size), 2)
+
+
 class Meeting:
     """Every rank of a stage gets all its groups' tokens, and then the sum over the ranks for its own.
 
@@ -75,7 +80,7 @@ class Meeting:
         if not self.is_shared:
             return x
         if (counts := uneven_counts()) is None:
-            each = cdiv(x.shape[0], self.attention.size)
+            each = slice_rows(x.shape[0], self.attention)
             return self.stage.all_gather(
                 self.pad(x, self.attention.rank * each, each) if self.attention.size > 1 else x
             )

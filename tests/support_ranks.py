@@ -1,5 +1,6 @@
 """Engines of many ranks, and a mix of requests that each must answer as one rank does."""
 
+import random
 import time
 from contextlib import contextmanager
 from functools import cache
@@ -89,6 +90,26 @@ def varied(engine, has_experts):
 def on_one_rank(path, has_experts):
     with tritium.Engine(path, **SMALL) as engine:
         return varied(engine, has_experts), engine.stats()["weight_bytes"]
+
+
+def assert_survives_aborts(engine, path, seed=0):
+    """Requests with shared prefixes come and go, and the cache is flushed, while steps are in flight."""
+    rng, streams = random.Random(seed), {}
+    for rid in map(str, range(24)):
+        prompt = prompt_of(rng.randint(1, 60), rng.randrange(2))
+        streams[rid] = (
+            prompt,
+            engine.generate(None, fixed(9), input_ids=prompt, rid=rid, return_logprob=True, stream=True),
+        )
+        time.sleep(rng.random() / 30)
+        if (draw := rng.random()) < 0.4:
+            engine.abort_request(rng.choice(list(streams)[-3:]))
+        elif draw < 0.5:
+            engine.flush_cache()
+    results = [(prompt, list(stream)[-1]) for prompt, stream in streams.values()]
+    for prompt, result in results:
+        assert_oracle(path, prompt, result)
+    assert any(result["output_ids"] for _, result in results)
 
 
 def assert_answers(engine, path):

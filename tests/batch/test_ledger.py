@@ -41,7 +41,8 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
     # Storage answers at once, so that an example always runs the same way.
     monkeypatch.setattr(_Threads, "submit", lambda _, work: (future := Future(), future.set_result(work()))[0])
-    kinds = {"nothing": [{}], "drafts": list(drafters.values()), "tiers": [{}, {}, drafters["eagle tree"]]}
+    kinds = {"drafts": list(drafters.values()), "tiers": [{}, {}, drafters["eagle tree"]]}
+    kinds["nothing"] = [{}, {"enable_pdmux": True}]
     happened = Counter()
 
     class Machine(RuleBasedStateMachine):
@@ -58,7 +59,7 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
             options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": rows}
             options |= tiers | ({"hicache_storage_url": tmp_path} if tiers and seed % 4 != 3 else {})
             self.bench, self.prompts = Bench(tiny, seed, record, max_total_tokens=48, **options, **drafter), {}
-            if drafter:
+            if self.bench.core.pacer:
                 draft_at_random(self.bench, seed)
 
         @rule(
@@ -108,7 +109,7 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
         def retract(self):
             with torch.inference_mode():
                 self.bench.core.drain()
-            if self.bench.scheduler.live.any():
+            if self.bench.scheduler.live.any() and not self.bench.scheduler.in_flight.any():  # as a prefill's parts are
                 self.bench.scheduler.retract()
 
         @invariant()

@@ -4,15 +4,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import tritium
 from support import assert_oracle, fixed, prompt_of, save_tiny
 from support_drafts import draft_at_random
 from support_media import SPECIAL_BANNED, assert_matches, marks, picture, plain, processed
-from support_ranks import PROMPTS, SMALL, assert_answers, ranked
+from support_ranks import PROMPTS, SMALL, assert_answers, assert_survives_aborts, ranked
+from tritium.batch.tables import Shape
 from tritium.cli.main import run
+from tritium.compiler.regional import CompiledLayers
 from tritium.models import registry
 from tritium.models.families.llama import Llama
+from tritium.perf.blueprint import Blueprint
 from tritium.perf.driver import Driver
 
 GROUPS = {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}
@@ -93,6 +97,7 @@ def test_a_stored_page_counts_only_when_every_rank_has_it(moe, tmp_path):
         assert 20 <= hit() < 40
         shards(), min(early).write_bytes(min(early).read_bytes()[:-4] + bytes(4))
         assert hit() < 20 and engine.stats()["cache_tiers"]["storage"]["errors"] == 1
+        assert_survives_aborts(engine, moe)
 
 
 def test_a_hand_over_between_two_engines_of_two_ranks_and_n_gram_drafts(tiny):
@@ -142,6 +147,16 @@ def test_triton_s_kernels_around_the_collectives(moe):
 @pytest.mark.slow
 def test_compiled_layers_hold_the_collectives(tiny):
     drive(tiny, PROMPTS[:4], 4, enable_torch_compile=True, disable_cuda_graph=False, tp_size=2)
+
+
+def test_attention_groups_need_no_more_compiled_graphs_than_one_rank(tiny):
+    blueprint = Blueprint({"model_path": tiny, **SMALL, **GROUPS})
+    with torch.inference_mode():
+        runner = blueprint.runner()
+        runner.compiled = CompiledLayers("eager")
+        for tokens in 1, 2, 3, 4, 7:
+            runner.rehearse(Shape(tokens, tokens, uniform=True))
+    assert runner.compiled.compilations == 2  # one token, and any more
 
 
 def test_tune_lists_a_shard_s_shapes(moe, tmp_path, capsys):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import SMOLLM, assert_oracle, fixed, prompt_of, reference
-from support_ranks import SMALL, assert_answers, on_one_rank, ranked
+from support_ranks import SMALL, assert_answers, assert_survives_aborts, on_one_rank, ranked
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.tune.cases import find_tasks
 
@@ -89,6 +89,8 @@ def test_data_parallel_attention_pads_or_packs_and_keeps_padding_from_the_router
 def test_experts_on_ranks_of_their_own_move_under_load(moe, options):
     with ranked(moe, enable_eplb=True, eplb_rebalance_num_iterations=15, **options) as engine:
         stats = assert_answers(engine, moe)
+        if "pp_size" in options:
+            assert_survives_aborts(engine, moe)
     forms = stats["step_forms"]
     assert stats["experts_moved"] and stats["graph_replays"] and forms["padded"] and forms["packed"]
     assert bool(forms["halves"]) == ("enable_two_batch_overlap" in options)
