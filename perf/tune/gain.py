@@ -37,4 +37,6 @@ def seconds_without_and_with(
                     driver.step()
                 driver.core.drain()
                 seconds[side] += time.perf_counter() - start
+    for driver in drivers:
+        driver.core.close()
     return seconds

@@ -11,6 +11,7 @@ from support import assert_oracle, fixed, prompt_of, save_tiny
 from support_drafts import draft_at_random
 from support_media import SPECIAL_BANNED, assert_matches, marks, picture, plain, processed
 from support_ranks import PROMPTS, SMALL, assert_answers, assert_survives_aborts, ranked
+from support_server import serving
 from tritium.batch.tables import Shape
 from tritium.cli.main import run
 from tritium.compiler.regional import CompiledLayers
@@ -18,6 +19,7 @@ from tritium.models import registry
 from tritium.models.families.llama import Llama
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.driver import Driver
+from tritium.perf.tune.run import Tuner
 
 GROUPS = {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}
 
@@ -159,6 +161,25 @@ def test_attention_groups_need_no_more_compiled_graphs_than_one_rank(tiny):
     assert runner.compiled.compilations == 2  # one token, and any more
 
 
-def test_tune_lists_a_shard_s_shapes(moe, tmp_path, capsys):
-    assert run(["tune", "--model", moe, "--tp", "2", "--output", str(tmp_path), "--dry-run"]) == 1
-    assert "missing linear float32 48->64 " in capsys.readouterr().out  # half of 4 + 2 + 2 heads of 16
+@pytest.mark.slow
+def test_ranks_use_the_tables_that_tune_writes_for_their_layout(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(Tuner, "gain", lambda *_: (1.0, "not timed"))  # that would start two more engines
+    options, threads = {"tp_size": 2, "max_running_requests": 1, "chunked_prefill_size": 1}, torch.get_num_threads()
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    assert run(["tune", "--model", tiny, *flags, "--op", "linear", "--output", str(tmp_path)]) == 0
+    with ranked(tiny, tuning_dir=tmp_path, **options) as engine:
+        engine.generate("ab", fixed(2))
+        used = {key: origin for key, origin in engine.stats()["tuning"].items() if key.startswith("linear")}
+    assert set(used.values()) == {"user"} and torch.get_num_threads() == threads
+    assert "linear float32 48->80 tokens=1" in used  # half of 6 + 2 + 2 heads of 16
+
+
+def test_the_server_s_own_routes(tiny):
+    with serving(tiny, dp_size=2, enable_metrics=True) as site:
+        status, chunks = site.ask("/generate", {"text": "Hello", "sampling_params": fixed(3), "stream": True})
+        assert status == 200 and chunks[-2]["meta_info"]["completion_tokens"] == 3
+        assert len(site.ask("/server_info")[1]["internal_states"][0]["ranks"]) == 2
+        assert "sglang:num_running_reqs" in site.ask("/metrics")[1]
+        for path, body in ("/health_generate", None), ("/abort_request", {"abort_all": True}), ("/flush_cache", {}):
+            assert site.ask(path, body)[0] == 200
+        site.assert_idle()

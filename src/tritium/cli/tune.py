@@ -1,9 +1,11 @@
 """`tritium tune`."""
 
 import math
+import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +16,7 @@ from tritium import values
 from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log, progress_bar
 from tritium.engine.options import Options
+from tritium.engine.ranks.layout import Layout
 from tritium.errors import InputError, unknown_name
 from tritium.files import make_folder
 
@@ -28,6 +31,7 @@ _SLOWER = 0.95
 
 @with_engine_options
 def tune(
+    context: typer.Context,
     output: Annotated[Path | None, typer.Option(help="The folder for tables, trials and the report.")] = None,
     op: Annotated[str, typer.Option(help="Only the ops that match this glob.")] = "*",
     budget: Annotated[float | None, typer.Option(help="Seconds for the whole run. Run again to go on.")] = None,
@@ -61,7 +65,7 @@ def tune(
     from tritium.perf.tune.cases import find_tasks
     from tritium.perf.workloads import with_model
 
-    Options.parse(options)
+    context.with_resource(_as_one_rank(Layout.of(Options.parse(options))))
     options = with_model(options) | ({"tuning_dir": str(output)} if output and output.exists() else {})
     blueprint = Blueprint(options, find_target(target) if target else None)
     if not any(fnmatch(name, op) for name in ops):
@@ -87,6 +91,20 @@ def tune(
     else:
         failures = _measure(blueprint, options, output, tasks, tuner, requests)
     raise typer.Exit(int(failures > 0))
+
+
+@contextmanager
+def _as_one_rank(layout: Layout) -> Iterator[None]:
+    """A CPU's tables are for a number of threads, and ranks divide the cores."""
+    import torch
+
+    threads = torch.get_num_threads()
+    if layout.size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(layout.threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _requests(blueprint: "Blueprint", name: str | None) -> list[tuple[list[int], int]]:
@@ -155,7 +173,10 @@ def _measure(
     if results := [Tuned(task, entry, least[task.case]) for task, entry in done]:
         print(op_table(results), flush=True)
         gain = "none: the default stays for every key that the workload uses"
-        if any(each.entry.time_us != each.entry.default_time_us and each.task.calls for each in results):
+        layout = Layout.of(blueprint.options)
+        if layout.site.total > 1 or (blueprint.device.type == "cuda" and layout.size > torch.cuda.device_count()):
+            gain = f"not measured: this machine alone cannot run {layout.size} ranks"
+        elif any(each.entry.time_us != each.entry.default_time_us and each.task.calls for each in results):
             ratio, gain = tuner.gain(options, requests)
             if ratio and ratio < _SLOWER:
                 print("error: the workload is slower with these tables; tune again on a quiet machine", file=sys.stderr)

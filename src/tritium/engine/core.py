@@ -61,7 +61,7 @@ class Core:
         self.steps, self.device_seconds = 0, 0.0
         self.records: deque[StepRecord] = deque(maxlen=MAX_STEP_RECORDS)
         self.on_settle: Callable[[Plan, StepRecord, np.ndarray], None] | None = None  # for benchmarks
-        self.lost: Future[None] = Future()  # another thread may fail it, at any time
+        self.lost: Future[None] = Future()  # why it cannot go on; any thread may say so
         self.tiers: Tiers | None = None
         self.handover: Handover | None = None
         if identity:

@@ -3,8 +3,8 @@
 import gc
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import closing
+from concurrent.futures import Future, InvalidStateError
+from contextlib import closing, suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -91,6 +91,8 @@ class Loop:
             failure = EngineError(f"the engine failed: {error if isinstance(error, EngineError) else repr(error)}")
             failure.__cause__ = error
             self._close(str(failure))
+            with suppress(InvalidStateError):
+                core.lost.set_exception(failure)
             for job in core.jobs.values():
                 job.deliver(failure)
             while not self.inbox.empty():

@@ -12,7 +12,6 @@ import tritium
 from tritium import values
 from tritium.batch.params import SamplingParams
 from tritium.engine.arguments import Arguments, Encoding, split_call
-from tritium.engine.core import Core
 from tritium.engine.options import shown
 from tritium.engine.text import Detokenizer
 from tritium.errors import EngineError, InputError
@@ -142,7 +141,7 @@ async def _probe(service: Service) -> None:
 async def metrics(service: Served) -> Response:
     if not service.options.enable_metrics:
         raise HTTPException(404, "start the server with --enable-metrics")
-    return Response(service.metrics.text(await service.ask(Core.stats)), media_type=CONTENT_TYPE_LATEST)
+    return Response(service.metrics.text(await service.ask(lambda core: core.stats())), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/model_info")
@@ -161,7 +160,7 @@ async def server_info(service: Served) -> Response:
     options = shown(asdict(service.engine_options)) | asdict(service.options) | {"served_model_name": service.name}
     del options["api_key"]
     facts = {"version": tritium.__version__, "max_req_input_len": service.intake.max_len - 1}
-    return reply(options | facts | {"internal_states": [await service.ask(Core.stats)]})
+    return reply(options | facts | {"internal_states": [await service.ask(lambda core: core.stats())]})
 
 
 def _check_control(service: Service, http: Request) -> None:

@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -38,7 +38,7 @@ class Fleet:
         self.node: Node | None = None
         self.store: TCPStore | None = None  # where groups find each other; NCCL goes on using it
         self.ids, self.lock, self.news = count(), threading.RLock(), threading.Event()
-        self.lost, self.ended = Future[None](), threading.Event()
+        self.lost, self.is_closing, self.ended = Future[None](), False, threading.Event()
 
     def assemble(self, listener: socket.socket, node: Node, secret: str, facts: Message) -> list[Any]:
         """Wait until every rank has joined and loaded. Give what each says of itself."""
@@ -82,11 +82,14 @@ class Fleet:
                 self.peers[rank].link.send(data)
         return list(futures.values())
 
-    def close(self, error: Exception | None = None) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         """End all ranks, on every machine, and wait for this one's."""
         with self.lock:
-            if is_first := not self.lost.done():
-                self.lost.set_exception(failure := error or EngineError("the engine has been shut down"))
+            is_first, self.is_closing = not self.is_closing, True
+            error = self.lost.exception() if self.lost.done() else error
+            failure = error or EngineError("the engine has been shut down")
+            with suppress(InvalidStateError):
+                self.lost.set_exception(failure)
         if not is_first:
             self.ended.wait()
             return

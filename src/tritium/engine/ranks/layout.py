@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from typing import TYPE_CHECKING, NamedTuple
 
 from tritium.errors import InputError
@@ -66,6 +67,12 @@ class Layout(NamedTuple):
     @property
     def ranks_on_a_machine(self) -> int:
         return len(self.own_ranks) * self.site.neighbours
+
+    @property
+    def threads(self) -> int:
+        """Of each rank, unless OMP_NUM_THREADS says otherwise."""
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return max(cores // self.ranks_on_a_machine, 1)
 
     def teams(self) -> list[list[list[int]]]:
         """For each replica and each of its attention groups, the ranks that one scheduler drives, stage by stage."""

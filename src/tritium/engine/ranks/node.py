@@ -31,8 +31,7 @@ class Node:
     def __init__(self, options: Options, on_gpu: bool, **orders: Any) -> None:
         """`orders`: the front's `address`, its `secret`, the `facts` to show it, and whether to `record` graphs."""
         layout, environment = Layout.of(options), dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path))
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        environment.setdefault("OMP_NUM_THREADS", str(max(cores // layout.ranks_on_a_machine, 1)))
+        environment.setdefault("OMP_NUM_THREADS", str(layout.threads))
         if layout.ranks_on_a_machine == layout.size:
             environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
         # In a session of its own, a terminal's interrupt reaches only the caller, which then shuts down in order.
