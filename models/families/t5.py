@@ -92,5 +92,5 @@ class T5(EncoderDecoder):
         return CrossLayer(norms, attention, CrossAttention(config, kernels, scale=1.0), mlp)
 
     def encode(self, **inputs: Tensor) -> Sequence[Tensor]:
-        embeds = self.embed_tokens(inputs["input_ids"][0].int())[None]
+        embeds = self.embed_tokens.forward(inputs["input_ids"][0].int())[None]  # its hooks are for steps
         return [self.encoder(inputs_embeds=embeds).last_hidden_state[0]]

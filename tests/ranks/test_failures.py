@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import tritium
 from support import fixed, prompt_of
@@ -56,6 +57,12 @@ def test_a_layout_that_cannot_work_is_refused_before_any_process_starts(dense, m
 def test_experts_that_do_not_divide_name_the_sizes_that_do(moe):
     with pytest.raises(tritium.InputError, match=r"cannot split 8 experts. tp_size = ep_size can be 4, 8$"):
         tritium.Engine(moe, tp_size=16, ep_size=16, dp_size=4, enable_dp_attention=True, **SMALL)
+
+
+def test_each_rank_needs_a_gpu_of_its_own(dense, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    with pytest.raises(tritium.InputError, match="4 ranks need a GPU each, up to cuda:4, but torch finds 4"):
+        tritium.Engine(dense, tp_size=2, pp_size=2, device="cuda:1")
 
 
 def test_what_only_a_rank_finds_wrong_reaches_the_caller(dense, tmp_path):

@@ -17,7 +17,7 @@ from support import HIDDEN, assert_oracle, assert_same, fixed, prompt_of, save_t
 from support_drafts import save_twin
 from support_media import marks, picture
 from support_server import HELLO, Site, free_port, process, serving, until
-from tritium.engine.tiers import handover, link
+from tritium.engine.tiers import link, transfers
 
 ROOMS, THREADS, PROMPT = count(2**62), ThreadPoolExecutor(4), prompt_of(42)
 
@@ -157,8 +157,8 @@ def test_an_abort_during_the_transfer_frees_both_sides(tiny, pair, monkeypatch, 
 
 
 def test_a_page_that_is_damaged_on_the_way_is_computed(tiny, pair, monkeypatch):
-    encode, sent = handover.encode_page, count()
-    monkeypatch.setattr(handover, "encode_page", lambda *args: encode(*args)[: -1 if next(sent) == 3 else None])
+    encode, sent = transfers.encode_page, count()
+    monkeypatch.setattr(transfers, "encode_page", lambda *args: encode(*args)[: -1 if next(sent) == 3 else None])
     assert_oracle(tiny, PROMPT, pair.generate(None, fixed(9), input_ids=PROMPT, return_logprob=True)[0])
     peer = pair.decode.stats()["cache_tiers"]["peer"]
     assert (peer["hit_tokens"], peer["errors"]) == (12, 1)
