@@ -80,11 +80,11 @@ def test_data_parallel_attention_pads_or_packs_and_keeps_padding_from_the_router
 @pytest.mark.parametrize(
     "options",
     [
-        {"tp_size": 4, "ep_size": 2, "enable_two_batch_overlap": True},
-        {"tp_size": 4, "ep_size": 4, "dp_size": 2, "enable_dp_attention": True, "enable_two_batch_overlap": True},
+        {"tp_size": 2, "ep_size": 2, "enable_two_batch_overlap": True},
+        {"tp_size": 4, "ep_size": 2, "dp_size": 2, "enable_dp_attention": True, "enable_two_batch_overlap": True},
         {"tp_size": 2, "ep_size": 2, "dp_size": 2, "enable_dp_attention": True, "pp_size": 2},
     ],
-    ids=["sliced blocks", "attention groups", "pipeline"],
+    ids=["one group", "sliced blocks in attention groups", "pipeline"],
 )
 def test_experts_on_ranks_of_their_own_move_under_load(moe, options):
     with ranked(moe, enable_eplb=True, eplb_rebalance_num_iterations=15, **options) as engine:
