@@ -3,8 +3,8 @@
 import gc
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import closing
+from concurrent.futures import Future, InvalidStateError
+from contextlib import closing, suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -72,9 +72,14 @@ class Loop:
         except BaseException as error:
             ready.set_exception(error)
             return
+        core.lost.add_done_callback(self._wake)
         ready.set_result(None)
         with closing(core):
             self._drive(core)
+
+    def _wake(self, lost: Future[None]) -> None:
+        """A core that fails while it is idle must stop too."""
+        self.inbox.put((lambda core: lost.result(), Future()))
 
     def _drive(self, core: Core) -> None:
         try:
@@ -83,9 +88,11 @@ class Loop:
             core.abort(core.jobs.values(), "the engine was shut down")
             core.drain()
         except BaseException as error:
-            failure = EngineError(f"the engine failed: {error!r}")
+            failure = EngineError(f"the engine failed: {error if isinstance(error, EngineError) else repr(error)}")
             failure.__cause__ = error
             self._close(str(failure))
+            with suppress(InvalidStateError):
+                core.lost.set_exception(failure)
             for job in core.jobs.values():
                 job.deliver(failure)
             while not self.inbox.empty():

@@ -8,7 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tritium.batch.tiers.hierarchy import Page
 from tritium.batch.tiers.host import HostTier, Moves
+from tritium.batch.tiers.page_format import decode_page, encode_page
 from tritium.compiler.streams import Event
 from tritium.engine.readout import upload
 from tritium.engine.runner import Arrivals, Layer, Runner
@@ -48,10 +50,12 @@ class Transfers:
 
     def start(self, groups: Sequence[HostTier]) -> None:
         """Queue what the tiers have listed. It must come between a plan and its launch."""
-        if not any(batch := [tier.moves for tier in groups]):
-            return
-        for tier in groups:
-            tier.moves = Moves()
+        if any(batch := [tier.moves for tier in groups]):
+            for tier in groups:
+                tier.moves = Moves()
+            self.move(batch)
+
+    def move(self, batch: list[Moves]) -> None:
         sizes = [pool[0].nbytes for pool in self.pools]
         saved = sum(len(moves.saves) * size for moves, size in zip(batch, sizes, strict=True))
         loaded = sum(len(moves.loads) * size for moves, size in zip(batch, sizes, strict=True))
@@ -64,6 +68,13 @@ class Transfers:
         self.started += 1
         if any(moves.is_awaited for moves in batch):
             self.runner.arrivals = Arrivals(self.events, saved + loaded >= _LARGE_BYTES)
+
+    def export_page(self, namespace: bytes, page: Page) -> bytes:
+        """A host page as a peer takes it. Any thread may call this and `import_page`."""
+        return encode_page(namespace, page)
+
+    def import_page(self, namespace: bytes, page: Page, encoded: bytes) -> bool:
+        return decode_page(namespace, page, encoded)
 
     def landed(self, wait: bool = False) -> Iterator[list[Moves]]:
         while self.in_flight and (wait or self.in_flight[0][1].query()):
@@ -113,6 +124,8 @@ class Transfers:
 
     def _allocate(self, pages: int, words: int) -> Tensor:
         """torch's pinned allocator would round the size up to a power of two, and keep the memory after shutdown."""
+        if not words:  # a stage of a pipeline that has no layer of this group
+            return torch.empty(pages, 0, dtype=torch.int32)
         try:
             memory = mmap.mmap(-1, 4 * pages * words, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
