@@ -10,6 +10,7 @@ import tritium.kernels.expert_linear
 import tritium.kernels.gated_activation
 import tritium.kernels.gather
 import tritium.kernels.linear
+import tritium.kernels.linear_rows
 import tritium.kernels.linear_triton
 import tritium.kernels.lookup
 import tritium.kernels.lowering
@@ -25,7 +26,11 @@ import tritium.kernels.sampling_torch
 import tritium.kernels.sampling_triton
 import tritium.kernels.scatter
 import tritium.kernels.shards
-import tritium.kernels.tree  # noqa: F401
+import tritium.kernels.tree
+from tritium.kernels.language import HAS_TRITON
 from tritium.kernels.registry import Cost, Key, Sample, Space, op, ops
+
+if HAS_TRITON:
+    import tritium.kernels.attention_hopper  # noqa: F401
 
 __all__ = ["Cost", "Key", "Sample", "Space", "op", "ops"]

@@ -54,7 +54,7 @@ def route_experts(logits: Tensor, slots: Tensor, load: Tensor, log: Tensor, norm
     ids = wide.nan_to_num(-torch.inf).argsort(dim=1, descending=True, stable=True)[:, : log.shape[1]]
     weights = wide.gather(1, ids).softmax(1) if normalise else wide.softmax(1).gather(1, ids)
     load.index_add_(0, ids.flatten(), real.expand_as(ids).flatten().long())
-    log[: len(ids)] = ids = ids.where(real, NO_EXPERT).int()
+    log[: ids.shape[0]] = ids = ids.where(real, NO_EXPERT).int()
     return ids, weights.where(real, 0)
 
 

@@ -72,7 +72,13 @@ class Choice:
                 network = build_network(checkpoint, self.config, "generate", kernels.dtype, kernels.device, seed or 0)
             else:
                 network = load_network(checkpoint, self.config, "generate", kernels.dtype).to(kernels.device)
-            model = self.family(self.config, kernels, setup, network)  # type: ignore[call-arg]
+            try:
+                model = self.family(self.config, kernels, setup, network)  # type: ignore[call-arg]
+            except RuntimeError as error:
+                if not is_hollow:
+                    raise
+                cause = f"transformers' code for {checkpoint.architecture} does not run without weights ({error})"
+                raise InputError(f"{cause}, which ranks, `tune` and `bench` need") from None
         elif is_hollow or seed is not None:
             model = self.family(self.config, kernels, setup)
         else:

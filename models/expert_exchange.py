@@ -14,7 +14,7 @@ Compute = Callable[[Tensor, Tensor, Tensor], Tensor]  # this rank's part, for x,
 
 def _choices(addressed: Tensor) -> tuple[Tensor, Tensor]:
     places, weights = addressed.chunk(2, 1)
-    return places.int() - 1, weights.contiguous()
+    return places.int() - 1, weights.clone(memory_format=torch.contiguous_format)  # one row would stay unaligned
 
 
 class SlicedExperts:

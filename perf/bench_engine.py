@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from tritium.engine.ranks.layout import Layout
 from tritium.engine.startup import stored_dtype
 from tritium.errors import EngineError, InputError
 from tritium.kernels.registry import dtype_name
@@ -49,6 +50,8 @@ def bench_engine(
     if "restore" in names:
         if len(set(names)) > 1 or peer not in (None, "auto") or profile or blueprint.model.task != "generate":
             raise InputError("the workload restore runs alone, on a model that generates, with no peer or profile")
+        if Layout.of(blueprint.options).size > 1:
+            raise InputError("the workload restore runs on one rank")
         metrics, work = measure_restore(blueprint, resolved, repeats, run_fresh)
         environment = hardware(device_name(blueprint.device)) | library_versions()
         return Results("engine", environment, {"model_path": DEFAULT_MODEL} | options, {"restore": work}, metrics)
@@ -111,13 +114,16 @@ def bench_engine(
         *_process_metrics(ours, cold, theirs, label),
     ]
     is_packed = {"native", "fbgemm"} & {*stats["kernels"].get("linear", "").split("+")}
+    is_alone = Layout.of(blueprint.options).size == 1
     weight_size = (stored_dtype(blueprint.config) if is_packed else blueprint.dtype).itemsize
     for name, pairs in requests.items():
         steps = ideal_steps(blueprint.model, blueprint.config.get_text_config(), pairs, weight_size)
         least = [sum(map(each.seconds, steps)) for each in ceilings]
         runs, peer_runs = ([each["runs"][name] for each in side] for side in (ours, theirs))
         metrics += _rate_metrics(name, "tokens/s" if generates else "prompts/s", runs, peer_runs, label)
-        metrics += _workload_metrics(name, runs, least, at_once=not any(r[2] for r in timed[name][0]))
+        own = _workload_metrics(name, runs, least, at_once=not any(r[2] for r in timed[name][0]))
+        # Those two are one device's.
+        metrics += [each for each in own if is_alone or not each.name.endswith((".roofline_share", ".busy_share"))]
         if speculates:
             metrics.append(Metric(f"{name}.accept_length", "tokens", "higher", [run["accept_length"] for run in runs]))
     observed = {name: stats[name] for name in ("kernels", "tuning")}

@@ -1,5 +1,8 @@
 """Plugins, media, speculation, cache tiers, hand-over, graphs, compilation and tuning, across ranks."""
 
+import os
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +13,7 @@ import tritium
 from support import assert_oracle, fixed, prompt_of, save_tiny
 from support_drafts import draft_at_random
 from support_media import SPECIAL_BANNED, assert_matches, marks, picture, plain, processed
-from support_ranks import PROMPTS, SMALL, assert_answers, assert_survives_aborts, ranked
+from support_ranks import PROMPTS, SMALL, assert_answers, assert_survives_aborts, descendants, pids_of, ranked
 from support_server import serving
 from tritium.batch.tables import Shape
 from tritium.cli.main import run
@@ -144,6 +147,37 @@ def test_triton_s_kernels_around_the_collectives(moe):
     assert {stats["kernels"][op] for op in ("pad_rows", "gather_shard", "address_experts", "append_tokens")} == {
         "triton"
     }
+
+
+def test_packed_steps_of_single_rank_groups_compile_nothing_late(moe):
+    options = {"kernel_backend": "triton", "max_running_requests": 2, "chunked_prefill_size": 8, "ep_size": 2}
+    with ranked(moe, **options, **GROUPS | {"tp_size": 2}) as engine:
+        for prompt in [1, 2], [5, 6, 7]:  # a rank's experts get a single token
+            assert_oracle(moe, prompt, engine.generate(None, fixed(1), input_ids=prompt, return_logprob=True))
+        assert engine.stats()["step_forms"]["packed"] == 2
+
+
+def test_a_replica_that_waits_for_a_grammar_s_step_holds_no_other_up_and_ranks_outlive_a_sigterm(tiny):
+    with ranked(tiny, dp_size=2) as engine, ThreadPoolExecutor() as pool:
+        for pid in descendants(os.getpid()):
+            if "ranks.node" in Path(f"/proc/{pid}/cmdline").read_text():
+                os.kill(pid, signal.SIGTERM)
+        os.kill(paused := pids_of(engine)[0], signal.SIGSTOP)
+        try:
+            guided = engine.generate("a", {"max_new_tokens": 9, "regex": "[a-f]{6}"}, stream=True)
+            time.sleep(0.3)
+            assert len(pool.submit(engine.generate, "b", fixed(3)).result(5)["output_ids"]) == 3
+        finally:
+            os.kill(paused, signal.SIGCONT)
+        assert len(list(guided)[-1]["text"]) == 6
+
+
+def test_what_needs_one_rank_or_weights_is_refused(tiny, tmp_path, capsys):
+    path = save_tiny(tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    with pytest.raises(tritium.InputError, match="does not run without weights"):
+        tritium.Engine(path, model_impl="transformers", dp_size=2, **SMALL)
+    assert run(["bench", "engine", "--model", tiny, "--workload", "restore", "--tp", "2"]) == 2
+    assert "runs on one rank" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -1,9 +1,12 @@
 """One model on several machines, started by hand or by torchrun."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -110,6 +113,27 @@ def test_a_machine_that_never_comes_is_named(dense):
     options = {"tp_size": 2, "nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}", "dist_timeout": 0.5}
     with pytest.raises(tritium.EngineError, match=r"1\] did not join within dist_timeout=0.5"):
         tritium.Engine(dense, **SMALL | options)
+
+
+def test_an_interrupted_wait_for_a_machine_leaves_no_process_and_blocks_no_other_engine(dense, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+    options, before = (
+        {"tp_size": 2, "nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"},
+        descendants(os.getpid()),
+    )
+
+    def interrupt():
+        until(lambda: {*descendants(os.getpid())} - {*before})
+        started = {*descendants(os.getpid())} - {*before}
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return started
+
+    with ThreadPoolExecutor() as pool, pytest.raises(KeyboardInterrupt):
+        started = pool.submit(interrupt)
+        tritium.Engine(dense, **SMALL | options)
+    assert_gone(started.result(), 30)
+    tritium.Engine(dense, **SMALL).shutdown()
 
 
 @pytest.mark.slow

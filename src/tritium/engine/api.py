@@ -4,7 +4,7 @@ import asyncio
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, Self
 
@@ -34,7 +34,12 @@ class Engine:
         parsed = Options.parse({"model_path": model_path, **options})
         choice = open_model(parsed)
         follow(parsed, choice)
-        self._loop = Loop(partial(start_core, parsed, choice))
+        abandoned = Future[None]()
+        try:
+            self._loop = Loop(partial(start_core, parsed, choice, abandoned=abandoned))
+        except BaseException:
+            abandoned.set_result(None)
+            raise
         self._stop = weakref.finalize(self, self._loop.stop)
         try:
             self._intake = self._loop.call(lambda core: Intake(parsed, choice, core)).result()

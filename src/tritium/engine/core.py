@@ -55,6 +55,7 @@ class Core:
             self.plan = Pipelined(self.scheduler, options.pp_size)
         elif options.enable_pdmux:
             self.plan = Multiplexed(self.scheduler, len(runner.model.layer_groups))
+        self.plans_ahead = not isinstance(self.plan, Pipelined)  # a row is planned before its last token has settled
         self.in_flight: deque[Result] = deque()
         self.jobs: dict[Request, Job] = {}
         self.named: dict[str, set[Job]] = {}
@@ -71,8 +72,14 @@ class Core:
     def idle(self) -> bool:
         return not self.jobs and not self.scheduler.requests and (not self.tiers or self.tiers.idle)
 
+    @property
+    def must_wait(self) -> bool:
+        """Whether the next step can only be launched once an earlier one has landed."""
+        needs_masks = self.plans_ahead and (self.scheduler.guided & self.scheduler.live).any()
+        return len(self.in_flight) >= (1 if needs_masks else self.depth)
+
     def step(self, waits: bool = True) -> None:
-        """Launch the next step, and only then wait for the one before it. Who does not wait must mind `depth`."""
+        """Launch the next step, and only then wait for the one before it. Without `waits`, mind `must_wait`."""
         if self.tiers:
             self.tiers.advance(may_nap=waits and self.scheduler.idle and not (self.encoders and self.encoders.waiting))
         if self.encoders:
@@ -232,7 +239,7 @@ class Core:
 
     def _fill_masks(self, plan: Plan) -> None:
         """A mask needs the last token, so the step before settles while this one's forward pass runs."""
-        if self.depth <= DEPTH:  # in a pipeline, a row's last token has settled before it is planned
+        if self.plans_ahead:
             self.drain()
         scheduler = self.scheduler
         for mask, row in zip(self.runner.masks.numpy(), plan.rows[plan.guided].tolist(), strict=False):

@@ -52,6 +52,8 @@ class Executor:
         self.balancer = Balancer(runner.model, runner.kernels) if options.enable_eplb else None
         self.halves = TwoBatches(runner) if options.enable_two_batch_overlap else None
         self.masked: Event | None = None  # of the last step with masks
+        if options.enable_dp_attention and runner.variants:
+            self._rehearse_packed(options.dp_size)
         self.transfers: Any = None
         if identity:
             from tritium.engine.tiers.stage import open_movers
@@ -80,6 +82,14 @@ class Executor:
         }  # fmt: skip
         number = message.pop("id")
         commands[message.pop("do")](lambda answer: self.link.send({"id": number, "answer": answer}), **message)
+
+    def _rehearse_packed(self, groups: int) -> None:
+        """The warm-up's steps are all padded, and packed ones have kernels of their own."""
+        runner = self.runner
+        for power in range(1, runner.limits.step_tokens.bit_length()):
+            token_counts.set((2**power,) * groups)
+            runner.rehearse(runner.buckets.shape(2**power, uniform=False))
+        runner.compilations_at_start = runner.compilations
 
     def _step(self, answer: Any, plan: Message, masks: Tensor | None, counts: list[int] | None, halves: bool) -> None:
         runner, own = self.runner, self.reader.read(plan)

@@ -42,7 +42,7 @@ class Fleet:
 
     def assemble(self, listener: socket.socket, node: Node, secret: str, facts: Message) -> list[Any]:
         """Wait until every rank has joined and loaded. Give what each says of itself."""
-        self.node, host = node, listener.getsockname()[0]
+        host = listener.getsockname()[0]
         # Left to itself, the store would listen on every interface.
         own = socket.create_server((host, 0), family=listener.family)
         port = own.getsockname()[1]

@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import socket
+from concurrent.futures import Future
 from dataclasses import asdict
 from datetime import timedelta
 from hashlib import sha256
@@ -36,8 +37,14 @@ _LOCAL_OPTIONS = {
 }  # fmt: skip
 
 
-def start_core(options: Options, choice: Choice, stream: Stream | None = None, record: bool = False) -> Core:
-    """`stream` and `record` are `start_runner`'s. Ranks have streams of their own."""
+def start_core(
+    options: Options,
+    choice: Choice,
+    stream: Stream | None = None,
+    record: bool = False,
+    abandoned: Future[None] | None = None,
+) -> Core:
+    """`stream` and `record` are `start_runner`'s; ranks have streams of their own. `abandoned` ends their start."""
     if (layout := Layout.of(options)).size == 1:
         return Core(options, *start_runner(options, choice, stream, record))
     models, kernels = _hollow(options, choice)
@@ -49,6 +56,9 @@ def start_core(options: Options, choice: Choice, stream: Stream | None = None, r
             if store := layout.site.by_torchrun and _torchrun_store(options):  # which this process may be serving
                 store.set("tritium", json.dumps([address, secret]))
             node = Node(options, kind == "cuda", address=address, secret=secret, facts=facts, record=record)
+            fleet.node = node
+            if abandoned:
+                abandoned.add_done_callback(lambda _: fleet.close(EngineError("machine 0 was interrupted")))
             ready = fleet.assemble(listener, node, secret, facts)
         own = code_in_use(choice)
         for rank, theirs in enumerate(each["code"] for each in ready):

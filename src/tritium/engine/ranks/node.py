@@ -112,6 +112,8 @@ def _supervise(orders: dict[str, Any], pids: list[int], report: int) -> dict[str
 
 
 def main() -> None:
+    for each in signal.SIGINT, signal.SIGTERM:  # a service manager signals all processes, and the front must drain
+        signal.signal(each, signal.SIG_IGN)
     orders, pids, report = json.loads(sys.stdin.readline()), list[int](), os.dup(1)
     os.dup2(2, 1)  # what a rank prints must not mix with the caller's results
     try:

@@ -1,4 +1,4 @@
-"""The front's loop: a core for each replica or attention group, all stepped by one thread that waits for none."""
+"""The front's loop: a core for each replica or attention group, all stepped by one thread that waits for no step."""
 
 import weakref
 from collections import Counter, deque
@@ -125,7 +125,7 @@ class Replicas:
         team = self.teams[index]
         for core in team:
             core.settle_landed()
-        if any(len(core.in_flight) == core.depth for core in team):
+        if any(core.must_wait for core in team):
             return False
         for core in team:
             core.step(waits=False)
