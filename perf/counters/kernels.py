@@ -13,7 +13,7 @@ from tritium.kernels.interpreter import interpret
 from tritium.kernels.launch import Launch, divert
 from tritium.kernels.registry import Implementation, Inputs, Op
 from tritium.kernels.target import INTERPRETER, Target
-from tritium.perf.check_ops import bound_call, launches
+from tritium.perf.check_ops import bound_call, launches, takes
 from tritium.perf.counters.steps import counter
 from tritium.perf.results import Metric
 
@@ -31,7 +31,7 @@ def byte_counters() -> Iterator[Metric]:
         moved: defaultdict[str, Counter[str]] = defaultdict(Counter)
         decode_loads, needed = Counter[str](), 0
         for sample in op.samples(Inputs(_CPU, torch.float32, full_size=False)):
-            if implementation.lacks(op.used(sample.args)):
+            if not takes(binding := Binding(op, implementation, INTERPRETER), sample):
                 continue
             loaded = Counter[str]()
 
@@ -42,7 +42,7 @@ def byte_counters() -> Iterator[Metric]:
                 moved[launch.name].update({f"stores to {name}": size for name, size in traffic.stored.items()})
 
             with divert(run):
-                bound_call(Binding(op, implementation, INTERPRETER), sample)()
+                bound_call(binding, sample)()
             if op is attention and sample.kind == "uniform":
                 decode_loads.update({f"loads of {name}": loaded[name] for name in ("k_cache", "v_cache")})
                 needed += op.cost(*sample.args).bytes - 2 * sample.args[0].nbytes
@@ -53,13 +53,14 @@ def byte_counters() -> Iterator[Metric]:
 
 
 def build_counters(steps: Iterable[tuple[str, list[Launch]]], target: Target) -> Iterator[Metric]:
-    """The kernels of the model's steps; and those that it does not use, on their op's first full-size sample."""
+    """The kernels of the model's steps; and those that it does not use, on the first full-size sample they take."""
     named = dict(steps)
     used = {launch.kernel for each in named.values() for launch in each}
     for op, implementation in _triton_implementations():
         if used.isdisjoint(implementation.source.kernels):
-            sample = next(op.samples(Inputs(_CPU, torch.bfloat16, full_size=True, hollow=True)))
-            named[f"{op.name}/{implementation.name}"] = launches(Binding(op, implementation, target), sample)
+            samples = op.samples(Inputs(_CPU, torch.bfloat16, full_size=True, hollow=True))
+            started = (launches(Binding(op, implementation, target), sample) for sample in samples)
+            named[f"{op.name}/{implementation.name}"] = next(filter(None, started), [])
     builds: dict[Hashable, Build] = {}
     for place, found in named.items():
         variants = {launch.variant(): launch for launch in found}
