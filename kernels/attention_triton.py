@@ -86,6 +86,29 @@ def attend_tiles(
     return acc, peak, mass
 
 
+@jit()
+def find_block(
+    block: tl.tensor, rows: tl.tensor, query_starts: tl.tensor, seq_lens: tl.tensor, num_tokens: tl.tensor,
+    num_requests: tl.tensor, TOKENS: tl.constexpr,
+) -> Any:  # fmt: skip
+    """A block's first token, and its request's end, length and row. A surplus block starts at or past that end.
+
+    Request r owns the blocks from query_starts[r] // TOKENS + r. Padding counts as one more request, of length zero.
+    """
+    request = -1
+    for base in range(0, num_requests + 1, _SEARCHED_REQUESTS):
+        others = base + tl.arange(0, _SEARCHED_REQUESTS)
+        starts = tl.load(query_starts + others, mask=others <= num_requests, other=0)
+        began = (others <= num_requests) & (starts // TOKENS + others <= block)
+        request += tl.sum(began.to(tl.int32), 0)
+    is_real = request < num_requests
+    begin = tl.load(query_starts + request)
+    end = tl.where(is_real, tl.load(query_starts + request + 1, mask=is_real, other=0), num_tokens)
+    seq_len = tl.load(seq_lens + request, mask=is_real, other=0)
+    row = tl.load(rows + request, mask=is_real, other=0)
+    return begin + (block - begin // TOKENS - request) * TOKENS, end, seq_len, row
+
+
 @jit("num_tokens", "num_requests", "num_nodes")
 def _attention(
     q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, page_ids: tl.tensor, rows: tl.tensor,
@@ -106,23 +129,13 @@ def _attention(
     else:
         # Later blocks of a prompt see more keys, so they go first and the short ones fill the tail.
         block = tl.num_programs(0) // KV_HEADS - 1 - block
-        # Request r owns the blocks from query_starts[r] // tokens_a_block + r. Padding counts as one more request.
-        request = -1
-        for base in range(0, num_requests + 1, _SEARCHED_REQUESTS):
-            others = base + tl.arange(0, _SEARCHED_REQUESTS)
-            starts = tl.load(query_starts + others, mask=others <= num_requests, other=0)
-            began = (others <= num_requests) & (starts // (BLOCK_M // GROUP) + others <= block)
-            request += tl.sum(began.to(tl.int32), 0)
-        is_real = request < num_requests
-        begin = tl.load(query_starts + request)
-        end = tl.where(is_real, tl.load(query_starts + request + 1, mask=is_real, other=0), num_tokens)
-        seq_len = tl.load(seq_lens + request, mask=is_real, other=0)
-        row = tl.load(rows + request, mask=is_real, other=0)
-        start = begin + (block - begin // (BLOCK_M // GROUP) - request) * (BLOCK_M // GROUP)
+        start, end, seq_len, row = find_block(
+            block, rows, query_starts, seq_lens, num_tokens, num_requests, BLOCK_M // GROUP
+        )
         if start >= end:
             return
         count = tl.minimum(end - start, BLOCK_M // GROUP)
-        position = seq_len - (end - start)
+        position, is_real = seq_len - (end - start), seq_len > 0
         num_keys = tl.where(is_real, seq_len if TWO_WAY else position + count, 0)
         if ahead is not None:
             num_keys = tl.minimum(num_keys + tl.load(ahead + start + count - 1, mask=is_real, other=0), seq_len)
@@ -191,7 +204,7 @@ def _attention(
 
 @jit("num_splits")
 def _merge_splits(
-    parts: tl.tensor, lse: tl.tensor, out: tl.tensor, num_splits: tl.tensor,
+    parts: tl.tensor, lse: tl.tensor, out: tl.tensor, total: tl.tensor, num_splits: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
@@ -210,6 +223,8 @@ def _merge_splits(
         acc = acc * decay[:, None] + tl.sum(values * weights[:, :, None], 1)
         mass = mass * decay + tl.sum(weights, 1)
         peak = new_peak
+    if total is not None:
+        tl.store(total + heads, (peak + tl.log2(mass)) / _LOG2_E, mask=live)
     acc = acc / tl.where(mass == 0, 1.0, mass)[:, None]
     mask = live[:, None] & (columns < DIM)[None, :]
     tl.store(out + heads[:, None] * DIM + columns[None, :], acc.to(out.dtype.element_ty), mask=mask)
@@ -280,13 +295,16 @@ def launch_attention(
     return out if lse is None else merged(parts, lse, out)
 
 
-def merged(parts: Tensor, lse: Tensor, out: Tensor) -> Tensor:
-    """parts [tokens, heads, splits, dim], weighed by their log-sum-exp in base 2, into `out`."""
+def merged(parts: Tensor, lse: Tensor, out: Tensor, total: Tensor | None = None) -> Tensor:
+    """parts [tokens, heads, splits, dim], weighed by their log-sum-exp in base 2, into `out`.
+
+    total [tokens, heads] gets the log-sum-exp of the whole, in base e.
+    """
     tokens, heads, splits, dim = parts.shape
     block_d = max(next_power_of_2(dim), 16)
     block_h = max(128 // block_d, 1)
     launch(
-        _merge_splits, (tokens, cdiv(heads, block_h)), parts, lse, out, splits,
+        _merge_splits, (tokens, cdiv(heads, block_h)), parts, lse, out, total, splits,
         HEADS=heads, DIM=dim, BLOCK_H=block_h, BLOCK_D=block_d,
     )  # fmt: skip
     return out

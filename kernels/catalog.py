@@ -9,6 +9,7 @@ import tritium.kernels.attention_triton
 import tritium.kernels.expert_linear
 import tritium.kernels.gated_activation
 import tritium.kernels.gather
+import tritium.kernels.latent_triton
 import tritium.kernels.linear
 import tritium.kernels.linear_rows
 import tritium.kernels.linear_triton
@@ -16,6 +17,7 @@ import tritium.kernels.lookup
 import tritium.kernels.lowering
 import tritium.kernels.lowering_nodes
 import tritium.kernels.masking
+import tritium.kernels.merging
 import tritium.kernels.mrope
 import tritium.kernels.native.ops
 import tritium.kernels.norm
