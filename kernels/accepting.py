@@ -105,13 +105,15 @@ def _compact_samples(make: Inputs) -> Iterator[Sample]:
 def compact_cache(k_cache: Tensor, v_cache: Tensor, slots: Tensor, path: Tensor) -> None:
     """Move the keys and values of each request's path [requests, levels] to the slots that follow its root's.
 
-    A path holds places in slots [tokens]. It rises until it ends, and then repeats its last place.
+    A path holds places in slots [tokens]. It rises until it ends, and then repeats its last place. The two pools may
+    be one.
     """
     targets = path[:, :1] + torch.arange(1, path.shape[1], device=path.device)
     moves = (path.diff() > 0) & (path[:, 1:] != targets)
     if len(sources := slots[path[:, 1:][moves]]):
-        for cache in k_cache.flatten(0, 1), v_cache.flatten(0, 1):
-            cache[slots[targets[moves]]] = cache[sources]
+        caches = k_cache.flatten(0, 1), v_cache.flatten(0, 1)
+        for cache, moved in zip(caches, [each[sources] for each in caches], strict=True):
+            cache[slots[targets[moves]]] = moved
 
 
 @jit("levels")

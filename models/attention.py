@@ -1,29 +1,58 @@
 """The attention layer. Batching, pages and dispatch end here."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from tritium.errors import InputError
 from tritium.kernels.attention import PLAIN, Variant, attention
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
+from tritium.kernels.registry import Cost
 from tritium.kernels.rotary import rotary_cache
 from tritium.kernels.scatter import scatter_rows
+from tritium.models.caches import CacheGroup, Context, Keeper, Pool, Pools
 from tritium.models.layers import Linear, RMSNorm, Slot, fused_shares, parameter
 from tritium.models.rope import Rotary
 from tritium.models.sharding import Share
 
 
-class CacheGroup(NamedTuple):
-    """What a layer keeps for each token, and how it reads it. Layers with equal groups share a page table."""
+class Cache(NamedTuple):
+    """One layer's keys and values, each [pages + 1, page_size, kv_heads, head_dim]. The last page is spare."""
 
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class KeysAndValues(CacheGroup):
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
     variant: Variant = PLAIN
+
+    @property
+    def window(self) -> int:
+        return self.variant.window
+
+    def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
+        return (Pool((page_size, self.kv_heads, self.head_dim), dtype),) * 2
+
+    def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
+        return Cost(keys * self.page_bytes(1, dtype), pairs * 4 * self.heads * self.head_dim)
+
+    def prepare(self, kernels: Kernels) -> Callable[[Any], None] | None:
+        return self.bind(kernels).prepare
+
+    def movable(self, cache: Pools) -> Iterator[Pools]:
+        yield cache
+
+    def allocate(self, pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> Cache:
+        return Cache(*super().allocate(pages, page_size, dtype, device))
 
     def bind(self, kernels: Kernels) -> Binding:
         return kernels.bind(attention, self, self.variant.needs + ("tree",) * kernels.drafts)
@@ -37,30 +66,6 @@ class CacheGroup(NamedTuple):
         return *variant[:2], sinks, variant.two_way, ahead if variant.ahead and tree is None else None, bias, tree
 
 
-class Context(NamedTuple):
-    """A step as one layer sees it."""
-
-    cos_sin: Tensor | None  # [tokens, rotated dimensions]
-    slots: Tensor  # [tokens], negative for padding
-    page_ids: Tensor  # [table rows, pages]
-    rows: Tensor  # [requests]
-    query_starts: Tensor  # [requests + 1]
-    seq_lens: Tensor  # [requests]
-    uniform: bool
-    ahead: Tensor | None = None  # [tokens]: the later tokens of the same media span
-    encoder_page_ids: Tensor | None = None
-    encoder_lens: Tensor | None = None  # [requests]
-    tree: Tensor | None = None  # [tokens, nodes]: the mask of a tree of drafts
-    offset: int = 0  # where these tokens begin in the declared outputs, if they are a part of a step
-
-
-class Cache(NamedTuple):
-    """One layer's keys and values, each [pages + 1, page_size, kv_heads, head_dim]. The last page is spare."""
-
-    keys: Tensor
-    values: Tensor
-
-
 def head_size(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
@@ -72,7 +77,7 @@ def layer_window(config: Any, index: int) -> int | None:
     return config.sliding_window if kind == "sliding_attention" else None
 
 
-class Attention(nn.Module):
+class Attention(Keeper):
     """Self-attention, with the sizes of the config. docs/port-a-model.md has the keywords."""
 
     def __init__(
@@ -105,7 +110,7 @@ class Attention(nn.Module):
         self.ranks = kernels.ranks.attention
         self.heads = own = Share.of(self.ranks, heads, "attention heads")
         own_kv = Share.of(self.ranks, kv_heads, "key-value heads", replicates=True)
-        self.group = CacheGroup(own.size, own_kv.size, dim, dim**-0.5 if scale is None else float(scale), variant)
+        self.group = KeysAndValues(own.size, own_kv.size, dim, dim**-0.5 if scale is None else float(scale), variant)
         self.rotary = None if rotary is None else rotary.of(config, dim)
         widths = {"q_proj": own.times(dim), "k_proj": own_kv.times(dim), "v_proj": own_kv.times(dim)}
         outputs = fused_shares(*widths.values()) if fused else widths
@@ -141,7 +146,8 @@ class CrossAttention(nn.Module):
         super().__init__()
         hidden, dim, self.ranks = config.hidden_size, head_size(config), kernels.ranks.attention
         own = Share.of(self.ranks, config.num_attention_heads, "attention heads")
-        self.group = CacheGroup(own.size, own.size, dim, dim**-0.5 if scale is None else scale, Variant(two_way=True))
+        scale = dim**-0.5 if scale is None else scale
+        self.group = KeysAndValues(own.size, own.size, dim, scale, Variant(two_way=True))
         self.q_proj, self.k_proj, self.v_proj = (
             Linear(kernels, hidden, [own.times(dim)], has_bias) for has_bias in (bias, False, bias)
         )

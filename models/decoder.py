@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +13,7 @@ from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gather import gather_rows
 from tritium.kernels.mrope import mrope_angles
-from tritium.models.attention import Attention, Cache, Context
+from tritium.models.caches import Context, Keeper, Pools
 from tritium.models.experts import MoE
 from tritium.models.layers import Embedding, Linear, RMSNorm
 from tritium.models.model import Carry, Model, RunLayer, run_layer
@@ -57,13 +58,15 @@ class Decoder(Model):
         elif self.task == "classify":
             self.score = self.make_classifier(config, kernels)
 
-        attentions = [[each for each in layer.modules() if isinstance(each, Attention)] for layer in self.layers]
-        if any(len(own) != 1 for own in attentions):
-            raise InputError(f"each layer of {type(self).__name__} must have exactly one tritium.layers.Attention")
-        self.staged_groups = [each.group for (each,) in attentions]
-        self.layer_groups = [self.staged_groups[i] for i in self.own_layers]
-        self.views = [(self.groups.index(each.group), each.rotary) for (each,) in attentions]
-        rotaries = dict.fromkeys(rotary for _, rotary in self.views if rotary)
+        keepers = [[each for each in layer.modules() if isinstance(each, Keeper)] for layer in self.layers]
+        if not all(keepers):
+            raise InputError(f"each layer of {type(self).__name__} needs a cache, as tritium.layers.Attention has")
+        self.staged_groups = [each.group for own in keepers for each in own]
+        self.layer_groups = [each.group for i in self.own_layers for each in keepers[i]]
+        self.views = [tuple((self.groups.index(each.group), each.rotary) for each in own) for own in keepers]
+        firsts = accumulate((len(keepers[i]) for i in self.own_layers), initial=0)
+        self.first_caches = dict(zip(self.own_layers, firsts, strict=False))
+        rotaries = dict.fromkeys(each.rotary for own in keepers for each in own if each.rotary)
         self.tables = {rotary: cos_sin_table(config, rotary, setup.max_len, kernels.device) for rotary in rotaries}
         self.switch_len, self.gather = switch_length(config) if rotaries else 0, kernels.bind(gather_rows)
         self.axes = {rotary: column_axes(rotary, kernels.device) for rotary in rotaries if rotary.axes}
@@ -113,11 +116,11 @@ class Decoder(Model):
         logits = logits if self.logit_scale == 1 else logits.mul_(self.logit_scale)
         return logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap) if self.logit_cap else logits
 
-    def forward(self, step: Step, caches: Sequence[Cache], run: RunLayer = run_layer) -> Tensor:
+    def forward(self, step: Step, caches: Sequence[Pools], run: RunLayer = run_layer) -> Tensor:
         return self.finish(self.run_layers(step, caches, run, None, self.own_layers))
 
     def run_layers(
-        self, step: Step, caches: Sequence[Cache], run: RunLayer, carry: Carry | None, layers: range
+        self, step: Step, caches: Sequence[Pools], run: RunLayer, carry: Carry | None, layers: range
     ) -> Carry:
         """The carry after some of this stage's layers, from the one before them or else from the embeddings."""
         angles = {
@@ -126,16 +129,21 @@ class Decoder(Model):
             else self.gather(table, step.positions[0], None)
             for rotary, table in self.tables.items()
         }
-        layout: Any = step.rows, step.query_starts, step.seq_lens, step.uniform, *self.shared_context(step)
-        contexts = {
-            (i, rotary): Context(angles[rotary] if rotary else None, step.slots[i], step.page_ids[i], *layout)
-            for i, rotary in set(self.views)
-        }
-        if step.tree is not None or step.offset:
-            contexts = {view: each._replace(tree=step.tree, offset=step.offset) for view, each in contexts.items()}
+        layout = step.rows, step.query_starts, step.seq_lens, step.uniform, step.positions[0]
+        shared, contexts = self.shared_context(step), {}
+        for views in set(self.views):
+            first, *others = (
+                Context(angles[r] if r else None, step.slots[i], step.page_ids[i], *layout, *shared)._replace(
+                    tree=step.tree, offset=step.offset
+                )
+                for i, r in views
+            )
+            contexts[views] = first._replace(others=tuple(others))
         carry, modules = carry or self.embed(step), list(self.layers)
         for index in layers:
-            carry = run(modules[index], carry, contexts[self.views[index]], caches[index - self.own_layers.start])
+            context, place = contexts[self.views[index]], self.first_caches[index]
+            cache = tuple(caches[place : place + len(self.views[index])]) if context.others else caches[place]
+            carry = run(modules[index], carry, context, cache)
             if index in self.added:
                 carry = carry[0] + step.inputs[self.added[index]], *carry[1:]
         return carry

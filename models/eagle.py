@@ -11,7 +11,8 @@ from tritium import values
 from tritium.batch.tables import Step
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
-from tritium.models.attention import Attention, Cache, Context
+from tritium.models.attention import Attention, Cache
+from tritium.models.caches import Context
 from tritium.models.checkpoint import Checkpoint, reading
 from tritium.models.decoder import Decoder
 from tritium.models.layers import Embedding, GatedMLP, Linear, RMSNorm

@@ -11,7 +11,7 @@ from tritium.kernels.collectives import Group
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.expert_linear import expert_family, expert_linear
 from tritium.kernels.routing import combine_experts, group_by_expert, route_experts
-from tritium.models.attention import Context
+from tritium.models.caches import Context
 from tritium.models.expert_exchange import SlicedExperts, SpreadExperts
 from tritium.models.layers import Linear, Slot, activation_kind, fused_shares, parameter
 from tritium.models.sharding import Share

@@ -21,7 +21,8 @@ from tritium.errors import InputError
 from tritium.kernels.attention import Variant
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.rotary import rotary_cache
-from tritium.models.attention import Cache, CacheGroup
+from tritium.models.attention import KeysAndValues
+from tritium.models.caches import Pools
 from tritium.models.model import Model, RunLayer, run_layer
 from tritium.models.network import quietly
 from tritium.models.rope import longest_context, switch_length
@@ -56,6 +57,8 @@ class _Finished(Exception):
 class Fallback(Model):
     tasks, capturable = ("generate", "embed"), False  # transformers' code may read tensors on the host
 
+    layer_groups: list[KeysAndValues]
+
     def __init__(self, config: Any, kernels: Kernels, setup: Setup, network: Any) -> None:
         super().__init__(config, kernels, setup)
         self.network, self.layer_groups = network.requires_grad_(False), []
@@ -71,7 +74,7 @@ class Fallback(Model):
         text = config.get_text_config()
         return min(filter(None, (longest_context(text), switch_length(text), getattr(text, "attention_chunk_size", 0))))
 
-    def forward(self, step: Step, caches: Sequence[Cache], run: RunLayer = run_layer) -> Tensor:
+    def forward(self, step: Step, caches: Sequence[Pools], run: RunLayer = run_layer) -> Tensor:
         layers = zip(self.readers, caches, strict=True)
 
         def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, more: dict[str, Any]) -> Tensor:
@@ -116,7 +119,7 @@ class Fallback(Model):
             variant = Variant.of(_window(mask, max_len), float(more.get("softcap") or 0), more.get("s_aux"))
             scale, dim = more.get("scaling"), max(k.shape[-1], v.shape[-1])
             scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-            self.layer_groups.append(CacheGroup(q.shape[1], k.shape[1], dim + dim % 2, scale, variant))
+            self.layer_groups.append(KeysAndValues(q.shape[1], k.shape[1], dim + dim % 2, scale, variant))
             self.attention_modules.append(module)
             return q.new_zeros(1, len(ids), q.shape[1], v.shape[-1])
 

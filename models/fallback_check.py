@@ -62,7 +62,7 @@ def _in_steps(model: Fallback, kernels: Kernels, ids: torch.Tensor) -> torch.Ten
     caches = [Cache(*torch.zeros(2, 3, _LENGTH, group.kv_heads, group.head_dim)) for group in model.layer_groups]
     page_ids, logits = torch.arange(2).view(1, 2, 1).expand(len(model.groups), 2, 1), dict[int, torch.Tensor]()
     for entries in _STEPS:
-        for group in model.groups:
+        for group in dict.fromkeys(model.layer_groups):
             if prepare := group.bind(kernels).prepare:
                 prepare(SimpleNamespace(key=None))  # the torch implementation plans from the tensors
         slots = torch.cat([row * _LENGTH + torch.arange(start, stop) for row, start, stop in entries])

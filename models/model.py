@@ -8,16 +8,16 @@ from torch import Tensor, nn
 
 from tritium.batch.tables import Step, TokenInput
 from tritium.kernels.dispatch import Kernels
-from tritium.models.attention import Cache, CacheGroup, Context
+from tritium.models.caches import CacheGroup, Context, Pools
 from tritium.models.pooling import Embedder, PoolingConfig, pool
 from tritium.models.rope import longest_context
 from tritium.models.setup import Setup, Task
 
 Carry = tuple[Tensor, ...]
-RunLayer = Callable[[nn.Module, Carry, Context, Cache], Carry]
+RunLayer = Callable[[nn.Module, Carry, Context, Any], Carry]
 
 
-def run_layer(layer: nn.Module, carry: Carry, context: Context, cache: Cache) -> Carry:
+def run_layer(layer: nn.Module, carry: Carry, context: Context, cache: Any) -> Carry:
     return layer(*carry, context, cache)
 
 
@@ -30,7 +30,7 @@ class Model(nn.Module):
     towers: ClassVar[tuple[str, ...]] = ()  # its encoder's modules, which run apart from steps
     spans: ClassVar[int] = 0  # the media spans that a request may have, if its positions or mask depend on them
 
-    layer_groups: list[CacheGroup]  # one for each cache
+    layer_groups: Sequence[CacheGroup]  # one for each cache
     staged_groups: Sequence[CacheGroup] = ()  # those of all stages of a pipeline, which share the page tables
 
     def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
@@ -80,7 +80,7 @@ class Model(nn.Module):
             ids = ids[: np.flatnonzero(ids != self.pad_token_id).max(initial=0) + 1]
         return ids, {}
 
-    def forward(self, step: Step, caches: Sequence[Cache], run: RunLayer = run_layer) -> Tensor:
+    def forward(self, step: Step, caches: Sequence[Pools], run: RunLayer = run_layer) -> Tensor:
         """The final hidden states [tokens, hidden]."""
         raise NotImplementedError
 

@@ -13,6 +13,7 @@ from tritium.batch.tables import Step
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.models.attention import Cache, CrossAttention
+from tritium.models.caches import Pools
 from tritium.models.checkpoint import reading
 from tritium.models.decoder import Decoder
 from tritium.models.layers import Linear
@@ -78,17 +79,17 @@ class EncoderDecoder(Multimodal):
         super().__init__(config, kernels, setup)
         self.features, self.values = ["encoded"], ["encoder_lens"]
         self.readers = [each for each in self.layers.modules() if isinstance(each, CrossAttention)]
-        self.layer_groups += [each.group for each in self.readers]
+        self.layer_groups = [*self.layer_groups, *(each.group for each in self.readers)]
 
-    def remember(self, encoded: Tensor, slots: Tensor, caches: Sequence[Cache]) -> None:
+    def remember(self, encoded: Tensor, slots: Tensor, caches: Sequence[Pools]) -> None:
         """Store every layer's keys and values for the encoder's output."""
         for reader, cache in zip(self.readers, caches[len(self.layers) :], strict=True):
-            reader.remember(encoded, slots, cache)
+            reader.remember(encoded, slots, Cache(*cache))
 
     def shared_context(self, step: Step) -> tuple[Any, ...]:
         return None, step.page_ids[-1], step.inputs["encoder_lens"]
 
-    def forward(self, step: Step, caches: Sequence[Cache], run: RunLayer = run_layer) -> Tensor:
+    def forward(self, step: Step, caches: Sequence[Pools], run: RunLayer = run_layer) -> Tensor:
         pairs: Any = list(zip(caches[: len(self.layers)], caches[len(self.layers) :], strict=True))
         return super().forward(step, pairs, run)
 

@@ -67,9 +67,9 @@ def ideal_steps(model: Model, config: Any, requests: Sequence[tuple[list[int], i
         moved = dense * weight_size + experts * (1 - (1 - chosen) ** tokens) * model.dtype.itemsize
         flops = 2 * (tokens * (dense - head + experts * chosen) + logits * head)
         for group in model.groups:
-            layers, (keys, pairs) = model.layer_groups.count(group), keys_and_pairs(group.variant.window or 1 << 40)
-            moved += layers * keys * 2 * group.kv_heads * group.head_dim * model.dtype.itemsize
-            flops += layers * pairs * 4 * group.heads * group.head_dim
+            layers, (keys, pairs) = model.layer_groups.count(group), keys_and_pairs(group.window or 1 << 40)
+            own = group.cost(tokens, keys, pairs, logits, model.dtype)
+            moved, flops = moved + layers * own.bytes, flops + layers * own.flops
         return Cost(int(moved), int(flops))
 
     def prefill(window: int) -> tuple[int, int]:

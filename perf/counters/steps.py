@@ -58,16 +58,17 @@ class CountedEngine:
             yield from _events("step", counts, _STEADY_STEPS)
             yield counter("step.collectives", "collectives", counts["collectives"], _STEADY_STEPS)
             yield counter("step.bytes_sent", "bytes", counts["bytes_sent"], _STEADY_STEPS)
-        layers, inside = len(self.runner.caches) // (1 + bool(self.limits.source_len)), Counter[str]()
+        layers, inside = list[Any](), Counter[str]()
 
         def counted_layer(*args: Any) -> Any:
             with self.device.counting() as counts:
                 carry = run_layer(*args)
             inside.update(counts["launches"])
+            layers.append(args[0])
             return carry
 
         self.runner.model(self.runner.lowering.expand(self.buckets.fit(1, 1)), self.runner.caches, counted_layer)
-        yield counter("step.launches_in_a_layer", "launches", inside, layers)
+        yield counter("step.launches_in_a_layer", "launches", inside, len(layers) or len(self.runner.caches))
 
     def host_counters(self) -> Iterator[Metric]:
         lines = {}

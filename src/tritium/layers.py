@@ -2,7 +2,8 @@
 
 from tritium.batch.tables import Step, TokenInput
 from tritium.kernels.dispatch import Kernels
-from tritium.models.attention import Attention, Cache, Context, layer_window
+from tritium.models.attention import Attention, Cache, layer_window
+from tritium.models.caches import Context
 from tritium.models.decoder import Decoder
 from tritium.models.experts import Experts, MoE
 from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm, parameter

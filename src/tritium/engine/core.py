@@ -54,7 +54,7 @@ class Core:
         if options.pp_size > 1:
             self.plan = Pipelined(self.scheduler, options.pp_size)
         elif options.enable_pdmux:
-            self.plan = Multiplexed(self.scheduler, len(runner.model.layer_groups))
+            self.plan = Multiplexed(self.scheduler, len(runner.model.layers))  # type: ignore[arg-type]
         self.plans_ahead = not isinstance(self.plan, Pipelined)  # a row is planned before its last token has settled
         self.in_flight: deque[Result] = deque()
         self.jobs: dict[Request, Job] = {}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,13 +31,13 @@ from tritium.kernels.launch import Launch, divert, observe
 from tritium.kernels.masking import mask_logits
 from tritium.kernels.sampling import NO_TOKEN
 from tritium.kernels.scatter import scatter_rows
-from tritium.models.attention import Cache
+from tritium.models.caches import Context, Pools
 from tritium.models.model import Model, RunLayer, run_layer
 
 # Steps that may be in flight: one runs while the next is planned. Each has its own host buffers.
 DEPTH = 2
 
-Layer = tuple[int, tuple[Tensor, ...]]  # its cache group, and its pools [pages + 1, page_size, ...]
+Layer = tuple[int, Pools]  # a cache, after the number of its group
 
 
 class Arrivals(NamedTuple):
@@ -73,10 +73,10 @@ class Runner:
 
     def __init__(self, model: Model, kernels: Kernels, limits: Limits, stream: Stream) -> None:
         self.model, self.kernels, self.limits, self.stream = model, kernels, limits, stream
-        self.run_model: Callable[[Step, Sequence[Cache], RunLayer], Tensor] = model
+        self.run_model: Callable[[Step, Sequence[Pools], RunLayer], Tensor] = model
         self.lowering = Lowering(limits, kernels, model.inputs, model.values)
         self.gather, self.sample = kernels.bind(gather_rows), bind_sampler(kernels)
-        self.prepares = [g.bind(kernels).prepare if g in model.layer_groups else None for g in model.groups]
+        self.prepares = [g.prepare(kernels) if g in model.layer_groups else None for g in model.groups]
         self.groups, self.generates = model.groups, model.task == "generate"
         self.capturable = model.capturable
         self.staging = cycle(
@@ -85,7 +85,7 @@ class Runner:
         self.mask = kernels.bind(mask_logits)
         # One is enough: it is written only once every earlier step has settled.
         self.masks = stream.staging(limits.rows * cdiv(limits.vocab_size, 32)).view(limits.rows, -1)
-        self.caches: list[Cache] = []
+        self.caches: list[Pools] = []
         self.arrivals: Arrivals | None = None  # for the next step
         self.compiled: CompiledLayers | None = None
         self.buckets = Buckets(limits, 0, 0)
@@ -222,18 +222,16 @@ class Runner:
         return Result(plan, shape, sampled[: len(plan.rows)], self.stream.record())
 
     def _page_bytes(self, model: Model) -> list[int]:
-        per_value = 2 * self.limits.page_size * self.kernels.dtype.itemsize
-        return [model.layer_groups.count(g) * g.kv_heads * g.head_dim * per_value for g in model.groups]
+        size, dtype = self.limits.page_size, self.kernels.dtype
+        return [model.layer_groups.count(group) * group.page_bytes(size, dtype) for group in model.groups]
 
-    def _layers(self, model: Model, caches: Sequence[Cache], first_group: int) -> list[Layer]:
+    def _layers(self, model: Model, caches: Sequence[Pools], first_group: int) -> list[Layer]:
         pairs = zip(model.layer_groups, caches, strict=True)
         return [(first_group + model.groups.index(group), cache) for group, cache in pairs]
 
-    def _caches(self, model: Model, num_pages: Sequence[int]) -> list[Cache]:
-        empty = partial(torch.empty, dtype=self.kernels.dtype, device=self.kernels.device)
-        pages = dict(zip(model.groups, num_pages, strict=True))
-        shapes = ((pages[g] + 1, self.limits.page_size, g.kv_heads, g.head_dim) for g in model.layer_groups)
-        return [Cache(empty(shape), empty(shape)) for shape in shapes]
+    def _caches(self, model: Model, num_pages: Sequence[int]) -> list[Pools]:
+        pages, kernels = dict(zip(model.groups, num_pages, strict=True)), self.kernels
+        return [g.allocate(pages[g], self.limits.page_size, kernels.dtype, kernels.device) for g in model.layer_groups]
 
     def _features(self, plan: Plan) -> Iterator[tuple[Tensor, np.ndarray, Tensor | None]]:
         yield from self.lowering.features(plan)
@@ -253,7 +251,7 @@ class Runner:
     def _rehearse_features(self, count: int) -> None:
         """Zeros are the padding of a buffer, and the last slot of a pool is spare."""
         buffer = self.lowering.buffers.inputs["input_embeds"]
-        spare = self.caches[-1].keys.shape[:2].numel() - 1
+        spare = self.caches[-1][0].shape[:2].numel() - 1
         target = (np.full(count, spare), None) if self.limits.source_len else (np.arange(count), buffer)
         with self.rehearsing():
             self._place(buffer.new_zeros(count, buffer.shape[1]), *target)
@@ -301,6 +299,7 @@ class Runner:
 
     def _layouts(self, shape: Shape, plan: Plan | None, ledgers: list[PageLedger]) -> list[Layout | None]:
         layouts: list[Layout | None] = [None] * len(self.prepares)
+        group: Any
         for i, group in enumerate(self.groups):
             if self.prepares[i] is None:
                 continue
@@ -310,7 +309,7 @@ class Runner:
             else:
                 query_lens, seq_lens = plan.query_lens, plan.seq_lens
                 page_ids = ledgers[i].table[plan.rows, : cdiv(seq_lens.max(), self.limits.page_size)]
-            keys = self.caches[self.model.layer_groups.index(group)].keys
+            keys = self.caches[self.model.layer_groups.index(group)][0]
             traits = (
                 attention_key(shape.tokens, group.heads, keys, shape.uniform, group.variant),
                 shape.requests,
@@ -341,9 +340,10 @@ class Runner:
 def _gated(run: RunLayer, gates: Sequence[Event]) -> RunLayer:
     events = iter(gates)
 
-    def wait_and_run(*args: Any) -> Any:
-        next(events).wait()
-        return run(*args)
+    def wait_and_run(layer: Any, carry: Any, context: Context, cache: Any) -> Any:
+        for event in islice(events, 1 + len(context.others)):
+            event.wait()
+        return run(layer, carry, context, cache)
 
     return wait_and_run
 

@@ -114,7 +114,9 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
     ranks, kernels.ranks = kernels.ranks, Ranks(kernels.ranks.attention, kernels.ranks.attention)
     drafter, kernels.ranks = speculation.load(model, kernels, limits, seed) if speculation else None, ranks
     groups = model.groups + (drafter.groups if drafter else [])
-    limits = replace(limits, windows=tuple(g.variant.window for g in groups), switch_len=model.switch_len)
+    if limits.draft and limits.draft.branches > 1 and not all(group.takes_trees for group in groups):
+        raise InputError("this model's cache takes only chains of drafts, so speculative_eagle_topk must be 1")
+    limits = replace(limits, windows=tuple(g.window for g in groups), switch_len=model.switch_len)
     if options.max_total_tokens:
         limits = limits.within([options.max_total_tokens // limits.page_size] * limits.groups)
     kind = StageRunner if ranks.pipeline.size > 1 else SlicingRunner if options.enable_pdmux else Runner

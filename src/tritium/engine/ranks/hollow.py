@@ -24,7 +24,7 @@ def hollow_models(options: Options, choice: Choice, kernels: Kernels, pipeline: 
     except Indivisible as error:
         asked = f"tp_size={options.tp_size}" + f" with ep_size={options.ep_size}" * (options.ep_size > 1)
         raise InputError(f"{asked} does not fit this model: {error}. {_advice(options, choice, kernels)}") from None
-    if options.pp_size > max(layers := len(models.target.staged_groups), 1):
+    if options.pp_size > max(layers := len(getattr(models.target, "layers", ())), 1):
         raise InputError(f"pp_size={options.pp_size} does not fit this model: pp_size can be 1 to its {layers} layers")
     if options.ep_size > 1 and models.target.expert_load is None:
         raise InputError(f"ep_size={options.ep_size} needs a mixture of experts, and this model has none")

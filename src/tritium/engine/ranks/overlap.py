@@ -17,7 +17,7 @@ from torch import Tensor
 from tritium.batch.tables import Step
 from tritium.engine.runner import Runner
 from tritium.kernels.collectives import meanwhile
-from tritium.models.attention import Cache
+from tritium.models.caches import Pools
 from tritium.models.model import RunLayer
 from tritium.models.sharding import token_counts
 
@@ -57,7 +57,7 @@ class TwoBatches:
             runner.arrivals.events[-1].wait()
             runner.arrivals = None
 
-    def _run(self, step: Step, caches: Sequence[Cache], run: RunLayer) -> Tensor:
+    def _run(self, step: Step, caches: Sequence[Pools], run: RunLayer) -> Tensor:
         tokens, counts = len(step.input_ids), token_counts.get()
         halves = part_of(step, 0, _first_half(tokens)), part_of(step, _first_half(tokens), tokens)
         turns, has_ended = (threading.Semaphore(1), threading.Semaphore(0)), threading.Event()

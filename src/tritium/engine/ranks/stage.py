@@ -12,7 +12,7 @@ from tritium.batch.tables import Shape, Step, aligned
 from tritium.compiler.streams import Stream
 from tritium.engine.runner import DEPTH, Result, Runner
 from tritium.kernels.dispatch import Kernels
-from tritium.models.attention import Cache
+from tritium.models.caches import Pools
 from tritium.models.decoder import Decoder
 from tritium.models.model import RunLayer
 
@@ -54,7 +54,7 @@ class StageRunner(Runner):
     def _buffer(self, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(aligned(self.limits.step_tokens), *sizes, dtype=dtype, device=self.kernels.device)
 
-    def _run_stage(self, step: Step, caches: Sequence[Cache], run: RunLayer) -> Tensor:
+    def _run_stage(self, step: Step, caches: Sequence[Pools], run: RunLayer) -> Tensor:
         model, tokens = self.model, len(step.input_ids)
         carry = model.run_layers(step, caches, run, tuple(each[:tokens] for each in self.incoming), model.own_layers)
         if model.is_last:

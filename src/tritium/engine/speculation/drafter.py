@@ -9,7 +9,7 @@ from tritium.batch.limits import Draft, Limits
 from tritium.batch.tables import Step, Tables
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.lookup import LONGEST_MATCH, look_up
-from tritium.models.attention import Cache
+from tritium.models.caches import Pools
 from tritium.models.model import Model, RunLayer
 
 
@@ -20,10 +20,10 @@ class Drafter:
 
     def __init__(self, target: Model, kernels: Kernels, limits: Limits, tables: Tables) -> None:
         self.target, self.tables = target, tables
-        self.caches: list[Cache] = []
+        self.caches: list[Pools] = []
         self.confidence = torch.zeros(limits.rows, dtype=torch.int32, device=kernels.device)  # by the step's entry
 
-    def run_target(self, step: Step, caches: Sequence[Cache], run: RunLayer) -> Tensor:
+    def run_target(self, step: Step, caches: Sequence[Pools], run: RunLayer) -> Tensor:
         """Every pass of the target goes through here, so that a drafter can keep what it needs of it."""
         return self.target(step, caches, run)
 

@@ -17,7 +17,8 @@ from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gather import gather_rows
 from tritium.kernels.scatter import scatter_rows
 from tritium.kernels.tree import grow_tree, perturb, prune_tree, tree_tables
-from tritium.models.attention import Cache, Context
+from tritium.models.attention import Cache
+from tritium.models.caches import Context, Pools
 from tritium.models.eagle import Eagle
 from tritium.models.model import Carry, Model, RunLayer
 
@@ -126,7 +127,7 @@ class EagleDrafter(ModelDrafter):
             for count in (limits.step_tokens, limits.rows + 1)
         )
 
-    def run_target(self, step: Step, caches: Sequence[Cache], run: RunLayer) -> Tensor:
+    def run_target(self, step: Step, caches: Sequence[Pools], run: RunLayer) -> Tensor:
         tapped, layers = list[Tensor](), iter(range(len(caches)))
 
         def run_and_tap(layer: nn.Module, carry: Carry, context: Context, cache: Cache) -> Carry:

@@ -63,7 +63,7 @@ class DraftingRunner(Runner):
             kernels.bind(compact_cache),
         )
         if own:
-            self.prepares += [group.bind(kernels).prepare for group in own.groups]
+            self.prepares += [group.prepare(kernels) for group in own.groups]
             self.capturable &= own.capturable
         borrowed = (
             limits.vocab_size * model.hidden_size * kernels.dtype.itemsize if getattr(own, "shares_head", 0) else 0
@@ -189,7 +189,8 @@ class DraftingRunner(Runner):
         self.hidden[: len(hidden)], self.logits[: len(hidden)] = hidden, self.model.head(hidden)
         runs, path = self._walk(root, ids, parents, draft.depth)
         for group, cache in zip(self.model.layer_groups, self.caches, strict=True) if parents is not None else ():
-            self.compact(*cache, step.slots[self.groups.index(group)], path)
+            for pools in group.movable(cache):
+                self.compact(*pools, step.slots[self.groups.index(group)], path)
         self.drafter.extend(root, runs, path)
         return runs, path
 

@@ -16,6 +16,8 @@ from tritium.engine.runner import Runner
 from tritium.errors import InputError
 from tritium.kernels.collectives import Ranks
 from tritium.kernels.registry import dtype_name
+from tritium.models.attention import Cache
+from tritium.models.caches import Pools
 from tritium.models.checkpoint import Checkpoint
 from tritium.models.choice import Choice
 
@@ -93,7 +95,7 @@ def identity(options: Options, runner: Runner, sources: Sequence[Choice | Checkp
         "dtype": dtype_name(runner.kernels.dtype),
         "page_size": runner.limits.page_size,
         # One model's groups can differ with the context length, which may leave a window no use.
-        "cache groups": [[group, *cache[0].shape[2:]] for group, cache in runner.layers],
+        "cache groups": [[group, *_form(cache)] for group, cache in runner.layers],
         "windows": list(runner.limits.windows),
         "shard": _shard(runner.kernels.ranks),
         "enable_deterministic_inference": options.enable_deterministic_inference and device,
@@ -103,6 +105,12 @@ def identity(options: Options, runner: Runner, sources: Sequence[Choice | Checkp
 
 def namespace(facts: dict[str, Any]) -> bytes:
     return bytes.fromhex(_digest(facts))
+
+
+def _form(cache: Pools) -> list[Any]:
+    if isinstance(cache, Cache):
+        return [*cache.keys.shape[2:]]
+    return [[dtype_name(pool.dtype), *pool.shape[1:]] for pool in cache]
 
 
 def _shard(ranks: Ranks) -> list[int]:

@@ -109,7 +109,7 @@ class Transfers:
         return events
 
     def _ids(self, pairs: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
-        near, far = (upload(each, self.runner.caches[0].keys, torch.int32) for each in zip(*pairs, strict=True))
+        near, far = (upload(each, self.runner.caches[0][0], torch.int32) for each in zip(*pairs, strict=True))
         return near, far
 
     def _rehearse(self) -> None:
