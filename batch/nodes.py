@@ -19,6 +19,7 @@ class NodeLowering:
         self.buffers = Buffers(limits, tables, ())
         self.buffers.inputs = inputs
         self.tree = torch.zeros(limits.drafted_tokens * limits.draft.reach, dtype=torch.int32, device=kernels.device)
+        self.ids = self.tree.new_zeros(limits.drafted_tokens, limits.draft.reach)
 
     def expand(self, root: Step, ids: Tensor, parents: Tensor | None = None, first: int = 0, behind: int = 0) -> Step:
         """The step for ids [requests, queries]. `lower_nodes` explains the arguments."""
@@ -26,5 +27,6 @@ class NodeLowering:
         step = self.buffers.step(Shape(tokens, requests, uniform=queries == 1))
         tree = None if parents is None else self.tree[: tokens * (first + queries)].view(tokens, -1)
         roots, tables = (root.query_starts, root.seq_lens, root.rows), (self.tables.page_ids, self.tables.mrope_deltas)
-        self.lower(ids, parents, *roots, *tables, *step[:5], tree, first, behind, self.page_size)
-        return step._replace(rows=root.rows, inputs=root.inputs | step.inputs, tree=tree)
+        nodes = self.ids[:requests, : first + queries]
+        self.lower(ids, parents, *roots, *tables, *step[:5], nodes, tree, first, behind, self.page_size)
+        return step._replace(rows=root.rows, inputs=root.inputs | step.inputs, tree=tree, nodes=nodes)

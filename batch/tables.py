@@ -89,6 +89,8 @@ class Step(NamedTuple):
     ahead: Tensor | None = None  # [tokens]: the later tokens of the same media span
     tree: Tensor | None = None  # [tokens, nodes]: the mask of a tree of drafts
     offset: int = 0  # where its tokens begin, if it is a part of a step
+    tokens: Tensor | None = None  # [table rows, context]: the table, which has every token but drafts
+    nodes: Tensor | None = None  # [requests, nodes]: the ids of a step's drafts and of those before them, but the root
 
 
 class Buffers:
@@ -100,7 +102,7 @@ class Buffers:
 
         self.per_token = ints(tokens), ints(3, tokens), ints(limits.groups, tokens)
         self.query_starts, self.per_request = ints(limits.rows + 1), [ints(limits.rows) for _ in range(4)]
-        self.page_ids, self.ahead = tables.page_ids, ints(tokens) if limits.spans else None
+        self.tokens, self.page_ids, self.ahead = tables.tokens, tables.page_ids, ints(tokens) if limits.spans else None
         self.inputs = {
             each.name: torch.full((tokens, *each.shape), each.pad, dtype=each.dtype, device=device) for each in declared
         }
@@ -111,5 +113,5 @@ class Buffers:
         return Step(
             input_ids, positions, slots, self.query_starts[: shape.requests + 1], seq_lens, rows, logit_tokens,
             logit_rows, self.page_ids, {name: buffer[: shape.tokens] for name, buffer in self.inputs.items()},
-            shape.uniform, None if self.ahead is None else self.ahead[: shape.tokens],
+            shape.uniform, None if self.ahead is None else self.ahead[: shape.tokens], tokens=self.tokens,
         )  # fmt: skip

@@ -21,6 +21,7 @@ import tritium.kernels.masking
 import tritium.kernels.merging
 import tritium.kernels.mrope
 import tritium.kernels.native.ops
+import tritium.kernels.ngram
 import tritium.kernels.norm
 import tritium.kernels.paging
 import tritium.kernels.rotary

@@ -21,7 +21,7 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         roots = make.ints([*range(requests), count]), lengths, make.shuffled(requests)
         tables = make.below(999, 2, requests, 30), make.below(50, requests) - 25
         per_token = make.below(9, tokens), make.below(9, 3, tokens + 5)[:, :tokens], make.below(9, 2, tokens)
-        out = *per_token, make.below(9, requests + 1), make.below(9, requests)
+        out = *per_token, make.below(9, requests + 1), make.below(9, requests), make.below(9, requests, nodes)
         tree = make.below(9, tokens, nodes) if branches else None
         ids = make.below(99, requests, queries) - 5
         yield Sample(f"{count}x{queries} of {nodes}", (ids, parents, *roots, *tables, *out, tree, first, first // 4, 4))
@@ -30,7 +30,7 @@ def _samples(make: Inputs) -> Iterator[Sample]:
 @op(
     samples=_samples,
     cost=lambda ids, *_: Cost(32 * ids.numel(), 0),
-    mutates=("input_ids", "positions", "slots", "query_starts", "seq_lens", "tree"),
+    mutates=("input_ids", "positions", "slots", "query_starts", "seq_lens", "node_ids", "tree"),
     fake=lambda *_: None,
     key=lambda *_: Key("any", 1),
     realize=lambda make, *_: next(_samples(make)),
@@ -38,14 +38,15 @@ def _samples(make: Inputs) -> Iterator[Sample]:
 def lower_nodes(
     ids: Tensor, parents: Tensor | None, root_starts: Tensor, root_lens: Tensor, rows: Tensor,
     page_ids: Tensor, mrope_deltas: Tensor,
-    input_ids: Tensor, positions: Tensor, slots: Tensor, query_starts: Tensor, seq_lens: Tensor, tree: Tensor | None,
-    first: int, behind: int, page_size: int,
+    input_ids: Tensor, positions: Tensor, slots: Tensor, query_starts: Tensor, seq_lens: Tensor, node_ids: Tensor,
+    tree: Tensor | None, first: int, behind: int, page_size: int,
 ) -> None:  # fmt: skip
     """Fill a step's argument buffers, as `lower` does, for the nodes ids [requests, queries], from node `first` on.
 
     root_starts, root_lens and rows are the query_starts, seq_lens and rows of the decode step that has the roots.
     Node 0 lies `behind` slots before a root, and the others follow it; their positions go by their depths.
     With parents [requests, nodes or more], tree [tokens, nodes] gets attention's mask. Without, they are a chain.
+    node_ids [requests, nodes] gets the ids too, after those of the earlier nodes.
     """
     (count, queries), device = (int(root_starts[-1]), ids.shape[1]), ids.device
     nodes, row = torch.arange(first, first + queries, device=device), rows[:count, None]
@@ -65,15 +66,16 @@ def lower_nodes(
         buffer.fill_(pad)
         buffer[..., : values.shape[-1]] = values
     query_starts.copy_(root_starts * queries)
+    node_ids[:, first:] = input_ids.view(-1, queries)
 
 
-@jit("first", "queries", "behind", "ids_stride", "parents_stride")
+@jit("first", "queries", "behind", "ids_stride", "parents_stride", "nodes_stride")
 def _lower_nodes(
     ids: tl.tensor, parents: tl.tensor, root_starts: tl.tensor, root_lens: tl.tensor, rows: tl.tensor,
     page_ids: tl.tensor, mrope_deltas: tl.tensor, input_ids: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    query_starts: tl.tensor, seq_lens: tl.tensor, tree: tl.tensor, first: tl.tensor, behind: tl.tensor,
-    queries: tl.tensor, ids_stride: tl.tensor, parents_stride: tl.tensor, group_stride: tl.tensor,
-    pages_stride: tl.tensor, positions_stride: tl.tensor, slots_stride: tl.tensor,
+    query_starts: tl.tensor, seq_lens: tl.tensor, node_ids: tl.tensor, tree: tl.tensor, first: tl.tensor,
+    behind: tl.tensor, queries: tl.tensor, ids_stride: tl.tensor, parents_stride: tl.tensor, nodes_stride: tl.tensor,
+    group_stride: tl.tensor, pages_stride: tl.tensor, positions_stride: tl.tensor, slots_stride: tl.tensor,
     GROUPS: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     request, query = tl.program_id(0), tl.program_id(1)
@@ -88,7 +90,9 @@ def _lower_nodes(
             distances = tl.where(lanes == node, depth, distances)
             node = tl.load(parents + request * parents_stride + node)
         tl.store(tree + place * (first + queries) + lanes, distances, mask=lanes < first + queries)
-    tl.store(input_ids + place, tl.maximum(tl.load(ids + request * ids_stride + query, mask=is_real, other=0), 0))
+    token = tl.maximum(tl.load(ids + request * ids_stride + query, mask=is_real, other=0), 0)
+    tl.store(input_ids + place, token)
+    tl.store(node_ids + request * nodes_stride + first + query, token)
     position = tl.where(is_real, base + depth + tl.load(mrope_deltas + row, mask=is_real, other=0), 0)
     for axis in tl.static_range(3):
         tl.store(positions + axis * positions_stride + place, position)
@@ -104,10 +108,10 @@ def _lower_nodes(
 @lower_nodes.implementation("triton")
 def _launch(*args: Any) -> None:
     *tensors, first, behind, page_size = args
-    ids, parents, _, _, _, page_ids, _, _, positions, slots, *_ = tensors
+    ids, parents, _, _, _, page_ids, _, _, positions, slots, _, _, node_ids, _ = tensors
     launch(
         _lower_nodes, tuple(ids.shape), *tensors, first, behind, ids.shape[1], ids.stride(0),
-        0 if parents is None else parents.stride(0), page_ids.stride(0), page_ids.stride(1), positions.stride(0),
-        slots.stride(0), GROUPS=len(page_ids), PAGE_SIZE=page_size,
+        0 if parents is None else parents.stride(0), node_ids.stride(0), page_ids.stride(0), page_ids.stride(1),
+        positions.stride(0), slots.stride(0), GROUPS=len(page_ids), PAGE_SIZE=page_size,
         BLOCK=32 if parents is None else max(next_power_of_2(first + ids.shape[1]), 32), num_warps=1,
     )  # fmt: skip

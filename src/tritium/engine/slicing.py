@@ -45,13 +45,13 @@ class SlicingRunner(Runner):
             super()._collect(result)
 
     def _own_copy(self, step: Step) -> Step:
-        """The steps between rewrite the argument buffers, but not these rows' page tables.
+        """The steps between rewrite the argument buffers, but not these rows' pages and tokens.
 
         The copies keep their strides, on which kernels specialise.
         """
 
         def copied(each: Tensor) -> Tensor:
-            if each is step.page_ids:
+            if each is step.page_ids or each is step.tokens:
                 return each
             return torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device=each.device).copy_(each)
 
