@@ -9,7 +9,9 @@ import tritium.kernels.attention_triton
 import tritium.kernels.expert_linear
 import tritium.kernels.gated_activation
 import tritium.kernels.gather
+import tritium.kernels.head_linear
 import tritium.kernels.indexing_triton
+import tritium.kernels.latent_cache
 import tritium.kernels.latent_triton
 import tritium.kernels.linear
 import tritium.kernels.linear_rows

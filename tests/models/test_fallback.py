@@ -21,7 +21,7 @@ MLA |= {"topk_group": 1, "first_k_dense_replace": 1, "moe_intermediate_size": 16
         ("Olmo2", {}, {}),
         ("Cohere2", {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}, {}),
         ("Granite", {"logits_scaling": 3.0, "attention_multiplier": 0.4}, {"kernel_backend": "triton"}),
-        ("DeepseekV3", MLA, {}),
+        ("DeepseekV3", MLA, {"model_impl": "transformers"}),
         ("Gemma2", {"sliding_window": 5, "attn_logit_softcapping": 0.5}, {"model_impl": "transformers"}),
     ],
 )

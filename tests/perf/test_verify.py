@@ -40,6 +40,8 @@ NATIVE = {
     "MixtralForCausalLM": ({}, 13),
     "Qwen3MoeForCausalLM": ({"mlp_only_layers": [0]}, 13),
     "GptOssForCausalLM": ({}, 13),
+    "DeepseekV2ForCausalLM": ({"num_experts_per_tok": 6, "q_lora_rank": None, "moe_intermediate_size": 1408}, 15),
+    "DeepseekV3ForCausalLM": ({"first_k_dense_replace": 1}, 16),
     "BertModel": ({}, 10),
     "XLMRobertaModel": ({}, 10),
     "RobertaModel": ({}, 10),
