@@ -6,8 +6,10 @@ import tritium.kernels.attention_flashinfer
 import tritium.kernels.attention_shared
 import tritium.kernels.attention_torch
 import tritium.kernels.attention_triton
+import tritium.kernels.convolution
 import tritium.kernels.expert_linear
 import tritium.kernels.gated_activation
+import tritium.kernels.gated_norm
 import tritium.kernels.gather
 import tritium.kernels.head_linear
 import tritium.kernels.indexing_triton
@@ -26,6 +28,7 @@ import tritium.kernels.native.ops
 import tritium.kernels.ngram
 import tritium.kernels.norm
 import tritium.kernels.paging
+import tritium.kernels.recurrence_triton
 import tritium.kernels.rotary
 import tritium.kernels.routing
 import tritium.kernels.sampling_torch
