@@ -166,7 +166,9 @@ def _default(target: Target, *args: Any) -> Config:
 def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *args: Any) -> Tensor:
     places, config, (tokens, channels), taps = Places(*args[:-1]), dict(args[-1]), x.shape, len(weight)
     out, blocks, drafts = _output(x, places.path), len(places.rows), places.tree if places.path is None else places.path
-    config["BLOCK_T"] = 1 if places.uniform or places.path is not None else max(config["BLOCK_T"], next_power_of_2(taps))
+    config["BLOCK_T"] = (
+        1 if places.uniform or places.path is not None else max(config["BLOCK_T"], next_power_of_2(taps))
+    )
     if config["BLOCK_T"] > 1:
         blocks += tokens // config["BLOCK_T"] + 1
     launch(

@@ -81,7 +81,9 @@ def _default(target: Target, *args: Any) -> Config:
     return {"cells": 1024, "num_warps": min(max(width // 512, 4), 16)}
 
 
-@gated_rms_norm.implementation("triton", space=Space(cells=(512, 1024, 2048), num_warps=(2, 4, 8, 16)), default=_default)
+@gated_rms_norm.implementation(
+    "triton", space=Space(cells=(512, 1024, 2048), num_warps=(2, 4, 8, 16)), default=_default
+)
 def _launch(
     x: Tensor, gate: Tensor, weight: Tensor | None, mean_squares: Tensor | None, size: int, eps: float,
     gate_first: bool, sigmoid: bool, config: Config,

@@ -46,7 +46,9 @@ def recurrence_sample(make: Inputs, scene: Scene, heads: Heads) -> Sample:
     log_rates, step_bias, skip = (make.normal(heads.count, dtype=torch.float32) for _ in range(3))
     gates = steps, betas if heads.delta else None, log_rates - 2, step_bias - 1, None if heads.delta else skip
     limits = (0.0, torch.inf) if heads.delta else (0.05, 1.5)
-    return Sample(f"{scene.kind} {scene.tokens}x{heads}", (*mixed.split(heads.widths, 1), *gates, *limits, states, *places))
+    return Sample(
+        f"{scene.kind} {scene.tokens}x{heads}", (*mixed.split(heads.widths, 1), *gates, *limits, states, *places)
+    )
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
@@ -63,7 +65,9 @@ def _samples(make: Inputs) -> Iterator[Sample]:
 def _cost(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Cost:
     states, (tokens, moved) = args[7], Places(*args[8:]).traffic()
     per_cell = 5 if args[1] is None else 7
-    return Cost(2 * tokens * (k[0].nbytes + v[0].nbytes) + moved * states[0].nbytes, per_cell * tokens * states[0].numel())
+    return Cost(
+        2 * tokens * (k[0].nbytes + v[0].nbytes) + moved * states[0].nbytes, per_cell * tokens * states[0].numel()
+    )
 
 
 def _output(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Tensor:
@@ -113,7 +117,9 @@ def recurrence(
         state, done = None if run.source is None else pool[run.source], 0
         for stop, page in run.targets or [(len(run.tokens), None)]:
             target = torch.empty_like(pool[0]) if page is None else pool[page]
-            state = target.zero_() if state is None else target if done == 0 and page == run.source else target.copy_(state)
+            state = (
+                target.zero_() if state is None else target if done == 0 and page == run.source else target.copy_(state)
+            )
             for start in range(done, stop, _CHUNK):
                 own = run.tokens[start : min(start + _CHUNK, stop)]
                 index = slice(own.start, own.stop) if isinstance(own, range) else own

@@ -114,9 +114,9 @@ def _prepare_chunks(
     GATE_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_K: tl.constexpr, WRITES: tl.constexpr,
     CHUNK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For each token, scores [key heads, tokens, CHUNK] has its query's products with the keys that it sees in its chunk,
-    and solvers [heads, tokens, CHUNK] the weights that make its update of what the old state fails to predict.
-    factors [heads, 3, tokens] has the logarithm of the decay since the chunk began, and the scales of a key and a query.
+    """scores [key heads, tokens, CHUNK] gets each query's products with the keys that it sees in its chunk.
+    solvers [heads, tokens, CHUNK] gets the weights that make each update out of what the old state fails to predict.
+    factors [heads, 3, tokens] gets the logarithm of the decay since the chunk began, a key's scale and a query's.
     """
     request, index = block_owner(query_starts, num_requests, tl.program_id(0), CHUNK, 2)
     key_head, part, lanes = tl.program_id(1), tl.program_id(2), tl.arange(0, CHUNK)

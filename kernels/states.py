@@ -163,7 +163,7 @@ def extent(
     query_starts: tl.tensor, seq_lens: tl.tensor, path: tl.tensor, levels: tl.tensor, request: tl.tensor,
     PAGE_SIZE: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """A request's first place in the step, its first position, its tokens, and how many of them precede the snapshot."""
+    """A request's first place in the step, its first position, its tokens, and how many precede the snapshot."""
     begin = tl.load(query_starts + request)
     count = tl.load(query_starts + request + 1) - begin
     first = tl.load(seq_lens + request) - count

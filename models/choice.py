@@ -52,6 +52,7 @@ class Choice:
 
     def build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
         """With a `seed`, the weights are random. On the meta device there are none."""
+        kernels.page_size = limits.page_size
         try:
             return self._build(kernels, limits, seed)
         except (AttributeError, LookupError, NameError, TypeError, NotImplementedError, re.error) as error:

@@ -105,17 +105,21 @@ class Linear(nn.Module):
         self,
         kernels: Kernels,
         inputs: int | Share,
-        outputs: int | Mapping[str, int | Share] | Sequence[Share],
+        outputs: int | Mapping[str, int | Share | Sequence[Share]] | Sequence[Share],
         bias: bool = False,
         *,
         transposed: bool = False,
         tied_to: nn.Parameter | None = None,
     ) -> None:
         super().__init__()
-        named = {name: _share(width) for name, width in outputs.items()} if isinstance(outputs, Mapping) else {}
-        self.parts, self.transposed = {name: share.size for name, share in named.items()}, transposed
-        self.columns = _share(inputs)
-        self.rows = [Share.all(outputs)] if isinstance(outputs, int) else [*named.values()] or [*map(_share, outputs)]
+        named: Any = outputs if isinstance(outputs, Mapping) else {"": outputs}
+        # For each of `part_names`, the rows that it gives.
+        self.pieces = [[_share(own)] if isinstance(own, int | Share) else [*map(_share, own)] for own in named.values()]
+        self.parts = {
+            name: sum(each.size for each in own) for name, own in zip(named, self.pieces, strict=True) if name
+        }
+        self.columns, self.transposed = _share(inputs), transposed
+        self.rows = [share for own in self.pieces for share in own]
         width = sum(share.size for share in self.rows)
         self.weight = parameter(kernels, width, self.columns.size) if tied_to is None else tied_to
         self.bias = parameter(kernels, width) if bias else None
@@ -127,8 +131,8 @@ class Linear(nn.Module):
         return ["".join([*name.rpartition(".")[:2], part]) for part in self.parts] or [name]
 
     def slots(self, name: str) -> Iterator[Slot]:
-        names, columns = self.part_names(name) if self.parts else [name] * len(self.rows), self.columns
-        way = -1 if self.transposed else 1
+        names = [part for part, own in zip(self.part_names(name), self.pieces, strict=True) for _ in own]
+        columns, way = self.columns, -1 if self.transposed else 1
         for leaf, whole in self.named_parameters():
             for part, rows, own in zip(names, self.rows, whole.split([each.size for each in self.rows]), strict=True):
                 target, stored = _unpadded(own, rows), f"{part}.{leaf}"

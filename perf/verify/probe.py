@@ -17,6 +17,7 @@ from tritium.models.decoder import Decoder
 from tritium.models.experts import Experts, MoE
 from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
 from tritium.models.model import Model
+from tritium.models.sharding import Share
 from tritium.perf.verify.reference import Reference, by_token, routing_of
 
 # Of the largest value of a token's vector, in float32.
@@ -141,6 +142,8 @@ class Probe:
             return output
         terms, wanted = list(outputs if module in self.layers else outputs[:1]), [e for e in expected if e is not None]
         got = sum(terms[1:], terms[0])
+        if isinstance(module, Linear):
+            wanted = [_reordered(*each) for each in zip(wanted, module.pieces, strict=True)]
         pieces = got.split([*module.parts.values()], -1) if isinstance(module, Linear) and module.parts else [got]
         fits = [
             self._compare(*each, name=name)
@@ -170,6 +173,11 @@ class Probe:
             where = f"first at position {position}, in {'decode' if run == 1 else 'prefill'}"
             self.findings.append(Finding(self.label(blamed), what, float(errors.max()), where, hint))
         return True
+
+
+def _reordered(output: Tensor, pieces: list[Share]) -> Tensor:
+    """A product may take a stored weight's rows in another order, or only some of them."""
+    return output if pieces[0].size == pieces[0].whole else torch.cat([output[..., each.stored] for each in pieces], -1)
 
 
 def _as_terms(total: Tensor, like: list[Tensor]) -> list[Tensor]:
