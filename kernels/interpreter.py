@@ -1,18 +1,19 @@
 """Triton's interpreter, with every address checked and every byte counted, beside compiled kernels in one process."""
 
+import inspect
 import threading
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
+from itertools import product
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
-import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter, jit
+from triton.runtime.errors import InterpreterError
 
+from tritium.kernels.interpreter_language import changed, language
 from tritium.kernels.launch import Launch
 
 # The interpreter patches `triton.language` for the whole process, so nothing else may use it meanwhile.
@@ -35,10 +36,11 @@ def interpret(launch: Launch) -> Traffic:
         if isinstance(value, Tensor)
     }
     traffic, builder = Traffic(), interpreter.interpreter_builder
-    load, store, patch_tensor = builder.create_masked_load, builder.create_masked_store, interpreter._patch_lang_tensor
+    load, store = (partial(getattr(type(builder), f"create_masked_{name}"), builder) for name in ("load", "store"))
 
     def count(moved: Counter[str], pointers: Any, mask: Any) -> None:
-        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        where, shape = np.asarray(mask.data, bool), pointers.data.shape
+        addresses = pointers.data[where if where.shape == shape else np.broadcast_to(where, shape)]
         if addresses.size:
             width = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
             low, high = int(addresses.min()), int(addresses.max()) + width
@@ -55,21 +57,33 @@ def interpret(launch: Launch) -> Traffic:
         count(traffic.stored, pointers, mask)
         return store(pointers, value, mask, *rest)
 
-    def patch_tensor_index(tensor: Any, scope: Any) -> None:
-        # Triton 3.6 calls int() on a one-element array for a loop's bound, which numpy 2.4 refuses.
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    with LANGUAGE_LOCK, ExitStack() as stack, np.errstate(all="ignore"):
-        stack.enter_context(patch.object(builder, "create_masked_load", checked_load))
-        stack.enter_context(patch.object(builder, "create_masked_store", checked_store))
-        stack.enter_context(patch.object(builder, "create_dot", _dot))
-        stack.enter_context(patch.object(interpreter, "_patch_lang_tensor", patch_tensor_index))
-        # Device functions, `tl.sum` among them, were declared for the compiler and call into `tl.core`.
-        stack.enter_context(patch.object(jit.JITFunction, "__call__", _call_device_function))
-        stack.callback(interpreter._patch_lang(tl.standard.sum.fn).restore)
-        _interpreted(launch.kernel.fn)[launch.grid](*launch.args, **launch.constants)
+    own = [
+        (builder, "create_masked_load", checked_load),
+        (builder, "create_masked_store", checked_store),
+        (builder, "create_dot", _dot),
+        (jit.JITFunction, "__call__", _call_device_function),
+    ]
+    with LANGUAGE_LOCK, changed(language()), changed(own), np.errstate(all="ignore"):
+        _run(launch)
     return traffic
+
+
+def _run(launch: Launch) -> None:
+    builder, kernel = interpreter.interpreter_builder, launch.kernel
+    given = dict(zip(kernel.arg_names, launch.args, strict=False)) | launch.constants
+    args = {
+        each.name: value if each.is_constexpr else interpreter._implicit_cvt(value)
+        for each in kernel.params
+        if (value := given.get(each.name, each.default)) is not inspect.Parameter.empty
+    }
+    function, grid = _rewritten(kernel.fn), (*launch.grid, 1, 1)[:3]
+    builder.set_grid_dim(*grid)
+    try:
+        for program in product(*map(range, grid)):
+            builder.set_grid_idx(*program)
+            function(**args)
+    except Exception as error:
+        raise InterpreterError(repr(error)) from error
 
 
 def _dot(a: Any, b: Any, addend: Any, *_: Any) -> Any:
@@ -79,12 +93,12 @@ def _dot(a: Any, b: Any, addend: Any, *_: Any) -> Any:
 
 
 @cache
-def _interpreted(function: Any) -> Any:
-    return interpreter.InterpretedFunction(function)
+def _rewritten(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
 
 
 def _call_device_function(function: Any, *args: Any, **kwargs: Any) -> Any:
-    return _interpreted(function.fn).rewrite()(*args, **kwargs)
+    return _rewritten(function.fn)(*args, **kwargs)
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
