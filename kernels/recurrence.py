@@ -33,6 +33,11 @@ class Heads(NamedTuple):
         """Of a token's queries, keys and values."""
         return [self.key_heads * self.key_dim] * 2 + [self.count * self.value_dim]
 
+    @property
+    def flops(self) -> int:
+        """For a token."""
+        return (7 if self.delta else 5) * self.count * self.key_dim * self.value_dim
+
     def __str__(self) -> str:
         return f"{self.count}/{self.key_heads}x{self.key_dim}x{self.value_dim}" + " delta" * self.delta
 
@@ -63,11 +68,8 @@ def _samples(make: Inputs) -> Iterator[Sample]:
 
 
 def _cost(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Cost:
-    states, (tokens, moved) = args[7], Places(*args[8:]).traffic()
-    per_cell = 5 if args[1] is None else 7
-    return Cost(
-        2 * tokens * (k[0].nbytes + v[0].nbytes) + moved * states[0].nbytes, per_cell * tokens * states[0].numel()
-    )
+    states, (tokens, moved), heads = args[7], Places(*args[8:]).traffic(), Heads.of(q, k, v, *args)
+    return Cost(2 * tokens * (k[0].nbytes + v[0].nbytes) + moved * states[0].nbytes, tokens * heads.flops)
 
 
 def _output(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Tensor:

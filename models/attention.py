@@ -130,13 +130,17 @@ class Attention(Keeper):
             yield whole._replace(shape=(self.heads.whole,), region=(self.heads.stored,)) if leaf == "sinks" else whole
 
     def forward(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
+        return self.ranks.all_reduce(self.o_proj(self.attended(x, context, cache)))
+
+    def attended(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
+        """The outputs of this rank's heads, side by side."""
         cos_sin, slots, *layout = context[:7]
         norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
         if self.q_norm is not None and self.k_norm is not None:
             norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
         q = self.rotate(self.qkv_proj(x), cos_sin, slots, *cache, *norms, *self.style)
         extras = self.group.extras(self.sinks, context.ahead, *self.distance_bias, context.tree)
-        return self.ranks.all_reduce(self.o_proj(self.attend(q, *cache, *layout, self.group.scale, *extras).flatten(1)))
+        return self.attend(q, *cache, *layout, self.group.scale, *extras).flatten(1)
 
 
 class CrossAttention(nn.Module):

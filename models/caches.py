@@ -25,6 +25,7 @@ class CacheGroup:
     """What a cache keeps, and how it is read. Caches with equal groups share a page table."""
 
     takes_trees: ClassVar[bool] = True  # of drafts
+    most_nodes: ClassVar[int] = 0  # of such a tree, if there is a limit
 
     @property
     def window(self) -> int:
@@ -45,6 +46,11 @@ class CacheGroup:
     def movable(self, cache: Pools) -> Iterator[Pools]:
         """For `compact_cache`: the pools that have a slot for each token, two at a time."""
         return ((pool.flatten(2)[:, :, None],) * 2 for pool in cache)
+
+    def tentative(self, cache: Pools, commits: list[Callable[[Tensor], object]]) -> Any:
+        """The cache for a step that verifies drafts. A keeper whose writes cannot be overwritten later holds them back,
+        and adds to `commits` a function that makes them, given the accepted paths."""
+        return cache
 
     def page_bytes(self, page_size: int, dtype: torch.dtype) -> int:
         return sum(prod(pool.shape) * pool.dtype.itemsize for pool in self.pools(page_size, dtype))

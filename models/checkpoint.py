@@ -72,6 +72,14 @@ def _implied(config: Any, name: str, default: Any) -> Any:
     return config.num_attention_heads if name == "num_key_value_heads" else default
 
 
+def _with_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    if isinstance(value, dict):
+        is_special = len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN")
+        return float(value["__float__"]) if is_special else {name: _with_floats(each) for name, each in value.items()}
+    return [*map(_with_floats, value)] if isinstance(value, list) else value
+
+
 class Checkpoint:
     def __init__(
         self,
@@ -124,7 +132,7 @@ class Checkpoint:
 
     def config(self, like: str = "") -> Any:
         """`like` is the model type that supplies the class if transformers has none, and any fields that it lacks."""
-        settings, path = copy.deepcopy(self.settings), self.folder / "config.json"
+        settings, path = _with_floats(copy.deepcopy(self.settings)), self.folder / "config.json"
         model_type = settings.pop("model_type")
         if like and like not in CONFIG_MAPPING:
             raise unknown_name("`model_type` of the model file's class:", like, CONFIG_MAPPING.keys())

@@ -31,6 +31,8 @@ _COUNTS = {
     "num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|experts_per_token": 3,  # few models have 3
     "n_group|zero_expert_num": 2,
     "topk_group": 1,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
     "num_kv_shared_layers": 2,
 }
 _WIDTHS = {
@@ -118,9 +120,19 @@ def _shrunk(config: Any, narrow: bool, adjust: Adjust | None) -> Any:
             if kv_heads:
                 own[kv_heads] = _HEADS if own[kv_heads] == own[heads] else min(own[kv_heads], 2)
             own[hidden], own[heads] = own[hidden] // own[heads] * _HEADS, _HEADS
+        if "mamba_n_heads" in own:
+            _fewer_mamba_heads(own)
     if adjust:
         adjust(settings)
     return _rebuilt(config, settings)
+
+
+def _fewer_mamba_heads(own: dict[str, Any]) -> None:
+    if own.get("mamba_d_ssm"):
+        own["mamba_d_ssm"] = min(own["mamba_d_ssm"], _HEADS * own["mamba_n_groups"] * own["mamba_d_head"])
+    own["mamba_n_heads"] = (own.get("mamba_d_ssm") or own["mamba_expand"] * own["hidden_size"]) // own["mamba_d_head"]
+    if own.get("attn_layer_indices"):
+        own["attn_layer_indices"] = [1]
 
 
 def _fewer_layers(checkpoint: Checkpoint, config: Any, task: Kind) -> Any:
@@ -178,6 +190,8 @@ def _randomised(network: Any) -> Any:
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim > 1 and not re.search("norm|bias", name, re.IGNORECASE):
             weight.copy_(noise * max(*weight.shape[-2:], 64) ** -0.5)
+        elif name.endswith(("A_log", "dt_bias")):  # transformers' own values make a state forget within one token
+            weight.copy_(noise * 0.5 - 1.5)
         else:
             weight.add_(noise * 0.2)
     # A model that scales its scores by less than usual has small queries. Random ones would make it chaotic.

@@ -1,4 +1,17 @@
 """The native families. Each file is wiring. `tritium port` prefers earlier ones."""
 
-NAMES = ("llama", "mistral", "qwen", "gemma", "phi3", "smollm3", "gpt2", "gpt_oss", "deepseek", "bert")
+NAMES = (
+    "llama",
+    "mistral",
+    "qwen",
+    "gemma",
+    "phi3",
+    "smollm3",
+    "gpt2",
+    "gpt_oss",
+    "deepseek",
+    "bert",
+    "mamba_hybrids",
+    "qwen_hybrids",
+)
 WITH_ENCODERS = ("qwen_vl", "smolvlm", "gemma_vision", "qwen_audio", "whisper", "t5")

@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: pictures and video at their own size, with a position on each of three axes."""
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5: pictures and video at their own size, with positions on three axes."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,6 +10,7 @@ from tritium import register_model
 from tritium.batch.media import MAX_SPANS
 from tritium.layers import Attention, Kernels, Rotary, TokenInput, layer_window
 from tritium.models.families.llama import PreNormDecoder
+from tritium.models.families.qwen_hybrids import Qwen35, Qwen35Moe
 from tritium.models.multimodal import Multimodal
 from tritium.models.processors import Grids, StampedGrids
 from tritium.models.setup import Setup
@@ -59,3 +60,22 @@ class Qwen3VL(Qwen2VL):
     def encode(self, **inputs: Tensor) -> Sequence[Tensor]:
         found = self.visual(inputs["pixel_values"], grid_thw=inputs["grid"])
         return [found.pooler_output, *found.deepstack_features]
+
+
+@register_model("Qwen3_5ForConditionalGeneration")
+class Qwen35VL(Multimodal, Qwen35):
+    model_type, towers, processor, spans, ignores = "qwen3_5", ("visual",), StampedGrids, MAX_SPANS, (r"^mtp\.",)
+    visual: Any
+
+    def make_rotary(self, config: Any) -> Rotary:
+        sections = config.rope_parameters.get("mrope_section", (11, 11, 10))
+        rotary = Rotary(partial=True).of(config, config.head_dim)
+        return rotary._replace(axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(rotary.dim // 2)))
+
+    def encode(self, **inputs: Tensor) -> Sequence[Tensor]:
+        return [self.visual(inputs["pixel_values"], grid_thw=inputs["grid"]).pooler_output]
+
+
+@register_model("Qwen3_5MoeForConditionalGeneration")
+class Qwen35MoeVL(Qwen35VL, Qwen35Moe):
+    model_type = "qwen3_5_moe"

@@ -83,7 +83,7 @@ def example(config: Any, variant: int) -> Example:
         inputs["video_grid_thw"] = grids[1] * torch.tensor([3, 1, 1])
         if hasattr(vision, "tokens_per_second"):
             inputs["second_per_grid_ts"] = torch.tensor([_SECONDS_A_FRAME])
-        frame = [config.video_token_id] * 6 + [_TEXT] * hasattr(vision, "deepstack_visual_indexes")
+        frame = [config.video_token_id] * 6 + [_TEXT] * config.model_type.startswith("qwen3")
         return Example([*picture * 6, _TEXT, *frame * 3], items, inputs)
     pixels = noise(1, 3, vision.image_size, vision.image_size)
     if tokens := getattr(config, "mm_tokens_per_image", 0):

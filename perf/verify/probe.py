@@ -17,6 +17,7 @@ from tritium.models.decoder import Decoder
 from tritium.models.experts import Experts, MoE
 from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
 from tritium.models.model import Model
+from tritium.models.recurrent import GatedNorm, Recurrent
 from tritium.models.sharding import Share
 from tritium.perf.verify.reference import Reference, by_token, routing_of
 
@@ -26,6 +27,8 @@ TOLERANCE = 1e-4
 HEADS = ("lm_head", "score", "embedder")
 _HINTS: dict[Any, str] = {
     Attention: "the rotary style and settings, the scale, the window, the soft cap, and the norms of queries and keys",
+    Recurrent: "the order of the first product's parts, the convolution, the step's bias and limits, and the decay",
+    GatedNorm: "the size of its groups, its epsilon, and whether the gate comes before the norm",
     (GatedMLP, MLP): "the activation, and which of the gate and up projections comes first",
     MoE: "the router: how many experts it picks, and whether their weights are normalised",
     Experts: "the experts' activation, biases and layout",

@@ -232,12 +232,18 @@ class _Recorder:
 
     def enter(self, path: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.calls[path] += 1
-        self._keep(f"{path}/in", args or kwargs.get("hidden_states"))
+        self._keep(f"{path}/in", self._by_head(module, args or kwargs.get("hidden_states")))
         for name, each in zip(("experts", "weights"), routing_of(args) or (), strict=False):
             self._keep(f"{path}/{name}", each)
 
     def leave(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        self._keep(f"{path}/out", output)
+        self._keep(f"{path}/out", self._by_head(module, output))
+
+    def _by_head(self, module: nn.Module, value: Any) -> Any:
+        """A gated norm may have a row for each head of each token."""
+        first = value[0] if isinstance(value, tuple) else value
+        is_flat = type(module).__name__.endswith("NormGated") and first.ndim == 2 and len(first) % self.tokens == 0
+        return first.reshape(self.tokens, -1) if is_flat else value
 
     def recorded(self) -> dict[str, Tensor]:
         """A module that ran twice has no one input."""

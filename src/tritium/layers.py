@@ -6,13 +6,35 @@ from tritium.models.attention import Attention, Cache, layer_window
 from tritium.models.caches import Context
 from tritium.models.decoder import Decoder
 from tritium.models.experts import Experts, MoE
+from tritium.models.gated_attention import GatedAttention
 from tritium.models.latent import LatentAttention
 from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm, parameter
 from tritium.models.pooling import PoolingConfig
+from tritium.models.recurrent import GatedDeltaNet, Mamba2
 from tritium.models.rope import Rotary
 
 __all__ = [
-    "MLP", "Attention", "Cache", "Context", "Decoder", "Embedding", "Experts", "GatedMLP", "Kernels",
-    "LatentAttention", "LayerNorm", "Linear", "MoE", "PoolingConfig", "RMSNorm", "Rotary", "Step", "TokenInput",
-    "layer_window", "parameter",
+    "MLP",
+    "Attention",
+    "Cache",
+    "Context",
+    "Decoder",
+    "Embedding",
+    "Experts",
+    "GatedAttention",
+    "GatedDeltaNet",
+    "GatedMLP",
+    "Kernels",
+    "LatentAttention",
+    "LayerNorm",
+    "Linear",
+    "Mamba2",
+    "MoE",
+    "PoolingConfig",
+    "RMSNorm",
+    "Rotary",
+    "Step",
+    "TokenInput",
+    "layer_window",
+    "parameter",
 ]  # fmt: skip

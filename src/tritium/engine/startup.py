@@ -116,6 +116,9 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
     groups = model.groups + (drafter.groups if drafter else [])
     if limits.draft and limits.draft.branches > 1 and not all(group.takes_trees for group in groups):
         raise InputError("this model's cache takes only chains of drafts, so speculative_eagle_topk must be 1")
+    for most in (group.most_nodes for group in groups):
+        if limits.draft and 0 < most < limits.draft.nodes:
+            raise InputError(f"with this model's cache, speculative_num_draft_tokens must be at most {most}")
     limits = replace(limits, windows=tuple(g.window for g in groups), switch_len=model.switch_len)
     if options.max_total_tokens:
         limits = limits.within([options.max_total_tokens // limits.page_size] * limits.groups)

@@ -185,12 +185,16 @@ class DraftingRunner(Runner):
         root = self.lowering.expand(Shape(count, count, uniform=True))
         ids, parents = self.drafter.propose(root, draft)
         step = self.nodes.expand(root, ids, parents)
-        hidden = self.run_model(step, self.caches, run_layer)
+        commits: list[Callable[[Tensor], object]] = []
+        caches = list(zip(self.model.layer_groups, self.caches, strict=True))
+        hidden = self.run_model(step, [group.tentative(cache, commits) for group, cache in caches], run_layer)
         self.hidden[: len(hidden)], self.logits[: len(hidden)] = hidden, self.model.head(hidden)
         runs, path = self._walk(root, ids, parents, draft.depth)
-        for group, cache in zip(self.model.layer_groups, self.caches, strict=True) if parents is not None else ():
+        for group, cache in caches if parents is not None else ():
             for pools in group.movable(cache):
                 self.compact(*pools, step.slots[self.groups.index(group)], path)
+        for commit in commits:
+            commit(path)
         self.drafter.extend(root, runs, path)
         return runs, path
 

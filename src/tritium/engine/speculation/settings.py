@@ -7,6 +7,7 @@ from tritium.batch.limits import DRAFTED_TOKENS, Draft, Limits
 from tritium.engine.options import Options
 from tritium.errors import InputError, located
 from tritium.kernels.dispatch import Kernels
+from tritium.models.caches import States
 from tritium.models.checkpoint import Checkpoint
 from tritium.models.choice import Choice, choose_model
 from tritium.models.decoder import Decoder
@@ -55,6 +56,8 @@ class Speculation:
                 setup = Setup("embed", limits.max_len + target.switch_len, limits.step_tokens)
                 return load_head(_HEADS[self.algorithm], self.source, target, kernels, setup, seed)
             model = self.source.build(kernels, limits, seed)
+            if any(isinstance(group, States) for group in model.groups):
+                raise InputError("a model with recurrent layers cannot draft: its state cannot take a wrong guess back")
             longest = self.source.family.longest(self.source.config)
             if longest < limits.max_len and not getattr(model, "tables", None):
                 raise InputError(f"its positions end at {longest}; lower context_length from {limits.max_len} to that")
