@@ -12,6 +12,7 @@ import tritium.kernels.gated_activation
 import tritium.kernels.gated_norm
 import tritium.kernels.gather
 import tritium.kernels.head_linear
+import tritium.kernels.index_keys
 import tritium.kernels.indexing_triton
 import tritium.kernels.latent_cache
 import tritium.kernels.latent_triton

@@ -178,7 +178,8 @@ def _launch(
     # With few queries, each one's scores are cut into parts, and a second round selects from the best of those.
     parts = max(min(programs // (4 * next_power_of_2(tokens)), _MOST_PARTS, width // (2 * count)), 1)
     sizes = {"COUNT": count, "RATIO": ratio, "UNIFORM": uniform}
-    taking = {**sizes, "BLOCK": min(4096, max(next_power_of_2(2 * count), 256)), "num_warps": 16 if count > 512 else 8}
+    block = min(4096, max(next_power_of_2(2 * count), 256))
+    taking = {**sizes, "BLOCK": block, "num_warps": max(block // 128, 4)}
     for first in range(0, tokens, span):
         own = min(span, tokens - first)
         blocks = cdiv(own, block_q)
