@@ -93,6 +93,9 @@ class Indexer(Keeper):
     def store(self, x: Tensor, compressed_q: Tensor, context: Context, cache: Pools) -> tuple[Tensor, Tensor]:
         """Write the tokens' keys, and give their queries and the weights of their heads."""
         both, dim = self.key_and_weights(x), self.group.dim
-        q, norm = self.wq_b(compressed_q).unflatten(1, (-1, dim)), (self.k_norm["weight"], self.k_norm["bias"], _NORM_EPS)
+        q, norm = (
+            self.wq_b(compressed_q).unflatten(1, (-1, dim)),
+            (self.k_norm["weight"], self.k_norm["bias"], _NORM_EPS),
+        )
         q = self.rotate(q, both[:, :dim], context.cos_sin, context.slots, *cache, *norm, self.interleaved)
         return q, both[:, dim:]

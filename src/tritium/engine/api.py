@@ -63,6 +63,7 @@ class Engine:
         token_ids_logprob: Any = None,
         return_hidden_states: bool | Sequence[bool] = False,
         return_routed_experts: bool | Sequence[bool] = False,
+        return_indexer_topk: bool | Sequence[bool] = False,
         cache_salt: str | Sequence[str | None] | None = None,
         rid: str | Sequence[str] | None = None,
         bootstrap_host: str | Sequence[str] | None = None,
@@ -82,7 +83,7 @@ class Engine:
             token_ids_logprob=token_ids_logprob, return_hidden_states=return_hidden_states, cache_salt=cache_salt,
             return_routed_experts=return_routed_experts, rid=rid, image_data=image_data, video_data=video_data,
             audio_data=audio_data, bootstrap_host=bootstrap_host, bootstrap_port=bootstrap_port,
-            bootstrap_room=bootstrap_room, **more,
+            bootstrap_room=bootstrap_room, return_indexer_topk=return_indexer_topk, **more,
         )  # fmt: skip
         outputs = call.outputs()
         return outputs if stream else _ordered(outputs, as_list)

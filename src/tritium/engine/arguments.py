@@ -35,6 +35,7 @@ class Arguments:
     token_ids_logprob: Any = ()
     return_hidden_states: Any = False
     return_routed_experts: Any = False
+    return_indexer_topk: Any = False
     cache_salt: Any = None
     rid: Any = None
     bootstrap_host: Any = None

@@ -30,6 +30,12 @@ from tritium.models.choice import Choice
 
 # Positions times (top_logprobs_num + token_ids_logprob) in one result.
 MAX_LOGPROBS = 1 << 23
+MAX_OUTPUTS = 1 << 29  # values of one declared output in one result
+# The declared outputs that a request may ask for, and what has them.
+_OUTPUTS = {
+    "routed_experts": "a native model with a mixture of experts",
+    "indexer_topk": "a native model with an indexer, and if that is large, enable_return_indexer_topk at start",
+}
 
 
 class Intake:
@@ -47,7 +53,8 @@ class Intake:
         limits, model = core.scheduler.limits, core.runner.model
         # Only facts about the model: a stream that outlives its engine must not keep the weights.
         self.task, self.pooling, self.prepare = model.task, model.pooling, weakref.WeakMethod(model.prepare)
-        self.inputs, self.outputs = {each.name: each for each in model.inputs}, set(model.outputs)
+        self.inputs = {each.name: each for each in model.inputs}
+        self.outputs = {name: each.shape[1:].numel() for name, each in model.outputs.items()}  # values a token
         self.max_len, self.vocab_size = limits.max_len, limits.vocab_size
         self.encoder = Encoder(tokenizer, self.vocab_size, self.max_len, self.truncates)
         is_pool = any(ledger.num_pages * ledger.page_size == self.max_len for ledger in core.scheduler.growing)
@@ -189,9 +196,7 @@ class Intake:
         top_k = values.integer("top_logprobs_num", arguments.top_logprobs_num, 0, self.vocab_size)
         token_ids = tuple(values.token_ids("token_ids_logprob", arguments.token_ids_logprob, self.vocab_size))
         hidden_states = values.flag("return_hidden_states", arguments.return_hidden_states)
-        outputs = ("routed_experts",) * values.flag("return_routed_experts", arguments.return_routed_experts)
-        if not self.outputs.issuperset(outputs):
-            raise InputError("return_routed_experts needs a native model with a mixture of experts")
+        outputs = self._outputs(arguments, prompt_len + max_new_tokens)
         if not values.flag("return_logprob", arguments.return_logprob):
             return Readout(hidden_states=hidden_states, outputs=outputs) if hidden_states or outputs else None
         scored = prompt_len - start if start >= 0 else 0
@@ -202,6 +207,17 @@ class Intake:
                 f"top_logprobs_num and token_ids_logprob ask for {count} values; the limit is {MAX_LOGPROBS}"
             )
         return Readout(True, start if scored else None, top_k, token_ids, hidden_states, outputs)
+
+    def _outputs(self, arguments: Arguments, tokens: int) -> tuple[str, ...]:
+        asked = [name for name in _OUTPUTS if values.flag(f"return_{name}", getattr(arguments, f"return_{name}"))]
+        for name in asked:
+            if name not in self.outputs:
+                raise InputError(f"return_{name} needs {_OUTPUTS[name]}")
+            if (count := tokens * self.outputs[name]) > MAX_OUTPUTS:
+                raise InputError(
+                    f"return_{name} asks for {count} values of {tokens} tokens; the limit is {MAX_OUTPUTS}"
+                )
+        return tuple(asked)
 
 
 def _has_media_parts(messages: Any) -> bool:

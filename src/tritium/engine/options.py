@@ -74,6 +74,7 @@ class Options:
     encoder_cache_size: int = option(512, "MiB of media features that stay on the device.", low=1, high=2**20)
     disable_radix_cache: bool = option(False, "Never reuse a prefix.")
     disable_overlap_schedule: bool = option(False, "Wait for each step before planning the next.")
+    enable_return_indexer_topk: bool = option(False, "Keep the buffer of return_indexer_topk even above 256 MiB.")
     enable_kv_canary: bool = option(False, "Check every slot that a step reads. It is slow, and for debugging.")
 
     enable_hierarchical_cache: bool = option(False, "Keep evicted prefixes in host memory, and in storage if given.")

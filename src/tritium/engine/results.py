@@ -27,6 +27,7 @@ class MetaInfo(TypedDict):
     output_token_ids_logprobs: NotRequired[list[list[Logprob]]]
     hidden_states: NotRequired[list[Any]]
     routed_experts: NotRequired[list[list[list[int]]]]
+    indexer_topk: NotRequired[list[list[list[int]]]]
     spec_verify_ct: NotRequired[int]
     spec_draft_token_num: NotRequired[int]
     spec_accept_token_num: NotRequired[int]

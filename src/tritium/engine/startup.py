@@ -9,6 +9,7 @@ import torch
 
 import tritium.kernels.catalog  # noqa: F401  (declares the implementations)
 from tritium.batch.limits import Limits
+from tritium.batch.tables import aligned
 from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import capturer
 from tritium.compiler.native_graphs import native_capturer
@@ -29,6 +30,7 @@ from tritium.kernels.dispatch import Kernels
 from tritium.kernels.native.library import GRAPH_TOKENS
 from tritium.models.checkpoint import Checkpoint
 from tritium.models.choice import Choice, choose_model
+from tritium.models.indexer import declare_selections
 from tritium.models.model import Model
 from tritium.plugins import load_plugins
 
@@ -110,6 +112,7 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
         limits = replace(limits, draft=speculation.drafts[-1], lookahead=int(speculation.reads_hidden))
     kernels.drafts = speculation is not None
     model = choice.build(kernels, limits, seed)
+    declare_selections(model, aligned(limits.step_tokens), kernels.device, options.enable_return_indexer_topk)
     # A drafter stays within its attention group, so groups need not draft alike.
     ranks, kernels.ranks = kernels.ranks, Ranks(kernels.ranks.attention, kernels.ranks.attention)
     drafter, kernels.ranks = speculation.load(model, kernels, limits, seed) if speculation else None, ranks

@@ -27,7 +27,7 @@ _NEUTRAL = {"no_stop_trim": False, "spaces_between_special_tokens": True}  # SGL
 class GenerateRequest(Body):
     """The engine's arguments, which it checks."""
 
-    unsupported = dict.fromkeys(("lora_path", "return_indexer_topk", "custom_logit_processor", "session_params"))
+    unsupported = dict.fromkeys(("lora_path", "custom_logit_processor", "session_params"))
 
     text: str | list[str] | None = None
     input_ids: Ids | list[Ids] | None = None
@@ -42,6 +42,7 @@ class GenerateRequest(Body):
     token_ids_logprob: list[Any] | None = None
     return_hidden_states: bool | list[bool] = False
     return_routed_experts: bool | list[bool] = False
+    return_indexer_topk: bool | list[bool] = False
     cache_salt: str | list[str] | None = None
     rid: str | list[str] | None = None
     bootstrap_host: str | list[str] | None = None
