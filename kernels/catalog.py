@@ -31,6 +31,7 @@ import tritium.kernels.norm
 import tritium.kernels.paging
 import tritium.kernels.recurrence_triton
 import tritium.kernels.rotary
+import tritium.kernels.router
 import tritium.kernels.routing
 import tritium.kernels.sampling_torch
 import tritium.kernels.sampling_triton

@@ -33,6 +33,7 @@ class Kernels:
     offers_external = False  # an engine imports another library only if a table names it
     drafts = False  # the host does not know a step's lengths, and attention must take `tree`
     page_size = 16  # for layers whose pools do not show it
+    fuses_shared_experts = True  # into the routed product, where their widths allow
     ranks = Ranks()  # the layers that are built next take this rank's share
 
     def __init__(

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritium.kernels.activation import activate, activation
+from tritium.kernels.activation import activate, activation, limited
 from tritium.kernels.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.launch import launch
 from tritium.kernels.registry import Config, Cost, Inputs, Key, Sample, Space, dtype_name, op
@@ -46,6 +46,7 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield _sample(make, 1, 2, (4, 48, 32), False, "silu")
         yield _sample(make, 37, 3, (5, 24, 72), True, "")
         yield _sample(make, 9, 2, (3, 140, 40), True, "clamped", 1.0, 1.702)
+        yield _sample(make, 2, 1, (2, 32, 32), False, "silu", 0.5, 0.0)
 
 
 def expert_family(top_k: int, weight: Tensor, bias: Tensor | None, gate: str) -> str:
@@ -87,7 +88,8 @@ def expert_linear(
 
     x is [tokens, k, inputs], or [tokens, 1, inputs] if a token's pairs share it; `order` and `starts` are from
     `group_by_expert`. The result is [tokens, k, outputs], and zero for padding. A `gate` halves the outputs: it names
-    the activation of the first half, which multiplies the second. "clamped" is GPT-OSS's, with `limit` and `alpha`.
+    the activation of the first half, which multiplies the second, both within `limit` as in `activation`. "clamped"
+    is GPT-OSS's, with `alpha`.
     """
     out = _fake(x, weight, bias, order, starts, gate).zero_()
     for expert, (start, stop) in enumerate(pairwise(starts[:-1].tolist())):
@@ -101,7 +103,7 @@ def expert_linear(
             opened = opened.clamp(max=limit)
             y = (up.clamp(-limit, limit) + 1) * (opened * (opened * alpha).sigmoid())
         elif gate:
-            y = activation(y, gate, True)
+            y = activation(y, gate, True, limit)
         out.flatten(0, 1).index_copy_(0, pairs, y)
     return out
 
@@ -111,7 +113,7 @@ def _expert_linear(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, order: tl.tensor, starts: tl.tensor, out: tl.tensor,
     limit: tl.tensor, alpha: tl.tensor,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr, SHARING: tl.constexpr, GATE: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    LIMITED: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     # Neighbouring programs share their pairs, and the next few their expert, so both stay in the cache.
     column_tiles: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
@@ -149,8 +151,9 @@ def _expert_linear(
         acc += tl.load(bias + rows, mask=columns < WIDTH, other=0.0)[None, :]
         if GATE != "":
             up += tl.load(bias + rows + WIDTH, mask=columns < WIDTH, other=0.0)[None, :]
+    if LIMITED:
+        acc, up = limited(acc, up, limit)
     if GATE == "clamped":
-        acc, up = tl.where(acc > limit, limit, acc), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
         acc = (up + 1.0) * acc / (1.0 + tl.exp(-alpha * acc))
     elif GATE != "":
         acc = activate(acc, GATE) * up
@@ -187,6 +190,7 @@ def _launch(
     launch(
         _expert_linear, (tiles * cdiv(out.shape[2], config["BLOCK_N"]),), x, weight, bias, order, starts, out,
         float(limit), float(alpha), EXPERTS=experts, INPUTS=inputs, WIDTH=out.shape[2],
-        SHARING=out.shape[1] // x.shape[1], GATE=gate, BLOCK_E=next_power_of_2(experts + 1), **config,
+        SHARING=out.shape[1] // x.shape[1], GATE=gate, LIMITED=limit > 0,
+        BLOCK_E=next_power_of_2(experts + 1), **config,
     )  # fmt: skip
     return out

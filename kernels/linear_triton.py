@@ -99,9 +99,11 @@ _SPACE = Space(
 )  # fmt: skip
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, config: Config, gated: bool) -> Tensor:
+def _multiply(
+    x: Tensor, weight: Tensor, bias: Tensor | None, config: Config, gated: bool, dtype: torch.dtype | None = None
+) -> Tensor:
     (outputs, inputs), settings = weight.shape, dict[str, Any](config)
-    out, tokens = x.new_empty(*x.shape[:-1], outputs >> gated), x.numel() // inputs
+    out, tokens = x.new_empty(*x.shape[:-1], outputs >> gated, dtype=dtype), x.numel() // inputs
     launch(
         _linear, (cdiv(tokens, config["BLOCK_M"]) * cdiv(outputs >> gated, config["BLOCK_N"]),),
         x.contiguous(), weight, bias, out, tokens, INPUTS=inputs, WIDTH=outputs >> gated, GATED=gated,
@@ -118,3 +120,19 @@ def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, config: Config) -> Te
 @gated_linear.implementation("fused", space=_SPACE, default=_default)
 def _fused(x: Tensor, weight: Tensor, bias: Tensor | None, config: Config) -> Tensor:
     return _multiply(x, weight, bias, config, True)
+
+
+def _wide_samples(make: Inputs) -> Iterator[Sample]:
+    for tokens, inputs, outputs in [(1, 7168, 256), (2048, 2048, 513)] if make.full_size else [(1, 32, 8), (5, 40, 9)]:
+        yield linear_sample(make, tokens, inputs, outputs, bias=tokens == 5)
+
+
+@op(samples=_wide_samples, cost=linear.cost, key=linear.key, realize=linear.realize)
+def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear`, with its float32 sums left unrounded, as routers want them."""
+    return F.linear(x.float(), weight.float(), None if bias is None else bias.float())
+
+
+@wide_linear.implementation("triton", space=_SPACE, default=_default, invariant=_invariant)
+def _wide(x: Tensor, weight: Tensor, bias: Tensor | None, config: Config) -> Tensor:
+    return _multiply(x, weight, bias, config, False, torch.float32)

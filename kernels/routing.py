@@ -1,4 +1,4 @@
-"""A mixture of experts around its matrix products: choose experts, group tokens by them, and sum what they give.
+"""A mixture of experts around its matrix products: group tokens by their experts, and sum what they give.
 
 A *pair* is a token with one of its k choices, numbered token * k + choice. A padding token's pairs go to no expert.
 """
@@ -10,10 +10,9 @@ from torch import Tensor
 
 from tritium.kernels.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.launch import launch
-from tritium.kernels.registry import Config, Cost, Inputs, Key, Sample, Space, dtype_name, op
+from tritium.kernels.registry import Config, Cost, Inputs, Key, Sample, Space, op
 
 NO_EXPERT = -1
-_LOWEST = tl.constexpr(-3e38)
 
 
 def _sizes(make: Inputs) -> list[tuple[int, int, int]]:
@@ -25,78 +24,6 @@ def random_routing(make: Inputs, tokens: int, experts: int, top_k: int) -> Tenso
     ids = make.below(1 << 20, tokens, experts).argsort(dim=1, stable=True)[:, :top_k].int().contiguous()
     ids[3::16] = NO_EXPERT
     return ids
-
-
-def _route_sample(make: Inputs, tokens: int, experts: int, top_k: int, normalise: bool) -> Sample:
-    logits, slots = (make.normal(tokens, experts) * 4).round() / 2, make.below(99, tokens)  # with ties
-    slots[3::16], logits[3::16] = -1, torch.nan
-    args = logits, slots, make.below(9, experts).long(), make.below(9, tokens + 2, top_k), normalise
-    return Sample(f"{tokens}x{top_k} of {experts}", args)
-
-
-@op(
-    samples=lambda make: (_route_sample(make, *each, each[0] > 1) for each in _sizes(make)),
-    cost=lambda logits, slots, load, log, _: Cost(logits.nbytes + 12 * len(logits) * log.shape[1], 4 * logits.numel()),
-    mutates=("load", "log"),
-    key=lambda x, slots, load, log, _: Key.of(f"{dtype_name(x.dtype)} {log.shape[1]} of {x.shape[1]}", len(x)),
-    realize=lambda make, x, slots, load, log, normalise: _route_sample(
-        make, len(x), len(load), log.shape[1], normalise
-    ),
-)
-def route_experts(logits: Tensor, slots: Tensor, load: Tensor, log: Tensor, normalise: bool) -> tuple[Tensor, Tensor]:
-    """Each token's k likeliest experts [tokens, k], the lower number first on a tie, and their float32 probabilities.
-
-    logits [tokens, experts]. With `normalise` a token's k probabilities sum to 1. A padding token, whose entry in
-    slots [tokens] is negative, gets NO_EXPERT and 0. The choices are added to load [experts] and copied to
-    log [at least tokens, k].
-    """
-    wide, real = logits.float(), slots[:, None] >= 0
-    ids = wide.nan_to_num(-torch.inf).argsort(dim=1, descending=True, stable=True)[:, : log.shape[1]]
-    weights = wide.gather(1, ids).softmax(1) if normalise else wide.softmax(1).gather(1, ids)
-    load.index_add_(0, ids.flatten(), real.expand_as(ids).flatten().long())
-    log[: ids.shape[0]] = ids = ids.where(real, NO_EXPERT).int()
-    return ids, weights.where(real, 0)
-
-
-@jit("num_tokens")
-def _route_experts(
-    logits: tl.tensor, slots: tl.tensor, load: tl.tensor, log: tl.tensor, ids: tl.tensor, weights: tl.tensor,
-    num_tokens: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALISE: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_T: tl.constexpr,
-) -> None:  # fmt: skip
-    tokens = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
-    experts, choices = tl.arange(0, BLOCK_E)[None, :], tl.arange(0, BLOCK_K)[None, :]
-    real = tl.load(slots + tokens, mask=tokens < num_tokens, other=-1) >= 0
-    x = tl.load(logits + tokens * EXPERTS + experts, mask=real & (experts < EXPERTS), other=0.0).to(tl.float32)
-    # Even a row of NaN must choose experts that exist.
-    left = tl.where(experts < EXPERTS, tl.where(x > _LOWEST, x, _LOWEST), float("-inf"))
-    mass = tl.where(experts < EXPERTS, tl.exp(x - tl.max(left, 1)[:, None]), 0.0)
-    chosen, shares = tl.zeros([BLOCK_T, BLOCK_K], tl.int32), tl.zeros([BLOCK_T, BLOCK_K], tl.float32)
-    for choice in tl.static_range(TOP_K):
-        best = tl.min(tl.where(left == tl.max(left, 1)[:, None], experts, BLOCK_E), 1)[:, None]
-        chosen = tl.where(choices == choice, best, chosen)
-        shares = tl.where(choices == choice, tl.sum(tl.where(experts == best, mass, 0.0), 1)[:, None], shares)
-        left = tl.where(experts == best, float("-inf"), left)
-    total = tl.sum(shares, 1) if NORMALISE else tl.sum(mass, 1)
-    pairs, mask = tokens * TOP_K + choices, (tokens < num_tokens) & (choices < TOP_K)
-    tl.store(ids + pairs, tl.where(real, chosen, -1), mask=mask)
-    tl.store(log + pairs, tl.where(real, chosen, -1), mask=mask)
-    tl.store(weights + pairs, tl.where(real, shares / total[:, None], 0.0), mask=mask)
-    tl.atomic_add(load + chosen, tl.full([BLOCK_T, BLOCK_K], 1, tl.int64), mask=mask & real, sem="relaxed")
-
-
-@route_experts.implementation("triton", space=Space(BLOCK_T=(8, 4, 16, 32), num_warps=(4, 2)))
-def _launch_route(
-    logits: Tensor, slots: Tensor, load: Tensor, log: Tensor, normalise: bool, config: Config
-) -> tuple[Tensor, Tensor]:
-    (tokens, experts), top_k = logits.shape, log.shape[1]
-    ids, weights = log.new_empty(tokens, top_k), logits.new_empty(tokens, top_k, dtype=torch.float32)
-    launch(
-        _route_experts, (cdiv(tokens, config["BLOCK_T"]),), logits, slots, load, log, ids, weights, tokens,
-        EXPERTS=experts, TOP_K=top_k, NORMALISE=normalise, BLOCK_E=next_power_of_2(experts),
-        BLOCK_K=next_power_of_2(top_k), **config,
-    )  # fmt: skip
-    return ids, weights
 
 
 def _group_sample(make: Inputs, tokens: int, experts: int, top_k: int) -> Sample:
@@ -180,4 +107,40 @@ def _launch_combine(outputs: Tensor, weights: Tensor, config: Config) -> Tensor:
     out = outputs.new_empty(tokens, hidden)
     grid = (cdiv(out.numel(), config["BLOCK"]),)
     launch(_combine_experts, grid, outputs, weights, out, tokens, TOP_K=top_k, HIDDEN=hidden, **config)
+    return out
+
+
+def _identity_samples(make: Inputs) -> Iterator[Sample]:
+    for tokens, hidden, top_k in [(2048, 6144, 12)] if make.full_size else [(1, 40, 2), (3, 1100, 3)]:
+        choices = make.below(3, tokens, top_k) - 1, make.normal(tokens, top_k, dtype=torch.float32)
+        yield Sample(f"{tokens}x{top_k}x{hidden}", (make.normal(tokens, hidden), make.normal(tokens, hidden), *choices))
+
+
+@op(samples=_identity_samples, cost=lambda total, *_: Cost(3 * total.nbytes, 2 * total.numel()))
+def add_identity_experts(total: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """total [tokens, hidden], plus x times the sum of those weights [tokens, k] whose ids are NO_EXPERT."""
+    return (total + x * weights.where(ids == NO_EXPERT, 0).sum(1, keepdim=True)).to(total.dtype)
+
+
+@jit()
+def _add_identity_experts(
+    total: tl.tensor, x: tl.tensor, ids: tl.tensor, weights: tl.tensor, out: tl.tensor,
+    TOP_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, choices = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_K)
+    passes = tl.load(ids + token * TOP_K + choices, mask=choices < TOP_K, other=0) < 0
+    weight = tl.sum(tl.load(weights + token * TOP_K + choices, mask=passes, other=0.0), 0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places, mask = token * HIDDEN + columns, columns < HIDDEN
+    result = tl.load(total + places, mask=mask, other=0.0) + weight * tl.load(x + places, mask=mask, other=0.0)
+    tl.store(out + places, result.to(out.dtype.element_ty), mask=mask)
+
+
+@add_identity_experts.implementation("triton", space=Space(BLOCK=(1024, 512, 2048), num_warps=(4, 8)))
+def _launch_identities(total: Tensor, x: Tensor, ids: Tensor, weights: Tensor, config: Config) -> Tensor:
+    (tokens, hidden), top_k, out = total.shape, ids.shape[1], torch.empty_like(total)
+    launch(
+        _add_identity_experts, (tokens, cdiv(hidden, config["BLOCK"])), total, x, ids, weights, out,
+        TOP_K=top_k, HIDDEN=hidden, BLOCK_K=next_power_of_2(top_k), **config,
+    )  # fmt: skip
     return out

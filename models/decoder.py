@@ -170,9 +170,9 @@ class Decoder(Model):
 
     def _declare_routing(self, device: torch.device, tokens: int) -> None:
         if mixtures := [module for module in self.modules() if isinstance(module, MoE)]:
-            if len({(each.experts.count, each.top_k) for each in mixtures}) > 1:
+            if len({(each.count, each.top_k) for each in mixtures}) > 1:
                 raise InputError("all mixtures of a model must have the same numbers of experts")
-            count, top_k = mixtures[0].experts.count, mixtures[0].top_k
+            count, top_k = mixtures[0].count, mixtures[0].top_k
             load = torch.zeros(len(mixtures), aligned(count), dtype=torch.int64, device=device)[:, :count]
             log = torch.zeros(len(mixtures), tokens, top_k, dtype=torch.int32, device=device)
             for i, mixture in enumerate(mixtures):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,10 +21,10 @@ def _choices(addressed: Tensor) -> tuple[Tensor, Tensor]:
 class SlicedExperts:
     """Each rank has a slice of every expert. Tokens are routed before they meet, so padding has no expert."""
 
-    def __init__(self, kernels: Kernels, count: int) -> None:
+    def __init__(self, kernels: Kernels, count: int, shared: int) -> None:
         self.meeting = Meeting(kernels)
         if self.meeting.is_shared:
-            self.places = torch.arange(count, dtype=torch.int32, device=kernels.device)
+            self.places = torch.arange(count + shared, dtype=torch.int32, device=kernels.device)
             self.address = kernels.bind(address_experts)
 
     def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -38,13 +39,23 @@ class SpreadExperts:
 
     A token goes to a rank once, however many of its experts are there. The fixed form has room for every token at every
     rank, so nothing is dropped and the sizes are static. The exact form asks the device who goes where.
+
+    Each block has a copy of the `shared` experts after its own, for the tokens that its ranks send.
     """
 
-    def __init__(self, kernels: Kernels, count: int) -> None:
+    def __init__(self, kernels: Kernels, count: int, shared: int) -> None:
         self.attention, self.stage = kernels.ranks.attention, kernels.ranks.stage
-        self.places = torch.arange(count, dtype=torch.int32, device=kernels.device)  # changed in place, under graphs
-        self.blocks = kernels.ranks.expert_blocks
+        self.blocks, self.shared = kernels.ranks.expert_blocks, shared
+        self.places = torch.zeros(count + self.blocks * shared, dtype=torch.int32, device=kernels.device)
         self.address, self.pad = kernels.bind(address_experts), kernels.bind(pad_rows)
+        self.arrange(np.arange(count))
+
+    def arrange(self, order: np.ndarray) -> None:
+        """`order` has each routed expert's place among all blocks'. The table changes in place, under graphs."""
+        self.order, each, block = order, len(order) // self.blocks, self.stage.rank * self.blocks // self.stage.size
+        shared = block * (each + self.shared) + each + np.arange(self.shared)
+        places = np.concatenate([order + order // each * self.shared, shared])
+        self.places[: len(places)].copy_(torch.from_numpy(places))
 
     def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         stage, each = self.stage, slice_rows(x.shape[0], self.attention)

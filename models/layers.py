@@ -213,11 +213,15 @@ class MLP(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    """`gate_proj` activated, times `up_proj`, then `down_proj`. With `fused` the checkpoint has `gate_up_proj`."""
+    """`gate_proj` activated, times `up_proj`, then `down_proj`. With `fused` the checkpoint has `gate_up_proj`.
+
+    `limit` is that of the op `activation`.
+    """
 
     def __init__(
-        self, kernels: Kernels, hidden: int, width: int, act: str, *, bias: bool = False, fused: bool = False
-    ) -> None:
+        self, kernels: Kernels, hidden: int, width: int, act: str, *, bias: bool = False, fused: bool = False,
+        limit: float = 0.0,
+    ) -> None:  # fmt: skip
         super().__init__()
         units, self.meeting = Share.of(kernels.ranks.stage, width, "units of an MLP"), Meeting(kernels)
         self.gate_up_proj = Linear(
@@ -225,9 +229,9 @@ class GatedMLP(nn.Module):
         )
         self.down_proj = Linear(kernels, units, hidden, bias)
         kind = activation_kind(act)
-        self.gate = kernels.bind(silu_gate if kind == "silu" else activation)
-        self.how = () if kind == "silu" else (kind, True)
-        may_fuse = kind == "silu" and kernels.runs_on.type == "cuda" and kernels.backend == "auto"
+        self.how = (kind, True, limit) if limit else () if kind == "silu" else (kind, True)
+        self.gate = kernels.bind(activation if self.how else silu_gate)
+        may_fuse = not self.how and kernels.runs_on.type == "cuda" and kernels.backend == "auto"
         self.small = kernels.bind(gated_linear) if may_fuse and not kernels.deterministic else None
 
     def forward(self, x: Tensor, context: Any = None) -> Tensor:

@@ -87,11 +87,18 @@ def load_model(family: type[Decoder], checkpoint: Checkpoint, config: Any, kerne
     return model
 
 
+def head_prefixes(names: Iterable[str]) -> list[str]:
+    """How the names of a checkpoint's multi-token-prediction heads begin. Only NEXTN reads those tensors."""
+    found = (re.match(r"mtp\.|layers\.\d+\.(?=eh_proj\.)", name) for name in names)
+    return sorted({match[0] for match in found if match}, key=lambda prefix: (len(prefix), prefix))
+
+
 def match_tensors(model: Decoder, stored: Mapping[str, Stored]) -> tuple[list[tuple[Slot, Stored]], Fit]:
     """`stored` goes by the model's own names."""
     # Older checkpoints store the rotary frequencies, which follow from the config.
     ignored = [*model.ignores, r"rotary_emb\.inv_freq$", *[r"^score\."] * (model.task == "embed")]
     ignored += [r"^lm_head\."] * (model.task != "generate")
+    ignored += [f"^{re.escape(prefix)}" for prefix in head_prefixes(stored)]
     left = {name: each for name, each in stored.items() if not re.search("|".join(ignored), name)}
     if model.task == "generate" and model.lm_head.weight is model.embed_tokens.weight and _HEAD in left:
         left.setdefault(_EMBEDDING, left.pop(_HEAD))
@@ -138,6 +145,8 @@ def randomise(model: Model, device: torch.device, seed: int, stored_dtype: torch
         ):  # transformers fills its own
             if isinstance(module, RMSNorm | LayerNorm):
                 weight.fill_(weight is module.weight)
+            elif not weight.is_meta and isinstance(module, MoE) and weight is module.table:
+                weight.random_(module.count, generator=generator)
             elif not weight.is_meta:
                 weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
                 weight.copy_(weight.to(stored_dtype or torch.bfloat16))
@@ -158,4 +167,5 @@ def fill(pairs: Iterable[tuple[Slot, Stored]]) -> None:
     """A target on the meta device is another rank's, and is not read."""
     for slot, tensor in pairs:
         if not slot.target.is_meta and slot.target.numel():
-            slot.target.copy_(slot.convert(tensor.read(slot.region)).reshape(slot.target.shape))
+            read = tensor.read if slot.target.is_floating_point() else tensor.raw
+            slot.target.copy_(slot.convert(read(slot.region)).reshape(slot.target.shape))

@@ -53,13 +53,12 @@ KERNEL(activation, Activation) {
         const float *row = a.x + (token * a.width << a.gated);
         for (Int i = start; i < stop; i += LANES) {
             Floats x = load(row + i, stop - i), up = a.gated ? load(row + a.width + i, stop - i) : all(1);
+            if (a.gated && a.limit > 0) x = x > limit ? limit : x, up = up > limit ? limit : up < -limit ? -limit : up;
             if (a.kind == SILU) x /= 1.f + exp(-x);
             else if (a.kind == GELU) x *= normal_share(x);
             else if (a.kind == GELU_TANH) x /= 1.f + exp(-1.59576912f * fma(0.044715f * x * x, x, x));
-            else if (a.kind == CLAMPED) {
-                x = x > limit ? limit : x, up = (up > limit ? limit : up < -limit ? -limit : up) + 1.f;
-                x /= 1.f + exp(-(float)a.alpha * x);
-            } else x = x < 0.f ? Floats{} : a.kind == RELU2 ? x * x : x;
+            else if (a.kind == CLAMPED) x /= 1.f + exp(-(float)a.alpha * x), up += 1.f;
+            else x = x < 0.f ? Floats{} : a.kind == RELU2 ? x * x : x;
             store(a.out + token * a.width + i, x * up, stop - i);
         }
     }

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tritium.kernels.routing import NO_EXPERT
 from tritium.models.attention import Attention, CrossAttention
 from tritium.models.decoder import Decoder
 from tritium.models.experts import Experts, MoE
@@ -21,6 +22,7 @@ from tritium.models.recurrent import GatedNorm, Recurrent
 from tritium.models.sharding import Share
 from tritium.perf.verify.reference import Reference, by_token, routing_of
 
+Routing = tuple[Tensor, Tensor]  # experts and their weights
 # Of the largest value of a token's vector, in float32.
 TOLERANCE = 1e-4
 # They see only some tokens, so the model's results stand for them.
@@ -30,7 +32,7 @@ _HINTS: dict[Any, str] = {
     Recurrent: "the order of the first product's parts, the convolution, the step's bias and limits, and the decay",
     GatedNorm: "the size of its groups, its epsilon, and whether the gate comes before the norm",
     (GatedMLP, MLP): "the activation, and which of the gate and up projections comes first",
-    MoE: "the router: how many experts it picks, and whether their weights are normalised",
+    MoE: "the router: its scores, groups and scale, how many experts it picks, and whether weights are normalised",
     Experts: "the experts' activation, biases and layout",
     (RMSNorm, LayerNorm): "the kind of norm, its epsilon, and the offset of its weight",
     CrossAttention: "the encoder's output, the projections of its keys and values, and the scale",
@@ -116,6 +118,8 @@ class Probe:
         if (routing := routing_of(args)) and (ids := self._expected(f"{twin}/experts")) is not None:
             weights = self._expected(f"{twin}/weights")
             assert weights is not None
+            if isinstance(module, Experts):
+                routing, (ids, weights) = _alike(module, routing, (ids, weights))
             if self.feeds:  # by weight, in order of size: which of two equal experts is chosen is no fault
                 got, expected = (each.sort(-1).values for each in (routing[1], weights))
                 self._compare(parent, f"the router's weights differ, {between} {self.label(name)}", got, expected)
@@ -138,7 +142,9 @@ class Probe:
     def _leave(self, name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         self.open.pop()
         parts, outputs = self._parts(name), output if isinstance(output, tuple) else (output,)
-        expected = [self._expected(f"{self.twins.get(part)}/out") for part in parts]
+        # With shared experts among them, experts give the whole mixture's output.
+        twins = self.open[-1:] if isinstance(module, Experts) and module.fused else parts
+        expected = [self._expected(f"{self.twins.get(part)}/out") for part in twins]
         after = f", after {self.label(self.latest)}" if self.latest.startswith(f"{name}.") else ""
         self.latest = parts[-1]
         if not self.feeds or not isinstance(outputs[0], Tensor) or any(each is None for each in expected):
@@ -181,6 +187,15 @@ class Probe:
 def _reordered(output: Tensor, pieces: list[Share]) -> Tensor:
     """A product may take a stored weight's rows in another order, or only some of them."""
     return output if pieces[0].size == pieces[0].whole else torch.cat([output[..., each.stored] for each in pieces], -1)
+
+
+def _alike(experts: Experts, own: Routing, theirs: Routing) -> tuple[Routing, Routing]:
+    """Both routings with our shared experts, which the reference has apart, and with no weight for identities."""
+    ids, weights = (
+        torch.cat([their.to(ours), ours[:, ours.shape[1] - experts.fused :]], 1)
+        for ours, their in zip(own, (theirs[0].where(theirs[0] < experts.count, NO_EXPERT), theirs[1]), strict=True)
+    )
+    return (own[0], own[1].where(own[0] >= 0, 0)), (ids, weights.where(ids >= 0, 0))
 
 
 def _as_terms(total: Tensor, like: list[Tensor]) -> list[Tensor]:

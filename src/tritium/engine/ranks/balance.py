@@ -45,11 +45,11 @@ class Balancer:
         total = self.group.all_reduce(torch.stack([each.load for each in self.mixtures])).cpu().numpy()
         recent, self.seen = total - self.seen, total
         for mixture, load in zip(self.mixtures, recent, strict=True):
-            places = mixture.experts.exchange.places
-            old = places.cpu().numpy()
-            if (old != (new := balanced(old, load, self.blocks))).any():
+            exchange: Any = mixture.experts.exchange
+            old = exchange.order
+            if (old != (new := balanced(old, load[: len(old)], self.blocks))).any():  # identities come last
                 self._move(mixture.experts, old, new)
-                places.copy_(torch.from_numpy(new))
+                exchange.arrange(new)
 
     def _move(self, experts: Experts, old: np.ndarray, new: np.ndarray) -> None:
         """Each slice of an expert goes to the rank that has that slice of its new block."""
