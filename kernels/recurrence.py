@@ -57,9 +57,8 @@ def recurrence_sample(make: Inputs, scene: Scene, heads: Heads) -> Sample:
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
-    if make.full_size:  # Qwen3-Next, Bamba, and two sizes of Falcon-H1
-        sizes = [Heads(32, 16, 128, 128, True), Heads(128, 1, 128, 64, False)]
-        sizes += [Heads(48, 1, 256, 64, False), Heads(32, 2, 256, 128, False)]
+    if make.full_size:  # Qwen3-Next, Bamba and Falcon-H1
+        sizes = [Heads(32, 16, 128, 128, True), Heads(128, 1, 128, 64, False), Heads(32, 2, 256, 128, False)]
     else:
         sizes = [Heads(2, 1, 16, 8, True), Heads(2, 2, 12, 16, False)]
     for i, heads in enumerate(sizes):

@@ -37,15 +37,14 @@ def _gates(
     return step, -step * tl.exp(tl.load(log_rates + head))
 
 
-@jit("levels")
+@jit("levels", "uniform")
 def _step(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, steps: tl.tensor, betas: tl.tensor, log_rates: tl.tensor,
     step_bias: tl.tensor, skip: tl.tensor, least: tl.tensor, most: tl.tensor, states: tl.tensor, page_ids: tl.tensor,
     rows: tl.tensor, query_starts: tl.tensor, seq_lens: tl.tensor, path: tl.tensor, out: tl.tensor, levels: tl.tensor,
-    pages_stride: tl.tensor,
+    uniform: tl.tensor, pages_stride: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, STRIDE: tl.constexpr,
     GATE_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
-    UNIFORM: tl.constexpr,
 ) -> None:  # fmt: skip
     head, request, dims = tl.program_id(1), tl.program_id(2), tl.arange(0, BLOCK_K)
     lanes = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
@@ -53,14 +52,14 @@ def _step(
     pages = page_ids + tl.load(rows + request) * pages_stride
     begin, first, count, edge = extent(query_starts, seq_lens, path, levels, request, PAGE_SIZE)
     if (count == 0) | ((count > 1) & (path is None)):
-        if UNIFORM:
-            tl.store(out + request * (HEADS * VALUE_DIM) + units, 0.0, mask=live)
+        if path is None:
+            tl.store(out + request * (HEADS * VALUE_DIM) + units, 0.0, mask=live & (uniform != 0))
         return
-    cells, mask = states + units[:, None] * KEY_DIM + dims[None, :], live[:, None] & (dims < KEY_DIM)[None, :]
+    cells, mask = units[:, None] * KEY_DIM + dims[None, :], live[:, None] & (dims < KEY_DIM)[None, :]
     SIZE: tl.constexpr = HEADS * VALUE_DIM * KEY_DIM
-    source = cells + page_before(pages, first, first > 0, PAGE_SIZE) * SIZE
-    target = cells + page_before(pages, first + count, count > 0, PAGE_SIZE) * SIZE
-    state = tl.load(source, mask=mask & (first > 0), other=0.0)
+    source = states + page_before(pages, first, first > 0, PAGE_SIZE) * SIZE
+    target = states + page_before(pages, first + count, count > 0, PAGE_SIZE) * SIZE
+    state = tl.load(source + cells, mask=mask & (first > 0), other=0.0)
     for level in range(1 if path is None else count):
         token = (begin if path is None else tl.load(path + request * levels + level)).to(tl.int64)
         key = tl.load(k + token * STRIDE + columns, mask=dims < KEY_DIM, other=0.0).to(tl.float32)
@@ -84,9 +83,9 @@ def _step(
             tl.store(out + token * (HEADS * VALUE_DIM) + units, result.to(out.dtype.element_ty), mask=live)
         elif level + 1 == edge:
             tl.debug_barrier()
-            tl.store(cells + page_before(pages, first + edge, edge > 0, PAGE_SIZE) * SIZE, state, mask=mask)
+            tl.store(states + page_before(pages, first + edge, edge > 0, PAGE_SIZE) * SIZE + cells, state, mask=mask)
     tl.debug_barrier()  # the source has been read, and may be the target
-    tl.store(target, state, mask=mask)
+    tl.store(target + cells, state, mask=mask)
 
 
 @jit()
@@ -234,19 +233,20 @@ def _scan_chunks(
                     tl.store(states + page * SIZE + cells, state, mask=held)
 
 
-def _stepped_values(heads: Heads) -> int:
-    return 32 if heads.key_dim <= 128 else 16
+def _stepping(heads: Heads) -> Config:
+    return {"BLOCK_V": 32 if heads.key_dim <= 128 else 16, "num_warps": 4, "num_stages": 1}
 
 
 def _default(target: Target, *args: Any) -> Config:
     heads, kind = Heads.of(*args), Places(*args[11:]).kind
     if kind in ("decode", "commit"):
-        return {"CHUNK": 16, "BLOCK_V": _stepped_values(heads), "num_warps": 4, "num_stages": 1}
-    has_tensor_cores = args[0].dtype != torch.float32 or not target.capability
-    chunk = 64 if kind == "ragged" and has_tensor_cores else 16
-    # A stage holds a chunk's queries and keys, and about as much again in smaller tiles.
-    stages = 2 if kind == "ragged" and 7 * chunk * heads.key_dim * args[0].element_size() <= target.shared_bytes else 1
-    return {"CHUNK": chunk, "BLOCK_V": 32, "num_warps": 4 if heads.key_dim <= 128 else 8, "num_stages": stages}
+        return {"CHUNK": 16, **_stepping(heads)}
+    warps = 4 if heads.key_dim <= 128 else 8
+    if kind != "ragged" or (args[0].dtype == torch.float32 and target.capability):  # few tokens, or no tensor cores
+        return {"CHUNK": 16, "BLOCK_V": 16, "num_warps": warps, "num_stages": 1}
+    # Two stages of queries, keys and smaller tiles take about 100 KiB.
+    stages = 2 if target.shared_bytes > 128 * 1024 else 1
+    return {"CHUNK": 64 if heads.key_dim <= 128 else 32, "BLOCK_V": 32, "num_warps": warps, "num_stages": stages}
 
 
 _SPACE = Space(CHUNK=(16, 32, 64), BLOCK_V=(16, 32, 64), num_warps=(4, 8), num_stages=(1, 2, 3))
@@ -266,11 +266,11 @@ def _launch(*args: Any) -> Tensor:
     }  # fmt: skip
     is_stepped = places.kind in ("decode", "commit")
     if places.writes:
-        own = config if is_stepped else {"BLOCK_V": _stepped_values(heads)}
+        own = config if is_stepped else _stepping(heads)
         launch(
             _step, (cdiv(heads.value_dim, own["BLOCK_V"]), heads.count, requests), *args[:15], path,
-            out if path is None else None, 0 if path is None else path.shape[1], places.page_ids.stride(0),
-            GATE_STRIDE=steps.stride(0), UNIFORM=places.kind == "decode", **sizes, **own,
+            out if path is None else None, 0 if path is None else path.shape[1], int(places.uniform),
+            places.page_ids.stride(0), GATE_STRIDE=steps.stride(0), **sizes, **own,
         )  # fmt: skip
     if is_stepped:
         return out
@@ -282,7 +282,8 @@ def _launch(*args: Any) -> Tensor:
     launch(
         _prepare_chunks, (tokens // chunk + 2 * requests + 1, heads.key_heads, cdiv(group, _GATED_HEADS)),
         q, k, steps, betas, log_rates, step_bias, least, most, *places[2:4], tree, *prepared, nodes,
-        GATE_STRIDE=steps.stride(0), PRECISION="ieee" if q.dtype == torch.float32 else "tf32", num_stages=1, **sizes,
+        GATE_STRIDE=steps.stride(0), PRECISION="ieee" if q.dtype == torch.float32 else "tf32", num_stages=1,
+        num_warps=8 if chunk > 16 and heads.delta else 4, **sizes,
     )  # fmt: skip
     scanned = min(requests, _SCANNED_REQUESTS) if places.writes else requests
     launch(

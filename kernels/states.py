@@ -103,7 +103,7 @@ class Scene(NamedTuple):
             owned.append(sorted({*written, *[(first - 1) // size] * bool(first)}))
         pages, rows = make.shuffled(sum(map(len, owned))), make.shuffled(count + 1)[:count]
         pool = make.normal(len(pages) + 1, *shape, dtype=dtype)
-        page_ids = pages.new_full((count + 1, cdiv(max(self.seq_lens), size)), len(pages))
+        page_ids = pages.new_full((count + 1, 16 * cdiv(max(self.seq_lens), 16 * size)), len(pages))
         pool[-1] = torch.nan
         for row, columns, own in zip(rows.tolist(), owned, pages.split([*map(len, owned)]), strict=True):
             page_ids[row, columns] = own
