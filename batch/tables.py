@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -91,6 +91,7 @@ class Step(NamedTuple):
     offset: int = 0  # where its tokens begin, if it is a part of a step
     tokens: Tensor | None = None  # [table rows, context]: the table, which has every token but drafts
     nodes: Tensor | None = None  # [requests, nodes]: the ids of a step's drafts and of those before them, but the root
+    hints: tuple[Any, ...] = ()  # for each cache group, what it made of the lengths on the host, if any group did
 
 
 class Buffers:

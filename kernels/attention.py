@@ -18,14 +18,14 @@ class Layout(NamedTuple):
     query_lens: np.ndarray  # [requests]
     seq_lens: np.ndarray  # [requests], this step's tokens included
     page_ids: np.ndarray  # [requests, pages]; entries past a request's length mean nothing
-    key: Key
     padded_requests: int
     uniform: bool
     bucketed: bool  # the shape is one of a few fixed ones, which graphs are captured for
-    heads: int
-    scale: float
     k_cache: Tensor  # any layer's, for its shape, dtype and device
     max_pages: int  # the most that one request can have
+    key: Key | None = None
+    heads: int = 0
+    scale: float = 1.0
 
 
 class Variant(NamedTuple):
@@ -107,19 +107,8 @@ def attention_sample(
         args += ahead if variant.ahead else None, make.normal(heads, 40) if variant.bias else None
         trees = [tree_distances(random_parents(make, nodes))[-queries:] for queries in query_lens if variant.tree]
         args += (torch.cat([*map(make.ints, trees), make.below(3, padding, nodes)]) if trees else None,)
-    lens = np.array(query_lens), np.array(seq_lens)
-    layout = Layout(
-        *lens,
-        page_ids[rows].cpu().numpy(),
-        _key(*args),
-        count + padding,
-        uniform,
-        True,
-        heads,
-        scale,
-        caches[0],
-        max(page_counts),
-    )
+    lens = np.array(query_lens), np.array(seq_lens), page_ids[rows].cpu().numpy()
+    layout = Layout(*lens, count + padding, uniform, True, caches[0], max(page_counts), _key(*args), heads, scale)
     kind = "shared " * bool(shared) + ("decode" if uniform else "mixed" if min(query_lens) == 1 else "prefill")
     return Sample(f"{kind} {count}x{max(seq_lens)} {heads}/{kv_heads}x{dim} page {page_size}{variant}", args, layout)
 

@@ -15,6 +15,8 @@ import tritium.kernels.head_linear
 import tritium.kernels.index_keys
 import tritium.kernels.indexing_triton
 import tritium.kernels.latent_cache
+import tritium.kernels.latent_expanded
+import tritium.kernels.latent_flashinfer
 import tritium.kernels.latent_triton
 import tritium.kernels.linear
 import tritium.kernels.linear_rows

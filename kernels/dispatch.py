@@ -18,6 +18,7 @@ from tritium.kernels.target import Target
 from tritium.kernels.tuning import Table, device_name, table_path, tables_for
 
 _log = logging.getLogger("tritium")
+_ATTENTIONS = ("attention", "latent_attention", "expanded_attention")  # what `attention_backend` governs
 
 
 def why_not(implementation: Implementation, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -128,7 +129,7 @@ class Kernels:
     def _allowed(self, op: Op) -> list[Implementation]:
         """The default, then its rivals. A user's choice has none."""
         option, asked = "kernel_backend", self.backend
-        if op.name == "attention" and self.attention_backend != "auto":
+        if op.name in _ATTENTIONS and self.attention_backend in op.implementations:
             option, asked = "attention_backend", self.attention_backend
         name = asked if asked != "auto" else "triton" if self.runs_on.type == "cuda" and HAS_TRITON else "torch"
         # Matrix products have no implementation named triton: they are cuBLAS's until a table says otherwise.

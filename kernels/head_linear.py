@@ -1,6 +1,5 @@
 """A matrix product for each head, as latent attention's absorbed weights need."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,9 +17,9 @@ def _sample(
     make: Inputs, tokens: int, heads: int, inputs: int, outputs: int, transposed: bool = False, rope: int = 0,
     interleaved: bool = False,
 ) -> Sample:  # fmt: skip
-    weight = make.normal(heads, inputs, outputs).mT if transposed else make.normal(heads, outputs, inputs)
+    weight = make.normal(heads, inputs, outputs) if transposed else make.normal(heads, outputs, inputs)
     args: tuple[Any, ...] = make.normal(tokens, heads, inputs + rope), weight.mul_(inputs**-0.5)
-    args += (angles_sample(make, tokens, rope), interleaved) if rope else ()
+    args += angles_sample(make, tokens, rope) if rope else None, interleaved, transposed
     return Sample(f"{tokens}x{_family(*args)}", args)
 
 
@@ -31,9 +30,9 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield _sample(make, *sizes)
 
 
-def _sizes(x: Tensor, weight: Tensor, cos_sin: Tensor | None = None, interleaved: bool = False) -> tuple[Any, ...]:
-    heads, outputs, inputs = weight.shape
-    return len(x), heads, inputs, outputs, weight.stride(2) != 1, x.shape[2] - inputs, interleaved
+def _sizes(x: Tensor, weight: Tensor, _: Any = None, interleaved: bool = False, transposed: bool = False) -> Any:
+    heads, outputs, inputs = (weight.mT if transposed else weight).shape
+    return len(x), heads, inputs, outputs, transposed, x.shape[2] - inputs, interleaved
 
 
 def _family(*args: Any) -> str:
@@ -42,8 +41,11 @@ def _family(*args: Any) -> str:
     return f"{heads}x{inputs}->{outputs}{traits}"
 
 
-def _cost(x: Tensor, weight: Tensor, *_: Any) -> Cost:
-    return Cost(x.nbytes + weight.nbytes + len(x) * weight[..., 0].nbytes, 2 * len(x) * weight.numel())
+def _cost(x: Tensor, weight: Tensor, *args: Any) -> Cost:
+    tokens, heads, _, outputs, _, rope, _ = _sizes(x, weight, *args)
+    return Cost(
+        x.nbytes + weight.nbytes + tokens * heads * (outputs + rope) * x.element_size(), 2 * len(x) * weight.numel()
+    )
 
 
 @op(
@@ -51,14 +53,17 @@ def _cost(x: Tensor, weight: Tensor, *_: Any) -> Cost:
     cost=_cost,
     key=lambda x, *args: Key.of(f"{dtype_name(x.dtype)} {_family(x, *args)}", len(x)),
     realize=lambda make, *args: _sample(make, *_sizes(*args)),
-    optional=("cos_sin", "interleaved"),
+    optional=("cos_sin", "interleaved", "transposed"),
 )
-def head_linear(x: Tensor, weight: Tensor, cos_sin: Tensor | None = None, interleaved: bool = False) -> Tensor:
+def head_linear(
+    x: Tensor, weight: Tensor, cos_sin: Tensor | None = None, interleaved: bool = False, transposed: bool = False
+) -> Tensor:
     """Each head of x [tokens, heads, inputs] times the transpose of its weight [heads, outputs, inputs].
 
     With cos_sin [tokens, turned], a head has that many more columns, which are rotated and follow its outputs.
-    The weight may have any strides, and x any in its first two axes.
+    A `transposed` weight is [heads, inputs, outputs]. Both x and the weight may be strided in their first two axes.
     """
+    weight = weight.mT if transposed else weight
     inputs = weight.shape[2]
     out = torch.bmm(x[..., :inputs].transpose(0, 1), weight.mT).transpose(0, 1)
     if cos_sin is None:
@@ -69,17 +74,17 @@ def head_linear(x: Tensor, weight: Tensor, cos_sin: Tensor | None = None, interl
 @jit("num_tokens")
 def _head_linear(
     x: tl.tensor, weight: tl.tensor, cos_sin: tl.tensor, out: tl.tensor, num_tokens: tl.tensor,
-    X_TOKEN: tl.constexpr, X_HEAD: tl.constexpr, W_HEAD: tl.constexpr, W_OUTPUT: tl.constexpr, W_INPUT: tl.constexpr,
+    x_stride: tl.tensor, X_HEAD: tl.constexpr, W_HEAD: tl.constexpr, W_OUTPUT: tl.constexpr, W_INPUT: tl.constexpr,
     HEADS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     ROPE: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_R: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """X_TOKEN to W_INPUT are strides."""
+    """X_HEAD to W_INPUT are strides too."""
     PARTS: tl.constexpr = (OUTPUTS + BLOCK_N - 1) // BLOCK_N
     part, head = tl.program_id(0) % PARTS, tl.program_id(1).to(tl.int64)
     tokens = (tl.program_id(0) // PARTS).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns, live = part * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], tokens < num_tokens
-    x, weight = x + tokens * X_TOKEN + head * X_HEAD, weight + head * W_HEAD + columns * W_OUTPUT
+    x, weight = x + tokens * x_stride + head * X_HEAD, weight + head * W_HEAD + columns * W_OUTPUT
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for base in range(0, INPUTS, BLOCK_K):
         inner = base + tl.arange(0, BLOCK_K)
@@ -99,7 +104,7 @@ def _default(target: Target, x: Tensor, weight: Tensor) -> Config:
     """Few tokens take narrow tiles, so that all of the GPU reads the weight."""
     tokens = next_power_of_2(len(x))
     block_m = 16 if tokens <= 16 else 64
-    columns = math.prod(weight.shape[:2]) * cdiv(tokens, block_m)
+    columns = weight.numel() // x.shape[2] * cdiv(tokens, block_m)
     block_n = next((each for each in (128, 64) if columns >= each * target.multiprocessors), 32)
     return {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
 
@@ -111,8 +116,10 @@ _SPACE = Space(BLOCK_M=(16, 64, 128), BLOCK_N=(32, 64, 128), BLOCK_K=(64, 128), 
     "triton", space=_SPACE, default=_default, invariant=lambda target, x, weight: _default(target, x[:1], weight)
 )
 def _launch(
-    x: Tensor, weight: Tensor, config: Config, cos_sin: Tensor | None = None, interleaved: bool = False
-) -> Tensor:
+    x: Tensor, weight: Tensor, config: Config, cos_sin: Tensor | None = None, interleaved: bool = False,
+    transposed: bool = False,
+) -> Tensor:  # fmt: skip
+    weight = weight.mT if transposed else weight
     tokens, heads, inputs, outputs, _, rope, _ = _sizes(x, weight)
     out = x.new_empty(tokens, heads, outputs + rope)
     launch(

@@ -76,7 +76,7 @@ def latent_sample(
         args += mask.window, ratio, selected if mask.selected else None, tree
         args += (make.normal(heads) if mask.sinks else None,)
     lens = np.array(query_lens), np.array(seq_lens), page_ids[rows].cpu().numpy()
-    layout = Layout(*lens, _key(*args), count + padding, uniform, True, heads, scale, cache, max(page_counts))
+    layout = Layout(*lens, count + padding, uniform, True, cache, max(page_counts), _key(*args), heads, scale)
     kind = "decode" if uniform else "mixed" if min(query_lens) == 1 else "prefill"
     return Sample(f"{kind} {count}x{max(seq_lens)} {heads}x{width}/{value_width} page {page_size}{mask}", args, layout)
 

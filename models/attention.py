@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tritium.errors import InputError
-from tritium.kernels.attention import PLAIN, Variant, attention
+from tritium.kernels.attention import PLAIN, Layout, Variant, attention, attention_key
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.registry import Cost
@@ -47,6 +47,10 @@ class KeysAndValues(CacheGroup):
 
     def prepare(self, kernels: Kernels) -> Callable[[Any], None] | None:
         return self.bind(kernels).prepare
+
+    def layout(self, whole: Layout, tokens: int, hint: Any) -> Layout:
+        key = attention_key(tokens, self.heads, whole.k_cache, whole.uniform, self.variant)
+        return whole._replace(key=key, heads=self.heads, scale=self.scale)
 
     def movable(self, cache: Pools) -> Iterator[Pools]:
         yield cache

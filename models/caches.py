@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tritium.kernels.attention import Layout
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.registry import Cost
 from tritium.models.rope import Rotary
@@ -41,6 +43,19 @@ class CacheGroup:
 
     def prepare(self, kernels: Kernels) -> Callable[[Any], None] | None:
         """What its reader must be told on the host before each step, if anything."""
+        return None
+
+    def layout(self, whole: Layout, tokens: int, hint: Any) -> Layout:
+        """What `prepare` gets for a step of so many padded tokens: `whole`, with the reader's key, heads and scale."""
+        raise NotImplementedError
+
+    def hint(self, kernels: Kernels, query_lens: np.ndarray, seq_lens: np.ndarray, has_graph: bool) -> Any:
+        """What its layers should know of a ragged step's lengths, as `Context.hint`. Those of requests that decode may
+        be too high. A step with a hint runs outside graphs and compiled layers, so None is the usual answer."""
+        return None
+
+    def rehearsal_hint(self, kernels: Kernels) -> Any:
+        """One with which a step of padding compiles all that any hint can need."""
         return None
 
     def movable(self, cache: Pools) -> Iterator[Pools]:
@@ -100,4 +115,5 @@ class Context(NamedTuple):
     encoder_lens: Tensor | None = None  # [requests]
     tree: Tensor | None = None  # [tokens, nodes]: the mask of a tree of drafts
     offset: int = 0  # where these tokens begin in the declared outputs, if they are a part of a step
+    hint: Any = None  # see `CacheGroup.hint`
     others: tuple[Any, ...] = ()  # the contexts of the layer's later keepers

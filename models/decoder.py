@@ -134,7 +134,7 @@ class Decoder(Model):
         for views in set(self.views):
             first, *others = (
                 Context(angles[r] if r else None, step.slots[i], step.page_ids[i], *layout, *shared)._replace(
-                    tree=step.tree, offset=step.offset
+                    tree=step.tree, offset=step.offset, hint=step.hints[i] if step.hints else None
                 )
                 for i, r in views
             )

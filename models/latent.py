@@ -1,24 +1,43 @@
 """Multi-head latent attention. The cache has one row for a token: the latent, and the key part that all heads share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tritium.errors import InputError
+from tritium.kernels.attention import Layout
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.head_linear import head_linear
-from tritium.kernels.latent import latent_attention
+from tritium.kernels.latent import latent_attention, latent_key
 from tritium.kernels.latent_cache import latent_cache
+from tritium.kernels.latent_expanded import expanded_attention
 from tritium.kernels.registry import Cost
 from tritium.models.caches import CacheGroup, Context, Keeper, Pool, Pools
 from tritium.models.layers import Linear, RMSNorm, Slot, parameter
 from tritium.models.rope import Rotary
 from tritium.models.sharding import Share
+
+# The most that a chunk of expanded keys and values takes, on a GPU and on a CPU.
+CHUNK_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}
+# Products that a layer must save for its step to give up a graph: by estimate, a quarter of a millisecond on an H100.
+GRAPH_WORTH = 1 << 36
+# A step of up to this many tokens is not cut, and a part is padded to it: smaller ones may not have been rehearsed.
+_FEWEST_TOKENS = 16
+_BLOCK_QUERIES = 128  # that keep one multiprocessor busy
+
+
+class Expansion(NamedTuple):
+    """A step's requests from the `first` on attend in the expanded form, and those before it with absorbed weights."""
+
+    first: int
+    start: int  # that request's first token
+    keys: int  # their lengths together, or more
 
 
 @dataclass(frozen=True)
@@ -40,6 +59,39 @@ class Latents(CacheGroup):
 
     def bind(self, kernels: Kernels) -> Binding:
         return kernels.bind(latent_attention, self, ("selected",) * self.selects + ("tree",) * kernels.drafts)
+
+    def prepare(self, kernels: Kernels) -> Callable[[Any], None] | None:
+        return self.bind(kernels).prepare
+
+    def layout(self, whole: Layout, tokens: int, hint: Expansion | None) -> Layout:
+        if hint:
+            query_lens, seq_lens, page_ids = (each[: hint.first] for each in whole[:3])
+            whole = whole._replace(query_lens=query_lens, seq_lens=seq_lens, page_ids=page_ids)
+            tokens = max(hint.start, _FEWEST_TOKENS)
+        key = latent_key(tokens, self.heads, whole.k_cache, whole.uniform, self.rank, whole.k_cache.shape[1])
+        return whole._replace(key=key, heads=self.heads, scale=self.scale)
+
+    def expands(self, kernels: Kernels) -> bool:
+        """The two forms round differently, so deterministic inference keeps to one."""
+        return not self.selects and not kernels.deterministic
+
+    def hint(self, kernels: Kernels, query_lens: np.ndarray, seq_lens: np.ndarray, has_graph: bool) -> Expansion | None:
+        """Where to cut the step for the fewest products. Expanding a step's own keys costs what absorbing does."""
+        if not self.expands(kernels) or query_lens.sum() <= _FEWEST_TOKENS:
+            return None
+        queries, cached = query_lens.astype(np.float64), (seq_lens - query_lens).astype(np.float64)
+        # The expanded form does not split keys, so few queries leave much of a GPU idle.
+        filling = _BLOCK_QUERIES * kernels.target.multiprocessors * bool(kernels.target.capability)
+        slowdown = max(filling / (queries.sum() * self.heads), 1)
+        each_pair = 2 * self.rank + self.rope - slowdown * (self.expanded + self.rope)
+        saved = queries * (cached + (queries + 1) / 2) * each_pair - cached * self.rank * self.expanded
+        totals = saved[::-1].cumsum()[::-1] * self.heads
+        if totals[first := int(totals.argmax())] <= GRAPH_WORTH * has_graph:
+            return None
+        return Expansion(first, int(query_lens[:first].sum()), int(seq_lens[first:].sum()))
+
+    def rehearsal_hint(self, kernels: Kernels) -> Expansion | None:
+        return Expansion(0, 0, 1) if self.expands(kernels) else None
 
 
 class _UpProjection(nn.Module):
@@ -108,7 +160,9 @@ class LatentAttention(Keeper):
         )
         self.o_proj = Linear(kernels, own.times(value), hidden, bias)
         self.cache_latents, self.attend_latents = kernels.bind(latent_cache), self.group.bind(kernels)
-        self.per_head = kernels.bind(head_linear, needs=("cos_sin", "interleaved"))
+        self.per_head = kernels.bind(head_linear, needs=("cos_sin", "interleaved", "transposed"))
+        self.attend_expanded = kernels.bind(expanded_attention) if self.group.expands(kernels) else None
+        self.chunk = max(CHUNK_BYTES[kernels.runs_on.type] // (own.size * (plain + value) * kernels.dtype.itemsize), 1)
 
     def forward(self, x: Tensor, context: Context, cache: Pools) -> Tensor:
         return self.attend(self.store(x, context, cache), context, cache)
@@ -126,12 +180,27 @@ class LatentAttention(Keeper):
     def attend(self, latent: Tensor, context: Context, cache: Pools, selected: Tensor | None = None) -> Tensor:
         """The layer's output, from what `store` gave. selected [tokens, k] is as `latent_attention` takes it."""
         q = (latent if self.q_b_proj is None else self.q_b_proj(latent)).unflatten(1, (self.group.heads, -1))
-        return self.ranks.all_reduce(self.o_proj(self._absorbed(q, context, cache[0], selected).flatten(1)))
+        out = self._expanded(q, context, cache[0]) if context.hint else self._absorbed(q, context, cache[0], selected)
+        return self.ranks.all_reduce(self.o_proj(out.flatten(1)))
+
+    def _expanded(self, q: Tensor, context: Context, pool: Tensor) -> Tensor:
+        assert self.attend_expanded is not None and context.cos_sin is not None
+        (first, start, keys), weight = context.hint, self.kv_b_proj.weight
+        settings = self.group.scale, self.interleaved, first, keys, self.chunk
+        out = self.attend_expanded(q, context.cos_sin, pool, weight, *context[2:6], *settings)
+        if (count := min(start - context.offset, len(q))) > 0:
+            padded = max(count, _FEWEST_TOKENS)
+            before = context._replace(
+                cos_sin=context.cos_sin[:padded], rows=context.rows[:first],
+                query_starts=context.query_starts[: first + 1], seq_lens=context.seq_lens[:first],
+            )  # fmt: skip
+            out[:count] = self._absorbed(q[:padded], before, pool, None)[:count]
+        return out
 
     def _absorbed(self, q: Tensor, context: Context, pool: Tensor, selected: Tensor | None) -> Tensor:
         """The keys' weights go into the queries and the values' into the output, so latents are read as they are."""
         group, weight = self.group, self.kv_b_proj.weight
         mask = () if selected is None and context.tree is None else (0, 1, selected, context.tree)
-        q = self.per_head(q, weight[:, : self.plain].mT, context.cos_sin, self.interleaved)
+        q = self.per_head(q, weight[:, : self.plain], context.cos_sin, self.interleaved, True)
         out, _ = self.attend_latents(q, pool, *context[2:7], group.scale, group.rank, pool.shape[1], *mask)
         return self.per_head(out, weight[:, self.plain :])

@@ -7,8 +7,10 @@ import torch
 from tritium.kernels.attention import attention
 from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
+from tritium.kernels.head_linear import head_linear
 from tritium.kernels.interpreter import interpret
 from tritium.kernels.latent import Mask, latent_attention, latent_sample
+from tritium.kernels.latent_expanded import expanded_attention, expanded_sample
 from tritium.kernels.merging import merge_attention
 from tritium.kernels.registry import Inputs
 from tritium.kernels.target import INTERPRETER
@@ -80,3 +82,19 @@ def test_offsets_into_the_pool_of_latents_pass_2_to_the_31():
     args = torch.randn(1, 2, 32).half(), pool, *layout, True, 0.25, 16, 16
     got = triton(BLOCK_M=16, BLOCK_N=16, programs=1)(*args)
     torch.testing.assert_close(got, latent_attention(*args), atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_expanded_form_equals_the_absorbed_one_for_any_chunks(seed):
+    rng = random.Random(seed)
+    query_lens = [rng.choice([1, 16, rng.randint(2, 40)]) for _ in range(rng.randint(1, 3))]
+    seq_lens = [length + rng.choice([0, 16, rng.randint(0, 50)]) for length in query_lens]
+    first, chunk = rng.randrange(len(query_lens)), rng.choice([16, 23, 50])
+    args = expanded_sample(small(seed), query_lens, seq_lens, (1, 8, 4, 12, 20, 3), chunk, first, seed % 2).args
+    q, cos_sin, cache, weight, *layout, scale, interleaved, _, keys, _ = args
+    absorbed = head_linear(q, weight[:, :8], cos_sin, interleaved, True)
+    expected = head_linear(latent_attention(absorbed, cache, *layout, False, scale, 20, 3)[0], weight[:, 8:])
+    expected[: sum(query_lens[:first])] = 0
+    assert_close(expanded_attention(*args), expected)
+    binding, bound = triton("expanded_attention", BLOCK_M=16, BLOCK_N=16), keys + 20 * (seed % 3 == 0)
+    assert_close(on_poisoned_memory(lambda: binding(*args[:-2], bound, chunk)), expected)

@@ -23,7 +23,7 @@ from tritium.compiler.graphs import Graph
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Event, Stream
 from tritium.engine.readout import Piece, read_out, slice_positions, upload
-from tritium.kernels.attention import Layout, attention_key
+from tritium.kernels.attention import Layout
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.gather import gather_rows
 from tritium.kernels.language import cdiv
@@ -58,6 +58,7 @@ class Result:
     held: tuple[Tensor, ...] = ()  # hidden states, logits and tokens on the device, until it is finished
     confidence: Tensor | None = None  # [entries]: what a drafter expects of its next guesses, on the host
     gates: Sequence[Event] = ()  # which its layers wait for, one by one
+    hints: tuple[Any, ...] = ()  # see `CacheGroup.hint`
 
 
 class Outputs(NamedTuple):
@@ -125,12 +126,12 @@ class Runner:
     def allocate(self, num_pages: Sequence[int]) -> None:
         self.caches = self._caches(self.model, num_pages)
 
-    def rehearse(self, shape: Shape) -> None:
+    def rehearse(self, shape: Shape, hints: tuple[Any, ...] = ()) -> None:
         """Run a step of padding alone, which compiles what this shape needs and writes nowhere real."""
         self.lowering.packet.zero_()
-        self._prepare(self._layouts(shape, None, []))
+        self._prepare(self._layouts(shape, None, [], hints))
         with self.rehearsing():
-            step, hidden, drawn = self._forward(shape)
+            step, hidden, drawn = self._forward(shape, hints=hints)
             if drawn is None:
                 self._draw(step, hidden, shape.requests)
 
@@ -164,6 +165,8 @@ class Runner:
                     self.rehearse(buckets.shape(tokens, uniform))
                     if self.compiled and not uniform:
                         self.rehearse(Shape(tokens, 1, uniform))  # dynamo compiles a size of 1 apart
+        if any(hints := tuple(group.rehearsal_hint(self.kernels) for group in self.groups)):
+            self.rehearse(buckets.shape(limits.step_tokens, uniform=False), hints)
         # After a ragged step, any number of rows may sample, and any number of a prompt's positions be scored.
         self.rehearse_draws(_classes(limits.rows))
         for count in _classes(min(limits.chunk, slice_positions(limits.vocab_size))):
@@ -193,7 +196,7 @@ class Runner:
         packet, sampled = next(self.staging)
         used = self.lowering.pack(plan, packet.numpy())
         result = self._begin(plan, sampled)
-        layouts = self._layouts(result.shape, plan, ledgers)
+        layouts = self._layouts(result.shape, plan, ledgers, result.hints)
         self.stream.copy(self.lowering.packet[:used], packet[:used])
         for target, source in self.lowering.uploads(plan):
             self.stream.copy(target, source)
@@ -219,7 +222,12 @@ class Runner:
         shape = (
             plan.size if plan.size and plan.is_eager else self.buckets.fit(*plan.size or (plan.tokens, len(plan.rows)))
         )
-        return Result(plan, shape, sampled[: len(plan.rows)], self.stream.record())
+        result = Result(plan, shape, sampled[: len(plan.rows)], self.stream.record())
+        if not shape.uniform and len(plan.rows):
+            has_graph = shape in self.graphs and not plan.is_eager
+            hints = tuple(group.hint(self.kernels, plan.query_lens, plan.seq_lens, has_graph) for group in self.groups)
+            result.hints = hints if any(hints) else ()
+        return result
 
     def _page_bytes(self, model: Model) -> list[int]:
         size, dtype = self.limits.page_size, self.kernels.dtype
@@ -260,9 +268,11 @@ class Runner:
         plan, shape = result.plan, result.shape
         self._prepare(layouts)
         with self.noting_variants():
-            graph = None if result.gates or plan.is_eager else self.graphs.get(shape)
+            graph = None if result.gates or result.hints or plan.is_eager else self.graphs.get(shape)
             self.replays += graph is not None
-            step, hidden, drawn = self._forward(shape, result.gates, plan.is_eager) if graph is None else graph.replay()
+            step, hidden, drawn = (
+                graph.replay() if graph else self._forward(shape, result.gates, plan.is_eager, result.hints)
+            )
             # Only a plan's last entry can be a chunk that does not sample.
             result.held = hidden, *(drawn or self._draw(step, hidden, int(plan.logit_lens.sum())))
 
@@ -278,8 +288,11 @@ class Runner:
             with self.noting_variants():
                 result.pieces += read_out(plan, hidden, logits, sampled, self.model)
 
-    def _forward(self, shape: Shape, gates: Sequence[Event] = (), is_eager: bool = False) -> Outputs:
-        step, run = self.lowering.expand(shape), run_layer if is_eager else self.compiled or run_layer
+    def _forward(
+        self, shape: Shape, gates: Sequence[Event] = (), is_eager: bool = False, hints: tuple[Any, ...] = ()
+    ) -> Outputs:
+        step, run = self.lowering.expand(shape), run_layer if is_eager or hints else self.compiled or run_layer
+        step = step._replace(hints=hints) if hints else step
         hidden = self.run_model(step, self.caches, _gated(run, gates) if gates else run)
         if gates:
             gates[-1].wait()
@@ -297,9 +310,10 @@ class Runner:
         state = tables.lengths, tables.tokens, tables.ints, tables.floats, tables.history, tables.bias
         return self.sample(logits, rows, *state)
 
-    def _layouts(self, shape: Shape, plan: Plan | None, ledgers: list[PageLedger]) -> list[Layout | None]:
+    def _layouts(
+        self, shape: Shape, plan: Plan | None, ledgers: list[PageLedger], hints: tuple[Any, ...]
+    ) -> list[Layout | None]:
         layouts: list[Layout | None] = [None] * len(self.prepares)
-        group: Any
         for i, group in enumerate(self.groups):
             if self.prepares[i] is None:
                 continue
@@ -309,17 +323,13 @@ class Runner:
             else:
                 query_lens, seq_lens = plan.query_lens, plan.seq_lens
                 page_ids = ledgers[i].table[plan.rows, : cdiv(seq_lens.max(), self.limits.page_size)]
-            keys = self.caches[self.model.layer_groups.index(group)][0]
-            traits = (
-                attention_key(shape.tokens, group.heads, keys, shape.uniform, group.variant),
-                shape.requests,
-                shape.uniform,
-                shape in self.buckets,
-                group.heads,
-                group.scale,
-                keys,
+            pool, max_pages = (
+                self.caches[self.model.layer_groups.index(group)][0],
+                self.lowering.tables.page_ids.shape[2],
             )
-            layouts[i] = Layout(query_lens, seq_lens, page_ids, *traits, self.lowering.tables.page_ids.shape[2])
+            traits = shape.requests, shape.uniform, shape in self.buckets, pool, max_pages
+            whole = Layout(query_lens, seq_lens, page_ids, *traits)
+            layouts[i] = group.layout(whole, shape.tokens, hints[i] if hints else None)
         return layouts
 
     def _prepare(self, layouts: list[Layout | None]) -> None:

@@ -23,7 +23,7 @@ class SlicingRunner(Runner):
         if plan.part[0] == 1:
             return super().launch(plan, ledgers)
         result = self._begin(plan, next(self.staging)[1])
-        self.stream.run(partial(self._execute, self._layouts(result.shape, plan, ledgers), result))
+        self.stream.run(partial(self._execute, self._layouts(result.shape, plan, ledgers, result.hints), result))
         return result
 
     def _execute(self, layouts: Any, result: Result) -> None:
@@ -34,7 +34,7 @@ class SlicingRunner(Runner):
         with self.noting_variants():
             step, carry = (self._own_copy(self.lowering.expand(result.shape)), None) if part == 1 else self.paused
             layers = range((part - 1) * count // parts, part * count // parts)
-            carry = self.model.run_layers(step, self.caches, run_layer, carry, layers)
+            carry = self.model.run_layers(step._replace(hints=result.hints), self.caches, run_layer, carry, layers)
             self.paused = step, carry if part < parts else None
             if part == parts:
                 hidden = self.model.finish(carry)

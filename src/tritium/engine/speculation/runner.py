@@ -97,8 +97,8 @@ class DraftingRunner(Runner):
         super().allocate(num_pages[: len(self.groups)])
         self.drafter.caches = self._caches(self.own, num_pages[len(self.groups) :]) if self.own else []
 
-    def rehearse(self, shape: Shape) -> None:
-        super().rehearse(shape)
+    def rehearse(self, shape: Shape, hints: tuple[Any, ...] = ()) -> None:
+        super().rehearse(shape, hints)
         with self.rehearsing():
             self._follow(shape)
 
