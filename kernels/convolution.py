@@ -17,7 +17,7 @@ from tritium.kernels.target import Target
 _NODES = tl.constexpr(MAX_NODES)
 
 
-def _sample(make: Inputs, scene: Scene, taps: int, channels: int, has_bias: bool) -> Sample:
+def convolution_sample(make: Inputs, scene: Scene, taps: int, channels: int, has_bias: bool) -> Sample:
     tails, places = scene.build(make, (taps - 1, channels), make.dtype)
     x, weight = make.normal(scene.tokens, channels + 16)[:, :channels], make.normal(taps, channels) / 2
     args = x, weight, make.normal(channels) if has_bias else None, tails, *places
@@ -26,7 +26,7 @@ def _sample(make: Inputs, scene: Scene, taps: int, channels: int, has_bias: bool
 
 def _samples(make: Inputs) -> Iterator[Sample]:
     for i, scene in enumerate(scenes(make)):
-        yield _sample(make, scene, 4, (8448 if i % 2 else 8192) if make.full_size else 24, i % 2 == 1)
+        yield convolution_sample(make, scene, 4, (8448 if i % 2 else 8192) if make.full_size else 24, i % 2 == 1)
 
 
 def _cost(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *places: Any) -> Cost:
@@ -39,7 +39,9 @@ def _key(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *places:
 
 
 def _realize(make: Inputs, x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *places: Any) -> Sample:
-    return _sample(make, Scene.like(make, len(x), Places(*places)), len(weight), x.shape[1], bias is not None)
+    return convolution_sample(
+        make, Scene.like(make, len(x), Places(*places)), len(weight), x.shape[1], bias is not None
+    )
 
 
 def _output(x: Tensor, *args: Any) -> Tensor:

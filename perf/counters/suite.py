@@ -28,6 +28,7 @@ def bench_counters(
         raise InputError("the counters follow one rank through whole steps: no pp_size; `ranks.*` has a pipeline's")
     target = find_target("sm_90")
     from tritium.perf.counters.kernels import build_counters, byte_counters  # these import Triton
+    from tritium.perf.counters.recurrent import recurrent_counters
 
     def wanted(section: str) -> bool:
         start = re.split(r"[*?\[]", pattern)[0]
@@ -51,6 +52,7 @@ def bench_counters(
         steps = list(engine.launches())
     metrics += rank_counters(target) if "model_path" not in options and wanted("ranks") else ()
     metrics += byte_counters() if wanted("bytes") else ()
+    metrics += recurrent_counters() if "model_path" not in options and wanted("recurrent") else ()
     metrics += build_counters(steps, target) if wanted(target.name) else ()
     if not (metrics := [metric for metric in metrics if fnmatchcase(metric.name, pattern)]):
         raise InputError(f"--filter {pattern!r} matches no counter; try 'step.*' or 'bytes.attention*'")

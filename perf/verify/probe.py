@@ -173,7 +173,8 @@ class Probe:
             self.findings.append(Finding(self.label(blamed), shapes))
             return False
         own, expected = (each.cpu().reshape(len(expected), -1).double() for each in (own, expected))
-        errors = ((own - expected).abs().amax(1) / expected.abs().amax(1).clamp(min=1e-6)).nan_to_num(1e30)
+        least = 1 if expected.shape[1] == 1 else 1e-6  # a lone value, such as a gate's, may be near 0 by chance
+        errors = ((own - expected).abs().amax(1) / expected.abs().amax(1).clamp(min=least)).nan_to_num(1e30)
         if name:
             self.errors[name] = max(self.errors.get(name, 0), float(errors.max()))
         if errors.max() > TOLERANCE:
