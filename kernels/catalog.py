@@ -7,6 +7,7 @@ import tritium.kernels.attention_shared
 import tritium.kernels.attention_torch
 import tritium.kernels.attention_triton
 import tritium.kernels.convolution
+import tritium.kernels.dealing
 import tritium.kernels.expert_linear
 import tritium.kernels.gated_activation
 import tritium.kernels.gated_norm

@@ -63,6 +63,7 @@ class Ranks:
     world: Group = field(default_factory=Group)  # those of all replicas, for tensors on the host
     expert_blocks: int = 1  # the experts form so many blocks, and neighbouring ranks have a slice each of one
     moves_experts: bool = False
+    splits_tokens: bool = False  # the layers that can do so split an attention group's tokens, not their heads
 
     def layers(self, count: int) -> range:
         """This stage's. The last has the head, so it is never among those with one more."""

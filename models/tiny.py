@@ -24,6 +24,7 @@ _THRESHOLDS = {
     "sliding_window(_size)?": WINDOW,
     "original_max_position_embeddings": ROPE_THRESHOLD,
     "floor_scale": 16,
+    "index_topk": 8,
 }
 _COUNTS = {
     r"(\w+_)?vocab_size\w*": VOCAB,

@@ -10,6 +10,7 @@ NAMES = (
     "gpt2",
     "gpt_oss",
     "deepseek",
+    "deepseek_sparse",
     "bert",
     "mamba_hybrids",
     "qwen_hybrids",

@@ -12,6 +12,7 @@ from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, R
 from tritium.models.pooling import PoolingConfig
 from tritium.models.recurrent import GatedDeltaNet, Mamba2
 from tritium.models.rope import Rotary
+from tritium.models.sparse import SparseAttention
 
 __all__ = [
     "MLP",
@@ -33,7 +34,7 @@ __all__ = [
     "PoolingConfig",
     "RMSNorm",
     "Rotary",
-    "Step",
+    "SparseAttention", "Step",
     "TokenInput",
     "layer_window",
     "parameter",

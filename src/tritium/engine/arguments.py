@@ -10,7 +10,7 @@ from tritium.engine.messages import MODALITIES
 from tritium.errors import InputError, unknown_name
 
 # SGLang's arguments for features that are not here. Scripts often pass them switched off.
-_UNSUPPORTED = {"lora_path", "return_indexer_topk"}
+_UNSUPPORTED = {"lora_path"}
 _SOURCES = ("prompt", "input_ids", "input_embeds", "messages")
 # How many axes one request's value has; a value with more is a list with one for each request.
 _AXES = {"input_ids": 1, "token_ids_logprob": 1, "token_type_ids": 1, "messages": 1, "input_embeds": 2}

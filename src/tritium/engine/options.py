@@ -129,6 +129,7 @@ class Options:
     enable_eplb: bool = option(False, "Move experts between ranks by their load.")
     eplb_rebalance_num_iterations: int = option(1000, "Steps between two such moves.", low=1)
     enable_two_batch_overlap: bool = option(False, "Run long steps in halves: one communicates, the other computes.")
+    enable_prefill_cp: bool = option(False, "In sparse attention, split a step's tokens over ranks instead of heads.")
     enable_pdmux: bool = option(False, "Run a long prefill a few layers at a time, between decode steps.")
     nnodes: int = option(1, "Machines, each with as many ranks.", low=1, high=MOST_RANKS)
     node_rank: int = option(0, "This machine's number. Requests go to machine 0.", low=0, high=MOST_RANKS)

@@ -12,6 +12,7 @@ from tritium.kernels.collectives import Group, Ranks
 from tritium.kernels.dispatch import Kernels
 from tritium.models.choice import Choice
 from tritium.models.sharding import Indivisible
+from tritium.models.sparse import splits_tokens
 
 _TRIED_RANKS = 64
 
@@ -28,14 +29,15 @@ def hollow_models(options: Options, choice: Choice, kernels: Kernels, pipeline: 
         raise InputError(f"pp_size={options.pp_size} does not fit this model: pp_size can be 1 to its {layers} layers")
     if options.ep_size > 1 and models.target.expert_load is None:
         raise InputError(f"ep_size={options.ep_size} needs a mixture of experts, and this model has none")
+    if options.enable_prefill_cp and not splits_tokens(models.target):
+        raise InputError("enable_prefill_cp needs a model with sparse attention, as deepseek_v32 and glm_moe_dsa have")
     return models
 
 
 def _build(options: Options, choice: Choice, kernels: Kernels, pipeline: Group | None = None) -> Models:
     layout = Layout.of(options)
-    kernels.ranks = Ranks(
-        Group(0, layout.attention), Group(0, layout.width), pipeline or Group(), expert_blocks=options.ep_size
-    )
+    groups = Group(0, layout.attention), Group(0, layout.width), pipeline or Group()
+    kernels.ranks = Ranks(*groups, expert_blocks=options.ep_size, splits_tokens=options.enable_prefill_cp)
     return build_models(options, choice, kernels, None)
 
 

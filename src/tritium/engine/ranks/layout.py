@@ -23,6 +23,7 @@ _EXCLUDES = {
     ),
 }  # fmt: skip
 _NEEDS = {"enable_dp_attention": "dp_size", "enable_eplb": "ep_size", "enable_two_batch_overlap": "tp_size"}
+_NEEDS["enable_prefill_cp"] = "tp_size"
 
 
 class Site(NamedTuple):
@@ -115,6 +116,8 @@ def check_layout(options: "Options") -> None:
     tp, dp = options.tp_size, options.dp_size
     if options.enable_dp_attention and tp % dp:
         raise InputError(f"with enable_dp_attention, dp_size={dp} must divide tp_size={tp}: try tp_size={tp * dp}")
+    if options.enable_prefill_cp and options.enable_dp_attention and tp == dp:
+        raise InputError(f"enable_prefill_cp needs attention groups of several ranks: tp_size above dp_size={dp}")
     if tp % options.ep_size:
         raise InputError(f"ep_size={options.ep_size} must divide tp_size={tp}: try tp_size={options.ep_size}")
     if options.node_rank >= options.nnodes:
