@@ -29,6 +29,7 @@ def bench_counters(
     target = find_target("sm_90")
     from tritium.perf.counters.kernels import build_counters, byte_counters  # these import Triton
     from tritium.perf.counters.recurrent import recurrent_counters
+    from tritium.perf.counters.sparse import sparse_counters
 
     def wanted(section: str) -> bool:
         start = re.split(r"[*?\[]", pattern)[0]
@@ -51,6 +52,7 @@ def bench_counters(
         metrics += engine.compile_counters() if wanted("compile") else ()
         steps = list(engine.launches())
     metrics += rank_counters(target) if "model_path" not in options and wanted("ranks") else ()
+    metrics += sparse_counters() if "model_path" not in options and wanted("sparse") else ()
     metrics += byte_counters() if wanted("bytes") else ()
     metrics += recurrent_counters() if "model_path" not in options and wanted("recurrent") else ()
     metrics += build_counters(steps, target) if wanted(target.name) else ()

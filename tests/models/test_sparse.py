@@ -6,7 +6,9 @@ from support_sparse import TOP_K, assert_selects, save_sparse
 import tritium
 from support import Bench, assert_oracle, fixed, prompt_of
 from support_drafts import draft_at_random, save_twin
+from support_server import serving
 from tritium import InputError
+from tritium.perf.counters import sparse
 
 ASKED = {"return_indexer_topk": True}
 YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 40}
@@ -85,3 +87,17 @@ def test_selections_are_refused_without_an_indexer_or_a_buffer(engine, tiny, glm
 def test_a_config_that_cannot_run_is_refused(glm, changes, message):
     with pytest.raises(InputError, match=message):
         Bench(glm, json_model_override_args=json.dumps(changes))
+
+
+def test_generate_serves_the_selections(v32):
+    body = {"input_ids": prompt_of(11), "sampling_params": fixed(2), "return_logprob": True, **ASKED}
+    with serving(v32) as site:
+        assert_selects(v32, [prompt_of(11)], [site.ask("/generate", body)[1]])
+
+
+def test_decode_reads_only_the_selected_latents_and_ranks_get_equal_shares():
+    found = {metric.name: metric.samples[0] for metric in sparse.sparse_counters()}
+    for length in sparse.CONTEXTS:
+        assert found[f"sparse.decode_at_{length}.latents_loaded"] == sparse.TOP_K * sparse.LATENT_WIDTH * 4
+        assert found[f"sparse.decode_at_{length}.index_keys_loaded"] == length * sparse.INDEX_DIM * 4
+    assert found["sparse.prefill_cp8.busiest_rank"] == 1 / 8

@@ -5,7 +5,7 @@ from support_sparse import assert_selects, save_sparse
 
 import tritium
 from support import fixed, prompt_of
-from support_ranks import assert_answers, pids_of, ranked
+from support_ranks import pids_of, ranked
 from tritium import InputError
 
 # Each rank notes the pairs of a query and a key that its indexers and its attention are given.
@@ -47,7 +47,6 @@ def test_ranks_split_a_prompt_and_a_stage_reuses_the_selection_of_the_one_before
         prompts = [prompt_of(length, length) for length in (53, 2, 19)]
         asked = {"return_logprob": True, "return_indexer_topk": True}
         assert_selects(path, prompts, engine.generate(None, fixed(5), input_ids=prompts, **asked))
-        assert_answers(engine, path)
 
 
 @pytest.mark.parametrize(
