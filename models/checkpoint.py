@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from safetensors import safe_open
 from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
@@ -208,6 +209,16 @@ class Checkpoint:
                     "convert one that you trust with transformers' from_pretrained and save_pretrained"
                 )
         return [self.folder / name for name in names]
+
+    def tensor_names(self) -> list[str] | None:
+        """None if they cannot be known without a download of weights."""
+        with reading(self.folder / _INDEX):
+            if (self.folder / _INDEX).exists():
+                return list(self._json(_INDEX)["weight_map"])
+        if not (path := self.folder / "model.safetensors").exists():
+            return None
+        with reading(f"{path}, which may be cut short"), safe_open(path, "pt") as file:
+            return list(file.keys())
 
     def only_pickle(self) -> Path | None:
         """Its pytorch_model.bin, if it has no safetensors."""

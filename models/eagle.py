@@ -54,6 +54,14 @@ class Eagle(Decoder):
         vars(self).update(target=target, stored=stored)
         super().__init__(config, kernels, setup)
 
+    @classmethod
+    def tensors(cls, checkpoint: Checkpoint, target: Decoder) -> dict[str, Stored]:
+        """The head's, by its own names."""
+        stored = {cls.own_name(each.name): each for each in _tensors(checkpoint)}
+        if ("layers.0.hidden_norm.weight" in stored) != (cls is Eagle3):
+            raise InputError(f"it is not an {cls.__name__.upper()} head, which speculative_algorithm asks for")
+        return stored
+
     def build(self, config: Any, kernels: Kernels) -> None:
         self.build_embedding(config, kernels)
         self.fc = Linear(kernels, 2 * config.hidden_size, config.hidden_size, "fc.bias" in self.stored)
@@ -69,7 +77,7 @@ class Eagle(Decoder):
             raise InputError(f"its hidden_size is {self.hidden_size}, and the target's {self.target.hidden_size}")
         vars(self)[name] = part
 
-    def make_layer(self, config: Any, kernels: Kernels, index: int) -> EagleLayer:
+    def make_layer(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
         def has(name: str) -> bool:
             return f"layers.{index}.{name}" in self.stored
 
@@ -140,14 +148,13 @@ class Eagle3(Eagle):
 
 
 def load_head(
-    family: type[Eagle], checkpoint: Checkpoint, target: Decoder, kernels: Kernels, setup: Setup, seed: int | None
-) -> Eagle:
+    family: type[Eagle], checkpoint: Checkpoint, config: Any, target: Decoder, kernels: Kernels, setup: Setup,
+    seed: int | None,
+) -> Eagle:  # fmt: skip
     """With a `seed`, the weights are random. On the meta device there are none."""
-    config, is_hollow = checkpoint.config(like="llama"), kernels.device.type == "meta"
+    is_hollow = kernels.device.type == "meta"
     seed = 0 if is_hollow else seed
-    stored = {family.own_name(each.name): each for each in (_tensors(checkpoint) if seed is None else ())}
-    if stored and ("layers.0.hidden_norm.weight" in stored) != (family is Eagle3):
-        raise InputError(f"it is not an {family.__name__.upper()} head, which speculative_algorithm asks for")
+    stored = family.tensors(checkpoint, target) if seed is None else {}
     own, theirs = stored.get("embed_tokens.weight"), target.embed_tokens.weight
     if own and own.shape == ((rows := target.embed_tokens.rows).whole, theirs.shape[1]):
         part = own.read((rows.stored,)).to(theirs)

@@ -28,6 +28,31 @@ def draft_at_random(bench, seed=0, none=0.2):
     return bench
 
 
+def logit_errors(bench, head, columns=slice(None)):
+    """A list that gets how far the drafter's logits are from `head`'s, for each node of the first request."""
+    drafter, tables, errors, levels = bench.core.runner.drafter, bench.core.runner.lowering.tables, [], []
+    propose, logits_of = drafter.propose, drafter.model.head
+
+    def checked(root, draft):
+        levels.clear()
+        ids, parents = propose(root, draft)
+        known, paths = tables.tokens[root.rows[0], : root.seq_lens[0]].tolist(), [[]]
+        _, tokens, expanded, above = (each[0].tolist() for each in drafter.candidates)
+        for node in range(1, 1 + (draft.depth - 1) * draft.branches):
+            paths.append(
+                ids[0, 1 : node + 1].tolist() if parents is None else [*paths[above[node]], tokens[expanded[node]]]
+            )
+        for path, logits in zip(paths, torch.cat(levels), strict=True):
+            errors.append(float((logits - head.logits_after(known, path)[columns]).abs().max()))
+        return ids, parents
+
+    drafter.propose, drafter.model.head = (
+        checked,
+        lambda hidden: (levels.append(logits_of(hidden).clone()), levels[-1])[1],
+    )
+    return errors
+
+
 def save_twin(folder, path, noise=0.015):
     """The model with a little noise on its weights."""
     shutil.copytree(path, folder, dirs_exist_ok=True)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import tritium
 from support import TOLERANCE, Bench, fixed, prompt_of, save_tiny
-from support_drafts import Head, draft_at_random
+from support_drafts import Head, draft_at_random, logit_errors
 
 
 @pytest.fixture(scope="module")
@@ -25,27 +25,7 @@ def test_a_head_s_logits_equal_a_forward_pass_without_a_cache(deep, tmp_path, ve
     options = {"speculative_algorithm": "EAGLE3" if version == 3 else "EAGLE", "speculative_eagle_topk": topk}
     options |= {"speculative_draft_model_path": head.save(tmp_path, pickled=topk == 1), "speculative_num_steps": 3}
     bench = draft_at_random(Bench(deep, chunked_prefill_size=7, disable_cuda_graph=True, **options))
-    drafter, tables, errors, levels = bench.core.runner.drafter, bench.core.runner.lowering.tables, [], []
-    propose, logits_of = drafter.propose, drafter.model.head
-
-    def checked(root, draft):
-        levels.clear()
-        ids, parents = propose(root, draft)
-        known, paths = tables.tokens[root.rows[0], : root.seq_lens[0]].tolist(), [[]]
-        _, tokens, expanded, above = (each[0].tolist() for each in drafter.candidates)
-        for node in range(1, 1 + (draft.depth - 1) * draft.branches):
-            paths.append(
-                ids[0, 1 : node + 1].tolist() if parents is None else [*paths[above[node]], tokens[expanded[node]]]
-            )
-        for path, logits in zip(paths, torch.cat(levels), strict=True):
-            expected = head.logits_after(known, path)
-            errors.append(float((logits - (expected if version == 1 else expected[head.ids])).abs().max()))
-        return ids, parents
-
-    drafter.propose, drafter.model.head = (
-        checked,
-        lambda hidden: (levels.append(logits_of(hidden).clone()), levels[-1])[1],
-    )
+    errors = logit_errors(bench, head, head.ids if version == 3 else slice(None))
     # The second prompt parts from the first at a page's edge, where the head's last slot holds another token.
     for prompt, cached in (prompt_of(18), 0), (prompt_of(16) + prompt_of(3, 1), 12):
         assert bench.run([prompt], fixed(14))[0]["meta_info"]["cached_tokens"] == cached

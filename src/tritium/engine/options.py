@@ -14,7 +14,7 @@ from tritium.errors import InputError, unknown_name
 
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 _WRITE_POLICIES = "write_through", "write_through_selective", "write_back"
-_ALGORITHMS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3"
+_ALGORITHMS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"
 MOST_RANKS = 1024
 
 

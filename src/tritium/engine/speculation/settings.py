@@ -13,10 +13,11 @@ from tritium.models.choice import Choice, choose_model
 from tritium.models.decoder import Decoder
 from tritium.models.eagle import Eagle, Eagle3, load_head
 from tritium.models.model import Model
+from tritium.models.nextn import NextN
 from tritium.models.rope import switch_length
 from tritium.models.setup import Setup
 
-_HEADS = {"EAGLE": Eagle, "EAGLE3": Eagle3}
+_HEADS = {"EAGLE": Eagle, "EAGLE3": Eagle3, "NEXTN": NextN}
 _DRAFTER = "speculative_draft_model_path"
 
 
@@ -26,6 +27,7 @@ class Speculation:
     drafts: list[Draft]  # the sizes that a step may have; the largest is last
     thresholds: tuple[float, float] | None  # if acceptance is lossy
     source: Choice | Checkpoint | None  # a whole model, or a head
+    config: Any = None  # a head's
 
     @staticmethod
     def of(options: Options, target: Choice) -> "Speculation | None":
@@ -39,7 +41,7 @@ class Speculation:
             raise InputError("speculative_algorithm excludes flashinfer, which needs each step's lengths on the host")
         if options.enable_deterministic_inference and (drafts[-1].branches > 1 or min(thresholds) < 1):
             raise InputError("enable_deterministic_inference needs speculative_eagle_topk=1 and exact acceptance")
-        return Speculation(algorithm, drafts, thresholds if min(thresholds) < 1 else None, _source(options, target))
+        return Speculation(algorithm, drafts, thresholds if min(thresholds) < 1 else None, *_source(options, target))
 
     @property
     def reads_hidden(self) -> bool:
@@ -49,12 +51,12 @@ class Speculation:
         """The drafter's model, if it has one. With a `seed`, its weights are random."""
         if self.source is None:
             return None
-        with located(_DRAFTER):
+        with located("the prediction head" if self.algorithm == "NEXTN" else _DRAFTER):
             if isinstance(self.source, Checkpoint):
                 assert isinstance(target, Decoder)
                 # Past LongRoPE's switch, positions are that much higher.
                 setup = Setup("embed", limits.max_len + target.switch_len, limits.step_tokens)
-                return load_head(_HEADS[self.algorithm], self.source, target, kernels, setup, seed)
+                return load_head(_HEADS[self.algorithm], self.source, self.config, target, kernels, setup, seed)
             model = self.source.build(kernels, limits, seed)
             if any(isinstance(group, States) for group in model.groups):
                 raise InputError("a model with recurrent layers cannot draft: its state cannot take a wrong guess back")
@@ -92,21 +94,26 @@ def _drafts(options: Options) -> list[Draft]:
     return [Draft(depth, depth + 1, 1) for depth in depths] + trees
 
 
-def _source(options: Options, target: Choice) -> Choice | Checkpoint | None:
+def _source(options: Options, target: Choice) -> tuple[Choice | Checkpoint | None, Any]:
     algorithm, path = options.speculative_algorithm, options.speculative_draft_model_path
-    if (algorithm == "NGRAM") == bool(path):
+    if algorithm != "NEXTN" and (algorithm == "NGRAM") == bool(path):
         raise InputError(f"speculative_algorithm={algorithm} {'takes no' if path else 'needs'} {_DRAFTER}")
-    if not path:
-        return None
+    if algorithm == "NGRAM":
+        return None, None
     if target.family.longest_source(target.config):
         raise InputError(f"an encoder-decoder can speculate with NGRAM, but not with {algorithm}")
     if algorithm in _HEADS and target.origin == "transformers":
         raise InputError(f"{algorithm} needs a native model file; this model runs through transformers")
-    with located(_DRAFTER):
-        checkpoint = Checkpoint(path, trust_remote_code=options.trust_remote_code)
+    config = NextN.config_for(target.family, target.config) if algorithm == "NEXTN" else None
+    with located(_DRAFTER if path else None):
+        checkpoint = Checkpoint(path, trust_remote_code=options.trust_remote_code) if path else target.checkpoint
+        if algorithm == "NEXTN":
+            if options.load_format != "dummy" and (names := checkpoint.tensor_names()) is not None:
+                NextN.prefix_in(checkpoint, names)
+            return checkpoint, config
         if algorithm in _HEADS:
-            _check_vocabulary(target, checkpoint.config(like="llama").vocab_size, None)
-            return checkpoint
+            _check_vocabulary(target, (config := checkpoint.config(like="llama")).vocab_size, None)
+            return checkpoint, config
         choice = choose_model(checkpoint)
         if choice.task != "generate" or choice.family.longest_source(choice.config):
             raise InputError(f"{choice.checkpoint.architecture} is not a decoder that generates text")
@@ -114,7 +121,7 @@ def _source(options: Options, target: Choice) -> Choice | Checkpoint | None:
         if switch_length(text) != switch_length(target.config.get_text_config()):
             raise InputError("the drafter and the target must both have LongRoPE with one threshold, or neither")
         _check_vocabulary(target, text.vocab_size, None if options.skip_tokenizer_init else checkpoint.tokenizer())
-        return choice
+        return choice, None
 
 
 def _check_vocabulary(target: Choice, size: int, tokenizer: Any) -> None:
