@@ -27,7 +27,7 @@ class CompiledLayers:
     def __call__(self, layer: Any, carry: tuple[Tensor, ...], context: Any, cache: Any) -> tuple[Tensor, ...]:
         per_request = context.rows, context.query_starts, context.seq_lens, context.encoder_lens
         per_keeper = (tensor for each in (context, *context.others) for tensor in (each.cos_sin, each.slots))
-        for tensor in (*carry, *per_keeper, context.positions, context.ahead, *per_request):
+        for tensor in (*carry, *per_keeper, context.positions, context.input_ids, context.ahead, *per_request):
             if tensor is not None:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return call_whole(self.compiled, layer, carry, context, cache)

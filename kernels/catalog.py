@@ -6,6 +6,7 @@ import tritium.kernels.attention_flashinfer
 import tritium.kernels.attention_shared
 import tritium.kernels.attention_torch
 import tritium.kernels.attention_triton
+import tritium.kernels.compression
 import tritium.kernels.convolution
 import tritium.kernels.dealing
 import tritium.kernels.expert_linear
@@ -13,6 +14,7 @@ import tritium.kernels.gated_activation
 import tritium.kernels.gated_norm
 import tritium.kernels.gather
 import tritium.kernels.head_linear
+import tritium.kernels.hyper_connections
 import tritium.kernels.index_keys
 import tritium.kernels.indexing_triton
 import tritium.kernels.latent_cache
@@ -40,6 +42,7 @@ import tritium.kernels.sampling_torch
 import tritium.kernels.sampling_triton
 import tritium.kernels.scatter
 import tritium.kernels.shards
+import tritium.kernels.shared_rows
 import tritium.kernels.tree
 from tritium.kernels.language import HAS_TRITON
 from tritium.kernels.registry import Cost, Key, Sample, Space, op, ops

@@ -97,6 +97,7 @@ class Keeper(nn.Module):
 
     group: Any  # a CacheGroup
     rotary: Rotary | None = None
+    angles: Tensor | None = None  # the model's table for `rotary`, for other positions than the step's
 
 
 class Context(NamedTuple):
@@ -116,4 +117,5 @@ class Context(NamedTuple):
     tree: Tensor | None = None  # [tokens, nodes]: the mask of a tree of drafts
     offset: int = 0  # where these tokens begin in the declared outputs, if they are a part of a step
     hint: Any = None  # see `CacheGroup.hint`
+    input_ids: Tensor | None = None  # [tokens]
     others: tuple[Any, ...] = ()  # the contexts of the layer's later keepers

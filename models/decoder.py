@@ -68,6 +68,8 @@ class Decoder(Model):
         self.first_caches = dict(zip(self.own_layers, firsts, strict=False))
         rotaries = dict.fromkeys(each.rotary for own in keepers for each in own if each.rotary)
         self.tables = {rotary: cos_sin_table(config, rotary, setup.max_len, kernels.device) for rotary in rotaries}
+        for keeper in (each for own in keepers for each in own if each.rotary):
+            keeper.angles = self.tables[keeper.rotary]  # type: ignore[index]
         self.switch_len, self.gather = switch_length(config) if rotaries else 0, kernels.bind(gather_rows)
         self.axes = {rotary: column_axes(rotary, kernels.device) for rotary in rotaries if rotary.axes}
         self.select = kernels.bind(mrope_angles) if self.axes else None
@@ -134,7 +136,10 @@ class Decoder(Model):
         for views in set(self.views):
             first, *others = (
                 Context(angles[r] if r else None, step.slots[i], step.page_ids[i], *layout, *shared)._replace(
-                    tree=step.tree, offset=step.offset, hint=step.hints[i] if step.hints else None
+                    tree=step.tree,
+                    offset=step.offset,
+                    hint=step.hints[i] if step.hints else None,
+                    input_ids=step.input_ids,
                 )
                 for i, r in views
             )

@@ -30,7 +30,8 @@ _COUNTS = {
     r"(\w+_)?vocab_size\w*": VOCAB,
     r"(num|n|moe_num)_(local_|routed_)?experts": 8,
     "num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|experts_per_token": 3,  # few models have 3
-    "n_group|zero_expert_num": 2,
+    "n_group|zero_expert_num|o_groups": 2,
+    "heavily_compressed_attention": 10,  # tokens to an entry
     "topk_group": 1,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
@@ -195,6 +196,9 @@ def _randomised(network: Any) -> Any:
             weight.copy_(noise * 0.5 - 1.5)
         else:
             weight.add_(noise * 0.2)
+    for table in (each for name, each in network.named_buffers() if name.endswith("tid2eid")):  # each id's experts
+        count = network.config.n_routed_experts
+        table.copy_(torch.rand(len(table), count, generator=generator).argsort()[:, : table.shape[1]])
     # A model that scales its scores by less than usual has small queries. Random ones would make it chaotic.
     for module in network.modules():
         holders = (getattr(module, name, None) for name in ("q_norm", "q_proj"))

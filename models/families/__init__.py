@@ -14,5 +14,6 @@ NAMES = (
     "bert",
     "mamba_hybrids",
     "qwen_hybrids",
+    "deepseek_v4",
 )
 WITH_ENCODERS = ("qwen_vl", "smolvlm", "gemma_vision", "qwen_audio", "whisper", "t5")

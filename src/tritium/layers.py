@@ -4,9 +4,11 @@ from tritium.batch.tables import Step, TokenInput
 from tritium.kernels.dispatch import Kernels
 from tritium.models.attention import Attention, Cache, layer_window
 from tritium.models.caches import Context
+from tritium.models.compressed import CompressedAttention
 from tritium.models.decoder import Decoder
 from tritium.models.experts import Experts, MoE
 from tritium.models.gated_attention import GatedAttention
+from tritium.models.hyper_connections import HyperConnection, HyperHead
 from tritium.models.latent import LatentAttention
 from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm, parameter
 from tritium.models.pooling import PoolingConfig
@@ -18,6 +20,7 @@ __all__ = [
     "MLP",
     "Attention",
     "Cache",
+    "CompressedAttention",
     "Context",
     "Decoder",
     "Embedding",
@@ -25,6 +28,8 @@ __all__ = [
     "GatedAttention",
     "GatedDeltaNet",
     "GatedMLP",
+    "HyperConnection",
+    "HyperHead",
     "Kernels",
     "LatentAttention",
     "LayerNorm",

@@ -42,6 +42,7 @@ NATIVE = {
     "GptOssForCausalLM": ({}, 13),
     "DeepseekV2ForCausalLM": ({"num_experts_per_tok": 6, "q_lora_rank": None, "moe_intermediate_size": 1408}, 15),
     "DeepseekV3ForCausalLM": ({"first_k_dense_replace": 1}, 16),
+    "DeepseekV4ForCausalLM": ({"compress_ratios": [0, 4, 128], "num_hidden_layers": 3, "num_hash_layers": 1}, 30),
     "BertModel": ({}, 10),
     "XLMRobertaModel": ({}, 10),
     "RobertaModel": ({}, 10),

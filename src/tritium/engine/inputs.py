@@ -92,7 +92,7 @@ class InputReader:
 
     def _embeddings(self, arguments: Arguments) -> Beginning:
         if self.embeds is None:
-            raise InputError("input_embeds needs a native model file, and this model runs through transformers")
+            raise InputError("input_embeds needs a native model file whose layers do not read token ids")
         if arguments.media:
             raise InputError("input_embeds has no placeholders, so it cannot go with media")
         given, (name, shape, dtype, *_) = arguments.input_embeds, self.embeds
