@@ -106,10 +106,11 @@ def _default(target: Target, x: Tensor, weight: Tensor) -> Config:
     block_m = 16 if tokens <= 16 else 64
     columns = weight.numel() // x.shape[2] * cdiv(tokens, block_m)
     block_n = next((each for each in (128, 64) if columns >= each * target.multiprocessors), 32)
-    return {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
+    block_k = 256 if x.shape[2] >= 256 and (block_m + block_n) * x.element_size() <= 96 else 64
+    return {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "num_warps": 4, "num_stages": 3}
 
 
-_SPACE = Space(BLOCK_M=(16, 64, 128), BLOCK_N=(32, 64, 128), BLOCK_K=(64, 128), num_warps=(4, 8), num_stages=(3, 4))
+_SPACE = Space(BLOCK_M=(16, 64, 128), BLOCK_N=(32, 64, 128), BLOCK_K=(64, 128, 256), num_warps=(4, 8), num_stages=(3, 4))
 
 
 @head_linear.implementation(

@@ -78,6 +78,7 @@ def _latent_attention(
         sink = tl.load(sinks + heads, mask=live, other=0.0).to(tl.float32) * _LOG2_E
         counts = (split == 0) & (seq_len > 0)
         peak, mass = tl.where(counts, tl.maximum(sink, peak), peak), tl.where(counts, 1.0, mass)
+    unmasked = (position + 1) // RATIO // BLOCK_N if selected is None and tree is None and not WINDOW else 0
     pages = page_ids + row.to(tl.int64) * pages_stride
     for tile in range(first, last):
         numbers = tile * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -88,18 +89,21 @@ def _latent_attention(
         page = tl.load(pages + ends // PAGE_SIZE, mask=held, other=0).to(tl.int64)
         entries = cache + (page * ((PAGE_SIZE + RATIO - 1) // RATIO) + ends % PAGE_SIZE // RATIO)[:, None] * WIDTH
         v = tl.load(entries + values, mask=held[:, None] & (values < VALUE), other=0.0)
-        scores = tl.dot(q_value, tl.trans(v), input_precision="ieee")
+        # Where one product feeds another, the compiler has each group of four warps compute all of the first. Scaling
+        # the two parts apart, and the branch below, hide that from it, so each group computes half of the scores.
+        scores = tl.dot(q_value, tl.trans(v), input_precision="ieee") * scale
         if WIDTH > VALUE:
             k = tl.load(entries + rest, mask=held[:, None] & (rest < WIDTH), other=0.0)
-            scores = tl.dot(q_rest, tl.trans(k), scores, input_precision="ieee")
-        back = positions[:, None] - ends[None, :]
-        if tree is not None:
-            is_node = (held & (ends >= root))[None, :]
-            back = tl.where(is_node, tl.load(tree[:, None] + (ends - root)[None, :], mask=is_node, other=0), back)
-        visible = held[None, :] & (back >= 0)
-        if WINDOW:
-            visible = visible & (back < WINDOW)
-        scores = tl.where(visible, scores * scale, float("-inf"))
+            scores += tl.dot(q_rest, tl.trans(k), input_precision="ieee") * scale
+        if tile >= unmasked:
+            back = positions[:, None] - ends[None, :]
+            if tree is not None:
+                is_node = (held & (ends >= root))[None, :]
+                back = tl.where(is_node, tl.load(tree[:, None] + (ends - root)[None, :], mask=is_node, other=0), back)
+            visible = held[None, :] & (back >= 0)
+            if WINDOW:
+                visible = visible & (back < WINDOW)
+            scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         mass = mass * decay + tl.sum(weights, 1)
@@ -124,7 +128,8 @@ def _default(target: Target, q: Tensor, *args: Any) -> Config:
     block_m, block_n = 64 if is_wide else 16, 32 if 80 * row_bytes <= target.shared_bytes else 16
     stages = 5 if (block_m + 4 * block_n) * row_bytes <= target.shared_bytes else 2
     shape = {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": 8 if is_wide else 4, "num_stages": stages}
-    return {"programs": target.multiprocessors, **shape}
+    # Two narrow programs fit on a multiprocessor, but more splits pay only if the heads are few.
+    return {"programs": target.multiprocessors * (2 if q.shape[1] <= 16 and not is_wide else 1), **shape}
 
 
 def _invariant(target: Target, q: Tensor, *args: Any) -> Config:
@@ -148,6 +153,8 @@ def launch_latent_attention(
     listed = 0 if selected is None else selected.shape[1]
     if uniform or listed:  # a tile is one token's, so rows beyond its heads would be idle
         constants["BLOCK_M"] = min(config["BLOCK_M"], max(next_power_of_2(heads), 16))
+    if listed and config["num_stages"] > 3:  # the selection is one more load before the page ids, and takes stages too
+        constants["num_stages"] += 2
     each = 1 if uniform or listed else max(constants["BLOCK_M"] // heads, 1)
     team = cdiv(heads, constants["BLOCK_M"])
     # By the shape class, not the shape, so that the whole class runs one variant.
