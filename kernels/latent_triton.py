@@ -153,7 +153,7 @@ def launch_latent_attention(
     listed = 0 if selected is None else selected.shape[1]
     if uniform or listed:  # a tile is one token's, so rows beyond its heads would be idle
         constants["BLOCK_M"] = min(config["BLOCK_M"], max(next_power_of_2(heads), 16))
-    if listed and config["num_stages"] > 3:  # the selection is one more load before the page ids, and takes stages too
+    if listed and config.get("num_stages", 0) > 3:  # the selection is loaded before the page ids, and takes stages too
         constants["num_stages"] += 2
     each = 1 if uniform or listed else max(constants["BLOCK_M"] // heads, 1)
     team = cdiv(heads, constants["BLOCK_M"])

@@ -28,6 +28,7 @@ def bench_counters(
         raise InputError("the counters follow one rank through whole steps: no pp_size; `ranks.*` has a pipeline's")
     target = find_target("sm_90")
     from tritium.perf.counters.kernels import build_counters, byte_counters  # these import Triton
+    from tritium.perf.counters.latent import latent_counters
     from tritium.perf.counters.recurrent import recurrent_counters
     from tritium.perf.counters.sparse import sparse_counters
 
@@ -54,6 +55,7 @@ def bench_counters(
     metrics += rank_counters(target) if "model_path" not in options and wanted("ranks") else ()
     metrics += sparse_counters() if "model_path" not in options and wanted("sparse") else ()
     metrics += byte_counters() if wanted("bytes") else ()
+    metrics += latent_counters(target) if "model_path" not in options and wanted("latent") else ()
     metrics += recurrent_counters() if "model_path" not in options and wanted("recurrent") else ()
     metrics += build_counters(steps, target) if wanted(target.name) else ()
     if not (metrics := [metric for metric in metrics if fnmatchcase(metric.name, pattern)]):

@@ -15,6 +15,7 @@ from tritium.kernels.launch import observe
 from tritium.kernels.target import TARGETS
 from tritium.models import latent
 from tritium.models.latent import Expansion, Latents
+from tritium.perf.counters.latent import latent_counters
 
 CHUNK = 24  # keys
 
@@ -91,7 +92,7 @@ def test_latents_come_back_from_the_host(deepseek):
 @pytest.mark.slow
 def test_ranks_split_the_heads_and_overlap_two_halves(deepseek):
     with ranked(deepseek, tp_size=2, enable_two_batch_overlap=True) as engine:
-        assert_answers(engine, deepseek)
+        assert "expanded_attention" in assert_answers(engine, deepseek)["kernels"]
 
 
 @pytest.mark.parametrize(
@@ -110,6 +111,10 @@ def test_an_h100_expands_the_long_queries_of_a_step_if_that_is_worth_its_graph(
     assert (
         Latents(128, 512, 64, 256, 1.0).hint(kernels, np.array(query_lens), np.array(seq_lens), has_graph) == expected
     )
+
+
+def test_deepseek_v3_keeps_a_latent_and_a_rotated_key_for_a_token_and_decode_reads_them_once():
+    assert [metric.samples[0] for metric in latent_counters(TARGETS["sm_90"])] == [61 * (512 + 64) * 2, (512 + 64) * 2]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,32 @@
+"""What DeepSeek V3's latent cache takes, and how much of it a decode step reads."""
+
+from collections.abc import Iterator
+
+import torch
+
+from tritium.kernels.binding import Binding
+from tritium.kernels.interpreter import interpret
+from tritium.kernels.latent import latent_attention, latent_sample
+from tritium.kernels.registry import Inputs
+from tritium.kernels.target import Target
+from tritium.perf.blueprint import Blueprint
+from tritium.perf.check_ops import launches
+from tritium.perf.counters.steps import counter
+from tritium.perf.results import Metric
+from tritium.perf.workloads import with_model
+
+_CONTEXT, _RANKS = 100, 8
+
+
+def latent_counters(target: Target) -> Iterator[Metric]:
+    blueprint = Blueprint(with_model({"model_path": "deepseek-v3", "context_length": 128}), target)
+    pools, page_size = [pool for cache in blueprint.runner().caches for pool in cache], blueprint.limits.page_size
+    yield counter("latent.cache_bytes_a_token", "bytes", {"pools": sum(pool[0].nbytes for pool in pools)}, page_size)
+
+    config = blueprint.config
+    shape = config.num_attention_heads // _RANKS, pools[0].shape[2], config.kv_lora_rank, page_size
+    # The interpreter has no bfloat16, and float16 is as wide.
+    sample = latent_sample(Inputs(torch.device("cpu"), torch.float16, False), [1], [_CONTEXT], shape)
+    binding = Binding(latent_attention, latent_attention.implementations["triton"], target)
+    loaded = {"cache": interpret(launches(binding, sample)[0]).loaded["cache"]}
+    yield counter(f"latent.decode_loads_a_token_and_layer_at_tp{_RANKS}", "bytes", loaded, _CONTEXT)
