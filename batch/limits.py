@@ -36,6 +36,7 @@ class Limits:
     page_size: int
     vocab_size: int
     windows: tuple[int, ...] = (0,)  # for each cache group, the keys that a query sees; 0 is all
+    recurrent: tuple[int, ...] = ()  # the groups whose pages hold states
     whole_prompts: bool = False  # a prompt runs in one step, and nothing of it is reused
     switch_len: int = 0  # a longer sequence has other keys and values from its first token on
     spans: int = 0  # runs of media tokens that a row's table holds, if positions or the mask depend on them

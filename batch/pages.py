@@ -34,8 +34,11 @@ class PageLedger:
     a later request can resume there.
     """
 
-    def __init__(self, num_pages: int, page_size: int, num_rows: int, max_len: int, window: int = 0) -> None:
-        self.num_pages, self.page_size, self.window = num_pages, page_size, window
+    def __init__(
+        self, num_pages: int, page_size: int, num_rows: int, max_len: int, window: int = 0, uncut: int = 0
+    ) -> None:
+        """So many tokens may have to run `uncut`, in one chunk."""
+        self.num_pages, self.page_size, self.window, self.uncut = num_pages, page_size, window, uncut
         self.reach = cdiv((window - 1) if window else max_len, page_size)  # the earlier pages that a page's tokens see
         self.free = np.arange(num_pages, dtype=np.int32)[::-1].copy()  # a stack, so that a small load stays compact
         self.num_free = num_pages
@@ -69,12 +72,18 @@ class PageLedger:
         self.table[row, first : len(keys)] = self.tree.lock(keys[first:])
         self.counts[row], self.num_shared[row], self.shared[row] = len(keys), len(keys), keys
 
+    def admit(self, row: int, length: int, spare: int, cached: int) -> bool:
+        """After `share`: pages for a prompt, or for its first window. Some group has `cached` of its tokens."""
+        if self.window:
+            length = min(length, (self.first[row] + self.reach + 1) * self.page_size + self.uncut)
+        return self.grow(np.array([row]), np.array([length]), spare) is not None
+
     def slide(self, rows: np.ndarray, lengths: np.ndarray) -> None:
         """Let go of what has left the window of rows whose steps have settled up to these lengths."""
         old, num_shared = self.first[rows], self.num_shared[rows]
         self.first[rows] = new = np.maximum(lengths // self.page_size - self.reach, old)
         own = np.maximum(old, num_shared)
-        self._give_back(self.table[_ranges(rows, own, np.maximum(new - own, 0))])
+        self._give_back(self.table[ranges(rows, own, np.maximum(new - own, 0))])
         for i in np.flatnonzero(np.minimum(new, num_shared) > old).tolist():  # only while it passes over a prompt
             self.tree.unlock(self.shared[rows[i]][old[i] : new[i]])
 
@@ -84,7 +93,7 @@ class PageLedger:
         total = int(missing.sum())
         if total + spare > self.available:
             return None
-        pages, places = self.take(total), _ranges(rows, self.counts[rows], missing)
+        pages, places = self.take(total), ranges(rows, self.counts[rows], missing)
         self.table[places] = pages
         self.counts[rows] += missing
         return PageWrites(*places, pages)
@@ -104,7 +113,7 @@ class PageLedger:
     def roll_back(self, rows: np.ndarray, lengths: np.ndarray) -> None:
         """Free the rows' own pages beyond these lengths."""
         kept = np.minimum(cdiv(lengths, self.page_size), self.counts[rows])
-        self._give_back(self.table[_ranges(rows, kept, self.counts[rows] - kept)])
+        self._give_back(self.table[ranges(rows, kept, self.counts[rows] - kept)])
         self.counts[rows] = kept
 
     def publish(self, row: int, keys: Sequence[bytes]) -> None:
@@ -121,7 +130,7 @@ class PageLedger:
 
     def release(self, row: int, keys: Sequence[bytes] = ()) -> None:
         """Empty a row that no step touches any more. Its pages with `keys` stay cached, unless they already are."""
-        held, start = self._held(row), max(self.first[row], self.num_shared[row])
+        held, start = self.shared[row][self.first[row] :], max(self.first[row], self.num_shared[row])
         own, fresh = self.table[row, start : self.counts[row]].tolist(), keys[start:]
         kept = zip(fresh, own, strict=False)
         duplicates = [page for key, page in kept if self.tree.pages.setdefault(key, page) != page]
@@ -146,27 +155,27 @@ class PageLedger:
     def audit(self) -> None:
         """Raise unless every page has exactly one owner and every lock has a holder."""
         owners = [*self.free[: self.num_free].tolist(), *self.tree.pages.values()]
-        held = [self._held(row) for row in range(len(self.shared))]
-        for row, keys in enumerate(held):
-            pages = self.table[row, self.first[row] : self.counts[row]].tolist()
+        held = [self._holdings(row) for row in range(len(self.shared))]
+        for row, (keys, pages) in enumerate(held):
             if pages[: len(keys)] != [self.tree.pages.get(key) for key in keys]:
                 raise LeakError(f"row {row} shares a page that the tree does not have")
             owners += pages[len(keys) :]
         if wrong := np.flatnonzero(np.bincount(owners, minlength=self.num_pages) != 1).tolist():
             raise LeakError(f"pages {wrong[:8]} have no owner or several")
-        locks = Counter(key for keys in held for key in keys)
+        locks = Counter(key for keys, _ in held for key in keys)
         if locks != self.tree.locks or self.tree.pages.keys() - locks.keys() != self.tree.unlocked.keys():
             raise LeakError("the tree's locks differ from what rows hold")
 
-    def _held(self, row: int) -> list[bytes]:
-        return self.shared[row][self.first[row] :]
+    def _holdings(self, row: int) -> tuple[list[bytes], list[int]]:
+        """The keys that it has locked; and its pages, theirs first."""
+        return self.shared[row][self.first[row] :], self.table[row, self.first[row] : self.counts[row]].tolist()
 
     def _give_back(self, pages: Sequence[int] | np.ndarray) -> None:
         self.free[self.num_free : self.num_free + len(pages)] = pages
         self.num_free += len(pages)
 
 
-def _ranges(rows: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def ranges(rows: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The (row, column) of `counts` consecutive columns from `starts`, for each row."""
     ends = counts.cumsum()
     return rows.repeat(counts), (starts + counts - ends).repeat(counts) + np.arange(counts.sum())

@@ -12,9 +12,10 @@ import numpy as np
 
 from tritium.batch.limits import Draft, Limits
 from tritium.batch.pacing import Pacer
-from tritium.batch.pages import LeakError, PageLedger
+from tritium.batch.pages import LeakError
 from tritium.batch.radix import page_keys, source_keys
 from tritium.batch.request import Admission, PageWrites, Plan, Request, Span
+from tritium.batch.states import ledger_for
 from tritium.kernels.accepting import NOT_REACHED
 from tritium.kernels.mrope import START, STOP
 from tritium.kernels.sampling import NO_TOKEN
@@ -27,10 +28,7 @@ class Scheduler:
         """`num_pages` has an entry for each cache group. With a `pacer`, decode steps may have drafts."""
         self.pacer = pacer
         self.limits, self.cache_prefixes = limits, cache_prefixes and not limits.whole_prompts
-        self.ledgers = [
-            PageLedger(pages, limits.page_size, limits.rows, limits.row_pages * limits.page_size, window)
-            for pages, window in zip(num_pages, limits.windows, strict=True)
-        ]
+        self.ledgers = [ledger_for(limits, group, pages) for group, pages in enumerate(num_pages)]
         self.growing, self.sources = self.ledgers[: limits.own_groups], self.ledgers[limits.own_groups :]
         self.sliding = [ledger for ledger in self.ledgers if ledger.window]
         self.waiting: OrderedDict[Request, None] = OrderedDict()
@@ -256,13 +254,14 @@ class Scheduler:
         row, tokens, page_size = int(np.argmin(self.live | self.closing)), request.tokens, self.limits.page_size
         switch, keys = self.limits.switch_len, self.prefix_keys(request, request.reusable_len)
         # Leaving a page for each running request keeps a newcomer from being retracted at once.
-        spare, one_window = int(self.live.sum()), not self.limits.whole_prompts
+        spare = int(self.live.sum())
         if self.restore:
             self.restore(request, keys, spare)
         hit = int(np.flatnonzero(np.all([ledger.resumable(keys) for ledger in self.growing], 0))[-1])
         for ledger in self.growing:
             ledger.share(row, keys[:hit])
-        fits = self._grow(np.array([row]), np.array([len(tokens)]), spare, one_window) is not None
+        cached = max(ledger.tree.match(keys) for ledger in self.growing) * page_size
+        fits = all(ledger.admit(row, len(tokens), spare, cached) for ledger in self.growing)
         source_slots = self._place_source(row, request) if fits and request.source else None
         if not fits or (request.source and source_slots is None):
             for ledger in self.ledgers:
@@ -303,18 +302,12 @@ class Scheduler:
             request.cached_source = count - len(index)
         return ledger.table[row, index // page_size] * page_size + index % page_size
 
-    def _grow(
-        self, rows: np.ndarray, lengths: np.ndarray, spare: int = 0, one_window: bool = False
-    ) -> list[PageWrites] | None:
-        """Pages in every group, or in none. With `one_window`, a group with a window gets no more than that."""
+    def _grow(self, rows: np.ndarray, lengths: np.ndarray) -> list[PageWrites] | None:
+        """Pages in every group, or in none."""
         before = [ledger.counts[rows] * ledger.page_size for ledger in self.growing]
         grown: list[PageWrites] = []
         for ledger in self.growing:
-            wanted = lengths
-            if one_window and ledger.window:
-                window_end = (ledger.first[rows] + ledger.reach + 1) * ledger.page_size
-                wanted = np.minimum(lengths, window_end + self.limits.two_way_span)
-            if (writes := ledger.grow(rows, wanted, spare)) is None:
+            if (writes := ledger.grow(rows, lengths)) is None:
                 for earlier, capacity in zip(self.ledgers[: len(grown)], before, strict=False):
                     earlier.roll_back(rows, capacity)
                 return None

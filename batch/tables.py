@@ -47,6 +47,8 @@ class Tables:
         self.arena = torch.empty(sum(sizes), dtype=torch.int32, device=device)
         views = (part[: prod(shape)].view(shape) for part, shape in zip(self.arena.split(sizes), shapes, strict=True))
         self.tokens, self.page_ids, self.lengths, self.mrope_deltas, self.ints, floats, *others = views
+        for group in limits.recurrent:  # its columns without a page must not look like padding
+            self.page_ids[group].zero_()
         self.spans, self.span_counts = others[:2]
         self.values = dict(zip(values, others[2:], strict=True))
         self.floats = floats.view(torch.float32)

@@ -16,6 +16,7 @@ _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 _WRITE_POLICIES = "write_through", "write_through_selective", "write_back"
 _ALGORITHMS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"
 MOST_RANKS = 1024
+LEAST_STATES = 4
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:
@@ -66,6 +67,12 @@ class Options:
     page_size: int = option(16, "Tokens in a cache page.", low=1, high=4096)
     max_total_tokens: int | None = option(
         None, "Tokens in the KV pool. By default what fits on a GPU, and up to 2 GiB on a CPU.", low=2, high=2**30
+    )
+    max_mamba_cache_size: int | None = option(
+        None,
+        "Recurrent states in the pool. By default four a running request, in at most half the pool's memory.",
+        low=LEAST_STATES,
+        high=2**20,
     )
     mem_fraction_static: float | None = option(None, "The share of the device's memory for weights and pool.")
     max_running_requests: int = option(256, "Requests that run at once; others wait.", low=1, high=8192)

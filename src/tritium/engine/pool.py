@@ -7,7 +7,7 @@ import torch
 
 from tritium.batch.tables import Shape
 from tritium.compiler.buckets import Buckets
-from tritium.engine.options import Options
+from tritium.engine.options import LEAST_STATES, Options
 from tritium.engine.ranks.layout import Layout
 from tritium.engine.readout import SLICE_LOGITS
 from tritium.engine.runner import Runner
@@ -23,7 +23,8 @@ _TOWER_BYTES = 4 * _GIB
 
 
 def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
-    """For each cache group. They get the same number, except that one with a window gets no more than it can use."""
+    """For each cache group. They get the same number, except that one with a window gets no more than it can use,
+    and recurrent states by default no more than half the memory."""
     return runner.kernels.ranks.least(_own_pages(options, runner, buckets))
 
 
@@ -54,8 +55,12 @@ def _own_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
     def pool_bytes(pages: list[int]) -> int:
         return sum(count * size for count, size in zip(pages, runner.page_bytes, strict=True))
 
+    asked = (options.max_total_tokens or 0) // limits.page_size
+    left = room - pool_bytes([asked * (group not in limits.recurrent) for group in range(limits.groups)])
+    for group in limits.recurrent:
+        least[group] = useful[group] = _states(options, runner, min(default // 2, left), asked or limits.rows)
+
     if options.max_total_tokens:
-        asked = options.max_total_tokens // limits.page_size
         pages = [min(asked, most) if window else asked for most, window in zip(useful, limits.windows, strict=True)]
         pages = list(map(max, pages, least))
         if pool_bytes(pages) > room:
@@ -64,14 +69,25 @@ def _own_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
                 f"but only {max(room, 0) / _GIB:.1f} GiB are left beside the weights"
             )
         return pages
-    if default < sum(runner.page_bytes):
+    if default < pool_bytes([max(fewest, 1) for fewest in least]):
         raise InputError(
             f"no memory is left for the KV pool beside {weights / _GIB:.1f} GiB of weights; "
-            "raise mem_fraction_static, or lower chunked_prefill_size or max_running_requests"
+            "raise mem_fraction_static, or lower chunked_prefill_size or "
+            + ("max_mamba_cache_size" if options.max_mamba_cache_size else "max_running_requests")
         )
     counts = range(1, 2**30 // limits.page_size + 1)
-    count = bisect_right(counts, default, key=lambda count: pool_bytes([min(count, most) for most in useful]))
-    return [max(min(count, most), fewest) for most, fewest in zip(useful, least, strict=True)]
+
+    def pages_at(count: int) -> list[int]:
+        return [max(min(count, most), fewest) for most, fewest in zip(useful, least, strict=True)]
+
+    return pages_at(bisect_right(counts, default, key=lambda count: pool_bytes(pages_at(count))))
+
+
+def _states(options: Options, runner: Runner, memory: int, requests: int) -> int:
+    """Two for each running request, and as many again for snapshots."""
+    state_bytes = sum(runner.page_bytes[group] for group in runner.limits.recurrent)
+    fitting = min(memory // max(state_bytes, 1), 4 * min(requests, runner.limits.rows) + LEAST_STATES)
+    return options.max_mamba_cache_size or max(fitting, LEAST_STATES)
 
 
 def _gpu_room(runner: Runner, buckets: Buckets) -> tuple[int, int]:

@@ -28,6 +28,7 @@ from tritium.errors import InputError
 from tritium.kernels.collectives import Ranks
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.native.library import GRAPH_TOKENS
+from tritium.models.caches import CacheGroup, States
 from tritium.models.checkpoint import Checkpoint
 from tritium.models.choice import Choice, choose_model
 from tritium.models.indexer import declare_selections
@@ -117,16 +118,29 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
     ranks, kernels.ranks = kernels.ranks, Ranks(kernels.ranks.attention, kernels.ranks.attention)
     drafter, kernels.ranks = speculation.load(model, kernels, limits, seed) if speculation else None, ranks
     groups = model.groups + (drafter.groups if drafter else [])
+    _check_groups(options, limits, groups)
+    recurrent = tuple(i for i, group in enumerate(groups) if isinstance(group, States))
+    limits = replace(limits, windows=tuple(g.window for g in groups), recurrent=recurrent, switch_len=model.switch_len)
+    if options.max_total_tokens:
+        limits = limits.within([options.max_total_tokens // limits.page_size] * limits.groups)
+    kind = StageRunner if ranks.pipeline.size > 1 else SlicingRunner if options.enable_pdmux else Runner
+    return Models(model, limits, speculation, drafter, kind)
+
+
+def _check_groups(options: Options, limits: Limits, groups: list[CacheGroup]) -> None:
+    has_states = any(isinstance(group, States) for group in groups)
     if limits.draft and limits.draft.branches > 1 and not all(group.takes_trees for group in groups):
         raise InputError("this model's cache takes only chains of drafts, so speculative_eagle_topk must be 1")
     for most in (group.most_nodes for group in groups):
         if limits.draft and 0 < most < limits.draft.nodes:
             raise InputError(f"with this model's cache, speculative_num_draft_tokens must be at most {most}")
-    limits = replace(limits, windows=tuple(g.window for g in groups), switch_len=model.switch_len)
-    if options.max_total_tokens:
-        limits = limits.within([options.max_total_tokens // limits.page_size] * limits.groups)
-    kind = StageRunner if ranks.pipeline.size > 1 else SlicingRunner if options.enable_pdmux else Runner
-    return Models(model, limits, speculation, drafter, kind)
+    if options.max_mamba_cache_size and not has_states:
+        raise InputError("max_mamba_cache_size needs a model with recurrent layers, and this one has none")
+    if options.enable_two_batch_overlap and has_states:
+        raise InputError("enable_two_batch_overlap excludes recurrent layers: no state is kept where a step is cut")
+    slots = {pool.shape[0] for group in groups for pool in group.pools(limits.page_size, torch.float32)}
+    if options.enable_kv_canary and (has_states or slots != {limits.page_size}):
+        raise InputError("enable_kv_canary needs a slot for each token, which recurrent and compressed caches lack")
 
 
 def start_runner(
