@@ -36,6 +36,7 @@ class StateLedger(PageLedger):
         self.keeps_output = not limits.draft or limits.draft.depth <= limits.page_size
         self.prompt_len, self.planned, self.branch = np.zeros((3, limits.rows), np.int64)
         self.has_edge = np.zeros(limits.rows, bool)  # its first column is a snapshot that it can do without
+        self.is_cut = np.zeros_like(self.table, bool)  # a chunk ended inside it, and the next passed its edge by
         self.locked: list[dict[int, bytes]] = [{} for _ in range(limits.rows)]  # by column
         self.unwritten: dict[bytes, int] = {}  # snapshots of steps that have not settled, and their rows
 
@@ -59,11 +60,13 @@ class StateLedger(PageLedger):
 
     def grow(self, rows: np.ndarray, lengths: np.ndarray, spare: int = 0) -> PageWrites | None:
         counts, is_chunk = self.counts[rows], lengths <= self.prompt_len[rows]
-        self.counts[rows] = np.maximum(counts, (cdiv(lengths, self.page_size) - _CHUNK_PAGES) * is_chunk)
+        firsts = (cdiv(lengths, self.page_size) - _CHUNK_PAGES) * is_chunk
+        self.counts[rows] = np.maximum(counts, firsts)
         if (writes := super().grow(rows, lengths, spare)) is None:
             self.counts[rows] = counts
         else:
-            self.planned[rows] = lengths
+            cut = (counts <= firsts) & (self.planned[rows] % self.page_size > 0)
+            self.is_cut[rows[cut], counts[cut] - 1], self.planned[rows] = True, lengths
         return writes
 
     def slide(self, rows: np.ndarray, lengths: np.ndarray) -> None:
@@ -100,7 +103,8 @@ class StateLedger(PageLedger):
             self.below.kept(keys)
 
     def _publish(self, row: int, keys: Sequence[bytes]) -> list[bytes]:
-        columns = self.first[row] + np.flatnonzero(self.table[row, self.first[row] : len(keys)] != _NO_PAGE)
+        held = row, slice(self.first[row], len(keys))
+        columns = self.first[row] + np.flatnonzero((self.table[held] != _NO_PAGE) & ~self.is_cut[held])
         fresh = {column: keys[column] for column in columns.tolist() if keys[column] not in self.tree.pages}
         self.tree.pages.update({key: int(self.table[row, column]) for column, key in fresh.items()})
         self.tree.lock(published := list(fresh.values()))
@@ -123,7 +127,7 @@ class StateLedger(PageLedger):
     def _free(self, places: tuple[np.ndarray | int, np.ndarray | slice]) -> None:
         pages = self.table[places]
         self._give_back(pages[pages != _NO_PAGE])
-        self.table[places] = _NO_PAGE
+        self.table[places], self.is_cut[places] = _NO_PAGE, False
 
     def _holdings(self, row: int) -> tuple[list[bytes], list[int]]:
         locked, own = self.locked[row], np.flatnonzero(self.table[row] != _NO_PAGE).tolist()
