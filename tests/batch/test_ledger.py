@@ -16,9 +16,10 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from support_hybrids import save_hybrid
 
 from support import Bench, assert_oracle, fixed, prompt_of
-from support_drafts import draft_at_random
+from support_drafts import draft_at_random, save_head
 from tritium.batch.tiers.store import _Threads
 
 STEMS = [prompt_of(40, seed) for seed in range(2)]
@@ -35,7 +36,7 @@ TIERS = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("feature", ["nothing", "drafts", "tiers"])
+@pytest.mark.parametrize("feature", ["nothing", "drafts", "tiers", "states"])
 def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monkeypatch, feature):
     # Hypothesis also draws the literals of whichever modules are imported, so its examples would vary with other tests.
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
@@ -43,7 +44,13 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
     monkeypatch.setattr(_Threads, "submit", lambda _, work: (future := Future(), future.set_result(work()))[0])
     kinds = {"drafts": list(drafters.values()), "tiers": [{}, {}, drafters["eagle tree"]]}
     kinds["nothing"] = [{}, {"enable_pdmux": True}]
-    happened = Counter()
+    happened, has_tiers = Counter(), feature in ("tiers", "states")
+    below = TIERS if has_tiers else st.just({})
+    if feature == "states":
+        tiny, head = save_hybrid(tmp_path / "model", "Bamba"), tmp_path / "head"
+        tree = drafters["eagle tree"] | {"speculative_draft_model_path": save_head(head, tiny, 1)}
+        kinds["states"] = [{}, {"max_mamba_cache_size": 4}, drafters["ngram"], tree | {"max_mamba_cache_size": 9}]
+        below = below.map(lambda options: options | {"enable_kv_canary": False})
 
     class Machine(RuleBasedStateMachine):
         @initialize(
@@ -53,11 +60,11 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
             rows=st.sampled_from([4, 2]),
             record=st.booleans(),
             drafter=st.sampled_from(kinds[feature]),
-            tiers=TIERS if feature == "tiers" else st.just({}),
+            tiers=below,
         )
         def start(self, seed, page_size, chunk, rows, record, drafter, tiers):
             options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": rows}
-            options |= tiers | ({"hicache_storage_url": tmp_path} if tiers and seed % 4 != 3 else {})
+            options |= tiers | ({"hicache_storage_url": tmp_path / "pages"} if tiers and seed % 4 != 3 else {})
             self.bench, self.prompts = Bench(tiny, seed, record, max_total_tokens=48, **options, **drafter), {}
             if self.bench.core.pacer:
                 draft_at_random(self.bench, seed)
@@ -88,7 +95,7 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
                 self.bench.core.abort([jobs[pick % len(jobs)]], "test")
                 happened["aborts in flight"] += bool(self.bench.scheduler.closing.any())
 
-        @precondition(lambda self: feature == "tiers" and self.prompts)
+        @precondition(lambda self: has_tiers and self.prompts)
         @rule(evicts=st.booleans())
         def repeat(self, evicts):
             self.bench.finish()
@@ -96,7 +103,7 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
             prompt = max(self.prompts.values(), key=len)
             self.prompts[self.bench.submit(prompt, fixed(5), logprob_start_len=-1)] = prompt
 
-        @rule(evicts=st.sampled_from([True, False, True] if feature == "tiers" else [False]))
+        @rule(evicts=st.sampled_from([True, False, True] if has_tiers else [False]))
         def flush(self, evicts):
             for ledger in self.bench.scheduler.ledgers if evicts else ():
                 ledger.evict(len(ledger.tree.unlocked))
@@ -138,10 +145,10 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
                 accepted=stats["accepted_tokens"], rejected=stats["drafted_tokens"] - stats["accepted_tokens"]
             )
 
-    limits = {"max_examples": 60, "stateful_step_count": 40, "deadline": None}
+    limits = {"max_examples": 30 if feature == "states" else 60, "stateful_step_count": 40, "deadline": None}
     run_state_machine_as_test(
         Machine, settings=settings(**limits, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
     )
     assert min(happened[name] for name in ("aborts in flight", "hits", "retractions", "replays")) >= 5, happened
-    wanted = {"drafts": ("accepted", "rejected"), "tiers": ("host", "storage")}.get(feature, ())
+    wanted = {"drafts": ("accepted", "rejected"), "tiers": ("host", "storage"), "states": ("host",)}.get(feature, ())
     assert all(happened[name] > 50 for name in wanted), happened

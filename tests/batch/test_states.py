@@ -124,6 +124,11 @@ def test_any_load_finishes_and_every_step_starts_from_the_right_state():
                 device.step()
             if rng.random() < 0.2 and not (victim := pick(requests)).finish_reason:
                 device.scheduler.finish(victim, {"type": "abort"})
+            if rng.random() < 0.2:
+                while device.queue:
+                    device.settle()
+                if device.scheduler.live.any():
+                    device.scheduler.retract()
         device.run()
         for request in requests:
             ids = tuple(request.tokens.tolist())
