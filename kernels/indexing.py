@@ -33,7 +33,7 @@ def selection_sample(
     is_empty = torch.ones(cache.shape[:2], dtype=torch.bool, device=make.device)
     for row, own, length in zip(rows.tolist(), pages[:-1].split(page_counts), seq_lens, strict=True):
         page_ids[row, : len(own)] = own
-        is_empty[_places(own, length // ratio, page_size, ratio)] = False
+        is_empty[entry_places(own, torch.arange(length // ratio, device=make.device), page_size, ratio)] = False
     if not make.hollow:
         cache[is_empty] = torch.nan
     starts = [0, *accumulate(query_lens)]
@@ -56,9 +56,9 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield selection_sample(make, [1, 5], [90, 26], (4, 24, 5, 6, 4), padding=1)
 
 
-def _places(pages: Tensor, entries: int, page_size: int, ratio: int) -> tuple[Tensor, Tensor]:
-    """Where a request's first entries lie: their pages, and their places in them."""
-    last_tokens = torch.arange(1, entries + 1, device=pages.device) * ratio - 1
+def entry_places(pages: Tensor, entries: Tensor, page_size: int, ratio: int) -> tuple[Tensor, Tensor]:
+    """Where a request's entries lie: their pages, and their places in them."""
+    last_tokens = (entries + 1) * ratio - 1
     return pages[last_tokens // page_size], last_tokens % page_size // ratio
 
 
@@ -120,7 +120,7 @@ def select_entries(
         out[start:choosing, : len(first)] = first.where(first < seen[: choosing - start], -1)
         if choosing == stop:
             continue
-        keys = cache[_places(page_ids[row], len(entries), page_size, ratio)].float()
+        keys = cache[entry_places(page_ids[row], entries, page_size, ratio)].float()
         span = max(_MOST_PRODUCTS // (len(keys) * q.shape[1]), 1)
         for low in range(choosing, stop, span):
             part = slice(low, min(low + span, stop))

@@ -37,8 +37,6 @@ class SparseAttention(LatentAttention):
         else:
             latent, asked = self._store(x, contexts, caches)
             out, selected = self._read(latent, asked, contexts, caches, selected)
-        if self.indexer and selected is not None:
-            self.indexer.selector.note(selected, context)
         return (out, selected) if self.hands_on else (out,)
 
     def _store(self, x: Tensor, contexts: Sequence[Context], caches: Sequence[Pools]) -> tuple[Tensor, Any]:
@@ -49,8 +47,8 @@ class SparseAttention(LatentAttention):
         self, latent: Tensor, asked: Any, contexts: Sequence[Context], caches: Sequence[Pools], selected: Any
     ) -> tuple[Tensor, Any]:
         if self.indexer:
-            (pool,), (q, weights) = caches[1], asked
-            selected = self.indexer.selector.choose(q, weights, pool, contexts[1], pool.shape[1])
+            (pool,), selector = caches[1], self.indexer.selector
+            selected = (selector.choose if self.dealer else selector)(*asked, pool, contexts[1], pool.shape[1])
         return self.attend(latent, contexts[0], caches[0], selected), selected
 
     def _in_shares(
@@ -60,8 +58,8 @@ class SparseAttention(LatentAttention):
         latent, asked = self._store(hand.take(x), hand.contexts, staged := hand.stage(caches))
         hand.publish(staged, contexts, caches)
         out, own = self._read(latent, asked, hand.contexts, caches, None if self.indexer else hand.take(selected))
-        if self.indexer:
-            selected = hand.join(own) if self.hands_on or self.indexer.selector.log is not None else None
+        if self.indexer and (self.hands_on or self.indexer.selector.log is not None):
+            selected = self.indexer.selector.note(hand.join(own), contexts[1])
         return hand.join(out), selected
 
 

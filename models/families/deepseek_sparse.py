@@ -21,15 +21,6 @@ class SparseLayer(PreNormLayer):
         return self.mlp(hidden, context), residual, *selection
 
 
-def _kind(config: Any, field: str, index: int, kinds: tuple[str, ...]) -> str:
-    """A prediction head's layer, which follows the last, is of the first kind."""
-    if index >= config.num_hidden_layers:
-        return kinds[0]
-    if len(listed := getattr(config, field)) < config.num_hidden_layers or listed[index] not in kinds:
-        raise InputError(f"{field} must give each of {config.num_hidden_layers} layers one of {', '.join(kinds)}")
-    return listed[index]
-
-
 @register_model("DeepseekV32ForCausalLM")
 class DeepseekV32(DeepseekV3):
     model_type = "deepseek_v32"
@@ -42,9 +33,17 @@ class DeepseekV32(DeepseekV3):
         return SparseAttention(config, kernels, indexes=True, hands_on=False, interleaved=False)
 
     def make_mlp(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
-        if _kind(config, "mlp_layer_types", index, ("sparse", "dense")) == "sparse":
+        if self.kind_of(config, "mlp_layer_types", index, ("sparse", "dense")) == "sparse":
             return self.make_moe(config, kernels)
         return GatedMLP(kernels, config.hidden_size, config.intermediate_size, config.hidden_act)
+
+    def kind_of(self, config: Any, field: str, index: int, kinds: tuple[str, ...]) -> str:
+        """A layer's entry in one of the config's lists. Past the last layer it is the first of `kinds`."""
+        if index >= config.num_hidden_layers:
+            return kinds[0]
+        if len(listed := getattr(config, field)) < config.num_hidden_layers or listed[index] not in kinds:
+            raise InputError(f"{field} must give each of {config.num_hidden_layers} layers one of {', '.join(kinds)}")
+        return listed[index]
 
 
 @register_model("GlmMoeDsaForCausalLM")
@@ -52,7 +51,7 @@ class GlmMoeDsa(DeepseekV32):
     model_type = "glm_moe_dsa"
 
     def make_attention(self, config: Any, kernels: Kernels, index: int) -> Any:
-        own, following = (_kind(config, "indexer_types", i, ("full", "shared")) for i in (index, index + 1))
+        own, following = (self.kind_of(config, "indexer_types", i, ("full", "shared")) for i in (index, index + 1))
         if own == "shared" and not index:
             raise InputError("indexer_types must begin with full: the first layer has no selection to share")
         return SparseAttention(config, kernels, indexes=own == "full", hands_on=following == "shared", interleaved=True)

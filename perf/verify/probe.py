@@ -16,11 +16,13 @@ from tritium.kernels.routing import NO_EXPERT
 from tritium.models.attention import Attention, CrossAttention
 from tritium.models.decoder import Decoder
 from tritium.models.experts import Experts, MoE
+from tritium.models.indexer import Selector
 from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
 from tritium.models.model import Model
 from tritium.models.recurrent import GatedNorm, Recurrent
 from tritium.models.sharding import Share
 from tritium.perf.verify.reference import Reference, by_token, routing_of
+from tritium.perf.verify.selections import as_selection, shortfalls
 
 Routing = tuple[Tensor, Tensor]  # experts and their weights
 # Of the largest value of a token's vector, in float32.
@@ -81,6 +83,10 @@ class Probe:
                 module.small = None  # it would pass by the first product's hooks
             module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
             module.register_forward_hook(partial(self._leave, name))
+        selectors = [name for name, each in self.modules.items() if isinstance(each, Selector)]
+        indexers = [name for name in reference.modules if name.endswith(".indexer")]
+        for name, twin in zip(selectors, indexers, strict=False):
+            self.modules[name].register_forward_hook(partial(self._force_selection, twin))
 
     def unmatched(self) -> list[str]:
         """Modules with weights of their own that ran, and met nothing to be compared with."""
@@ -103,6 +109,17 @@ class Probe:
         assert wanted is not None
         ids.copy_(ids.where(ids < 0, wanted.to(ids)))
         self.open, self.latest = [], ""
+
+    def _force_selection(self, twin: str, selector: Selector, args: tuple[Any, ...], own: Tensor) -> Tensor:
+        parts = (
+            as_selection(self.tensors[f"{sequence}/{twin}/out"][start:stop], start, selector)
+            for sequence, start, stop in self.places
+        )
+        theirs = torch.cat([*parts]).to(own.device)
+        if (error := float(shortfalls(selector, args, own, theirs).max())) > TOLERANCE:
+            hint = "the rotary style of its queries and keys, their norms, and the weights of its heads"
+            self.findings.append(Finding(twin, "it selects other keys", error, hint=hint))
+        return theirs
 
     def _parts(self, name: str) -> list[str]:
         module = self.modules[name]
@@ -131,7 +148,7 @@ class Probe:
             return args, kwargs
         # A layer, or a norm with a residual, gets the stream as a sum of tensors.
         is_sum = module in self.layers or isinstance(module, RMSNorm | LayerNorm)
-        terms = list(takewhile(lambda each: isinstance(each, Tensor), given)) if is_sum else [given[0]]
+        terms = list(takewhile(_is_term, given)) if is_sum else [given[0]]
         if self._compare(
             parent, f"it differs {between} {self.label(self._parts(name)[0])}", sum(terms[1:], terms[0]), wanted
         ):
@@ -149,8 +166,8 @@ class Probe:
         self.latest = parts[-1]
         if not self.feeds or not isinstance(outputs[0], Tensor) or any(each is None for each in expected):
             return output
-        terms, wanted = list(outputs if module in self.layers else outputs[:1]), [e for e in expected if e is not None]
-        got = sum(terms[1:], terms[0])
+        terms = list(takewhile(_is_term, outputs) if module in self.layers else outputs[:1])
+        got, wanted = sum(terms[1:], terms[0]), [each for each in expected if each is not None]
         if isinstance(module, Linear):
             wanted = [_reordered(*each) for each in zip(wanted, module.pieces, strict=True)]
         pieces = got.split([*module.parts.values()], -1) if isinstance(module, Linear) and module.parts else [got]
@@ -201,3 +218,8 @@ def _alike(experts: Experts, own: Routing, theirs: Routing) -> tuple[Routing, Ro
 
 def _as_terms(total: Tensor, like: list[Tensor]) -> list[Tensor]:
     return [*map(torch.zeros_like, like[:-1]), total.to(like[-1]).reshape(like[-1].shape).clone()]
+
+
+def _is_term(value: Any) -> bool:
+    """Of the residual stream. A carry's integers, such as a selection, follow them."""
+    return isinstance(value, Tensor) and value.is_floating_point()
