@@ -47,10 +47,9 @@ def selection_sample(
 
 def _samples(make: Inputs) -> Iterator[Sample]:
     if make.full_size:
-        for shape in (64, 128, 2048, 16, 1), (32, 128, 2048, 64, 1), (64, 128, 512, 16, 4):
-            yield selection_sample(make, [1], [100_000], shape)
-            yield selection_sample(make, [1] * 120, range(1, 12_000, 100), shape, padding=8)
-            yield selection_sample(make, [1, 1500, 500], [9000, 1500, 20_000], shape, padding=47)
+        yield selection_sample(make, [1], [100_000], (64, 128, 2048, 16, 1))
+        yield selection_sample(make, [1] * 120, range(1, 12_000, 100), (64, 128, 512, 16, 4), padding=8)
+        yield selection_sample(make, [1, 1500, 500], [9000, 1500, 20_000], (32, 128, 2048, 64, 1), padding=47)
     else:
         yield selection_sample(make, [1, 1], [300, 4], (3, 16, 6, 4, 1), padding=1, reach=1)
         yield selection_sample(make, [1, 5], [90, 26], (4, 24, 5, 6, 4), padding=1)

@@ -179,7 +179,8 @@ def _launch(
     parts = max(min(programs // (4 * next_power_of_2(tokens)), _MOST_PARTS, width // (2 * count)), 1)
     sizes = {"COUNT": count, "RATIO": ratio, "UNIFORM": uniform}
     block = min(4096, max(next_power_of_2(2 * count), 256))
-    taking = {**sizes, "BLOCK": block, "num_warps": max(block // 128, 4)}
+    # Without a stated limit, the assembler spills a few registers to fit more programs.
+    taking = {**sizes, "BLOCK": block, "num_warps": min(max(block // 128, 4), 16), "maxnreg": 128}
     for first in range(0, tokens, span):
         own = min(span, tokens - first)
         blocks = cdiv(own, block_q)
