@@ -5,9 +5,11 @@ from safetensors.torch import load_file, save_file
 
 from support import TOLERANCE, Bench, assert_oracle, fixed, prompt_of
 from support_drafts import draft_at_random, logit_errors
+from support_hybrids import save_hybrid
 from support_latent import save_deepseek
 from support_nextn import PredictionHead
 from support_ranks import ranked
+from support_sparse import save_sparse
 from tritium import InputError
 
 NEXTN = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 3}
@@ -43,6 +45,18 @@ def test_a_chain_s_logits_equal_a_forward_pass_without_a_cache(head, whole):
 
 def test_a_tree_s_logits_do_too_with_the_head_in_a_folder_of_its_own(head, tmp_path):
     assert_guesses(head, head.path, speculative_eagle_topk=2, speculative_draft_model_path=head.save(tmp_path, True))
+
+
+@pytest.mark.parametrize(
+    ("family", "save", "layer"),
+    [
+        ("GlmMoeDsa", save_sparse, {"indexer_types": ["full"], "mlp_layer_types": ["sparse"]}),
+        ("Qwen3Next", save_hybrid, {"layer_types": ["full_attention"], "mlp_only_layers": []}),
+    ],
+)
+def test_the_head_is_a_layer_of_the_model_s_own_family(tmp_path, family, save, layer):
+    head = PredictionHead(save(tmp_path / "target", family), **layer)
+    assert_guesses(head, head.save(tmp_path / "whole"))
 
 
 @pytest.mark.parametrize("topk", [1, 2])
