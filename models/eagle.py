@@ -119,6 +119,8 @@ class Eagle3(Eagle):
     ignores: ClassVar[tuple[str, ...]] = ("^(d2t|t2d)$",)
 
     def build(self, config: Any, kernels: Kernels) -> None:
+        if hasattr(self.target, "streams"):
+            raise InputError("EAGLE3 reads one residual stream, and the target has hyper-connections")
         layers = len(self.target.layers)
         named = (getattr(config, "eagle_config", None) or {}).get("eagle_aux_hidden_state_layer_ids")
         named = named or [1, layers // 2 - 1, layers - 4]

@@ -145,7 +145,7 @@ def randomise(model: Model, device: torch.device, seed: int, stored_dtype: torch
         ):  # transformers fills its own
             if isinstance(module, RMSNorm | LayerNorm):
                 weight.fill_(weight is module.weight)
-            elif not weight.is_meta and isinstance(module, MoE) and weight is module.table:
+            elif isinstance(module, MoE) and not weight.is_floating_point():
                 weight.random_(module.count, generator=generator)
             elif not weight.is_meta:
                 weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)

@@ -72,6 +72,8 @@ def mixture_of(case, tensors, backend="auto", fuses=True, dtype=torch.float32):
     mixture.load, mixture.log = torch.zeros(mixture.count).long(), torch.zeros(TOKENS, TOP_K).int()
     model = nn.ModuleDict({"mlp": mixture})
     model.ignores, model.task = (), "embed"
+    # transformers 5.17 has rows for identity experts too, which checkpoints lack.
+    tensors = tensors | {"experts.gate_up_proj": tensors["experts.gate_up_proj"][:COUNT]}
     renamed = (re.sub(r"router(.classifier)?", "gate", n).replace("shared_expert.", "shared_experts.") for n in tensors)
     stored = {f"mlp.{n}": Stored(n, tuple(t.shape), loaded=t) for n, t in zip(renamed, tensors.values(), strict=True)}
     pairs, fit = match_tensors(model, stored)

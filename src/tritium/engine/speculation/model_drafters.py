@@ -132,7 +132,8 @@ class EagleDrafter(ModelDrafter):
 
         def run_and_tap(layer: nn.Module, carry: Carry, context: Context, cache: Cache) -> Carry:
             carry = run(layer, carry, context, cache)
-            tapped.extend(sum(carry[1:], carry[0]) for _ in range(self.head.taps.count(next(layers))))
+            terms = [each for each in carry if each.is_floating_point()]  # not an indexer's selection
+            tapped.extend(sum(terms[1:], terms[0]) for _ in range(self.head.taps.count(next(layers))))
             return carry
 
         hidden = self.target(step, caches, run_and_tap)
