@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tritium
-from support import TOLERANCE, Bench, fixed, prompt_of, save_tiny
+from support import TOLERANCE, Bench, assert_oracle, fixed, prompt_of, save_tiny
 from support_drafts import Head, draft_at_random, logit_errors
+from support_sparse import save_sparse
+from support_v4 import save_v4
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +42,17 @@ def test_a_trained_head_gets_drafts_accepted_and_a_tree_more_than_a_chain(tiny, 
         bench.run(prompts, fixed(20))
         lengths.append(bench.core.stats()["accept_length"])
     assert 1.3 < lengths[0] < lengths[1], lengths
+
+
+def test_eagle3_reads_past_a_carried_selection_and_refuses_several_streams(deep, tmp_path):
+    head = Head(deep, 3, [0, 1, 2]).save(tmp_path / "head", [0, 1, 2])
+    options, glm = (
+        {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": head},
+        save_sparse(tmp_path / "glm"),
+    )
+    assert_oracle(glm, prompt_of(12), draft_at_random(Bench(glm, **options)).run([prompt_of(12)], fixed(4))[0])
+    with pytest.raises(tritium.InputError, match="hyper-connections"):
+        Bench(save_v4(tmp_path / "v4"), **options)
 
 
 class Trap:
