@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import save_file
 
 from support import Bench, assert_oracle, assert_same, fixed, prompt_of, reference, save_tiny
+from support_hybrids import save_hybrid
 from support_media import assert_matches, network, plain, sound
 from support_ranks import MOE
 from tritium.compiler.graphs import CudaGraph
@@ -76,6 +77,20 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 def test_a_family_matches_transformers(together, tmp_path, family, changes, size, blocks):
     path = save_tiny(tmp_path, family, **changes)
     for prompt, result in zip(PROMPTS, together(path, size, scored, blocks), strict=True):
+        assert_oracle(path, prompt, result)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "size"),
+    [
+        ("Qwen3Next", {"num_attention_heads": 4}, 4),  # two ranks have each key head
+        ("Qwen3_5", {}, 2),
+        ("FalconH1", {"num_attention_heads": 4}, 4),  # and here each group of the norm
+    ],
+)
+def test_a_recurrent_hybrid_matches_transformers(together, tmp_path, family, changes, size):
+    path = save_hybrid(tmp_path, family, **changes)
+    for prompt, result in zip(PROMPTS, together(path, size, scored), strict=True):
         assert_oracle(path, prompt, result)
 
 
