@@ -148,7 +148,7 @@ class _Trial:
     def scenarios(self) -> Iterator[str]:
         """Each scenario's name once it has run. One that fails to cross its boundary is a finding too."""
         limits, generates = self.driver.scheduler.limits, self.task == "generate"
-        window = min(filter(None, limits.windows), default=0)
+        window = min((each for i, each in enumerate(limits.windows) if each and i not in limits.recurrent), default=0)
         then = ", then decode" * generates
         self._run(["short"])
         yield f"a whole prompt{then}"

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import tritium
 import tritium.layers
 from support import assert_oracle, fixed, prompt_of, save_tiny
+from support_hybrids import HYBRIDS
 from tritium.cli.main import run
 from tritium.models import registry
 from tritium.models.checkpoint import Checkpoint
@@ -53,6 +54,11 @@ WITH_ENCODERS = [
     f"{name}ForConditionalGeneration"
     for name in ("Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Idefics3", "SmolVLM", "Gemma3", "Qwen2Audio", "Whisper", "T5")
 ]
+# Recurrent hybrids are slow in transformers, so theirs are small from the start.
+SMALL = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 2}
+HYBRID = {f"{name}ForCausalLM": SMALL | HYBRIDS[name] for name in ("Qwen3Next", "Bamba", "FalconH1")}
+HYBRID["Qwen3_5MoeForConditionalGeneration"] = {"text_config": SMALL | HYBRIDS["Qwen3_5"]}
+OF_THE_SAME_PARTS = "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM", "Qwen3_5ForConditionalGeneration"
 OTHER_HEADS = ["BertForSequenceClassification", "XLMRobertaForSequenceClassification", "BertForMaskedLM"]
 OTHER_HEADS += ["LlamaForSequenceClassification", "Qwen3Model", "Gemma3TextModel"]
 
@@ -63,7 +69,7 @@ def own_registry(monkeypatch):
 
 
 def config_only(folder, architecture, **changes):
-    changes = NATIVE.get(architecture, ({},))[0] | changes
+    changes = NATIVE.get(architecture, ({},))[0] | HYBRID.get(architecture, {}) | changes
     getattr(transformers, architecture).config_class(architectures=[architecture], **changes).save_pretrained(folder)
     return str(folder)
 
@@ -90,10 +96,10 @@ def verify(path, *flags):
 
 
 def test_every_native_family_is_listed_here():
-    assert registry.families().keys() == {*NATIVE, *WITH_ENCODERS, "Gemma3TextModel"}
+    assert registry.families().keys() == {*NATIVE, *WITH_ENCODERS, *HYBRID, *OF_THE_SAME_PARTS, "Gemma3TextModel"}
 
 
-@pytest.mark.parametrize("architecture", [*NATIVE, *OTHER_HEADS, *WITH_ENCODERS])
+@pytest.mark.parametrize("architecture", [*NATIVE, *HYBRID, *OTHER_HEADS, *WITH_ENCODERS])
 def test_a_native_family_passes_verify_from_its_config_alone(tmp_path, architecture):
     status, report = verify(config_only(tmp_path, architecture), "--tiny")
     assert (status, report["origin"], report["differences"]) == (0, "native", [])
@@ -132,6 +138,8 @@ def test_a_native_family_meets_the_counters_bars_at_full_width(tmp_path, archite
         ("LlamaForCausalLM", "interleaved=False", "interleaved=True", "model.layers.0.self_attn"),
         ("Gemma2ForCausalLM", "offset=1.0", "offset=0.0", "model.layers.0.input_layernorm"),
         ("LlamaForCausalLM", "self.self_attn, self.mlp = attention, mlp", "self.self_attn, self.mlp = attention, mlp; mlp.gate_up_proj.parts = dict(reversed(mlp.gate_up_proj.parts.items()))", "model.layers.0.mlp"),  # noqa: E501
+        ("FalconH1ForCausalLM", "scales=config.ssm_multipliers", "scales=[1] * 5", "model.layers.0.mamba"),
+        ("FalconH1ForCausalLM", "gate_first=not ", "gate_first=", "model.layers.0.mamba.norm"),
         ("Qwen2ForCausalLM", "qkv_bias=True", "qkv_bias=False", "model.layers.0.self_attn.k_proj"),
         ("LlamaForCausalLM", "qkv_bias=bias", "qkv_bias=bias, scale=0.1", "model.layers.0.self_attn"),
         ("MixtralForCausalLM", "normalise=True", "normalise=False", "model.layers.0.mlp"),
