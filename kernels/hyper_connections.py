@@ -1,10 +1,10 @@
 """Hyper-connections: a block reads a weighted sum of several residual streams, and writes back into a mix of them.
 
-Reading is two launches. The first splits the long product that gives the weights between programs. In the second, some
-programs sum and normalise the streams while others run Sinkhorn's iterations, whose latency is so hidden.
+One block's write and the next one's read are two launches. The first writes, and from what it has written adds to the
+long product that gives the next weights. In the second, some programs sum and normalise the streams while others run
+Sinkhorn's iterations, whose latency is so hidden.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,33 +17,42 @@ from tritium.kernels.norm import normalised
 from tritium.kernels.registry import Config, Cost, Inputs, Sample, Space, op, shape_key
 from tritium.kernels.target import Target
 
-_DEPTH = 64  # of a tile of the product
+_DEPTH = 256  # of a tile of the product, over all streams
 _BALANCED_TOKENS = 8  # whose matrices one program balances
 
 
-def _shapes(make: Inputs) -> list[tuple[int, int, int]]:
-    return [(1, 4, 4096), (2048, 4, 7168)] if make.full_size else [(1, 4, 64), (9, 3, 40)]
-
-
 def _sample(make: Inputs, tokens: int, count: int, hidden: int, mixes: bool) -> Sample:
-    outputs, wide = count * (count + 2) if mixes else count, torch.float32
-    weight = make.normal(outputs, count * hidden, dtype=wide) * (count * hidden) ** -0.5
-    args = make.normal(tokens, count, hidden), weight, make.normal(outputs, dtype=wide)
-    args += (make.normal(3 if mixes else 1, dtype=wide) / 2, 1e-6, 1e-6)  # type: ignore[assignment]
+    def wide(*shape: int) -> Tensor:
+        return make.normal(*shape, dtype=torch.float32)
+
+    outputs, width = count * (count + 2) if mixes else count, count * hidden
+    carry = make.normal(tokens, count, hidden), make.normal(tokens, hidden), wide(tokens, count).sigmoid()
+    weights = wide(outputs, width) * width**-0.5, wide(outputs), wide(3 if mixes else 1) / 2
     more = (make.normal(hidden), 20 if make.full_size else 3) if mixes else ()
-    return Sample(f"{tokens}x{count}x{hidden}", (*args, *more))
+    args = *carry, wide(tokens, count, count).softmax(1), *weights, 1e-6, 1e-6, *more
+    return Sample(f"{tokens}x{count}x{hidden}", args)
 
 
-def _reading(mixes: bool) -> Any:
-    def cost(streams: Tensor, weight: Tensor, *_: Any) -> Cost:
-        return Cost(streams.nbytes + streams[:, 0].nbytes + weight.nbytes, 2 * streams.numel() * (len(weight) + 2))
+def _declare(mixes: bool, *full: tuple[int, int, int]) -> Any:
+    def cost(streams: Tensor, x: Tensor, gains: Tensor, mix: Tensor, weight: Tensor, *_: Any) -> Cost:
+        flops = 2 * streams.numel() * (len(weight) + streams.shape[1] + 3)
+        return Cost((1 + mixes) * streams.nbytes + 2 * x.nbytes + weight.nbytes, flops)
 
+    small = (1, 4, 96), (9, 3, 40)
     return op(
-        samples=lambda make: (_sample(make, *shape, mixes) for shape in _shapes(make)),
+        samples=lambda make: (_sample(make, *shape, mixes) for shape in (full if make.full_size else small)),
         cost=cost,
         key=lambda streams, *_: shape_key(streams),
         realize=lambda make, streams, *_: _sample(make, *streams.shape, mixes),
     )
+
+
+def written(streams: Tensor, x: Tensor, gains: Tensor, mix: Tensor) -> Tensor:
+    """New streams [tokens, count, hidden]: the j-th is gains[j] times x, plus the old i-th times mix[i, j] for each i.
+
+    x [tokens, hidden] is a block's output. gains [tokens, count] and mix [tokens, count, count] are float32.
+    """
+    return torch.baddbmm(gains[:, :, None] * x[:, None], mix.mT, streams.float()).to(streams.dtype)
 
 
 def _logits(wide: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -51,85 +60,74 @@ def _logits(wide: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.linear(flat, weight) * (flat * flat).mean(1, keepdim=True).add_(eps).rsqrt_()
 
 
-@_reading(mixes=False)
-def collapse_streams(streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float, floor: float) -> Tensor:
-    """The sum [tokens, hidden] of streams [tokens, count, hidden], each times a gate: a sigmoid, plus `floor`.
+@_declare(False, (64, 4, 4096))
+def collapse_streams(
+    streams: Tensor, x: Tensor, gains: Tensor, mix: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float,
+    floor: float,
+) -> Tensor:  # fmt: skip
+    """The sum [tokens, hidden] of the `written` streams, each times a gate: a sigmoid, plus `floor`.
 
     A token's streams, together at unit root mean square, times weight [count, count * hidden] and scale [1], plus
     bias [count], are the gates' logits. These three are float32.
     """
-    wide = streams.float()
+    wide = written(streams, x, gains, mix).float()
     gates = (_logits(wide, weight, eps) * scale + bias).sigmoid_().add_(floor)
-    return torch.bmm(gates[:, None], wide)[:, 0].to(streams.dtype)
+    return torch.bmm(gates[:, None], wide)[:, 0].to(x.dtype)
 
 
-@_reading(mixes=True)
-def read_streams(
-    streams: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    scale: Tensor,
-    eps: float,
-    floor: float,
-    norm: Tensor,
-    iterations: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The `gains` and `mix` for `write_streams`, and a block's input: `collapse_streams`, then RMSNorm by `norm`.
+@_declare(True, (1, 4, 4096), (1024, 4, 7168))
+def mix_streams(
+    streams: Tensor, x: Tensor, gains: Tensor, mix: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float,
+    floor: float, norm: Tensor, iterations: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The next block's gains and mix, the `written` streams, and its input: `collapse_streams`, then RMSNorm by `norm`.
 
     weight and bias have `count` rows for the gates, as many for the gains, and count * count for the mix; scale [3] has
     a factor for each part. A gain is twice a sigmoid. The mix is a softmax along its rows, plus `floor`, whose columns
     are then scaled to sum to 1, `iterations` times, and its rows between those.
     """
-    wide, count = streams.float(), streams.shape[1]
-    parts = zip(*(each.split([count, count, count**2], -1) for each in (_logits(wide, weight, eps), bias)), strict=True)
+    streams, count = written(streams, x, gains, mix), streams.shape[1]
+    logits, sizes = _logits(wide := streams.float(), weight, eps), [count, count, count**2]
+    parts = zip(logits.split(sizes, 1), bias.split(sizes), strict=True)
     gates, gains, mix = (torch.addcmul(shift, part, scale[i]) for i, (part, shift) in enumerate(parts))
     mix = mix.unflatten(1, (count, count)).softmax(2) + floor
     for turn in range(2 * iterations - 1):
         mix = mix / mix.sum(1 + turn % 2, keepdim=True).add_(floor)
-    summed = torch.bmm(gates.sigmoid_().add_(floor)[:, None], wide)[:, 0].to(streams.dtype)
-    return gains.sigmoid() * 2, mix, normalised(summed, norm.float(), eps)
-
-
-def _write_samples(make: Inputs) -> Iterator[Sample]:
-    for tokens, count, hidden in _shapes(make):
-        weights = (make.normal(tokens, *shape, dtype=torch.float32) for shape in ((count,), (count, count)))
-        args = make.normal(tokens, count, hidden), make.normal(tokens, hidden), *weights
-        yield Sample(f"{tokens}x{count}x{hidden}", args)
-
-
-@op(
-    samples=_write_samples,
-    cost=lambda streams, x, *_: Cost(2 * streams.nbytes + x.nbytes, 2 * streams.numel() * (streams.shape[1] + 1)),
-    key=lambda streams, *_: shape_key(streams),
-)
-def write_streams(streams: Tensor, x: Tensor, gains: Tensor, mix: Tensor) -> Tensor:
-    """New streams [tokens, count, hidden]: the j-th is gains[j] times x, plus the old i-th times mix[i, j] for each i.
-
-    x [tokens, hidden]; gains [tokens, count] and mix [tokens, count, count] are float32.
-    """
-    return torch.baddbmm(gains[:, :, None] * x[:, None], mix.mT, streams.float()).to(streams.dtype)
+    summed = torch.bmm(gates.sigmoid_().add_(floor)[:, None], wide)[:, 0].to(x.dtype)
+    return gains.sigmoid() * 2, mix, streams, normalised(summed, norm.float(), eps)
 
 
 @jit("num_tokens")
-def _project_streams(
-    streams: tl.tensor, weight: tl.tensor, parts: tl.tensor, num_tokens: tl.tensor,
-    WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, SPAN: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_K: tl.constexpr,
+def _write_streams(
+    streams: tl.tensor, x: tl.tensor, gains: tl.tensor, mix: tl.tensor, weight: tl.tensor, out: tl.tensor,
+    parts: tl.tensor, num_tokens: tl.tensor,
+    COUNT: tl.constexpr, HIDDEN: tl.constexpr, OUTPUTS: tl.constexpr, SPAN: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_O: tl.constexpr,
 ) -> None:  # fmt: skip
     """parts [tokens, splits, BLOCK_O] gets the product over a span of the columns, then their sum of squares."""
-    tokens = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
-    outputs = tl.arange(0, BLOCK_O)[None, :]
-    acc, squares = tl.zeros([BLOCK_T, BLOCK_O], tl.float32), tl.zeros([BLOCK_T, BLOCK_K], tl.float32)
-    for base in range(0, SPAN, BLOCK_K):
-        inputs = tl.program_id(1) * SPAN + base + tl.arange(0, BLOCK_K)
-        real, held = (tokens < num_tokens) & (inputs < WIDTH)[None, :], (outputs < OUTPUTS) & (inputs < WIDTH)[:, None]
-        x = tl.load(streams + tokens * WIDTH + inputs[None, :], mask=real, other=0.0).to(tl.float32)
-        tile = tl.load(weight + outputs * WIDTH + inputs[:, None], mask=held, other=0.0)
-        acc = tl.dot(x, tile, acc, input_precision=PRECISION)
-        squares += x * x
-    acc = tl.where(outputs == OUTPUTS, tl.sum(squares, 1)[:, None], acc)
-    places = (tokens * tl.num_programs(1) + tl.program_id(1)) * BLOCK_O + outputs
-    tl.store(parts + places, acc, mask=tokens < num_tokens)
+    rows = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
+    tokens, own, outputs = rows[:, :, None], tl.arange(0, BLOCK_C)[None, :, None], tl.arange(0, BLOCK_O)[None, :]
+    held, cells = (tokens < num_tokens) & (own < COUNT), tl.arange(0, BLOCK_C * BLOCK_H)[:, None]
+    acc, squares = tl.zeros([BLOCK_T, BLOCK_O], tl.float32), tl.zeros([BLOCK_T], tl.float32)
+    for base in range(0, SPAN, BLOCK_H):
+        first = tl.program_id(1) * SPAN + base
+        columns = first + tl.arange(0, BLOCK_H)[None, None, :]
+        mask = (tokens < num_tokens) & (columns < HIDDEN)
+        block = tl.load(x + tokens * HIDDEN + columns, mask=mask, other=0.0).to(tl.float32)
+        total = tl.load(gains + tokens * COUNT + own, mask=held, other=0.0) * block
+        for i in tl.static_range(COUNT):
+            stream = tl.load(streams + (tokens * COUNT + i) * HIDDEN + columns, mask=mask, other=0.0).to(tl.float32)
+            total += tl.load(mix + (tokens * COUNT + i) * COUNT + own, mask=held, other=0.0) * stream
+        rounded = total.to(out.dtype.element_ty)
+        tl.store(out + (tokens * COUNT + own) * HIDDEN + columns, rounded, mask=held & mask)
+
+        flat = tl.reshape(rounded, [BLOCK_T, BLOCK_C * BLOCK_H]).to(tl.float32)
+        inside = (outputs < OUTPUTS) & (cells // BLOCK_H < COUNT) & (first + cells % BLOCK_H < HIDDEN)
+        places = (outputs * COUNT + cells // BLOCK_H) * HIDDEN + first + cells % BLOCK_H
+        acc = tl.dot(flat, tl.load(weight + places, mask=inside, other=0.0), acc, input_precision=PRECISION)
+        squares += tl.sum(flat * flat, 1)
+    acc = tl.where(outputs == OUTPUTS, squares[:, None], acc)
+    tl.store(parts + (rows * tl.num_programs(1) + tl.program_id(1)) * BLOCK_O + outputs, acc, mask=rows < num_tokens)
 
 
 @jit()
@@ -205,86 +203,50 @@ def _balance(
     tl.store(mix + tokens * COUNT * COUNT + places, flat, mask=real & inside)
 
 
-def _read_config(streams: Tensor, tokens: int, splits: int) -> Config:
+def _config(streams: Tensor, tokens: int, splits: int) -> Config:
     return {"BLOCK_T": tokens, "splits": splits, "num_warps": 8 if streams.shape[2] > 2048 else 4}
 
 
 def _default(target: Target, streams: Tensor, *_: Any) -> Config:
-    block = 64 if len(streams) > 256 else 16
-    splits = next_power_of_2(2 * target.multiprocessors * block // next_power_of_2(max(len(streams), block)))
-    return _read_config(streams, block, min(splits, 64))
+    block = 32 if len(streams) > 256 else 16
+    splits = next_power_of_2(3 * target.multiprocessors * block // next_power_of_2(max(len(streams), block)))
+    return _config(streams, block, min(splits, 64))
 
 
-_READING: dict[str, Any] = {
-    "space": Space(BLOCK_T=(16, 64), splits=(1, 2, 4, 8, 16, 32, 64), num_warps=(4, 8, 16)),
+_TRAITS: dict[str, Any] = {
+    "space": Space(BLOCK_T=(16, 32), splits=(1, 2, 4, 8, 16, 32, 64), num_warps=(4, 8, 16)),
     "default": _default,
-    "invariant": lambda target, streams, *_: _read_config(streams, 16, 16),
+    "invariant": lambda target, streams, *_: _config(streams, 16, 16),
 }
 
 
-@read_streams.implementation("triton", **_READING)
-def _launch_read(
-    streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float, floor: float, norm: Tensor | None,
-    iterations: int, config: Config,
+@mix_streams.implementation("triton", **_TRAITS)
+def _launch(
+    streams: Tensor, x: Tensor, gains: Tensor, mix: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float,
+    floor: float, norm: Tensor | None, iterations: int, config: Config,
 ) -> Any:  # fmt: skip
     (tokens, count, hidden), outputs = streams.shape, len(weight)
-    span = cdiv(count * hidden, config["splits"] * _DEPTH) * _DEPTH
-    splits, block_o, block_h = (
-        cdiv(count * hidden, span),
-        max(next_power_of_2(outputs + 1), 16),
-        next_power_of_2(hidden),
-    )
-    parts, out = weight.new_empty(tokens, splits, block_o), streams.new_empty(tokens, hidden)
+    block_c, block_o = next_power_of_2(count), max(next_power_of_2(outputs + 1), 16)
+    depth = max(_DEPTH // block_c // cdiv(block_o, 32), 16)
+    span = cdiv(hidden, config["splits"] * depth) * depth
+    sizes = {"COUNT": count, "HIDDEN": hidden, "OUTPUTS": outputs, "BLOCK_C": block_c, "BLOCK_O": block_o}
+    new, parts = torch.empty_like(streams), weight.new_empty(tokens, splits := cdiv(hidden, span), block_o)
     launch(
-        _project_streams, (cdiv(tokens, config["BLOCK_T"]), splits), streams, weight, parts, tokens,
-        WIDTH=count * hidden, OUTPUTS=outputs, SPAN=span, BLOCK_T=config["BLOCK_T"], BLOCK_O=block_o, BLOCK_K=_DEPTH,
-        PRECISION="tf32" if streams.dtype == torch.bfloat16 else "ieee",  # it is finer than bfloat16 alone
+        _write_streams, (cdiv(tokens, config["BLOCK_T"]), splits), streams, x, gains, mix, weight, new, parts, tokens,
+        PRECISION="tf32" if x.dtype == torch.bfloat16 else "ieee",  # it is finer than bfloat16 alone
+        SPAN=span, BLOCK_T=config["BLOCK_T"], BLOCK_H=depth, num_warps=config["num_warps"], num_stages=1, **sizes,
     )  # fmt: skip
-    gains, mix = (weight.new_empty(tokens, *shape) if iterations else None for shape in ((count,), (count, count)))
-    balancers, block_t = cdiv(tokens, _BALANCED_TOKENS) if iterations else 0, max(1024 // block_h, 1)
+    weights = [torch.empty_like(each) if iterations else None for each in (gains, mix)]
+    balancers, block_h = cdiv(tokens, _BALANCED_TOKENS) if iterations else 0, next_power_of_2(hidden)
+    out, block_t = torch.empty_like(x), max(1024 // block_h, 1)
     launch(
-        _gate_streams, (balancers + cdiv(tokens, block_t),), streams, parts, bias, scale, norm, gains, mix, out, tokens,
-        balancers, eps, floor, COUNT=count, HIDDEN=hidden, OUTPUTS=outputs, ITERATIONS=iterations, SPLITS=splits,
-        BLOCK_S=next_power_of_2(splits), BLOCK_O=block_o, BLOCK_C=next_power_of_2(count), BLOCK_H=block_h,
-        BLOCK_T=block_t, BALANCED=_BALANCED_TOKENS, num_warps=config["num_warps"],
+        _gate_streams, (balancers + cdiv(tokens, block_t),), new, parts, bias, scale, norm, *weights, out, tokens,
+        balancers, eps, floor, ITERATIONS=iterations, SPLITS=splits, BLOCK_S=next_power_of_2(splits), BLOCK_H=block_h,
+        BLOCK_T=block_t, BALANCED=_BALANCED_TOKENS, num_warps=config["num_warps"], **sizes,
     )  # fmt: skip
-    return gains, mix, out
+    return *weights, new, out
 
 
-@collapse_streams.implementation("triton", **_READING)
-def _launch_collapse(
-    streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float, floor: float, config: Config
-) -> Tensor:
-    return _launch_read(streams, weight, bias, scale, eps, floor, None, 0, config)[2]
-
-
-@jit("num_tokens")
-def _write_streams(
-    streams: tl.tensor, x: tl.tensor, gains: tl.tensor, mix: tl.tensor, out: tl.tensor, num_tokens: tl.tensor,
-    COUNT: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr,
-) -> None:  # fmt: skip
-    tokens = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None, None]
-    own, columns = (
-        tl.arange(0, BLOCK_C)[None, :, None],
-        tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[None, None, :],
-    )
-    held, mask = (tokens < num_tokens) & (own < COUNT), (tokens < num_tokens) & (columns < HIDDEN)
-    block = tl.load(x + tokens * HIDDEN + columns, mask=mask).to(tl.float32)
-    total = tl.load(gains + tokens * COUNT + own, mask=held) * block
-    for i in tl.static_range(COUNT):
-        stream = tl.load(streams + (tokens * COUNT + i) * HIDDEN + columns, mask=mask).to(tl.float32)
-        total += tl.load(mix + (tokens * COUNT + i) * COUNT + own, mask=held) * stream
-    tl.store(out + (tokens * COUNT + own) * HIDDEN + columns, total.to(out.dtype.element_ty), mask=held & mask)
-
-
-@write_streams.implementation("triton", space=Space(BLOCK=(1024, 512, 2048), num_warps=(4, 2, 8)))
-def _launch_write(streams: Tensor, x: Tensor, gains: Tensor, mix: Tensor, config: Config) -> Tensor:
-    (tokens, count, hidden), out = streams.shape, torch.empty_like(streams)
-    block_h = min(next_power_of_2(hidden), config["BLOCK"])
-    block_t = config["BLOCK"] // block_h
-    launch(
-        _write_streams, (cdiv(tokens, block_t), cdiv(hidden, block_h)), streams, x, gains, mix, out, tokens,
-        COUNT=count, HIDDEN=hidden, BLOCK_T=block_t, BLOCK_C=next_power_of_2(count), BLOCK_H=block_h,
-        num_warps=config["num_warps"],
-    )  # fmt: skip
-    return out
+@collapse_streams.implementation("triton", **_TRAITS)
+def _launch_collapse(*args: Any) -> Tensor:
+    return _launch(*args[:-1], None, 0, args[-1])[3]  # type: ignore[call-arg]

@@ -119,7 +119,7 @@ class Eagle3(Eagle):
     ignores: ClassVar[tuple[str, ...]] = ("^(d2t|t2d)$",)
 
     def build(self, config: Any, kernels: Kernels) -> None:
-        if hasattr(self.target, "streams"):
+        if any(hasattr(each, "residual_of") for each in self.target.layers):
             raise InputError("EAGLE3 reads one residual stream, and the target has hyper-connections")
         layers = len(self.target.layers)
         named = (getattr(config, "eagle_config", None) or {}).get("eagle_aux_hidden_state_layer_ids")

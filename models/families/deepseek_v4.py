@@ -5,35 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from tritium import InputError, register_model
-from tritium.layers import (
-    CompressedAttention,
-    Context,
-    Decoder,
-    Experts,
-    HyperConnection,
-    HyperHead,
-    Kernels,
-    MoE,
-    Rotary,
-    Step,
-)  # fmt: skip
+from tritium.layers import CompressedAttention, Decoder, Experts, HyperHead, HyperLayer, Kernels, MoE, Rotary, Step
 
 _PROJECTIONS = {"wq_a": "q_a", "wq_b": "q_b", "wkv": "kv", "wgate": "gate", "wo_a": "o_a", "wo_b": "o_b"}
 _PROJECTIONS |= {"w1": "gate", "w2": "down", "w3": "up"}
-
-
-class StreamsLayer(nn.Module):
-    def __init__(self, config: Any, kernels: Kernels, norms: list[nn.Module], attention: nn.Module, mlp: MoE) -> None:
-        super().__init__()
-        self.input_layernorm, self.post_attention_layernorm = norms
-        self.attn_hc, self.ffn_hc = HyperConnection(config, kernels), HyperConnection(config, kernels)
-        self.self_attn, self.mlp = attention, mlp
-
-    def forward(self, streams: Tensor, context: Context, cache: Any) -> tuple[Tensor]:
-        *weights, x = self.attn_hc(streams, self.input_layernorm)
-        streams = self.attn_hc.write(streams, self.self_attn(x, context, cache), *weights)
-        *weights, x = self.ffn_hc(streams, self.post_attention_layernorm)
-        return (self.ffn_hc.write(streams, self.mlp(x, context, context.input_ids), *weights),)
 
 
 @register_model("DeepseekV4ForCausalLM")
@@ -79,12 +54,11 @@ class DeepseekV4(Decoder):
             kernels, experts, config.num_experts_per_tok, score=config.scoring_func, scale=config.routed_scaling_factor,
             corrected=not by_id, table=config.vocab_size * by_id,
         )  # fmt: skip
-        norms = [self.make_norm(config, kernels, config.hidden_size) for _ in range(2)]
-        return StreamsLayer(config, kernels, norms, attention, mlp)
+        return HyperLayer(config, kernels, attention, mlp)
 
-    def embed(self, step: Step) -> tuple[Tensor]:
+    def embed(self, step: Step) -> tuple[Tensor, ...]:
         hidden = self.embed_tokens(step.input_ids, step.inputs.get("input_embeds"))
-        return (hidden[:, None].repeat(1, self.streams, 1),)
+        return HyperLayer.carry_of(hidden[:, None].expand(-1, self.streams, -1))
 
     def finish(self, carry: tuple[Tensor, ...]) -> Tensor:
-        return self.norm(self.hc_head(*carry))
+        return self.norm(self.hc_head(carry))

@@ -171,6 +171,10 @@ class CountedEngine:
             core.step()
             if core.scheduler.idle:
                 raise InputError(f"{requests} requests never decode together with these options")
+        # A short window lets go of a prompt's pages just after prefill, which is no part of a steady step.
+        is_short = any(0 < window <= _STEADY_STEPS for window in self.limits.windows)
+        for _ in range(2 * _STEADY_STEPS * is_short):
+            core.step()
         return core
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tritium.kernels.routing import NO_EXPERT
 from tritium.models.attention import Attention, CrossAttention
+from tritium.models.compressed import CompressedAttention
 from tritium.models.decoder import Decoder
 from tritium.models.experts import Experts, MoE
 from tritium.models.indexer import Selector
@@ -33,6 +34,7 @@ _HINTS: dict[Any, str] = {
     Attention: "the rotary style and settings, the scale, the window, the soft cap, and the norms of queries and keys",
     Recurrent: "the order of the first product's parts, the convolution, the step's bias and limits, and the decay",
     GatedNorm: "the size of its groups, its epsilon, and whether the gate comes before the norm",
+    CompressedAttention: "the rotary settings, the window, the sinks, the compressor, and the indexer's choice",
     (GatedMLP, MLP): "the activation, and which of the gate and up projections comes first",
     MoE: "the router: its scores, groups and scale, how many experts it picks, and whether weights are normalised",
     Experts: "the experts' activation, biases and layout",
@@ -150,9 +152,9 @@ class Probe:
         is_sum = module in self.layers or isinstance(module, RMSNorm | LayerNorm)
         terms = list(takewhile(_is_term, given)) if is_sum else [given[0]]
         if self._compare(
-            parent, f"it differs {between} {self.label(self._parts(name)[0])}", sum(terms[1:], terms[0]), wanted
+            parent, f"it differs {between} {self.label(self._parts(name)[0])}", _total(module, terms), wanted
         ):
-            fed = _as_terms(wanted, terms)
+            fed = _as_terms(module, wanted, terms)
             return ((*fed, *args[len(fed) :]), kwargs) if args else (args, kwargs | {"hidden_states": fed[0]})
         return args, kwargs
 
@@ -167,7 +169,7 @@ class Probe:
         if not self.feeds or not isinstance(outputs[0], Tensor) or any(each is None for each in expected):
             return output
         terms = list(takewhile(_is_term, outputs) if module in self.layers else outputs[:1])
-        got, wanted = sum(terms[1:], terms[0]), [each for each in expected if each is not None]
+        got, wanted = _total(module, terms), [each for each in expected if each is not None]
         if isinstance(module, Linear):
             wanted = [_reordered(*each) for each in zip(wanted, module.pieces, strict=True)]
         pieces = got.split([*module.parts.values()], -1) if isinstance(module, Linear) and module.parts else [got]
@@ -177,7 +179,7 @@ class Probe:
         ]
         if not all(fits):
             return output
-        fed = (*_as_terms(torch.cat(wanted, -1), terms), *outputs[len(terms) :])
+        fed = (*_as_terms(module, torch.cat(wanted, -1), terms), *outputs[len(terms) :])
         return fed if isinstance(output, tuple) else fed[0]
 
     def _compare(self, blamed: str, what: str, got: Tensor, expected: Tensor, name: str | None = None) -> bool:
@@ -216,7 +218,14 @@ def _alike(experts: Experts, own: Routing, theirs: Routing) -> tuple[Routing, Ro
     return (own[0], own[1].where(own[0] >= 0, 0)), (ids, weights.where(ids >= 0, 0))
 
 
-def _as_terms(total: Tensor, like: list[Tensor]) -> list[Tensor]:
+def _total(module: Any, terms: list[Tensor]) -> Tensor:
+    """A layer whose carry is no plain sum has `residual_of` and `carry_of`."""
+    return module.residual_of(terms) if hasattr(module, "residual_of") else sum(terms[1:], terms[0])
+
+
+def _as_terms(module: Any, total: Tensor, like: list[Tensor]) -> list[Tensor]:
+    if hasattr(module, "carry_of"):
+        return list(module.carry_of(total.to(like[0])))
     return [*map(torch.zeros_like, like[:-1]), total.to(like[-1]).reshape(like[-1].shape).clone()]
 
 

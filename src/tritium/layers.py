@@ -8,7 +8,7 @@ from tritium.models.compressed import CompressedAttention
 from tritium.models.decoder import Decoder
 from tritium.models.experts import Experts, MoE
 from tritium.models.gated_attention import GatedAttention
-from tritium.models.hyper_connections import HyperConnection, HyperHead
+from tritium.models.hyper_connections import HyperHead, HyperLayer
 from tritium.models.latent import LatentAttention
 from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm, parameter
 from tritium.models.pooling import PoolingConfig
@@ -28,8 +28,8 @@ __all__ = [
     "GatedAttention",
     "GatedDeltaNet",
     "GatedMLP",
-    "HyperConnection",
     "HyperHead",
+    "HyperLayer",
     "Kernels",
     "LatentAttention",
     "LayerNorm",

@@ -54,7 +54,7 @@ def test_triton_kernels_under_graphs(v4):
     assert_answers(bench, v4, [prompt_of(18)], 3, logprob_start_len=0)
     stats = bench.core.stats()
     assert stats["graph_replays"] >= 4 and not stats["compiles_after_start"]
-    assert {stats["kernels"][name] for name in ("read_streams", "compress_rows", "select_entries")} == {"triton"}
+    assert {stats["kernels"][name] for name in ("mix_streams", "compress_rows", "select_entries")} == {"triton"}
 
 
 def test_rejected_drafts_leave_no_entry_behind(v4, tmp_path):
