@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 
 from tritium import values
 from tritium.errors import InputError, unknown_name
+from tritium.models.versions import require
 
 _SAMPLING_DEFAULTS = (
     "temperature",
@@ -42,6 +43,7 @@ _SIZES = (
     "vocab_size",
     "max_position_embeddings",
 )
+_LONGCAT = ["LongcatFlashForCausalLM"], ["LongcatFlashNgramForCausalLM"]
 _INDEX = "model.safetensors.index.json"
 Found = TypeVar("Found")
 
@@ -104,6 +106,8 @@ class Checkpoint:
                 f"{self.name} is quantised ({method}), which is not supported; use an unquantised copy of it"
             )
         names = settings.get("architectures")
+        if names in _LONGCAT and settings.get("model_type") in (None, "longcat_flash_ngram"):
+            settings["model_type"] = "longcat_flash"  # its makers' configs leave the type to their own code
         if not (
             names and isinstance(names, list) and all(isinstance(n, str) for n in (*names, settings.get("model_type")))
         ):
@@ -135,6 +139,8 @@ class Checkpoint:
         """`like` is the model type that supplies the class if transformers has none, and any fields that it lacks."""
         settings, path = _with_floats(copy.deepcopy(self.settings)), self.folder / "config.json"
         model_type = settings.pop("model_type")
+        if not self.runs_code or like:
+            require(like or model_type)
         if like and like not in CONFIG_MAPPING:
             raise unknown_name("`model_type` of the model file's class:", like, CONFIG_MAPPING.keys())
         with reading(path):

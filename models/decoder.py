@@ -40,7 +40,7 @@ class Decoder(Model):
         self.inputs.append(TokenInput("input_embeds", (config.hidden_size,), kernels.dtype))
         self.logit_scale, self.logit_cap = 1.0, None
         self.build(config, kernels)
-        ranks, count = kernels.ranks, config.num_hidden_layers
+        ranks, count = kernels.ranks, self.layer_count(config)
         if (pipeline := ranks.pipeline).size > count:
             raise Indivisible(f"{pipeline.size} stages cannot split {count} layers")
         self.own_layers, self.ranks = ranks.layers(count), ranks.attention
@@ -76,6 +76,10 @@ class Decoder(Model):
         self.added: dict[int, str] = {}  # declared buffers that join the stream after these layers
         self.count_weights(kernels)
         self._declare_routing(kernels.device, aligned(setup.step_tokens))
+
+    @classmethod
+    def layer_count(cls, config: Any) -> int:
+        return config.num_hidden_layers
 
     def build(self, config: Any, kernels: Kernels) -> None:
         """Make what lies outside the layers and the head."""

@@ -13,6 +13,8 @@ from transformers.utils import logging
 
 from tritium.errors import InputError
 from tritium.models.checkpoint import Checkpoint, reading, some
+from tritium.models.loader import stored_tensors
+from tritium.models.ngram_reference import add_ngrams
 from tritium.models.setup import Task
 
 # "whole" generates with its encoder, where "generate" may be the text model alone.
@@ -47,7 +49,9 @@ def build_network(
     """With transformers' initial weights, and its plain attention."""
     with reading(f"transformers' model for {checkpoint.architecture}"), quietly(), torch.random.fork_rng([]), device:
         torch.default_generator.manual_seed(seed)
-        return _auto_class(task, config).from_config(copy.deepcopy(config), **_settings(checkpoint, dtype)).eval()
+        network = _auto_class(task, config).from_config(copy.deepcopy(config), **_settings(checkpoint, dtype))
+        add_ngrams(network)
+        return network.eval()
 
 
 def load_network(checkpoint: Checkpoint, config: Any, task: Kind, dtype: torch.dtype) -> Any:
@@ -71,6 +75,14 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Kind, dtype: torch.d
         raise InputError(
             f"the tensors of {checkpoint.name} do not fit {type(network).__name__}; unused: {some(unused)}"
         )
+    with torch.device("meta"):
+        ngrams = add_ngrams(network)
+    if ngrams:
+        stored = {
+            each.name.partition("ngram_embeddings.")[2]: each for each in stored_tensors(checkpoint.weight_files())
+        }
+        with reading(f"the n-gram tables of {checkpoint.name}"):
+            ngrams.load_state_dict({name: each.read().to(dtype) for name, each in stored.items() if name}, assign=True)
     return network.eval()
 
 

@@ -1,6 +1,7 @@
 """N-gram embeddings of LongCat's kind: more tables, indexed by hashes of a token and its predecessors."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from tritium.kernels.gather import gather_rows
 from tritium.kernels.linear import linear
 from tritium.kernels.ngram import hash_ngrams
 from tritium.kernels.shards import gather_shard
-from tritium.models.layers import Slot, parameter
+from tritium.models.layers import Slot
 from tritium.models.sharding import Share
 
 
@@ -63,10 +64,19 @@ class NgramEmbedding(nn.Module):
         super().__init__()
         self.ngrams, self.count, self.group = ngrams, len(ngrams.sizes), kernels.ranks.attention
         self.rows, width = Share.padded(self.group, sum(ngrams.sizes)), hidden // self.count
-        self.tables = parameter(kernels, self.rows.size, width)
-        self.projections = parameter(kernels, hidden, self.count * width)
+        # A later stage of a pipeline may have no room to make them even once.
+        empty = partial(
+            torch.empty, dtype=kernels.dtype, device="meta" if kernels.ranks.pipeline.rank else kernels.device
+        )
+        self.tables = nn.Parameter(empty(self.rows.size, width), requires_grad=False)
+        self.projections = nn.Parameter(empty(hidden, self.count * width), requires_grad=False)
         self.hash, self.multiply = kernels.bind(hash_ngrams), kernels.bind(linear)
         self.gather = kernels.bind(gather_rows if self.group.size == 1 else gather_shard)
+
+    @staticmethod
+    def of(config: Any, kernels: Kernels) -> "NgramEmbedding | None":
+        """None if the config has no `ngram_vocab_size_ratio`."""
+        return NgramEmbedding(kernels, ngrams, config.hidden_size) if (ngrams := Ngrams.of(config)) else None
 
     def slots(self, name: str) -> Iterator[Slot]:
         first, own = -self.rows.start, self.rows.size

@@ -21,6 +21,7 @@ from tritium.models.loader import Fit, Stored, match_tensors, stored_tensors
 from tritium.models.network import build_network, quietly
 from tritium.models.registry import families, is_native, split_name
 from tritium.models.setup import Setup, Task
+from tritium.models.versions import require
 
 # Config fields that do not change what a model computes at inference.
 _INERT = re.compile(
@@ -50,6 +51,7 @@ class Port(NamedTuple):
 
 
 def port(checkpoint: Checkpoint) -> Port:
+    require(checkpoint.settings["model_type"])  # else a far family would be offered in place of its own
     task = choose_task(checkpoint, False)[0]
     stored, tried, failure = _tensors(checkpoint, task), [], None
     for family in dict.fromkeys(each for each in families().values() if is_native(each) and task in each.tasks):
@@ -90,7 +92,7 @@ def _tensors(checkpoint: Checkpoint, task: Task) -> list[Stored] | None:
     if not is_known:
         return None
     network = build_network(checkpoint, checkpoint.config(), task, torch.float32, torch.device("meta"))
-    return [Stored(name, tuple(weight.shape)) for name, weight in network.named_parameters()]
+    return [Stored(name, tuple(weight.shape)) for name, weight in network.state_dict().items()]
 
 
 class _Watched:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 
 from tritium.errors import InputError
@@ -27,6 +28,7 @@ _THRESHOLDS = {
     "index_topk": 8,
 }
 _COUNTS = {
+    "ngram_vocab_size_ratio": 2,
     r"(\w+_)?vocab_size\w*": VOCAB,
     r"(num|n|moe_num)_(local_|routed_)?experts": 8,
     "num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|experts_per_token": 3,  # few models have 3
@@ -61,7 +63,9 @@ def tiny_network(checkpoint: Checkpoint, config: Any, task: Kind, adjust: Adjust
         try:
             with reading("the config at a tiny size"), quietly():
                 small = _fewer_layers(checkpoint, _shrunk(config, narrow, adjust), task)
-                network = _randomised(build_network(checkpoint, small, task, torch.float32, torch.device("cpu")))
+                with _Undrawn():
+                    network = build_network(checkpoint, small, task, torch.float32, torch.device("cpu"))
+                _randomised(network)
                 with torch.no_grad():
                     if not small.is_encoder_decoder:
                         network(input_ids=torch.arange(5, 8)[None], use_cache=False)
@@ -122,6 +126,9 @@ def _shrunk(config: Any, narrow: bool, adjust: Adjust | None) -> Any:
             if kv_heads:
                 own[kv_heads] = _HEADS if own[kv_heads] == own[heads] else min(own[kv_heads], 2)
             own[hidden], own[heads] = own[hidden] // own[heads] * _HEADS, _HEADS
+        if "zero_expert_num" in own:  # LongCat's num_hidden_layers counts the two attentions of each layer
+            own["num_layers"] = min(own["num_layers"], 2)
+            own.pop("num_hidden_layers", None)
         if "mamba_n_heads" in own:
             _fewer_mamba_heads(own)
     if adjust:
@@ -167,10 +174,9 @@ def _is_per_layer(value: Any, layers: int) -> bool:
 
 def _layer_kinds(checkpoint: Checkpoint, config: Any, task: Kind) -> tuple[list[str], int]:
     """What tells each layer from the others, and the model's number of parameters."""
-    network, text = (
-        build_network(checkpoint, config, task, torch.float32, torch.device("meta")),
-        config.get_text_config(),
-    )
+    with _Undrawn():
+        network = build_network(checkpoint, config, task, torch.float32, torch.device("meta"))
+    text = config.get_text_config()
     count = getattr(text, "num_hidden_layers", 0)
     stacks = (each for each in network.modules() if isinstance(each, nn.ModuleList) and len(each) == count)
     lists = [value for value in text.to_dict().values() if _is_per_layer(value, count)]
@@ -181,8 +187,21 @@ def _layer_kinds(checkpoint: Checkpoint, config: Any, task: Kind) -> tuple[list[
     return kinds, sum(weight.numel() for weight in network.parameters())
 
 
+class _Undrawn(TorchFunctionMode):
+    """Matrices start as zeros. torch and transformers would each draw values that `_randomised` only replaces."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if getattr(function, "__name__", "").endswith(("uniform_", "normal_")):
+            weight = args[0] if args else keywords["tensor"]
+            if isinstance(weight, nn.Parameter) and weight.ndim > 1:
+                weight.detach().zero_()
+                return weight
+        return function(*args, **keywords)
+
+
 @torch.no_grad()
-def _randomised(network: Any) -> Any:
+def _randomised(network: Any) -> None:
     """Large enough for attention to matter. Norms and biases move too, or a port could leave them out unseen."""
     generator = torch.Generator().manual_seed(0)
     biases = [(name, each) for name, each in network.named_buffers() if name.endswith("correction_bias")]
@@ -207,4 +226,3 @@ def _randomised(network: Any) -> Any:
         scale, dim = getattr(module, "scaling", None), getattr(module, "head_dim", None)
         if weight is not None and isinstance(scale, float) and isinstance(dim, int) and scale * dim**0.5 > 2:
             weight.div_(scale * dim**0.5)
-    return network

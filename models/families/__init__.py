@@ -11,6 +11,7 @@ NAMES = (
     "gpt_oss",
     "deepseek",
     "deepseek_sparse",
+    "longcat",
     "bert",
     "mamba_hybrids",
     "qwen_hybrids",

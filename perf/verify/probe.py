@@ -20,6 +20,7 @@ from tritium.models.experts import Experts, MoE
 from tritium.models.indexer import Selector
 from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
 from tritium.models.model import Model
+from tritium.models.ngram import NgramEmbedding
 from tritium.models.recurrent import GatedNorm, Recurrent
 from tritium.models.sharding import Share
 from tritium.perf.verify.reference import Reference, by_token, routing_of
@@ -41,6 +42,7 @@ _HINTS: dict[Any, str] = {
     (RMSNorm, LayerNorm): "the kind of norm, its epsilon, and the offset of its weight",
     CrossAttention: "the encoder's output, the projections of its keys and values, and the scale",
     Embedding: "its scale and its indices; at the positions of media, the encoder",
+    NgramEmbedding: "the hash of each table, what ends an n-gram, and the mean",
     Linear: "its bias, and whether the weight is stored transposed",
 }
 
@@ -110,6 +112,9 @@ class Probe:
         ids, wanted = args[0].input_ids, self._expected("ids")
         assert wanted is not None
         ids.copy_(ids.where(ids < 0, wanted.to(ids)))
+        pieces = ids.split([stop - start for _, start, stop in self.places])
+        for row, own, (_, start, stop) in zip(args[0].rows.tolist(), pieces, self.places, strict=False):
+            args[0].tokens[row, start:stop] = own
         self.open, self.latest = [], ""
 
     def _force_selection(self, twin: str, selector: Selector, args: tuple[Any, ...], own: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What transformers computes for a few sequences, at every module. It can be saved, and used on another machine."""
 
+import copy
 import json
 import tempfile
 from collections import Counter
@@ -14,10 +15,13 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from tritium.errors import InputError
 from tritium.models.checkpoint import Checkpoint, reading
 from tritium.models.network import Kind, load_network, quietly
+from tritium.models.ngram import Ngrams
+from tritium.models.ngram_reference import PlainNgrams
 from tritium.models.registry import find_family
 from tritium.models.rope import longest_context, switch_length
 from tritium.models.setup import Task
@@ -113,7 +117,9 @@ def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool, model_impl:
     modules = [key.split("/")[1] for key in tensors if key.startswith("short/") and key.endswith("/out")]
     code = "the checkpoint's code" if checkpoint.runs_code else f"transformers {transformers.__version__}"
     source = f"{type(network).__name__} of {code}"
-    if is_renamed:
+    if any(isinstance(each, PlainNgrams) for each in network.modules()):
+        source += ", which has no n-gram embeddings and is given tritium's brute-force version of them"
+    elif is_renamed:
         unknown = sorted(checkpoint.settings.keys() - type(config)().to_dict().keys() - _OLDER_FIELDS)
         source += f", which only stands in for model_type {checkpoint.settings['model_type']!r}"
         source += f" and knows nothing of {', '.join(unknown)}" * bool(unknown)
@@ -127,6 +133,20 @@ class _Subject:
     task: Task
     family: Any  # if it gets media
     scored: Tensor
+    is_nudged: bool = False
+
+    def __post_init__(self) -> None:
+        for path, module in self.network.named_modules() if self.family else ():
+            if self.family.own_name(path) in self.family.towers:
+                module.forward = partial(self._remembered, module.forward, [])
+
+    def _remembered(self, forward: Any, known: list[tuple[Any, Any]], *args: Any, **keywords: Any) -> Any:
+        """Many sequences have the same media, and a real encoder takes longer than all the rest."""
+        tensors = (each for each in tree_leaves((args, keywords)) if isinstance(each, Tensor))
+        key = self.is_nudged, [(each.shape, each.numpy().tobytes()) for each in tensors]
+        if (output := next((output for own, output in known if own == key), None)) is None:
+            known.append((key, output := forward(*args, **keywords)))
+        return copy.deepcopy(output)
 
     def record(self, generator: torch.Generator) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
         """The tensors of newly drawn sequences, and the inputs of each."""
@@ -166,6 +186,8 @@ class _Subject:
             return output * (1 + _NUDGE * torch.randn(output.shape, generator=generator)) if is_plain else output
 
         with ExitStack() as hooks:
+            self.is_nudged = True
+            hooks.callback(setattr, self, "is_nudged", False)
             for module in self.network.modules():
                 if isinstance(module, nn.Linear):
                     hooks.enter_context(module.register_forward_hook(nudge))
@@ -203,6 +225,8 @@ def _sequences(config: Any, longest: int, generator: torch.Generator) -> dict[st
     sequences = {name: torch.randint(low, high, (length,), generator=generator) for name, length in lengths.items()}
     for ids in sequences.values():
         ids[ids == getattr(config, "pad_token_id", None)] += 1
+        if ngrams := Ngrams.of(config):  # they restart there
+            ids[9::10] = ngrams.end
     sequences["sibling"][: edge * 26 // 64] = sequences["chunked"][: edge * 26 // 64]
     return sequences
 

@@ -11,6 +11,7 @@ from tritium.models.gated_attention import GatedAttention
 from tritium.models.hyper_connections import HyperHead, HyperLayer
 from tritium.models.latent import LatentAttention
 from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm, parameter
+from tritium.models.ngram import NgramEmbedding
 from tritium.models.pooling import PoolingConfig
 from tritium.models.recurrent import GatedDeltaNet, Mamba2
 from tritium.models.rope import Rotary
@@ -36,6 +37,7 @@ __all__ = [
     "Linear",
     "Mamba2",
     "MoE",
+    "NgramEmbedding",
     "PoolingConfig",
     "RMSNorm",
     "Rotary",

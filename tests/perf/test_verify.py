@@ -46,6 +46,7 @@ NATIVE = {
     "DeepseekV4ForCausalLM": ({"compress_ratios": [0, 4, 128], "num_hidden_layers": 3, "num_hash_layers": 1}, 30),
     "DeepseekV32ForCausalLM": ({"first_k_dense_replace": 1, "num_hidden_layers": 2}, 22),
     "GlmMoeDsaForCausalLM": ({"first_k_dense_replace": 1, "num_hidden_layers": 3, "index_topk_pattern": "FSF"}, 20),
+    "LongcatFlashForCausalLM": ({"num_layers": 3}, 99),
     "BertModel": ({}, 10),
     "XLMRobertaModel": ({}, 10),
     "RobertaModel": ({}, 10),
@@ -96,7 +97,8 @@ def verify(path, *flags):
 
 
 def test_every_native_family_is_listed_here():
-    assert registry.families().keys() == {*NATIVE, *WITH_ENCODERS, *HYBRID, *OF_THE_SAME_PARTS, "Gemma3TextModel"}
+    tested_elsewhere = "Gemma3TextModel", "LongcatFlashNgramForCausalLM"
+    assert registry.families().keys() == {*NATIVE, *WITH_ENCODERS, *HYBRID, *OF_THE_SAME_PARTS, *tested_elsewhere}
 
 
 @pytest.mark.parametrize("architecture", [*NATIVE, *HYBRID, *OTHER_HEADS, *WITH_ENCODERS])

@@ -47,10 +47,13 @@ def models(
     if asks:
         raise typer.Exit(_explain(_with_model(name, options)))
     from tritium.models.registry import families, is_native
+    from tritium.models.versions import lacking
 
     width = max(map(len, known := families()))
     for architecture, family in sorted(known.items()):
-        print(f"{architecture:<{width}}  {'native' if is_native(family) else 'plugin'}  {', '.join(family.tasks)}")
+        origin, release = "native" if is_native(family) else "plugin", lacking(family.model_type)
+        needs = f" (needs transformers {release} or later)" if release else ""
+        print(f"{architecture:<{width}}  {origin}  {', '.join(family.tasks)}{needs}")
     log("Other decoders may run through transformers' code: ask `tritium models M`.")
 
 
