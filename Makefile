@@ -27,7 +27,9 @@ run: $(READY)
 export PROMPT
 
 # Two tests run at once, so a thread that spins while it waits would take the other's core.
+# Tests start many processes, and where Python may not write bytecode each would compile the package anew.
 test: $(READY)
+	$(BIN)/python -m compileall -q batch compiler kernels models perf src/tritium
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal -m '$(MARKERS)'
 
 test-oldest:

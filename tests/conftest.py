@@ -1,3 +1,5 @@
+import gc
+import sys
 from functools import cache
 
 import pytest
@@ -7,7 +9,16 @@ import tritium
 from support import save_tiny
 
 
+@cache
+def set_aside_imports(generation):
+    """Each engine's shutdown searches for garbage, and would go through all that the libraries hold."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
+    set_aside_imports(len(sys.modules) // 200)
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

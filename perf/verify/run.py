@@ -183,7 +183,7 @@ class _Trial:
     def _run(self, names: list[str], hit: bool = False) -> None:
         self.jobs, self.plans = {}, []
         if not hit:
-            self.driver.core.flush()
+            self.driver.core.flush(keeps_features=True)
         try:
             for name in names:
                 job = self._submit(name, hit)

@@ -1,5 +1,6 @@
 """Every causal language model of the installed transformers, at tiny size: how it runs, and whether rightly."""
 
+import gc
 import json
 import os
 import re
@@ -52,6 +53,7 @@ def sweep(names: dict[str, str], plugins: Sequence[str]) -> Iterator[Swept]:
 def _start_worker(plugins: Sequence[str]) -> None:
     torch.set_num_threads(1)
     load_plugins(plugins)
+    gc.freeze()  # each model is followed by a search for garbage
 
 
 def _sweep_one(architecture: str, model_type: str) -> Swept:

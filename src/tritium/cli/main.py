@@ -1,5 +1,6 @@
 """`tritium` and `python -m tritium`. Commands import torch only once they run, so that help is quick."""
 
+import gc
 import os
 import sys
 
@@ -44,7 +45,11 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    # torch and transformers bring a million lasting objects. Searching them for garbage, again and again while they
+    # are imported and once more at the exit, would take over a second.
+    gc.set_threshold(20_000)
     status = run(sys.argv[1:])
+    gc.freeze()
     if status == 130:
         # The engine's thread may be inside torch, loading; Python's own exit would wait for it or abort.
         sys.stdout.flush()

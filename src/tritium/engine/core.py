@@ -161,13 +161,13 @@ class Core:
         """Finish the copies between tiers, and give what storage must finish to have all pages."""
         return [write] if self.tiers and (write := self.tiers.settle()) else []
 
-    def flush(self) -> bool:
+    def flush(self, keeps_features: bool = False) -> bool:
         self.drain()
         if self.tiers:
             self.tiers.flush()
         for ledger in self.scheduler.ledgers:
             ledger.flush()
-        if self.encoders:
+        if self.encoders and not keeps_features:
             self.encoders.evict(0)
         return not self.scheduler.requests
 

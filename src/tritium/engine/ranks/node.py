@@ -4,6 +4,7 @@ It kills them all when one ends, when the front hangs up, or when the process th
 left behind, even one that is stopped or waits in a collective.
 """
 
+import gc
 import json
 import os
 import select
@@ -87,7 +88,11 @@ def _supervise(orders: dict[str, Any], pids: list[int], report: int) -> dict[str
     if "error" in (welcome := link.receive()):
         return welcome
     if not orders["on_gpu"]:  # once for all ranks. An import may touch CUDA, which does not survive a fork
+        gc.disable()
         import tritium.engine.ranks.worker  # noqa: F401
+
+        gc.freeze()  # a rank that searched these objects for garbage would copy their pages
+        gc.enable()
     for rank in layout.own_ranks:
         if not (pid := os.fork()):
             try:
