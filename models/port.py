@@ -21,13 +21,16 @@ from tritium.models.loader import Fit, Stored, match_tensors, stored_tensors
 from tritium.models.network import build_network, quietly
 from tritium.models.registry import families, is_native, split_name
 from tritium.models.setup import Setup, Task
-from tritium.models.versions import require
+from tritium.models.versions import lacking, require
 
 # Config fields that do not change what a model computes at inference.
 _INERT = re.compile(
     r"dropout|pdrop|^initializer|token_ids?$|^use_cache$|^pretraining_tp$|^auto_map$|^torch_dtype$|^summary_|^n_ctx$"
     r"|aux_loss|jitter|^output_router_logits$|^gradient_checkpointing$|^task_specific_params$|^_|^transformers"
 )
+# A family with one of these fields is no start for a model without it, however many of the other tensors fit.
+_MECHANISMS = ("kv_lora_rank", "index_topk", "linear_num_key_heads", "mamba_n_heads", "hc_mult", "zero_expert_num")
+_FAMILIES = "tritium.models.families."
 
 
 class Port(NamedTuple):
@@ -51,12 +54,13 @@ class Port(NamedTuple):
 
 
 def port(checkpoint: Checkpoint) -> Port:
-    require(checkpoint.settings["model_type"])  # else a far family would be offered in place of its own
+    require(wanted := checkpoint.settings["model_type"])  # else a far family would be offered in place of its own
     task = choose_task(checkpoint, False)[0]
     stored, tried, failure = _tensors(checkpoint, task), [], None
-    for family in dict.fromkeys(each for each in families().values() if is_native(each) and task in each.tasks):
-        if family.towers:  # those use more than a plugin can
-            continue
+    for family in _candidates(checkpoint, task):
+        fits = (each for each in tried if each.family.model_type == wanted and each.fit and not each.fit.problems)
+        if family.model_type != wanted and any(fits):
+            break
         try:
             tried.append(_fitted(checkpoint, family, task, stored))
         except Exception as error:  # a family that cannot read this config is not near
@@ -65,7 +69,7 @@ def port(checkpoint: Checkpoint) -> Port:
         raise InputError(f"no native family can be built from the config of {checkpoint.name}: {failure}")
 
     def distance(each: Port) -> tuple[Any, ...]:
-        own, wanted = each.family.model_type, checkpoint.settings["model_type"]
+        own = each.family.model_type
         is_mixture = any("expert" in tensor.name for tensor in stored or ())
         return (
             each.is_mixture != is_mixture,
@@ -77,6 +81,20 @@ def port(checkpoint: Checkpoint) -> Port:
 
     nearest = min(tried, key=distance)
     return nearest._replace(source=_source(checkpoint.architecture, nearest))
+
+
+def _candidates(checkpoint: Checkpoint, task: Task) -> list[type[Decoder]]:
+    """Those of its own model type come first. Families with encoders use more than a plugin can."""
+    settings = checkpoint.settings
+    native = (each for each in dict.fromkeys(families().values()) if is_native(each) and not lacking(each.model_type))
+    absent = {name for name in _MECHANISMS if name not in settings}
+    able = [
+        each
+        for each in native
+        if task in each.tasks and not each.towers
+        if each.model_type == settings["model_type"] or not absent & vars(CONFIG_MAPPING[each.model_type]()).keys()
+    ]
+    return sorted(able, key=lambda each: each.model_type != settings["model_type"])
 
 
 def _quoted(text: str) -> str:
@@ -127,7 +145,7 @@ def _fitted(checkpoint: Checkpoint, family: type[Decoder], task: Task, stored: l
 def _source(architecture: str, port: Port) -> str:
     name = re.sub(r"\W", "", split_name(architecture)[0], flags=re.ASCII) + "Port"
     name = name if name.isidentifier() else f"Model{name}"
-    classes = [inspect.getsource(each) for each in dict.fromkeys(_classes(port.family))]
+    classes = list(_definitions(port.family.__module__, port.family.__name__, set()))
     classes = [re.sub(r"\A@register_model\(.*\)\n", "", each) for each in classes]
     classes[-1] = f"@register_model({architecture!a})\n" + classes[-1].replace(
         f"class {port.family.__name__}(", f"class {name}(", 1
@@ -151,11 +169,21 @@ def _source(architecture: str, port: Port) -> str:
     return "\n".join(filter(None, [title, notes, header])) + "\n\n\n" + "\n\n".join(classes)
 
 
-def _classes(family: type) -> Iterator[type]:
-    """The family's class, after the classes of the families' files that it builds on."""
-    scope = vars(sys.modules[family.__module__])
-    for node in ast.walk(ast.parse(inspect.getsource(family))):
-        other = scope.get(node.id) if isinstance(node, ast.Name) else None
-        if isinstance(other, type) and other is not family and other.__module__.startswith("tritium.models.families."):
-            yield from _classes(other)
-    yield family
+def _definitions(module: str, name: str, seen: set[tuple[str, str]]) -> Iterator[str]:
+    """The statements that give a name of a family's file its value, after those that they build on."""
+    if (module, name) in seen:
+        return
+    seen.add((module, name))
+    source = inspect.getsource(sys.modules[module])
+    for statement in ast.parse(source).body:
+        if isinstance(statement, ast.ImportFrom) and (origin := statement.module or "").startswith(_FAMILIES):
+            if name in (alias.name for alias in statement.names):
+                yield from _definitions(origin, name, seen)
+            continue
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        assigned = (node.id for node in names if isinstance(node.ctx, ast.Store))
+        if name in ([statement.name] if isinstance(statement, ast.ClassDef | ast.FunctionDef) else assigned):
+            for node in names:
+                yield from _definitions(module, node.id, seen)
+            first = min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ())))
+            yield "".join(source.splitlines(keepends=True)[first - 1 : statement.end_lineno])

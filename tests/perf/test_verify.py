@@ -233,6 +233,30 @@ def test_a_port_is_of_the_nearest_family_and_imports_only_public_names(tmp_path,
     assert (status, report["origin"]) == (0, "plugin")
 
 
+@pytest.mark.parametrize(("kind", "blocks"), [("qwen2_moe", set()), ("deepseek_v32", {"SparseAttention"})])
+def test_a_port_has_no_mechanism_that_the_model_lacks_and_all_that_its_classes_use(tmp_path, kind, blocks):
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=2, architectures=["NewForCausalLM"])
+    config.save_pretrained(tmp_path)
+    assert run(["port", str(tmp_path), "--output", plugin := str(tmp_path / "port.py")]) == 0
+    assert {
+        name for name in ("SparseAttention", "GatedDeltaNet", "Mamba2") if name in Path(plugin).read_text()
+    } == blocks
+    assert run(["models", str(tmp_path), "--plugin", plugin]) == 0
+
+
+def test_a_family_that_transformers_lacks_names_the_release_that_has_it(tmp_path, monkeypatch, capsys):
+    path, has = config_only(tmp_path, "DeepseekV4ForCausalLM"), type(transformers.CONFIG_MAPPING).__contains__
+    monkeypatch.setattr(
+        type(transformers.CONFIG_MAPPING), "__contains__", lambda own, kind: kind != "deepseek_v4" and has(own, kind)
+    )
+    with pytest.raises(tritium.InputError, match=(message := "needs transformers 5.8 or later")):
+        tritium.Engine(path, device="cpu")
+    saving = ["--tiny", "--save-reference", str(tmp_path / "saved")]
+    for command, status in (["models"], 1), (["verify", "--tiny"], 2), (["verify", *saving], 2), (["port"], 2):
+        assert run([*command, path]) == status and message in "".join(capsys.readouterr())
+    assert run(["models"]) == 0 and capsys.readouterr().out.count(message) == 1
+
+
 def test_port_lists_what_it_could_not_place_and_names_stay_text(tmp_path, capsys):
     path, plugin, odd = save_tiny(tmp_path), tmp_path / "port.py", 'x"""\nraise SystemExit'
     tensors = load_file(weights := tmp_path / "model.safetensors") | {odd: torch.ones(1)}
