@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tritium import register_model
-from tritium.layers import Attention, Context, Embedding, GatedMLP, Kernels, Mamba2, Rotary
+from tritium.layers import Attention, Context, GatedMLP, Kernels, Mamba2, Rotary, Step
 from tritium.models.families.llama import PreNormDecoder
 
 
@@ -85,8 +85,12 @@ class FalconH1(Bamba):
     model_type = "falcon_h1"
 
     def build(self, config: Any, kernels: Kernels) -> None:
-        self.embed_tokens = Embedding(kernels, config.vocab_size, config.hidden_size, config.embedding_multiplier)
-        self.norm, self.logit_scale = self.make_norm(config, kernels, config.hidden_size), config.lm_head_multiplier
+        super().build(config, kernels)
+        self.embedding_scale, self.logit_scale = config.embedding_multiplier, config.lm_head_multiplier
+
+    def embed(self, step: Step) -> tuple[Tensor, ...]:
+        hidden, zeros = super().embed(step)
+        return torch.where(step.input_ids[:, None] < 0, hidden, hidden * self.embedding_scale), zeros
 
     def make_layer(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
         return ParallelLayer(config, kernels, [self.make_norm(config, kernels, config.hidden_size) for _ in range(2)])
