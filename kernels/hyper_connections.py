@@ -17,7 +17,7 @@ from tritium.kernels.norm import normalised
 from tritium.kernels.registry import Config, Cost, Inputs, Sample, Space, op, shape_key
 from tritium.kernels.target import Target
 
-_DEPTH = 256  # of a tile of the product, over all streams
+_DEPTH = 128  # of a tile of the product, over all streams
 _BALANCED_TOKENS = 8  # whose matrices one program balances
 
 
