@@ -89,6 +89,7 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield latent_sample(make, [8] * 2, [3000, 70], (64, 576, 512, 16), mask=Mask(selected=2048, tree=True))
         yield latent_sample(make, [1, 60], [3000, 170], (64, 512, 512, 16), mask=Mask(128, sinks=True))
         yield latent_sample(make, [1] * 16, [2500] * 16, (64, 512, 512, 16), mask=Mask(ratio=4, selected=512))
+        yield latent_sample(make, [1] * 128, [70] * 128, (128, 576, 512, 16), mask=Mask(selected=2048))
     else:
         yield latent_sample(make, [1], [150], (4, 24, 16, 16))
         yield latent_sample(make, [1, 9], [33, 70], (3, 40, 24, 4), padding=1)

@@ -111,7 +111,8 @@ def _latent_attention(
         peak = new_peak
 
     acc, total = acc * (1.0 / tl.where(mass == 0, 1.0, mass))[:, None], peak + tl.log2(mass)
-    places = places * num_splits + split
+    # Not from `places`, which would hold registers through the loop, and wide tiles have none to spare.
+    places = ((start + steps).to(tl.int64) * num_splits * HEADS + split) + heads * num_splits
     tl.store(lse + places, total if SPLIT else total / _LOG2_E, mask=live)
     if SPLIT:
         live = live & (mass > 0)
