@@ -6,12 +6,12 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support_sparse import save_sparse
+from support_v4 import save_v4
 
 import tritium
 from support import TOLERANCE, Bench, assert_oracle, fixed, prompt_of, save_tiny
 from support_drafts import Head, draft_at_random, logit_errors
-from support_sparse import save_sparse
-from support_v4 import save_v4
 
 
 @pytest.fixture(scope="module")

@@ -2,14 +2,14 @@
 
 import pytest
 from safetensors.torch import load_file, save_file
+from support_hybrids import save_hybrid
+from support_sparse import save_sparse
 
 from support import TOLERANCE, Bench, assert_oracle, fixed, prompt_of
 from support_drafts import draft_at_random, logit_errors
-from support_hybrids import save_hybrid
 from support_latent import save_deepseek
 from support_nextn import PredictionHead
 from support_ranks import ranked
-from support_sparse import save_sparse
 from tritium import InputError
 
 NEXTN = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 3}

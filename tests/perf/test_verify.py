@@ -9,11 +9,11 @@ import torch
 import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from support_hybrids import HYBRIDS
 
 import tritium
 import tritium.layers
 from support import assert_oracle, fixed, prompt_of, save_tiny
-from support_hybrids import HYBRIDS
 from tritium.cli.main import run
 from tritium.models import registry
 from tritium.models.checkpoint import Checkpoint

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import save_file
+from support_hybrids import save_hybrid
 
 from support import Bench, assert_oracle, assert_same, fixed, prompt_of, reference, save_tiny
-from support_hybrids import save_hybrid
 from support_media import assert_matches, network, plain, sound
 from support_ranks import MOE
 from tritium.compiler.graphs import CudaGraph
