@@ -31,9 +31,11 @@ import tritium.kernels.masking
 import tritium.kernels.merging
 import tritium.kernels.mrope
 import tritium.kernels.native.ops
+import tritium.kernels.native.quantised
 import tritium.kernels.ngram
 import tritium.kernels.norm
 import tritium.kernels.paging
+import tritium.kernels.quantised_triton
 import tritium.kernels.recurrence_triton
 import tritium.kernels.rotary
 import tritium.kernels.router

@@ -4,7 +4,7 @@ The grid depends on the step's shape alone, so it can be captured: a program fin
 offsets, and surplus programs exit.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -91,13 +91,21 @@ def expert_linear(
     the activation of the first half, which multiplies the second, both within `limit` as in `activation`. "clamped"
     is GPT-OSS's, with `alpha`.
     """
-    out = _fake(x, weight, bias, order, starts, gate).zero_()
+    out = _fake(x, weight, bias, order, starts, gate)
+    return expert_products(x, weight.__getitem__, bias, order, starts, gate, limit, alpha, out)
+
+
+def expert_products(
+    x: Tensor, weight: Callable[[int], Tensor], bias: Tensor | None, order: Tensor, starts: Tensor, gate: str,
+    limit: float, alpha: float, out: Tensor,
+) -> Tensor:  # fmt: skip
+    out.zero_()
     for expert, (start, stop) in enumerate(pairwise(starts[:-1].tolist())):
         if start == stop:
             continue
         pairs = order[start:stop].long()
         own = x.flatten(0, 1).index_select(0, pairs // (out.shape[1] // x.shape[1]))
-        y = F.linear(own, weight[expert], None if bias is None else bias[expert])
+        y = F.linear(own, weight(expert), None if bias is None else bias[expert])
         if gate == "clamped":
             opened, up = y.chunk(2, -1)
             opened = opened.clamp(max=limit)
@@ -109,6 +117,28 @@ def expert_linear(
 
 
 @jit()
+def find_pairs(
+    starts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's expert, and how many of its pairs earlier tiles have. EXPERTS is padding, and a higher one nothing."""
+    groups = tl.arange(0, BLOCK_E)
+    begins = tl.load(starts + groups, mask=groups <= EXPERTS, other=0)
+    ends = tl.load(starts + groups + 1, mask=groups <= EXPERTS, other=0)
+    tiles = (ends - begins + BLOCK_M - 1) // BLOCK_M
+    before = tl.cumsum(tiles, 0) <= tile
+    return tl.sum(before.to(tl.int32), 0), (tile - tl.sum(tl.where(before, tiles, 0), 0)) * BLOCK_M
+
+
+@jit()
+def gated(
+    opened: tl.tensor, up: tl.tensor, limit: tl.tensor, alpha: tl.tensor, GATE: tl.constexpr, LIMITED: tl.constexpr
+) -> tl.tensor:
+    if LIMITED:
+        opened, up = limited(opened, up, limit)
+    return (up + 1.0) * opened / (1.0 + tl.exp(-alpha * opened)) if GATE == "clamped" else activate(opened, GATE) * up
+
+
+@jit()
 def _expert_linear(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, order: tl.tensor, starts: tl.tensor, out: tl.tensor,
     limit: tl.tensor, alpha: tl.tensor,
@@ -117,15 +147,10 @@ def _expert_linear(
 ) -> None:  # fmt: skip
     # Neighbouring programs share their pairs, and the next few their expert, so both stay in the cache.
     column_tiles: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
-    tile, groups = tl.program_id(0) // column_tiles, tl.arange(0, BLOCK_E)
-    begins = tl.load(starts + groups, mask=groups <= EXPERTS, other=0)
-    ends = tl.load(starts + groups + 1, mask=groups <= EXPERTS, other=0)
-    tiles = (ends - begins + BLOCK_M - 1) // BLOCK_M
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32), 0)
+    expert, skipped = find_pairs(starts, tl.program_id(0) // column_tiles, EXPERTS, BLOCK_E, BLOCK_M)
     if expert > EXPERTS:
         return
-    places = tl.load(starts + expert) + (tile - tl.sum(tl.where(before, tiles, 0), 0)) * BLOCK_M + tl.arange(0, BLOCK_M)
+    places = tl.load(starts + expert) + skipped + tl.arange(0, BLOCK_M)
     live = places < tl.load(starts + expert + 1)
     pairs = tl.load(order + places, mask=live, other=0).to(tl.int64)
     columns = tl.program_id(0) % column_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -151,12 +176,8 @@ def _expert_linear(
         acc += tl.load(bias + rows, mask=columns < WIDTH, other=0.0)[None, :]
         if GATE != "":
             up += tl.load(bias + rows + WIDTH, mask=columns < WIDTH, other=0.0)[None, :]
-    if LIMITED:
-        acc, up = limited(acc, up, limit)
-    if GATE == "clamped":
-        acc = (up + 1.0) * acc / (1.0 + tl.exp(-alpha * acc))
-    elif GATE != "":
-        acc = activate(acc, GATE) * up
+    if GATE != "":
+        acc = gated(acc, up, limit, alpha, GATE, LIMITED)
     tl.store(target, acc.to(out.dtype.element_ty), mask=mask)
 
 

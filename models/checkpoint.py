@@ -13,7 +13,8 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
 
 from tritium import values
-from tritium.errors import InputError, unknown_name
+from tritium.errors import InputError, located, unknown_name
+from tritium.models.quantised.schemes import AT_LOAD, Scheme, read_scheme
 from tritium.models.versions import require
 
 _SAMPLING_DEFAULTS = (
@@ -100,11 +101,6 @@ class Checkpoint:
             theta = {"rope_theta": settings.pop("rope_theta", settings["rope_parameters"].get("rope_theta"))}
             scaling = settings.pop("rope_scaling") if "rope_scaling" in overrides else settings["rope_parameters"]
             settings["rope_parameters"] = (scaling or {}) | theta
-        if scheme := settings.get("quantization_config"):
-            method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-            raise InputError(
-                f"{self.name} is quantised ({method}), which is not supported; use an unquantised copy of it"
-            )
         names = settings.get("architectures")
         if names in _LONGCAT and settings.get("model_type") in (None, "longcat_flash_ngram"):
             settings["model_type"] = "longcat_flash"  # its makers' configs leave the type to their own code
@@ -116,6 +112,22 @@ class Checkpoint:
             settings["model_type"] = "ministral"  # as transformers reads it
         self.settings, self.overrides, self.architecture = settings, overrides or {}, settings["architectures"][0]
         self.weights: Path | None = None  # a folder that stands in for the checkpoint's own weights
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """How its weights are quantised, or are to be."""
+        with located(self.name):
+            return read_scheme(self.settings)
+
+    def quantise(self, kind: str) -> None:
+        """The option `quantization`. As part of the settings, it also names the pages of the cache."""
+        if scheme := self.scheme:
+            if kind not in (scheme.method, *(form.kind for form in (scheme.dense, scheme.experts) if form)):
+                raise InputError(f"{self.name} is already quantised ({scheme}), so quantization={kind!r} cannot apply")
+        elif kind not in AT_LOAD:
+            raise unknown_name("quantization for an unquantised checkpoint:", kind, AT_LOAD)
+        else:
+            self.settings["quantization_config"] = {"quant_method": "at_load", "kind": kind}
 
     @property
     def has_code(self) -> bool:
@@ -139,6 +151,8 @@ class Checkpoint:
         """`like` is the model type that supplies the class if transformers has none, and any fields that it lacks."""
         settings, path = _with_floats(copy.deepcopy(self.settings)), self.folder / "config.json"
         model_type = settings.pop("model_type")
+        for part in settings, settings.get("text_config") or {}:
+            part.pop("quantization_config", None)
         if not self.runs_code or like:
             require(like or model_type)
         if like and like not in CONFIG_MAPPING:

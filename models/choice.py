@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -16,10 +17,11 @@ from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.models.checkpoint import Checkpoint
 from tritium.models.decoder import Decoder
-from tritium.models.loader import load_embedder, load_model, pack_weights, randomise
+from tritium.models.loader import building, load_embedder, load_model, load_random, pack_weights
 from tritium.models.model import Model
 from tritium.models.network import build_network, load_network
 from tritium.models.pooling import PoolingConfig, read_pooling
+from tritium.models.quantised.placing import narrow_vocabulary
 from tritium.models.registry import families, find_family, is_native, split_name
 from tritium.models.setup import Setup, Task
 
@@ -66,7 +68,7 @@ class Choice:
 
     def _build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
         setup, checkpoint = Setup(self.task, limits.max_len, limits.step_tokens, self.pooling), self.checkpoint
-        is_hollow = kernels.device.type == "meta"
+        is_hollow, scheme = kernels.device.type == "meta", checkpoint.scheme
         model: Model
         if not issubclass(self.family, Decoder):
             if is_hollow or seed is not None:
@@ -81,13 +83,18 @@ class Choice:
                 cause = f"transformers' code for {checkpoint.architecture} does not run without weights ({error})"
                 raise InputError(f"{cause}, which ranks, `tune` and `bench` need") from None
         elif is_hollow or seed is not None:
-            model = self.family(self.config, kernels, setup)
+            with building(kernels, scheme, {}):
+                model = self.family(self.config, kernels, setup)
         else:
             model = load_model(self.family, checkpoint, self.config, kernels, setup)
-        if seed is not None and not is_hollow:
-            randomise(model, kernels.device, seed, self.config.dtype)
-        elif not is_hollow:
+        if is_hollow or seed is not None:
+            load_random(model, scheme, kernels, seed or 0, self.config.dtype)
+        else:
             load_embedder(model, checkpoint)
+        if scheme and isinstance(model, Decoder):
+            narrow_vocabulary(model, kernels, self.config.dtype or torch.bfloat16)
+            model.quantisation = str(scheme)
+            model.count_weights(kernels)
         model.keep_stage(kernels)
         pack_weights(model, kernels)
         return model
@@ -109,6 +116,8 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
         from tritium.models.fallback import Fallback  # transformers' model code takes seconds to import
 
         family, config = Fallback, _fallback_config(checkpoint, impl, named)
+    if checkpoint.scheme and not issubclass(family, Decoder):
+        raise InputError(f"quantised weights need a native model file, and {architecture} runs through transformers")
     task, pooling = choose_task(checkpoint, is_embedding or "generate" not in family.tasks)
     if task not in family.tasks and family.towers:
         raise InputError(f"{architecture} cannot be loaded to {task}")

@@ -16,10 +16,11 @@ from tritium.models.caches import Context
 from tritium.models.checkpoint import Checkpoint, reading
 from tritium.models.decoder import Decoder
 from tritium.models.layers import Embedding, GatedMLP, Linear, RMSNorm
-from tritium.models.loader import Misfit, Stored, fill, match_tensors, pack_weights, randomise, stored_tensors
+from tritium.models.loader import building, checkpoint_tensors, load_random, load_tensors, pack_weights
 from tritium.models.model import Carry
 from tritium.models.rope import Rotary
 from tritium.models.setup import Setup
+from tritium.models.stored import Stored
 
 
 class EagleLayer(nn.Module):
@@ -162,19 +163,19 @@ def load_head(
         part = own.read((rows.stored,)).to(theirs)
         if torch.equal(part, theirs[: len(part)]):
             del stored["embed_tokens.weight"]
-    head = family(config, kernels, setup._replace(task="embed"), target, set(stored))
+    with building(kernels, scheme := checkpoint.scheme, stored):
+        head = family(config, kernels, setup._replace(task="embed"), target, set(stored))
     if family is Eagle and head.hidden_size != target.hidden_size:
         raise InputError(f"its hidden_size is {head.hidden_size}, and the target's {target.hidden_size}")
     if isinstance(head, Eagle3) and (head.width != config.vocab_size or "d2t" in stored):
         offsets = torch.zeros(head.width) if seed is not None else stored["d2t"].raw() if "d2t" in stored else None
         head.vocabulary = _vocabulary(offsets, head.width, config.vocab_size).to(kernels.device)
     if seed is None:
-        pairs, fit = match_tensors(head, stored)
-        if fit.problems:
-            raise Misfit(checkpoint, fit)
-        fill(pairs)
-    elif not is_hollow:
-        randomise(head, kernels.device, seed, config.dtype)
+        load_tensors(head, checkpoint, kernels, stored)
+    else:
+        load_random(head, scheme, kernels, seed, config.dtype)
+    if scheme:
+        head.count_weights(kernels)
     pack_weights(head, kernels)
     return head
 
@@ -184,7 +185,7 @@ def _tensors(checkpoint: Checkpoint) -> list[Stored]:
         with reading(path):
             tensors = torch.load(path, "cpu", weights_only=True)
             return [Stored(name, tuple(each.shape), loaded=each) for name, each in tensors.items()]
-    return list(stored_tensors(checkpoint.weight_files()))
+    return checkpoint_tensors(checkpoint)
 
 
 def _vocabulary(offsets: Tensor | None, width: int, vocab_size: int) -> Tensor:

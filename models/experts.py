@@ -15,7 +15,7 @@ from tritium.kernels.router import SCORES, Rule, route_experts
 from tritium.kernels.routing import add_identity_experts, combine_experts, group_by_expert
 from tritium.models.caches import Context
 from tritium.models.expert_exchange import SlicedExperts, SpreadExperts
-from tritium.models.layers import GatedMLP, Linear, Slot, activation_kind, fused_shares, parameter
+from tritium.models.layers import GatedMLP, Linear, Slot, activation_kind, fused_shares, matrix, parameter
 from tritium.models.sharding import Share
 
 
@@ -45,8 +45,8 @@ class Experts(nn.Module):
         self.fused = shared // width if may_fuse and shared % width == 0 else 0
         self.exchange = (SpreadExperts if blocks > 1 else SlicedExperts)(kernels, count, self.fused)
         count, width, self.may_move = self.own.size + self.fused, self.units.size, ranks.moves_experts
-        self.gate_up_proj = parameter(kernels, count, 2 * width, hidden)
-        self.down_proj = parameter(kernels, count, hidden, width)
+        self.gate_up_proj = matrix(kernels, count, 2 * width, hidden)
+        self.down_proj = matrix(kernels, count, hidden, width)
         self.gate_up_proj_bias = parameter(kernels, count, 2 * width) if clamp else None
         self.down_proj_bias = parameter(kernels, count, hidden) if clamp else None
         self.group, self.combine = kernels.bind(group_by_expert), kernels.bind(combine_experts)
@@ -97,6 +97,8 @@ class Experts(nn.Module):
     def pack(self, kernels: Kernels, top_k: int) -> None:
         """As `Linear.pack`. Experts that may move to other ranks keep their plain form."""
         for name, gate in () if self.may_move else (("gate_up", self.gate[0]), ("down", "")):
+            if isinstance(getattr(self, name), nn.Module):  # quantised
+                continue
             weight, bias = getattr(self, f"{name}_proj"), getattr(self, f"{name}_proj_bias")
             binding, kept = kernels.adopt(expert_linear, weight, expert_family(top_k + self.fused, weight, bias, gate))
             setattr(self, name, binding)
@@ -146,6 +148,7 @@ class MoE(nn.Module):
         hidden, is_wide = experts.gate_up_proj.shape[2], (float32 or shared_gate) and kernels.dtype != torch.float32
         outputs: Any = {"gate": self.count, "shared_expert_gate": 1} if shared_gate else self.count
         self.gate, self.experts = (WideLinear if is_wide else Linear)(kernels, hidden, outputs, bias), experts
+        self.gate.weight = parameter(kernels, *self.gate.weight.shape)  # never kept quantised
         self.correction = parameter(kernels, self.count, dtype=torch.float32) if corrected else None
         self.table = parameter(kernels, table, top_k, dtype=torch.int32) if table else None
         self.shared_experts = None

@@ -1,5 +1,6 @@
 """The building blocks of model files that know nothing of a step: embeddings, products, norms and MLPs."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +42,18 @@ def parameter(kernels: Kernels, *shape: int, dtype: torch.dtype | None = None) -
     return nn.Parameter(torch.empty(shape, dtype=dtype or kernels.dtype, device=kernels.device), requires_grad=False)
 
 
+def matrix(kernels: Kernels, *shape: int) -> nn.Parameter:
+    """A product's weight. In a quantised model it is only its row numbers at first: see quantised/placing.py."""
+    if not kernels.defers_weights or shape[-1] % 2:
+        return parameter(kernels, *shape)
+    numbers = torch.arange(math.prod(shape[:-1]), dtype=torch.int32, device=kernels.device)
+    return nn.Parameter(numbers.view(*shape[:-1], 1).expand(shape), requires_grad=False)
+
+
+def is_deferred(weight: Tensor) -> bool:
+    return isinstance(weight, nn.Parameter) and weight.dtype == torch.int32
+
+
 def activation_kind(name: str) -> str:
     if name not in _ACTIVATIONS:
         raise unknown_name("activation", name, _ACTIVATIONS, suggest=False)
@@ -54,7 +67,7 @@ def _share(width: Any) -> Share:
 def _unpadded(weight: Tensor, rows: Share) -> Tensor:
     """The rows that the checkpoint fills. The others become zeros."""
     count = rows.stored.stop - rows.stored.start
-    weight[count:] = 0
+    weight[count:].zero_()
     return weight[:count]
 
 
@@ -72,6 +85,7 @@ class Embedding(nn.Module):
         self.weight, self.gather = parameter(kernels, count, width), kernels.bind(gather_rows)
         self.scale = torch.tensor(scale, dtype=kernels.dtype).item()  # transformers rounds it too
         self.rows, self.group = Share.all(count), Group()
+        self.dtype = kernels.dtype  # a quantised model's table may be narrower
 
     def shard(self, kernels: Kernels) -> None:
         """Keep this rank's rows alone. Call it before loading."""
@@ -86,10 +100,10 @@ class Embedding(nn.Module):
 
     def forward(self, ids: Tensor, supplied: Tensor | None = None) -> Tensor:
         if self.group.size == 1:
-            rows = self.gather(self.weight, ids, supplied)
+            rows = self.gather(self.weight, ids, supplied).to(self.dtype)
         else:
             own = self.gather(self.weight, ids, None if self.group.rank else supplied, self.rows.start)
-            rows = self.group.all_reduce(own)
+            rows = self.group.all_reduce(own.to(self.dtype))
         return rows if self.scale == 1 else torch.where(ids[:, None] < 0, rows, rows * self.scale)
 
 
@@ -121,11 +135,15 @@ class Linear(nn.Module):
         self.columns, self.transposed = _share(inputs), transposed
         self.rows = [share for own in self.pieces for share in own]
         width = sum(share.size for share in self.rows)
-        self.weight = parameter(kernels, width, self.columns.size) if tied_to is None else tied_to
+        self.weight = matrix(kernels, width, self.columns.size) if tied_to is None else tied_to
         self.bias = parameter(kernels, width) if bias else None
-        self.multiply = kernels.bind(linear)
+        self.multiply: Callable[..., Tensor] = kernels.bind(linear)
         self.unbiased: tuple[str, ...] = ()  # the parts for which the checkpoint has no bias
         self.adapt: Callable[[Tensor, Tensor], Tensor] | None = None  # from the input and the product, a new product
+
+    @property
+    def is_quantised(self) -> bool:
+        return isinstance(self.multiply, nn.Module)
 
     def part_names(self, name: str) -> list[str]:
         """The modules of the checkpoint that this one stands for, given its own name."""
@@ -148,6 +166,8 @@ class Linear(nn.Module):
 
     def pack(self, kernels: Kernels) -> None:
         """Once loaded, hand the weight to dispatch, which may keep it in a faster form and drop this one."""
+        if self.is_quantised:
+            return
         self.multiply, weight = kernels.adopt(linear, self.weight, linear_family(self.weight, self.bias))
         if weight is not self.weight:
             self.weight = nn.Parameter(weight, requires_grad=False)
@@ -241,7 +261,7 @@ class GatedMLP(nn.Module):
 
     def _own_part(self, x: Tensor) -> Tensor:
         # Compiled layers take any number of tokens, so they do not branch on it.
-        is_plain = self.gate_up_proj.adapt is None
+        is_plain = self.gate_up_proj.adapt is None and not self.gate_up_proj.is_quantised
         if self.small and is_plain and not torch.compiler.is_compiling() and len(x) <= _FUSED_TOKENS:
             return self.down_proj(self.small(x, self.gate_up_proj.weight, self.gate_up_proj.bias))
         return self.down_proj(self.gate(self.gate_up_proj(x), *self.how))

@@ -2,45 +2,28 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from tritium.errors import InputError
 from tritium.kernels.dispatch import Kernels
-from tritium.models.checkpoint import Checkpoint, reading, some
+from tritium.models.checkpoint import Checkpoint, some
 from tritium.models.decoder import Decoder, is_elsewhere
 from tritium.models.experts import Experts, MoE
 from tritium.models.layers import LayerNorm, Linear, RMSNorm, Slot
 from tritium.models.model import Model
+from tritium.models.quantised.formats import joined
+from tritium.models.quantised.placing import place_random_weights, place_weights
+from tritium.models.quantised.products import Quantised
+from tritium.models.quantised.schemes import Scheme
 from tritium.models.setup import Setup
 from tritium.models.sharding import Share
+from tritium.models.stored import Stored, stored_tensors
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-
-
-class Stored(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    path: Path | None = None
-    loaded: Tensor | None = None  # instead of a path
-
-    def raw(self, region: tuple[slice, ...] = ()) -> Tensor:
-        if self.loaded is not None:
-            return self.loaded[region]
-        # Opened for each tensor, so that the file's mapped pages never pile up in the process beside the weights.
-        with safe_open(str(self.path), "pt") as file:
-            is_all = all(len(range(size)[part]) == size for size, part in zip(self.shape, region, strict=False))
-            return file.get_tensor(self.name) if is_all else file.get_slice(self.name)[region]
-
-    def read(self, region: tuple[slice, ...] = ()) -> Tensor:
-        tensor = self.raw(region)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise InputError(f"tensor {self.name} is {tensor.dtype}; quantised weights are not supported")
-        return tensor
 
 
 class Fit(NamedTuple):
@@ -66,24 +49,54 @@ class Misfit(InputError):
         self.fit = fit
 
 
-def stored_tensors(paths: Iterable[Path]) -> Iterator[Stored]:
-    for path in paths:
-        with reading(f"{path}, which may be cut short"), safe_open(path, "pt") as file:
-            yield from [Stored(name, tuple(file.get_slice(name).get_shape()), path) for name in file.keys()]  # noqa: SIM118
+def checkpoint_tensors(checkpoint: Checkpoint) -> list[Stored]:
+    """A quantised weight's are one."""
+    tensors, scheme = list(stored_tensors(checkpoint.weight_files())), checkpoint.scheme
+    return joined(scheme, tensors) if scheme and scheme.method != "at_load" else tensors
+
+
+@contextmanager
+def building(kernels: Kernels, scheme: Scheme | None, stored: Mapping[str, Stored]) -> Iterator[None]:
+    """For making a model that `load_tensors` or `load_random` will fill."""
+    kinds = {(each.dtype, bool(each.matrix)) for name, each in stored.items() if re.search(r"experts\..*proj", name)}
+    fuses, kernels.defers_weights = kernels.fuses_shared_experts, scheme is not None
+    if scheme:  # shared experts may be in another form than the routed ones
+        is_alike = len(kinds) < 2 if stored else scheme.dense == scheme.experts
+        kernels.fuses_shared_experts = fuses and is_alike
+    try:
+        yield
+    finally:
+        kernels.fuses_shared_experts, kernels.defers_weights = fuses, False
+
+
+def load_tensors(model: Decoder, checkpoint: Checkpoint, kernels: Kernels, stored: Mapping[str, Stored]) -> None:
+    pairs, fit = match_tensors(model, stored)
+    if (scheme := checkpoint.scheme) and scheme.method == "gptq":  # its tools give every layer a bias
+        biases = {each.name: each for each in stored.values() if each.name.endswith(".bias")}
+        fit.unused[:] = [name for name in fit.unused if name not in biases or biases[name].raw().any()]
+    if fit.problems:
+        raise Misfit(checkpoint, fit)
+    fill(place_weights(model, kernels, scheme, pairs) if scheme else pairs)
+
+
+def load_random(model: Model, scheme: Scheme | None, kernels: Kernels, seed: int, dtype: torch.dtype | None) -> None:
+    """On the meta device, only the weights' forms are settled."""
+    if scheme and isinstance(model, Decoder):
+        place_random_weights(model, kernels, scheme, seed)
+    if kernels.device.type != "meta":
+        randomise(model, kernels.device, seed, dtype)
 
 
 def load_model(family: type[Decoder], checkpoint: Checkpoint, config: Any, kernels: Kernels, setup: Setup) -> Decoder:
-    stored = {family.own_name(each.name): each for each in stored_tensors(checkpoint.weight_files())}
+    stored = {family.own_name(each.name): each for each in checkpoint_tensors(checkpoint)}
     # A stored head is a copy, or it was trained apart; transformers then unties it too.
     if setup.task == "generate" and family.text_config(config).tie_word_embeddings and {_EMBEDDING, _HEAD} <= {*stored}:
         rows = (Share.padded(kernels.ranks.attention, stored[_HEAD].shape[0]).stored,)
         is_copy = torch.equal(stored[_HEAD].read(rows), stored[_EMBEDDING].read(rows))
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_copy
-    model = family(config, kernels, setup)
-    pairs, fit = match_tensors(model, stored)
-    if fit.problems:
-        raise Misfit(checkpoint, fit)
-    fill(pairs)
+    with building(kernels, checkpoint.scheme, stored):
+        model = family(config, kernels, setup)
+    load_tensors(model, checkpoint, kernels, stored)
     return model
 
 
@@ -140,9 +153,8 @@ def randomise(model: Model, device: torch.device, seed: int, stored_dtype: torch
     """Random weights that keep activations in range, rounded as a checkpoint's are, for benchmarks and checks."""
     generator = torch.Generator(device).manual_seed(seed)
     for name, module in model.named_modules():
-        for weight in (
-            () if name.startswith("network") else module.parameters(recurse=False)
-        ):  # transformers fills its own
+        is_filled = name.startswith("network") or isinstance(module, Quantised)  # transformers fills its own
+        for weight in () if is_filled else module.parameters(recurse=False):
             if isinstance(module, RMSNorm | LayerNorm):
                 weight.fill_(weight is module.weight)
             elif isinstance(module, MoE) and not weight.is_floating_point():

@@ -44,7 +44,7 @@ class Model(nn.Module):
         self.features: list[str] = []  # what its encoder gives
         self.outputs: dict[str, Tensor] = {}  # declared buffers [step tokens, ...] that requests may ask for
         self.expert_load: Tensor | None = None
-        self.switch_len, self.weight_bytes = 0, 0
+        self.switch_len, self.weight_bytes, self.quantisation = 0, 0, ""
         self.embedder = None if self.task == "classify" else Embedder(kernels, setup.pooling)
 
     @classmethod

@@ -13,9 +13,9 @@ from transformers.utils import logging
 
 from tritium.errors import InputError
 from tritium.models.checkpoint import Checkpoint, reading, some
-from tritium.models.loader import stored_tensors
 from tritium.models.ngram_reference import add_ngrams
 from tritium.models.setup import Task
+from tritium.models.stored import stored_tensors
 
 # "whole" generates with its encoder, where "generate" may be the text model alone.
 Kind = Task | Literal["whole"]

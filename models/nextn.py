@@ -18,8 +18,9 @@ from tritium.models.checkpoint import Checkpoint
 from tritium.models.decoder import Decoder
 from tritium.models.eagle import Eagle
 from tritium.models.layers import Linear
-from tritium.models.loader import Stored, head_prefixes, stored_tensors
+from tritium.models.loader import checkpoint_tensors, head_prefixes
 from tritium.models.model import Carry, Model
+from tritium.models.stored import Stored
 
 _MODEL_TYPES = "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "qwen3_next", "qwen3_5", "qwen3_5_moe"
 
@@ -66,7 +67,7 @@ class NextN(Eagle):
 
     @classmethod
     def tensors(cls, checkpoint: Checkpoint, target: Decoder) -> dict[str, Stored]:
-        stored = {each.name.removeprefix("model."): each for each in stored_tensors(checkpoint.weight_files())}
+        stored = {each.name.removeprefix("model."): each for each in checkpoint_tensors(checkpoint)}
         prefix = cls.prefix_in(checkpoint, stored)
         own = {cls.own_name(n.removeprefix(prefix)): each for n, each in stored.items() if n.startswith(prefix)}
         return {target.own_name(name) if name.startswith("layers.") else name: each for name, each in own.items()}

@@ -17,10 +17,11 @@ from tritium.kernels.dispatch import Kernels
 from tritium.models.checkpoint import Checkpoint
 from tritium.models.choice import choose_task
 from tritium.models.decoder import Decoder
-from tritium.models.loader import Fit, Stored, match_tensors, stored_tensors
+from tritium.models.loader import Fit, checkpoint_tensors, match_tensors
 from tritium.models.network import build_network, quietly
 from tritium.models.registry import families, is_native, split_name
 from tritium.models.setup import Setup, Task
+from tritium.models.stored import Stored
 from tritium.models.versions import lacking, require
 
 # Config fields that do not change what a model computes at inference.
@@ -106,7 +107,7 @@ def _tensors(checkpoint: Checkpoint, task: Task) -> list[Stored] | None:
     """Names and shapes: from the files if they are at hand, else from transformers' model, which needs no download."""
     is_known = checkpoint.settings["model_type"] in CONFIG_MAPPING or checkpoint.runs_code
     if any(checkpoint.folder.glob("*.safetensors")) if checkpoint.local else not is_known:
-        return list(stored_tensors(checkpoint.weight_files()))
+        return checkpoint_tensors(checkpoint)
     if not is_known:
         return None
     network = build_network(checkpoint, checkpoint.config(), task, torch.float32, torch.device("meta"))

@@ -1,6 +1,7 @@
 """The least time that the hardware allows for a piece of work, from ceilings measured in the same run."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tritium.kernels.quantised import BITS
 from tritium.kernels.registry import Cost
 from tritium.models.layers import Embedding
 from tritium.models.model import Model
+from tritium.models.quantised.products import Quantised
 
 
 class Ceilings(NamedTuple):
@@ -49,22 +52,25 @@ def ideal_steps(model: Model, config: Any, requests: Sequence[tuple[list[int], i
     A prefix that they all share is computed and read once. `weight_size` is the bytes of one stored weight. Tokens
     are taken to choose their experts at random.
     """
-    matrices = [
-        weight
-        for name, module in model.named_modules()
-        if not isinstance(module, Embedding | torch.nn.Embedding) and name.partition(".")[0] not in model.towers
-        for weight in module.parameters(recurse=False)
-    ]
-    dense, experts = (sum(weight.numel() for weight in matrices if weight.ndim == ndim) for ndim in (2, 3))
+    counts, sizes, most = Counter[int](), Counter[int](), 1  # by the number of axes
+    for name, module in model.named_modules():
+        if not isinstance(module, Embedding | torch.nn.Embedding) and name.partition(".")[0] not in model.towers:
+            for weight in module.parameters(recurse=False):
+                count, size = weight.numel(), weight.numel() * weight_size if weight.ndim == 2 else weight.nbytes
+                if isinstance(module, Quantised):
+                    count, size = 8 * weight.nbytes // BITS[module.form.kind] * (weight is module.codes), weight.nbytes
+                counts[weight.ndim], sizes[weight.ndim] = counts[weight.ndim] + count, sizes[weight.ndim] + size
+                most = max(most, len(weight) if weight.ndim == 3 else 1)
+    dense, experts = counts[2], counts[3]
     head = config.vocab_size * model.hidden_size if model.task == "generate" else 0
-    chosen = getattr(config, "num_experts_per_tok", 1) / max((len(w) for w in matrices if w.ndim == 3), default=1)
+    chosen = getattr(config, "num_experts_per_tok", 1) / most
     prompts, outputs = np.array([len(ids) for ids, _ in requests]), np.array([count for _, count in requests])
     columns = zip(*(ids for ids, _ in requests), strict=False)
     shared = next((i for i, column in enumerate(columns) if len(set(column)) > 1), int(prompts.min()))
     shared *= not model.two_way
 
     def cost(tokens: int, logits: int, keys_and_pairs: Callable[[int], tuple[int, int]]) -> Cost:
-        moved = dense * weight_size + experts * (1 - (1 - chosen) ** tokens) * model.dtype.itemsize
+        moved = sizes[2] + sizes[3] * (1 - (1 - chosen) ** tokens)
         flops = 2 * (tokens * (dense - head + experts * chosen) + logits * head)
         for group in model.groups:
             layers, (keys, pairs) = model.layer_groups.count(group), keys_and_pairs(group.window or 1 << 40)

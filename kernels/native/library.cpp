@@ -1,6 +1,7 @@
 // The CPU's kernels, as one library with one way in.
 #include "attention.h"
 #include "linear.h"
+#include "quantised.h"
 #include "rowwise.h"
 
 extern "C" int panel_outputs() { return PANEL; }

@@ -1,4 +1,4 @@
-"""DeepSeek V4, unquantised: several residual streams, compressed attention, and experts chosen by token id."""
+"""DeepSeek V4: several residual streams, compressed attention, and experts chosen by token id."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""GPT-OSS, unquantised: attention sinks, local layers between global ones, and experts with a clamped gate."""
+"""GPT-OSS: attention sinks, local layers between global ones, and experts with a clamped gate."""
 
 from typing import Any
 

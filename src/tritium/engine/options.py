@@ -32,9 +32,7 @@ class Options:
         "auto is the checkpoint's on a GPU and float32 on a CPU.",
         choices=("auto", "float32", "float16", "bfloat16"),
     )
-    quantization: str | None = option(
-        None, "Quantise the weights at load. A quantised checkpoint needs no option."
-    )
+    quantization: str | None = option(None, "Quantise the weights at load. A quantised checkpoint needs no option.")
     kv_cache_dtype: str = option("auto", "auto is `dtype`. fp8 halves the cache.", choices=("auto", "fp8"))
     device: str = option("auto", "cpu, cuda or cuda:N. auto takes the GPU if there is one.")
     load_format: str = option(

@@ -45,7 +45,10 @@ _RECORDED_BUCKETS = 8, 64
 
 def open_checkpoint(options: Options) -> Checkpoint:
     load_plugins(options.plugins)
-    return Checkpoint(options.model_path, options.revision, options.overrides(), options.trust_remote_code)
+    checkpoint = Checkpoint(options.model_path, options.revision, options.overrides(), options.trust_remote_code)
+    if options.quantization:
+        checkpoint.quantise(options.quantization)
+    return checkpoint
 
 
 def open_model(options: Options, checkpoint: Checkpoint | None = None) -> Choice:

@@ -1,0 +1,238 @@
+// Products with quantised weights, read as quantised.py lays them out. A sum runs along a row, lane by lane.
+//
+// A few tokens decode weights in registers; more share rows that are decoded once. Both give the same bits.
+#pragma once
+#include "vectors.h"
+
+namespace quantised {
+enum Kind { INT8, FP8, INT4, FP4, PLAIN_BFLOAT16, PLAIN_FLOAT16, DECODED };
+enum ScaleType { SCALE_BFLOAT16, SCALE_FLOAT16, SCALE_FLOAT32 };
+constexpr int ROWS = LANES == 16 ? 4 : 3, TOKENS = LANES == 16 ? 6 : 4;  // whose sums fill the registers
+constexpr int FEW = 2;
+constexpr Int CHUNK = 4 * ROWS, INPUT_BYTES = 256 << 10;  // rows of one piece of work; inputs that stay in the cache
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
+typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+// For experts, `order`, `starts` and `sharing` are as in linear.h.
+struct Product {
+    const float *x; const uint8_t *codes; const void *scales; const int8_t *zeros; const float *bias; float *out;
+    const int32_t *order, *starts;
+    Int kind, scale_type, group, tokens, outputs, inputs, experts, sharing;
+
+    Int groups() const { return group ? cdiv(inputs, group) : 1; }
+    Int bytes(Int count) const { return kind >= PLAIN_BFLOAT16 ? 2 * count : kind >= INT4 ? count / 2 : count; }
+    // A scale that the whole row shares comes after the sum.
+    bool scales_weights() const { return group || zeros || kind == INT4 || kind == FP4; }
+    bool is_aligned() const { return inputs % LANES == 0 && group % LANES == 0; }
+
+    float scale(Int place) const {
+        if (scale_type == SCALE_FLOAT32) return ((const float *)scales)[place];
+        uint32_t bits = ((const uint16_t *)scales)[place];
+        if (scale_type == SCALE_FLOAT16) return _cvtsh_ss(bits);
+        float found;
+        memcpy(&found, &(bits <<= 16), 4);
+        return found;
+    }
+};
+
+template <class Vector> INLINE Vector read(const void *from) {
+    Vector x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+// The compiler's own widening of vectors goes through their halves.
+#if LANES == 8
+INLINE Ints widen(Bytes x) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((Int)x)); }
+INLINE Ints widen(Halves x) { return (Ints)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE Shorts shorts(Bytes x) { return (Shorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((Int)x)); }
+#else
+#ifdef __AVX512F__
+INLINE Ints widen(Bytes x) { return (Ints)_mm512_cvtepi8_epi32((__m128i)x); }
+INLINE Ints widen(Halves x) { return (Ints)_mm512_cvtepu16_epi32((__m256i)x); }
+#else
+template <class Vector> INLINE Ints widen(Vector x) { return __builtin_convertvector(x, Ints); }
+#endif
+INLINE Shorts shorts(Bytes x) { return (Shorts)_mm256_cvtepi8_epi16((__m128i)x); }
+#endif
+
+static const int32_t LANE[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+static const float INTEGERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+static const float E2M1[16] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
+
+INLINE float total(Floats x) {
+    UNROLLED for (int half = LANES / 2; half; half /= 2) x += __builtin_shuffle(x, read<Ints>(LANE) ^ half);
+    return x[0];
+}
+
+// Decodes one group of a row. Four-bit codes index a table of their 16 weights. E4M3 comes out 256 times too small.
+template <int KIND, bool SCALED> struct Decoder {
+    Floats low, high;
+
+    inline __attribute__((always_inline)) void start(const Product &a, Int place) {
+        if (!SCALED) return;
+        float scale = a.scale(place), zero = a.zeros ? a.zeros[place] : KIND == INT4 ? 8 : 0;
+        const float *table = KIND == INT4 ? INTEGERS : E2M1;
+        if (KIND == INT4 || KIND == FP4) low = (load(table) - zero) * scale, high = (load(table + 16 - LANES) - zero) * scale;
+        else low = all(zero), high = all(KIND == FP8 ? 256 * scale : scale);
+    }
+
+    inline __attribute__((always_inline)) Floats operator()(const uint8_t *row, Int k) const {
+        if (KIND == DECODED) return load((const float *)row + k);
+        if (KIND == INT4 || KIND == FP4) {
+            Ints lanes = read<Ints>(LANE), words = read<int32_t>(row + k / 2) + Ints{};
+            if (LANES == 16) words = lanes < 8 ? words : read<int32_t>(row + k / 2 + 4) + Ints{};
+            Ints codes = words >> (lanes & 7) * 4;
+            return LANES == 16 ? __builtin_shuffle(low, codes) : __builtin_shuffle(low, high, codes);
+        }
+        Floats x;
+        if (KIND == INT8) x = __builtin_convertvector(widen(read<Bytes>(row + k)), Floats);
+        else if (KIND == PLAIN_BFLOAT16) x = (Floats)(widen(read<Halves>(row + 2 * k)) << 16);
+        else if (KIND == PLAIN_FLOAT16) x = load_halves(row + 2 * k);
+        else {
+            Shorts bits = shorts(read<Bytes>(row + k)) << 7 & (int16_t)0xbf80;
+            x = load_halves(&bits);
+        }
+        return !SCALED ? x : KIND == INT8 ? (x - low) * high : x * high;
+    }
+};
+
+// Some tokens and the rows from `column` of one matrix. Past the last row, that one again.
+struct Tile {
+    const Product &a; Int matrix, column; const float *x[TOKENS]; float *out[TOKENS];
+
+    Int own(int r) const { return min(column + r, a.outputs - 1); }
+    const uint8_t *row(int r) const { return a.codes + (matrix * a.outputs + own(r)) * a.bytes(a.inputs); }
+    Int place(int r) const { return matrix * a.groups() * a.outputs + own(r); }
+};
+
+template <int KIND, bool SCALED, int COUNT>
+static void multiply(const Tile &t, const float *decoded) {
+    const Product &a = t.a;
+    const Int whole = a.inputs / LANES * LANES, padded = cdiv(a.inputs, LANES) * LANES;
+    const Int span = SCALED && a.group ? a.group : whole, ahead = ROWS * a.bytes(a.inputs);
+    const uint8_t *rows[ROWS];
+    Int places[ROWS];
+    Floats sums[COUNT][ROWS] = {};
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        rows[r] = KIND == DECODED ? (const uint8_t *)(decoded + r * padded) : t.row(r);
+        if (SCALED) places[r] = t.place(r);
+    }
+    for (Int start = 0, place = 0; start < whole; start += span, place += a.outputs) {
+        Decoder<KIND, SCALED> decode[ROWS];
+        if (SCALED) UNROLLED for (int r = 0; r < ROWS; r++) decode[r].start(a, places[r] + place);
+        for (Int k = start, stop = min(start + span, whole); k < stop; k += LANES) {
+            Floats weights[ROWS];
+            if (KIND != DECODED) __builtin_prefetch(rows[0] + 2 * ahead + ROWS * (KIND >= PLAIN_BFLOAT16 ? 2 * k : KIND >= INT4 ? k / 2 : k));
+            UNROLLED for (int r = 0; r < ROWS; r++) weights[r] = decode[r](rows[r], k);
+            UNROLLED for (int i = 0; i < COUNT; i++) {
+                Floats x = load(t.x[i] + k);
+#if LANES == 8 || defined __AVX512F__
+                asm("" : "+v"(x));  // or it is loaded again for each row
+#endif
+                UNROLLED for (int r = 0; r < ROWS; r++) sums[i][r] = fma(x, weights[r], sums[i][r]);
+            }
+        }
+    }
+    Floats found[COUNT][ROWS];
+    UNROLLED for (int i = 0; i < COUNT; i++) UNROLLED for (int r = 0; r < ROWS; r++) found[i][r] = sums[i][r];
+    asm("" : "+m"(found));  // the registers are for `sums`
+    for (int r = 0; r < ROWS && t.column + r < a.outputs; r++) {
+        float scale = a.scales_weights() ? 1 : a.scale(t.matrix * a.outputs + t.column + r) * (a.kind == FP8 ? 256 : 1);
+        float bias = a.bias ? a.bias[t.matrix * a.outputs + t.column + r] : 0;
+        for (int i = 0; i < COUNT; i++) {
+            if (KIND == DECODED && whole < padded)
+                found[i][r] = fma(load(t.x[i] + whole, a.inputs - whole), load(decoded + r * padded + whole), found[i][r]);
+            t.out[i][t.column + r] = total(found[i][r]) * scale + bias;
+        }
+    }
+}
+
+// Groups that end within a vector are taken one at a time, from a copy that can be read past its end.
+template <int KIND, bool SCALED>
+static void decode_rows(const Tile &t, float *to) {
+    const Product &a = t.a;
+    const Int inputs = a.inputs, padded = cdiv(inputs, LANES) * LANES, span = a.group ? a.group : inputs;
+    for (int r = 0; r < ROWS; r++, to += padded) {
+        const uint8_t *row = t.row(r);
+        if (inputs < padded) store(to + padded - LANES, Floats{});
+        for (Int start = 0, place = t.place(r); start < inputs; start += span, place += a.outputs) {
+            Decoder<KIND, SCALED> decode;
+            decode.start(a, place);
+            Int stop = min(start + span, inputs);
+            if (a.is_aligned()) for (Int k = start; k < stop; k += LANES) store(to + k, decode(row, k));
+            else for (Int k = start / LANES * LANES; k < stop; k += LANES) {
+                uint8_t copy[2 * LANES] = {};
+                memcpy(copy, row + a.bytes(k), a.bytes(min(LANES, inputs - k)));
+                Floats weights = decode(copy, 0);
+                for (Int i = max(k, start); i < min(k + LANES, stop); i++) to[i] = weights[i - k];
+            }
+        }
+    }
+}
+
+typedef void Multiply(const Tile &, const float *);
+struct Routines { Multiply *few[FEW]; void (*decode)(const Tile &, float *); };
+
+template <int KIND, bool SCALED>
+constexpr Routines ROUTINES = {{multiply<KIND, SCALED, 1>, multiply<KIND, SCALED, 2>}, decode_rows<KIND, SCALED>};
+
+static Routines routines(const Product &a) {
+    switch (a.kind) {
+        case INT8: return a.scales_weights() ? ROUTINES<INT8, true> : ROUTINES<INT8, false>;
+        case FP8: return a.scales_weights() ? ROUTINES<FP8, true> : ROUTINES<FP8, false>;
+        case INT4: return ROUTINES<INT4, true>;
+        case FP4: return ROUTINES<FP4, true>;
+        case PLAIN_BFLOAT16: return ROUTINES<PLAIN_BFLOAT16, false>;
+        default: return ROUTINES<PLAIN_FLOAT16, false>;
+    }
+}
+
+template <int COUNT = TOKENS> static Multiply *for_decoded(Int count) {
+    if constexpr (COUNT > 1) if (count < COUNT) return for_decoded<COUNT - 1>(count);
+    return multiply<DECODED, false, COUNT>;
+}
+
+// `count` tokens from `first` times one matrix's rows from `column` to `stop`.
+static void multiply_block(const Product &a, Int matrix, Int first, Int count, Int column, Int stop, float *decoded) {
+    const Routines own = routines(a);
+    const Int size = ROWS * cdiv(a.inputs, LANES) * LANES;
+    const bool is_direct = count <= FEW && a.is_aligned();
+    Tile tile{a, matrix};
+    for (; column < stop; column += CHUNK) {
+        Int tiles = cdiv(min(CHUNK, stop - column), ROWS);
+        for (Int j = 0; j < tiles && !is_direct; j++) tile.column = column + j * ROWS, own.decode(tile, decoded + j * size);
+        for (Int start = 0; start < count; start += TOKENS) {
+            Int some = min(TOKENS, count - start);
+            for (Int i = 0; i < some; i++) {
+                Int token = a.order ? a.order[first + start + i] : first + start + i;
+                tile.x[i] = a.x + token / a.sharing * a.inputs, tile.out[i] = a.out + token * a.outputs;
+            }
+            Multiply *run = is_direct ? own.few[some - 1] : for_decoded(some);
+            for (Int j = 0; j < tiles; j++) tile.column = column + j * ROWS, run(tile, decoded + j * size);
+        }
+    }
+}
+}  // namespace quantised
+
+KERNEL(quantised_product, quantised::Product) {
+    using namespace quantised;
+    float *decoded = (float *)_mm_malloc(4 * CHUNK * cdiv(a.inputs, LANES) * LANES, 64);
+    Int most = max(INPUT_BYTES / (4 * a.inputs * TOKENS), 8) * TOKENS, threads = omp_get_num_threads();
+    for (Int matrix = 0; matrix < a.experts; matrix++) {
+        Int first = a.order ? a.starts[matrix] : 0, tokens = a.order ? a.starts[matrix + 1] - first : a.tokens;
+        if (!tokens) continue;
+        Int width = cdiv(a.outputs, CHUNK * threads * (tokens > TOKENS ? 3 : 1)) * CHUNK, parts = cdiv(a.outputs, width);
+        Int height = cdiv(cdiv(tokens, cdiv(tokens, most)), TOKENS) * TOKENS;
+#pragma omp for schedule(dynamic) nowait
+        for (Int item = 0; item < cdiv(tokens, height) * parts; item++) {
+            Int start = item / parts * height, column = item % parts * width;
+            multiply_block(a, matrix, first + start, min(height, tokens - start), column, min(column + width, a.outputs), decoded);
+        }
+    }
+    if (a.order && !omp_get_thread_num())
+        for (Int i = a.starts[a.experts]; i < a.tokens; i++) memset(a.out + a.order[i] * a.outputs, 0, 4 * a.outputs);
+    _mm_free(decoded);
+#pragma omp barrier
+}

@@ -1,0 +1,138 @@
+"""A config's `quantization_config`. It names the method; the tensors themselves say which modules it applies to."""
+
+import re
+from collections.abc import Callable, Mapping
+from math import gcd
+from reprlib import repr as brief
+from typing import Any, NamedTuple
+
+from tritium import values
+from tritium.errors import InputError
+from tritium.kernels.quantised import Form
+
+AT_LOAD = "int8", "int4", "fp8"
+_AT_LOAD_GROUP = 128
+_FORMATS = "dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"
+_FORMATS_OF_32 = "mxfp4-pack-quantized", "mxfp8-quantized"
+
+
+class Scheme(NamedTuple):
+    method: str  # the config's, or "at_load"
+    # What stands in where no tensors are read: the forms of dense and of expert weights, and the modules left out.
+    dense: Form | None
+    experts: Form | None
+    skipped: tuple[str, ...] = ()
+    blocks: tuple[tuple[int, int], ...] = ()  # the rows and columns that may share a scale
+    offset: int = 0  # by which GPTQ's stored zeros are short
+
+    def __str__(self) -> str:
+        return f"{self.method.replace('_', ' ')} {self.dense or self.experts}"
+
+    def form(self, name: str, inputs: int, is_expert: bool) -> Form | None:
+        form = self.experts if is_expert else self.dense
+        if form is None or any(each and (f".{each}." in f".model.{name}.") for each in self.skipped):
+            return None
+        group = gcd(form.group, inputs) if self.method == "at_load" and form.group else form.group
+        return form._replace(group=group * (group < inputs))
+
+
+def read_scheme(settings: Mapping[str, Any]) -> Scheme | None:
+    """From all of config.json."""
+    given = settings.get("quantization_config") or (settings.get("text_config") or {}).get("quantization_config")
+    if not given:
+        return None
+    method = given.get("quant_method") if isinstance(given, dict) else None
+    if not isinstance(method, str):
+        raise InputError(f"quantization_config must have a quant_method, got {brief(given)}")
+    if method not in _READERS:
+        known = ", ".join(name for name in _READERS if name != "at_load")
+        raise InputError(f"the quantisation method {method!r} is not supported; these are: {known}")
+    try:
+        scheme = _READERS[method](given)
+        listed = given.get("modules_to_not_convert") or given.get("ignored_layers") or given.get("ignore") or ()
+        scheme = scheme._replace(skipped=tuple(re.sub(r"^re:|[\\*$^]", "", name).strip(".") for name in listed))
+    except (AttributeError, LookupError, TypeError) as error:
+        raise InputError(f"cannot read the quantization_config of {method}: {error!r}") from None
+    return scheme._replace(experts=Form("fp4", 32)) if settings.get("expert_dtype") == "fp4" else scheme
+
+
+def _require(given: Mapping[str, Any], method: str, name: str, *allowed: Any) -> Any:
+    """The first of `allowed` is the default."""
+    value = allowed[0] if given.get(name) is None else given[name]
+    if (value := value.lower() if isinstance(value, str) else value) not in allowed:
+        raise InputError(f"{method} with {name}={brief(value)} is not supported, only {', '.join(map(repr, allowed))}")
+    return value
+
+
+def _group(given: Mapping[str, Any], default: int = 128) -> int:
+    return max(values.integer("group_size", given.get("group_size") or default, -1), 0)
+
+
+def _block(given: Any, name: str) -> tuple[int, int]:
+    if len(sizes := given.split("x") if isinstance(given, str) else given) != 2:
+        raise InputError(f"{name} must be two sizes, got {brief(given)}")
+    rows, columns = (values.integer(name, int(each) if str(each).isdigit() else each, 1) for each in sizes)
+    return rows, columns
+
+
+def _at_load(given: Mapping[str, Any]) -> Scheme:
+    kind = _require(given, "quantising at load", "kind", *AT_LOAD)
+    form = Form(kind, _AT_LOAD_GROUP, True) if kind == "int4" else Form(kind)
+    return Scheme("at_load", form, form)
+
+
+def _fp8(given: Mapping[str, Any]) -> Scheme:
+    _require(given, "fp8", "fmt", "e4m3")
+    blocks = (_block(given["weight_block_size"], "weight_block_size"),) if given.get("weight_block_size") else ()
+    form = Form("fp8", blocks[0][1] if blocks else 0)
+    return Scheme(given["quant_method"], form, form, blocks=blocks)
+
+
+def _awq(given: Mapping[str, Any]) -> Scheme:
+    for name, allowed in ("bits", 4), ("version", "gemm"), ("format", "gemm"), ("zero_point", True):
+        _require(given, "awq", name, allowed)
+    form = Form("int4", group := _group(given), True)
+    return Scheme("awq", form, form, blocks=((1, group),))
+
+
+def _gptq(given: Mapping[str, Any]) -> Scheme:
+    bits = _require(given, "gptq", "bits", 4, 8)
+    for name, allowed in ("pack_dtype", "int32"), ("is_marlin_format", False), ("rotation", None), ("adapter", None):
+        _require(given, "gptq", name, allowed)
+    field = "checkpoint_format" if given.get("checkpoint_format") else "format"
+    layout = _require(given, "gptq", field, "gptq", "gptq_v2")
+    form = Form(f"int{bits}", group := _group(given), given.get("sym") is False)
+    return Scheme("gptq", form, form, blocks=((1, group),), offset=int(layout == "gptq"))
+
+
+def _compressed_tensors(given: Mapping[str, Any]) -> Scheme:
+    method, forms, blocks = "compressed-tensors", [], []
+    if given.get("transform_config"):
+        raise InputError(f"{method} with a transform_config is not supported")
+    _require(given.get("sparsity_config") or {}, f"{method}' sparsity_config", "format", "dense")
+    _require(given, method, "quantization_status", "compressed")
+    groups = list((given.get("config_groups") or {}).values())
+    for each in given, *groups:
+        _require(each, method, "format", *_FORMATS, *_FORMATS_OF_32)
+    for weights in (each["weights"] for each in groups if each.get("weights")):
+        kind = {"int": "int", "float": "fp"}[_require(weights, method, "type", "int", "float")]
+        bits = _require(weights, method, "num_bits", 8, 4)
+        strategy = _require(weights, method, "strategy", "tensor", "channel", "group", "block")
+        block = (
+            _block(weights["block_structure"], "block_structure") if strategy == "block" else (1, _group(weights, -1))
+        )
+        forms.append(Form(f"{kind}{bits}", block[1], weights.get("symmetric") is False))
+        blocks.append(block)
+    form = forms[0] if forms else None
+    return Scheme(method, form, form, blocks=tuple(blocks))
+
+
+_READERS: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
+    "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+    "awq": _awq,
+    "gptq": _gptq,
+    "mxfp4": lambda given: Scheme("mxfp4", None, Form("fp4", 32)),
+    "at_load": _at_load,
+}
