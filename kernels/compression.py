@@ -64,7 +64,7 @@ def _samples(make: Inputs) -> Iterator[Sample]:
 
 def _sizes(positions: Tensor, slots: Tensor, entries: Tensor, raw: Tensor, *args: Any) -> Sizes:
     *_, column, bias, norm, _, angles = args
-    return Sizes(len(bias), bias.shape[1] // len(norm), len(norm), angles.shape[1], *raw.shape[1:], column)
+    return Sizes(len(bias), bias.shape[1] // len(norm), len(norm), angles.shape[1], raw.shape[1], raw.shape[2], column)
 
 
 def _key(positions: Tensor, slots: Tensor, entries: Tensor, *args: Any) -> Key:

@@ -43,7 +43,7 @@ def _declare(mixes: bool, *full: tuple[int, int, int]) -> Any:
         samples=lambda make: (_sample(make, *shape, mixes) for shape in (full if make.full_size else small)),
         cost=cost,
         key=lambda streams, *_: shape_key(streams),
-        realize=lambda make, streams, *_: _sample(make, *streams.shape, mixes),
+        realize=lambda make, streams, *_: _sample(make, len(streams), streams.shape[1], streams.shape[2], mixes),
     )
 
 
@@ -249,4 +249,4 @@ def _launch(
 
 @collapse_streams.implementation("triton", **_TRAITS)
 def _launch_collapse(*args: Any) -> Tensor:
-    return _launch(*args[:-1], None, 0, args[-1])[3]  # type: ignore[call-arg]
+    return _launch(*args[:-1], None, 0, args[-1])[3]

@@ -43,7 +43,9 @@ def _turn(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
     cost=lambda q, k, cos_sin, *_: Cost(2 * q.nbytes + 2 * k.nbytes + cos_sin.nbytes, 3 * q.numel()),
     mutates=("cache",),
     key=lambda q, *args: Key.of(f"{dtype_name(q.dtype)} {_family(q, *args)}", len(q)),
-    realize=lambda make, q, k, cos_sin, *args: _sample(make, *q.shape, cos_sin.shape[1], args[-1]),
+    realize=lambda make, q, k, cos_sin, *args: _sample(
+        make, len(q), q.shape[1], q.shape[2], cos_sin.shape[1], args[-1]
+    ),
 )
 def index_cache(
     q: Tensor, k: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, weight: Tensor, bias: Tensor, eps: float,

@@ -197,7 +197,7 @@ def _expanded_attention(
         tl.store(out + places[:, None] * VALUE + values, acc.to(out.dtype.element_ty), mask=mask)
 
 
-def _default(target: Target, q: Tensor, cos_sin: Tensor, cache: Tensor, weight: Tensor, *_: Any) -> Config:
+def _default(target: Target, q: Tensor, cos_sin: Tensor, cache: Tensor, weight: Tensor, *args: Any) -> Config:
     _, plain, rope, value, *_ = map(next_power_of_2, _shape(q, cos_sin, cache, weight))
     if q.dtype == torch.float32:
         return {"BLOCK_M": 32, "BLOCK_N": 32, "num_warps": 4, "num_stages": 1}

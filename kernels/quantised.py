@@ -140,7 +140,7 @@ def _expert_sample(make: Inputs, form: Form, tokens: int, top_k: int, shape: Any
     (experts, outputs, inputs), gate = shape, (*gate, 0.0, 0.0)[:3]
     x, weight = make.normal(tokens, 1 if gate[0] else top_k, inputs), random_weight(make, form, *shape)
     grouped = group_by_expert(random_routing(make, tokens, experts, top_k), experts)
-    args = x, *weight, make.normal(experts, outputs) if bias else None, *form[:2], *grouped, *gate
+    args: tuple[Any, ...] = x, *weight, make.normal(experts, outputs) if bias else None, *form[:2], *grouped, *gate
     return Sample(f"{tokens}x{_expert_key(*args).family.partition(' ')[2]}", args)
 
 

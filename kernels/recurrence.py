@@ -17,7 +17,7 @@ _CHUNK = 64
 class Heads(NamedTuple):
     """The sizes of a recurrence."""
 
-    count: int
+    count: int  # type: ignore[assignment]
     key_heads: int  # each serves as many neighbouring heads
     key_dim: int
     value_dim: int
@@ -116,7 +116,8 @@ def recurrence(
     outputs = out.unflatten(1, (*grouped, value_dim)).permute(1, 2, 0, 3)
     for run in Places(page_ids, rows, query_starts, seq_lens, uniform, page_size, writes, tree, path).runs():
         state, done = None if run.source is None else pool[run.source], 0
-        for stop, page in run.targets or [(len(run.tokens), None)]:
+        stops: Any = run.targets or [(len(run.tokens), None)]
+        for stop, page in stops:
             target = torch.empty_like(pool[0]) if page is None else pool[page]
             state = (
                 target.zero_() if state is None else target if done == 0 and page == run.source else target.copy_(state)

@@ -118,7 +118,7 @@ class Scene(NamedTuple):
                 walks = [((end >= 0).nonzero()[:, 0] + starts[i]).tolist() for i, end in enumerate(ends)]
                 path = make.ints([(walk + walk[-1:] * nodes)[:nodes] for walk in walks + [[0]] * self.padding])
         layout = torch.cat([rows, make.ints(pad)]), make.ints(starts + starts[-1:] * self.padding)
-        how = self.kind == "decode", size, self.kind not in ("chain", "tree"), tree, path
+        how: Any = self.kind == "decode", size, self.kind not in ("chain", "tree"), tree, path
         return pool, Places(page_ids, *layout, make.ints([*self.seq_lens, *pad]), *how)
 
 

@@ -57,7 +57,7 @@ class Port(NamedTuple):
 def port(checkpoint: Checkpoint) -> Port:
     require(wanted := checkpoint.settings["model_type"])  # else a far family would be offered in place of its own
     task = choose_task(checkpoint, False)[0]
-    stored, tried, failure = _tensors(checkpoint, task), [], None
+    stored, tried, failure = _tensors(checkpoint, task), list[Port](), None
     for family in _candidates(checkpoint, task):
         fits = (each for each in tried if each.family.model_type == wanted and each.fit and not each.fit.problems)
         if family.model_type != wanted and any(fits):

@@ -1,11 +1,12 @@
 """Bamba, in which most layers have Mamba-2 in place of attention, and Falcon-H1, in which every layer has both."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tritium import register_model
+from tritium import InputError, register_model
 from tritium.layers import Attention, Context, GatedMLP, Kernels, Mamba2, Rotary, Step
 from tritium.models.families.llama import PreNormDecoder
 
@@ -13,7 +14,7 @@ from tritium.models.families.llama import PreNormDecoder
 class MixerLayer(nn.Module):
     """A pre-norm layer whose attention, or what stands in for it, has this name."""
 
-    def __init__(self, norms: list[nn.Module], name: str, mixer: nn.Module, mlp: nn.Module) -> None:
+    def __init__(self, norms: Sequence[nn.Module], name: str, mixer: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
         self.input_layernorm, self.post_attention_layernorm = norms
         self.add_module(name, mixer)
@@ -85,6 +86,9 @@ class FalconH1(Bamba):
     model_type = "falcon_h1"
 
     def build(self, config: Any, kernels: Kernels) -> None:
+        for name, count in ("ssm_multipliers", 5), ("mlp_multipliers", 2):
+            if len(getattr(config, name)) != count:
+                raise InputError(f"{name} must be {count} numbers, got {len(getattr(config, name))}")
         super().build(config, kernels)
         self.embedding_scale, self.logit_scale = config.embedding_multiplier, config.lm_head_multiplier
 

@@ -1,12 +1,12 @@
 """Qwen3-Next and Qwen3.5: most layers have the gated delta rule, and the others gated attention."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
-from tritium import register_model
-from tritium.layers import Experts, GatedAttention, GatedDeltaNet, Kernels, MoE, RMSNorm, Rotary, layer_window
+from tritium import InputError, register_model
+from tritium.layers import Experts, GatedAttention, GatedDeltaNet, Kernels, MoE, RMSNorm, Rotary
 from tritium.models.families.llama import PreNormDecoder
 from tritium.models.families.mamba_hybrids import MixerLayer
 
@@ -15,7 +15,7 @@ from tritium.models.families.mamba_hybrids import MixerLayer
 class Qwen35(PreNormDecoder):
     model_type, interleaved = "qwen3_5_text", False
     renames = {r"^language_model\.": "", r"\.shared_expert\b": ".shared_experts"}
-    ignores: Any = r"^mtp\.", r"^visual\."
+    ignores: ClassVar[tuple[str, ...]] = r"^mtp\.", r"^visual\."
 
     def make_norm(self, config: Any, kernels: Kernels, width: int) -> RMSNorm:
         return RMSNorm(kernels, width, config.rms_norm_eps, offset=1.0)
@@ -28,7 +28,9 @@ class Qwen35(PreNormDecoder):
         norms, mlp = [norm(config.hidden_size), norm(config.hidden_size)], self.make_mlp(config, kernels, index)
         if config.layer_types[index] == "linear_attention":
             return MixerLayer(norms, "linear_attn", GatedDeltaNet(config, kernels, interleaved=self.interleaved), mlp)
-        how = {"rotary": self.make_rotary(config), "qk_norm": norm, "window": layer_window(config, index)}
+        if config.layer_types[index] != "full_attention":
+            raise InputError(f"layer_types has {config.layer_types[index]!r}, which this family does not")
+        how: Any = {"rotary": self.make_rotary(config), "qk_norm": norm}
         return MixerLayer(norms, "self_attn", GatedAttention(config, kernels, qkv_bias=bias, out_bias=bias, **how), mlp)
 
 
@@ -53,5 +55,7 @@ class Qwen3Next(Qwen35Moe):
         return config.norm_topk_prob
 
     def make_mlp(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
+        if config.decoder_sparse_step < 1:
+            raise InputError(f"decoder_sparse_step must be at least 1, got {config.decoder_sparse_step}")
         is_dense = index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step
         return (Qwen35 if is_dense else Qwen35Moe).make_mlp(self, config, kernels, index)

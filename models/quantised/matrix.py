@@ -1,16 +1,15 @@
 """One quantised weight on its way from a checkpoint to a layer."""
 
 from math import gcd
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritium.errors import InputError
-from tritium.kernels.language import cdiv
 from tritium.kernels.quantised import BITS, Form, dequantise, join_halves
 
-_FP8_MAX = 448.0
+_LARGEST, _LEAST_SCALE = {"fp8": 448, "int8": 127}, 1e-30
 
 
 class Matrix(NamedTuple):
@@ -44,24 +43,21 @@ class Matrix(NamedTuple):
         group = 0 if start // old == (stop - 1) // old else gcd(old, start)
         taken = torch.arange(start, stop, group or old, device=self.codes.device) // old
         zeros = None if self.zeros is None else self.zeros[rows][:, taken]
-        return self._replace(
-            codes=self.codes[rows, columns], scales=self.scales[rows][:, taken], zeros=zeros, group=group
-        )
+        return Matrix(self.kind, self.codes[rows, columns], self.scales[rows][:, taken], zeros, group, self.order)
 
 
 def quantise(weight: Tensor, form: Form) -> Matrix:
-    """By rounding to the nearest code."""
-    weight, (outputs, inputs) = weight.float(), weight.shape
-    if form.kind == "fp8":
-        scales = weight.abs().amax(1, keepdim=True).div_(_FP8_MAX).clamp_(min=1e-30)
-        return Matrix("fp8", (weight / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales)
-    from torchao.quantization import MappingType, choose_qparams_affine, quantize_affine
-
-    block, groups = (1, form.group or inputs), cdiv(inputs, form.group or inputs)
-    mapping = MappingType.ASYMMETRIC if form.has_zeros else MappingType.SYMMETRIC
-    codes: Any = (torch.uint8, 0, 15) if form.kind == "int4" else (torch.int8, -127, 127)
-    scales, zeros = choose_qparams_affine(weight, mapping, block, *codes, eps=1e-30)
-    scales = scales.to(torch.bfloat16) if form.kind == "int4" else scales
-    found = quantize_affine(weight, block, scales.float(), zeros, *codes).view(torch.uint8)
-    zeros = zeros.view(outputs, groups).to(torch.int8) if form.has_zeros else None
-    return Matrix(form.kind, found, scales.view(outputs, groups), zeros, form.group)
+    """To the nearest code. "int4" spans each group's range and zero; the others are symmetric, with a scale a row."""
+    weight = weight.float()
+    if not weight.isfinite().all():
+        raise InputError("it holds NaN or infinity")
+    if form.kind == "int4":
+        groups = weight.unflatten(1, (-1, form.group or weight.shape[1]))
+        low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
+        scales = ((high - low) / 15).clamp_(min=_LEAST_SCALE).bfloat16()
+        zeros = (-low / scales).round_().clamp_(0, 15)
+        codes = (groups / scales).round_().add_(zeros).clamp_(0, 15).flatten(1).byte()
+        return Matrix("int4", codes, scales[..., 0], zeros[..., 0].char(), form.group)
+    scales = weight.abs().amax(1, keepdim=True).div_(_LARGEST[form.kind]).clamp_(min=_LEAST_SCALE)
+    codes = (weight / scales).to(torch.float8_e4m3fn) if form.kind == "fp8" else (weight / scales).round_().char()
+    return Matrix(form.kind, codes.view(torch.uint8), scales)

@@ -179,7 +179,7 @@ def narrow_vocabulary(model: Decoder, kernels: Kernels, dtype: torch.dtype) -> N
     embedding, head = getattr(model, "embed_tokens", None), getattr(model, "lm_head", None)
     if not kernels.is_native or dtype.itemsize != 2 or not isinstance(embedding, Embedding):
         return
-    narrowed: dict[Tensor, Tensor] = {}
+    narrowed: dict[Tensor, nn.Parameter] = {}
     for module in embedding, head:
         if module is None or not isinstance(weight := module.weight, nn.Parameter) or is_elsewhere(module, kernels):
             continue

@@ -53,6 +53,8 @@ def check_options(options: dict[str, Any]) -> None:
         raise InputError(f"verify runs in float32, with small steps and pages of its own; it takes no {fixed}")
     if sized := next((name for name in ("tp_size", "pp_size", "dp_size") if options.get(name, 1) != 1), None):
         raise InputError(f"verify watches the modules of one process; it takes no {sized}")
+    if options.get("quantization") or options.get("kv_cache_dtype", "auto") != "auto":
+        raise InputError("verify compares exact values; it takes no quantization or kv_cache_dtype")
     if options.get("enable_pdmux"):
         raise InputError("verify follows whole steps; it takes no enable_pdmux")
 

@@ -20,7 +20,6 @@ for package in "awq", "awq.modules.linear", "auto_gptq", "auto_gptq.nn_modules":
     sys.modules[package] = ModuleType(package)
     sys.modules[package].__path__ = [f"{sys.argv[1]}/{package.replace('.', '/')}"]
 awq, gptq = import_module("awq.modules.linear.gemm"), import_module("auto_gptq.nn_modules.qlinear.qlinear_cuda")
-awq.TRITON_AVAILABLE = False  # which it forgets to set without a GPU
 
 with tempfile.TemporaryDirectory() as folder:
     shapes = {name: each.shape for name, each in projections(tensors_of(save_tiny(folder, **ONE_LAYER))).items()}
@@ -31,11 +30,12 @@ for file, scheme in PACKINGS.items():
         plain.weight.data, scales, zeros, groups = on_a_grid(scheme, (outputs, inputs), seed)
         if scheme["quant_method"] == "awq":
             layer = awq.WQLinear_GEMM.from_linear(plain, *sizes, scales=scales.t().contiguous(), zeros=zeros.t())
+            read = awq.dequantize_gemm(layer.qweight, layer.qzeros, layer.scales, *sizes)
         else:
             layer = gptq.QuantLinear(*sizes, inputs, outputs, bias=True)
             layer.pack(plain, scales, zeros, groups)
             layer.scales = layer.scales.half()
-        read = layer(torch.eye(inputs).half()[None]).flatten(0, -2).t().float()
-        torch.testing.assert_close(read, plain.weight.data, atol=1e-3, rtol=0)
+            read = layer(torch.eye(inputs).half())
+        torch.testing.assert_close(read.t().float(), plain.weight.data, atol=1e-3, rtol=0)
         tensors |= {name.replace("weight", leaf): each.contiguous() for leaf, each in layer.state_dict().items()}
     save_file(tensors, PACKED / f"{file}.safetensors")
