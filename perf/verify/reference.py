@@ -99,6 +99,8 @@ def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool, model_impl:
             tensors = {
                 f"weights/{name}": each.clone() for name, each in load_file(f"{folder}/model.safetensors").items()
             }
+    elif checkpoint.scheme:
+        raise InputError(f"{checkpoint.name} is quantised, so transformers has no exact twin of it; use --tiny")
     else:
         config = with_low_thresholds(config)
         network = load_network(checkpoint, config, kind, torch.float32)

@@ -21,6 +21,7 @@ from support_v4 import save_v4
 import tritium
 from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
 from support_latent import save_deepseek
+from tritium.cli.main import run
 from tritium.kernels.quantised import Form
 from tritium.models.quantised.matrix import quantise
 from tritium.models.quantised.products import Quantised
@@ -189,9 +190,13 @@ def test_a_row_has_the_same_bits_in_any_batch(moe):
     assert alone["meta_info"]["output_token_logprobs"] == together["meta_info"]["output_token_logprobs"]
 
 
-def test_tune_knows_the_keys_that_run(tmp_path, moe, capsys):
-    from tritium.cli.main import run
+def test_verify_takes_a_quantised_checkpoint_only_at_tiny_size(tmp_path, capsys):
+    command = ["verify", save_packed(tmp_path, "awq")[0], "--device", "cpu"]
+    assert run(command) == 2 and "use --tiny" in capsys.readouterr().err
+    assert run([*command, "--tiny"]) == 0
 
+
+def test_tune_knows_the_keys_that_run(tmp_path, moe, capsys):
     path = save_fp8(tmp_path, moe, (32, 32))[0]
     (bench := Bench(path)).run(PROMPTS, fixed(2))
     used = {key.partition(" tokens=")[0] for key in bench.core.stats()["tuning"] if key.startswith("quantised")}
