@@ -1,6 +1,6 @@
 // Products with quantised weights, read as quantised.py lays them out. A sum runs along a row, lane by lane.
 //
-// A few tokens decode weights in registers; more share rows that are decoded once. Both give the same bits.
+// Weights are decoded in registers, unless that costs much and many tokens share them. Both give the same bits.
 #pragma once
 #include "vectors.h"
 
@@ -8,7 +8,6 @@ namespace quantised {
 enum Kind { INT8, FP8, INT4, FP4, PLAIN_BFLOAT16, PLAIN_FLOAT16, DECODED };
 enum ScaleType { SCALE_BFLOAT16, SCALE_FLOAT16, SCALE_FLOAT32 };
 constexpr int ROWS = LANES == 16 ? 4 : 3, TOKENS = LANES == 16 ? 6 : 4;  // whose sums fill the registers
-constexpr int FEW = 2;
 constexpr Int CHUNK = 4 * ROWS, INPUT_BYTES = 256 << 10;  // rows of one piece of work; inputs that stay in the cache
 typedef int8_t Bytes __attribute__((vector_size(LANES)));
 typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
@@ -35,6 +34,8 @@ struct Product {
         return found;
     }
 };
+
+template <int KIND> INLINE Int offset(Int k) { return KIND >= PLAIN_BFLOAT16 ? 2 * k : KIND >= INT4 ? k >> 1 : k; }
 
 template <class Vector> INLINE Vector read(const void *from) {
     Vector x;
@@ -81,8 +82,8 @@ template <int KIND, bool SCALED> struct Decoder {
     inline __attribute__((always_inline)) Floats operator()(const uint8_t *row, Int k) const {
         if (KIND == DECODED) return load((const float *)row + k);
         if (KIND == INT4 || KIND == FP4) {
-            Ints lanes = read<Ints>(LANE), words = read<int32_t>(row + k / 2) + Ints{};
-            if (LANES == 16) words = lanes < 8 ? words : read<int32_t>(row + k / 2 + 4) + Ints{};
+            Ints lanes = read<Ints>(LANE), words = read<int32_t>(row + offset<KIND>(k)) + Ints{};
+            if (LANES == 16) words = lanes < 8 ? words : read<int32_t>(row + offset<KIND>(k) + 4) + Ints{};
             Ints codes = words >> (lanes & 7) * 4;
             return LANES == 16 ? __builtin_shuffle(low, codes) : __builtin_shuffle(low, high, codes);
         }
@@ -124,7 +125,8 @@ static void multiply(const Tile &t, const float *decoded) {
         if (SCALED) UNROLLED for (int r = 0; r < ROWS; r++) decode[r].start(a, places[r] + place);
         for (Int k = start, stop = min(start + span, whole); k < stop; k += LANES) {
             Floats weights[ROWS];
-            if (KIND != DECODED) __builtin_prefetch(rows[0] + 2 * ahead + ROWS * (KIND >= PLAIN_BFLOAT16 ? 2 * k : KIND >= INT4 ? k / 2 : k));
+            if (KIND != DECODED) __builtin_prefetch(rows[0] + 2 * ahead + ROWS * offset<KIND>(k));
+            if (KIND == PLAIN_BFLOAT16 || KIND == PLAIN_FLOAT16) __builtin_prefetch(rows[0] + 2 * ahead + 2 * ROWS * k + 64);
             UNROLLED for (int r = 0; r < ROWS; r++) weights[r] = decode[r](rows[r], k);
             UNROLLED for (int i = 0; i < COUNT; i++) {
                 Floats x = load(t.x[i] + k);
@@ -154,6 +156,7 @@ template <int KIND, bool SCALED>
 static void decode_rows(const Tile &t, float *to) {
     const Product &a = t.a;
     const Int inputs = a.inputs, padded = cdiv(inputs, LANES) * LANES, span = a.group ? a.group : inputs;
+    const Int ahead = ROWS * a.bytes(inputs);
     for (int r = 0; r < ROWS; r++, to += padded) {
         const uint8_t *row = t.row(r);
         if (inputs < padded) store(to + padded - LANES, Floats{});
@@ -161,8 +164,10 @@ static void decode_rows(const Tile &t, float *to) {
             Decoder<KIND, SCALED> decode;
             decode.start(a, place);
             Int stop = min(start + span, inputs);
-            if (a.is_aligned()) for (Int k = start; k < stop; k += LANES) store(to + k, decode(row, k));
-            else for (Int k = start / LANES * LANES; k < stop; k += LANES) {
+            if (a.is_aligned()) for (Int k = start; k < stop; k += LANES) {
+                __builtin_prefetch(row + ahead + offset<KIND>(k));
+                store(to + k, decode(row, k));
+            } else for (Int k = start / LANES * LANES; k < stop; k += LANES) {
                 uint8_t copy[2 * LANES] = {};
                 memcpy(copy, row + a.bytes(k), a.bytes(min(LANES, inputs - k)));
                 Floats weights = decode(copy, 0);
@@ -173,10 +178,14 @@ static void decode_rows(const Tile &t, float *to) {
 }
 
 typedef void Multiply(const Tile &, const float *);
-struct Routines { Multiply *few[FEW]; void (*decode)(const Tile &, float *); };
+struct Routines { Multiply *(*direct)(Int); void (*decode)(const Tile &, float *); };
 
-template <int KIND, bool SCALED>
-constexpr Routines ROUTINES = {{multiply<KIND, SCALED, 1>, multiply<KIND, SCALED, 2>}, decode_rows<KIND, SCALED>};
+template <int KIND, bool SCALED, int COUNT = TOKENS> static Multiply *routine(Int count) {
+    if constexpr (COUNT > 1) if (count < COUNT) return routine<KIND, SCALED, COUNT - 1>(count);
+    return multiply<KIND, SCALED, COUNT>;
+}
+
+template <int KIND, bool SCALED> constexpr Routines ROUTINES = {routine<KIND, SCALED>, decode_rows<KIND, SCALED>};
 
 static Routines routines(const Product &a) {
     switch (a.kind) {
@@ -189,16 +198,11 @@ static Routines routines(const Product &a) {
     }
 }
 
-template <int COUNT = TOKENS> static Multiply *for_decoded(Int count) {
-    if constexpr (COUNT > 1) if (count < COUNT) return for_decoded<COUNT - 1>(count);
-    return multiply<DECODED, false, COUNT>;
-}
-
 // `count` tokens from `first` times one matrix's rows from `column` to `stop`.
 static void multiply_block(const Product &a, Int matrix, Int first, Int count, Int column, Int stop, float *decoded) {
     const Routines own = routines(a);
     const Int size = ROWS * cdiv(a.inputs, LANES) * LANES;
-    const bool is_direct = count <= FEW && a.is_aligned();
+    const bool is_direct = (count <= 3 * TOKENS || !a.scales_weights()) && a.is_aligned();
     Tile tile{a, matrix};
     for (; column < stop; column += CHUNK) {
         Int tiles = cdiv(min(CHUNK, stop - column), ROWS);
@@ -209,7 +213,7 @@ static void multiply_block(const Product &a, Int matrix, Int first, Int count, I
                 Int token = a.order ? a.order[first + start + i] : first + start + i;
                 tile.x[i] = a.x + token / a.sharing * a.inputs, tile.out[i] = a.out + token * a.outputs;
             }
-            Multiply *run = is_direct ? own.few[some - 1] : for_decoded(some);
+            Multiply *run = is_direct ? own.direct(some) : routine<DECODED, false>(some);
             for (Int j = 0; j < tiles; j++) tile.column = column + j * ROWS, run(tile, decoded + j * size);
         }
     }
