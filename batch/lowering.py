@@ -114,7 +114,7 @@ class Lowering:
             floats[sampling.TEMPERATURE], floats[sampling.REPETITION] = params.temperature, params.repetition_penalty
             floats[sampling.TOP_P], floats[sampling.MIN_P] = params.top_p, params.min_p
             floats[sampling.FREQUENCY], floats[sampling.PRESENCE] = params.frequency_penalty, params.presence_penalty
-            others = [(tables.values[name], np.array([request.values[name]])) for name in tables.values]
+            others = [(tables.values[name], np.array([request.values.get(name, 0)])) for name in tables.values]
             if self.span_positions:
                 spans = np.zeros(0) if request.spans is None else request.spans
                 others += (tables.spans, spans.ravel()), (tables.span_counts, np.array([len(spans)]))

@@ -23,7 +23,8 @@ def page_keys(request: Request, tokens: np.ndarray, page_size: int, lookahead: i
     """
     keys, num_pages = request.page_keys, max(len(tokens) - lookahead, 0) // page_size
     source = request.source.digest if request.source else b""
-    key = keys[-1] if keys else sha256(source + repr((request.salt, request.switch_offset)).encode()).digest()
+    root = request.salt, request.switch_offset, *([request.overlay.digest] if request.overlay else [])
+    key = keys[-1] if keys else sha256(source + repr(root).encode()).digest()
     for start in range(len(keys) * page_size, num_pages * page_size, page_size):
         stop = start + page_size + lookahead
         digest = sha256(key + tokens[start:stop].tobytes())

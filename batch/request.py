@@ -37,6 +37,13 @@ class Readout:
         return None if self.prompt_start is None else max(self.prompt_start - 1, 0)
 
 
+class Overlay(NamedTuple):
+    """Weights that some requests add to the model's, as an adapter does. They lie on the host."""
+
+    digest: bytes
+    weights: dict[str, Any]
+
+
 @dataclass(eq=False)
 class Request:
     tokens: np.ndarray  # the prompt, then the output as of the last update
@@ -50,6 +57,7 @@ class Request:
     source: Media | None = None  # what an encoder-decoder's encoder reads
     spans: np.ndarray | None = None  # the media's `span_table`, if the model needs it
     values: dict[str, int] = field(default_factory=dict)  # of the declared buffers that have one for each request
+    overlay: Overlay | None = None
     guide: Any = None  # its place in its grammar
     switch_offset: int = 0  # where its angles begin in the rotary table
 
@@ -132,6 +140,7 @@ class Plan:
     size: Shape | None = None  # what it is padded to before any bucket, so that it matches other ranks' steps
     is_eager: bool = False  # it runs at exactly that size, outside graphs and compiled layers
     part: tuple[int, int] = (1, 1)  # it runs the first's share of the layers, of so many; the last part samples
+    loads: Sequence[tuple[int, Overlay]] = ()  # overlays that take these slots on the device, before the step
 
     @property
     def tokens(self) -> int:

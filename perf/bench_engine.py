@@ -18,7 +18,7 @@ from tritium.engine.startup import stored_dtype
 from tritium.errors import EngineError, InputError
 from tritium.kernels.registry import dtype_name
 from tritium.kernels.tuning import device_name
-from tritium.perf import pictures
+from tritium.perf import adapters, pictures
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.contenders import run_fresh
 from tritium.perf.restoring import measure_restore
@@ -27,7 +27,15 @@ from tritium.perf.roofline import ideal_steps, measure_ceilings
 from tritium.perf.workloads import DEFAULT_MODEL, PICTURE_MODEL, describe, load_workloads, with_model
 
 _MIB = 1 << 20
-_NOT_PLAIN = "speculative_", "hicache_", "enable_hierarchical_cache"
+_NOT_PLAIN = (
+    "speculative_",
+    "hicache_",
+    "enable_hierarchical_cache",
+    "lora_",
+    "enable_lora",
+    "max_lora",
+    "max_loaded_loras",
+)
 Report = dict[str, Any]
 
 
@@ -47,6 +55,16 @@ def bench_engine(
         return _bench_pictures(blueprint, options, resolved, repeats, bool(peer), log)
     if blueprint.limits.source_len:
         raise InputError("there is no workload for an encoder-decoder model")
+    if "adapters" in names:
+        if len(set(names)) > 1 or blueprint.options.lora_paths:
+            raise InputError("the workload adapters runs alone, and makes its own lora_paths")
+        with tempfile.TemporaryDirectory() as folder:
+            own = options | {"lora_paths": adapters.write_adapters(blueprint.model, Path(folder))}
+            results = bench_engine(own, ["batch"], pattern, repeats, peer, profile, log)
+        results.options["lora_paths"] = f"{adapters.COUNT} random ones of rank {adapters.RANK}"
+        return results
+    if blueprint.options.lora_paths and (peer not in (None, "auto", "plain") or profile):
+        raise InputError("requests with adapters run beside the peer plain or none, and have no profile")
     if "restore" in names:
         if len(set(names)) > 1 or peer not in (None, "auto") or profile or blueprint.model.task != "generate":
             raise InputError("the workload restore runs alone, on a model that generates, with no peer or profile")
@@ -63,7 +81,7 @@ def bench_engine(
     speculates = bool(blueprint.options.speculative_algorithm)
     plain = {name: value for name, value in resolved.items() if not name.startswith(_NOT_PLAIN)}
     if peer == "plain" and plain == resolved:
-        raise InputError("the peer plain is the same engine without speculation and cache tiers, so it needs either")
+        raise InputError("the peer plain is the same engine without speculation, cache tiers and adapters: give one")
     if peer == "auto" and plain != resolved:
         peer = "plain"
     elif peer == "auto":

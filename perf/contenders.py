@@ -41,6 +41,7 @@ class Tritium:
 
         bias = {"logit_bias": dict.fromkeys(range(favoured), 100)} if favoured else {}
         salt = uuid.uuid4().hex if self.has_tiers else None  # a flush leaves storage as it is
+        adapters = list(self.engine._intake.adapters.paths)  # which requests take in turn
         groups, outputs, steps = defaultdict(list), dict[int, Any](), list[Any]()
         for i, (_, _, delay) in enumerate(requests):
             groups[delay].append(i)
@@ -49,7 +50,8 @@ class Tritium:
             await asyncio.sleep(start + delay - time.perf_counter())
             params = [fixed_length(requests[i][1], temperature) | {"seed": i} | bias for i in group]
             prompts = [requests[i][0] for i in group]
-            done = await self.engine.async_generate(None, params, input_ids=prompts, cache_salt=salt)
+            own = [adapters[i % len(adapters)] for i in group] if adapters else None
+            done = await self.engine.async_generate(None, params, input_ids=prompts, cache_salt=salt, lora_path=own)
             outputs.update(zip(group, done, strict=True))
 
         async def run_all() -> None:

@@ -90,7 +90,7 @@ def _sentences() -> list[Line]:
     return [Line("workload sentences", {"prompt": text}, 1) for text in texts]
 
 
-_NAMES = [*_BUILT_IN, *_ASKED, "guessable", "sentences", "pictures", "restore"]
+_NAMES = [*_BUILT_IN, *_ASKED, "guessable", "sentences", "pictures", "restore", "adapters"]
 
 
 def load_workload(name: str, vocab_size: int) -> Workload:
@@ -101,7 +101,7 @@ def load_workload(name: str, vocab_size: int) -> Workload:
         return Workload(name, [Line(f"workload {name}", {"messages": [{"role": "user", "content": text}]}, count)])
     if name == "guessable":
         return load_workload("single", vocab_size)._replace(name=name, temperature=_GUESSABLE_TEMPERATURE, favoured=256)
-    if name in ("pictures", "restore"):
+    if name in ("pictures", "restore", "adapters"):
         raise InputError(f"only `bench engine` runs the workload {name}")
     if name in _BUILT_IN:
         rng, high = random.Random(0), min(vocab_size, 10000)

@@ -1,6 +1,7 @@
 // The CPU's kernels, as one library with one way in.
 #include "attention.h"
 #include "linear.h"
+#include "lora.h"
 #include "quantised.h"
 #include "rowwise.h"
 

@@ -197,7 +197,7 @@ def test_defaults_follow_the_generation_config(tiny, tmp_path, config, given, ex
         ({"token_ids_logprob": [1] * 10**5, "return_logprob": True}, "the limit is 8388608"),
         ({"logprob_start_len": 2}, "logprob_start_len must be an integer from -1 to 1"),
         ({"return_logprobs": True}, "did you mean 'return_logprob'"),
-        ({"lora_path": "mine"}, "lora_path is not supported"),
+        ({"lora_path": "mine"}, "lora_path needs an engine with lora_paths or enable_lora"),
         ({"cache_salt": 5}, "cache_salt must be a string"),
         ({"prompt": ["a", "b"], "rid": ["x", "x"]}, "'x' is given twice"),
         ({"prompt": ["a", "b"], "sampling_params": [{}]}, "1 entries for 2 prompts"),

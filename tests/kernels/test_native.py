@@ -11,6 +11,7 @@ from tritium.kernels.attention import Variant, attention, attention_sample
 from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
 from tritium.kernels.linear import linear, linear_sample
+from tritium.kernels.lora import add_lora, lora_sample
 from tritium.kernels.native import library
 from tritium.kernels.registry import Inputs
 from tritium.kernels.target import INTERPRETER
@@ -71,6 +72,16 @@ def test_attention_for_any_layout(width, seed):
     layout = query_lens, seq_lens, shape, rng.randint(0, 2), variant, rng.choice([0, 64, 150])
     sample = attention_sample(Inputs(CPU, torch.float32, False, seed), *layout)
     assert_matches(attention, torch.float32, run(attention, sample), sample, sample)
+
+
+def test_adapters_at_any_size(width):
+    for seed in range(25):
+        rng = random.Random(seed)
+        widths = [rng.choice([1, 15, 64, 200]) for _ in range(rng.randint(1, 3))]
+        ranks = [[rng.choice([0, 1, 4, 7, 33]) for _ in widths] for _ in range(rng.randint(0, 3))] + [[2] * len(widths)]
+        sizes = rng.choice([1, 2, 7, 30, 130]), rng.choice([3, 16, 50, 192]), widths, ranks
+        sample, same = (lora_sample(Inputs(CPU, torch.float32, False, seed), *sizes) for _ in range(2))
+        assert_matches(add_lora, torch.float32, run(add_lora, sample), sample, same)
 
 
 @pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "relu2"])

@@ -40,6 +40,7 @@ def generate(
             show_default=False,
         ),
     ] = None,
+    lora_path: Annotated[str | None, typer.Option(help="The adapter to use, by its name in --lora-paths.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="Default: the checkpoint's, or 128.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the checkpoint's.")] = None,
     top_k: int | None = None,
@@ -70,10 +71,11 @@ def generate(
 
     with tritium.Engine(**options) as engine:
         engine._intake.params(params)  # so that a bad flag is not blamed on a line
+        engine._intake.adapters.find(lora_path)
         if chat is None:
             chat = not input and engine._intake.reader.has_chat_template
         streams = not (input or output) and params.get("n", 1) == 1
-        call = engine._call(_arguments(lines, params, chat, media), stream=streams)
+        call = engine._call(_arguments(lines, params, chat, media, lora_path), stream=streams)
         start = time.perf_counter()
         with _aborting_on_signals(call) as interrupts:
             if streams:
@@ -105,7 +107,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def _arguments(
-    lines: list[Line], params: dict[str, Any], chat: bool, media: dict[str, Any]
+    lines: list[Line], params: dict[str, Any], chat: bool, media: dict[str, Any], adapter: str | None
 ) -> Iterator[tuple[str | None, Any]]:
     from tritium.engine.arguments import Arguments
 
@@ -113,7 +115,7 @@ def _arguments(
         if chat and "prompt" in source and (source["prompt"] or any(media.values())):
             source = {"messages": [{"role": "user", "content": source["prompt"]}]}
         own = params if most is None else params | {"max_new_tokens": most}
-        yield place or None, Arguments(sampling_params=own, rid=str(index), **source, **media)
+        yield place or None, Arguments(sampling_params=own, rid=str(index), lora_path=adapter, **source, **media)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from tritium.engine.options import Options
 from tritium.engine.ranks.launch import follow, start_core
 from tritium.engine.results import Output
 from tritium.engine.startup import open_model
-from tritium.errors import located
+from tritium.errors import InputError, located
 
 _FLUSH_SECONDS = 30
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
@@ -57,6 +57,7 @@ class Engine:
         image_data: Any = None,
         video_data: Any = None,
         audio_data: Any = None,
+        lora_path: str | Sequence[str | None] | None = None,
         return_logprob: bool | Sequence[bool] = False,
         logprob_start_len: int | Sequence[int] = -1,
         top_logprobs_num: int | Sequence[int] = 0,
@@ -83,7 +84,7 @@ class Engine:
             token_ids_logprob=token_ids_logprob, return_hidden_states=return_hidden_states, cache_salt=cache_salt,
             return_routed_experts=return_routed_experts, rid=rid, image_data=image_data, video_data=video_data,
             audio_data=audio_data, bootstrap_host=bootstrap_host, bootstrap_port=bootstrap_port,
-            bootstrap_room=bootstrap_room, return_indexer_topk=return_indexer_topk, **more,
+            bootstrap_room=bootstrap_room, return_indexer_topk=return_indexer_topk, lora_path=lora_path, **more,
         )  # fmt: skip
         outputs = call.outputs()
         return outputs if stream else _ordered(outputs, as_list)
@@ -126,6 +127,7 @@ class Engine:
         input_ids: Any = None,
         text_pair: str | Sequence[str] | None = None,
         token_type_ids: Any = None,
+        lora_path: str | Sequence[str | None] | None = None,
         return_pooled_hidden_states: bool = False,
         **more: Any,
     ) -> Any:
@@ -140,6 +142,7 @@ class Engine:
             input_ids=input_ids,
             text_pair=text_pair,
             token_type_ids=token_type_ids,
+            lora_path=lora_path,
             **more,
         )
         encoded = [scoring.encoded(output, with_states) for output in _ordered(call.outputs(), True)]
@@ -159,6 +162,19 @@ class Engine:
     ) -> list[list[float]]:
         """For each item, the probabilities that the label tokens follow query and item; or a classifier's logits."""
         return scoring.score(self, query, items, label_token_ids, apply_softmax, item_first)
+
+    def load_lora_adapter(self, lora_name: str, lora_path: Any, pinned: bool = False) -> dict[str, Any]:
+        """Read a PEFT folder, which requests can then name as their `lora_path`. Steps go on meanwhile."""
+        if values.flag("pinned", pinned):
+            raise InputError("pinned is not supported: an adapter keeps its slot until another needs it")
+        self._loop.call(lambda core: None)  # which fails once the engine has stopped
+        self._intake.adapters.load(lora_name, lora_path)
+        return {"success": True, "loaded_adapters": self._intake.adapters.paths}
+
+    def unload_lora_adapter(self, lora_name: str) -> dict[str, Any]:
+        """Free an adapter's name at once, and its weights when the requests that have it end."""
+        self._intake.adapters.unload(lora_name)
+        return {"success": True, "loaded_adapters": self._intake.adapters.paths}
 
     def abort_request(self, rid: str) -> None:
         """End a request; its caller gets what it has so far. An id that is not running is ignored."""
@@ -186,6 +202,7 @@ class Engine:
     def shutdown(self) -> None:
         """Abort open requests and free all memory. Calling it again does nothing."""
         self._stop()
+        self._intake.adapters.loaded.clear()
 
     def __enter__(self) -> Self:
         return self

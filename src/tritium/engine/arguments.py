@@ -9,8 +9,6 @@ from tritium import values
 from tritium.engine.messages import MODALITIES
 from tritium.errors import InputError, unknown_name
 
-# SGLang's arguments for features that are not here. Scripts often pass them switched off.
-_UNSUPPORTED = {"lora_path"}
 _SOURCES = ("prompt", "input_ids", "input_embeds", "messages")
 # How many axes one request's value has; a value with more is a list with one for each request.
 _AXES = {"input_ids": 1, "token_ids_logprob": 1, "token_type_ids": 1, "messages": 1, "input_embeds": 2}
@@ -41,6 +39,7 @@ class Arguments:
     bootstrap_host: Any = None
     bootstrap_port: Any = None
     bootstrap_room: Any = None
+    lora_path: Any = None
     _call_rid: str | None = None  # the one id that a list of prompts was given
 
     @property
@@ -64,6 +63,7 @@ class Encoding:
     return_hidden_states: Any = False
     cache_salt: Any = None
     rid: Any = None
+    lora_path: Any = None
     _call_rid: str | None = None
 
 
@@ -73,10 +73,7 @@ Share = TypeVar("Share", Arguments, Encoding)
 def split_call(given: Mapping[str, Any], kind: type[Share]) -> tuple[list[Share], bool]:
     """Each prompt's arguments, and whether the call was for a list of prompts."""
     known: list[str] = [each.name for each in fields(kind) if not each.name.startswith("_")]
-    for name in given.keys() & _UNSUPPORTED:
-        if given[name] is not None and given[name] is not False:
-            raise InputError(f"{name} is not supported by this version")
-    for name in given.keys() - known - _UNSUPPORTED:
+    for name in given.keys() - known:
         raise unknown_name("argument", name, [*known, "stream"])
     given = {name: value for name, value in given.items() if value is not None and name in known}
     media = {name: given.pop(name) for name in list(given) if name.removesuffix("_data") in MODALITIES}

@@ -16,6 +16,7 @@ from tritium import values
 from tritium.batch.media import Media, span_table
 from tritium.batch.params import GRAMMARS, SamplingParams, parse_params
 from tritium.batch.request import Readout, Request
+from tritium.engine.adapters import Adapters
 from tritium.engine.arguments import Arguments, Encoding
 from tritium.engine.core import Core
 from tritium.engine.grammars import Grammars
@@ -68,6 +69,7 @@ class Intake:
             parse_params(None, self.defaults, self.eos_ids, self.vocab_size)
         self.reader, self.max_spans = InputReader(choice, model, self.encoder, options.chat_template), limits.spans
         self.grammars = Grammars(tokenizer, self.vocab_size, self.eos_ids)
+        self.adapters = Adapters(options, choice, model)
         if self.reader.transcribes:
             self.defaults.setdefault("max_new_tokens", self.max_len)
 
@@ -88,7 +90,7 @@ class Intake:
             return [self._encoding_job(arguments)]
         if self.task != "generate":
             raise InputError(f"this model is loaded to {self.task}, and generates nothing; call encode")
-        params = self.params(arguments.sampling_params)
+        params, overlay = self.params(arguments.sampling_params), self.adapters.find(arguments.lora_path)
         tokens, inputs, media, source, windows = self.reader.read(arguments)
         kept = self._kept_length(len(tokens), params.max_new_tokens)
         tokens, inputs = tokens[:kept], {name: given[:kept] for name, given in inputs.items()}
@@ -105,7 +107,7 @@ class Intake:
             # A large odd stride keeps the samples of neighbouring seeds apart.
             own_seed = (seed + i * 0x9E3779B97F4A7C15) % 2**64
             request = Request(tokens, params, own_seed, inputs, salt, readout, watched=stream or bool(params.stop))
-            request.media, request.spans = [replace(item) for item in media], spans
+            request.media, request.spans, request.overlay = [replace(item) for item in media], spans, overlay
             request.guide = self.grammars.guide(*params.grammar) if params.grammar else None
             if source:
                 request.source, request.values = replace(source), {"encoder_lens": source.tokens}
@@ -153,7 +155,9 @@ class Intake:
         )
         salt, rid = _salt_and_rid(arguments)
         names = tuple(name for name in (arguments._call_rid, rid) if name is not None)
-        return Job(Request(tokens, SamplingParams(max_new_tokens=0), 0, inputs, salt, readout), names, None, False)
+        request = Request(tokens, SamplingParams(max_new_tokens=0), 0, inputs, salt, readout)
+        request.overlay = self.adapters.find(arguments.lora_path)
+        return Job(request, names, None, False)
 
     def params(self, given: Any) -> SamplingParams:
         if self.reader.transcribes and isinstance(given, Mapping):

@@ -17,6 +17,9 @@ _WRITE_POLICIES = "write_through", "write_through_selective", "write_back"
 _ALGORITHMS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"
 MOST_RANKS = 1024
 LEAST_STATES = 4
+MOST_LORA_RANK = 1024
+# With these, a linear layer's rows are not the tokens of one step.
+_NOT_WITH_LORA = "enable_dp_attention", "enable_two_batch_overlap", "enable_prefill_cp"
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:
@@ -118,6 +121,17 @@ class Options:
     speculative_accept_threshold_single: float = option(1.0, "Lossy below 1: accept any guess this probable.")
     speculative_accept_threshold_acc: float = option(1.0, "Lossy below 1: divide the guesses' probability by this.")
 
+    lora_paths: tuple[str, ...] = option((), "LoRA adapters to load at start, each as name=folder.")
+    enable_lora: bool = option(False, "Keep slots for adapters that are loaded later. lora_paths implies it.")
+    max_loras_per_batch: int = option(8, "Adapters on the device at once; requests for others wait.", low=1, high=256)
+    max_lora_rank: int | None = option(
+        None, "The largest rank that a slot holds; by default that of lora_paths.", low=1, high=MOST_LORA_RANK
+    )
+    lora_target_modules: tuple[str, ...] = option(
+        (), "The modules with slots, such as q_proj, or all. By default those of lora_paths, else all."
+    )
+    max_loaded_loras: int | None = option(None, "Adapters that may be loaded at once; by default any number.", low=1)
+
     tp_size: int = option(
         1, "Ranks that split each layer.", low=1, high=MOST_RANKS, aliases=("tp", "tensor_parallel_size")
     )
@@ -168,14 +182,40 @@ class Options:
         options._check_needs("hicache_", "enable_hierarchical_cache", sizes)
         options._check_needs("speculative_", "speculative_algorithm")
         options._check_needs("eplb_", "enable_eplb")
+        options._check_lora()
         check_layout(options)
         options.overrides()
         return options
 
-    def _check_needs(self, prefix: str, switch: str, exempt: tuple[str, ...] = ()) -> None:
-        for each in fields(self) if not getattr(self, switch) else ():
+    def _check_needs(self, prefix: str, switch: str, exempt: tuple[str, ...] = (), is_on: bool = False) -> None:
+        for each in fields(self) if not (is_on or getattr(self, switch)) else ():
             if each.name.startswith(prefix) and each.name not in exempt and getattr(self, each.name) != each.default:
                 raise InputError(f"{each.name} needs {switch}")
+
+    @property
+    def has_lora(self) -> bool:
+        return self.enable_lora or bool(self.lora_paths)
+
+    def adapter_paths(self) -> dict[str, str]:
+        """`lora_paths` by name. A folder that is given alone is its own name."""
+        paths: dict[str, str] = {}
+        for name, sign, path in (each.partition("=") for each in self.lora_paths):
+            if name in paths or not name or (sign and not path):
+                fault = f"{name!r} twice" if name in paths else repr(name + sign + path)
+                raise InputError(f"lora_paths needs name=folder, once for each name; got {fault}")
+            paths[name] = path or name
+        return paths
+
+    def _check_lora(self) -> None:
+        for prefix in "lora_", "max_lora", "max_loaded_loras":
+            self._check_needs(prefix, "enable_lora", is_on=self.has_lora)
+        if self.enable_lora and not (self.lora_paths or self.max_lora_rank):
+            raise InputError("enable_lora needs max_lora_rank or lora_paths, to size its slots")
+        if len(self.adapter_paths()) > (self.max_loaded_loras or float("inf")):
+            raise InputError(f"lora_paths has more adapters than max_loaded_loras={self.max_loaded_loras}")
+        for name in _NOT_WITH_LORA if self.has_lora else ():
+            if getattr(self, name):
+                raise InputError(f"LoRA (lora_paths, enable_lora) excludes {name}")
 
     def overrides(self) -> dict[str, Any]:
         try:
@@ -216,8 +256,16 @@ def kind_of(option: Field[Any]) -> type:
     return (get_args(option.type) or (option.type,))[0]
 
 
+def _named_path(name: Any, path: Any) -> str:
+    if "=" in values.text("a name in lora_paths", name):
+        raise InputError(f"a name in lora_paths cannot have '=', got {name!r}")
+    return f"{name}=" + values.text(f"lora_paths[{name!r}]", os.fspath(path) if isinstance(path, os.PathLike) else path)
+
+
 def _checked(option: Field[Any], value: Any) -> Any:
     name, kind, rules = option.name, kind_of(option), option.metadata
+    if name == "lora_paths" and isinstance(value, Mapping):
+        value = [_named_path(*each) for each in value.items()]
     if option.default == ():
         listed = value if isinstance(value, list | tuple) else [value]
         return tuple(values.text(name, os.fspath(each) if isinstance(each, os.PathLike) else each) for each in listed)

@@ -200,6 +200,10 @@ class Runner:
         self.stream.copy(self.lowering.packet[:used], packet[:used])
         for target, source in self.lowering.uploads(plan):
             self.stream.copy(target, source)
+        for slot, overlay in plan.loads:
+            assert self.model.overlays
+            for target, source in self.model.overlays.uploads(slot, overlay):
+                self.stream.copy(target, source)
         if self.model.features:
             for features, places, buffer in self._features(plan):
                 self.stream.run(partial(self._place, features, places, buffer))

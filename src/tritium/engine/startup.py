@@ -15,6 +15,7 @@ from tritium.compiler.graphs import capturer
 from tritium.compiler.native_graphs import native_capturer
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream, stream_for
+from tritium.engine.adapters import add_slots, first_folders
 from tritium.engine.options import Options
 from tritium.engine.pool import pool_pages
 from tritium.engine.ranks.layout import check_model
@@ -116,7 +117,10 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
         limits = replace(limits, draft=speculation.drafts[-1], lookahead=int(speculation.reads_hidden))
     kernels.drafts, kernels.fuses_shared_experts = speculation is not None, not options.disable_shared_experts_fusion
     kernels.fp8_cache = options.kv_cache_dtype == "fp8"
+    folders = first_folders(options, choice) if options.has_lora else None
     model = choice.build(kernels, limits, seed)
+    if folders is not None:
+        add_slots(options, folders, model, kernels, limits.step_tokens)
     declare_selections(model, aligned(limits.step_tokens), kernels.device, options.enable_return_indexer_topk)
     # A drafter stays within its attention group, so groups need not draft alike.
     ranks, kernels.ranks = kernels.ranks, Ranks(kernels.ranks.attention, kernels.ranks.attention)

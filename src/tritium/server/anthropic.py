@@ -85,6 +85,7 @@ class OutputConfig(BaseModel):
 class MessagesRequest(Body):
     messages: list[Turn] = Field(max_length=MAX_MESSAGES, fail_fast=True)
     model: str = ""
+    lora_path: str | None = None
     max_tokens: int | None = None
     system: str | list[Text] = ""
     temperature: float | None = None
@@ -117,7 +118,7 @@ class MessagesRequest(Body):
             {"name": each.name, "description": each.description, "parameters": each.input_schema} for each in self.tools
         ]
         return ChatRequest.model_validate(
-            self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k", "stream"})
+            self.model_dump(include={"model", "lora_path", "max_tokens", "temperature", "top_p", "top_k", "stream"})
             | {"messages": messages, "stop": self.stop_sequences, "json_schema": form and form.schema_}
             | {"tools": [{"function": each} for each in tools], "tool_choice": named.get(choice.type, choice.type)}
             | {"parallel_tool_calls": not choice.disable_parallel_tool_use}

@@ -41,7 +41,7 @@ class StreamOptions(BaseModel):
 class Generation(Body):
     """OpenAI's fields, and those that SGLang adds. The engine checks their ranges."""
 
-    unsupported = {"best_of": 1, "suffix": None, "lora_path": None, "use_beam_search": None, "functions": None}
+    unsupported = {"best_of": 1, "suffix": None, "use_beam_search": None, "functions": None}
     unsupported |= dict.fromkeys(("audio", "no_stop_trim", "structured_outputs", "guided_json", "guided_regex"))
     unsupported |= dict.fromkeys(("guided_choice", "guided_grammar", "custom_logit_processor", "stop_regex"))
     unsupported |= dict.fromkeys(("include_stop_str_in_output", "bad_words", "prompt_logprobs", "allowed_token_ids"))
@@ -73,6 +73,7 @@ class Generation(Body):
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    lora_path: str | None = None
     cache_salt: str | None = None
     rid: str | None = None
     bootstrap_host: str | list[str] | None = None

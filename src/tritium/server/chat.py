@@ -152,6 +152,7 @@ class Chat:
         params |= {"skip_special_tokens": False} if parser() else {}
         scoring = {"return_logprob": request.logprobs, "top_logprobs_num": request.top_logprobs}
         names = {"cache_salt": request.cache_salt, "rid": request.rid, **request.bootstrap()}
+        names["lora_path"] = self.service.adapter_for(request.model, request.lora_path)
         return Arguments(None, params, messages=messages, chat_template_kwargs=settings, **scoring, **names), parser  # type: ignore[arg-type]
 
     def _opening(self, request: ChatRequest, settings: dict[str, Any]) -> str:

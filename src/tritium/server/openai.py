@@ -28,25 +28,30 @@ Choices = AsyncIterator[tuple[dict[str, Any], Any]]  # each with the engine's ou
 
 @router.get("/models")
 async def models(service: Served) -> Response:
-    return reply({"object": "list", "data": [_card(service)]})
+    return reply({"object": "list", "data": _cards(service)})
 
 
 @router.get("/models/{name:path}")
 async def model(name: str, service: Served) -> Response:
-    if name != service.name:
-        raise HTTPException(404, f"this server has only the model {service.name!r}")
-    return reply(_card(service))
+    if not (card := next((each for each in _cards(service) if each["id"] == name), None)):
+        adapters = " and its adapters" * service.intake.adapters.is_enabled
+        raise HTTPException(404, f"this server has only the model {service.name!r}{adapters}")
+    return reply(card)
 
 
-def _card(service: Service) -> dict[str, Any]:
+def _cards(service: Service) -> list[dict[str, Any]]:
+    """The model's, then each adapter's."""
     facts = {"root": service.engine_options.model_path, "max_model_len": service.intake.max_len}
-    return {"id": service.name, "object": "model", "created": service.created, "owned_by": "tritium", **facts}
+    base = {"id": service.name, "object": "model", "created": service.created, "owned_by": "tritium", **facts}
+    paths = service.intake.adapters.paths.items()
+    return [base, *(base | {"id": f"{service.name}:{k}", "root": path, "parent": service.name} for k, path in paths)]
 
 
 async def _answer(service: Service, request: Generation, kind: str, choices: Choices) -> Response:
     """Without a stream, each choice comes once, whole."""
     prefix = "chatcmpl" if kind == "chat.completion" else "cmpl"
-    head = {"id": request.rid or f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
+    name = request.model if request.model.startswith(f"{service.name}:") else service.name
+    head = {"id": request.rid or f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
     if not request.stream:
         whole, outputs = zip(*sorted([each async for each in choices], key=lambda pair: pair[0]["index"]), strict=True)
         return reply({**head, "object": kind, "choices": whole, "usage": usage(outputs, request.n)})
@@ -118,12 +123,13 @@ async def completions(request: CompletionRequest, service: Served) -> Response:
 
         prompts = await service.off_loop(lambda: list(map(cut, prompts)))
     scoring = request.logprobs is not None, 0 if request.echo else -1, request.logprobs or 0
+    adapter = service.adapter_for(request.model, request.lora_path)
     shares = [
         Arguments(
             sampling_params=params, **{"prompt" if isinstance(prompt, str) else "input_ids": prompt},
             return_logprob=scoring[0], logprob_start_len=scoring[1], top_logprobs_num=scoring[2],
             cache_salt=request.cache_salt, rid=request.rid and request.rid + f"_{i}" * (len(prompts) > 1),
-            _call_rid=request.rid if len(prompts) > 1 else None, **request.bootstrap(i),
+            _call_rid=request.rid if len(prompts) > 1 else None, lora_path=adapter, **request.bootstrap(i),
         )
         for i, prompt in enumerate(prompts)
     ]  # fmt: skip

@@ -4,6 +4,7 @@ import base64
 import uuid
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -20,9 +21,13 @@ from tritium.server.wire import Body, Route, reply
 router = APIRouter(route_class=Route)
 
 
-class EmbeddingRequest(Body):
-    input: Prompts
+class _ModelRequest(Body):
     model: str = ""
+    lora_path: str | None = None
+
+
+class EmbeddingRequest(_ModelRequest):
+    input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
@@ -42,7 +47,8 @@ async def embeddings(request: EmbeddingRequest, service: Served) -> Response:
             return reader.encode_texts(prompt, None, intake.pooling)[0] if is_text else prompt[: reader.max_len]
 
         prompts = await service.off_loop(lambda: list(map(cut, prompts)))
-    outputs = await service.complete([Encoding(e) if isinstance(e, str) else Encoding(input_ids=e) for e in prompts])
+    share = partial(Encoding, lora_path=service.adapter_for(request.model, request.lora_path))
+    outputs = await service.complete([share(e) if isinstance(e, str) else share(input_ids=e) for e in prompts])
     data = []
     for output in outputs:
         service.check_whole(output)
@@ -59,11 +65,12 @@ async def embeddings(request: EmbeddingRequest, service: Served) -> Response:
 
 
 class EncodeRequest(Body):
-    unsupported = dict.fromkeys(("image_data", "video_data", "audio_data", "input_embeds", "lora_path", "dimensions"))
+    unsupported = dict.fromkeys(("image_data", "video_data", "audio_data", "input_embeds", "dimensions"))
 
     text: str | list[str] | None = None
     input_ids: Ids | list[Ids] | None = None
     rid: str | list[str] | None = None
+    lora_path: str | list[str | None] | None = None
     return_pooled_hidden_states: bool = False
 
 
@@ -71,7 +78,8 @@ class EncodeRequest(Body):
 @router.post("/classify")
 async def encode(request: EncodeRequest, service: Served) -> Response:
     service.reserve(len(as_list(request.text or request.input_ids or [])))
-    shares, batched = split_call({"prompt": request.text, "input_ids": request.input_ids, "rid": request.rid}, Encoding)
+    given = {name: getattr(request, name) for name in ("input_ids", "rid", "lora_path")}
+    shares, batched = split_call(given | {"prompt": request.text}, Encoding)
     found = [scoring.encoded(each, request.return_pooled_hidden_states) for each in await service.complete(shares)]
     return reply(found if batched else found[0])
 
@@ -79,17 +87,18 @@ async def encode(request: EncodeRequest, service: Served) -> Response:
 class _Tracked:
     """Stands in for the engine in `rerank` and `score`, so that their requests are counted and can be aborted."""
 
-    def __init__(self, service: Service, count: int) -> None:
+    def __init__(self, service: Service, request: _ModelRequest, count: int) -> None:
         self.engine, self._intake, self.rid = service.engine, service.intake, uuid.uuid4().hex
         self.metas: list[Any] = []
+        self.adapter = service.adapter_for(request.model, request.lora_path)
         service.reserve(count)
         service.on_exit(self._abort)
 
     def encode(self, *args: Any, **arguments: Any) -> Any:
-        return self._noted(self.engine.encode(*args, **arguments, rid=self.rid))
+        return self._noted(self.engine.encode(*args, **arguments, rid=self.rid, lora_path=self.adapter))
 
     def generate(self, **arguments: Any) -> Any:
-        return self._noted(self.engine.generate(**arguments, rid=self.rid))
+        return self._noted(self.engine.generate(**arguments, rid=self.rid, lora_path=self.adapter))
 
     def _noted(self, outputs: list[Any]) -> list[Any]:
         self.metas = [each["meta_info"] for each in outputs]
@@ -100,7 +109,7 @@ class _Tracked:
             self.engine._loop.call(lambda core: core.abort_named(self.rid))
 
 
-class RerankRequest(Body):
+class RerankRequest(_ModelRequest):
     query: str
     documents: list[str] = Field(fail_fast=True)
     top_n: int | None = Field(None, ge=1)
@@ -109,7 +118,7 @@ class RerankRequest(Body):
 
 @router.post("/v1/rerank")
 async def rerank(request: RerankRequest, service: Served) -> Response:
-    engine: Any = _Tracked(service, len(request.documents))
+    engine: Any = _Tracked(service, request, len(request.documents))
     scores = await service.off_loop(lambda: scoring.rerank(engine, request.query, request.documents), "scoring")
     service.finished(engine.metas)
     ranked: list[dict[str, Any]] = [
@@ -119,7 +128,7 @@ async def rerank(request: RerankRequest, service: Served) -> Response:
     return reply(sorted(ranked, key=lambda each: -each["score"])[: request.top_n])
 
 
-class ScoreRequest(Body):
+class ScoreRequest(_ModelRequest):
     query: str | Ids
     items: str | list[str] | list[Ids]
     label_token_ids: Ids | None = None
@@ -129,7 +138,7 @@ class ScoreRequest(Body):
 
 @router.post("/v1/score")
 async def score(request: ScoreRequest, service: Served) -> Response:
-    engine: Any = _Tracked(service, len(as_list(request.items)))
+    engine: Any = _Tracked(service, request, len(as_list(request.items)))
     given = request.query, request.items, request.label_token_ids, request.apply_softmax, request.item_first
     scores = await service.off_loop(lambda: scoring.score(engine, *given), "scoring")
     service.finished(engine.metas)

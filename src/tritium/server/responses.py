@@ -57,6 +57,7 @@ class ResponsesRequest(Body):
 
     input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     model: str = ""
+    lora_path: str | None = None
     instructions: str | None = None
     max_output_tokens: int | None = None
     temperature: float | None = None
@@ -89,6 +90,7 @@ class ResponsesRequest(Body):
         choice, form = self.tool_choice, self.text.format
         return ChatRequest.model_validate(
             self.model_dump(include={"temperature", "top_p", "stream", "parallel_tool_calls", "chat_template_kwargs"})
+            | {"model": self.model, "lora_path": self.lora_path}
             | {"messages": messages, "max_tokens": self.max_output_tokens, "reasoning_effort": self.reasoning.effort}
             | {"tools": [{"function": each.model_dump()} for each in self.tools]}
             | {"tool_choice": choice if isinstance(choice, str) else {"function": {"name": choice.name}}}

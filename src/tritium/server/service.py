@@ -27,7 +27,7 @@ from tritium.server.options import ServerOptions
 MAX_BATCH = 2048  # prompts times samples, in one request
 _log = logging.getLogger("tritium.requests")
 # Each kind of slow work has threads of its own, so that it holds up no other kind.
-_THREADS = {"quick": 4, "grammar": 4, "media": 32, "scoring": 32}
+_THREADS = {"quick": 4, "grammar": 4, "media": 32, "scoring": 32, "adapters": 1}
 Made = TypeVar("Made")
 
 
@@ -69,6 +69,22 @@ class Service:
             _exchange.reset(token)
             for cleanup in exchange.cleanups:
                 cleanup()
+
+    def adapter_for(self, model: str, lora_path: Any = None) -> Any:
+        """The `lora_path` of a request, whose `model` may be `base:adapter`. Otherwise any model's name will do."""
+        adapters = self.intake.adapters
+        if model.startswith(f"{self.name}:"):
+            named = model.removeprefix(f"{self.name}:")
+        elif model != self.name and model in adapters.loaded:
+            # Once it was unloaded, its name alone would quietly mean the base model.
+            raise InputError(f"{model!r} is an adapter; ask for the model {f'{self.name}:{model}'!r}")
+        elif model != self.name and ":" in model and adapters.is_enabled:
+            named = model.partition(":")[2]
+        else:
+            return lora_path
+        if lora_path not in (None, named):
+            raise InputError(f"model names the adapter {named[:200]!r}, and lora_path another")
+        return named
 
     def on_exit(self, cleanup: Callable[[], object]) -> None:
         _exchange.get().cleanups.append(cleanup)

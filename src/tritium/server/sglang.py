@@ -27,7 +27,7 @@ _NEUTRAL = {"no_stop_trim": False, "spaces_between_special_tokens": True}  # SGL
 class GenerateRequest(Body):
     """The engine's arguments, which it checks."""
 
-    unsupported = dict.fromkeys(("lora_path", "custom_logit_processor", "session_params"))
+    unsupported = dict.fromkeys(("custom_logit_processor", "session_params"))
 
     text: str | list[str] | None = None
     input_ids: Ids | list[Ids] | None = None
@@ -36,6 +36,7 @@ class GenerateRequest(Body):
     video_data: Any = None
     audio_data: Any = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] | None = None
+    lora_path: str | list[str | None] | None = None
     return_logprob: bool | list[bool] = False
     logprob_start_len: int | list[int] = -1
     top_logprobs_num: int | list[int] = 0

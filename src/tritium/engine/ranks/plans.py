@@ -10,7 +10,7 @@ from torch import Tensor
 from tritium.batch.limits import Draft
 from tritium.batch.media import Media
 from tritium.batch.params import SamplingParams
-from tritium.batch.request import Admission, PageWrites, Plan, Readout, Request, Span
+from tritium.batch.request import Admission, Overlay, PageWrites, Plan, Readout, Request, Span
 from tritium.batch.tables import Shape
 from tritium.engine.ranks.wire import Message
 
@@ -40,7 +40,7 @@ def write_plan(plan: Plan) -> Message:
         "admissions": [_write_admission(each) for each in plan.admissions if is_first],
         "page_writes": [np.concatenate(group, 1) if group else None for group in plan.page_writes if is_first],
         "spans": [span[1:] for span in plan.spans],
-        **{name: getattr(plan, name) for name in ("draft", "token_writes", "size", "is_eager", "part")},
+        **{name: getattr(plan, name) for name in ("draft", "token_writes", "size", "is_eager", "part", "loads")},
     }
 
 
@@ -79,6 +79,7 @@ class PlanReader:
         return Plan(
             rows, query_lens, logit_lens, seq_lens, admissions, page_writes, spans,
             guided if self.samples else guided[:0], is_eager=message["is_eager"], part=tuple(message["part"]),
+            loads=[(slot, Overlay(*overlay)) for slot, overlay in message["loads"]],
             **{name: message[name] and kind(*message[name]) for name, kind in kinds.items()},
         )  # fmt: skip
 
