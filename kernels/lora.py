@@ -186,4 +186,4 @@ def _launch(
     grid = tiles, parts * cdiv(rank, block_r), config["SPLITS"]
     launch(_lora_down, grid, x, down, *tables, narrow, INPUTS=inputs, BLOCK_K=block_k, **shared)
     columns, edges = sum(cdiv(width, block_n) for width in widths), tuple(accumulate(widths, initial=0))
-    launch(_lora_up, (tiles, columns), narrow, up, *tables, out, EDGES=edges, BLOCK_N=block_n, **shared)
+    launch(_lora_up, (tiles, columns), narrow, up, *tables, out, EDGES=edges, BLOCK_N=block_n, num_stages=1, **shared)

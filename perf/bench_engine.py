@@ -59,8 +59,8 @@ def bench_engine(
         if len(set(names)) > 1 or blueprint.options.lora_paths:
             raise InputError("the workload adapters runs alone, and makes its own lora_paths")
         with tempfile.TemporaryDirectory() as folder:
-            own = options | {"lora_paths": adapters.write_adapters(blueprint.model, Path(folder))}
-            results = bench_engine(own, ["batch"], pattern, repeats, peer, profile, log)
+            given = options | {"lora_paths": adapters.write_adapters(blueprint.model, Path(folder))}
+            results = bench_engine(given, ["batch"], pattern, repeats, peer, profile, log)
         results.options["lora_paths"] = f"{adapters.COUNT} random ones of rank {adapters.RANK}"
         return results
     if blueprint.options.lora_paths and (peer not in (None, "auto", "plain") or profile):

@@ -212,7 +212,8 @@ def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> l
 
 
 def _specs(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(TensorSpec(tuple(each.shape), each.dtype) if isinstance(each, Tensor) else each for each in args)
+    hashable = (tuple(each) if isinstance(each, list) else each for each in args)
+    return tuple(TensorSpec(tuple(each.shape), each.dtype) if isinstance(each, Tensor) else each for each in hashable)
 
 
 def _simulate(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> tuple[Counter[Shape], int]:

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import transformers
+from support_handover import paired
+from support_hybrids import save_hybrid
 
 import tritium
 from support import TOLERANCE, Bench, fixed, prompt_of, save_tiny
-from support_handover import paired
-from support_hybrids import save_hybrid
 from support_latent import save_deepseek
 from support_lora import PROMPTS, adapted, assert_mixed_batch, assert_peft, save_adapter
 from support_ranks import ranked
