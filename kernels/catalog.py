@@ -30,6 +30,7 @@ import tritium.kernels.lowering_nodes
 import tritium.kernels.masking
 import tritium.kernels.merging
 import tritium.kernels.mrope
+import tritium.kernels.native.lora
 import tritium.kernels.native.ops
 import tritium.kernels.native.quantised
 import tritium.kernels.ngram

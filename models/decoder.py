@@ -129,6 +129,8 @@ class Decoder(Model):
         self, step: Step, caches: Sequence[Pools], run: RunLayer, carry: Carry | None, layers: range
     ) -> Carry:
         """The carry after some of this stage's layers, from the one before them or else from the embeddings."""
+        if self.overlays:
+            self.overlays.begin(step)
         angles = {
             rotary: self.select(table, step.positions, self.axes[rotary])
             if self.select and rotary.axes

@@ -1,11 +1,12 @@
 """What the engine asks of any model, native or not."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from torch import Tensor, nn
 
+from tritium.batch.request import Overlay
 from tritium.batch.tables import Step, TokenInput
 from tritium.kernels.dispatch import Kernels
 from tritium.models.caches import CacheGroup, Context, Pools
@@ -19,6 +20,16 @@ RunLayer = Callable[[nn.Module, Carry, Context, Any], Carry]
 
 def run_layer(layer: nn.Module, carry: Carry, context: Context, cache: Any) -> Carry:
     return layer(*carry, context, cache)
+
+
+class Overlays(Protocol):
+    """Slots on the device for weights that only some requests have."""
+
+    def begin(self, step: Step) -> None:
+        """Called before any of a step's layers run."""
+
+    def uploads(self, number: int, overlay: Overlay) -> Iterator[tuple[Tensor, Tensor]]:
+        """The (device, host) pairs that put an overlay in a slot."""
 
 
 class Model(nn.Module):
@@ -45,6 +56,7 @@ class Model(nn.Module):
         self.outputs: dict[str, Tensor] = {}  # declared buffers [step tokens, ...] that requests may ask for
         self.expert_load: Tensor | None = None
         self.switch_len, self.weight_bytes, self.quantisation = 0, 0, ""
+        self.overlays: Overlays | None = None
         self.embedder = None if self.task == "classify" else Embedder(kernels, setup.pooling)
 
     @classmethod

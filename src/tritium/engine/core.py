@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tritium.batch.adapters import AdapterStage
 from tritium.batch.pacing import totals
 from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
@@ -56,6 +57,10 @@ class Core:
         elif options.enable_pdmux:
             self.plan = Multiplexed(self.scheduler, len(runner.model.layers))  # type: ignore[arg-type]
         self.plans_ahead = not isinstance(self.plan, Pipelined)  # a row is planned before its last token has settled
+        self.enter: Callable[[Request], None] = self.scheduler.add
+        self.adapters = AdapterStage(options.max_loras_per_batch, self.enter, self.plan) if options.has_lora else None
+        if self.adapters:
+            self.enter, self.plan = self.adapters.add, self.adapters.plan
         self.in_flight: deque[Result] = deque()
         self.jobs: dict[Request, Job] = {}
         self.named: dict[str, set[Job]] = {}
@@ -108,7 +113,7 @@ class Core:
             if failure:
                 self.abort([self.jobs[request]], failure)
             else:
-                self.scheduler.add(request)
+                self.enter(request)
         return bool(self.encoders and self.encoders.waiting)
 
     def submit(self, jobs: list[Job]) -> None:
@@ -126,7 +131,7 @@ class Core:
     def queue(self, request: Request) -> None:
         """For a request whose pages have come."""
         if not self.encoders or self.encoders.add(request):
-            self.scheduler.add(request)
+            self.enter(request)
 
     def update(self, job: Job) -> None:
         """Its request has new tokens."""
@@ -135,6 +140,8 @@ class Core:
             job.request.tokens = job.request.tokens[: len(job.request.tokens) - found[1]]
         if not job.is_withheld or (job.request.finish_reason or {}).get("type") == "abort":
             self._report(job)
+        elif self.adapters and job.request.finish_reason:  # a slow peer must not keep others from a slot
+            self.adapters.release(job.request)
 
     def fail(self, job: Job, message: str) -> None:
         """An abort that is no fault of the request's."""
@@ -294,6 +301,8 @@ class Core:
             del self.jobs[request]
             if self.tiers:
                 self.tiers.release(request)
+            if self.adapters:
+                self.adapters.release(request)
             if request.tally is not None:
                 job.tally = request.tally + (0 if job.tally is None else job.tally)
             if job.go_on():

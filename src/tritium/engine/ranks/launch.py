@@ -114,9 +114,10 @@ def _hollow(options: Options, choice: Choice) -> tuple[Models, Kernels]:
 def _facts(options: Options, choice: Choice, kernels: Kernels) -> dict[str, Any]:
     """What all machines must agree on."""
     settings = {name: value for name, value in choice.checkpoint.settings.items() if name != "_name_or_path"}
+    given = json.loads(json.dumps(asdict(options)))  # as they come from another machine
     return {
         "tritium": tritium.__version__,
-        **{name: value for name, value in asdict(options).items() if name not in _LOCAL_OPTIONS},
+        **{name: value for name, value in given.items() if name not in _LOCAL_OPTIONS},
         "device": kernels.runs_on.type,
         "config.json": sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:16],
         "hicache_storage_url": "set" if options.hicache_storage_url else None,
