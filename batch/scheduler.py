@@ -11,22 +11,17 @@ from typing import Any
 import numpy as np
 
 from tritium.batch.limits import Draft, Limits
-from tritium.batch.pacing import Pacer
 from tritium.batch.pages import LeakError
 from tritium.batch.radix import page_keys, source_keys
 from tritium.batch.request import Admission, PageWrites, Plan, Request, Span
 from tritium.batch.states import ledger_for
-from tritium.kernels.accepting import NOT_REACHED
 from tritium.kernels.mrope import START, STOP
 from tritium.kernels.sampling import NO_TOKEN
 
 
 class Scheduler:
-    def __init__(
-        self, limits: Limits, num_pages: Sequence[int], *, cache_prefixes: bool = True, pacer: Pacer | None = None
-    ) -> None:
-        """`num_pages` has an entry for each cache group. With a `pacer`, decode steps may have drafts."""
-        self.pacer = pacer
+    def __init__(self, limits: Limits, num_pages: Sequence[int], *, cache_prefixes: bool = True) -> None:
+        """`num_pages` has an entry for each cache group."""
         self.limits, self.cache_prefixes = limits, cache_prefixes and not limits.whole_prompts
         self.ledgers = [ledger_for(limits, group, pages) for group, pages in enumerate(num_pages)]
         self.growing, self.sources = self.ledgers[: limits.own_groups], self.ledgers[limits.own_groups :]
@@ -44,7 +39,6 @@ class Scheduler:
         self.closing = per_row(bool)  # ended, but a step in flight still touches the row
         self.hit, self.failed = per_row(bool), per_row(bool)
         self.watched, self.spanned, self.guided = per_row(bool), per_row(bool), per_row(bool)
-        self.undrafted = per_row(bool)  # no step with this row has drafts
         self.in_flight = per_row(np.int64)
         self.planned = per_row(np.int64)  # tokens in the cache once all steps in flight have run, at most
         self.known = per_row(np.int64)  # tokens that the host has seen
@@ -109,7 +103,7 @@ class Scheduler:
         if not len(rows):
             return None
         self.planned[rows] += query_lens
-        draft = self._add_drafts(rows, page_writes) if self.pacer and not chunks else None
+        draft = None if chunks else self._widen(rows, page_writes)
         self.in_flight[rows] += 1
         seq_lens = self.planned[rows]
         most = query_lens + draft.depth if draft else query_lens
@@ -119,21 +113,10 @@ class Scheduler:
         return Plan(rows, query_lens, logit_lens, seq_lens, admissions, page_writes, spans, guided, draft)
 
     def settle(self, plan: Plan, sampled: np.ndarray) -> list[Request]:
-        """Take in a step's tokens [entries], or with drafts its runs [entries, depth + 1].
-
-        Return the requests that ended, failed or are watched, up to date.
-        """
+        """Take in a step's tokens [entries]. Return the requests that ended, failed or are watched, up to date."""
         self.in_flight[plan.rows] -= 1
-        if plan.draft:
-            sampled = self._take_runs(plan, sampled)
+        self._trim(plan)
         fresh = (plan.logit_lens > 0) & self.live[plan.rows]
-        for ledger in self.sliding:
-            settled = np.minimum(plan.seq_lens, self.known[plan.rows])
-            ledger.slide(plan.rows[self.live[plan.rows]], settled[self.live[plan.rows]])
-        if self.pacer:  # the pages of rejected drafts come back once no step can write to them
-            rows = plan.rows[fresh & (self.in_flight[plan.rows] == 0)]
-            for ledger in self.growing:
-                ledger.roll_back(rows, self.planned[rows])
         rows, tokens = plan.rows[fresh], sampled[fresh]
         wanted, failed = self.known[rows] < self.final_len[rows], tokens == NO_TOKEN
         self.tokens[rows, self.known[rows]] = tokens
@@ -147,7 +130,7 @@ class Scheduler:
             updated.append(request := self.requests[row])
             request.tokens = self.tokens[row, : self.known[row]]
             if failed[i]:
-                self._fail(row, plan.draft is not None)
+                self._fail(row, plan)
             elif stopped[i]:
                 self.finish(request, {"type": "stop", "matched": int(tokens[i])})
             elif ended[i]:
@@ -173,36 +156,15 @@ class Scheduler:
             if ledger.available != ledger.num_pages or ledger.tree.locks or self.in_flight.any():
                 raise LeakError(f"idle, yet only {ledger.available} of {ledger.num_pages} pages are free or cached")
 
-    def _add_drafts(self, rows: np.ndarray, page_writes: list[list[PageWrites]]) -> Draft | None:
-        """For decoding rows whose roots are planned. No request is ever retracted to make room for drafts."""
-        assert self.pacer
-        if self.undrafted[rows].any():
-            return None
-        before = self.planned[rows] - 1
-        useful, room = (self.final_len[rows] - before).max() - 2, (self.context_len[rows] - before).min()
-        draft = self.pacer.choose(rows, int(useful), int(room))
-        if draft is None or (grown := self._grow(rows, before + draft.reach)) is None:
-            return None
-        for writes, more in zip(page_writes, grown, strict=False):
-            writes.append(more)
-        self.planned[rows] += draft.depth
-        return draft
+    def _widen(self, rows: np.ndarray, page_writes: list[list[PageWrites]]) -> Draft | None:
+        """A step transform may give more tokens to a step in which every row decodes."""
+        return None
 
-    def _take_runs(self, plan: Plan, runs: np.ndarray) -> np.ndarray:
-        """Append each run up to the last token that its request wants, and return those last tokens."""
-        assert self.pacer and plan.draft
-        rows, columns, accepted = plan.rows, np.arange(runs.shape[1]), (runs[:, 1:] != NOT_REACHED).sum(1)
-        rejected = plan.draft.depth - accepted
-        self.planned[rows] -= rejected
-        for span in plan.spans:
-            span.request.unread_from -= int(rejected[span.entry])
-        last = np.minimum(accepted, self.final_len[rows] - self.known[rows] - 1) * self.live[rows]
-        last = (self.stops[rows[:, None], runs.clip(0)] | (columns == last[:, None])).argmax(1)
-        entries, columns = np.nonzero(columns < last[:, None])
-        self.tokens[rows[entries], self.known[rows[entries]] + columns] = runs[entries, columns]
-        self.known[rows] += last
-        self.pacer.count(plan.draft, *(each[self.live[rows]] for each in (rows, accepted, last)))
-        return runs[np.arange(len(rows)), last]
+    def _trim(self, plan: Plan) -> None:
+        """Give back the pages that a settled step's rows no longer need."""
+        for ledger in self.sliding:
+            settled = np.minimum(plan.seq_lens, self.known[plan.rows])
+            ledger.slide(plan.rows[self.live[plan.rows]], settled[self.live[plan.rows]])
 
     def _restart_at_switch(self) -> None:
         """A request that has grown past the switch is computed anew, as one that began past it would be."""
@@ -231,13 +193,15 @@ class Scheduler:
         self.waiting[request] = None
         self.waiting.move_to_end(request, last=False)
 
-    def _fail(self, row: int, had_drafts: bool) -> None:
+    def _may_retry(self, row: int, plan: Plan) -> bool:
         """An overflow spreads to earlier tokens of its chunk, since a masked weight of 0 times NaN is NaN. So the
-        cause may be another request's, in a shared page, or a rejected draft's: the request then gets a second try
-        without them."""
+        cause may be another request's, in a shared page."""
+        return bool(self.hit[row])
+
+    def _fail(self, row: int, plan: Plan) -> None:
         request, self.failed[row] = self.requests[row], True
-        if self.hit[row] or had_drafts:
-            request.shares_pages, request.takes_drafts = False, request.takes_drafts and not had_drafts
+        if self._may_retry(row, plan):
+            request.shares_pages = False
             if len(request.tokens) == request.prompt_len:
                 request.cached_tokens = None
                 request.start_reading()
@@ -279,9 +243,6 @@ class Scheduler:
         self.final_len[row] = request.prompt_len + request.params.max_new_tokens
         self.context_len[row] = min(switch, self.limits.max_len) if len(tokens) <= switch else self.limits.max_len
         self.decode_len[row] = min(self.final_len[row] - 1, self.context_len[row])
-        if self.pacer:
-            self.undrafted[row] = self.guided[row] or not request.takes_drafts
-            self.pacer.tallies[row] = 0 if request.tally is None else request.tally
         self.tokens[row, : len(tokens)] = tokens
         self.stops[row, list(request.params.stop_token_ids)] = True
         if request.cached_tokens is None:
@@ -331,8 +292,6 @@ class Scheduler:
         request = self.requests[row]
         request.tokens, request.row = self.tokens[row, : self.known[row]].copy(), None
         self.live[row], self.closing[row] = False, True
-        if self.pacer:
-            request.tally = self.pacer.tallies[row].copy()
         if not self.in_flight[row]:
             self._release(row)
 

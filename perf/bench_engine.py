@@ -35,6 +35,8 @@ _NOT_PLAIN = (
     "enable_lora",
     "max_lora",
     "max_loaded_loras",
+    "quantization",
+    "kv_cache_dtype",
 )
 Report = dict[str, Any]
 
@@ -81,7 +83,7 @@ def bench_engine(
     speculates = bool(blueprint.options.speculative_algorithm)
     plain = {name: value for name, value in resolved.items() if not name.startswith(_NOT_PLAIN)}
     if peer == "plain" and plain == resolved:
-        raise InputError("the peer plain is the same engine without speculation, cache tiers and adapters: give one")
+        raise InputError("the peer plain is the engine without speculation, tiers, adapters and quantisation: give one")
     if peer == "auto" and plain != resolved:
         peer = "plain"
     elif peer == "auto":

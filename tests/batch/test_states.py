@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from support import prompt_of
+from tritium.batch.drafting import DraftingScheduler
 from tritium.batch.limits import Draft, Limits
 from tritium.batch.pacing import Pacer
 from tritium.batch.params import SamplingParams
@@ -28,7 +29,8 @@ class Device:
         pacer = draft and Pacer(self.limits, [draft], [0.5], 1.0, 0.0)
         if pacer:
             pacer.choose = lambda rows, useful, room: draft if depth < room and self.rng.random() < 0.7 else None
-        self.scheduler = Scheduler(self.limits, [pages, states], pacer=pacer)
+        sizes = self.limits, [pages, states]
+        self.scheduler = DraftingScheduler(*sizes, pacer) if pacer else Scheduler(*sizes)
         self.ledger, self.queue = self.scheduler.ledgers[1], deque()
         self.table, self.states, self.tokens, self.lengths = {}, {}, {}, {}
 

@@ -5,11 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tritium.batch.adapters import AdapterStage
+from tritium.batch.drafting import DraftingScheduler
 from tritium.batch.pacing import totals
 from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
@@ -47,7 +49,8 @@ class Core:
         self.runner = runner
         limits = runner.limits.within(num_pages)
         self.pacer = runner.pacer
-        self.scheduler = Scheduler(limits, num_pages, cache_prefixes=not options.disable_radix_cache, pacer=self.pacer)
+        kind: Any = partial(DraftingScheduler, pacer=self.pacer) if self.pacer else Scheduler
+        self.scheduler: Scheduler = kind(limits, num_pages, cache_prefixes=not options.disable_radix_cache)
         self.encoders = EncoderStage(runner, options.encoder_cache_size << 20) if runner.model.features else None
         self.canary = Canary(runner, self.scheduler) if options.enable_kv_canary else None
         self.depth = 1 if options.disable_overlap_schedule or self.canary else DEPTH + options.pp_size - 1
