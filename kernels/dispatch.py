@@ -35,6 +35,7 @@ class Kernels:
     drafts = False  # the host does not know a step's lengths, and attention must take `tree`
     page_size = 16  # for layers whose pools do not show it
     fuses_shared_experts = True  # into the routed product, where their widths allow
+    fp8_cache = False  # the layers that are built next keep their keys and values in 8 bits
     ranks = Ranks()  # the layers that are built next take this rank's share
 
     def __init__(

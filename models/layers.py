@@ -125,6 +125,7 @@ class Linear(nn.Module):
         self.bias = parameter(kernels, width) if bias else None
         self.multiply = kernels.bind(linear)
         self.unbiased: tuple[str, ...] = ()  # the parts for which the checkpoint has no bias
+        self.adapt: Callable[[Tensor, Tensor], Tensor] | None = None  # from the input and the product, a new product
 
     def part_names(self, name: str) -> list[str]:
         """The modules of the checkpoint that this one stands for, given its own name."""
@@ -152,7 +153,8 @@ class Linear(nn.Module):
             self.weight = nn.Parameter(weight, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.multiply(x, self.weight, self.bias)
+        out = self.multiply(x, self.weight, self.bias)
+        return out if self.adapt is None else self.adapt(x, out)
 
 
 class RMSNorm(nn.Module):
@@ -239,6 +241,7 @@ class GatedMLP(nn.Module):
 
     def _own_part(self, x: Tensor) -> Tensor:
         # Compiled layers take any number of tokens, so they do not branch on it.
-        if self.small and not torch.compiler.is_compiling() and len(x) <= _FUSED_TOKENS:
+        is_plain = self.gate_up_proj.adapt is None
+        if self.small and is_plain and not torch.compiler.is_compiling() and len(x) <= _FUSED_TOKENS:
             return self.down_proj(self.small(x, self.gate_up_proj.weight, self.gate_up_proj.bias))
         return self.down_proj(self.gate(self.gate_up_proj(x), *self.how))

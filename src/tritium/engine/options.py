@@ -32,6 +32,10 @@ class Options:
         "auto is the checkpoint's on a GPU and float32 on a CPU.",
         choices=("auto", "float32", "float16", "bfloat16"),
     )
+    quantization: str | None = option(
+        None, "Quantise the weights at load. A quantised checkpoint needs no option."
+    )
+    kv_cache_dtype: str = option("auto", "auto is `dtype`. fp8 halves the cache.", choices=("auto", "fp8"))
     device: str = option("auto", "cpu, cuda or cuda:N. auto takes the GPU if there is one.")
     load_format: str = option(
         "auto", "dummy makes random weights from the config alone.", choices=("auto", "safetensors", "dummy")
@@ -233,6 +237,8 @@ def _checked(option: Field[Any], value: Any) -> Any:
         value = str(value)
     elif name == "speculative_algorithm":
         value = values.text(name, value).upper()
+    elif name == "kv_cache_dtype":
+        value = "fp8" if value == "fp8_e4m3" else value
     elif name == "dtype":
         value = _DTYPE_SPELLINGS.get(str(value), str(value).removeprefix("torch."))
     if values.text(name, value) not in rules.get("choices", (value,)):

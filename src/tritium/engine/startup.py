@@ -112,6 +112,7 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
     if speculation:
         limits = replace(limits, draft=speculation.drafts[-1], lookahead=int(speculation.reads_hidden))
     kernels.drafts, kernels.fuses_shared_experts = speculation is not None, not options.disable_shared_experts_fusion
+    kernels.fp8_cache = options.kv_cache_dtype == "fp8"
     model = choice.build(kernels, limits, seed)
     declare_selections(model, aligned(limits.step_tokens), kernels.device, options.enable_return_indexer_topk)
     # A drafter stays within its attention group, so groups need not draft alike.
