@@ -12,12 +12,12 @@ import numpy as np
 from tritium.batch.pacing import totals
 from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
-from tritium.batch.turns import Multiplexed, Pipelined
 from tritium.engine.canary import Canary
 from tritium.engine.encoders import EncoderStage
 from tritium.engine.job import Job
 from tritium.engine.options import Options
-from tritium.engine.runner import DEPTH, Result, Runner
+from tritium.engine.planning import choose_planner
+from tritium.engine.runner import Result, Runner
 from tritium.errors import InputError
 from tritium.kernels.sampling import NO_TOKEN
 
@@ -49,13 +49,7 @@ class Core:
         self.scheduler = Scheduler(limits, num_pages, cache_prefixes=not options.disable_radix_cache, pacer=self.pacer)
         self.encoders = EncoderStage(runner, options.encoder_cache_size << 20) if runner.model.features else None
         self.canary = Canary(runner, self.scheduler) if options.enable_kv_canary else None
-        self.depth = 1 if options.disable_overlap_schedule or self.canary else DEPTH + options.pp_size - 1
-        self.plan: Callable[[], Plan | None] = self.scheduler.plan
-        if options.pp_size > 1:
-            self.plan = Pipelined(self.scheduler, options.pp_size)
-        elif options.enable_pdmux:
-            self.plan = Multiplexed(self.scheduler, len(runner.model.layers))  # type: ignore[arg-type]
-        self.plans_ahead = not isinstance(self.plan, Pipelined)  # a row is planned before its last token has settled
+        self.plan, self.depth, self.plans_ahead = choose_planner(options, self.scheduler, runner.model)
         self.in_flight: deque[Result] = deque()
         self.jobs: dict[Request, Job] = {}
         self.named: dict[str, set[Job]] = {}
