@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritium.errors import InputError
 from tritium.kernels.launch import route
 from tritium.kernels.native.library import GRAPH_TOKENS, recording
 from tritium.kernels.registry import Config, Implementation, Key, Op, Space, bindings
@@ -124,12 +125,37 @@ class Binding:
 
         If no implementation reads the plain form, that tensor only has the weight's shape, and takes no memory.
         """
-        forms = {name: each.pack(weight) for name, each in self.reachable.items() if each.pack}
-        if len(forms) == len(self.reachable):
+        forms = self.forms(weight)
+        if not self.reads_plain:
             weight = weight.new_full((), torch.nan).expand_as(weight)
         if forms:
             self.packed[weight.data_ptr()] = weight, forms
         return weight
+
+    @property
+    def reads_plain(self) -> bool:
+        return not all(each.pack for each in self.reachable.values())
+
+    def forms(self, weight: Tensor) -> dict[str, Any]:
+        return {name: each.pack(weight) for name, each in self.reachable.items() if each.pack}
+
+    def unpack(self, adopted: Tensor) -> Tensor:
+        """A copy of the values behind what `adopt` returned. It changes nothing, so any thread may call it."""
+        if self.reads_plain:
+            return adopted.clone()
+        forms = self.packed[adopted.data_ptr()][1]
+        for form in forms.values():
+            if hasattr(form, "plain"):
+                return form.plain().view(adopted.shape)
+        if self.op.name != "linear":
+            raise InputError(f"a weight that {self.default.name} has packed for {self.op.name} can only be set whole")
+        # Another library's form shows its values only in a product with the identity.
+        (name, form), whole, columns = next(iter(forms.items())), adopted.new_empty(adopted.shape), adopted.shape[1]
+        for part in torch.arange(columns, device=adopted.device).split(_LARGE):
+            x, each = torch.nn.functional.one_hot(part, columns).to(adopted.dtype), self.reachable[name]
+            config = [each.configure(self.target, x, adopted, None)] if each.space else []
+            whole[:, part] = self.functions[name](x, form, None, *config).t()
+        return whole
 
     def _prepare(self, layout: Any) -> None:
         """Without a layout, the step may use any of the implementations."""

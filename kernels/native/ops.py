@@ -41,6 +41,17 @@ class Panels(NamedTuple):
     outputs: int
     inputs: int
 
+    def plain(self) -> Tensor:
+        """[matrices, outputs, inputs], exactly as they were packed."""
+        panel = loaded().panel
+        if self.format == _BFLOAT16:  # a word has an output of the panel's first half, and one of its second
+            lines = self.words.view(torch.bfloat16).view(-1, self.inputs, panel // 2, 2).permute(0, 3, 2, 1)
+        else:
+            kind = torch.float16 if self.format == _FLOAT16 else torch.float32
+            lines = self.words.view(kind).view(-1, self.inputs, panel).transpose(1, 2)
+        rows = torch.empty(lines.shape, dtype=torch.float32).copy_(lines)
+        return rows.view(-1, cdiv(self.outputs, panel) * panel, self.inputs)[:, : self.outputs].contiguous()
+
 
 def _pack(weight: Tensor) -> Panels:
     """Of [outputs, inputs], or of one such matrix for each expert."""

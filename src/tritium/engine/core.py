@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tritium.batch.pacing import totals
+from tritium.batch.pages import LeakError
 from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
 from tritium.engine.canary import Canary
@@ -18,12 +19,13 @@ from tritium.engine.job import Job
 from tritium.engine.options import Options
 from tritium.engine.planning import choose_planner
 from tritium.engine.runner import Result, Runner
-from tritium.errors import InputError
+from tritium.errors import EngineError, InputError
 from tritium.kernels.sampling import NO_TOKEN
 
 if TYPE_CHECKING:
     from tritium.engine.tiers.handover import Handover
     from tritium.engine.tiers.stage import Flow, Tiers
+    from tritium.engine.updates.updater import Updater
 
 _log = logging.getLogger("tritium")
 MAX_STEP_RECORDS = 1 << 16
@@ -38,7 +40,13 @@ class StepRecord(NamedTuple):
     settled_at: float  # by time.perf_counter
 
 
+class Unavailable(EngineError, ValueError):
+    """A request that the engine does not take for now. As a `ValueError`, it harms only its caller."""
+
+
 class Core:
+    updater: "Updater"  # whoever starts the core sets it
+
     def __init__(
         self, options: Options, runner: Runner, num_pages: list[int], identity: dict[str, Any] | None = None
     ) -> None:
@@ -53,6 +61,8 @@ class Core:
         self.in_flight: deque[Result] = deque()
         self.jobs: dict[Request, Job] = {}
         self.named: dict[str, set[Job]] = {}
+        self.held: dict[Job, None] | None = None  # while new jobs must wait outside
+        self.refusal: str | None = None  # while they are turned away
         self.steps, self.device_seconds = 0, 0.0
         self.records: deque[StepRecord] = deque(maxlen=MAX_STEP_RECORDS)
         self.on_settle: Callable[[Plan, StepRecord, np.ndarray], None] | None = None  # for benchmarks
@@ -64,7 +74,11 @@ class Core:
 
     @property
     def idle(self) -> bool:
-        return not self.jobs and not self.scheduler.requests and (not self.tiers or self.tiers.idle)
+        return not self.is_serving and not self.scheduler.requests and (not self.tiers or self.tiers.idle)
+
+    @property
+    def is_serving(self) -> bool:
+        return len(self.jobs) > len(self.held or ())
 
     @property
     def must_wait(self) -> bool:
@@ -113,9 +127,27 @@ class Core:
             self.accept(job)
 
     def accept(self, job: Job) -> None:
+        if self.refusal:
+            raise Unavailable(self.refusal)
         for name in job.names:
             self.named.setdefault(name, set()).add(job)
-        self._start(job)
+        if self.held is None:
+            self._start(job)
+        else:
+            self.jobs[job.request], self.held[job] = job, None
+
+    def refuse(self, reason: str | None) -> None:
+        self.refusal = reason
+
+    def hold(self, aborts: bool) -> None:
+        """Keep new jobs waiting until `let_in`, so that the core goes idle once the open ones have ended."""
+        self.held = {}
+        self.abort(self.jobs.values() if aborts else (), "aborted by abort_all_requests")
+
+    def let_in(self) -> None:
+        held, self.held = self.held, None
+        for job in held or ():
+            self._start(job)
 
     def queue(self, request: Request) -> None:
         """For a request whose pages have come."""
@@ -159,11 +191,23 @@ class Core:
         self.drain()
         if self.tiers:
             self.tiers.flush()
+        self.empty_device(keeps_features)
+        return not self.scheduler.requests
+
+    def empty_device(self, keeps_features: bool = False) -> None:
         for ledger in self.scheduler.ledgers:
             ledger.flush()
         if self.encoders and not keeps_features:
             self.encoders.evict(0)
-        return not self.scheduler.requests
+
+    def forget_weights(self, successor: list[Any]) -> None:
+        """Drop all that the old weights computed. The core must be idle; `successor` identifies the new ones."""
+        self.flush()
+        trees = [each.tree for each in (*self.scheduler.ledgers, *(self.tiers.groups if self.tiers else ()))]
+        if any(tree.pages for tree in trees) or (self.encoders and self.encoders.cache):
+            raise LeakError("idle, yet something that the old weights computed is still held")
+        if self.tiers:
+            self.tiers.rename(successor)
 
     def close(self) -> None:
         """Finish what is on its way to storage, and end the threads."""
@@ -286,6 +330,8 @@ class Core:
     def _report(self, job: Job) -> None:
         if (request := job.request).finish_reason:
             del self.jobs[request]
+            if self.held:
+                self.held.pop(job, None)
             if self.tiers:
                 self.tiers.release(request)
             if request.tally is not None:

@@ -45,6 +45,15 @@ class Loop:
             self.inbox.put((function, future))
         return future
 
+    def call_alone(self, function: Callable[[Core], Answer]) -> Future[Answer]:
+        """For one that captures graphs or frees the device."""
+
+        def locked(core: Core) -> Answer:
+            with _DEVICE_LOCK:
+                return function(core)
+
+        return self.call(locked)
+
     def stop(self) -> None:
         """Abort what is open, end the thread and free the device."""
         self._close("the engine has been shut down")

@@ -1,5 +1,7 @@
 """`enable_eplb`: experts change places between ranks, so that each rank gets about as many tokens."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,20 @@ class Balancer:
             if (old != (new := balanced(old, load[: len(old)], self.blocks))).any():  # identities come last
                 self._move(mixture.experts, old, new)
                 exchange.arrange(new)
+
+    @contextmanager
+    def at_home(self) -> Iterator[None]:
+        """Within it, every expert is where the loader put it."""
+        exchanges: list[Any] = [each.experts.exchange for each in self.mixtures]
+        pairs = zip(self.mixtures, (each.order for each in exchanges), strict=True)
+        away = [(each.experts, order, home) for each, order in pairs if (order != (home := np.sort(order))).any()]
+        moved = self.moved
+        for experts, order, home in away:
+            self._move(experts, order, home)
+        yield
+        for experts, order, home in away:
+            self._move(experts, home, order)
+        self.moved = moved
 
     def _move(self, experts: Experts, old: np.ndarray, new: np.ndarray) -> None:
         """Each slice of an expert goes to the rank that has that slice of its new block."""

@@ -24,16 +24,21 @@ from tritium.engine.ranks.plans import PlanReader
 from tritium.engine.ranks.wire import Link, Message
 from tritium.engine.runner import DEPTH, Result, Runner
 from tritium.engine.tiers.settings import namespace
+from tritium.engine.updates.api import in_thread
+from tritium.engine.updates.steward import Steward
+from tritium.errors import InputError
+from tritium.models.choice import Choice
 from tritium.models.sharding import token_counts
 
-# These touch only host pages that the front has set aside, so they need not wait behind steps.
-UNORDERED = "storage", "shard"
+# These touch only host memory that no step uses, so they need not wait behind steps.
+UNORDERED = "storage", "shard", "stage"
 
 
 class Executor:
     def __init__(
         self,
         options: Options,
+        choice: Choice,
         runner: Runner,
         num_pages: list[int],
         identity: dict[str, Any] | None,
@@ -51,6 +56,7 @@ class Executor:
         self.ledgers: Any = [SimpleNamespace(table=np.zeros(shape, np.int32)) for _ in num_pages]
         self.balancer = Balancer(runner.model, runner.kernels) if options.enable_eplb else None
         self.halves = TwoBatches(runner) if options.enable_two_batch_overlap else None
+        self.steward = Steward(options, choice, runner, identity, self.balancer)
         self.masked: Event | None = None  # of the last step with masks
         if options.enable_dp_attention and runner.variants:
             self._rehearse_packed(options.dp_size)
@@ -78,7 +84,8 @@ class Executor:
     def obey(self, message: Message) -> None:
         commands: dict[str, Callable[..., None]] = {
             "step": self._step, "encode": self._encode, "move": self._move, "storage": self._storage,
-            "shard": self._shard, "balance": self._balance, "stats": self._stats,
+            "shard": self._shard, "balance": self._balance, "stats": self._stats, "stage": self._stage,
+            "change": self._change,
         }  # fmt: skip
         number = message.pop("id")
         commands[message.pop("do")](lambda answer: self.link.send({"id": number, "answer": answer}), **message)
@@ -177,6 +184,29 @@ class Executor:
         assert self.balancer
         self.balancer.rebalance()
         answer(None)
+
+    def _stage(self, answer: Any, action: str, arguments: Message) -> None:
+        """A trainer may keep it waiting for minutes, during which storage must still be served."""
+        in_thread(lambda: answer(self._attempt(action, arguments)))
+
+    def _change(self, answer: Any, action: str, arguments: Message) -> None:
+        token_counts.set(None)  # graphs are captured as at start
+        if self.halves:
+            self.halves.choose(False)
+        outcome = self._attempt(action, arguments)
+        if action == "commit" or (action == "lend" and "kv_cache" in self.steward.lender.lent):
+            self.features = {}
+        if action == "commit" and self.identity:
+            self.namespace = namespace(self.identity | {"weights": self.steward.weights})
+            if self.store:
+                self.store.namespace = self.namespace
+        answer(outcome)
+
+    def _attempt(self, action: str, arguments: Message) -> Message:
+        try:
+            return {"value": self.steward.do(action, **arguments)}
+        except InputError as error:
+            return {"failure": str(error)}
 
     def _stats(self, answer: Any) -> None:
         own = {"pid": os.getpid(), "device": str(self.runner.kernels.device)}

@@ -7,6 +7,7 @@ import socket
 from concurrent.futures import Future
 from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 from hashlib import sha256
 from typing import Any, cast
 
@@ -20,10 +21,13 @@ from tritium.engine.ranks.fleet import Fleet
 from tritium.engine.ranks.hollow import hollow_models
 from tritium.engine.ranks.layout import Layout, parse_address
 from tritium.engine.ranks.node import Node
+from tritium.engine.ranks.remote_updates import on_every_rank
 from tritium.engine.ranks.replicas import Replicas
 from tritium.engine.ranks.worker import code_in_use, device_of
 from tritium.engine.startup import Models, choose_device, choose_dtype, open_model, start_runner
 from tritium.engine.tiers.settings import check_tiers
+from tritium.engine.updates.steward import Steward
+from tritium.engine.updates.updater import Updater
 from tritium.errors import EngineError, InputError
 from tritium.kernels.dispatch import Kernels
 from tritium.models.choice import Choice
@@ -45,8 +49,13 @@ def start_core(
     abandoned: Future[None] | None = None,
 ) -> Core:
     """`stream` and `record` are `start_runner`'s; ranks have streams of their own. `abandoned` ends their start."""
+    is_fallback = choice.origin == "transformers"
     if (layout := Layout.of(options)).size == 1:
-        return Core(options, *start_runner(options, choice, stream, record))
+        runner, num_pages, identity = start_runner(options, choice, stream, record)
+        core, steward = Core(options, runner, num_pages, identity), Steward(options, choice, runner, identity)
+        on_gpu = runner.kernels.device.type == "cuda"
+        core.updater = Updater(lambda action, **arguments: [steward.do(action, **arguments)], 1, on_gpu, is_fallback)
+        return core
     models, kernels = _hollow(options, choice)
     facts, kind = _facts(options, choice, kernels), kernels.runs_on.type
     fleet = Fleet(layout, options.watchdog_timeout or _STEP_SECONDS[kind], options.dist_timeout)
@@ -66,8 +75,10 @@ def start_core(
                 raise InputError(
                     f"rank {rank} lacks {lacking[0]}: put it in a file or module, and name that in plugins"
                 )
+        replicas = Replicas(options, fleet, models, kernels, ready)
+        replicas.updater = Updater(partial(on_every_rank, fleet), layout.size, kind == "cuda", is_fallback)
         # It has a core's methods, so that the loop, the server and the tools need not tell them apart.
-        return cast(Core, Replicas(options, fleet, models, kernels, ready))
+        return cast(Core, replicas)
     except BaseException as error:
         fleet.close(error if isinstance(error, Exception) else EngineError("machine 0 was interrupted"))
         raise

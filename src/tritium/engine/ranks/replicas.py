@@ -20,6 +20,7 @@ from tritium.engine.ranks.fleet import Fleet
 from tritium.engine.ranks.remote import RemoteEncoders, RemoteRunner
 from tritium.engine.ranks.router import Router
 from tritium.engine.startup import Models
+from tritium.engine.updates.updater import Updater
 from tritium.errors import EngineError, InputError
 from tritium.kernels.dispatch import Kernels
 
@@ -28,6 +29,8 @@ _RANK_FIGURES = "pid", "device", "weight_bytes", "pool_bytes"
 
 
 class Replicas:
+    updater: Updater
+
     def __init__(self, options: Options, fleet: Fleet, models: Models, kernels: Kernels, ready: list[Any]) -> None:
         self.options, self.fleet, self.lost = options, fleet, fleet.lost
         self.on_settle: Callable[[Plan, StepRecord, np.ndarray], None] | None = None
@@ -47,6 +50,10 @@ class Replicas:
     @property
     def idle(self) -> bool:
         return all(core.idle for core in self.cores)
+
+    @property
+    def is_serving(self) -> bool:
+        return any(core.is_serving for core in self.cores)
 
     @property
     def jobs(self) -> dict[Any, Job]:
@@ -77,6 +84,21 @@ class Replicas:
 
     def abort_named(self, name: str) -> None:
         self._each(lambda core: core.abort_named(name))
+
+    def refuse(self, reason: str | None) -> None:
+        self._each(lambda core: core.refuse(reason))
+
+    def hold(self, aborts: bool) -> None:
+        self._each(lambda core: core.hold(aborts))
+
+    def let_in(self) -> None:
+        self._each(Core.let_in)
+
+    def empty_device(self) -> None:
+        self._each(Core.empty_device)
+
+    def forget_weights(self, successor: list[Any]) -> None:
+        self._each(lambda core: core.forget_weights(successor))
 
     def drain(self) -> None:
         self._each(Core.drain)

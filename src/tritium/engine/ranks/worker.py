@@ -81,7 +81,7 @@ def serve(options: Options, rank: int, link: Link, orders: Message) -> NoReturn:
         own = replace(options, device=device_of(options, rank) if orders["on_gpu"] else "cpu")
         ranks = _join(own, rank, link, orders["store_port"])
         choice = open_model(own)
-        executor = Executor(own, *start_runner(own, choice, None, orders["record"], ranks), link, spawn)
+        executor = Executor(own, choice, *start_runner(own, choice, None, orders["record"], ranks), link, spawn)
         link.send({"ready": executor.describe() | {"code": code_in_use(choice)}})
         spawn(lambda: obey(executor, aside))
         obey(executor, inbox)

@@ -9,6 +9,9 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from tritium.batch.tiers.storage import FileStorage, RedisStorage, Storage
 from tritium.engine.options import Options, without_password
 from tritium.engine.ranks.layout import Layout
@@ -89,8 +92,8 @@ def identity(options: Options, runner: Runner, sources: Sequence[Choice | Checkp
     is_shared = options.disaggregation_mode or options.hicache_storage_backend or options.hicache_storage_url
     checkpoints = [each.checkpoint if isinstance(each, Choice) else each for each in sources if is_shared]
     return {
-        "weights": [[device, options.random_seed or 0] if is_dummy else _weights(each) for each in checkpoints],
-        "config": [_digest(_settings(each, bool(runner.model.features))) for each in checkpoints],
+        "weights": [[device, options.random_seed or 0] if is_dummy else hash_weights(each) for each in checkpoints],
+        "config": [digest(_settings(each, bool(runner.model.features))) for each in checkpoints],
         "model code": [_code(each) for each in sources if isinstance(each, Choice)],
         "dtype": dtype_name(runner.kernels.dtype),
         "page_size": runner.limits.page_size,
@@ -104,7 +107,7 @@ def identity(options: Options, runner: Runner, sources: Sequence[Choice | Checkp
 
 
 def namespace(facts: dict[str, Any]) -> bytes:
-    return bytes.fromhex(_digest(facts))
+    return bytes.fromhex(digest(facts))
 
 
 def _form(cache: Pools) -> list[Any]:
@@ -120,7 +123,7 @@ def _shard(ranks: Ranks) -> list[int]:
     return heads if ranks.stage.size == ranks.pipeline.size == 1 else heads + others
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
@@ -131,9 +134,17 @@ def _hash_file(path: Path | str) -> str:
         return file_digest(file, xxh3_128).hexdigest()
 
 
-def _weights(checkpoint: Checkpoint) -> list[str]:
+def hash_weights(checkpoint: Checkpoint) -> list[str]:
     pickle = checkpoint.only_pickle()
     return list(map(_hash_file, [pickle] if pickle else checkpoint.weight_files()))
+
+
+def hash_tensor(tensor: Tensor) -> str:
+    from xxhash import xxh3_128
+
+    # On a copy, since a storage that numpy has seen can never be resized, as a trainer may do with its own.
+    contents = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    return f"{dtype_name(tensor.dtype)} {xxh3_128(contents.numpy().data).hexdigest()}"
 
 
 def _settings(checkpoint: Checkpoint, has_encoder: bool) -> list[Any]:

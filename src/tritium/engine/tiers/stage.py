@@ -128,6 +128,13 @@ class Tiers:
         for tier in self.groups:
             tier.flush()
 
+    def rename(self, weights: list[Any]) -> None:
+        """For other weights, while it is idle: what storage and peers have of the old ones is then out of reach."""
+        self.identity = self.identity | {"weights": weights}
+        self.namespace = namespace(self.identity)
+        if self.store:
+            self.store.namespace = self.namespace
+
     def close(self) -> None:
         try:
             if (last := self.settle()) and self.store:
