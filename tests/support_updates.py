@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -90,8 +90,9 @@ def _train():
             group = dist.distributed_c10d._new_process_group_helper(size, 0, [], "gloo", **settings)[0]
         else:
             tensors = tensors_of(order["path"])
-            for each in order["names"]:
-                group.broadcast(tensors[each], 0).wait()
+            with suppress(RuntimeError):  # the engine has left
+                for each in order["names"]:
+                    group.broadcast(tensors[each], 0).wait()
             print("sent", flush=True)
 
 

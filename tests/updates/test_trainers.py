@@ -1,4 +1,5 @@
 import base64
+import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from support_updates import save_trained, tensors_of
 
 import tritium
 from support import assert_oracle, fixed, prompt_of, reference, save_tiny
-from support_ranks import MOE, PROMPTS, ranked
+from support_ranks import MOE, PROMPTS, assert_gone, descendants, pids_of, ranked
 from support_server import serving, until
 from tritium.errors import InputError
 
@@ -55,6 +56,8 @@ def test_ranks_take_their_shares_from_a_trainer_tensors_and_disk(tmp_path, pushe
         assert_serves(engine, old)
         engine.update_weights_from_disk(new)
         assert_serves(engine, new)
+        relays = [each for pid in pids_of(engine) for each in descendants(pid)]
+    assert_gone(relays)
 
 
 def test_the_server_updates_only_when_told_that_it_may(tmp_path, tiny, newer, pusher):
@@ -69,6 +72,7 @@ def test_the_server_updates_only_when_told_that_it_may(tmp_path, tiny, newer, pu
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
+    others = {*descendants(os.getpid())}
     with serving(tiny, enable_weight_updates=True) as site:
         assert site.ask("/update_weights_from_disk", {"model_path": newer})[1]["success"]
         assert_answers(newer)
@@ -90,9 +94,22 @@ def test_the_server_updates_only_when_told_that_it_may(tmp_path, tiny, newer, pu
         site.service.may_administer = False
         assert site.ask(*back)[0] == 403
         assert_answers(newer)
+        relays = {*descendants(os.getpid())} - others
+    assert_gone(relays)
     with serving(tiny, api_key="key") as site:
         status, body = site.ask(*back, Authorization="Bearer key")
         assert status == 403 and "--enable-weight-updates" in body["error"]["message"]
+
+
+def test_tensors_of_other_sizes_than_were_declared_harm_nothing(tiny, newer, pusher):
+    with tritium.Engine(tiny, device="cpu") as engine:
+        for dtype, message in ("bfloat16", "larger than its dtype"), ("float64", "smaller than its dtype"):
+            engine.init_weights_update_group(**pusher.open_group())
+            given = {name: each[:1] for name, each in pusher.push(newer, count=1).items()}
+            with pytest.raises(InputError, match=f"{message} .* has left group"):
+                engine.update_weights_from_distributed(**given | {"dtypes": [dtype]})
+            pusher.wait()
+        assert_serves(engine, tiny)
 
 
 def test_a_second_process_pushes_weights_under_load_and_may_die(tiny, newer, pusher):

@@ -66,6 +66,7 @@ class Core:
         self.steps, self.device_seconds = 0, 0.0
         self.records: deque[StepRecord] = deque(maxlen=MAX_STEP_RECORDS)
         self.on_settle: Callable[[Plan, StepRecord, np.ndarray], None] | None = None  # for benchmarks
+        self.on_close: Callable[[], None] | None = None
         self.lost: Future[None] = Future()  # why it cannot go on; any thread may say so
         self.tiers: Tiers | None = None
         self.handover: Handover | None = None
@@ -211,6 +212,8 @@ class Core:
 
     def close(self) -> None:
         """Finish what is on its way to storage, and end the threads."""
+        if self.on_close:
+            self.on_close()
         if self.handover:
             self.handover.close()
         if self.tiers:

@@ -53,7 +53,7 @@ def start_core(
     if (layout := Layout.of(options)).size == 1:
         runner, num_pages, identity = start_runner(options, choice, stream, record)
         core, steward = Core(options, runner, num_pages, identity), Steward(options, choice, runner, identity)
-        on_gpu = runner.kernels.device.type == "cuda"
+        core.on_close, on_gpu = steward.close, runner.kernels.device.type == "cuda"
         core.updater = Updater(lambda action, **arguments: [steward.do(action, **arguments)], 1, on_gpu, is_fallback)
         return core
     models, kernels = _hollow(options, choice)

@@ -128,7 +128,7 @@ def check_layout(options: "Options") -> None:
     if (layout := Layout.of(options)).size % layout.site.total:
         what = "processes that torchrun started" if layout.site.by_torchrun else "machines (nnodes)"
         raise InputError(f"{layout.site.total} {what} cannot share the {layout.size} ranks of this layout equally")
-    for name in ("dist_init_addr", "dist_timeout", "watchdog_timeout") if layout.size == 1 else ():
+    for name in ("dist_init_addr", "watchdog_timeout") if layout.size == 1 else ():
         if getattr(options, name) != getattr(type(options), name):
             raise InputError(f"{name} needs tp_size, pp_size or dp_size above 1")
 

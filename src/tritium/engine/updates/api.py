@@ -124,6 +124,8 @@ class LiveWeights:
         while not wait([done], _TICK_SECONDS).done:
             if self._loop.stopped:
                 raise EngineError(self._loop.stopped)
+        if done.exception() and self._loop.stopped:
+            raise EngineError(self._loop.stopped)
         done.result()
 
 

@@ -37,6 +37,8 @@ class Staging:
                     raise InputError(f"tensor {tensor.name} is {part.dtype}, and must be {wanted}")
                 part = part if is_lent else part.to("cpu", copy=True)
                 pieces.append((place, slot.convert(part).reshape(slot.target.shape)))
+                if part.is_cuda:  # `write` runs on another stream
+                    torch.cuda.current_stream(part.device).synchronize()
         first, earlier = self.taken.setdefault(id(pieces[0][0]), (tensor.name, pieces)) if pieces else ("", [])
         if earlier is not pieces and not all(map(_are_equal, earlier, pieces)):
             raise InputError(f"tensors {first} and {tensor.name} differ, but the model that is running ties them")

@@ -16,8 +16,9 @@ from tritium.engine.tiers.settings import digest, hash_tensor, hash_weights
 from tritium.engine.updates.disk import open_successor, versions
 from tritium.engine.updates.lending import Lender
 from tritium.engine.updates.matching import Match, Matcher, Place, Shapes
+from tritium.engine.updates.member import Member
+from tritium.engine.updates.relay import Relay
 from tritium.engine.updates.staging import Staging
-from tritium.engine.updates.trainer import Trainer
 from tritium.errors import EngineError, InputError, located
 from tritium.models.checkpoint import Checkpoint, reading, some
 from tritium.models.choice import Choice
@@ -45,7 +46,7 @@ class Steward:
         self.options, self.choice, self.runner, self.balancer = options, choice, runner, balancer
         drafter = runner.own if isinstance(runner, DraftingRunner) else None
         self.head = drafter if isinstance(drafter, NextN) else None  # the only drafter that is a part of its target
-        self.lender, self.trainers = Lender(options, runner), dict[str, Trainer]()
+        self.lender, self.members = Lender(options, runner), dict[str, Member | Relay]()
         # The identity of the target's weights and of any drafter's. It is empty unless pages leave the process.
         self.weights: list[Any] = identity["weights"] if identity else []
         self.discard()
@@ -67,12 +68,16 @@ class Steward:
         self._check_format()
         self.leave(name)
         kernels = self.runner.kernels
-        rank, device = rank_offset + kernels.ranks.world.rank, kernels.device if uses_nccl else torch.device("cpu")
-        self.trainers[name] = Trainer(host, port, rank, size, name, device, self.options.dist_timeout)
+        self.members[name] = member = Member(kernels.device) if uses_nccl else Relay()
+        member.join(host, port, rank_offset + kernels.ranks.world.rank, size, name, self.options.dist_timeout)
 
     def leave(self, name: str) -> None:
-        if trainer := self.trainers.pop(name, None):
-            trainer.leave()
+        if member := self.members.pop(name, None):
+            member.leave()
+
+    def close(self) -> None:
+        for name in list(self.members):
+            self.leave(name)
 
     def expect(self, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> None:
         """Begin an update of these tensors. `take` each, then `finish`, then `commit`."""
@@ -88,7 +93,7 @@ class Steward:
         """Tensors that do not fit are received all the same, to stay in step with the trainer. `finish` then fails."""
         self._unless_failed(self.expect, names, shapes)
         for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
-            self._unless_failed(self.take, name, self.trainers[group].receive(name, getattr(torch, dtype), shape))
+            self._unless_failed(self.take, name, self.members[group].receive(name, dtype, shape))
 
     def read(self, model_path: str) -> None:
         """Begin an update with a whole checkpoint, and take its tensors."""

@@ -7,7 +7,7 @@ So one model gives a request all its tokens, and no page of the old weights is i
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -73,13 +73,15 @@ class Updater:
 
     def from_group(self, loop: "Loop", group: str, declared: dict[str, Any], aborts: bool) -> None:
         def stage() -> None:
-            with self.leaving_on_failure(group):
-                self.everywhere("receive", group=group, **declared)
+            self.everywhere("receive", group=group, **declared)
+            until_received.close()
 
         if group not in self.groups:
             raise InputError(f"the engine is in no group named {group!r}; call init_weights_update_group first")
-        # Two NCCL communicators that run at once can deadlock, and a step may need all the memory that is free.
-        self._update(loop, stage, aborts, alone=self.groups[group])
+        with ExitStack() as until_received:
+            until_received.enter_context(self.leaving_on_failure(group))
+            # Two NCCL communicators that run at once can deadlock, and a step may need all the memory that is free.
+            self._update(loop, stage, aborts, alone=self.groups[group])
 
     def release(self, loop: "Loop", tags: list[str], aborts: bool) -> None:
         if not (tags := [each for each in tags if each not in self.released]):

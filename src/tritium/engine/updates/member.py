@@ -1,4 +1,4 @@
-"""A torch.distributed group whose rank 0, a trainer, broadcasts weights. It is apart from torch's default group."""
+"""A place in the torch.distributed group whose rank 0, a trainer, broadcasts weights. It is not the default group."""
 
 import socket
 import time
@@ -16,12 +16,14 @@ _FOR_EVER = timedelta(days=7)  # NCCL's own timeout would end the process
 _POLL_SECONDS = 0.0002
 
 
-class Trainer:
-    def __init__(
-        self, host: str, port: int, rank: int, size: int, name: str, device: torch.device, seconds: float
-    ) -> None:
-        """Returns once every rank has joined. On a GPU the backend is NCCL, and else gloo."""
-        self.device, self.seconds, timeout = device, seconds, timedelta(seconds=seconds)
+class Member:
+    def __init__(self, device: torch.device) -> None:
+        """On a GPU the backend is NCCL, and else gloo."""
+        self.device = device
+        self.backend: Any = None
+
+    def join(self, host: str, port: int, rank: int, size: int, name: str, seconds: float) -> None:
+        self.seconds, device, timeout = seconds, self.device, timedelta(seconds=seconds)
         try:
             own_host = _facing(host, port)
             store = dist.TCPStore(host, port, size, timeout=timeout)
@@ -38,11 +40,11 @@ class Trainer:
         except (OSError, UnicodeError, RuntimeError) as error:
             raise InputError(f"cannot join group {name!r} at {host}, port {port}: {_brief(error)}") from None
 
-    def receive(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    def receive(self, name: str, dtype: str, shape: Sequence[int]) -> Tensor:
         try:
-            tensor = torch.empty(tuple(shape), dtype=dtype, device=self.device)
+            tensor = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self.device)
             # A broadcast does not say how much came.
-            last = tensor.view(-1)[-1:].fill_(torch.nan) if dtype.is_floating_point else None
+            last = tensor.view(-1)[-1:].fill_(torch.nan) if tensor.is_floating_point() else None
             self._finish(self.backend.broadcast([tensor]))
         except (RuntimeError, TimeoutError) as error:
             raise InputError(f"the trainer did not send {name}: {_brief(error)}") from None
@@ -52,8 +54,8 @@ class Trainer:
 
     def leave(self) -> None:
         """Its sockets close, so a trainer that is still sending gets an error instead of waiting."""
-        self.backend.abort()
-        del self.backend, self.store
+        if self.backend:
+            self.backend.abort()
 
     def _finish(self, work: Any) -> None:
         deadline = time.monotonic() + self.seconds
