@@ -1,3 +1,6 @@
+from contextlib import ExitStack
+from functools import cache
+
 import pytest
 from support_updates import save_trained, trainer
 
@@ -8,6 +11,14 @@ def newer(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pusher():
-    with trainer() as own:
-        yield own
+def trainers():
+    with ExitStack() as stack:
+        yield cache(lambda: stack.enter_context(trainer()))
+
+
+@pytest.fixture
+def pusher(trainers):
+    """Tests share one until it is killed."""
+    yield trainers()
+    if trainers().process.poll() is not None:
+        trainers.cache_clear()

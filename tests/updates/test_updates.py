@@ -226,6 +226,25 @@ def test_a_picture_is_encoded_again(tmp_path, tiny_family):
         assert engine.stats()["encoder_runs"] == 2
 
 
+def test_an_embedders_dense_module_follows(tmp_path, tiny):
+    kinds = ("Transformer", ""), ("Pooling", "pooling"), ("Dense", "dense")
+    files = {
+        "modules.json": [{"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in kinds],
+        "pooling/config.json": {"word_embedding_dimension": 48, "pooling_mode_mean_tokens": True},
+        "dense/config.json": {"in_features": 48, "out_features": 5, "bias": False},
+    }
+    for folder in (old := tmp_path / "old"), (new := tmp_path / "new"):
+        shutil.copytree(tiny, folder)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(json.dumps(content))
+        save_file({"linear.weight": torch.randn(5, 48) / 8}, folder / "dense" / "model.safetensors")
+    with start(str(old)) as engine, start(str(new)) as fresh:
+        assert engine.encode("text")["embedding"] != (wanted := fresh.encode("text")["embedding"])
+        engine.update_weights_from_disk(new)
+        assert engine.encode("text")["embedding"] == wanted
+
+
 def held_bytes(core):
     runner = core.runner
     forms = [form for each in runner.kernels.bound.values() for _, own in each.packed.values() for form in own.values()]

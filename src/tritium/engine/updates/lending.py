@@ -128,9 +128,13 @@ class Lender:
         gc.collect()
         if self.kernels.device.type == "cuda":
             torch.cuda.empty_cache()
-        else:  # glibc keeps what it took for blocks of up to 32 MiB
-            with suppress(OSError, AttributeError, TypeError):
-                ctypes.CDLL(None).malloc_trim(0)
+        trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps what it took for blocks of up to 32 MiB."""
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _memory(storage: UntypedStorage) -> Any:

@@ -14,7 +14,7 @@ from tritium.engine.runner import Runner
 from tritium.engine.speculation.runner import DraftingRunner
 from tritium.engine.tiers.settings import digest, hash_tensor, hash_weights
 from tritium.engine.updates.disk import open_successor, versions
-from tritium.engine.updates.lending import Lender
+from tritium.engine.updates.lending import Lender, trim_heap
 from tritium.engine.updates.matching import Match, Matcher, Place, Shapes
 from tritium.engine.updates.member import Member
 from tritium.engine.updates.relay import Relay
@@ -49,7 +49,7 @@ class Steward:
         self.lender, self.members = Lender(options, runner), dict[str, Member | Relay]()
         # The identity of the target's weights and of any drafter's. It is empty unless pages leave the process.
         self.weights: list[Any] = identity["weights"] if identity else []
-        self.discard()
+        self._reset()
 
     def do(self, action: str, **arguments: Any) -> Any:
         """After an `InputError` the old weights can go on serving. After any other error nothing can."""
@@ -117,7 +117,7 @@ class Steward:
                     places = self._matcher.match_dense(i, {each.name: each.shape for each in stored})
                 for each in stored:
                     staging.take(each, places[each.name])
-            self.file_hashes = hash_weights(checkpoint) if self.weights else []
+            self.file_hashes: list[str] = hash_weights(checkpoint) if self.weights else []
         if versions(paths) != before:
             raise InputError(f"the files of {model_path} changed while they were read")
 
@@ -151,11 +151,15 @@ class Steward:
 
     def discard(self) -> None:
         """What is left of an update or a release, whether or not it went through."""
+        self._reset()
+        trim_heap()
+
+    def _reset(self) -> None:
         self.staging: Staging | None = None
         self.matches: list[Match] = []  # the target's, and any for its prediction head
         self.places: dict[str, list[Place]] = {}
         self.hashes: dict[str, str] = {}
-        self.file_hashes: list[str] = []
+        self.file_hashes = []
         self.failure: str | None = None
         self.lender.offered = {}
 
