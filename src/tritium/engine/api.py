@@ -18,13 +18,14 @@ from tritium.engine.options import Options
 from tritium.engine.ranks.launch import follow, start_core
 from tritium.engine.results import Output
 from tritium.engine.startup import open_model
+from tritium.engine.updates.api import LiveWeights
 from tritium.errors import located
 
 _FLUSH_SECONDS = 30
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
-class Engine:
+class Engine(LiveWeights):
     """A model, ready to generate. Any thread may call it, and a process may hold several.
 
     The options are those of docs/reference.md, such as `Engine(model_path="...", page_size=16)`.

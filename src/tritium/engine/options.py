@@ -145,7 +145,7 @@ class Options:
     nnodes: int = option(1, "Machines, each with as many ranks.", low=1, high=MOST_RANKS)
     node_rank: int = option(0, "This machine's number. Requests go to machine 0.", low=0, high=MOST_RANKS)
     dist_init_addr: str | None = option(None, "HOST:PORT on machine 0, where ranks join. By default loopback.")
-    dist_timeout: float = option(600.0, "Seconds that ranks have to join.", high=86400)
+    dist_timeout: float = option(600.0, "Seconds that ranks have to join, and a trainer to send a tensor.", high=86400)
     watchdog_timeout: float | None = option(
         None, "Seconds that ranks have for a step: 30 on GPUs, 300 on CPUs.", high=86400
     )

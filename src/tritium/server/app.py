@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 import tritium
 from tritium.errors import EngineError, InputError
-from tritium.server import anthropic, openai, pooling, responses, sglang
+from tritium.server import anthropic, openai, pooling, responses, sglang, updates
 from tritium.server.chat import Chat
 from tritium.server.guard import Guard
 from tritium.server.service import Service
@@ -20,7 +20,7 @@ def make_app(service: Service) -> FastAPI:
     # The pages of documentation would load their scripts from elsewhere.
     app = FastAPI(title="tritium", version=tritium.__version__, docs_url=None, redoc_url=None)
     app.state.service, app.state.chat = service, Chat(service)
-    for module in (openai, pooling, responses, anthropic, sglang):
+    for module in (openai, pooling, responses, anthropic, sglang, updates):
         app.include_router(module.router)
     for kind in (InputError, EngineError, HTTPException, RequestValidationError, ValidationError, TimeoutError):
         app.add_exception_handler(kind, _answer_failure)

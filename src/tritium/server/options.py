@@ -20,6 +20,7 @@ class ServerOptions:
         "auto", "How reasoning is written. auto reads the template.", choices=REASONING_FORMATS
     )
     enable_metrics: bool = option(False, "Serve /metrics.")
+    enable_weight_updates: bool = option(False, "Serve the routes that replace weights and release memory.")
     log_requests: bool = option(False, "Log a line for each request, without its text.")
     allowed_media_domains: tuple[str, ...] = option((), "Fetch media from these hosts only, private ones too.")
     allowed_local_media_path: str | None = option(None, "A folder whose files requests may name.")
