@@ -21,6 +21,7 @@ from support_v4 import save_v4
 import tritium
 from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
 from support_latent import save_deepseek
+from support_lora import assert_peft, save_adapter
 from tritium.cli.main import run
 from tritium.kernels.quantised import Form
 from tritium.models.quantised.matrix import quantise
@@ -182,6 +183,19 @@ def test_ranks_split_groups_anywhere(tmp_path, layout):
     with tritium.Engine(path, device="cpu", max_total_tokens=256, max_running_requests=4, **layout) as engine:
         for prompt in PROMPTS:
             assert_oracle(twin, prompt, engine.generate(None, fixed(8), input_ids=prompt, return_logprob=True))
+
+
+def test_a_quantised_model_takes_adapters_and_lends_its_memory_but_takes_no_update(tmp_path):
+    path, twin = save_packed(tmp_path, "gptq-ordered")
+    folder, prompt = save_adapter(tmp_path / "adapter", twin), PROMPTS[0]
+    with tritium.Engine(path, device="cpu", lora_paths={"own": folder}, max_total_tokens=256) as engine:
+        for _ in range(2):
+            result = engine.generate(None, fixed(6), input_ids=prompt, return_logprob=True, lora_path="own")
+            assert_peft(twin, folder, prompt, result)
+            engine.release_memory_occupation()
+            engine.resume_memory_occupation()
+            with pytest.raises(tritium.InputError, match="quantised"):
+                engine.update_weights_from_disk(twin)
 
 
 def test_a_row_has_the_same_bits_in_any_batch(moe):
