@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from tritium import values
 from tritium.errors import InputError, located, unknown_name
-from tritium.models.quantised.schemes import AT_LOAD, Scheme, read_scheme
+from tritium.models.quantised.schemes import AT_LOAD, FIELDS, Scheme, read_scheme
 from tritium.models.versions import require
 
 _SAMPLING_DEFAULTS = (
@@ -125,7 +125,10 @@ class Checkpoint:
             if kind not in (scheme.method, *(form.kind for form in (scheme.dense, scheme.experts) if form)):
                 raise InputError(f"{self.name} is already quantised ({scheme}), so quantization={kind!r} cannot apply")
         elif kind not in AT_LOAD:
-            raise unknown_name("quantization for an unquantised checkpoint:", kind, AT_LOAD)
+            raise InputError(
+                f"the config of {self.name} has no quantization_config, so quantization must be one of "
+                f"{', '.join(AT_LOAD)}, got {kind!r}"
+            )
         else:
             self.settings["quantization_config"] = {"quant_method": "at_load", "kind": kind}
 
@@ -152,7 +155,8 @@ class Checkpoint:
         settings, path = _with_floats(copy.deepcopy(self.settings)), self.folder / "config.json"
         model_type = settings.pop("model_type")
         for part in settings, settings.get("text_config") or {}:
-            part.pop("quantization_config", None)
+            for name in FIELDS:
+                part.pop(name, None)
         if not self.runs_code or like:
             require(like or model_type)
         if like and like not in CONFIG_MAPPING:

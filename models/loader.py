@@ -1,5 +1,6 @@
 """Builds a model and fills it from safetensors. Every parameter must be filled and every tensor used."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from tritium.models.setup import Setup
 from tritium.models.sharding import Share
 from tritium.models.stored import Stored, stored_tensors
 
+_log = logging.getLogger("tritium")
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
@@ -52,21 +54,37 @@ class Misfit(InputError):
 def checkpoint_tensors(checkpoint: Checkpoint) -> list[Stored]:
     """A quantised weight's are one."""
     tensors, scheme = list(stored_tensors(checkpoint.weight_files())), checkpoint.scheme
-    return joined(scheme, tensors) if scheme and scheme.method != "at_load" else tensors
+    if scheme and scheme.method != "at_load":
+        tensors = joined(scheme, tensors)
+        if not any(each.matrix for each in tensors):
+            _log.warning("the config of %s says %s, but none of its weights is quantised", checkpoint.name, scheme)
+    elif packed := [each.name for each in tensors if each.name.endswith((".qweight", ".weight_packed"))]:
+        raise InputError(f"{checkpoint.name} has quantised tensors ({packed[0]}), but no quantization_config")
+    return tensors
 
 
 @contextmanager
 def building(kernels: Kernels, scheme: Scheme | None, stored: Mapping[str, Stored]) -> Iterator[None]:
     """For making a model that `load_tensors` or `load_random` will fill."""
-    kinds = {(each.dtype, bool(each.matrix)) for name, each in stored.items() if re.search(r"experts\..*proj", name)}
     fuses, kernels.defers_weights = kernels.fuses_shared_experts, scheme is not None
-    if scheme:  # shared experts may be in another form than the routed ones
-        is_alike = len(kinds) < 2 if stored else scheme.dense == scheme.experts
-        kernels.fuses_shared_experts = fuses and is_alike
+    if scheme and scheme.method != "at_load":
+        kernels.fuses_shared_experts = fuses and _experts_are_alike(scheme, stored)
     try:
         yield
     finally:
         kernels.fuses_shared_experts, kernels.defers_weights = fuses, False
+
+
+def _experts_are_alike(scheme: Scheme, stored: Mapping[str, Stored]) -> bool:
+    """Whether shared experts have the form of the routed ones."""
+    if not stored:
+        routed = scheme.form("layers.9.mlp.experts.0.up_proj", 1 << 20, True)
+        return all(routed == scheme.form(f"layers.9.mlp.shared_expert{s}.up_proj", 1 << 20, False) for s in ("", "s"))
+    routed_forms, shared_forms = (
+        {each.matrix and each.dtype for name, each in stored.items() if re.search(rf"\.{kind}\..*proj", name)}
+        for kind in ("experts", "shared_experts")
+    )
+    return routed_forms == shared_forms
 
 
 def load_tensors(model: Decoder, checkpoint: Checkpoint, kernels: Kernels, stored: Mapping[str, Stored]) -> None:

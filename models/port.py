@@ -28,6 +28,7 @@ from tritium.models.versions import lacking, require
 _INERT = re.compile(
     r"dropout|pdrop|^initializer|token_ids?$|^use_cache$|^pretraining_tp$|^auto_map$|^torch_dtype$|^summary_|^n_ctx$"
     r"|aux_loss|jitter|^output_router_logits$|^gradient_checkpointing$|^task_specific_params$|^_|^transformers"
+    r"|^(quantization|compression)_config$"
 )
 # A family with one of these fields is no start for a model without it, however many of the other tensors fit.
 _MECHANISMS = ("kv_lora_rank", "index_topk", "linear_num_key_heads", "mamba_n_heads", "hc_mult", "zero_expert_num")

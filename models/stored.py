@@ -18,7 +18,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     path: Path | None = None
     loaded: Tensor | None = None  # instead of a path
-    dtype: str = ""  # as safetensors names it
+    dtype: str = ""  # as safetensors names it; for a quantised weight, a text that is equal for equal forms
     # Instead of either, for the tensors of one quantised weight: from an expert's number or None, and a device.
     matrix: Callable[[int | None, torch.device], Matrix] | None = None
     transposed: bool = False  # the shape of that weight ends [inputs, outputs]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from math import prod
 
 import torch
 from torch import Tensor
@@ -37,14 +38,16 @@ def _weight(scheme: Scheme, name: str, left: dict[str, Stored]) -> Iterator[Stor
     elif name.endswith("_blocks") and len(own.shape) == 4:
         name, decode = name.removesuffix("_blocks"), _scaled
         parts["scales"] = f"{name}_scales"
-    elif (name.endswith("_packed") or own.dtype in ("F8_E4M3", "I8")) and len(own.shape) in (2, 3):
+    elif (name.endswith("_packed") or own.dtype in ("F8_E4M3", "F8_E5M2", "I8")) and len(own.shape) in (2, 3):
         name, decode = name.removesuffix("_packed"), _scaled
         names = f"{name}_scale_inv", f"{name}_scale", f"{module}.scale"
         parts["scales"] = next((each for each in names if each in left), names[1])
         parts |= {"zeros": f"{name}_zero_point", "groups": f"{name}_g_idx", "shape": f"{name}_shape"}
     else:
         return
-    for part in "scales", *["zeros"] * (decode is not _scaled):
+    if own.dtype == "F8_E5M2":
+        raise InputError(f"tensor {own.name} is E5M2; FP8 weights must be E4M3")
+    for part in "scales", *(["zeros"] if decode is not _scaled else ["shape"] * (own.dtype == "I32")):
         if parts[part] not in left:
             raise InputError(f"the quantised tensor {own.name} lacks its {parts[part]}")
     found = {part: left.pop(each) for part, each in parts.items() if each in left}
@@ -60,9 +63,12 @@ def _weight(scheme: Scheme, name: str, left: dict[str, Stored]) -> Iterator[Stor
         with reading(f"the quantised tensor {own.name}"):
             return _checked(decode(scheme, read, found, shape[-2:]), shape[-2:])
 
+    groups = found["scales"].shape[:1] if decode is not _scaled else found["scales"].shape[len(shape) - 1 :][-1:]
+    group = cdiv(shape[-1], groups[0]) if groups and groups[0] > 1 else 0
+    form = own.dtype, prod(shape) // prod(own.shape), group, found["scales"].dtype, "zeros" in found
     is_transposed = len(own.shape) == 4  # as GPT-OSS has its experts when they are not quantised
     stored_shape = (shape[0], shape[2], shape[1]) if is_transposed else shape
-    yield Stored(name, stored_shape, dtype=own.dtype, matrix=matrix, transposed=is_transposed)
+    yield Stored(name, stored_shape, dtype=str(form), matrix=matrix, transposed=is_transposed)
 
 
 def _is_fp4(scheme: Scheme, codes: Stored) -> bool:

@@ -53,7 +53,7 @@ def _holders(model: Decoder, kernels: Kernels, scheme: Scheme) -> Iterator[_Hold
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear | Experts) and not is_elsewhere(module, kernels):
             is_expert, is_usual = isinstance(module, Experts), name.startswith("layers.")
-            names = [name] if isinstance(module, Experts) else module.part_names(name)
+            names = [f"{name}.0.up_proj"] if isinstance(module, Experts) else module.part_names(name)
             leaves = (("gate_up_proj", "gate_up"), ("down_proj", "down")) if is_expert else (("weight", "multiply"),)
             for leaf, product in leaves:
                 if is_deferred(weight := getattr(module, leaf)):
@@ -121,12 +121,17 @@ def _assembled(
     found: list[Any] = []
     for numbers, piece in pieces:
         parts = (piece.to(kernels.dtype),) if isinstance(piece, Tensor) else piece.packed()
+        if len(shape) == 3 and isinstance(piece, Matrix) and piece.order is not None:
+            raise InputError("experts in activation order (desc_act, actorder) are not supported")
         if not found:
             model, signature = piece, _signature(piece)
             found = [parts[0].new_zeros(*shape[:-1], parts[0].shape[1])]
             found += [None if each is None else each.new_zeros(*shape[:-2], len(each), shape[-2]) for each in parts[1:]]
         if _signature(piece) != signature:
-            raise InputError("the experts of a layer must all be quantised alike, and not in activation order")
+            raise InputError(
+                "some experts of its layer are quantised in another form; if those are the shared ones, set "
+                "disable_shared_experts_fusion"
+            )
         place = (numbers // shape[-2], numbers % shape[-2]) if len(shape) == 3 else (numbers - first,)
         found[0][place] = parts[0]
         for whole, part in zip(found[1:], parts[1:], strict=True):
@@ -139,8 +144,6 @@ def _place_experts(holder: _Holder, kernels: Kernels, pieces: Iterable[tuple[Ten
     made = _assembled(kernels, holder.weight.shape, pieces)
     if isinstance(made, Tensor):
         holder.keep(made)
-    elif made.order is not None:
-        raise InputError("experts in activation order (desc_act, actorder) are not supported")
     else:
         holder.hand_to(made)
 

@@ -11,14 +11,16 @@ from tritium.errors import InputError
 from tritium.kernels.quantised import Form
 
 AT_LOAD = "int8", "int4", "fp8"
+FIELDS = "quantization_config", "compression_config"  # the second is compressed-tensors' older name
 _AT_LOAD_GROUP = 128
+_ROOTS = "", "model.", "model.language_model.", "language_model.model."
 _FORMATS = "dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"
 _FORMATS_OF_32 = "mxfp4-pack-quantized", "mxfp8-quantized"
 
 
 class Scheme(NamedTuple):
     method: str  # the config's, or "at_load"
-    # What stands in where no tensors are read: the forms of dense and of expert weights, and the modules left out.
+    # For where no tensors are read: the forms of dense and of expert weights, and patterns of the modules left out.
     dense: Form | None
     experts: Form | None
     skipped: tuple[str, ...] = ()
@@ -30,7 +32,7 @@ class Scheme(NamedTuple):
 
     def form(self, name: str, inputs: int, is_expert: bool) -> Form | None:
         form = self.experts if is_expert else self.dense
-        if form is None or any(each and (f".{each}." in f".model.{name}.") for each in self.skipped):
+        if form is None or any(re.match(each, f"{root}{name}") for each in self.skipped for root in _ROOTS):
             return None
         group = gcd(form.group, inputs) if self.method == "at_load" and form.group else form.group
         return form._replace(group=group * (group < inputs))
@@ -38,22 +40,29 @@ class Scheme(NamedTuple):
 
 def read_scheme(settings: Mapping[str, Any]) -> Scheme | None:
     """From all of config.json."""
-    given = settings.get("quantization_config") or (settings.get("text_config") or {}).get("quantization_config")
-    if not given:
+    found = (part.get(name) for part in (settings, settings.get("text_config") or {}) for name in FIELDS)
+    if not (given := next(filter(None, found), None)):
         return None
     method = given.get("quant_method") if isinstance(given, dict) else None
     if not isinstance(method, str):
         raise InputError(f"quantization_config must have a quant_method, got {brief(given)}")
-    if method not in _READERS:
+    if (method := method.lower()) not in _READERS:
         known = ", ".join(name for name in _READERS if name != "at_load")
         raise InputError(f"the quantisation method {method!r} is not supported; these are: {known}")
     try:
         scheme = _READERS[method](given)
         listed = given.get("modules_to_not_convert") or given.get("ignored_layers") or given.get("ignore") or ()
-        scheme = scheme._replace(skipped=tuple(re.sub(r"^re:|[\\*$^]", "", name).strip(".") for name in listed))
-    except (AttributeError, LookupError, TypeError) as error:
+        dynamic = [f"re:{name[2:]}" for name in given.get("dynamic") or () if name.startswith("-:")]
+        scheme = scheme._replace(skipped=tuple(map(_pattern, [*listed, *dynamic])))
+    except (AttributeError, LookupError, TypeError, re.error) as error:
         raise InputError(f"cannot read the quantization_config of {method}: {error!r}") from None
     return scheme._replace(experts=Form("fp4", 32)) if settings.get("expert_dtype") == "fp4" else scheme
+
+
+def _pattern(module: str) -> str:
+    if module.startswith("re:"):
+        return re.compile(module[3:]).pattern
+    return r"(.*\.)?" + re.escape(module).replace(r"\*", ".*") + r"(\.|$)"
 
 
 def _require(given: Mapping[str, Any], method: str, name: str, *allowed: Any) -> Any:
@@ -85,7 +94,7 @@ def _fp8(given: Mapping[str, Any]) -> Scheme:
     _require(given, "fp8", "fmt", "e4m3")
     blocks = (_block(given["weight_block_size"], "weight_block_size"),) if given.get("weight_block_size") else ()
     form = Form("fp8", blocks[0][1] if blocks else 0)
-    return Scheme(given["quant_method"], form, form, blocks=blocks)
+    return Scheme(given["quant_method"].lower(), form, form, blocks=blocks)
 
 
 def _awq(given: Mapping[str, Any]) -> Scheme:
@@ -110,7 +119,6 @@ def _compressed_tensors(given: Mapping[str, Any]) -> Scheme:
     if given.get("transform_config"):
         raise InputError(f"{method} with a transform_config is not supported")
     _require(given.get("sparsity_config") or {}, f"{method}' sparsity_config", "format", "dense")
-    _require(given, method, "quantization_status", "compressed")
     groups = list((given.get("config_groups") or {}).values())
     for each in given, *groups:
         _require(each, method, "format", *_FORMATS, *_FORMATS_OF_32)

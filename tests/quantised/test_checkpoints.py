@@ -1,5 +1,8 @@
 """Each format equals transformers on its dequantised weights."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from support_hybrids import save_hybrid
@@ -107,6 +110,44 @@ def test_a_last_block_may_be_partial(tmp_path, llama):
 @pytest.mark.parametrize("pattern", [r"_proj(_with_mqa)?\.weight$", r"\.experts\.\d"])
 def test_latent_attention_and_shared_experts(tmp_path, pattern):
     assert forms_if_equal(*save_fp8(tmp_path, save_deepseek(tmp_path / "plain"), (2, 4), pattern))
+
+
+def test_shared_experts_in_another_form_run_apart(tmp_path):
+    path = save_deepseek(tmp_path / "plain")
+    halves = [save_fp8(tmp_path / str(n), path, (2, n), name) for n, name in ((4, r"\.experts\."), (2, "shared_exp"))]
+    quantised, floats = (
+        tensors_of(routed) | {name: each for name, each in tensors_of(shared).items() if "shared_exp" in name}
+        for routed, shared in zip(*halves, strict=True)
+    )
+    paths = copy_with(halves[0][0], tmp_path / "both", quantised), copy_with(path, tmp_path / "twin", floats)
+    assert forms_if_equal(*paths) == {"fp8/4", "fp8/2"}
+
+
+def test_older_configs_of_compressed_tensors(tmp_path, llama):
+    path, twin = save_compressed(tmp_path, llama, "FP8")
+    scheme = json.loads(Path(path, "config.json").read_text())["quantization_config"]
+    older = copy_with(
+        llama, tmp_path / "old", tensors_of(path), compression_config=scheme | {"quantization_status": "frozen"}
+    )
+    assert forms_if_equal(older, twin) == {"fp8"}
+
+
+def test_fbgemm_s_fp8(tmp_path, llama):
+    path, twin = save_compressed(tmp_path, llama, "FP8_DYNAMIC")
+    scheme = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
+    assert forms_if_equal(copy_with(llama, tmp_path / "own", tensors_of(path), quantization_config=scheme), twin)
+
+
+def test_random_weights_follow_the_config_s_list_of_modules(tmp_path):
+    ignore = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 8}
+    scheme = {"quant_method": "compressed-tensors", "ignore": ignore, "config_groups": {"0": {"weights": weights}}}
+    path = save_deepseek(tmp_path / "plain")
+    model = Bench(
+        copy_with(path, tmp_path / "own", {}, quantization_config=scheme), load_format="dummy"
+    ).core.runner.model
+    found = [name for name, each in model.named_modules() if isinstance(each, Quantised)]
+    assert found and all(".mlp.experts." in name for name in found) and not model.layers[-1].mlp.experts.fused
 
 
 def test_a_recurrent_hybrid_whose_gates_are_left_out(tmp_path):

@@ -48,7 +48,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
     load_plugins(options.plugins)
     checkpoint = Checkpoint(options.model_path, options.revision, options.overrides(), options.trust_remote_code)
     if options.quantization:
-        checkpoint.quantise(options.quantization)
+        checkpoint.quantise(options.quantization.lower())
     return checkpoint
 
 

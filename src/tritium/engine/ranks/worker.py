@@ -112,6 +112,8 @@ def _join(options: Options, rank: int, link: Link, store_port: int) -> Ranks:
             made[members, uses_nccl] = Group(*place, backend)
         return made.get((members, uses_nccl)) or Group()
 
-    groups = {name: group(each, on_gpu and name != "world") for name, each in Layout.of(options).groups(rank).items()}
+    groups: dict[str, Any] = {
+        name: group(each, on_gpu and name != "world") for name, each in Layout.of(options).groups(rank).items()
+    }
     ways: dict[str, Any] = {"moves_experts": options.enable_eplb, "splits_tokens": options.enable_prefill_cp}
     return Ranks(**groups, expert_blocks=options.ep_size, **ways)

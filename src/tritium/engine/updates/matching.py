@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from tritium.errors import InputError
 from tritium.models.decoder import Decoder
 from tritium.models.layers import Slot
-from tritium.models.loader import Fit, Stored, match_tensors
+from tritium.models.loader import Fit, match_tensors
 from tritium.models.model import Model
+from tritium.models.stored import Stored
 
 Shapes = Mapping[str, tuple[int, ...]]
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"

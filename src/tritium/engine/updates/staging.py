@@ -10,7 +10,7 @@ from tritium.engine.updates.matching import Home, Place
 from tritium.errors import InputError
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
-from tritium.models.loader import Stored
+from tritium.models.stored import Stored
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool

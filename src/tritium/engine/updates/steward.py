@@ -23,9 +23,9 @@ from tritium.errors import EngineError, InputError, located
 from tritium.models.checkpoint import Checkpoint, reading, some
 from tritium.models.choice import Choice
 from tritium.models.decoder import Decoder
-from tritium.models.loader import Stored, stored_tensors
 from tritium.models.network import load_network
 from tritium.models.nextn import NextN
+from tritium.models.stored import Stored, stored_tensors
 
 if TYPE_CHECKING:
     from tritium.engine.ranks.balance import Balancer
