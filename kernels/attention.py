@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritium.kernels.fp8 import FP8, to_fp8
 from tritium.kernels.language import cdiv
 from tritium.kernels.registry import Cost, Inputs, Key, Sample, dtype_name, op
 
@@ -38,6 +39,7 @@ class Variant(NamedTuple):
     ahead: bool = False
     bias: bool = False
     tree: bool = False
+    fp8: bool = False
 
     @staticmethod
     def of(*optional: Any) -> "Variant":
@@ -92,6 +94,8 @@ def attention_sample(
         page_ids[row, dropped : len(own)] = own[dropped:]
         for cache in () if make.hollow else caches:
             cache[own[-1], (length - 1) % page_size + 1 :] = cache[pages[-1]] = torch.nan
+    if variant.fp8:
+        caches = [torch.empty_like(each, dtype=FP8) if make.hollow else to_fp8(each) for each in caches]
     if shared and not variant.window:
         longest = owned[max(range(count), key=seq_lens.__getitem__)]
         for row, length in zip(rows.tolist(), seq_lens, strict=True):
@@ -107,6 +111,7 @@ def attention_sample(
         args += ahead if variant.ahead else None, make.normal(heads, 40) if variant.bias else None
         trees = [tree_distances(random_parents(make, nodes))[-queries:] for queries in query_lens if variant.tree]
         args += (torch.cat([*map(make.ints, trees), make.below(3, padding, nodes)]) if trees else None,)
+        args += (True,) * variant.fp8
     lens = np.array(query_lens), np.array(seq_lens), page_ids[rows].cpu().numpy()
     layout = Layout(*lens, count + padding, uniform, True, caches[0], max(page_counts), _key(*args), heads, scale)
     kind = "shared " * bool(shared) + ("decode" if uniform else "mixed" if min(query_lens) == 1 else "prefill")
@@ -128,6 +133,8 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield attention_sample(make, [1, 600], [3000, 1500], (8, 4, 256, 16), variant=Variant(1024, ahead=True))
         yield attention_sample(make, [1, 90], [300, 200], (12, 12, 64, 16), variant=Variant(bias=True))
         yield attention_sample(make, [32] * 2, [3000, 70], (32, 8, 128, 16), variant=Variant(tree=True))
+        yield attention_sample(make, [1], [4000], (32, 8, 128, 16), variant=Variant(fp8=True))
+        yield attention_sample(make, [1, 1000], [700, 1500], (32, 8, 128, 16), variant=Variant(fp8=True))
     else:
         yield attention_sample(make, [1], [300], (4, 1, 16, 16))
         yield attention_sample(make, [1, 1, 1], [1, 64, 65], (6, 2, 24, 1), padding=1)
@@ -142,6 +149,8 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield attention_sample(make, [1, 5], [140, 70], (4, 2, 16, 4), 1, Variant(bias=True))
         yield attention_sample(make, [9], [133], (4, 1, 16, 4), 1, Variant(tree=True))
         yield attention_sample(make, [12, 12], [70, 17], (4, 2, 16, 1), 2, Variant(3, tree=True))
+        yield attention_sample(make, [1, 1], [140, 3], (4, 1, 16, 16), 1, Variant(fp8=True))
+        yield attention_sample(make, [9], [80], (4, 2, 24, 4), 1, Variant(40, fp8=True))
 
 
 def _cost(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any) -> Cost:
@@ -158,15 +167,15 @@ def _cost(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any) -> Cost:
     return Cost(2 * q.nbytes + 2 * int(seq_lens.sum()) * k_cache[0, 0].nbytes, 4 * pairs * q[0].numel())
 
 
-def attention_key(tokens: int, heads: int, k_cache: Tensor, uniform: bool, variant: Variant = PLAIN) -> Key:
+def attention_key(dtype: torch.dtype, tokens: int, heads: int, k_cache: Tensor, uniform: bool, variant: Variant) -> Key:
     """It has no context length, because a graph's kernels must serve every length."""
     page_size, kv_heads, dim = k_cache.shape[1:]
     kind = "decode" if uniform else "ragged"
-    return Key.of(f"{dtype_name(k_cache.dtype)} {heads}/{kv_heads}x{dim} page={page_size} {kind}{variant}", tokens)
+    return Key.of(f"{dtype_name(dtype)} {heads}/{kv_heads}x{dim} page={page_size} {kind}{variant}", tokens)
 
 
 def _key(q: Tensor, k_cache: Tensor, *args: Any) -> Key:
-    return attention_key(len(q), q.shape[1], k_cache, args[5], Variant.of(*args[7:]))
+    return attention_key(q.dtype, len(q), q.shape[1], k_cache, args[5], Variant.of(*args[7:]))
 
 
 def _realize(make: Inputs, q: Tensor, k_cache: Tensor, *args: Any) -> Sample:
@@ -196,7 +205,7 @@ def attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
-    ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None,
+    ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
     """Each query attends to its request's cached keys up to its own position. Padding tokens come out as zero.
 
@@ -213,6 +222,8 @@ def attention(
     With tree [tokens, nodes], a request's last keys are the nodes of a tree, root first and parents before children.
     Of those a query sees only its ancestors: tree says how far above it each node is, or -1. A window counts along
     that path. Such a step is not uniform, and takes no `two_way`, `ahead` or `bias`.
+
+    `fp8` says that the caches are float8_e4m3fn. Otherwise they have the queries' dtype.
     """
     out, group, starts = torch.zeros_like(q), q.shape[1] // k_cache.shape[2], query_starts.tolist()
     for row, length, start, stop in zip(rows.tolist(), seq_lens.tolist(), starts, starts[1:], strict=False):
@@ -225,7 +236,7 @@ def attention(
             own = tree[start:stop]
             distances = torch.where(keys < root, root + own[:, :1] - keys, own[:, (keys - root).clamp(min=0)])
         place = page_ids[row, keys // k_cache.shape[1]], keys % k_cache.shape[1]
-        k, v = (cache[place].repeat_interleave(group, 1).float() for cache in (k_cache, v_cache))
+        k, v = (cache[place].float().repeat_interleave(group, 1) for cache in (k_cache, v_cache))
         scores = torch.einsum("qhd,khd->hqk", q[start:stop].float(), k) * scale
         if soft_cap:
             scores = (scores / soft_cap).tanh() * soft_cap

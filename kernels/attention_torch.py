@@ -44,11 +44,11 @@ class TorchAttention:
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
         seq_lens: Tensor, uniform: bool, scale: float, config: Config,
         window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
-        ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None,
+        ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None, fp8: bool = False,
     ) -> Tensor:  # fmt: skip
         if tree is not None:  # a tree has few queries
             layout = page_ids, rows, query_starts, seq_lens, uniform, scale
-            return attention(q, k_cache, v_cache, *layout, window, soft_cap, sinks, False, None, None, tree)
+            return attention(q, k_cache, v_cache, *layout, window, soft_cap, sinks, False, None, None, tree, fp8)
         (kv_heads, dim), heads, out = k_cache.shape[2:], q.shape[1], torch.zeros_like(q)
         is_fused = not soft_cap and sinks is None and bias is None
         if seq_lens is not self.lengths or page_ids.data_ptr() != self.table:  # a step with drafts has several passes
@@ -57,13 +57,14 @@ class TorchAttention:
             keeps_scores = q.is_cuda or not is_fused
             later = np.zeros(len(q), np.int64) if ahead is None else ahead.cpu().numpy()
             runs = _runs(rows, query_starts, seq_lens, window, two_way, later, heads if keeps_scores else 0)
-            batches = _batched(runs, (config["batch_kib"] << 10) // k_cache[0, 0].nbytes)
-            self.plan = [_batch(each, k_cache, page_ids, window, two_way, later) for each in batches]
+            batches = _batched(runs, (config["batch_kib"] << 10) // (kv_heads * dim * q.element_size()))
+            self.plan = [_batch(each, q.dtype, k_cache, page_ids, window, two_way, later) for each in batches]
         for batch in self.plan:
             (count, _, queries, _), mask = batch.last_seen.shape, batch.mask
             k, v = (
                 cache.view(-1, kv_heads * dim)
                 .index_select(0, batch.slots)
+                .to(q.dtype)
                 .view(count, -1, kv_heads, dim)
                 .transpose(1, 2)
                 for cache in (k_cache, v_cache)
@@ -147,8 +148,9 @@ def _batched(runs: Iterator[_Run], most_keys: int) -> list[list[_Run]]:
 
 
 def _batch(
-    runs: list[_Run], k_cache: Tensor, page_ids: Tensor, window: int, two_way: bool, ahead: np.ndarray
-) -> _Batch:
+    runs: list[_Run], dtype: torch.dtype, k_cache: Tensor, page_ids: Tensor, window: int, two_way: bool,
+    ahead: np.ndarray,
+) -> _Batch:  # fmt: skip
     queries, keys, row, token, position, first_key = np.array(runs).T[:, :, None]
     steps, page_size = np.minimum(np.arange(queries.max()), queries - 1), k_cache.shape[1]
     index, own = first_key + np.minimum(np.arange(keys.max()), keys - 1), position + steps - first_key
@@ -165,7 +167,7 @@ def _batch(
     elif not first.any() and (last == np.arange(queries.max())).all():
         mask = "causal"
     elif queries.max() <= _SHORT:
-        mask = _mask(*seen, int(keys.max()), k_cache.dtype)
+        mask = _mask(*seen, int(keys.max()), dtype)
     slots = page_ids[rows, columns].long() * page_size + offsets
     return _Batch(tokens.flatten(), slots.flatten(), *seen, own_key[:, None, :, None], mask)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tritium.kernels.activation import tanh
 from tritium.kernels.attention import attention
+from tritium.kernels.fp8 import as_bytes, widen
 from tritium.kernels.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.launch import launch
 from tritium.kernels.registry import Config, Space
@@ -61,7 +62,7 @@ def attend_tiles(
             k, v = tl.load(k_head + offsets, mask=mask, other=0.0), tl.load(v_head + offsets, mask=mask, other=0.0)
         else:
             k, v = tl.load(k_head + offsets), tl.load(v_head + offsets)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(widen(k, q.dtype)), input_precision="ieee")
         if squash is not None:
             scores = tanh(scores * squash)
         if bias is not None:
@@ -81,7 +82,7 @@ def attend_tiles(
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         mass = mass * decay + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+        acc = tl.dot(weights.to(q.dtype), widen(v, q.dtype), acc * decay[:, None], input_precision="ieee")
         peak = new_peak
     return acc, peak, mass
 
@@ -268,7 +269,7 @@ def launch_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float, config: Config,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
-    ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None,
+    ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None, fp8: bool = False,
     descriptors: tuple[Any, Any] = (None, None),
 ) -> Tensor:  # fmt: skip
     (tokens, heads, dim), (page_size, kv_heads), requests = q.shape, k_cache.shape[1:3], len(rows)
@@ -279,6 +280,8 @@ def launch_attention(
     if window:
         splits = min(splits, cdiv(window, config["BLOCK_N"]))
     blocks = requests if uniform else tokens // (config["BLOCK_M"] // group) + requests + 1
+    if fp8:
+        k_cache, v_cache = as_bytes(k_cache), as_bytes(v_cache)
     out = parts = torch.empty_like(q)
     lse = None
     if splits > 1:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.attention import Layout, random_parents, tree_distances
+from tritium.kernels.fp8 import FP8, to_fp8
 from tritium.kernels.language import cdiv
 from tritium.kernels.registry import Cost, Inputs, Key, Sample, dtype_name, op
 
@@ -24,10 +25,14 @@ class Mask(NamedTuple):
     selected: int = 0
     tree: bool = False
     sinks: bool = False
+    fp8: bool = False
 
     @staticmethod
-    def of(window: int = 0, ratio: int = 1, selected: Any = None, tree: Any = None, sinks: Any = None) -> "Mask":
-        return Mask(window, ratio, 0 if selected is None else selected.shape[1], tree is not None, sinks is not None)
+    def of(
+        window: int = 0, ratio: int = 1, selected: Any = None, tree: Any = None, sinks: Any = None, fp8: bool = False
+    ) -> "Mask":
+        listed = 0 if selected is None else selected.shape[1]
+        return Mask(window, ratio, listed, tree is not None, sinks is not None, fp8)
 
     def __str__(self) -> str:
         used = ((name, value) for name, value in self._asdict().items() if value != self._field_defaults[name])
@@ -65,6 +70,8 @@ def latent_sample(
             selected[start + token, : len(drawn)] = drawn
     if not make.hollow:
         cache[~is_owned] = torch.nan
+    if mask.fp8:
+        cache = torch.empty_like(cache, dtype=FP8) if make.hollow else to_fp8(cache)
     args: tuple[Any, ...] = (
         make.normal(starts[-1] + padding, heads, width), cache, page_ids, torch.cat([rows, make.ints([0] * padding)]),
         make.ints(starts + starts[-1:] * padding), make.ints([*seq_lens, *[0] * padding]), uniform, scale,
@@ -74,7 +81,7 @@ def latent_sample(
         trees = [tree_distances(random_parents(make, nodes))[-queries:] for queries in query_lens if mask.tree]
         tree = torch.cat([*map(make.ints, trees), make.below(3, padding, nodes)]) if trees else None
         args += mask.window, ratio, selected if mask.selected else None, tree
-        args += (make.normal(heads) if mask.sinks else None,)
+        args += (make.normal(heads) if mask.sinks else None,) + (True,) * mask.fp8
     lens = np.array(query_lens), np.array(seq_lens), page_ids[rows].cpu().numpy()
     layout = Layout(*lens, count + padding, uniform, True, cache, max(page_counts), _key(*args), heads, scale)
     kind = "decode" if uniform else "mixed" if min(query_lens) == 1 else "prefill"
@@ -90,11 +97,13 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield latent_sample(make, [1, 60], [3000, 170], (64, 512, 512, 16), mask=Mask(128, sinks=True))
         yield latent_sample(make, [1] * 16, [2500] * 16, (64, 512, 512, 16), mask=Mask(ratio=4, selected=512))
         yield latent_sample(make, [1] * 128, [70] * 128, (128, 576, 512, 16), mask=Mask(selected=2048))
+        yield latent_sample(make, [1] * 16, [700] * 16, (128, 576, 512, 16), mask=Mask(fp8=True))
     else:
         yield latent_sample(make, [1], [150], (4, 24, 16, 16))
         yield latent_sample(make, [1, 9], [33, 70], (3, 40, 24, 4), padding=1)
         yield latent_sample(make, [1, 1], [140, 2], (2, 16, 16, 3), 1, Mask(90, 4, sinks=True))
         yield latent_sample(make, [3], [70], (2, 24, 16, 4), 1, Mask(selected=40, tree=True))
+        yield latent_sample(make, [1, 3], [70, 5], (2, 24, 16, 4), 1, Mask(fp8=True))
 
 
 def _cost(q: Tensor, cache: Tensor, *args: Any) -> Cost:
@@ -109,14 +118,15 @@ def _cost(q: Tensor, cache: Tensor, *args: Any) -> Cost:
 
 
 def latent_key(
-    tokens: int, heads: int, cache: Tensor, uniform: bool, value_width: int, page_size: int, mask: Mask = CAUSAL
-) -> Key:
+    dtype: torch.dtype, tokens: int, heads: int, cache: Tensor, uniform: bool, value_width: int, page_size: int,
+    mask: Mask,
+) -> Key:  # fmt: skip
     kind, sizes = "decode" if uniform else "ragged", f"{heads}x{cache.shape[2]}/{value_width}"
-    return Key.of(f"{dtype_name(cache.dtype)} {sizes} page={page_size} {kind}{mask}", tokens)
+    return Key.of(f"{dtype_name(dtype)} {sizes} page={page_size} {kind}{mask}", tokens)
 
 
 def _key(q: Tensor, cache: Tensor, *args: Any) -> Key:
-    return latent_key(len(q), q.shape[1], cache, args[4], args[6], args[7], Mask.of(*args[8:]))
+    return latent_key(q.dtype, len(q), q.shape[1], cache, args[4], args[6], args[7], Mask.of(*args[8:]))
 
 
 def typical_step(make: Inputs, tokens: int, uniform: bool) -> tuple[list[int], list[int], int]:
@@ -153,7 +163,7 @@ def latent_attention(
     q: Tensor, cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool,
     scale: float, value_width: int, page_size: int,
     window: int = 0, ratio: int = 1, selected: Tensor | None = None, tree: Tensor | None = None,
-    sinks: Tensor | None = None,
+    sinks: Tensor | None = None, fp8: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Each query attends to its request's entries. An entry is a key, and its first `value_width` columns its value.
 
@@ -165,6 +175,7 @@ def latent_attention(
     at t % page_size // ratio. A query at position p sees it if t <= p, and with a `window` if p - t < window too.
     selected [tokens, k] narrows that to the entries listed, each at most once and -1 for none; no other is read.
     tree [tokens, nodes] is `attention`'s, for a ratio of 1. sinks [heads] is one more score, whose value is zero.
+    `fp8` says that the cache is float8_e4m3fn.
     """
     out, lse = empty_outputs(q, value_width)
     starts, heads = query_starts.tolist(), q.shape[1]

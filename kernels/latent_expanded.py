@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.attention_triton import find_block
+from tritium.kernels.fp8 import as_bytes, widen
 from tritium.kernels.language import cdiv, jit, next_power_of_2, tl
-from tritium.kernels.latent import latent_sample, typical_step
+from tritium.kernels.latent import Mask, latent_sample, typical_step
 from tritium.kernels.latent_cache import angles_sample, load_turned, turned
 from tritium.kernels.launch import launch
 from tritium.kernels.merging import merge_attention
@@ -27,13 +28,14 @@ _SEARCHED_REQUESTS = tl.constexpr(64)
 
 def expanded_sample(
     make: Inputs, query_lens: Sequence[int], seq_lens: Sequence[int], shape: Sequence[int], chunk: int, first: int = 0,
-    padding: int = 0, interleaved: bool = True,
+    padding: int = 0, interleaved: bool = True, fp8: bool = False,
 ) -> Sample:  # fmt: skip
     """`shape` is (heads, plain, rope, value, rank, page_size)."""
     heads, plain, rope, value, rank, page_size = shape
-    q, cache, *layout = latent_sample(make, query_lens, seq_lens, (1, rank + rope, rank, page_size), padding).args[:6]
+    absorbed = latent_sample(make, query_lens, seq_lens, (1, rank + rope, rank, page_size), padding, Mask(fp8=fp8))
+    q, cache, *layout = absorbed.args[:6]
     q, weight = make.normal(len(q), heads, plain + rope), make.normal(heads, plain + value, rank).mul_(rank**-0.5)
-    settings = (plain + rope) ** -0.5, interleaved, first, sum(seq_lens[first:]), chunk
+    settings = (plain + rope) ** -0.5, interleaved, first, sum(seq_lens[first:]), chunk, *[True] * fp8
     args = q, angles_sample(make, len(q), rope), cache, weight, *layout, *settings
     return Sample(f"{len(query_lens)}x{max(seq_lens)} in chunks of {chunk} {_family(*args)}", args)
 
@@ -42,9 +44,11 @@ def _samples(make: Inputs) -> Iterator[Sample]:
     if make.full_size:
         yield expanded_sample(make, [1, 700, 300], [90, 700, 3000], (16, 128, 64, 128, 512, 16), 1024, 1, padding=23)
         yield expanded_sample(make, [200], [600], (128, 128, 64, 128, 512, 16), 4096)
+        yield expanded_sample(make, [200], [600], (128, 128, 64, 128, 512, 16), 4096, fp8=True)
     else:
         yield expanded_sample(make, [1, 9, 4], [5, 9, 50], (1, 16, 8, 24, 24, 4), 40, first=1, padding=1)
         yield expanded_sample(make, [20], [20], (2, 24, 12, 16, 32, 3), 64, interleaved=False)
+        yield expanded_sample(make, [5], [20], (1, 16, 8, 16, 24, 4), 64, fp8=True)
 
 
 def _shape(q: Tensor, cos_sin: Tensor, cache: Tensor, weight: Tensor) -> tuple[int, ...]:
@@ -53,7 +57,8 @@ def _shape(q: Tensor, cos_sin: Tensor, cache: Tensor, weight: Tensor) -> tuple[i
 
 
 def _family(*args: Any) -> str:
-    return "{}x{}+{}/{} rank={} page={}".format(*_shape(*args[:4])) + " interleaved" * args[9]
+    traits = " interleaved" * args[9] + " fp8" * any(args[13:])
+    return "{}x{}+{}/{} rank={} page={}".format(*_shape(*args[:4])) + traits
 
 
 def _cost(q: Tensor, cos_sin: Tensor, cache: Tensor, weight: Tensor, *args: Any) -> Cost:
@@ -67,7 +72,7 @@ def _cost(q: Tensor, cos_sin: Tensor, cache: Tensor, weight: Tensor, *args: Any)
 def _realize(make: Inputs, *args: Any) -> Sample:
     query_lens, seq_lens, padding = typical_step(make, len(args[0]), uniform=False)
     first = next((i for i, count in enumerate(query_lens) if count > 1), 0)
-    return expanded_sample(make, query_lens, seq_lens, _shape(*args[:4]), args[12], first, padding, args[9])
+    return expanded_sample(make, query_lens, seq_lens, _shape(*args[:4]), args[12], first, padding, args[9], *args[13:])
 
 
 @op(
@@ -77,17 +82,19 @@ def _realize(make: Inputs, *args: Any) -> Sample:
     key=lambda q, *args: Key.of(f"{dtype_name(q.dtype)} {_family(q, *args)}", 2048),
     realize=_realize,
     fake=lambda q, *args: q.new_empty(*q.shape[:2], _shape(q, *args[:3])[3]),
+    optional=("fp8",),
 )
 def expanded_attention(
     q: Tensor, cos_sin: Tensor, cache: Tensor, weight: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
-    seq_lens: Tensor, scale: float, interleaved: bool, first: int, keys: int, chunk: int,
+    seq_lens: Tensor, scale: float, interleaved: bool, first: int, keys: int, chunk: int, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
     """Causal attention [tokens, heads, value] of the requests from number `first` on. Other tokens come out as zero.
 
     q [tokens, heads, plain + rope], whose last columns are yet to be rotated by cos_sin [tokens, rope]; the cache
     [pages, page_size, rank + rope]; weight [heads, plain + value, rank] makes a head's key and value from a latent.
     The step's layout is as `attention` has it. `keys` is the sum of those requests' lengths, or more. At most `chunk`
-    keys are expanded at a time, and the chunks' results are merged by their log-sum-exp.
+    keys are expanded at a time, and the chunks' results are merged by their log-sum-exp. `fp8` says that the cache is
+    float8_e4m3fn.
     """
     (heads, plain, _, value, rank, page_size), starts = _shape(q, cos_sin, cache, weight), query_starts.tolist()
     queries = torch.cat([q[..., :plain], turned(q[..., plain:], cos_sin[:, None], interleaved)], -1).float().mul_(scale)
@@ -95,7 +102,7 @@ def expanded_attention(
     for row, length, start, stop in [*zip(rows.tolist(), seq_lens.tolist(), starts, starts[1:], strict=False)][first:]:
         for low in range(0, length, chunk):
             places = torch.arange(low, min(low + chunk, length), device=q.device)
-            latents = cache[page_ids[row, places // page_size], places % page_size]
+            latents = cache[page_ids[row, places // page_size], places % page_size].to(q.dtype)
             k, v = (latents[:, :rank] @ weight.mT).float().split([plain, value], -1)
             k, step = torch.cat([k, latents[:, rank:].expand(heads, -1, -1)], -1), _MOST_SCORES // k.shape[:2].numel()
             for token in range(max(start, stop - length + low), stop, step := min(max(step, 32), 256)):
@@ -131,6 +138,7 @@ def _gather_latents(
     for base in tl.static_range(0, WIDTH, 64):
         columns = base + tl.arange(0, 64)[None, :]
         latents = tl.load(source + columns, mask=held[:, None] & (columns < WIDTH), other=0.0)
+        latents = widen(latents, out.dtype.element_ty)
         tl.store(target + columns, latents, mask=(places < count)[:, None] & (columns < WIDTH))
 
 
@@ -214,6 +222,7 @@ _SPACE = Space(BLOCK_M=(32, 64, 128), BLOCK_N=(32, 64, 128), num_warps=(4, 8), n
 def _launch(
     q: Tensor, cos_sin: Tensor, cache: Tensor, weight: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, scale: float, interleaved: bool, first: int, keys: int, chunk: int, config: Config,
+    fp8: bool = False,
 ) -> Tensor:  # fmt: skip
     (heads, plain, rope, value, rank, page_size), tokens, requests = (
         _shape(q, cos_sin, cache, weight),
@@ -221,7 +230,7 @@ def _launch(
         len(rows),
     )
     chunk = min(chunk, max(keys, 1), (2**31 - 1) // max(weight.shape[:2].numel(), rank + rope))  # offsets are 32-bit
-    lens = seq_lens.clone()
+    cache, lens = as_bytes(cache) if fp8 else cache, seq_lens.clone()
     lens[:first].zero_()
     key_ends = lens.cumsum(0, dtype=torch.int32)
     key_starts, out = key_ends - lens, q.new_empty(tokens, heads, value)

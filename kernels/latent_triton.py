@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from tritium.kernels.attention_triton import find_block, merged
+from tritium.kernels.fp8 import as_bytes, widen
 from tritium.kernels.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.latent import empty_outputs, latent_attention
 from tritium.kernels.launch import launch
@@ -88,12 +89,12 @@ def _latent_attention(
         held, ends = (numbers >= oldest) & (numbers < num_entries), numbers * RATIO + RATIO - 1
         page = tl.load(pages + ends // PAGE_SIZE, mask=held, other=0).to(tl.int64)
         entries = cache + (page * ((PAGE_SIZE + RATIO - 1) // RATIO) + ends % PAGE_SIZE // RATIO)[:, None] * WIDTH
-        v = tl.load(entries + values, mask=held[:, None] & (values < VALUE), other=0.0)
+        v = widen(tl.load(entries + values, mask=held[:, None] & (values < VALUE), other=0.0), q_value.dtype)
         # Where one product feeds another, the compiler has each group of four warps compute all of the first. Scaling
         # the two parts apart, and the branch below, hide that from it, so each group computes half of the scores.
         scores = tl.dot(q_value, tl.trans(v), input_precision="ieee") * scale
         if WIDTH > VALUE:
-            k = tl.load(entries + rest, mask=held[:, None] & (rest < WIDTH), other=0.0)
+            k = widen(tl.load(entries + rest, mask=held[:, None] & (rest < WIDTH), other=0.0), q_value.dtype)
             scores += tl.dot(q_rest, tl.trans(k), input_precision="ieee") * scale
         if tile >= unmasked:
             back = positions[:, None] - ends[None, :]
@@ -148,7 +149,7 @@ def launch_latent_attention(
     q: Tensor, cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool,
     scale: float, value_width: int, page_size: int, config: Config,
     window: int = 0, ratio: int = 1, selected: Tensor | None = None, tree: Tensor | None = None,
-    sinks: Tensor | None = None,
+    sinks: Tensor | None = None, fp8: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     (tokens, heads, width), requests, constants = q.shape, len(rows), dict(config)
     listed = 0 if selected is None else selected.shape[1]
@@ -167,7 +168,7 @@ def launch_latent_attention(
         parts, sums = lse.new_empty(tokens, heads, splits, value_width), lse.new_empty(tokens, heads, splits)
     launch(
         _latent_attention, ((requests if uniform else tokens // each + requests + 1) * team, splits),
-        q, cache, page_ids, rows, query_starts, seq_lens, parts, sums,
+        q, as_bytes(cache) if fp8 else cache, page_ids, rows, query_starts, seq_lens, parts, sums,
         None if selected is None else selected.contiguous(), tree, sinks, scale * math.log2(math.e),
         tokens, requests, 0 if tree is None else tree.shape[1], page_ids.stride(0),
         HEADS=heads, WIDTH=width, VALUE=value_width, PAGE_SIZE=page_size, WINDOW=window, RATIO=ratio, SELECTED=listed,

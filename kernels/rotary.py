@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritium.kernels.fp8 import as_bytes, narrow, to_fp8
 from tritium.kernels.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.launch import launch
 from tritium.kernels.norm import normalised
@@ -15,7 +16,7 @@ from tritium.kernels.target import Target
 
 def _sample(
     make: Inputs, tokens: int, heads: int, kv_heads: int, dim: int, turned: int, norm: torch.dtype | None = None,
-    interleaved: bool = False,
+    interleaved: bool = False, fp8: bool = False,
 ) -> Sample:  # fmt: skip
     pages = cdiv(tokens, 4) + 2
     qkv, angles = make.normal(tokens, (heads + 2 * kv_heads) * dim), make.normal(tokens, turned // 2).float()
@@ -24,15 +25,21 @@ def _sample(
     slots[3::16], qkv[3::16], caches[0][-1], caches[1][-1] = -1, 0, 0, 0
     norms = [make.normal(dim, dtype=norm) if norm else None for _ in "qk"]
     cos_sin = torch.cat([angles.cos(), angles.sin()], -1) if turned else None
-    args = qkv, cos_sin, slots, *caches, *norms, 1e-6, *[True] * interleaved
+    optional = (interleaved, True) if fp8 else (True,) * interleaved
+    args = qkv, cos_sin, slots, *(map(to_fp8, caches) if fp8 else caches), *norms, 1e-6, *optional
     return Sample(f"{tokens}x{_family(*args)}", args)
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
     full: list[Any] = [(1, 32, 8, 128, 128), (512, 16, 8, 128, 128, make.dtype), (64, 9, 3, 64, 64)]
-    full += [(64, 24, 8, 128, 96), (64, 12, 12, 64, 0), (64, 32, 2, 128, 64, torch.float32, True)]
+    full += [
+        (64, 24, 8, 128, 96),
+        (64, 12, 12, 64, 0),
+        (64, 32, 2, 128, 64, torch.float32, True),
+        (64, 32, 8, 128, 128, None, False, True),
+    ]
     small: list[Any] = [(1, 4, 2, 16, 16), (7, 9, 3, 24, 24, make.dtype), (5, 2, 2, 16, 0), (5, 2, 1, 24, 8)]
-    small += [(5, 2, 1, 16, 12, torch.float32, True)]
+    small += [(5, 2, 1, 16, 12, torch.float32, True), (7, 4, 2, 24, 16, make.dtype, False, True)]
     for sizes in full if make.full_size else small:
         yield _sample(make, *sizes)
 
@@ -40,13 +47,13 @@ def _samples(make: Inputs) -> Iterator[Sample]:
 def _sizes(qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, *args: Any) -> tuple[Any, ...]:
     (kv_heads, dim), norm = k_cache.shape[2:], None if args[1] is None else args[1].dtype
     turned = 0 if cos_sin is None else cos_sin.shape[1]
-    return len(qkv), qkv.shape[1] // dim - 2 * kv_heads, kv_heads, dim, turned, norm, any(args[4:])
+    return len(qkv), qkv.shape[1] // dim - 2 * kv_heads, kv_heads, dim, turned, norm, any(args[4:5]), any(args[5:])
 
 
 def _family(*args: Any) -> str:
-    _, heads, kv_heads, dim, turned, norm, interleaved = _sizes(*args)
+    _, heads, kv_heads, dim, turned, norm, interleaved, fp8 = _sizes(*args)
     traits = f" turned={turned}" * (turned != dim) + " normed" * bool(norm) + " interleaved" * interleaved
-    return f"{heads}/{kv_heads}x{dim}{traits}"
+    return f"{heads}/{kv_heads}x{dim}{traits}" + " fp8" * fp8
 
 
 @op(
@@ -55,11 +62,11 @@ def _family(*args: Any) -> str:
     mutates=("k_cache", "v_cache"),
     key=lambda qkv, *args: Key.of(f"{dtype_name(qkv.dtype)} {_family(qkv, *args)}", len(qkv)),
     realize=lambda make, *args: _sample(make, *_sizes(*args)),
-    optional=("interleaved",),
+    optional=("interleaved", "fp8"),
 )
 def rotary_cache(
     qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
-    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False,
+    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
     """Rotate the queries and keys, store keys and values at `slots`, and return the queries [tokens, heads, dim].
 
@@ -68,6 +75,7 @@ def rotary_cache(
     Padding has slot -1. The last page is spare, so an implementation may write padding there or nowhere.
 
     Only a head's first `turned` dimensions rotate. They pair up half with half, or `interleaved`, each with the next.
+    `fp8` says that the caches are float8_e4m3fn.
     """
     kv_heads, dim = k_cache.shape[2:]
     heads = qkv.unflatten(1, (-1, dim))
@@ -81,8 +89,8 @@ def rotary_cache(
         halves = [(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)]
         wide = (torch.stack(halves, -1).flatten(-2) if interleaved else torch.cat(halves, -1)).to(qkv.dtype)
         qk = wide if turned == dim else torch.cat([wide, qk[..., turned:]], -1)
-    k_cache.view(-1, kv_heads, dim).index_put_((slots,), qk[:, -kv_heads:])
-    v_cache.view(-1, kv_heads, dim).index_put_((slots,), v)
+    for cache, rows in (k_cache, qk[:, -kv_heads:]), (v_cache, v):
+        cache.view(-1, kv_heads, dim).index_put_((slots,), to_fp8(rows) if fp8 else rows)
     return qk[:, :-kv_heads].clone(memory_format=torch.contiguous_format)
 
 
@@ -128,11 +136,11 @@ def _rotary_cache(
     tl.store(target + lows, turned_low, mask=mask & is_query)
     tl.store(target + highs, turned_high, mask=mask & is_query)
     target = k_cache + (slot * KV_HEADS + heads - HEADS) * DIM
-    tl.store(target + lows, turned_low, mask=mask & (slot >= 0) & ~is_query & ~is_value)
-    tl.store(target + highs, turned_high, mask=mask & (slot >= 0) & ~is_query & ~is_value)
+    tl.store(target + lows, narrow(turned_low, k_cache), mask=mask & (slot >= 0) & ~is_query & ~is_value)
+    tl.store(target + highs, narrow(turned_high, k_cache), mask=mask & (slot >= 0) & ~is_query & ~is_value)
     target = v_cache + (slot * KV_HEADS + heads - HEADS - KV_HEADS) * DIM
-    tl.store(target + lows, low, mask=mask & (slot >= 0) & is_value)
-    tl.store(target + highs, high, mask=mask & (slot >= 0) & is_value)
+    tl.store(target + lows, narrow(low, v_cache), mask=mask & (slot >= 0) & is_value)
+    tl.store(target + highs, narrow(high, v_cache), mask=mask & (slot >= 0) & is_value)
 
 
 @jit()
@@ -150,10 +158,13 @@ def _default(target: Target, qkv: Tensor, cos_sin: Tensor | None, slots: Tensor,
 @rotary_cache.implementation("triton", space=Space(BLOCK=(8, 16, 32, 64), num_warps=(2, 4, 8)), default=_default)
 def _launch(
     qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
-    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, config: Config, interleaved: bool = False,
+    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, config: Config,
+    interleaved: bool = False, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
     tokens, heads, kv_heads, dim, turned, *_ = _sizes(qkv, cos_sin, slots, k_cache, v_cache, q_norm)
     q = qkv.new_empty(tokens, heads, dim)
+    if fp8:
+        k_cache, v_cache = as_bytes(k_cache), as_bytes(v_cache)
     launch(
         _rotary_cache, (cdiv(qkv.numel() // dim, config["BLOCK"]),),
         qkv, cos_sin, slots, k_cache, v_cache, q_norm, k_norm, q, tokens, eps, HEADS=heads, KV_HEADS=kv_heads, DIM=dim,

@@ -11,10 +11,11 @@ from tritium.errors import InputError
 from tritium.kernels.attention import PLAIN, Layout, Variant, attention, attention_key
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
+from tritium.kernels.fp8 import FP8, to_fp8
 from tritium.kernels.registry import Cost
 from tritium.kernels.rotary import rotary_cache
 from tritium.kernels.scatter import scatter_rows
-from tritium.models.caches import CacheGroup, Context, Keeper, Pool, Pools
+from tritium.models.caches import CacheGroup, Context, Keeper, Pool, Pools, check_fp8
 from tritium.models.layers import Linear, RMSNorm, Slot, fused_shares, parameter
 from tritium.models.rope import Rotary
 from tritium.models.sharding import Share
@@ -33,14 +34,20 @@ class KeysAndValues(CacheGroup):
     kv_heads: int
     head_dim: int
     scale: float
-    variant: Variant = PLAIN
+    variant: Variant
+    dtype: torch.dtype  # the queries'
+
+    @staticmethod
+    def of(kernels: Kernels, heads: int, kv_heads: int, dim: int, scale: float, variant: Variant) -> "KeysAndValues":
+        check_fp8(kernels, kv_heads * dim)
+        return KeysAndValues(heads, kv_heads, dim, scale, variant._replace(fp8=kernels.fp8_cache), kernels.dtype)
 
     @property
     def window(self) -> int:
         return self.variant.window
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
-        return (Pool((page_size, self.kv_heads, self.head_dim), dtype),) * 2
+        return (Pool((page_size, self.kv_heads, self.head_dim), FP8 if self.variant.fp8 else dtype),) * 2
 
     def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
         return Cost(keys * self.page_bytes(1, dtype), pairs * 4 * self.heads * self.head_dim)
@@ -49,11 +56,11 @@ class KeysAndValues(CacheGroup):
         return self.bind(kernels).prepare
 
     def layout(self, whole: Layout, tokens: int, hint: Any) -> Layout:
-        key = attention_key(tokens, self.heads, whole.k_cache, whole.uniform, self.variant)
+        key = attention_key(self.dtype, tokens, self.heads, whole.k_cache, whole.uniform, self.variant)
         return whole._replace(key=key, heads=self.heads, scale=self.scale)
 
     def movable(self, cache: Pools) -> Iterator[Pools]:
-        yield cache
+        yield tuple(pool.flatten(2).view(self.dtype)[:, :, None] for pool in cache) if self.variant.fp8 else cache
 
     def allocate(self, pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> Cache:
         return Cache(*super().allocate(pages, page_size, dtype, device))
@@ -61,13 +68,19 @@ class KeysAndValues(CacheGroup):
     def bind(self, kernels: Kernels) -> Binding:
         return kernels.bind(attention, self, self.variant.needs + ("tree",) * kernels.drafts)
 
+    def bind_writer(self, kernels: Kernels, interleaved: bool = False) -> tuple[Binding, tuple[bool, ...]]:
+        """`rotary_cache`, and its optional arguments."""
+        needs = ("interleaved",) * interleaved + ("fp8",) * self.variant.fp8
+        return kernels.bind(rotary_cache, needs=needs), (interleaved, self.variant.fp8) if needs else ()
+
     def extras(
         self, sinks: Tensor | None, ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None
     ) -> tuple[Any, ...]:
         """The op's optional arguments."""
         if (variant := self.variant) == PLAIN and tree is None:
             return ()
-        return *variant[:2], sinks, variant.two_way, ahead if variant.ahead and tree is None else None, bias, tree
+        ahead = ahead if variant.ahead and tree is None else None
+        return *variant[:2], sinks, variant.two_way, ahead, bias, tree, variant.fp8
 
 
 def head_size(config: Any) -> int:
@@ -114,7 +127,8 @@ class Attention(Keeper):
         self.ranks = kernels.ranks.attention
         self.heads = own = Share.of(self.ranks, heads, "attention heads")
         own_kv = Share.of(self.ranks, kv_heads, "key-value heads", replicates=True)
-        self.group = KeysAndValues(own.size, own_kv.size, dim, dim**-0.5 if scale is None else float(scale), variant)
+        scale = dim**-0.5 if scale is None else float(scale)
+        self.group = KeysAndValues.of(kernels, own.size, own_kv.size, dim, scale, variant)
         self.rotary = None if rotary is None else rotary.of(config, dim)
         widths = {"q_proj": own.times(dim), "k_proj": own_kv.times(dim), "v_proj": own_kv.times(dim)}
         outputs = fused_shares(*widths.values()) if fused else widths
@@ -124,8 +138,7 @@ class Attention(Keeper):
         self.k_norm = qk_norm(dim) if qk_norm else None
         self.sinks = parameter(kernels, own.size) if sinks else None
         self.distance_bias = (None if distance_bias is None else distance_bias[own.stored],)  # another module owns it
-        self.style = (True,) if rotary and rotary.interleaved else ()
-        self.rotate = kernels.bind(rotary_cache, needs=("interleaved",) * len(self.style))
+        self.rotate, self.style = self.group.bind_writer(kernels, bool(rotary and rotary.interleaved))
         self.attend = self.group.bind(kernels)
 
     def slots(self, name: str) -> Iterator[Slot]:
@@ -155,7 +168,7 @@ class CrossAttention(nn.Module):
         hidden, dim, self.ranks = config.hidden_size, head_size(config), kernels.ranks.attention
         own = Share.of(self.ranks, config.num_attention_heads, "attention heads")
         scale = dim**-0.5 if scale is None else scale
-        self.group = KeysAndValues(own.size, own.size, dim, scale, Variant(two_way=True))
+        self.group = KeysAndValues.of(kernels, own.size, own.size, dim, scale, Variant(two_way=True))
         self.q_proj, self.k_proj, self.v_proj = (
             Linear(kernels, hidden, [own.times(dim)], has_bias) for has_bias in (bias, False, bias)
         )
@@ -164,7 +177,8 @@ class CrossAttention(nn.Module):
 
     def remember(self, encoded: Tensor, slots: Tensor, cache: Cache) -> None:
         for projection, pool in zip((self.k_proj, self.v_proj), cache, strict=True):
-            self.scatter(projection(encoded), slots, pool.flatten(2).flatten(0, 1))
+            rows = to_fp8(projection(encoded)) if self.group.variant.fp8 else projection(encoded)
+            self.scatter(rows.view(self.group.dtype), slots, pool.flatten(2).flatten(0, 1).view(self.group.dtype))
 
     def forward(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
         q = self.q_proj(x).unflatten(1, (self.group.heads, -1))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tritium.errors import InputError
 from tritium.kernels.attention import Layout
 from tritium.kernels.dispatch import Kernels
 from tritium.kernels.registry import Cost
@@ -20,6 +21,14 @@ Pools = tuple[Tensor, ...]  # one cache's tensors, each [pages + 1, ...]. The la
 class Pool(NamedTuple):
     shape: tuple[int, ...]  # of one page
     dtype: torch.dtype
+
+
+def check_fp8(kernels: Kernels, width: int) -> None:
+    """For a cache of `width` numbers a token. What only moves 8-bit rows takes them as wider numbers, bit for bit."""
+    if kernels.fp8_cache and kernels.attention_backend == "flashinfer":
+        raise InputError("kv_cache_dtype='fp8' excludes attention_backend='flashinfer'")
+    if kernels.fp8_cache and width % 4:
+        raise InputError(f"kv_cache_dtype='fp8' needs a multiple of 4 numbers in a token's keys, and there are {width}")
 
 
 @dataclass(frozen=True)

@@ -144,6 +144,8 @@ class CompressedAttention(Keeper):
         self, config: Any, kernels: Kernels, rotary: Rotary, *, ratio: int | None = None, selects: bool = False
     ) -> None:
         super().__init__()
+        if kernels.fp8_cache:
+            raise InputError("kv_cache_dtype='fp8' does not work with compressed attention")
         hidden, dim, self.ranks = config.hidden_size, config.head_dim, kernels.ranks.attention
         indexing = Indexing(config.index_n_heads, config.index_head_dim, config.index_topk) if selects else None
         self.rotary = rotary.of(config, dim)

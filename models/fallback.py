@@ -20,7 +20,6 @@ from tritium.batch.tables import Step
 from tritium.errors import InputError
 from tritium.kernels.attention import Variant
 from tritium.kernels.dispatch import Kernels
-from tritium.kernels.rotary import rotary_cache
 from tritium.models.attention import KeysAndValues
 from tritium.models.caches import Pools
 from tritium.models.model import Model, RunLayer, run_layer
@@ -64,8 +63,8 @@ class Fallback(Model):
         self.network, self.layer_groups = network.requires_grad_(False), []
         self.attention_modules: list[nn.Module] = []
         self.weight_bytes = sum(weight.nbytes for weight in self.parameters())
-        self._probe(kernels.device, setup.max_len)
-        self.store = kernels.bind(rotary_cache)
+        self._probe(kernels, setup.max_len)
+        self.store, self.style = self.layer_groups[0].bind_writer(kernels)
         self.readers = [(self.groups.index(group), group, group.bind(kernels)) for group in self.layer_groups]
 
     @classmethod
@@ -81,7 +80,7 @@ class Fallback(Model):
             (index, group, read), cache = next(layers)
             heads = [F.pad(each[0].to(self.dtype), (0, group.head_dim - each.shape[-1])) for each in (q, k, v)]
             qkv = torch.cat([each.transpose(0, 1) for each in heads], 1).flatten(1)
-            queries = self.store(qkv, None, step.slots[index], *cache, None, None, 0.0)
+            queries = self.store(qkv, None, step.slots[index], *cache, None, None, 0.0, *self.style)
             layout = step.page_ids[index], step.rows, step.query_starts, step.seq_lens, step.uniform
             out = read(queries, *cache, *layout, group.scale, *group.extras(more.get("s_aux"), tree=step.tree))
             return out[None, ..., : v.shape[-1]].to(q.dtype).contiguous()
@@ -106,10 +105,10 @@ class Fallback(Model):
     def _call(self, ids: Tensor, positions: Tensor, **more: Any) -> Any:
         return self.network(input_ids=ids[None], position_ids=positions[None], use_cache=False, **more)
 
-    def _probe(self, device: torch.device, max_len: int) -> None:
+    def _probe(self, kernels: Kernels, max_len: int) -> None:
         """Run a few tokens, to find the calls to attention and the module that holds them all."""
         outputs: dict[nn.Module, Any] = {}
-        ids = torch.arange(3, device=device)
+        ids = torch.arange(3, device=kernels.device)
 
         def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, more: dict[str, Any]) -> Tensor:
             if (q.shape[0], q.shape[2], k.shape[2]) != (1, len(ids), len(ids)) or k.shape[1] != v.shape[1]:
@@ -119,7 +118,7 @@ class Fallback(Model):
             variant = Variant.of(_window(mask, max_len), float(more.get("softcap") or 0), more.get("s_aux"))
             scale, dim = more.get("scaling"), max(k.shape[-1], v.shape[-1])
             scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-            self.layer_groups.append(KeysAndValues(q.shape[1], k.shape[1], dim + dim % 2, scale, variant))
+            self.layer_groups.append(KeysAndValues.of(kernels, q.shape[1], k.shape[1], dim + dim % 2, scale, variant))
             self.attention_modules.append(module)
             return q.new_zeros(1, len(ids), q.shape[1], v.shape[-1])
 

@@ -13,12 +13,13 @@ from tritium.errors import InputError
 from tritium.kernels.attention import Layout
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import Kernels
+from tritium.kernels.fp8 import FP8
 from tritium.kernels.head_linear import head_linear
-from tritium.kernels.latent import latent_attention, latent_key
+from tritium.kernels.latent import Mask, latent_attention, latent_key
 from tritium.kernels.latent_cache import latent_cache
 from tritium.kernels.latent_expanded import expanded_attention
 from tritium.kernels.registry import Cost
-from tritium.models.caches import CacheGroup, Context, Keeper, Pool, Pools
+from tritium.models.caches import CacheGroup, Context, Keeper, Pool, Pools, check_fp8
 from tritium.models.layers import Linear, RMSNorm, Slot, parameter
 from tritium.models.rope import Rotary
 from tritium.models.sharding import Share
@@ -47,10 +48,12 @@ class Latents(CacheGroup):
     rope: int
     expanded: int  # the columns of key and value that a head gets from the latent
     scale: float
-    selects: bool = False  # each query attends to a selection of the tokens
+    selects: bool  # each query attends to a selection of the tokens
+    dtype: torch.dtype  # the queries'
+    fp8: bool
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
-        return (Pool((page_size, self.rank + self.rope), dtype),)
+        return (Pool((page_size, self.rank + self.rope), FP8 if self.fp8 else dtype),)
 
     def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
         absorbed = pairs * (2 * self.rank + self.rope)
@@ -58,7 +61,11 @@ class Latents(CacheGroup):
         return Cost(keys * self.page_bytes(1, dtype), 2 * self.heads * min(absorbed, expanded))
 
     def bind(self, kernels: Kernels) -> Binding:
-        return kernels.bind(latent_attention, self, ("selected",) * self.selects + ("tree",) * kernels.drafts)
+        needs = ("selected",) * self.selects + ("tree",) * kernels.drafts + ("fp8",) * self.fp8
+        return kernels.bind(latent_attention, self, needs)
+
+    def movable(self, cache: Pools) -> Iterator[Pools]:
+        return super().movable(tuple(pool.view(self.dtype) for pool in cache) if self.fp8 else cache)
 
     def prepare(self, kernels: Kernels) -> Callable[[Any], None] | None:
         return self.bind(kernels).prepare
@@ -68,7 +75,8 @@ class Latents(CacheGroup):
             query_lens, seq_lens, page_ids = (each[: hint.first] for each in whole[:3])
             whole = whole._replace(query_lens=query_lens, seq_lens=seq_lens, page_ids=page_ids)
             tokens = max(hint.start, _FEWEST_TOKENS)
-        key = latent_key(tokens, self.heads, whole.k_cache, whole.uniform, self.rank, whole.k_cache.shape[1])
+        pool, mask = whole.k_cache, Mask(fp8=self.fp8)
+        key = latent_key(self.dtype, tokens, self.heads, pool, whole.uniform, self.rank, pool.shape[1], mask)
         return whole._replace(key=key, heads=self.heads, scale=self.scale)
 
     def expands(self, kernels: Kernels) -> bool:
@@ -144,7 +152,9 @@ class LatentAttention(Keeper):
             raise InputError("enable_deterministic_inference does not work with latent attention on a CPU")
         self.ranks = kernels.ranks.attention
         own = Share.of(self.ranks, heads, "attention heads")
-        self.group = Latents(own.size, rank, rope, plain + value, _softmax_scale(config) * query_scale, selects)
+        check_fp8(kernels, rank + rope)
+        scale, fp8 = _softmax_scale(config) * query_scale, kernels.fp8_cache
+        self.group = Latents(own.size, rank, rope, plain + value, scale, selects, kernels.dtype, fp8)
         self.rotary, self.interleaved = rotary._replace(dim=rope), rotary.interleaved
         self.plain, self.latent_scale = plain, float(latent_scale)
 
@@ -159,9 +169,10 @@ class LatentAttention(Keeper):
             _UpProjection(kernels, own, plain + value, rank),
         )
         self.o_proj = Linear(kernels, own.times(value), hidden, bias)
-        self.cache_latents, self.attend_latents = kernels.bind(latent_cache), self.group.bind(kernels)
+        needs = ("fp8",) * fp8
+        self.cache_latents, self.attend_latents = kernels.bind(latent_cache, needs=needs), self.group.bind(kernels)
         self.per_head = kernels.bind(head_linear, needs=("cos_sin", "interleaved", "transposed"))
-        self.attend_expanded = kernels.bind(expanded_attention) if self.group.expands(kernels) else None
+        self.attend_expanded = kernels.bind(expanded_attention, needs=needs) if self.group.expands(kernels) else None
         self.chunk = max(CHUNK_BYTES[kernels.runs_on.type] // (own.size * (plain + value) * kernels.dtype.itemsize), 1)
 
     def forward(self, x: Tensor, context: Context, cache: Pools) -> Tensor:
@@ -173,7 +184,7 @@ class LatentAttention(Keeper):
 
     def write(self, down: Tensor, context: Context, cache: Pools) -> Tensor:
         q_norm, norm = None if self.q_a_layernorm is None else self.q_a_layernorm.weight, self.kv_a_layernorm
-        settings = q_norm, norm.weight, norm.eps, self.latent_scale, self.interleaved
+        settings = q_norm, norm.weight, norm.eps, self.latent_scale, self.interleaved, self.group.fp8
         latent = self.cache_latents(down, context.cos_sin, context.slots, *cache, *settings)
         return down[:, : -cache[0].shape[2]] if q_norm is None else latent
 
@@ -186,7 +197,7 @@ class LatentAttention(Keeper):
     def _expanded(self, q: Tensor, context: Context, pool: Tensor) -> Tensor:
         assert self.attend_expanded is not None and context.cos_sin is not None
         (first, start, keys), weight = context.hint, self.kv_b_proj.weight
-        settings = self.group.scale, self.interleaved, first, keys, self.chunk
+        settings = self.group.scale, self.interleaved, first, keys, self.chunk, self.group.fp8
         out = self.attend_expanded(q, context.cos_sin, pool, weight, *context[2:6], *settings)
         if (count := min(start - context.offset, len(q))) > 0:
             padded = max(count, _FEWEST_TOKENS)
@@ -200,7 +211,8 @@ class LatentAttention(Keeper):
     def _absorbed(self, q: Tensor, context: Context, pool: Tensor, selected: Tensor | None) -> Tensor:
         """The keys' weights go into the queries and the values' into the output, so latents are read as they are."""
         group, weight = self.group, self.kv_b_proj.weight
-        mask = () if selected is None and context.tree is None else (0, 1, selected, context.tree)
+        is_plain = selected is None and context.tree is None and not group.fp8
+        mask = () if is_plain else (0, 1, selected, context.tree, None, group.fp8)
         q = self.per_head(q, weight[:, : self.plain], context.cos_sin, self.interleaved, True)
         out, _ = self.attend_latents(q, pool, *context[2:7], group.scale, group.rank, pool.shape[1], *mask)
         return self.per_head(out, weight[:, self.plain :])

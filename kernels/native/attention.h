@@ -4,15 +4,18 @@
 // they belong to: together they read the pages that their requests share, and then each request's read their own.
 // Key blocks begin at fixed positions, so a row's result does not depend on the other rows.
 #pragma once
+#include "fp8.h"
 #include "vectors.h"
 
 constexpr Int KEY_BLOCK = 32, MOST_ROWS = 3 * LANES, MOST_HEADS = 16, RUN_BYTES = 4096;
 
 struct Attention {
-    const float *q, *k, *v; const int32_t *page_ids, *rows, *query_starts, *seq_lens; float *out;
+    const float *q; const char *k, *v; const int32_t *page_ids, *rows, *query_starts, *seq_lens; float *out;
     const float *sinks; const int32_t *ahead; const float *bias; const int32_t *tree;
-    Int tokens, requests, heads, kv_heads, dim, page_size, pages_stride, window, two_way, distances, nodes;
+    Int tokens, requests, heads, kv_heads, dim, page_size, pages_stride, window, two_way, distances, nodes, fp8;
     double scale, soft_cap;
+
+    Int head_bytes() const { return fp8 ? dim : 4 * dim; }
 };
 
 struct Row {
@@ -27,14 +30,14 @@ struct Item { Int kv_head, heads; Row (*rows)[MOST_ROWS]; };
 
 // Decays the rows' sums, and adds weights [keys][stride] times the values, for VECTORS of columns.
 template <int ROWS, int VECTORS>
-INLINE void add_values(Row *rows, const float *decay, const float *weights, Int stride, const float *values,
+INLINE void add_values(Row *rows, const float *decay, const float *weights, Int stride, const char *values,
                        const Int *offsets, Int keys, Int column, Int left) {
     Floats sums[ROWS][VECTORS];
     UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
         sums[r][v] = load(rows[r].out + column + v * LANES, left) * decay[r];
     for (Int j = 0; j < keys; j++, weights += stride)
         UNROLLED for (int v = 0; v < VECTORS; v++) {
-            Floats value = load(values + offsets[j] + column + v * LANES, left);
+            Floats value = load((const float *)(values + offsets[j]) + column + v * LANES, left);
             UNROLLED for (int r = 0; r < ROWS; r++) sums[r][v] = fma(all(weights[r]), value, sums[r][v]);
         }
     UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
@@ -42,7 +45,7 @@ INLINE void add_values(Row *rows, const float *decay, const float *weights, Int 
 }
 
 template <int ROWS>
-static void add_rows(Row *rows, const float *decay, const float *weights, Int stride, const float *values,
+static void add_rows(Row *rows, const float *decay, const float *weights, Int stride, const char *values,
                        const Int *offsets, Int keys, Int dim) {
     Int column = 0;
     for (; column + 4 * LANES <= dim; column += 4 * LANES)
@@ -51,34 +54,43 @@ static void add_rows(Row *rows, const float *decay, const float *weights, Int st
         add_values<ROWS, 1>(rows, decay, weights, stride, values, offsets, keys, column, dim - column);
 }
 
-// Where keys `start` to `stop` lie in a cache. The last one is repeated to fill the block.
+// Where keys `start` to `stop` lie in a cache, in bytes. The last one is repeated to fill the block.
 static void locate(const Attention &a, const int32_t *pages, Int start, Int stop, Int *offsets) {
-    Int page = start / a.page_size, place = start % a.page_size;
+    Int page = start / a.page_size, place = start % a.page_size, slot_bytes = a.kv_heads * a.head_bytes();
     for (Int j = 0; j < KEY_BLOCK; j++) {
-        offsets[j] = start + j < stop ? (pages[page] * a.page_size + place) * a.kv_heads * a.dim : offsets[j - 1];
+        offsets[j] = start + j < stop ? (pages[page] * a.page_size + place) * slot_bytes : offsets[j - 1];
         if (++place == a.page_size) page++, place = 0;
     }
 }
 
 // Fetches the next block's keys or values, in the order that they have in memory.
 struct Ahead {
-    const float *from; const Int *offsets; Int width, key = 0, column = 0;
+    const char *from; const Int *offsets; Int bytes, key = 0, column = 0;
 
     void fetch(Int lines) {
         for (; lines && key < KEY_BLOCK; lines--) {
             __builtin_prefetch(from + offsets[key] + column, 0, 2);
-            if ((column += 16) >= width) key++, column = 0;
+            if ((column += 64) >= bytes) key++, column = 0;
         }
     }
 };
+
+// One head's keys or values of a block, from an 8-bit cache into rows of `width` that stay in the first-level cache.
+static const char *widen_block(const char *from, const Int *offsets, Int keys, Int dim, float *to, Int width) {
+    for (Int j = 0; j < keys; j++) widen(from + offsets[j], to + j * width, dim);
+    return (const char *)to;
+}
 
 // Rows `first` to `first + count` of each of the item's key heads attend to keys `start` to `stop`, which they all
 // find through the first row's pages.
 template <int VECTORS>
 static void attend(const Attention &a, const Item &item, Int first_row, Int count, Int start, Int stop) {
     constexpr int KEYS = VECTORS == 1 ? 8 : 4;
-    const Int dim = a.dim, heads = item.heads;
-    const float *keys_from = a.k + item.kv_head * dim, *values_from = a.v + item.kv_head * dim;
+    const Int dim = a.dim, heads = item.heads, bytes = a.head_bytes(), width = a.fp8 ? cdiv(dim, FP8_RUN) * FP8_RUN : 1;
+    const char *keys_from = a.k + item.kv_head * bytes, *values_from = a.v + item.kv_head * bytes;
+    alignas(64) float wide[KEY_BLOCK * width];
+    Int wide_offsets[KEY_BLOCK];
+    for (Int j = 0; a.fp8 && j < KEY_BLOCK; j++) wide_offsets[j] = 4 * j * width;
     Floats queries[heads][dim][VECTORS], peak[heads][VECTORS], mass[heads][VECTORS];
     Floats scores[KEY_BLOCK][VECTORS], decay[VECTORS];
     Ints first[VECTORS] = {}, last[VECTORS] = {};
@@ -91,18 +103,21 @@ static void attend(const Attention &a, const Item &item, Int first_row, Int coun
     }
     const int32_t *pages = item.rows[0][first_row].pages;
     Int offsets[KEY_BLOCK], next[KEY_BLOCK], end = min((start / KEY_BLOCK + 1) * KEY_BLOCK, stop);
+    const Int *places = a.fp8 ? wide_offsets : offsets;
     locate(a, pages, start, end, next);
     for (; start < stop; start = end, end = min(end + KEY_BLOCK, stop)) {
         Int keys = end - start;
         memcpy(offsets, next, sizeof next);
         if (end < stop) locate(a, pages, end, min(end + KEY_BLOCK, stop), next);
-        Ahead next_keys = {keys_from, next, heads * dim}, next_values = {values_from, next, heads * dim};
+        Ahead next_keys = {keys_from, next, heads * bytes}, next_values = {values_from, next, heads * bytes};
         for (Int h = 0; h < heads; h++) {
             Row *rows = item.rows[h] + first_row;
+            const char *block = keys_from + h * bytes, *values = values_from + h * bytes;
+            if (a.fp8) block = widen_block(block, offsets, cdiv(keys, KEYS) * KEYS, dim, wide, width);
             for (Int j = 0; j < keys; j += KEYS) {
                 Floats sums[KEYS][VECTORS] = {};
                 const float *own[KEYS];
-                UNROLLED for (int n = 0; n < KEYS; n++) own[n] = keys_from + h * dim + offsets[j + n];
+                UNROLLED for (int n = 0; n < KEYS; n++) own[n] = (const float *)(block + places[j + n]);
                 for (Int line = 0; line < dim; line += 16) {
                     next_keys.fetch(KEYS), next_values.fetch(KEYS);
                     for (Int d = line, line_end = min(line + 16, dim); d < line_end; d++)
@@ -138,10 +153,10 @@ static void attend(const Attention &a, const Item &item, Int first_row, Int coun
                 for (Int j = 0; j < keys; j++) total += scores[j][i] = exp(scores[j][i] - highest);
                 mass[h][i] = total;
             }
+            if (a.fp8) values = widen_block(values, offsets, keys, dim, wide, width);
             for (Int r = 0; r < count; r += 3) {
                 auto add = count - r == 1 ? add_rows<1> : count - r == 2 ? add_rows<2> : add_rows<3>;
-                const float *weights = (float *)scores + r, *values = values_from + h * dim;
-                add(rows + r, (float *)decay + r, weights, VECTORS * LANES, values, offsets, keys, dim);
+                add(rows + r, (float *)decay + r, (float *)scores + r, VECTORS * LANES, values, places, keys, dim);
             }
         }
     }
@@ -218,7 +233,7 @@ static void attend_item(const Attention &a, Int kv_head, Int heads, Int start, I
 KERNEL(attention, Attention) {
     Int group = a.heads / a.kv_heads, total = a.tokens * group, wanted = 2 * omp_get_num_threads();
     // Decoding is bound by memory, which is fastest in long runs: as many heads as leave every thread some work.
-    Int heads = min(min(max(RUN_BYTES / (4 * a.dim), 1), MOST_HEADS), min(a.kv_heads, cdiv(a.tokens * a.kv_heads, wanted)));
+    Int heads = min(min(max(RUN_BYTES / a.head_bytes(), 1), MOST_HEADS), min(a.kv_heads, cdiv(a.tokens * a.kv_heads, wanted)));
     if (a.tokens > 4 * a.requests) heads = 1;
     Int teams = cdiv(a.kv_heads, heads), tokens_each = min(MOST_ROWS / group, cdiv(a.tokens * teams, wanted));
     Int span = tokens_each ? tokens_each * group : MOST_ROWS, parts = cdiv(total, span);

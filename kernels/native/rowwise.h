@@ -1,5 +1,6 @@
 // What is done to each token alone: norms, activations, the sum of its experts, the rotary embedding and the cache write.
 #pragma once
+#include "fp8.h"
 #include "vectors.h"
 
 // With a bias it is LayerNorm, else RMSNorm.
@@ -78,32 +79,38 @@ KERNEL(combine, Combine) {
 }
 
 struct Rotary {
-    const float *qkv, *cos_sin; const int32_t *slots; float *k, *v; const float *q_norm, *k_norm; float *q;
-    Int tokens, heads, kv_heads, dim, turned, interleaved; double eps;
+    const float *qkv, *cos_sin; const int32_t *slots; void *k, *v; const float *q_norm, *k_norm; float *q;
+    Int tokens, heads, kv_heads, dim, turned, interleaved, fp8; double eps;
 };
+
+INLINE void turn(float *head, const float *cos, Int half, bool interleaved) {
+    const float *sin = cos + half;
+    for (Int i = 0; interleaved && i < half; i++) {
+        float x = head[2 * i], y = head[2 * i + 1];
+        head[2 * i] = x * cos[i] - y * sin[i], head[2 * i + 1] = y * cos[i] + x * sin[i];
+    }
+    for (Int i = 0; !interleaved && i < half; i += LANES) {
+        Int left = half - i;
+        Floats x = load(head + i, left), y = load(head + half + i, left), c = load(cos + i, left), s = load(sin + i, left);
+        store(head + i, x * c - y * s, left), store(head + half + i, y * c + x * s, left);
+    }
+}
 
 KERNEL(rotary_cache, Rotary) {
     const Int all_heads = a.heads + 2 * a.kv_heads, half = a.turned / 2;
+    float staged[a.dim];
 #pragma omp for
     for (Int item = 0; item < a.tokens * all_heads; item++) {
         Int token = item / all_heads, head = item % all_heads, slot = a.slots[token];
         bool is_query = head < a.heads, is_value = head >= a.heads + a.kv_heads;
         if (!is_query && slot < 0) continue;
-        float *to = is_query ? a.q + (token * a.heads + head) * a.dim
-                             : (is_value ? a.v : a.k) + (slot * a.kv_heads + (head - a.heads) % a.kv_heads) * a.dim;
+        void *cache = is_value ? a.v : a.k;
+        Int place = (is_query ? token * a.heads + head : slot * a.kv_heads + (head - a.heads) % a.kv_heads) * a.dim;
+        float *to = is_query ? a.q + place : a.fp8 ? staged : (float *)cache + place;
         if (a.q_norm && !is_value) normalise(a.qkv + item * a.dim, is_query ? a.q_norm : a.k_norm, nullptr, to, a.dim, a.eps);
         else memcpy(to, a.qkv + item * a.dim, 4 * a.dim);
-        if (is_value || !half) continue;
-        const float *cos = a.cos_sin + token * a.turned, *sin = cos + half;
-        for (Int i = 0; a.interleaved && i < half; i++) {
-            float x = to[2 * i], y = to[2 * i + 1];
-            to[2 * i] = x * cos[i] - y * sin[i], to[2 * i + 1] = y * cos[i] + x * sin[i];
-        }
-        for (Int i = 0; !a.interleaved && i < half; i += LANES) {
-            Int left = half - i;
-            Floats x = load(to + i, left), y = load(to + half + i, left), c = load(cos + i, left), s = load(sin + i, left);
-            store(to + i, x * c - y * s, left), store(to + half + i, y * c + x * s, left);
-        }
+        if (!is_value && half) turn(to, a.cos_sin + token * a.turned, half, a.interleaved);
+        if (to == staged) narrow(staged, (uint8_t *)cache + place, a.dim);
     }
 }
 
