@@ -60,8 +60,12 @@ def _sample(
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
-    full = [(1, 1536, True, 512, 64, True), (512, 3072, False, 512, 64, False), (64, 1536, True, 512, 64, True, True)]
-    small = [(1, 16, True, 32, 8, True), (5, 40, False, 24, 12, False), (5, 16, False, 24, 12, True, True)]
+    full: list[Any] = [
+        (1, 1536, True, 512, 64, True),
+        (512, 3072, False, 512, 64, False),
+        (64, 1536, True, 512, 64, True, True),
+    ]
+    small: list[Any] = [(1, 16, True, 32, 8, True), (5, 40, False, 24, 12, False), (5, 16, False, 24, 12, True, True)]
     for sizes in full if make.full_size else small:
         yield _sample(make, *sizes)
 

@@ -107,6 +107,7 @@ class Attention(Keeper):
         out_bias: bool = False,
         qk_norm: Callable[[int], RMSNorm] | None = None,
         scale: float | None = None,
+        key_scale: float = 1.0,
         window: int | None = None,
         soft_cap: float | None = None,
         sinks: bool = False,
@@ -128,6 +129,9 @@ class Attention(Keeper):
         self.heads = own = Share.of(self.ranks, heads, "attention heads")
         own_kv = Share.of(self.ranks, kv_heads, "key-value heads", replicates=True)
         scale = dim**-0.5 if scale is None else float(scale)
+        # Scaling the scores instead is free, but the unscaled keys may be too large for 8 bits.
+        scale, self.key_scale = (scale, key_scale) if kernels.fp8_cache or qk_norm else (scale * key_scale, 1.0)
+        self.key_columns = slice(own.size * dim, (own.size + own_kv.size) * dim)
         self.group = KeysAndValues.of(kernels, own.size, own_kv.size, dim, scale, variant)
         self.rotary = None if rotary is None else rotary.of(config, dim)
         widths = {"q_proj": own.times(dim), "k_proj": own_kv.times(dim), "v_proj": own_kv.times(dim)}
@@ -155,7 +159,10 @@ class Attention(Keeper):
         norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
         if self.q_norm is not None and self.k_norm is not None:
             norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
-        q = self.rotate(self.qkv_proj(x), cos_sin, slots, *cache, *norms, *self.style)
+        qkv = self.qkv_proj(x)
+        if self.key_scale != 1:
+            qkv[:, self.key_columns].mul_(self.key_scale)
+        q = self.rotate(qkv, cos_sin, slots, *cache, *norms, *self.style)
         extras = self.group.extras(self.sinks, context.ahead, *self.distance_bias, context.tree)
         return self.attend(q, *cache, *layout, self.group.scale, *extras).flatten(1)
 

@@ -71,8 +71,9 @@ def test_latents_are_expanded_for_prompts_and_absorbed_for_decoding(deepseek):
     assert {"expanded_attention", "latent_attention"} <= stats["kernels"].keys()
 
 
-def test_a_hybrid_keeps_its_states_as_they_are(tmp_path):
-    assert_answers(save_hybrid(tmp_path, "Qwen3_5"), chunked_prefill_size=16)
+@pytest.mark.parametrize(("family", "changes"), [("Qwen3_5", {}), ("FalconH1", {"key_multiplier": 0.7})])
+def test_a_hybrid_keeps_its_states_as_they_are(tmp_path, family, changes):
+    assert_answers(save_hybrid(tmp_path, family, **changes), chunked_prefill_size=16)
 
 
 def test_an_encoder_decoder_rounds_both_its_caches(tmp_path):
