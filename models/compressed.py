@@ -53,7 +53,7 @@ class RecentRows(CacheGroup):
 class Indexing(NamedTuple):
     heads: int
     dim: int
-    count: int  # the entries that a query selects
+    top_k: int  # the entries that a query selects
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Compressor(_Pooling):
         ratio, indexing = entries.ratio, entries.indexing
         super().__init__(config, kernels, entries.width, ratio, bool(indexing))
         self.indexer = _Pooling(config, kernels, indexing.dim, ratio, True) if indexing else None
-        self.selector = Selector(kernels, indexing.count, ratio) if indexing else None
+        self.selector = Selector(kernels, indexing.top_k, ratio) if indexing else None
         owners = {"compressor": self} | ({"compressor.indexer": self.indexer} if self.indexer else {})
         self.parts = {f"{name}.{part}_proj": each.width for name, each in owners.items() for part in ("kv", "gate")}
         self.raw = _Cache(RecentRows(sum(self.parts.values()), ratio * (1 + bool(indexing))))
@@ -176,7 +176,8 @@ class CompressedAttention(Keeper):
         yield Slot(f"{name}.sinks", self.sinks, (self.heads.whole,), region=(self.heads.stored,))
 
     def forward(self, x: Tensor, context: Context, cache: Any) -> Tensor:
-        (rows,), (raw,), entries = cache if self.compressor else (cache, (None,), ())
+        caches: Any = cache if self.compressor else (cache, (None,), ())
+        (rows,), (raw,), entries = caches
         (page_size, dim), eps = rows.shape[1:], self.kv_norm.eps
         projected, norms = self.in_proj(x), (self.q_a_norm.weight, self.kv_norm.weight, eps)
         raw_slots = context.others[0].slots if self.compressor else None

@@ -47,8 +47,8 @@ class SparseAttention(LatentAttention):
         self, latent: Tensor, asked: Any, contexts: Sequence[Context], caches: Sequence[Pools], selected: Any
     ) -> tuple[Tensor, Any]:
         if self.indexer:
-            (pool,), selector = caches[1], self.indexer.selector
-            selected = (selector.choose if self.dealer else selector)(*asked, pool, contexts[1], pool.shape[1])
+            (pool,), (q, weights), selector = caches[1], asked, self.indexer.selector
+            selected = (selector.choose if self.dealer else selector)(q, weights, pool, contexts[1], pool.shape[1])
         return self.attend(latent, contexts[0], caches[0], selected), selected
 
     def _in_shares(
