@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from triton.language import target_info
 from triton.runtime import interpreter, jit
 from triton.runtime.errors import InterpreterError
 
@@ -61,6 +62,7 @@ def interpret(launch: Launch) -> Traffic:
         (builder, "create_masked_load", checked_load),
         (builder, "create_masked_store", checked_store),
         (builder, "create_dot", _dot),
+        (target_info, "cuda_capability_geq", lambda *_: False),  # even beside a GPU
         (jit.JITFunction, "__call__", _call_device_function),
     ]
     with LANGUAGE_LOCK, changed(language()), changed(own), np.errstate(all="ignore"):

@@ -36,6 +36,7 @@ class Hand(NamedTuple):
     tokens: Tensor  # their places in the step
     back: Tensor  # each token's place among all ranks'
     contexts: list[Context]  # for each of the layer's keepers. Their slots are those of `stage`
+    dtype: torch.dtype
 
     def take(self, whole: Tensor) -> Tensor:
         return whole.index_select(0, self.tokens)
@@ -50,15 +51,17 @@ class Hand(NamedTuple):
 
     def publish(self, staged: Sequence[Pools], contexts: Sequence[Context], caches: Sequence[Pools]) -> None:
         """Write every rank's staged rows at the whole step's slots."""
-        own = [pool.flatten(0, 1)[: self.tokens.shape[0]] for (pool,) in staged]
+        # An 8-bit pool's rows travel as numbers of the others' dtype, bit for bit.
+        own = [pool.flatten(0, 1)[: self.tokens.shape[0]].view(self.dtype) for (pool,) in staged]
         rows = self.join(torch.cat(own, 1)).split([each.shape[1] for each in own], 1)
         for each, context, (pool,) in zip(rows, contexts, caches, strict=True):
-            pool.flatten(0, 1).index_put_((context.slots,), each)
+            pool.flatten(0, 1).index_put_((context.slots,), each.view(pool.dtype))
 
 
 class Dealer:
     def __init__(self, kernels: Kernels) -> None:
         self.group, self.deal = kernels.ranks.attention, kernels.bind(deal_tokens)
+        self.dtype = kernels.dtype
 
     def __call__(self, contexts: Sequence[Context]) -> Hand:
         """The keepers must share their angles."""
@@ -69,4 +72,4 @@ class Dealer:
             each._replace(cos_sin=cos_sin, slots=slots, rows=rows, query_starts=starts, seq_lens=lens)
             for each in contexts
         )
-        return Hand(group, tokens, back, list(own))
+        return Hand(group, tokens, back, list(own), self.dtype)

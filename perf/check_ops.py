@@ -13,6 +13,7 @@ from tritium.compiler.graphs import capturer
 from tritium.compiler.parallel_builds import only_compiling
 from tritium.kernels.binding import Binding
 from tritium.kernels.dispatch import why_not
+from tritium.kernels.fp8 import FP8, assert_same_fp8
 from tritium.kernels.launch import Launch, divert
 from tritium.kernels.registry import Implementation, Inputs, Op, Sample, dtype_name
 from tritium.kernels.target import Target
@@ -61,7 +62,9 @@ def assert_equal_runs(outputs: Any, ran: Sample, expected: Any, same: Sample, to
     pairs = [("output", *pair) for pair in zip(tree_leaves(outputs), tree_leaves(expected), strict=True)]
     pairs += [(f"argument {i}", *pair) for i, pair in enumerate(zip(ran.args, same.args, strict=True))]
     for name, got, want in pairs:
-        if isinstance(want, Tensor):
+        if isinstance(want, Tensor) and want.dtype == FP8:
+            assert_same_fp8(got, want, tolerance, name)
+        elif isinstance(want, Tensor):
             bound = tolerance if want.is_floating_point() else 0
             message = partial("{}: {}".format, name)
             torch.testing.assert_close(got, want, atol=bound, rtol=bound, equal_nan=name != "output", msg=message)

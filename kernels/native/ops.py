@@ -133,7 +133,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 @_native(rotary_cache)
 def _rotary_cache(
     qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
-    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False,
+    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
     (tokens, width), (_, _, kv_heads, dim) = qkv.shape, k_cache.shape
     heads, turned = width // dim - 2 * kv_heads, 0 if cos_sin is None else cos_sin.shape[1]
@@ -141,7 +141,7 @@ def _rotary_cache(
         raise ValueError(f"attention got {tokens} tokens in a step of {len(slots)}")
     q, norms = empty(tokens, heads, dim), (_optional(q_norm, dim), _optional(k_norm, dim))
     tensors = _rows(qkv, width), _optional(cos_sin, turned), slots, k_cache, v_cache, *norms, q
-    call("rotary_cache", 8 * tokens * width, tensors, (tokens, heads, kv_heads, dim, turned, interleaved), (eps,))
+    call("rotary_cache", 8 * tokens * width, tensors, (tokens, heads, kv_heads, dim, turned, interleaved, fp8), (eps,))
     return q
 
 
@@ -150,7 +150,7 @@ def _attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
-    ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None,
+    ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
     (tokens, heads, _), (_, page_size, kv_heads, dim) = q.shape, k_cache.shape
     q, bias = _rows(q, dim), None if bias is None else _rows(bias, bias.shape[1])
@@ -158,7 +158,7 @@ def _attention(
     tensors = q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, _optional(sinks, heads), ahead, bias
     sizes = tokens, rows.shape[0], heads, kv_heads, dim, page_size, page_ids.stride(0)
     mask = window, two_way, 0 if bias is None else bias.shape[1], 0 if tree is None else tree.shape[1]
-    call("attention", 256 * q.numel(), (*tensors, tree), (*sizes, *mask), (scale, soft_cap))
+    call("attention", 256 * q.numel(), (*tensors, tree), (*sizes, *mask, fp8), (scale, soft_cap))
     return out
 
 

@@ -68,10 +68,8 @@ class ParallelLayer(MixerLayer):
             scales=config.ssm_multipliers,
         )
         super().__init__(norms, "mamba", mamba, ScaledMLP(config, kernels))
-        dim, bias = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads), config.attention_bias
-        self.self_attn = Attention(
-            config, kernels, qkv_bias=bias, out_bias=bias, scale=config.key_multiplier / dim**0.5
-        )
+        bias = config.attention_bias
+        self.self_attn = Attention(config, kernels, qkv_bias=bias, out_bias=bias, key_scale=config.key_multiplier)
         self.scales = config.ssm_out_multiplier, config.attention_in_multiplier, config.attention_out_multiplier
 
     def mix(self, x: Tensor, context: Context, cache: Any) -> Tensor:

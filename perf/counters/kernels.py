@@ -33,6 +33,8 @@ def byte_counters() -> Iterator[Metric]:
         for sample in op.samples(Inputs(_CPU, torch.float32, full_size=False)):
             if not takes(binding := Binding(op, implementation, INTERPRETER), sample):
                 continue
+            if op.used(sample.args).get("fp8"):  # tests/kernels/test_fp8_ops.py counts an 8-bit cache's bytes
+                continue
             loaded = Counter[str]()
 
             def run(launch: Launch, loaded: Counter[str] = loaded, moved: dict[str, Counter[str]] = moved) -> None:

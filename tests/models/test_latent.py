@@ -108,9 +108,8 @@ def test_an_h100_expands_the_long_queries_of_a_step_if_that_is_worth_its_graph(
     query_lens, seq_lens, has_graph, expected
 ):
     kernels = Kernels(torch.device("cuda"), torch.bfloat16, target=TARGETS["sm_90"])
-    assert (
-        Latents(128, 512, 64, 256, 1.0).hint(kernels, np.array(query_lens), np.array(seq_lens), has_graph) == expected
-    )
+    group = Latents(128, 512, 64, 256, 1.0, False, kernels.dtype, False)
+    assert group.hint(kernels, np.array(query_lens), np.array(seq_lens), has_graph) == expected
 
 
 def test_deepseek_v3_keeps_a_latent_and_a_rotated_key_for_a_token_and_decode_reads_them_once():

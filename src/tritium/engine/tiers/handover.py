@@ -120,7 +120,7 @@ class Handover:
         (prompt,) = page_keys(replace(request, page_keys=[]), request.tokens, request.prompt_len)
         asked = repr((request.readout, bool(request.params.max_new_tokens))).encode()
         facts = {"prompt": prompt.hex(), "logprob or output arguments": sha256(asked).hexdigest()}
-        return {"format": FORMAT, **self.tiers.identity, **facts}
+        return {"format": FORMAT, "kv_cache_dtype": None, **self.tiers.identity, **facts}
 
     def _ask(self, link: Link, work: Coroutine[Any, Any, Made]) -> Flow[Made]:
         yield from self.tiers.until([future := link.run(work)])

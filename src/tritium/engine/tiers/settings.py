@@ -103,6 +103,7 @@ def identity(options: Options, runner: Runner, sources: Sequence[Choice | Checkp
         "shard": _shard(runner.kernels.ranks),
         "enable_deterministic_inference": options.enable_deterministic_inference and device,
         "enable_kv_canary": options.enable_kv_canary,
+        **({"kv_cache_dtype": "fp8"} if runner.kernels.fp8_cache else {}),  # other engines keep their namespace
     }
 
 
