@@ -36,7 +36,9 @@ class Options:
         choices=("auto", "float32", "float16", "bfloat16"),
     )
     quantization: str | None = option(None, "Quantise the weights at load. A quantised checkpoint needs no option.")
-    kv_cache_dtype: str = option("auto", "auto is `dtype`. fp8 halves the cache.", choices=("auto", "fp8"))
+    kv_cache_dtype: str = option(
+        "auto", "auto is `dtype`. fp8 keeps keys and values in 8 bits.", choices=("auto", "fp8")
+    )
     device: str = option("auto", "cpu, cuda or cuda:N. auto takes the GPU if there is one.")
     load_format: str = option(
         "auto", "dummy makes random weights from the config alone.", choices=("auto", "safetensors", "dummy")
