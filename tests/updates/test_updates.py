@@ -13,6 +13,7 @@ from support_updates import save_changed, save_trained, tensors_of, trained
 import tritium
 from support import assert_oracle, assert_same, fixed, prompt_of, reference, save_tiny
 from support_latent import save_deepseek
+from support_lora import assert_peft, save_adapter
 from support_media import picture
 from support_nextn import PredictionHead
 from support_server import until
@@ -99,6 +100,8 @@ def test_bad_updates_name_their_fault_and_change_nothing(tmp_path, tiny, newer, 
             (good | {last: good[last].int()}, f"{last} is torch.int32"),
             (good | {last: good[last].to(torch.float8_e4m3fn)}, f"dtype of {last}"),
             (good | {last: good[last].to("meta")}, f"{last} must be a whole, dense tensor"),
+            (good | {Q: good[Q].index_fill(0, torch.tensor(3), torch.nan)}, f"{Q} has NaN"),
+            (good | {last: good[last].double() * 1e60}, "too large for torch.float32"),
             ([(Q, good[Q])] * 2, "twice"),
             ([], "is empty"),
             (good[Q], "pairs"),
@@ -137,6 +140,19 @@ def test_open_requests_finish_on_the_old_weights_and_later_ones_wait_for_the_new
         stuck = ask(engine, stream=True)
         engine.update_weights_from_disk(tiny, abort_all_requests=True)
         assert "abort_all_requests" in list(stuck)[-1]["meta_info"]["finish_reason"]["message"]
+
+
+def test_an_adapter_stays_in_its_slot_on_the_new_base_without_its_old_pages(tmp_path, tiny, newer):
+    folder = save_adapter(tmp_path, tiny)
+    with start(tiny, lora_paths={"own": folder}) as engine:
+        assert_peft(tiny, folder, PROMPT, ask(engine, lora_path="own"))
+        with pytest.raises(InputError, match="is an adapter; load it with load_lora_adapter"):
+            engine.update_weights_from_disk(folder)
+        engine.update_weights_from_disk(newer)
+        assert_peft(newer, folder, PROMPT, ask(engine, lora_path="own"))
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation()
+        assert_peft(newer, folder, PROMPT, ask(engine, lora_path="own"))
 
 
 def test_a_tied_head_follows_the_embedding(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tritium.errors import InputError
+from tritium.models.adapter_files import CONFIG as ADAPTER_CONFIG
 from tritium.models.checkpoint import Checkpoint, reading
 from tritium.models.choice import Choice
 
@@ -18,7 +19,9 @@ _INERT = re.compile(
 
 def open_successor(choice: Choice, model_path: str) -> Checkpoint:
     """Its config is read with the running checkpoint's class, so no code of its own runs."""
-    old = choice.checkpoint
+    old, folder = choice.checkpoint, Path(model_path).expanduser()
+    if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
+        raise InputError(f"{model_path} is an adapter; load it with load_lora_adapter, or merge it into its model")
     new = Checkpoint(model_path, None, old.overrides)
     if new.settings.get("quantization_config"):
         raise InputError(f"{model_path} is quantised, and weight updates take unquantised tensors only")

@@ -35,6 +35,7 @@ class Staging:
                 if part.dtype not in (_FLOATS if slot.target.is_floating_point() else _INTEGERS):
                     wanted = "float16, bfloat16, float32 or float64" if slot.target.is_floating_point() else "integers"
                     raise InputError(f"tensor {tensor.name} is {part.dtype}, and must be {wanted}")
+                _check_values(tensor.name, part, slot.target.dtype)
                 part = part if is_lent else part.to("cpu", copy=True)
                 pieces.append((place, slot.convert(part).reshape(slot.target.shape)))
                 if part.is_cuda:  # `write` runs on another stream
@@ -84,6 +85,16 @@ class Staging:
             self.packed.append((binding, weight, binding.forms(whole)))
         else:
             self.unfit.append((home, whole))
+
+
+def _check_values(name: str, part: Tensor, dtype: torch.dtype) -> None:
+    """A run that has diverged must not replace good weights. Infinity is taken: some models keep bounds as weights."""
+    if part.is_floating_point() and part.numel():
+        ends = torch.stack([part.amin(), part.amax()])
+        if ends.isnan().any():
+            raise InputError(f"tensor {name} has NaN")
+        if (ends.isfinite() & ends.to(dtype).isinf()).any():
+            raise InputError(f"tensor {name} has values that are too large for {dtype}")
 
 
 def _are_equal(one: tuple[Place, Tensor], other: tuple[Place, Tensor]) -> bool:
