@@ -10,7 +10,7 @@ BASELINE := perf/baselines/counters.json
 READY := $(VENV)/.ready
 BIN := $(VENV)/bin
 
-.PHONY: setup run test test-oldest lint counters accept-counters gpu gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-speculation gpu-restore gpu-offline-small gpu-offline-8b
+.PHONY: setup run test test-oldest lint counters accept-counters gpu gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-quantised gpu-speculation gpu-restore gpu-offline-small gpu-offline-8b
 
 setup: $(READY)
 
@@ -53,7 +53,7 @@ BENCH := $(HERE) -m tritium bench engine --device cuda
 
 # A part that fails does not keep the others from running.
 gpu:
-	$(MAKE) --keep-going --jobs=1 gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-speculation gpu-restore gpu-offline-small gpu-offline-8b
+	$(MAKE) --keep-going --jobs=1 gpu-check gpu-tests gpu-tune gpu-kernels gpu-small gpu-8b gpu-quantised gpu-speculation gpu-restore gpu-offline-small gpu-offline-8b
 
 $(OUT):
 	mkdir -p $@
@@ -79,6 +79,10 @@ gpu-small: | $(OUT)
 
 gpu-8b: | $(OUT)
 	$(BENCH) --model llama-3.1-8b --workload single --output $(OUT)/llama-3.1-8b.json
+
+gpu-quantised: | $(OUT)
+	$(BENCH) --model llama-3.1-8b --workload single --repeats 1 --quantization fp8 --output $(OUT)/fp8.json
+	$(BENCH) --model llama-3.1-8b --workload single --repeats 1 --quantization int4 --output $(OUT)/int4.json
 
 gpu-speculation: | $(OUT)
 	$(BENCH) --model llama-3.1-8b --workload guessable --repeats 1 --output $(OUT)/speculation.json \

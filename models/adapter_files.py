@@ -31,6 +31,7 @@ _INERT = {
     "task_type", "base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode",
     "runtime_config", "lora_dropout", "fan_in_fan_out", "layers_pattern", "megatron_core", "qalora_group_size",
     "eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config", "ensure_weight_tying",
+    "merge_weights",
 }  # fmt: skip
 # The others, such as PiSSA's, also change the model's own weights.
 _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal", "nora"
@@ -146,7 +147,9 @@ def _is_targeted(config: dict[str, Any], module: str) -> bool:
             return given == "all-linear" or bool(re.fullmatch(given, module))
         return any(f".{module}".endswith(f".{each}") for each in given)
 
-    targets, layers = config.get("target_modules") or "all-linear", config.get("layers_to_transform")
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    if not targets:  # PEFT would take a default for the model, and it never saves a config without them
+        raise InputError("its adapter_config.json has no target_modules")
     if layers not in (None, []) and not isinstance(targets, str) and module not in targets:
         index = re.search(r"\.(\d+)\.", module)
         if not index or int(index[1]) not in (layers if isinstance(layers, list) else [layers]):

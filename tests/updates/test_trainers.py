@@ -76,6 +76,7 @@ def test_the_server_updates_only_when_told_that_it_may(tmp_path, tiny, newer, pu
     with serving(tiny, enable_weight_updates=True) as site:
         assert site.ask("/update_weights_from_disk", {"model_path": newer})[1]["success"]
         assert_answers(newer)
+        assert site.ask("/model_info")[1]["model_path"] == newer
         status, body = site.ask("/update_weights_from_tensor", serialized(pickle.dumps(Marker())))
         assert (status, body["success"]) == (400, False) and "pickle" in body["message"]
         assert not (tmp_path / "ran").exists()

@@ -41,7 +41,7 @@ async def model(name: str, service: Served) -> Response:
 
 def _cards(service: Service) -> list[dict[str, Any]]:
     """The model's, then each adapter's."""
-    facts = {"root": service.engine_options.model_path, "max_model_len": service.intake.max_len}
+    facts = {"root": service.weights_path, "max_model_len": service.intake.max_len}
     base = {"id": service.name, "object": "model", "created": service.created, "owned_by": "tritium", **facts}
     paths = service.intake.adapters.paths.items()
     return [base, *(base | {"id": f"{service.name}:{k}", "root": path, "parent": service.name} for k, path in paths)]

@@ -47,6 +47,7 @@ class Service:
     def __init__(self, engine: Engine, engine_options: Options, options: ServerOptions, is_local: bool) -> None:
         self.engine, self.intake, self.engine_options, self.options = engine, engine._intake, engine_options, options
         self.name, self.created = options.served_model_name or engine_options.model_path, int(time.time())
+        self.weights_path = engine_options.model_path  # until an update from disk
         running = engine_options.max_running_requests * engine_options.dp_size
         self.capacity, self.taken = running + options.max_queued_requests, 0
         self.may_administer, self.draining, self.open_exchanges = is_local or bool(options.api_key), False, 0

@@ -27,7 +27,7 @@ _NEUTRAL = {"no_stop_trim": False, "spaces_between_special_tokens": True}  # SGL
 class GenerateRequest(Body):
     """The engine's arguments, which it checks."""
 
-    unsupported = dict.fromkeys(("custom_logit_processor", "session_params"))
+    unsupported = dict.fromkeys(("custom_logit_processor", "session_params", "lora_id"))
 
     text: str | list[str] | None = None
     input_ids: Ids | list[Ids] | None = None
@@ -151,7 +151,7 @@ async def metrics(service: Served) -> Response:
 async def model_info(service: Served) -> Response:
     path, processor = service.engine_options.model_path, service.intake.reader.processor
     takes = processor.modalities if processor else ()
-    facts = {"model_path": path, "tokenizer_path": path, "served_model_name": service.name}
+    facts = {"model_path": service.weights_path, "tokenizer_path": path, "served_model_name": service.name}
     senses = {f"has_{modality}_understanding": modality in takes for modality in ("image", "audio")}
     return reply(facts | senses | {"is_generation": service.intake.task == "generate"})
 

@@ -72,7 +72,12 @@ class ReleaseRequest(ResumeRequest):
 
 @router.post("/update_weights_from_disk")
 async def update_weights_from_disk(request: DiskRequest, service: Served) -> Response:
-    return await _answer(service.engine.update_weights_from_disk, request)
+    def update(model_path: str, **more: Any) -> Any:
+        outcome = service.engine.update_weights_from_disk(model_path, **more)
+        service.weights_path = model_path
+        return outcome
+
+    return await _answer(update, request)
 
 
 @router.post("/update_weights_from_tensor")

@@ -119,7 +119,7 @@ class Handover:
     def _hello(self, request: Request) -> dict[str, Any]:
         (prompt,) = page_keys(replace(request, page_keys=[]), request.tokens, request.prompt_len)
         asked = repr((request.readout, bool(request.params.max_new_tokens))).encode()
-        facts = {"prompt": prompt.hex(), "logprob or output arguments": sha256(asked).hexdigest()}
+        facts = {"prompt or adapter": prompt.hex(), "logprob or output arguments": sha256(asked).hexdigest()}
         return {"format": FORMAT, "kv_cache_dtype": None, **self.tiers.identity, **facts}
 
     def _ask(self, link: Link, work: Coroutine[Any, Any, Made]) -> Flow[Made]:
