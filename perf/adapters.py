@@ -27,5 +27,6 @@ def write_adapters(model: Model, parent: Path) -> list[str]:
             tensors[f"{name}.lora_B.weight"] = torch.randn(outputs, RANK, generator=generator) * 0.01
         folder.mkdir()
         save_file(tensors, folder / WEIGHTS)
-        (folder / CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}))
+        config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": "all-linear"}
+        (folder / CONFIG).write_text(json.dumps(config))
     return [f"{folder.name}={folder}" for folder in folders]
