@@ -102,7 +102,7 @@ def test_kernels_compile_on_other_threads_and_do_not_run(monkeypatch):
 
 def test_a_bare_gpu_image_can_import_every_file_with_gpu_tests():
     files = [str(path) for path in Path(__file__).parents[1].rglob("test_*.py") if "mark." + "gpu" in path.read_text()]
-    absent = "av fastapi pydantic uvicorn redis llguidance openai anthropic jsonschema schemathesis".split()  # noqa: SIM905
+    absent = "av fastapi pydantic uvicorn redis llguidance openai anthropic jsonschema schemathesis peft".split()  # noqa: SIM905
     code = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main(sys.argv[1:]))"
     command = [sys.executable, "-c", code, "--disable-plugin-autoload", "--collect-only", "-qm", "gpu", *files]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -6,7 +6,6 @@ from support_sparse import TOP_K, assert_selects, save_sparse
 import tritium
 from support import Bench, assert_oracle, fixed, prompt_of
 from support_drafts import draft_at_random, save_twin
-from support_server import serving
 from tritium import InputError
 from tritium.perf.counters import sparse
 
@@ -90,6 +89,8 @@ def test_a_config_that_cannot_run_is_refused(glm, changes, message):
 
 
 def test_generate_serves_the_selections(v32):
+    from support_server import serving  # this file has a GPU test, and a GPU image may lack the server's packages
+
     body = {"input_ids": prompt_of(11), "sampling_params": fixed(2), "return_logprob": True, **ASKED}
     with serving(v32) as site:
         assert_selects(v32, [prompt_of(11)], [site.ask("/generate", body)[1]])
