@@ -33,6 +33,14 @@ _INERT = re.compile(
 # A family with one of these fields is no start for a model without it, however many of the other tensors fit.
 _MECHANISMS = ("kv_lora_rank", "index_topk", "linear_num_key_heads", "mamba_n_heads", "hc_mult", "zero_expert_num")
 _FAMILIES = "tritium.models.families."
+_IMPORTS = {
+    "collections.abc": ["Sequence"],
+    "functools": ["partial"],
+    "typing": ["Any", "ClassVar"],
+    "torch": ["Tensor", "nn"],
+    "tritium": tritium.__all__,
+    "tritium.layers": tritium.layers.__all__,
+}
 
 
 class Port(NamedTuple):
@@ -153,18 +161,15 @@ def _source(architecture: str, port: Port) -> str:
         f"class {port.family.__name__}(", f"class {name}(", 1
     )
     used = {node.id for node in ast.walk(ast.parse("\n".join(classes))) if isinstance(node, ast.Name)}
-    modules = {"functools": ["partial"], "typing": ["Any"], "torch": ["Tensor", "nn"], "tritium": tritium.__all__}
-    imports = {
-        module: sorted(used.intersection(names))
-        for module, names in (modules | {"tritium.layers": tritium.layers.__all__}).items()
-    }
+    imports = {module: sorted(used.intersection(names)) for module, names in _IMPORTS.items()}
     lines = {module: f"from {module} import {', '.join(names)}" for module, names in imports.items() if names}
     lines |= {
         alias: line
         for alias, line in (("np", "import numpy as np"), ("import torch", "import torch"))
         if alias.split()[-1] in used
     }
-    sections = (("functools", "typing"), ("np", "import torch", "torch"), ("tritium", "tritium.layers"))
+    standard = "collections.abc", "functools", "typing"
+    sections = standard, ("np", "import torch", "torch"), ("tritium", "tritium.layers")
     header = "\n\n".join("\n".join(lines[each] for each in section if each in lines) for section in sections)
     notes = "".join(f"# TODO: {line}\n" for line in port.leftovers())
     title = f'"""A port that began as tritium\'s {port.family.__name__}. Check it with `tritium verify`."""\n'

@@ -2,6 +2,8 @@
 
 import ast
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ import tritium
 import tritium.layers
 from support import assert_oracle, fixed, prompt_of, save_tiny
 from tritium.cli.main import run
-from tritium.models import registry
+from tritium.models import port, registry
 from tritium.models.checkpoint import Checkpoint
 from tritium.perf.counters.suite import bench_counters
 
@@ -242,6 +244,15 @@ def test_a_port_has_no_mechanism_that_the_model_lacks_and_all_that_its_classes_u
         name for name in ("SparseAttention", "GatedDeltaNet", "Mamba2") if name in Path(plugin).read_text()
     } == blocks
     assert run(["models", str(tmp_path), "--plugin", plugin]) == 0
+
+
+def test_the_port_of_every_family_defines_each_name_that_it_uses(tmp_path):
+    known = {each for each in registry.families().values() if registry.is_native(each) and not each.towers}
+    for family in known:
+        (tmp_path / f"{family.__name__}.py").write_text(port._source("NewModel", port.Port(family, None, {}, False)))
+    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F821", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert len(known) > 20 and done.returncode == 0, done.stdout
 
 
 def test_a_family_that_transformers_lacks_names_the_release_that_has_it(tmp_path, monkeypatch, capsys):
