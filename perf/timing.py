@@ -39,7 +39,8 @@ class Rotation:
         held = sum(each.nbytes for each in sample.args if isinstance(each, Tensor))
         wanted = cdiv(4 * cache_bytes(device), max(op.cost(*sample.args).bytes, 1))
         self.copies = [cloned(sample) for _ in range(max(min(wanted, _MAX_COPIES, _MAX_BYTES // held), 1))]
-        self.mutated = [i for i, name in enumerate(inspect.signature(op.reference).parameters) if name in op.mutates]
+        given = enumerate(zip(inspect.signature(op.reference).parameters, sample.args, strict=False))
+        self.mutated = [i for i, (name, value) in given if name in op.mutates and value is not None]
         # Small inputs cannot fill the cache, so a GPU's is also overwritten; the launch hides behind that.
         self.filler = (
             torch.empty(2 * cache_bytes(device), dtype=torch.uint8, device=device) if device.type == "cuda" else None

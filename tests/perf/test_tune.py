@@ -18,7 +18,7 @@ from tritium.engine.runner import Runner
 from tritium.kernels.attention import attention, attention_sample
 from tritium.kernels.registry import Inputs
 from tritium.kernels.target import TARGETS
-from tritium.perf.bench_kernels import attention_ratios, sdpa
+from tritium.perf.bench_kernels import attention_ratios, sdpa, time_once
 from tritium.perf.blueprint import Blueprint
 from tritium.perf.timing import Rotation, Timer, cache_bytes
 from tritium.perf.tune import trials
@@ -356,15 +356,22 @@ def test_timing_rotates_past_the_cache_and_undoes_what_an_in_place_op_did():
     assert len({copy.args[1].data_ptr() for copy in Rotation(tritium.ops["linear"], wide, cpu).copies}) > 2
 
 
-@pytest.mark.parametrize("pattern", ["attention/[st]*", pytest.param("*", marks=pytest.mark.slow)])
-def test_bench_kernels_times_ops_beside_their_peers(tmp_path, pattern):
-    flags = ["--filter", pattern, "--repeats", "1" if pattern == "*" else "2", "--output", str(tmp_path / "k")]
+def test_bench_kernels_times_ops_beside_their_peers(tmp_path):
+    flags = ["--filter", "attention/[st]*", "--repeats", "2", "--output", str(tmp_path / "k")]
     assert cli("bench", "kernels", "--device", "cpu", *flags).returncode == 0
     metrics = json.loads((tmp_path / "k").read_text())["metrics"]
     timed = {"/".join(each["name"].split("/")[:2]) for each in metrics if each["unit"] == "GB/s"}
-    everything = {f"{name}/torch" for name in tritium.ops} | {"attention/flex"}
-    assert timed >= {"attention/torch", "attention/sdpa"} | (everything if pattern == "*" else set())
-    assert not any("triton" in name for name in timed)
+    assert timed == {"attention/torch", "attention/sdpa"}
+
+
+@pytest.mark.slow
+def test_bench_kernels_times_every_sample_of_every_op(monkeypatch):
+    monkeypatch.setattr("tritium.perf.bench_kernels._ROUNDS", 1)
+    skipped = []
+    metrics = time_once({"device": "cpu"}, "*", skipped.append).metrics
+    timed = {"/".join(each.name.split("/")[:2]) for each in metrics if each.unit == "GB/s"}
+    assert timed >= {f"{name}/torch" for name in tritium.ops} | {"attention/flex", "attention/sdpa"}
+    assert not skipped and not any("triton" in name for name in timed)
 
 
 def test_peers_compute_the_same_attention():
