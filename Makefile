@@ -26,6 +26,9 @@ run: $(READY)
 	$(BIN)/tritium generate --model '$(MODEL)' "$$PROMPT"
 export PROMPT
 
+# Only a profiler reads a kernel's line numbers, and Triton builds faster without them.
+test counters accept-counters: export TRITON_DISABLE_LINE_INFO = 1
+
 # Two tests run at once, so a thread that spins while it waits would take the other's core.
 # Tests start many processes, and where Python may not write bytecode each would compile the package anew.
 test: $(READY)
