@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 from functools import cache
 
@@ -7,6 +8,8 @@ import torch
 
 import tritium
 from support import save_tiny
+
+THREADS = torch.get_num_threads()
 
 
 @cache
@@ -17,7 +20,19 @@ def set_aside_imports(generation):
     gc.freeze()
 
 
+def choose_threads(item):
+    """Tiny models are slower on several threads. Kernels and real models keep them all, so that a race can show."""
+    marked = any(item.get_closest_marker(name) for name in ("hub", "gpu", "threads"))
+    if marked or item.path.parent.name in ("kernels", "quantised"):
+        os.environ.pop("OMP_NUM_THREADS", None)
+        torch.set_num_threads(THREADS)
+    else:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
 def pytest_runtest_setup(item):
+    choose_threads(item)
     set_aside_imports(len(sys.modules) // 200)
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

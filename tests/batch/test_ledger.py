@@ -36,7 +36,9 @@ TIERS = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("feature", ["nothing", "drafts", "tiers", "states"])
+@pytest.mark.parametrize(
+    "feature", ["nothing", *(pytest.param(name, marks=pytest.mark.slow) for name in ("drafts", "tiers", "states"))]
+)
 def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monkeypatch, feature):
     # Hypothesis also draws the literals of whichever modules are imported, so its examples would vary with other tests.
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)

@@ -196,6 +196,7 @@ def test_attention_groups_need_no_more_compiled_graphs_than_one_rank(tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.threads
 def test_ranks_use_the_tables_that_tune_writes_for_their_layout(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(Tuner, "gain", lambda *_: (1.0, "not timed"))  # that would start two more engines
     options, threads = {"tp_size": 2, "max_running_requests": 1, "chunked_prefill_size": 1}, torch.get_num_threads()
