@@ -23,7 +23,7 @@ def open_successor(choice: Choice, model_path: str) -> Checkpoint:
     if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
         raise InputError(f"{model_path} is an adapter; load it with load_lora_adapter, or merge it into its model")
     new = Checkpoint(model_path, None, old.overrides)
-    if new.settings.get("quantization_config"):
+    if new.scheme:
         raise InputError(f"{model_path} is quantised, and weight updates take unquantised tensors only")
     if new.architecture != old.architecture:
         raise InputError(f"{model_path} is a {new.architecture}, and the model that is running a {old.architecture}")
