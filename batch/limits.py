@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tritium.kernels.language import cdiv
+from tritium.kernels.runtime.language import cdiv
 
 # The most tokens in a step with drafts. Beyond that, arithmetic bounds even a GPU, and a guess is no longer cheap.
 DRAFTED_TOKENS = 256

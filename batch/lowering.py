@@ -14,11 +14,11 @@ from torch import Tensor
 from tritium.batch.limits import Limits
 from tritium.batch.request import SUPPLIED, Admission, Plan
 from tritium.batch.tables import Buffers, Shape, Step, Tables, TokenInput
-from tritium.kernels import sampling
-from tritium.kernels.dispatch import Kernels
-from tritium.kernels.language import cdiv
-from tritium.kernels.lowering import lower, patch_tables
-from tritium.kernels.mrope import SPAN_WORDS, span_positions
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.kernels.runtime.language import cdiv
+from tritium.kernels.sampling import op as sampling
+from tritium.kernels.step.lowering import lower, patch_tables
+from tritium.kernels.step.mrope import SPAN_WORDS, span_positions
 
 
 class Lowering:

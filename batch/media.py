@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tritium.kernels import mrope
+from tritium.kernels.step import mrope
 
 # Runs of media tokens in one prompt, for a model whose positions or mask depend on them.
 MAX_SPANS = 1023

@@ -11,7 +11,7 @@ from tritium.batch.limits import Draft
 from tritium.batch.media import Media
 from tritium.batch.params import SamplingParams
 from tritium.batch.tables import Shape
-from tritium.kernels.mrope import DELTA
+from tritium.kernels.step.mrope import DELTA
 
 # The token id of a prompt position whose embedding the user or an encoder supplied.
 SUPPLIED = -1

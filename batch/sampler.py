@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tritium.kernels.dispatch import Kernels
-from tritium.kernels.sampling import sample
-from tritium.kernels.shards import append_tokens
+from tritium.kernels.distributed.shards import append_tokens
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.kernels.sampling.op import sample
 
 
 def bind_sampler(kernels: Kernels) -> Callable[..., Tensor]:

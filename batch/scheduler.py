@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from tritium.batch.cache.pages import LeakError
+from tritium.batch.cache.radix import page_keys, source_keys
+from tritium.batch.cache.states import ledger_for
 from tritium.batch.limits import Draft, Limits
-from tritium.batch.pages import LeakError
-from tritium.batch.radix import page_keys, source_keys
 from tritium.batch.request import Admission, PageWrites, Plan, Request, Span
-from tritium.batch.states import ledger_for
 from tritium.batch.waiting import WaitingQueue
-from tritium.kernels.mrope import START, STOP
-from tritium.kernels.sampling import NO_TOKEN
+from tritium.kernels.sampling.op import NO_TOKEN
+from tritium.kernels.step.mrope import START, STOP
 
 
 class Scheduler:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tritium.batch.limits import Limits
 from tritium.errors import InputError
-from tritium.kernels.language import cdiv
-from tritium.kernels.mrope import SPAN_WORDS
-from tritium.kernels.sampling import SETTINGS_WIDTH
+from tritium.kernels.runtime.language import cdiv
+from tritium.kernels.sampling.op import SETTINGS_WIDTH
+from tritium.kernels.step.mrope import SPAN_WORDS
 
 # Kernels are specialised on whether pointers and strides are multiples of 16.
 _ALIGNMENT = 16

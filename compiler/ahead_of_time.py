@@ -10,9 +10,9 @@ from unittest.mock import patch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tritium.kernels.interpreter import LANGUAGE_LOCK
-from tritium.kernels.launch import Launch
-from tritium.kernels.target import Target
+from tritium.kernels.runtime.interpreter import LANGUAGE_LOCK
+from tritium.kernels.runtime.launch import Launch
+from tritium.kernels.runtime.target import Target
 
 
 @dataclass(frozen=True)

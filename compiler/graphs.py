@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from tritium.compiler.cuda_graphs import CudaGraph
-from tritium.kernels.launch import divert
+from tritium.kernels.runtime.launch import divert
 
 Outputs = TypeVar("Outputs", covariant=True)
 

@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tritium.kernels.language import next_power_of_2
 from tritium.kernels.native.library import Recording, loaded, recording
 from tritium.kernels.native.memory import lend, new_buffer
-from tritium.kernels.registry import bindings
+from tritium.kernels.runtime.language import next_power_of_2
+from tritium.kernels.runtime.registry import bindings
 
 Outputs = TypeVar("Outputs")
 Pool = defaultdict[int, list[np.ndarray]]  # float32 buffers, by their length

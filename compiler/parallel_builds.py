@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tritium.kernels.launch import Launch, divert
+from tritium.kernels.runtime.launch import Launch, divert
 
 _MAX_THREADS = 16
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}

@@ -1,56 +1,56 @@
 """Every built-in op and implementation. This folder is not a regular package, so nothing can discover them."""
 
-import tritium.kernels.accepting
-import tritium.kernels.activation
-import tritium.kernels.attention_flashinfer
-import tritium.kernels.attention_shared
-import tritium.kernels.attention_torch
-import tritium.kernels.attention_triton
-import tritium.kernels.compression
-import tritium.kernels.convolution
-import tritium.kernels.dealing
-import tritium.kernels.expert_linear
-import tritium.kernels.gated_activation
-import tritium.kernels.gated_norm
-import tritium.kernels.gather
-import tritium.kernels.head_linear
-import tritium.kernels.hyper_connections
-import tritium.kernels.index_keys
-import tritium.kernels.indexing_triton
-import tritium.kernels.latent_cache
-import tritium.kernels.latent_expanded
-import tritium.kernels.latent_flashinfer
-import tritium.kernels.latent_triton
-import tritium.kernels.linear
-import tritium.kernels.linear_rows
-import tritium.kernels.linear_triton
-import tritium.kernels.lookup
-import tritium.kernels.lowering
-import tritium.kernels.lowering_nodes
-import tritium.kernels.masking
-import tritium.kernels.merging
-import tritium.kernels.mrope
+import tritium.kernels.attention.flashinfer_backend
+import tritium.kernels.attention.merge_states
+import tritium.kernels.attention.shared_prefix
+import tritium.kernels.attention.torch_sdpa
+import tritium.kernels.attention.triton_kernels
+import tritium.kernels.distributed.context_parallel
+import tritium.kernels.distributed.shards
+import tritium.kernels.layers.activation
+import tritium.kernels.layers.gated_activation
+import tritium.kernels.layers.gated_norm
+import tritium.kernels.layers.hyper_connections
+import tritium.kernels.layers.ngram_embedding
+import tritium.kernels.layers.norm
+import tritium.kernels.layers.rotary
+import tritium.kernels.linear.gemv
+import tritium.kernels.linear.op
+import tritium.kernels.linear.quantised_triton
+import tritium.kernels.linear.triton_kernels
+import tritium.kernels.mla.cache_write
+import tritium.kernels.mla.flashinfer_backend
+import tritium.kernels.mla.head_linear
+import tritium.kernels.mla.prefill
+import tritium.kernels.mla.triton_kernels
+import tritium.kernels.moe.expert_linear
+import tritium.kernels.moe.grouping
+import tritium.kernels.moe.router
 import tritium.kernels.native.lora
 import tritium.kernels.native.ops
 import tritium.kernels.native.quantised
-import tritium.kernels.ngram
-import tritium.kernels.norm
-import tritium.kernels.paging
-import tritium.kernels.quantised_triton
-import tritium.kernels.recurrence_triton
-import tritium.kernels.rotary
-import tritium.kernels.router
-import tritium.kernels.routing
-import tritium.kernels.sampling_torch
-import tritium.kernels.sampling_triton
-import tritium.kernels.scatter
-import tritium.kernels.shards
-import tritium.kernels.shared_rows
-import tritium.kernels.tree
-from tritium.kernels.language import HAS_TRITON
-from tritium.kernels.registry import Cost, Key, Sample, Space, op, ops
+import tritium.kernels.recurrent.convolution
+import tritium.kernels.recurrent.triton_kernels
+import tritium.kernels.sampling.grammar_mask
+import tritium.kernels.sampling.torch_sampler
+import tritium.kernels.sampling.triton_kernels
+import tritium.kernels.sparse.compression
+import tritium.kernels.sparse.index_keys
+import tritium.kernels.sparse.indexer_triton
+import tritium.kernels.sparse.shared_kv
+import tritium.kernels.speculative.accept
+import tritium.kernels.speculative.lowering
+import tritium.kernels.speculative.ngram_lookup
+import tritium.kernels.speculative.tree
+import tritium.kernels.step.gather
+import tritium.kernels.step.lowering
+import tritium.kernels.step.mrope
+import tritium.kernels.step.page_copy
+import tritium.kernels.step.scatter
+from tritium.kernels.runtime.language import HAS_TRITON
+from tritium.kernels.runtime.registry import Cost, Key, Sample, Space, op, ops
 
 if HAS_TRITON:
-    import tritium.kernels.attention_hopper  # noqa: F401
+    import tritium.kernels.attention.hopper  # noqa: F401
 
 __all__ = ["Cost", "Key", "Sample", "Space", "op", "ops"]

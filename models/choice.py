@@ -14,14 +14,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tritium.batch.limits import Limits
 from tritium.errors import InputError
-from tritium.kernels.dispatch import Kernels
-from tritium.models.checkpoint import Checkpoint
+from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
-from tritium.models.loader import building, load_embedder, load_model, load_random, pack_weights
+from tritium.models.fallback.transformers_model import build_network, load_network
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.loading.loader import building, load_embedder, load_model, load_random, pack_weights
+from tritium.models.loading.quantised.placing import narrow_vocabulary
 from tritium.models.model import Model
-from tritium.models.network import build_network, load_network
 from tritium.models.pooling import PoolingConfig, read_pooling
-from tritium.models.quantised.placing import narrow_vocabulary
 from tritium.models.registry import families, find_family, is_native, split_name
 from tritium.models.setup import Setup, Task
 
@@ -113,7 +113,7 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
         if getattr(config.get_text_config(), "is_causal", True) is False and not family.two_way:
             raise InputError(f"{architecture} with is_causal=false, which attends both ways, is not supported")
     else:
-        from tritium.models.fallback import Fallback  # transformers' model code takes seconds to import
+        from tritium.models.fallback.model import Fallback  # transformers' model code takes seconds to import
 
         family, config = Fallback, _fallback_config(checkpoint, impl, named)
     if checkpoint.scheme and not issubclass(family, Decoder):
@@ -137,7 +137,7 @@ def _has_type(architecture: str, config: Any) -> bool:
 
 
 def _fallback_config(checkpoint: Checkpoint, impl: str, task: Task) -> Any:
-    from tritium.models.fallback_check import check_fallback
+    from tritium.models.fallback.check import check_fallback
 
     architecture, port = checkpoint.architecture, f"`tritium port {checkpoint.name} --output FILE` starts a model file"
     if impl == "native":

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from tritium.batch.tables import Step, TokenInput, aligned
 from tritium.errors import InputError
-from tritium.kernels.dispatch import Kernels
-from tritium.kernels.gather import gather_rows
-from tritium.kernels.mrope import mrope_angles
-from tritium.models.caches import Context, Keeper, Pools
-from tritium.models.experts import MoE
-from tritium.models.layers import Embedding, Linear, RMSNorm
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.kernels.step.gather import gather_rows
+from tritium.kernels.step.mrope import mrope_angles
+from tritium.models.layers.basic import Embedding, Linear, RMSNorm
+from tritium.models.layers.caches import Context, Keeper, Pools
+from tritium.models.layers.moe import MoE
+from tritium.models.layers.rope import column_axes, cos_sin_table, switch_length
+from tritium.models.layers.sharding import Indivisible, Share
 from tritium.models.model import Carry, Model, RunLayer, run_layer
-from tritium.models.rope import column_axes, cos_sin_table, switch_length
 from tritium.models.setup import Setup
-from tritium.models.sharding import Indivisible, Share
 
 
 def is_elsewhere(module: nn.Module, kernels: Kernels) -> bool:

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from tritium.batch.request import Overlay
 from tritium.batch.tables import Step, TokenInput
-from tritium.kernels.dispatch import Kernels
-from tritium.models.caches import CacheGroup, Context, Pools
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.layers.caches import CacheGroup, Context, Pools
+from tritium.models.layers.rope import longest_context
 from tritium.models.pooling import Embedder, PoolingConfig, pool
-from tritium.models.rope import longest_context
 from tritium.models.setup import Setup, Task
 
 Carry = tuple[Tensor, ...]

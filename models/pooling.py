@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tritium.errors import InputError, unknown_name
-from tritium.kernels.dispatch import Kernels
-from tritium.models.layers import Linear
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.layers.basic import Linear
 
 # In the order that their vectors are joined, with the flag that older files have for each.
 _MODES = {

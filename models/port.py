@@ -13,16 +13,16 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 import tritium
 import tritium.layers
 from tritium.errors import InputError
-from tritium.kernels.dispatch import Kernels
-from tritium.models.checkpoint import Checkpoint
+from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import choose_task
 from tritium.models.decoder import Decoder
-from tritium.models.loader import Fit, checkpoint_tensors, match_tensors, without_kv_scales
-from tritium.models.network import build_network, quietly
+from tritium.models.fallback.transformers_model import build_network, quietly
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.loading.loader import Fit, checkpoint_tensors, match_tensors, without_kv_scales
+from tritium.models.loading.stored import Stored
+from tritium.models.loading.versions import lacking, require
 from tritium.models.registry import families, is_native, split_name
 from tritium.models.setup import Setup, Task
-from tritium.models.stored import Stored
-from tritium.models.versions import lacking, require
 
 # Config fields that do not change what a model computes at inference.
 _INERT = re.compile(

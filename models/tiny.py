@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 
 from tritium.errors import InputError
-from tritium.models.checkpoint import Checkpoint, reading
-from tritium.models.network import Kind, build_network, quietly
+from tritium.models.fallback.transformers_model import Kind, build_network, quietly
+from tritium.models.loading.checkpoint import Checkpoint, reading
 
 Adjust = Callable[[dict[str, Any]], None]
 WINDOW, ROPE_THRESHOLD, VOCAB = 11, 64, 384

@@ -5,13 +5,13 @@ from typing import Any, cast
 import torch
 
 from tritium.compiler.streams import Stream
-from tritium.engine.arguments import Arguments, Encoding
-from tritium.engine.intake import Intake
-from tritium.engine.job import Job, Update
-from tritium.engine.options import Options
-from tritium.engine.ranks.launch import follow, start_core
-from tritium.engine.results import Assembly, Output
-from tritium.engine.startup import open_model
+from tritium.engine.config.options import Options
+from tritium.engine.core.job import Job, Update
+from tritium.engine.distributed.launch import follow, start_core
+from tritium.engine.frontend.arguments import Arguments, Encoding
+from tritium.engine.frontend.input_processor import Intake
+from tritium.engine.frontend.output_processor import Assembly, Output
+from tritium.engine.worker.startup import open_model
 from tritium.models.choice import Choice
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tritium import values
 from tritium.batch.params import SamplingParams
-from tritium.engine.arguments import Arguments
+from tritium.engine.frontend.arguments import Arguments
 from tritium.errors import InputError, located, unknown_name
 
 MAX_FILE_BYTES = 1 << 30

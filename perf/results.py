@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import tritium
 from tritium import values
-from tritium.engine.options import shown
+from tritium.engine.config.options import shown
 from tritium.errors import InputError, located
 from tritium.files import write_whole
 

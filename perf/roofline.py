@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tritium.kernels.quantised import BITS
-from tritium.kernels.registry import Cost
-from tritium.models.layers import Embedding
+from tritium.kernels.linear.quantised import BITS
+from tritium.kernels.runtime.registry import Cost
+from tritium.models.layers.basic import Embedding
+from tritium.models.loading.quantised.products import Quantised
 from tritium.models.model import Model
-from tritium.models.quantised.products import Quantised
 
 
 class Ceilings(NamedTuple):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from tritium.compiler.graphs import capturer
-from tritium.kernels.language import cdiv
-from tritium.kernels.registry import Op, Sample
+from tritium.kernels.runtime.language import cdiv
+from tritium.kernels.runtime.registry import Op, Sample
 
 _MAX_COPIES, _MAX_BYTES = 64, 2 << 30
 _CPU_SAMPLE_SECONDS = 0.004

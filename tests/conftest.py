@@ -11,7 +11,7 @@ import standin_cuda
 import tritium
 from support import save_tiny
 
-pytest_plugins = ["support_sweeps"]
+pytest_plugins = ["support.sweeps"]
 
 THREADS = torch.get_num_threads()
 
@@ -72,7 +72,7 @@ def tiny_qwen3(tmp_path_factory):
 @pytest.fixture(scope="session")
 def drafters(tiny, tmp_path_factory):
     """Options for each kind of speculation on `tiny`. All get some guesses accepted, and not all."""
-    from support_drafts import save_head, save_twin
+    from support.drafts import save_head, save_twin
 
     twin, head = save_twin(tmp_path_factory.mktemp("twin"), tiny), save_head(tmp_path_factory.mktemp("head"), tiny, 1)
     head3 = save_head(tmp_path_factory.mktemp("head3"), tiny, 3, taps=[0, 0, 1])
@@ -102,6 +102,6 @@ def engine(shared_engine):
 @pytest.fixture(scope="session")
 def tiny_family(tmp_path_factory):
     """A family with an encoder, by the start of its architecture's name."""
-    from support_media import save_family
+    from support.media import save_family
 
     return cache(lambda family: save_family(tmp_path_factory.mktemp(family), family))

@@ -29,7 +29,7 @@ def test_an_installed_copy_generates_outside_the_checkout(source, tiny, tmp_path
         tmp_path / "site" / "bin" / "tritium", "generate", "--model", tiny, "--no-chat", "--device", "cpu", "hi"
     )
     code = (
-        "import tritium; from tritium.perf.workloads import with_model;"
+        "import tritium; from tritium.perf.bench.workloads import with_model;"
         "assert '/site/' in with_model({}, 'tiny')['model_path'];"
         f"print(tritium.Engine({tiny!r}, device='cpu').generate('hi')['text'])"
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tritium.batch.params import SamplingParams
-from tritium.engine.options import Options
+from tritium.engine.config.options import Options
 from tritium.server.options import ServerOptions
 
 ROOT = Path(__file__).parents[1]

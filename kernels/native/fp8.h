@@ -1,4 +1,4 @@
-// A cache in 8 bits. kernels/fp8.py has the format, and says why these steps convert it.
+// A cache in 8 bits. kernels/attention/fp8_cache.py has the format, and says why these steps convert it.
 #pragma once
 #include "vectors.h"
 

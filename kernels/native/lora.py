@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tritium.kernels.lora import add_lora
+from tritium.kernels.linear.lora import add_lora
 from tritium.kernels.native.library import call, unsupported
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritium.kernels.language import next_power_of_2
+from tritium.kernels.runtime.language import next_power_of_2
 
 # The allocator gives such blocks back to the system, and faulting them in again can take a seventh of a prefill.
 _KEPT_LENGTHS = range(1 << 18, (1 << 23) + 1)

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritium.kernels.activation import ACTIVATIONS, activation
-from tritium.kernels.attention import attention
-from tritium.kernels.expert_linear import expert_linear
-from tritium.kernels.gated_activation import silu_gate
-from tritium.kernels.language import cdiv
-from tritium.kernels.linear import linear
+from tritium.kernels.attention.op import attention
+from tritium.kernels.layers.activation import ACTIVATIONS, activation
+from tritium.kernels.layers.gated_activation import silu_gate
+from tritium.kernels.layers.norm import add_layer_norm, add_rms_norm, rms_norm
+from tritium.kernels.layers.rotary import rotary_cache
+from tritium.kernels.linear.op import linear
+from tritium.kernels.moe.expert_linear import expert_linear
+from tritium.kernels.moe.grouping import combine_experts
 from tritium.kernels.native.library import call, empty, loaded, unsupported
-from tritium.kernels.norm import add_layer_norm, add_rms_norm, rms_norm
-from tritium.kernels.paging import copy_pages
-from tritium.kernels.registry import Op
-from tritium.kernels.rotary import rotary_cache
-from tritium.kernels.routing import combine_experts
+from tritium.kernels.runtime.language import cdiv
+from tritium.kernels.runtime.registry import Op
+from tritium.kernels.step.page_copy import copy_pages
 
 _native = partial(Op.implementation, name="native", unsupported=unsupported, native=True)
 _KINDS = {kind: number for number, kind in enumerate((*ACTIVATIONS, "clamped"))}

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from tritium.kernels.linear.quantised import BITS, quantised_experts, quantised_linear
 from tritium.kernels.native.library import call, empty
 from tritium.kernels.native.ops import _activation, _native, _optional, _rows
-from tritium.kernels.quantised import BITS, quantised_experts, quantised_linear
 
 _KINDS = "int8", "fp8", "int4", "fp4", torch.bfloat16, torch.float16
 _SCALE_TYPES = torch.bfloat16, torch.float16, torch.float32

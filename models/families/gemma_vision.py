@@ -9,8 +9,8 @@ from tritium import register_model
 from tritium.batch.media import MAX_SPANS
 from tritium.layers import Kernels
 from tritium.models.families.gemma import Gemma3
-from tritium.models.multimodal import Multimodal
-from tritium.models.processors import Squares
+from tritium.models.multimodal.model import Multimodal
+from tritium.models.multimodal.processors import Squares
 
 
 @register_model("Gemma3ForConditionalGeneration")

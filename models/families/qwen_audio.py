@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tritium import register_model
 from tritium.models.families.qwen import Qwen2
-from tritium.models.multimodal import Multimodal, padding_mask
-from tritium.models.processors import Clips
+from tritium.models.multimodal.model import Multimodal, padding_mask
+from tritium.models.multimodal.processors import Clips
 
 
 @register_model("Qwen2AudioForConditionalGeneration")

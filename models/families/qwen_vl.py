@@ -11,8 +11,8 @@ from tritium.batch.media import MAX_SPANS
 from tritium.layers import Attention, Kernels, Rotary, TokenInput, layer_window
 from tritium.models.families.llama import PreNormDecoder
 from tritium.models.families.qwen_hybrids import Qwen35, Qwen35Moe
-from tritium.models.multimodal import Multimodal
-from tritium.models.processors import Grids, StampedGrids
+from tritium.models.multimodal.model import Multimodal
+from tritium.models.multimodal.processors import Grids, StampedGrids
 from tritium.models.setup import Setup
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tritium import register_model
 from tritium.models.families.llama import Llama
-from tritium.models.multimodal import Multimodal
-from tritium.models.processors import Tiles
+from tritium.models.multimodal.model import Multimodal
+from tritium.models.multimodal.processors import Tiles
 
 
 @register_model("Idefics3ForConditionalGeneration")

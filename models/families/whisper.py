@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from tritium import register_model
 from tritium.layers import MLP, Attention, Cache, Context, Embedding, Kernels, LayerNorm, Step
-from tritium.models.attention import CrossAttention
-from tritium.models.multimodal import EncoderDecoder
-from tritium.models.processors import Windows
+from tritium.models.layers.attention import CrossAttention
+from tritium.models.multimodal.model import EncoderDecoder
+from tritium.models.multimodal.processors import Windows
 
 
 class CrossLayer(nn.Module):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tritium.kernels.interpreter.floats import FORMATS, Array
-from tritium.kernels.launch import Launch
+from tritium.kernels.runtime.interpreter.floats import FORMATS, Array
+from tritium.kernels.runtime.launch import Launch
 from tritium.perf.check.faults import Site, current_site
 from tritium.perf.check.findings import Findings
 from tritium.perf.check.inspector import Inspector

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tritium.kernels.binding import Binding
-from tritium.kernels.fp8 import FP8, assert_same_fp8
-from tritium.kernels.launch import Launch, divert
-from tritium.kernels.registry import Op, Sample
+from tritium.kernels.attention.fp8_cache import FP8, assert_same_fp8
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.launch import Launch, divert
+from tritium.kernels.runtime.registry import Op, Sample
 
 
 def bound_call(binding: Binding, sample: Sample) -> Callable[[], Any]:

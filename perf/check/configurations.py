@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tritium.kernels.binding import Binding
-from tritium.kernels.registry import Config, Implementation, Op, Space
-from tritium.kernels.target import INTERPRETER
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.registry import Config, Implementation, Op, Space
+from tritium.kernels.runtime.target import INTERPRETER
 from tritium.perf.check.calls import launches
 from tritium.perf.check.diagnosis import right_outcomes
 from tritium.perf.check.faults import Fault, Kind

@@ -2,7 +2,7 @@
 
 import torch
 
-from tritium.kernels.registry import Implementation, Op
+from tritium.kernels.runtime.registry import Implementation, Op
 from tritium.perf.check.faults import Fault, Kind
 from tritium.perf.check.trials import Case, Outcome, attempt, cpu_dtypes, is_fp8, own_samples
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritium.kernels.registry import Inputs, Op, Sample, random_like
+from tritium.kernels.runtime.registry import Inputs, Op, Sample, random_like
 from tritium.perf.check.calls import results
 from tritium.perf.check.trials import CPU, Case
 

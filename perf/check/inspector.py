@@ -8,10 +8,10 @@ from typing import Any
 from triton._C.libtriton import ir
 from triton.runtime.errors import InterpreterError
 
-from tritium.kernels.interpreter.floats import Array
-from tritium.kernels.interpreter.memory import Access, Memory, OutOfBounds
-from tritium.kernels.interpreter.run import grid_of, run_programs
-from tritium.kernels.launch import Launch
+from tritium.kernels.runtime.interpreter.floats import Array
+from tritium.kernels.runtime.interpreter.memory import Access, Memory, OutOfBounds
+from tritium.kernels.runtime.interpreter.run import grid_of, run_programs
+from tritium.kernels.runtime.launch import Launch
 from tritium.perf.check.faults import Fault, Kind, Site, current_site
 from tritium.perf.check.findings import Findings, TooCostly
 from tritium.perf.check.races import Races

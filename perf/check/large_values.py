@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritium.kernels.registry import Implementation, Op, Sample, dtype_name
+from tritium.kernels.runtime.registry import Implementation, Op, Sample, dtype_name
 from tritium.perf.check.calls import results
 from tritium.perf.check.diagnosis import right_outcomes
 from tritium.perf.check.faults import Fault, Kind

@@ -15,15 +15,15 @@ from torch import Tensor
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import TensorHandle
 
-from tritium.kernels.binding import Binding
-from tritium.kernels.interpreter.arithmetic import tile_of
-from tritium.kernels.interpreter.floats import Array
-from tritium.kernels.interpreter.memory import Memory
-from tritium.kernels.interpreter.run import grid_of, run_programs
-from tritium.kernels.language import next_power_of_2
-from tritium.kernels.launch import Launch
-from tritium.kernels.registry import Implementation, Inputs, Op, Sample
-from tritium.kernels.target import INTERPRETER
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.interpreter.arithmetic import tile_of
+from tritium.kernels.runtime.interpreter.floats import Array
+from tritium.kernels.runtime.interpreter.memory import Memory
+from tritium.kernels.runtime.interpreter.run import grid_of, run_programs
+from tritium.kernels.runtime.language import next_power_of_2
+from tritium.kernels.runtime.launch import Launch
+from tritium.kernels.runtime.registry import Implementation, Inputs, Op, Sample
+from tritium.kernels.runtime.target import INTERPRETER
 from tritium.perf.check.calls import launches
 from tritium.perf.check.faults import Fault, Kind, Site, current_site
 from tritium.perf.check.findings import Findings

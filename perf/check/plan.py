@@ -7,10 +7,10 @@ import torch
 
 from tritium.errors import InputError
 from tritium.kernels.catalog import ops
-from tritium.kernels.dispatch import Kernels
-from tritium.kernels.registry import Op
-from tritium.kernels.target import Target
-from tritium.perf.check_ops import Check, build_checks, value_checks
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.kernels.runtime.registry import Op
+from tritium.kernels.runtime.target import Target
+from tritium.perf.check.ops import Check, build_checks, value_checks
 
 ENGINE = "engine"  # stands for the whole tiny model where an op's name is expected
 DTYPE_NAMES = ("float32", "float16", "bfloat16")
@@ -87,7 +87,7 @@ def _checks(op_name: str, place: Place) -> Iterable[Check]:
     if isinstance(place, Target):
         return build_checks(ops[op_name], place)
     if op_name == ENGINE:
-        from tritium.perf.check_engine import engine_checks  # a worker that checks an op does without transformers
+        from tritium.perf.check.engine import engine_checks  # a worker that checks an op does without transformers
 
         return engine_checks(place)
     return value_checks(ops[op_name], place)

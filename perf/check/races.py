@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from triton._C.libtriton import interpreter as native
 
-from tritium.kernels.interpreter.floats import Array
-from tritium.kernels.interpreter.memory import Access, Span
+from tritium.kernels.runtime.interpreter.floats import Array
+from tritium.kernels.runtime.interpreter.memory import Access, Span
 from tritium.perf.check.faults import Fault, Kind, Site, current_site
 
 # The rows of a region's times. The first read is kept because the running program's own reads replace the last.

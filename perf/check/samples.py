@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tritium.compiler.graphs import capturer
 from tritium.compiler.parallel_builds import only_compiling
-from tritium.kernels.binding import Binding
-from tritium.kernels.registry import Implementation, Inputs, Op, Sample
-from tritium.kernels.target import Target
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.registry import Implementation, Inputs, Op, Sample
+from tritium.kernels.runtime.target import Target
 from tritium.perf.check.calls import assert_matches, bound_call, on_poisoned_memory, takes
 from tritium.perf.check.diagnosis import right_outcomes
 

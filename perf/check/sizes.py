@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tritium.kernels.binding import Binding
-from tritium.kernels.launch import Launch
-from tritium.kernels.registry import Implementation, Op, Sample
-from tritium.kernels.target import INTERPRETER
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.launch import Launch
+from tritium.kernels.runtime.registry import Implementation, Op, Sample
+from tritium.kernels.runtime.target import INTERPRETER
 from tritium.perf.check.calls import launches
 from tritium.perf.check.configurations import ConfigurationTrials, covering, take_turns
 from tritium.perf.check.diagnosis import ALONE, right_outcomes

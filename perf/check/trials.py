@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tritium.kernels.binding import Binding
-from tritium.kernels.dispatch import why_not
-from tritium.kernels.launch import Launch, divert
-from tritium.kernels.registry import Config, Implementation, Inputs, Op, Sample, dtype_name
-from tritium.kernels.target import INTERPRETER
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.dispatch import why_not
+from tritium.kernels.runtime.launch import Launch, divert
+from tritium.kernels.runtime.registry import Config, Implementation, Inputs, Op, Sample, dtype_name
+from tritium.kernels.runtime.target import INTERPRETER
 from tritium.perf.check.calls import assert_equal_runs, bound_call, on_poisoned_memory, results, takes
 from tritium.perf.check.faults import Fault, Kind, Site
 from tritium.perf.check.findings import Findings

@@ -19,14 +19,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tritium.compiler.graphs import HOST_READS
 from tritium.compiler.streams import Event, Stream
-from tritium.kernels import collectives
-from tritium.kernels.launch import Launch, divert, observe
-from tritium.kernels.registry import bindings
+from tritium.kernels.distributed import collectives
+from tritium.kernels.runtime.launch import Launch, divert, observe
+from tritium.kernels.runtime.registry import bindings
 
 aten = torch.ops.aten
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "triton"}
 # These only pass work on, so it is put down to their callers.
-_RELAYS = ("tritium.perf.counters.", "tritium.compiler.streams", "tritium.kernels.collectives")
+_RELAYS = ("tritium.perf.counters.", "tritium.compiler.streams", "tritium.kernels.distributed.collectives")
 # What a rank of so many sends around a ring, for each byte of its argument.
 _SENT: dict[str, Callable[[int], float]] = {
     "all_reduce": lambda ranks: 2 - 2 / ranks,

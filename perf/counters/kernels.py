@@ -6,14 +6,14 @@ from collections.abc import Hashable, Iterable, Iterator
 import torch
 
 from tritium.compiler.ahead_of_time import Build, build
-from tritium.kernels.attention import attention
-from tritium.kernels.binding import Binding
+from tritium.kernels.attention.op import attention
 from tritium.kernels.catalog import ops
-from tritium.kernels.interpreter import interpret
-from tritium.kernels.launch import Launch, divert
-from tritium.kernels.registry import Implementation, Inputs, Op
-from tritium.kernels.target import INTERPRETER, Target
-from tritium.perf.check_ops import bound_call, launches, takes
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.interpreter import interpret
+from tritium.kernels.runtime.launch import Launch, divert
+from tritium.kernels.runtime.registry import Implementation, Inputs, Op
+from tritium.kernels.runtime.target import INTERPRETER, Target
+from tritium.perf.check.ops import bound_call, launches, takes
 from tritium.perf.counters.steps import counter
 from tritium.perf.results import Metric
 

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import torch
 
-from tritium.kernels.binding import Binding
-from tritium.kernels.interpreter import interpret
-from tritium.kernels.latent import latent_attention, latent_sample
-from tritium.kernels.registry import Inputs
-from tritium.kernels.target import Target
-from tritium.perf.blueprint import Blueprint
-from tritium.perf.check_ops import launches
+from tritium.kernels.mla.op import latent_attention, latent_sample
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.interpreter import interpret
+from tritium.kernels.runtime.registry import Inputs
+from tritium.kernels.runtime.target import Target
+from tritium.perf.bench.workloads import with_model
+from tritium.perf.check.ops import launches
 from tritium.perf.counters.steps import counter
+from tritium.perf.model_spec import Blueprint
 from tritium.perf.results import Metric
-from tritium.perf.workloads import with_model
 
 _CONTEXT, _RANKS = 100, 8
 

@@ -9,16 +9,16 @@ from typing import Any
 from torch import Tensor
 
 from tritium.batch.tables import Shape
-from tritium.engine.ranks.plans import idle_plan
-from tritium.engine.runner import Runner
-from tritium.kernels.collectives import Group
-from tritium.kernels.target import Target
-from tritium.models.sharding import token_counts
-from tritium.perf.blueprint import Blueprint
+from tritium.engine.distributed.plans import idle_plan
+from tritium.engine.worker.runner import Runner
+from tritium.kernels.distributed.collectives import Group
+from tritium.kernels.runtime.target import Target
+from tritium.models.layers.sharding import token_counts
+from tritium.perf.bench.workloads import with_model
 from tritium.perf.counters.device import CountingDevice, CountingStream
 from tritium.perf.counters.steps import counter
+from tritium.perf.model_spec import Blueprint
 from tritium.perf.results import Metric
-from tritium.perf.workloads import with_model
 
 DECODED, PREFILLED = 32, 2048  # the tokens of the rank's attention group
 _GROUPS = {"model_path": "qwen3-30b-a3b", "tp_size": 8, "enable_dp_attention": True}

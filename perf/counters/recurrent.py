@@ -8,15 +8,15 @@ from unittest.mock import patch
 
 import torch
 
-from tritium.kernels.binding import Binding
-from tritium.kernels.convolution import causal_convolution, convolution_sample
-from tritium.kernels.interpreter import interpret
-from tritium.kernels.interpreter.arithmetic import Arithmetic
-from tritium.kernels.recurrence import Heads, recurrence, recurrence_sample
-from tritium.kernels.registry import Inputs
-from tritium.kernels.states import Scene
-from tritium.kernels.target import TARGETS
-from tritium.perf.check_ops import launches
+from tritium.kernels.recurrent.convolution import causal_convolution, convolution_sample
+from tritium.kernels.recurrent.op import Heads, recurrence, recurrence_sample
+from tritium.kernels.recurrent.states import Scene
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.interpreter import interpret
+from tritium.kernels.runtime.interpreter.arithmetic import Arithmetic
+from tritium.kernels.runtime.registry import Inputs
+from tritium.kernels.runtime.target import TARGETS
+from tritium.perf.check.ops import launches
 from tritium.perf.counters.steps import counter
 from tritium.perf.results import Metric
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import torch
 
-from tritium.kernels.binding import Binding
-from tritium.kernels.dealing import deal_tokens
-from tritium.kernels.indexing import select_entries, selection_sample
-from tritium.kernels.interpreter import interpret
-from tritium.kernels.latent import latent_attention
-from tritium.kernels.launch import divert
-from tritium.kernels.registry import Inputs, Op
-from tritium.kernels.target import INTERPRETER
+from tritium.kernels.distributed.context_parallel import deal_tokens
+from tritium.kernels.mla.op import latent_attention
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.interpreter import interpret
+from tritium.kernels.runtime.launch import divert
+from tritium.kernels.runtime.registry import Inputs, Op
+from tritium.kernels.runtime.target import INTERPRETER
+from tritium.kernels.sparse.indexer import select_entries, selection_sample
 from tritium.perf.results import Metric
 
 CONTEXTS, TOP_K, INDEX_DIM, LATENT_WIDTH = (100, 2000), 64, 16, 48

@@ -13,18 +13,18 @@ from tritium.batch.params import SamplingParams
 from tritium.batch.request import Readout, Request
 from tritium.batch.tables import Shape
 from tritium.compiler.regional import CompiledLayers
-from tritium.engine.core import Core
-from tritium.engine.job import Job
-from tritium.engine.startup import choose_buckets
+from tritium.engine.core.engine_core import Core
+from tritium.engine.core.job import Job
+from tritium.engine.worker.startup import choose_buckets
 from tritium.errors import InputError
-from tritium.kernels.language import cdiv
-from tritium.kernels.launch import Launch
+from tritium.kernels.runtime.language import cdiv
+from tritium.kernels.runtime.launch import Launch
 from tritium.models.model import run_layer
-from tritium.perf.blueprint import Blueprint
+from tritium.perf.bench.workloads import Requests
 from tritium.perf.counters.device import CountingDevice, CountingGraph, CountingStream
 from tritium.perf.counters.host import python_work
+from tritium.perf.model_spec import Blueprint
 from tritium.perf.results import Metric
-from tritium.perf.workloads import Requests
 
 _FEW, _MANY = 8, 256
 _STEADY_STEPS = 16  # with pages of 16, each request crosses one edge

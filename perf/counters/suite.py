@@ -6,13 +6,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from tritium.errors import InputError
-from tritium.kernels.target import find_target
-from tritium.perf.blueprint import Blueprint
+from tritium.kernels.runtime.target import find_target
+from tritium.perf.bench.workloads import describe, load_workloads, with_model
 from tritium.perf.counters.device import CountingDevice
 from tritium.perf.counters.ranks import rank_counters
 from tritium.perf.counters.steps import CountedEngine
+from tritium.perf.model_spec import Blueprint
 from tritium.perf.results import Metric, Results, library_versions
-from tritium.perf.workloads import describe, load_workloads, with_model
 
 DEFAULT_MODEL = "llama-3.1-8b"
 _REFUSED = ("device", "kernel_backend", "attention_backend", "tuning_dir", "max_total_tokens", "mem_fraction_static")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import tritium
 from tritium.errors import unknown_name
+from tritium.perf.bench.workloads import shipped_models
 from tritium.perf.gpu_run.part import Command, Part
-from tritium.perf.workloads import shipped_models
 
 # What `make gpu` may take, less the runner's own start and end.
 BUDGET_SECONDS = 475

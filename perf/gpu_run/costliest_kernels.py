@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from tritium.perf.bench.workloads import load_workload, with_model
 from tritium.perf.driver import Driver, fixed_length
-from tritium.perf.workloads import load_workload, with_model
 
 NUM_KERNELS = 5
 _WORKLOADS = ("single", "batch64")

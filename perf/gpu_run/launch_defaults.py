@@ -12,12 +12,12 @@ from fnmatch import fnmatch
 import torch
 
 from tritium.compiler.parallel_builds import only_compiling
-from tritium.engine.startup import choose_device
-from tritium.kernels.binding import Binding
+from tritium.engine.worker.startup import choose_device
 from tritium.kernels.catalog import ops
-from tritium.kernels.dispatch import Kernels
-from tritium.kernels.registry import Inputs
-from tritium.perf.check_ops import bound_call, takes
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.kernels.runtime.registry import Inputs
+from tritium.perf.check.ops import bound_call, takes
 
 
 def launch_samples(binding: Binding, device: torch.device) -> int:

@@ -19,12 +19,12 @@ from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
 from tritium.batch.tables import Shape
-from tritium.engine.startup import choose_buckets, stored_dtype
-from tritium.kernels.binding import Binding
+from tritium.engine.worker.startup import choose_buckets, stored_dtype
 from tritium.kernels.catalog import ops
-from tritium.kernels.language import cdiv, next_power_of_2
-from tritium.kernels.registry import Cost, Inputs, Key, Sample, bindings
-from tritium.perf.blueprint import Blueprint
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.language import cdiv, next_power_of_2
+from tritium.kernels.runtime.registry import Cost, Inputs, Key, Sample, bindings
+from tritium.perf.model_spec import Blueprint
 
 _CPU = torch.device("cpu")
 _ODD_CONTEXT = 333

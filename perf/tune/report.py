@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from tritium.files import write_whole
-from tritium.kernels.tuning import Entry
+from tritium.kernels.runtime.tuning import Entry
 from tritium.perf.tune.cases import Task
 
 _COLOURS = {"default": "#9aa0a6", "tuned": "#1a73e8"}

@@ -13,8 +13,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tritium.kernels.catalog import ops
-from tritium.kernels.tuning import Entry, read_table, table_path, write_table
-from tritium.perf.blueprint import Blueprint
+from tritium.kernels.runtime.tuning import Entry, read_table, table_path, write_table
+from tritium.perf.model_spec import Blueprint
 from tritium.perf.results import library_versions
 from tritium.perf.tune import search, trials
 from tritium.perf.tune.cases import Candidate, Case, Task

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from tritium.compiler.streams import stream_for
-from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
-from tritium.kernels.launch import observe
-from tritium.kernels.registry import Inputs, Sample
-from tritium.kernels.target import Target
-from tritium.perf.check_ops import assert_equal_runs, bound_call, launches, on_poisoned_memory, takes
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.launch import observe
+from tritium.kernels.runtime.registry import Inputs, Sample
+from tritium.kernels.runtime.target import Target
+from tritium.perf.check.ops import assert_equal_runs, bound_call, launches, on_poisoned_memory, takes
 from tritium.perf.timing import Rotation, Timer, cloned, interleaved
 from tritium.perf.tune.cases import Candidate, Case
 from tritium.perf.tune.search import FINALISTS, ROUNDS

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritium.kernels.routing import NO_EXPERT
-from tritium.models.attention import Attention, CrossAttention
-from tritium.models.compressed import CompressedAttention
+from tritium.kernels.moe.grouping import NO_EXPERT
 from tritium.models.decoder import Decoder
-from tritium.models.experts import Experts, MoE
-from tritium.models.indexer import Selector
-from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
+from tritium.models.layers.attention import Attention, CrossAttention
+from tritium.models.layers.basic import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
+from tritium.models.layers.compressed import CompressedAttention
+from tritium.models.layers.indexer import Selector
+from tritium.models.layers.moe import Experts, MoE
+from tritium.models.layers.ngram_embedding import NgramEmbedding
+from tritium.models.layers.recurrent import GatedNorm, Recurrent
+from tritium.models.layers.sharding import Share
 from tritium.models.model import Model
-from tritium.models.ngram import NgramEmbedding
-from tritium.models.recurrent import GatedNorm, Recurrent
-from tritium.models.sharding import Share
 from tritium.perf.verify.reference import Reference, by_token, routing_of
 from tritium.perf.verify.selections import as_selection, shortfalls
 

@@ -13,10 +13,10 @@ import torch
 
 from tritium.batch.media import span_table
 from tritium.batch.request import Plan, Readout, Request
-from tritium.engine.job import Job
+from tritium.engine.core.job import Job
 from tritium.errors import InputError
 from tritium.models.choice import Choice
-from tritium.models.loader import Misfit
+from tritium.models.loading.loader import Misfit
 from tritium.models.pooling import pool
 from tritium.perf.driver import Driver, fixed_length
 from tritium.perf.verify.media import example

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritium.kernels.indexing import entry_places
-from tritium.models.indexer import Selector
+from tritium.kernels.sparse.indexer import entry_places
+from tritium.models.layers.indexer import Selector
 
 
 def as_selection(recorded: Tensor, start: int, selector: Selector) -> Tensor:

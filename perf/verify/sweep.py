@@ -17,9 +17,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tritium.errors import InputError
-from tritium.models.checkpoint import Checkpoint, reading
 from tritium.models.choice import Refusal, choose_model
-from tritium.models.network import quietly
+from tritium.models.fallback.transformers_model import quietly
+from tritium.models.loading.checkpoint import Checkpoint, reading
 from tritium.perf.verify.reference import record_reference
 from tritium.perf.verify.run import verify
 from tritium.plugins import load_plugins

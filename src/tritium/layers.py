@@ -1,21 +1,21 @@
 """The building blocks of model files. docs/port-a-model.md describes them."""
 
 from tritium.batch.tables import Step, TokenInput
-from tritium.kernels.dispatch import Kernels
-from tritium.models.attention import Attention, Cache, layer_window
-from tritium.models.caches import Context
-from tritium.models.compressed import CompressedAttention
+from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
-from tritium.models.experts import Experts, MoE
-from tritium.models.gated_attention import GatedAttention
-from tritium.models.hyper_connections import HyperHead, HyperLayer
-from tritium.models.latent import LatentAttention
-from tritium.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm, parameter
-from tritium.models.ngram import NgramEmbedding
+from tritium.models.layers.attention import Attention, Cache, layer_window
+from tritium.models.layers.basic import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm, parameter
+from tritium.models.layers.caches import Context
+from tritium.models.layers.compressed import CompressedAttention
+from tritium.models.layers.gated_attention import GatedAttention
+from tritium.models.layers.hyper_connections import HyperHead, HyperLayer
+from tritium.models.layers.mla import LatentAttention
+from tritium.models.layers.moe import Experts, MoE
+from tritium.models.layers.ngram_embedding import NgramEmbedding
+from tritium.models.layers.recurrent import GatedDeltaNet, Mamba2
+from tritium.models.layers.rope import Rotary
+from tritium.models.layers.sparse import SparseAttention
 from tritium.models.pooling import PoolingConfig
-from tritium.models.recurrent import GatedDeltaNet, Mamba2
-from tritium.models.rope import Rotary
-from tritium.models.sparse import SparseAttention
 
 __all__ = [
     "MLP",

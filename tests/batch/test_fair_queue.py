@@ -3,8 +3,8 @@
 import pytest
 
 from support import Bench, assert_oracle, fixed, prompt_of
-from tritium.engine.arguments import Arguments
-from tritium.engine.call import Call
+from tritium.engine.frontend.arguments import Arguments
+from tritium.engine.frontend.call import Call
 
 
 def start_call(bench, prompt, params):

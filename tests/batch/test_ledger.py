@@ -16,11 +16,11 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support_hybrids import save_hybrid
 
 from support import Bench, assert_oracle, fixed, prompt_of
-from support_drafts import draft_at_random, save_head
-from tritium.batch.tiers.store import _Threads
+from support.drafts import draft_at_random, save_head
+from support.hybrids import save_hybrid
+from tritium.batch.cache.tiers.store import _Threads
 
 STEMS = [prompt_of(40, seed) for seed in range(2)]
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from support import CONTEXT, Bench, assert_oracle, fixed, prompt_of, reference
+from tritium.batch.cache.pages import LeakError
 from tritium.batch.limits import Limits
-from tritium.batch.pages import LeakError
 from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler

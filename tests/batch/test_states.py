@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from support import prompt_of
-from tritium.batch.drafting import DraftingScheduler
 from tritium.batch.limits import Draft, Limits
-from tritium.batch.pacing import Pacer
 from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
-from tritium.kernels.accepting import NOT_REACHED
+from tritium.batch.speculative.draft_length import Pacer
+from tritium.batch.speculative.scheduling import DraftingScheduler
+from tritium.kernels.speculative.accept import NOT_REACHED
 
 
 def next_token(seen):

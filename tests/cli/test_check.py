@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tritium.cli.main import run
-from tritium.kernels.target import TARGETS
+from tritium.kernels.runtime.target import TARGETS
 from tritium.perf.check.plan import Outcome, plan_checks
 
 PLANTED = """

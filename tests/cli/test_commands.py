@@ -8,7 +8,7 @@ import pytest
 
 from support import fixed
 from tritium.cli.main import run
-from tritium.engine.runner import Runner
+from tritium.engine.worker.runner import Runner
 from tritium.kernels.catalog import ops
 
 PROMPTS = ["first", "Grüße, 東京 🙂", "สวัสดี\u2028नमस्ते", "[not json"]

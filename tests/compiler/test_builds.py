@@ -13,12 +13,12 @@ import triton
 
 from tritium.compiler.ahead_of_time import _AbsentDriver, build
 from tritium.compiler.parallel_builds import only_compiling
-from tritium.kernels.attention import attention, attention_sample
-from tritium.kernels.binding import Binding
+from tritium.kernels.attention.op import attention, attention_sample
 from tritium.kernels.catalog import ops
-from tritium.kernels.registry import Inputs
-from tritium.kernels.target import TARGETS, Target
-from tritium.perf.check_ops import build_checks, launches
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.registry import Inputs
+from tritium.kernels.runtime.target import TARGETS, Target
+from tritium.perf.check.ops import build_checks, launches
 
 WITH_KERNELS = [name for name, op in ops.items() if name == "linear" or "triton" in op.implementations]
 QUICK = ("add_rms_norm", "rotary_cache", "sample", "silu_gate")

@@ -10,9 +10,9 @@ from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
 from tritium.batch.limits import Limits
 from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import RecordedGraph
-from tritium.kernels.launch import Launch, divert
-from tritium.models.layers import GatedMLP
-from tritium.perf.check_engine import engine_checks
+from tritium.kernels.runtime.launch import Launch, divert
+from tritium.models.layers.basic import GatedMLP
+from tritium.perf.check.engine import engine_checks
 
 
 @pytest.mark.parametrize("check", list(engine_checks(torch.device("cpu"))), ids=lambda check: check.name)
@@ -153,7 +153,7 @@ def test_a_gpu_matches_transformers(tiny_qwen3, options):
 
 @pytest.mark.gpu
 def test_the_default_pool_leaves_room_for_the_largest_step(tmp_path):
-    from tritium.perf.workloads import with_model
+    from tritium.perf.bench.workloads import with_model
 
     options = with_model({}, "qwen3-0.6b")
     if standin_cuda.is_active():  # a context so long that here too the pool takes all the memory that it may

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
 from tritium.kernels.catalog import ops
 from tritium.kernels.native import library
-from tritium.kernels.registry import Key
-from tritium.kernels.tuning import Entry, device_name, table_path, write_table
+from tritium.kernels.runtime.registry import Key
+from tritium.kernels.runtime.tuning import Entry, device_name, table_path, write_table
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.skipif(bool(library.unsupported(CPU, torch.float32)), reason="no native kernels here")

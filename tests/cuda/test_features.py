@@ -5,8 +5,8 @@ import torch
 
 import tritium
 from support import HIDDEN, assert_same, fixed, prompt_of, save_tiny
-from support_latent import save_deepseek
-from support_ranks import MOE
+from support.latent import save_deepseek
+from support.ranks import MOE
 
 pytestmark = pytest.mark.gpu
 
@@ -59,7 +59,7 @@ def test_an_option(tmp_path, options):
 
 
 def test_an_adapter_beside_the_base_model(tiny, tmp_path):
-    from support_lora import save_adapter
+    from support.lora import save_adapter
 
     assert_as_on_a_cpu(tiny, PROMPTS | {"lora_path": ["own", None]}, lora_paths={"own": save_adapter(tmp_path, tiny)})
 
@@ -77,7 +77,7 @@ def test_experts(tmp_path, family):
 def test_a_model_with_an_encoder(tiny_family, monkeypatch, family):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # by default its convolutions round float32
     pytest.importorskip("av")
-    from support_media import marks, picture, plain, sound
+    from support.media import marks, picture, plain, sound
 
     if family == "T5":
         request = PROMPTS
@@ -92,7 +92,7 @@ def test_a_model_with_an_encoder(tiny_family, monkeypatch, family):
 def test_a_prefill_engine_hands_its_pages_to_a_decode_engine(tiny):
     pytest.importorskip("aiohttp")
     pytest.importorskip("uvicorn")
-    from support_handover import paired
+    from support.handover import paired
 
     results = []
     for device in "cuda", "cpu":

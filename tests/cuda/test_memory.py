@@ -4,12 +4,12 @@ import gc
 
 import pytest
 import torch
-from support_updates import save_trained
 
 import standin_cuda
 import tritium
 from support import assert_oracle, fixed, prompt_of, save_tiny
-from tritium.engine.runner import Runner
+from support.updates import save_trained
+from tritium.engine.worker.runner import Runner
 
 pytestmark = pytest.mark.gpu
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.multiprocessing
-from support_updates import save_trained, trainer
 
 import tritium
 from support import assert_oracle, fixed, prompt_of, save_tiny
-from support_nccl import replay_collectives
-from support_ranks import MOE, ranked
+from support.nccl import replay_collectives
+from support.ranks import MOE, ranked
+from support.updates import save_trained, trainer
 
 pytestmark = pytest.mark.gpu
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -7,7 +7,7 @@ import torch
 
 import tritium
 from support import EOS, HIDDEN, VOCAB, assert_oracle, byte_tokenizer, fixed, oracle, prompt_of, reference
-from tritium.engine import readout
+from tritium.engine.worker import readout
 
 TOKENIZER = byte_tokenizer()
 

@@ -10,18 +10,19 @@ import torch
 import standin_cuda
 import standin_flashinfer
 from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
-from support_latent import save_deepseek
+from support.latent import save_deepseek
 from tritium import InputError
 from tritium.compiler.graphs import capturer
-from tritium.kernels import attention_flashinfer, latent_flashinfer
-from tritium.kernels.attention import Layout, attention, attention_sample
-from tritium.kernels.binding import Binding
+from tritium.kernels.attention import flashinfer_backend as attention_flashinfer
+from tritium.kernels.attention.op import Layout, attention, attention_sample
 from tritium.kernels.catalog import ops
-from tritium.kernels.language import cdiv
-from tritium.kernels.latent import latent_attention, latent_sample
-from tritium.kernels.registry import Inputs
-from tritium.kernels.target import Target
-from tritium.perf.check_ops import bound_call
+from tritium.kernels.mla import flashinfer_backend as latent_flashinfer
+from tritium.kernels.mla.op import latent_attention, latent_sample
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.language import cdiv
+from tritium.kernels.runtime.registry import Inputs
+from tritium.kernels.runtime.target import Target
+from tritium.perf.check.ops import bound_call
 from tritium.perf.driver import Driver
 
 pytestmark = [

@@ -8,19 +8,19 @@ import torch
 
 from tritium import InputError
 from tritium.compiler.ahead_of_time import build
-from tritium.kernels.attention import Variant, attention, attention_sample
-from tritium.kernels.binding import Binding
+from tritium.kernels.attention.fp8_cache import FP8, assert_same_fp8, to_fp8
+from tritium.kernels.attention.op import Variant, attention, attention_sample
 from tritium.kernels.catalog import ops
-from tritium.kernels.dispatch import Kernels
-from tritium.kernels.fp8 import FP8, assert_same_fp8, to_fp8
-from tritium.kernels.interpreter import interpret
-from tritium.kernels.latent import Mask, latent_attention, latent_sample
-from tritium.kernels.launch import divert
+from tritium.kernels.layers.rotary import rotary_cache
+from tritium.kernels.mla.op import Mask, latent_attention, latent_sample
 from tritium.kernels.native import library
-from tritium.kernels.registry import Inputs
-from tritium.kernels.rotary import rotary_cache
-from tritium.kernels.target import TARGETS, Target
-from tritium.perf.check_ops import assert_matches, bound_call, launches
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.kernels.runtime.interpreter import interpret
+from tritium.kernels.runtime.launch import divert
+from tritium.kernels.runtime.registry import Inputs
+from tritium.kernels.runtime.target import TARGETS, Target
+from tritium.perf.check.ops import assert_matches, bound_call, launches
 
 CPU = torch.device("cpu")
 NAMES = ["torch", "triton", *["native"] * (not library.unsupported(CPU, torch.float32))]

@@ -3,14 +3,14 @@ from functools import partial
 
 import pytest
 import torch
-from support_gluon import emulate
 
-from tritium.kernels import attention_hopper
-from tritium.kernels.attention import Variant, attention, attention_sample
-from tritium.kernels.launch import divert
-from tritium.kernels.registry import Inputs
-from tritium.kernels.target import TARGETS
-from tritium.perf.check_ops import assert_matches, on_poisoned_memory
+from support.gluon import emulate
+from tritium.kernels.attention import hopper as attention_hopper
+from tritium.kernels.attention.op import Variant, attention, attention_sample
+from tritium.kernels.runtime.launch import divert
+from tritium.kernels.runtime.registry import Inputs
+from tritium.kernels.runtime.target import TARGETS
+from tritium.perf.check.ops import assert_matches, on_poisoned_memory
 
 
 def sample_of(*args, dtype=torch.float16):

@@ -4,12 +4,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tritium.kernels import indexing_triton
-from tritium.kernels.binding import Binding
-from tritium.kernels.indexing import select_entries, selection_sample
-from tritium.kernels.registry import Inputs
-from tritium.kernels.target import INTERPRETER
-from tritium.perf.check_ops import launches
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.registry import Inputs
+from tritium.kernels.runtime.target import INTERPRETER
+from tritium.kernels.sparse import indexer_triton as indexing_triton
+from tritium.kernels.sparse.indexer import select_entries, selection_sample
+from tritium.perf.check.ops import launches
 
 
 def small(seed=0):

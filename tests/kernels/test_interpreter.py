@@ -5,8 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tritium.kernels.interpreter import interpret
-from tritium.kernels.launch import Launch
+from tritium.kernels.runtime.interpreter import interpret
+from tritium.kernels.runtime.launch import Launch
 
 FP8_TYPES = [torch.float8_e4m3fn, torch.float8_e5m2]
 

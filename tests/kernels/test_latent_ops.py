@@ -4,17 +4,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tritium.kernels.attention import attention
-from tritium.kernels.binding import Binding
+from tritium.kernels.attention.merge_states import merge_attention
+from tritium.kernels.attention.op import attention
 from tritium.kernels.catalog import ops
-from tritium.kernels.head_linear import head_linear
-from tritium.kernels.interpreter import interpret
-from tritium.kernels.latent import Mask, latent_attention, latent_sample
-from tritium.kernels.latent_expanded import expanded_attention, expanded_sample
-from tritium.kernels.merging import merge_attention
-from tritium.kernels.registry import Inputs
-from tritium.kernels.target import INTERPRETER
-from tritium.perf.check_ops import launches, on_poisoned_memory
+from tritium.kernels.mla.head_linear import head_linear
+from tritium.kernels.mla.op import Mask, latent_attention, latent_sample
+from tritium.kernels.mla.prefill import expanded_attention, expanded_sample
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.interpreter import interpret
+from tritium.kernels.runtime.registry import Inputs
+from tritium.kernels.runtime.target import INTERPRETER
+from tritium.perf.check.ops import launches, on_poisoned_memory
 
 
 def small(seed=0):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from support_media import QWEN, network, skip_without_a_reference_for_video
+from support.media import QWEN, network, skip_without_a_reference_for_video
 from tritium.batch.limits import Limits
 from tritium.batch.lowering import Lowering
 from tritium.batch.media import MAX_SPANS, Media, span_table
@@ -15,7 +15,7 @@ from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
 from tritium.batch.tables import Shape
 from tritium.kernels import catalog  # noqa: F401
-from tritium.kernels.dispatch import Kernels
+from tritium.kernels.runtime.dispatch import Kernels
 
 NEW_TOKENS = 6
 

@@ -7,15 +7,15 @@ import torch
 
 import tritium
 from support import assert_oracle, fixed, prompt_of
-from tritium.kernels.attention import Variant, attention, attention_sample
-from tritium.kernels.binding import Binding
+from tritium.kernels.attention.op import Variant, attention, attention_sample
 from tritium.kernels.catalog import ops
-from tritium.kernels.linear import linear, linear_sample
-from tritium.kernels.lora import add_lora, lora_sample
+from tritium.kernels.linear.lora import add_lora, lora_sample
+from tritium.kernels.linear.op import linear, linear_sample
 from tritium.kernels.native import library
-from tritium.kernels.registry import Inputs
-from tritium.kernels.target import INTERPRETER
-from tritium.perf.check_ops import assert_matches, bound_call, on_poisoned_memory
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.registry import Inputs
+from tritium.kernels.runtime.target import INTERPRETER
+from tritium.perf.check.ops import assert_matches, bound_call, on_poisoned_memory
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.skipif(bool(library.unsupported(CPU, torch.float32)), reason="no native kernels here")

@@ -6,18 +6,18 @@ import torch
 
 import standin_cuda
 from tritium import InputError
-from tritium.kernels.attention import Variant, attention, attention_sample
-from tritium.kernels.binding import Binding
+from tritium.kernels.attention.op import Variant, attention, attention_sample
 from tritium.kernels.catalog import ops
-from tritium.kernels.dispatch import Kernels
-from tritium.kernels.gather import gather_rows
-from tritium.kernels.interpreter import interpret
-from tritium.kernels.launch import Launch, divert
-from tritium.kernels.linear import linear
+from tritium.kernels.linear.op import linear
 from tritium.kernels.native import library
-from tritium.kernels.registry import Inputs, Key, Sample
-from tritium.kernels.target import INTERPRETER
-from tritium.perf.check_ops import assert_matches, bound_call, launches, sample_checks, stress_checks, value_checks
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.kernels.runtime.interpreter import interpret
+from tritium.kernels.runtime.launch import Launch, divert
+from tritium.kernels.runtime.registry import Inputs, Key, Sample
+from tritium.kernels.runtime.target import INTERPRETER
+from tritium.kernels.step.gather import gather_rows
+from tritium.perf.check.ops import assert_matches, bound_call, launches, sample_checks, stress_checks, value_checks
 
 CPU = torch.device("cpu")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import tritium
 from tritium.perf.check.faults import Fault, Kind
-from tritium.perf.check_ops import value_checks
+from tritium.perf.check.ops import value_checks
 
 FP8 = torch.float8_e4m3fn
 

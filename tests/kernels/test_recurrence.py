@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tritium.kernels.attention import tree_distances
-from tritium.kernels.binding import Binding
-from tritium.kernels.convolution import causal_convolution
-from tritium.kernels.recurrence import Heads, recurrence
-from tritium.kernels.states import Places
-from tritium.kernels.target import INTERPRETER
+from tritium.kernels.attention.op import tree_distances
+from tritium.kernels.recurrent.convolution import causal_convolution
+from tritium.kernels.recurrent.op import Heads, recurrence
+from tritium.kernels.recurrent.states import Places
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.target import INTERPRETER
 from tritium.perf.counters.recurrent import CONTEXTS, LAYERS, TAPS, decode_work
 
 PAGE, LIMITS = 4, (0.02, 1.0)

@@ -8,10 +8,10 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from tritium.kernels import sampling
-from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
-from tritium.kernels.target import INTERPRETER
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.target import INTERPRETER
+from tritium.kernels.sampling import op as sampling
 
 
 def draw(name, logits, count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, vary="seed"):

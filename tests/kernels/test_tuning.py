@@ -8,14 +8,14 @@ import torch
 
 import tritium
 from support import assert_oracle, fixed, prompt_of, save_tiny
-from tritium.kernels import tuning
-from tritium.kernels.binding import Binding
 from tritium.kernels.catalog import ops
 from tritium.kernels.native import library
-from tritium.kernels.registry import Key, Space
-from tritium.kernels.source import read_source
-from tritium.kernels.target import INTERPRETER
-from tritium.kernels.tuning import Entry, device_name, read_table, table_path, write_table
+from tritium.kernels.runtime import source, tuning
+from tritium.kernels.runtime.binding import Binding
+from tritium.kernels.runtime.registry import Key, Space
+from tritium.kernels.runtime.source import read_source
+from tritium.kernels.runtime.target import INTERPRETER
+from tritium.kernels.runtime.tuning import Entry, device_name, read_table, table_path, write_table
 
 HERE = device_name(torch.device("cpu"))
 
@@ -187,3 +187,19 @@ def test_shipped_tables_are_not_stale():
     for path in paths:
         for key, each in read_table(path).items():
             assert each.source == ops[path.stem].implementations[each.implementation].source.digest, f"{path}: {key}"
+
+
+def test_a_changed_helper_in_another_folder_changes_a_kernels_digest(monkeypatch):
+    implementation = ops["attention"].implementations["triton"]
+    before = read_source(implementation.function).digest
+    helpers = {kernel.fn for kernel in implementation.source.kernels if ".layers." in kernel.fn.__module__}
+    assert helpers
+
+    parse = source._parse
+
+    def parse_edited(definition):
+        text, names = parse(definition)
+        return text + " edited" * (definition in helpers), names
+
+    monkeypatch.setattr(source, "_parse", parse_edited)
+    assert read_source(implementation.function).digest != before

@@ -14,12 +14,12 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from support_media import RATE, picture, sound, sound_file, video_file
+from support.media import RATE, picture, sound, sound_file, video_file
 from tritium import InputError
-from tritium.engine.messages import split_messages
+from tritium.engine.frontend.conversation import split_messages
 from tritium.media import containers, sources
-from tritium.media.pictures import decode_picture
-from tritium.media.sound import decode_sound
+from tritium.media.audio import decode_sound
+from tritium.media.images import decode_picture
 from tritium.media.sources import read_file
 from tritium.media.video import Video
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tritium.media.pictures import decode_picture
+from tritium.media.images import decode_picture
 
 GREY, RGB, GREY_ALPHA, RGBA = 0, 2, 4, 6  # PNG's colour types
 WHITE = [255, 255, 255]

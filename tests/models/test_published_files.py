@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from support import EOS, Bench, assert_oracle, fixed, prompt_of, save_tiny
 from tritium import InputError
-from tritium.models.checkpoint import Checkpoint
+from tritium.models.loading.checkpoint import Checkpoint
 
 INDEX = "model.safetensors.index.json"
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}

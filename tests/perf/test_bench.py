@@ -4,13 +4,14 @@ import pytest
 
 from support import Bench, fixed, prompt_of
 from tritium.cli.main import run
-from tritium.perf import bench_host, restoring
-from tritium.perf.bench_kernels import time_once
-from tritium.perf.blueprint import Blueprint
-from tritium.perf.contenders import measure, token_times
+from tritium.perf.bench import host as bench_host
+from tritium.perf.bench import restore as restoring
+from tritium.perf.bench.contenders import measure, token_times
+from tritium.perf.bench.kernels import time_once
+from tritium.perf.bench.workloads import load_workload, shipped_models, with_model
+from tritium.perf.model_spec import Blueprint
 from tritium.perf.results import read_results
 from tritium.perf.roofline import ideal_steps
-from tritium.perf.workloads import load_workload, shipped_models, with_model
 
 
 @pytest.mark.slow
@@ -46,7 +47,7 @@ def test_speculation_is_timed_against_the_same_engine_without_it(tmp_path):
 
 
 def test_the_workload_restore_times_a_prefix_from_each_tier(tmp_path, monkeypatch):
-    monkeypatch.setattr("tritium.perf.bench_engine.run_fresh", lambda _, task: restoring.run_once(task))
+    monkeypatch.setattr("tritium.perf.bench.engine.run_fresh", lambda _, task: restoring.run_once(task))
     monkeypatch.setitem(restoring._PREFIX_TOKENS, "cpu", 320)
     arguments = ["--workload", "restore", "--output", str(tmp_path / "out.json"), "--repeats", "2", "--device", "cpu"]
     arguments += ["--hicache-storage-url", str(tmp_path / "kv"), "--enable-hierarchical-cache"]
@@ -134,7 +135,7 @@ def test_our_own_figures_are_saved_before_the_peer_runs(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return measure(task | {"contender": contender, "launched_at": 0})
 
-    monkeypatch.setattr("tritium.perf.bench_engine.run_fresh", run_here)
+    monkeypatch.setattr("tritium.perf.bench.engine.run_fresh", run_here)
     arguments = ["--model", "tiny", "--device", "cpu", "--workload", "short", "--skip-startup"]
     assert run(["bench", "engine", *arguments, "--output", str(tmp_path / "out.json")]) == 130
     names = [metric.name for metric in read_results(tmp_path / "out.json").metrics]

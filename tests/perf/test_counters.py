@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from tritium.batch.lowering import Lowering
-from tritium.batch.pacing import Pacer
+from tritium.batch.speculative.draft_length import Pacer
 from tritium.cli.main import run
-from tritium.engine.core import Core
-from tritium.engine.runner import Runner
-from tritium.kernels.attention import attention
-from tritium.kernels.attention_triton import launch_attention
-from tritium.models.layers import GatedMLP
+from tritium.engine.core.engine_core import Core
+from tritium.engine.worker.runner import Runner
+from tritium.kernels.attention.op import attention
+from tritium.kernels.attention.triton_kernels import launch_attention
+from tritium.models.layers.basic import GatedMLP
 from tritium.perf.compare.report import render
 from tritium.perf.compare.verdicts import Rules, compare
 from tritium.perf.counters.device import CountingDevice

@@ -12,10 +12,10 @@ import pytest
 import typer
 
 from tritium.cli.main import app
+from tritium.perf.bench.workloads import load_workload, shipped_models
 from tritium.perf.gpu_run.archive import ARCHIVE_NAME
 from tritium.perf.gpu_run.catalog import BUDGET_SECONDS, Catalog
 from tritium.perf.gpu_run.costliest_kernels import time_shares
-from tritium.perf.workloads import load_workload, shipped_models
 
 ROOT = Path(__file__).parents[2]
 PARTS = Catalog().select(["first", "all"])

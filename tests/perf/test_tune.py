@@ -14,18 +14,18 @@ import torch
 import tritium
 from support import assert_oracle, fixed, prompt_of
 from tritium.cli.main import run
-from tritium.engine.runner import Runner
-from tritium.kernels.attention import attention, attention_sample
-from tritium.kernels.registry import Inputs
-from tritium.kernels.target import TARGETS
-from tritium.perf.bench_kernels import attention_ratios, sdpa, time_once
-from tritium.perf.blueprint import Blueprint
+from tritium.engine.worker.runner import Runner
+from tritium.kernels.attention.op import attention, attention_sample
+from tritium.kernels.runtime.registry import Inputs
+from tritium.kernels.runtime.target import TARGETS
+from tritium.perf.bench.kernels import attention_ratios, sdpa, time_once
+from tritium.perf.bench.workloads import with_model
+from tritium.perf.model_spec import Blueprint
 from tritium.perf.timing import Rotation, Timer, cache_bytes
 from tritium.perf.tune import trials
 from tritium.perf.tune.cases import find_tasks
 from tritium.perf.tune.gain import seconds_without_and_with
 from tritium.perf.tune.journal import Journal
-from tritium.perf.workloads import with_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "my_kernels.py"
 SMALL = ["--device", "cpu", "--max-running-requests", "2", "--chunked-prefill-size", "6"]
@@ -305,7 +305,7 @@ def test_the_example_plugin_is_checked_tuned_benchmarked_and_dispatched(tmp_path
     options = with_model({"device": "cpu", "plugins": [str(EXAMPLE)], "tuning_dir": str(tmp_path)}, "tiny")
     code = f"""
 import tritium
-from tritium.kernels.tuning import Path, read_table, write_table
+from tritium.kernels.runtime.tuning import Path, read_table, write_table
 from tritium.plugins import load_plugins
 load_plugins([{str(EXAMPLE)!r}])
 digest, path = tritium.ops["silu_gate"].implementations["sigmoid"].source.digest, Path({str(path)!r})
@@ -371,7 +371,7 @@ def test_bench_kernels_times_ops_beside_their_peers(tmp_path):
 @pytest.mark.sweep(sample=0)
 @pytest.mark.slow
 def test_bench_kernels_times_every_sample_of_every_op(monkeypatch):
-    monkeypatch.setattr("tritium.perf.bench_kernels._ROUNDS", 1)
+    monkeypatch.setattr("tritium.perf.bench.kernels._ROUNDS", 1)
     skipped = []
     metrics = time_once({"device": "cpu"}, "*", skipped.append).metrics
     timed = {"/".join(each.name.split("/")[:2]) for each in metrics if each.unit == "GB/s"}

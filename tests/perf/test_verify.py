@@ -11,14 +11,14 @@ import torch
 import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support_hybrids import HYBRIDS
 
 import tritium
 import tritium.layers
 from support import assert_oracle, fixed, prompt_of, save_tiny
+from support.hybrids import HYBRIDS
 from tritium.cli.main import run
 from tritium.models import port, registry
-from tritium.models.checkpoint import Checkpoint
+from tritium.models.loading.checkpoint import Checkpoint
 from tritium.perf.counters.suite import bench_counters
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "my_model.py")

@@ -1,7 +1,7 @@
 import pytest
 
 from support import save_tiny
-from support_server import LONG, serving
+from support.server import LONG, serving
 
 
 @pytest.fixture(scope="session")

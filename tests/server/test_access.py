@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from support_server import serving
-from tritium.engine.tiers.link import Exchange
+from support.server import serving
+from tritium.engine.kv_transfer.link import Exchange
 
 ASK = "/generate", {"text": "a", "sampling_params": {"max_new_tokens": 1}}
 ADMIN_REQUESTS = {

@@ -11,8 +11,8 @@ import pydantic
 import pytest
 
 from support import EOS, TOLERANCE, byte_tokenizer, oracle, prompt_of, save_tiny
-from support_media import RATE, picture, sound, sound_file
-from support_server import HELLO, serving
+from support.media import RATE, picture, sound, sound_file
+from support.server import HELLO, serving
 
 WEATHER = {
     "type": "object",

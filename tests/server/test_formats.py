@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from support import TEMPLATE, byte_tokenizer, save_tiny
-from support_server import HELLO, LONG, serving
-from tritium.engine.grammars import MaskRequest, fill_masks
-from tritium.server.dialect import Dialect
+from support.server import HELLO, LONG, serving
+from tritium.engine.frontend.grammars import MaskRequest, fill_masks
+from tritium.server.chat_format import Dialect
 from tritium.server.options import ServerOptions
 
 SIGNS = {

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from support import oracle
-from support_pieces import BOS, pieces_tokenizer, save_pieces
-from support_server import HELLO, serving
+from support.pieces import BOS, pieces_tokenizer, save_pieces
+from support.server import HELLO, serving
 from tritium.server.chat import ChatRequest
 
 PIECES = pieces_tokenizer()

@@ -10,10 +10,10 @@ import pytest
 
 import tritium
 from support import fixed, prompt_of
-from support_memory import growing_by_less_than
-from support_server import serving, until
-from tritium.engine import result_sizes
-from tritium.engine.long_texts import LongTexts
+from support.memory import growing_by_less_than
+from support.server import serving, until
+from tritium.engine.frontend import result_sizes
+from tritium.engine.frontend.long_texts import LongTexts
 from tritium.server import wire
 
 SCORED = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}

@@ -21,8 +21,8 @@ from openai.types.responses import Response
 from prometheus_client.parser import text_string_to_metric_families
 
 from support import prompt_of
-from support_media import picture
-from support_server import HELLO, process, serving, until
+from support.media import picture
+from support.server import HELLO, process, serving, until
 from tritium.cli.main import run
 from tritium.media.access import is_public
 from tritium.server import guard
@@ -240,7 +240,7 @@ def test_sigterm_fails_health_first_and_drains(roomy, tmp_path):
 @pytest.mark.slow
 def test_if_the_engine_dies_open_requests_are_told_and_the_process_fails(roomy, tmp_path):
     (tmp_path / "fault.py").write_text(
-        "from tritium.engine.core import Core\nstep = Core.step\n"
+        "from tritium.engine.core.engine_core import Core\nstep = Core.step\n"
         "Core.step = lambda core: step(core) if len(core.jobs) < 2 else 1 / 0\n"
     )
     with process("--model", roomy, "--plugin", tmp_path / "fault.py") as (server, site):

@@ -17,10 +17,10 @@ from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from standin_cuda import library
-from tritium.engine.runner import Runner
-from tritium.kernels.interpreter import LANGUAGE_LOCK, interpret
-from tritium.kernels.interpreter.memory import Span
-from tritium.kernels.launch import Launch
+from tritium.engine.worker.runner import Runner
+from tritium.kernels.runtime.interpreter import LANGUAGE_LOCK, interpret
+from tritium.kernels.runtime.interpreter.memory import Span
+from tritium.kernels.runtime.launch import Launch
 
 DRIVER = library()
 ATEN = library("aten.so")

@@ -80,7 +80,7 @@ def bench(
             write_results(output, results)
 
     if suite == "kernels":
-        from tritium.perf.bench_kernels import bench_kernels
+        from tritium.perf.bench.kernels import bench_kernels
 
         results = bench_kernels(options, filter, repeats, log, save)
     elif suite == "counters":
@@ -88,15 +88,15 @@ def bench(
 
         results = bench_counters(options, workload or ("batch", "prefix"), filter, log)
     elif suite == "host":
-        from tritium.perf.bench_host import bench_host
+        from tritium.perf.bench.host import bench_host
 
         results = bench_host(repeats, log)
     elif suite == "serving":
-        from tritium.perf import bench_serving
+        from tritium.perf.bench import serving as bench_serving
 
         results = bench_serving.bench_serving(options, workload or (), rates, repeats, url, log)
     else:
-        from tritium.perf.bench_engine import bench_engine
+        from tritium.perf.bench.engine import bench_engine
 
         rival = None if peer == "none" else peer
         results = bench_engine(options, workload or (), filter, repeats, rival, profile, log, not skip_startup, save)

@@ -52,9 +52,9 @@ def check(
             raise InputError("--timeout needs a worker process, and --jobs is 0")
 
     from tritium.compiler.streams import stream_for
-    from tritium.engine.startup import choose_device
+    from tritium.engine.worker.startup import choose_device
     from tritium.kernels.catalog import ops
-    from tritium.kernels.target import find_target
+    from tritium.kernels.runtime.target import find_target
     from tritium.perf.check.plan import DTYPE_NAMES, ENGINE, Outcome, Place, plan_checks
     from tritium.perf.check.workers import run_in_workers
 

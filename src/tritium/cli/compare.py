@@ -10,7 +10,7 @@ from tritium import values
 from tritium.cli.bench import SUITES, Filter, Workloads, suite_of
 from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log
-from tritium.engine.options import Options
+from tritium.engine.config.options import Options
 from tritium.errors import InputError, unknown_name
 from tritium.files import check_not_an_input, check_writable, has_content, write_whole
 from tritium.perf.results import read_results

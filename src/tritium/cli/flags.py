@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tritium.engine.options import Options, check_options, kind_of, spellings
+from tritium.engine.config.options import Options, check_options, kind_of, spellings
 from tritium.errors import InputError, located
 from tritium.files import check_not_an_input
 

@@ -23,14 +23,14 @@ from tritium.cli.result_file import (
     resume_results,
     sort_results,
 )
-from tritium.engine.options import Options
+from tritium.engine.config.options import Options
 from tritium.errors import InputError
 from tritium.files import check_not_an_input, check_writable, has_content
 from tritium.perf.prompt_files import Line, read_prompts
 
 if TYPE_CHECKING:
-    from tritium.engine.call import Call
-    from tritium.engine.results import Output
+    from tritium.engine.frontend.call import Call
+    from tritium.engine.frontend.output_processor import Output
 
 
 @with_engine_options
@@ -136,7 +136,7 @@ def _arguments(
     lines: list[Line], params: dict[str, Any], chat: bool, has_media: bool, shared: dict[str, Any]
 ) -> Iterator[tuple[str | None, Any]]:
     """Yield each line's place and request. `shared` holds the arguments that all requests have."""
-    from tritium.engine.arguments import Arguments
+    from tritium.engine.frontend.arguments import Arguments
 
     for index, line in enumerate(lines):
         source = line.source

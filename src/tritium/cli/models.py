@@ -10,7 +10,7 @@ import typer
 
 from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log, progress_bar
-from tritium.engine.options import Options
+from tritium.engine.config.options import Options
 from tritium.errors import InputError
 from tritium.files import check_writable, write_whole
 from tritium.plugins import load_plugins
@@ -46,8 +46,8 @@ def models(
         raise typer.Exit(_sweep(filter, output, plugins))
     if asks:
         raise typer.Exit(_explain(_with_model(name, options)))
+    from tritium.models.loading.versions import lacking
     from tritium.models.registry import families, is_native
-    from tritium.models.versions import lacking
 
     width = max(map(len, known := families()))
     for architecture, family in sorted(known.items()):
@@ -58,7 +58,7 @@ def models(
 
 
 def _with_model(name: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    from tritium.perf.workloads import with_model
+    from tritium.perf.bench.workloads import with_model
 
     if name and options.get("model_path") not in (None, name):
         raise InputError(f"two models are given: {name} and {options['model_path']}")
@@ -68,9 +68,9 @@ def _with_model(name: str | None, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _explain(options: dict[str, Any]) -> int:
-    from tritium.engine.startup import open_model
-    from tritium.models.checkpoint import Unreadable
-    from tritium.perf.blueprint import Blueprint
+    from tritium.engine.worker.startup import open_model
+    from tritium.models.loading.checkpoint import Unreadable
+    from tritium.perf.model_spec import Blueprint
 
     try:
         choice = open_model(parsed := Options.parse(options))
@@ -119,7 +119,7 @@ def port(
         check_writable(output)
         if output.is_file() and output.stat().st_size:
             raise InputError(f"{output} exists, and may hold your work; remove it or name another file")
-    from tritium.engine.startup import open_checkpoint
+    from tritium.engine.worker.startup import open_checkpoint
     from tritium.models.port import port as make_port
 
     made = make_port(checkpoint := open_checkpoint(Options.parse(_with_model(name, options))))
@@ -156,7 +156,7 @@ def verify(
         raise InputError("--save-reference compares nothing, so it takes no --reference or --output")
     for path in filter(None, (output, save_reference)):
         check_writable(path)
-    from tritium.engine.startup import open_checkpoint, open_model
+    from tritium.engine.worker.startup import open_checkpoint, open_model
     from tritium.models.choice import choose_task
     from tritium.models.registry import families, is_native
     from tritium.perf.verify import run

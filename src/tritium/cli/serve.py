@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from tritium.cli.flags import with_options
-from tritium.engine.options import Options, check_options
+from tritium.engine.config.options import Options, check_options
 from tritium.server.options import ServerOptions
 
 

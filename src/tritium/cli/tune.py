@@ -15,13 +15,13 @@ import typer
 from tritium import values
 from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log, progress_bar
-from tritium.engine.options import Options
-from tritium.engine.ranks.layout import Layout
+from tritium.engine.config.layout import Layout
+from tritium.engine.config.options import Options
 from tritium.errors import InputError, unknown_name
 from tritium.files import make_folder
 
 if TYPE_CHECKING:
-    from tritium.perf.blueprint import Blueprint
+    from tritium.perf.model_spec import Blueprint
     from tritium.perf.tune.cases import Task
 
 # Kept back from the budget for writing the report and leaving.
@@ -60,10 +60,10 @@ def tune(
         raise InputError(f"--output {output} is not a folder")
 
     from tritium.kernels.catalog import ops
-    from tritium.kernels.target import find_target
-    from tritium.perf.blueprint import Blueprint
+    from tritium.kernels.runtime.target import find_target
+    from tritium.perf.bench.workloads import with_model
+    from tritium.perf.model_spec import Blueprint
     from tritium.perf.tune.cases import find_tasks
-    from tritium.perf.workloads import with_model
 
     context.with_resource(_as_one_rank(Layout.of(Options.parse(options))))
     options = with_model(options) | ({"tuning_dir": str(output)} if output and output.exists() else {})
@@ -108,7 +108,7 @@ def _as_one_rank(layout: Layout) -> Iterator[None]:
 
 
 def _requests(blueprint: "Blueprint", name: str | None) -> list[tuple[list[int], int]]:
-    from tritium.perf.workloads import load_workload
+    from tritium.perf.bench.workloads import load_workload
 
     workload = load_workload(name or "batch", blueprint.limits.vocab_size)
     if name:

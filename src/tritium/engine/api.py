@@ -9,16 +9,16 @@ from functools import partial
 from typing import Any, Self
 
 from tritium import values
-from tritium.engine import scoring
-from tritium.engine.arguments import Arguments, Encoding, split_call
-from tritium.engine.call import Call
-from tritium.engine.intake import Intake
-from tritium.engine.loop import Loop
-from tritium.engine.options import Options
-from tritium.engine.ranks.launch import follow, start_core
-from tritium.engine.results import Output
-from tritium.engine.startup import open_model
-from tritium.engine.updates.api import LiveWeights
+from tritium.engine.config.options import Options
+from tritium.engine.core.thread import Loop
+from tritium.engine.distributed.launch import follow, start_core
+from tritium.engine.frontend import scoring
+from tritium.engine.frontend.arguments import Arguments, Encoding, split_call
+from tritium.engine.frontend.call import Call
+from tritium.engine.frontend.input_processor import Intake
+from tritium.engine.frontend.output_processor import Output
+from tritium.engine.weight_update.api import LiveWeights
+from tritium.engine.worker.startup import open_model
 from tritium.errors import InputError, located
 
 _FLUSH_SECONDS = 30

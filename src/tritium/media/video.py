@@ -12,7 +12,7 @@ from PIL import Image
 from tritium import values
 from tritium.errors import InputError, unknown_name
 from tritium.media.containers import check_seconds, opened, packets
-from tritium.media.pictures import as_array, check_pixels, decode_picture
+from tritium.media.images import as_array, check_pixels, decode_picture
 from tritium.media.sources import is_file, read_file
 
 MAX_FILE_FRAMES = 1 << 20

@@ -10,13 +10,13 @@ from fastapi import Depends, Request
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from tritium.batch.params import GRAMMARS
-from tritium.engine.arguments import Arguments
-from tritium.engine.call import Call
-from tritium.engine.messages import split_messages
-from tritium.engine.results import Output
+from tritium.engine.frontend.arguments import Arguments
+from tritium.engine.frontend.call import Call
+from tritium.engine.frontend.conversation import split_messages
+from tritium.engine.frontend.output_processor import Output
 from tritium.errors import InputError
 from tritium.server.bodies import Generation
-from tritium.server.dialect import Dialect
+from tritium.server.chat_format import Dialect
 from tritium.server.replies import Reply
 from tritium.server.service import Service
 from tritium.server.wire import Body

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tritium.engine.results import Logprob
-from tritium.engine.text import Detokenizer
+from tritium.engine.frontend.detokenizer import Detokenizer
+from tritium.engine.frontend.output_processor import Logprob
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 Columns = dict[str, list[Any]]

@@ -12,9 +12,9 @@ from fastapi import APIRouter, Form, HTTPException, Request, Response, UploadFil
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from tritium.engine.arguments import Arguments
-from tritium.engine.results import Output
-from tritium.engine.text import Detokenizer
+from tritium.engine.frontend.arguments import Arguments
+from tritium.engine.frontend.detokenizer import Detokenizer
+from tritium.engine.frontend.output_processor import Output
 from tritium.errors import InputError
 from tritium.server.bodies import Generation, Prompts, as_list, usage
 from tritium.server.chat import ChatRequest, Chatting, Delta

@@ -10,8 +10,8 @@ import numpy as np
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from tritium.engine import scoring
-from tritium.engine.arguments import Encoding, split_call
+from tritium.engine.frontend import scoring
+from tritium.engine.frontend.arguments import Encoding, split_call
 from tritium.errors import EngineError, InputError
 from tritium.server.bodies import Ids, Prompts, as_list
 from tritium.server.service import Served, Service

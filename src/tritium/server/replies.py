@@ -13,7 +13,7 @@ from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
-from tritium.engine.text import before_partial_stop
+from tritium.engine.frontend.detokenizer import before_partial_stop
 
 
 class ToolCall(NamedTuple):

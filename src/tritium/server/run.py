@@ -12,9 +12,9 @@ from typing import Any
 import uvicorn
 
 from tritium.engine.api import Engine
-from tritium.engine.core import Core
-from tritium.engine.options import Options
-from tritium.engine.ranks.launch import follow
+from tritium.engine.config.options import Options
+from tritium.engine.core.engine_core import Core
+from tritium.engine.distributed.launch import follow
 from tritium.errors import EngineError, InputError
 from tritium.server import wire
 from tritium.server.access import allowed_origins

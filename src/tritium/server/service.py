@@ -14,12 +14,12 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, HTTPException, Request
 
 from tritium.engine.api import Engine
-from tritium.engine.arguments import Arguments, Encoding
-from tritium.engine.call import Call
-from tritium.engine.core import Core
-from tritium.engine.options import Options
-from tritium.engine.result_sizes import check_result_sizes
-from tritium.engine.results import Output
+from tritium.engine.config.options import Options
+from tritium.engine.core.engine_core import Core
+from tritium.engine.frontend.arguments import Arguments, Encoding
+from tritium.engine.frontend.call import Call
+from tritium.engine.frontend.output_processor import Output
+from tritium.engine.frontend.result_sizes import check_result_sizes
 from tritium.errors import EngineError, InputError
 from tritium.media.access import Access, access
 from tritium.server.metrics import Metrics

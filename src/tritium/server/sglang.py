@@ -11,9 +11,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 import tritium
 from tritium import values
 from tritium.batch.params import SamplingParams
-from tritium.engine.arguments import Arguments, Encoding, split_call
-from tritium.engine.options import shown
-from tritium.engine.text import Detokenizer
+from tritium.engine.config.options import shown
+from tritium.engine.frontend.arguments import Arguments, Encoding, split_call
+from tritium.engine.frontend.detokenizer import Detokenizer
 from tritium.errors import EngineError, InputError
 from tritium.server.access import check_admin
 from tritium.server.bodies import Ids, as_list

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from pydantic import StrictInt
 from torch import Tensor
 
-from tritium.engine.updates.api import in_thread
+from tritium.engine.weight_update.api import in_thread
 from tritium.errors import InputError
 from tritium.server.access import check_admin
 from tritium.server.service import Served

@@ -1,0 +1,1 @@
+"""Paged attention: the op, and a file for each implementation."""

@@ -1,0 +1,1 @@
+"""Collectives between ranks, and the ops that go before and after them."""

@@ -1,6 +1,0 @@
-"""Triton's interpreter, made to compute as a GPU does, with every address checked and every byte counted."""
-
-from tritium.kernels.interpreter.memory import Traffic
-from tritium.kernels.interpreter.run import LANGUAGE_LOCK, interpret
-
-__all__ = ["LANGUAGE_LOCK", "Traffic", "interpret"]

@@ -1,0 +1,1 @@
+"""Ops that treat each token alone: norms, activations, rotary embedding and residual streams."""

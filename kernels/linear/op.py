@@ -1,0 +1,92 @@
+"""The matrix product of a linear layer."""
+
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tritium.kernels.runtime.registry import Cost, Inputs, Key, Sample, dtype_name, op
+
+
+def linear_sample(make: Inputs, tokens: int, inputs: int, outputs: int, bias: bool) -> Sample:
+    weight = make.normal(outputs, inputs)
+    if not make.hollow:
+        weight.copy_(weight.mul_(inputs**-0.5).to(make.stored_dtype))
+    return Sample(
+        f"{tokens}x{inputs}x{outputs}", (make.normal(tokens, inputs), weight, make.normal(outputs) if bias else None)
+    )
+
+
+def _samples(make: Inputs) -> Iterator[Sample]:
+    full = [(1, 4096, 6144), (32, 1024, 4096), (256, 1024, 4096)]
+    for tokens, inputs, outputs in full if make.full_size else [(1, 32, 48), (5, 40, 24)]:
+        yield linear_sample(make, tokens, inputs, outputs, bias=tokens > 1)
+
+
+def linear_family(weight: Tensor, bias: Tensor | None) -> str:
+    return f"{dtype_name(weight.dtype)} {weight.shape[1]}->{len(weight)}{' bias' * (bias is not None)}"
+
+
+def _cost(x: Tensor, weight: Tensor, bias: Tensor | None) -> Cost:
+    return Cost(x.nbytes + weight.nbytes + len(x) * len(weight) * x.element_size(), 2 * len(x) * weight.numel())
+
+
+@op(
+    samples=_samples,
+    cost=_cost,
+    key=lambda x, weight, bias: Key.of(linear_family(weight, bias), len(x)),
+    realize=lambda make, x, weight, bias: linear_sample(make, len(x), x.shape[1], len(weight), bias is not None),
+)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x [tokens, inputs] times the transpose of weight [outputs, inputs], plus bias [outputs]."""
+    return F.linear(x, weight, bias)
+
+
+def _needs_cpu(library: str, present: Callable[[], bool]) -> Callable[[torch.device, torch.dtype], str | None]:
+    def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
+        if device.type != "cpu" or dtype != torch.float32:
+            return f"{library} needs a CPU and float32"
+        return None if present() else f"this build of torch has no {library}"
+
+    return unsupported
+
+
+def _fits_float16(weight: Tensor) -> bool:
+    """Whether float16 loses less of the weight than float32's own rounding does, as for most 16-bit checkpoints."""
+    lost = torch.stack([part.half().float().sub_(part).norm() for part in weight.split(256)]).norm()
+    return bool(lost <= 2**-23 * weight.norm())
+
+
+def _pack_float16(weight: Tensor) -> Any:
+    return torch.ops.quantized.linear_prepack_fp16(weight, None)
+
+
+@linear.implementation(
+    "fbgemm",
+    unsupported=_needs_cpu("FBGEMM", lambda: torch.backends.quantized.engine in ("x86", "fbgemm")),
+    pack=_pack_float16,
+    accepts=_fits_float16,
+    preferred=True,
+)
+def _fbgemm(x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
+    """Float16 weights and float32 arithmetic: half the memory traffic, which is what bounds decoding on a CPU."""
+    out = torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+    return out if bias is None else out.add_(bias)
+
+
+def _pack_blocked(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+
+
+@linear.implementation(
+    "onednn",
+    unsupported=_needs_cpu("oneDNN", lambda: hasattr(torch.ops.mkldnn, "_reorder_linear_weight")),
+    pack=_pack_blocked,
+    preferred=platform.machine() in ("x86_64", "AMD64"),
+)
+def _onednn(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    """Float32 weights in oneDNN's blocked layout, which holds any weight."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")

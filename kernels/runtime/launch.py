@@ -1,0 +1,89 @@
+"""The one place where Triton kernels start: compiled on a GPU, interpreted on a CPU, or diverted to a tool."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    constants: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.fn.__name__)
+
+    def variant(self) -> Hashable:
+        """What Triton specialises on: launches that differ in it need a compilation each."""
+        facts: list[Hashable] = []
+        for parameter, value in zip(self.kernel.params, self.args, strict=False):
+            if isinstance(value, Tensor):
+                facts.append((value.dtype, value.data_ptr() % 16 == 0))
+            elif parameter.is_constexpr:
+                facts.append(value)
+            elif isinstance(value, int):
+                facts.append((value >= 2**31, parameter.do_not_specialize or (value == 1, value % 16 == 0)))
+            else:
+                facts.append(type(value).__name__)
+        return self.name, tuple(facts), tuple(self.constants.items())
+
+    def on_gpu(self, only_compile: bool = False) -> Any:
+        return type(self.kernel).run(self.kernel, *self.args, grid=self.grid, warmup=only_compile, **self.constants)
+
+    def run(self) -> Hashable:
+        """Run the kernel, and return the identity of the variant that ran."""
+        if self.args[0].is_cuda:
+            return id(self.on_gpu())
+        from tritium.kernels.runtime.interpreter import interpret
+
+        interpret(self)
+        return self.variant()
+
+
+_launcher: ContextVar[Callable[[Launch], object]] = ContextVar("launcher", default=Launch.run)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Start `kernel`. Its first argument is a tensor; `constants` are its constexprs and Triton's options."""
+    if all(grid):
+        _launcher.get()(Launch(kernel, grid, args, constants))
+
+
+def route(kernel: Any) -> None:
+    """Send the plain `kernel[grid](...)` launches of a user's kernel through `launch` as well."""
+
+    def run(*args: Any, grid: Any, warmup: bool, **constants: Any) -> Any:
+        if warmup:
+            return type(kernel).run(kernel, *args, grid=grid, warmup=True, **constants)
+        named = dict(zip(kernel.arg_names, args, strict=False)) | constants
+        launch(kernel, tuple(grid(named) if callable(grid) else grid), *args, **constants)
+
+    kernel.run = run
+
+
+@contextmanager
+def divert(launcher: Callable[[Launch], object]) -> Iterator[None]:
+    """Hand this thread's launches to `launcher`, which decides whether and how they run."""
+    token = _launcher.set(launcher)
+    try:
+        yield
+    finally:
+        _launcher.reset(token)
+
+
+def observe(observer: Callable[[Launch, object], None]) -> AbstractContextManager[None]:
+    """Let launches go where they were going, and show each to `observer` with what its launcher returned."""
+    launcher = _launcher.get()
+
+    def observed(launch: Launch) -> object:
+        observer(launch, outcome := launcher(launch))
+        return outcome
+
+    return divert(observed)

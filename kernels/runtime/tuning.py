@@ -1,0 +1,93 @@
+"""Tuning tables: for one device and op, the measured best implementation and configuration of each shape class."""
+
+import json
+import platform
+import re
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from tritium.errors import InputError
+from tritium.files import write_whole
+from tritium.kernels.runtime.registry import Key
+
+FORMAT = 1
+MAX_TABLE_BYTES = 16 << 20
+
+
+class Entry(NamedTuple):
+    implementation: str
+    config: dict[str, int]
+    source: str  # the implementation's digest when it was timed
+    time_us: float
+    default: str  # the implementation that it was timed against
+    default_time_us: float | None  # None if the default failed
+
+
+Table = dict[Key, Entry]
+
+
+def device_name(device: torch.device) -> str:
+    """What timings belong to. On a CPU the best routine depends on the instruction set and the threads too."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{_processor()} {torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads()}t"
+
+
+@cache
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()
+
+
+def table_path(folder: Path, device: str, op: str) -> Path:
+    return folder / re.sub(r"[^A-Za-z0-9.]+", "-", device).strip("-").lower() / f"{op}.json"
+
+
+def shipped_folder() -> Path:
+    return Path(str(files("tritium") / "kernels" / "tables"))
+
+
+def read_table(path: Path) -> Table:
+    """Empty if there is no such file. A corrupt or newer one is refused."""
+    try:
+        with path.open("rb") as file:
+            document = json.loads(file.read(MAX_TABLE_BYTES))
+        if document["format"] != FORMAT:
+            raise InputError(
+                f"tuning table {path} has format {document['format']!r}; this tritium reads format {FORMAT}"
+            )
+        return {Key.parse(key): _checked(key, Entry(**entry)) for key, entry in document["entries"].items()}
+    except FileNotFoundError:
+        return {}
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InputError(f"tuning table {path} is corrupt ({error!r:.200}); delete it and tune again") from None
+
+
+def _checked(key: str, entry: Entry) -> Entry:
+    names_fit = all(isinstance(name, str) for name in (entry.implementation, entry.source, entry.default))
+    times_fit = entry.time_us > 0 and (entry.default_time_us is None or entry.default_time_us > 0)
+    if not (names_fit and times_fit and all(isinstance(value, int) for value in entry.config.values())):
+        raise ValueError(f"the entry for {key} has a value of the wrong kind")
+    return entry
+
+
+def write_table(path: Path, table: Table, about: Mapping[str, Any]) -> None:
+    """Sorted, one entry a line, so that a diff shows what changed."""
+    head = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in {"format": FORMAT, **about}.items()]
+    rows = ",\n".join(f"  {json.dumps(str(key))}: {json.dumps(table[key]._asdict())}" for key in sorted(table))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, "\n".join(["{", *head, ' "entries": {', rows, " }", "}", ""]))
+
+
+def tables_for(op: str, device: str, user_folder: Path | None) -> dict[str, Table]:
+    """By origin, in order of precedence."""
+    folders = {"user": user_folder, "shipped": shipped_folder()}
+    return {origin: read_table(table_path(folder, device, op)) for origin, folder in folders.items() if folder}

@@ -1,0 +1,1 @@
+"""Sampling the next token, and masking the logits by a grammar."""

@@ -1,0 +1,1 @@
+"""Sparse and compressed attention: the indexer that selects keys, and the compressor that pools them."""

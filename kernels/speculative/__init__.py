@@ -1,0 +1,1 @@
+"""Ops of speculative decoding: proposing drafts, lowering them, and accepting them."""

@@ -1,0 +1,1 @@
+"""Ops that prepare a step: lowering, gather and scatter, M-RoPE positions and page copies."""

@@ -1,0 +1,1 @@
+"""The prediction heads of speculative decoding: EAGLE, EAGLE3 and multi-token prediction."""

@@ -1,0 +1,1 @@
+"""Running a model that has no native file, with transformers' own code."""

@@ -1,0 +1,1 @@
+"""Reading a checkpoint: its config, its tokenizer and its weights."""

@@ -1,0 +1,1 @@
+"""Models with an encoder for images, video, audio or text."""

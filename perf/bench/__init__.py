@@ -1,0 +1,1 @@
+"""The benchmarks behind `tritium bench`, and their workloads."""

@@ -1,0 +1,1 @@
+"""An engine's options, and which of them work together."""

@@ -1,0 +1,300 @@
+"""Engine options. One definition gives the keyword, the flag, the key in a YAML file and the row in the docs."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
+from reprlib import repr as brief
+from typing import Any, get_args
+
+from tritium import values
+from tritium.engine.config.layout import check_layout
+from tritium.errors import InputError, unknown_name
+
+_DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+_WRITE_POLICIES = "write_through", "write_through_selective", "write_back"
+_ALGORITHMS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"
+MOST_RANKS = 1024
+LEAST_STATES = 4
+MOST_LORA_RANK = 1024
+# With these, a linear layer's rows are not the tokens of one step.
+_NOT_WITH_LORA = "enable_dp_attention", "enable_two_batch_overlap", "enable_prefill_cp"
+
+
+def option(default: Any, help: str, **rules: Any) -> Any:
+    return field(default=default, metadata={"help": help, **rules})
+
+
+@dataclass(frozen=True)
+class Options:
+    model_path: str = option("", "A Hugging Face hub name or a folder.", aliases=("model",))
+    revision: str | None = option(None, "The hub branch, tag or commit.")
+    dtype: str = option(
+        "auto",
+        "auto is the checkpoint's on a GPU and float32 on a CPU.",
+        choices=("auto", "float32", "float16", "bfloat16"),
+    )
+    quantization: str | None = option(None, "Quantise the weights at load. A quantised checkpoint needs no option.")
+    kv_cache_dtype: str = option(
+        "auto", "auto is `dtype`. fp8 keeps keys and values in 8 bits.", choices=("auto", "fp8")
+    )
+    device: str = option("auto", "cpu, cuda or cuda:N. auto takes the GPU if there is one.")
+    load_format: str = option(
+        "auto", "dummy makes random weights from the config alone.", choices=("auto", "safetensors", "dummy")
+    )
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids go in and come out.")
+    trust_remote_code: bool = option(False, "Let the checkpoint run its own code, for a tokenizer or a model.")
+    model_impl: str = option(
+        "auto", "auto is a native file or plugin, else transformers' code.", choices=("auto", "native", "transformers")
+    )
+    is_embedding: bool = option(False, "Load a language model without its head, only to encode.")
+    context_length: int | None = option(None, "Tokens in a request, at most the model's own context.", low=2)
+    allow_auto_truncate: bool = option(False, "Cut the end off a long prompt instead of refusing it.")
+    random_seed: int | None = option(None, "Seeds dummy weights and requests that bring no seed.", low=0, high=2**63)
+    plugins: tuple[str, ...] = option((), "Python files or modules to import first.", aliases=("plugin",))
+    chat_template: str | None = option(None, "A Jinja file that replaces the checkpoint's chat template.")
+    json_model_override_args: str = option("{}", "A JSON object of fields that replace those of config.json.")
+
+    kernel_backend: str = option(
+        "auto",
+        "auto is Triton on a GPU and C++ on a CPU. triton on a CPU runs the interpreter.",
+        choices=("auto", "triton", "torch"),
+    )
+    attention_backend: str = option(
+        "auto", "auto follows kernel_backend.", choices=("auto", "triton", "flashinfer", "torch")
+    )
+    tuning_dir: str | None = option(None, "A folder of tuning tables, which win over the shipped ones.")
+    enable_torch_compile: bool = option(False, "Compile each kind of layer with torch.compile at start.")
+    enable_deterministic_inference: bool = option(False, "Make logprobs independent of batch, chunks and prefix hits.")
+    logprobs_mode: str = option(
+        "auto",
+        "processed output logprobs come after bias, penalties, a grammar's mask and temperature; raw ones before. "
+        "auto is processed, as in SGLang, but raw on OpenAI's routes.",
+        choices=("auto", "raw", "processed"),
+    )
+    disable_shared_experts_fusion: bool = option(False, "Run shared experts as an MLP of their own.")
+    disable_cuda_graph: bool = option(False, "Launch every step eagerly.")
+    cuda_graph_max_bs: int | None = option(None, "The largest decode batch with a graph; by default all.", low=1)
+
+    page_size: int = option(16, "Tokens in a cache page.", low=1, high=4096)
+    max_total_tokens: int | None = option(
+        None, "Tokens in the KV pool. By default what fits on a GPU, and up to 2 GiB on a CPU.", low=2, high=2**30
+    )
+    max_mamba_cache_size: int | None = option(
+        None,
+        "Recurrent states in the pool. By default four a running request, in at most half the pool's memory.",
+        low=LEAST_STATES,
+        high=2**20,
+    )
+    mem_fraction_static: float | None = option(None, "The share of the device's memory for weights and pool.")
+    max_running_requests: int = option(256, "Requests that run at once; others wait.", low=1, high=8192)
+    chunked_prefill_size: int | None = option(
+        None, "Prompt tokens in a step: 8192 on a GPU, 1024 on a CPU. -1 is the whole context.", low=-1, high=2**20
+    )
+    encoder_cache_size: int = option(512, "MiB of media features that stay on the device.", low=1, high=2**20)
+    disable_radix_cache: bool = option(False, "Never reuse a prefix.")
+    disable_overlap_schedule: bool = option(False, "Wait for each step before planning the next.")
+    enable_return_indexer_topk: bool = option(False, "Keep the buffer of return_indexer_topk even above 256 MiB.")
+    enable_kv_canary: bool = option(False, "Check every slot that a step reads. It is slow, and for debugging.")
+
+    enable_hierarchical_cache: bool = option(False, "Keep evicted prefixes in host memory, and in storage if given.")
+    hicache_ratio: float | None = option(None, "The host's pool over the device's; by default 2.", high=1024)
+    hicache_size: float | None = option(None, "The host's pool in GB, instead of a ratio.", high=2**20)
+    hicache_write_policy: str = option("write_through", "When a page is copied down.", choices=_WRITE_POLICIES)
+    hicache_storage_backend: str | None = option(None, "By default, what the URL is for.", choices=("file", "redis"))
+    hicache_storage_url: str | None = option(None, "A folder, or a Redis URL.")
+    hicache_storage_size: float = option(20.0, "The most GB that storage holds.", high=2**20)
+    hicache_prefetch_threshold: int = option(256, "The fewest tokens worth reading from storage.", low=0)
+    hicache_prefetch_timeout: float = option(2.0, "Seconds that storage has for each 4,096 tokens.", high=3600)
+
+    disaggregation_mode: str | None = option(None, "This engine's side of a hand-over.", choices=("prefill", "decode"))
+    disaggregation_bootstrap_host: str | None = option(
+        None, "Where prefill listens for decode: by default the server's host, or loopback."
+    )
+    disaggregation_bootstrap_port: int = option(8998, "Its port. 0 takes a free one.", low=0, high=65535)
+    disaggregation_timeout: float = option(30.0, "Seconds that a peer may be absent or silent.", high=86400)
+
+    speculative_algorithm: str | None = option(None, "Who guesses tokens ahead.", choices=_ALGORITHMS)
+    speculative_draft_model_path: str | None = option(
+        None, "The drafter's hub name or folder.", aliases=("speculative_draft_model",)
+    )
+    speculative_num_steps: int | None = option(
+        None, "The most guesses in a row: by default 8 for NGRAM, else 4.", low=1, high=32
+    )
+    speculative_eagle_topk: int = option(1, "Branches at each step. 1 drafts a chain, more a tree.", low=1, high=16)
+    speculative_num_draft_tokens: int | None = option(
+        None, "Tokens verified at once, the last known one included.", low=2, high=256
+    )
+    speculative_accept_threshold_single: float = option(1.0, "Lossy below 1: accept any guess this probable.")
+    speculative_accept_threshold_acc: float = option(1.0, "Lossy below 1: divide the guesses' probability by this.")
+
+    lora_paths: tuple[str, ...] = option((), "LoRA adapters to load at start, each as name=folder.")
+    enable_lora: bool = option(False, "Keep slots for adapters that are loaded later. lora_paths implies it.")
+    max_loras_per_batch: int = option(8, "Adapters on the device at once; requests for others wait.", low=1, high=256)
+    max_lora_rank: int | None = option(
+        None, "The largest rank that a slot holds; by default that of lora_paths.", low=1, high=MOST_LORA_RANK
+    )
+    lora_target_modules: tuple[str, ...] = option(
+        (), "The modules with slots, such as q_proj, or all. By default those of lora_paths, else all."
+    )
+    max_loaded_loras: int | None = option(None, "Adapters that may be loaded at once; by default any number.", low=1)
+
+    tp_size: int = option(
+        1, "Ranks that split each layer.", low=1, high=MOST_RANKS, aliases=("tp", "tensor_parallel_size")
+    )
+    pp_size: int = option(
+        1, "Stages that split the layers.", low=1, high=MOST_RANKS, aliases=("pp", "pipeline_parallel_size")
+    )
+    dp_size: int = option(
+        1, "Replicas, or attention groups.", low=1, high=MOST_RANKS, aliases=("dp", "data_parallel_size")
+    )
+    ep_size: int = option(
+        1,
+        "Blocks of experts that tp_size's ranks share out.",
+        low=1,
+        high=MOST_RANKS,
+        aliases=("ep", "expert_parallel_size"),
+    )
+    enable_dp_attention: bool = option(False, "Split tp_size into dp_size groups with requests of their own.")
+    enable_eplb: bool = option(False, "Move experts between ranks by their load.")
+    eplb_rebalance_num_iterations: int = option(1000, "Steps between two such moves.", low=1)
+    enable_two_batch_overlap: bool = option(False, "Run long steps in halves: one communicates, the other computes.")
+    enable_prefill_cp: bool = option(False, "In sparse attention, split a step's tokens over ranks instead of heads.")
+    enable_pdmux: bool = option(False, "Run a long prefill a few layers at a time, between decode steps.")
+    nnodes: int = option(1, "Machines, each with as many ranks.", low=1, high=MOST_RANKS)
+    node_rank: int = option(0, "This machine's number. Requests go to machine 0.", low=0, high=MOST_RANKS)
+    dist_init_addr: str | None = option(None, "HOST:PORT on machine 0, where ranks join. By default loopback.")
+    dist_timeout: float = option(600.0, "Seconds that ranks have to join, and a trainer to send a tensor.", high=86400)
+    watchdog_timeout: float | None = option(
+        None, "Seconds that ranks have for a step: 30 on GPUs, 300 on CPUs.", high=86400
+    )
+
+    @staticmethod
+    def check(given: Mapping[str, Any]) -> dict[str, Any]:
+        return check_options(given, Options)
+
+    @staticmethod
+    def parse(given: Mapping[str, Any]) -> "Options":
+        options = Options(**Options.check(given))
+        if not options.model_path:
+            raise InputError("model_path (--model) is required: a Hugging Face hub name or a folder")
+        if options.chunked_prefill_size == 0:
+            raise InputError("chunked_prefill_size must be at least 1, or -1 for no chunks, got 0")
+        if options.max_total_tokens and options.max_total_tokens < options.page_size:
+            raise InputError(f"max_total_tokens={options.max_total_tokens} is less than page_size={options.page_size}")
+        if options.enable_deterministic_inference and options.enable_torch_compile:
+            raise InputError("enable_deterministic_inference excludes enable_torch_compile, whose sums vary by shape")
+        options._check_needs("disaggregation_", "disaggregation_mode")
+        sizes = ("hicache_ratio", "hicache_size") if options.disaggregation_mode else ()
+        options._check_needs("hicache_", "enable_hierarchical_cache", sizes)
+        options._check_needs("speculative_", "speculative_algorithm")
+        options._check_needs("eplb_", "enable_eplb")
+        options._check_lora()
+        check_layout(options)
+        options.overrides()
+        return options
+
+    def _check_needs(self, prefix: str, switch: str, exempt: tuple[str, ...] = (), is_on: bool = False) -> None:
+        for each in fields(self) if not (is_on or getattr(self, switch)) else ():
+            if each.name.startswith(prefix) and each.name not in exempt and getattr(self, each.name) != each.default:
+                raise InputError(f"{each.name} needs {switch}")
+
+    @property
+    def has_lora(self) -> bool:
+        return self.enable_lora or bool(self.lora_paths)
+
+    def adapter_paths(self) -> dict[str, str]:
+        """`lora_paths` by name. A folder that is given alone is its own name."""
+        paths: dict[str, str] = {}
+        for name, sign, path in (each.partition("=") for each in self.lora_paths):
+            if name in paths or not name or (sign and not path):
+                fault = f"{name!r} twice" if name in paths else repr(name + sign + path)
+                raise InputError(f"lora_paths needs name=folder, once for each name; got {fault}")
+            paths[name] = path or name
+        return paths
+
+    def _check_lora(self) -> None:
+        for prefix in "lora_", "max_lora", "max_loaded_loras":
+            self._check_needs(prefix, "enable_lora", is_on=self.has_lora)
+        if self.enable_lora and not (self.lora_paths or self.max_lora_rank):
+            raise InputError("enable_lora needs max_lora_rank or lora_paths, to size its slots")
+        if len(self.adapter_paths()) > (self.max_loaded_loras or float("inf")):
+            raise InputError(f"lora_paths has more adapters than max_loaded_loras={self.max_loaded_loras}")
+        for name in _NOT_WITH_LORA if self.has_lora else ():
+            if getattr(self, name):
+                raise InputError(f"LoRA (lora_paths, enable_lora) excludes {name}")
+
+    def overrides(self) -> dict[str, Any]:
+        try:
+            parsed = json.loads(self.json_model_override_args)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"json_model_override_args is not JSON: {error}") from None
+        if not isinstance(parsed, dict):
+            raise InputError(f"json_model_override_args must be a JSON object, got {brief(parsed)}")
+        return parsed
+
+
+def check_options(given: Mapping[str, Any], *kinds: Any) -> dict[str, Any]:
+    """Each option alone, under its main name. None stands for "not given"."""
+    known = {name: each for kind in kinds for each in fields(kind) for name in spellings(each)}
+    parsed = {}
+    for name, value in given.items():
+        if name not in known:
+            raise unknown_name("option", name, known)
+        if value is not None:
+            parsed[known[name].name] = _checked(known[name], value)
+    return parsed
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"(?<=://).*@|(?<=password=)[^&]*", lambda found: "***" + "@" * found[0].endswith("@"), url)
+
+
+def shown(options: Mapping[str, Any]) -> dict[str, Any]:
+    """As others may see them."""
+    return {k: without_password(v) if k == "hicache_storage_url" and v else v for k, v in options.items()}
+
+
+def spellings(option: Field[Any]) -> tuple[str, ...]:
+    return option.name, *option.metadata.get("aliases", ())
+
+
+def kind_of(option: Field[Any]) -> type:
+    return (get_args(option.type) or (option.type,))[0]
+
+
+def _named_path(name: Any, path: Any) -> str:
+    if "=" in values.text("a name in lora_paths", name):
+        raise InputError(f"a name in lora_paths cannot have '=', got {name!r}")
+    return f"{name}=" + values.text(f"lora_paths[{name!r}]", os.fspath(path) if isinstance(path, os.PathLike) else path)
+
+
+def _checked(option: Field[Any], value: Any) -> Any:
+    name, kind, rules = option.name, kind_of(option), option.metadata
+    if name == "lora_paths" and isinstance(value, Mapping):
+        value = [_named_path(*each) for each in value.items()]
+    if option.default == ():
+        listed = value if isinstance(value, list | tuple) else [value]
+        return tuple(values.text(name, os.fspath(each) if isinstance(each, os.PathLike) else each) for each in listed)
+    if kind is bool:
+        return values.flag(name, value)
+    if kind is int:
+        return values.integer(name, value, rules["low"], rules.get("high", float("inf")))
+    if kind is float:
+        return values.number(name, value, 0, rules.get("high", 1), above=True)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif name == "json_model_override_args" and isinstance(value, Mapping):
+        value = json.dumps(dict(value))
+    elif name == "device":
+        value = str(value)
+    elif name == "speculative_algorithm":
+        value = values.text(name, value).upper()
+    elif name == "kv_cache_dtype":
+        value = "fp8" if value == "fp8_e4m3" else value
+    elif name == "dtype":
+        value = _DTYPE_SPELLINGS.get(str(value), str(value).removeprefix("torch."))
+    if values.text(name, value) not in rules.get("choices", (value,)):
+        raise unknown_name(name, value, rules["choices"])
+    return value

@@ -1,0 +1,1 @@
+"""The core: it admits requests, and plans, launches and settles steps."""

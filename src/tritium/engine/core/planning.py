@@ -1,0 +1,26 @@
+"""Which planner stands before the scheduler, and how many of its steps may be in flight."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tritium.batch.micro_batches import Multiplexed, Pipelined
+from tritium.batch.request import Plan
+from tritium.batch.scheduler import Scheduler
+from tritium.engine.config.options import Options
+from tritium.engine.worker.runner import DEPTH
+from tritium.models.model import Model
+
+
+class Planner(NamedTuple):
+    plan: Callable[[], Plan | None]
+    depth: int
+    plans_ahead: bool = True  # a row is planned before its last token has settled
+
+
+def choose_planner(options: Options, scheduler: Scheduler, model: Model) -> Planner:
+    depth = 1 if options.disable_overlap_schedule or options.enable_kv_canary else DEPTH + options.pp_size - 1
+    if options.pp_size > 1:
+        return Planner(Pipelined(scheduler, options.pp_size), depth, plans_ahead=False)
+    if options.enable_pdmux:
+        return Planner(Multiplexed(scheduler, len(model.layers)), depth)  # type: ignore[arg-type]
+    return Planner(scheduler.plan, depth)

@@ -1,0 +1,168 @@
+"""Starts an engine's core: on this process's device, or as the front of many ranks."""
+
+import json
+import os
+import secrets
+import socket
+from concurrent.futures import Future
+from dataclasses import asdict
+from datetime import timedelta
+from functools import partial
+from hashlib import sha256
+from typing import Any, cast
+
+import torch
+
+import tritium
+from tritium.compiler.streams import Stream
+from tritium.engine.config.layout import Layout, parse_address
+from tritium.engine.config.options import Options
+from tritium.engine.core.engine_core import Core
+from tritium.engine.distributed.meta_model import hollow_models
+from tritium.engine.distributed.node import Node
+from tritium.engine.distributed.remote_updates import on_every_rank
+from tritium.engine.distributed.replicas import Replicas
+from tritium.engine.distributed.worker import code_in_use, device_of
+from tritium.engine.distributed.worker_pool import Fleet
+from tritium.engine.kv_transfer.settings import check_tiers
+from tritium.engine.weight_update.updater import Updater
+from tritium.engine.weight_update.worker import Steward
+from tritium.engine.worker.startup import Models, choose_device, choose_dtype, open_model, start_runner
+from tritium.errors import EngineError, InputError
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.choice import Choice
+
+_STEP_SECONDS = {"cuda": 30, "cpu": 300}
+# How much of each weight file the machines compare.
+_BLOCKS_PER_FILE = 256
+_BLOCK_BYTES = 4096
+# What may differ between machines: their paths and addresses, and what only the first one uses.
+_LOCAL_OPTIONS = {
+    "model_path", "speculative_draft_model_path", "plugins", "tuning_dir", "device", "hicache_storage_url", "node_rank",
+    "dist_init_addr", "dist_timeout", "watchdog_timeout", "chat_template", "skip_tokenizer_init", "allow_auto_truncate",
+    "disaggregation_bootstrap_host", "disaggregation_bootstrap_port", "disaggregation_timeout",
+}  # fmt: skip
+
+
+def start_core(
+    options: Options,
+    choice: Choice,
+    stream: Stream | None = None,
+    record: bool = False,
+    abandoned: Future[None] | None = None,
+) -> Core:
+    """`stream` and `record` are `start_runner`'s; ranks have streams of their own. `abandoned` ends their start."""
+    is_fallback = choice.origin == "transformers"
+    if (layout := Layout.of(options)).size == 1:
+        runner, num_pages, identity = start_runner(options, choice, stream, record)
+        core, steward = Core(options, runner, num_pages, identity), Steward(options, choice, runner, identity)
+        core.on_close, on_gpu = steward.close, runner.kernels.device.type == "cuda"
+        core.updater = Updater(lambda action, **arguments: [steward.do(action, **arguments)], 1, on_gpu, is_fallback)
+        return core
+    models, kernels = _hollow(options, choice)
+    facts, kind = _facts(options, choice, kernels), kernels.runs_on.type
+    fleet = Fleet(layout, options.watchdog_timeout or _STEP_SECONDS[kind], options.dist_timeout)
+    try:
+        with _listen(options) as listener:
+            address, secret = listener.getsockname()[:2], "" if options.nnodes > 1 else secrets.token_hex()
+            if store := layout.site.by_torchrun and _torchrun_store(options):  # which this process may be serving
+                store.set("tritium", json.dumps([address, secret]))
+            node = Node(options, kind == "cuda", address=address, secret=secret, facts=facts, record=record)
+            fleet.node = node
+            if abandoned:
+                abandoned.add_done_callback(lambda _: fleet.close(EngineError("machine 0 was interrupted")))
+            ready = fleet.assemble(listener, node, secret, facts)
+        own = code_in_use(choice)
+        for rank, theirs in enumerate(each["code"] for each in ready):
+            if lacking := sorted({*own} - {*theirs}):
+                raise InputError(
+                    f"rank {rank} lacks {lacking[0]}: put it in a file or module, and name that in plugins"
+                )
+        replicas = Replicas(options, fleet, models, kernels, ready)
+        replicas.updater = Updater(partial(on_every_rank, fleet), layout.size, kind == "cuda", is_fallback)
+        # It has a core's methods, so that the loop, the server and the tools need not tell them apart.
+        return cast(Core, replicas)
+    except BaseException as error:
+        fleet.close(error if isinstance(error, Exception) else EngineError("machine 0 was interrupted"))
+        raise
+
+
+def follow(options: Options, choice: Choice | None = None) -> None:
+    """Return at once on the first machine. Any other runs its ranks until that one shuts down, and then exits."""
+    if not (site := Layout.of(options).site).number:
+        return
+    kernels = _hollow(options, choice := choice or open_model(options))[1]
+    if site.by_torchrun:
+        address, secret = json.loads(_torchrun_store(options).get("tritium"))
+    else:
+        address, secret = parse_address(options.dist_init_addr or ""), ""
+    orders = {"address": address, "secret": secret, "facts": _facts(options, choice, kernels), "record": False}
+    node = Node(options, kernels.runs_on.type == "cuda", **orders)
+    try:
+        verdict = node.verdict()
+    finally:
+        node.end()
+    if "error" in verdict:
+        raise (InputError if verdict.get("is_input") else EngineError)(verdict["error"])
+    raise SystemExit(0)
+
+
+def _hollow(options: Options, choice: Choice) -> tuple[Models, Kernels]:
+    """This process opens no device."""
+    device, layout = choose_device(options.device), Layout.of(options)
+    if (
+        device.type == "cuda"
+        and (last := int(device_of(options, layout.own_ranks[-1])[5:])) >= torch.cuda.device_count()
+    ):
+        raise InputError(
+            f"this machine's {layout.ranks_on_a_machine} ranks need a GPU each, up to cuda:{last}, "
+            f"but torch finds {torch.cuda.device_count()}"
+        )
+    if options.enable_hierarchical_cache or options.disaggregation_mode:
+        check_tiers(options, choice)
+    kernels = Kernels(torch.device("cpu"), choose_dtype(options, choice.config, device), "torch")
+    kernels.device, kernels.runs_on = torch.device("meta"), device
+    return hollow_models(options, choice, kernels), kernels
+
+
+def _facts(options: Options, choice: Choice, kernels: Kernels) -> dict[str, Any]:
+    """What all machines must agree on."""
+    settings = {name: value for name, value in choice.checkpoint.settings.items() if name != "_name_or_path"}
+    given = json.loads(json.dumps(asdict(options)))  # as they come from another machine
+    return {
+        "tritium": tritium.__version__,
+        **{name: value for name, value in given.items() if name not in _LOCAL_OPTIONS},
+        "device": kernels.runs_on.type,
+        "config.json": sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:16],
+        "hicache_storage_url": "set" if options.hicache_storage_url else None,
+        "weights": _sample_of_weights(options, choice),
+    }
+
+
+def _sample_of_weights(options: Options, choice: Choice) -> str | None:
+    """Return a digest of evenly spaced blocks of each weight file. Reading all of a large model would take minutes."""
+    if Layout.of(options).site.total == 1 or options.load_format == "dummy":
+        return None
+    digest = sha256()
+    for path in choice.checkpoint.weight_files():
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for offset in range(0, size, max(size // _BLOCKS_PER_FILE, _BLOCK_BYTES)):
+                digest.update(os.pread(file.fileno(), _BLOCK_BYTES, offset))
+    return digest.hexdigest()[:16]
+
+
+def _listen(options: Options) -> socket.socket:
+    host, port = parse_address(options.dist_init_addr or "127.0.0.1:0")
+    if (site := Layout.of(options).site).by_torchrun and site.neighbours < site.total:
+        host = os.environ["MASTER_ADDR"]
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=4096)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"dist_init_addr: cannot listen on {host}, port {port}: {error}") from None
+
+
+def _torchrun_store(options: Options) -> Any:
+    store = next(torch.distributed.rendezvous("env://", timeout=timedelta(seconds=options.dist_timeout)))[0]
+    return torch.distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)

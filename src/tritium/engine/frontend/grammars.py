@@ -1,0 +1,270 @@
+"""Structured output by llguidance, which runs in a process for each grammar (see `grammar_worker`).
+
+A grammar compiles while the caller's thread waits; the loop only asks for masks.
+"""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tritium.engine.frontend import grammar_worker
+from tritium.engine.frontend.grammar_worker import COMPILE_SECONDS, GRAMMAR_BYTES, MASK_SECONDS, OK
+from tritium.errors import EngineError, InputError
+
+# Free whitespace lets a model pad for ever. A schema's own `x-guidance` may choose otherwise.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_KEPT_GRAMMARS = 64
+_PINNED_GRAMMARS = 16
+_QUICK_COMPILE_SECONDS = 0.1
+_LIMITS = f"{GRAMMAR_BYTES >> 20} MiB of memory, or a chain of rules or references that overflows the stack"
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """A schema as the right side of a Lark rule."""
+    own = schema.get("x-guidance")
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | (own if isinstance(own, dict) else {})})
+
+
+def _send(connection: Connection, message: Any) -> None:
+    """Send JSON. If the process has ended, the next read says so."""
+    with suppress(OSError):
+        connection.send_bytes(json.dumps(message).encode())
+
+
+def _receive(connection: Connection) -> bytes | str | None:
+    """Return the bytes of an answer, the text of an error, or None if the process has ended."""
+    try:
+        answer = connection.recv_bytes()
+    except (EOFError, OSError):
+        return None
+    return answer[1:] if answer.startswith(OK) else answer[1:].decode()
+
+
+class ForkServer:
+    """The process that holds the tokenizer and forks a process for each grammar."""
+
+    def __init__(self, tokenizer: Any, num_tokens: int, eos_ids: list[int]) -> None:
+        backend = copy(tokenizer.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        self.control, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", grammar_worker.__file__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},  # threads do not survive a fork
+                start_new_session=True,  # Ctrl-C is for the engine, which may still finish its requests
+            )
+        self.close = weakref.finalize(self, self._end, self.control, self.process)
+        self.control.setblocking(True)
+        with Connection(os.dup(self.control.fileno())) as connection:
+            _send(connection, [backend.to_str(), num_tokens, eos_ids])
+            answer = _receive(connection)
+        if answer is None:
+            raise EngineError("the process for structured output did not start")
+        if isinstance(answer, str):
+            raise InputError(f"structured output cannot use this model's tokenizer: {answer}")
+
+    def fork(self) -> Connection:
+        """Return a connection to a new process, which ends when the connection is dropped."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ours.setblocking(True)
+            theirs.setblocking(True)
+            socket.send_fds(self.control, [b"."], [theirs.fileno()])
+            return Connection(ours.detach())
+
+    @staticmethod
+    def _end(control: socket.socket, process: subprocess.Popen[bytes]) -> None:
+        control.close()
+        process.kill()
+        process.wait()
+
+
+@dataclass(eq=False)
+class Grammar:
+    """A grammar that has compiled. The requests that have its text share it.
+
+    Its process lives while it is among the latest used, or a running request follows it. So a long queue of different
+    grammars does not need a process for each: one that has lost its process compiles again when its turn comes.
+    """
+
+    kind: str
+    text: str
+    connection: weakref.ref[Connection] | None = None
+    pinned: Connection | None = None  # a few that are slow to compile again between two steps keep their processes
+    has_crashed: bool = False
+
+
+class Guide:
+    """One request's place in its grammar. It follows the request's output, so a retraction changes nothing."""
+
+    def __init__(self, grammars: "Grammars", grammar: Grammar, matcher_id: int) -> None:
+        self.grammars = grammars
+        self.grammar = grammar
+        self.matcher_id = matcher_id
+        self.connection: Connection | None = None  # from its first mask on
+        self.num_consumed = 0
+
+    def connect(self) -> Connection:
+        if self.connection is None:
+            self.connection = self.grammars.connect(self.grammar)
+        return self.connection
+
+    def release(self) -> None:
+        """Free its matcher, once the request has ended."""
+        if self.connection is not None:
+            _send(self.connection, [[self.matcher_id, None]])
+            self.connection = None
+            self.num_consumed = 0
+
+
+class MaskRequest(NamedTuple):
+    guide: Guide
+    output: np.ndarray  # the tokens that the request has generated
+    mask: np.ndarray  # gets a bit for each token that may follow them
+
+
+def fill_masks(requests: Sequence[MaskRequest]) -> dict[Guide, str]:
+    """Write each request's mask, and return the reasons of those that have none. Grammars work in parallel."""
+    failures: dict[Guide, str] = {}
+    batches: dict[Connection, list[MaskRequest]] = {}
+    for request in requests:
+        try:
+            batches.setdefault(request.guide.connect(), []).append(request)
+        except (InputError, EngineError) as error:
+            failures[request.guide] = f"its grammar failed: {error}"
+
+    for connection, batch in batches.items():
+        _send(connection, [[guide.matcher_id, output[guide.num_consumed :].tolist()] for guide, output, _ in batch])
+
+    for connection, batch in batches.items():
+        for guide, output, mask in batch:
+            guide.num_consumed = len(output)
+            answer = _receive(connection)
+            if isinstance(answer, bytes):
+                # A tokenizer may have more tokens than the model has rows. Those can never be sampled.
+                mask[:] = np.frombuffer(answer, mask.dtype, len(mask))
+            elif answer is None:
+                guide.grammar.has_crashed = True
+                failures[guide] = f"its grammar failed: a mask needs more than {MASK_SECONDS} s of CPU time, {_LIMITS}"
+            else:
+                failures[guide] = f"its grammar failed: {answer[:200]}"
+    return failures
+
+
+class Grammars:
+    """Compiles the grammars of one engine, and keeps the latest."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Sequence[int]) -> None:
+        self.source = tokenizer
+        self.vocab_size = vocab_size
+        self.eos_ids = list(eos_ids)
+        self.matcher_ids = itertools.count()
+        self.known: weakref.WeakValueDictionary[tuple[str, str], Grammar] = weakref.WeakValueDictionary()
+        self.latest: OrderedDict[Grammar, Connection] = OrderedDict()
+        self.pinned: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self.lock = threading.Lock()  # for `known`, `latest` and `pinned`
+        self.fork_server: ForkServer | None = None
+        self.fork_lock = threading.Lock()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """llguidance's view of the tokenizer, which knows each token's bytes."""
+        from llguidance.hf import from_tokenizer
+
+        self._check_tokenizer()
+        try:
+            return from_tokenizer(self.source, max(self.vocab_size, len(self.source)), self.eos_ids)
+        except ValueError as error:
+            raise InputError(f"structured output cannot use this model's tokenizer: {error}") from None
+
+    def guide(self, kind: str, text: str) -> Guide:
+        return Guide(self, self.compiled(kind, text), next(self.matcher_ids))
+
+    def compiled(self, kind: str, text: str) -> Grammar:
+        """Return the grammar with this text, or raise `InputError` if it is not valid or passes a limit."""
+        with self.lock:
+            grammar = self.known.get((kind, text))
+            if grammar is None or grammar.has_crashed:
+                grammar = self.known[kind, text] = Grammar(kind, text)
+        self.connect(grammar)
+        return grammar
+
+    def connect(self, grammar: Grammar) -> Connection:
+        """Return the connection to a grammar's process, which is started if there is none."""
+        if grammar.has_crashed:
+            raise InputError(f"an earlier mask needed more than {MASK_SECONDS} s of CPU time, {_LIMITS}")
+        connection = grammar.connection() if grammar.connection else None
+        if connection is None:
+            connection = self._compile(grammar)
+        with self.lock:
+            self.latest[grammar] = connection
+            self.latest.move_to_end(grammar)
+            if len(self.latest) > _KEPT_GRAMMARS:
+                self.latest.popitem(last=False)
+        return connection
+
+    def close(self) -> None:
+        """End the processes that no request needs."""
+        with self.lock:
+            self.latest.clear()
+        if self.fork_server:
+            self.fork_server.close()
+
+    def _compile(self, grammar: Grammar) -> Connection:
+        kind, text = grammar.kind, grammar.text
+        if kind == "json_schema":
+            try:
+                text = f"start: {json_rule(json.loads(text))}"
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{kind} is not valid: {str(error)[:300]}") from None
+        connection = self._fork()
+        started = time.monotonic()
+        _send(connection, [kind, text])
+        answer = _receive(connection)
+        if answer is None:
+            raise InputError(f"{kind} is too complex: it needs more than {COMPILE_SECONDS} s of CPU time, {_LIMITS}")
+        if isinstance(answer, str):
+            raise InputError(f"{kind} is not valid: {answer[:300]}")
+        grammar.connection = weakref.ref(connection)
+        is_slow = time.monotonic() - started > _QUICK_COMPILE_SECONDS
+        with self.lock:
+            if is_slow and len(self.pinned) < _PINNED_GRAMMARS:
+                self.pinned.add(connection)
+                grammar.pinned = connection
+        return connection
+
+    def _fork(self) -> Connection:
+        self._check_tokenizer()
+        with self.fork_lock:
+            try:
+                if self.fork_server is None or self.fork_server.process.poll() is not None:
+                    self.fork_server = ForkServer(self.source, max(self.vocab_size, len(self.source)), self.eos_ids)
+                return self.fork_server.fork()
+            except OSError as error:
+                raise EngineError(f"cannot start a process for structured output: {error}") from None
+
+    def _check_tokenizer(self) -> None:
+        if self.source is None or not self.eos_ids:
+            raise InputError("structured output needs a tokenizer and an end-of-sequence token")
+        if not hasattr(self.source, "backend_tokenizer"):
+            raise InputError("structured output cannot use this model's tokenizer: it needs a tokenizer.json")

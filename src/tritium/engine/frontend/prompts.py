@@ -1,0 +1,160 @@
+"""A prompt's token ids, from text, a conversation or the ids themselves."""
+
+import threading
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tritium import values
+from tritium.engine.frontend.control_tokens import ControlTokens, is_escaped, unescape
+from tritium.engine.frontend.conversation import split_messages
+from tritium.engine.frontend.long_texts import LONG_TEXT, LongTexts
+from tritium.errors import InputError
+from tritium.models.loading.checkpoint import reading
+from tritium.models.pooling import PoolingConfig
+
+# Text with more characters than this for each token that a request may have is refused without being tokenized.
+MAX_CHARACTERS_PER_TOKEN = 64
+# Text with no more than this for each is likely to fit, so it is tokenized without being counted first.
+_USUAL_CHARACTERS_PER_TOKEN = 6
+# The variables of a chat template that hold data, as its messages do.
+_DATA_VARIABLES = ("tools", "documents")
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Any
+    vocab_size: int
+    max_len: int
+    truncates: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer)
+
+    @cached_property
+    def long_texts(self) -> LongTexts:
+        return LongTexts(self.tokenizer_for("a text prompt"), self.lock)
+
+    def encode(
+        self, prompt: Any = None, messages: Any = None, input_ids: Any = None, chat_template_kwargs: Any = None
+    ) -> list[int]:
+        if input_ids is not None:
+            return values.token_ids("input_ids", input_ids, self.vocab_size)
+        if messages is None:
+            return self.tokenize(values.text("prompt", prompt), adds_special=True)
+        messages, media = split_messages(messages, {}, {}, as_parts=False)
+        if media:
+            raise InputError(f"only text can go here, and the messages have {' and '.join(media)}")
+        return self.tokenize(self.render(messages, chat_template_kwargs), adds_special=False)
+
+    def tokenize(self, text: str, adds_special: bool) -> list[int]:
+        """A chat template writes the special tokens itself."""
+        tokenizer = self.tokenizer_for("a text prompt")
+        if is_escaped(text):
+            ids = self.control_tokens.encode(self._bounded(text))
+            return values.token_ids("the prompt's token ids", ids, self.vocab_size)
+        text = self._bounded(text)
+        if len(text) > LONG_TEXT:
+            ids = self.long_texts.encode(text, adds_special)
+        else:
+            with self.lock:
+                ids = tokenizer.encode(text, add_special_tokens=adds_special, verbose=False) if text else []
+        return values.token_ids("the prompt's token ids", ids, self.vocab_size)
+
+    def fitting(self, text: str) -> str:
+        """Refuse a text that has far more tokens than fit, or cut it if prompts are truncated. It is not all read."""
+        text = self._bounded(text)
+        if len(text) <= max(LONG_TEXT, _USUAL_CHARACTERS_PER_TOKEN * self.max_len):
+            return text
+        # Twice the limit is far more than counting in pieces can be off by.
+        beginning = self.long_texts.beginning_with(unescape(text), 2 * self.max_len)
+        if beginning is None:
+            return text
+        if not self.truncates:
+            raise self._too_long(text)
+        return text if is_escaped(text) else beginning
+
+    def encode_texts(self, prompt: Any, pair: Any, pooling: PoolingConfig) -> tuple[list[int], list[int]]:
+        """The ids and token types of a text or a pair. If it is cut, its closing special token stays."""
+        tokenizer = self.tokenizer_for("a text prompt")
+        texts = [
+            pooling.prompt + values.text("prompt", prompt),
+            *([] if pair is None else [values.text("text_pair", pair)]),
+        ]
+        texts = [self.fitting(text.lower() if pooling.lower_case else text) for text in texts]
+        cut = {"truncation": True, "max_length": self.max_len} if self.truncates else {}
+        with self.lock:  # truncation is a setting of the tokenizer
+            spells_separator = pair is not None and self._spells_separator(texts)
+            found = tokenizer(
+                *([text] for text in texts),
+                return_token_type_ids=True,
+                return_attention_mask=False,
+                return_special_tokens_mask=spells_separator,
+                verbose=False,
+                **cut,
+                **({"split_special_tokens": True} if spells_separator else {}),
+            )
+        ids = found["input_ids"][0]
+        types = found["token_type_ids"][0] if "token_type_ids" in tokenizer.model_input_names else [0] * len(ids)
+        if spells_separator:
+            return self._spell_out(ids, types, found["special_tokens_mask"][0])
+        return ids, types
+
+    @cached_property
+    def _separators(self) -> list[str]:
+        """The special tokens that the tokenizer puts around and between the texts of a pair."""
+        return self.tokenizer.convert_ids_to_tokens(self.tokenizer([""], [""])["input_ids"][0])
+
+    def _spells_separator(self, texts: list[str]) -> bool:
+        return any(separator in text for separator in self._separators for text in texts)
+
+    def _spell_out(self, ids: list[int], types: list[int], is_separator: list[int]) -> tuple[list[int], list[int]]:
+        """Return a pair's ids and token types with no special tokens but those that the tokenizer put in."""
+        new_ids: list[int] = []
+        new_types: list[int] = []
+        for token_id, token_type, stays in zip(ids, types, is_separator, strict=True):
+            spelling = [token_id] if stays else self.control_tokens.as_text(token_id)
+            new_ids += spelling
+            new_types += [token_type] * len(spelling)
+        return new_ids, new_types
+
+    def _bounded(self, text: str) -> str:
+        if len(text) > (most := MAX_CHARACTERS_PER_TOKEN * self.max_len) and not self.truncates:
+            raise self._too_long(text)
+        return text[:most]
+
+    def _too_long(self, text: str) -> InputError:
+        return InputError(f"the prompt has {len(text)} characters, too many for the {self.max_len} tokens that fit")
+
+    def tokenizer_for(self, feature: str) -> Any:
+        if self.tokenizer is None:
+            raise InputError(f"{feature} needs a tokenizer, and the model has none or skip_tokenizer_init is on")
+        return self.tokenizer
+
+    def render(
+        self, messages: list[dict[str, Any]], template_kwargs: Any, template: Any = None, keeps_media: bool = False
+    ) -> str:
+        """Return a conversation's prompt for `tokenize`, with the control tokens that its messages spell escaped.
+
+        `template` is a processor's, which wins over the tokenizer's. With `keeps_media`, the messages place their
+        media by placeholders, which stay tokens.
+        """
+        tokenizer = self.tokenizer_for("chat")
+        if not (template or tokenizer.chat_template):
+            raise InputError("this model has no chat template; give it a plain prompt")
+        with reading("the messages with the model's chat template"):
+            template = template["default"] if isinstance(template, dict) else template
+            settings = {"add_generation_prompt": True, "chat_template": template, **(template_kwargs or {})}
+            settings["tokenize"] = False
+            text = tokenizer.apply_chat_template(messages, **settings)
+        self._bounded(text)  # a prompt that is far too long is refused before it is searched
+        with reading("the messages with the model's chat template"):
+            source = str(settings["chat_template"] or tokenizer.chat_template)
+            data = {name: settings[name] for name in _DATA_VARIABLES if name in settings}
+            escaped_messages, escaped_data = self.control_tokens.escape(messages, data, source, keeps_media)
+            if escaped_messages == messages and escaped_data == data:
+                return text
+            escaped_text = tokenizer.apply_chat_template(escaped_messages, **settings | escaped_data)
+        return text if self.control_tokens.changes_nothing(text, escaped_text) else escaped_text

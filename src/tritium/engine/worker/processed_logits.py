@@ -1,0 +1,45 @@
+"""The logits that a step's tokens were drawn from, for logprobs that follow the request's sampling parameters."""
+
+import torch
+from torch import Tensor
+
+from tritium.batch.tables import Tables
+from tritium.kernels.sampling.op import (
+    FREQUENCY,
+    GENERATED,
+    LOGIT_LIMIT,
+    MIN_NEW_TOKENS,
+    PRESENCE,
+    REPETITION,
+    STOPS,
+    TEMPERATURE,
+)
+
+
+def processed_logits(logits: Tensor, drawn: Tensor, rows: Tensor, tables: Tables, is_adjusted: bool) -> Tensor:
+    """Return float32 logits after bias, penalties and temperature, but before top-k, top-p and min-p.
+
+    logits [requests, positions, vocab] gave the tokens drawn [requests, positions], which are negative past the end
+    of a run of drafts. rows [requests] are the table rows. Only `is_adjusted` requests have a bias and a history.
+    """
+    logits = logits.float()
+    settings = tables.floats[rows, :, None, None]
+    if is_adjusted:
+        history = _history_before(drawn, tables.history[rows])
+        counts = history // GENERATED
+        logits = logits + tables.bias[rows, None]
+        penalised = torch.where(logits > 0, logits / settings[:, REPETITION], logits * settings[:, REPETITION])
+        logits = torch.where((history & ~STOPS) != 0, penalised, logits)
+        logits = logits - settings[:, FREQUENCY] * counts - settings[:, PRESENCE] * (counts > 0)
+        is_too_early = counts.sum(-1, keepdim=True) < tables.ints[rows, MIN_NEW_TOKENS, None, None]
+        logits = logits.masked_fill(is_too_early & ((history & STOPS) != 0), -torch.inf)
+    temperature = settings[:, TEMPERATURE]
+    return (logits / torch.where(temperature > 0, temperature, 1)).clamp(max=LOGIT_LIMIT)
+
+
+def _history_before(drawn: Tensor, history: Tensor) -> Tensor:
+    """Return the history [requests, positions, vocab] before each draw, from that after the last [requests, vocab]."""
+    added = history.new_zeros(*drawn.shape, history.shape[1])
+    added.scatter_(2, drawn.clamp(min=0).long()[:, :, None], (GENERATED * (drawn >= 0)).to(added.dtype)[:, :, None])
+    added_from_here = added.flip(1).cumsum(1, dtype=added.dtype).flip(1)
+    return history[:, None] - added_from_here

@@ -1,0 +1,15 @@
+import pytest
+
+from support.lora import save_adapter
+
+
+@pytest.fixture(scope="session")
+def folders(tiny, tmp_path_factory):
+    """Adapters of `tiny` that differ in their ranks, scales, modules and layers."""
+    patterns = {"rank_pattern": {"v_proj": 18, r"layers\.1\..*up_proj": 1}, "alpha_pattern": {"1.self_attn.q_proj": 20}}
+    kinds = {
+        "all": {},
+        "patterns": {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": True, "r": 3, **patterns},
+        "late": {"target_modules": ["k_proj", "o_proj", "down_proj"], "layers_to_transform": [1], "r": 8},
+    }
+    return {name: save_adapter(tmp_path_factory.mktemp(name), tiny, len(name), **own) for name, own in kinds.items()}

@@ -1,0 +1,98 @@
+"""A real server on a loopback port, in a thread of the test's own process."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import fields
+
+import anthropic
+import openai
+
+import tritium
+from tritium.engine.config.options import Options
+from tritium.server.options import ServerOptions
+from tritium.server.run import Server, bind
+from tritium.server.service import Service
+
+LONG = {"max_position_embeddings": 4096}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Site:
+    def __init__(self, port, service=None):
+        self.port, self.service, self.url = port, service, f"http://127.0.0.1:{port}"
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="key", max_retries=0)
+
+    def send(self, path, body=None, **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"} | {name.replace("_", "-"): v for name, v in headers.items()}
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def ask(self, path, body=None, **headers):
+        """The status, and the JSON, the events or the text."""
+        connection = self.send(path, body, **headers)
+        response = connection.getresponse()
+        text, kind = response.read().decode(), response.getheader("content-type", "")
+        connection.close()
+        if "event-stream" in kind:
+            lines = [line.removeprefix("data: ") for line in text.split("\n") if line and line[:6] != "event:"]
+            return response.status, [line if line == "[DONE]" else json.loads(line) for line in lines]
+        return response.status, json.loads(text) if "json" in kind else text
+
+    def stats(self):
+        return self.service.engine.stats()
+
+    def assert_idle(self):
+        until(lambda: not self.service.open_exchanges and not self.stats()["running_requests"])
+        stats = self.stats()
+        assert stats["pages_free"] + stats["pages_cached"] == stats["pages_total"]
+        assert self.service.taken == stats["waiting_requests"] == 0
+
+
+@contextmanager
+def process(*flags):
+    command = [sys.executable, "-m", "tritium", "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            ready = next(line for line in server.stderr if "ready at http://127.0.0.1:" in line)
+            yield server, Site(int(ready.rpartition(":")[2]))
+        finally:
+            server.kill()
+
+
+@contextmanager
+def serving(path, is_local=True, **options):
+    own = ServerOptions(
+        port=0, **{each.name: options.pop(each.name) for each in fields(ServerOptions) if each.name in options}
+    )
+    options = {"model_path": path, "device": "cpu", "page_size": 4, **options}
+    with bind(own) as bound, tritium.Engine(**options) as engine:
+        server = Server(Service(engine, Options.parse(options), own, is_local))
+        (thread := threading.Thread(target=server.run, args=([bound],))).start()
+        try:
+            until(lambda: server.started)
+            yield Site(bound.getsockname()[1], server.service)
+        finally:
+            server.should_exit = True
+            thread.join()
