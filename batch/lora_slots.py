@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from tritium.batch.request import Overlay, Plan, Request
+from tritium.batch.request import LoRAWeights, Plan, Request
 
 # The declared buffer with each request's slot, counted from 1.
 ADAPTER = "adapter"
@@ -31,18 +31,18 @@ class AdapterStage:
         self.on_device: dict[int, bytes] = {}  # once the steps that are planned have run
 
     def add(self, request: Request) -> None:
-        if request.overlay is None:
+        if request.lora_weights is None:
             self.admit(request)
-        elif (slot := self.slots.get(digest := request.overlay.digest)) and not slot.is_closing:
+        elif (slot := self.slots.get(digest := request.lora_weights.digest)) and not slot.is_closing:
             self._let_in(request, slot)
         else:
             self.waiting.setdefault(digest, {})[request] = None
             self._hand_out()
 
     def release(self, request: Request) -> None:
-        if request.overlay is None:
+        if request.lora_weights is None:
             return
-        digest = request.overlay.digest
+        digest = request.lora_weights.digest
         self.waiting.get(digest, {}).pop(request, None)
         if not self.waiting.get(digest, True):
             del self.waiting[digest]
@@ -61,11 +61,14 @@ class AdapterStage:
                 slot.is_closing = True
         if (plan := self.next_plan()) is None:
             return None
-        loads: list[tuple[int, Overlay]] = []
+        loads: list[tuple[int, LoRAWeights]] = []
         for request in (admission.request for admission in plan.admissions):
-            if request.overlay and self.on_device.get(number := request.values[ADAPTER]) != request.overlay.digest:
-                self.on_device[number] = request.overlay.digest
-                loads.append((number, request.overlay))
+            if (
+                request.lora_weights
+                and self.on_device.get(number := request.values[ADAPTER]) != request.lora_weights.digest
+            ):
+                self.on_device[number] = request.lora_weights.digest
+                loads.append((number, request.lora_weights))
         return replace(plan, loads=loads) if loads else plan
 
     def _hand_out(self) -> None:

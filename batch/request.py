@@ -38,7 +38,7 @@ class Readout:
         return None if self.prompt_start is None else max(self.prompt_start - 1, 0)
 
 
-class Overlay(NamedTuple):
+class LoRAWeights(NamedTuple):
     """Weights that some requests add to the model's, as an adapter does. They lie on the host."""
 
     digest: bytes
@@ -58,7 +58,7 @@ class Request:
     source: Media | None = None  # what an encoder-decoder's encoder reads
     spans: np.ndarray | None = None  # the media's `span_table`, if the model needs it
     values: dict[str, int] = field(default_factory=dict)  # of the declared buffers that have one for each request
-    overlay: Overlay | None = None
+    lora_weights: LoRAWeights | None = None
     guide: Any = None  # its place in its grammar
     switch_offset: int = 0  # where its angles begin in the rotary table
     group: object = field(default_factory=object)  # the same for all of one call, which waits for rows as one
@@ -69,7 +69,7 @@ class Request:
     row: int | None = None
     shares_pages: bool = True
     takes_drafts: bool = True
-    tally: np.ndarray | None = None  # its row of `Pacer.tallies`, as of the last time that it left one
+    tally: np.ndarray | None = None  # its row of `DraftLengthPolicy.tallies`, as of the last time that it left one
     page_keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -142,7 +142,7 @@ class Plan:
     size: Shape | None = None  # what it is padded to before any bucket, so that it matches other ranks' steps
     is_eager: bool = False  # it runs at exactly that size, outside graphs and compiled layers
     part: tuple[int, int] = (1, 1)  # it runs the first's share of the layers, of so many; the last part samples
-    loads: Sequence[tuple[int, Overlay]] = ()  # overlays that take these slots on the device, before the step
+    loads: Sequence[tuple[int, LoRAWeights]] = ()  # lora_slots that take these slots on the device, before the step
 
     @property
     def tokens(self) -> int:

@@ -14,7 +14,7 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.step.gather import gather_rows
 from tritium.kernels.step.mrope import mrope_angles
 from tritium.models.layers.basic import Embedding, Linear, RMSNorm
-from tritium.models.layers.caches import Context, Keeper, Pools
+from tritium.models.layers.caches import CachedLayer, Context, Pools
 from tritium.models.layers.moe import MoE
 from tritium.models.layers.rope import column_axes, cos_sin_table, switch_length
 from tritium.models.layers.sharding import Indivisible, Share
@@ -58,18 +58,18 @@ class Decoder(Model):
         elif self.task == "classify":
             self.score = self.make_classifier(config, kernels)
 
-        keepers = [[each for each in layer.modules() if isinstance(each, Keeper)] for layer in self.layers]
-        if not all(keepers):
+        cached_layers = [[each for each in layer.modules() if isinstance(each, CachedLayer)] for layer in self.layers]
+        if not all(cached_layers):
             raise InputError(f"each layer of {type(self).__name__} needs a cache, as tritium.layers.Attention has")
-        self.staged_groups = [each.group for own in keepers for each in own]
-        self.layer_groups = [each.group for i in self.own_layers for each in keepers[i]]
-        self.views = [tuple((self.groups.index(each.group), each.rotary) for each in own) for own in keepers]
-        firsts = accumulate((len(keepers[i]) for i in self.own_layers), initial=0)
+        self.staged_groups = [each.group for own in cached_layers for each in own]
+        self.layer_groups = [each.group for i in self.own_layers for each in cached_layers[i]]
+        self.views = [tuple((self.groups.index(each.group), each.rotary) for each in own) for own in cached_layers]
+        firsts = accumulate((len(cached_layers[i]) for i in self.own_layers), initial=0)
         self.first_caches = dict(zip(self.own_layers, firsts, strict=False))
-        rotaries = dict.fromkeys(each.rotary for own in keepers for each in own if each.rotary)
+        rotaries = dict.fromkeys(each.rotary for own in cached_layers for each in own if each.rotary)
         self.tables = {rotary: cos_sin_table(config, rotary, setup.max_len, kernels.device) for rotary in rotaries}
-        for keeper in (each for own in keepers for each in own if each.rotary):
-            keeper.angles = self.tables[keeper.rotary]  # type: ignore[index]
+        for cached_layer in (each for own in cached_layers for each in own if each.rotary):
+            cached_layer.angles = self.tables[cached_layer.rotary]  # type: ignore[index]
         self.switch_len, self.gather = switch_length(config) if rotaries else 0, kernels.bind(gather_rows)
         self.axes = {rotary: column_axes(rotary, kernels.device) for rotary in rotaries if rotary.axes}
         self.select = kernels.bind(mrope_angles) if self.axes else None
@@ -129,8 +129,8 @@ class Decoder(Model):
         self, step: Step, caches: Sequence[Pools], run: RunLayer, carry: Carry | None, layers: range
     ) -> Carry:
         """The carry after some of this stage's layers, from the one before them or else from the embeddings."""
-        if self.overlays:
-            self.overlays.begin(step)
+        if self.lora_slots:
+            self.lora_slots.begin(step)
         angles = {
             rotary: self.select(table, step.positions, self.axes[rotary])
             if self.select and rotary.axes

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 from torch import Tensor, nn
 
-from tritium.batch.request import Overlay
+from tritium.batch.request import LoRAWeights
 from tritium.batch.tables import Step, TokenInput
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.caches import CacheGroup, Context, Pools
@@ -22,14 +22,14 @@ def run_layer(layer: nn.Module, carry: Carry, context: Context, cache: Any) -> C
     return layer(*carry, context, cache)
 
 
-class Overlays(Protocol):
+class LoRASlots(Protocol):
     """Slots on the device for weights that only some requests have."""
 
     def begin(self, step: Step) -> None:
         """Called before any of a step's layers run."""
 
-    def uploads(self, number: int, overlay: Overlay) -> Iterator[tuple[Tensor, Tensor]]:
-        """The (device, host) pairs that put an overlay in a slot."""
+    def uploads(self, number: int, lora_weights: LoRAWeights) -> Iterator[tuple[Tensor, Tensor]]:
+        """The (device, host) pairs that put an lora_weights in a slot."""
 
 
 class Model(nn.Module):
@@ -56,7 +56,7 @@ class Model(nn.Module):
         self.outputs: dict[str, Tensor] = {}  # declared buffers [step tokens, ...] that requests may ask for
         self.expert_load: Tensor | None = None
         self.switch_len, self.weight_bytes, self.quantisation = 0, 0, ""
-        self.overlays: Overlays | None = None
+        self.lora_slots: LoRASlots | None = None
         self.embedder = None if self.task == "classify" else Embedder(kernels, setup.pooling)
 
     @classmethod

@@ -9,8 +9,8 @@ from tritium.engine.config.options import Options
 from tritium.engine.core.job import Job, Update
 from tritium.engine.distributed.launch import follow, start_core
 from tritium.engine.frontend.arguments import Arguments, Encoding
-from tritium.engine.frontend.input_processor import Intake
-from tritium.engine.frontend.output_processor import Assembly, Output
+from tritium.engine.frontend.input_processor import InputProcessor
+from tritium.engine.frontend.output_processor import Output, OutputProcessor
 from tritium.engine.worker.startup import open_model
 from tritium.models.choice import Choice
 
@@ -31,17 +31,17 @@ class Driver:
         follow(options, choice)
         with torch.inference_mode():
             self.core = start_core(options, choice, stream, record)
-        self.intake, self.scheduler = Intake(options, choice, self.core), self.core.scheduler
+        self.input_processor, self.scheduler = InputProcessor(options, choice, self.core), self.core.scheduler
         self.results: dict[Job, Output] = {}
 
     def submit(self, ids: Any, params: dict[str, Any] | None, **arguments: Any) -> Job:
         """Without `params`, the prompt is encoded."""
         share = Encoding(input_ids=ids, **arguments) if params is None else Arguments(None, params, ids, **arguments)
-        (job,) = self.intake.jobs(share, stream=False)
+        (job,) = self.input_processor.jobs(share, stream=False)
         return self.start(job)
 
     def start(self, job: Job) -> Job:
-        assembly = Assembly(job, 0, self.intake.tokenizer, self.intake.token_text)
+        assembly = OutputProcessor(job, 0, self.input_processor.tokenizer, self.input_processor.token_text)
         job.deliver = lambda update: self.results.__setitem__(job, assembly.add(cast(Update, update)))
         self.core.submit([job])
         return job

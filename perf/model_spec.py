@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tritium.compiler.streams import Stream
 from tritium.engine.config.options import Options
-from tritium.engine.distributed.meta_model import hollow_models
+from tritium.engine.distributed.meta_model import meta_models
 from tritium.engine.frontend.prompts import Encoder
 from tritium.engine.worker.runner import Runner
 from tritium.engine.worker.startup import choose_device, choose_dtype, open_model, stored_dtype
@@ -32,7 +32,7 @@ class _ShapeKernels(Kernels):
         return self.bind_weight(op, typical.to(self.dtype), family), weight
 
 
-class Blueprint:
+class ModelSpec:
     def __init__(self, options: dict[str, Any], target: Target | None = None, pipeline: Group | None = None) -> None:
         """With a `target`, the engine is one on that GPU, which need not be present. Of several ranks, it is the
         first, with the layers of every stage unless it is given its `pipeline`."""
@@ -44,7 +44,7 @@ class Blueprint:
         choices = self.options.kernel_backend, self.options.attention_backend, self.options.tuning_dir
         self.kernels = _ShapeKernels(self.device, self.dtype, *choices, target)
         self.kernels.device, self.kernels.stored_dtype = torch.device("meta"), stored_dtype(self.config)
-        self.models = hollow_models(self.options, choice, self.kernels, pipeline)
+        self.models = meta_models(self.options, choice, self.kernels, pipeline)
         self.model, self.limits = self.models.target, self.models.limits
 
     def runner(self, stream: Stream | None = None) -> Runner:

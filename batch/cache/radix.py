@@ -23,7 +23,7 @@ def page_keys(request: Request, tokens: np.ndarray, page_size: int, lookahead: i
     """
     keys, num_pages = request.page_keys, max(len(tokens) - lookahead, 0) // page_size
     source = request.source.digest if request.source else b""
-    root = request.salt, request.switch_offset, *([request.overlay.digest] if request.overlay else [])
+    root = request.salt, request.switch_offset, *([request.lora_weights.digest] if request.lora_weights else [])
     key = keys[-1] if keys else sha256(source + repr(root).encode()).digest()
     for start in range(len(keys) * page_size, num_pages * page_size, page_size):
         stop = start + page_size + lookahead

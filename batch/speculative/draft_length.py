@@ -25,7 +25,7 @@ def totals(tally: np.ndarray) -> tuple[int, int, int]:
     return int(tally[1:].sum()), int(tally[0]), int(tally[1:] @ np.arange(len(tally) - 1))
 
 
-class Pacer:
+class DraftLengthPolicy:
     """A drafter sorts its next guess into a class of confidence, and each later guess of a run lies one class higher.
 
     `priors` has each class's chance of being accepted. `ridge` is the number of tokens whose arithmetic takes as long

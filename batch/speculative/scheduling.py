@@ -7,14 +7,19 @@ import numpy as np
 from tritium.batch.limits import Draft, Limits
 from tritium.batch.request import Admission, PageWrites, Plan, Request
 from tritium.batch.scheduler import Scheduler
-from tritium.batch.speculative.draft_length import Pacer
+from tritium.batch.speculative.draft_length import DraftLengthPolicy
 from tritium.kernels.speculative.accept import NOT_REACHED
 
 
 class DraftingScheduler(Scheduler):
-    def __init__(self, limits: Limits, num_pages: Sequence[int], pacer: Pacer, *, cache_prefixes: bool = True) -> None:
+    def __init__(
+        self, limits: Limits, num_pages: Sequence[int], draft_policy: DraftLengthPolicy, *, cache_prefixes: bool = True
+    ) -> None:
         super().__init__(limits, num_pages, cache_prefixes=cache_prefixes)
-        self.pacer, self.undrafted = pacer, np.zeros(limits.rows, bool)  # no step with such a row has drafts
+        self.draft_policy, self.undrafted = (
+            draft_policy,
+            np.zeros(limits.rows, bool),
+        )  # no step with such a row has drafts
 
     def settle(self, plan: Plan, sampled: np.ndarray) -> list[Request]:
         """A step with drafts gives runs [entries, depth + 1]."""
@@ -26,7 +31,7 @@ class DraftingScheduler(Scheduler):
             return None
         before = self.planned[rows] - 1
         useful, room = (self.final_len[rows] - before).max() - 2, (self.context_len[rows] - before).min()
-        draft = self.pacer.choose(rows, int(useful), int(room))
+        draft = self.draft_policy.choose(rows, int(useful), int(room))
         if draft is None or (grown := self._grow(rows, before + draft.reach)) is None:
             return None
         for writes, more in zip(page_writes, grown, strict=False):
@@ -47,7 +52,7 @@ class DraftingScheduler(Scheduler):
         entries, columns = np.nonzero(columns < last[:, None])
         self.tokens[rows[entries], self.known[rows[entries]] + columns] = runs[entries, columns]
         self.known[rows] += last
-        self.pacer.count(plan.draft, *(each[self.live[rows]] for each in (rows, accepted, last)))
+        self.draft_policy.count(plan.draft, *(each[self.live[rows]] for each in (rows, accepted, last)))
         return runs[np.arange(len(rows)), last]
 
     def _trim(self, plan: Plan) -> None:
@@ -67,9 +72,9 @@ class DraftingScheduler(Scheduler):
         if admission := super()._admit(uploads, page_writes):
             row, request = admission.row, admission.request
             self.undrafted[row] = self.guided[row] or not request.takes_drafts
-            self.pacer.tallies[row] = 0 if request.tally is None else request.tally
+            self.draft_policy.tallies[row] = 0 if request.tally is None else request.tally
         return admission
 
     def _close(self, row: int) -> None:
-        self.requests[row].tally = self.pacer.tallies[row].copy()
+        self.requests[row].tally = self.draft_policy.tallies[row].copy()
         super()._close(row)

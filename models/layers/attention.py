@@ -16,7 +16,7 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
 from tritium.kernels.step.scatter import scatter_rows
 from tritium.models.layers.basic import Linear, RMSNorm, Slot, fused_shares, parameter
-from tritium.models.layers.caches import CacheGroup, Context, Keeper, Pool, Pools, check_fp8
+from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools, check_fp8
 from tritium.models.layers.rope import Rotary
 from tritium.models.layers.sharding import Share
 from tritium.models.loading.kv_scales import KVScales, ScaledCacheLayer
@@ -95,7 +95,7 @@ def layer_window(config: Any, index: int) -> int | None:
     return config.sliding_window if kind == "sliding_attention" else None
 
 
-class Attention(Keeper, ScaledCacheLayer):
+class Attention(CachedLayer, ScaledCacheLayer):
     """Self-attention, with the sizes of the config. docs/port-a-model.md has the keywords."""
 
     def __init__(

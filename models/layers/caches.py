@@ -63,7 +63,7 @@ class CacheGroup:
         be too high. A step with a hint runs outside graphs and compiled layers, so None is the usual answer."""
         return None
 
-    def rehearsal_hint(self, kernels: Kernels) -> Any:
+    def dry_run_hint(self, kernels: Kernels) -> Any:
         """One with which a step of padding compiles all that any hint can need."""
         return None
 
@@ -72,7 +72,7 @@ class CacheGroup:
         return ((pool.flatten(2)[:, :, None],) * 2 for pool in cache)
 
     def tentative(self, cache: Pools, commits: list[Callable[[Tensor], object]]) -> Any:
-        """The cache for a step that verifies drafts. A keeper whose writes cannot be overwritten later holds them back,
+        """The cache for a step that verifies drafts. A layer whose writes cannot be overwritten later holds them back,
         and adds to `commits` a function that makes them, given the accepted paths."""
         return cache
 
@@ -101,7 +101,7 @@ class States(CacheGroup):
         return iter(())
 
 
-class Keeper(nn.Module):
+class CachedLayer(nn.Module):
     """A module that has a cache. A layer with several gets a tuple of their caches, and `Context.others`."""
 
     group: Any  # a CacheGroup
@@ -110,7 +110,7 @@ class Keeper(nn.Module):
 
 
 class Context(NamedTuple):
-    """A step as one keeper sees it."""
+    """A step as one cached_layer sees it."""
 
     cos_sin: Tensor | None  # [tokens, rotated dimensions]
     slots: Tensor  # [tokens], negative for padding
@@ -127,4 +127,4 @@ class Context(NamedTuple):
     offset: int = 0  # where these tokens begin in the declared outputs, if they are a part of a step
     hint: Any = None  # see `CacheGroup.hint`
     input_ids: Tensor | None = None  # [tokens]
-    others: tuple[Any, ...] = ()  # the contexts of the layer's later keepers
+    others: tuple[Any, ...] = ()  # the contexts of the layer's later cached_layers

@@ -22,7 +22,7 @@ from tritium.kernels.runtime.registry import Cost
 from tritium.kernels.sparse.compression import compress_rows
 from tritium.kernels.sparse.shared_kv import store_shared_rows, turn_heads, turn_heads_back
 from tritium.models.layers.basic import Linear, RMSNorm, Slot, parameter
-from tritium.models.layers.caches import CacheGroup, Context, Keeper, Pool, Pools
+from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools
 from tritium.models.layers.indexer import Selector
 from tritium.models.layers.rope import Rotary, switch_length
 from tritium.models.layers.sharding import Share
@@ -88,7 +88,7 @@ class _Pooling(nn.Module):
         self.kv_norm = RMSNorm(kernels, dim, config.rms_norm_eps)
 
 
-class _Cache(Keeper):
+class _Cache(CachedLayer):
     def __init__(self, group: CacheGroup) -> None:
         super().__init__()
         self.group = group
@@ -134,7 +134,7 @@ class _GroupedLinear(nn.Module):
         return self.multiply(x.unflatten(1, (self.groups, -1)), self.weight.unflatten(0, (self.groups, -1))).flatten(1)
 
 
-class CompressedAttention(Keeper):
+class CompressedAttention(CachedLayer):
     """DeepSeek V4's attention, with the sizes of the config. Without a `ratio` it has the window alone.
 
     Ranks split the heads. Each keeps all rows and entries, and runs the whole indexer.

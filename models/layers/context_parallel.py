@@ -35,7 +35,7 @@ class Hand(NamedTuple):
     group: Group
     tokens: Tensor  # their places in the step
     back: Tensor  # each token's place among all ranks'
-    contexts: list[Context]  # for each of the layer's keepers. Their slots are those of `stage`
+    contexts: list[Context]  # for each of the layer's cached_layers. Their slots are those of `stage`
     dtype: torch.dtype
 
     def take(self, whole: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class Dealer:
         self.dtype = kernels.dtype
 
     def __call__(self, contexts: Sequence[Context]) -> Hand:
-        """The keepers must share their angles."""
+        """The cached_layers must share their angles."""
         step, group = contexts[0], self.group
         tokens, slots, rows, starts, lens, back = self.deal(step.slots, *step[3:7], group.rank, group.size)
         cos_sin = None if step.cos_sin is None else step.cos_sin.index_select(0, tokens)

@@ -12,7 +12,7 @@ from tritium.kernels.runtime.registry import Cost
 from tritium.kernels.sparse.index_keys import index_cache
 from tritium.kernels.sparse.indexer import select_entries
 from tritium.models.layers.basic import Linear, parameter
-from tritium.models.layers.caches import CacheGroup, Context, Keeper, Pool, Pools
+from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools
 from tritium.models.layers.rope import Rotary
 from tritium.models.model import Model
 
@@ -73,7 +73,7 @@ class IndexKeys(CacheGroup):
         return Cost((keys + tokens) * self.dim * dtype.itemsize, 2 * pairs * self.heads * self.dim)
 
 
-class Indexer(Keeper):
+class Indexer(CachedLayer):
     """DeepSeek V3.2's. Every rank has all of it, since a score sums over its heads.
 
     It takes its angles from `rotary`, and pairs the dimensions that turn as `interleaved` says.

@@ -20,7 +20,7 @@ from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
 from tritium.models.layers.basic import Linear, RMSNorm, Slot, parameter
-from tritium.models.layers.caches import CacheGroup, Context, Keeper, Pool, Pools, check_fp8
+from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools, check_fp8
 from tritium.models.layers.rope import Rotary
 from tritium.models.layers.sharding import Share
 from tritium.models.loading.kv_scales import KVScales, ScaledCacheLayer
@@ -101,7 +101,7 @@ class Latents(CacheGroup):
             return None
         return Expansion(first, int(query_lens[:first].sum()), int(seq_lens[first:].sum()))
 
-    def rehearsal_hint(self, kernels: Kernels) -> Expansion | None:
+    def dry_run_hint(self, kernels: Kernels) -> Expansion | None:
         return Expansion(0, 0, 1) if self.expands(kernels) else None
 
 
@@ -124,7 +124,7 @@ def _softmax_scale(config: Any) -> float:
     return scale * (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
 
 
-class LatentAttention(Keeper, ScaledCacheLayer):
+class LatentAttention(CachedLayer, ScaledCacheLayer):
     """DeepSeek's attention, with the sizes of the config. Ranks split the heads, and each keeps the whole latent.
 
     `query_scale` multiplies the queries and `latent_scale` the normed latent. `eps` is that of the latents' norms, for

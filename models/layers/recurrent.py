@@ -17,7 +17,7 @@ from tritium.kernels.recurrent.states import MAX_NODES, Places
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
 from tritium.models.layers.basic import Linear, Slot, activation_kind, fused_shares, parameter
-from tritium.models.layers.caches import Context, Keeper, Pool, Pools, States
+from tritium.models.layers.caches import CachedLayer, Context, Pool, Pools, States
 from tritium.models.layers.sharding import Share
 
 
@@ -80,7 +80,7 @@ class GatedNorm(nn.Module):
         return self.apply_gate(x, gate, self.weight, means, size, self.eps, self.gate_first, False)
 
 
-class Recurrent(Keeper):
+class Recurrent(CachedLayer):
     """What both kinds share. Ranks split the heads, and the key heads unless there are too few."""
 
     conv1d: Convolution

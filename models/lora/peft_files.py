@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from tritium import values
-from tritium.batch.request import Overlay
+from tritium.batch.request import LoRAWeights
 from tritium.errors import InputError
 from tritium.models.loading.checkpoint import reading
 
@@ -69,7 +69,7 @@ class AdapterFolder:
         if not pairs or len(self.pairs) < len(pairs):
             raise InputError(f"{WEIGHTS} has {'a module under two names' if pairs else 'no tensors'}")
 
-    def read(self, dtype: torch.dtype) -> Overlay:
+    def read(self, dtype: torch.dtype) -> LoRAWeights:
         """The digest is of the numbers that steps use, so equal adapters share their slots and pages."""
         weights, digest = dict[str, tuple[Tensor, Tensor]](), sha256()
         with reading(self.folder / WEIGHTS), safe_open(self.folder / WEIGHTS, "pt") as file:
@@ -89,7 +89,7 @@ class AdapterFolder:
                     if not each.isfinite().all():
                         raise InputError(f"the weights of {pair.module} are not finite in {dtype}")
                     digest.update(each.view(-1).view(torch.uint8).numpy().data)
-        return Overlay(digest.digest(), weights)
+        return LoRAWeights(digest.digest(), weights)
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritium.batch.lora_slots import ADAPTER
-from tritium.batch.request import Overlay
+from tritium.batch.request import LoRAWeights
 from tritium.batch.tables import Step
 from tritium.errors import InputError, unknown_name
 from tritium.kernels.linear.lora import add_lora
@@ -112,9 +112,9 @@ def _padded(matrix: Tensor, width: int) -> Tensor:
 
 
 class AdapterSlots:
-    """A model's `overlays`: room for some adapters of up to `rank`, on the targets whose names end in `leaves`.
+    """A model's `lora_slots`: room for some adapters of up to `rank`, on the targets whose names end in `leaves`.
 
-    An overlay has, for each target, its down matrix [rank, inputs] and its scaled up matrix [rank, outputs].
+    An lora_weights has, for each target, its down matrix [rank, inputs] and its scaled up matrix [rank, outputs].
     """
 
     def __init__(
@@ -132,8 +132,8 @@ class AdapterSlots:
     def begin(self, step: Step) -> None:
         self.groups.fill(step)
 
-    def uploads(self, number: int, overlay: Overlay) -> Iterator[tuple[Tensor, Tensor]]:
-        if lacking := {*map(leaf_of, overlay.weights)} - self.leaves:
+    def uploads(self, number: int, lora_weights: LoRAWeights) -> Iterator[tuple[Tensor, Tensor]]:
+        if lacking := {*map(leaf_of, lora_weights.weights)} - self.leaves:
             raise InputError(f"this rank has no slots on {min(lacking)}: the machines' lora_paths differ")
         for each in self.adapted:
-            yield from each.uploads(number - 1, overlay.weights)
+            yield from each.uploads(number - 1, lora_weights.weights)

@@ -23,7 +23,7 @@ from tritium.perf.bench import lora as adapters
 from tritium.perf.bench.contenders import run_fresh
 from tritium.perf.bench.restore import measure_restore
 from tritium.perf.bench.workloads import DEFAULT_MODEL, PICTURE_MODEL, describe, load_workloads, with_model
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import Metric, Results, hardware, library_versions
 from tritium.perf.roofline import Ceilings, ideal_steps, measure_ceilings
 
@@ -54,53 +54,53 @@ def bench_engine(
     save: Callable[[Results], None] = lambda results: None,
 ) -> Results:
     """Time the named workloads. `save` gets the results so far, whenever a process has added to them."""
-    blueprint = Blueprint(resolved := with_model(options, PICTURE_MODEL if "pictures" in names else DEFAULT_MODEL))
+    model_spec = ModelSpec(resolved := with_model(options, PICTURE_MODEL if "pictures" in names else DEFAULT_MODEL))
     if "pictures" in names:
         if len(set(names)) > 1 or peer not in (None, "auto", "generate") or profile:
             raise InputError("the workload pictures runs alone, beside the peer generate, and has no profile")
-        return _bench_pictures(blueprint, options, resolved, repeats, bool(peer), log)
-    if blueprint.limits.source_len:
+        return _bench_pictures(model_spec, options, resolved, repeats, bool(peer), log)
+    if model_spec.limits.source_len:
         raise InputError("there is no workload for an encoder-decoder model")
     if "adapters" in names:
-        if len(set(names)) > 1 or blueprint.options.lora_paths:
+        if len(set(names)) > 1 or model_spec.options.lora_paths:
             raise InputError("the workload adapters runs alone, and makes its own lora_paths")
         with tempfile.TemporaryDirectory() as folder:
-            given = options | {"lora_paths": adapters.write_adapters(blueprint.model, Path(folder))}
+            given = options | {"lora_paths": adapters.write_adapters(model_spec.model, Path(folder))}
             results = bench_engine(given, ["batch"], pattern, repeats, peer, profile, log, times_startup)
         results.options["lora_paths"] = f"{adapters.COUNT} random ones of rank {adapters.RANK}"
         return results
-    if blueprint.options.lora_paths and (peer not in (None, "auto", "plain") or profile):
+    if model_spec.options.lora_paths and (peer not in (None, "auto", "plain") or profile):
         raise InputError("requests with adapters run beside the peer plain or none, and have no profile")
     if "restore" in names:
-        if len(set(names)) > 1 or peer not in (None, "auto") or profile or blueprint.model.task != "generate":
+        if len(set(names)) > 1 or peer not in (None, "auto") or profile or model_spec.model.task != "generate":
             raise InputError("the workload restore runs alone, on a model that generates, with no peer or profile")
-        if Layout.of(blueprint.options).size > 1:
+        if Layout.of(model_spec.options).size > 1:
             raise InputError("the workload restore runs on one rank")
-        metrics, work = measure_restore(blueprint, resolved, repeats, run_fresh)
-        environment = hardware(device_name(blueprint.device)) | library_versions()
+        metrics, work = measure_restore(model_spec, resolved, repeats, run_fresh)
+        environment = hardware(device_name(model_spec.device)) | library_versions()
         return Results("engine", environment, {"model_path": DEFAULT_MODEL} | options, {"restore": work}, metrics)
-    device, requests, timed, described = blueprint.device, {}, dict[str, Any](), {}
-    generates = blueprint.model.task == "generate"
+    device, requests, timed, described = model_spec.device, {}, dict[str, Any](), {}
+    generates = model_spec.model.task == "generate"
     names = names or (("single", "batch", "prefix") if generates else ("sentences",))
     if not (names := [name for name in names if fnmatch(name, pattern)]):
         raise InputError(f"--filter {pattern!r} matches no workload")
-    speculates = bool(blueprint.options.speculative_algorithm)
+    speculates = bool(model_spec.options.speculative_algorithm)
     plain = {name: value for name, value in resolved.items() if not name.startswith(_NOT_PLAIN)}
     if peer == "plain" and plain == resolved:
         raise InputError("the peer plain is the engine without speculation, tiers, adapters and quantisation: give one")
     if peer == "auto" and plain != resolved:
         peer = "plain"
     elif peer == "auto":
-        has_library = blueprint.model.pooling.declared and find_spec("sentence_transformers")
+        has_library = model_spec.model.pooling.declared and find_spec("sentence_transformers")
         peer = "generate" if generates else "sentence-transformers" if has_library else None
     if peer and generates == (peer == "sentence-transformers"):
-        raise InputError(f"the peer {peer} cannot run a model that is loaded to {blueprint.model.task}")
+        raise InputError(f"the peer {peer} cannot run a model that is loaded to {model_spec.model.task}")
     contender, asked_peer = "tritium" if generates else "encode", peer
-    for each in load_workloads(names, blueprint.limits.vocab_size):
-        pairs, delays = blueprint.requests(each), [line.arrival_s for line in each.lines]
+    for each in load_workloads(names, model_spec.limits.vocab_size):
+        pairs, delays = model_spec.requests(each), [line.arrival_s for line in each.lines]
         requests[each.name], described[each.name] = (
             pairs,
-            describe(blueprint.description, pairs, delays, each.temperature),
+            describe(model_spec.description, pairs, delays, each.temperature),
         )
         timed[each.name] = [(*pair, delay) for pair, delay in zip(pairs, delays, strict=True)], each.temperature
         if each.favoured:
@@ -111,7 +111,7 @@ def bench_engine(
             timed[each.name] = [(line.source["prompt"], 0, 0) for line in each.lines], 0
         elif peer == "sentence-transformers":
             raise InputError(f"sentence-transformers takes text, and workload {each.name} has none; use --peer none")
-    task = {"options": resolved, "device": str(device), "dtype": dtype_name(blueprint.dtype), "workloads": timed}
+    task = {"options": resolved, "device": str(device), "dtype": dtype_name(model_spec.dtype), "workloads": timed}
 
     rival = peer or "", task
     if peer == "plain":
@@ -131,10 +131,10 @@ def bench_engine(
             if times_startup or "startup" not in metric.name:
                 metrics.append(metric)
         is_packed = {"native", "fbgemm"} & {*stats["kernels"].get("linear", "").split("+")}
-        is_alone = Layout.of(blueprint.options).size == 1
-        weight_size = (stored_dtype(blueprint.config) if is_packed else blueprint.dtype).itemsize
+        is_alone = Layout.of(model_spec.options).size == 1
+        weight_size = (stored_dtype(model_spec.config) if is_packed else model_spec.dtype).itemsize
         for name, pairs in requests.items():
-            steps = ideal_steps(blueprint.model, blueprint.config.get_text_config(), pairs, weight_size)
+            steps = ideal_steps(model_spec.model, model_spec.config.get_text_config(), pairs, weight_size)
             least = [sum(map(each.seconds, steps)) for each in ceilings]
             runs, peer_runs = ([each["runs"][name] for each in side] for side in (ours, theirs))
             metrics += _rate_metrics(name, "tokens/s" if generates else "prompts/s", runs, peer_runs, label)
@@ -163,7 +163,7 @@ def bench_engine(
         run_fresh(contender, task | {"workloads": {}})
     for repeat in range(1, repeats + 1):
         log(f"repeat {repeat} of {repeats}")
-        ceilings.append(measure_ceilings(device, blueprint.dtype))
+        ceilings.append(measure_ceilings(device, model_spec.dtype))
         torch.cuda.empty_cache()
         ours.append(run_fresh(contender, task))
         if repeat == 1:
@@ -183,10 +183,10 @@ def bench_engine(
 
 
 def _bench_pictures(
-    blueprint: Blueprint, given: Report, options: Report, repeats: int, with_peer: bool, log: Callable[[str], None]
+    model_spec: ModelSpec, given: Report, options: Report, repeats: int, with_peer: bool, log: Callable[[str], None]
 ) -> Results:
     work = list(range(pictures.REQUESTS)), pictures.OUTPUT_TOKENS
-    task = {"options": options, "device": str(blueprint.device), "dtype": dtype_name(blueprint.dtype)}
+    task = {"options": options, "device": str(model_spec.device), "dtype": dtype_name(model_spec.dtype)}
     task["workloads"], ours, theirs = {"pictures": work}, [], list[Report]()
     for repeat in range(1, repeats + 1):
         log(f"repeat {repeat} of {repeats}")
@@ -205,10 +205,10 @@ def _bench_pictures(
         Metric("pictures.second_question_speedup", "x", "higher", gains),
         Metric("pictures.second_question_encoder_runs", "runs", "lower", [r["encoder_runs_again"] for r in runs], True),
     ]
-    described = {"pictures": {"model": blueprint.description, "size": list(pictures.SIZE), "requests": len(work[0])}}
+    described = {"pictures": {"model": model_spec.description, "size": list(pictures.SIZE), "requests": len(work[0])}}
     recorded = {"model_path": PICTURE_MODEL} | given | {"peer": "generate" if with_peer else "none"}
     observed = {"output_digests": {"pictures": sorted({run["digest"] for run in runs})}}
-    environment = hardware(device_name(blueprint.device)) | library_versions()
+    environment = hardware(device_name(model_spec.device)) | library_versions()
     return Results("engine", environment, recorded, described, metrics, observed)
 
 

@@ -13,7 +13,7 @@ from tritium.engine.api import Engine
 from tritium.engine.core.engine_core import Core
 from tritium.errors import InputError
 from tritium.perf.driver import fixed_length
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import Metric
 
 _PREFIX_TOKENS, _QUESTION_TOKENS = {"cpu": 4096, "cuda": 32768}, 8
@@ -24,13 +24,13 @@ Report = dict[str, Any]
 
 
 def measure_restore(
-    blueprint: Blueprint, options: Report, repeats: int, run_fresh: Callable[[str, Report], Report]
+    model_spec: ModelSpec, options: Report, repeats: int, run_fresh: Callable[[str, Report], Report]
 ) -> tuple[list[Metric], Report]:
     """The metrics, and what describes the work. A repeat is two processes: one writes the prefix, one reads it."""
-    length, rng = _PREFIX_TOKENS[blueprint.device.type], random.Random(0)
-    if length + _QUESTION_TOKENS >= blueprint.limits.max_len:
+    length, rng = _PREFIX_TOKENS[model_spec.device.type], random.Random(0)
+    if length + _QUESTION_TOKENS >= model_spec.limits.max_len:
         raise InputError(f"the workload restore needs a context of more than {length + _QUESTION_TOKENS} tokens")
-    ids = [rng.randrange(10, min(blueprint.limits.vocab_size, 10000)) for _ in range(length + _QUESTION_TOKENS)]
+    ids = [rng.randrange(10, min(model_spec.limits.vocab_size, 10000)) for _ in range(length + _QUESTION_TOKENS)]
     runs = []
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
@@ -42,7 +42,7 @@ def measure_restore(
         return Metric(f"restore.{name}", unit, better, list(map(figure, runs)), exact)
 
     def failures(run: Report) -> int:
-        hit = len(ids) - blueprint.limits.page_size
+        hit = len(ids) - model_spec.limits.page_size
         return sum(run[tier]["cached_tokens"] < hit or run[tier]["ids"] != run["computed"]["ids"] for tier in _TIERS)
 
     metrics = [
@@ -54,7 +54,7 @@ def measure_restore(
         metric("host_share", "ratio", "higher", lambda run: run["bytes"] / run["host"]["seconds"] / run["copy_rate"]),
         metric("failures", "requests", "lower", failures, exact=True),
     ]
-    return metrics, {"model": blueprint.description, "prefix_tokens": length}
+    return metrics, {"model": model_spec.description, "prefix_tokens": length}
 
 
 def run_once(task: Report) -> Report:

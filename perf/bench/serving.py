@@ -45,12 +45,12 @@ def bench_serving(
     """Without a `url` it starts a server, and also times the offline engine and constrained output."""
     if url and not re.match("https?://", url):
         raise InputError(f"--url must begin with http:// or https://, got {url!r}")
-    blueprint, vocab, samples = None, 10000, defaultdict[tuple[str, str, Any], list[float]](list)
+    model_spec, vocab, samples = None, 10000, defaultdict[tuple[str, str, Any], list[float]](list)
     if not url:
-        from tritium.perf.model_spec import Blueprint
+        from tritium.perf.model_spec import ModelSpec
 
-        blueprint = Blueprint(options := with_model(options))
-        vocab = blueprint.limits.vocab_size
+        model_spec = ModelSpec(options := with_model(options))
+        vocab = model_spec.limits.vocab_size
     workloads = load_workloads(names or ["batch"], vocab)
     for repeat in range(1, repeats + 1):
         log(f"repeat {repeat} of {repeats}")
@@ -62,14 +62,16 @@ def bench_serving(
                     name = workload.name + ("" if math.isinf(rate) else f"@{rate:g}")
                     for key, value in client.measure(workload, rate).items():
                         samples[f"{name}.{key[0]}", key[1], key[2]].append(value)
-                if blueprint and math.inf in rates and not any(line.arrival_s for line in workload.lines):
+                if model_spec and math.inf in rates and not any(line.arrival_s for line in workload.lines):
                     served[workload.name] = samples[f"{workload.name}.throughput", "tokens/s", "higher"][-1]
-                    if blueprint.encoder.tokenizer:  # both run again, so that neither pays for the server's first steps
+                    if (
+                        model_spec.encoder.tokenizer
+                    ):  # both run again, so that neither pays for the server's first steps
                         held, free = (client.measure(workload, math.inf, **more) for more in (_CONSTRAINED, {}))
                         share = held["throughput", "tokens/s", "higher"] / free["throughput", "tokens/s", "higher"]
                         samples[f"{workload.name}.constrained_share", "ratio", "higher"].append(share)
         for workload in (each for each in workloads if each.name in served):
-            share = served[workload.name] / _offline_rate(blueprint, options, workload)
+            share = served[workload.name] / _offline_rate(model_spec, options, workload)
             samples[f"{workload.name}.offline_share", "ratio", "higher"].append(share)
     metrics = [Metric(*key, values, exact=key[0].endswith(".failures")) for key, values in samples.items()]
     described = {
@@ -81,18 +83,18 @@ def bench_serving(
     }
     return Results(
         "serving",
-        hardware(url or str(blueprint and blueprint.device)) | library_versions(),
+        hardware(url or str(model_spec and model_spec.device)) | library_versions(),
         options,
         described,
         metrics,
     )
 
 
-def _offline_rate(blueprint: Any, options: dict[str, Any], workload: Workload) -> float:
+def _offline_rate(model_spec: Any, options: dict[str, Any], workload: Workload) -> float:
     from tritium.perf.bench.contenders import run_fresh
 
-    timed = {workload.name: ([(*pair, 0) for pair in blueprint.requests(workload)], workload.temperature)}
-    run = run_fresh("tritium", {"options": options, "device": str(blueprint.device), "workloads": timed})["runs"]
+    timed = {workload.name: ([(*pair, 0) for pair in model_spec.requests(workload)], workload.temperature)}
+    run = run_fresh("tritium", {"options": options, "device": str(model_spec.device), "workloads": timed})["runs"]
     return run[workload.name]["tokens"] / run[workload.name]["seconds"]
 
 

@@ -15,7 +15,7 @@ from tritium.kernels.runtime.language import HAS_TRITON
 from tritium.perf.bench.workloads import shipped_models
 from tritium.perf.check.ops import Check
 from tritium.perf.driver import Driver, fixed_length
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 
 _TINY = shipped_models()["tiny"] | {
     "dtype": "float32",
@@ -63,9 +63,9 @@ def _check_drafts(device: torch.device) -> str:
 def _run(given: dict[str, Any], stream: Stream | None) -> tuple[list[Any], dict[str, Any]]:
     """Each request's (logprob, token) pairs, and the engine's counters."""
     driver, rng, jobs = Driver(given, stream, record=True), random.Random(0), []
-    if pacer := driver.core.pacer:  # every size in turn, whether it pays or not
-        sizes = cycle(pacer.drafts)
-        pacer.choose = lambda *_: next(sizes)  # type: ignore[method-assign]
+    if draft_policy := driver.core.draft_policy:  # every size in turn, whether it pays or not
+        sizes = cycle(draft_policy.drafts)
+        draft_policy.choose = lambda *_: next(sizes)  # type: ignore[method-assign]
     prefix = [rng.randrange(500) for _ in range(9)]
     for i, length in enumerate((22, 3, 6)):
         params = fixed_length(12, temperature=i / 2) | {"top_k": 20 * (i // 2), "seed": i}
@@ -78,11 +78,11 @@ def _run(given: dict[str, Any], stream: Stream | None) -> tuple[list[Any], dict[
 @torch.inference_mode()
 def _check_meta() -> str:
     """Meta tensors have no values to read and do not mix with the CPU's; a graph break is an error."""
-    runner = Blueprint(_TINY | {"device": "cpu"}).runner()
+    runner = ModelSpec(_TINY | {"device": "cpu"}).runner()
     shapes = Shape(3, 3, True), Shape(20, 3, False), Shape(4, 4, True), Shape(9, 2, False)
     for runner.compiled in (None, CompiledLayers("aot_eager")):
         for shape in shapes:
-            runner.rehearse(shape)
+            runner.dry_run(shape)
     if runner.compilations != 2:
         raise AssertionError(f"a decode and a ragged layer took {runner.compilations} compilations, not 2")
     return "no host read, stray tensor or graph break"

@@ -12,18 +12,18 @@ from tritium.kernels.runtime.target import Target
 from tritium.perf.bench.workloads import with_model
 from tritium.perf.check.ops import launches
 from tritium.perf.counters.steps import counter
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import Metric
 
 _CONTEXT, _RANKS = 100, 8
 
 
 def latent_counters(target: Target) -> Iterator[Metric]:
-    blueprint = Blueprint(with_model({"model_path": "deepseek-v3", "context_length": 128}), target)
-    pools, page_size = [pool for cache in blueprint.runner().caches for pool in cache], blueprint.limits.page_size
+    model_spec = ModelSpec(with_model({"model_path": "deepseek-v3", "context_length": 128}), target)
+    pools, page_size = [pool for cache in model_spec.runner().caches for pool in cache], model_spec.limits.page_size
     yield counter("latent.cache_bytes_a_token", "bytes", {"pools": sum(pool[0].nbytes for pool in pools)}, page_size)
 
-    config = blueprint.config
+    config = model_spec.config
     shape = config.num_attention_heads // _RANKS, pools[0].shape[2], config.kv_lora_rank, page_size
     # float16 is as wide as bfloat16, so the bytes are the same.
     sample = latent_sample(Inputs(torch.device("cpu"), torch.float16, False), [1], [_CONTEXT], shape)

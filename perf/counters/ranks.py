@@ -17,7 +17,7 @@ from tritium.models.layers.sharding import token_counts
 from tritium.perf.bench.workloads import with_model
 from tritium.perf.counters.device import CountingDevice, CountingStream
 from tritium.perf.counters.steps import counter
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import Metric
 
 DECODED, PREFILLED = 32, 2048  # the tokens of the rank's attention group
@@ -39,13 +39,13 @@ def rank_counters(target: Target) -> Iterator[Metric]:
 
     for name, options in LAYOUTS.items():
         pipeline = Group(0, options.get("pp_size", 1), SimpleNamespace(send=send))
-        blueprint = Blueprint(with_model(options | {"context_length": PREFILLED}), target, pipeline)
+        model_spec = ModelSpec(with_model(options | {"context_length": PREFILLED}), target, pipeline)
         steps: dict[str, Any] = {"decode": (Shape(DECODED, DECODED, True), None)}
-        if blueprint.options.ep_size == 1:  # the exact exchange depends on the router's choices
-            counts = (PREFILLED, *[DECODED] * (blueprint.options.dp_size - 1))
+        if model_spec.options.ep_size == 1:  # the exact exchange depends on the router's choices
+            counts = (PREFILLED, *[DECODED] * (model_spec.options.dp_size - 1))
             steps["prefill"] = Shape(PREFILLED, 1, False), counts
         with device.installed():
-            runner = blueprint.runner(CountingStream(device))
+            runner = model_spec.runner(CountingStream(device))
             for kind, step in steps.items():
                 with device.counting() as found:
                     copy_context().run(_run, runner, *step)

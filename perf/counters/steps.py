@@ -23,7 +23,7 @@ from tritium.models.model import run_layer
 from tritium.perf.bench.workloads import Requests
 from tritium.perf.counters.device import CountingDevice, CountingGraph, CountingStream
 from tritium.perf.counters.host import python_work
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import Metric
 
 _FEW, _MANY = 8, 256
@@ -42,12 +42,12 @@ def counter(name: str, unit: str, parts: Mapping[str, float], per: int = 1) -> M
 class CountedEngine:
     """Use it inside `device.installed()`."""
 
-    def __init__(self, blueprint: Blueprint, device: CountingDevice) -> None:
-        self.blueprint, self.device, self.limits = blueprint, device, blueprint.limits
+    def __init__(self, model_spec: ModelSpec, device: CountingDevice) -> None:
+        self.model_spec, self.device, self.limits = model_spec, device, model_spec.limits
         if self.limits.rows < _MANY or self.limits.max_len < 128:
             raise InputError(f"the counters need max_running_requests={_MANY} and a context of 128 tokens, or more")
-        self.runner = blueprint.runner(CountingStream(device))
-        self.buckets = choose_buckets(blueprint.options, self.limits, blueprint.device)
+        self.runner = model_spec.runner(CountingStream(device))
+        self.buckets = choose_buckets(model_spec.options, self.limits, model_spec.device)
         self.runner.warm_up(self.buckets, partial(CountingGraph, device))
 
     def step_counters(self) -> Iterator[Metric]:
@@ -142,7 +142,7 @@ class CountedEngine:
         size = self.limits.page_size
         roomy = sum(cdiv(len(ids) + count, size) + 1 for ids, count in requests)
         core = Core(
-            self.blueprint.options,
+            self.model_spec.options,
             self.runner,
             [cdiv(pool_tokens, size) if pool_tokens else roomy] * self.limits.groups,
         )

@@ -11,7 +11,7 @@ from tritium.perf.bench.workloads import describe, load_workloads, with_model
 from tritium.perf.counters.device import CountingDevice
 from tritium.perf.counters.ranks import rank_counters
 from tritium.perf.counters.steps import CountedEngine
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import Metric, Results, library_versions
 
 DEFAULT_MODEL = "llama-3.1-8b"
@@ -39,13 +39,13 @@ def bench_counters(
             log(f"counting {section}")
         return matches
 
-    blueprint = Blueprint(with_model(options, DEFAULT_MODEL), target)
-    if not blueprint.model.capturable:
-        raise InputError(f"the counters need a native model file, and {blueprint.checkpoint.architecture} has none")
-    named = {each.name: blueprint.requests(each) for each in load_workloads(workloads, blueprint.limits.vocab_size)}
+    model_spec = ModelSpec(with_model(options, DEFAULT_MODEL), target)
+    if not model_spec.model.capturable:
+        raise InputError(f"the counters need a native model file, and {model_spec.checkpoint.architecture} has none")
+    named = {each.name: model_spec.requests(each) for each in load_workloads(workloads, model_spec.limits.vocab_size)}
     metrics: list[Metric] = []
     with (device := CountingDevice()).installed():
-        engine = CountedEngine(blueprint, device)
+        engine = CountedEngine(model_spec, device)
         metrics += engine.step_counters() if wanted("step") else ()
         metrics += engine.host_counters() if engine.runner.generates and wanted("host") else ()
         for name, requests in named.items() if wanted("work") else ():
@@ -60,8 +60,8 @@ def bench_counters(
     metrics += build_counters(steps, target) if wanted(target.name) else ()
     if not (metrics := [metric for metric in metrics if fnmatchcase(metric.name, pattern)]):
         raise InputError(f"--filter {pattern!r} matches no counter; try 'step.*' or 'bytes.attention*'")
-    described = {name: describe(blueprint.description, requests) for name, requests in named.items()}
+    described = {name: describe(model_spec.description, requests) for name, requests in named.items()}
     recorded = {"model_path": DEFAULT_MODEL} | options | {"filter": pattern}
     return Results(
-        "counters", library_versions(), recorded, described, metrics, {"kernels": blueprint.kernels.chosen()}
+        "counters", library_versions(), recorded, described, metrics, {"kernels": model_spec.kernels.chosen()}
     )

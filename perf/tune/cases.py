@@ -24,7 +24,7 @@ from tritium.kernels.catalog import ops
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.language import cdiv, next_power_of_2
 from tritium.kernels.runtime.registry import Cost, Inputs, Key, Sample, bindings
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 
 _CPU = torch.device("cpu")
 _ODD_CONTEXT = 333
@@ -144,18 +144,18 @@ class _Calls(TorchDispatchMode):
 
 
 @torch.inference_mode()
-def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> list[Task]:
+def find_tasks(model_spec: ModelSpec, requests: list[tuple[list[int], int]]) -> list[Task]:
     """Every key that this engine can use, and the samples of plugins' ops that the model does not call."""
-    limits = blueprint.limits
-    steps, context = _simulate(blueprint, requests)
-    is_cached = len(requests) > 1 and not blueprint.options.disable_radix_cache
+    limits = model_spec.limits
+    steps, context = _simulate(model_spec, requests)
+    is_cached = len(requests) > 1 and not model_spec.options.disable_radix_cache
     shared = len(commonprefix([ids for ids, _ in requests])) if is_cached else 0  # noqa: RUF071
-    runner, tasks = blueprint.runner(), dict[tuple[str, Key], Task]()
-    buckets = choose_buckets(blueprint.options, blueprint.limits, blueprint.device)
+    runner, tasks = model_spec.runner(), dict[tuple[str, Key], Task]()
+    buckets = choose_buckets(model_spec.options, model_spec.limits, model_spec.device)
     # A table outlives the options that it was tuned with, so it must suit graphs even if these switch them off.
-    usual = choose_buckets(replace(blueprint.options, disable_cuda_graph=False), blueprint.limits, blueprint.device)
+    usual = choose_buckets(replace(model_spec.options, disable_cuda_graph=False), model_spec.limits, model_spec.device)
 
-    longest, cached = _LONG_CONTEXTS[blueprint.device.type]
+    longest, cached = _LONG_CONTEXTS[model_spec.device.type]
 
     def task(binding: Binding, key: Key, args: tuple[Any, ...] | int) -> Task:
         if (binding.op.name, key) not in tasks:
@@ -163,49 +163,49 @@ def find_tasks(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> l
                 binding.op.name,
                 key,
                 args if isinstance(args, int) else _specs(args),
-                blueprint.dtype,
-                stored_dtype(blueprint.config),
+                model_spec.dtype,
+                stored_dtype(model_spec.config),
                 context,
                 shared=shared,
             )
             tasks[binding.op.name, key] = Task(
-                case, binding, set(), min(blueprint.limits.max_len, longest, cached // min(key.tokens, 256))
+                case, binding, set(), min(model_spec.limits.max_len, longest, cached // min(key.tokens, 256))
             )
         return tasks[binding.op.name, key]
 
     with _Calls() as calls:
-        for _ in runner.rehearse_all(buckets):
+        for _ in runner.dry_run_all(buckets):
             pass
         for call in calls.take():
             task(*call)
         for shape in {(next_power_of_2(shape.tokens), shape.uniform): shape for shape in usual.shapes()}.values():
-            runner.rehearse(shape)
+            runner.dry_run(shape)
             for call in calls.take():
                 task(*call).graphs.add("uniform" if shape.uniform else "ragged")
-        runner.rehearse_transforms()
+        runner.dry_run_transforms()
         for call in calls.take():
             task(*call).graphs.update({"ragged"} if usual.shapes() else ())
         for tokens in (2**power + 1 for power in range(1, (limits.step_tokens - 1).bit_length())):
-            runner.rehearse(buckets.shape(tokens, uniform=False))
-            runner.rehearse_head(tokens)
+            runner.dry_run(buckets.shape(tokens, uniform=False))
+            runner.dry_run_head(tokens)
             if tokens <= limits.rows:
-                runner.rehearse(buckets.shape(tokens, uniform=True))
-                runner.rehearse_draws([tokens])
+                runner.dry_run(buckets.shape(tokens, uniform=True))
+                runner.dry_run_sampling([tokens])
             for binding, key, args in calls.take():
                 if (found := tasks.get((binding.op.name, key))) and not found.odd:
                     found.odd = replace(found.case, args=_specs(args), context=_ODD_CONTEXT, mixed=True)
         for shape, count in steps.items():
-            runner.rehearse(buckets.fit(shape.tokens, shape.requests) if shape.uniform else shape)
+            runner.dry_run(buckets.fit(shape.tokens, shape.requests) if shape.uniform else shape)
             for binding, key, _ in calls.take():
                 if (binding.op.name, key) in tasks:
                     tasks[binding.op.name, key].calls += count
 
-    called = {name for name, _ in blueprint.kernels.bound}
+    called = {name for name, _ in model_spec.kernels.bound}
     for op in (
         op for name, op in ops.items() if name not in called and not op.reference.__module__.startswith("tritium.")
     ):
-        if (binding := blueprint.kernels.bind(op)).tunable:
-            for number, sample in enumerate(op.samples(Inputs(_CPU, blueprint.dtype, True, hollow=True))):
+        if (binding := model_spec.kernels.bind(op)).tunable:
+            for number, sample in enumerate(op.samples(Inputs(_CPU, model_spec.dtype, True, hollow=True))):
                 if not op.used(sample.args):
                     task(binding, op.key(*sample.args), number)
     return [tasks[name] for name in sorted(tasks)]
@@ -216,13 +216,13 @@ def _specs(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(TensorSpec(tuple(each.shape), each.dtype) if isinstance(each, Tensor) else each for each in hashable)
 
 
-def _simulate(blueprint: Blueprint, requests: list[tuple[list[int], int]]) -> tuple[Counter[Shape], int]:
+def _simulate(model_spec: ModelSpec, requests: list[tuple[list[int], int]]) -> tuple[Counter[Shape], int]:
     """The real scheduler on the workload: its steps by shape class, and the mean length of a running request."""
-    limits, steps, tokens, entries = blueprint.limits, Counter[Shape](), 0, 0
+    limits, steps, tokens, entries = model_spec.limits, Counter[Shape](), 0, 0
     pages = sum(cdiv(len(ids) + count, limits.page_size) + 1 for ids, count in requests)
     pages = min(pages, (limits.rows + 1) * (cdiv(limits.max_len, limits.page_size) + 1))
     scheduler = Scheduler(
-        limits, [pages] * len(limits.windows), cache_prefixes=not blueprint.options.disable_radix_cache
+        limits, [pages] * len(limits.windows), cache_prefixes=not model_spec.options.disable_radix_cache
     )
     for ids, count in requests:
         scheduler.add(Request(np.array(ids, np.int32), SamplingParams(max_new_tokens=count)))

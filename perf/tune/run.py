@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from tritium.kernels.catalog import ops
 from tritium.kernels.runtime.tuning import Entry, read_table, table_path, write_table
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import library_versions
 from tritium.perf.tune import search, trials
 from tritium.perf.tune.cases import Candidate, Case, Task
@@ -31,18 +31,18 @@ Times = dict[Candidate, float | None]  # microseconds; None for a failure
 
 class Tuner:
     def __init__(
-        self, blueprint: Blueprint, folder: Path, deadline: float, trial_timeout: float, log: Callable[[str], None]
+        self, model_spec: ModelSpec, folder: Path, deadline: float, trial_timeout: float, log: Callable[[str], None]
     ) -> None:
         self.folder, self.deadline, self.trial_timeout, self.log = folder, deadline, trial_timeout, log
-        self.device, self.target = blueprint.device, blueprint.kernels.target
-        self.device_name, self.versions = blueprint.kernels.device_name or self.target.name, library_versions()
+        self.device, self.target = model_spec.device, model_spec.kernels.target
+        self.device_name, self.versions = model_spec.kernels.device_name or self.target.name, library_versions()
         self.timing_setting = (
             f"{self.device_name}, torch {self.versions['torch']}, triton {self.versions.get('triton')}"
         )
         self.build_setting = f"{self.target.name}, triton {self.versions.get('triton')}"
         self.journal, self.lock = Journal(folder / "trials.jsonl"), FileLock(folder / ".lock")
-        self.worker = Worker(blueprint.options.plugins, deadline)
-        self.builders = [Worker(blueprint.options.plugins, deadline) for _ in range(min(os.cpu_count() or 1, 32))]
+        self.worker = Worker(model_spec.options.plugins, deadline)
+        self.builders = [Worker(model_spec.options.plugins, deadline) for _ in range(min(os.cpu_count() or 1, 32))]
 
     def close(self) -> None:
         for worker in (self.worker, *self.builders):

@@ -28,7 +28,7 @@ def _bind(case: Case, candidate: Candidate, target: Target) -> Binding:
     return Binding(ops[case.op], replace(implementation, default=lambda *_: dict(candidate.config)), target)
 
 
-_hollow = lru_cache(1)(partial(Case.sample, device=torch.device("cpu"), hollow=True))
+_meta_model = lru_cache(1)(partial(Case.sample, device=torch.device("cpu"), hollow=True))
 _built: dict[Any, tuple[int, int]] = {}
 
 
@@ -36,7 +36,7 @@ def build(case: Case, candidate: Candidate, target: Target) -> str:
     """Compile its kernels. Return a digest of its launches, which is equal for candidates that do the same."""
     from tritium.compiler.ahead_of_time import build as build_launch
 
-    found = launches(_bind(case, candidate, target), _hollow(case))
+    found = launches(_bind(case, candidate, target), _meta_model(case))
     for launch in found:
         if (variant := (launch.kernel, launch.variant())) not in _built:
             built = build_launch(launch, target)

@@ -230,7 +230,7 @@ class _Trial:
         """Past the processor, which a config alone does not give."""
         media, params = (
             example(self.config, int(self.tensors[f"{name}/media"])),
-            self.driver.intake.params(fixed_length(count)),
+            self.driver.input_processor.params(fixed_length(count)),
         )
         readout = Readout(True, None if hit else 1, token_ids=tuple(self.tensors["scored"].tolist()))
         request = Request(np.array(ids, np.int32), params, readout=readout)

@@ -8,8 +8,8 @@ from tritium.engine.frontend.call import Call
 
 
 def start_call(bench, prompt, params):
-    jobs = bench.intake.jobs(Arguments(None, params, prompt, return_logprob=True), stream=False)
-    Call(None, None, bench.intake, jobs)
+    jobs = bench.input_processor.jobs(Arguments(None, params, prompt, return_logprob=True), stream=False)
+    Call(None, None, bench.input_processor, jobs)
     for job in jobs:
         job.names = job.names[-1:]  # the bench submits them one by one, so they cannot share a name
         bench.start(job)

@@ -68,7 +68,7 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
             options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": rows}
             options |= tiers | ({"hicache_storage_url": tmp_path / "pages"} if tiers and seed % 4 != 3 else {})
             self.bench, self.prompts = Bench(tiny, seed, record, max_total_tokens=48, **options, **drafter), {}
-            if self.bench.core.pacer:
+            if self.bench.core.draft_policy:
                 draft_at_random(self.bench, seed)
 
         @rule(

@@ -11,7 +11,7 @@ from tritium.batch.limits import Draft, Limits
 from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
-from tritium.batch.speculative.draft_length import Pacer
+from tritium.batch.speculative.draft_length import DraftLengthPolicy
 from tritium.batch.speculative.scheduling import DraftingScheduler
 from tritium.kernels.speculative.accept import NOT_REACHED
 
@@ -26,11 +26,11 @@ class Device:
     def __init__(self, states=12, page_size=4, chunk=32, depth=0, pages=64, seed=0):
         draft, self.rng = Draft(depth, depth + 1, 1) if depth else None, random.Random(seed)
         self.limits = Limits(4, 64, chunk, page_size, 256, windows=(0, 2), recurrent=(1,), draft=draft)
-        pacer = draft and Pacer(self.limits, [draft], [0.5], 1.0, 0.0)
-        if pacer:
-            pacer.choose = lambda rows, useful, room: draft if depth < room and self.rng.random() < 0.7 else None
+        draft_policy = draft and DraftLengthPolicy(self.limits, [draft], [0.5], 1.0, 0.0)
+        if draft_policy:
+            draft_policy.choose = lambda rows, useful, room: draft if depth < room and self.rng.random() < 0.7 else None
         sizes = self.limits, [pages, states]
-        self.scheduler = DraftingScheduler(*sizes, pacer) if pacer else Scheduler(*sizes)
+        self.scheduler = DraftingScheduler(*sizes, draft_policy) if draft_policy else Scheduler(*sizes)
         self.ledger, self.queue = self.scheduler.ledgers[1], deque()
         self.table, self.states, self.tokens, self.lengths = {}, {}, {}, {}
 

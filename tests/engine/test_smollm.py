@@ -8,13 +8,15 @@ from support import SMOLLM, Bench, assert_oracle, fixed
 
 pytestmark = pytest.mark.hub
 
-STORY = "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather in his book. "
+STORY = (
+    "The lighthouse cached_layer climbed the stairs every evening, lit the lamp, and wrote the weather in his book. "
+)
 
 
 def test_it_matches_transformers_under_chunking_hits_retraction_and_overlap():
     bench = Bench(SMOLLM, page_size=16, chunked_prefill_size=24, max_total_tokens=144)
     endings = "One night", "Grüße aus Köln, 東京から", "def fibonacci(n):", "1, 2, 3,"
-    prompts = [bench.intake.tokenizer.encode(STORY * 2 + ending) for ending in endings]
+    prompts = [bench.input_processor.tokenizer.encode(STORY * 2 + ending) for ending in endings]
     jobs = [bench.submit(prompt, fixed(28), logprob_start_len=-(i > 0)) for i, prompt in enumerate(prompts)]
     bench.finish()
     for prompt, job in zip(prompts, jobs, strict=True):

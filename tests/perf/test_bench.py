@@ -9,7 +9,7 @@ from tritium.perf.bench import restore as restoring
 from tritium.perf.bench.contenders import measure, token_times
 from tritium.perf.bench.kernels import time_once
 from tritium.perf.bench.workloads import load_workload, shipped_models, with_model
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import read_results
 from tritium.perf.roofline import ideal_steps
 
@@ -117,14 +117,14 @@ def test_built_in_workloads_stay_the_same(name, requests, outputs):
     ("name", "billions"), [("llama-3.1-8b", 8.03), ("llama-3.2-1b", 1.24), ("qwen3-0.6b", 0.60), ("qwen3-8b", 8.19)]
 )
 def test_shipped_configs_have_their_models_sizes(name, billions):
-    model = Blueprint(with_model({"device": "cpu"}, name)).model
+    model = ModelSpec(with_model({"device": "cpu"}, name)).model
     assert round(sum(weight.numel() for weight in model.parameters()) / 1e9, 2) == billions
 
 
 def test_the_roofline_counts_weights_once_a_step_and_a_shared_prefix_once():
-    blueprint = Blueprint(with_model({"device": "cpu"}, "tiny"))
+    model_spec = ModelSpec(with_model({"device": "cpu"}, "tiny"))
     weights, token = 2 * (64 * 128 + 64 * 64 + 3 * 64 * 128) + 512 * 64, 2 * 2 * 2 * 16 * 4
-    steps = ideal_steps(blueprint.model, blueprint.config, [([1, 2, 3], 3), ([1, 2, 4, 5], 2)], weight_size=4)
+    steps = ideal_steps(model_spec.model, model_spec.config, [([1, 2, 3], 3), ([1, 2, 4, 5], 2)], weight_size=4)
     assert [step.bytes - 4 * weights for step in steps] == [5 * token, 7 * token, 5 * token]
     assert steps[2].flops == 2 * weights + 5 * 2 * 4 * 4 * 16
 

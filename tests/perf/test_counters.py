@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tritium.batch.lowering import Lowering
-from tritium.batch.speculative.draft_length import Pacer
+from tritium.batch.speculative.draft_length import DraftLengthPolicy
 from tritium.cli.main import run
 from tritium.engine.core.engine_core import Core
 from tritium.engine.worker.runner import Runner
@@ -70,7 +70,7 @@ def test_a_step_with_drafts_is_one_copy_and_one_replay(tmp_path, monkeypatch, al
     (tmp_path / "config.json").write_text(json.dumps(config))
     options = {"speculative_algorithm": algorithm, "speculative_num_steps": 2, "speculative_eagle_topk": topk}
     options |= {} if algorithm == "NGRAM" else {"speculative_draft_model_path": str(tmp_path)}
-    monkeypatch.setattr(Pacer, "choose", lambda pacer, *_: pacer.drafts[-1])
+    monkeypatch.setattr(DraftLengthPolicy, "choose", lambda draft_policy, *_: draft_policy.drafts[-1])
     values, plain = (
         {each.name: each.samples[0] for each in results.metrics}
         for results in (counters("step.*", **options), clean("step.*"))

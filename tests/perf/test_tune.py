@@ -20,7 +20,7 @@ from tritium.kernels.runtime.registry import Inputs
 from tritium.kernels.runtime.target import TARGETS
 from tritium.perf.bench.kernels import attention_ratios, sdpa, time_once
 from tritium.perf.bench.workloads import with_model
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.timing import Rotation, Timer, cache_bytes
 from tritium.perf.tune import trials
 from tritium.perf.tune.cases import find_tasks
@@ -210,10 +210,10 @@ def test_the_gain_runs_the_whole_workload_on_both_engines(tiny, tmp_path, monkey
 
 def test_tracing_for_a_gpu_finds_every_key_of_the_triton_path(tiny):
     options = {"model_path": tiny, "dtype": "float32", "max_running_requests": 4, "chunked_prefill_size": 40}
-    tasks = find_tasks(Blueprint(options, TARGETS["sm_90"]), [([1] * 9, 4)])
+    tasks = find_tasks(ModelSpec(options, TARGETS["sm_90"]), [([1] * 9, 4)])
     with tritium.Engine(kernel_backend="triton", device="cpu", **options) as engine:
         engine.generate(["a" * 50, "b", "c"], fixed(2))
-        traced = find_tasks(Blueprint(options | {"kernel_backend": "triton"}, TARGETS["sm_90"]), [([1] * 9, 4)])
+        traced = find_tasks(ModelSpec(options | {"kernel_backend": "triton"}, TARGETS["sm_90"]), [([1] * 9, 4)])
         assert engine.stats()["tuning"].keys() == {str(task.case) for task in traced}
     assert {task.case.op for task in tasks} - {task.case.op for task in traced} == {"linear", "gated_linear"}
     for task in tasks:
@@ -276,7 +276,7 @@ def test_pruning_for_an_absent_gpu_drops_what_does_not_build_spills_or_repeats(t
 def test_a_candidate_that_overflows_shared_memory_is_dropped():
     options = with_model({"max_running_requests": 1, "chunked_prefill_size": 1}, "tiny")
     task = next(
-        each for each in find_tasks(Blueprint(options, TARGETS["sm_90"]), [([1], 1)]) if each.case.op == "attention"
+        each for each in find_tasks(ModelSpec(options, TARGETS["sm_90"]), [([1], 1)]) if each.case.op == "attention"
     )
     with pytest.raises(trials.Rejected, match="too large"):
         trials.build(task.case, task.candidates()[0][0], replace(TARGETS["sm_90"], shared_bytes=1024))

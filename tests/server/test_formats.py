@@ -9,7 +9,7 @@ import pytest
 from support import TEMPLATE, byte_tokenizer, save_tiny
 from support.server import HELLO, LONG, serving
 from tritium.engine.frontend.grammars import MaskRequest, fill_masks
-from tritium.server.chat_format import Dialect
+from tritium.server.chat_format import ChatFormat
 from tritium.server.options import ServerOptions
 
 SIGNS = {
@@ -57,10 +57,10 @@ DECLARED = {
 )  # fmt: skip
 def test_a_reply_only_grows_and_ends_as_it_would_unstreamed(form, opening, text, expected):
     tokenizer = SimpleNamespace(chat_template=SIGNS.get(form), get_added_vocab=dict, response_template=DECLARED)
-    intake = SimpleNamespace(tokenizer=tokenizer, reader=SimpleNamespace(template=None), special_ids={})
-    dialect, seen = Dialect(intake, ServerOptions()), ("", "", [])
-    assert tuple(vars(dialect.parser(opening, SCHEMAS, None)(text, True)).values()) == expected
-    parse = dialect.parser(opening, SCHEMAS, None)
+    input_processor = SimpleNamespace(tokenizer=tokenizer, reader=SimpleNamespace(template=None), special_ids={})
+    chat_format, seen = ChatFormat(input_processor, ServerOptions()), ("", "", [])
+    assert tuple(vars(chat_format.parser(opening, SCHEMAS, None)(text, True)).values()) == expected
+    parse = chat_format.parser(opening, SCHEMAS, None)
     for stop in range(len(text) + 1):
         now = tuple(vars(parse(text[:stop], stop == len(text))).values())
         assert [new[: len(old)] for old, new in zip(seen, now, strict=True)] == list(seen)
@@ -102,9 +102,9 @@ def test_a_forced_call_or_schema_comes_back_parsed(tmp_path, form, are_tokens):
             assert {call.function.arguments for call in choice.message.tool_calls} <= {'{"x": 1}', '{"x": 2}'}
         assert [call.function.name for choice in named for call in choice.message.tool_calls] == ["second"] * 4
         if form == "qwen":
-            grammar = Dialect(site.service.intake, ServerOptions()).answer_grammar("", "regex", "a")
+            grammar = ChatFormat(site.service.input_processor, ServerOptions()).answer_grammar("", "regex", "a")
             for text, is_valid in ("<think>b </ c</think>\na", True), ("<think>b</think>b", False):
-                guide = site.service.intake.grammars.guide("ebnf", grammar)
+                guide = site.service.input_processor.grammars.guide("ebnf", grammar)
                 output = np.array([*tokenizer.encode(text), 300])
                 failures = fill_masks([MaskRequest(guide, output, np.zeros(1, np.int32))])
                 assert bool(failures) != is_valid

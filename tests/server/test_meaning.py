@@ -38,14 +38,14 @@ def site(pieces):
 def jobs(site, monkeypatch):
     """Every job that the engine makes during a test."""
     made = []
-    make = site.service.intake.jobs
+    make = site.service.input_processor.jobs
 
     def record(*args, **kwargs):
         new = make(*args, **kwargs)
         made.extend(new)
         return new
 
-    monkeypatch.setattr(site.service.intake, "jobs", record)
+    monkeypatch.setattr(site.service.input_processor, "jobs", record)
     return made
 
 

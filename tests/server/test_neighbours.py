@@ -44,7 +44,9 @@ def test_the_limit_on_logprobs_counts_every_sample_and_prompt(site, body):
 
 
 def test_the_limit_on_hidden_states_counts_every_sample(site, monkeypatch):
-    monkeypatch.setattr(result_sizes, "MAX_OUTPUTS", 3 * 10 * site.service.intake.result_widths["hidden_states"])
+    monkeypatch.setattr(
+        result_sizes, "MAX_OUTPUTS", 3 * 10 * site.service.input_processor.result_widths["hidden_states"]
+    )
     engine = site.service.engine
     assert len(engine.generate(None, fixed(1, n=3), input_ids=prompt_of(10), return_hidden_states=True)) == 3
     with pytest.raises(tritium.InputError, match="return_hidden_states"):

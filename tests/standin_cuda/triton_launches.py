@@ -152,18 +152,18 @@ def without_values():
         ATEN.standin_skip_products(depth > 0)
 
 
-def skipping_values(rehearsing):
+def skipping_values(dry_running):
     """An engine's warm-up runs the largest steps on padding, which the interpreter would take hours for."""
 
     @contextmanager
-    def rehearsing_without_values(runner):
-        with rehearsing(runner), without_values():
+    def dry_running_without_values(runner):
+        with dry_running(runner), without_values():
             yield
 
-    return rehearsing_without_values
+    return dry_running_without_values
 
 
 def install():
     triton.JITFunction.run = with_values(triton.JITFunction.run)
     ASTSource.make_ir = holding_the_language(ASTSource.make_ir)
-    Runner.rehearsing = skipping_values(Runner.rehearsing)
+    Runner.dry_running = skipping_values(Runner.dry_running)

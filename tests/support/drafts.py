@@ -17,14 +17,18 @@ DRAFT_VOCAB = 200
 
 
 def draft_at_random(bench, seed=0, none=0.2):
-    """Whatever the pacer would say, steps get drafts of every size, or none. It takes a `Core` too."""
-    pacer, rng = getattr(bench, "core", bench).pacer, random.Random(seed)
+    """Whatever the draft_policy would say, steps get drafts of every size, or none. It takes a `Core` too."""
+    draft_policy, rng = getattr(bench, "core", bench).draft_policy, random.Random(seed)
 
     def choose(rows, useful, room):
-        fitting = [each for each in pacer.drafts if each.reach <= room and len(rows) * each.width <= pacer.most_tokens]
+        fitting = [
+            each
+            for each in draft_policy.drafts
+            if each.reach <= room and len(rows) * each.width <= draft_policy.most_tokens
+        ]
         return rng.choice(fitting + fitting[-1:]) if fitting and rng.random() >= none else None
 
-    pacer.choose = choose
+    draft_policy.choose = choose
     return bench
 
 

@@ -70,12 +70,12 @@ def _with_model(name: str | None, options: dict[str, Any]) -> dict[str, Any]:
 def _explain(options: dict[str, Any]) -> int:
     from tritium.engine.worker.startup import open_model
     from tritium.models.loading.checkpoint import Unreadable
-    from tritium.perf.model_spec import Blueprint
+    from tritium.perf.model_spec import ModelSpec
 
     try:
         choice = open_model(parsed := Options.parse(options))
         if choice.family.capturable:  # building it shows any setting that its layers refuse
-            Blueprint(options | {"device": "cpu"})
+            ModelSpec(options | {"device": "cpu"})
     except Unreadable:
         raise
     except InputError as error:

@@ -21,7 +21,7 @@ from tritium.errors import InputError, unknown_name
 from tritium.files import make_folder
 
 if TYPE_CHECKING:
-    from tritium.perf.model_spec import Blueprint
+    from tritium.perf.model_spec import ModelSpec
     from tritium.perf.tune.cases import Task
 
 # Kept back from the budget for writing the report and leaving.
@@ -62,18 +62,18 @@ def tune(
     from tritium.kernels.catalog import ops
     from tritium.kernels.runtime.target import find_target
     from tritium.perf.bench.workloads import with_model
-    from tritium.perf.model_spec import Blueprint
+    from tritium.perf.model_spec import ModelSpec
     from tritium.perf.tune.cases import find_tasks
 
     context.with_resource(_as_one_rank(Layout.of(Options.parse(options))))
     options = with_model(options) | ({"tuning_dir": str(output)} if output and output.exists() else {})
-    blueprint = Blueprint(options, find_target(target) if target else None)
+    model_spec = ModelSpec(options, find_target(target) if target else None)
     if not any(fnmatch(name, op) for name in ops):
         raise unknown_name("op", op, ops)
-    if any(each.default.interpreted_on(blueprint.device) for each in blueprint.kernels.bound.values()):
+    if any(each.default.interpreted_on(model_spec.device) for each in model_spec.kernels.bound.values()):
         raise InputError("Triton is interpreted on a CPU, and its timings mean nothing; use --target sm_90 to prune")
-    requests = _requests(blueprint, workload)
-    if not (tasks := [task for task in find_tasks(blueprint, requests) if fnmatch(task.case.op, op)]):
+    requests = _requests(model_spec, workload)
+    if not (tasks := [task for task in find_tasks(model_spec, requests) if fnmatch(task.case.op, op)]):
         raise InputError(f"no op that matches {op!r} has anything to choose from on this device with these options")
     if dry_run:
         raise typer.Exit(_list(tasks))
@@ -82,14 +82,14 @@ def tune(
 
     assert output
     make_folder(output)
-    timeout = trial_timeout or (30 if blueprint.device.type == "cpu" else 300)
-    tuner = Tuner(blueprint, output, deadline, timeout, log)
+    timeout = trial_timeout or (30 if model_spec.device.type == "cpu" else 300)
+    tuner = Tuner(model_spec, output, deadline, timeout, log)
     if target:
         counts, failures = _each(tasks, tuner.prune, tuner.close)
         for task, (kept, built) in counts:
             print(f"{task.case}: {kept} of {built} Triton candidates are left to time")
     else:
-        failures = _measure(blueprint, options, output, tasks, tuner, requests)
+        failures = _measure(model_spec, options, output, tasks, tuner, requests)
     raise typer.Exit(int(failures > 0))
 
 
@@ -107,13 +107,13 @@ def _as_one_rank(layout: Layout) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _requests(blueprint: "Blueprint", name: str | None) -> list[tuple[list[int], int]]:
+def _requests(model_spec: "ModelSpec", name: str | None) -> list[tuple[list[int], int]]:
     from tritium.perf.bench.workloads import load_workload
 
-    workload = load_workload(name or "batch", blueprint.limits.vocab_size)
+    workload = load_workload(name or "batch", model_spec.limits.vocab_size)
     if name:
-        return blueprint.requests(workload)
-    half = blueprint.limits.max_len // 2  # the default must fit any context
+        return model_spec.requests(workload)
+    half = model_spec.limits.max_len // 2  # the default must fit any context
     return [(line.source["input_ids"][:half], min(line.max_new_tokens or 1, half)) for line in workload.lines]
 
 
@@ -158,14 +158,14 @@ def _each(tasks: list["Task"], work: Callable[["Task"], Any], close: Callable[[]
 
 
 def _measure(
-    blueprint: "Blueprint", options: dict[str, Any], folder: Path, tasks: list["Task"], tuner: Any, requests: Any
+    model_spec: "ModelSpec", options: dict[str, Any], folder: Path, tasks: list["Task"], tuner: Any, requests: Any
 ) -> int:
     import torch
 
     from tritium.perf.roofline import measure_ceilings
     from tritium.perf.tune.report import Tuned, op_table, write_report
 
-    ceilings = measure_ceilings(blueprint.device, blueprint.dtype)
+    ceilings = measure_ceilings(model_spec.device, model_spec.dtype)
     torch.cuda.empty_cache()
     least = {task.case: ceilings.seconds(task.cost()) * 1e6 for task in tasks}
     tasks = sorted(tasks, key=lambda task: (-task.calls * least[task.case], least[task.case]))
@@ -173,14 +173,14 @@ def _measure(
     if results := [Tuned(task, entry, least[task.case]) for task, entry in done]:
         print(op_table(results), flush=True)
         gain = "none: the default stays for every key that the workload uses"
-        layout = Layout.of(blueprint.options)
-        if layout.site.total > 1 or (blueprint.device.type == "cuda" and layout.size > torch.cuda.device_count()):
+        layout = Layout.of(model_spec.options)
+        if layout.site.total > 1 or (model_spec.device.type == "cuda" and layout.size > torch.cuda.device_count()):
             gain = f"not measured: this machine alone cannot run {layout.size} ranks"
         elif any(each.entry.time_us != each.entry.default_time_us and each.task.calls for each in results):
             ratio, gain = tuner.gain(options, requests)
             if ratio and ratio < _SLOWER:
                 print("error: the workload is slower with these tables; tune again on a quiet machine", file=sys.stderr)
                 failures += 1
-        report = write_report(folder, f"{blueprint.checkpoint.name} on {tuner.device_name}", results, gain)
+        report = write_report(folder, f"{model_spec.checkpoint.name} on {tuner.device_name}", results, gain)
         print(f"End-to-end gain: {gain}\nReport: {report}\nUse the tables with --tuning-dir {folder}")
     return failures

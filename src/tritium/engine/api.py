@@ -15,7 +15,7 @@ from tritium.engine.distributed.launch import follow, start_core
 from tritium.engine.frontend import scoring
 from tritium.engine.frontend.arguments import Arguments, Encoding, split_call
 from tritium.engine.frontend.call import Call
-from tritium.engine.frontend.input_processor import Intake
+from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.engine.frontend.output_processor import Output
 from tritium.engine.weight_update.api import LiveWeights
 from tritium.engine.worker.startup import open_model
@@ -43,7 +43,7 @@ class Engine(LiveWeights):
             raise
         self._stop = weakref.finalize(self, self._loop.stop)
         try:
-            self._intake = self._loop.call(lambda core: Intake(parsed, choice, core)).result()
+            self._input_processor = self._loop.call(lambda core: InputProcessor(parsed, choice, core)).result()
         except BaseException:
             self._stop()
             raise
@@ -102,7 +102,7 @@ class Engine(LiveWeights):
         given = {"prompt": prompt, "sampling_params": sampling_params, **arguments}
         prepare, is_slow = (
             partial(self._call_for, stream, **given),
-            map(self._intake.is_slow, split_call(given, Arguments)[0]),
+            map(self._input_processor.is_slow, split_call(given, Arguments)[0]),
         )
         call, as_list = await asyncio.to_thread(prepare) if any(is_slow) else prepare()
         outputs = await call.async_outputs()
@@ -169,13 +169,13 @@ class Engine(LiveWeights):
         if values.flag("pinned", pinned):
             raise InputError("pinned is not supported: an adapter keeps its slot until another needs it")
         self._loop.call(lambda core: None)  # which fails once the engine has stopped
-        self._intake.adapters.load(lora_name, lora_path)
-        return {"success": True, "loaded_adapters": self._intake.adapters.paths}
+        self._input_processor.adapters.load(lora_name, lora_path)
+        return {"success": True, "loaded_adapters": self._input_processor.adapters.paths}
 
     def unload_lora_adapter(self, lora_name: str) -> dict[str, Any]:
         """Free an adapter's name at once, and its weights when the requests that have it end."""
-        self._intake.adapters.unload(lora_name)
-        return {"success": True, "loaded_adapters": self._intake.adapters.paths}
+        self._input_processor.adapters.unload(lora_name)
+        return {"success": True, "loaded_adapters": self._input_processor.adapters.paths}
 
     def abort_request(self, rid: str) -> None:
         """End a request; its caller gets what it has so far. An id that is not running is ignored."""
@@ -188,8 +188,8 @@ class Engine(LiveWeights):
         Storage keeps its pages, and first gets those that are on their way to it.
         """
         wait(self._loop.call(lambda core: core.last_writes()).result(), _FLUSH_SECONDS)
-        if self._intake.reader.attachments:
-            self._intake.reader.attachments.forget()
+        if self._input_processor.reader.attachments:
+            self._input_processor.reader.attachments.forget()
         return self._loop.call(lambda core: core.flush()).result()
 
     def stats(self) -> dict[str, Any]:
@@ -203,8 +203,8 @@ class Engine(LiveWeights):
     def shutdown(self) -> None:
         """Abort open requests and free all memory. Calling it again does nothing."""
         self._stop()
-        self._intake.adapters.loaded.clear()
-        self._intake.grammars.close()
+        self._input_processor.adapters.loaded.clear()
+        self._input_processor.grammars.close()
 
     def __enter__(self) -> Self:
         return self
@@ -223,13 +223,13 @@ class Engine(LiveWeights):
         jobs = []
         for place, arguments in prompts:
             with located(place):
-                jobs += self._intake.jobs(arguments, stream)
+                jobs += self._input_processor.jobs(arguments, stream)
         ordinals = Counter[int]()
         for job in jobs:
             if room := job.room:
                 job.room = room._replace(ordinal=ordinals[room.number])
                 ordinals[room.number] += 1
-        return Call(self, self._loop, self._intake, jobs)
+        return Call(self, self._loop, self._input_processor, jobs)
 
 
 def _ordered(outputs: Iterable[Output], as_list: bool) -> Any:

@@ -16,7 +16,7 @@ from tritium.engine.frontend.conversation import split_messages
 from tritium.engine.frontend.output_processor import Output
 from tritium.errors import InputError
 from tritium.server.bodies import Generation
-from tritium.server.chat_format import Dialect
+from tritium.server.chat_format import ChatFormat
 from tritium.server.replies import Reply
 from tritium.server.service import Service
 from tritium.server.wire import Body
@@ -129,7 +129,7 @@ class Delta(NamedTuple):
 
 class Chat:
     def __init__(self, service: Service) -> None:
-        self.service, self.dialect = service, Dialect(service.intake, service.options)
+        self.service, self.chat_format = service, ChatFormat(service.input_processor, service.options)
 
     async def prepare(self, request: ChatRequest) -> tuple[Call, Callable[[], Any]]:
         """The engine's call, and what makes a parser for each choice."""
@@ -147,13 +147,13 @@ class Chat:
     async def count_tokens(self, request: ChatRequest) -> int:
         """Also of a prompt that is too long to run."""
         self.service.reserve(1)
-        service, reader = self.service, self.service.intake.reader
+        service, reader = self.service, self.service.input_processor.reader
         arguments = (await service.off_loop(lambda: self._arguments(request)))[0]
         return await service.off_loop(lambda: len(reader.read(arguments).tokens), service.pool_for([arguments]))
 
     def _arguments(self, request: ChatRequest) -> tuple[Arguments, Callable[[], Any]]:
-        dialect, intake, choice = self.dialect, self.service.intake, request.tool_choice
-        params, settings = request.sampling_params(intake.max_len), dict(request.chat_template_kwargs)
+        chat_format, input_processor, choice = self.chat_format, self.service.input_processor, request.tool_choice
+        params, settings = request.sampling_params(input_processor.max_len), dict(request.chat_template_kwargs)
         for name in settings.keys() & _RESERVED:
             raise InputError(f"chat_template_kwargs cannot set {name}")
         if request.enable_thinking is not None:
@@ -169,32 +169,32 @@ class Chat:
         schemas = {each.function.name: each.function.schema_of_arguments() for each in request.tools}
         listed = [each.model_dump(exclude_none=True) for each in request.tools] if choice != "none" else []
         messages = [self._message(each) for each in request.messages]
-        if "tools" in dialect.template:
+        if "tools" in chat_format.template:
             settings |= {"tools": listed} if listed else {}
-        elif listed or "tool_calls" not in dialect.template:
+        elif listed or "tool_calls" not in chat_format.template:
             _describe_tools(messages, listed)
 
         if choice not in ("auto", "none"):
             forced = [choice.function.name] if isinstance(choice, Tool) else list(schemas)
             if not forced or forced[0] not in schemas:
                 raise InputError("tool_choice asks for a call, but `tools` has no such function")
-            if dialect.declared:
+            if chat_format.declared:
                 raise InputError("tool_choice cannot force a call in this model's format; use auto")
             several = request.parallel_tool_calls and choice == "required"
             params |= dict.fromkeys((*GRAMMARS, "stop"))
-            params["ebnf"] = dialect.calls_grammar(opening, {name: schemas[name] for name in forced}, several)
-        elif dialect.reasons and (grammar := intake.params(params).grammar) and grammar[0] != "ebnf":
+            params["ebnf"] = chat_format.calls_grammar(opening, {name: schemas[name] for name in forced}, several)
+        elif chat_format.reasons and (grammar := input_processor.params(params).grammar) and grammar[0] != "ebnf":
             given = json.loads(grammar[1]) if grammar[0] == "json_schema" else grammar[1]
-            params |= {grammar[0]: None, "ebnf": dialect.answer_grammar(opening, grammar[0], given)}
+            params |= {grammar[0]: None, "ebnf": chat_format.answer_grammar(opening, grammar[0], given)}
             if grammar[0] == "json_schema":
-                intake.grammars.compiled(*grammar)  # so that a fault is told in the user's own terms
-        elif dialect.thinking and params.get("ebnf") and dialect.thinking[1] not in params["ebnf"]:
+                input_processor.grammars.compiled(*grammar)  # so that a fault is told in the user's own terms
+        elif chat_format.thinking and params.get("ebnf") and chat_format.thinking[1] not in params["ebnf"]:
             opening = ""  # the grammar leaves no room for reasoning
 
         def parser() -> Any:
             parses = request.separate_reasoning or listed
             manner = request.skip_special_tokens is not False, request.continue_final_message
-            return dialect.parser(opening, schemas if listed else {}, listed or None, *manner) if parses else None
+            return chat_format.parser(opening, schemas if listed else {}, listed or None, *manner) if parses else None
 
         params |= {"skip_special_tokens": False} if parser() else {}
         scoring = {"return_logprob": request.logprobs, "top_logprobs_num": request.top_logprobs, "raw_logprobs": True}
@@ -204,22 +204,22 @@ class Chat:
 
     def _opening(self, request: ChatRequest, settings: dict[str, Any]) -> str:
         """How a prompt ends with these settings: a template may open the reasoning, or close it."""
-        if not (self.dialect.reasons or self.dialect.declared):
+        if not (self.chat_format.reasons or self.chat_format.declared):
             return ""
         if request.continue_final_message:
-            return self.dialect.opening_after(str([each.content for each in request.messages[-1:]]))
-        intake = self.service.intake
-        messages = split_messages([{"role": "user", "content": "?"}], {}, {}, intake.reader.takes_parts)[0]
-        return intake.encoder.render(messages, settings, intake.reader.template)
+            return self.chat_format.opening_after(str([each.content for each in request.messages[-1:]]))
+        input_processor = self.service.input_processor
+        messages = split_messages([{"role": "user", "content": "?"}], {}, {}, input_processor.reader.takes_parts)[0]
+        return input_processor.encoder.render(messages, settings, input_processor.reader.template)
 
     def _message(self, message: Message) -> dict[str, Any]:
         """As templates expect it."""
         own = message.model_dump(exclude_none=True)
-        if message.role == "developer" and "developer" not in self.dialect.template:
+        if message.role == "developer" and "developer" not in self.chat_format.template:
             own["role"] = "system"
         if message.role == "assistant":
             own.setdefault("content", "")
-        if "reasoning_content" in own and self.dialect.is_harmony:
+        if "reasoning_content" in own and self.chat_format.is_harmony:
             own["thinking"] = own["reasoning_content"]
         if not own.get("tool_calls"):
             own.pop("tool_calls", None)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tritium.engine.frontend.grammars import json_rule
-from tritium.engine.frontend.input_processor import Intake
+from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.server import replies
 from tritium.server.options import ServerOptions
 from tritium.server.replies import Reply, Schemas
@@ -22,10 +22,10 @@ _THINKING = {
 _PARSERS = {"llama3": replies.parse_llama, "mistral": replies.parse_mistral, "gpt-oss": replies.parse_harmony}
 
 
-class Dialect:
-    def __init__(self, intake: Intake, options: ServerOptions) -> None:
-        self.intake, tokenizer = intake, intake.tokenizer
-        self.template = str(intake.reader.template or getattr(tokenizer, "chat_template", None) or "")
+class ChatFormat:
+    def __init__(self, input_processor: InputProcessor, options: ServerOptions) -> None:
+        self.input_processor, tokenizer = input_processor, input_processor.tokenizer
+        self.template = str(input_processor.reader.template or getattr(tokenizer, "chat_template", None) or "")
         self.tools, self.reasoning = (
             next((name for sign, name in signs.items() if sign in self.template), "") if asked == "auto" else asked
             for asked, signs in ((options.tool_call_parser, _TOOL_SIGNS), (options.reasoning_parser, _REASONING_SIGNS))
@@ -33,7 +33,7 @@ class Dialect:
         self.is_harmony, self.thinking = "gpt-oss" in (self.tools, self.reasoning), _THINKING.get(self.reasoning)
         self.declared = None if self.tools or self.reasoning else getattr(tokenizer, "response_template", None)
         self.added: dict[str, int] = tokenizer.get_added_vocab() if tokenizer else {}
-        self.specials = re.compile("|".join(map(re.escape, intake.special_ids)) or "(?!)")
+        self.specials = re.compile("|".join(map(re.escape, input_processor.special_ids)) or "(?!)")
 
     def parser(
         self, opening: str, tools: Schemas, listed: Any, hides_special: bool = True, continues: bool = False
@@ -117,7 +117,7 @@ class Dialect:
 
     def _literal(self, text: str) -> str:
         """llguidance matches a special token only by its id."""
-        tokenizer, pieces = self.intake.grammars.tokenizer, re.split(r"(<[^<> ]+>|\[/?[A-Z_]+\])", text)
+        tokenizer, pieces = self.input_processor.grammars.tokenizer, re.split(r"(<[^<> ]+>|\[/?[A-Z_]+\])", text)
         is_special = {each for each in pieces if each in self.added and tokenizer.is_special_token(self.added[each])}
         return " ".join(
             f"<[{self.added[each]}]>" if each in is_special else json.dumps(each) for each in pieces if each

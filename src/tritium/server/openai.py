@@ -42,16 +42,16 @@ async def models(service: Served) -> Response:
 @router.get("/models/{name:path}")
 async def model(name: str, service: Served) -> Response:
     if not (card := next((each for each in _cards(service) if each["id"] == name), None)):
-        adapters = " and its adapters" * service.intake.adapters.is_enabled
+        adapters = " and its adapters" * service.input_processor.adapters.is_enabled
         raise HTTPException(404, f"this server has only the model {service.name!r}{adapters}")
     return reply(card)
 
 
 def _cards(service: Service) -> list[dict[str, Any]]:
     """The model's, then each adapter's."""
-    facts = {"root": service.weights_path, "max_model_len": service.intake.max_len}
+    facts = {"root": service.weights_path, "max_model_len": service.input_processor.max_len}
     base = {"id": service.name, "object": "model", "created": service.created, "owned_by": "tritium", **facts}
-    paths = service.intake.adapters.paths.items()
+    paths = service.input_processor.adapters.paths.items()
     return [base, *(base | {"id": f"{service.name}:{k}", "root": path, "parent": service.name} for k, path in paths)]
 
 
@@ -86,7 +86,7 @@ async def _chat_choices(service: Service, request: ChatRequest, deltas: AsyncIte
         spelt = (text or "").encode()
         if "\ufffd" in (text or ""):  # a part of a character
             with suppress(InputError):
-                spelt = service.intake.grammars.tokenizer.decode_bytes([token])
+                spelt = service.input_processor.grammars.tokenizer.decode_bytes([token])
         return {"token": text or "", "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(spelt)}
 
     scored: dict[int, int] = {}
@@ -157,7 +157,7 @@ async def completions(request: CompletionRequest, service: Served) -> Response:
 
 def _prompt_ids(service: Service, request: CompletionRequest, max_new_tokens: int) -> list[list[int]]:
     """Return each prompt's ids, as `add_special_tokens` and `truncate_prompt_tokens` ask."""
-    encoder = service.intake.encoder
+    encoder = service.input_processor.encoder
     kept = request.truncate_prompt_tokens
 
     def tokenize(text: str) -> list[int]:
@@ -177,7 +177,7 @@ async def _completion_choices(
     outputs: AsyncIterator[Output],
 ) -> Choices:
     """Yield what is new in each choice. `prompts` has an entry for each prompt, and `prompt_ids` for each choice."""
-    tokenizer = service.intake.tokenizer
+    tokenizer = service.input_processor.tokenizer
     hides_special = request.skip_special_tokens is not False
     sent = Counter[int]()
     scores: dict[int, CompletionLogprobs] = {}
@@ -215,7 +215,7 @@ async def transcriptions(
     cache_salt: Annotated[str | None, Form()] = None,
     seed: Annotated[int | None, Form()] = None,
 ) -> Response:
-    if not service.intake.reader.transcribes:
+    if not service.input_processor.reader.transcribes:
         raise InputError(f"{service.name} is not a transcription model")
     for name, value in (await http.form()).items():
         if name in _UNSUPPORTED_IN_TRANSCRIPTIONS and value != _UNSUPPORTED_IN_TRANSCRIPTIONS[name]:

@@ -46,20 +46,24 @@ class EmbeddingRequest(_ModelRequest):
 
 @router.post("/v1/embeddings")
 async def embeddings(request: EmbeddingRequest, service: Served) -> Response:
-    prompts, intake = as_list(request.input), service.intake
-    if intake.task == "classify":
+    prompts, input_processor = as_list(request.input), service.input_processor
+    if input_processor.task == "classify":
         raise InputError(f"{service.name} is a classifier, and gives no embeddings; use /v1/rerank or /classify")
-    if intake.task != "embed":
+    if input_processor.task != "embed":
         raise InputError(f"{service.name} is not an embedding model; to use it as one, serve it with --is-embedding")
     service.reserve(len(prompts))
     if kept := request.truncate_prompt_tokens:
         reader = replace(
-            intake.encoder, truncates=True, max_len=intake.max_len if kept < 0 else min(kept, intake.max_len)
+            input_processor.encoder,
+            truncates=True,
+            max_len=input_processor.max_len if kept < 0 else min(kept, input_processor.max_len),
         )
 
         def cut(prompt: Any) -> list[int]:
             is_text = isinstance(prompt, str)
-            return reader.encode_texts(prompt, None, intake.pooling)[0] if is_text else prompt[: reader.max_len]
+            return (
+                reader.encode_texts(prompt, None, input_processor.pooling)[0] if is_text else prompt[: reader.max_len]
+            )
 
         prompts = await service.off_loop(lambda: list(map(cut, prompts)))
     adapter = service.adapter_for(request.model, request.lora_path)
@@ -118,7 +122,7 @@ class _Tracked:
 
     def __init__(self, service: Service, request: _ModelRequest, count: int) -> None:
         self.engine = service.engine
-        self._intake = service.intake
+        self._input_processor = service.input_processor
         self.rid = uuid.uuid4().hex
         self.metas: list[Any] = []
         adapter = service.adapter_for(request.model, request.lora_path)

@@ -46,7 +46,12 @@ _exchange: ContextVar[Exchange] = ContextVar("exchange")
 
 class Service:
     def __init__(self, engine: Engine, engine_options: Options, options: ServerOptions, is_local: bool) -> None:
-        self.engine, self.intake, self.engine_options, self.options = engine, engine._intake, engine_options, options
+        self.engine, self.input_processor, self.engine_options, self.options = (
+            engine,
+            engine._input_processor,
+            engine_options,
+            options,
+        )
         self.name, self.created = options.served_model_name or engine_options.model_path, int(time.time())
         self.weights_path = engine_options.model_path  # until an update from disk
         running = engine_options.max_running_requests * engine_options.dp_size
@@ -75,7 +80,7 @@ class Service:
 
     def adapter_for(self, model: str, lora_path: Any = None) -> Any:
         """The `lora_path` of a request, whose `model` may be `base:adapter`. Otherwise any model's name will do."""
-        adapters = self.intake.adapters
+        adapters = self.input_processor.adapters
         if model.startswith(f"{self.name}:"):
             named = model.removeprefix(f"{self.name}:")
         elif model != self.name and model in adapters.loaded:
@@ -120,11 +125,11 @@ class Service:
             rules.hang_up()
 
     def pool_for(self, shares: Sequence[Arguments | Encoding]) -> str:
-        if any(map(self.intake.has_media, shares)):
+        if any(map(self.input_processor.has_media, shares)):
             return "media"
-        if self.intake.are_long(shares):
+        if self.input_processor.are_long(shares):
             return "long"
-        return "grammar" if any(map(self.intake.has_grammar, shares)) else "quick"
+        return "grammar" if any(map(self.input_processor.has_grammar, shares)) else "quick"
 
     async def prepare(self, shares: Sequence[Arguments | Encoding], stream: bool) -> Call:
         if not shares:
@@ -138,7 +143,7 @@ class Service:
         def make_call() -> Call:
             call = self.engine._call(placed, stream)
             # A program may hold as many results as it likes, but a server shares its memory.
-            check_result_sizes(call.jobs, self.intake.result_widths)
+            check_result_sizes(call.jobs, self.input_processor.result_widths)
             call.limit_logprobs()
             return call
 

@@ -79,7 +79,7 @@ class TokenizeRequest(Body):
 @router.post("/tokenize")
 @router.post("/v1/tokenize")
 async def tokenize(request: TokenizeRequest, service: Served) -> Response:
-    encoder, texts = service.intake.encoder, as_list(request.prompt)
+    encoder, texts = service.input_processor.encoder, as_list(request.prompt)
     service.reserve(len(texts))
     pool = service.pool_for([Encoding(prompt=text) for text in texts])
     adds_special = request.add_special_tokens
@@ -97,11 +97,11 @@ class DetokenizeRequest(Body):
 @router.post("/detokenize")
 @router.post("/v1/detokenize")
 async def detokenize(request: DetokenizeRequest, service: Served) -> Response:
-    tokenizer, lists = service.intake.encoder.tokenizer_for("detokenize"), as_list(request.tokens) or [[]]
+    tokenizer, lists = service.input_processor.encoder.tokenizer_for("detokenize"), as_list(request.tokens) or [[]]
     service.reserve(len(lists))
 
     def decoded(ids: Any) -> str:
-        checked = values.token_ids("tokens", ids, service.intake.vocab_size)
+        checked = values.token_ids("tokens", ids, service.input_processor.vocab_size)
         return Detokenizer(tokenizer, np.zeros(0), request.skip_special_tokens).finish(checked)
 
     pool = service.pool_for([Encoding(input_ids=ids) for ids in lists])
@@ -128,8 +128,8 @@ async def health_generate(service: Served) -> Response:
 
 async def _probe(service: Service) -> None:
     share: Any = Encoding(input_ids=[0])
-    if service.intake.task == "generate":
-        silence = np.zeros(160, np.float32) if service.intake.reader.transcribes else None
+    if service.input_processor.task == "generate":
+        silence = np.zeros(160, np.float32) if service.input_processor.reader.transcribes else None
         share = Arguments(None, {"max_new_tokens": 1, "min_new_tokens": 0}, [0], audio_data=silence)
     call, steps = service.engine._call([(None, share)], stream=False), None
     try:
@@ -153,11 +153,11 @@ async def metrics(service: Served) -> Response:
 @router.get("/model_info")
 @router.get("/get_model_info")
 async def model_info(service: Served) -> Response:
-    path, processor = service.engine_options.model_path, service.intake.reader.processor
+    path, processor = service.engine_options.model_path, service.input_processor.reader.processor
     takes = processor.modalities if processor else ()
     facts = {"model_path": service.weights_path, "tokenizer_path": path, "served_model_name": service.name}
     senses = {f"has_{modality}_understanding": modality in takes for modality in ("image", "audio")}
-    return reply(facts | senses | {"is_generation": service.intake.task == "generate"})
+    return reply(facts | senses | {"is_generation": service.input_processor.task == "generate"})
 
 
 @router.get("/server_info")
@@ -165,7 +165,7 @@ async def model_info(service: Served) -> Response:
 async def server_info(service: Served) -> Response:
     options = shown(asdict(service.engine_options)) | asdict(service.options) | {"served_model_name": service.name}
     del options["api_key"], options["admin_api_key"]
-    facts = {"version": tritium.__version__, "max_req_input_len": service.intake.max_len - 1}
+    facts = {"version": tritium.__version__, "max_req_input_len": service.input_processor.max_len - 1}
     return reply(options | facts | {"internal_states": [await service.ask(lambda core: core.stats())]})
 
 

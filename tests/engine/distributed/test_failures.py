@@ -15,7 +15,7 @@ import tritium
 from support import fixed, prompt_of
 from support.ranks import SMALL, assert_gone, descendants, pids_of
 from support.server import until
-from tritium.engine.distributed import worker_pool as fleet
+from tritium.engine.distributed import worker_pool
 from tritium.models import registry
 
 TIERS = {"enable_hierarchical_cache": True}
@@ -94,7 +94,7 @@ class Hanging(Qwen2):
 )
 def test_open_requests_end_with_an_error(dense, tmp_path, monkeypatch, fault, message):
     monkeypatch.setitem(registry._registered, False, {})
-    monkeypatch.setattr(fleet, "SILENT_SECONDS", 3 if fault == signal.SIGSTOP else fleet.SILENT_SECONDS)
+    monkeypatch.setattr(worker_pool, "SILENT_SECONDS", 3 if fault == signal.SIGSTOP else worker_pool.SILENT_SECONDS)
     (plugin := tmp_path / "hanging.py").write_text(HANGING)
     options = {} if fault else {"plugins": [plugin], "watchdog_timeout": 2, "disable_cuda_graph": True}
     with tritium.Engine(dense, tp_size=2, **SMALL | options) as engine:

@@ -21,7 +21,7 @@ from tritium.compiler.regional import CompiledLayers
 from tritium.models import registry
 from tritium.models.families.llama import Llama
 from tritium.perf.driver import Driver
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.tune.run import Tuner
 
 GROUPS = {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True}
@@ -195,12 +195,12 @@ def test_compiled_layers_hold_the_collectives(tiny):
 
 
 def test_attention_groups_need_no_more_compiled_graphs_than_one_rank(tiny):
-    blueprint = Blueprint({"model_path": tiny, **SMALL, **GROUPS})
+    model_spec = ModelSpec({"model_path": tiny, **SMALL, **GROUPS})
     with torch.inference_mode():
-        runner = blueprint.runner()
+        runner = model_spec.runner()
         runner.compiled = CompiledLayers("eager")
         for tokens in 1, 2, 3, 4, 7:
-            runner.rehearse(Shape(tokens, tokens, uniform=True))
+            runner.dry_run(Shape(tokens, tokens, uniform=True))
     assert runner.compiled.compilations == 2  # one token, and any more
 
 

@@ -5,7 +5,7 @@ import torch
 
 from support import SMOLLM, assert_oracle, fixed, prompt_of, reference
 from support.ranks import SMALL, assert_answers, assert_survives_aborts, on_one_rank, ranked
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.tune.cases import find_tasks
 
 
@@ -76,7 +76,7 @@ def test_data_parallel_attention_pads_or_packs_and_keeps_padding_from_the_router
         assert engine.stats()["expert_load"] == counts
         stats = assert_answers(engine, moe)
     assert stats["step_forms"]["padded"] and stats["step_forms"]["packed"]
-    tasks = find_tasks(Blueprint({"model_path": moe, **SMALL, **layout}), [([1, 2, 3], 4)])
+    tasks = find_tasks(ModelSpec({"model_path": moe, **SMALL, **layout}), [([1, 2, 3], 4)])
     assert stats["tuning"] and stats["tuning"].keys() <= {str(task.case) for task in tasks}  # so `tune` misses none
 
 
@@ -113,8 +113,8 @@ def test_a_prefill_in_parts_on_two_ranks(moe):
 @pytest.mark.parametrize("options", [{"pp_size": 2}, {"tp_size": 3}])
 def test_smollm(options):
     with ranked(SMOLLM, page_size=16, max_total_tokens=256, chunked_prefill_size=8, **options) as engine:
-        texts = "The lighthouse keeper climbed the stairs every evening, lit the lamp, and", "def fibonacci(n):"
-        prompts = [engine._intake.tokenizer.encode(text) for text in texts]
+        texts = "The lighthouse cached_layer climbed the stairs every evening, lit the lamp, and", "def fibonacci(n):"
+        prompts = [engine._input_processor.tokenizer.encode(text) for text in texts]
         results = engine.generate(None, fixed(8), input_ids=prompts, return_logprob=True, logprob_start_len=0)
         assert "Paris" in engine.chat([{"role": "user", "content": "What is the capital of France?"}])["text"]
         sizes = weights(engine.stats())

@@ -126,7 +126,7 @@ def test_encoder_decoders(together, tiny_family):
 
     def transcribe(driver):
         asked = Arguments("", plain(6) | {"language": "en"}, audio_data=sound(0), return_logprob=True)
-        return [driver.start(job) for job in driver.intake.jobs(asked, stream=False)]
+        return [driver.start(job) for job in driver.input_processor.jobs(asked, stream=False)]
 
     alone = Bench(path := tiny_family("Whisper"))
     (job,) = transcribe(alone)

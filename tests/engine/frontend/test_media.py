@@ -49,7 +49,7 @@ def test_every_way_to_give_a_picture_is_the_same_picture(seeing, tiny_family, tm
         ask(seeing, "Why?", image_data=str(path)),
         ask(seeing, f"{IMAGE}Why?", image_data=image),
         seeing.generate(None, plain(6), input_ids=inputs["input_ids"][0], **scored),
-        seeing.generate(None, plain(6), input_ids=seeing._intake.tokenizer.encode(text), **scored),
+        seeing.generate(None, plain(6), input_ids=seeing._input_processor.tokenizer.encode(text), **scored),
         *seeing.generate([text, text], plain(6) | {"n": 2}, **scored),
         asyncio.run(seeing.async_generate(text, plain(6), **scored)),
     ]
@@ -61,7 +61,7 @@ def test_every_way_to_give_a_picture_is_the_same_picture(seeing, tiny_family, tm
 def test_a_message_is_text_but_for_the_placeholders_of_its_media(seeing):
     def special_tokens(content, **arguments):
         scored = ask(seeing, content, logprob_start_len=0, **arguments)["meta_info"]["input_token_logprobs"]
-        return [token for _, token, _ in scored if token in seeing._intake.special_ids.values()]
+        return [token for _, token, _ in scored if token in seeing._input_processor.special_ids.values()]
 
     expected = special_tokens("Why?", image_data=picture(0))
     assert special_tokens(f"{IMAGE}<|turn|>", image_data=picture(0)) == expected
@@ -135,7 +135,7 @@ def submit(bench, count, *seeds):
     arguments = Arguments(
         "<image>" * len(seeds) + "Why?", plain(count), image_data=list(map(picture, seeds)), return_logprob=True
     )
-    return bench.start(*bench.intake.jobs(arguments, stream=False))
+    return bench.start(*bench.input_processor.jobs(arguments, stream=False))
 
 
 def test_other_requests_run_while_a_picture_is_loaded_and_between_its_tiles(tiny_family):
@@ -169,7 +169,7 @@ def test_the_caches_are_bounded_and_what_they_drop_is_made_again(tiny_family, mo
     for own, job in zip(seeds, jobs, strict=True):
         inputs = processed(path, "<image>" * len(own) + "Why?", list(map(picture, own)))
         assert_matches(path, inputs, bench.results[job], SPECIAL_BANNED)
-    assert stage.runs == 8 and len(bench.intake.reader.attachments.kept) == 1
+    assert stage.runs == 8 and len(bench.input_processor.reader.attachments.kept) == 1
 
 
 def test_an_abort_or_a_failure_in_the_stage_touches_no_other_request(tiny_family):

@@ -13,7 +13,7 @@ from support import CONTEXT, Bench, assert_oracle, assert_same, byte_tokenizer, 
 from support.drafts import draft_at_random, save_twin
 from support.media import marks, picture, sound
 from tritium.kernels.runtime.target import TARGETS
-from tritium.perf.model_spec import Blueprint
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.tune.cases import find_tasks
 
 KINDS = ["ngram", *(f"{name}{shape}" for name in ("standalone", "eagle", "eagle3") for shape in ("", " tree"))]
@@ -197,7 +197,7 @@ def test_the_length_of_drafts_follows_acceptance_and_load(tiny, tmp_path):
     def depths(drafter, requests, params, share=None):
         bench, found = Bench(tiny, max_running_requests=64, max_total_tokens=8192, **drafter), []
         bench.core.on_settle = lambda plan, *_: found.append(plan.draft.depth if plan.draft else 0)
-        bench.core.pacer.drafter_share = share or bench.core.pacer.drafter_share
+        bench.core.draft_policy.drafter_share = share or bench.core.draft_policy.drafter_share
         bench.run([prompt_of(8, seed) for seed in range(requests)], params, return_logprob=False)
         return found[1:]
 
@@ -213,14 +213,14 @@ def test_a_good_drafter_is_found_where_the_prior_or_an_early_miss_speaks_against
     options = itself(tiny, speculative_num_steps=5, speculative_eagle_topk=8, speculative_num_draft_tokens=32)
     for requests, misses in (6, 0), (1, 2):
         bench = Bench(tiny, max_total_tokens=2048, **options)
-        bench.core.pacer.drafter_share, bench.core.pacer.tries[0] = 0.08, misses
+        bench.core.draft_policy.drafter_share, bench.core.draft_policy.tries[0] = 0.08, misses
         results = bench.run([prompt_of(8, seed) for seed in range(requests)], fixed(150), return_logprob=False)
         assert results[0]["meta_info"]["spec_accept_token_num"] > 60
 
 
 @pytest.mark.slow
 def test_tune_has_keys_for_steps_with_drafts(tiny, drafters):
-    tasks = find_tasks(Blueprint({"model_path": tiny} | drafters["eagle3 tree"], TARGETS["sm_90"]), [([1, 2], 3)])
+    tasks = find_tasks(ModelSpec({"model_path": tiny} | drafters["eagle3 tree"], TARGETS["sm_90"]), [([1, 2], 3)])
     assert {"perturb", "compact_cache"} <= {each.case.op for each in tasks}
     assert any("tree" in each.case.key.family for each in tasks if each.case.op == "attention")
     for task in tasks:

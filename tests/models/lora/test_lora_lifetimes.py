@@ -11,14 +11,14 @@ from support.lora import PROMPTS, assert_peft
 from tritium import InputError
 from tritium.batch.lora_slots import ADAPTER, AdapterStage
 from tritium.batch.params import SamplingParams
-from tritium.batch.request import Overlay, Request
+from tritium.batch.request import LoRAWeights, Request
 
 LATER = {"enable_lora": True, "max_lora_rank": 18}
 
 
 def test_a_request_outlives_its_adapters_name_and_files(tiny, folders, tmp_path):
     bench, own = Bench(tiny, **LATER, max_loras_per_batch=1), tmp_path / "own"
-    adapters = bench.intake.adapters
+    adapters = bench.input_processor.adapters
     adapters.load("mine", shutil.copytree(folders["all"], own))
     running = bench.submit(PROMPTS[0], fixed(12), lora_path="mine")
     for _ in range(4):
@@ -45,12 +45,12 @@ def test_pages_in_every_tier_follow_the_content_and_not_the_name(tiny, folders, 
 
     first = Bench(tiny, lora_paths={"a": folders["all"], "b": folders["all"]}, **storage)
     assert [cached(first, *each) for each in (("a", "all"), ("b", "all"))] == [0, 36]
-    first.intake.adapters.unload("a")
-    first.intake.adapters.load("a", shutil.copytree(folders["all"], tmp_path / "rescaled"))
+    first.input_processor.adapters.unload("a")
+    first.input_processor.adapters.load("a", shutil.copytree(folders["all"], tmp_path / "rescaled"))
     assert cached(first, "a", "all") == 36
     config = tmp_path / "rescaled" / "adapter_config.json"
     config.write_text(config.read_text().replace('"lora_alpha": 6', '"lora_alpha": 7'))
-    first.intake.adapters.load("c", config.parent)
+    first.input_processor.adapters.load("c", config.parent)
     assert first.run(PROMPTS[:1], fixed(2), lora_path="c")[0]["meta_info"]["cached_tokens"] == 0
     first.core.close()
 
@@ -78,7 +78,9 @@ def test_slots_change_hands_under_aborts_with_steps_in_flight(tiny, folders, opt
 
 
 def request_for(adapter):
-    return Request(np.zeros(1), SamplingParams(), overlay=None if adapter is None else Overlay(bytes([adapter]), {}))
+    return Request(
+        np.zeros(1), SamplingParams(), lora_weights=None if adapter is None else LoRAWeights(bytes([adapter]), {})
+    )
 
 
 @pytest.mark.parametrize("slots", [1, 2, 3])
@@ -91,13 +93,13 @@ def test_busy_adapters_starve_no_other(slots):
             arrived[request := request_for(adapter)] = now
             stage.add(request)
         stage.plan()
-        running = [each for each, since in entered.items() if since + 5 >= now and each.overlay]
-        holders = {(each.values[ADAPTER], each.overlay.digest) for each in running}
+        running = [each for each, since in entered.items() if since + 5 >= now and each.lora_weights]
+        holders = {(each.values[ADAPTER], each.lora_weights.digest) for each in running}
         assert len(holders) == len(dict(holders)) and dict(holders).keys() <= {*range(1, slots + 1)}
         for request in [each for each, since in entered.items() if since + 5 == now]:
             stage.release(request)
     assert 0 < max(entered[each] - since for each, since in arrived.items()) <= 6 * 6
-    assert all(entered[each] == since for each, since in arrived.items() if not each.overlay)
+    assert all(entered[each] == since for each, since in arrived.items() if not each.lora_weights)
 
 
 def test_requests_that_arrive_together_run_adapter_by_adapter():

@@ -31,7 +31,7 @@ WHISPER_BANNED = [*range(128), *range(256, 384)], [*range(257, 384)]
 
 
 def submit(bench, prompt, params, **arguments):
-    (job,) = bench.intake.jobs(Arguments(prompt, params, return_logprob=True, **arguments), stream=False)
+    (job,) = bench.input_processor.jobs(Arguments(prompt, params, return_logprob=True, **arguments), stream=False)
     return bench.start(job)
 
 

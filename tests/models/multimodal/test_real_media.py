@@ -63,7 +63,7 @@ def test_t5():
     with tritium.Engine(T5, device="cpu") as engine:
         results = engine.generate(prompts, {"max_new_tokens": 20}, return_logprob=True)
         for prompt, result in zip(prompts, results, strict=True):
-            ids = torch.tensor([engine._intake.tokenizer.encode(prompt)])
+            ids = torch.tensor([engine._input_processor.tokenizer.encode(prompt)])
             assert_matches(T5, {"input_ids": ids, "decoder_input_ids": torch.tensor([[0]])}, result)
     assert results[0]["text"] == "Das Haus ist wunderbar."
 

@@ -29,7 +29,7 @@ class Whisper:
         ids = [token and self.tokenizer.convert_tokens_to_ids(token) for token in forced]
         fields["forced_decoder_ids"] = list(enumerate(ids, 1))
         (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | fields))
-        self.reader = Bench(str(folder)).intake.reader
+        self.reader = Bench(str(folder)).input_processor.reader
 
     def prompt(self, text="", **params):
         """Return the decoder's prompt as text, with `?` where the language is still to be found."""

@@ -57,8 +57,8 @@ class Core:
         """With an `identity`, pages may leave the device."""
         self.runner = runner
         limits = runner.limits.within(num_pages)
-        self.pacer = runner.pacer
-        kind: Any = partial(DraftingScheduler, pacer=self.pacer) if self.pacer else Scheduler
+        self.draft_policy = runner.draft_policy
+        kind: Any = partial(DraftingScheduler, draft_policy=self.draft_policy) if self.draft_policy else Scheduler
         self.scheduler: Scheduler = kind(limits, num_pages, cache_prefixes=not options.disable_radix_cache)
         self.encoders = EncoderStage(runner, options.encoder_cache_size << 20) if runner.model.features else None
         self.canary = Canary(runner, self.scheduler) if options.enable_kv_canary else None
@@ -235,7 +235,7 @@ class Core:
         if not self.jobs:
             self.drain()  # a step launched ahead of the last token still holds pages
         ledgers = scheduler.ledgers
-        verified, drafted, accepted = totals(self.pacer.total) if self.pacer else (0, 0, 0)
+        verified, drafted, accepted = totals(self.draft_policy.total) if self.draft_policy else (0, 0, 0)
         return {
             "steps": self.steps,
             "retractions": scheduler.retractions,
@@ -328,8 +328,8 @@ class Core:
             elif not (plan.logit_lens[entry] and sampled[entry] == NO_TOKEN):
                 self.jobs[request].pieces.append(piece.kept())
         updated = self.scheduler.settle(plan, sampled)
-        if self.pacer and result.confidence is not None:
-            self.pacer.expect(plan.rows, result.confidence.numpy())
+        if self.draft_policy and result.confidence is not None:
+            self.draft_policy.expect(plan.rows, result.confidence.numpy())
         for request in updated:
             job = self.jobs[request]
             if request.row is None and not request.finish_reason:  # it failed, and will try again

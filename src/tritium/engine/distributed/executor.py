@@ -24,7 +24,7 @@ from tritium.engine.distributed.two_batch_overlap import TwoBatches
 from tritium.engine.distributed.wire import Link, Message
 from tritium.engine.kv_transfer.settings import namespace
 from tritium.engine.weight_update.api import in_thread
-from tritium.engine.weight_update.worker import Steward
+from tritium.engine.weight_update.worker import WeightUpdateWorker
 from tritium.engine.worker.runner import DEPTH, Result, Runner
 from tritium.errors import InputError
 from tritium.models.choice import Choice
@@ -56,10 +56,10 @@ class Executor:
         self.ledgers: Any = [SimpleNamespace(table=np.zeros(shape, np.int32)) for _ in num_pages]
         self.balancer = Balancer(runner.model, runner.kernels) if options.enable_eplb else None
         self.halves = TwoBatches(runner) if options.enable_two_batch_overlap else None
-        self.steward = Steward(options, choice, runner, identity, self.balancer)
+        self.update_worker = WeightUpdateWorker(options, choice, runner, identity, self.balancer)
         self.masked: Event | None = None  # of the last step with masks
         if options.enable_dp_attention and runner.variants:
-            self._rehearse_packed(options.dp_size)
+            self._dry_run_packed(options.dp_size)
         self.transfers: Any = None
         if identity:
             from tritium.engine.kv_transfer.stage import open_movers
@@ -90,12 +90,12 @@ class Executor:
         number = message.pop("id")
         commands[message.pop("do")](lambda answer: self.link.send({"id": number, "answer": answer}), **message)
 
-    def _rehearse_packed(self, groups: int) -> None:
+    def _dry_run_packed(self, groups: int) -> None:
         """The warm-up's steps are all padded, and packed ones have kernels of their own."""
         runner = self.runner
         for power in range(1, runner.limits.step_tokens.bit_length()):
             token_counts.set((2**power,) * groups)
-            runner.rehearse(runner.buckets.shape(2**power, uniform=False))
+            runner.dry_run(runner.buckets.shape(2**power, uniform=False))
         runner.compilations_at_start = runner.compilations
 
     def _step(self, answer: Any, plan: Message, masks: Tensor | None, counts: list[int] | None, halves: bool) -> None:
@@ -194,17 +194,17 @@ class Executor:
         if self.halves:
             self.halves.choose(False)
         outcome = self._attempt(action, arguments)
-        if action == "commit" or (action == "lend" and "kv_cache" in self.steward.lender.lent):
+        if action == "commit" or (action == "lend" and "kv_cache" in self.update_worker.memory_release.lent):
             self.features = {}
         if action == "commit" and self.identity:
-            self.namespace = namespace(self.identity | {"weights": self.steward.weights})
+            self.namespace = namespace(self.identity | {"weights": self.update_worker.weights})
             if self.store:
                 self.store.namespace = self.namespace
         answer(outcome)
 
     def _attempt(self, action: str, arguments: Message) -> Message:
         try:
-            return {"value": self.steward.do(action, **arguments)}
+            return {"value": self.update_worker.do(action, **arguments)}
         except InputError as error:
             return {"failure": str(error)}
 

@@ -18,15 +18,15 @@ from tritium.compiler.streams import Stream
 from tritium.engine.config.layout import Layout, parse_address
 from tritium.engine.config.options import Options
 from tritium.engine.core.engine_core import Core
-from tritium.engine.distributed.meta_model import hollow_models
+from tritium.engine.distributed.meta_model import meta_models
 from tritium.engine.distributed.node import Node
 from tritium.engine.distributed.remote_updates import on_every_rank
 from tritium.engine.distributed.replicas import Replicas
 from tritium.engine.distributed.worker import code_in_use, device_of
-from tritium.engine.distributed.worker_pool import Fleet
+from tritium.engine.distributed.worker_pool import WorkerPool
 from tritium.engine.kv_transfer.settings import check_tiers
 from tritium.engine.weight_update.updater import Updater
-from tritium.engine.weight_update.worker import Steward
+from tritium.engine.weight_update.worker import WeightUpdateWorker
 from tritium.engine.worker.startup import Models, choose_device, choose_dtype, open_model, start_runner
 from tritium.errors import EngineError, InputError
 from tritium.kernels.runtime.dispatch import Kernels
@@ -55,35 +55,40 @@ def start_core(
     is_fallback = choice.origin == "transformers"
     if (layout := Layout.of(options)).size == 1:
         runner, num_pages, identity = start_runner(options, choice, stream, record)
-        core, steward = Core(options, runner, num_pages, identity), Steward(options, choice, runner, identity)
-        core.on_close, on_gpu = steward.close, runner.kernels.device.type == "cuda"
-        core.updater = Updater(lambda action, **arguments: [steward.do(action, **arguments)], 1, on_gpu, is_fallback)
+        core, update_worker = (
+            Core(options, runner, num_pages, identity),
+            WeightUpdateWorker(options, choice, runner, identity),
+        )
+        core.on_close, on_gpu = update_worker.close, runner.kernels.device.type == "cuda"
+        core.updater = Updater(
+            lambda action, **arguments: [update_worker.do(action, **arguments)], 1, on_gpu, is_fallback
+        )
         return core
-    models, kernels = _hollow(options, choice)
+    models, kernels = _meta_model(options, choice)
     facts, kind = _facts(options, choice, kernels), kernels.runs_on.type
-    fleet = Fleet(layout, options.watchdog_timeout or _STEP_SECONDS[kind], options.dist_timeout)
+    workers = WorkerPool(layout, options.watchdog_timeout or _STEP_SECONDS[kind], options.dist_timeout)
     try:
         with _listen(options) as listener:
             address, secret = listener.getsockname()[:2], "" if options.nnodes > 1 else secrets.token_hex()
             if store := layout.site.by_torchrun and _torchrun_store(options):  # which this process may be serving
                 store.set("tritium", json.dumps([address, secret]))
             node = Node(options, kind == "cuda", address=address, secret=secret, facts=facts, record=record)
-            fleet.node = node
+            workers.node = node
             if abandoned:
-                abandoned.add_done_callback(lambda _: fleet.close(EngineError("machine 0 was interrupted")))
-            ready = fleet.assemble(listener, node, secret, facts)
+                abandoned.add_done_callback(lambda _: workers.close(EngineError("machine 0 was interrupted")))
+            ready = workers.assemble(listener, node, secret, facts)
         own = code_in_use(choice)
         for rank, theirs in enumerate(each["code"] for each in ready):
             if lacking := sorted({*own} - {*theirs}):
                 raise InputError(
                     f"rank {rank} lacks {lacking[0]}: put it in a file or module, and name that in plugins"
                 )
-        replicas = Replicas(options, fleet, models, kernels, ready)
-        replicas.updater = Updater(partial(on_every_rank, fleet), layout.size, kind == "cuda", is_fallback)
+        replicas = Replicas(options, workers, models, kernels, ready)
+        replicas.updater = Updater(partial(on_every_rank, workers), layout.size, kind == "cuda", is_fallback)
         # It has a core's methods, so that the loop, the server and the tools need not tell them apart.
         return cast(Core, replicas)
     except BaseException as error:
-        fleet.close(error if isinstance(error, Exception) else EngineError("machine 0 was interrupted"))
+        workers.close(error if isinstance(error, Exception) else EngineError("machine 0 was interrupted"))
         raise
 
 
@@ -91,7 +96,7 @@ def follow(options: Options, choice: Choice | None = None) -> None:
     """Return at once on the first machine. Any other runs its ranks until that one shuts down, and then exits."""
     if not (site := Layout.of(options).site).number:
         return
-    kernels = _hollow(options, choice := choice or open_model(options))[1]
+    kernels = _meta_model(options, choice := choice or open_model(options))[1]
     if site.by_torchrun:
         address, secret = json.loads(_torchrun_store(options).get("tritium"))
     else:
@@ -107,7 +112,7 @@ def follow(options: Options, choice: Choice | None = None) -> None:
     raise SystemExit(0)
 
 
-def _hollow(options: Options, choice: Choice) -> tuple[Models, Kernels]:
+def _meta_model(options: Options, choice: Choice) -> tuple[Models, Kernels]:
     """This process opens no device."""
     device, layout = choose_device(options.device), Layout.of(options)
     if (
@@ -122,7 +127,7 @@ def _hollow(options: Options, choice: Choice) -> tuple[Models, Kernels]:
         check_tiers(options, choice)
     kernels = Kernels(torch.device("cpu"), choose_dtype(options, choice.config, device), "torch")
     kernels.device, kernels.runs_on = torch.device("meta"), device
-    return hollow_models(options, choice, kernels), kernels
+    return meta_models(options, choice, kernels), kernels
 
 
 def _facts(options: Options, choice: Choice, kernels: Kernels) -> dict[str, Any]:

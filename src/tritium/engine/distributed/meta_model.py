@@ -18,7 +18,7 @@ _TRIED_RANKS = 64
 
 
 @torch.inference_mode()
-def hollow_models(options: Options, choice: Choice, kernels: Kernels, pipeline: Group | None = None) -> Models:
+def meta_models(options: Options, choice: Choice, kernels: Kernels, pipeline: Group | None = None) -> Models:
     """The first rank's, by default with the layers of every stage. `kernels` makes tensors on the meta device."""
     try:
         models = _build(options, choice, kernels, pipeline)

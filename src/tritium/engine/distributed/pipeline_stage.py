@@ -44,7 +44,7 @@ class StageRunner(Runner):
             self.incoming = [self._buffer(sizes[:axes], _DTYPES[dtype]) for dtype, axes, *sizes in specs]
         if not self.model.is_last:
             self.allocate([1] * self.limits.groups)
-            self.rehearse(Shape(1, 1, uniform=True))
+            self.dry_run(Shape(1, 1, uniform=True))
             for spec, buffer in zip(table.fill_(-1), self.outgoing, strict=False):
                 spec[: buffer.ndim + 1] = torch.tensor(
                     [_DTYPES.index(buffer.dtype), buffer.ndim - 1, *buffer.shape[1:]]

@@ -10,7 +10,7 @@ from torch import Tensor
 from tritium.batch.limits import Draft
 from tritium.batch.media import Media
 from tritium.batch.params import SamplingParams
-from tritium.batch.request import Admission, Overlay, PageWrites, Plan, Readout, Request, Span
+from tritium.batch.request import Admission, LoRAWeights, PageWrites, Plan, Readout, Request, Span
 from tritium.batch.tables import Shape
 from tritium.engine.distributed.wire import Message
 
@@ -79,7 +79,7 @@ class PlanReader:
         return Plan(
             rows, query_lens, logit_lens, seq_lens, admissions, page_writes, spans,
             guided if self.samples else guided[:0], is_eager=message["is_eager"], part=tuple(message["part"]),
-            loads=[(slot, Overlay(*overlay)) for slot, overlay in message["loads"]],
+            loads=[(slot, LoRAWeights(*lora_weights)) for slot, lora_weights in message["loads"]],
             **{name: message[name] and kind(*message[name]) for name, kind in kinds.items()},
         )  # fmt: skip
 

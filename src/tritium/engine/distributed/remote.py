@@ -15,7 +15,7 @@ from tritium.compiler.streams import HostEvent, Stream
 from tritium.engine.core.encoders import EncoderStage, Entry
 from tritium.engine.distributed.plans import feature_name, write_plan
 from tritium.engine.distributed.wire import Message
-from tritium.engine.distributed.worker_pool import Fleet
+from tritium.engine.distributed.worker_pool import WorkerPool
 from tritium.engine.worker.readout import Piece
 from tritium.engine.worker.runner import Result, Runner
 from tritium.engine.worker.startup import Models
@@ -55,10 +55,10 @@ class Landing(HostEvent):
 class RemoteRunner(Runner):
     """Its own model has no weights. A step waits here until the replica's other groups have planned theirs."""
 
-    def __init__(self, models: Models, kernels: Kernels, fleet: Fleet, ranks: list[int]) -> None:
+    def __init__(self, models: Models, kernels: Kernels, workers: WorkerPool, ranks: list[int]) -> None:
         super().__init__(models.target, kernels, models.limits, Stream())
-        self.pacer = models.runner(kernels, Stream()).pacer if models.speculation else None
-        self.fleet, self.ranks, self.leads = fleet, ranks, ranks[:: fleet.layout.attention]
+        self.draft_policy = models.runner(kernels, Stream()).draft_policy if models.speculation else None
+        self.workers, self.ranks, self.leads = workers, ranks, ranks[:: workers.layout.attention]
         self.unsent: tuple[Plan, Landing, Tensor | None] | None = None
 
     def launch(self, plan: Plan, ledgers: list[PageLedger]) -> Result:
@@ -76,10 +76,10 @@ class RemoteRunner(Runner):
         """Its own plan at the agreed size, or one of padding if it had none."""
         (_, landing, masks), self.unsent = self.unsent or (plan, Landing(), None), None
         message = {"do": "step", "plan": write_plan(plan), "masks": masks, "counts": counts, "halves": halves}
-        landing.answers = self.fleet.ask(self.ranks, message, self.leads)
+        landing.answers = self.workers.ask(self.ranks, message, self.leads)
 
     def stats(self, num_pages: Sequence[int]) -> dict[str, Any]:
-        answers = self.fleet.ask(self.ranks, {"do": "stats"})
+        answers = self.workers.ask(self.ranks, {"do": "stats"})
         return {"ranks": {rank: answer.result() for rank, answer in zip(self.ranks, answers, strict=True)}}
 
 
@@ -93,6 +93,8 @@ class RemoteEncoders(EncoderStage):
     def _queue(self, parts: list[Part], entry: Entry, stop: int) -> None:
         message = {"do": "encode", "name": feature_name(*entry.key), "kept": [feature_name(*key) for key in self.cache]}
         sizes = {"tokens": entry.features.shape[1], "start": entry.filled, "stop": stop}
-        answers = self.runner.fleet.ask(self.runner.ranks, message | sizes | {"parts": [part.inputs for part in parts]})
+        answers = self.runner.workers.ask(
+            self.runner.ranks, message | sizes | {"parts": [part.inputs for part in parts]}
+        )
         if failure := next(filter(None, [answer.result() for answer in answers]), None):
             raise RuntimeError(failure)

@@ -36,7 +36,7 @@ class RemoteTransfers(Transfers):
     """A page of its pools holds only its own number, by which ranks find theirs."""
 
     def __init__(self, runner: RemoteRunner, num_pages: Sequence[int], page_bytes: Sequence[int]) -> None:
-        self.fleet, self.ranks, self.page_bytes = runner.fleet, runner.ranks, page_bytes
+        self.workers, self.ranks, self.page_bytes = runner.workers, runner.ranks, page_bytes
         self.pools = [torch.arange(count, dtype=torch.int32)[:, None] for count in num_pages]
         self.in_flight, self.counts, self.started = deque(), Counter(), 0
 
@@ -44,18 +44,20 @@ class RemoteTransfers(Transfers):
         for moves, size in zip(batch, self.page_bytes, strict=True):
             self.counts.update(bytes_written=len(moves.saves) * size, bytes_read=len(moves.loads) * size)
         listed = [[moves.saves, list(moves.loads.items()), moves.is_awaited] for moves in batch]
-        self.in_flight.append((batch, _Answered(self.fleet.ask(self.ranks, {"do": "move", "batch": listed}))))
+        self.in_flight.append((batch, _Answered(self.workers.ask(self.ranks, {"do": "move", "batch": listed}))))
         self.started += 1
 
     def export_page(self, namespace: bytes, page: Page) -> bytes:
         """Every rank's shard, each with its own name and checksum, after a list of their sizes."""
-        shards = [each.result() for each in self.fleet.ask(self.ranks, {"do": "shard", "page": _placed([page])[0]})]
+        shards = [each.result() for each in self.workers.ask(self.ranks, {"do": "shard", "page": _placed([page])[0]})]
         return b"".join([np.array([len(each) for each in shards], "<u8").tobytes(), *shards])
 
     def import_page(self, namespace: bytes, page: Page, encoded: bytes) -> bool:
         sizes, answers = np.frombuffer(encoded, "<u8", len(self.ranks)).tolist(), []
         for rank, (start, stop) in zip(self.ranks, pairwise(accumulate(sizes, initial=8 * len(sizes))), strict=True):
-            answers += self.fleet.ask([rank], {"do": "shard", "page": _placed([page])[0], "given": encoded[start:stop]})
+            answers += self.workers.ask(
+                [rank], {"do": "shard", "page": _placed([page])[0], "given": encoded[start:stop]}
+            )
         return all([each.result() for each in answers])  # noqa: C419  (none may still be writing)
 
     def close(self) -> None:
@@ -67,7 +69,7 @@ class RemoteStore(Store):
 
     def __init__(self, runner: RemoteRunner, page_bytes: int) -> None:
         super().__init__(None, b"")  # type: ignore[arg-type]
-        self.fleet, self.ranks, self.page_bytes = runner.fleet, runner.ranks, page_bytes
+        self.workers, self.ranks, self.page_bytes = runner.workers, runner.ranks, page_bytes
         self.reported = {rank: Counter[str]() for rank in self.ranks}
 
     def _batches(self, pages: Sequence[Page]) -> Iterator[Sequence[Page]]:
@@ -89,7 +91,7 @@ class RemoteStore(Store):
     def _ask(self, action: str, pages: Sequence[Any]) -> Pairs:
         """The pages for which all ranks succeeded. Storage may be slow, and has its own deadlines."""
         try:
-            asked = self.fleet.ask(self.ranks, {"do": "storage", "action": action, "pages": pages}, is_timed=False)
+            asked = self.workers.ask(self.ranks, {"do": "storage", "action": action, "pages": pages}, is_timed=False)
             answers = [each.result() for each in asked]
         except RuntimeError:  # the ranks are gone, which the loop reports
             return set()

@@ -18,7 +18,7 @@ from tritium.engine.core.job import Job
 from tritium.engine.distributed.agreement import agree
 from tritium.engine.distributed.remote import RemoteEncoders, RemoteRunner
 from tritium.engine.distributed.router import Router
-from tritium.engine.distributed.worker_pool import Fleet
+from tritium.engine.distributed.worker_pool import WorkerPool
 from tritium.engine.weight_update.updater import Updater
 from tritium.engine.worker.startup import Models
 from tritium.errors import EngineError, InputError
@@ -31,15 +31,17 @@ _RANK_FIGURES = "pid", "device", "weight_bytes", "pool_bytes"
 class Replicas:
     updater: Updater
 
-    def __init__(self, options: Options, fleet: Fleet, models: Models, kernels: Kernels, ready: list[Any]) -> None:
-        self.options, self.fleet, self.lost = options, fleet, fleet.lost
+    def __init__(
+        self, options: Options, workers: WorkerPool, models: Models, kernels: Kernels, ready: list[Any]
+    ) -> None:
+        self.options, self.workers, self.lost = options, workers, workers.lost
         self.on_settle: Callable[[Plan, StepRecord, np.ndarray], None] | None = None
-        self.end = weakref.finalize(self, fleet.close)
+        self.end = weakref.finalize(self, workers.close)
         self.records: deque[StepRecord] = deque(maxlen=MAX_STEP_RECORDS)
         # The attention groups of a replica share their MLPs, so they take each step together.
         self.teams = [
-            [self._core(RemoteRunner(models, kernels, fleet, ranks), ready) for ranks in replica]
-            for replica in fleet.layout.teams()
+            [self._core(RemoteRunner(models, kernels, workers, ranks), ready) for ranks in replica]
+            for replica in workers.layout.teams()
         ]
         self.cores = [core for team in self.teams for core in team]
         for i, core in enumerate(self.cores):
@@ -64,10 +66,10 @@ class Replicas:
         return sum(core.steps for core in self.cores)
 
     def step(self) -> None:
-        self.fleet.news.clear()
-        self.fleet.check()
+        self.workers.news.clear()
+        self.workers.check()
         if not any([self._step_team(i) for i in range(len(self.teams))]) and not self.idle:  # noqa: C419
-            self.fleet.news.wait(_NAP_SECONDS)
+            self.workers.news.wait(_NAP_SECONDS)
 
     def submit(self, jobs: list[Job]) -> None:
         """Queue all the jobs or none."""
@@ -122,9 +124,12 @@ class Replicas:
         ranks = dict(sorted(pair for group in groups for pair in group.pop("ranks").items()))
         figures, leads = (
             list(ranks.values()),
-            [ranks[rank] for rank in range(0, len(ranks), self.fleet.layout.attention)],
+            [ranks[rank] for rank in range(0, len(ranks), self.workers.layout.attention)],
         )
-        merged, verified = _summed(groups), sum(int(core.pacer.total[1:].sum()) for core in self.cores if core.pacer)
+        merged, verified = (
+            _summed(groups),
+            sum(int(core.draft_policy.total[1:].sum()) for core in self.cores if core.draft_policy),
+        )
         merged |= {
             name: sum(each[name] for each in figures)
             for name in ("weight_bytes", "pool_bytes", "compiles_after_start", "experts_moved")
@@ -160,7 +165,7 @@ class Replicas:
         self.forms.update([agreed.form, "halves"] if agreed.halves else [agreed.form])
         self.team_steps[index] += 1
         if self.options.enable_eplb and self.team_steps[index] % self.options.eplb_rebalance_num_iterations == 0:
-            self.fleet.ask((rank for runner in runners for rank in runner.ranks), {"do": "balance"})
+            self.workers.ask((rank for runner in runners for rank in runner.ranks), {"do": "balance"})
         return True
 
     def _core(self, runner: RemoteRunner, ready: list[Any]) -> Core:

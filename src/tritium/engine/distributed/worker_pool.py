@@ -30,7 +30,7 @@ class _Peer:
         self.silent = self.waited = 0.0
 
 
-class Fleet:
+class WorkerPool:
     def __init__(self, layout: Layout, step_seconds: float, join_seconds: float) -> None:
         self.layout, self.step_seconds, self.join_seconds = layout, step_seconds, join_seconds
         self.peers: dict[int, _Peer] = {}

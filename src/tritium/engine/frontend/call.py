@@ -8,8 +8,8 @@ from queue import SimpleQueue
 
 from tritium.engine.core.job import Job, Update
 from tritium.engine.core.thread import Loop
-from tritium.engine.frontend.input_processor import Intake
-from tritium.engine.frontend.output_processor import Assembly, Output
+from tritium.engine.frontend.input_processor import InputProcessor
+from tritium.engine.frontend.output_processor import Output, OutputProcessor
 from tritium.engine.frontend.result_sizes import check_logprobs, count_prompt_logprobs, logprobs_per_position
 from tritium.errors import EngineError, InputError
 
@@ -24,10 +24,13 @@ _LARGE_UPDATE = 1 << 14
 class Call:
     """A caller that stops listening, by an exception or by closing its stream, frees its unfinished jobs."""
 
-    def __init__(self, owner: object, loop: Loop, intake: Intake, jobs: list[Job]) -> None:
+    def __init__(self, owner: object, loop: Loop, input_processor: InputProcessor, jobs: list[Job]) -> None:
         self.owner = owner  # an engine that nothing refers to shuts down, and an open stream must prevent that
         self.loop, self.jobs = loop, jobs
-        self.open = {job: Assembly(job, i, intake.tokenizer, intake.token_text) for i, job in enumerate(jobs)}
+        self.open = {
+            job: OutputProcessor(job, i, input_processor.tokenizer, input_processor.token_text)
+            for i, job in enumerate(jobs)
+        }
         self.num_logprobs: int | None = None  # counted once `limit_logprobs` is called
         group = object()
         for job in jobs:

@@ -114,7 +114,7 @@ class Grammar:
     has_crashed: bool = False
 
 
-class Guide:
+class GrammarMatcher:
     """One request's place in its grammar. It follows the request's output, so a retraction changes nothing."""
 
     def __init__(self, grammars: "Grammars", grammar: Grammar, matcher_id: int) -> None:
@@ -138,14 +138,14 @@ class Guide:
 
 
 class MaskRequest(NamedTuple):
-    guide: Guide
+    guide: GrammarMatcher
     output: np.ndarray  # the tokens that the request has generated
     mask: np.ndarray  # gets a bit for each token that may follow them
 
 
-def fill_masks(requests: Sequence[MaskRequest]) -> dict[Guide, str]:
+def fill_masks(requests: Sequence[MaskRequest]) -> dict[GrammarMatcher, str]:
     """Write each request's mask, and return the reasons of those that have none. Grammars work in parallel."""
-    failures: dict[Guide, str] = {}
+    failures: dict[GrammarMatcher, str] = {}
     batches: dict[Connection, list[MaskRequest]] = {}
     for request in requests:
         try:
@@ -197,8 +197,8 @@ class Grammars:
         except ValueError as error:
             raise InputError(f"structured output cannot use this model's tokenizer: {error}") from None
 
-    def guide(self, kind: str, text: str) -> Guide:
-        return Guide(self, self.compiled(kind, text), next(self.matcher_ids))
+    def guide(self, kind: str, text: str) -> GrammarMatcher:
+        return GrammarMatcher(self, self.compiled(kind, text), next(self.matcher_ids))
 
     def compiled(self, kind: str, text: str) -> Grammar:
         """Return the grammar with this text, or raise `InputError` if it is not valid or passes a limit."""

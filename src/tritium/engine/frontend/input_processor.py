@@ -40,7 +40,7 @@ _OUTPUTS = {
 }
 
 
-class Intake:
+class InputProcessor:
     def __init__(self, options: Options, choice: Choice, core: Core) -> None:
         checkpoint = choice.checkpoint
         self.tokenizer = tokenizer = None if options.skip_tokenizer_init else checkpoint.tokenizer()
@@ -114,7 +114,7 @@ class Intake:
             return [self._encoding_job(arguments)]
         if self.task != "generate":
             raise InputError(f"this model is loaded to {self.task}, and generates nothing; call encode")
-        params, overlay = self.params(arguments.sampling_params), self.adapters.find(arguments.lora_path)
+        params, lora_weights = self.params(arguments.sampling_params), self.adapters.find(arguments.lora_path)
         tokens, inputs, media, source, windows = self.reader.read(arguments, must_fit=True)
         kept = self._kept_length(len(tokens), params.max_new_tokens)
         tokens, inputs = tokens[:kept], {name: given[:kept] for name, given in inputs.items()}
@@ -131,7 +131,7 @@ class Intake:
             # A large odd stride keeps the samples of neighbouring seeds apart.
             own_seed = (seed + i * 0x9E3779B97F4A7C15) % 2**64
             request = Request(tokens, params, own_seed, inputs, salt, readout, watched=stream or bool(params.stop))
-            request.media, request.spans, request.overlay = [replace(item) for item in media], spans, overlay
+            request.media, request.spans, request.lora_weights = [replace(item) for item in media], spans, lora_weights
             request.guide = self.grammars.guide(*params.grammar) if params.grammar else None
             if source:
                 request.source, request.values = replace(source), {"encoder_lens": source.tokens}
@@ -181,7 +181,7 @@ class Intake:
         salt, rid = _salt_and_rid(arguments)
         names = tuple(name for name in (arguments._call_rid, rid) if name is not None)
         request = Request(tokens, SamplingParams(max_new_tokens=0), 0, inputs, salt, readout)
-        request.overlay = self.adapters.find(arguments.lora_path)
+        request.lora_weights = self.adapters.find(arguments.lora_path)
         return Job(request, names, None, False)
 
     def params(self, given: Any) -> SamplingParams:

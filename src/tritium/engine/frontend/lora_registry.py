@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, cast
 
 from tritium import values
-from tritium.batch.request import Overlay
+from tritium.batch.request import LoRAWeights
 from tritium.batch.tables import aligned
 from tritium.engine.config.options import MOST_LORA_RANK, Options
 from tritium.errors import InputError, located, unknown_name
@@ -47,16 +47,16 @@ def add_slots(options: Options, folders: list[AdapterFolder], model: Model, kern
     leaves = named_leaves(model, options.lora_target_modules or ["all"])
     if pairs and not options.lora_target_modules:
         leaves &= {leaf_of(name) for name, _ in pairs}
-    model.overlays = AdapterSlots(model, kernels, options.max_loras_per_batch, rank, leaves, aligned(step_tokens))
+    model.lora_slots = AdapterSlots(model, kernels, options.max_loras_per_batch, rank, leaves, aligned(step_tokens))
 
 
 class Adapters:
     """Any thread may use it. A request keeps the weights that it was made with, whatever becomes of their name."""
 
     def __init__(self, options: Options, choice: Choice, model: Model) -> None:
-        self.is_enabled, self.most = model.overlays is not None, options.max_loaded_loras
-        self.lock, self.loaded = threading.Lock(), dict[str, tuple[str, Overlay]]()
-        if isinstance(slots := model.overlays, AdapterSlots):
+        self.is_enabled, self.most = model.lora_slots is not None, options.max_loaded_loras
+        self.lock, self.loaded = threading.Lock(), dict[str, tuple[str, LoRAWeights]]()
+        if isinstance(slots := model.lora_slots, AdapterSlots):
             # Only facts, so that this keeps nothing on the device alive.
             self.rank, self.leaves, self.targets, self.dtype = slots.rank, slots.leaves, slots.targets, model.dtype
             self.own_name = cast(type[Decoder], choice.family).own_name
@@ -67,7 +67,7 @@ class Adapters:
     def paths(self) -> dict[str, str]:
         return {name: path for name, (path, _) in self.loaded.copy().items()}
 
-    def find(self, name: Any) -> Overlay | None:
+    def find(self, name: Any) -> LoRAWeights | None:
         return None if name is None else self._entry("lora_path", name)[1]
 
     def load(self, name: Any, path: Any) -> None:
@@ -95,7 +95,7 @@ class Adapters:
         if not self.is_enabled:
             raise InputError(f"{what} needs an engine with lora_paths or enable_lora")
 
-    def _entry(self, field: str, name: Any) -> tuple[str, Overlay]:
+    def _entry(self, field: str, name: Any) -> tuple[str, LoRAWeights]:
         self._check_enabled(field)
         if entry := self.loaded.get(values.text(field, name)):
             return entry

@@ -56,7 +56,7 @@ def _draft_figures(tally: np.ndarray) -> dict[str, Any]:
     }
 
 
-class Assembly:
+class OutputProcessor:
     def __init__(self, job: Job, index: int, tokenizer: Any, token_text: Callable[[int], str | None]) -> None:
         self.job, self.index, self.token_text = job, index, token_text
         self.detokenizer = Detokenizer(tokenizer, job.prompt, job.params.skip_special_tokens)

@@ -21,7 +21,7 @@ def encoded(output: Any, with_states: bool) -> dict[str, Any]:
 
 
 def rerank(engine: "Engine", query: Any, documents: Any) -> list[float]:
-    if engine._intake.task != "classify":
+    if engine._input_processor.task != "classify":
         raise InputError("rerank needs a cross-encoder (ForSequenceClassification); for this model use encode or score")
     documents = [values.text(f"documents[{i}]", each) for i, each in enumerate(_listed("documents", documents))]
     results = _finished(engine.encode([values.text("query", query)] * len(documents), text_pair=documents))
@@ -35,11 +35,11 @@ def score(
     engine: "Engine", query: Any, items: Any, labels: Any, apply_softmax: Any, item_first: Any
 ) -> list[list[float]]:
     """The items run together, and the prefix cache computes the pages of the query once for all of them."""
-    intake, is_text = engine._intake, isinstance(query, str)
+    input_processor, is_text = engine._input_processor, isinstance(query, str)
     apply_softmax, item_first = values.flag("apply_softmax", apply_softmax), values.flag("item_first", item_first)
 
     def checked(field: str, given: Any) -> Any:
-        return values.text(field, given) if is_text else values.token_ids(field, given, intake.vocab_size)
+        return values.text(field, given) if is_text else values.token_ids(field, given, input_processor.vocab_size)
 
     query = checked("query", query)
     items = [
@@ -49,9 +49,9 @@ def score(
     prompts: dict[str, Any] = {
         "prompt" if is_text else "input_ids": [each + query if item_first else query + each for each in items]
     }
-    if intake.task == "embed" or (intake.task == "classify") != (labels is None):
+    if input_processor.task == "embed" or (input_processor.task == "classify") != (labels is None):
         raise InputError("score needs a language model and label_token_ids, or a classifier and none")
-    if labels is not None and not (labels := values.token_ids("label_token_ids", labels, intake.vocab_size)):
+    if labels is not None and not (labels := values.token_ids("label_token_ids", labels, input_processor.vocab_size)):
         raise InputError("label_token_ids is empty")
     if not items:
         return []

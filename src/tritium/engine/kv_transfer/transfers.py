@@ -46,7 +46,7 @@ class Transfers:
         self.in_flight: deque[tuple[list[Moves], Event]] = deque()
         self.events: list[Event] = []  # of the latest copies
         self.counts, self.started = Counter[str](), 0
-        self._rehearse()
+        self._dry_run()
 
     def start(self, groups: Sequence[HostTier]) -> None:
         """Queue what the tiers have listed. It must come between a plan and its launch."""
@@ -112,9 +112,9 @@ class Transfers:
         near, far = (upload(each, self.runner.caches[0][0], torch.int32) for each in zip(*pairs, strict=True))
         return near, far
 
-    def _rehearse(self) -> None:
+    def _dry_run(self) -> None:
         """A pool's last page is spare, and the host's are still empty."""
-        with self.runner.rehearsing():
+        with self.runner.dry_running():
             for pool, host in (part for _, parts in self.parts for part in parts):
                 for to_host in True, False:
                     pool_ids, host_ids = self._ids([(len(pool) - 1, 0)])

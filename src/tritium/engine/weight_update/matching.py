@@ -103,13 +103,13 @@ class Matcher:
             return self.made[id(module)]
         twin = self.made[id(module)] = copy.copy(module)
         for kind in "_parameters", "_buffers":
-            vars(twin)[kind] = {leaf: self._hollow(Home(module, leaf)) for leaf in vars(module)[kind]}
+            vars(twin)[kind] = {leaf: self._meta_model(Home(module, leaf)) for leaf in vars(module)[kind]}
         vars(twin)["_modules"] = {
             name: None if each is None else self._twin(each) for name, each in module._modules.items()
         }
         return twin
 
-    def _hollow(self, home: Home) -> Tensor | None:
+    def _meta_model(self, home: Home) -> Tensor | None:
         if (weight := home.weight) is None:
             return None
         is_head = self.is_tied and home == Home(self.model.lm_head, "weight")  # type: ignore[arg-type]

@@ -67,7 +67,7 @@ class Loan:
                 self.file.close()
 
 
-class Lender:
+class MemoryRelease:
     def __init__(self, options: Options, runner: Runner) -> None:
         self.runner, self.kernels = runner, runner.kernels
         self.records_lazily = any(isinstance(each, NativeGraph) for each in runner.graphs.values())

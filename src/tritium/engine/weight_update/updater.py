@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.005
 _STORAGE_SECONDS = 60  # for the last writes of pages, once no request is open
 _REFUSAL = "the engine's memory is released; it takes requests again after resume_memory_occupation"
 
-# Has every device's `Steward` do an action, and gives their answers.
+# Has every device's `WeightUpdateWorker` do an action, and gives their answers.
 Everywhere = Callable[..., list[Any]]
 
 

@@ -14,7 +14,7 @@ from tritium.engine.kv_transfer.settings import digest, hash_tensor, hash_weight
 from tritium.engine.weight_update.disk import open_successor, versions
 from tritium.engine.weight_update.matching import Match, Matcher, Place, Shapes
 from tritium.engine.weight_update.member import Member
-from tritium.engine.weight_update.memory_release import Lender, trim_heap
+from tritium.engine.weight_update.memory_release import MemoryRelease, trim_heap
 from tritium.engine.weight_update.relay import Relay
 from tritium.engine.weight_update.staging import Staging
 from tritium.engine.worker.runner import Runner
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 BETWEEN_STEPS = "commit", "offer", "lend", "take_back", "capture"
 
 
-class Steward:
+class WeightUpdateWorker:
     def __init__(
         self,
         options: Options,
@@ -46,7 +46,7 @@ class Steward:
         self.options, self.choice, self.runner, self.balancer = options, choice, runner, balancer
         drafter = runner.own if isinstance(runner, DraftingRunner) else None
         self.head = drafter if isinstance(drafter, NextN) else None  # the only drafter that is a part of its target
-        self.lender, self.members = Lender(options, runner), dict[str, Member | Relay]()
+        self.memory_release, self.members = MemoryRelease(options, runner), dict[str, Member | Relay]()
         # The identity of the target's weights and of any drafter's. It is empty unless pages leave the process.
         self.weights: list[Any] = identity["weights"] if identity else []
         self._reset()
@@ -55,7 +55,7 @@ class Steward:
         """After an `InputError` the old weights can go on serving. After any other error nothing can."""
         if (device := self.runner.kernels.device).type == "cuda":
             torch.cuda.set_device(device)
-        owner = self.lender if action in ("offer", "lend", "take_back", "capture") else self
+        owner = self.memory_release if action in ("offer", "lend", "take_back", "capture") else self
         try:
             with torch.inference_mode():
                 return getattr(owner, action)(**arguments)
@@ -145,8 +145,8 @@ class Steward:
         with at_home:
             has_moved = self.staging.write()
         self.runner.stream.record().synchronize()
-        if has_moved and self.lender.records_lazily and self.runner.graphs:
-            self.lender.capture()
+        if has_moved and self.memory_release.records_lazily and self.runner.graphs:
+            self.memory_release.capture()
         self.weights = self.successor
 
     def discard(self) -> None:
@@ -161,7 +161,7 @@ class Steward:
         self.hashes: dict[str, str] = {}
         self.file_hashes = []
         self.failure: str | None = None
-        self.lender.offered = {}
+        self.memory_release.offered = {}
 
     @cached_property
     def _matcher(self) -> Matcher:
@@ -176,7 +176,7 @@ class Steward:
 
     def _match(self, shapes: Shapes) -> list[Match]:
         self._check_format()
-        if "weights" in self.lender.lent:
+        if "weights" in self.memory_release.lent:
             raise InputError("the weights are released; first call resume_memory_occupation(tags=['weights'])")
         if not isinstance(model := self.runner.model, Decoder):
             return [self._matcher.match(shapes)]

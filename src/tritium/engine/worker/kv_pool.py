@@ -97,7 +97,7 @@ def _gpu_room(runner: Runner, buckets: Buckets) -> tuple[int, int]:
     runner.reserve_workspaces(buckets)
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved(device)
-    runner.rehearse(Shape(limits.step_tokens, limits.rows, uniform=False))
+    runner.dry_run(Shape(limits.step_tokens, limits.rows, uniform=False))
     torch.cuda.synchronize(device)
     step = torch.cuda.memory_reserved(device) - before
     torch.cuda.empty_cache()

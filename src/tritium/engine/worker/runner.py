@@ -16,7 +16,7 @@ from tritium.batch.limits import Limits
 from tritium.batch.lowering import Lowering
 from tritium.batch.request import Plan
 from tritium.batch.sampler import bind_sampler
-from tritium.batch.speculative.draft_length import Pacer
+from tritium.batch.speculative.draft_length import DraftLengthPolicy
 from tritium.batch.tables import Shape, Step
 from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import Graph
@@ -70,7 +70,7 @@ class Outputs(NamedTuple):
 
 
 class Runner:
-    pacer: Pacer | None = None  # if it can run plans with drafts
+    draft_policy: DraftLengthPolicy | None = None  # if it can run plans with drafts
 
     def __init__(self, model: Model, kernels: Kernels, limits: Limits, stream: Stream) -> None:
         self.model, self.kernels, self.limits, self.stream = model, kernels, limits, stream
@@ -136,61 +136,61 @@ class Runner:
         for shape in sorted(shapes, key=lambda shape: (shape.uniform, shape.tokens), reverse=True):
             self._prepare(self._layouts(shape, None, [], ()))
 
-    def rehearse(self, shape: Shape, hints: tuple[Any, ...] = ()) -> None:
+    def dry_run(self, shape: Shape, hints: tuple[Any, ...] = ()) -> None:
         """Run a step of padding alone, which compiles what this shape needs and writes nowhere real."""
         self.lowering.packet.zero_()
         self._prepare(self._layouts(shape, None, [], hints))
-        with self.rehearsing():
+        with self.dry_running():
             step, hidden, drawn = self._forward(shape, hints=hints)
             if drawn is None:
                 self._draw(step, hidden, shape.requests)
 
-    def rehearse_head(self, count: int) -> None:
+    def dry_run_head(self, count: int) -> None:
         if self.generates:
-            with self.rehearsing():
+            with self.dry_running():
                 self.model.head(
                     torch.zeros(count, self.model.hidden_size, dtype=self.model.dtype, device=self.kernels.device)
                 )
 
-    def rehearse_draws(self, counts: Sequence[int]) -> None:
+    def dry_run_sampling(self, counts: Sequence[int]) -> None:
         shape = Shape(self.limits.step_tokens, self.limits.rows, uniform=False)
         step = self.lowering.buffers.step(shape)
         hidden = step.input_ids.new_zeros(shape.tokens, self.model.hidden_size, dtype=self.kernels.dtype)
-        with self.rehearsing():
+        with self.dry_running():
             self.lowering.expand(shape)
             for count in counts:
                 logits = self._draw(step, hidden, count)[0]
                 if self.generates:
                     self.mask(logits, torch.zeros_like(step.rows[:count]), self.masks[:count].to(logits.device))
 
-    def rehearse_transforms(self) -> None:
+    def dry_run_transforms(self) -> None:
         """Rehearse the steps that a subclass adds, such as those with drafts. This runner has none."""
 
-    def rehearse_all(self, buckets: Buckets) -> Iterator[Shape]:
+    def dry_run_all(self, buckets: Buckets) -> Iterator[Shape]:
         """Rehearse every shape class that any step can have, and give each bucket just after its turn."""
         shapes, limits = buckets.shapes(), self.limits
         for uniform, most in ((False, limits.step_tokens), (True, limits.rows)):
             for tokens in _classes(most)[not uniform :]:
                 if buckets.fit(tokens, tokens if uniform else 1) not in shapes:
-                    self.rehearse(buckets.shape(tokens, uniform))
+                    self.dry_run(buckets.shape(tokens, uniform))
                     if self.compiled and not uniform:
-                        self.rehearse(Shape(tokens, 1, uniform))  # dynamo compiles a size of 1 apart
-        if any(hints := tuple(group.rehearsal_hint(self.kernels) for group in self.groups)):
-            self.rehearse(buckets.shape(limits.step_tokens, uniform=False), hints)
+                        self.dry_run(Shape(tokens, 1, uniform))  # dynamo compiles a size of 1 apart
+        if any(hints := tuple(group.dry_run_hint(self.kernels) for group in self.groups)):
+            self.dry_run(buckets.shape(limits.step_tokens, uniform=False), hints)
         # After a ragged step, any number of rows may sample, and any number of a prompt's positions be scored.
-        self.rehearse_draws(_classes(limits.rows))
+        self.dry_run_sampling(_classes(limits.rows))
         for count in _classes(min(limits.chunk, slice_positions(limits.vocab_size))):
-            self.rehearse_head(count)
+            self.dry_run_head(count)
         for count in _classes(limits.source_len or limits.chunk) if self.model.features else ():
-            self._rehearse_features(count)
+            self._dry_run_features(count)
         for shape in shapes:
-            self.rehearse(shape)
+            self.dry_run(shape)
             yield shape
 
     def warm_up(self, buckets: Buckets, capture: Callable[[Callable[[], Outputs]], Graph[Outputs]]) -> None:
         """Compile everything that any step can need, and capture the buckets whose implementations allow it."""
         self.buckets = buckets
-        for shape in self.rehearse_all(buckets):
+        for shape in self.dry_run_all(buckets):
             if self.kernels.runs_on.type != "cuda" or self.kernels.captures("uniform" if shape.uniform else "ragged"):
                 self.graphs[shape] = capture(partial(self._forward, shape))
         self.compilations_at_start = self.compilations
@@ -210,9 +210,9 @@ class Runner:
         self.stream.copy(self.lowering.packet[:used], packet[:used])
         for target, source in self.lowering.uploads(plan):
             self.stream.copy(target, source)
-        for slot, overlay in plan.loads:
-            assert self.model.overlays
-            for target, source in self.model.overlays.uploads(slot, overlay):
+        for slot, lora_weights in plan.loads:
+            assert self.model.lora_slots
+            for target, source in self.model.lora_slots.uploads(slot, lora_weights):
                 self.stream.copy(target, source)
         if self.model.features:
             for features, places, buffer in self._features(plan):
@@ -270,12 +270,12 @@ class Runner:
             else:
                 self.kernels.bind(scatter_rows)(features, index, buffer)
 
-    def _rehearse_features(self, count: int) -> None:
+    def _dry_run_features(self, count: int) -> None:
         """Zeros are the padding of a buffer, and the last slot of a pool is spare."""
         buffer = self.lowering.buffers.inputs["input_embeds"]
         spare = self.caches[-1][0].shape[:2].numel() - 1
         target = (np.full(count, spare), None) if self.limits.source_len else (np.arange(count), buffer)
-        with self.rehearsing():
+        with self.dry_running():
             self._place(buffer.new_zeros(count, buffer.shape[1]), *target)
 
     def _execute(self, layouts: list[Layout | None], result: Result) -> None:
@@ -353,7 +353,7 @@ class Runner:
                 prepare(layout)
 
     @contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def dry_running(self) -> Iterator[None]:
         # The interpreter has nothing to compile, so there it is enough to note each variant.
         with nullcontext() if self.kernels.device.type == "cuda" else divert(Launch.variant), self.noting_variants():
             yield

@@ -188,7 +188,7 @@ def start_runner(
     num_pages = pool_pages(options, runner, buckets)
     runner.allocate(num_pages)
     if options.enable_torch_compile:
-        runner.rehearse(buckets.shape(1, uniform=True))  # eagerly, so that inlined ops count as having run
+        runner.dry_run(buckets.shape(1, uniform=True))  # eagerly, so that inlined ops count as having run
         runner.compiled = CompiledLayers()
     interprets = any(each.default.interpreted_on(device) for each in kernels.bound.values())
     if device.type == "cuda" or interprets or runner.compiled or buckets.shapes():
@@ -206,9 +206,9 @@ def compile_kernels(runner: Runner) -> None:
     limits = runner.limits
     runner.allocate([1] * limits.groups)
     with only_compiling():
-        for _ in runner.rehearse_all(Buckets(limits, 0, 0)):
+        for _ in runner.dry_run_all(Buckets(limits, 0, 0)):
             pass
-        runner.rehearse_transforms()
+        runner.dry_run_transforms()
 
 
 def choose_buckets(options: Options, limits: Limits, device: torch.device, record: bool = False) -> Buckets:

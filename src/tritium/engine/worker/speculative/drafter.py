@@ -16,7 +16,7 @@ from tritium.models.model import Model, RunLayer
 class Drafter:
     """Its methods run on the device, inside graphs. `root` is the decode step of the requests' newest tokens."""
 
-    priors: Sequence[float] = (0.8,)  # see `Pacer`
+    priors: Sequence[float] = (0.8,)  # see `DraftLengthPolicy`
 
     def __init__(self, target: Model, kernels: Kernels, limits: Limits, tables: Tables) -> None:
         self.target, self.tables = target, tables

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tritium.batch.limits import Draft, Limits
 from tritium.batch.request import Plan
-from tritium.batch.speculative.draft_length import Pacer
+from tritium.batch.speculative.draft_length import DraftLengthPolicy
 from tritium.batch.speculative.lowering import NodeLowering
 from tritium.batch.tables import Shape, Step
 from tritium.compiler.buckets import Buckets, sizes
@@ -31,7 +31,7 @@ from tritium.kernels.speculative.accept import accept, compact_cache
 from tritium.models.drafters.eagle import Eagle
 from tritium.models.model import Model, run_layer
 
-# See `Pacer`. The first is measured; the second is an H100's arithmetic over its bandwidth, at half the rated speed.
+# The first is measured; the second is an H100's arithmetic over its bandwidth, at half the rated speed.
 _RIDGES = {"cpu": 6.0, "cuda": 150.0}
 
 Capture = Callable[[Callable[[], Any]], Graph[Any]]
@@ -69,7 +69,9 @@ class DraftingRunner(Runner):
             limits.vocab_size * model.hidden_size * kernels.dtype.itemsize if getattr(own, "shares_head", 0) else 0
         )
         share = (own.weight_bytes + borrowed) / model.weight_bytes if own else 0
-        self.pacer = Pacer(limits, speculation.drafts, self.drafter.priors, _RIDGES[kernels.runs_on.type], share)
+        self.draft_policy = DraftLengthPolicy(
+            limits, speculation.drafts, self.drafter.priors, _RIDGES[kernels.runs_on.type], share
+        )
         # Graphs would each keep their own.
         self.hidden, self.logits = (
             torch.zeros(limits.drafted_tokens, width, dtype=kernels.dtype, device=kernels.device)
@@ -97,24 +99,24 @@ class DraftingRunner(Runner):
         super().allocate(num_pages[: len(self.groups)])
         self.drafter.caches = self._caches(self.own, num_pages[len(self.groups) :]) if self.own else []
 
-    def rehearse(self, shape: Shape, hints: tuple[Any, ...] = ()) -> None:
-        super().rehearse(shape, hints)
-        with self.rehearsing():
+    def dry_run(self, shape: Shape, hints: tuple[Any, ...] = ()) -> None:
+        super().dry_run(shape, hints)
+        with self.dry_running():
             self._follow(shape)
 
-    def rehearse_transforms(self) -> None:
+    def dry_run_transforms(self) -> None:
         for draft, count in self._steps(lambda draft: sizes(1, self._most_requests(draft))):
-            self._rehearse_and_capture(None, partial(self._speculate, draft, count), None)
+            self._dry_run_and_capture(None, partial(self._speculate, draft, count), None)
 
     def warm_up(self, buckets: Buckets, capture: Capture) -> None:
         super().warm_up(buckets, capture)
         self.lowering.packet.zero_()
         for shape in self.graphs:
-            self._rehearse_and_capture(shape, partial(self._follow, shape), capture)
+            self._dry_run_and_capture(shape, partial(self._follow, shape), capture)
         self.counts = {draft: sizes(1, self._most_requests(draft)) for draft in self.speculation.drafts}
         for draft, count in sorted(self._steps(self.counts.get), key=lambda each: -each[0].nodes * each[1]):
             is_wanted = bool(self.graphs) and count <= max(buckets.sizes[True], default=0)
-            self._rehearse_and_capture(
+            self._dry_run_and_capture(
                 (draft, count), partial(self._speculate, draft, count), capture if is_wanted else None
             )
         self.compilations_at_start = self.compilations
@@ -132,9 +134,9 @@ class DraftingRunner(Runner):
     def _most_requests(self, draft: Draft) -> int:
         return min(self.limits.drafted_tokens // draft.width, self.limits.rows)
 
-    def _rehearse_and_capture(self, key: Hashable, work: Callable[[], Any], capture: Capture | None) -> None:
+    def _dry_run_and_capture(self, key: Hashable, work: Callable[[], Any], capture: Capture | None) -> None:
         self._prepare([])
-        with self.rehearsing():
+        with self.dry_running():
             work()
         if capture and (self.kernels.runs_on.type != "cuda" or self.kernels.captures("ragged")):
             self.own_graphs[key] = capture(work)
