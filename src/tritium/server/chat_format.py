@@ -92,16 +92,19 @@ class ChatFormat:
         elif form == "mistral":
             begin, before, after, between, end = "[TOOL_CALLS][", '{"name": "%s", "arguments": ', "}", ", ", "]"
         calls = [f"{self._literal(before % name)} arguments_{i} {self._literal(after)}" for i, name in enumerate(tools)]
-        rules = [f"arguments_{i}: {json_rule(schema)}" for i, schema in enumerate(tools.values())]
+        rules = [json_rule(f"arguments_{i}", schema) for i, schema in enumerate(tools.values())]
         more = f"({self._literal(between)} call)*" * several
         answer = f"{self._literal(begin)} call {more} {self._literal(end)}"
         return self._after_reasoning(opening, answer, [f"call: {' | '.join(calls)}", *rules])
 
     def answer_grammar(self, opening: str, kind: str, given: Any) -> str:
         """Lark that lets a model reason first, and then holds it to a JSON schema or a regular expression."""
-        rule = json_rule(given) if kind == "json_schema" else "/" + re.sub(r"(\\.)|(/)|\n", _escaped, given) + "/"
+        if kind == "json_schema":
+            rule = json_rule("answer", given)
+        else:
+            rule = "answer: /" + re.sub(r"(\\.)|(/)|\n", _escaped, given) + "/"
         channel = self._literal("<|channel|>final<|message|>" * self.is_harmony)
-        return self._after_reasoning(opening, f"{channel} answer", [f"answer: {rule}"])
+        return self._after_reasoning(opening, f"{channel} answer", [rule])
 
     def _after_reasoning(self, opening: str, answer: str, rules: list[str]) -> str:
         marks: Any = (

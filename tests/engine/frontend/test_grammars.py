@@ -2,8 +2,10 @@
 
 import json
 import re
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 import torch
 
@@ -104,3 +106,43 @@ def test_one_of_is_followed_and_on_request_refused_where_an_answer_could_match_t
     assert engine.generate("a", {"json_schema": overlapping, "max_new_tokens": 1})["output_ids"]
     with pytest.raises(ValueError, match="oneOf"):
         engine.generate("a", {"json_schema": overlapping | {"x-guidance": {"coerce_one_of": False}}})
+
+
+class Leaf(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["leaf"] = "leaf"
+
+
+class Branch(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["branch"] = "branch"
+    children: list[Annotated["Branch | Leaf", pydantic.Field(discriminator="kind")]] = pydantic.Field([], max_length=1)
+
+
+def test_a_recursive_discriminated_union_writes_tags_that_have_defaults(engine):
+    tree = pydantic.TypeAdapter(Annotated[Branch | Leaf, pydantic.Field(discriminator="kind")])
+    closing = engine._input_processor.tokenizer.convert_tokens_to_ids("}")
+    params = {"json_schema": tree.json_schema(), "n": 4, "seed": 0, "logit_bias": {closing: 100}, "max_new_tokens": 40}
+    for result in engine.generate("a", params):
+        assert result["meta_info"]["finish_reason"]["type"] == "stop"
+        tree.validate_json(result["text"])
+
+
+@pytest.mark.parametrize(
+    "alternatives",
+    [
+        [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}],
+        [{"enum": [[1], [2]]}, {"enum": [[2], [3]]}],
+        [{"enum": [1, 2]}, {"enum": [2, 3]}],
+    ],
+)
+def test_an_answer_that_matches_two_alternatives_of_one_of_is_no_success(engine, alternatives):
+    schema = {"oneOf": alternatives}
+    results = engine.generate("a", {"json_schema": schema, "n": 24, "seed": 0, "temperature": 100})
+    endings = [result["meta_info"]["finish_reason"]["type"] for result in results]
+    assert set(endings) == {"stop", "abort"}
+    for result, ending in zip(results, endings, strict=True):
+        assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(result["text"])) == (ending == "stop")
+
+
+def test_a_number_that_matches_two_alternatives_goes_on(engine):
+    schema = {"oneOf": [{"enum": [4, 42]}, {"const": 4}]}
+    assert engine.generate("a", {"json_schema": schema, "logit_bias": {EOS: 100}})["text"] == "42"

@@ -11,6 +11,7 @@ that the engine sends it, so that a new grammar costs milliseconds. Every proces
 import json
 import mmap
 import os
+import re
 import resource
 import signal
 import socket
@@ -32,6 +33,10 @@ MATCHER_BYTES = 32 << 20  # more, for each request that follows the grammar
 # The first byte of every answer. A mask or the text of an error follows it.
 OK = b"+"
 FAILED = b"-"
+_VIOLATION = FAILED + b"the answer violates the schema, whose oneOf lets it match only one alternative"
+
+# A Lark comment that goes on with the name of a captured rule, and the schema that its text must match.
+CHECK_COMMENT = "// check against schema:"
 
 # Left to tokenise fixed text itself, llguidance picks an added token where the text spells one, and then rejects it.
 _UNFORCED = '\n%llguidance {"no_forcing": true}'
@@ -65,6 +70,45 @@ class MemoryLimit:
         resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
 
 
+class SchemaChecks:
+    """The schemas that a grammar follows only loosely. An answer may not end unless it matches them."""
+
+    def __init__(self, syntax: str, text: str, eos_ids: list[int]) -> None:
+        self.eos_ids = eos_ids
+        comments = [] if syntax == "regex" else re.findall(rf"^{CHECK_COMMENT} (\w+) (.*)$", text, re.MULTILINE)
+        self.validators = {name: _validator(json.loads(schema)) for name, schema in comments}
+
+    def restrict(self, matcher: Any, mask: bytes) -> bytes | None:
+        """Return the mask that is left, or None if the answer violates a schema for good."""
+        if not self.validators or not matcher.is_accepting():
+            return mask
+        ended = matcher.deep_copy()
+        ended.consume_token(self.eos_ids[0])  # a number is captured only once it has ended
+        for name, captured in ended.get_captures():
+            if name not in self.validators:
+                continue
+            value = json.loads(captured)
+            if self.validators[name].is_valid(value):
+                continue
+            if not isinstance(value, int | float):
+                return None
+            # More digits may yet make a number match.
+            rest = bytearray(mask)
+            for token in self.eos_ids:
+                rest[token // 8] &= ~(1 << token % 8)
+            return bytes(rest) if any(rest) else None
+        return mask
+
+
+def _validator(schema: dict[str, Any]) -> Any:
+    import jsonschema_rs
+
+    def refuse(uri: str) -> Any:
+        raise ValueError(f"a schema cannot refer to another document: {uri}")
+
+    return jsonschema_rs.validator_for(schema, validate_formats=True, retriever=refuse)
+
+
 def compile_grammar(tokenizer: Any, syntax: str, text: str) -> Any:
     """Return a matcher at the start of a grammar, whose `syntax` is `regex`, or else GBNF or Lark."""
     from llguidance import LLMatcher, LLParserLimits
@@ -89,14 +133,17 @@ def serve_grammar(connection: Connection, tokenizer: Any) -> None:
     try:
         with time_limit(COMPILE_SECONDS):
             compiled = compile_grammar(tokenizer, syntax, text)
+            checks = SchemaChecks(syntax, text, tokenizer.eos_tokens)
     except Exception as error:  # GBNF's parser raises many kinds
         connection.send_bytes(FAILED + (str(error) or repr(error)).encode(errors="replace"))
         return
     connection.send_bytes(OK)
-    serve_masks(connection, compiled, partial(compile_grammar, tokenizer, syntax, text), memory)
+    serve_masks(connection, compiled, partial(compile_grammar, tokenizer, syntax, text), checks, memory)
 
 
-def serve_masks(connection: Connection, compiled: Any, compile_again: Callable[[], Any], memory: MemoryLimit) -> None:
+def serve_masks(
+    connection: Connection, compiled: Any, compile_again: Callable[[], Any], checks: SchemaChecks, memory: MemoryLimit
+) -> None:
     """Each message lists matchers by id with their new tokens, and each gets a mask. No tokens (null) frees one."""
     matchers: dict[int, Any] = {}
     outputs: dict[int, list[int]] = {}  # the tokens that each matcher has consumed
@@ -116,9 +163,9 @@ def serve_masks(connection: Connection, compiled: Any, compile_again: Callable[[
                 matcher = matchers[matcher_id]
                 matcher.consume_tokens(token_ids)
                 outputs[matcher_id] += token_ids
-                mask = matcher.compute_bitmask()
+                mask = checks.restrict(matcher, matcher.compute_bitmask())
             if not matcher.is_error():
-                connection.send_bytes(OK + mask)
+                connection.send_bytes(_VIOLATION if mask is None else OK + mask)
                 continue
             connection.send_bytes(FAILED + matcher.get_error().encode())
             # Copies of a matcher share its lexer, and with it the failure. The others go on from a fresh one.

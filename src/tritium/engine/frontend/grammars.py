@@ -13,18 +13,19 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from multiprocessing.connection import Connection
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tritium.engine.frontend import grammar_worker
-from tritium.engine.frontend.grammar_worker import COMPILE_SECONDS, GRAMMAR_BYTES, MASK_SECONDS, OK
+from tritium.engine.frontend.grammar_worker import CHECK_COMMENT, COMPILE_SECONDS, GRAMMAR_BYTES, MASK_SECONDS, OK
 from tritium.errors import EngineError, InputError
 
 # Free whitespace lets a model pad for ever. A schema's own `x-guidance` may choose otherwise.
@@ -35,10 +36,59 @@ _QUICK_COMPILE_SECONDS = 0.1
 _LIMITS = f"{GRAMMAR_BYTES >> 20} MiB of memory, or a chain of rules or references that overflows the stack"
 
 
-def json_rule(schema: dict[str, Any]) -> str:
-    """A schema as the right side of a Lark rule."""
+def json_rule(name: str, schema: dict[str, Any]) -> str:
+    """Return the Lark rule of this name that matches a schema.
+
+    llguidance can rarely prove that the branches of a `oneOf` exclude each other, so it follows them as `anyOf`. Such
+    a rule is captured, and the grammar's process checks what it matched against the schema.
+    """
+    original = json.dumps(schema)
     own = schema.get("x-guidance")
-    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | (own if isinstance(own, dict) else {})})
+    followed = json.loads(original) | {"x-guidance": _JSON_STYLE | (own if isinstance(own, dict) else {})}
+    unions = [node for node in _objects_in(followed) if isinstance(node.get("oneOf"), list)]
+    if not unions:
+        return f"{name}: %json {json.dumps(followed)}"
+    _require_tags(unions, followed)
+    for union in unions:
+        union.pop("discriminator", None)  # llguidance refuses it beside a recursive `$ref`
+    return f"{CHECK_COMMENT} {name} {original}\n{name}[capture]: %json {json.dumps(followed)}"
+
+
+def _objects_in(document: Any) -> Iterator[dict[str, Any]]:
+    pending = [document]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict):
+            yield node
+            pending += node.values()
+        elif isinstance(node, list):
+            pending += node
+
+
+def _require_tags(unions: list[dict[str, Any]], root: dict[str, Any]) -> None:
+    """Make each branch of a discriminated union write its tag, which pydantic leaves optional if it has a default.
+
+    A reference's target is changed in place, because llguidance refuses keywords beside a recursive `$ref`.
+    """
+    pending: list[tuple[Any, str]] = []
+    for union in unions:
+        discriminator = union.get("discriminator")
+        if isinstance(discriminator, dict) and isinstance(discriminator.get("propertyName"), str):
+            pending.append((union, discriminator["propertyName"]))
+
+    seen = set()
+    while pending:
+        node, tag = pending.pop()
+        if not isinstance(node, dict) or (id(node), tag) in seen:
+            continue
+        seen.add((id(node), tag))
+        with suppress(LookupError, TypeError, AttributeError):  # llguidance says what is wrong with a malformed schema
+            if tag in node.get("properties", ()) and tag not in node.get("required", ()):
+                node["required"] = [*node.get("required", ()), tag]
+            for keyword in ("oneOf", "anyOf", "allOf"):
+                pending += [(branch, tag) for branch in node.get(keyword, ())]
+            if node.get("$ref", "").startswith("#"):
+                pending.append((reduce(getitem, node["$ref"].split("/")[1:], root), tag))
 
 
 def _send(connection: Connection, message: Any) -> None:
@@ -234,7 +284,7 @@ class Grammars:
         kind, text = grammar.kind, grammar.text
         if kind == "json_schema":
             try:
-                text = f"start: {json_rule(json.loads(text))}"
+                text = "start: answer\n" + json_rule("answer", json.loads(text))
             except (ValueError, RecursionError) as error:
                 raise InputError(f"{kind} is not valid: {str(error)[:300]}") from None
         connection = self._fork()
