@@ -116,3 +116,63 @@ def test_a_forced_call_or_schema_comes_back_parsed(tmp_path, form, are_tokens):
         assert {each.message.content for each in create(**given, extra_body={"regex": r"a/\/\d{0}b"}).choices} == {
             "a//b"
         }
+
+
+@pytest.fixture(scope="module")
+def reasoner(tmp_path_factory):
+    """A server whose template opens the reasoning, which its model never closes."""
+    folder = tmp_path_factory.mktemp("reasoner")
+    template = "{% for m in messages %}{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}<think>{% endif %}"
+    (folder / "template.jinja").write_text(template)
+    with serving(save_tiny(folder, **LONG), chat_template=str(folder / "template.jinja")) as site:
+        yield site
+        site.assert_idle()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_reasoning_ends_at_its_budget_and_the_answer_follows(reasoner, stream):
+    engine = reasoner.service.engine
+    letters = dict.fromkeys(map(str, byte_tokenizer().encode("abcdefgh", add_special_tokens=False)), 50)
+    thought = engine.generate("Hello\n<think>", {"max_new_tokens": 12, "logit_bias": letters})
+    answer = engine.generate(f"Hello\n<think>{thought['text']}</think>", {"max_new_tokens": 10, "logit_bias": letters})
+
+    request = {"model": "m", "messages": HELLO, "max_tokens": 30, "extra_body": {"logit_bias": letters}}
+    request["thinking"] = {"type": "enabled", "budget_tokens": 12}
+    if stream:
+        with reasoner.anthropic.messages.stream(**request) as events:
+            message = events.get_final_message()
+    else:
+        message = reasoner.anthropic.messages.create(**request)
+    assert (message.content[0].thinking, message.content[1].text) == (thought["text"], answer["text"])
+    assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", 30)
+    assert message.usage.input_tokens + message.usage.cache_read_input_tokens == thought["meta_info"]["prompt_tokens"]
+
+
+def test_a_forced_call_follows_reasoning_that_was_cut_and_must_match_its_one_of(reasoner):
+    def call_with(*alternatives):
+        schema = {"type": "object", "properties": {"x": {"oneOf": alternatives}}, "required": ["x"]}
+        body = {"messages": HELLO, "max_tokens": 120, "thinking": {"type": "enabled", "budget_tokens": 5}}
+        body |= {"tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "tool", "name": "f"}}
+        return reasoner.ask("/v1/messages", body)
+
+    assert call_with({"const": "a"})[1]["content"][-1]["input"] == {"x": "a"}
+    status, refusal = call_with({"const": "a"}, {"enum": ["a"]})
+    assert status != 200 and "oneOf" in refusal["error"]["message"]
+
+
+@pytest.mark.parametrize("content", ["no such file", [{"type": "text", "text": "no such file"}]])
+def test_the_model_reads_that_a_tool_result_is_an_error(reasoner, content):
+    def answer(**fields):
+        messages = [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", **fields}]}]
+        message = reasoner.anthropic.messages.create(model="m", messages=messages, max_tokens=8)
+        return message.content, message.usage.input_tokens + message.usage.cache_read_input_tokens
+
+    assert answer(content=content, is_error=True) == answer(content="Error: no such file")
+    assert answer(content=content, is_error=False) == answer(content="no such file")
+
+
+def test_a_budget_leaves_an_answer_without_reasoning_whole(reasoner):
+    messages = [*HELLO, {"role": "assistant", "content": "<think>Hm</think>So"}]
+    body = {"messages": messages, "max_tokens": 30, "ignore_eos": True}
+    bounded = reasoner.ask("/v1/messages", body | {"thinking": {"type": "enabled", "budget_tokens": 5}})[1]
+    assert bounded["content"] == reasoner.ask("/v1/messages", body)[1]["content"]

@@ -12,6 +12,7 @@ from tritium.server.service import Served, Service
 from tritium.server.wire import Route, event_stream, reply
 
 router = APIRouter(prefix="/v1/messages", route_class=Route)
+_ERROR_LABEL = "Error:"
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
@@ -47,6 +48,16 @@ class ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | list[Annotated[Text | Picture, Field(discriminator="type")]] = ""
+    is_error: bool | None = None
+
+    def as_message(self) -> dict[str, Any]:
+        """Chat templates have no place for `is_error`, so the content says it."""
+        content = _parts(self.content)
+        if self.is_error and isinstance(content, str):
+            content = f"{_ERROR_LABEL} {content}"
+        elif self.is_error:
+            content = [{"type": "text", "text": _ERROR_LABEL}, *content]
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
 Block = Annotated[Text | Picture | Thought | ToolUse | ToolResult, Field(discriminator="type")]
@@ -71,6 +82,7 @@ class ToolChoice(BaseModel):
 
 class Thinking(BaseModel):
     type: str
+    budget_tokens: int | None = Field(None, ge=0)
 
 
 class Format(BaseModel):
@@ -101,7 +113,7 @@ class MessagesRequest(TranslatedRequest):
         for turn in self.messages:
             own = [] if isinstance(turn.content, str) else turn.content
             results = [each for each in own if isinstance(each, ToolResult)]
-            messages += [{"role": "tool", "tool_call_id": e.tool_use_id, "content": _parts(e.content)} for e in results]
+            messages += [result.as_message() for result in results]
             calls = [
                 {"id": e.id, "function": {"name": e.name, "arguments": e.input}} for e in own if isinstance(e, ToolUse)
             ]
@@ -149,11 +161,12 @@ def _parts(content: Any) -> Any:
 async def messages(request: MessagesRequest, service: Served, chat: Chatting) -> Response:
     translated = request.as_chat()
     rid = translated.ensure_rid("msg_")
-    call, parser = await chat.prepare(translated)
+    budget_tokens = request.thinking.budget_tokens if request.thinking and request.thinking.type != "disabled" else None
+    prompt_tokens, deltas = await chat.start_within_budget(translated, budget_tokens)
     message: dict[str, Any] = {"id": rid, "type": "message", "role": "assistant"}
     message |= {"model": service.name, "content": [], "stop_reason": None, "stop_sequence": None}
-    message["usage"] = {"input_tokens": call.jobs[0].prompt_tokens, "output_tokens": 0}
-    events = _events(service, message, await chat.submit(translated, call, parser))
+    message["usage"] = {"input_tokens": prompt_tokens, "output_tokens": 0}
+    events = _events(service, message, deltas)
     if request.stream:
         return event_stream("/v1/messages", events, named=True)
     async for _ in events:

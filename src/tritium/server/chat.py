@@ -17,6 +17,7 @@ from tritium.engine.frontend.output_processor import Output
 from tritium.errors import InputError
 from tritium.server.bodies import Generation
 from tritium.server.chat_format import ChatFormat
+from tritium.server.reasoning_budget import ReasoningBudget
 from tritium.server.replies import Reply
 from tritium.server.service import Service
 from tritium.server.wire import Body
@@ -144,6 +145,36 @@ class Chat:
     async def submit(self, request: ChatRequest, call: Call, parser: Callable[[], Any]) -> AsyncIterator[Delta]:
         return _deltas(await self.service.submit(call), parser, None if request.parallel_tool_calls else 1)
 
+    async def start_within_budget(
+        self, request: ChatRequest, budget_tokens: int | None
+    ) -> tuple[int, AsyncIterator[Delta]]:
+        """Start a reply that reasons for at most this many tokens. Return its prompt's length, and its deltas."""
+        call, parser = await self.prepare(request)
+        job = call.jobs[0]
+        if budget_tokens is None or budget_tokens >= job.params.max_new_tokens or not self.chat_format.reasoning_end():
+            return job.prompt_tokens, await self.submit(request, call, parser)
+        if request.ebnf:
+            raise InputError("thinking.budget_tokens cannot go with ebnf, which says itself where reasoning ends")
+
+        def make_budget() -> ReasoningBudget:
+            opening = self._opening(request, self._settings(request))
+            if job.params.grammar:
+                # The first grammar begins with the reasoning, which the rest of the reply must not repeat.
+                closing = self.chat_format.reasoning_end()
+                params = self._arguments(request, closing.partition("<|start|>")[0])[0].sampling_params
+                grammar = self.service.input_processor.params(params).grammar
+            else:
+                closing = self.chat_format.reasoning_end(
+                    then_answers=not request.tools or request.tool_choice == "none"
+                )
+                grammar = None
+            return ReasoningBudget(self.service, self.chat_format, call, budget_tokens, opening, closing, grammar)
+
+        budget = await self.service.off_loop(make_budget, "grammar" if job.params.grammar else "quick")
+        self.service.on_exit(budget.abandon)
+        outputs = await self.service.submit(call, budget.enforce)
+        return job.prompt_tokens, _deltas(outputs, parser, None if request.parallel_tool_calls else 1)
+
     async def count_tokens(self, request: ChatRequest) -> int:
         """Also of a prompt that is too long to run."""
         self.service.reserve(1)
@@ -151,20 +182,11 @@ class Chat:
         arguments = (await service.off_loop(lambda: self._arguments(request)))[0]
         return await service.off_loop(lambda: len(reader.read(arguments).tokens), service.pool_for([arguments]))
 
-    def _arguments(self, request: ChatRequest) -> tuple[Arguments, Callable[[], Any]]:
+    def _arguments(self, request: ChatRequest, opening: str = "") -> tuple[Arguments, Callable[[], Any]]:
         chat_format, input_processor, choice = self.chat_format, self.service.input_processor, request.tool_choice
-        params, settings = request.sampling_params(input_processor.max_len), dict(request.chat_template_kwargs)
-        for name in settings.keys() & _RESERVED:
-            raise InputError(f"chat_template_kwargs cannot set {name}")
-        if request.enable_thinking is not None:
-            settings.setdefault("enable_thinking", request.enable_thinking)
-        if effort := request.reasoning_effort:
-            settings = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | settings
-        if not request.add_generation_prompt:
-            settings["add_generation_prompt"] = False
-        if request.continue_final_message:
-            settings |= {"add_generation_prompt": False, "continue_final_message": True}
-        opening = self._opening(request, settings)
+        params = request.sampling_params(input_processor.max_len)
+        settings = self._settings(request)
+        opening = opening or self._opening(request, settings)
 
         schemas = {each.function.name: each.function.schema_of_arguments() for each in request.tools}
         listed = [each.model_dump(exclude_none=True) for each in request.tools] if choice != "none" else []
@@ -201,6 +223,21 @@ class Chat:
         names = {"cache_salt": request.cache_salt, "rid": request.rid, **request.bootstrap()}
         names["lora_path"] = self.service.adapter_for(request.model, request.lora_path)
         return Arguments(None, params, messages=messages, chat_template_kwargs=settings, **scoring, **names), parser  # type: ignore[arg-type]
+
+    def _settings(self, request: ChatRequest) -> dict[str, Any]:
+        """Return the chat template's variables."""
+        settings = dict(request.chat_template_kwargs)
+        for name in settings.keys() & _RESERVED:
+            raise InputError(f"chat_template_kwargs cannot set {name}")
+        if request.enable_thinking is not None:
+            settings.setdefault("enable_thinking", request.enable_thinking)
+        if effort := request.reasoning_effort:
+            settings = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | settings
+        if not request.add_generation_prompt:
+            settings["add_generation_prompt"] = False
+        if request.continue_final_message:
+            settings |= {"add_generation_prompt": False, "continue_final_message": True}
+        return settings
 
     def _opening(self, request: ChatRequest, settings: dict[str, Any]) -> str:
         """How a prompt ends with these settings: a template may open the reasoning, or close it."""

@@ -69,6 +69,16 @@ class ChatFormat:
         opener, closer = self.thinking or ("", "")
         return opener if prefill.rfind(opener) > prefill.rfind(closer) else closer
 
+    def reasoning_end(self, then_answers: bool = False) -> str:
+        """Return the text that ends reasoning, or nothing if the model has none. `then_answers` rules out a call."""
+        if self.is_harmony:
+            return "<|end|><|start|>assistant" + ("<|channel|>final<|message|>" if then_answers else "")
+        if self.thinking:
+            return self.thinking[1]
+        fields = self.declared.get("fields", {}) if self.declared else {}
+        closing = (fields.get("thinking") or fields.get("reasoning_content") or {}).get("close", "")
+        return closing if isinstance(closing, str) else closing[0]
+
     @property
     def reasons(self) -> bool:
         return bool(self.thinking or self.is_harmony)

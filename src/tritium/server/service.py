@@ -30,6 +30,7 @@ _log = logging.getLogger("tritium.requests")
 # Each kind of slow work has threads of its own, so that it holds up no other kind.
 _THREADS = {"quick": 4, "long": 4, "grammar": 16, "media": 32, "scoring": 32, "adapters": 1}
 Made = TypeVar("Made")
+Relay = Callable[[AsyncIterator[Output]], AsyncIterator[Output]]
 
 
 @dataclass
@@ -152,10 +153,11 @@ class Service:
     async def start(self, shares: Sequence[Arguments | Encoding], stream: bool = False) -> AsyncIterator[Output]:
         return await self.submit(await self.prepare(shares, stream))
 
-    async def submit(self, call: Call) -> AsyncIterator[Output]:
-        """Any refusal is raised here, before a stream's status line is sent."""
+    async def submit(self, call: Call, relay: Relay | None = None) -> AsyncIterator[Output]:
+        """Any refusal is raised here, before a stream's status line is sent. `relay` may change the outputs."""
         self.on_exit(call.abandon)
-        return self._counted(await call.async_outputs(), _exchange.get().started)
+        outputs = await call.async_outputs()
+        return self._counted(relay(outputs) if relay else outputs, _exchange.get().started)
 
     async def complete(self, shares: Sequence[Arguments | Encoding]) -> list[Any]:
         return await in_order(await self.start(shares))
