@@ -14,6 +14,7 @@ from support.media import RATE, SPECIAL_BANNED, assert_matches, marks, picture, 
 from tritium.cli.main import run
 from tritium.engine.frontend import media as attachments
 from tritium.engine.frontend.arguments import Arguments
+from tritium.media.audio import split_at_pauses
 
 IMAGE, VIDEO = marks("Qwen2_5_VL").values()
 FRAMES = [picture(seed, 32, 32) for seed in range(4)]
@@ -196,6 +197,18 @@ def test_the_command_takes_media(seeing, tiny_family, tmp_path, capsys):
     assert capsys.readouterr().out == expected["text"] + "\n"
     assert run([*flags, "--image", str(video)]) == 2
     assert "the image: it is cut short, or not a picture" in capsys.readouterr().err
+
+
+def test_whisper_hears_faint_speech_after_a_bang_but_not_faint_noise(tiny_family):
+    noise = np.random.default_rng(0).uniform(-1e-3, 1e-3, 3 * RATE).astype(np.float32)
+    syllables = np.sin(np.arange(len(noise), dtype=np.float32) * 4 * np.pi / RATE) ** 2
+    bang = np.array([1, -1], np.float32)
+    with tritium.Engine(tiny_family("Whisper"), device="cpu", context_length=16) as engine:
+        engine.generate(audio_data=np.concatenate([bang, noise]))
+        assert engine.stats()["encoder_runs"] == 1
+        speech = np.concatenate([bang, noise * syllables])
+        engine.generate(audio_data=speech)
+        assert engine.stats()["encoder_runs"] == 1 + len(split_at_pauses(speech, RATE, RATE))
 
 
 def test_whisper_skips_silent_windows_and_refuses_to_embed(tiny_family):

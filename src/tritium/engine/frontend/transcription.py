@@ -23,7 +23,21 @@ from tritium.media.audio import split_at_pauses
 
 UNKNOWN_LANGUAGE = -1
 _ENGLISH_ONLY_VOCAB_SIZE = 51864
-_SILENCE = 10 ** (-50 / 20)  # of the loudest sample
+_FAINT = 10 ** (-50 / 20)  # of the loudest sample
+_INAUDIBLE = 10 ** (-80 / 20)  # likewise
+_STEADY = 10 ** (10 / 20)  # the most that the level of mere noise rises above its lowest tenth
+
+
+def _is_silent(samples: np.ndarray, loudest: float, rate: int) -> bool:
+    """Return whether a window is faint and steady. Speech is not steady, however loud the rest of the sound is."""
+    peak = np.abs(samples).max()
+    if peak > _FAINT * loudest:
+        return False
+    if peak <= _INAUDIBLE * loudest:
+        return True
+    frames = np.array_split(samples, max(len(samples) * 20 // rate, 1))  # of 50 ms
+    levels = [frame.std() for frame in frames]
+    return bool(max(levels) <= _STEADY * np.percentile(levels, 10))
 
 
 def _language_ids(vocabulary: Mapping[str, int]) -> dict[str, int]:
@@ -93,8 +107,8 @@ class Transcriber:
                 self.attachments.sound(sources["audio"][0]), processor.most_samples, processor.rate
             )
         # Whisper hears words in silence, and any language.
-        peaks = [np.abs(each).max() for each in pieces]
-        pieces = [each for each, peak in zip(pieces, peaks, strict=True) if peak > _SILENCE * max(peaks)] or pieces[:1]
+        loudest = max(np.abs(piece).max() for piece in pieces)
+        pieces = [piece for piece in pieces if not _is_silent(piece, loudest, processor.rate)] or pieces[:1]
 
         def item(samples: Any) -> Media:
             tokens = processor.config.max_source_positions
