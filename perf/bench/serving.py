@@ -26,6 +26,7 @@ from tritium.perf.bench.workloads import Workload, load_workloads, with_model
 from tritium.perf.prompt_files import Line
 from tritium.perf.results import Metric, Results, hardware, library_versions
 
+PLOT_TITLE = "tritium bench serving"  # in its metadata, by which a later run knows that it may replace the file
 # It never ends within a workload's output, so constrained requests do the same work as free ones.
 _RECORD = {"type": "object", "properties": {"name": {"type": "string"}, "year": {"type": "integer"}}}
 _CONSTRAINED = {"json_schema": {"type": "array", "minItems": 500, "items": _RECORD | {"required": ["name", "year"]}}}
@@ -209,4 +210,4 @@ def plot(results: Results, path: Path) -> None:
                 axes.plot(*np.reshape(points, (-1, 2)).T, style, label=f"{workload}, {rank}".replace("$", r"\$"))
         axes.set(title=title, xlabel="output tokens a second", ylabel="ms", xlim=(0, None), ylim=(0, None))
     figure.axes[0].legend()
-    figure.savefig(path)
+    figure.savefig(path, metadata={"Title": PLOT_TITLE})

@@ -5,10 +5,11 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from tritium.files import write_whole
+from tritium.files import check_replaceable, has_content, write_whole
 from tritium.kernels.runtime.tuning import Entry
 from tritium.perf.tune.cases import Task
 
+_PLOT_TITLE = "tritium tune"
 _COLOURS = {"default": "#9aa0a6", "tuned": "#1a73e8"}
 
 
@@ -33,6 +34,13 @@ def op_table(results: Sequence[Tuned]) -> str:
         improved = sum(each.entry.time_us != each.entry.default_time_us for each in own)
         rows.append([op, len(own), improved, *_figures(default, tuned, roofline)])
     return _markdown(["op", "keys", "improved", *_HEADINGS], rows)
+
+
+def check_report_files(folder: Path) -> None:
+    """Refuse a folder in which the report would replace files that are not an earlier report."""
+    check_replaceable(folder / "report.md", "a tuning report", b"# Tuning report")
+    if not has_content(folder / "report.md"):  # otherwise the picture belongs to that report
+        check_replaceable(folder / "report.png", "the plot of a tuning report", b".*" + _PLOT_TITLE.encode())
 
 
 def write_report(folder: Path, title: str, results: Sequence[Tuned], gain: str) -> Path:
@@ -97,4 +105,4 @@ def _plot(path: Path, results: Sequence[Tuned]) -> None:
         axes.set(xscale="log", xlabel="tokens", ylabel="% of roofline", ylim=(0, None))
         if not place:
             axes.legend()
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=100, metadata={"Title": _PLOT_TITLE})

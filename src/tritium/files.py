@@ -1,6 +1,7 @@
 """Writing users' files without losing what was there."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +10,7 @@ from tritium.errors import InputError
 
 PRIVATE_FILE_MODE = 0o600
 PRIVATE_FOLDER_MODE = 0o700
+_OPENING_BYTES = 4096
 
 
 def check_writable(path: Path) -> None:
@@ -24,6 +26,21 @@ def check_writable(path: Path) -> None:
 def has_content(path: Path) -> bool:
     """Return whether writing the path would destroy anything. Writing a device, a pipe or an empty file does not."""
     return path.is_file() and path.stat().st_size > 0
+
+
+def opens_with(path: Path, pattern: bytes) -> bool:
+    """Return whether the path is a file whose beginning matches a regular expression."""
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return re.match(pattern, file.read(_OPENING_BYTES), re.DOTALL) is not None
+
+
+def check_replaceable(path: Path, kind: str, opening: bytes) -> None:
+    """Refuse a file with content, unless it is an earlier output of this kind, which begins like `opening`."""
+    check_writable(path)
+    if has_content(path) and not opens_with(path, opening):
+        raise InputError(f"that would overwrite {path}, which is not {kind}; remove it or choose another name")
 
 
 def check_not_an_input(output: Path, inputs: Iterable[str | Path]) -> None:

@@ -10,6 +10,8 @@ import pytest
 from tritium.cli.main import run
 from tritium.cli.result_file import open_results
 from tritium.files import write_whole
+from tritium.perf.bench import serving as bench_serving
+from tritium.perf.results import read_results
 
 BENCH_RESULTS = Path(__file__).parents[1] / "perf" / "results_format_1.json"
 RECORDS = [{"id": f"q{number}", "prompt": "東" * (number + 1)} for number in range(4)]
@@ -144,3 +146,51 @@ def test_a_private_file_stays_private_when_it_is_replaced(output):
     output.touch(0o600)
     write_whole(output, "new")
     assert (output.read_text(), stat.S_IMODE(output.stat().st_mode)) == ("new", 0o600)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("verify {model} --tiny --device cpu --output {file}", "a.txt"),
+        ("verify {model} --tiny --device cpu --output {file}", "a.json"),
+        ("verify {model} --tiny --device cpu --save-reference {file}", "a.safetensors"),
+        ("models --sweep --filter MambaForCausalLM --output {file}", "a.md"),
+        *(("compare {results} {results} --output {file}", f"a.{suffix}") for suffix in ("txt", "md", "json", "html")),
+    ],
+)
+def test_a_report_replaces_an_earlier_one_and_no_other_file(command, name, tiny, tmp_path, capsys):
+    file = tmp_path / name
+    arguments = [word.format(model=tiny, file=file, results=BENCH_RESULTS) for word in command.split()]
+    file.write_text("a night's work")
+    assert run(arguments) == 2
+    assert "would overwrite" in capsys.readouterr().err
+    assert file.read_text() == "a night's work"
+    file.unlink()
+    assert [run(arguments), run(arguments)] == [0, 0]
+
+
+@pytest.mark.parametrize("suffix", ["txt", "md", "json", "html"])
+def test_a_report_replaces_that_of_a_comparison_that_failed(suffix, tmp_path):
+    flags = ["--output", str(tmp_path / f"a.{suffix}")]
+    (tmp_path / "cut.json").write_text("{")
+    assert run(["compare", str(BENCH_RESULTS), str(tmp_path / "cut.json"), *flags]) == 2
+    assert run(["compare", str(BENCH_RESULTS), str(BENCH_RESULTS), *flags]) == 0
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.svg"])
+def test_a_plot_replaces_an_earlier_one_and_no_other_picture(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(bench_serving, "bench_serving", lambda *_: read_results(BENCH_RESULTS))
+    picture = tmp_path / name
+    command = ["bench", "serving", "--plot", str(picture)]
+    picture.write_text("a drawing")
+    assert run(command) == 2
+    assert picture.read_text() == "a drawing"
+    assert [run([*command, "--overwrite"]), run(command)] == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["report.md", "report.png"])
+def test_tune_refuses_a_folder_with_another_report(name, tiny, tmp_path, capsys):
+    (tmp_path / name).write_text("a night's work")
+    assert run(["tune", "--model", tiny, "--device", "cpu", "--output", str(tmp_path)]) == 2
+    assert "would overwrite" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == "a night's work"

@@ -11,7 +11,7 @@ from tritium import values
 from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log
 from tritium.errors import InputError, unknown_name
-from tritium.files import check_not_an_input, check_writable, has_content, make_folder
+from tritium.files import check_not_an_input, check_writable, has_content, make_folder, opens_with
 from tritium.perf.results import Metric, Results, read_results, write_results
 
 SUITES = {"engine": 3, "kernels": 3, "counters": 1, "serving": 3, "host": 7}  # with their default repeats
@@ -29,7 +29,7 @@ def bench(
     suite: Annotated[str, typer.Argument(help="engine, serving, kernels, host or counters")],
     output: Annotated[Path | None, typer.Option(help="The result file, in JSON.")] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace an --output that is not an earlier result of this suite.")
+        bool, typer.Option("--overwrite", help="Replace an --output or --plot that this suite did not write.")
     ] = False,
     workload: Workloads = None,
     filter: Filter = "*",
@@ -71,6 +71,8 @@ def bench(
         check_not_an_input(path, workload or ())
     if output and has_content(output) and not overwrite and suite_of(output) != suite:
         raise InputError(f"{output} exists, and holds no results of `bench {suite}`; add --overwrite to replace it")
+    if plot:
+        _check_plot(plot, output, overwrite)
     if profile:
         make_folder(profile)
 
@@ -113,6 +115,15 @@ def bench(
             e.name.endswith(".speedup") for e in results.metrics
         )
         raise typer.Exit(int(bool(failed) or lacks_peer))
+
+
+def _check_plot(plot: Path, output: Path | None, overwrite: bool) -> None:
+    from tritium.perf.bench.serving import PLOT_TITLE
+
+    if output and output.resolve() == plot.resolve():
+        raise InputError(f"--plot and --output both name {plot}")
+    if has_content(plot) and not overwrite and not opens_with(plot, b".*" + PLOT_TITLE.encode()):
+        raise InputError(f"{plot} exists, and is not a plot of `bench serving`; add --overwrite to replace it")
 
 
 def suite_of(path: Path) -> str | None:

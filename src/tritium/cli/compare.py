@@ -12,13 +12,20 @@ from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log
 from tritium.engine.config.options import Options
 from tritium.errors import InputError, unknown_name
-from tritium.files import check_not_an_input, check_writable, has_content, write_whole
+from tritium.files import check_not_an_input, check_replaceable, check_writable, has_content, write_whole
 from tritium.perf.results import read_results
 
 if TYPE_CHECKING:
     from tritium.perf.compare.verdicts import Comparison, Rules
 
 _FORMATS = {"text": ".txt", "markdown": ".md", "json": ".json", "html": ".html"}
+# How a report begins in each format, also one that says why nothing could be compared.
+_REPORT_OPENINGS = (
+    rb"Comparing [^\n]*: [^\n]* -> |error: [^\n]*\n\Z",
+    rb"### (Passed: |FAILED: |Could not compare)",
+    rb'\{\s*"format": \d+,\s*"passed": \w+,\s*"(suite|error)"',
+    rb"<!doctype html>.*<title>(Passed: |FAILED: |Could not compare)",
+)
 _ROUNDS = 12
 _BISECT_SKIP = 125
 
@@ -59,6 +66,7 @@ def compare(
             raise InputError(f"--output would overwrite the results in {path}")
         if path.suffix == ".json" and os.path.isdir(base) and path.parent.samefile(base):
             raise InputError(f"a report in {base} would be taken for one of its results")
+        check_replaceable(path, "a report of `compare`", b"|".join(_REPORT_OPENINGS))
     thresholds = [_threshold(each) for each in threshold or ()]
 
     from tritium.perf.compare.report import render, render_error

@@ -39,8 +39,9 @@ def _with_flags(kinds: tuple[Any, ...], command: Callable[..., Any]) -> Callable
     def run(config: Path | None, **given: Any) -> Any:
         flags = {each.name: value for each in known if (value := given.pop(each.name)) is not None}
         if config:
-            outputs = given.get("output")
-            for output in outputs if isinstance(outputs, list) else [outputs]:
+            named = given.get("output")
+            outputs = named if isinstance(named, list) else [named, given.get("plot")]
+            for output in outputs:
                 if output:
                     check_not_an_input(output, [config])
         return command(**given, options=(_read_config(config, kinds) if config else {}) | flags)

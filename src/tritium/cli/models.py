@@ -12,7 +12,7 @@ from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log, progress_bar
 from tritium.engine.config.options import Options
 from tritium.errors import InputError
-from tritium.files import check_writable, write_whole
+from tritium.files import check_replaceable, check_writable, write_whole
 from tritium.plugins import load_plugins
 
 if TYPE_CHECKING:
@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 
 Model = Annotated[str | None, typer.Argument(help="A Hugging Face hub name or a folder.", metavar="[M]")]
 _VERBS = {"generate": "generates text", "embed": "embeds", "classify": "classifies"}
+# How the files that these commands write begin.
+_SWEEP_OPENING = rb"# Architectures\s+Every causal language model of transformers"
+_REPORT_OPENING = (
+    rb'\{\s*"format": \d+,\s*"passed": \w+,\s*"architecture"' rb"|\S+ \([^\n]*\) against [^\n]*\n(  ran  |PASS|FAIL)"
+)
+_REFERENCE_OPENING = rb'.{8}\{"__metadata__":\{"tritium_reference"'
 _SHOWN_DIFFERENCES = 5
 
 
@@ -93,7 +99,7 @@ def _sweep(pattern: str, output: Path | None, plugins: tuple[str, ...]) -> int:
     from tritium.perf.verify.sweep import architectures, as_markdown, sweep
 
     if output:
-        check_writable(output)
+        check_replaceable(output, "the page of an earlier sweep", _SWEEP_OPENING)
     if not (names := {name: kind for name, kind in architectures().items() if fnmatch(name, pattern)}):
         raise InputError(f"--filter {pattern!r} matches no architecture")
     swept = []
@@ -173,7 +179,10 @@ def verify(
     for path in filter(None, read) if (written := output or save_reference) and written.exists() else ():
         if written and path.exists() and written.samefile(path):
             raise InputError(f"that would overwrite {path}, which verify reads")
+    if output:
+        check_replaceable(output, "a report of `verify`", _REPORT_OPENING)
     if save_reference:
+        check_replaceable(save_reference, "a saved reference", _REFERENCE_OPENING)
         recorded = record_reference(
             checkpoint, choose_task(checkpoint, parsed.is_embedding)[0], tiny, parsed.model_impl
         )

@@ -78,10 +78,13 @@ def tune(
     if dry_run:
         raise typer.Exit(_list(tasks))
 
+    from tritium.perf.tune.report import check_report_files
     from tritium.perf.tune.run import Tuner
 
     assert output
     make_folder(output)
+    if not target:
+        check_report_files(output)
     timeout = trial_timeout or (30 if model_spec.device.type == "cpu" else 300)
     tuner = Tuner(model_spec, output, deadline, timeout, log)
     if target:
