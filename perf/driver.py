@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 
 from tritium.compiler.streams import Stream
-from tritium.engine.config.options import Options
+from tritium.engine.config.validation import parse_options
 from tritium.engine.core.job import Job, Update
 from tritium.engine.distributed.launch import follow, start_core
 from tritium.engine.frontend.arguments import Arguments, Encoding
@@ -26,7 +26,7 @@ class Driver:
         self, given: dict[str, Any], stream: Stream | None = None, record: bool = False, choice: Choice | None = None
     ) -> None:
         """`stream` and `record` put the twins of CUDA's streams and graphs in place on a CPU."""
-        options = Options.parse(given)
+        options = parse_options(given)
         choice = choice or open_model(options)
         follow(options, choice)
         with torch.inference_mode():

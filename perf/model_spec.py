@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tritium.compiler.streams import Stream
-from tritium.engine.config.options import Options
+from tritium.engine.config.validation import parse_options
 from tritium.engine.distributed.meta_model import meta_models
 from tritium.engine.frontend.prompts import Encoder
 from tritium.engine.worker.runner import Runner
@@ -36,7 +36,7 @@ class ModelSpec:
     def __init__(self, options: dict[str, Any], target: Target | None = None, pipeline: Group | None = None) -> None:
         """With a `target`, the engine is one on that GPU, which need not be present. Of several ranks, it is the
         first, with the layers of every stage unless it is given its `pipeline`."""
-        self.options = Options.parse(options)
+        self.options = parse_options(options)
         choice = open_model(self.options)
         self.checkpoint, self.config = choice.checkpoint, choice.config
         self.device = torch.device("cuda") if target else choose_device(self.options.device)

@@ -112,9 +112,6 @@ class Kernels:
         return {f"{op} {key}": choice.origin for op, key, choice in choices if key}
 
     def _why_not_deterministic(self) -> str | None:
-        for option, asked in ("kernel_backend", self.backend), ("attention_backend", self.attention_backend):
-            if asked not in ("auto", "triton"):
-                return f"the sums of {option}={asked!r} depend on the batch"
         if self.runs_on.type == "cpu" and self.backend == "auto":
             return library.unsupported(self.runs_on, self.dtype)
         return None if HAS_TRITON else "Triton is not installed (it needs Linux)"

@@ -25,8 +25,6 @@ class Pool(NamedTuple):
 
 def check_fp8(kernels: Kernels, width: int) -> None:
     """For a cache of `width` numbers a token. What only moves 8-bit rows takes them as wider numbers, bit for bit."""
-    if kernels.fp8_cache and kernels.attention_backend == "flashinfer":
-        raise InputError("kv_cache_dtype='fp8' excludes attention_backend='flashinfer'")
     if kernels.fp8_cache and width % 4:
         raise InputError(f"kv_cache_dtype='fp8' needs a multiple of 4 numbers in a token's keys, and there are {width}")
 

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tritium.compatibility import Feature, check_compatible
 from tritium.errors import InputError
 from tritium.kernels.attention.merge_states import merge_attention
 from tritium.kernels.mla.head_linear import head_linear
@@ -145,7 +146,7 @@ class CompressedAttention(CachedLayer):
     ) -> None:
         super().__init__()
         if kernels.fp8_cache:
-            raise InputError("kv_cache_dtype='fp8' does not work with compressed attention")
+            check_compatible([Feature.FP8_CACHE, Feature.COMPRESSED_ATTENTION])
         hidden, dim, self.ranks = config.hidden_size, config.head_dim, kernels.ranks.attention
         indexing = Indexing(config.index_n_heads, config.index_head_dim, config.index_topk) if selects else None
         self.rotary = rotary.of(config, dim)

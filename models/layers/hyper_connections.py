@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tritium.compatibility import Feature, check_compatible
 from tritium.errors import InputError
 from tritium.kernels.layers.hyper_connections import collapse_streams, mix_streams, written
 from tritium.kernels.runtime.dispatch import Kernels
@@ -25,7 +26,7 @@ class _Gates(nn.Module):
         if min(config.hc_mult, config.hc_sinkhorn_iters) < 1:
             raise InputError("hc_mult and hc_sinkhorn_iters must be at least 1")
         if kernels.deterministic and kernels.is_native:
-            raise InputError("enable_deterministic_inference does not work with hyper-connections on a CPU")
+            check_compatible([Feature.DETERMINISTIC, Feature.HYPER_CONNECTIONS_ON_CPU])
         shapes = (sum(parts), config.hc_mult * config.hidden_size), (sum(parts),), (len(parts),)
         self.fn, self.base, self.scale = (parameter(kernels, *shape, dtype=torch.float32) for shape in shapes)
         self.epsilons = float(config.rms_norm_eps), float(config.hc_eps)

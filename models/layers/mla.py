@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tritium.compatibility import Feature, check_compatible
 from tritium.errors import InputError
 from tritium.kernels.attention.fp8_cache import FP8
 from tritium.kernels.attention.op import Layout
@@ -152,7 +153,7 @@ class LatentAttention(CachedLayer, ScaledCacheLayer):
                 "latent attention needs kv_lora_rank, qk_nope_head_dim, v_head_dim and an even qk_rope_head_dim above 0"
             )
         if kernels.deterministic and kernels.is_native:
-            raise InputError("enable_deterministic_inference does not work with latent attention on a CPU")
+            check_compatible([Feature.DETERMINISTIC, Feature.MLA_ON_CPU])
         self.ranks = kernels.ranks.attention
         own = Share.of(self.ranks, heads, "attention heads")
         check_fp8(kernels, rank + rope)

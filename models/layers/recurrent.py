@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from tritium.compatibility import Feature, check_compatible
 from tritium.errors import InputError
 from tritium.kernels.layers.gated_norm import gated_rms_norm
 from tritium.kernels.recurrent.convolution import causal_convolution
@@ -89,7 +90,7 @@ class Recurrent(CachedLayer):
     def __init__(self, config: Any, kernels: Kernels, whole: Heads, taps: int) -> None:
         super().__init__()
         if kernels.deterministic:
-            raise InputError("enable_deterministic_inference excludes recurrent layers, whose sums follow the chunks")
+            check_compatible([Feature.DETERMINISTIC, Feature.RECURRENT])
         if activation_kind(config.hidden_act) != "silu":
             raise InputError(f"recurrent layers need hidden_act='silu', got {config.hidden_act!r}")
         if min(whole[:4]) < 1 or whole.count % whole.key_heads or taps < 2:

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tritium.engine.config.validation import parse_options
 from tritium.errors import EngineError, InputError
 from tritium.perf.bench import images as pictures
 
@@ -205,10 +206,9 @@ CONTENDERS: dict[str, Callable[[dict[str, Any]], Any]] = {
 
 
 def _config(options: dict[str, Any]) -> Any:
-    from tritium.engine.config.options import Options
     from tritium.models.loading.checkpoint import Checkpoint
 
-    parsed = Options.parse(options)
+    parsed = parse_options(options)
     return Checkpoint(parsed.model_path, parsed.revision, parsed.overrides(), parsed.trust_remote_code).config()
 
 

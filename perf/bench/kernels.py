@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritium.compiler.streams import stream_for
+from tritium.engine.config.option_fields import check_options
 from tritium.engine.config.options import Options
 from tritium.engine.worker.startup import choose_device
 from tritium.errors import InputError
@@ -118,7 +119,7 @@ def time_once(
     log: Callable[[str], None],
     save: Callable[[Results], None] = lambda results: None,
 ) -> Results:
-    options = Options.check(options)
+    options = check_options(options, Options)
     if unused := options.keys() - {"device", "dtype", "tuning_dir", "plugins"}:
         raise InputError(
             f"the kernels suite has its own shapes and runs every implementation; it takes no {min(unused)}"

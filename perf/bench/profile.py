@@ -6,7 +6,7 @@ from typing import Any
 from torch.profiler import profile, record_function
 
 from tritium.engine.config.layout import Layout
-from tritium.engine.config.options import Options
+from tritium.engine.config.validation import parse_options
 from tritium.errors import InputError
 from tritium.perf.driver import Driver, fixed_length
 
@@ -16,7 +16,7 @@ PROFILED_STEPS = 64
 
 def write_traces(options: dict[str, Any], workloads: dict[str, Any], folder: Path) -> list[str]:
     """The first steps of each workload, with all its requests there from the start."""
-    if Layout.of(Options.parse(options)).size > 1:
+    if Layout.of(parse_options(options)).size > 1:
         raise InputError("--profile traces one process, so it does not work with tp_size, pp_size or dp_size")
     driver, paths = Driver(options), []
 

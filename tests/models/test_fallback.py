@@ -66,7 +66,10 @@ def test_what_it_would_run_wrongly_is_refused_before_any_weight_is_read(tmp_path
 
 def test_native_alone_and_what_needs_it_are_refused(tmp_path):
     path = save_tiny(tmp_path, "Olmo2")
-    for options, message in ({"model_impl": "native"}, "no native file"), ({"enable_torch_compile": True}, "native"):
+    for options, message in (
+        ({"model_impl": "native"}, "no native file"),
+        ({"enable_torch_compile": True}, "through transformers"),
+    ):
         with pytest.raises(ValueError, match=message):
             Bench(path, **options)
     with pytest.raises(ValueError, match="input_embeds needs a native"):

@@ -14,7 +14,7 @@ import anthropic
 import openai
 
 import tritium
-from tritium.engine.config.options import Options
+from tritium.engine.config.validation import parse_options
 from tritium.server.options import ServerOptions
 from tritium.server.run import Server, bind
 from tritium.server.service import Service
@@ -88,7 +88,7 @@ def serving(path, is_local=True, **options):
     )
     options = {"model_path": path, "device": "cpu", "page_size": 4, **options}
     with bind(own) as bound, tritium.Engine(**options) as engine:
-        server = Server(Service(engine, Options.parse(options), own, is_local))
+        server = Server(Service(engine, parse_options(options), own, is_local))
         (thread := threading.Thread(target=server.run, args=([bound],))).start()
         try:
             until(lambda: server.started)

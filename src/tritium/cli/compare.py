@@ -10,6 +10,7 @@ from tritium import values
 from tritium.cli.bench import SUITES, Filter, Workloads, suite_of
 from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log
+from tritium.engine.config.option_fields import check_options
 from tritium.engine.config.options import Options
 from tritium.errors import InputError, unknown_name
 from tritium.files import check_not_an_input, check_replaceable, check_writable, has_content, write_whole
@@ -144,6 +145,6 @@ def _revisions(
     if suite not in SUITES:
         raise unknown_name("suite", suite, SUITES)
     rounds = 1 if suite == "counters" else values.integer("repeats", _ROUNDS if repeats is None else repeats, 2, 10000)
-    base, head = revisions.run_revisions(names, suite, rounds, workloads, pattern, Options.check(options), log)
+    base, head = revisions.run_revisions(names, suite, rounds, workloads, pattern, check_options(options, Options), log)
     matching.check_comparable(base, head)
     return verdicts.compare([base], head, rules, paired=True)

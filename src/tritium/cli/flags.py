@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tritium.engine.config.options import Options, check_options, kind_of, spellings
+from tritium.engine.config.option_fields import check_options, kind_of, spellings
+from tritium.engine.config.options import Options
 from tritium.errors import InputError, located
 from tritium.files import check_not_an_input
 

@@ -23,7 +23,7 @@ from tritium.cli.result_file import (
     resume_results,
     sort_results,
 )
-from tritium.engine.config.options import Options
+from tritium.engine.config.validation import parse_options
 from tritium.errors import InputError
 from tritium.files import check_not_an_input, check_writable, has_content
 from tritium.perf.prompt_files import Line, read_prompts
@@ -67,7 +67,7 @@ def generate(
     options: dict[str, Any],
 ) -> None:
     """Answer one prompt, or a file of them."""
-    Options.parse(options)
+    parse_options(options)
     media = {"image_data": image, "video_data": video, "audio_data": audio}
     if audio and prompt is None and input is None:
         prompt = ""  # a transcription needs none

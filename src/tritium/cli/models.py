@@ -10,7 +10,9 @@ import typer
 
 from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log, progress_bar
+from tritium.engine.config.option_fields import check_options
 from tritium.engine.config.options import Options
+from tritium.engine.config.validation import parse_options
 from tritium.errors import InputError
 from tritium.files import check_replaceable, check_writable, write_whole
 from tritium.plugins import load_plugins
@@ -47,7 +49,7 @@ def models(
     asks = bool(name or options.get("model_path"))
     if (sweep and asks) or (not sweep and (output or filter != "*")):
         raise InputError("--sweep takes no model, and --output and --filter are for --sweep")
-    load_plugins(plugins := Options.check(options).get("plugins", ()))
+    load_plugins(plugins := check_options(options, Options).get("plugins", ()))
     if sweep:
         raise typer.Exit(_sweep(filter, output, plugins))
     if asks:
@@ -69,7 +71,7 @@ def _with_model(name: str | None, options: dict[str, Any]) -> dict[str, Any]:
     if name and options.get("model_path") not in (None, name):
         raise InputError(f"two models are given: {name} and {options['model_path']}")
     options = options | ({"model_path": name} if name else {})
-    Options.parse(options)
+    parse_options(options)
     return options | {"model_path": with_model(options)["model_path"]}
 
 
@@ -79,7 +81,7 @@ def _explain(options: dict[str, Any]) -> int:
     from tritium.perf.model_spec import ModelSpec
 
     try:
-        choice = open_model(parsed := Options.parse(options))
+        choice = open_model(parsed := parse_options(options))
         if choice.family.capturable:  # building it shows any setting that its layers refuse
             ModelSpec(options | {"device": "cpu"})
     except Unreadable:
@@ -128,7 +130,7 @@ def port(
     from tritium.engine.worker.startup import open_checkpoint
     from tritium.models.port import port as make_port
 
-    made = make_port(checkpoint := open_checkpoint(Options.parse(_with_model(name, options))))
+    made = make_port(checkpoint := open_checkpoint(parse_options(_with_model(name, options))))
     leftovers = made.leftovers()
     lines = [
         f"The nearest native family is {made.family.__name__}.",
@@ -169,7 +171,7 @@ def verify(
     from tritium.perf.verify.reference import Reference, record_reference
 
     run.check_options(options := _with_model(name, options))
-    checkpoint = open_checkpoint(parsed := Options.parse(options))
+    checkpoint = open_checkpoint(parsed := parse_options(options))
     patterns = "*config*.json", "model*.safetensors*", "tokenizer*"
     read = [
         reference,

@@ -16,7 +16,7 @@ from tritium import values
 from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log, progress_bar
 from tritium.engine.config.layout import Layout
-from tritium.engine.config.options import Options
+from tritium.engine.config.validation import parse_options
 from tritium.errors import InputError, unknown_name
 from tritium.files import make_folder
 
@@ -65,7 +65,7 @@ def tune(
     from tritium.perf.model_spec import ModelSpec
     from tritium.perf.tune.cases import find_tasks
 
-    context.with_resource(_as_one_rank(Layout.of(Options.parse(options))))
+    context.with_resource(_as_one_rank(Layout.of(parse_options(options))))
     options = with_model(options) | ({"tuning_dir": str(output)} if output and output.exists() else {})
     model_spec = ModelSpec(options, find_target(target) if target else None)
     if not any(fnmatch(name, op) for name in ops):

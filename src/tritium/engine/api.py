@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 from tritium import values
-from tritium.engine.config.options import Options
+from tritium.engine.config.validation import parse_options
 from tritium.engine.core.thread import Loop
 from tritium.engine.distributed.launch import follow, start_core
 from tritium.engine.frontend import scoring
@@ -32,7 +32,7 @@ class Engine(LiveWeights):
     """
 
     def __init__(self, model_path: Any = None, **options: Any) -> None:
-        parsed = Options.parse({"model_path": model_path, **options})
+        parsed = parse_options({"model_path": model_path, **options})
         choice = open_model(parsed)
         follow(parsed, choice)
         abandoned = Future[None]()

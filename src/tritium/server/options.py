@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tritium.engine.config.options import option
+from tritium.engine.config.option_fields import option
 
 TOOL_FORMATS = ("auto", "qwen", "qwen25", "qwen3_coder", "hermes", "llama3", "mistral", "gpt-oss")
 REASONING_FORMATS = ("auto", "qwen3", "deepseek-r1", "mistral", "gpt-oss", "none")

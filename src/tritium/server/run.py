@@ -12,7 +12,7 @@ from typing import Any
 import uvicorn
 
 from tritium.engine.api import Engine
-from tritium.engine.config.options import Options
+from tritium.engine.config.validation import parse_options
 from tritium.engine.core.engine_core import Core
 from tritium.engine.distributed.launch import follow
 from tritium.errors import EngineError, InputError
@@ -83,7 +83,7 @@ def serve(engine_options: dict[str, Any], options: ServerOptions) -> None:
     """Returns once a signal has drained it, and raises if the engine died."""
     if engine_options.get("disaggregation_mode") == "prefill":
         engine_options = {"disaggregation_bootstrap_host": options.host} | engine_options
-    parsed = Options.parse(engine_options)
+    parsed = parse_options(engine_options)
     if options.api_key == "":
         raise InputError("api_key is empty")
     if options.admin_api_key == "":

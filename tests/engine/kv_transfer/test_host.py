@@ -159,7 +159,7 @@ def test_the_canary_sees_a_page_that_was_altered_in_host_memory(tiny):
         ({"hicache_write_policy": "writeback"}, "did you mean 'write_back'"),
         ({"hicache_storage_backend": "redis"}, "needs hicache_storage_url"),
         ({"hicache_storage_backend": "file", "hicache_storage_url": "redis://:pw@a"}, r"a folder .*//\*\*\*@a"),
-        ({"disaggregation_mode": "decode", "is_embedding": True}, "needs a decoder that generates"),
+        ({"disaggregation_mode": "decode", "is_embedding": True}, "excludes a model that only encodes"),
     ],
 )
 def test_settings_that_cannot_work_fail_at_start(tiny, options, message):

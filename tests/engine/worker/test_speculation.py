@@ -287,9 +287,9 @@ def test_the_lossy_thresholds_accept_as_often_as_they_say(tiny, single, acc):
         ({"speculative_num_steps": 33}, "32"),
         ({"speculative_num_draft_tokens": 64}, "at most 33 for a chain"),
         ({"speculative_accept_threshold_acc": 0}, "speculative_accept_threshold_acc"),
-        ({"is_embedding": True}, "needs a model that generates"),
-        ({"attention_backend": "flashinfer"}, "excludes flashinfer"),
-        (itself("x", enable_deterministic_inference=True, **TREE), "needs speculative_eagle_topk=1"),
+        ({"is_embedding": True}, "excludes a model that only encodes"),
+        ({"attention_backend": "flashinfer"}, "excludes attention_backend=.flashinfer"),
+        (itself("x", enable_deterministic_inference=True, **TREE), "excludes speculative_eagle_topk above 1"),
     ],
 )
 def test_settings_that_contradict_each_other_fail_at_start(tiny, options, message):

@@ -1,33 +1,26 @@
 """Engine options. One definition gives the keyword, the flag, the key in a YAML file and the row in the docs."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import dataclass
 from reprlib import repr as brief
-from typing import Any, get_args
+from typing import Any
 
-from tritium import values
-from tritium.engine.config.layout import check_layout
-from tritium.errors import InputError, unknown_name
+from tritium.engine.config.option_fields import option
+from tritium.errors import InputError
 
-_DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 _WRITE_POLICIES = "write_through", "write_through_selective", "write_back"
 _ALGORITHMS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"
 MOST_RANKS = 1024
 LEAST_STATES = 4
 MOST_LORA_RANK = 1024
-# With these, a linear layer's rows are not the tokens of one step.
-_NOT_WITH_LORA = "enable_dp_attention", "enable_two_batch_overlap", "enable_prefill_cp"
-
-
-def option(default: Any, help: str, **rules: Any) -> Any:
-    return field(default=default, metadata={"help": help, **rules})
 
 
 @dataclass(frozen=True)
 class Options:
+    """All options of an engine. `validation.parse_options` makes one from keyword arguments."""
+
     model_path: str = option("", "A Hugging Face hub name or a folder.", aliases=("model",))
     revision: str | None = option(None, "The hub branch, tag or commit.")
     dtype: str = option(
@@ -170,62 +163,24 @@ class Options:
         None, "Seconds that ranks have for a step: 30 on GPUs, 300 on CPUs.", high=86400
     )
 
-    @staticmethod
-    def check(given: Mapping[str, Any]) -> dict[str, Any]:
-        return check_options(given, Options)
-
-    @staticmethod
-    def parse(given: Mapping[str, Any]) -> "Options":
-        options = Options(**Options.check(given))
-        if not options.model_path:
-            raise InputError("model_path (--model) is required: a Hugging Face hub name or a folder")
-        if options.chunked_prefill_size == 0:
-            raise InputError("chunked_prefill_size must be at least 1, or -1 for no chunks, got 0")
-        if options.max_total_tokens and options.max_total_tokens < options.page_size:
-            raise InputError(f"max_total_tokens={options.max_total_tokens} is less than page_size={options.page_size}")
-        if options.enable_deterministic_inference and options.enable_torch_compile:
-            raise InputError("enable_deterministic_inference excludes enable_torch_compile, whose sums vary by shape")
-        options._check_needs("disaggregation_", "disaggregation_mode")
-        sizes = ("hicache_ratio", "hicache_size") if options.disaggregation_mode else ()
-        options._check_needs("hicache_", "enable_hierarchical_cache", sizes)
-        options._check_needs("speculative_", "speculative_algorithm")
-        options._check_needs("eplb_", "enable_eplb")
-        options._check_lora()
-        check_layout(options)
-        options.overrides()
-        return options
-
-    def _check_needs(self, prefix: str, switch: str, exempt: tuple[str, ...] = (), is_on: bool = False) -> None:
-        for each in fields(self) if not (is_on or getattr(self, switch)) else ():
-            if each.name.startswith(prefix) and each.name not in exempt and getattr(self, each.name) != each.default:
-                raise InputError(f"{each.name} needs {switch}")
-
     @property
     def has_lora(self) -> bool:
         return self.enable_lora or bool(self.lora_paths)
 
     def adapter_paths(self) -> dict[str, str]:
-        """`lora_paths` by name. A folder that is given alone is its own name."""
+        """Return the folders of `lora_paths` by name. A folder that is given without a name is its own name."""
         paths: dict[str, str] = {}
-        for name, sign, path in (each.partition("=") for each in self.lora_paths):
-            if name in paths or not name or (sign and not path):
-                fault = f"{name!r} twice" if name in paths else repr(name + sign + path)
-                raise InputError(f"lora_paths needs name=folder, once for each name; got {fault}")
+        for entry in self.lora_paths:
+            name, equals_sign, path = entry.partition("=")
+            if name in paths:
+                raise InputError(f"lora_paths needs name=folder, once for each name; got {name!r} twice")
+            if not name or (equals_sign and not path):
+                raise InputError(f"lora_paths needs name=folder, once for each name; got {entry!r}")
             paths[name] = path or name
         return paths
 
-    def _check_lora(self) -> None:
-        for prefix in "lora_", "max_lora", "max_loaded_loras":
-            self._check_needs(prefix, "enable_lora", is_on=self.has_lora)
-        if self.enable_lora and not (self.lora_paths or self.max_lora_rank):
-            raise InputError("enable_lora needs max_lora_rank or lora_paths, to size its slots")
-        if len(self.adapter_paths()) > (self.max_loaded_loras or float("inf")):
-            raise InputError(f"lora_paths has more adapters than max_loaded_loras={self.max_loaded_loras}")
-        for name in _NOT_WITH_LORA if self.has_lora else ():
-            if getattr(self, name):
-                raise InputError(f"LoRA (lora_paths, enable_lora) excludes {name}")
-
     def overrides(self) -> dict[str, Any]:
+        """Return `json_model_override_args`, parsed."""
         try:
             parsed = json.loads(self.json_model_override_args)
         except (ValueError, RecursionError) as error:
@@ -235,66 +190,15 @@ class Options:
         return parsed
 
 
-def check_options(given: Mapping[str, Any], *kinds: Any) -> dict[str, Any]:
-    """Each option alone, under its main name. None stands for "not given"."""
-    known = {name: each for kind in kinds for each in fields(kind) for name in spellings(each)}
-    parsed = {}
-    for name, value in given.items():
-        if name not in known:
-            raise unknown_name("option", name, known)
-        if value is not None:
-            parsed[known[name].name] = _checked(known[name], value)
-    return parsed
-
-
 def without_password(url: str) -> str:
-    return re.sub(r"(?<=://).*@|(?<=password=)[^&]*", lambda found: "***" + "@" * found[0].endswith("@"), url)
+    """Return a storage URL with its credentials replaced by stars."""
+    url = re.sub(r"(?<=://).*@", "***@", url)
+    return re.sub(r"(?<=password=)[^&]*", "***", url)
 
 
 def shown(options: Mapping[str, Any]) -> dict[str, Any]:
-    """As others may see them."""
-    return {k: without_password(v) if k == "hicache_storage_url" and v else v for k, v in options.items()}
-
-
-def spellings(option: Field[Any]) -> tuple[str, ...]:
-    return option.name, *option.metadata.get("aliases", ())
-
-
-def kind_of(option: Field[Any]) -> type:
-    return (get_args(option.type) or (option.type,))[0]
-
-
-def _named_path(name: Any, path: Any) -> str:
-    if "=" in values.text("a name in lora_paths", name):
-        raise InputError(f"a name in lora_paths cannot have '=', got {name!r}")
-    return f"{name}=" + values.text(f"lora_paths[{name!r}]", os.fspath(path) if isinstance(path, os.PathLike) else path)
-
-
-def _checked(option: Field[Any], value: Any) -> Any:
-    name, kind, rules = option.name, kind_of(option), option.metadata
-    if name == "lora_paths" and isinstance(value, Mapping):
-        value = [_named_path(*each) for each in value.items()]
-    if option.default == ():
-        listed = value if isinstance(value, list | tuple) else [value]
-        return tuple(values.text(name, os.fspath(each) if isinstance(each, os.PathLike) else each) for each in listed)
-    if kind is bool:
-        return values.flag(name, value)
-    if kind is int:
-        return values.integer(name, value, rules["low"], rules.get("high", float("inf")))
-    if kind is float:
-        return values.number(name, value, 0, rules.get("high", 1), above=True)
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    elif name == "json_model_override_args" and isinstance(value, Mapping):
-        value = json.dumps(dict(value))
-    elif name == "device":
-        value = str(value)
-    elif name == "speculative_algorithm":
-        value = values.text(name, value).upper()
-    elif name == "kv_cache_dtype":
-        value = "fp8" if value == "fp8_e4m3" else value
-    elif name == "dtype":
-        value = _DTYPE_SPELLINGS.get(str(value), str(value).removeprefix("torch."))
-    if values.text(name, value) not in rules.get("choices", (value,)):
-        raise unknown_name(name, value, rules["choices"])
-    return value
+    """Return the options as they may stand in a report or a response: without passwords."""
+    public = dict(options)
+    if public.get("hicache_storage_url"):
+        public["hicache_storage_url"] = without_password(public["hicache_storage_url"])
+    return public

@@ -28,10 +28,7 @@ def _about(name: str) -> AbstractContextManager[None]:
 
 def first_folders(options: Options, choice: Choice) -> list[AdapterFolder]:
     """Those of `lora_paths`. What cannot work is refused here, before the model's weights load."""
-    if not issubclass(choice.family, Decoder):
-        raise InputError("LoRA needs a native model file, and this model runs through transformers")
-    if choice.family.longest_source(choice.config):
-        raise InputError("LoRA does not work with an encoder-decoder")
+    assert issubclass(choice.family, Decoder)
     folders = []
     for name, path in options.adapter_paths().items():
         with _about(name):

@@ -36,13 +36,6 @@ _INERT_SETTINGS = {"_name_or_path", "transformers_version"}
 
 def check_tiers(options: Options, choice: Choice) -> None:
     """Refuse what cannot work before the weights load."""
-    feature = "disaggregation_mode" if options.disaggregation_mode else "enable_hierarchical_cache"
-    if options.disable_radix_cache:
-        raise InputError(f"{feature} excludes disable_radix_cache: pages move by their keys in the prefix cache")
-    if choice.whole_prompts:
-        raise InputError(f"{feature} needs a model whose prefixes can be reused, and this one reads prompts whole")
-    if options.disaggregation_mode and (choice.task != "generate" or choice.family.longest_source(choice.config)):
-        raise InputError("disaggregation_mode needs a decoder that generates text")
     open_storage(options)
 
 

@@ -10,13 +10,14 @@ import torch
 import tritium.kernels.catalog  # noqa: F401  (declares the implementations)
 from tritium.batch.limits import Limits
 from tritium.batch.tables import aligned
+from tritium.compatibility import Feature
 from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import capturer
 from tritium.compiler.native_graphs import native_capturer
 from tritium.compiler.parallel_builds import only_compiling
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream, stream_for
-from tritium.engine.config.layout import check_model
+from tritium.engine.config.features import check_features, model_features
 from tritium.engine.config.options import Options
 from tritium.engine.distributed.pipeline_stage import StageRunner
 from tritium.engine.frontend.lora_registry import add_slots, first_folders
@@ -55,11 +56,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
 
 def open_model(options: Options, checkpoint: Checkpoint | None = None) -> Choice:
     choice = choose_model(checkpoint or open_checkpoint(options), options.model_impl, options.is_embedding)
-    if options.enable_torch_compile and not choice.family.capturable:
-        raise InputError("enable_torch_compile needs a native model file, and this model runs through transformers")
-    if options.enable_deterministic_inference and not choice.family.capturable:
-        raise InputError("enable_deterministic_inference needs a native model file; this one runs through transformers")
-    check_model(options, choice)
+    check_features(options, model_features(choice))
     return choice
 
 
@@ -138,18 +135,18 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
 
 def _check_groups(options: Options, limits: Limits, groups: list[CacheGroup]) -> None:
     has_states = any(isinstance(group, States) for group in groups)
-    if limits.draft and limits.draft.branches > 1 and not all(group.takes_trees for group in groups):
-        raise InputError("this model's cache takes only chains of drafts, so speculative_eagle_topk must be 1")
     for most in (group.most_nodes for group in groups):
         if limits.draft and 0 < most < limits.draft.nodes:
             raise InputError(f"with this model's cache, speculative_num_draft_tokens must be at most {most}")
     if options.max_mamba_cache_size and not has_states:
         raise InputError("max_mamba_cache_size needs a model with recurrent layers, and this one has none")
-    if options.enable_two_batch_overlap and has_states:
-        raise InputError("enable_two_batch_overlap excludes recurrent layers: no state is kept where a step is cut")
-    slots = {pool.shape[0] for group in groups for pool in group.pools(limits.page_size, torch.float32)}
-    if options.enable_kv_canary and (has_states or slots != {limits.page_size}):
-        raise InputError("enable_kv_canary needs a slot for each token, which recurrent and compressed caches lack")
+    slots_in_a_page = {pool.shape[0] for group in groups for pool in group.pools(limits.page_size, torch.float32)}
+    has_trait = {
+        Feature.RECURRENT: has_states,
+        Feature.SPARSE_ATTENTION: not all(group.takes_trees for group in groups),
+        Feature.COMPRESSED_CACHE: not has_states and slots_in_a_page != {limits.page_size},
+    }
+    check_features(options, [trait for trait in has_trait if has_trait[trait]])
 
 
 def start_runner(

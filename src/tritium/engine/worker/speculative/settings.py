@@ -35,12 +35,6 @@ class Speculation:
             return None
         drafts = _drafts(options)
         thresholds = options.speculative_accept_threshold_single, options.speculative_accept_threshold_acc
-        if target.task != "generate":
-            raise InputError(f"speculative_algorithm needs a model that generates, and this is loaded to {target.task}")
-        if options.attention_backend == "flashinfer":
-            raise InputError("speculative_algorithm excludes flashinfer, which needs each step's lengths on the host")
-        if options.enable_deterministic_inference and (drafts[-1].branches > 1 or min(thresholds) < 1):
-            raise InputError("enable_deterministic_inference needs speculative_eagle_topk=1 and exact acceptance")
         return Speculation(algorithm, drafts, thresholds if min(thresholds) < 1 else None, *_source(options, target))
 
     @property
@@ -100,10 +94,6 @@ def _source(options: Options, target: Choice) -> tuple[Choice | Checkpoint | Non
         raise InputError(f"speculative_algorithm={algorithm} {'takes no' if path else 'needs'} {_DRAFTER}")
     if algorithm == "NGRAM":
         return None, None
-    if target.family.longest_source(target.config):
-        raise InputError(f"an encoder-decoder can speculate with NGRAM, but not with {algorithm}")
-    if algorithm in _HEADS and target.origin == "transformers":
-        raise InputError(f"{algorithm} needs a native model file; this model runs through transformers")
     config = NextN.config_for(target.family, target.config) if algorithm == "NEXTN" else None
     with located(_DRAFTER if path else None):
         checkpoint = Checkpoint(path, trust_remote_code=options.trust_remote_code) if path else target.checkpoint

@@ -1,0 +1,156 @@
+"""The pairs of features that cannot work together.
+
+`REFUSED_PAIRS` is the only list of them. An engine refuses these pairs at start, docs/compatibility.md shows them, and
+tests/engine/test_compatibility.py runs the other pairs.
+"""
+
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from typing import NamedTuple
+
+from tritium.errors import InputError
+
+
+class Feature(Enum):
+    """An option that is switched on, or a trait of the model. The value is its name in errors and in the docs."""
+
+    TENSOR_PARALLEL = "tp_size"
+    PIPELINE_PARALLEL = "pp_size"
+    DATA_PARALLEL = "dp_size"
+    EXPERT_PARALLEL = "ep_size"
+    DP_ATTENTION = "enable_dp_attention"
+    TWO_BATCH_OVERLAP = "enable_two_batch_overlap"
+    PREFILL_CONTEXT_PARALLEL = "enable_prefill_cp"
+    PD_MULTIPLEXING = "enable_pdmux"
+    DISAGGREGATION = "disaggregation_mode"
+    HIERARCHICAL_CACHE = "enable_hierarchical_cache"
+    NO_RADIX_CACHE = "disable_radix_cache"
+    KV_CANARY = "enable_kv_canary"
+    FP8_CACHE = "kv_cache_dtype='fp8'"
+    QUANTISATION = "quantization"
+    LORA = "enable_lora"
+    TORCH_COMPILE = "enable_torch_compile"
+    DETERMINISTIC = "enable_deterministic_inference"
+    FLASHINFER = "attention_backend='flashinfer'"
+    TORCH_BACKEND = "a torch backend"
+    SPECULATION = "speculative_algorithm"
+    DRAFT_MODEL = "speculative_algorithm=STANDALONE"
+    DRAFT_HEAD = "an EAGLE or NEXTN head"
+    DRAFT_TREES = "speculative_eagle_topk above 1"
+    RELAXED_ACCEPTANCE = "a speculative_accept_threshold below 1"
+
+    FALLBACK = "a model that runs through transformers"
+    ENCODER_DECODER = "an encoder-decoder"
+    ENCODES_ONLY = "a model that only encodes"
+    WHOLE_PROMPTS = "a model that reads prompts whole"
+    BIDIRECTIONAL = "tokens that attend to later ones"
+    RECURRENT = "recurrent layers"
+    SPARSE_ATTENTION = "sparse or compressed attention"
+    COMPRESSED_ATTENTION = "compressed attention"
+    COMPRESSED_CACHE = "a cache that pools tokens"
+    MLA_ON_CPU = "latent attention on a CPU"
+    HYPER_CONNECTIONS_ON_CPU = "hyper-connections on a CPU"
+
+
+class RefusedPair(NamedTuple):
+    """Two features, and what in their mechanisms keeps them apart."""
+
+    first: Feature
+    second: Feature
+    reason: str
+
+
+F = Feature
+_NOT_WIRED = "TODO"
+_HOST_LENGTHS = "FlashInfer plans each step on the host, and only the device knows how many draft tokens were accepted"
+_KEYED_PAGES = "pages move by their keys in the prefix cache"
+_FOREIGN_LAYERS = "transformers' code runs all layers in one call"
+_FOREIGN_WEIGHTS = "transformers' linear layers are not tritium's weight objects"
+
+REFUSED_PAIRS = [
+    RefusedPair(F.DETERMINISTIC, F.TORCH_COMPILE, "the order of a compiled kernel's sums varies with the shape"),
+    RefusedPair(F.DETERMINISTIC, F.FLASHINFER, "the order of FlashInfer's sums depends on the batch"),
+    RefusedPair(F.DETERMINISTIC, F.TORCH_BACKEND, "the order of torch's sums depends on the batch"),
+    RefusedPair(F.DETERMINISTIC, F.FALLBACK, "the order of torch's sums depends on the batch"),
+    RefusedPair(
+        F.DETERMINISTIC, F.DRAFT_TREES, "a key's place in a tree, and so the order of a sum, follows the batch"
+    ),
+    RefusedPair(
+        F.DETERMINISTIC, F.RELAXED_ACCEPTANCE, "the output depends on the drafts, whose length follows the batch"
+    ),
+    RefusedPair(F.DETERMINISTIC, F.RECURRENT, "the order of a recurrence's sums follows the prefill chunks"),
+    RefusedPair(F.DETERMINISTIC, F.MLA_ON_CPU, "it runs on torch there, whose sums depend on the batch"),
+    RefusedPair(F.DETERMINISTIC, F.HYPER_CONNECTIONS_ON_CPU, "they run on torch there, whose sums depend on the batch"),
+    RefusedPair(F.DETERMINISTIC, F.TENSOR_PARALLEL, _NOT_WIRED),
+    RefusedPair(F.SPECULATION, F.FLASHINFER, _HOST_LENGTHS),
+    RefusedPair(F.SPECULATION, F.ENCODES_ONLY, "there are no output tokens to draft"),
+    RefusedPair(F.DRAFT_TREES, F.SPARSE_ATTENTION, "its cache takes only chains of drafts"),
+    RefusedPair(F.DRAFT_HEAD, F.FALLBACK, "a head reads hidden states from between the layers of a native model file"),
+    RefusedPair(F.DRAFT_HEAD, F.ENCODER_DECODER, "a head has no cross-attention to the encoder's output"),
+    RefusedPair(F.DRAFT_MODEL, F.ENCODER_DECODER, "a request has one encoder's output, and the drafter needs its own"),
+    RefusedPair(F.PIPELINE_PARALLEL, F.SPECULATION, _NOT_WIRED),
+    RefusedPair(F.HIERARCHICAL_CACHE, F.NO_RADIX_CACHE, _KEYED_PAGES),
+    RefusedPair(F.HIERARCHICAL_CACHE, F.WHOLE_PROMPTS, "such a model reuses no prefix"),
+    RefusedPair(F.DISAGGREGATION, F.NO_RADIX_CACHE, _KEYED_PAGES),
+    RefusedPair(F.DISAGGREGATION, F.ENCODES_ONLY, "there is no decode to hand over"),
+    RefusedPair(F.DISAGGREGATION, F.ENCODER_DECODER, _NOT_WIRED),
+    RefusedPair(F.DATA_PARALLEL, F.DISAGGREGATION, _NOT_WIRED),
+    RefusedPair(F.KV_CANARY, F.RECURRENT, "the canary tags a slot for each token, and a state has none"),
+    RefusedPair(
+        F.KV_CANARY, F.COMPRESSED_CACHE, "the canary tags a slot for each token, and an entry stands for several"
+    ),
+    RefusedPair(F.TENSOR_PARALLEL, F.KV_CANARY, _NOT_WIRED),
+    RefusedPair(F.PIPELINE_PARALLEL, F.KV_CANARY, _NOT_WIRED),
+    RefusedPair(F.DATA_PARALLEL, F.KV_CANARY, _NOT_WIRED),
+    RefusedPair(F.PD_MULTIPLEXING, F.KV_CANARY, _NOT_WIRED),
+    RefusedPair(F.FP8_CACHE, F.FLASHINFER, _NOT_WIRED),
+    RefusedPair(F.FP8_CACHE, F.COMPRESSED_ATTENTION, _NOT_WIRED),
+    RefusedPair(
+        F.TWO_BATCH_OVERLAP, F.FLASHINFER, "FlashInfer plans a whole step on the host, and it is cut on the device"
+    ),
+    RefusedPair(F.TWO_BATCH_OVERLAP, F.BIDIRECTIONAL, "the first micro-batch runs before the second has its keys"),
+    RefusedPair(F.TWO_BATCH_OVERLAP, F.RECURRENT, "no state is kept where a step is cut"),
+    RefusedPair(F.TWO_BATCH_OVERLAP, F.PIPELINE_PARALLEL, _NOT_WIRED),
+    RefusedPair(F.TWO_BATCH_OVERLAP, F.SPECULATION, _NOT_WIRED),
+    RefusedPair(F.TWO_BATCH_OVERLAP, F.ENCODER_DECODER, _NOT_WIRED),
+    RefusedPair(F.PD_MULTIPLEXING, F.PIPELINE_PARALLEL, _NOT_WIRED),
+    RefusedPair(F.PD_MULTIPLEXING, F.EXPERT_PARALLEL, _NOT_WIRED),
+    RefusedPair(F.PD_MULTIPLEXING, F.DP_ATTENTION, _NOT_WIRED),
+    RefusedPair(F.PD_MULTIPLEXING, F.TWO_BATCH_OVERLAP, _NOT_WIRED),
+    RefusedPair(F.PD_MULTIPLEXING, F.SPECULATION, _NOT_WIRED),
+    RefusedPair(F.PD_MULTIPLEXING, F.FLASHINFER, _NOT_WIRED),
+    RefusedPair(F.PD_MULTIPLEXING, F.HIERARCHICAL_CACHE, _NOT_WIRED),
+    RefusedPair(F.PD_MULTIPLEXING, F.DISAGGREGATION, _NOT_WIRED),
+    RefusedPair(F.PD_MULTIPLEXING, F.ENCODER_DECODER, _NOT_WIRED),
+    RefusedPair(F.PIPELINE_PARALLEL, F.ENCODER_DECODER, _NOT_WIRED),
+    RefusedPair(F.LORA, F.FALLBACK, _FOREIGN_WEIGHTS),
+    RefusedPair(F.LORA, F.DP_ATTENTION, _NOT_WIRED),
+    RefusedPair(F.LORA, F.TWO_BATCH_OVERLAP, _NOT_WIRED),
+    RefusedPair(F.LORA, F.PREFILL_CONTEXT_PARALLEL, _NOT_WIRED),
+    RefusedPair(F.LORA, F.ENCODER_DECODER, _NOT_WIRED),
+    RefusedPair(F.QUANTISATION, F.FALLBACK, _FOREIGN_WEIGHTS),
+    RefusedPair(F.TENSOR_PARALLEL, F.FALLBACK, _FOREIGN_WEIGHTS),
+    RefusedPair(F.PIPELINE_PARALLEL, F.FALLBACK, _FOREIGN_LAYERS),
+    RefusedPair(F.PD_MULTIPLEXING, F.FALLBACK, _FOREIGN_LAYERS),
+    RefusedPair(F.TORCH_COMPILE, F.FALLBACK, _FOREIGN_LAYERS),
+]
+
+
+def refused_pair(features: Iterable[Feature]) -> RefusedPair | None:
+    """Return the first refused pair among these features, if there is one."""
+    present = set(features)
+    return next((pair for pair in REFUSED_PAIRS if {pair.first, pair.second} <= present), None)
+
+
+def check_compatible(features: Iterable[Feature], spellings: Mapping[Feature, str] | None = None) -> None:
+    """Raise `InputError` if two of these features cannot work together.
+
+    `spellings` has the way in which the user asked for a feature, such as "tp_size=2", where that says more.
+    """
+    pair = refused_pair(features)
+    if pair is None:
+        return
+    spellings = spellings or {}
+    first = spellings.get(pair.first, pair.first.value)
+    second = spellings.get(pair.second, pair.second.value)
+    raise InputError(f"{first} excludes {second}: {pair.reason}")

@@ -1,0 +1,65 @@
+"""Which features an engine's options switch on, and which traits its model has, for the compatibility table."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from tritium.compatibility import Feature, check_compatible
+from tritium.engine.config.options import Options
+
+if TYPE_CHECKING:  # options are checked before torch is imported
+    from tritium.models.choice import Choice
+
+_SIZES = Feature.TENSOR_PARALLEL, Feature.PIPELINE_PARALLEL, Feature.DATA_PARALLEL, Feature.EXPERT_PARALLEL
+
+
+def option_features(options: Options) -> set[Feature]:
+    """Return the features that these options switch on."""
+    algorithm = options.speculative_algorithm
+    least_threshold = min(options.speculative_accept_threshold_single, options.speculative_accept_threshold_acc)
+    is_on = {
+        Feature.TENSOR_PARALLEL: options.tp_size > 1,
+        Feature.PIPELINE_PARALLEL: options.pp_size > 1,
+        Feature.DATA_PARALLEL: options.dp_size > 1,
+        Feature.EXPERT_PARALLEL: options.ep_size > 1,
+        Feature.DP_ATTENTION: options.enable_dp_attention,
+        Feature.TWO_BATCH_OVERLAP: options.enable_two_batch_overlap,
+        Feature.PREFILL_CONTEXT_PARALLEL: options.enable_prefill_cp,
+        Feature.PD_MULTIPLEXING: options.enable_pdmux,
+        Feature.DISAGGREGATION: options.disaggregation_mode is not None,
+        Feature.HIERARCHICAL_CACHE: options.enable_hierarchical_cache,
+        Feature.NO_RADIX_CACHE: options.disable_radix_cache,
+        Feature.KV_CANARY: options.enable_kv_canary,
+        Feature.FP8_CACHE: options.kv_cache_dtype == "fp8",
+        Feature.QUANTISATION: options.quantization is not None,
+        Feature.LORA: options.has_lora,
+        Feature.TORCH_COMPILE: options.enable_torch_compile,
+        Feature.DETERMINISTIC: options.enable_deterministic_inference,
+        Feature.FLASHINFER: options.attention_backend == "flashinfer",
+        Feature.TORCH_BACKEND: "torch" in (options.kernel_backend, options.attention_backend),
+        Feature.SPECULATION: algorithm is not None,
+        Feature.DRAFT_MODEL: algorithm == "STANDALONE",
+        Feature.DRAFT_HEAD: algorithm in ("EAGLE", "EAGLE3", "NEXTN"),
+        Feature.DRAFT_TREES: options.speculative_eagle_topk > 1,
+        Feature.RELAXED_ACCEPTANCE: least_threshold < 1,
+    }
+    return {feature for feature in is_on if is_on[feature]}
+
+
+def model_features(choice: "Choice") -> set[Feature]:
+    """Return the traits that a model's config shows, before the model is built."""
+    family = choice.family
+    has_trait = {
+        Feature.FALLBACK: choice.origin == "transformers",
+        Feature.ENCODER_DECODER: family.longest_source(choice.config) > 0,
+        Feature.ENCODES_ONLY: choice.task != "generate",
+        Feature.WHOLE_PROMPTS: choice.whole_prompts,
+        Feature.BIDIRECTIONAL: family.two_way or family.two_way_span(choice.config) > 0,
+    }
+    return {feature for feature in has_trait if has_trait[feature]}
+
+
+def check_features(options: Options, traits: Iterable[Feature] = ()) -> None:
+    """Raise `InputError` if the options exclude each other, or one of them excludes a trait of the model."""
+    spellings = {feature: f"{feature.value}={getattr(options, feature.value)}" for feature in _SIZES}
+    spellings[Feature.LORA] = "LoRA (lora_paths, enable_lora)"
+    check_compatible(option_features(options).union(traits), spellings)
