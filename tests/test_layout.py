@@ -62,8 +62,8 @@ def test_the_engine_runs_without(missing, tiny):
     assert python(code) == "3"
 
 
-def test_the_reference_lists_every_option_as_defined_and_every_sampling_parameter():
-    page = "".join((ROOT / "docs" / name).read_text() for name in ("reference.md", "server.md"))
+def test_the_docs_list_every_option_as_defined_and_every_sampling_parameter():
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("options.md", "server.md", "sampling-parameters.md"))
     for option in fields(Options) + fields(ServerOptions):
         row = next(line for line in page.splitlines() if line.startswith(f"| `{option.name}` |"))
         assert option.metadata["help"] in row

@@ -28,7 +28,7 @@ Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 class Engine(LiveWeights):
     """A model, ready to generate. Any thread may call it, and a process may hold several.
 
-    The options are those of docs/reference.md, such as `Engine(model_path="...", page_size=16)`.
+    The options are those of docs/options.md, such as `Engine(model_path="...", page_size=16)`.
     """
 
     def __init__(self, model_path: Any = None, **options: Any) -> None:
