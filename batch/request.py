@@ -15,6 +15,8 @@ from tritium.kernels.step.mrope import DELTA
 
 # The token id of a prompt position whose embedding the user or an encoder supplied.
 SUPPLIED = -1
+# The name of the declared buffer that holds the slot of each request's LoRA adapter, counted from 1.
+ADAPTER = "adapter"
 
 
 @dataclass(frozen=True)

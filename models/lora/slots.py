@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritium.batch.lora_slots import ADAPTER
-from tritium.batch.request import LoRAWeights
+from tritium.batch.request import ADAPTER, LoRAWeights
 from tritium.batch.tables import Step
 from tritium.errors import InputError, unknown_name
 from tritium.kernels.linear.lora import add_lora

@@ -82,7 +82,7 @@ class Tritium:
 
 
 def token_times(steps: list[Any]) -> dict[int, list[float]]:
-    """When each token reached the host, by its request's seed, from what `Core.on_settle` got."""
+    """When each token reached the host, by its request's seed, from what `EngineCore.on_settle` got."""
     seeds, times = dict[int, int](), defaultdict(list)
     for plan, record, sampled in steps:
         seeds |= {admission.row: admission.request.seed for admission in plan.admissions}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tritium.engine.api import Engine
-from tritium.engine.core.engine_core import Core
+from tritium.engine.core.engine_core import EngineCore
 from tritium.errors import InputError
 from tritium.perf.driver import fixed_length
 from tritium.perf.model_spec import ModelSpec
@@ -81,7 +81,7 @@ def run_once(task: Report) -> Report:
         return {"computed": computed, "host": host, "copy_rate": rate, "bytes": moved}
 
 
-def _evict_all(core: Core) -> Any:
+def _evict_all(core: EngineCore) -> Any:
     assert core.tiers
     core.drain()
     for ledger in core.scheduler.ledgers:
@@ -89,7 +89,7 @@ def _evict_all(core: Core) -> Any:
     return core.tiers.settle()
 
 
-def _copy_rate(core: Core) -> float:
+def _copy_rate(core: EngineCore) -> float:
     """Bytes a second from pinned memory to the device: the best of a few large copies."""
     stream, seconds = core.runner.stream, []
     source = stream.staging(_COPY_BYTES // 4)

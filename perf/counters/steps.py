@@ -13,7 +13,7 @@ from tritium.batch.params import SamplingParams
 from tritium.batch.request import Readout, Request
 from tritium.batch.tables import Shape
 from tritium.compiler.regional import CompiledLayers
-from tritium.engine.core.engine_core import Core
+from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.core.job import Job
 from tritium.engine.worker.startup import choose_buckets
 from tritium.errors import InputError
@@ -138,10 +138,10 @@ class CountedEngine:
                 found = self.device.launches
             yield name, found
 
-    def _core(self, requests: Requests, pool_tokens: int | None = None, stream: bool = False) -> Core:
+    def _core(self, requests: Requests, pool_tokens: int | None = None, stream: bool = False) -> EngineCore:
         size = self.limits.page_size
         roomy = sum(cdiv(len(ids) + count, size) + 1 for ids, count in requests)
-        core = Core(
+        core = EngineCore(
             self.model_spec.options,
             self.runner,
             [cdiv(pool_tokens, size) if pool_tokens else roomy] * self.limits.groups,
@@ -159,7 +159,7 @@ class CountedEngine:
             core.submit([job])
         return core
 
-    def _decoding(self, requests: int, stream: bool = False) -> Core:
+    def _decoding(self, requests: int, stream: bool = False) -> EngineCore:
         """A core whose requests have all left prefill behind."""
         count = min(96 * (self.limits.draft.depth + 1 if self.limits.draft else 1), self.limits.max_len - 32)
         core = self._core(
@@ -178,7 +178,7 @@ class CountedEngine:
         return core
 
 
-def _steps(core: Core) -> None:
+def _steps(core: EngineCore) -> None:
     for _ in range(_STEADY_STEPS):
         core.step()
 

@@ -11,7 +11,7 @@ import torch
 from tritium.batch.lowering import Lowering
 from tritium.batch.speculative.draft_length import DraftLengthPolicy
 from tritium.cli.main import run
-from tritium.engine.core.engine_core import Core
+from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.worker.runner import Runner
 from tritium.kernels.attention.op import attention
 from tritium.kernels.attention.triton_kernels import launch_attention
@@ -153,7 +153,7 @@ def test_a_loop_over_requests_is_named_even_if_it_calls_nothing(monkeypatch):
         for row in core.scheduler.requests:
             core.scheduler.in_flight[row] += 0
 
-    report = failures("host.*", before(monkeypatch, Core, "step", loop))
+    report = failures("host.*", before(monkeypatch, EngineCore, "step", loop))
     assert "host.python_lines_for_each_request" in report
     assert "test_a_loop_over_requests_is_named_even_if_it_calls_nothing (test_counters.py): 0 -> 2" in report
 
@@ -164,7 +164,9 @@ def test_a_loop_over_requests_for_each_streamed_one_is_named(monkeypatch):
         for _ in core.jobs:
             pass
 
-    assert "host.streaming.python_lines_past_linear" in failures("host.*", before(monkeypatch, Core, "_report", loop))
+    assert "host.streaming.python_lines_past_linear" in failures(
+        "host.*", before(monkeypatch, EngineCore, "_report", loop)
+    )
 
 
 def test_larger_copies_and_products_are_named(monkeypatch):

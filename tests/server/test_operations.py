@@ -240,8 +240,8 @@ def test_sigterm_fails_health_first_and_drains(roomy, tmp_path):
 @pytest.mark.slow
 def test_if_the_engine_dies_open_requests_are_told_and_the_process_fails(roomy, tmp_path):
     (tmp_path / "fault.py").write_text(
-        "from tritium.engine.core.engine_core import Core\nstep = Core.step\n"
-        "Core.step = lambda core: step(core) if len(core.jobs) < 2 else 1 / 0\n"
+        "from tritium.engine.core.engine_core import EngineCore\nstep = EngineCore.step\n"
+        "EngineCore.step = lambda core: step(core) if len(core.jobs) < 2 else 1 / 0\n"
     )
     with process("--model", roomy, "--plugin", tmp_path / "fault.py") as (server, site):
         stream = site.send("/v1/completions", ENDLESS | {"stream": True}).getresponse()

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from tritium import values
 from tritium.engine.config.validation import parse_options
-from tritium.engine.core.thread import Loop
+from tritium.engine.core.thread import CoreThread
 from tritium.engine.distributed.launch import follow, start_core
 from tritium.engine.frontend import scoring
 from tritium.engine.frontend.arguments import Arguments, Encoding, split_call
@@ -37,7 +37,7 @@ class Engine(LiveWeights):
         follow(parsed, choice)
         abandoned = Future[None]()
         try:
-            self._loop = Loop(partial(start_core, parsed, choice, abandoned=abandoned))
+            self._loop = CoreThread(partial(start_core, parsed, choice, abandoned=abandoned))
         except BaseException:
             abandoned.set_result(None)
             raise

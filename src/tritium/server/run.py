@@ -13,7 +13,7 @@ import uvicorn
 
 from tritium.engine.api import Engine
 from tritium.engine.config.validation import parse_options
-from tritium.engine.core.engine_core import Core
+from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.distributed.launch import follow
 from tritium.errors import EngineError, InputError
 from tritium.server import wire
@@ -60,7 +60,7 @@ class Server(uvicorn.Server):
         self.service.draining, self.deadline = True, min(self.deadline, time.monotonic() + seconds)
 
 
-def _fail_all(core: Core) -> None:
+def _fail_all(core: EngineCore) -> None:
     for job in core.jobs.values():
         job.deliver(EngineError("the server is shutting down"))
 

@@ -15,7 +15,7 @@ from fastapi import Depends, HTTPException, Request
 
 from tritium.engine.api import Engine
 from tritium.engine.config.options import Options
-from tritium.engine.core.engine_core import Core
+from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.frontend.arguments import Arguments, Encoding
 from tritium.engine.frontend.call import Call
 from tritium.engine.frontend.output_processor import Output
@@ -162,7 +162,7 @@ class Service:
     async def complete(self, shares: Sequence[Arguments | Encoding]) -> list[Any]:
         return await in_order(await self.start(shares))
 
-    async def ask(self, question: Callable[[Core], Made]) -> Made:
+    async def ask(self, question: Callable[[EngineCore], Made]) -> Made:
         return await asyncio.wrap_future(self.engine._loop.call(question))
 
     def check_whole(self, output: Output) -> None:

@@ -9,9 +9,9 @@ import pytest
 from support import Bench, fixed, prompt_of
 from support.lora import PROMPTS, assert_peft
 from tritium import InputError
-from tritium.batch.lora_slots import ADAPTER, AdapterStage
 from tritium.batch.params import SamplingParams
-from tritium.batch.request import LoRAWeights, Request
+from tritium.batch.request import ADAPTER, LoRAWeights, Request
+from tritium.engine.core.stages.adapters import AdapterStage
 
 LATER = {"enable_lora": True, "max_lora_rank": 18}
 

@@ -11,20 +11,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tritium.batch.cache.pages import LeakError
-from tritium.batch.lora_slots import AdapterStage
 from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
-from tritium.batch.speculative.draft_length import totals
 from tritium.batch.speculative.scheduling import DraftingScheduler
 from tritium.engine.config.options import Options
-from tritium.engine.core.canary import Canary
-from tritium.engine.core.encoders import EncoderStage
+from tritium.engine.core.hooks.canary import Canary
+from tritium.engine.core.hooks.draft_feedback import DraftFeedback
+from tritium.engine.core.hooks.grammar_masks import GrammarMasks
 from tritium.engine.core.job import Job
 from tritium.engine.core.planning import choose_planner
-from tritium.engine.frontend.grammars import MaskRequest, fill_masks
+from tritium.engine.core.readouts import deliver_pieces
+from tritium.engine.core.stages.adapters import AdapterStage
+from tritium.engine.core.stages.encoders import EncoderStage
+from tritium.engine.core.step_hook import StepHook
 from tritium.engine.worker.runner import Result, Runner
 from tritium.errors import EngineError, InputError
-from tritium.kernels.sampling.op import NO_TOKEN
 
 if TYPE_CHECKING:
     from tritium.engine.kv_transfer.disaggregation import Handover
@@ -48,7 +49,7 @@ class Unavailable(EngineError, ValueError):
     """A request that the engine does not take for now. As a `ValueError`, it harms only its caller."""
 
 
-class Core:
+class EngineCore:
     updater: "Updater"  # whoever starts the core sets it
 
     def __init__(
@@ -63,6 +64,9 @@ class Core:
         self.encoders = EncoderStage(runner, options.encoder_cache_size << 20) if runner.model.features else None
         self.canary = Canary(runner, self.scheduler) if options.enable_kv_canary else None
         self.plan, self.depth, self.plans_ahead = choose_planner(options, self.scheduler, runner.model)
+        self.hooks: list[StepHook] = [GrammarMasks(self.scheduler, runner, self.plans_ahead)]
+        if self.draft_policy:
+            self.hooks.append(DraftFeedback(self.draft_policy))
         self.enter: Callable[[Request], None] = self.scheduler.add
         self.adapters = AdapterStage(options.max_loras_per_batch, self.enter, self.plan) if options.has_lora else None
         if self.adapters:
@@ -93,7 +97,7 @@ class Core:
     @property
     def must_wait(self) -> bool:
         """Whether the next step can only be launched once an earlier one has landed."""
-        needs_masks = self.plans_ahead and (self.scheduler.guided & self.scheduler.live).any()
+        needs_masks = any(hook.would_block() for hook in self.hooks)
         return len(self.in_flight) >= (1 if needs_masks else self.depth)
 
     def step(self, waits: bool = True) -> None:
@@ -107,8 +111,8 @@ class Core:
             self.tiers.move(plan)
         if plan:
             result = self.runner.launch(plan, self.scheduler.ledgers)
-            if len(plan.guided):
-                self._fill_masks(plan)
+            for hook in self.hooks:
+                hook.before_sampling(result, self)
             self.runner.finish(result)
             self.in_flight.append(result)
             self.steps += 1
@@ -184,6 +188,9 @@ class Core:
                 self.scheduler.finish(job.request, {"type": "abort", "message": message, **more})
                 self._report(job)
 
+    def abort_job(self, job: Job, message: str, status_code: int | None = None) -> None:
+        self.abort([job], message, **({"status_code": status_code} if status_code else {}))
+
     def abort_named(self, name: str) -> None:
         self.abort(self.named.get(name, ()), "aborted by abort_request")
 
@@ -235,7 +242,8 @@ class Core:
         if not self.jobs:
             self.drain()  # a step launched ahead of the last token still holds pages
         ledgers = scheduler.ledgers
-        verified, drafted, accepted = totals(self.draft_policy.total) if self.draft_policy else (0, 0, 0)
+        counts = {name: value for hook in self.hooks for name, value in hook.stats().items()}
+        verified, drafted, accepted = (counts.get(k, 0) for k in ("verified_runs", "drafted_tokens", "accepted_tokens"))
         return {
             "steps": self.steps,
             "retractions": scheduler.retractions,
@@ -289,22 +297,6 @@ class Core:
                 self.tiers.close()
                 raise
 
-    def _fill_masks(self, plan: Plan) -> None:
-        """A mask needs the last token, so the step before settles while this one's forward pass runs."""
-        if self.plans_ahead:
-            self.drain()
-        scheduler = self.scheduler
-        wanted: dict[Request, MaskRequest] = {}
-        for mask, row in zip(self.runner.masks.numpy(), plan.rows[plan.guided].tolist(), strict=False):
-            if scheduler.live[row]:
-                request = scheduler.requests[row]
-                output = scheduler.tokens[row, request.prompt_len : scheduler.known[row]]
-                wanted[request] = MaskRequest(request.guide, output, mask)
-        failures = fill_masks(list(wanted.values()))
-        for request in wanted:
-            if request.guide in failures:
-                self.abort([self.jobs[request]], failures[request.guide])
-
     def _settle(self) -> None:
         result = self.in_flight.popleft()
         result.landed.synchronize()
@@ -319,17 +311,10 @@ class Core:
                 job = self.jobs[self.scheduler.requests[row]]
                 _log.error(message := f"the KV canary failed for request {job.names[-1]!r}: {fault}")
                 self.fail(job, message)
-        for piece in result.pieces:
-            request, entry = piece.span.request, piece.span.entry
-            if request.row != plan.rows[entry]:
-                continue
-            if plan.draft:
-                self.jobs[request].pieces.append(piece.kept(int((sampled[entry] >= 0).sum())))
-            elif not (plan.logit_lens[entry] and sampled[entry] == NO_TOKEN):
-                self.jobs[request].pieces.append(piece.kept())
+        deliver_pieces(result, sampled, self.jobs)
         updated = self.scheduler.settle(plan, sampled)
-        if self.draft_policy and result.confidence is not None:
-            self.draft_policy.expect(plan.rows, result.confidence.numpy())
+        for hook in self.hooks:
+            hook.after_settle(result)
         for request in updated:
             job = self.jobs[request]
             if request.row is None and not request.finish_reason:  # it failed, and will try again
@@ -349,16 +334,14 @@ class Core:
     def _report(self, job: Job) -> None:
         if (request := job.request).finish_reason:
             del self.jobs[request]
-            if request.guide:
-                request.guide.release()
+            for hook in self.hooks:
+                hook.release(job)
             if self.held:
                 self.held.pop(job, None)
             if self.tiers:
                 self.tiers.release(request)
             if self.adapters:
                 self.adapters.release(request)
-            if request.tally is not None:
-                job.tally = request.tally + (0 if job.tally is None else job.tally)
             if job.go_on():
                 self._start(job)
             else:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from tritium.compiler.memory import free_unused_memory
-from tritium.engine.core.engine_core import Core
+from tritium.engine.core.engine_core import EngineCore
 from tritium.errors import EngineError, drop_frames
 
 Answer = TypeVar("Answer")
@@ -20,9 +20,9 @@ Answer = TypeVar("Answer")
 _DEVICE_LOCK = threading.Lock()
 
 
-class Loop:
-    def __init__(self, build: Callable[[], Core]) -> None:
-        self.inbox: SimpleQueue[tuple[Callable[[Core], Any], Future[Any]] | None] = SimpleQueue()
+class CoreThread:
+    def __init__(self, build: Callable[[], EngineCore]) -> None:
+        self.inbox: SimpleQueue[tuple[Callable[[EngineCore], Any], Future[Any]] | None] = SimpleQueue()
         self.lock = threading.RLock()
         self.stopped: str | None = None  # why no more calls are taken
         ready: Future[None] = Future()
@@ -35,7 +35,7 @@ class Loop:
             self.inbox.put(None)
             raise
 
-    def call(self, function: Callable[[Core], Answer]) -> Future[Answer]:
+    def call(self, function: Callable[[EngineCore], Answer]) -> Future[Answer]:
         """Run `function` between two steps."""
         future: Future[Answer] = Future()
         with self.lock:
@@ -46,10 +46,10 @@ class Loop:
             self.inbox.put((function, future))
         return future
 
-    def call_alone(self, function: Callable[[Core], Answer]) -> Future[Answer]:
+    def call_alone(self, function: Callable[[EngineCore], Answer]) -> Future[Answer]:
         """For one that captures graphs or frees the device."""
 
-        def locked(core: Core) -> Answer:
+        def locked(core: EngineCore) -> Answer:
             with _DEVICE_LOCK:
                 return function(core)
 
@@ -76,7 +76,7 @@ class Loop:
                 self.inbox.put(None)
 
     @torch.inference_mode()
-    def _run(self, build: Callable[[], Core], ready: Future[None]) -> None:
+    def _run(self, build: Callable[[], EngineCore], ready: Future[None]) -> None:
         with _DEVICE_LOCK:
             try:
                 core = build()
@@ -94,7 +94,7 @@ class Loop:
         """A core that fails while it is idle must stop too."""
         self.inbox.put((lambda core: lost.result(), Future()))
 
-    def _drive(self, core: Core) -> None:
+    def _drive(self, core: EngineCore) -> None:
         try:
             while self._serve_calls(core):
                 core.step()
@@ -112,7 +112,7 @@ class Loop:
                 if (call := self.inbox.get()) and call[1].set_running_or_notify_cancel():
                     call[1].set_exception(failure)
 
-    def _serve_calls(self, core: Core) -> bool:
+    def _serve_calls(self, core: EngineCore) -> bool:
         """Answer the calls that have come, and wait for more while there is no work. False means stop."""
         for _ in range(self.inbox.qsize() or core.idle):
             if (call := self.inbox.get()) is None:

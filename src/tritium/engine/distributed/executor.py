@@ -17,7 +17,7 @@ from tritium.batch.cache.tiers.host import Moves
 from tritium.batch.request import Plan
 from tritium.compiler.streams import Event
 from tritium.engine.config.options import Options
-from tritium.engine.core.encoders import run_encoder
+from tritium.engine.core.stages.encoders import run_encoder
 from tritium.engine.distributed.expert_balancer import Balancer
 from tritium.engine.distributed.plans import PlanReader
 from tritium.engine.distributed.two_batch_overlap import TwoBatches

@@ -17,7 +17,7 @@ import tritium
 from tritium.compiler.streams import Stream
 from tritium.engine.config.layout import Layout, parse_address
 from tritium.engine.config.options import Options
-from tritium.engine.core.engine_core import Core
+from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.distributed.meta_model import meta_models
 from tritium.engine.distributed.node import Node
 from tritium.engine.distributed.remote_updates import on_every_rank
@@ -50,13 +50,13 @@ def start_core(
     stream: Stream | None = None,
     record: bool = False,
     abandoned: Future[None] | None = None,
-) -> Core:
+) -> EngineCore:
     """`stream` and `record` are `start_runner`'s; ranks have streams of their own. `abandoned` ends their start."""
     is_fallback = choice.origin == "transformers"
     if (layout := Layout.of(options)).size == 1:
         runner, num_pages, identity = start_runner(options, choice, stream, record)
         core, update_worker = (
-            Core(options, runner, num_pages, identity),
+            EngineCore(options, runner, num_pages, identity),
             WeightUpdateWorker(options, choice, runner, identity),
         )
         core.on_close, on_gpu = update_worker.close, runner.kernels.device.type == "cuda"
@@ -86,7 +86,7 @@ def start_core(
         replicas = Replicas(options, workers, models, kernels, ready)
         replicas.updater = Updater(partial(on_every_rank, workers), layout.size, kind == "cuda", is_fallback)
         # It has a core's methods, so that the loop, the server and the tools need not tell them apart.
-        return cast(Core, replicas)
+        return cast(EngineCore, replicas)
     except BaseException as error:
         workers.close(error if isinstance(error, Exception) else EngineError("machine 0 was interrupted"))
         raise

@@ -12,7 +12,7 @@ from tritium.batch.media import Part
 from tritium.batch.request import Plan
 from tritium.batch.tables import Shape
 from tritium.compiler.streams import HostEvent, Stream
-from tritium.engine.core.encoders import EncoderStage, Entry
+from tritium.engine.core.stages.encoders import EncoderStage, Entry
 from tritium.engine.distributed.plans import feature_name, write_plan
 from tritium.engine.distributed.wire import Message
 from tritium.engine.distributed.worker_pool import WorkerPool

@@ -13,7 +13,7 @@ import numpy as np
 
 from tritium.batch.request import Plan
 from tritium.engine.config.options import Options
-from tritium.engine.core.engine_core import MAX_STEP_RECORDS, Core, StepRecord
+from tritium.engine.core.engine_core import MAX_STEP_RECORDS, EngineCore, StepRecord
 from tritium.engine.core.job import Job
 from tritium.engine.distributed.agreement import agree
 from tritium.engine.distributed.remote import RemoteEncoders, RemoteRunner
@@ -94,22 +94,22 @@ class Replicas:
         self._each(lambda core: core.hold(aborts))
 
     def let_in(self) -> None:
-        self._each(Core.let_in)
+        self._each(EngineCore.let_in)
 
     def empty_device(self) -> None:
-        self._each(Core.empty_device)
+        self._each(EngineCore.empty_device)
 
     def forget_weights(self, successor: list[Any]) -> None:
         self._each(lambda core: core.forget_weights(successor))
 
     def drain(self) -> None:
-        self._each(Core.drain)
+        self._each(EngineCore.drain)
 
     def last_writes(self) -> list[Future[None]]:
-        return [write for writes in self._each(Core.last_writes) for write in writes]
+        return [write for writes in self._each(EngineCore.last_writes) for write in writes]
 
     def flush(self) -> bool:
-        return all(self._each(Core.flush))
+        return all(self._each(EngineCore.flush))
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -120,7 +120,7 @@ class Replicas:
 
     def stats(self) -> dict[str, Any]:
         """Sums, but for what is the same everywhere."""
-        groups = self._each(Core.stats)
+        groups = self._each(EngineCore.stats)
         ranks = dict(sorted(pair for group in groups for pair in group.pop("ranks").items()))
         figures, leads = (
             list(ranks.values()),
@@ -144,7 +144,7 @@ class Replicas:
             "step_forms": {form: self.forms[form] for form in ("padded", "packed", "halves")},
         }
 
-    def _each(self, work: Callable[[Core], Any]) -> list[Any]:
+    def _each(self, work: Callable[[EngineCore], Any]) -> list[Any]:
         return [work(core) for core in self.cores]
 
     def _step_team(self, index: int) -> bool:
@@ -168,9 +168,9 @@ class Replicas:
             self.workers.ask((rank for runner in runners for rank in runner.ranks), {"do": "balance"})
         return True
 
-    def _core(self, runner: RemoteRunner, ready: list[Any]) -> Core:
+    def _core(self, runner: RemoteRunner, ready: list[Any]) -> EngineCore:
         options, first = self.options, ready[runner.ranks[0]]
-        core = Core(options, runner, first["num_pages"])
+        core = EngineCore(options, runner, first["num_pages"])
         core.records = self.records
         if core.encoders:
             core.encoders = RemoteEncoders(runner, core.encoders.capacity)

@@ -5,7 +5,7 @@ from itertools import takewhile
 from weakref import WeakValueDictionary
 
 from tritium.batch.request import Request
-from tritium.engine.core.engine_core import Core
+from tritium.engine.core.engine_core import EngineCore
 
 # What one more open request costs its neighbours, as a share of computing a newcomer's prompt; and at least in tokens.
 _CROWDING, _LEAST_TOKENS = 1 / 8, 4
@@ -14,12 +14,12 @@ _CROWDING, _LEAST_TOKENS = 1 / 8, 4
 class Router:
     """A whole hit outweighs eight more open requests. Without one, the group with the fewest gets the request."""
 
-    def __init__(self, cores: Sequence[Core]) -> None:
+    def __init__(self, cores: Sequence[EngineCore]) -> None:
         self.cores, self.turn = cores, 0
         # The pages that open requests are about to compute, so that a burst with one prefix stays together.
         self.promised = [WeakValueDictionary[bytes, Request]() for _ in cores]
 
-    def choose(self, request: Request) -> Core:
+    def choose(self, request: Request) -> EngineCore:
         if len(self.cores) == 1:
             return self.cores[0]
         scheduler, count = self.cores[0].scheduler, len(self.cores)

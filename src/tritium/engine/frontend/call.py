@@ -7,7 +7,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from tritium.engine.core.job import Job, Update
-from tritium.engine.core.thread import Loop
+from tritium.engine.core.thread import CoreThread
 from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.engine.frontend.output_processor import Output, OutputProcessor
 from tritium.engine.frontend.result_sizes import check_logprobs, count_prompt_logprobs, logprobs_per_position
@@ -24,7 +24,7 @@ _LARGE_UPDATE = 1 << 14
 class Call:
     """A caller that stops listening, by an exception or by closing its stream, frees its unfinished jobs."""
 
-    def __init__(self, owner: object, loop: Loop, input_processor: InputProcessor, jobs: list[Job]) -> None:
+    def __init__(self, owner: object, loop: CoreThread, input_processor: InputProcessor, jobs: list[Job]) -> None:
         self.owner = owner  # an engine that nothing refers to shuts down, and an open stream must prevent that
         self.loop, self.jobs = loop, jobs
         self.open = {

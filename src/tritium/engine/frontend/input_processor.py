@@ -17,7 +17,7 @@ from tritium.batch.media import Media, span_table
 from tritium.batch.params import GRAMMARS, SamplingParams, parse_params
 from tritium.batch.request import Readout, Request
 from tritium.engine.config.options import Options
-from tritium.engine.core.engine_core import Core
+from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.core.job import Job, Room
 from tritium.engine.frontend.arguments import Arguments, Encoding
 from tritium.engine.frontend.detokenizer import TokenTexts
@@ -41,7 +41,7 @@ _OUTPUTS = {
 
 
 class InputProcessor:
-    def __init__(self, options: Options, choice: Choice, core: Core) -> None:
+    def __init__(self, options: Options, choice: Choice, core: EngineCore) -> None:
         checkpoint = choice.checkpoint
         self.tokenizer = tokenizer = None if options.skip_tokenizer_init else checkpoint.tokenizer()
         self.token_text = TokenTexts(tokenizer)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tritium import values
-from tritium.engine.core.thread import Loop
+from tritium.engine.core.thread import CoreThread
 from tritium.engine.weight_update.updater import TAGS, Updater
 from tritium.errors import EngineError, InputError, drop_frames, unknown_name
 
@@ -27,7 +27,7 @@ class LiveWeights:
     """An update is all or nothing. Requests that are open when it is ready finish on the old weights, unless
     `abort_all_requests`; later ones wait, and get the new. `flush_cache` changes nothing: old pages always go."""
 
-    _loop: Loop
+    _loop: CoreThread
 
     def update_weights_from_disk(
         self, model_path: str | PathLike[str], load_format: str | None = None, *, abort_all_requests: bool = False

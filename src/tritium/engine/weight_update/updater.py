@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from tritium.engine.core.engine_core import Core
+from tritium.engine.core.engine_core import EngineCore
 from tritium.errors import InputError
 
 if TYPE_CHECKING:
-    from tritium.engine.core.thread import Loop
+    from tritium.engine.core.thread import CoreThread
 
 TAGS = "weights", "kv_cache", "cuda_graph"
 _POLL_SECONDS = 0.005
@@ -58,11 +58,11 @@ class Updater:
                 raise
             raise InputError(f"{error}. The engine has left group {name!r}; join it again") from None
 
-    def from_disk(self, loop: "Loop", model_path: str, aborts: bool) -> None:
+    def from_disk(self, loop: "CoreThread", model_path: str, aborts: bool) -> None:
         # While transformers loads, it changes torch's default dtype, which its code in a step may rely on.
         self._update(loop, lambda: self.everywhere("read", model_path=model_path), aborts, alone=self.is_fallback)
 
-    def from_tensors(self, loop: "Loop", tensors: dict[str, Tensor], aborts: bool) -> None:
+    def from_tensors(self, loop: "CoreThread", tensors: dict[str, Tensor], aborts: bool) -> None:
         def stage() -> None:
             self.everywhere("expect", names=list(tensors), shapes=[each.shape for each in tensors.values()])
             for name, each in tensors.items():
@@ -71,7 +71,7 @@ class Updater:
 
         self._update(loop, stage, aborts)
 
-    def from_group(self, loop: "Loop", group: str, declared: dict[str, Any], aborts: bool) -> None:
+    def from_group(self, loop: "CoreThread", group: str, declared: dict[str, Any], aborts: bool) -> None:
         def stage() -> None:
             self.everywhere("receive", group=group, **declared)
             until_received.close()
@@ -83,11 +83,11 @@ class Updater:
             # Two NCCL communicators that run at once can deadlock, and a step may need all the memory that is free.
             self._update(loop, stage, aborts, alone=self.groups[group])
 
-    def release(self, loop: "Loop", tags: list[str], aborts: bool) -> None:
+    def release(self, loop: "CoreThread", tags: list[str], aborts: bool) -> None:
         if not (tags := [each for each in tags if each not in self.released]):
             return
 
-        def lend(core: Core) -> None:
+        def lend(core: EngineCore) -> None:
             self.everywhere("offer", tags=tags)
             if "kv_cache" in tags:
                 core.empty_device()
@@ -103,8 +103,8 @@ class Updater:
             if not self.released:
                 loop.call(lambda core: core.refuse(None)).result()
 
-    def resume(self, loop: "Loop", tags: list[str]) -> None:
-        def take_back(core: Core) -> None:
+    def resume(self, loop: "CoreThread", tags: list[str]) -> None:
+        def take_back(core: EngineCore) -> None:
             for tag in tags:
                 self.everywhere("take_back", tag=tag)
                 self.released.discard(tag)
@@ -116,10 +116,10 @@ class Updater:
         if self.released & {*tags}:
             loop.call_alone(take_back).result()
 
-    def _update(self, loop: "Loop", stage: Callable[[], object], aborts: bool, alone: bool = False) -> None:
+    def _update(self, loop: "CoreThread", stage: Callable[[], object], aborts: bool, alone: bool = False) -> None:
         """If it must be staged `alone`, no step runs meanwhile."""
 
-        def commit(core: Core) -> None:
+        def commit(core: EngineCore) -> None:
             self.everywhere("commit")
             core.forget_weights(identities[0])
 
@@ -135,7 +135,7 @@ class Updater:
             self.everywhere("discard")
 
     @contextmanager
-    def _quiet(self, loop: "Loop", aborts: bool) -> Iterator[None]:
+    def _quiet(self, loop: "CoreThread", aborts: bool) -> Iterator[None]:
         """Within it no request runs, and no page is on its way anywhere."""
         loop.call(lambda core: core.hold(aborts)).result()
         try:

@@ -4,10 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from tritium.batch.request import LoRAWeights, Plan, Request
-
-# The declared buffer with each request's slot, counted from 1.
-ADAPTER = "adapter"
+from tritium.batch.request import ADAPTER, LoRAWeights, Plan, Request
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Step hooks: the work that features do around a step."""

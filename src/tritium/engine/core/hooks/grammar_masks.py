@@ -1,0 +1,50 @@
+"""The step hook that gives each request with a grammar the mask of the tokens that may come next."""
+
+from tritium.batch.request import Request
+from tritium.batch.scheduler import Scheduler
+from tritium.engine.core.job import Job
+from tritium.engine.core.step_hook import ReplicaControl, StepHook
+from tritium.engine.frontend.grammars import MaskRequest, fill_masks
+from tritium.engine.worker.runner import Result, Runner
+
+
+class GrammarMasks(StepHook):
+    """Fills the runner's mask buffer between a step's forward pass and its sampling.
+
+    A mask depends on the request's last token. If rows are planned before that token has settled (`plans_ahead`), the
+    earlier steps settle first, while this step's forward pass runs.
+    """
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, plans_ahead: bool) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.plans_ahead = plans_ahead
+
+    def would_block(self) -> bool:
+        return self.plans_ahead and bool((self.scheduler.guided & self.scheduler.live).any())
+
+    def before_sampling(self, result: Result, replica: ReplicaControl) -> None:
+        """Write a mask for each of the plan's guided entries, and abort the requests whose grammars fail."""
+        plan = result.plan
+        if not len(plan.guided):
+            return
+        if self.plans_ahead:
+            replica.drain()
+
+        scheduler = self.scheduler
+        guided_rows = plan.rows[plan.guided].tolist()
+        mask_requests: dict[Request, MaskRequest] = {}
+        for mask, row in zip(self.runner.masks.numpy(), guided_rows, strict=False):
+            if scheduler.live[row]:
+                request = scheduler.requests[row]
+                output = scheduler.tokens[row, request.prompt_len : scheduler.known[row]]
+                mask_requests[request] = MaskRequest(request.guide, output, mask)
+
+        failures = fill_masks(list(mask_requests.values()))
+        for request in mask_requests:
+            if request.guide in failures:
+                replica.abort_job(replica.jobs[request], failures[request.guide])
+
+    def release(self, job: Job) -> None:
+        if job.request.guide:
+            job.request.guide.release()

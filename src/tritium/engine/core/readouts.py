@@ -1,0 +1,25 @@
+"""Hands what a step read out of the model, such as logprobs and hidden states, to the jobs that asked for it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tritium.batch.request import Request
+from tritium.engine.core.job import Job
+from tritium.engine.worker.runner import Result
+from tritium.kernels.sampling.op import NO_TOKEN
+
+
+def deliver_pieces(result: Result, sampled: np.ndarray, jobs: Mapping[Request, Job]) -> None:
+    """Add each piece of a step that has landed to its job. `sampled` is `result.sampled` as an array."""
+    plan = result.plan
+    for piece in result.pieces:
+        request = piece.span.request
+        entry = piece.span.entry
+        if request.row != plan.rows[entry]:  # the request has ended since the step was launched
+            continue
+        if plan.draft:
+            num_accepted = int((sampled[entry] >= 0).sum())
+            jobs[request].pieces.append(piece.kept(num_accepted))
+        elif not (plan.logit_lens[entry] and sampled[entry] == NO_TOKEN):
+            jobs[request].pieces.append(piece.kept())

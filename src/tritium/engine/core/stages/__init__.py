@@ -1,0 +1,1 @@
+"""Admission stages: what a request may have to wait for before the scheduler sees it."""
