@@ -13,13 +13,15 @@ from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.step.gather import gather_rows
 from tritium.kernels.step.mrope import mrope_angles
-from tritium.models.layers.basic import Embedding, Linear, RMSNorm
 from tritium.models.layers.caches import CachedLayer, Context, Pools
+from tritium.models.layers.embedding import Embedding
+from tritium.models.layers.linear import Linear
 from tritium.models.layers.moe import MoE
+from tritium.models.layers.norm import RMSNorm
 from tritium.models.layers.rope import column_axes, cos_sin_table, switch_length
-from tritium.models.layers.sharding import Indivisible, Share
 from tritium.models.model import Carry, Model, RunLayer, run_layer
 from tritium.models.setup import Setup
+from tritium.models.weights.shard import Indivisible, Share
 
 
 def is_elsewhere(module: nn.Module, kernels: Kernels) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tritium.errors import InputError, unknown_name
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.basic import Linear
+from tritium.models.layers.linear import Linear
 
 # In the order that their vectors are joined, with the flag that older files have for each.
 _MODES = {

@@ -11,7 +11,7 @@ import torch
 
 from tritium.kernels.linear.quantised import BITS
 from tritium.kernels.runtime.registry import Cost
-from tritium.models.layers.basic import Embedding
+from tritium.models.layers.embedding import Embedding
 from tritium.models.loading.quantised.products import Quantised
 from tritium.models.model import Model
 

@@ -13,8 +13,11 @@ from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.layers.attention import Attention, Cache
-from tritium.models.layers.basic import Embedding, GatedMLP, Linear, RMSNorm
 from tritium.models.layers.caches import Context
+from tritium.models.layers.embedding import Embedding
+from tritium.models.layers.linear import Linear
+from tritium.models.layers.mlp import GatedMLP
+from tritium.models.layers.norm import RMSNorm
 from tritium.models.layers.rope import Rotary
 from tritium.models.loading.checkpoint import Checkpoint, reading
 from tritium.models.loading.loader import building, checkpoint_tensors, load_random, load_tensors, pack_weights

@@ -16,7 +16,7 @@ from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.drafters.eagle import Eagle
-from tritium.models.layers.basic import Linear
+from tritium.models.layers.linear import Linear
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.loader import checkpoint_tensors, head_prefixes
 from tritium.models.loading.stored import Stored

@@ -11,8 +11,8 @@ from tritium import register_model
 from tritium.layers import MLP, Attention, GatedMLP, Kernels, RMSNorm, parameter
 from tritium.models.families.whisper import CrossLayer
 from tritium.models.layers.attention import CrossAttention
-from tritium.models.layers.basic import Slot
 from tritium.models.multimodal.model import EncoderDecoder
+from tritium.models.weights.slots import Slot
 
 # Nothing in the model bounds either side. It was trained on 512 tokens, and the encoder's scores are quadratic.
 _LONGEST = 4096

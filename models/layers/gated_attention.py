@@ -7,9 +7,9 @@ from torch import Tensor
 from tritium.kernels.layers.gated_norm import gated_rms_norm
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.attention import Attention, Cache
-from tritium.models.layers.basic import Linear
 from tritium.models.layers.caches import Context
-from tritium.models.layers.sharding import Share
+from tritium.models.layers.linear import Linear
+from tritium.models.weights.shard import Share
 
 
 class GatedAttention(Attention):

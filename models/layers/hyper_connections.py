@@ -13,9 +13,10 @@ from tritium.compatibility import Feature, check_compatible
 from tritium.errors import InputError
 from tritium.kernels.layers.hyper_connections import collapse_streams, mix_streams, written
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.basic import RMSNorm, parameter
 from tritium.models.layers.caches import Context
+from tritium.models.layers.norm import RMSNorm
 from tritium.models.model import Carry
+from tritium.models.weights.slots import parameter
 
 
 class _Gates(nn.Module):

@@ -13,10 +13,12 @@ from tritium.kernels.moe.expert_linear import expert_family, expert_linear
 from tritium.kernels.moe.grouping import add_identity_experts, combine_experts, group_by_expert
 from tritium.kernels.moe.router import SCORES, Rule, route_experts
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.basic import GatedMLP, Linear, Slot, activation_kind, fused_shares, matrix, parameter
 from tritium.models.layers.caches import Context
 from tritium.models.layers.expert_exchange import SlicedExperts, SpreadExperts
-from tritium.models.layers.sharding import Share
+from tritium.models.layers.linear import Linear, matrix
+from tritium.models.layers.mlp import GatedMLP, activation_kind
+from tritium.models.weights.shard import Share, fused_shares
+from tritium.models.weights.slots import Slot, parameter
 
 
 class Experts(nn.Module):

@@ -15,8 +15,8 @@ from tritium.kernels.layers.ngram_embedding import hash_ngrams
 from tritium.kernels.linear.op import linear
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.step.gather import gather_rows
-from tritium.models.layers.basic import Slot
-from tritium.models.layers.sharding import Share
+from tritium.models.weights.shard import Share
+from tritium.models.weights.slots import Slot
 
 
 class Ngrams(NamedTuple):

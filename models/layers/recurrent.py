@@ -17,9 +17,11 @@ from tritium.kernels.recurrent.op import Heads, recurrence
 from tritium.kernels.recurrent.states import MAX_NODES, Places
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
-from tritium.models.layers.basic import Linear, Slot, activation_kind, fused_shares, parameter
 from tritium.models.layers.caches import CachedLayer, Context, Pool, Pools, States
-from tritium.models.layers.sharding import Share
+from tritium.models.layers.linear import Linear
+from tritium.models.layers.mlp import activation_kind
+from tritium.models.weights.shard import Share, fused_shares
+from tritium.models.weights.slots import Slot, parameter
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,10 @@
-"""How ranks split a weight, and how the tokens of attention groups meet at the MLPs and experts that they share."""
+"""How the tokens of attention groups meet at the MLPs and experts that they share."""
 
 from contextvars import ContextVar
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group
 from tritium.kernels.distributed.shards import pad_rows
 from tritium.kernels.runtime.dispatch import Kernels
@@ -15,43 +13,6 @@ from tritium.kernels.runtime.language import cdiv
 # The tokens of each attention group in the step that this thread runs. None means that all have as many, which is
 # the only form that graphs and compiled layers hold.
 token_counts: ContextVar[tuple[int, ...] | None] = ContextVar("token_counts", default=None)
-
-
-class Indivisible(InputError):
-    """A layout that does not fit the model."""
-
-
-class Share(NamedTuple):
-    """One rank's part of an axis. Where it runs past the whole, it is padded with zeros."""
-
-    start: int
-    size: int
-    whole: int
-
-    @staticmethod
-    def all(count: int) -> "Share":
-        return Share(0, count, count)
-
-    @staticmethod
-    def of(group: Group, count: int, what: str, *, replicates: bool = False) -> "Share":
-        """With `replicates`, neighbours have the same one where there are fewer than ranks."""
-        if replicates and group.size % count == 0:
-            return Share(group.rank * count // group.size, 1, count)
-        if count % group.size:
-            raise Indivisible(f"{group.size} ranks cannot split {count} {what}")
-        return Share(group.rank * count // group.size, count // group.size, count)
-
-    @staticmethod
-    def padded(group: Group, count: int) -> "Share":
-        size = count if group.size == 1 else 8 * cdiv(count, 8 * group.size)
-        return Share(group.rank * size, size, count)
-
-    @property
-    def stored(self) -> slice:
-        return slice(min(self.start, self.whole), min(self.start + self.size, self.whole))
-
-    def times(self, factor: int) -> "Share":
-        return Share(*(each * factor for each in self))
 
 
 def uneven_counts() -> tuple[int, ...] | None:

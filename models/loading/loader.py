@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder, is_elsewhere
-from tritium.models.layers.basic import LayerNorm, Linear, RMSNorm, Slot
+from tritium.models.layers.linear import Linear
 from tritium.models.layers.moe import Experts, MoE
-from tritium.models.layers.sharding import Share
+from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.loading.checkpoint import Checkpoint, some
 from tritium.models.loading.kv_scales import is_kv_scale, load_kv_scales
 from tritium.models.loading.quantised.formats import joined
@@ -24,6 +24,8 @@ from tritium.models.loading.quantised.schemes import Scheme
 from tritium.models.loading.stored import Stored, stored_tensors
 from tritium.models.model import Model
 from tritium.models.setup import Setup
+from tritium.models.weights.shard import Share
+from tritium.models.weights.slots import Slot
 
 _log = logging.getLogger("tritium")
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"

@@ -14,7 +14,7 @@ from tritium.kernels.linear.lora import add_lora
 from tritium.kernels.moe.grouping import group_by_expert
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
-from tritium.models.layers.basic import Linear
+from tritium.models.layers.linear import Linear
 from tritium.models.layers.moe import MoE
 
 

@@ -15,8 +15,8 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.fallback.transformers_model import quietly
 from tritium.models.layers.attention import Cache, CrossAttention
-from tritium.models.layers.basic import Linear
 from tritium.models.layers.caches import Pools
+from tritium.models.layers.linear import Linear
 from tritium.models.loading.checkpoint import reading
 from tritium.models.model import RunLayer, run_layer
 from tritium.models.multimodal.processors import Processor

@@ -15,14 +15,17 @@ from torch import Tensor, nn
 from tritium.kernels.moe.grouping import NO_EXPERT
 from tritium.models.decoder import Decoder
 from tritium.models.layers.attention import Attention, CrossAttention
-from tritium.models.layers.basic import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
 from tritium.models.layers.compressed import CompressedAttention
+from tritium.models.layers.embedding import Embedding
 from tritium.models.layers.indexer import Selector
+from tritium.models.layers.linear import Linear
+from tritium.models.layers.mlp import MLP, GatedMLP
 from tritium.models.layers.moe import Experts, MoE
 from tritium.models.layers.ngram_embedding import NgramEmbedding
+from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.layers.recurrent import GatedNorm, Recurrent
-from tritium.models.layers.sharding import Share
 from tritium.models.model import Model
+from tritium.models.weights.shard import Share
 from tritium.perf.verify.reference import Reference, by_token, routing_of
 from tritium.perf.verify.selections import as_selection, shortfalls
 

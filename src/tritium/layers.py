@@ -4,18 +4,22 @@ from tritium.batch.tables import Step, TokenInput
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.layers.attention import Attention, Cache, layer_window
-from tritium.models.layers.basic import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm, parameter
 from tritium.models.layers.caches import Context
 from tritium.models.layers.compressed import CompressedAttention
+from tritium.models.layers.embedding import Embedding
 from tritium.models.layers.gated_attention import GatedAttention
 from tritium.models.layers.hyper_connections import HyperHead, HyperLayer
+from tritium.models.layers.linear import Linear
 from tritium.models.layers.mla import LatentAttention
+from tritium.models.layers.mlp import MLP, GatedMLP
 from tritium.models.layers.moe import Experts, MoE
 from tritium.models.layers.ngram_embedding import NgramEmbedding
+from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.layers.recurrent import GatedDeltaNet, Mamba2
 from tritium.models.layers.rope import Rotary
 from tritium.models.layers.sparse import SparseAttention
 from tritium.models.pooling import PoolingConfig
+from tritium.models.weights.slots import parameter
 
 __all__ = [
     "MLP",

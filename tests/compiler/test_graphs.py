@@ -11,7 +11,7 @@ from tritium.batch.limits import Limits
 from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import RecordedGraph
 from tritium.kernels.runtime.launch import Launch, divert
-from tritium.models.layers.basic import GatedMLP
+from tritium.models.layers.mlp import GatedMLP
 from tritium.perf.check.engine import engine_checks
 
 

@@ -347,7 +347,7 @@ def test_git_bisect_finds_the_commit_and_skips_a_broken_one(repository):
 def test_a_plugins_regression_is_found_between_two_revisions_of_a_users_repository(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     git("init")
-    slow = "from tritium.models.layers.basic import GatedMLP\nGatedMLP.forward = lambda mlp, x, _: x * x.sum().item()\n"
+    slow = "from tritium.models.layers.mlp import GatedMLP\nGatedMLP.forward = lambda mlp, x, _: x * x.sum().item()\n"
     for text in ("", slow):
         Path("mine.py").write_text(text)
         git("add", ".")

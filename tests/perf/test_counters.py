@@ -15,7 +15,7 @@ from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.worker.runner import Runner
 from tritium.kernels.attention.op import attention
 from tritium.kernels.attention.triton_kernels import launch_attention
-from tritium.models.layers.basic import GatedMLP
+from tritium.models.layers.mlp import GatedMLP
 from tritium.perf.compare.report import render
 from tritium.perf.compare.verdicts import Rules, compare
 from tritium.perf.counters.device import CountingDevice

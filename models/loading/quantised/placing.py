@@ -17,12 +17,14 @@ from tritium.kernels.linear.quantised import Form, random_weight
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Inputs
 from tritium.models.decoder import Decoder, is_elsewhere
-from tritium.models.layers.basic import Embedding, Linear, Slot, is_deferred, parameter
+from tritium.models.layers.embedding import Embedding
+from tritium.models.layers.linear import Linear, is_deferred
 from tritium.models.layers.moe import Experts
 from tritium.models.loading.quantised.matrix import Matrix, quantise
 from tritium.models.loading.quantised.products import Quantised, SideBySide, Unquantised
 from tritium.models.loading.quantised.schemes import Scheme
 from tritium.models.loading.stored import Stored
+from tritium.models.weights.slots import Slot, parameter
 
 Pair = tuple[Slot, Stored]
 

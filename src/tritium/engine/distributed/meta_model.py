@@ -11,8 +11,8 @@ from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group, Ranks
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import Choice
-from tritium.models.layers.sharding import Indivisible
 from tritium.models.layers.sparse import splits_tokens
+from tritium.models.weights.shard import Indivisible
 
 _TRIED_RANKS = 64
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from tritium.errors import InputError
 from tritium.models.decoder import Decoder
-from tritium.models.layers.basic import Slot
 from tritium.models.loading.loader import Fit, match_tensors
 from tritium.models.loading.stored import Stored
 from tritium.models.model import Model
+from tritium.models.weights.slots import Slot
 
 Shapes = Mapping[str, tuple[int, ...]]
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
