@@ -5,13 +5,13 @@ from typing import Any, cast
 import torch
 
 from tritium.compiler.streams import Stream
+from tritium.engine.config.resolve import open_model
 from tritium.engine.config.validation import parse_options
 from tritium.engine.core.job import Job, Update
 from tritium.engine.distributed.launch import follow, start_core
-from tritium.engine.frontend.arguments import Arguments, Encoding
+from tritium.engine.frontend.arguments import Arguments, EncodeArguments
 from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.engine.frontend.output_processor import Output, OutputProcessor
-from tritium.engine.worker.startup import open_model
 from tritium.models.choice import Choice
 
 
@@ -36,7 +36,9 @@ class Driver:
 
     def submit(self, ids: Any, params: dict[str, Any] | None, **arguments: Any) -> Job:
         """Without `params`, the prompt is encoded."""
-        share = Encoding(input_ids=ids, **arguments) if params is None else Arguments(None, params, ids, **arguments)
+        share = (
+            EncodeArguments(input_ids=ids, **arguments) if params is None else Arguments(None, params, ids, **arguments)
+        )
         (job,) = self.input_processor.jobs(share, stream=False)
         return self.start(job)
 

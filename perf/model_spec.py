@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tritium.compiler.streams import Stream
+from tritium.engine.config.resolve import choose_device, open_model
 from tritium.engine.config.validation import parse_options
 from tritium.engine.distributed.meta_model import meta_models
-from tritium.engine.frontend.prompts import Encoder
+from tritium.engine.frontend.prompts import PromptTokenizer
 from tritium.engine.worker.runner import Runner
-from tritium.engine.worker.startup import choose_device, choose_dtype, open_model, stored_dtype
+from tritium.engine.worker.startup import choose_dtype, stored_dtype
 from tritium.errors import InputError, located
 from tritium.kernels.distributed.collectives import Group
 from tritium.kernels.runtime.binding import Binding
@@ -59,8 +60,8 @@ class ModelSpec:
         return f"{self.checkpoint.architecture}, {sum(each.numel() for each in self.model.parameters()):,} parameters"
 
     @cached_property
-    def encoder(self) -> Encoder:
-        return Encoder(self.checkpoint.tokenizer(), self.limits.vocab_size, self.limits.max_len)
+    def encoder(self) -> PromptTokenizer:
+        return PromptTokenizer(self.checkpoint.tokenizer(), self.limits.vocab_size, self.limits.max_len)
 
     def requests(self, workload: Workload) -> list[tuple[list[int], int]]:
         """Each request's prompt ids and output length, which is 0 for a model that only encodes."""

@@ -42,7 +42,7 @@ class Tritium:
 
         bias = {"logit_bias": dict.fromkeys(range(favoured), 100)} if favoured else {}
         salt = uuid.uuid4().hex if self.has_tiers else None  # a flush leaves storage as it is
-        adapters = list(self.engine._input_processor.adapters.paths)  # which requests take in turn
+        adapters = list(self.engine.input_processor.adapters.paths)  # which requests take in turn
         groups, outputs, steps = defaultdict(list), dict[int, Any](), list[Any]()
         for i, (_, _, delay) in enumerate(requests):
             groups[delay].append(i)

@@ -14,7 +14,7 @@ from torch import Tensor
 from tritium.compiler.streams import stream_for
 from tritium.engine.config.option_fields import check_options
 from tritium.engine.config.options import Options
-from tritium.engine.worker.startup import choose_device
+from tritium.engine.config.resolve import choose_device
 from tritium.errors import InputError
 from tritium.kernels.attention.flashinfer_backend import FlashInferAttention
 from tritium.kernels.attention.op import attention, attention_sample

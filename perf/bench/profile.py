@@ -21,7 +21,7 @@ def write_traces(options: dict[str, Any], workloads: dict[str, Any], folder: Pat
     driver, paths = Driver(options), []
 
     def submit(prompt: Any, count: int, temperature: float = 0) -> Any:
-        ids = driver.input_processor.encoder.encode(prompt) if isinstance(prompt, str) else prompt
+        ids = driver.input_processor.prompt_tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         return driver.submit(ids, fixed_length(count, temperature) if driver.core.runner.generates else None)
 
     submit([1] * 8, 4)

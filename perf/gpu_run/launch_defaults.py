@@ -12,7 +12,7 @@ from fnmatch import fnmatch
 import torch
 
 from tritium.compiler.parallel_builds import only_compiling
-from tritium.engine.worker.startup import choose_device
+from tritium.engine.config.resolve import choose_device
 from tritium.kernels.catalog import ops
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels

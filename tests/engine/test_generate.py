@@ -166,7 +166,7 @@ def test_defaults_follow_the_generation_config(tiny, tmp_path, config, given, ex
     folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps(config))
     with tritium.Engine(folder, device="cpu") as engine:
-        assert vars(engine._input_processor.params(given)).items() >= expected.items()
+        assert vars(engine.input_processor.params(given)).items() >= expected.items()
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ from support.media import RATE, picture, sound, sound_file, video_file
 from tritium import InputError
 from tritium.engine.frontend.conversation import split_messages
 from tritium.media import containers, sources
-from tritium.media.audio import decode_sound
-from tritium.media.images import decode_picture
+from tritium.media.audio import decode_audio
+from tritium.media.images import decode_image
 from tritium.media.sources import read_file
 from tritium.media.video import Video
 
@@ -62,7 +62,7 @@ def distance(got, expected):
     ids=lambda value: "",
 )
 def test_a_picture_is_what_a_person_sees(source, expected, tolerance):
-    assert distance(decode_picture(source), expected) <= tolerance
+    assert distance(decode_image(source), expected) <= tolerance
 
 
 def huge_png(side):
@@ -86,7 +86,7 @@ def huge_png(side):
 )
 def test_a_bad_picture_is_refused(source, message):
     with pytest.raises(InputError, match=message):
-        decode_picture(source)
+        decode_image(source)
 
 
 def tone(rate, seconds=2):
@@ -104,7 +104,7 @@ SOUND_FILES += [
 
 @pytest.mark.parametrize(("format", "codec", "rate"), SOUND_FILES)
 def test_stereo_at_any_rate_is_its_mean_at_the_model_s(format, codec, rate):
-    got = decode_sound(sound_file([tone(rate) * 1.5, tone(rate) * 0.5], rate, format, codec), RATE)
+    got = decode_audio(sound_file([tone(rate) * 1.5, tone(rate) * 0.5], rate, format, codec), RATE)
     assert abs(len(got) - 2 * RATE) < 600
     assert np.abs(got[2000:30000] - tone(RATE)[2000:30000]).max() < (0.001 if "pcm" in codec else 0.06)
 
@@ -121,14 +121,14 @@ def test_stereo_at_any_rate_is_its_mean_at_the_model_s(format, codec, rate):
     ids=lambda value: "",
 )
 def test_samples(source):
-    assert np.abs(decode_sound(source, RATE)[200:31000] - tone(RATE)[200:31000]).max() < 0.001
+    assert np.abs(decode_audio(source, RATE)[200:31000] - tone(RATE)[200:31000]).max() < 0.001
 
 
 @pytest.mark.parametrize(("format", "codec", "rate"), [each for each in SOUND_FILES if each[0] != "ogg"])
 def test_a_cut_sound_is_refused(format, codec, rate):
     data = sound_file([np.tile(sound(0), 30)], rate, format, codec)
     with pytest.raises(InputError, match="cut short"):
-        decode_sound(data[: len(data) // 2], RATE)
+        decode_audio(data[: len(data) // 2], RATE)
 
 
 def test_other_bad_sounds(monkeypatch, tmp_path):
@@ -143,10 +143,10 @@ def test_other_bad_sounds(monkeypatch, tmp_path):
         ((tone(RATE), 0), "sampling rate"),
     ):
         with pytest.raises(InputError, match=message):
-            decode_sound(source, RATE)
+            decode_audio(source, RATE)
     monkeypatch.setattr(containers, "MAX_SECONDS", 1)
     with pytest.raises(InputError, match="lasts 2 seconds; the limit is 1"):
-        decode_sound(whole, RATE)
+        decode_audio(whole, RATE)
 
 
 FRAMES = [picture(seed, 64, 48) for seed in range(30)]
@@ -245,10 +245,10 @@ def test_frames_at_uneven_times_are_taken_by_time(format):
 def test_sound_files_with_harmless_faults_are_whole():
     mp3, wav = (sound_file([sound(0, 3)], RATE, *each) for each in (("mp3", "libmp3lame"), ("wav", "pcm_s16le")))
     miscounted = wav[:4] + struct.pack("<I", len(wav)) + wav[8:]
-    lengths = [len(decode_sound(each, RATE)) / RATE for each in (mp3 + mp3, mp3 + bytes(2000), miscounted)]
+    lengths = [len(decode_audio(each, RATE)) / RATE for each in (mp3 + mp3, mp3 + bytes(2000), miscounted)]
     assert lengths == pytest.approx([6, 3, 3], abs=0.25)
     with pytest.raises(InputError, match="from -1 to 1"):
-        decode_sound(sound(0) * 32768, RATE)
+        decode_audio(sound(0) * 32768, RATE)
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])
@@ -256,7 +256,7 @@ def test_sound_files_with_harmless_faults_are_whole():
 def test_every_orientation_is_pillows(format, orientation):
     (exif := Image.Exif())[0x0112] = orientation
     data = saved(COLOUR, format, exif=exif)
-    assert distance(decode_picture(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data)))) == 0
+    assert distance(decode_image(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data)))) == 0
 
 
 def test_odd_exif_and_odd_ranges_leave_a_picture_as_it_looks():
@@ -270,7 +270,7 @@ def test_odd_exif_and_odd_ranges_leave_a_picture_as_it_looks():
         (np.asarray(white) / 254.9, white),
         ((np.asarray(GREY, int) * 257).astype(">u2"), GREY),
     ):
-        assert distance(decode_picture(source), expected) == 0
+        assert distance(decode_image(source), expected) == 0
 
 
 def test_a_video_parts_settings_reach_its_source_wherever_they_stand():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tritium.media.images import decode_picture
+from tritium.media.images import decode_image
 
 GREY, RGB, GREY_ALPHA, RGBA = 0, 2, 4, 6  # PNG's colour types
 WHITE = [255, 255, 255]
@@ -43,10 +43,10 @@ def png(depth, colour_type, pixels, transparent=None):
 def test_only_the_transparent_colour_becomes_white(depth, colour_type, clear, opaque, seen):
     data = png(depth, colour_type, [clear, opaque], clear)
     for source in data, Image.open(io.BytesIO(data)):
-        assert np.asarray(decode_picture(source)).tolist() == [[WHITE, seen]]
+        assert np.asarray(decode_image(source)).tolist() == [[WHITE, seen]]
 
 
 @pytest.mark.parametrize(("colour_type", "colour"), [(GREY_ALPHA, [0x2020]), (RGBA, [0x2020] * 3)])
 def test_a_16_bit_alpha_channel_applies(colour_type, colour):
     data = png(16, colour_type, [[*colour, 0], [*colour, 0xFFFF]])
-    assert np.asarray(decode_picture(data)).tolist() == [[WHITE, [32, 32, 32]]]
+    assert np.asarray(decode_image(data)).tolist() == [[WHITE, [32, 32, 32]]]

@@ -52,7 +52,7 @@ def check(
             raise InputError("--timeout needs a worker process, and --jobs is 0")
 
     from tritium.compiler.streams import stream_for
-    from tritium.engine.worker.startup import choose_device
+    from tritium.engine.config.resolve import choose_device
     from tritium.kernels.catalog import ops
     from tritium.kernels.runtime.target import find_target
     from tritium.perf.check.plan import DTYPE_NAMES, ENGINE, Outcome, Place, plan_checks

@@ -91,10 +91,10 @@ def generate(
     return_logprob = return_logprob or top_logprobs_num != 0
 
     with tritium.Engine(**options) as engine:
-        engine._input_processor.params(params)  # so that a bad flag is not blamed on a line
-        engine._input_processor.adapters.find(lora_path)
+        engine.input_processor.params(params)  # so that a bad flag is not blamed on a line
+        engine.input_processor.adapters.find(lora_path)
         if chat is None:
-            chat = not input and engine._input_processor.reader.has_chat_template
+            chat = not input and engine.input_processor.reader.has_chat_template
         streams = not (input or output or return_logprob) and params.get("n", 1) == 1
         logprobs = {"return_logprob": return_logprob, "top_logprobs_num": top_logprobs_num}
         shared = media | logprobs | {"lora_path": lora_path}

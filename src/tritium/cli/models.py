@@ -76,7 +76,7 @@ def _with_model(name: str | None, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _explain(options: dict[str, Any]) -> int:
-    from tritium.engine.worker.startup import open_model
+    from tritium.engine.config.resolve import open_model
     from tritium.models.loading.checkpoint import Unreadable
     from tritium.perf.model_spec import ModelSpec
 
@@ -127,7 +127,7 @@ def port(
         check_writable(output)
         if output.is_file() and output.stat().st_size:
             raise InputError(f"{output} exists, and may hold your work; remove it or name another file")
-    from tritium.engine.worker.startup import open_checkpoint
+    from tritium.engine.config.resolve import open_checkpoint
     from tritium.models.port import port as make_port
 
     made = make_port(checkpoint := open_checkpoint(parse_options(_with_model(name, options))))
@@ -164,7 +164,7 @@ def verify(
         raise InputError("--save-reference compares nothing, so it takes no --reference or --output")
     for path in filter(None, (output, save_reference)):
         check_writable(path)
-    from tritium.engine.worker.startup import open_checkpoint, open_model
+    from tritium.engine.config.resolve import open_checkpoint, open_model
     from tritium.models.choice import choose_task
     from tritium.models.registry import families, is_native
     from tritium.perf.verify import run

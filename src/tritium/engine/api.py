@@ -9,16 +9,16 @@ from functools import partial
 from typing import Any, Self
 
 from tritium import values
+from tritium.engine.config.resolve import open_model
 from tritium.engine.config.validation import parse_options
 from tritium.engine.core.thread import CoreThread
 from tritium.engine.distributed.launch import follow, start_core
 from tritium.engine.frontend import scoring
-from tritium.engine.frontend.arguments import Arguments, Encoding, split_call
+from tritium.engine.frontend.arguments import Arguments, EncodeArguments, split_call
 from tritium.engine.frontend.call import Call
 from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.engine.frontend.output_processor import Output
 from tritium.engine.weight_update.api import LiveWeights
-from tritium.engine.worker.startup import open_model
 from tritium.errors import InputError, located
 
 _FLUSH_SECONDS = 30
@@ -43,7 +43,7 @@ class Engine(LiveWeights):
             raise
         self._stop = weakref.finalize(self, self._loop.stop)
         try:
-            self._input_processor = self._loop.call(lambda core: InputProcessor(parsed, choice, core)).result()
+            self.input_processor = self._loop.call(lambda core: InputProcessor(parsed, choice, core)).result()
         except BaseException:
             self._stop()
             raise
@@ -102,7 +102,7 @@ class Engine(LiveWeights):
         given = {"prompt": prompt, "sampling_params": sampling_params, **arguments}
         prepare, is_slow = (
             partial(self._call_for, stream, **given),
-            map(self._input_processor.is_slow, split_call(given, Arguments)[0]),
+            map(self.input_processor.is_slow, split_call(given, Arguments)[0]),
         )
         call, as_list = await asyncio.to_thread(prepare) if any(is_slow) else prepare()
         outputs = await call.async_outputs()
@@ -138,7 +138,7 @@ class Engine(LiveWeights):
             return []
         call, as_list = self._call_for(
             False,
-            Encoding,
+            EncodeArguments,
             prompt=prompt,
             input_ids=input_ids,
             text_pair=text_pair,
@@ -169,13 +169,13 @@ class Engine(LiveWeights):
         if values.flag("pinned", pinned):
             raise InputError("pinned is not supported: an adapter keeps its slot until another needs it")
         self._loop.call(lambda core: None)  # which fails once the engine has stopped
-        self._input_processor.adapters.load(lora_name, lora_path)
-        return {"success": True, "loaded_adapters": self._input_processor.adapters.paths}
+        self.input_processor.adapters.load(lora_name, lora_path)
+        return {"success": True, "loaded_adapters": self.input_processor.adapters.paths}
 
     def unload_lora_adapter(self, lora_name: str) -> dict[str, Any]:
         """Free an adapter's name at once, and its weights when the requests that have it end."""
-        self._input_processor.adapters.unload(lora_name)
-        return {"success": True, "loaded_adapters": self._input_processor.adapters.paths}
+        self.input_processor.adapters.unload(lora_name)
+        return {"success": True, "loaded_adapters": self.input_processor.adapters.paths}
 
     def abort_request(self, rid: str) -> None:
         """End a request; its caller gets what it has so far. An id that is not running is ignored."""
@@ -188,8 +188,8 @@ class Engine(LiveWeights):
         Storage keeps its pages, and first gets those that are on their way to it.
         """
         wait(self._loop.call(lambda core: core.last_writes()).result(), _FLUSH_SECONDS)
-        if self._input_processor.reader.attachments:
-            self._input_processor.reader.attachments.forget()
+        if self.input_processor.reader.attachments:
+            self.input_processor.reader.attachments.forget()
         return self._loop.call(lambda core: core.flush()).result()
 
     def stats(self) -> dict[str, Any]:
@@ -203,8 +203,8 @@ class Engine(LiveWeights):
     def shutdown(self) -> None:
         """Abort open requests and free all memory. Calling it again does nothing."""
         self._stop()
-        self._input_processor.adapters.loaded.clear()
-        self._input_processor.grammars.close()
+        self.input_processor.adapters.loaded.clear()
+        self.input_processor.grammars.close()
 
     def __enter__(self) -> Self:
         return self
@@ -218,18 +218,18 @@ class Engine(LiveWeights):
         call = self._call(zip(places, shares, strict=True), values.flag("stream", stream))
         return call, batched or len(call.jobs) > 1
 
-    def _call(self, prompts: Iterable[tuple[str | None, Arguments | Encoding]], stream: bool) -> Call:
+    def _call(self, prompts: Iterable[tuple[str | None, Arguments | EncodeArguments]], stream: bool) -> Call:
         """Check every prompt before any runs. Each comes with its place, for errors."""
         jobs = []
         for place, arguments in prompts:
             with located(place):
-                jobs += self._input_processor.jobs(arguments, stream)
+                jobs += self.input_processor.jobs(arguments, stream)
         ordinals = Counter[int]()
         for job in jobs:
             if room := job.room:
                 job.room = room._replace(ordinal=ordinals[room.number])
                 ordinals[room.number] += 1
-        return Call(self, self._loop, self._input_processor, jobs)
+        return Call(self, self._loop, self.input_processor, jobs)
 
 
 def _ordered(outputs: Iterable[Output], as_list: bool) -> Any:

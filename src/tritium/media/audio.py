@@ -14,7 +14,7 @@ from tritium.media.images import as_array
 _LOUDEST = 16  # mixing and resampling overshoot 1; integers that were only cast go far beyond
 
 
-def decode_sound(source: Any, rate: int) -> np.ndarray:
+def decode_audio(source: Any, rate: int) -> np.ndarray:
     """From a file's bytes; an array at that rate; or (array, rate), also as {"array": ..., "sampling_rate": ...}."""
     if isinstance(source, bytes):
         with opened(source, "audio") as (file, stream):

@@ -38,7 +38,7 @@ def check_pixels(width: int, height: int) -> None:
         raise InputError(f"it has {width} x {height} pixels; the limit is 1 to {MAX_PIXELS:,}")
 
 
-def decode_picture(source: Any) -> Image.Image:
+def decode_image(source: Any) -> Image.Image:
     """From a file's bytes, a PIL image or an array. The result shares nothing with the source."""
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -12,7 +12,7 @@ from PIL import Image
 from tritium import values
 from tritium.errors import InputError, unknown_name
 from tritium.media.containers import check_seconds, opened, packets
-from tritium.media.images import as_array, check_pixels, decode_picture
+from tritium.media.images import as_array, check_pixels, decode_image
 from tritium.media.sources import is_file, read_file
 
 MAX_FILE_FRAMES = 1 << 20
@@ -87,7 +87,7 @@ class Video:
             raise InputError(f"an array must be [frames, height, width, channels], got shape {list(frames.shape)}")
         if not 0 < len(frames) <= MAX_GIVEN_FRAMES:
             raise InputError(f"it has {len(frames)} frames; the limit is 1 to {MAX_GIVEN_FRAMES}")
-        self.given = [decode_picture(read_file(each, "image") if is_file(each) else each) for each in frames]
+        self.given = [decode_image(read_file(each, "image") if is_file(each) else each) for each in frames]
         if len(sizes := {each.size for each in self.given}) > 1:
             raise InputError(f"its frames must have one size, got {sorted(sizes)[:4]}")
         self.count, self.fps, self.size = len(frames), fps, self.given[0].size
@@ -96,5 +96,5 @@ class Video:
 def _upright(frame: Any) -> Image.Image:
     check_pixels(frame.width, frame.height)
     has_alpha = frame.format.name == "pal8" or any(each.is_alpha for each in frame.format.components)
-    image = decode_picture(Image.fromarray(frame.to_ndarray(format="rgba"))) if has_alpha else frame.to_image()
+    image = decode_image(Image.fromarray(frame.to_ndarray(format="rgba"))) if has_alpha else frame.to_image()
     return image.rotate(frame.rotation, expand=True)

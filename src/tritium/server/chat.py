@@ -247,7 +247,7 @@ class Chat:
             return self.chat_format.opening_after(str([each.content for each in request.messages[-1:]]))
         input_processor = self.service.input_processor
         messages = split_messages([{"role": "user", "content": "?"}], {}, {}, input_processor.reader.takes_parts)[0]
-        return input_processor.encoder.render(messages, settings, input_processor.reader.template)
+        return input_processor.prompt_tokenizer.render(messages, settings, input_processor.reader.template)
 
     def _message(self, message: Message) -> dict[str, Any]:
         """As templates expect it."""

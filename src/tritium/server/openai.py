@@ -157,7 +157,7 @@ async def completions(request: CompletionRequest, service: Served) -> Response:
 
 def _prompt_ids(service: Service, request: CompletionRequest, max_new_tokens: int) -> list[list[int]]:
     """Return each prompt's ids, as `add_special_tokens` and `truncate_prompt_tokens` ask."""
-    encoder = service.input_processor.encoder
+    encoder = service.input_processor.prompt_tokenizer
     kept = request.truncate_prompt_tokens
 
     def tokenize(text: str) -> list[int]:

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from tritium.engine.frontend import scoring
-from tritium.engine.frontend.arguments import Encoding, split_call
+from tritium.engine.frontend.arguments import EncodeArguments, split_call
 from tritium.errors import EngineError, InputError
 from tritium.server.bodies import Ids, Prompts, as_list
 from tritium.server.service import Served, Service
@@ -54,7 +54,7 @@ async def embeddings(request: EmbeddingRequest, service: Served) -> Response:
     service.reserve(len(prompts))
     if kept := request.truncate_prompt_tokens:
         reader = replace(
-            input_processor.encoder,
+            input_processor.prompt_tokenizer,
             truncates=True,
             max_len=input_processor.max_len if kept < 0 else min(kept, input_processor.max_len),
         )
@@ -68,7 +68,7 @@ async def embeddings(request: EmbeddingRequest, service: Served) -> Response:
         prompts = await service.off_loop(lambda: list(map(cut, prompts)))
     adapter = service.adapter_for(request.model, request.lora_path)
     shares = [
-        Encoding(
+        EncodeArguments(
             prompt=prompt if isinstance(prompt, str) else None,
             input_ids=None if isinstance(prompt, str) else prompt,
             cache_salt=request.cache_salt,
@@ -112,7 +112,7 @@ class EncodeRequest(_PoolingRequest):
 async def encode(request: EncodeRequest, service: Served) -> Response:
     service.reserve(len(as_list(request.text or request.input_ids or [])))
     given = {name: getattr(request, name) for name in ("input_ids", "rid", "lora_path", "cache_salt")}
-    shares, batched = split_call(given | {"prompt": request.text}, Encoding)
+    shares, batched = split_call(given | {"prompt": request.text}, EncodeArguments)
     found = [scoring.encoded(each, request.return_pooled_hidden_states) for each in await service.complete(shares)]
     return reply(found if batched else found[0])
 
@@ -122,7 +122,7 @@ class _Tracked:
 
     def __init__(self, service: Service, request: _ModelRequest, count: int) -> None:
         self.engine = service.engine
-        self._input_processor = service.input_processor
+        self.input_processor = service.input_processor
         self.rid = uuid.uuid4().hex
         self.metas: list[Any] = []
         adapter = service.adapter_for(request.model, request.lora_path)

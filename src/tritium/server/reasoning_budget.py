@@ -39,7 +39,7 @@ class ReasoningBudget:
         self.call = call
         self.num_tokens = num_tokens
         self.opening = opening
-        self.closing_ids = self.input_processor.encoder.tokenize(closing, adds_special=False)
+        self.closing_ids = self.input_processor.prompt_tokenizer.tokenize(closing, adds_special=False)
         self.answer_guide = self.input_processor.grammars.guide(*answer_grammar) if answer_grammar else None
         self.job = call.jobs[0]
         self.job.stream = self.job.request.watched = True  # each token is looked at, even if the client waits

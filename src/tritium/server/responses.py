@@ -193,7 +193,9 @@ async def _events(
     service.check_whole(value.output)
     meta, was_cut = value.output["meta_info"], value.finish_reason == "length"
     text = "".join(each["content"][0]["text"] for each in output if each["type"] == "reasoning")
-    thought = await service.off_loop(lambda: service.input_processor.encoder.tokenize(text, False)) if text else []
+    thought = (
+        await service.off_loop(lambda: service.input_processor.prompt_tokenizer.tokenize(text, False)) if text else []
+    )
     response["usage"] = {
         "input_tokens": meta["prompt_tokens"],
         "input_tokens_details": {"cached_tokens": meta["cached_tokens"], "cache_write_tokens": 0},

@@ -16,7 +16,7 @@ from fastapi import Depends, HTTPException, Request
 from tritium.engine.api import Engine
 from tritium.engine.config.options import Options
 from tritium.engine.core.engine_core import EngineCore
-from tritium.engine.frontend.arguments import Arguments, Encoding
+from tritium.engine.frontend.arguments import Arguments, EncodeArguments
 from tritium.engine.frontend.call import Call
 from tritium.engine.frontend.output_processor import Output
 from tritium.engine.frontend.result_sizes import check_result_sizes
@@ -49,7 +49,7 @@ class Service:
     def __init__(self, engine: Engine, engine_options: Options, options: ServerOptions, is_local: bool) -> None:
         self.engine, self.input_processor, self.engine_options, self.options = (
             engine,
-            engine._input_processor,
+            engine.input_processor,
             engine_options,
             options,
         )
@@ -125,14 +125,14 @@ class Service:
         finally:
             rules.hang_up()
 
-    def pool_for(self, shares: Sequence[Arguments | Encoding]) -> str:
+    def pool_for(self, shares: Sequence[Arguments | EncodeArguments]) -> str:
         if any(map(self.input_processor.has_media, shares)):
             return "media"
         if self.input_processor.are_long(shares):
             return "long"
         return "grammar" if any(map(self.input_processor.has_grammar, shares)) else "quick"
 
-    async def prepare(self, shares: Sequence[Arguments | Encoding], stream: bool) -> Call:
+    async def prepare(self, shares: Sequence[Arguments | EncodeArguments], stream: bool) -> Call:
         if not shares:
             raise InputError("the request has no prompt")
         params = [getattr(each, "sampling_params", None) for each in shares]
@@ -150,7 +150,7 @@ class Service:
 
         return await self.off_loop(make_call, self.pool_for(shares))
 
-    async def start(self, shares: Sequence[Arguments | Encoding], stream: bool = False) -> AsyncIterator[Output]:
+    async def start(self, shares: Sequence[Arguments | EncodeArguments], stream: bool = False) -> AsyncIterator[Output]:
         return await self.submit(await self.prepare(shares, stream))
 
     async def submit(self, call: Call, relay: Relay | None = None) -> AsyncIterator[Output]:
@@ -159,7 +159,7 @@ class Service:
         outputs = await call.async_outputs()
         return self._counted(relay(outputs) if relay else outputs, _exchange.get().started)
 
-    async def complete(self, shares: Sequence[Arguments | Encoding]) -> list[Any]:
+    async def complete(self, shares: Sequence[Arguments | EncodeArguments]) -> list[Any]:
         return await in_order(await self.start(shares))
 
     async def ask(self, question: Callable[[EngineCore], Made]) -> Made:

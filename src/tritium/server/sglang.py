@@ -12,7 +12,7 @@ import tritium
 from tritium import values
 from tritium.batch.params import SamplingParams
 from tritium.engine.config.options import shown
-from tritium.engine.frontend.arguments import Arguments, Encoding, split_call
+from tritium.engine.frontend.arguments import Arguments, EncodeArguments, split_call
 from tritium.engine.frontend.detokenizer import Detokenizer
 from tritium.errors import EngineError, InputError
 from tritium.server.access import check_admin
@@ -79,9 +79,9 @@ class TokenizeRequest(Body):
 @router.post("/tokenize")
 @router.post("/v1/tokenize")
 async def tokenize(request: TokenizeRequest, service: Served) -> Response:
-    encoder, texts = service.input_processor.encoder, as_list(request.prompt)
+    encoder, texts = service.input_processor.prompt_tokenizer, as_list(request.prompt)
     service.reserve(len(texts))
-    pool = service.pool_for([Encoding(prompt=text) for text in texts])
+    pool = service.pool_for([EncodeArguments(prompt=text) for text in texts])
     adds_special = request.add_special_tokens
     tokens = await service.off_loop(lambda: [encoder.tokenize(text, adds_special) for text in texts], pool)
     found: dict[str, Any] = {"tokens": tokens, "count": list(map(len, tokens))}
@@ -97,14 +97,17 @@ class DetokenizeRequest(Body):
 @router.post("/detokenize")
 @router.post("/v1/detokenize")
 async def detokenize(request: DetokenizeRequest, service: Served) -> Response:
-    tokenizer, lists = service.input_processor.encoder.tokenizer_for("detokenize"), as_list(request.tokens) or [[]]
+    tokenizer, lists = (
+        service.input_processor.prompt_tokenizer.tokenizer_for("detokenize"),
+        as_list(request.tokens) or [[]],
+    )
     service.reserve(len(lists))
 
     def decoded(ids: Any) -> str:
         checked = values.token_ids("tokens", ids, service.input_processor.vocab_size)
         return Detokenizer(tokenizer, np.zeros(0), request.skip_special_tokens).finish(checked)
 
-    pool = service.pool_for([Encoding(input_ids=ids) for ids in lists])
+    pool = service.pool_for([EncodeArguments(input_ids=ids) for ids in lists])
     texts = await service.off_loop(lambda: list(map(decoded, lists)), pool)
     return reply({"text": texts if lists is request.tokens else texts[0]})
 
@@ -127,7 +130,7 @@ async def health_generate(service: Served) -> Response:
 
 
 async def _probe(service: Service) -> None:
-    share: Any = Encoding(input_ids=[0])
+    share: Any = EncodeArguments(input_ids=[0])
     if service.input_processor.task == "generate":
         silence = np.zeros(160, np.float32) if service.input_processor.reader.transcribes else None
         share = Arguments(None, {"max_new_tokens": 1, "min_new_tokens": 0}, [0], audio_data=silence)

@@ -114,7 +114,7 @@ def test_a_prefill_in_parts_on_two_ranks(moe):
 def test_smollm(options):
     with ranked(SMOLLM, page_size=16, max_total_tokens=256, chunked_prefill_size=8, **options) as engine:
         texts = "The lighthouse cached_layer climbed the stairs every evening, lit the lamp, and", "def fibonacci(n):"
-        prompts = [engine._input_processor.tokenizer.encode(text) for text in texts]
+        prompts = [engine.input_processor.tokenizer.encode(text) for text in texts]
         results = engine.generate(None, fixed(8), input_ids=prompts, return_logprob=True, logprob_start_len=0)
         assert "Paris" in engine.chat([{"role": "user", "content": "What is the capital of France?"}])["text"]
         sizes = weights(engine.stats())

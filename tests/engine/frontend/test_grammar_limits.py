@@ -40,7 +40,7 @@ def test_a_grammar_past_the_limits_is_refused_while_a_neighbour_finishes(engine,
         refused = thread.submit(engine.generate, "a", TOO_COMPLEX[name])
         assert re.fullmatch(NEIGHBOUR["regex"], engine.generate("a", NEIGHBOUR)["text"])
         while not wait([refused], 0.02).done:
-            workers = descendants(engine._input_processor.grammars.fork_server.process.pid)
+            workers = descendants(engine.input_processor.grammars.fork_server.process.pid)
             assert max(map(peak_mebibytes, workers), default=0) < 600
         with pytest.raises(tritium.InputError, match="too complex"):
             refused.result()
@@ -72,7 +72,7 @@ def test_a_request_that_breaks_its_matcher_leaves_the_grammar_to_others(tiny):
 def test_only_a_few_slow_grammars_keep_their_processes_while_they_wait(engine, monkeypatch):
     monkeypatch.setattr(grammars, "_KEPT_GRAMMARS", 1)
     monkeypatch.setattr(grammars, "_QUICK_COMPILE_SECONDS", 0)
-    own = engine._input_processor.grammars
+    own = engine.input_processor.grammars
     own.latest.clear()
     waiting = [own.compiled("regex", f"waits{number}") for number in range(40)]
     assert 1 < sum(grammar.connection() is not None for grammar in waiting) <= 1 + grammars._PINNED_GRAMMARS
@@ -88,7 +88,7 @@ def test_large_grammars_of_real_use_are_followed(engine):
 def test_waiting_requests_may_have_more_grammars_than_there_are_processes(engine, monkeypatch):
     monkeypatch.setattr(grammars, "_KEPT_GRAMMARS", 1)
     monkeypatch.setattr(grammars, "_QUICK_COMPILE_SECONDS", float("inf"))
-    engine._input_processor.grammars.latest.clear()
+    engine.input_processor.grammars.latest.clear()
     numbers = [str(number) for number in range(100, 106)]
     results = engine.generate(["a"] * len(numbers), [{"regex": number} for number in numbers])
     assert [result["text"] for result in results] == numbers

@@ -119,7 +119,7 @@ class Branch(pydantic.BaseModel, extra="forbid"):
 
 def test_a_recursive_discriminated_union_writes_tags_that_have_defaults(engine):
     tree = pydantic.TypeAdapter(Annotated[Branch | Leaf, pydantic.Field(discriminator="kind")])
-    closing = engine._input_processor.tokenizer.convert_tokens_to_ids("}")
+    closing = engine.input_processor.tokenizer.convert_tokens_to_ids("}")
     params = {"json_schema": tree.json_schema(), "n": 4, "seed": 0, "logit_bias": {closing: 100}, "max_new_tokens": 40}
     for result in engine.generate("a", params):
         assert result["meta_info"]["finish_reason"]["type"] == "stop"

@@ -8,7 +8,7 @@ import pytest
 import tritium
 from support import VOCAB, byte_tokenizer, fixed, save_tiny
 from tritium.engine.frontend.long_texts import LONG_TEXT, LongTexts
-from tritium.engine.frontend.prompts import Encoder
+from tritium.engine.frontend.prompts import PromptTokenizer
 
 CONTEXT = 16384
 FAR_TOO_LONG = "word " * (12 * CONTEXT)
@@ -46,7 +46,7 @@ def test_it_is_refused_early_while_a_neighbour_finishes(long_engine, monkeypatch
 
 def test_cutting_it_early_keeps_the_tokens_that_fit():
     tokenizer = byte_tokenizer()
-    encoder = Encoder(tokenizer, VOCAB, CONTEXT, truncates=True)
+    encoder = PromptTokenizer(tokenizer, VOCAB, CONTEXT, truncates=True)
     ids = encoder.tokenize(encoder.fitting(FAR_TOO_LONG), adds_special=True)
     assert len(ids) <= 2 * CONTEXT + LONG_TEXT
     assert ids[:CONTEXT] == tokenizer.encode(FAR_TOO_LONG[:CONTEXT])
@@ -56,5 +56,5 @@ def test_a_long_text_with_few_tokens_is_kept_whole():
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["x" * 50])
     text = "x" * 50 * (CONTEXT - 1)
-    encoder = Encoder(tokenizer, len(tokenizer), CONTEXT)
+    encoder = PromptTokenizer(tokenizer, len(tokenizer), CONTEXT)
     assert encoder.tokenize(encoder.fitting(text), adds_special=True) == [len(tokenizer) - 1] * (CONTEXT - 1)

@@ -50,7 +50,7 @@ def test_every_way_to_give_a_picture_is_the_same_picture(seeing, tiny_family, tm
         ask(seeing, "Why?", image_data=str(path)),
         ask(seeing, f"{IMAGE}Why?", image_data=image),
         seeing.generate(None, plain(6), input_ids=inputs["input_ids"][0], **scored),
-        seeing.generate(None, plain(6), input_ids=seeing._input_processor.tokenizer.encode(text), **scored),
+        seeing.generate(None, plain(6), input_ids=seeing.input_processor.tokenizer.encode(text), **scored),
         *seeing.generate([text, text], plain(6) | {"n": 2}, **scored),
         asyncio.run(seeing.async_generate(text, plain(6), **scored)),
     ]
@@ -62,7 +62,7 @@ def test_every_way_to_give_a_picture_is_the_same_picture(seeing, tiny_family, tm
 def test_a_message_is_text_but_for_the_placeholders_of_its_media(seeing):
     def special_tokens(content, **arguments):
         scored = ask(seeing, content, logprob_start_len=0, **arguments)["meta_info"]["input_token_logprobs"]
-        return [token for _, token, _ in scored if token in seeing._input_processor.special_ids.values()]
+        return [token for _, token, _ in scored if token in seeing.input_processor.special_ids.values()]
 
     expected = special_tokens("Why?", image_data=picture(0))
     assert special_tokens(f"{IMAGE}<|turn|>", image_data=picture(0)) == expected

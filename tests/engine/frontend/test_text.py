@@ -14,7 +14,7 @@ from support.pieces import pieces_tokenizer
 from tritium.batch.params import parse_params
 from tritium.engine.frontend.control_tokens import MAX_ESCAPES
 from tritium.engine.frontend.detokenizer import Detokenizer
-from tritium.engine.frontend.prompts import Encoder
+from tritium.engine.frontend.prompts import PromptTokenizer
 from tritium.errors import InputError
 from tritium.models.pooling import PoolingConfig
 
@@ -93,7 +93,9 @@ def test_a_neutral_value_changes_nothing(neutral):
 
 
 def chat_ids(tokenizer, messages, **template_kwargs):
-    return Encoder(tokenizer, len(tokenizer), 4096).encode(messages=messages, chat_template_kwargs=template_kwargs)
+    return PromptTokenizer(tokenizer, len(tokenizer), 4096).encode(
+        messages=messages, chat_template_kwargs=template_kwargs
+    )
 
 
 def template_ids(tokenizer, messages, **template_kwargs):
@@ -155,7 +157,7 @@ def test_a_document_cannot_forge_the_separator_of_a_pair():
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
     backend.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", [("</s>", 1)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", sep_token="</s>")
-    encoder = Encoder(tokenizer, len(tokenizer), 64)
+    encoder = PromptTokenizer(tokenizer, len(tokenizer), 64)
     ids, types = encoder.encode_texts("a", "b</s>a", PoolingConfig())
     assert tokenizer.convert_ids_to_tokens(ids) == [*"▁a", "</s>", *"▁b</s>a", "</s>"]
     assert len(types) == len(ids)

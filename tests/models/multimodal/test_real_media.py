@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 import tritium
 from support.media import RATE, assert_matches, network, processed, processor
 from tritium.cli.main import run
-from tritium.media.audio import decode_sound
+from tritium.media.audio import decode_audio
 
 pytestmark = pytest.mark.hub
 SMOLVLM, WHISPER, T5 = "HuggingFaceTB/SmolVLM-256M-Instruct", "openai/whisper-tiny", "google-t5/t5-small"
@@ -43,7 +43,7 @@ def test_smolvlm():
 
 @pytest.mark.slow
 def test_whisper(capsys):
-    english, german = (decode_sound(path.read_bytes(), RATE) for path in (ENGLISH, GERMAN))
+    english, german = (decode_audio(path.read_bytes(), RATE) for path in (ENGLISH, GERMAN))
     cases = [(english, {}), (german, {}), (german, {"language": "de", "task": "translate"})]
     with tritium.Engine(WHISPER, device="cpu") as engine:
         params = [own | {"max_new_tokens": 30} for _, own in cases]
@@ -63,7 +63,7 @@ def test_t5():
     with tritium.Engine(T5, device="cpu") as engine:
         results = engine.generate(prompts, {"max_new_tokens": 20}, return_logprob=True)
         for prompt, result in zip(prompts, results, strict=True):
-            ids = torch.tensor([engine._input_processor.tokenizer.encode(prompt)])
+            ids = torch.tensor([engine.input_processor.tokenizer.encode(prompt)])
             assert_matches(T5, {"input_ids": ids, "decoder_input_ids": torch.tensor([[0]])}, result)
     assert results[0]["text"] == "Das Haus ist wunderbar."
 

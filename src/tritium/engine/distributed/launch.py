@@ -17,6 +17,7 @@ import tritium
 from tritium.compiler.streams import Stream
 from tritium.engine.config.layout import Layout, parse_address
 from tritium.engine.config.options import Options
+from tritium.engine.config.resolve import choose_device, open_model
 from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.distributed.meta_model import meta_models
 from tritium.engine.distributed.node import Node
@@ -27,7 +28,7 @@ from tritium.engine.distributed.worker_pool import WorkerPool
 from tritium.engine.kv_transfer.settings import check_tiers
 from tritium.engine.weight_update.updater import Updater
 from tritium.engine.weight_update.worker import WeightUpdateWorker
-from tritium.engine.worker.startup import Models, choose_device, choose_dtype, open_model, start_runner
+from tritium.engine.worker.startup import Models, choose_dtype, start_runner
 from tritium.errors import EngineError, InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import Choice

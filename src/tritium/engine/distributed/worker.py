@@ -15,9 +15,10 @@ import torch.distributed as dist
 
 from tritium.engine.config.layout import Layout
 from tritium.engine.config.options import Options
+from tritium.engine.config.resolve import open_model
 from tritium.engine.distributed.executor import UNORDERED, Executor
 from tritium.engine.distributed.wire import Link, Message
-from tritium.engine.worker.startup import open_model, start_runner
+from tritium.engine.worker.startup import start_runner
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group, Ranks
 from tritium.kernels.runtime.registry import ops

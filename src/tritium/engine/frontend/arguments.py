@@ -54,7 +54,7 @@ class Arguments:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class EncodeArguments:
     """One prompt's share of a call to `encode`."""
 
     prompt: Any = None
@@ -68,7 +68,7 @@ class Encoding:
     _call_rid: str | None = None
 
 
-Share = TypeVar("Share", Arguments, Encoding)
+Share = TypeVar("Share", Arguments, EncodeArguments)
 
 
 def split_call(given: Mapping[str, Any], kind: type[Share]) -> tuple[list[Share], bool]:

@@ -19,13 +19,13 @@ from tritium.batch.request import Readout, Request
 from tritium.engine.config.options import Options
 from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.core.job import Job, Room
-from tritium.engine.frontend.arguments import Arguments, Encoding
+from tritium.engine.frontend.arguments import Arguments, EncodeArguments
 from tritium.engine.frontend.detokenizer import TokenTexts
 from tritium.engine.frontend.grammars import Grammars
 from tritium.engine.frontend.inputs import InputReader
 from tritium.engine.frontend.long_texts import LONG_TEXT
 from tritium.engine.frontend.lora_registry import Adapters
-from tritium.engine.frontend.prompts import Encoder
+from tritium.engine.frontend.prompts import PromptTokenizer
 from tritium.engine.frontend.result_sizes import MAX_LOGPROBS, MAX_OUTPUTS, check_result_sizes
 from tritium.engine.frontend.transcription import Transcription
 from tritium.errors import EngineError, InputError, located
@@ -60,7 +60,7 @@ class InputProcessor:
         self.outputs = {name: each.shape[1:].numel() for name, each in model.outputs.items()}  # values a token
         self.result_widths = self.outputs | {"hidden_states": model.hidden_size}
         self.max_len, self.vocab_size = limits.max_len, limits.vocab_size
-        self.encoder = Encoder(tokenizer, self.vocab_size, self.max_len, self.truncates)
+        self.prompt_tokenizer = PromptTokenizer(tokenizer, self.vocab_size, self.max_len, self.truncates)
         is_pool = any(ledger.num_pages * ledger.page_size == self.max_len for ledger in core.scheduler.growing)
         self.bound = "KV pool (max_total_tokens)" if is_pool else "context"
 
@@ -73,21 +73,24 @@ class InputProcessor:
                 eos = [*eos, tokenizer_eos]
             self.eos_ids = tuple(token for token in eos if 0 <= values.integer("eos_token_id", token) < self.vocab_size)
             parse_params(None, self.defaults, self.eos_ids, self.vocab_size)
-        self.reader, self.max_spans = InputReader(choice, model, self.encoder, options.chat_template), limits.spans
+        self.reader, self.max_spans = (
+            InputReader(choice, model, self.prompt_tokenizer, options.chat_template),
+            limits.spans,
+        )
         self.grammars = Grammars(tokenizer, self.vocab_size, self.eos_ids)
         self.adapters = Adapters(options, choice, model)
         if self.reader.transcribes:
             self.defaults.setdefault("max_new_tokens", self.max_len)
 
-    def is_slow(self, arguments: Arguments | Encoding) -> bool:
+    def is_slow(self, arguments: Arguments | EncodeArguments) -> bool:
         """Whether making its jobs may fetch media, compile a grammar or read a long prompt."""
         return self.has_grammar(arguments) or self.has_media(arguments) or self.are_long([arguments])
 
-    def has_grammar(self, arguments: Arguments | Encoding) -> bool:
+    def has_grammar(self, arguments: Arguments | EncodeArguments) -> bool:
         params = getattr(arguments, "sampling_params", None)
         return isinstance(params, Mapping) and any(params.get(kind) is not None for kind in GRAMMARS)
 
-    def are_long(self, prompts: Sequence[Arguments | Encoding]) -> bool:
+    def are_long(self, prompts: Sequence[Arguments | EncodeArguments]) -> bool:
         """Whether the prompts together take long to read."""
         pending = [getattr(prompt, name, None) for prompt in prompts for name in _PROMPT_FIELDS]
         size = 0
@@ -103,14 +106,14 @@ class InputProcessor:
                 pending += value
         return False
 
-    def has_media(self, arguments: Arguments | Encoding) -> bool:
-        if isinstance(arguments, Encoding) or not self.reader.attachments:
+    def has_media(self, arguments: Arguments | EncodeArguments) -> bool:
+        if isinstance(arguments, EncodeArguments) or not self.reader.attachments:
             return False
         return bool(arguments.media) or _has_media_parts(arguments.messages)
 
-    def jobs(self, arguments: Arguments | Encoding, stream: bool) -> list[Job]:
+    def jobs(self, arguments: Arguments | EncodeArguments, stream: bool) -> list[Job]:
         """One job for each of the prompt's `n` samples."""
-        if isinstance(arguments, Encoding):
+        if isinstance(arguments, EncodeArguments):
             return [self._encoding_job(arguments)]
         if self.task != "generate":
             raise InputError(f"this model is loaded to {self.task}, and generates nothing; call encode")
@@ -157,12 +160,12 @@ class InputProcessor:
         port = self.bootstrap_port if arguments.bootstrap_port is None else arguments.bootstrap_port
         return Room(number, host, values.integer("bootstrap_port", port, 1, 65535))
 
-    def _encoding_job(self, arguments: Encoding) -> Job:
+    def _encoding_job(self, arguments: EncodeArguments) -> Job:
         if self.reader.source_len:
             raise InputError("an encoder-decoder gives no embeddings; it only generates")
         ids, types = arguments.input_ids, arguments.token_type_ids
         if ids is None:
-            ids, own_types = self.encoder.encode_texts(arguments.prompt, arguments.text_pair, self.pooling)
+            ids, own_types = self.prompt_tokenizer.encode_texts(arguments.prompt, arguments.text_pair, self.pooling)
             types = own_types if types is None and "token_type_ids" in self.inputs else types
         elif arguments.text_pair is not None:
             raise InputError("text_pair goes with a text prompt, not with input_ids")
@@ -191,7 +194,7 @@ class InputProcessor:
         if params.grammar and self.reader.transcribes:
             raise InputError("a transcription cannot follow a grammar")
         if params.stop:
-            self.encoder.tokenizer_for("stop")
+            self.prompt_tokenizer.tokenizer_for("stop")
         if not params.skip_special_tokens:
             return params
         # A special token never shows in the text, so it is matched by its id.
@@ -258,6 +261,6 @@ def _has_media_parts(messages: Any) -> bool:
     return any(isinstance(part, Mapping) and part.get("type") != "text" for part in parts)
 
 
-def _salt_and_rid(arguments: Arguments | Encoding) -> tuple[str | None, str]:
+def _salt_and_rid(arguments: Arguments | EncodeArguments) -> tuple[str | None, str]:
     salt = None if arguments.cache_salt is None else values.text("cache_salt", arguments.cache_salt)
     return salt, uuid.uuid4().hex if arguments.rid is None else values.text("rid", arguments.rid)

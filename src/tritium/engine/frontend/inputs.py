@@ -16,7 +16,7 @@ from tritium.batch.request import SUPPLIED
 from tritium.engine.frontend.arguments import Arguments
 from tritium.engine.frontend.conversation import count_media_parts, split_messages
 from tritium.engine.frontend.media import Attachments
-from tritium.engine.frontend.prompts import Encoder
+from tritium.engine.frontend.prompts import PromptTokenizer
 from tritium.engine.frontend.transcription import Transcriber
 from tritium.errors import InputError
 from tritium.models.choice import Choice
@@ -33,7 +33,7 @@ class Beginning(NamedTuple):
 
 
 class InputReader:
-    def __init__(self, choice: Choice, model: Model, encoder: Encoder, template_file: str | None) -> None:
+    def __init__(self, choice: Choice, model: Model, encoder: PromptTokenizer, template_file: str | None) -> None:
         checkpoint, kind = choice.checkpoint, getattr(choice.family, "processor", None)
         self.encoder, self.embeds = encoder, next((each for each in model.inputs if each.name == "input_embeds"), None)
         self.attachments: Attachments | None = None

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from tritium.batch.media import Media
-from tritium.engine.frontend.prompts import Encoder
+from tritium.engine.frontend.prompts import PromptTokenizer
 from tritium.errors import InputError, located
-from tritium.media.audio import decode_sound
-from tritium.media.images import decode_picture
+from tritium.media.audio import decode_audio
+from tritium.media.images import decode_image
 from tritium.media.sources import is_file, read_file
 from tritium.media.video import Video
 from tritium.models.multimodal.processors import Processed
@@ -27,7 +27,7 @@ Sources = Mapping[str, Sequence[Any]]  # by modality
 
 
 class Attachments:
-    def __init__(self, processor: Any, encoder: Encoder) -> None:
+    def __init__(self, processor: Any, encoder: PromptTokenizer) -> None:
         self.processor, self.encoder = processor, encoder
         self.kept: OrderedDict[bytes, tuple[Processed, int]] = OrderedDict()
         self.kept_bytes, self.lock = 0, threading.Lock()
@@ -68,7 +68,7 @@ class Attachments:
         return prompt, sorted((item for items in made.values() for item, _ in items), key=lambda item: item.places[0])
 
     def sound(self, source: Any) -> np.ndarray:
-        return decode_sound(read_file(source, "audio") if is_file(source) else source, self.processor.rate)
+        return decode_audio(read_file(source, "audio") if is_file(source) else source, self.processor.rate)
 
     def _mismatch(self, modality: str, found: int, given: int) -> InputError:
         return InputError(
@@ -91,12 +91,12 @@ class Attachments:
         elif modality == "audio":
             digest = sha256(content := self.sound(source)).digest()  # type: ignore[arg-type]
         else:
-            content = decode_picture(data := read_file(source, modality) if is_file(source) else source)
+            content = decode_image(data := read_file(source, modality) if is_file(source) else source)
             digest = sha256(repr(content.size).encode() + content.tobytes()).digest()
         digest, process = sha256(modality.encode() + digest).digest(), getattr(self.processor, modality)
         processed = self._processed(digest, again := partial(process, content))
         if modality == "image" and is_file(source):  # a long queue holds files, which are smaller than their pixels
-            again = partial(lambda: process(decode_picture(data)))
+            again = partial(lambda: process(decode_image(data)))
         tokens = sum(part.tokens for part in processed.parts)
         item = Media(modality, digest, tokens, lambda: self._processed(digest, again).parts)
         item.grid, item.time_step = processed.grid, processed.time_step

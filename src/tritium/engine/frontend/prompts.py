@@ -22,7 +22,7 @@ _DATA_VARIABLES = ("tools", "documents")
 
 
 @dataclass(frozen=True)
-class Encoder:
+class PromptTokenizer:
     tokenizer: Any
     vocab_size: int
     max_len: int

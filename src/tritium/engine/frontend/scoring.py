@@ -21,7 +21,7 @@ def encoded(output: Any, with_states: bool) -> dict[str, Any]:
 
 
 def rerank(engine: "Engine", query: Any, documents: Any) -> list[float]:
-    if engine._input_processor.task != "classify":
+    if engine.input_processor.task != "classify":
         raise InputError("rerank needs a cross-encoder (ForSequenceClassification); for this model use encode or score")
     documents = [values.text(f"documents[{i}]", each) for i, each in enumerate(_listed("documents", documents))]
     results = _finished(engine.encode([values.text("query", query)] * len(documents), text_pair=documents))
@@ -35,7 +35,7 @@ def score(
     engine: "Engine", query: Any, items: Any, labels: Any, apply_softmax: Any, item_first: Any
 ) -> list[list[float]]:
     """The items run together, and the prefix cache computes the pages of the query once for all of them."""
-    input_processor, is_text = engine._input_processor, isinstance(query, str)
+    input_processor, is_text = engine.input_processor, isinstance(query, str)
     apply_softmax, item_first = values.flag("apply_softmax", apply_softmax), values.flag("item_first", item_first)
 
     def checked(field: str, given: Any) -> Any:

@@ -1,7 +1,6 @@
 """From options to a runner that is ready: device, model, pool, compilation and graphs."""
 
 import logging
-import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,8 +16,9 @@ from tritium.compiler.native_graphs import native_capturer
 from tritium.compiler.parallel_builds import only_compiling
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream, stream_for
-from tritium.engine.config.features import check_features, model_features
+from tritium.engine.config.features import check_features
 from tritium.engine.config.options import Options
+from tritium.engine.config.resolve import choose_device
 from tritium.engine.distributed.pipeline_stage import StageRunner
 from tritium.engine.frontend.lora_registry import add_slots, first_folders
 from tritium.engine.kv_transfer.settings import check_tiers, identity
@@ -31,12 +31,10 @@ from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Ranks
 from tritium.kernels.native.library import GRAPH_TOKENS
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.choice import Choice, choose_model
+from tritium.models.choice import Choice
 from tritium.models.layers.caches import CacheGroup, States
 from tritium.models.layers.indexer import declare_selections
-from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.model import Model
-from tritium.plugins import load_plugins
 
 _log = logging.getLogger("tritium")
 
@@ -44,32 +42,6 @@ _log = logging.getLogger("tritium")
 # keeps every intermediate tensor, so its buckets are few.
 _GPU_BUCKETS = 8192, 2048
 _RECORDED_BUCKETS = 8, 64
-
-
-def open_checkpoint(options: Options) -> Checkpoint:
-    load_plugins(options.plugins)
-    checkpoint = Checkpoint(options.model_path, options.revision, options.overrides(), options.trust_remote_code)
-    if options.quantization:
-        checkpoint.quantise(options.quantization.lower())
-    return checkpoint
-
-
-def open_model(options: Options, checkpoint: Checkpoint | None = None) -> Choice:
-    choice = choose_model(checkpoint or open_checkpoint(options), options.model_impl, options.is_embedding)
-    check_features(options, model_features(choice))
-    return choice
-
-
-def choose_device(name: str) -> torch.device:
-    gpus = torch.cuda.device_count() if name != "cpu" else 0
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not re.fullmatch(r"auto|cuda(:\d{1,3})?", name):
-        raise InputError(f"device must be auto, cpu, cuda or cuda:N, got {name!r}")
-    index = int(name.partition(":")[2] or 0)
-    if index >= gpus:
-        raise InputError(f"device={name!r}, but torch finds {gpus} CUDA devices")
-    return torch.device("cuda", index)
 
 
 def choose_dtype(options: Options, config: Any, device: torch.device) -> torch.dtype:

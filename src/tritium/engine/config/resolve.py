@@ -1,0 +1,43 @@
+"""Resolves options to the things that they name: a checkpoint, the model class that runs it, and a device."""
+
+import re
+
+import torch
+
+from tritium.engine.config.features import check_features, model_features
+from tritium.engine.config.options import Options
+from tritium.errors import InputError
+from tritium.models.choice import Choice, choose_model
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.plugins import load_plugins
+
+
+def open_checkpoint(options: Options) -> Checkpoint:
+    """Import the plugins and open the checkpoint. No weights are read."""
+    load_plugins(options.plugins)
+    checkpoint = Checkpoint(options.model_path, options.revision, options.overrides(), options.trust_remote_code)
+    if options.quantization:
+        checkpoint.quantise(options.quantization.lower())
+    return checkpoint
+
+
+def open_model(options: Options, checkpoint: Checkpoint | None = None) -> Choice:
+    """Choose the model class and task for a checkpoint, and refuse options that this model cannot follow."""
+    choice = choose_model(checkpoint or open_checkpoint(options), options.model_impl, options.is_embedding)
+    check_features(options, model_features(choice))
+    return choice
+
+
+def choose_device(name: str) -> torch.device:
+    """Return the device that the option `device` names."""
+    if name == "cpu":
+        return torch.device("cpu")
+    num_gpus = torch.cuda.device_count()
+    if name == "auto" and not torch.cuda.is_available():
+        return torch.device("cpu")
+    if not re.fullmatch(r"auto|cuda(:\d{1,3})?", name):
+        raise InputError(f"device must be auto, cpu, cuda or cuda:N, got {name!r}")
+    index = int(name.partition(":")[2] or 0)
+    if index >= num_gpus:
+        raise InputError(f"device={name!r}, but torch finds {num_gpus} CUDA devices")
+    return torch.device("cuda", index)
