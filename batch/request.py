@@ -133,13 +133,14 @@ class Plan:
 
     rows: np.ndarray  # [entries]
     query_lens: np.ndarray
+    draft_lens: np.ndarray  # the most draft tokens that the entry can have accepted; 0 if it has none
     logit_lens: np.ndarray  # 1 where the entry samples, 0 for a chunk that leaves some of its prompt
     seq_lens: np.ndarray  # after this step
     admissions: list[Admission]
     page_writes: list[list[PageWrites]]  # by cache group
     spans: list[Span]
     guided: np.ndarray  # the entries that sample under a grammar's mask, after the step's other sampling
-    draft: Draft | None = None  # with one, every entry decodes, and a length counts every guess that may be accepted
+    draft: Draft | None = None  # the shape of the drafts, if any entry has some
     token_writes: PageWrites | None = None  # (rows, positions, tokens) that were sampled on another device
     size: Shape | None = None  # what it is padded to before any bucket, so that it matches other ranks' steps
     is_eager: bool = False  # it runs at exactly that size, outside graphs and compiled layers
@@ -148,7 +149,10 @@ class Plan:
 
     @property
     def tokens(self) -> int:
-        return len(self.rows) * self.draft.nodes if self.draft else int(self.query_lens.sum())
+        num_tokens = int(self.query_lens.sum())
+        if self.draft:
+            num_tokens += int(np.count_nonzero(self.draft_lens)) * (self.draft.nodes - 1)
+        return num_tokens
 
     @property
     def query_starts(self) -> np.ndarray:

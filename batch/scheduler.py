@@ -1,10 +1,15 @@
-"""Decides what runs in each step, and settles what comes back.
+"""The scheduler decides what runs in each step, and takes in what comes back.
+
+The engine alternates between two calls. `plan` returns the next step: a token for each decoding request, then prompt
+chunks, then draft tokens. `settle` takes the tokens that a finished step sampled. The next step is planned while the
+last one still runs, so the scheduler tells the tokens that it has *planned* from those that are *known* on the host.
 
 Running requests are rows of arrays, so a step costs the same few array operations however many there are. Python
-touches a request only when it starts, ends or has asked to be watched.
+touches a request only when it starts, ends or is streamed.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,307 +19,571 @@ from tritium.batch.cache.radix import page_keys, source_keys
 from tritium.batch.cache.states import ledger_for
 from tritium.batch.limits import Draft, Limits
 from tritium.batch.request import Admission, PageWrites, Plan, Request, Span
+from tritium.batch.speculative.draft_length import DraftCandidates, DraftLengthPolicy
 from tritium.batch.waiting import WaitingQueue
 from tritium.kernels.sampling.op import NO_TOKEN
+from tritium.kernels.speculative.accept import NOT_REACHED
 from tritium.kernels.step.mrope import START, STOP
 
 
+@dataclass
+class _PlanInProgress:
+    """What the phases of `Scheduler.plan` collect."""
+
+    page_writes: list[list[PageWrites]]  # by cache group
+    admissions: list[Admission] = field(default_factory=list)
+    chunk_lens: dict[int, int] = field(default_factory=dict)  # by row
+
+    def add_pages(self, new_pages: Sequence[PageWrites]) -> None:
+        """Add the new pages of the first cache groups, one item for each."""
+        for group, writes in enumerate(new_pages):
+            self.page_writes[group].append(writes)
+
+
 class Scheduler:
-    def __init__(self, limits: Limits, num_pages: Sequence[int], *, cache_prefixes: bool = True) -> None:
-        """`num_pages` has an entry for each cache group."""
-        self.limits, self.cache_prefixes = limits, cache_prefixes and not limits.whole_prompts
+    """Continuous batching with chunked prefill, a prefix cache and, optionally, speculative decoding."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        num_pages: Sequence[int],
+        draft_policy: DraftLengthPolicy | None = None,
+        *,
+        cache_prefixes: bool = True,
+    ) -> None:
+        """`num_pages` has an entry for each cache group. Without a `draft_policy`, no row has draft tokens."""
+        self.limits = limits
+        self.draft_policy = draft_policy
+        self.cache_prefixes = cache_prefixes and not limits.whole_prompts
+
+        # A ledger records who owns each page of one cache group.
         self.ledgers = [ledger_for(limits, group, pages) for group, pages in enumerate(num_pages)]
-        self.growing, self.sources = self.ledgers[: limits.own_groups], self.ledgers[limits.own_groups :]
+        self.growing = self.ledgers[: limits.own_groups]  # these grow with a request's tokens
+        self.sources = self.ledgers[limits.own_groups :]  # an encoder-decoder's cross-attention cache, if any
         self.sliding = [ledger for ledger in self.ledgers if ledger.window]
+
         self.waiting = WaitingQueue()
         self.requests: dict[int, Request] = {}  # by row, in order of admission
         self.retractions = 0
-        # It may add to the cache just before a request with these keys is admitted, and must leave so many pages.
+        # Called with (request, page keys, pages to leave free) before an admission. It may add to the prefix cache.
         self.restore: Callable[[Request, list[bytes], int], None] | None = None
 
-        def per_row(dtype: type, *width: int) -> np.ndarray:
-            return np.zeros((limits.rows, *width), dtype)
+        num_rows = limits.rows
+        self.live = np.zeros(num_rows, bool)  # holds a running request
+        self.closing = np.zeros(num_rows, bool)  # its request has left, but a step in flight still touches the row
+        self.failed = np.zeros(num_rows, bool)  # its pages may hold NaN, so they must leave the prefix cache
+        self.had_cache_hit = np.zeros(num_rows, bool)
+        self.watched = np.zeros(num_rows, bool)  # `settle` reports every token, not only the last
+        self.needs_span = np.zeros(num_rows, bool)  # has declared inputs, media or a readout
+        self.guided = np.zeros(num_rows, bool)  # samples under a grammar's mask
+        self.takes_drafts = np.zeros(num_rows, bool)
 
-        self.live = per_row(bool)
-        self.closing = per_row(bool)  # ended, but a step in flight still touches the row
-        self.hit, self.failed = per_row(bool), per_row(bool)
-        self.watched, self.spanned, self.guided = per_row(bool), per_row(bool), per_row(bool)
-        self.in_flight = per_row(np.int64)
-        self.planned = per_row(np.int64)  # tokens in the cache once all steps in flight have run, at most
-        self.known = per_row(np.int64)  # tokens that the host has seen
-        self.prefill_len = per_row(np.int64)  # tokens at admission: the prompt, and the output before a retraction
-        self.final_len = per_row(np.int64)
-        self.decode_len = per_row(np.int64)  # tokens in the cache at which it stops decoding
-        self.context_len = per_row(np.int64)  # the most tokens in the cache, drafts included
-        self.tokens = per_row(np.int32, limits.max_len + 1)
-        self.stops = per_row(bool, limits.vocab_size)
+        self.in_flight = np.zeros(num_rows, np.int64)  # unsettled steps that hold the row
+        self.planned = np.zeros(num_rows, np.int64)  # tokens in the KV cache once all those steps have run, at most
+        self.known = np.zeros(num_rows, np.int64)  # tokens that the host has seen
+        self.prefill_len = np.zeros(num_rows, np.int64)  # tokens at admission: the prompt, and any earlier output
+        self.final_len = np.zeros(num_rows, np.int64)  # the prompt and `max_new_tokens`
+        self.decode_len = np.zeros(num_rows, np.int64)  # tokens in the KV cache at which the row stops decoding
+        self.context_len = np.zeros(num_rows, np.int64)  # the most tokens in the KV cache, draft tokens included
+
+        self.tokens = np.zeros((num_rows, limits.max_len + 1), np.int32)
+        self.stops = np.zeros((num_rows, limits.vocab_size), bool)  # whether a token ends the row's request
 
     @property
     def idle(self) -> bool:
+        """Whether no request waits or holds a row."""
         return not self.waiting.groups and not self.requests
 
     def add(self, request: Request) -> None:
         """Queue a request whose prompt and output fit `limits.max_len`."""
         self.waiting.add(request)
 
+    def plan(self, chosen: np.ndarray | bool = True, prompts: bool = True) -> Plan | None:
+        """Return the next step, or None if nothing can run until an earlier step has settled.
+
+        `chosen` [table rows] limits the rows that may decode. Without `prompts`, the step has no prefill.
+        """
+        if self.limits.switch_len:
+            self._restart_rows_at_rope_switch()
+        if prompts and self.waiting.groups and not self._share_rows_between_calls():
+            return None
+
+        decode = self._plan_decode(chosen)
+        if decode is None:
+            return None
+        decode_rows, step = decode
+        if prompts:
+            self._plan_prefill(step)
+        if not len(decode_rows) and not step.chunk_lens:
+            return None
+        return self._complete_plan(decode_rows, step)
+
+    def settle(self, plan: Plan, sampled: np.ndarray) -> list[Request]:
+        """Take in the tokens of a finished forward pass. Return the requests that ended, failed or are watched.
+
+        `sampled` is [entries]. After a pass that verified draft tokens it is [entries, depth + 1], as `accept` records.
+        """
+        if plan.draft:
+            sampled = self._append_accepted_drafts(plan, sampled)
+        self.in_flight[plan.rows] -= 1
+        self._free_unneeded_pages(plan)
+        updated = self._append_sampled_tokens(plan, sampled)
+        for row in np.flatnonzero(self.closing & (self.in_flight == 0)).tolist():
+            self._release(row)
+        return updated
+
     def finish(self, request: Request, reason: dict[str, Any]) -> None:
-        """End a request, wherever it is. Results that are still in flight for it will be dropped."""
+        """End a request, whether it waits or runs. Tokens that are still in flight for it will be dropped."""
         request.finish_reason = reason
         self.waiting.discard(request)
         if request.row is not None:
             self._close(request.row)
 
-    def plan(self, chosen: np.ndarray | bool = True, prompts: bool = True) -> Plan | None:
-        """Every decoding row that is `chosen`, then as many prompt tokens as fit. None if nothing can run before a
-        step settles."""
-        if self.limits.switch_len:
-            self._restart_at_switch()
-        if prompts and self.waiting.groups and not self._share_rows():
-            return None
-        while True:
-            decoding = self.live & (self.planned >= self.prefill_len) & (self.planned < self.decode_len) & chosen
-            rows = np.flatnonzero(decoding)
-            if (grown := self._grow(rows, self.planned[rows] + 1)) is not None:
-                break
-            if self.in_flight.any():
-                return None
-            self.retract()
-
-        page_writes, admissions = [[writes] for writes in grown] + [[] for _ in self.sources], []
-        prefilling = np.flatnonzero(self.live & (self.planned < self.prefill_len)).tolist()
-        chunks, budget, uploads = {}, self.limits.chunk * prompts, self.limits.admitted_tokens
-        while budget:
-            if prefilling:
-                row = prefilling.pop()
-            elif admission := self._admit(min(uploads, budget) if self.limits.whole_prompts else uploads, page_writes):
-                admissions.append(admission)
-                row, uploads = admission.row, uploads - len(admission.tokens)
-            else:
-                break
-            left = int(self.prefill_len[row] - self.planned[row])
-            if not (size := self._reserve(row, min(left, budget), page_writes)):
-                break
-            chunks[row], budget = size, budget - size if size == left else 0
-            # Steps run in order and each layer writes before it attends, so these pages can be shared at once.
-            keys = self._row_keys(row, self.planned[row] + size)
-            for ledger in self.growing:
-                ledger.publish(row, keys)
-
-        query_lens = np.concatenate([np.ones_like(rows), np.fromiter(chunks.values(), np.int64)])
-        rows = np.concatenate([rows, np.fromiter(chunks, np.int64)])
-        if not len(rows):
-            return None
-        self.planned[rows] += query_lens
-        draft = None if chunks else self._widen(rows, page_writes)
-        self.in_flight[rows] += 1
-        seq_lens = self.planned[rows]
-        most = query_lens + draft.depth if draft else query_lens
-        spans = [self._span(rows[i], i, most[i]) for i in np.flatnonzero(self.spanned[rows]).tolist()]
-        logit_lens = (seq_lens >= self.prefill_len[rows]).astype(np.int64)
-        guided = (logit_lens * self.guided[rows]).nonzero()[0]
-        return Plan(rows, query_lens, logit_lens, seq_lens, admissions, page_writes, spans, guided, draft)
-
-    def settle(self, plan: Plan, sampled: np.ndarray) -> list[Request]:
-        """Take in a step's tokens [entries]. Return the requests that ended, failed or are watched, up to date."""
-        self.in_flight[plan.rows] -= 1
-        self._trim(plan)
-        fresh = (plan.logit_lens > 0) & self.live[plan.rows]
-        rows, tokens = plan.rows[fresh], sampled[fresh]
-        wanted, failed = self.known[rows] < self.final_len[rows], tokens == NO_TOKEN
-        self.tokens[rows, self.known[rows]] = tokens
-        self.known[rows] += wanted & ~failed
-        stopped = wanted & self.stops[rows, tokens]
-        ended = failed | stopped | (self.known[rows] == self.final_len[rows])
-
-        updated = []
-        for i in np.flatnonzero(ended | self.watched[rows]).tolist():
-            row = int(rows[i])
-            updated.append(request := self.requests[row])
-            request.tokens = self.tokens[row, : self.known[row]]
-            if failed[i]:
-                self._fail(row, plan)
-            elif stopped[i]:
-                self.finish(request, {"type": "stop", "matched": int(tokens[i])})
-            elif ended[i]:
-                self.finish(request, {"type": "length", "length": request.params.max_new_tokens})
-        for row in np.flatnonzero(self.closing & (self.in_flight == 0)).tolist():
-            self._release(row)
-        return updated
-
     def retract(self) -> None:
         """Send the newest running request back to the head of the queue. No step may be in flight."""
-        self._requeue(next(reversed(self.requests)))
+        newest_row = next(reversed(self.requests))
+        self._requeue(newest_row)
         self.retractions += 1
 
     def prefix_keys(self, request: Request, length: int) -> list[bytes]:
-        """Those of the full pages in the first tokens of a request that has no row."""
-        if 0 < (switch := self.limits.switch_len) < len(request.tokens) and not request.switch_offset:
-            request.switch_offset, request.page_keys = switch, []  # the rotary table's second part begins there
-        return self._keys(request, request.tokens[: length + self.limits.lookahead])
+        """Return the prefix cache's keys for the full pages in the first `length` tokens of a waiting request."""
+        switch_len = self.limits.switch_len
+        if 0 < switch_len < len(request.tokens) and not request.switch_offset:
+            # Past LongRoPE's threshold the request uses the second part of the rotary table, and so has other keys.
+            request.switch_offset = switch_len
+            request.page_keys = []
+        return self._page_keys(request, request.tokens[: length + self.limits.lookahead])
 
     def check_idle(self) -> None:
-        """The leak check, cheap enough to run whenever the engine goes idle."""
+        """Raise unless every page is free or cached. The check is cheap enough to run whenever the engine is idle."""
         for ledger in self.ledgers:
             if ledger.available != ledger.num_pages or ledger.tree.locks or self.in_flight.any():
                 raise LeakError(f"idle, yet only {ledger.available} of {ledger.num_pages} pages are free or cached")
 
-    def _widen(self, rows: np.ndarray, page_writes: list[list[PageWrites]]) -> Draft | None:
-        """A step transform may give more tokens to a step in which every row decodes."""
-        return None
+    # The phases of `plan`, in order.
 
-    def _trim(self, plan: Plan) -> None:
-        """Give back the pages that a settled step's rows no longer need."""
-        for ledger in self.sliding:
-            settled = np.minimum(plan.seq_lens, self.known[plan.rows])
-            ledger.slide(plan.rows[self.live[plan.rows]], settled[self.live[plan.rows]])
+    def _restart_rows_at_rope_switch(self) -> None:
+        """Requeue the requests that have grown past LongRoPE's threshold, to be computed anew with the long angles."""
+        has_stopped = self.planned >= np.maximum(self.decode_len, self.prefill_len)
+        for row in np.flatnonzero(self.live & has_stopped & (self.in_flight == 0)).tolist():
+            self._requeue(row)
 
-    def _share_rows(self) -> bool:
+    def _share_rows_between_calls(self) -> bool:
         """If every row is taken, free one for a call that has none. Return False if steps must settle first."""
-        if not self.live.all() or (group := self.waiting.group_to_retract()) is None:
+        if not self.live.all():
+            return True
+        group = self.waiting.group_to_retract()
+        if group is None:
             return True
         if self.in_flight.any():
             return False
-        self._requeue(next(row for row in reversed(self.requests) if self.requests[row].group is group))
+        newest_row = next(row for row in reversed(self.requests) if self.requests[row].group is group)
+        self._requeue(newest_row)
         self.retractions += 1
         return True
 
-    def _restart_at_switch(self) -> None:
-        """A request that has grown past the switch is computed anew, as one that began past it would be."""
-        due = self.live & (self.planned >= np.maximum(self.decode_len, self.prefill_len)) & (self.in_flight == 0)
-        for row in np.flatnonzero(due).tolist():
-            self._requeue(row)
+    def _plan_decode(self, chosen: np.ndarray | bool) -> tuple[np.ndarray, _PlanInProgress] | None:
+        """Reserve a slot for each decoding row's next token, and return those rows with the beginning of a plan.
 
-    def _reserve(self, row: int, size: int, page_writes: list[list[PageWrites]]) -> int:
-        """How much of a chunk can run. Groups with a window get their pages chunk by chunk, and may be short."""
+        While pages are short, the newest request is retracted. Return None if steps must settle before that.
+        """
+        while True:
+            is_decoding = self.live & (self.planned >= self.prefill_len) & (self.planned < self.decode_len)
+            rows = np.flatnonzero(is_decoding & chosen)
+            new_pages = self._grow(rows, self.planned[rows] + 1)
+            if new_pages is not None:
+                page_writes = [[writes] for writes in new_pages] + [[] for _ in self.sources]
+                return rows, _PlanInProgress(page_writes)
+            if self.in_flight.any():
+                return None
+            self.retract()
+
+    def _plan_prefill(self, step: _PlanInProgress) -> None:
+        """Add prompt chunks up to the step's budget: first of prompts that have begun, then of waiting requests."""
+        unfinished_rows = np.flatnonzero(self.live & (self.planned < self.prefill_len)).tolist()
+        token_budget = self.limits.chunk
+        upload_budget = self.limits.admitted_tokens
+        while token_budget and (unfinished_rows or self.waiting.groups):
+            if unfinished_rows:
+                row = unfinished_rows.pop()
+            else:
+                max_tokens = min(upload_budget, token_budget) if self.limits.whole_prompts else upload_budget
+                admission = self._admit(max_tokens, step)
+                if admission is None:
+                    return
+                row = admission.row
+                upload_budget -= len(admission.tokens)
+
+            remaining = int(self.prefill_len[row] - self.planned[row])
+            chunk_len = self._reserve_chunk(row, min(remaining, token_budget), step)
+            if not chunk_len:
+                return
+            step.chunk_lens[row] = chunk_len
+
+            # Steps run in order and each layer writes before it attends, so these pages can be shared at once.
+            keys = self._row_page_keys(row, self.planned[row] + chunk_len)
+            for ledger in self.growing:
+                ledger.publish(row, keys)
+
+            if chunk_len < remaining:  # a prompt that was cut ends the step's prefill
+                return
+            token_budget -= chunk_len
+
+    def _reserve_chunk(self, row: int, chunk_len: int, step: _PlanInProgress) -> int:
+        """Return how many of a prompt's next `chunk_len` tokens can run, and give the row their pages.
+
+        Cache groups with a sliding window get their pages chunk by chunk, and may be short of them.
+        """
+        start = int(self.planned[row])
         if self.sliding:
-            size = min(size, min(ledger.room(row) for ledger in self.sliding) - int(self.planned[row]))
-        if self.limits.two_way_span and (spans := self.requests[row].spans) is not None:
-            stop = self.planned[row] + size
-            cut = spans[(spans[:, START] < stop) & (stop < spans[:, STOP]), START]
-            size = max(int(cut[0] - self.planned[row]), 0) if len(cut) else size
-        if not self.sliding:
-            return size
-        grown = self._grow(np.array([row]), self.planned[[row]] + size)
-        for writes, more in zip(page_writes[: len(self.growing)], grown or (), strict=True):
-            writes.append(more)
-        return size
+            max_len = min(ledger.room(row) for ledger in self.sliding)
+            chunk_len = min(chunk_len, max_len - start)
+
+        media_spans = self.requests[row].spans
+        if self.limits.two_way_span and media_spans is not None:
+            # An image whose tokens attend to each other must run in one chunk.
+            stop = start + chunk_len
+            is_cut = (media_spans[:, START] < stop) & (stop < media_spans[:, STOP])
+            if is_cut.any():
+                image_start = int(media_spans[is_cut, START][0])
+                chunk_len = max(image_start - start, 0)
+
+        if self.sliding:
+            new_pages = self._grow(np.array([row]), np.array([start + chunk_len]))
+            assert new_pages is not None
+            step.add_pages(new_pages)
+        return chunk_len
+
+    def _plan_drafts(self, rows: np.ndarray, step: _PlanInProgress) -> tuple[Draft, np.ndarray] | None:
+        """Choose a shape of draft, and reserve slots for it in the decoding `rows` that can take it.
+
+        Return the shape and those rows' indices in `rows`, or None if no row drafts. Drafts get only the pages that
+        decode and prefill have left, so no request waits or is retracted for them.
+        """
+        assert self.draft_policy
+        cached_lens = self.planned[rows]
+        free_slots = self.context_len[rows] - cached_lens
+        useful_lens = self.final_len[rows] - cached_lens - 2  # the root and the target's own token come anyway
+        num_prompt_tokens = sum(step.chunk_lens.values())
+
+        can_draft = self.takes_drafts[rows]
+        if num_prompt_tokens or not can_draft.all():
+            # A request about to finish gains nothing from drafts. It has them only to spare the step a second pass.
+            can_draft &= useful_lens > 0
+        if not can_draft.any():
+            return None
+
+        max_useful_len = int(useful_lens[can_draft].max())
+        candidates = DraftCandidates(
+            rows[can_draft], free_slots[can_draft], max_useful_len, len(rows), num_prompt_tokens
+        )
+        draft = self.draft_policy.choose(candidates)
+        if draft is None:
+            return None
+
+        entries = np.flatnonzero(can_draft & (free_slots >= draft.reach))
+        new_pages = self._grow(rows[entries], cached_lens[entries] + draft.reach)
+        if new_pages is None or not len(entries):
+            return None
+        step.add_pages(new_pages)
+        return draft, entries
+
+    def _complete_plan(self, decode_rows: np.ndarray, step: _PlanInProgress) -> Plan:
+        """Add the draft tokens, count the step's tokens as planned, and return its plan."""
+        rows = decode_rows
+        query_lens = np.ones_like(rows)
+        if step.chunk_lens:
+            rows = np.append(rows, list(step.chunk_lens))
+            query_lens = np.append(query_lens, list(step.chunk_lens.values()))
+
+        draft = None
+        draft_lens = np.zeros_like(rows)
+        drafting = self._plan_drafts(decode_rows, step) if self.draft_policy else None
+        if drafting:
+            draft, drafting_entries = drafting
+            draft_lens[drafting_entries] = draft.depth
+
+        # Until the step settles, every draft token counts as accepted.
+        added_lens = query_lens + draft_lens
+        self.planned[rows] += added_lens
+        self.in_flight[rows] += 1
+
+        seq_lens = self.planned[rows]
+        logit_lens = (seq_lens >= self.prefill_len[rows]).astype(np.int64)
+        span_entries = np.flatnonzero(self.needs_span[rows]).tolist()
+        return Plan(
+            rows=rows,
+            query_lens=query_lens,
+            draft_lens=draft_lens,
+            logit_lens=logit_lens,
+            seq_lens=seq_lens,
+            admissions=step.admissions,
+            page_writes=step.page_writes,
+            spans=[self._span(rows[entry], entry, added_lens[entry]) for entry in span_entries],
+            guided=np.flatnonzero(logit_lens & self.guided[rows]),
+            draft=draft,
+        )
+
+    def _span(self, row: int, entry: int, num_tokens: int) -> Span:
+        """Return the span of a row's last `num_tokens` planned positions, and note that they are being read out."""
+        request = self.requests[row]
+        stop = int(self.planned[row])
+        span = Span(request, entry, stop - int(num_tokens), stop, request.unread_from)
+        request.unread_from = max(request.unread_from, stop)
+        return span
+
+    # Admission.
+
+    def _admit(self, max_tokens: int, step: _PlanInProgress) -> Admission | None:
+        """Start the first waiting request, if it has at most `max_tokens`, a row is free and its prompt has pages."""
+        if len(self.requests) == self.limits.rows:
+            return None
+        request = self.waiting.first()
+        if len(request.tokens) > max_tokens:
+            return None
+
+        row = int(np.argmin(self.live | self.closing))
+        admission = self._allocate_prompt(row, request)
+        if admission is None:
+            for ledger in self.ledgers:
+                ledger.release(row)
+            return None
+
+        self._start_row(admission)
+        step.admissions.append(admission)
+        for writes, ledger in zip(step.page_writes, self.ledgers, strict=True):
+            columns = np.arange(ledger.first[row], ledger.counts[row])
+            writes.append(PageWrites(np.full_like(columns, row), columns, ledger.table[row, columns]))
+        return admission
+
+    def _allocate_prompt(self, row: int, request: Request) -> Admission | None:
+        """Give a row the cached pages of its prompt, and fresh ones for the rest. Return None if pages are short."""
+        page_size = self.limits.page_size
+        keys = self.prefix_keys(request, request.reusable_len)
+        # Leaving a page for each running request keeps a newcomer from being retracted at once.
+        spare_pages = int(self.live.sum())
+        if self.restore:
+            self.restore(request, keys, spare_pages)
+
+        # The prefix hit is the longest from which every cache group can resume.
+        is_resumable = np.all([ledger.resumable(keys) for ledger in self.growing], axis=0)
+        hit_pages = int(np.flatnonzero(is_resumable)[-1])
+        for ledger in self.growing:
+            ledger.share(row, keys[:hit_pages])
+
+        longest_match = max(ledger.tree.match(keys) for ledger in self.growing) * page_size
+        for ledger in self.growing:
+            if not ledger.admit(row, len(request.tokens), spare_pages, longest_match):
+                return None
+
+        source_slots = None
+        if request.source:
+            source_slots = self._allocate_source(row, request)
+            if source_slots is None:
+                return None
+        return Admission(row, request, request.tokens, hit_pages * page_size, source_slots)
+
+    def _allocate_source(self, row: int, request: Request) -> np.ndarray | None:
+        """Give a row pages for its encoder's keys and values. Return the slots to fill, or None if pages are short."""
+        assert request.source
+        (ledger,) = self.sources
+        source_len = request.source.tokens
+        page_size = self.limits.page_size
+
+        keys = source_keys(request, page_size) if self.cache_prefixes and request.shares_pages else []
+        hit_pages = ledger.tree.match(keys)
+        ledger.share(row, keys[:hit_pages])
+        if ledger.grow(np.array([row]), np.array([source_len])) is None:
+            return None
+        ledger.publish(row, keys)
+
+        positions = np.arange(hit_pages * page_size, source_len)
+        if request.cached_source is None:
+            request.cached_source = source_len - len(positions)
+        return ledger.table[row, positions // page_size] * page_size + positions % page_size
+
+    def _start_row(self, admission: Admission) -> None:
+        """Move an admitted request from the queue into its row of the arrays."""
+        row = admission.row
+        request = admission.request
+        num_tokens = len(admission.tokens)
+
+        self.waiting.start(request)
+        self.requests[row] = request
+        request.row = row
+        if request.cached_tokens is None:
+            request.cached_tokens = admission.length
+
+        self.live[row] = True
+        self.failed[row] = False
+        self.had_cache_hit[row] = admission.length > 0
+        self.watched[row] = request.watched
+        self.needs_span[row] = bool(request.inputs or request.readout or request.media)
+        self.guided[row] = request.guide is not None
+        self.takes_drafts[row] = request.takes_drafts and request.guide is None
+
+        context_len = self.limits.max_len
+        if num_tokens <= self.limits.switch_len:  # it must start again at LongRoPE's threshold
+            context_len = min(context_len, self.limits.switch_len)
+        final_len = request.prompt_len + request.params.max_new_tokens
+        self.planned[row] = admission.length
+        self.known[row] = num_tokens
+        self.prefill_len[row] = num_tokens
+        self.final_len[row] = final_len
+        self.decode_len[row] = min(final_len - 1, context_len)
+        self.context_len[row] = context_len
+
+        self.tokens[row, :num_tokens] = admission.tokens
+        self.stops[row, list(request.params.stop_token_ids)] = True
+        if self.draft_policy:
+            self.draft_policy.tallies[row] = 0 if request.tally is None else request.tally
+
+    # The phases of `settle`, in order.
+
+    def _append_accepted_drafts(self, plan: Plan, runs: np.ndarray) -> np.ndarray:
+        """Append each row's run of tokens [entries, depth + 1], except the last that its request wants.
+
+        Return those last tokens [entries], which are then handled as the tokens of any other step.
+        """
+        assert plan.draft and self.draft_policy
+        rows = plan.rows
+        is_live = self.live[rows]
+        num_accepted = (runs[:, 1:] != NOT_REACHED).sum(axis=1)
+        num_rejected = plan.draft_lens - num_accepted
+        self.planned[rows] -= num_rejected
+        for span in plan.spans:
+            span.request.unread_from -= int(num_rejected[span.entry])
+
+        # A run is cut at `max_new_tokens`, or earlier at a stop token.
+        num_wanted = self.final_len[rows] - self.known[rows]
+        last_wanted = np.where(is_live, np.minimum(num_accepted, num_wanted - 1), 0)
+        columns = np.arange(runs.shape[1])
+        is_end = self.stops[rows[:, None], runs.clip(0)] | (columns == last_wanted[:, None])
+        num_used = is_end.argmax(axis=1)
+
+        entries, offsets = np.nonzero(columns < num_used[:, None])
+        self.tokens[rows[entries], self.known[rows[entries]] + offsets] = runs[entries, offsets]
+        self.known[rows] += num_used
+        self.draft_policy.count(plan.draft, rows[is_live], num_accepted[is_live], num_used[is_live])
+        return runs[np.arange(len(rows)), num_used]
+
+    def _free_unneeded_pages(self, plan: Plan) -> None:
+        """Give back the pages that have left a sliding window, and those of rejected draft tokens."""
+        is_live = self.live[plan.rows]
+        for ledger in self.sliding:
+            settled_lens = np.minimum(plan.seq_lens, self.known[plan.rows])
+            ledger.slide(plan.rows[is_live], settled_lens[is_live])
+
+        if self.draft_policy:
+            # A step in flight may still write to the pages past a row's length.
+            rows = plan.rows[is_live & (plan.logit_lens > 0) & (self.in_flight[plan.rows] == 0)]
+            for ledger in self.growing:
+                ledger.roll_back(rows, self.planned[rows])
+
+    def _append_sampled_tokens(self, plan: Plan, sampled: np.ndarray) -> list[Request]:
+        """Append the tokens [entries], end the requests that are done, and return those to report."""
+        has_sampled = (plan.logit_lens > 0) & self.live[plan.rows]
+        rows = plan.rows[has_sampled]
+        tokens = sampled[has_sampled]
+
+        is_wanted = self.known[rows] < self.final_len[rows]  # false only for max_new_tokens=0
+        has_failed = tokens == NO_TOKEN
+        self.tokens[rows, self.known[rows]] = tokens
+        self.known[rows] += is_wanted & ~has_failed
+        has_stopped = is_wanted & self.stops[rows, tokens]
+        has_ended = has_failed | has_stopped | (self.known[rows] == self.final_len[rows])
+
+        updated = []
+        for i in np.flatnonzero(has_ended | self.watched[rows]).tolist():
+            row = int(rows[i])
+            request = self.requests[row]
+            request.tokens = self.tokens[row, : self.known[row]]
+            updated.append(request)
+            if has_failed[i]:
+                self._retry_or_abort(row, had_drafts=plan.draft is not None)
+            elif has_stopped[i]:
+                self.finish(request, {"type": "stop", "matched": int(tokens[i])})
+            elif has_ended[i]:
+                self.finish(request, {"type": "length", "length": request.params.max_new_tokens})
+        return updated
+
+    def _retry_or_abort(self, row: int, had_drafts: bool) -> None:
+        """Handle a row that could sample no token.
+
+        An overflow spreads to the earlier tokens of its chunk, since a masked weight of 0 times NaN is NaN. So the
+        cause may be a rejected draft token, or another request's token in a shared page. If the row had either, it is
+        computed once more without them.
+        """
+        request = self.requests[row]
+        self.failed[row] = True
+        if not had_drafts and not self.had_cache_hit[row]:
+            message = "no token can be sampled: the logits are not numbers, or every token is banned"
+            self.finish(request, {"type": "abort", "message": message})
+            return
+
+        request.shares_pages = False
+        if had_drafts:
+            request.takes_drafts = False
+        if len(request.tokens) == request.prompt_len:
+            request.cached_tokens = None
+            request.start_reading()
+        self._requeue(row)
+
+    # Leaving a row.
 
     def _requeue(self, row: int) -> None:
+        """Move a row's request to the head of the queue. It will resume with a prefill of its prompt and output."""
         request = self.requests[row]
         self._close(row)
         self.waiting.add_first(request)
 
-    def _may_retry(self, row: int, plan: Plan) -> bool:
-        """An overflow spreads to earlier tokens of its chunk, since a masked weight of 0 times NaN is NaN. So the
-        cause may be another request's, in a shared page."""
-        return bool(self.hit[row])
-
-    def _fail(self, row: int, plan: Plan) -> None:
-        request, self.failed[row] = self.requests[row], True
-        if self._may_retry(row, plan):
-            request.shares_pages = False
-            if len(request.tokens) == request.prompt_len:
-                request.cached_tokens = None
-                request.start_reading()
-            self._requeue(row)
-        else:
-            message = "no token can be sampled: the logits are not numbers, or every token is banned"
-            self.finish(request, {"type": "abort", "message": message})
-
-    def _admit(self, uploads: int, page_writes: list[list[PageWrites]]) -> Admission | None:
-        """Start the first waiting request, if there is a row and its whole prompt has pages."""
-        if not self.waiting.groups or len(self.requests) == self.limits.rows:
-            return None
-        request = self.waiting.first()
-        if len(request.tokens) > uploads:
-            return None
-        row, tokens, page_size = int(np.argmin(self.live | self.closing)), request.tokens, self.limits.page_size
-        switch, keys = self.limits.switch_len, self.prefix_keys(request, request.reusable_len)
-        # Leaving a page for each running request keeps a newcomer from being retracted at once.
-        spare = int(self.live.sum())
-        if self.restore:
-            self.restore(request, keys, spare)
-        hit = int(np.flatnonzero(np.all([ledger.resumable(keys) for ledger in self.growing], 0))[-1])
-        for ledger in self.growing:
-            ledger.share(row, keys[:hit])
-        cached = max(ledger.tree.match(keys) for ledger in self.growing) * page_size
-        fits = all(ledger.admit(row, len(tokens), spare, cached) for ledger in self.growing)
-        source_slots = self._place_source(row, request) if fits and request.source else None
-        if not fits or (request.source and source_slots is None):
-            for ledger in self.ledgers:
-                ledger.release(row)
-            return None
-        for writes, ledger in zip(page_writes, self.ledgers, strict=True):
-            columns = np.arange(ledger.first[row], ledger.counts[row])
-            writes.append(PageWrites(np.full_like(columns, row), columns, ledger.table[row, columns]))
-
-        self.waiting.start(request)
-        self.requests[row], request.row, self.live[row] = request, row, True
-        self.watched[row], self.spanned[row] = request.watched, bool(request.inputs or request.readout or request.media)
-        self.planned[row], self.known[row], self.prefill_len[row] = hit * page_size, len(tokens), len(tokens)
-        self.hit[row], self.failed[row], self.guided[row] = hit > 0, False, request.guide is not None
-        self.final_len[row] = request.prompt_len + request.params.max_new_tokens
-        self.context_len[row] = min(switch, self.limits.max_len) if len(tokens) <= switch else self.limits.max_len
-        self.decode_len[row] = min(self.final_len[row] - 1, self.context_len[row])
-        self.tokens[row, : len(tokens)] = tokens
-        self.stops[row, list(request.params.stop_token_ids)] = True
-        if request.cached_tokens is None:
-            request.cached_tokens = hit * page_size
-        return Admission(row, request, tokens, hit * page_size, source_slots)
-
-    def _place_source(self, row: int, request: Request) -> np.ndarray | None:
-        """Give a row the pages of its encoder's keys and values. Return the slots to fill, or None without room."""
-        assert request.source
-        (ledger,), count, page_size = self.sources, request.source.tokens, self.limits.page_size
-        keys = source_keys(request, page_size) if self.cache_prefixes and request.shares_pages else []
-        ledger.share(row, keys[: (hit := ledger.tree.match(keys))])
-        if ledger.grow(np.array([row]), np.array([count])) is None:
-            return None
-        ledger.publish(row, keys)
-        index = np.arange(hit * page_size, count)
-        if request.cached_source is None:
-            request.cached_source = count - len(index)
-        return ledger.table[row, index // page_size] * page_size + index % page_size
-
-    def _grow(self, rows: np.ndarray, lengths: np.ndarray) -> list[PageWrites] | None:
-        """Pages in every group, or in none."""
-        before = [ledger.counts[rows] * ledger.page_size for ledger in self.growing]
-        grown: list[PageWrites] = []
-        for ledger in self.growing:
-            if (writes := ledger.grow(rows, lengths)) is None:
-                for earlier, capacity in zip(self.ledgers[: len(grown)], before, strict=False):
-                    earlier.roll_back(rows, capacity)
-                return None
-            grown.append(writes)
-        return grown
-
-    def _span(self, row: int, entry: int, query_len: int) -> Span:
-        request, stop = self.requests[row], int(self.planned[row])
-        span = Span(request, entry, stop - int(query_len), stop, request.unread_from)
-        request.unread_from = max(request.unread_from, stop)
-        return span
-
-    def _keys(self, request: Request, tokens: np.ndarray) -> list[bytes]:
-        shares = self.cache_prefixes and request.shares_pages
-        return page_keys(request, tokens, self.limits.page_size, self.limits.lookahead) if shares else []
-
-    def _row_keys(self, row: int, cached: int) -> list[bytes]:
-        return self._keys(self.requests[row], self.tokens[row, : min(cached + self.limits.lookahead, self.known[row])])
-
     def _close(self, row: int) -> None:
+        """Take a request out of its row. The row and its pages are released once no step in flight touches them."""
         request = self.requests[row]
-        request.tokens, request.row = self.tokens[row, : self.known[row]].copy(), None
-        self.live[row], self.closing[row] = False, True
+        request.tokens = self.tokens[row, : self.known[row]].copy()
+        request.row = None
+        if self.draft_policy:
+            request.tally = self.draft_policy.tallies[row].copy()
+        self.live[row] = False
+        self.closing[row] = True
         self.waiting.stop(request)
         if not self.in_flight[row]:
             self._release(row)
 
     def _release(self, row: int) -> None:
-        keys = self._row_keys(row, self.planned[row])
+        """Free a closed row. Its full pages stay in the prefix cache, unless it failed."""
+        keys = self._row_page_keys(row, self.planned[row])
         for ledger in self.ledgers:
             if self.failed[row]:
                 ledger.discard(row)
             else:
                 ledger.release(row, () if ledger in self.sources else keys)
-        self.stops[row, list(self.requests.pop(row).params.stop_token_ids)] = False
+        request = self.requests.pop(row)
+        self.stops[row, list(request.params.stop_token_ids)] = False
         self.closing[row] = False
+
+    # Pages.
+
+    def _grow(self, rows: np.ndarray, lengths: np.ndarray) -> list[PageWrites] | None:
+        """Give rows the pages for `lengths` tokens in every growing group. If one is short, give none in any."""
+        old_capacities = [ledger.counts[rows] * ledger.page_size for ledger in self.growing]
+        new_pages: list[PageWrites] = []
+        for ledger in self.growing:
+            writes = ledger.grow(rows, lengths)
+            if writes is None:
+                for group in range(len(new_pages)):
+                    self.growing[group].roll_back(rows, old_capacities[group])
+                return None
+            new_pages.append(writes)
+        return new_pages
+
+    def _page_keys(self, request: Request, tokens: np.ndarray) -> list[bytes]:
+        """Return the keys of the full pages in `tokens`, or none if the request stays out of the prefix cache."""
+        if not self.cache_prefixes or not request.shares_pages:
+            return []
+        return page_keys(request, tokens, self.limits.page_size, self.limits.lookahead)
+
+    def _row_page_keys(self, row: int, cached_len: int) -> list[bytes]:
+        """Return the keys of a row's full pages among its first `cached_len` slots, as far as its tokens are known."""
+        num_tokens = min(cached_len + self.limits.lookahead, self.known[row])
+        return self._page_keys(self.requests[row], self.tokens[row, :num_tokens])

@@ -12,7 +12,7 @@ from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
 from tritium.batch.speculative.draft_length import DraftLengthPolicy
-from tritium.batch.speculative.scheduling import DraftingScheduler
+from tritium.batch.speculative.passes import PassPlanner
 from tritium.kernels.speculative.accept import NOT_REACHED
 
 
@@ -28,9 +28,9 @@ class Device:
         self.limits = Limits(4, 64, chunk, page_size, 256, windows=(0, 2), recurrent=(1,), draft=draft)
         draft_policy = draft and DraftLengthPolicy(self.limits, [draft], [0.5], 1.0, 0.0)
         if draft_policy:
-            draft_policy.choose = lambda rows, useful, room: draft if depth < room and self.rng.random() < 0.7 else None
-        sizes = self.limits, [pages, states]
-        self.scheduler = DraftingScheduler(*sizes, draft_policy) if draft_policy else Scheduler(*sizes)
+            draft_policy.choose = lambda candidates: draft if self.rng.random() < 0.7 else None
+        self.scheduler = Scheduler(self.limits, [pages, states], draft_policy or None)
+        self.next_pass = PassPlanner(self.scheduler.plan)
         self.ledger, self.queue = self.scheduler.ledgers[1], deque()
         self.table, self.states, self.tokens, self.lengths = {}, {}, {}, {}
 
@@ -39,7 +39,7 @@ class Device:
         return request
 
     def step(self):
-        if plan := self.scheduler.plan():
+        if plan := self.next_pass():
             self.queue.append(plan)
         if self.queue and (len(self.queue) == 2 or not plan):
             self.settle()
@@ -129,7 +129,7 @@ def test_any_load_finishes_and_every_step_starts_from_the_right_state():
             if rng.random() < 0.2:
                 while device.queue:
                     device.settle()
-                if device.scheduler.live.any():
+                if device.scheduler.live.any() and not device.next_pass.passes:
                     device.scheduler.retract()
         device.run()
         for request in requests:

@@ -20,11 +20,11 @@ def draft_at_random(bench, seed=0, none=0.2):
     """Whatever the draft_policy would say, steps get drafts of every size, or none. It takes a `EngineCore` too."""
     draft_policy, rng = getattr(bench, "core", bench).draft_policy, random.Random(seed)
 
-    def choose(rows, useful, room):
+    def choose(candidates):
         fitting = [
-            each
-            for each in draft_policy.drafts
-            if each.reach <= room and len(rows) * each.width <= draft_policy.most_tokens
+            draft
+            for draft in draft_policy.drafts
+            if 0 < (candidates.free_slots >= draft.reach).sum() * draft.width <= draft_policy.max_tokens
         ]
         return rng.choice(fitting + fitting[-1:]) if fitting and rng.random() >= none else None
 

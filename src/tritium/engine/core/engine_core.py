@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ import numpy as np
 from tritium.batch.cache.pages import LeakError
 from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
-from tritium.batch.speculative.scheduling import DraftingScheduler
 from tritium.engine.config.options import Options
 from tritium.engine.core.hooks.canary import Canary
 from tritium.engine.core.hooks.draft_feedback import DraftFeedback
@@ -59,8 +57,7 @@ class EngineCore:
         self.runner = runner
         limits = runner.limits.within(num_pages)
         self.draft_policy = runner.draft_policy
-        kind: Any = partial(DraftingScheduler, draft_policy=self.draft_policy) if self.draft_policy else Scheduler
-        self.scheduler: Scheduler = kind(limits, num_pages, cache_prefixes=not options.disable_radix_cache)
+        self.scheduler = Scheduler(limits, num_pages, self.draft_policy, cache_prefixes=not options.disable_radix_cache)
         self.encoders = EncoderStage(runner, options.encoder_cache_size << 20) if runner.model.features else None
         self.canary = Canary(runner, self.scheduler) if options.enable_kv_canary else None
         self.plan, self.depth, self.plans_ahead = choose_planner(options, self.scheduler, runner.model)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tritium.batch.micro_batches import Multiplexed, Pipelined
 from tritium.batch.request import Plan
 from tritium.batch.scheduler import Scheduler
+from tritium.batch.speculative.passes import PassPlanner
 from tritium.engine.config.options import Options
 from tritium.engine.worker.runner import DEPTH
 from tritium.models.model import Model
@@ -23,4 +24,6 @@ def choose_planner(options: Options, scheduler: Scheduler, model: Model) -> Plan
         return Planner(Pipelined(scheduler, options.pp_size), depth, plans_ahead=False)
     if options.enable_pdmux:
         return Planner(Multiplexed(scheduler, len(model.layers)), depth)  # type: ignore[arg-type]
+    if scheduler.draft_policy:
+        return Planner(PassPlanner(scheduler.plan), depth)
     return Planner(scheduler.plan, depth)

@@ -14,7 +14,7 @@ from tritium.batch.request import Admission, LoRAWeights, PageWrites, Plan, Read
 from tritium.batch.tables import Shape
 from tritium.engine.distributed.wire import Message
 
-_ARRAYS = "rows", "query_lens", "logit_lens", "seq_lens", "guided"
+_ARRAYS = "rows", "query_lens", "draft_lens", "logit_lens", "seq_lens", "guided"
 _FIELDS = "seed", "inputs", "spans", "values", "switch_offset", "prompt_len"
 _SETTINGS = (
     "min_new_tokens", "temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presence_penalty",
@@ -25,7 +25,7 @@ _SETTINGS = (
 def idle_plan(draft: Draft | None = None) -> Plan:
     """For a group that has no work, but must join the others' collectives."""
     none = np.zeros(0, np.int64)
-    return Plan(none, none, none, none, [], [], [], none, draft)
+    return Plan(none, none, none, none, none, [], [], [], none, draft)
 
 
 def feature_name(salt: str | None, digest: bytes) -> str:
@@ -67,7 +67,7 @@ class PlanReader:
 
     def read(self, message: Message) -> Plan:
         *arrays, guided = np.split(message["arrays"], message["entries"] * np.arange(1, len(_ARRAYS)))
-        rows, query_lens, logit_lens, seq_lens = arrays
+        rows, query_lens, draft_lens, logit_lens, seq_lens = arrays
         admissions = [self._admit(each) for each in message["admissions"]]
         page_writes = [[] if each is None else [PageWrites(*each)] for each in message["page_writes"]]
         spans = [Span(self.requests[rows[entry]], entry, *rest) for entry, *rest in message["spans"]]
@@ -77,7 +77,7 @@ class PlanReader:
                 slim.prompt_len = span.request.prompt_len
         kinds: dict[str, Any] = {"draft": Draft, "token_writes": PageWrites, "size": Shape}
         return Plan(
-            rows, query_lens, logit_lens, seq_lens, admissions, page_writes, spans,
+            rows, query_lens, draft_lens, logit_lens, seq_lens, admissions, page_writes, spans,
             guided if self.samples else guided[:0], is_eager=message["is_eager"], part=tuple(message["part"]),
             loads=[(slot, LoRAWeights(*lora_weights)) for slot, lora_weights in message["loads"]],
             **{name: message[name] and kind(*message[name]) for name, kind in kinds.items()},
