@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from tritium.kernels.step import mrope
+from tritium.messaging import Local
 
 # Runs of media tokens in one prompt, for a model whose positions or mask depend on them.
 MAX_SPANS = 1023
@@ -26,13 +27,13 @@ class Media:
     modality: str  # image, video or audio; or text, for what an encoder-decoder reads
     digest: bytes  # SHA-256 of all that its features depend on
     tokens: int
-    load: Callable[[], list[Part]]  # may be slow, so it is called off the loop
+    load: Local[Callable[[], list[Part]]]  # may be slow, so it is called off the loop
     # The prompt's positions that hold its features, ascending. An encoder-decoder's source has none.
     places: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     # The tokens of a frame, and the positions between two frames. The defaults count as text does.
     grid: tuple[int, int] = (1, 1)
     time_step: float = 1.0
-    features: dict[str, Tensor] = field(default_factory=dict)  # [tokens, width] by name, while its request may run
+    features: Local[dict[str, Tensor]] = field(default_factory=dict)  # [tokens, width] by name, while its request runs
 
 
 def span_table(items: Sequence[Media]) -> np.ndarray:

@@ -12,6 +12,7 @@ from tritium.batch.media import Media
 from tritium.batch.params import SamplingParams
 from tritium.batch.tables import Shape
 from tritium.kernels.step.mrope import DELTA
+from tritium.messaging import Local
 
 # The token id of a prompt position whose embedding the user or an encoder supplied.
 SUPPLIED = -1
@@ -55,24 +56,25 @@ class Request:
     inputs: dict[str, Tensor] = field(default_factory=dict)  # declared buffers' values, one for each prompt token
     salt: str | None = None
     readout: Readout | None = None
-    watched: bool = False  # wants an update for every token, not only the last
+    watched: Local[bool] = False  # wants an update for every token, not only the last
     media: Sequence[Media] = ()  # in the prompt's order
     source: Media | None = None  # what an encoder-decoder's encoder reads
     spans: np.ndarray | None = None  # the media's `span_table`, if the model needs it
     values: dict[str, int] = field(default_factory=dict)  # of the declared buffers that have one for each request
-    lora_weights: LoRAWeights | None = None
-    guide: Any = None  # its place in its grammar
+    lora_weights: Local[LoRAWeights | None] = None
+    guide: Local[Any] = None  # its place in its grammar
     switch_offset: int = 0  # where its angles begin in the rotary table
-    group: object = field(default_factory=object)  # the same for all of one call, which waits for rows as one
+    group: Local[object] = field(default_factory=object)  # the same for all of one call, which waits for rows as one
+    prompt_len: int = field(init=False)
 
-    cached_tokens: int | None = None  # fixed when first admitted
-    cached_source: int | None = None  # likewise, of its source's tokens
-    finish_reason: dict[str, Any] | None = None
-    row: int | None = None
-    shares_pages: bool = True
-    takes_drafts: bool = True
-    tally: np.ndarray | None = None  # its row of `DraftLengthPolicy.tallies`, as of the last time that it left one
-    page_keys: list[bytes] = field(default_factory=list)
+    cached_tokens: Local[int | None] = None  # fixed when first admitted
+    cached_source: Local[int | None] = None  # likewise, of its source's tokens
+    finish_reason: Local[dict[str, Any] | None] = None
+    row: Local[int | None] = None
+    shares_pages: Local[bool] = True
+    takes_drafts: Local[bool] = True
+    tally: Local[np.ndarray | None] = None  # its row of `DraftLengthPolicy.tallies`, as of when it last left one
+    page_keys: Local[list[bytes]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
@@ -102,7 +104,7 @@ class Request:
 class Span(NamedTuple):
     """The positions that one entry of a plan covers, for a request with declared inputs, media or a readout."""
 
-    request: Request
+    request: Local[Request]  # a rank has it from the request's admission
     entry: int
     start: int
     stop: int

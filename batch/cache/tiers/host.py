@@ -8,6 +8,7 @@ import numpy as np
 
 from tritium.batch.cache.pages import LeakError, PageLedger
 from tritium.batch.cache.radix import RadixTree
+from tritium.messaging import Local
 
 
 @dataclass
@@ -16,9 +17,9 @@ class Moves:
 
     saves: list[tuple[int, int]] = field(default_factory=list)  # (device page, host page)
     loads: dict[int, int] = field(default_factory=dict)
-    held: list[list[bytes]] = field(default_factory=list)  # keys that stay locked until the copies have landed
-    backups: list[list[bytes]] = field(default_factory=list)  # likewise, and then they go to storage
-    spoilt: list[bytes] = field(default_factory=list)  # keys that storage must lose
+    held: Local[list[list[bytes]]] = field(default_factory=list)  # keys that stay locked until the copies have landed
+    backups: Local[list[list[bytes]]] = field(default_factory=list)  # likewise, and then they go to storage
+    spoilt: Local[list[bytes]] = field(default_factory=list)  # keys that storage must lose
     is_awaited: bool = False  # the next step reads or overwrites a page that these or earlier copies touch
 
     def __bool__(self) -> bool:

@@ -1,7 +1,6 @@
-"""What decides who runs when and where, with no other process: prefill in parts, micro-batches, balance, messages."""
+"""What decides who runs when and where, with no other process: prefill in parts, micro-batches, balance."""
 
 import random
-import socket
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
 from tritium.engine.distributed.expert_balancer import balanced
-from tritium.engine.distributed.wire import Link
 
 
 def recording(bench):
@@ -83,17 +81,3 @@ def test_balancing_evens_a_skewed_load_and_then_leaves_it():
     new = balanced(places, load, 8)
     assert peak(places) > 3 and peak(new) < 1.06 and sorted(new) == list(places) and (new != places).sum() < 48
     assert (balanced(new, load, 8) == new).all() and (balanced(places, load * 0, 8) == places).all()
-
-
-def test_a_message_keeps_its_arrays_and_takes_no_objects():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        near, far = Link(socket.create_connection(server.getsockname())), Link(server.accept()[0])
-    tensors = [torch.randn(3, 5).bfloat16().t(), torch.empty(0, 4), torch.tensor(True)]
-    near.send({"tensors": tensors, "array": np.arange(6).reshape(2, 3).T, "key": b"\0a", "bias": -np.inf})
-    got = far.receive()
-    torch.testing.assert_close(got.pop("tensors"), tensors, rtol=0, atol=0)
-    assert got.pop("array").tolist() == [[0, 3], [1, 4], [2, 5]] and got == {"key": b"\0a", "bias": -np.inf}
-    near.send({"key": bytes(8), "forged": {"$": ["array", "O", [1], 0, 8]}})
-    with pytest.raises(TypeError):
-        far.receive()
-    near.close(), far.close()

@@ -1,27 +1,45 @@
-"""What a rank does for each of the front's messages. It keeps no books of its own."""
+"""What a rank does for each of the driver's commands. The driver makes every decision, and a rank only executes."""
 
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tritium.batch.cache.tiers.hierarchy import Page
-from tritium.batch.cache.tiers.host import Moves
 from tritium.batch.request import Plan
 from tritium.compiler.streams import Event
 from tritium.engine.config.options import Options
 from tritium.engine.core.stages.encoders import run_encoder
+from tritium.engine.distributed.commands import (
+    AnyAnswer,
+    AnyCommand,
+    ExportShard,
+    GetStats,
+    HostPage,
+    ImportShard,
+    MovePages,
+    Ready,
+    RebalanceExperts,
+    RunEncoder,
+    RunStep,
+    StepOutput,
+    StorageStatus,
+    UpdateOutcome,
+    UpdateWeights,
+    UseStorageKeys,
+    UseStoragePages,
+)
 from tritium.engine.distributed.expert_balancer import Balancer
-from tritium.engine.distributed.plans import PlanReader
+from tritium.engine.distributed.plans import PlanReceiver
 from tritium.engine.distributed.two_batch_overlap import TwoBatches
-from tritium.engine.distributed.wire import Link, Message
 from tritium.engine.kv_transfer.settings import namespace
 from tritium.engine.weight_update.api import in_thread
 from tritium.engine.weight_update.worker import WeightUpdateWorker
@@ -30,11 +48,19 @@ from tritium.errors import InputError
 from tritium.models.choice import Choice
 from tritium.models.layers.sharding import token_counts
 
-# These touch only host memory that no step uses, so they need not wait behind steps.
-UNORDERED = "storage", "shard", "stage"
+SendReply = Callable[[AnyAnswer], None]
+
+
+class _DeferredReply(NamedTuple):
+    """A reply that is sent once some work on the device has finished."""
+
+    event: Event
+    send: Callable[[], None]
 
 
 class Executor:
+    """Executes commands on one rank's runner, encoder features, KV tiers and weights."""
+
     def __init__(
         self,
         options: Options,
@@ -42,180 +68,204 @@ class Executor:
         runner: Runner,
         num_pages: list[int],
         identity: dict[str, Any] | None,
-        link: Link,
-        spawn: Callable[[Callable[[], object]], None],
+        start_thread: Callable[[Callable[[], object]], None],
     ) -> None:
-        self.runner, self.num_pages, self.link, self.identity = runner, num_pages, link, identity
-        ranks, limits = runner.kernels.ranks, runner.limits
-        self.answers_steps, self.samples = ranks.attention.rank == 0, ranks.pipeline.rank == ranks.pipeline.size - 1
-        self.reader, self.room = PlanReader(self._features_of, self.samples), threading.Semaphore(DEPTH)
-        self.features: dict[str, Tensor] = {}
-        self.encodes = getattr(runner.model, "encodes", False)
-        # For implementations that plan on the host, the page tables as the scheduler has them.
-        shape = limits.rows * any(runner.prepares), limits.row_pages
-        self.ledgers: Any = [SimpleNamespace(table=np.zeros(shape, np.int32)) for _ in num_pages]
+        self.runner = runner
+        self.num_pages = num_pages
+        self.identity = identity
+        ranks = runner.kernels.ranks
+        limits = runner.limits
+        self.answers_steps = ranks.attention.rank == 0
+        self.is_last_stage = ranks.pipeline.rank == ranks.pipeline.size - 1
+        self.plans = PlanReceiver(self._find_features, self.is_last_stage)
+        self.step_slots = threading.Semaphore(DEPTH)  # the runner has host buffers for so many steps
+        self.masks_read: Event | None = None  # of the last step with grammar masks
+
+        self.features: dict[str, Tensor] = {}  # of media items, by `feature_name`
+        self.has_encoder = getattr(runner.model, "encodes", False)
+
+        # An attention backend that plans on the host needs a copy of the scheduler's page tables.
+        num_rows = limits.rows if any(runner.prepares) else 0
+        self.ledgers: Any = [SimpleNamespace(table=np.zeros((num_rows, limits.row_pages), np.int32)) for _ in num_pages]
+
         self.balancer = Balancer(runner.model, runner.kernels) if options.enable_eplb else None
-        self.halves = TwoBatches(runner) if options.enable_two_batch_overlap else None
+        self.two_batches = TwoBatches(runner) if options.enable_two_batch_overlap else None
         self.update_worker = WeightUpdateWorker(options, choice, runner, identity, self.balancer)
-        self.masked: Event | None = None  # of the last step with masks
         if options.enable_dp_attention and runner.variants:
             self._dry_run_packed(options.dp_size)
+
         self.transfers: Any = None
+        self.store = None
         if identity:
             from tritium.engine.kv_transfer.stage import open_movers
 
-            movers = open_movers(options, runner, runner.layers, num_pages[: limits.own_groups], identity)
-            (self.transfers, self.store), self.namespace = movers, namespace(identity)
-        # Steps and copies land on different streams, and neither's answer waits for the other's.
-        self.steps, self.copies = (SimpleQueue[tuple[Event, Callable[[], object]]]() for _ in range(2))
-        spawn(lambda: self._answer_once_landed(self.steps))
-        spawn(lambda: self._answer_once_landed(self.copies))
+            own_pages = num_pages[: limits.own_groups]
+            self.transfers, self.store = open_movers(options, runner, runner.layers, own_pages, identity)
+            self.namespace = namespace(identity)
 
-    def describe(self) -> Message:
+        # Steps and copies land on different streams, and neither's reply waits for the other's.
+        self.step_replies = SimpleQueue[_DeferredReply]()
+        self.copy_replies = SimpleQueue[_DeferredReply]()
+        start_thread(partial(self._send_deferred, self.step_replies))
+        start_thread(partial(self._send_deferred, self.copy_replies))
+
+    def describe(self, code_in_use: list[str]) -> Ready:
+        """Return what the driver must know of this rank before it plans a step."""
         pools = self.transfers.pools if self.transfers else []
-        return {
-            "num_pages": self.num_pages,
-            "host_pages": [len(pool) for pool in pools],
-            "host_page_bytes": [pool[0].nbytes for pool in pools],
-            "identity": self.identity,
-            "has_store": bool(self.transfers and self.store),
-        }
+        return Ready(
+            num_pages=self.num_pages,
+            host_pages=[len(pool) for pool in pools],
+            host_page_bytes=[pool[0].nbytes for pool in pools],
+            identity=self.identity,
+            has_store=self.store is not None,
+            code_in_use=code_in_use,
+        )
 
-    def obey(self, message: Message) -> None:
-        commands: dict[str, Callable[..., None]] = {
-            "step": self._step, "encode": self._encode, "move": self._move, "storage": self._storage,
-            "shard": self._shard, "balance": self._balance, "stats": self._stats, "stage": self._stage,
-            "change": self._change,
-        }  # fmt: skip
-        number = message.pop("id")
-        commands[message.pop("do")](lambda answer: self.link.send({"id": number, "answer": answer}), **message)
+    def execute(self, command: AnyCommand, reply: SendReply) -> None:
+        """Execute a command or start it. `reply` gets the answer, perhaps later and on another thread."""
+        match command:
+            case RunStep():
+                self._run_step(command, reply)
+            case RunEncoder():
+                reply(self._run_encoder(command))
+            case MovePages():
+                self._move_pages(command, reply)
+            case UseStorageKeys() | UseStoragePages():
+                self._use_storage(command, reply)
+            case ExportShard(page):
+                reply(self.transfers.export_page(self.namespace, self._host_page(page)))
+            case ImportShard(page, encoded):
+                reply(self.transfers.import_page(self.namespace, self._host_page(page), encoded))
+            case RebalanceExperts():
+                assert self.balancer
+                self.balancer.rebalance()
+                reply(None)
+            case GetStats():
+                reply(self._stats())
+            case UpdateWeights() if command.is_ordered:
+                reply(self._update_between_steps(command))
+            case UpdateWeights():
+                # A trainer may keep it waiting for minutes, during which storage must still be served.
+                in_thread(lambda: reply(self._try_update(command)))
+            case _:
+                assert_never(command)
 
-    def _dry_run_packed(self, groups: int) -> None:
-        """The warm-up's steps are all padded, and packed ones have kernels of their own."""
+    def _dry_run_packed(self, num_groups: int) -> None:
+        """Compile the kernels of packed steps. The warm-up's steps are all padded."""
         runner = self.runner
         for power in range(1, runner.limits.step_tokens.bit_length()):
-            token_counts.set((2**power,) * groups)
+            token_counts.set((2**power,) * num_groups)
             runner.dry_run(runner.buckets.shape(2**power, uniform=False))
         runner.compilations_at_start = runner.compilations
 
-    def _step(self, answer: Any, plan: Message, masks: Tensor | None, counts: list[int] | None, halves: bool) -> None:
-        runner, own = self.runner, self.reader.read(plan)
-        self.room.acquire()  # the runner has host buffers for so many
-        self._mirror_pages(own)
-        token_counts.set(None if counts is None else tuple(counts))
-        if self.halves:
-            self.halves.choose(halves)
-        result = runner.launch(own, self.ledgers)
-        if masks is not None and self.samples:
-            if self.masked:  # there is one buffer, and an earlier step may not have read it yet
-                self.masked.synchronize()
-            runner.masks[: len(masks)] = masks
+    def _run_step(self, command: RunStep, reply: SendReply) -> None:
+        """Launch a step. Its reply follows once it has landed."""
+        runner = self.runner
+        plan = self.plans.complete(command.plan)
+        self.step_slots.acquire()
+        self._mirror_page_tables(plan)
+        token_counts.set(command.token_counts)
+        if self.two_batches:
+            self.two_batches.choose(command.two_batches)
+        result = runner.launch(plan, self.ledgers)
+        if command.masks is not None and self.is_last_stage:
+            if self.masks_read:  # there is one buffer, and an earlier step may not have read it yet
+                self.masks_read.synchronize()
+            runner.masks[: len(command.masks)] = command.masks
         runner.finish(result)
-        self.masked = result.landed if masks is not None else self.masked
+        if command.masks is not None:
+            self.masks_read = result.landed
+        self.step_replies.put(_DeferredReply(result.landed, partial(self._finish_step, result, reply)))
 
-        def report() -> None:
-            if self.answers_steps:
-                answer(self._outcome(result))
-            self.room.release()
+    def _finish_step(self, result: Result, reply: SendReply) -> None:
+        if self.answers_steps:
+            reply(StepOutput(result, result.started.elapsed_time(result.landed)))
+        self.step_slots.release()
 
-        self.steps.put((result.landed, report))
+    def _mirror_page_tables(self, plan: Plan) -> None:
+        for ledger, group_writes in zip(self.ledgers, plan.page_writes, strict=False):
+            if len(ledger.table):
+                for writes in group_writes:
+                    ledger.table[writes.rows, writes.columns] = writes.page_ids
 
-    def _outcome(self, result: Result) -> Message:
-        return {
-            "sampled": result.sampled,
-            "confidence": result.confidence,
-            "pieces": [[piece.span.entry, piece.kind, piece.tensors] for piece in result.pieces],
-            "shape": result.shape,
-            "milliseconds": result.started.elapsed_time(result.landed),
-        }
-
-    def _mirror_pages(self, plan: Plan) -> None:
-        for ledger, writes in zip(self.ledgers, plan.page_writes, strict=False):
-            for rows, columns, page_ids in writes if len(ledger.table) else ():
-                ledger.table[rows, columns] = page_ids
-
-    def _encode(
-        self, answer: Any, name: str, tokens: int, start: int, stop: int, parts: list[Message], kept: list[str]
-    ) -> None:
-        """The answer is why it failed, if it did."""
-        model, failure = self.runner.model, None
-        self.features = {each: self.features[each] for each in kept if each in self.features}
+    def _run_encoder(self, command: RunEncoder) -> str | None:
+        """Compute some of a media item's features. Return why that failed, if it did."""
+        self.features = {name: self.features[name] for name in command.cached_names if name in self.features}
+        if not self.has_encoder:
+            return None
+        model = self.runner.model
         try:
-            if self.encodes and not start:
-                shape = len(model.features), tokens, model.hidden_size
-                self.features[name] = torch.empty(shape, dtype=model.dtype, device=self.runner.kernels.device)
-            if self.encodes:
-                run_encoder(model, parts, self.features[name][:, start:stop])
-        except Exception as error:  # such as too little memory for one large picture
-            failure = str(error) or type(error).__name__
-        answer(failure)
+            if command.start == 0:
+                shape = (len(model.features), command.num_tokens, model.hidden_size)
+                self.features[command.name] = torch.empty(shape, dtype=model.dtype, device=self.runner.kernels.device)
+            run_encoder(model, command.parts, self.features[command.name][:, command.start : command.stop])
+        except Exception as error:  # such as too little memory for one large image
+            return str(error) or type(error).__name__
+        return None
 
-    def _features_of(self, name: str) -> dict[str, Tensor]:
-        return dict(zip(self.runner.model.features, self.features[name], strict=True)) if self.encodes else {}
+    def _find_features(self, name: str) -> dict[str, Tensor]:
+        if not self.has_encoder:
+            return {}
+        return dict(zip(self.runner.model.features, self.features[name], strict=True))
 
-    def _move(self, answer: Any, batch: list[Any]) -> None:
-        self.transfers.move([Moves(saves, dict(loads), is_awaited=is_awaited) for saves, loads, is_awaited in batch])
-        self.copies.put((self.transfers.in_flight.pop()[1], lambda: answer(None)))
+    def _move_pages(self, command: MovePages, reply: SendReply) -> None:
+        self.transfers.move(command.batch)
+        _, landed = self.transfers.in_flight.pop()
+        self.copy_replies.put(_DeferredReply(landed, partial(reply, None)))
 
-    def _storage(self, answer: Any, action: str, pages: list[Any]) -> None:
-        """Each page is its group and key, and to read or write it, its place in the host's pool."""
+    def _use_storage(self, command: UseStorageKeys | UseStoragePages, reply: SendReply) -> None:
+        """Hand a command to the store's threads, which reply when they are done."""
         store = self.store
         assert store
 
-        def reply(future: Future[Any]) -> None:
-            answer({"found": list(future.result() or ()), "counts": dict(store.counts), "is_resting": store.is_resting})
+        def send_status(done: Future[Any]) -> None:
+            reply(StorageStatus(set(done.result() or ()), dict(store.counts), store.is_resting))
 
-        if action in ("find", "delete"):
-            future = (store.find if action == "find" else store.delete)([(group, key) for group, key in pages])
+        future: Future[Any]
+        if isinstance(command, UseStorageKeys):
+            future = store.find(command.pairs) if command.action == "find" else store.delete(command.pairs)
         else:
-            own = [self._host_page(*each) for each in pages]
-            future = store.write(own) if action == "write" else store.read_batch(own)
-        future.add_done_callback(reply)
+            pages = [self._host_page(page) for page in command.pages]
+            future = store.write(pages) if command.action == "write" else store.read_batch(pages)
+        future.add_done_callback(send_status)
 
-    def _shard(self, answer: Any, page: list[Any], given: bytes | None = None) -> None:
-        """Give this rank's part of a host page for a peer, or take a peer's."""
-        own = self.namespace, self._host_page(*page)
-        answer(self.transfers.export_page(*own) if given is None else self.transfers.import_page(*own, given))
+    def _host_page(self, page: HostPage) -> Page:
+        memory = self.transfers.pools[page.group][page.page_id]
+        return Page(page.group, page.key, memory.numpy().view(np.uint8))
 
-    def _host_page(self, group: int, key: bytes, place: int) -> Page:
-        return Page(group, key, self.transfers.pools[group][place].numpy().view(np.uint8))
-
-    def _balance(self, answer: Any) -> None:
-        assert self.balancer
-        self.balancer.rebalance()
-        answer(None)
-
-    def _stage(self, answer: Any, action: str, arguments: Message) -> None:
-        """A trainer may keep it waiting for minutes, during which storage must still be served."""
-        in_thread(lambda: answer(self._attempt(action, arguments)))
-
-    def _change(self, answer: Any, action: str, arguments: Message) -> None:
+    def _update_between_steps(self, command: UpdateWeights) -> UpdateOutcome:
+        """Do an action that changes what steps read, and forget what the old weights computed."""
         token_counts.set(None)  # graphs are captured as at start
-        if self.halves:
-            self.halves.choose(False)
-        outcome = self._attempt(action, arguments)
+        if self.two_batches:
+            self.two_batches.choose(False)
+        outcome = self._try_update(command)
+        action = command.action
         if action == "commit" or (action == "lend" and "kv_cache" in self.update_worker.memory_release.lent):
             self.features = {}
         if action == "commit" and self.identity:
             self.namespace = namespace(self.identity | {"weights": self.update_worker.weights})
             if self.store:
                 self.store.namespace = self.namespace
-        answer(outcome)
+        return outcome
 
-    def _attempt(self, action: str, arguments: Message) -> Message:
+    def _try_update(self, command: UpdateWeights) -> UpdateOutcome:
         try:
-            return {"value": self.update_worker.do(action, **arguments)}
+            return UpdateOutcome(self.update_worker.do(command.action, **command.arguments))
         except InputError as error:
-            return {"failure": str(error)}
+            return UpdateOutcome(failure=str(error))
 
-    def _stats(self, answer: Any) -> None:
-        own = {"pid": os.getpid(), "device": str(self.runner.kernels.device)}
-        answer(self.runner.stats(self.num_pages) | own | {"experts_moved": self.balancer.moved if self.balancer else 0})
+    def _stats(self) -> dict[str, Any]:
+        return self.runner.stats(self.num_pages) | {
+            "pid": os.getpid(),
+            "device": str(self.runner.kernels.device),
+            "experts_moved": self.balancer.moved if self.balancer else 0,
+        }
 
-    def _answer_once_landed(self, queue: SimpleQueue[tuple[Event, Callable[[], object]]]) -> None:
-        if (device := self.runner.kernels.device).type == "cuda":
+    def _send_deferred(self, replies: SimpleQueue[_DeferredReply]) -> None:
+        device = self.runner.kernels.device
+        if device.type == "cuda":
             torch.cuda.set_device(device)
         while True:
-            event, report = queue.get()
-            event.synchronize()
-            report()
+            deferred = replies.get()
+            deferred.event.synchronize()
+            deferred.send()

@@ -19,6 +19,7 @@ from tritium.engine.config.layout import Layout, parse_address
 from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import choose_device, open_model
 from tritium.engine.core.engine_core import EngineCore
+from tritium.engine.distributed.handshake import NodeConfig
 from tritium.engine.distributed.meta_model import meta_models
 from tritium.engine.distributed.node import Node
 from tritium.engine.distributed.remote_updates import on_every_rank
@@ -73,13 +74,14 @@ def start_core(
             address, secret = listener.getsockname()[:2], "" if options.nnodes > 1 else secrets.token_hex()
             if store := layout.site.by_torchrun and _torchrun_store(options):  # which this process may be serving
                 store.set("tritium", json.dumps([address, secret]))
-            node = Node(options, kind == "cuda", address=address, secret=secret, facts=facts, record=record)
+            config = NodeConfig(options, kind == "cuda", address, secret, facts, record)
+            node = Node(config)
             workers.node = node
             if abandoned:
                 abandoned.add_done_callback(lambda _: workers.close(EngineError("machine 0 was interrupted")))
-            ready = workers.assemble(listener, node, secret, facts)
+            ready = workers.assemble(listener, node, config)
         own = code_in_use(choice)
-        for rank, theirs in enumerate(each["code"] for each in ready):
+        for rank, theirs in enumerate(each.code_in_use for each in ready):
             if lacking := sorted({*own} - {*theirs}):
                 raise InputError(
                     f"rank {rank} lacks {lacking[0]}: put it in a file or module, and name that in plugins"
@@ -102,14 +104,11 @@ def follow(options: Options, choice: Choice | None = None) -> None:
         address, secret = json.loads(_torchrun_store(options).get("tritium"))
     else:
         address, secret = parse_address(options.dist_init_addr or ""), ""
-    orders = {"address": address, "secret": secret, "facts": _facts(options, choice, kernels), "record": False}
-    node = Node(options, kernels.runs_on.type == "cuda", **orders)
+    node = Node(NodeConfig(options, kernels.runs_on.type == "cuda", address, secret, _facts(options, choice, kernels)))
     try:
-        verdict = node.verdict()
+        node.wait().raise_error()
     finally:
         node.end()
-    if "error" in verdict:
-        raise (InputError if verdict.get("is_input") else EngineError)(verdict["error"])
     raise SystemExit(0)
 
 

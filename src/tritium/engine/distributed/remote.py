@@ -13,20 +13,21 @@ from tritium.batch.request import Plan
 from tritium.batch.tables import Shape
 from tritium.compiler.streams import HostEvent, Stream
 from tritium.engine.core.stages.encoders import EncoderStage, Entry
-from tritium.engine.distributed.plans import feature_name, write_plan
-from tritium.engine.distributed.wire import Message
+from tritium.engine.distributed.commands import GetStats, RunEncoder, RunStep, StepOutput
+from tritium.engine.distributed.plans import feature_name, plan_to_send
 from tritium.engine.distributed.worker_pool import WorkerPool
 from tritium.engine.worker.readout import Piece
 from tritium.engine.worker.runner import Result, Runner
 from tritium.engine.worker.startup import Models
 from tritium.kernels.runtime.dispatch import Kernels
+from tritium.messaging import sent_fields
 
 
 class Landing(HostEvent):
     """Both events of a step that runs elsewhere. It has passed once each stage has answered."""
 
     def __init__(self) -> None:
-        self.answers: list[Future[Message]] = []
+        self.answers: list[Future[StepOutput]] = []
         self.result: Result | None = None
         self.milliseconds = 0.0
 
@@ -37,19 +38,30 @@ class Landing(HostEvent):
         (result, self.result), stages = (self.result, None), [each.result() for each in self.answers]
         if result is None:
             return
-        last, spans = stages[-1], {span.entry: span for span in result.plan.spans}
-        result.sampled, result.confidence, result.shape = last["sampled"], last["confidence"], Shape(*last["shape"])
-        self.milliseconds = max(each["milliseconds"] for each in stages)
-        # A stage fills its own layers' part of a declared output, and leaves zeros in the rest.
-        earlier: dict[tuple[int, str], Any] = {}
-        for entry, kind, (values,) in (piece for stage in stages[:-1] for piece in stage["pieces"]):
-            earlier[entry, kind] = earlier.get((entry, kind), 0) + values
-        for entry, kind, tensors in last["pieces"]:
-            whole = (tensors[0] + earlier[entry, kind],) if (entry, kind) in earlier else tuple(tensors)
-            result.pieces.append(Piece(spans[entry], kind, whole))
+        for name in sent_fields(Result):
+            setattr(result, name, getattr(stages[-1].result, name))
+        self.milliseconds = max(stage.milliseconds for stage in stages)
+        result.pieces = _merge_pieces(result.plan, [stage.result for stage in stages])
 
     def elapsed_time(self, end: Any, /) -> float:
         return self.milliseconds
+
+
+def _merge_pieces(plan: Plan, stages: list[Result]) -> list[Piece]:
+    """Return the last stage's pieces, with the plan's spans and with the declared outputs of every stage."""
+    # A stage fills its own layers' part of a declared output, and leaves zeros in the rest.
+    earlier: dict[tuple[int, str], Any] = {}
+    for stage in stages[:-1]:
+        for piece in stage.pieces:
+            key = (piece.span.entry, piece.kind)
+            earlier[key] = earlier.get(key, 0) + piece.tensors[0]
+    spans = {span.entry: span for span in plan.spans}
+    pieces = []
+    for piece in stages[-1].pieces:
+        key = (piece.span.entry, piece.kind)
+        tensors = (piece.tensors[0] + earlier[key],) if key in earlier else piece.tensors
+        pieces.append(piece._replace(span=spans[piece.span.entry], tensors=tensors))
+    return pieces
 
 
 class RemoteRunner(Runner):
@@ -75,11 +87,11 @@ class RemoteRunner(Runner):
     def send(self, plan: Plan, counts: list[int] | None, halves: bool) -> None:
         """Its own plan at the agreed size, or one of padding if it had none."""
         (_, landing, masks), self.unsent = self.unsent or (plan, Landing(), None), None
-        message = {"do": "step", "plan": write_plan(plan), "masks": masks, "counts": counts, "halves": halves}
-        landing.answers = self.workers.ask(self.ranks, message, self.leads)
+        command = RunStep(plan_to_send(plan), masks, None if counts is None else tuple(counts), halves)
+        landing.answers = self.workers.ask(self.ranks, command, self.leads)
 
     def stats(self, num_pages: Sequence[int]) -> dict[str, Any]:
-        answers = self.workers.ask(self.ranks, {"do": "stats"})
+        answers = self.workers.ask(self.ranks, GetStats())
         return {"ranks": {rank: answer.result() for rank, answer in zip(self.ranks, answers, strict=True)}}
 
 
@@ -91,10 +103,14 @@ class RemoteEncoders(EncoderStage):
         self.runner = runner
 
     def _queue(self, parts: list[Part], entry: Entry, stop: int) -> None:
-        message = {"do": "encode", "name": feature_name(*entry.key), "kept": [feature_name(*key) for key in self.cache]}
-        sizes = {"tokens": entry.features.shape[1], "start": entry.filled, "stop": stop}
-        answers = self.runner.workers.ask(
-            self.runner.ranks, message | sizes | {"parts": [part.inputs for part in parts]}
+        command = RunEncoder(
+            name=feature_name(*entry.key),
+            num_tokens=entry.features.shape[1],
+            start=entry.filled,
+            stop=stop,
+            parts=[part.inputs for part in parts],
+            cached_names=[feature_name(*key) for key in self.cache],
         )
+        answers = self.runner.workers.ask(self.runner.ranks, command)
         if failure := next(filter(None, [answer.result() for answer in answers]), None):
             raise RuntimeError(failure)

@@ -1,4 +1,4 @@
-"""Cache tiers across ranks. The front keeps the books, and each rank has the pools and stores its own shard.
+"""The hierarchical KV cache across ranks. The driver keeps the index, and each rank holds and stores its own shard.
 
 A page counts as moved, found or read only when every rank says so.
 """
@@ -6,7 +6,6 @@ A page counts as moved, found or read only when every rank says so.
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,93 +15,121 @@ from tritium.batch.cache.tiers.hierarchy import Page
 from tritium.batch.cache.tiers.host import Moves
 from tritium.batch.cache.tiers.store import Pairs, Store, batches
 from tritium.compiler.streams import HostEvent
+from tritium.engine.distributed.commands import (
+    Command,
+    ExportShard,
+    HostPage,
+    ImportShard,
+    MovePages,
+    StorageStatus,
+    UseStorageKeys,
+    UseStoragePages,
+)
 from tritium.engine.distributed.remote import RemoteRunner
 from tritium.engine.kv_transfer.transfers import Transfers
 
+_SHARD_SIZE = np.dtype("<u8")
 
-class _Answered(HostEvent):
+
+class _AllAnswered(HostEvent):
+    """An event that has passed once some ranks have all answered."""
+
     def __init__(self, answers: list[Future[Any]]) -> None:
         self.answers = answers
 
     def query(self) -> bool:
-        return all(each.done() for each in self.answers)
+        return all(answer.done() for answer in self.answers)
 
     def synchronize(self) -> None:
-        for each in self.answers:
-            each.result()
+        for answer in self.answers:
+            answer.result()
 
 
 class RemoteTransfers(Transfers):
-    """A page of its pools holds only its own number, by which ranks find theirs."""
+    """Has ranks copy KV pages. A page of the driver's pools holds only its own id, by which ranks find theirs."""
 
     def __init__(self, runner: RemoteRunner, num_pages: Sequence[int], page_bytes: Sequence[int]) -> None:
-        self.workers, self.ranks, self.page_bytes = runner.workers, runner.ranks, page_bytes
+        self.workers = runner.workers
+        self.ranks = runner.ranks
+        self.page_bytes = page_bytes
         self.pools = [torch.arange(count, dtype=torch.int32)[:, None] for count in num_pages]
-        self.in_flight, self.counts, self.started = deque(), Counter(), 0
+        self.in_flight = deque()
+        self.counts = Counter()
+        self.started = 0
 
     def move(self, batch: list[Moves]) -> None:
-        for moves, size in zip(batch, self.page_bytes, strict=True):
-            self.counts.update(bytes_written=len(moves.saves) * size, bytes_read=len(moves.loads) * size)
-        listed = [[moves.saves, list(moves.loads.items()), moves.is_awaited] for moves in batch]
-        self.in_flight.append((batch, _Answered(self.workers.ask(self.ranks, {"do": "move", "batch": listed}))))
+        for moves, page_bytes in zip(batch, self.page_bytes, strict=True):
+            self.counts.update(bytes_written=len(moves.saves) * page_bytes, bytes_read=len(moves.loads) * page_bytes)
+        answers = self.workers.ask(self.ranks, MovePages(batch))
+        self.in_flight.append((batch, _AllAnswered(answers)))
         self.started += 1
 
     def export_page(self, namespace: bytes, page: Page) -> bytes:
-        """Every rank's shard, each with its own name and checksum, after a list of their sizes."""
-        shards = [each.result() for each in self.workers.ask(self.ranks, {"do": "shard", "page": _placed([page])[0]})]
-        return b"".join([np.array([len(each) for each in shards], "<u8").tobytes(), *shards])
+        """Return the sizes of the ranks' shards, and then the shards, each with its own name and checksum."""
+        answers = self.workers.ask(self.ranks, ExportShard(_host_page(page)))
+        shards = [answer.result() for answer in answers]
+        sizes = np.array([len(shard) for shard in shards], _SHARD_SIZE)
+        return b"".join([sizes.tobytes(), *shards])
 
     def import_page(self, namespace: bytes, page: Page, encoded: bytes) -> bool:
-        sizes, answers = np.frombuffer(encoded, "<u8", len(self.ranks)).tolist(), []
-        for rank, (start, stop) in zip(self.ranks, pairwise(accumulate(sizes, initial=8 * len(sizes))), strict=True):
-            answers += self.workers.ask(
-                [rank], {"do": "shard", "page": _placed([page])[0], "given": encoded[start:stop]}
-            )
-        return all([each.result() for each in answers])  # noqa: C419  (none may still be writing)
+        """Give each rank its shard of what `export_page` returned. Return whether all of them were intact."""
+        sizes = np.frombuffer(encoded, _SHARD_SIZE, len(self.ranks))
+        start = sizes.nbytes
+        answers = []
+        for rank, size in zip(self.ranks, sizes.tolist(), strict=True):
+            answers += self.workers.ask([rank], ImportShard(_host_page(page), encoded[start : start + size]))
+            start += size
+        are_intact = [answer.result() for answer in answers]  # wait for all, so that none is still writing
+        return all(are_intact)
 
     def close(self) -> None:
-        """The pools end with their ranks."""
+        """Do nothing: the pools end with their ranks."""
 
 
 class RemoteStore(Store):
-    """Its threads wait for the ranks' stores, where a store's own would wait for storage."""
+    """A store whose threads wait for the ranks' stores, where an ordinary one's would wait for storage."""
 
     def __init__(self, runner: RemoteRunner, page_bytes: int) -> None:
         super().__init__(None, b"")  # type: ignore[arg-type]
-        self.workers, self.ranks, self.page_bytes = runner.workers, runner.ranks, page_bytes
-        self.reported = {rank: Counter[str]() for rank in self.ranks}
+        self.workers = runner.workers
+        self.ranks = runner.ranks
+        self.page_bytes = page_bytes
+        self.reported_counts = {rank: Counter[str]() for rank in self.ranks}
 
     def _batches(self, pages: Sequence[Page]) -> Iterator[Sequence[Page]]:
         return batches(pages, self.page_bytes)
 
     def _find(self, pairs: Sequence[tuple[int, bytes]]) -> Pairs:
-        return self._ask("find", pairs)
+        return self._ask(UseStorageKeys("find", list(pairs)))
 
     def _read(self, pages: Sequence[Page]) -> Pairs:
-        return self._ask("read", _placed(pages))
+        return self._ask(UseStoragePages("read", [_host_page(page) for page in pages]))
 
     def _write(self, pages: Sequence[Page]) -> None:
-        for batch in self._batches(pages):  # so that `finish` sees it get on
-            self._ask("write", _placed(batch))
+        for batch in self._batches(pages):  # so that `finish` sees progress
+            self._ask(UseStoragePages("write", [_host_page(page) for page in batch]))
 
     def _delete(self, pairs: Sequence[tuple[int, bytes]]) -> None:
-        self._ask("delete", pairs)
+        self._ask(UseStorageKeys("delete", list(pairs)))
 
-    def _ask(self, action: str, pages: Sequence[Any]) -> Pairs:
-        """The pages for which all ranks succeeded. Storage may be slow, and has its own deadlines."""
+    def _ask(self, command: Command[StorageStatus]) -> Pairs:
+        """Return the pages for which all ranks succeeded."""
         try:
-            asked = self.workers.ask(self.ranks, {"do": "storage", "action": action, "pages": pages}, is_timed=False)
-            answers = [each.result() for each in asked]
-        except RuntimeError:  # the ranks are gone, which the loop reports
+            # Storage may be slow, and has deadlines of its own.
+            answers = self.workers.ask(self.ranks, command, is_timed=False)
+            statuses = [answer.result() for answer in answers]
+        except RuntimeError:  # the ranks are gone, which the engine's loop reports
             return set()
         with self.lock:
-            for rank, answer in zip(self.ranks, answers, strict=True):
-                self.counts += Counter(answer["counts"]) - self.reported[rank]
-                self.reported[rank] |= Counter(answer["counts"])
-        if any(answer["is_resting"] for answer in answers):
+            for rank, status in zip(self.ranks, statuses, strict=True):
+                counts = Counter(status.counts)
+                self.counts += counts - self.reported_counts[rank]
+                self.reported_counts[rank] |= counts  # the maximum, since replies may arrive out of order
+        if any(status.is_resting for status in statuses):
             self.rest()
-        return set.intersection(*({(group, key) for group, key in answer["found"]} for answer in answers))
+        return set.intersection(*(status.succeeded for status in statuses))
 
 
-def _placed(pages: Sequence[Page]) -> list[tuple[int, bytes, int]]:
-    return [(group, key, int(memory.view(np.int32)[0])) for group, key, memory in pages]
+def _host_page(page: Page) -> HostPage:
+    page_id = int(page.memory.view(np.int32)[0])
+    return HostPage(page.group, page.key, page_id)

@@ -16,6 +16,7 @@ from tritium.engine.config.options import Options
 from tritium.engine.core.engine_core import MAX_STEP_RECORDS, EngineCore, StepRecord
 from tritium.engine.core.job import Job
 from tritium.engine.distributed.agreement import agree
+from tritium.engine.distributed.commands import Ready, RebalanceExperts
 from tritium.engine.distributed.remote import RemoteEncoders, RemoteRunner
 from tritium.engine.distributed.router import Router
 from tritium.engine.distributed.worker_pool import WorkerPool
@@ -32,7 +33,7 @@ class Replicas:
     updater: Updater
 
     def __init__(
-        self, options: Options, workers: WorkerPool, models: Models, kernels: Kernels, ready: list[Any]
+        self, options: Options, workers: WorkerPool, models: Models, kernels: Kernels, ready: list[Ready]
     ) -> None:
         self.options, self.workers, self.lost = options, workers, workers.lost
         self.on_settle: Callable[[Plan, StepRecord, np.ndarray], None] | None = None
@@ -165,22 +166,22 @@ class Replicas:
         self.forms.update([agreed.form, "halves"] if agreed.halves else [agreed.form])
         self.team_steps[index] += 1
         if self.options.enable_eplb and self.team_steps[index] % self.options.eplb_rebalance_num_iterations == 0:
-            self.workers.ask((rank for runner in runners for rank in runner.ranks), {"do": "balance"})
+            self.workers.ask((rank for runner in runners for rank in runner.ranks), RebalanceExperts())
         return True
 
-    def _core(self, runner: RemoteRunner, ready: list[Any]) -> EngineCore:
+    def _core(self, runner: RemoteRunner, ready: list[Ready]) -> EngineCore:
         options, first = self.options, ready[runner.ranks[0]]
-        core = EngineCore(options, runner, first["num_pages"])
+        core = EngineCore(options, runner, first.num_pages)
         core.records = self.records
         if core.encoders:
             core.encoders = RemoteEncoders(runner, core.encoders.capacity)
-        if first["identity"]:
+        if first.identity:
             from tritium.engine.distributed.remote_tiers import RemoteStore, RemoteTransfers
 
-            sizes = np.array([ready[rank]["host_page_bytes"] for rank in runner.ranks])
-            transfers = RemoteTransfers(runner, first["host_pages"], sizes.sum(0).tolist())
-            store = RemoteStore(runner, int(sizes.max())) if first["has_store"] else None
-            core.add_tiers(options, (transfers, store), first["identity"])
+            sizes = np.array([ready[rank].host_page_bytes for rank in runner.ranks])
+            transfers = RemoteTransfers(runner, first.host_pages, sizes.sum(0).tolist())
+            store = RemoteStore(runner, int(sizes.max())) if first.has_store else None
+            core.add_tiers(options, (transfers, store), first.identity)
         return core
 
 

@@ -1,4 +1,4 @@
-"""A rank: it joins its groups, loads its share, and then does what the front says, in order."""
+"""The process of one rank. It joins its process groups, loads its shard, and executes the driver's commands."""
 
 import os
 import threading
@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -16,105 +17,149 @@ import torch.distributed as dist
 from tritium.engine.config.layout import Layout
 from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import open_model
-from tritium.engine.distributed.executor import UNORDERED, Executor
-from tritium.engine.distributed.wire import Link, Message
+from tritium.engine.distributed.commands import CALLS, REPORTS, AnyAnswer, Call, Failure, Heartbeat, Reply
+from tritium.engine.distributed.executor import Executor
+from tritium.engine.distributed.handshake import HELLO, NodeConfig, RankHello
 from tritium.engine.worker.startup import start_runner
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group, Ranks
 from tritium.kernels.runtime.registry import ops
+from tritium.messaging import Channel
 from tritium.models.choice import Choice
 
-_FOR_EVER = timedelta(days=7)  # the front's watchdog decides how long a rank may wait for another
-_ECHO_SECONDS = 0.5  # a collective fails when a peer has ended, and that is what the front should hear of first
+_COLLECTIVE_TIMEOUT = timedelta(days=7)  # the driver's watchdog decides how long a rank may wait for another
+_HEARTBEAT_SECONDS = 1
+# A collective fails when a peer has ended. The report waits this long, so that the driver hears of the cause first.
+_FAILURE_DELAY_SECONDS = 0.5
 
 
 def device_of(options: Options, rank: int) -> str:
-    layout, first = Layout.of(options), int(options.device.partition(":")[2] or 0)
-    return f"cuda:{first + layout.site.place * len(layout.own_ranks) + rank - layout.own_ranks.start}"
+    """Return the GPU of one of this machine's ranks."""
+    layout = Layout.of(options)
+    first_device = int(options.device.partition(":")[2] or 0)
+    local_rank = layout.site.place * len(layout.own_ranks) + rank - layout.own_ranks.start
+    return f"cuda:{first_device + local_rank}"
 
 
 def code_in_use(choice: Choice) -> list[str]:
-    """What a script may have registered in its own process alone."""
-    every = ((op.name, each) for op in ops.values() for each in op.implementations.values())
-    added = (
-        f"the implementation {each.name!r} of {op}"
-        for op, each in every
-        if not each.function.__module__.startswith("tritium.")
-    )
-    return [f"the model class {choice.family.__qualname__} ({choice.origin})", *added]
+    """List the model class and the kernels from outside tritium. A script may have registered them in itself alone."""
+    names = [f"the model class {choice.family.__qualname__} ({choice.origin})"]
+    for op in ops.values():
+        for implementation in op.implementations.values():
+            if not implementation.function.__module__.startswith("tritium."):
+                names.append(f"the implementation {implementation.name!r} of {op.name}")
+    return names
 
 
-def serve(options: Options, rank: int, link: Link, orders: Message) -> NoReturn:
-    def guarded(work: Callable[[], object]) -> NoReturn:
+class Worker:
+    """The threads of a rank. An error on any of them is reported to the driver, which then ends all ranks."""
+
+    def __init__(self, config: NodeConfig, rank: int, driver: Channel, store_port: int) -> None:
+        self.config = config
+        self.rank = rank
+        self.driver = driver
+        self.store_port = store_port
+        self.ordered_calls = SimpleQueue[Call]()
+        self.unordered_calls = SimpleQueue[Call]()
+
+    def run(self) -> NoReturn:
+        """Serve the driver until it hangs up."""
+        self.driver.send(HELLO, RankHello(self.rank, self.config.secret))
+        self._start_thread(self._receive_calls)
+        self._start_thread(self._send_heartbeats)
+        self._run_guarded(self._load_and_serve)
+
+    def _load_and_serve(self) -> None:
+        options = self.config.options
+        options = replace(options, device=device_of(options, self.rank) if self.config.on_gpu else "cpu")
+        ranks = _join_groups(options, self.rank, self.driver, self.store_port)
+        choice = open_model(options)
+        runner, num_pages, identity = start_runner(options, choice, None, self.config.record, ranks)
+        executor = Executor(options, choice, runner, num_pages, identity, self._start_thread)
+        self.driver.send(REPORTS, executor.describe(code_in_use(choice)))
+        self._start_thread(partial(self._execute_calls, executor, self.unordered_calls))
+        self._execute_calls(executor, self.ordered_calls)
+
+    def _receive_calls(self) -> None:
+        while True:
+            try:
+                call = self.driver.receive(CALLS)
+            except OSError:
+                os._exit(0)
+            queue = self.ordered_calls if call.command.is_ordered else self.unordered_calls
+            queue.put(call)
+
+    def _execute_calls(self, executor: Executor, queue: SimpleQueue[Call]) -> None:
+        while True:
+            call = queue.get()
+            executor.execute(call.command, partial(self._reply, call.call_id))
+            del call  # it may hold a large tensor, and the next call may be long in coming
+
+    def _reply(self, call_id: int, answer: AnyAnswer) -> None:
+        self.driver.send(REPORTS, Reply(call_id, answer))
+
+    def _send_heartbeats(self) -> None:
+        while True:
+            self.driver.send(REPORTS, Heartbeat())
+            time.sleep(_HEARTBEAT_SECONDS)
+
+    def _start_thread(self, work: Callable[[], object]) -> None:
+        threading.Thread(target=self._run_guarded, args=(work,), daemon=True).start()
+
+    def _run_guarded(self, work: Callable[[], object]) -> NoReturn:
+        """Run a loop that should never end, and report its error to the driver."""
         try:
             with torch.inference_mode():
                 work()
         except Exception as error:
-            if not (is_input := isinstance(error, InputError)):
-                time.sleep(_ECHO_SECONDS)
+            if isinstance(error, InputError):
+                failure = Failure(str(error), is_input_error=True)
+            else:
+                time.sleep(_FAILURE_DELAY_SECONDS)
                 traceback.print_exc()
-            link.send({"error": str(error) if is_input else repr(error), "is_input": is_input})
-            threading.Event().wait()  # its peers must not fail before the front has read that
+                failure = Failure(repr(error), is_input_error=False)
+            self.driver.send(REPORTS, failure)
+            threading.Event().wait()  # stay alive, so that no peer fails before the driver has read the report
         finally:
             os._exit(1)
 
-    def spawn(work: Callable[[], object]) -> None:
-        threading.Thread(target=guarded, args=(work,), daemon=True).start()
 
-    def listen() -> None:
-        while True:
-            try:
-                message = link.receive()
-            except OSError:
-                os._exit(0)
-            (aside if message["do"] in UNORDERED else inbox).put(message)
-
-    def obey(executor: Executor, queue: SimpleQueue[Message]) -> None:
-        while True:
-            executor.obey(queue.get())
-
-    def beat() -> None:
-        while True:
-            link.send({})
-            time.sleep(1)
-
-    def run() -> None:
-        own = replace(options, device=device_of(options, rank) if orders["on_gpu"] else "cpu")
-        ranks = _join(own, rank, link, orders["store_port"])
-        choice = open_model(own)
-        executor = Executor(own, choice, *start_runner(own, choice, None, orders["record"], ranks), link, spawn)
-        link.send({"ready": executor.describe() | {"code": code_in_use(choice)}})
-        spawn(lambda: obey(executor, aside))
-        obey(executor, inbox)
-
-    inbox, aside = SimpleQueue[Message](), SimpleQueue[Message]()
-    link.send({"rank": rank, "secret": orders["secret"]})
-    spawn(listen)
-    spawn(beat)
-    guarded(run)
-
-
-def _join(options: Options, rank: int, link: Link, store_port: int) -> Ranks:
-    """Groups are made apart from torch's default one. gloo listens on the interface that reaches the front."""
-    if on_gpu := options.device != "cpu":
+def _join_groups(options: Options, rank: int, driver: Channel, store_port: int) -> Ranks:
+    """Join the rank's process groups. None of them is torch's default group."""
+    on_gpu = options.device != "cpu"
+    if on_gpu:
         torch.cuda.set_device(options.device)
-    store = dist.TCPStore(link.socket.getpeername()[0], store_port, timeout=timedelta(seconds=options.dist_timeout))
-    made: dict[tuple[range, bool], Group] = {}
+    driver_host = driver.socket.getpeername()[0]
+    local_host = driver.socket.getsockname()[0]  # gloo listens on the interface that reaches the driver
+    store = dist.TCPStore(driver_host, store_port, timeout=timedelta(seconds=options.dist_timeout))
 
-    def group(members: range, uses_nccl: bool) -> Group:
-        if len(members) > 1 and (members, uses_nccl) not in made:
-            kind: Any = dist.ProcessGroupNCCL if uses_nccl else dist.ProcessGroupGloo
-            settings = kind.Options() if uses_nccl else kind._Options()
-            settings._timeout = _FOR_EVER
-            if not uses_nccl:
-                settings._devices, settings._threads = [kind.create_device(link.socket.getsockname()[0])], 2
-            place = members.index(rank), len(members)
-            backend = kind(dist.PrefixStore(f"{members} {uses_nccl}", store), *place, settings)
-            made[members, uses_nccl] = Group(*place, backend)
-        return made.get((members, uses_nccl)) or Group()
+    joined: dict[tuple[range, bool], Group] = {}  # roles with the same members share one group
+    groups: dict[str, Any] = {}
+    for role, members in Layout.of(options).groups(rank).items():
+        uses_nccl = on_gpu and role != "world"
+        if (members, uses_nccl) not in joined:
+            joined[members, uses_nccl] = _join_group(store, members, rank, uses_nccl, local_host)
+        groups[role] = joined[members, uses_nccl]
+    return Ranks(
+        **groups,
+        expert_blocks=options.ep_size,
+        moves_experts=options.enable_eplb,
+        splits_tokens=options.enable_prefill_cp,
+    )
 
-    groups: dict[str, Any] = {
-        name: group(each, on_gpu and name != "world") for name, each in Layout.of(options).groups(rank).items()
-    }
-    ways: dict[str, Any] = {"moves_experts": options.enable_eplb, "splits_tokens": options.enable_prefill_cp}
-    return Ranks(**groups, expert_blocks=options.ep_size, **ways)
+
+def _join_group(store: dist.Store, members: range, rank: int, uses_nccl: bool, local_host: str) -> Group:
+    """Join one process group, on NCCL or on gloo."""
+    if len(members) == 1:
+        return Group()
+    backend_class: Any = dist.ProcessGroupNCCL if uses_nccl else dist.ProcessGroupGloo
+    if uses_nccl:
+        settings = backend_class.Options()
+    else:
+        settings = backend_class._Options()
+        settings._devices = [backend_class.create_device(local_host)]
+        settings._threads = 2
+    settings._timeout = _COLLECTIVE_TIMEOUT
+    group_rank = members.index(rank)
+    backend = backend_class(dist.PrefixStore(f"{members} {uses_nccl}", store), group_rank, len(members), settings)
+    return Group(group_rank, len(members), backend)

@@ -1,4 +1,4 @@
-"""The front's links to all ranks. If one rank fails, ends or falls silent, all are ended and every answer fails."""
+"""The driver's connections to all ranks. If one rank fails, ends or falls silent, all end and every call fails."""
 
 import hmac
 import socket
@@ -8,160 +8,239 @@ from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from torch.distributed import TCPStore
 
 from tritium.engine.config.layout import Layout
+from tritium.engine.distributed.commands import (
+    CALLS,
+    REPORTS,
+    Answer,
+    AnyCommand,
+    Call,
+    Command,
+    Failure,
+    Ready,
+    Reply,
+)
+from tritium.engine.distributed.handshake import HELLO, NODE_STATUS, NodeConfig, NodeHello, RankHello, Shutdown, Welcome
 from tritium.engine.distributed.node import Node
-from tritium.engine.distributed.wire import Link, Message, encode
 from tritium.errors import EngineError, InputError
+from tritium.messaging import Channel, MessageError
 
 SILENT_SECONDS = 8  # a rank sends a heartbeat each second
 _TICK_SECONDS = 0.25
-_HELLO_SECONDS, _HELLO_BYTES = 5, 1 << 20
+_HELLO_SECONDS = 5
 
 
-class _Peer:
-    def __init__(self, link: Link) -> None:
-        self.link, self.ready = link, Future[Any]()
-        self.pending: dict[int, tuple[Future[Any], bool]] = {}  # and whether the watchdog times it
-        # Counted in ticks of the watchdog, so that a pause of this process is not blamed on the ranks.
-        self.silent = self.waited = 0.0
+class _PendingCall(NamedTuple):
+    """A call that a rank has not answered yet."""
+
+    future: Future[Any]
+    is_timed: bool  # by the watchdog
+
+
+class _Rank:
+    """The driver's view of one rank."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.ready = Future[Ready]()
+        self.pending: dict[int, _PendingCall] = {}
+        # Both are counted in ticks of the watchdog, so that a pause of this process is not blamed on the rank.
+        self.silent_seconds = 0.0  # since its last message
+        self.waited_seconds = 0.0  # since it last answered a timed call, while it has one
 
 
 class WorkerPool:
-    def __init__(self, layout: Layout, step_seconds: float, join_seconds: float) -> None:
-        self.layout, self.step_seconds, self.join_seconds = layout, step_seconds, join_seconds
-        self.peers: dict[int, _Peer] = {}
-        self.nodes: dict[int, Link] = {}
-        self.node: Node | None = None
-        self.store: TCPStore | None = None  # where groups find each other; NCCL goes on using it
-        self.ids, self.lock, self.news = count(), threading.RLock(), threading.Event()
-        self.lost, self.is_closing, self.ended = Future[None](), False, threading.Event()
+    """Sends commands to ranks and collects their answers. It has a thread for each rank, and a watchdog."""
 
-    def assemble(self, listener: socket.socket, node: Node, secret: str, facts: Message) -> list[Any]:
-        """Wait until every rank has joined and loaded. Give what each says of itself."""
-        host = listener.getsockname()[0]
-        # Left to itself, the store would listen on every interface.
-        own = socket.create_server((host, 0), family=listener.family)
-        port = own.getsockname()[1]
-        self.store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=own.detach())
+    def __init__(self, layout: Layout, step_seconds: float, join_seconds: float) -> None:
+        self.layout = layout
+        self.step_seconds = step_seconds
+        self.join_seconds = join_seconds
+        self.ranks: dict[int, _Rank] = {}
+        self.node_channels: list[Channel] = []  # to the supervisor of each machine
+        self.node_ranks: set[int] = set()
+        self.node: Node | None = None  # this machine's supervisor
+        self.store: TCPStore | None = None  # where process groups find each other; NCCL goes on using it
+        self.call_ids = count()
+        self.lock = threading.RLock()
+        self.news = threading.Event()  # set whenever a rank answers
+        self.lost = Future[None]()  # fails with the reason once the ranks are gone
+        self.is_closing = False
+        self.closed = threading.Event()
+
+    def assemble(self, listener: socket.socket, node: Node, config: NodeConfig) -> list[Ready]:
+        """Wait until every rank has joined and loaded, and return what each says of itself."""
+        store_port = self._open_store(listener)
         threading.Thread(target=self._watch, name="tritium-watchdog", daemon=True).start()
         listener.settimeout(_TICK_SECONDS)
         deadline = time.monotonic() + self.join_seconds
-        while len(self.peers) < self.layout.size:
+        while len(self.ranks) < self.layout.size:
             self.check()
             if node.process.poll() is not None:
-                raise EngineError(node.verdict().get("error", "this machine's ranks have ended"))
+                raise EngineError(node.wait().error or "this machine's ranks have ended")
             if time.monotonic() > deadline:
-                absent = [rank for rank in range(self.layout.size) if rank not in self.peers]
+                absent = [rank for rank in range(self.layout.size) if rank not in self.ranks]
                 raise EngineError(f"ranks {absent} did not join within dist_timeout={self.join_seconds:g} seconds")
             with suppress(TimeoutError):
-                self._greet(Link(listener.accept()[0]), secret, facts, port)
+                connected, _ = listener.accept()
+                self._greet(Channel(connected), config, store_port)
         listener.close()
-        return [self.peers[rank].ready.result() for rank in range(self.layout.size)]
+        return [self.ranks[rank].ready.result() for rank in range(self.layout.size)]
 
     def check(self) -> None:
+        """Raise the reason why the ranks are gone, if they are."""
         if self.lost.done():
             self.lost.result()
 
     def ask(
-        self, ranks: Iterable[int], message: Message, answering: Iterable[int] | None = None, is_timed: bool = True
-    ) -> list[Future[Any]]:
-        """Each rank takes its messages in the order that they were sent. All answer, unless only some are named."""
-        ranks, number = list(ranks), next(self.ids)
-        futures = {rank: Future[Any]() for rank in (ranks if answering is None else answering)}
+        self,
+        ranks: Iterable[int],
+        command: Command[Answer],
+        answering: Iterable[int] | None = None,
+        is_timed: bool = True,
+    ) -> list[Future[Answer]]:
+        """Send a command to some ranks, and return a future for each answer.
+
+        Each rank receives its commands in the order in which they were sent. All of `ranks` answer, unless `answering`
+        names some. The watchdog ends the engine if a call that `is_timed` waits too long.
+        """
+        ranks = list(ranks)
+        call_id = next(self.call_ids)
+        frame = CALLS.encode(Call(call_id, cast(AnyCommand, command)))
+        futures: dict[int, Future[Answer]] = {rank: Future() for rank in (ranks if answering is None else answering)}
         with self.lock:
             self.check()
             for rank, future in futures.items():
-                self.peers[rank].pending[number] = future, is_timed
-        data = encode(message | {"id": number})
+                self.ranks[rank].pending[call_id] = _PendingCall(future, is_timed)
         for rank in ranks:
-            with suppress(OSError):  # its reader says why
-                self.peers[rank].link.send(data)
+            with suppress(OSError):  # the thread that reads from this rank reports why
+                self.ranks[rank].channel.send_frame(frame)
         return list(futures.values())
 
     def close(self, error: BaseException | None = None) -> None:
-        """End all ranks, on every machine, and wait for this one's."""
+        """End all ranks, on every machine, and wait for this machine's. Every open call fails."""
         with self.lock:
-            is_first, self.is_closing = not self.is_closing, True
-            error = self.lost.exception() if self.lost.done() else error
+            is_first = not self.is_closing
+            self.is_closing = True
+            if self.lost.done():
+                error = self.lost.exception()
             failure = error or EngineError("the engine has been shut down")
             with suppress(InvalidStateError):
                 self.lost.set_exception(failure)
         if not is_first:
-            self.ended.wait()
+            self.closed.wait()
             return
-        for link in list(self.nodes.values()):
+        shutdown = Shutdown(str(error), isinstance(error, InputError)) if error else Shutdown()
+        for channel in list(self.node_channels):
             with suppress(OSError):
-                link.send({"error": str(error), "is_input": isinstance(error, InputError)} if error else {})
-            link.close()
-        for peer in list(self.peers.values()):
-            peer.link.close()
-            for future in peer.ready, *(future for future, _ in list(peer.pending.values())):
+                channel.send(NODE_STATUS, shutdown)
+            channel.close()
+        for rank in list(self.ranks.values()):
+            rank.channel.close()
+            futures = [rank.ready, *(call.future for call in list(rank.pending.values()))]
+            for future in futures:
                 if not future.done():
                     future.set_exception(failure)
         self.news.set()
         if self.node:
             self.node.end()
         self.store = None
-        self.ended.set()
+        self.closed.set()
 
-    def _greet(self, link: Link, secret: str, facts: Message, store_port: int) -> None:
-        """Whoever else connects is dropped, and harms nothing."""
-        try:
-            link.socket.settimeout(_HELLO_SECONDS)
-            hello = link.receive(_HELLO_BYTES)
-            link.socket.settimeout(None)
-            kind = "node" if "node" in hello else "rank"
-            number, most = hello[kind], self.layout.site.total if kind == "node" else self.layout.size
-            theirs = dict(hello.get("facts", {}))
-            if not hmac.compare_digest(hello["secret"], secret) or type(number) is not int:
-                return link.close()
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError):
-            return link.close()
-        if kind == "rank":
-            if number in self.peers or not 0 <= number < most:
-                return link.close()
-            self.peers[number] = _Peer(link)
-            return threading.Thread(target=self._read, args=(number,), name="tritium-rank", daemon=True).start()
-        is_taken, self.nodes[number if number not in self.nodes else -1] = number in self.nodes, link
-        if name := next((name for name in facts if theirs.get(name) != facts[name]), None):
-            raise InputError(f"machine {number} has {name}={theirs.get(name)!r}, and machine 0 has {facts[name]!r}")
-        if is_taken:
-            raise InputError(f"two machines have node_rank={number}")
+    def _open_store(self, listener: socket.socket) -> int:
+        """Open the store on the listener's interface, and return its port. Left to itself, it would listen on all."""
+        host = listener.getsockname()[0]
+        server = socket.create_server((host, 0), family=listener.family)
+        port: int = server.getsockname()[1]
+        self.store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
+        return port
+
+    def _greet(self, channel: Channel, config: NodeConfig, store_port: int) -> None:
+        """Admit a machine or a rank. Whoever else connects is dropped, and harms nothing."""
+        hello = _receive_hello(channel, config.secret)
+        if isinstance(hello, NodeHello):
+            self._add_node(channel, hello, config.facts, store_port)
+        elif hello and hello.rank in range(self.layout.size) and hello.rank not in self.ranks:
+            self.ranks[hello.rank] = _Rank(channel)
+            threading.Thread(target=self._read_reports, args=(hello.rank,), name="tritium-rank", daemon=True).start()
+        else:
+            channel.close()
+
+    def _add_node(self, channel: Channel, hello: NodeHello, facts: dict[str, Any], store_port: int) -> None:
+        """Let a machine start its ranks, or raise `InputError` if it does not agree with this one."""
+        self.node_channels.append(channel)  # first, so that `close` tells it of an error below
+        for name, value in facts.items():
+            if hello.facts.get(name) != value:
+                theirs = f"machine {hello.node_rank} has {name}={hello.facts.get(name)!r}"
+                raise InputError(f"{theirs}, and machine 0 has {value!r}")
+        if hello.node_rank in self.node_ranks:
+            raise InputError(f"two machines have node_rank={hello.node_rank}")
+        self.node_ranks.add(hello.node_rank)
         with suppress(OSError):
-            link.send({"store_port": store_port})
+            channel.send(NODE_STATUS, Welcome(store_port))
 
-    def _read(self, rank: int) -> None:
-        peer = self.peers[rank]
+    def _read_reports(self, number: int) -> None:
+        """Take one rank's messages until it fails or ends, and then end the others."""
+        rank = self.ranks[number]
+        error: Exception
         try:
-            while "error" not in (message := peer.link.receive()):
-                peer.silent = 0
+            while True:
+                report = rank.channel.receive(REPORTS)
+                if isinstance(report, Failure):
+                    break
+                rank.silent_seconds = 0
                 with self.lock:
                     if self.lost.done():
                         return
-                    if "ready" in message:
-                        peer.ready.set_result(message["ready"])
-                    elif "id" in message:
-                        future, is_timed = peer.pending.pop(message["id"])
-                        peer.waited *= not is_timed
-                        future.set_result(message["answer"])
-                        self.news.set()
-            is_input = message["is_input"] and not peer.ready.done()
-            error = InputError(message["error"]) if is_input else EngineError(f"rank {rank} failed: {message['error']}")
+                    if isinstance(report, Reply):
+                        self._resolve(rank, report)
+                    elif isinstance(report, Ready):
+                        rank.ready.set_result(report)
+            if report.is_input_error and not rank.ready.done():
+                error = InputError(report.error)
+            else:
+                error = EngineError(f"rank {number} failed: {report.error}")
+        except MessageError as cause:
+            error = EngineError(f"rank {number} is not understood: {cause}")
         except Exception as cause:
-            error = EngineError(f"rank {rank} has ended, or its machine is out of reach ({cause})")
+            error = EngineError(f"rank {number} has ended, or its machine is out of reach ({cause})")
         self.close(error)
 
+    def _resolve(self, rank: _Rank, reply: Reply) -> None:
+        call = rank.pending.pop(reply.call_id)
+        if call.is_timed:
+            rank.waited_seconds = 0
+        call.future.set_result(reply.answer)
+        self.news.set()
+
     def _watch(self) -> None:
-        while not self.ended.wait(_TICK_SECONDS):
-            for rank, peer in list(self.peers.items()):
-                is_waiting = any(is_timed for _, is_timed in list(peer.pending.values()))
-                peer.silent, peer.waited = peer.silent + _TICK_SECONDS, (peer.waited + _TICK_SECONDS) * is_waiting
-                if peer.silent > (limit := SILENT_SECONDS if peer.ready.done() else self.join_seconds):
-                    return self.close(EngineError(f"rank {rank} is stuck: it has been silent for {limit:g} seconds"))
-                if peer.waited > self.step_seconds:
+        """End all ranks as soon as one is stuck."""
+        while not self.closed.wait(_TICK_SECONDS):
+            for number, rank in list(self.ranks.items()):
+                is_awaited = any(call.is_timed for call in list(rank.pending.values()))
+                rank.silent_seconds += _TICK_SECONDS
+                rank.waited_seconds = rank.waited_seconds + _TICK_SECONDS if is_awaited else 0
+                limit = SILENT_SECONDS if rank.ready.done() else self.join_seconds
+                if rank.silent_seconds > limit:
+                    self.close(EngineError(f"rank {number} is stuck: it has been silent for {limit:g} seconds"))
+                    return
+                if rank.waited_seconds > self.step_seconds:
                     cause = f"a step took more than watchdog_timeout={self.step_seconds:g} seconds"
-                    return self.close(EngineError(f"rank {rank} or one that it waits for is stuck: {cause}"))
+                    self.close(EngineError(f"rank {number} or one that it waits for is stuck: {cause}"))
+                    return
+
+
+def _receive_hello(channel: Channel, secret: str) -> NodeHello | RankHello | None:
+    """Return the first message on a connection, or None if it is late, is malformed or lacks the secret."""
+    try:
+        channel.socket.settimeout(_HELLO_SECONDS)
+        hello = channel.receive(HELLO)
+        channel.socket.settimeout(None)
+    except (OSError, MessageError):
+        return None
+    knows_secret = hello.secret.isascii() and hmac.compare_digest(hello.secret, secret)
+    return hello if knows_secret else None

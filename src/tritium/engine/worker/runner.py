@@ -31,6 +31,7 @@ from tritium.kernels.sampling.grammar_mask import mask_logits
 from tritium.kernels.sampling.op import NO_TOKEN
 from tritium.kernels.step.gather import gather_rows
 from tritium.kernels.step.scatter import scatter_rows
+from tritium.messaging import Local
 from tritium.models.layers.caches import Context, Pools
 from tritium.models.model import Model, RunLayer, run_layer
 
@@ -49,16 +50,16 @@ class Arrivals(NamedTuple):
 
 @dataclass
 class Result:
-    plan: Plan
+    plan: Local[Plan]
     shape: Shape
     sampled: Tensor  # [entries], or with drafts [entries, depth + 1], on the host
-    started: Event
-    landed: Event = field(init=False)  # nothing else here may be read before it has passed
+    started: Local[Event]
+    landed: Local[Event] = field(init=False)  # nothing else here may be read before it has passed
     pieces: list[Piece] = field(default_factory=list)
-    held: tuple[Tensor, ...] = ()  # hidden states, logits and tokens on the device, until it is finished
+    held: Local[tuple[Tensor, ...]] = ()  # hidden states, logits and tokens on the device, until it is finished
     confidence: Tensor | None = None  # [entries]: what a drafter expects of its next guesses, on the host
-    gates: Sequence[Event] = ()  # which its layers wait for, one by one
-    hints: tuple[Any, ...] = ()  # see `CacheGroup.hint`
+    gates: Local[Sequence[Event]] = ()  # which its layers wait for, one by one
+    hints: Local[tuple[Any, ...]] = ()  # see `CacheGroup.hint`
 
 
 class Outputs(NamedTuple):

@@ -1,0 +1,207 @@
+"""The commands that the driver sends to ranks, and what ranks send back.
+
+To add a command, declare it here, list it in `AnyCommand` (and a new type of answer in `AnyAnswer`), and give it a case
+in `Executor.execute`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from tritium.batch.cache.tiers.host import Moves
+from tritium.batch.request import Plan
+from tritium.engine.worker.runner import Result
+from tritium.messaging import Codec
+
+# The largest messages hold one tensor of a weight update, or the hidden states of a long prompt.
+_MAX_MESSAGE_BYTES = 64 << 30
+
+Answer = TypeVar("Answer")
+
+
+class Command(Generic[Answer]):
+    """Work for a rank, which replies with an `Answer`."""
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it runs in order with the steps. One that touches nothing that a step uses need not wait."""
+        return True
+
+
+class StepOutput(NamedTuple):
+    """What one pipeline stage produced in a step."""
+
+    result: Result
+    milliseconds: float
+
+
+@dataclass(frozen=True)
+class RunStep(Command[StepOutput]):
+    """Run a step. Only the first rank of each attention group answers."""
+
+    plan: Plan
+    masks: Tensor | None  # the grammar masks of the plan's guided entries
+    token_counts: tuple[int, ...] | None  # of each attention group, unless all are padded to the same size
+    two_batches: bool  # run it with two-batch overlap
+
+
+@dataclass(frozen=True)
+class RunEncoder(Command[str | None]):
+    """Compute rows `start` to `stop` of a media item's features. The answer is why that failed, if it did."""
+
+    name: str  # see `feature_name`
+    num_tokens: int  # of the whole item
+    start: int
+    stop: int
+    parts: list[dict[str, Tensor]]
+    cached_names: list[str]  # the features that the rank must keep; it drops all others
+
+
+@dataclass(frozen=True)
+class MovePages(Command[None]):
+    """Copy KV pages between the device and the host's pool. The answer comes once the copies have landed."""
+
+    batch: list[Moves]  # by cache group
+
+
+class HostPage(NamedTuple):
+    """A page in a rank's host pool."""
+
+    group: int
+    key: bytes
+    page_id: int
+
+
+class StorageStatus(NamedTuple):
+    """What a rank's store did for a command, and how it fares."""
+
+    succeeded: set[tuple[int, bytes]]  # the (group, key) of each page that was found or read
+    counts: dict[str, int]  # the store's counters since it was opened
+    is_resting: bool  # it has failed, and is left alone for a while
+
+
+@dataclass(frozen=True)
+class UseStorageKeys(Command[StorageStatus]):
+    """Look for the rank's shard of some KV pages in storage, or delete it."""
+
+    action: Literal["find", "delete"]
+    pairs: list[tuple[int, bytes]]  # (group, key)
+
+    is_ordered = False
+
+
+@dataclass(frozen=True)
+class UseStoragePages(Command[StorageStatus]):
+    """Read the rank's shard of some KV pages from storage into the host's pool, or write it."""
+
+    action: Literal["read", "write"]
+    pages: list[HostPage]
+
+    is_ordered = False
+
+
+@dataclass(frozen=True)
+class ExportShard(Command[bytes]):
+    """Return the rank's shard of a host page, encoded for a disaggregation peer."""
+
+    page: HostPage
+
+    is_ordered = False
+
+
+@dataclass(frozen=True)
+class ImportShard(Command[bool]):
+    """Fill the rank's shard of a host page from a disaggregation peer's. The answer is whether that was intact."""
+
+    page: HostPage
+    encoded: bytes
+
+    is_ordered = False
+
+
+@dataclass(frozen=True)
+class RebalanceExperts(Command[None]):
+    """Move experts between ranks according to their recent load."""
+
+
+@dataclass(frozen=True)
+class GetStats(Command[dict[str, Any]]):
+    """Return the rank's part of the engine's statistics."""
+
+
+class UpdateOutcome(NamedTuple):
+    """What one action of a weight update returned, or why it was refused."""
+
+    value: Any = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class UpdateWeights(Command[UpdateOutcome]):
+    """Have the rank's `WeightUpdateWorker` do one action."""
+
+    action: str
+    arguments: dict[str, Any]
+    between_steps: bool
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.between_steps
+
+
+AnyCommand = (
+    RunStep
+    | RunEncoder
+    | MovePages
+    | UseStorageKeys
+    | UseStoragePages
+    | ExportShard
+    | ImportShard
+    | RebalanceExperts
+    | GetStats
+    | UpdateWeights
+)
+AnyAnswer = StepOutput | StorageStatus | UpdateOutcome | dict[str, Any] | bytes | str | bool | None
+
+
+class Call(NamedTuple):
+    """A command, with the number by which its reply is known."""
+
+    call_id: int
+    command: AnyCommand
+
+
+class Reply(NamedTuple):
+    """A rank's answer to a call."""
+
+    call_id: int
+    answer: AnyAnswer
+
+
+class Ready(NamedTuple):
+    """What a rank says of itself once it has loaded its weights and allocated its pools."""
+
+    num_pages: list[int]  # on the device, by cache group
+    host_pages: list[int]  # in the host's pool, by cache group
+    host_page_bytes: list[int]
+    identity: dict[str, Any] | None  # of the model, if its KV pages may leave the device
+    has_store: bool
+    code_in_use: list[str]  # see `code_in_use`
+
+
+class Heartbeat(NamedTuple):
+    """A sign that a rank's process is alive."""
+
+
+class Failure(NamedTuple):
+    """The error that has stopped a rank."""
+
+    error: str
+    is_input_error: bool
+
+
+Report = Reply | Ready | Heartbeat | Failure
+
+CALLS: Codec[Call] = Codec(Call, _MAX_MESSAGE_BYTES)
+REPORTS: Codec[Report] = Codec(Report, _MAX_MESSAGE_BYTES)
