@@ -1,4 +1,4 @@
-"""DeepSeek V4: several residual streams, compressed attention, and experts chosen by token id."""
+"""DeepSeek V4: several residual streams, compressed attention, and experts that may be chosen by token id."""
 
 from typing import Any
 
@@ -7,14 +7,13 @@ from torch import Tensor, nn
 from tritium import InputError, register_model
 from tritium.layers import CompressedAttention, Decoder, Experts, HyperHead, HyperLayer, Kernels, MoE, Rotary, Step
 
-_PROJECTIONS = {"wq_a": "q_a", "wq_b": "q_b", "wkv": "kv", "wgate": "gate", "wo_a": "o_a", "wo_b": "o_b"}
-_PROJECTIONS |= {"w1": "gate", "w2": "down", "w3": "up"}
-
 
 @register_model("DeepseekV4ForCausalLM")
 class DeepseekV4(Decoder):
+    """DeepSeek V4, whose layers are joined by hyper-connections in place of one residual stream."""
+
     model_type = "deepseek_v4"
-    # From DeepSeek's own names, which transformers writes too.
+    # Checkpoints have DeepSeek's own names, even when transformers saved them.
     renames = {
         r"^embed\.": "embed_tokens.",
         r"^head\.": "lm_head.",
@@ -31,34 +30,70 @@ class DeepseekV4(Decoder):
         r"\.ape$": ".position_bias",
         r"\.attn_sink$": ".sinks",
         r"\.gate\.bias$": ".gate.e_score_correction_bias",
-    } | {rf"\.{theirs}\.": f".{ours}_proj." for theirs, ours in _PROJECTIONS.items()}
+        r"\.wq_a\.": ".q_a_proj.",
+        r"\.wq_b\.": ".q_b_proj.",
+        r"\.wkv\.": ".kv_proj.",
+        r"\.wgate\.": ".gate_proj.",
+        r"\.wo_a\.": ".o_a_proj.",
+        r"\.wo_b\.": ".o_b_proj.",
+        r"\.w1\.": ".gate_proj.",
+        r"\.w2\.": ".down_proj.",
+        r"\.w3\.": ".up_proj.",
+    }
 
     def build(self, config: Any, kernels: Kernels) -> None:
+        """Build the embeddings, the final norm, and the head that merges the residual streams."""
         if config.mlp_bias:
             raise InputError("mlp_bias is not supported in deepseek_v4")
-        if "hash_moe" in config.mlp_layer_types:  # a supplied embedding has no id to choose experts by
+        if "hash_moe" in config.mlp_layer_types:
+            # Such a model takes no `input_embeds`: a supplied embedding has no token id to choose experts by.
             self.inputs.clear()
         super().build(config, kernels)
-        self.hc_head, self.streams = HyperHead(config, kernels), config.hc_mult
+        self.hc_head = HyperHead(config, kernels)
+        self.num_streams = config.hc_mult
 
     def make_layer(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
-        kind, by_id = config.layer_types[index], config.mlp_layer_types[index] == "hash_moe"
-        ratio = None if kind == "sliding_attention" else config.compress_rates.get(kind, 0)
+        """Build layer `index` from compressed attention and a mixture of experts."""
+        attention = self.make_attention(config, kernels, index)
+        moe = self.make_moe(config, kernels, index)
+        return HyperLayer(config, kernels, attention, moe)
+
+    def make_attention(self, config: Any, kernels: Kernels, index: int) -> CompressedAttention:
+        """Build attention over a sliding window, and over compressed entries unless the layer has the window alone."""
+        layer_type = config.layer_types[index]
+        ratio = None if layer_type == "sliding_attention" else config.compress_rates.get(layer_type, 0)
         rotary = Rotary(interleaved=True, partial=True, layer_type="main" if ratio is None else "compress")
-        attention = CompressedAttention(
-            config, kernels, rotary, ratio=ratio, selects=kind.startswith("compressed_sparse")
+        has_indexer = layer_type.startswith("compressed_sparse")
+        return CompressedAttention(config, kernels, rotary, ratio=ratio, selects=has_indexer)
+
+    def make_moe(self, config: Any, kernels: Kernels, index: int) -> MoE:
+        """Build a mixture with one shared expert. In a `hash_moe` layer, a table gives each token id its experts."""
+        routes_by_token_id = config.mlp_layer_types[index] == "hash_moe"
+        experts = Experts(
+            kernels,
+            config.n_routed_experts,
+            config.hidden_size,
+            config.moe_intermediate_size,
+            config.hidden_act,
+            limit=config.swiglu_limit,
+            shared=config.moe_intermediate_size,
         )
-        sizes = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
-        experts = Experts(kernels, *sizes, config.hidden_act, limit=config.swiglu_limit, shared=sizes[2])
-        mlp = MoE(
-            kernels, experts, config.num_experts_per_tok, score=config.scoring_func, scale=config.routed_scaling_factor,
-            corrected=not by_id, table=config.vocab_size * by_id,
-        )  # fmt: skip
-        return HyperLayer(config, kernels, attention, mlp)
+        return MoE(
+            kernels,
+            experts,
+            config.num_experts_per_tok,
+            score=config.scoring_func,
+            scale=config.routed_scaling_factor,
+            corrected=not routes_by_token_id,
+            table=config.vocab_size if routes_by_token_id else 0,
+        )
 
     def embed(self, step: Step) -> tuple[Tensor, ...]:
+        """Return the first carry, in which every residual stream starts as the token's embedding."""
         hidden = self.embed_tokens(step.input_ids, step.inputs.get("input_embeds"))
-        return HyperLayer.carry_of(hidden[:, None].expand(-1, self.streams, -1))
+        streams = hidden[:, None].expand(-1, self.num_streams, -1)
+        return HyperLayer.carry_of(streams)
 
     def finish(self, carry: tuple[Tensor, ...]) -> Tensor:
+        """Merge the residual streams, and return the normalised result [tokens, hidden]."""
         return self.norm(self.hc_head(carry))

@@ -1,8 +1,9 @@
-"""Gemma 3 with pictures, whose tokens all see each other."""
+"""Gemma 3 with images."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from einops import rearrange
 from torch import Tensor, nn
 
 from tritium import register_model
@@ -10,29 +11,45 @@ from tritium.batch.media import MAX_SPANS
 from tritium.layers import Kernels
 from tritium.models.families.gemma import Gemma3
 from tritium.models.multimodal.model import Multimodal
-from tritium.models.multimodal.processors import Squares
+from tritium.models.multimodal.processors import Gemma3Processor
 
 
 @register_model("Gemma3ForConditionalGeneration")
 class Gemma3Vision(Multimodal, Gemma3):
-    model_type, towers, processor, spans = "gemma3", ("vision_tower", "multi_modal_projector"), Squares, MAX_SPANS
-    renames = {r"^language_model\.(model\.)?": "", r"^vision_tower\.vision_model\.": "vision_tower."}
-    vision_tower: Any
-    multi_modal_projector: Any
+    """Gemma 3's text model behind a SigLIP encoder. The tokens of one image attend to each other in both directions."""
+
+    model_type = "gemma3"
+    towers = ("vision_tower", "multi_modal_projector")
+    processor = Gemma3Processor
+    spans = MAX_SPANS
+    renames = {
+        r"^language_model\.(model\.)?": "",
+        r"^vision_tower\.vision_model\.": "vision_tower.",
+    }
+    vision_tower: nn.Module
+    multi_modal_projector: nn.Module
 
     @classmethod
     def two_way_span(cls, config: Any) -> int:
+        """Return the number of tokens of one image."""
         return config.mm_tokens_per_image
 
     def build(self, config: Any, kernels: Kernels) -> None:
+        """Build the text model without its cap on logits, which transformers applies only in the text-only class."""
         super().build(config, kernels)
-        self.logit_cap = None  # transformers applies it in the text model alone
+        self.logit_cap = None
 
-    def attention_traits(self, config: Any, kernels: Kernels, index: int) -> dict[str, Any]:
-        return super().attention_traits(config, kernels, index) | {"two_way_spans": True}
+    def attention_keywords(self, config: Any, kernels: Kernels, index: int) -> dict[str, Any]:
+        """Add bidirectional attention within each image to the text model's arguments."""
+        return super().attention_keywords(config, kernels, index) | {"two_way_spans": True}
 
     def tower(self, base: nn.Module, name: str) -> nn.Module:
-        return getattr(tower := base.get_submodule(name), "vision_model", tower)
+        """Return the tower, without the `vision_model` wrapper that some releases of transformers put around it."""
+        tower = base.get_submodule(name)
+        return getattr(tower, "vision_model", tower)
 
     def encode(self, **inputs: Tensor) -> Sequence[Tensor]:
-        return [self.multi_modal_projector(self.vision_tower(**inputs).last_hidden_state).flatten(0, 1)]
+        """Return the embeddings [tokens, hidden] of a batch of image crops."""
+        patches = self.vision_tower(**inputs).last_hidden_state
+        features = self.multi_modal_projector(patches)
+        return [rearrange(features, "crops tokens hidden -> (crops tokens) hidden")]

@@ -1,4 +1,4 @@
-"""Mistral, which is Llama with a sliding window, and Mixtral, which adds experts."""
+"""Mistral, Ministral and Mixtral."""
 
 from typing import Any
 
@@ -11,22 +11,36 @@ from tritium.models.families.llama import PreNormDecoder
 
 @register_model("MistralForCausalLM", "MinistralForCausalLM")
 class Mistral(PreNormDecoder):
+    """Mistral: Llama with a sliding window."""
+
     model_type = "mistral"
 
     def make_attention(self, config: Any, kernels: Kernels, index: int) -> Attention:
-        # Only Ministral's config has `layer_types`.
-        is_full = (getattr(config, "layer_types", None) or [None] * (index + 1))[index] == "full_attention"
-        return Attention(config, kernels, window=None if is_full else config.sliding_window)
+        """Build sliding-window attention, unless the config lists this layer as full attention."""
+        layer_types = getattr(config, "layer_types", None)  # only Ministral's config has them
+        if layer_types and layer_types[index] == "full_attention":
+            return Attention(config, kernels)
+        return Attention(config, kernels, window=config.sliding_window)
 
 
 @register_model("MixtralForCausalLM")
 class Mixtral(PreNormDecoder):
+    """Mixtral: Mistral with a mixture of experts in every layer."""
+
     model_type = "mixtral"
-    renames = {"block_sparse_moe": "mlp", r"\.w1\.": ".gate_proj.", r"\.w2\.": ".down_proj.", r"\.w3\.": ".up_proj."}
+    renames = {
+        "block_sparse_moe": "mlp",
+        r"\.w1\.": ".gate_proj.",
+        r"\.w2\.": ".down_proj.",
+        r"\.w3\.": ".up_proj.",
+    }
 
     def make_attention(self, config: Any, kernels: Kernels, index: int) -> Attention:
+        """Build attention with the config's sliding window, if it has one."""
         return Attention(config, kernels, window=config.sliding_window)
 
     def make_mlp(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
-        sizes = config.num_local_experts, config.hidden_size, config.intermediate_size
-        return MoE(kernels, Experts(kernels, *sizes, config.hidden_act), config.num_experts_per_tok, normalise=True)
+        """Build a mixture in which the weights of a token's experts sum to one."""
+        num_experts = config.num_local_experts
+        experts = Experts(kernels, num_experts, config.hidden_size, config.intermediate_size, config.hidden_act)
+        return MoE(kernels, experts, config.num_experts_per_tok, normalise=True)

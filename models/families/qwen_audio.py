@@ -1,28 +1,35 @@
-"""Qwen2-Audio: a Whisper encoder whose features are a Qwen2's embeddings."""
+"""Qwen2-Audio."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tritium import register_model
 from tritium.models.families.qwen import Qwen2
 from tritium.models.multimodal.model import Multimodal, padding_mask
-from tritium.models.multimodal.processors import Clips
+from tritium.models.multimodal.processors import Qwen2AudioProcessor
 
 
 @register_model("Qwen2AudioForConditionalGeneration")
 class Qwen2Audio(Multimodal, Qwen2):
-    model_type, text_type, towers, processor = "qwen2_audio", "qwen2", ("audio_tower", "multi_modal_projector"), Clips
+    """Qwen2-Audio: a Whisper encoder, whose features are the embeddings of a Qwen2 model's audio tokens."""
+
+    model_type = "qwen2_audio"
+    text_type = "qwen2"
+    towers = ("audio_tower", "multi_modal_projector")
+    processor = Qwen2AudioProcessor
     renames = {r"^language_model\.(model\.)*": ""}
-    audio_tower: Any
-    multi_modal_projector: Any
+    audio_tower: nn.Module
+    multi_modal_projector: nn.Module
 
     def encode(self, **inputs: Tensor) -> Sequence[Tensor]:
-        """The features of the padding come last, and the caller leaves them out."""
-        frames = inputs["feature_attention_mask"]
-        valid = torch.arange(frames.shape[1] // 2, device=frames.device) < (frames.sum(1, keepdim=True) + 1) // 2
-        mask = padding_mask(valid, self.dtype).expand(-1, -1, valid.shape[1], -1)
+        """Return the embeddings [tokens, hidden] of one clip. Those of its padding come last: the caller drops them."""
+        frame_mask = inputs["feature_attention_mask"]  # [1, mel frames]
+        # The encoder's convolutions halve the number of frames.
+        num_positions = frame_mask.shape[1] // 2
+        num_valid = (frame_mask.sum(1, keepdim=True) + 1) // 2
+        is_valid = torch.arange(num_positions, device=frame_mask.device) < num_valid
+        mask = padding_mask(is_valid, self.dtype).expand(-1, -1, num_positions, -1)
         hidden = self.audio_tower(inputs["input_features"], attention_mask=mask).last_hidden_state
         return [self.multi_modal_projector(hidden[0])]

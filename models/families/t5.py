@@ -1,4 +1,4 @@
-"""T5, T5 1.1 and Flan-T5: no positions but a learned bias by distance, which all layers share."""
+"""T5, T5 1.1 and Flan-T5."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -9,35 +9,49 @@ from torch import Tensor, nn
 
 from tritium import register_model
 from tritium.layers import MLP, Attention, GatedMLP, Kernels, RMSNorm, parameter
-from tritium.models.families.whisper import CrossLayer
+from tritium.models.families.whisper import CrossAttentionLayer
 from tritium.models.layers.attention import CrossAttention
 from tritium.models.multimodal.model import EncoderDecoder
 from tritium.models.weights.slots import Slot
 
-# Nothing in the model bounds either side. It was trained on 512 tokens, and the encoder's scores are quadratic.
-_LONGEST = 4096
+# The limit for both the encoder and the decoder. Nothing in the model bounds either, but it was trained on 512 tokens,
+# and the encoder's attention scores take memory that is quadratic in its length.
+_MAX_TOKENS = 4096
 
 
 class DistanceBias(nn.Module):
-    """[heads, distances], from the checkpoint's entry for each bucket of distances."""
+    """The decoder's relative position bias, as a table [heads, max_distance + 1] with a column for each distance.
+
+    The checkpoint has one entry for each bucket of distances, so loading expands the buckets.
+    """
 
     def __init__(self, config: Any, kernels: Kernels) -> None:
         super().__init__()
-        self.buckets, self.farthest = config.relative_attention_num_buckets, config.relative_attention_max_distance
-        self.weight = parameter(kernels, config.num_heads, self.farthest + 1)
+        self.num_buckets = config.relative_attention_num_buckets
+        self.max_distance = config.relative_attention_max_distance
+        self.weight = parameter(kernels, config.num_heads, self.max_distance + 1)
 
     def slots(self, name: str) -> Iterator[Slot]:
+        """Yield how the stored table [buckets, heads] fills this one."""
         from transformers.models.t5.modeling_t5 import T5Attention
 
-        buckets = T5Attention._relative_position_bucket(
-            -torch.arange(self.farthest + 1), False, self.buckets, self.farthest
+        relative_positions = -torch.arange(self.max_distance + 1)
+        bucket_ids = T5Attention._relative_position_bucket(
+            relative_positions,
+            bidirectional=False,
+            num_buckets=self.num_buckets,
+            max_distance=self.max_distance,
         )
-        yield Slot(f"{name}.weight", self.weight, (self.buckets, len(self.weight)), lambda stored: stored[buckets].t())
+        stored_shape = (self.num_buckets, len(self.weight))
+        yield Slot(f"{name}.weight", self.weight, stored_shape, lambda stored: stored[bucket_ids].t())
 
 
 @register_model("T5ForConditionalGeneration")
 class T5(EncoderDecoder):
-    model_type, towers = "t5", ("encoder",)
+    """T5: a text encoder-decoder without position embeddings. All layers share one learned bias by distance."""
+
+    model_type = "t5"
+    towers = ("encoder",)
     renames = {
         r"^(shared|(en|de)coder\.embed_tokens)\b": "embed_tokens",
         r"^decoder\.final_layer_norm": "norm",
@@ -55,42 +69,57 @@ class T5(EncoderDecoder):
         r"^decoder\.block\.": "layers.",
     }
     ignores = (r"encoder_attn\.relative_attention_bias",)
-    encoder: Any
+    encoder: nn.Module
 
     @classmethod
     def text_config(cls, config: Any) -> Any:
-        text = copy.copy(config)
-        text.num_hidden_layers = config.num_decoder_layers
-        return text
+        """Return a copy of the config in which `num_hidden_layers` counts the decoder's layers."""
+        decoder_config = copy.copy(config)
+        decoder_config.num_hidden_layers = config.num_decoder_layers
+        return decoder_config
 
     @classmethod
     def longest(cls, config: Any) -> int:
-        return _LONGEST
+        """Return the most tokens that the decoder takes."""
+        return _MAX_TOKENS
 
-    longest_source = longest
+    @classmethod
+    def longest_source(cls, config: Any) -> int:
+        """Return the most tokens that the encoder takes."""
+        return _MAX_TOKENS
 
-    def drop_layers(self, config: Any) -> None:
+    def drop_text_layers(self, config: Any) -> None:
+        """Change the config so that transformers builds no decoder layers."""
         config.num_decoder_layers = 0
 
     def tower(self, base: nn.Module, name: str) -> nn.Module:
-        tower: Any = base.get_submodule(name)
-        tower.embed_tokens = None  # it shares ours
-        return tower
+        """Return transformers' encoder without its embedding table, since it shares the decoder's."""
+        encoder: Any = base.get_submodule(name)
+        encoder.embed_tokens = None
+        return encoder
 
     def build(self, config: Any, kernels: Kernels) -> None:
+        """Also build the relative position bias, and set the scale of the logits."""
         super().build(config, kernels)
         self.distance_bias = DistanceBias(config, kernels)
         self.logit_scale = config.d_model**-0.5 if config.scale_decoder_outputs else 1.0
 
     def make_norm(self, config: Any, kernels: Kernels, width: int) -> RMSNorm:
+        """Build an RMSNorm, which T5 calls a layer norm."""
         return RMSNorm(kernels, width, config.layer_norm_epsilon)
 
     def make_layer(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
+        """Build a decoder layer. T5 does not scale its attention scores."""
         attention = Attention(config, kernels, rotary=None, scale=1.0, distance_bias=self.distance_bias.weight)
-        mlp = (GatedMLP if config.is_gated_act else MLP)(kernels, config.d_model, config.d_ff, config.dense_act_fn)
+        mlp_class = GatedMLP if config.is_gated_act else MLP
+        mlp = mlp_class(kernels, config.d_model, config.d_ff, config.dense_act_fn)
         norms: list[nn.Module] = [self.make_norm(config, kernels, config.d_model) for _ in range(3)]
-        return CrossLayer(norms, attention, CrossAttention(config, kernels, scale=1.0), mlp)
+        cross_attention = CrossAttention(config, kernels, scale=1.0)
+        return CrossAttentionLayer(norms, attention, cross_attention, mlp)
 
     def encode(self, **inputs: Tensor) -> Sequence[Tensor]:
-        embeds = self.embed_tokens.forward(inputs["input_ids"][0].int())[None]  # its hooks are for steps
-        return [self.encoder(inputs_embeds=embeds).last_hidden_state[0]]
+        """Return the encoder's output [tokens, hidden] for one prompt."""
+        token_ids = inputs["input_ids"][0].int()
+        # Calling `forward` skips the table's hooks, which are meant to see only the decoder's steps.
+        embeddings = self.embed_tokens.forward(token_ids)
+        return [self.encoder(inputs_embeds=embeddings[None]).last_hidden_state[0]]

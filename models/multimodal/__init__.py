@@ -1,1 +1,1 @@
-"""Models with an encoder for images, video, audio or text."""
+"""What models with an image, audio or text encoder share: their base classes, and the processors of their inputs."""

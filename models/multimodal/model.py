@@ -1,4 +1,8 @@
-"""Models with an encoder, which is transformers' own. Its features become embeddings, or keys and values."""
+"""The base classes of models that have an encoder.
+
+The encoder's modules, its *towers*, are transformers' own, and run apart from the steps. In a multimodal model their
+features become the embeddings of media tokens. In an encoder-decoder they become cross-attention's keys and values.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -24,90 +28,114 @@ from tritium.models.setup import Setup, Task
 
 
 class Multimodal(Decoder):
-    """Goes before a text family among a class's bases. That family is built from the config's text part."""
+    """A text model with an encoder for images, video or audio.
+
+    A family lists this class before a text family among its bases. That family is built from the config's text part.
+    """
 
     tasks: ClassVar[tuple[Task, ...]] = ("generate", "embed")
     processor: ClassVar[type[Processor] | None] = None
-    text_type: ClassVar[str] = ""  # the model_type that the text part must have, where it could be another
+    text_type: ClassVar[str] = ""  # the model_type that the text part must have, if the config allows others
 
     def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
-        text = self.text_config(config)
-        if self.text_type not in ("", text.model_type):
-            raise InputError(f"its language model is {text.model_type!r}; only {self.text_type!r} is supported")
-        super().__init__(text, kernels, setup)
-        self.config, self.features = config, ["input_embeds"]
-        self.encodes = self.own_layers.start < max(self.fed_layers(config), 1)  # in a pipeline, few stages do
-        # Without its text layers, transformers' model is little more than the towers.
-        hollow = copy.deepcopy(config)
-        self.drop_layers(hollow)
-        with reading("the encoder's config"), quietly(), no_init_weights(), kernels.device:
-            base = AutoModel.from_config(hollow, dtype=kernels.dtype).eval().requires_grad_(False)
-        for name in self.towers:
-            tower = _with_our_products(self.tower(base, name), kernels)
-            self.add_module(name, tower if self.encodes else tower.to("meta"))
+        text_config = self.text_config(config)
+        if self.text_type and text_config.model_type != self.text_type:
+            raise InputError(f"its language model is {text_config.model_type!r}; only {self.text_type!r} is supported")
+        super().__init__(text_config, kernels, setup)
+        self.config = config
+        self.features = ["input_embeds"]
+        # In a pipeline, only the stages whose layers read the encoder's features run it.
+        self.encodes = self.own_layers.start < max(self.num_deepstack_layers(config), 1)
+        self._build_towers(config, kernels)
         self.count_weights(kernels)
         if self.switch_len and self.spans:
             raise InputError("LongRoPE is not supported in this multimodal model")
 
     @classmethod
     def text_config(cls, config: Any) -> Any:
-        text = copy.copy(config.text_config)
-        text.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
-        return text
+        """Return a copy of the config's text part. Its embeddings are tied if either level of the config says so."""
+        text_config = copy.copy(config.text_config)
+        levels = (config, text_config)
+        text_config.tie_word_embeddings = any(getattr(level, "tie_word_embeddings", False) for level in levels)
+        return text_config
 
-    def fed_layers(self, config: Any) -> int:
-        """How many of the first layers get features added to their output."""
+    def num_deepstack_layers(self, config: Any) -> int:
+        """Return how many of the first text layers get the encoder's features added to their output."""
         return 0
 
-    def drop_layers(self, config: Any) -> None:
+    def drop_text_layers(self, config: Any) -> None:
+        """Change the config so that transformers builds no text layers."""
         config.text_config.num_hidden_layers = 0
         config.text_config.pad_token_id = None  # SmolVLM's default lies beyond its vocabulary in transformers 5.17
 
     def tower(self, base: nn.Module, name: str) -> nn.Module:
+        """Return the tower with this name from transformers' model."""
         return base.get_submodule(name)
 
     def encode(self, **inputs: Tensor) -> Sequence[Tensor]:
-        """For the joined inputs of some parts, a tensor [tokens, hidden] for each of `features`."""
+        """Run the encoder on the concatenated inputs of some parts. Return [tokens, hidden] for each of `features`."""
         raise NotImplementedError
+
+    def _build_towers(self, config: Any, kernels: Kernels) -> None:
+        """Take the towers from transformers' model, which without its text layers is little more than them."""
+        towers_config = copy.deepcopy(config)
+        self.drop_text_layers(towers_config)
+        with reading("the encoder's config"), quietly(), no_init_weights(), kernels.device:
+            base = AutoModel.from_config(towers_config, dtype=kernels.dtype).eval().requires_grad_(False)
+        for name in self.towers:
+            tower = self.tower(base, name)
+            _replace_linear_layers(tower, kernels)
+            self.add_module(name, tower if self.encodes else tower.to("meta"))
 
 
 class EncoderDecoder(Multimodal):
-    """Each layer has an `Attention` and a `CrossAttention`, and gets a cache for each."""
+    """A decoder in which each layer has an `Attention` and a `CrossAttention`.
+
+    The model's caches are those of all self-attention blocks, followed by those of all cross-attention blocks.
+    """
 
     tasks = ("generate",)
 
     def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
         super().__init__(config, kernels, setup)
-        self.features, self.values = ["encoded"], ["encoder_lens"]
-        self.readers = [each for each in self.layers.modules() if isinstance(each, CrossAttention)]
-        self.layer_groups = [*self.layer_groups, *(each.group for each in self.readers)]
+        self.features = ["encoded"]
+        self.values = ["encoder_lens"]
+        self.cross_attentions = [module for module in self.layers.modules() if isinstance(module, CrossAttention)]
+        self.layer_groups = [*self.layer_groups, *(attention.group for attention in self.cross_attentions)]
 
     def remember(self, encoded: Tensor, slots: Tensor, caches: Sequence[Pools]) -> None:
-        """Store every layer's keys and values for the encoder's output."""
-        for reader, cache in zip(self.readers, caches[len(self.layers) :], strict=True):
-            reader.remember(encoded, slots, Cache(*cache))
+        """Write every layer's keys and values for the encoder's output [tokens, hidden] to `slots` [tokens]."""
+        cross_caches = caches[len(self.layers) :]
+        for attention, cache in zip(self.cross_attentions, cross_caches, strict=True):
+            attention.remember(encoded, slots, Cache(*cache))
 
     def shared_context(self, step: Step) -> tuple[Any, ...]:
+        """Return the fields of `Context` that cross-attention reads: the encoder's page table and lengths."""
         return None, step.page_ids[-1], step.inputs["encoder_lens"]
 
     def forward(self, step: Step, caches: Sequence[Pools], run: RunLayer = run_layer) -> Tensor:
-        pairs: Any = list(zip(caches[: len(self.layers)], caches[len(self.layers) :], strict=True))
-        return super().forward(step, pairs, run)
+        """Run the decoder, giving each layer its two caches as a pair."""
+        num_layers = len(self.layers)
+        cache_pairs: Any = list(zip(caches[:num_layers], caches[num_layers:], strict=True))
+        return super().forward(step, cache_pairs, run)
 
 
 class _BatchedLinear(Linear):
+    """A `Linear` that takes any number of leading axes, as `nn.Linear` does."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+        rows = x.reshape(-1, x.shape[-1])
+        return super().forward(rows).unflatten(0, x.shape[:-1])
 
 
-def _with_our_products(tower: nn.Module, kernels: Kernels) -> nn.Module:
-    """Dispatch then packs their weights, which on a CPU can double their speed."""
-    for name, old in list(tower.named_modules()):
-        if type(old) is nn.Linear:
-            tower.set_submodule(name, _BatchedLinear(kernels, old.in_features, old.out_features, old.bias is not None))
-    return tower
+def _replace_linear_layers(tower: nn.Module, kernels: Kernels) -> None:
+    """Put our `Linear` in place of torch's. Dispatch then packs the weights, which can double a CPU's speed."""
+    for name, module in list(tower.named_modules()):
+        if type(module) is nn.Linear:
+            has_bias = module.bias is not None
+            tower.set_submodule(name, _BatchedLinear(kernels, module.in_features, module.out_features, has_bias))
 
 
-def padding_mask(valid: Tensor, dtype: torch.dtype) -> Tensor:
-    """What transformers' attention adds to its scores, for valid [batch, keys]."""
-    return torch.where(valid, 0, torch.finfo(dtype).min).to(dtype)[:, None, None]
+def padding_mask(is_valid: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the mask [batch, 1, 1, keys] that transformers adds to attention scores, for is_valid [batch, keys]."""
+    return torch.where(is_valid, 0, torch.finfo(dtype).min).to(dtype)[:, None, None]

@@ -143,7 +143,7 @@ def test_a_native_family_meets_the_counters_bars_at_full_width(tmp_path, archite
     [
         ("LlamaForCausalLM", "interleaved=False", "interleaved=True", "model.layers.0.self_attn"),
         ("Gemma2ForCausalLM", "offset=1.0", "offset=0.0", "model.layers.0.input_layernorm"),
-        ("LlamaForCausalLM", "self.self_attn, self.mlp = attention, mlp", "self.self_attn, self.mlp = attention, mlp; mlp.gate_up_proj.parts = dict(reversed(mlp.gate_up_proj.parts.items()))", "model.layers.0.mlp"),  # noqa: E501
+        ("LlamaForCausalLM", "self.mlp = mlp", "self.mlp = mlp; mlp.gate_up_proj.parts = dict(reversed(mlp.gate_up_proj.parts.items()))", "model.layers.0.mlp"),  # noqa: E501
         ("FalconH1ForCausalLM", "scales=config.ssm_multipliers", "scales=[1] * 5", "model.layers.0.mamba"),
         ("FalconH1ForCausalLM", "gate_first=not ", "gate_first=", "model.layers.0.mamba.norm"),
         ("Qwen2ForCausalLM", "qkv_bias=True", "qkv_bias=False", "model.layers.0.self_attn.k_proj"),

@@ -15,7 +15,7 @@ from PIL import Image
 
 from support import EOS, TOLERANCE, byte_tokenizer
 from tritium.models.loading.checkpoint import Checkpoint
-from tritium.models.multimodal.processors import _without_video
+from tritium.models.multimodal.processors import load_without_video_processor
 from tritium.models.tiny import tiny_network
 from tritium.perf.verify.media import shrink_tower
 
@@ -170,7 +170,7 @@ def processor(path):
     kind = getattr(transformers, f"{name}Processor")
     is_hidden = name == "Idefics3" and hasattr(transformers.Idefics3ImageProcessorPil, "is_dummy")  # in release 5.17
     needs_torchvision = name in QWEN or is_hidden
-    return _without_video(kind, Checkpoint(path)) if needs_torchvision else kind.from_pretrained(path)
+    return load_without_video_processor(kind, Checkpoint(path)) if needs_torchvision else kind.from_pretrained(path)
 
 
 def skip_without_a_reference_for_video(family):
