@@ -27,6 +27,7 @@ from typing import Any
 # Times are CPU time, so that a busy machine does not fail a sound grammar.
 COMPILE_SECONDS = 5
 MASK_SECONDS = 1
+DRAFT_SECONDS = 0.1  # after this, the rest of a request's draft tokens get no masks
 GRAMMAR_BYTES = 512 << 20
 MATCHER_BYTES = 32 << 20  # more, for each request that follows the grammar
 
@@ -144,12 +145,17 @@ def serve_grammar(connection: Connection, tokenizer: Any) -> None:
 def serve_masks(
     connection: Connection, compiled: Any, compile_again: Callable[[], Any], checks: SchemaChecks, memory: MemoryLimit
 ) -> None:
-    """Each message lists matchers by id with their new tokens, and each gets a mask. No tokens (null) frees one."""
+    """Answer requests for masks until the connection closes.
+
+    A message lists (matcher id, new tokens, draft tokens, their parents). No tokens (null) frees the matcher. Each
+    other item is answered with a byte for each node of its draft, which is 1 if the node has a mask, and those masks.
+    Node 0 is the matcher's own place, and the only node of a request without draft tokens.
+    """
     matchers: dict[int, Any] = {}
     outputs: dict[int, list[int]] = {}  # the tokens that each matcher has consumed
     wasted_seconds = 0.0
     while True:
-        for matcher_id, token_ids in json.loads(connection.recv_bytes()):
+        for matcher_id, token_ids, draft_ids, parents in json.loads(connection.recv_bytes()):
             if token_ids is None:
                 matchers.pop(matcher_id, None)
                 outputs.pop(matcher_id, None)
@@ -164,10 +170,19 @@ def serve_masks(
                 matcher.consume_tokens(token_ids)
                 outputs[matcher_id] += token_ids
                 mask = checks.restrict(matcher, matcher.compute_bitmask())
-            if not matcher.is_error():
-                connection.send_bytes(_VIOLATION if mask is None else OK + mask)
+
+            has_failed = matcher.is_error()
+            if has_failed:
+                connection.send_bytes(FAILED + matcher.get_error().encode())
+            elif mask is None:
+                connection.send_bytes(_VIOLATION)
+            else:
+                masks, has_failed = draft_masks(matcher, mask, draft_ids, parents, checks)
+                has_mask = bytes(node_mask is not None for node_mask in masks)
+                connection.send_bytes(b"".join([OK, has_mask, *filter(None, masks)]))
+            if not has_failed:
                 continue
-            connection.send_bytes(FAILED + matcher.get_error().encode())
+
             # Copies of a matcher share its lexer, and with it the failure. The others go on from a fresh one.
             matchers.clear()
             with time_limit(MASK_SECONDS):
@@ -176,6 +191,44 @@ def serve_masks(
             wasted_seconds += time.process_time() - started
             if wasted_seconds > MASK_SECONDS:
                 return
+
+
+def draft_masks(
+    root: Any, root_mask: bytes, draft_ids: list[int], parents: list[int], checks: SchemaChecks
+) -> tuple[list[bytes | None], bool]:
+    """Return the mask that follows each node of a draft, the root's first, and whether llguidance failed at one.
+
+    `draft_ids` and `parents` describe the nodes after the root, and a parent comes before its children. A node has no
+    mask, and so cannot be accepted, if the grammar forbids its token, ends with it or fails after it.
+
+    The walk uses copies of the `root` matcher, since llguidance cannot roll every grammar back.
+    """
+    masks: list[bytes | None] = [root_mask]
+    matchers = {0: root}
+    last_children = {parent: node for node, parent in enumerate(parents, 1)}
+    deadline = time.process_time() + DRAFT_SECONDS
+    has_failed = False
+    for node, (token, parent) in enumerate(zip(draft_ids, parents, strict=True), 1):
+        masks.append(None)
+        parent_mask = masks[parent]
+        if parent_mask is None or not _allows(parent_mask, token) or token in checks.eos_ids:
+            continue
+        if has_failed or time.process_time() > deadline:
+            continue
+        with time_limit(MASK_SECONDS):
+            takes_over = parent > 0 and last_children[parent] == node  # so a chain needs only one copy
+            matcher = matchers[parent] if takes_over else matchers[parent].deep_copy()
+            matcher.consume_token(token)
+            mask = checks.restrict(matcher, matcher.compute_bitmask())
+        has_failed = matcher.is_error()
+        if not has_failed:
+            masks[node] = mask
+            matchers[node] = matcher
+    return masks, has_failed
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> (token % 8) & 1)
 
 
 def fork_for_each_socket(control: socket.socket, tokenizer: Any) -> None:

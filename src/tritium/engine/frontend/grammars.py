@@ -182,19 +182,25 @@ class GrammarMatcher:
     def release(self) -> None:
         """Free its matcher, once the request has ended."""
         if self.connection is not None:
-            _send(self.connection, [[self.matcher_id, None]])
+            _send(self.connection, [[self.matcher_id, None, [], []]])
             self.connection = None
             self.num_consumed = 0
 
 
 class MaskRequest(NamedTuple):
+    """The masks that one request needs in a step: one after its output, and one after each of its draft tokens."""
+
     guide: GrammarMatcher
     output: np.ndarray  # the tokens that the request has generated
-    mask: np.ndarray  # gets a bit for each token that may follow them
+    # [1 + draft tokens, words]: gets a bit for each token that may follow. A draft token that must not be accepted
+    # gets only zeros.
+    masks: np.ndarray
+    draft_ids: Sequence[int] = ()
+    draft_parents: Sequence[int] = ()  # for each draft token, the row of `masks` that precedes it
 
 
 def fill_masks(requests: Sequence[MaskRequest]) -> dict[GrammarMatcher, str]:
-    """Write each request's mask, and return the reasons of those that have none. Grammars work in parallel."""
+    """Write each request's masks, and return the reasons of those that have none. Grammars work in parallel."""
     failures: dict[GrammarMatcher, str] = {}
     batches: dict[Connection, list[MaskRequest]] = {}
     for request in requests:
@@ -204,21 +210,35 @@ def fill_masks(requests: Sequence[MaskRequest]) -> dict[GrammarMatcher, str]:
             failures[request.guide] = f"its grammar failed: {error}"
 
     for connection, batch in batches.items():
-        _send(connection, [[guide.matcher_id, output[guide.num_consumed :].tolist()] for guide, output, _ in batch])
+        message = []
+        for request in batch:
+            new_tokens = request.output[request.guide.num_consumed :].tolist()
+            message.append([request.guide.matcher_id, new_tokens, request.draft_ids, request.draft_parents])
+        _send(connection, message)
 
     for connection, batch in batches.items():
-        for guide, output, mask in batch:
-            guide.num_consumed = len(output)
+        for request in batch:
+            guide = request.guide
+            guide.num_consumed = len(request.output)
             answer = _receive(connection)
             if isinstance(answer, bytes):
-                # A tokenizer may have more tokens than the model has rows. Those can never be sampled.
-                mask[:] = np.frombuffer(answer, mask.dtype, len(mask))
+                _read_masks(answer, request.masks)
             elif answer is None:
                 guide.grammar.has_crashed = True
                 failures[guide] = f"its grammar failed: a mask needs more than {MASK_SECONDS} s of CPU time, {_LIMITS}"
             else:
                 failures[guide] = f"its grammar failed: {answer[:200]}"
     return failures
+
+
+def _read_masks(answer: bytes, masks: np.ndarray) -> None:
+    """Fill `masks` [nodes, words] from an answer of `grammar_worker.serve_masks`."""
+    num_nodes, num_words = masks.shape
+    has_mask = np.frombuffer(answer, bool, num_nodes)
+    received = np.frombuffer(answer, masks.dtype, offset=num_nodes).reshape(has_mask.sum(), -1)
+    # A tokenizer may have more tokens than the model has rows. Those can never be sampled.
+    masks[has_mask] = received[:, :num_words]
+    masks[~has_mask] = 0
 
 
 class Grammars:

@@ -38,7 +38,7 @@ class GrammarMasks(StepHook):
             if scheduler.live[row]:
                 request = scheduler.requests[row]
                 output = scheduler.tokens[row, request.prompt_len : scheduler.known[row]]
-                mask_requests[request] = MaskRequest(request.guide, output, mask)
+                mask_requests[request] = MaskRequest(request.guide, output, mask[None])
 
         failures = fill_masks(list(mask_requests.values()))
         for request in mask_requests:
