@@ -64,5 +64,5 @@ class Multiplexed:
             readouts = (span.request.readout for span in plan.spans)
             is_whole = is_alone or len(plan.guided) or any(each and each.outputs for each in readouts)
             count = 1 if is_whole else min(cdiv(_PARTS * plan.tokens, self.scheduler.limits.chunk), self.layers)
-            self.parts += (replace(plan, part=(i + 1, count)) for i in range(count))
+            self.parts += (replace(plan, part=(i + 1, count), is_eager=count > 1) for i in range(count))
         return self.parts.popleft() if self.parts else None

@@ -147,6 +147,8 @@ class Plan:
     size: Shape | None = None  # what it is padded to before any bucket, so that it matches other ranks' steps
     is_eager: bool = False  # it runs at exactly that size, outside graphs and compiled layers
     part: tuple[int, int] = (1, 1)  # it runs the first's share of the layers, of so many; the last part samples
+    group_tokens: tuple[int, ...] | None = None  # see `Step.group_tokens`. It needs `is_eager`
+    num_micro_batches: int = 1  # 2 for two-batch overlap, which needs `is_eager`
     loads: Sequence[tuple[int, LoRAWeights]] = ()  # lora_slots that take these slots on the device, before the step
 
     @property

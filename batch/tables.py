@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritium.batch.limits import Limits
+from tritium.batch.limits import Draft, Limits
 from tritium.errors import InputError
 from tritium.kernels.runtime.language import cdiv
 from tritium.kernels.sampling.op import SETTINGS_WIDTH
@@ -72,6 +72,7 @@ class Shape(NamedTuple):
     tokens: int
     requests: int
     uniform: bool  # one token a request
+    draft: Draft | None = None  # the drafts that each request verifies
 
 
 class Step(NamedTuple):
@@ -94,6 +95,10 @@ class Step(NamedTuple):
     tokens: Tensor | None = None  # [table rows, context]: the table, which has every token but drafts
     nodes: Tensor | None = None  # [requests, nodes]: the ids of a step's drafts and of those before them, but the root
     hints: tuple[Any, ...] = ()  # for each cache group, what it made of the lengths on the host, if any group did
+    # The tokens of each attention group. None means that all have as many, the only form that graphs hold.
+    group_tokens: tuple[int, ...] | None = None
+    num_micro_batches: int = 1  # that its layers run as
+    micro_batch: int = 0  # which of them it is, once it has been cut
 
 
 class Buffers:

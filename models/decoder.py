@@ -19,6 +19,7 @@ from tritium.models.layers.linear import Linear
 from tritium.models.layers.moe import MoE
 from tritium.models.layers.norm import RMSNorm
 from tritium.models.layers.rope import column_axes, cos_sin_table, switch_length
+from tritium.models.layers.running_step import running
 from tritium.models.model import Carry, Model, RunLayer, run_layer
 from tritium.models.setup import Setup
 from tritium.models.weights.shard import Indivisible, Share
@@ -46,6 +47,7 @@ class Decoder(Model):
         if (pipeline := ranks.pipeline).size > count:
             raise Indivisible(f"{pipeline.size} stages cannot split {count} layers")
         self.own_layers, self.ranks = ranks.layers(count), ranks.attention
+        self.num_layers = count
         self.is_first, self.is_last = pipeline.rank == 0, pipeline.rank == pipeline.size - 1
         is_tied = self.task == "generate" and config.tie_word_embeddings
         self._place_embedding(kernels, self.is_first or (self.is_last and is_tied))
@@ -131,6 +133,12 @@ class Decoder(Model):
         self, step: Step, caches: Sequence[Pools], run: RunLayer, carry: Carry | None, layers: range
     ) -> Carry:
         """The carry after some of this stage's layers, from the one before them or else from the embeddings."""
+        with running(step):
+            return self._run_layers(step, caches, run, carry, layers)
+
+    def _run_layers(
+        self, step: Step, caches: Sequence[Pools], run: RunLayer, carry: Carry | None, layers: range
+    ) -> Carry:
         if self.lora_slots:
             self.lora_slots.begin(step)
         angles = {

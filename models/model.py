@@ -22,6 +22,16 @@ def run_layer(layer: nn.Module, carry: Carry, context: Context, cache: Any) -> C
     return layer(*carry, context, cache)
 
 
+class LayerStack(Protocol):
+    """A model's layers as the runner sees them. A `Model` is one, and so is whatever wraps a model's layers."""
+
+    def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
+        """Return the carry after `layers`, given the one before them. Without one, begin at the embeddings."""
+
+    def finish(self, carry: Carry) -> Tensor:
+        """Return the final hidden states [tokens, hidden] for the carry after the last layer."""
+
+
 class LoRASlots(Protocol):
     """Slots on the device for weights that only some requests have."""
 
@@ -43,6 +53,10 @@ class Model(nn.Module):
 
     layer_groups: Sequence[CacheGroup]  # one for each cache
     staged_groups: Sequence[CacheGroup] = ()  # those of all stages of a pipeline, which share the page tables
+    # A model that is not a `Decoder` counts as one layer.
+    num_layers = 1
+    own_layers = range(1)  # those on this pipeline stage
+    is_last = True  # whether this stage has the last layer and the head
 
     def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
         super().__init__()
@@ -50,6 +64,7 @@ class Model(nn.Module):
         self.hidden_size: int = config.get_text_config().hidden_size
         self.vocab_size: int = config.get_text_config().vocab_size
         self.pad_token_id: Any = getattr(config, "pad_token_id", None)
+        self.generates = self.task == "generate" and kernels.ranks.pipeline.is_last  # whether it has logits to sample
         self.inputs: list[TokenInput] = []
         self.values: list[str] = []  # declared buffers with an integer for each request
         self.features: list[str] = []  # what its encoder gives
@@ -94,6 +109,18 @@ class Model(nn.Module):
 
     def forward(self, step: Step, caches: Sequence[Pools], run: RunLayer = run_layer) -> Tensor:
         """The final hidden states [tokens, hidden]."""
+        raise NotImplementedError
+
+    def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
+        """See `LayerStack`."""
+        return (self(step, caches, run),)
+
+    def finish(self, carry: Carry) -> Tensor:
+        """See `LayerStack`."""
+        return carry[0]
+
+    def remember(self, encoded: Tensor, slots: Tensor, caches: Sequence[Pools]) -> None:
+        """Store an encoder-decoder's cross-attention keys and values for its encoder's output [tokens, hidden]."""
         raise NotImplementedError
 
     def head(self, hidden: Tensor) -> Tensor:

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritium.compiler.buckets import Buckets
+from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream
 from tritium.engine.config.resolve import choose_device, open_model
 from tritium.engine.config.validation import parse_options
 from tritium.engine.distributed.meta_model import meta_models
 from tritium.engine.frontend.prompts import PromptTokenizer
+from tritium.engine.worker.assembly import build_runner
 from tritium.engine.worker.runner import Runner
 from tritium.engine.worker.startup import choose_dtype, stored_dtype
 from tritium.errors import InputError, located
@@ -48,11 +51,12 @@ class ModelSpec:
         self.models = meta_models(self.options, choice, self.kernels, pipeline)
         self.model, self.limits = self.models.target, self.models.limits
 
-    def runner(self, stream: Stream | None = None) -> Runner:
-        runner = self.models.runner(self.kernels, stream or Stream())
-        runner.allocate([1] * self.limits.groups)
-        runner.prepares = [None] * len(runner.prepares)  # there are no lengths to plan from
-        return runner
+    def runner(
+        self, stream: Stream | None = None, buckets: Buckets | None = None, compiled: CompiledLayers | None = None
+    ) -> Runner:
+        """Return a runner with a KV cache of one page. By default it pads no step."""
+        buckets = buckets or Buckets(self.limits, 0, 0)
+        return build_runner(self.options, self.models, self.kernels, stream or Stream(), buckets, compiled)
 
     @property
     def description(self) -> str:

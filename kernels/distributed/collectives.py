@@ -1,7 +1,6 @@
 """Groups of ranks, and their collectives as ops, so that compiled layers and graphs can hold them."""
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -10,23 +9,31 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from tritium.kernels.distributed.interleaver import Interleaver
+
 NAMESPACE = "tritium_ranks"
 # An op takes only tensors and numbers, so it gets its group as a handle into this table.
 groups: "WeakValueDictionary[int, Group]" = WeakValueDictionary()
 _handles = count()
-# What this thread does between starting a collective and waiting for it.
-meanwhile: ContextVar[Callable[[], None] | None] = ContextVar("meanwhile", default=None)
 
 
 class Group:
     """Every rank of a group makes the same calls in the same order. For one rank, each returns its argument.
 
-    `backend` is gloo's or NCCL's. Without one, the group takes only meta tensors.
+    `backend` is gloo's or NCCL's. Without one, the group takes only meta tensors. `before_wait` is called
+    between starting a collective and waiting for it.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1, backend: Any = None) -> None:
+    def __init__(
+        self, rank: int = 0, size: int = 1, backend: Any = None, before_wait: Callable[[], None] | None = None
+    ) -> None:
         self.rank, self.size, self.backend, self.handle = rank, size, backend, next(_handles)
+        self.before_wait = before_wait
         groups[self.handle] = self
+
+    @property
+    def is_last(self) -> bool:
+        return self.rank == self.size - 1
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks, in place."""
@@ -64,6 +71,7 @@ class Ranks:
     expert_blocks: int = 1  # the experts form so many blocks, and neighbouring ranks have a slice each of one
     moves_experts: bool = False
     splits_tokens: bool = False  # the layers that can do so split an attention group's tokens, not their heads
+    interleaver: Interleaver = field(default_factory=Interleaver)  # its `switch` is the groups' `before_wait`
 
     def layers(self, count: int) -> range:
         """This stage's. The last has the head, so it is never among those with one more."""
@@ -76,20 +84,20 @@ class Ranks:
         return self.world.all_gather(torch.tensor([counts])).amin(0).tolist()
 
 
-def _finish(work: Any) -> None:
-    if other_work := meanwhile.get():
-        other_work()
+def _finish(group: int, work: Any) -> None:
+    if before_wait := groups[group].before_wait:
+        before_wait()
     work.wait()
 
 
 def _all_reduce(x: Tensor, group: int) -> None:
     if x.numel():
-        _finish(groups[group].backend.allreduce([x]))
+        _finish(group, groups[group].backend.allreduce([x]))
 
 
 def _broadcast(x: Tensor, group: int) -> None:
     if x.numel():
-        _finish(groups[group].backend.broadcast([x]))
+        _finish(group, groups[group].backend.broadcast([x]))
 
 
 def _gathered(x: Tensor, size: int, group: int) -> Tensor:
@@ -98,7 +106,7 @@ def _gathered(x: Tensor, size: int, group: int) -> Tensor:
 
 def _all_gather(x: Tensor, size: int, group: int) -> Tensor:
     if (out := _gathered(x, size, group)).numel():
-        _finish(groups[group].backend._allgather_base(out, x.contiguous()))
+        _finish(group, groups[group].backend._allgather_base(out, x.contiguous()))
     return out
 
 
@@ -107,7 +115,7 @@ def _scattered(x: Tensor, size: int, group: int) -> Tensor:
 
 
 def _reduce_scatter(x: Tensor, size: int, group: int) -> Tensor:
-    _finish(groups[group].backend._reduce_scatter_base(out := _scattered(x, size, group), x.contiguous()))
+    _finish(group, groups[group].backend._reduce_scatter_base(out := _scattered(x, size, group), x.contiguous()))
     return out
 
 
@@ -117,7 +125,7 @@ def _received(x: Tensor, sends: list[int], receives: list[int], group: int) -> T
 
 def _all_to_all(x: Tensor, sends: list[int], receives: list[int], group: int) -> Tensor:
     out = _received(x, sends, receives, group)
-    _finish(groups[group].backend.alltoall_base(out, x.contiguous(), receives, sends))
+    _finish(group, groups[group].backend.alltoall_base(out, x.contiguous(), receives, sends))
     return out
 
 

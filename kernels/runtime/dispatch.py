@@ -1,5 +1,6 @@
 """Binds each op for one engine: the user's choice, the measured best, then Triton on a GPU and C++ on a CPU."""
 
+import copy
 import logging
 from collections.abc import Hashable
 from dataclasses import replace
@@ -67,6 +68,12 @@ class Kernels:
                 )
         self.tables: dict[str, dict[str, Table]] = {}
         self.bound: dict[tuple[str, Hashable], Binding] = {}
+
+    def for_ranks(self, ranks: Ranks) -> "Kernels":
+        """Return a view for building layers that are split over other ranks. It shares the bindings and the tables."""
+        view = copy.copy(self)
+        view.ranks = ranks
+        return view
 
     def bind(self, op: Op, scope: Hashable = None, needs: tuple[str, ...] = ()) -> Binding:
         """The op's binding, for calls that use the optional arguments in `needs`.

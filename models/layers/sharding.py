@@ -1,22 +1,18 @@
 """How the tokens of attention groups meet at the MLPs and experts that they share."""
 
-from contextvars import ContextVar
-
-import torch
 from torch import Tensor
 
 from tritium.kernels.distributed.collectives import Group
 from tritium.kernels.distributed.shards import pad_rows
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.language import cdiv
-
-# The tokens of each attention group in the step that this thread runs. None means that all have as many, which is
-# the only form that graphs and compiled layers hold.
-token_counts: ContextVar[tuple[int, ...] | None] = ContextVar("token_counts", default=None)
+from tritium.models.layers.running_step import running_step
 
 
 def uneven_counts() -> tuple[int, ...] | None:
-    return None if torch.compiler.is_compiling() else token_counts.get()
+    """Return the tokens of each attention group in the running step, or None if all have as many."""
+    step = running_step()
+    return None if step is None else step.group_tokens
 
 
 def slice_rows(tokens: int, group: Group) -> int:

@@ -22,7 +22,7 @@ from tritium.models.layers.attention import Cache, CrossAttention
 from tritium.models.layers.caches import Pools
 from tritium.models.layers.linear import Linear
 from tritium.models.loading.checkpoint import reading
-from tritium.models.model import RunLayer, run_layer
+from tritium.models.model import Carry, RunLayer
 from tritium.models.multimodal.processors import Processor
 from tritium.models.setup import Setup, Task
 
@@ -113,11 +113,11 @@ class EncoderDecoder(Multimodal):
         """Return the fields of `Context` that cross-attention reads: the encoder's page table and lengths."""
         return None, step.page_ids[-1], step.inputs["encoder_lens"]
 
-    def forward(self, step: Step, caches: Sequence[Pools], run: RunLayer = run_layer) -> Tensor:
+    def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
         """Run the decoder, giving each layer its two caches as a pair."""
         num_layers = len(self.layers)
         cache_pairs: Any = list(zip(caches[:num_layers], caches[num_layers:], strict=True))
-        return super().forward(step, cache_pairs, run)
+        return super().run_layers(step, cache_pairs, run, carry, layers)
 
 
 class _BatchedLinear(Linear):

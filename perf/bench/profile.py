@@ -22,7 +22,7 @@ def write_traces(options: dict[str, Any], workloads: dict[str, Any], folder: Pat
 
     def submit(prompt: Any, count: int, temperature: float = 0) -> Any:
         ids = driver.input_processor.prompt_tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        return driver.submit(ids, fixed_length(count, temperature) if driver.core.runner.generates else None)
+        return driver.submit(ids, fixed_length(count, temperature) if driver.core.runner.model.generates else None)
 
     submit([1] * 8, 4)
     for name, (requests, temperature) in workloads.items():

@@ -11,6 +11,8 @@ import torch
 from tritium.batch.tables import Shape
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import DeferredStream, Stream
+from tritium.engine.worker.layer_runner import AS_CAPTURED, EAGER
+from tritium.engine.worker.warm_up import WarmUp
 from tritium.kernels.runtime.language import HAS_TRITON
 from tritium.perf.bench.workloads import shipped_models
 from tritium.perf.check.ops import Check
@@ -78,11 +80,11 @@ def _run(given: dict[str, Any], stream: Stream | None) -> tuple[list[Any], dict[
 @torch.inference_mode()
 def _check_meta() -> str:
     """Meta tensors have no values to read and do not mix with the CPU's; a graph break is an error."""
-    runner = ModelSpec(_TINY | {"device": "cpu"}).runner()
+    runner = ModelSpec(_TINY | {"device": "cpu"}).runner(compiled=CompiledLayers("aot_eager"))
     shapes = Shape(3, 3, True), Shape(20, 3, False), Shape(4, 4, True), Shape(9, 2, False)
-    for runner.compiled in (None, CompiledLayers("aot_eager")):
+    for mode in (EAGER, AS_CAPTURED):
         for shape in shapes:
-            runner.dry_run(shape)
-    if runner.compilations != 2:
-        raise AssertionError(f"a decode and a ragged layer took {runner.compilations} compilations, not 2")
+            WarmUp(runner).dry_run(shape, mode)
+    if runner.compilations.total != 2:
+        raise AssertionError(f"a decode and a ragged layer took {runner.compilations.total} compilations, not 2")
     return "no host read, stray tensor or graph break"

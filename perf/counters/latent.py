@@ -20,7 +20,10 @@ _CONTEXT, _RANKS = 100, 8
 
 def latent_counters(target: Target) -> Iterator[Metric]:
     model_spec = ModelSpec(with_model({"model_path": "deepseek-v3", "context_length": 128}), target)
-    pools, page_size = [pool for cache in model_spec.runner().caches for pool in cache], model_spec.limits.page_size
+    pools, page_size = (
+        [pool for cache in model_spec.runner().kv_cache.caches[0] for pool in cache],
+        model_spec.limits.page_size,
+    )
     yield counter("latent.cache_bytes_a_token", "bytes", {"pools": sum(pool[0].nbytes for pool in pools)}, page_size)
 
     config = model_spec.config

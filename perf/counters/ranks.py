@@ -1,7 +1,6 @@
 """What the first rank of some layouts holds, and what it sends in a step: the real runner, on the counting device."""
 
 from collections.abc import Iterator
-from contextvars import copy_context
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +12,6 @@ from tritium.engine.distributed.plans import idle_plan
 from tritium.engine.worker.runner import Runner
 from tritium.kernels.distributed.collectives import Group
 from tritium.kernels.runtime.target import Target
-from tritium.models.layers.sharding import token_counts
 from tritium.perf.bench.workloads import with_model
 from tritium.perf.counters.device import CountingDevice, CountingStream
 from tritium.perf.counters.steps import counter
@@ -48,13 +46,12 @@ def rank_counters(target: Target) -> Iterator[Metric]:
             runner = model_spec.runner(CountingStream(device))
             for kind, step in steps.items():
                 with device.counting() as found:
-                    copy_context().run(_run, runner, *step)
+                    _run(runner, *step)
                 yield counter(f"ranks.{name}.{kind}.collectives", "collectives", found["collectives"])
                 yield counter(f"ranks.{name}.{kind}.bytes_sent", "bytes", found["bytes_sent"])
         if pipeline.size == 1:  # on the meta device, a stage cannot tell its own weights from the others'
-            yield Metric(f"ranks.{name}.weight_bytes", "bytes", "lower", [runner.weight_bytes], True)
+            yield Metric(f"ranks.{name}.weight_bytes", "bytes", "lower", [runner.models.weight_bytes], True)
 
 
 def _run(runner: Runner, size: Shape, counts: tuple[int, ...] | None) -> None:
-    token_counts.set(counts)
-    runner.finish(runner.launch(replace(idle_plan(), size=size, is_eager=True), []))
+    runner.finish(runner.launch(replace(idle_plan(), size=size, is_eager=True, group_tokens=counts), []))

@@ -16,6 +16,7 @@ from tritium.compiler.regional import CompiledLayers
 from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.core.job import Job
 from tritium.engine.worker.startup import choose_buckets
+from tritium.engine.worker.warm_up import WarmUp
 from tritium.errors import InputError
 from tritium.kernels.runtime.language import cdiv
 from tritium.kernels.runtime.launch import Launch
@@ -46,12 +47,12 @@ class CountedEngine:
         self.model_spec, self.device, self.limits = model_spec, device, model_spec.limits
         if self.limits.rows < _MANY or self.limits.max_len < 128:
             raise InputError(f"the counters need max_running_requests={_MANY} and a context of 128 tokens, or more")
-        self.runner = model_spec.runner(CountingStream(device))
         self.buckets = choose_buckets(model_spec.options, self.limits, model_spec.device)
-        self.runner.warm_up(self.buckets, partial(CountingGraph, device))
+        self.runner = model_spec.runner(CountingStream(device), self.buckets)
+        WarmUp(self.runner).capture_graphs(partial(CountingGraph, device))
 
     def step_counters(self) -> Iterator[Metric]:
-        if self.runner.generates:
+        if self.runner.model.generates:
             core = self._decoding(_FEW)
             with self.device.counting() as counts:
                 _steps(core)
@@ -67,8 +68,12 @@ class CountedEngine:
             layers.append(args[0])
             return carry
 
-        self.runner.model(self.runner.lowering.expand(self.buckets.fit(1, 1)), self.runner.caches, counted_layer)
-        yield counter("step.launches_in_a_layer", "launches", inside, len(layers) or len(self.runner.caches))
+        self.runner.model(
+            self.runner.lowering.expand(self.buckets.fit(1, 1)), self.runner.kv_cache.caches[0], counted_layer
+        )
+        yield counter(
+            "step.launches_in_a_layer", "launches", inside, len(layers) or len(self.runner.kv_cache.caches[0])
+        )
 
     def host_counters(self) -> Iterator[Metric]:
         lines = {}
@@ -91,7 +96,7 @@ class CountedEngine:
         asked = sum(len(ids) + max(count - 1, 0) for ids, count in requests)
         longest = max(len(ids) + count for ids, count in requests)
         for label, pool in ((name, None), (f"{name}.tight_pool", max(asked // 8, longest))):
-            core, tokens, compiled = self._core(requests, pool), Counter[str](), self.runner.compilations
+            core, tokens, compiled = self._core(requests, pool), Counter[str](), self.runner.compilations.total
             with self.device.counting() as counts:
                 while not core.scheduler.idle:
                     core.step()
@@ -102,7 +107,7 @@ class CountedEngine:
             yield Metric(f"work.{label}.steps", "steps", "lower", [core.steps], True)
             if pool is None:
                 yield from _events(f"work.{label}", counts)
-                late = self.runner.compilations - compiled
+                late = self.runner.compilations.total - compiled
                 yield Metric(f"work.{label}.compilations", "compilations", "lower", [late], True)
 
     def compile_counters(self) -> Iterator[Metric]:
@@ -123,10 +128,10 @@ class CountedEngine:
 
         shapes = Shape(_FEW, _FEW, True), Shape(40, _FEW, False), Shape(_MANY, _MANY, True), Shape(72, 24, False)
         for shape in shapes:
-            self.runner.model(self.runner.lowering.expand(shape), self.runner.caches, tried_layer)
+            self.runner.model(self.runner.lowering.expand(shape), self.runner.kv_cache.caches[0], tried_layer)
         yield counter("compile.graph_breaks", "breaks a step", breaks, len(shapes))
         yield Metric("compile.layer_graphs", "graphs", "lower", [compiled.compilations], True)
-        variants: Any = self.runner.variants  # each begins with its kernel's name
+        variants: Any = self.runner.compilations.variants  # each begins with its kernel's name
         yield counter("compile.kernel_variants", "variants", Counter(each[0] for each in variants))
 
     def launches(self) -> Iterator[tuple[str, list[Launch]]]:
@@ -134,7 +139,7 @@ class CountedEngine:
         prefill = min(2048, self.limits.step_tokens)
         for name, tokens, requests in (("decode_1", 1, 1), ("decode_256", _MANY, _MANY), ("prefill", prefill, 1)):
             with self.device.counting():
-                self.runner._forward(self.buckets.fit(tokens, requests))
+                self.runner.forward(self.buckets.fit(tokens, requests))
                 found = self.device.launches
             yield name, found
 

@@ -47,7 +47,7 @@ def bench_counters(
     with (device := CountingDevice()).installed():
         engine = CountedEngine(model_spec, device)
         metrics += engine.step_counters() if wanted("step") else ()
-        metrics += engine.host_counters() if engine.runner.generates and wanted("host") else ()
+        metrics += engine.host_counters() if engine.runner.model.generates and wanted("host") else ()
         for name, requests in named.items() if wanted("work") else ():
             metrics += engine.work_counters(name, requests)
         metrics += engine.compile_counters() if wanted("compile") else ()

@@ -20,6 +20,7 @@ from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
 from tritium.batch.tables import Shape
 from tritium.engine.worker.startup import choose_buckets, stored_dtype
+from tritium.engine.worker.warm_up import WarmUp
 from tritium.kernels.catalog import ops
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.language import cdiv, next_power_of_2
@@ -150,8 +151,9 @@ def find_tasks(model_spec: ModelSpec, requests: list[tuple[list[int], int]]) -> 
     steps, context = _simulate(model_spec, requests)
     is_cached = len(requests) > 1 and not model_spec.options.disable_radix_cache
     shared = len(commonprefix([ids for ids, _ in requests])) if is_cached else 0  # noqa: RUF071
-    runner, tasks = model_spec.runner(), dict[tuple[str, Key], Task]()
+    tasks: dict[tuple[str, Key], Task] = {}
     buckets = choose_buckets(model_spec.options, model_spec.limits, model_spec.device)
+    warm_up = WarmUp(model_spec.runner(buckets=buckets))
     # A table outlives the options that it was tuned with, so it must suit graphs even if these switch them off.
     usual = choose_buckets(replace(model_spec.options, disable_cuda_graph=False), model_spec.limits, model_spec.device)
 
@@ -174,28 +176,28 @@ def find_tasks(model_spec: ModelSpec, requests: list[tuple[list[int], int]]) -> 
         return tasks[binding.op.name, key]
 
     with _Calls() as calls:
-        for _ in runner.dry_run_all(buckets):
+        for _ in warm_up.dry_run_all():
             pass
         for call in calls.take():
             task(*call)
         for shape in {(next_power_of_2(shape.tokens), shape.uniform): shape for shape in usual.shapes()}.values():
-            runner.dry_run(shape)
+            warm_up.dry_run(shape)
             for call in calls.take():
                 task(*call).graphs.add("uniform" if shape.uniform else "ragged")
-        runner.dry_run_transforms()
+        warm_up.dry_run_extra_shapes()
         for call in calls.take():
             task(*call).graphs.update({"ragged"} if usual.shapes() else ())
         for tokens in (2**power + 1 for power in range(1, (limits.step_tokens - 1).bit_length())):
-            runner.dry_run(buckets.shape(tokens, uniform=False))
-            runner.dry_run_head(tokens)
+            warm_up.dry_run(buckets.shape(tokens, uniform=False))
+            warm_up.dry_run_head(tokens)
             if tokens <= limits.rows:
-                runner.dry_run(buckets.shape(tokens, uniform=True))
-                runner.dry_run_sampling([tokens])
+                warm_up.dry_run(buckets.shape(tokens, uniform=True))
+                warm_up.dry_run_sampling([tokens])
             for binding, key, args in calls.take():
                 if (found := tasks.get((binding.op.name, key))) and not found.odd:
                     found.odd = replace(found.case, args=_specs(args), context=_ODD_CONTEXT, mixed=True)
         for shape, count in steps.items():
-            runner.dry_run(buckets.fit(shape.tokens, shape.requests) if shape.uniform else shape)
+            warm_up.dry_run(buckets.fit(shape.tokens, shape.requests) if shape.uniform else shape)
             for binding, key, _ in calls.take():
                 if (binding.op.name, key) in tasks:
                     tasks[binding.op.name, key].calls += count

@@ -84,7 +84,7 @@ class Probe:
             self.modules = {
                 name: each for name, each in self.modules.items() if each in ours or name in is_routed or not name
             }
-        model.register_forward_pre_hook(self._force_tokens)
+        model.run_layers = partial(self._run_on_reference_tokens, model.run_layers)  # type: ignore[method-assign]
         for name, module in list(self.modules.items())[1:]:
             if isinstance(module, GatedMLP):
                 module.small = None  # it would pass by the first product's hooks
@@ -111,7 +111,11 @@ class Probe:
             [part[start:stop] for part, (_, start, stop) in zip(parts, self.places, strict=True) if part is not None]
         )
 
-    def _force_tokens(self, model: Model, args: tuple[Any, ...]) -> None:
+    def _run_on_reference_tokens(self, run_layers: Any, *args: Any) -> Any:
+        self._force_tokens(args)
+        return run_layers(*args)
+
+    def _force_tokens(self, args: tuple[Any, ...]) -> None:
         ids, wanted = args[0].input_ids, self._expected("ids")
         assert wanted is not None
         ids.copy_(ids.where(ids < 0, wanted.to(ids)))

@@ -14,6 +14,7 @@ import torch
 from tritium.batch.media import span_table
 from tritium.batch.request import Plan, Readout, Request
 from tritium.engine.core.job import Job
+from tritium.engine.worker.runner import Runner
 from tritium.errors import InputError
 from tritium.models.choice import Choice
 from tritium.models.loading.loader import Misfit
@@ -104,6 +105,7 @@ def _replay_faults(driver: Driver, ids: list[int]) -> list[Finding]:
         job = driver.submit(ids[: len(ids) // 2], fixed_length(len(ids) // 2), return_logprob=True)
         driver.finish()
         logprobs.append(torch.tensor([each[0] for each in driver.results[job]["meta_info"]["output_token_logprobs"]]))
+        assert isinstance(driver.core.runner, Runner)
         driver.core.runner.graphs.clear()
         driver.core.flush()
     if (error := float((logprobs[0] - logprobs[1]).abs().max())) <= TINY_TOLERANCE:

@@ -122,7 +122,7 @@ def test_the_deferred_stream_exposes_a_packet_that_is_reused_too_early(tiny):
     bench = Bench(tiny)
     with torch.inference_mode():  # the lost packet leaves tables unwritten, and C++ would follow what they held
         bench.core.runner.lowering.tables.arena.zero_()
-    bench.core.runner.staging = iter([next(bench.core.runner.staging)] * 99)
+    bench.core.runner.uploader.host_packets = iter([next(bench.core.runner.uploader.host_packets)] * 99)
     with pytest.raises((AssertionError, IndexError)):
         assert_oracle(tiny, prompt_of(9), bench.run([prompt_of(9)], fixed(9))[0])
 

@@ -82,14 +82,14 @@ def test_no_prompt_length_or_batch_size_needs_a_new_kernel_variant(tiny, graphs)
     bench = Bench(
         tiny, kernel_backend="triton", disable_cuda_graph=not graphs, disable_radix_cache=True, max_running_requests=12
     )
-    bench.core.runner.sample.run = _then_zeros(bench.core.runner.sample.run)
+    bench.core.runner.decoding.sampler.run = _then_zeros(bench.core.runner.decoding.sampler.run)
     with divert(Launch.variant):
         for length in range(1, 71):
             bench.run([prompt_of(length)] * (1 + length % 12), fixed(2), return_logprob=False)
-    assert bench.core.runner.compilations > 8
+    assert bench.core.runner.compilations.total > 8
     assert bench.core.stats()["compiles_after_start"] == 0
-    bench.core.runner.variants.clear()
-    bench.core.runner.compilations_at_start = 0
+    bench.core.runner.compilations.variants.clear()
+    bench.core.runner.compilations.at_start = 0
     bench.run([prompt_of(3)], fixed(1))
     assert bench.core.stats()["compiles_after_start"] > 0
 
@@ -109,7 +109,7 @@ def test_compiled_layers_match_and_nothing_compiles_after_start(tiny_qwen3, back
             for prompt, result in zip(prompts, results, strict=True):
                 assert_oracle(tiny_qwen3, prompt, result)
         assert engine.stats()["compiles_after_start"] == 0
-        assert 0 < engine._loop.call(lambda core: core.runner.compiled.compilations).result() <= 4
+        assert 0 < engine._loop.call(lambda core: core.runner.layer_runner.compiled_layers.compilations).result() <= 4
 
 
 COMPILE_ON_A_THREAD_THEN_TRAIN = """

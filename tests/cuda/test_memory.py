@@ -10,6 +10,7 @@ import tritium
 from support import assert_oracle, fixed, prompt_of, save_tiny
 from support.updates import save_trained
 from tritium.engine.worker.runner import Runner
+from tritium.engine.worker.warm_up import WarmUp
 
 pytestmark = pytest.mark.gpu
 
@@ -70,7 +71,7 @@ def test_a_start_that_fails_gives_the_memory_back_while_its_error_is_still_held(
     before = reserved()
     options = {"chat_template": "/no/such/template.jinja"} if stage == "chat template" else {}
     if stage == "warm-up":
-        monkeypatch.setattr(Runner, "warm_up", fail)
+        monkeypatch.setattr(WarmUp, "capture_graphs", fail)
     with pytest.raises((torch.OutOfMemoryError, tritium.InputError), match=r"planted|template") as failure:
         tritium.Engine(tiny, **SMALL, **POOL, **options)
     assert failure.value and torch.cuda.memory_reserved() <= before + KEPT_BY_TORCH
@@ -83,7 +84,7 @@ def test_a_start_that_poisons_the_device_reports_its_own_error(tiny, monkeypatch
         monkeypatch.setattr(torch.cuda, "empty_cache", lambda: fail(None))
         raise RuntimeError("an illegal memory access was encountered")
 
-    monkeypatch.setattr(Runner, "warm_up", poison)
+    monkeypatch.setattr(WarmUp, "capture_graphs", poison)
     with pytest.raises(RuntimeError, match="illegal memory access"):
         tritium.Engine(tiny, **SMALL, **POOL)
 

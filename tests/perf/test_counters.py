@@ -12,6 +12,7 @@ from tritium.batch.lowering import Lowering
 from tritium.batch.speculative.draft_length import DraftLengthPolicy
 from tritium.cli.main import run
 from tritium.engine.core.engine_core import EngineCore
+from tritium.engine.worker.decoding import PlainDecoding
 from tritium.engine.worker.runner import Runner
 from tritium.kernels.attention.op import attention
 from tritium.kernels.attention.triton_kernels import launch_attention
@@ -171,9 +172,9 @@ def test_a_loop_over_requests_for_each_streamed_one_is_named(monkeypatch):
 
 def test_larger_copies_and_products_are_named(monkeypatch):
     def plant():
-        pack, draw = Lowering.pack, Runner._draw
+        pack, draw = Lowering.pack, PlainDecoding.sample_rows
         monkeypatch.setattr(Lowering, "pack", lambda *args: pack(*args) + 100)
-        monkeypatch.setattr(Runner, "_draw", lambda *args: (args[0].model.head(args[2]), draw(*args))[1])
+        monkeypatch.setattr(PlainDecoding, "sample_rows", lambda *args: (args[0].model.head(args[2]), draw(*args))[1])
 
     report = failures("work.*", plant)
     assert "work.single.bytes_to_device" in report and "work.single.matrix_flops" in report

@@ -17,7 +17,7 @@ from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from standin_cuda import library
-from tritium.engine.worker.runner import Runner
+from tritium.engine.worker.compilations import Compilations
 from tritium.kernels.runtime.interpreter import LANGUAGE_LOCK, interpret
 from tritium.kernels.runtime.interpreter.memory import Span
 from tritium.kernels.runtime.launch import Launch
@@ -156,8 +156,8 @@ def skipping_values(dry_running):
     """An engine's warm-up runs the largest steps on padding, which the interpreter would take hours for."""
 
     @contextmanager
-    def dry_running_without_values(runner):
-        with dry_running(runner), without_values():
+    def dry_running_without_values(compilations):
+        with dry_running(compilations), without_values():
             yield
 
     return dry_running_without_values
@@ -166,4 +166,4 @@ def skipping_values(dry_running):
 def install():
     triton.JITFunction.run = with_values(triton.JITFunction.run)
     ASTSource.make_ir = holding_the_language(ASTSource.make_ir)
-    Runner.dry_running = skipping_values(Runner.dry_running)
+    Compilations.dry_running = skipping_values(Compilations.dry_running)

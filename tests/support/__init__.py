@@ -112,7 +112,7 @@ class Bench(Driver):
     @torch.inference_mode()
     def poison(self):
         """Steps still in flight run after this, so one that reads a page which was freed too early gets NaN."""
-        layers = self.core.runner.layers
+        layers = self.core.runner.kv_cache.layers
         for group, ledger in enumerate(self.scheduler.ledgers):
             ledger.audit()
             free = {*ledger.free[: ledger.num_free].tolist(), -1}

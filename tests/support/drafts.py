@@ -34,7 +34,7 @@ def draft_at_random(bench, seed=0, none=0.2):
 
 def logit_errors(bench, head, columns=slice(None)):
     """A list that gets how far the drafter's logits are from `head`'s, for each node of the first request."""
-    drafter, tables, errors, levels = bench.core.runner.drafter, bench.core.runner.lowering.tables, [], []
+    drafter, tables, errors, levels = bench.core.runner.decoding.drafter, bench.core.runner.lowering.tables, [], []
     propose, logits_of = drafter.propose, drafter.model.head
 
     def checked(root, draft):

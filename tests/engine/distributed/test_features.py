@@ -18,6 +18,7 @@ from support.server import serving
 from tritium.batch.tables import Shape
 from tritium.cli.main import run
 from tritium.compiler.regional import CompiledLayers
+from tritium.engine.worker.warm_up import WarmUp
 from tritium.models import registry
 from tritium.models.families.llama import Llama
 from tritium.perf.driver import Driver
@@ -197,11 +198,10 @@ def test_compiled_layers_hold_the_collectives(tiny):
 def test_attention_groups_need_no_more_compiled_graphs_than_one_rank(tiny):
     model_spec = ModelSpec({"model_path": tiny, **SMALL, **GROUPS})
     with torch.inference_mode():
-        runner = model_spec.runner()
-        runner.compiled = CompiledLayers("eager")
+        runner = model_spec.runner(compiled=CompiledLayers("eager"))
         for tokens in 1, 2, 3, 4, 7:
-            runner.dry_run(Shape(tokens, tokens, uniform=True))
-    assert runner.compiled.compilations == 2  # one token, and any more
+            WarmUp(runner).dry_run(Shape(tokens, tokens, uniform=True))
+    assert runner.layer_runner.compiled_layers.compilations == 2  # one token, and any more
 
 
 @pytest.mark.slow

@@ -123,7 +123,7 @@ def test_threads_and_a_second_engine_each_get_their_own_answers(engine, tiny, ti
 
 def test_shutdown_aborts_open_requests_and_frees_the_thread_and_the_pool(tiny, slow_steps):
     threads, engine = threading.active_count(), tritium.Engine(tiny, device="cpu")
-    pool = engine._loop.call(lambda core: weakref.ref(core.runner.caches[0].keys)).result()
+    pool = engine._loop.call(lambda core: weakref.ref(core.runner.kv_cache.caches[0][0].keys)).result()
     chunks = engine.generate("a", fixed(150), stream=True)
     engine.shutdown()
     engine.shutdown()

@@ -7,7 +7,7 @@ import tritium
 from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
 from support.drafts import draft_at_random
 from support.media import marks, picture
-from tritium.engine.worker import runner
+from tritium.engine.worker import layer_runner
 
 SMALL = {"enable_hierarchical_cache": True, "max_total_tokens": 64, "hicache_ratio": 8}
 PROMPTS = [prompt_of(41, seed) for seed in range(3)]
@@ -53,10 +53,10 @@ def test_a_small_host_pool_keeps_the_start_of_a_prefix(tiny):
 def test_a_layer_runs_as_soon_as_its_own_pages_have_come(tiny, monkeypatch):
     bench, order = Bench(tiny, **SMALL), []
     cached(bench, tiny, PROMPTS)
-    transfers, run_layer = bench.core.tiers.transfers, runner.run_layer
+    transfers, run_layer = bench.core.tiers.transfers, layer_runner.run_layer
     copy, transfers.copy = transfers.copy, lambda *args: (order.append("save" if args[-1] else "load"), copy(*args))
     transfers.stream.random.choice = lambda _: 0
-    monkeypatch.setattr(runner, "run_layer", lambda *args: (order.append("layer"), run_layer(*args))[1])
+    monkeypatch.setattr(layer_runner, "run_layer", lambda *args: (order.append("layer"), run_layer(*args))[1])
     bench.submit([*PROMPTS[0], 1], fixed(1))
     bench.step()
     with torch.inference_mode():
@@ -106,7 +106,7 @@ def test_the_triton_kernel_moves_pages_and_compiles_nothing_late(tiny, device):
 
 
 def overwrite(bench, page):
-    bench.core.runner.caches[1].values[page, 2, 1, 5] += 1e-6
+    bench.core.runner.kv_cache.caches[0][1].values[page, 2, 1, 5] += 1e-6
 
 
 def redirect(bench, page):

@@ -175,7 +175,9 @@ def test_latent_attention_stacked_experts_and_a_prediction_head_follow(tmp_path)
     new = save_changed(tmp_path / "new", old, tensors)
 
     def drafters_pages(engine):
-        return on_core(engine, lambda core: core.runner.drafter.caches[0][0][core.scheduler.ledgers[-1].table[0, :5]])
+        return on_core(
+            engine, lambda core: core.runner.decoding.drafter.caches[0][0][core.scheduler.ledgers[-1].table[0, :5]]
+        )
 
     with start(old, **options) as engine, start(new, **options) as fresh:
         ask(engine), ask(fresh)
@@ -264,8 +266,12 @@ def test_an_embedders_dense_module_follows(tmp_path, tiny):
 def held_bytes(core):
     runner = core.runner
     forms = [form for each in runner.kernels.bound.values() for _, own in each.packed.values() for form in own.values()]
-    weights = [*runner.model.parameters(), *runner.own.parameters(), *(getattr(each, "words", each) for each in forms)]
-    pools = [pool for _, cache in runner.layers for pool in cache]
+    weights = [
+        *runner.model.parameters(),
+        *runner.models.drafter.parameters(),
+        *(getattr(each, "words", each) for each in forms),
+    ]
+    pools = [pool for _, cache in runner.kv_cache.layers for pool in cache]
     return [sum(each.untyped_storage().nbytes() for each in own) for own in (weights, pools)]
 
 
@@ -278,7 +284,7 @@ def test_memory_is_lent_and_graphs_are_valid_after(tiny, newer, drafters, monkey
     small = {"max_running_requests": 1, "chunked_prefill_size": 16, "speculative_num_steps": 1}
     with start(tiny, **drafters["eagle"] | small) as engine:
         stream, weights = ask(engine, stream=True), on_core(engine, held_bytes)[0]
-        graphs = on_core(engine, lambda core: [*core.runner.graphs.values(), *core.runner.own_graphs.values()])
+        graphs = on_core(engine, lambda core: [*core.runner.graphs.values()])
         engine.release_memory_occupation()
         assert_oracle(tiny, PROMPT, list(stream)[-1])
         assert on_core(engine, held_bytes) == [0, 0]
@@ -289,7 +295,7 @@ def test_memory_is_lent_and_graphs_are_valid_after(tiny, newer, drafters, monkey
         squatters = [torch.full((size,), torch.nan) for size in range(16, 30000, 100)]  # at the old addresses
         engine.resume_memory_occupation()
         assert_serves(engine, tiny)
-        again = on_core(engine, lambda core: [*core.runner.graphs.values(), *core.runner.own_graphs.values()])
+        again = on_core(engine, lambda core: [*core.runner.graphs.values()])
         assert len(again) == len(graphs) and not {*again} & {*graphs} and all(each.isnan().all() for each in squatters)
 
         engine.release_memory_occupation(["kv_cache", "weights"])

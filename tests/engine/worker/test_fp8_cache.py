@@ -134,7 +134,7 @@ def test_ranks_that_split_a_prompt_exchange_latents_beside_wider_index_keys(tmp_
 def test_on_a_gpu_it_halves_a_page_and_has_tuning_keys_of_its_own(request, model):
     options = {"model_path": request.getfixturevalue(model), "dtype": "bfloat16", "max_running_requests": 1}
     plain, narrow = (ModelSpec(options | {"chunked_prefill_size": 16} | own, TARGETS["sm_90"]) for own in ({}, FP8))
-    assert plain.runner().page_bytes == [2 * size for size in narrow.runner().page_bytes]
+    assert plain.runner().kv_cache.page_bytes == [2 * size for size in narrow.runner().kv_cache.page_bytes]
     tasks = [each for each in find_tasks(narrow, [([1, 2, 3], 2)]) if each.case.op.endswith(("attention", "_cache"))]
     assert len({each.case.op for each in tasks}) >= 2
     for task in tasks:

@@ -258,7 +258,7 @@ def test_the_lossy_thresholds_accept_as_often_as_they_say(tiny, single, acc):
     first = int(oracle(tiny, prompt)[-1].argmax())
     chances = (oracle(tiny, [*prompt, first])[-1] / 0.5).softmax(0)
     guess = int((chances - 0.2).abs().argmin())
-    draft_at_random(bench, none=0).core.runner.drafter.look_up = lambda *args: args[3].fill_(guess)
+    draft_at_random(bench, none=0).core.runner.decoding.drafter.look_up = lambda *args: args[3].fill_(guess)
     for wave in range(20):
         params = [fixed(2, temperature=0.5, seed=50 * wave + i) for i in range(50)]
         outputs = (each["output_ids"] for each in bench.run([prompt] * 50, params, return_logprob=False))

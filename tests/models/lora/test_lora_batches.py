@@ -11,6 +11,7 @@ from support.hybrids import save_hybrid
 from support.latent import save_deepseek
 from support.lora import PROMPTS, adapted, assert_mixed_batch, assert_peft, save_adapter
 from support.ranks import ranked
+from tritium.batch.tables import Shape
 from tritium.perf.driver import Driver
 
 
@@ -43,7 +44,7 @@ def test_a_decode_step_on_a_cpu_has_no_python_between_its_layers(tiny, folders):
             pytest.skip("needs the C++ kernels")
         driver.submit([1, 2], fixed(3), lora_path="all")
         driver.finish()
-        return len(driver.core.runner.graphs[1, 1, True].replay.args[0])
+        return len(driver.core.runner.graphs[Shape(1, 1, True)].replay.args[0])
 
     assert parts(2) == parts(5)
 

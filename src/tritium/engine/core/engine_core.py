@@ -22,7 +22,9 @@ from tritium.engine.core.readouts import deliver_pieces
 from tritium.engine.core.stages.adapters import AdapterStage
 from tritium.engine.core.stages.encoders import EncoderStage
 from tritium.engine.core.step_hook import StepHook
-from tritium.engine.worker.runner import Result, Runner
+from tritium.engine.worker.interface import Result, StepRunner
+from tritium.engine.worker.runner import Runner
+from tritium.engine.worker.speculative.decoding import draft_policy_for
 from tritium.errors import EngineError, InputError
 
 if TYPE_CHECKING:
@@ -51,17 +53,19 @@ class EngineCore:
     updater: "Updater"  # whoever starts the core sets it
 
     def __init__(
-        self, options: Options, runner: Runner, num_pages: list[int], identity: dict[str, Any] | None = None
+        self, options: Options, runner: StepRunner, num_pages: list[int], identity: dict[str, Any] | None = None
     ) -> None:
         """With an `identity`, pages may leave the device."""
         self.runner = runner
         limits = runner.limits.within(num_pages)
-        self.draft_policy = runner.draft_policy
+        self.draft_policy = draft_policy_for(runner.models, runner.kernels)
         self.scheduler = Scheduler(limits, num_pages, self.draft_policy, cache_prefixes=not options.disable_radix_cache)
         self.encoders = EncoderStage(runner, options.encoder_cache_size << 20) if runner.model.features else None
-        self.canary = Canary(runner, self.scheduler) if options.enable_kv_canary else None
+        self.canary = (
+            Canary(runner, self.scheduler) if options.enable_kv_canary and isinstance(runner, Runner) else None
+        )
         self.plan, self.depth, self.plans_ahead = choose_planner(options, self.scheduler, runner.model)
-        self.hooks: list[StepHook] = [GrammarMasks(self.scheduler, runner, self.plans_ahead)]
+        self.hooks: list[StepHook] = [GrammarMasks(self.scheduler, self.plans_ahead)]
         if self.draft_policy:
             self.hooks.append(DraftFeedback(self.draft_policy))
         self.enter: Callable[[Request], None] = self.scheduler.add
@@ -277,7 +281,8 @@ class EngineCore:
         """Their libraries are imported only now."""
         from tritium.engine.kv_transfer.stage import open_movers
 
-        layers = self.runner.layers + (self.canary.layers if self.canary else [])
+        assert isinstance(self.runner, Runner)
+        layers = self.runner.kv_cache.layers + (self.canary.layers if self.canary else [])
         device_pages = [each.num_pages for each in self.scheduler.growing]
         self.add_tiers(options, open_movers(options, self.runner, layers, device_pages, identity), identity)
 

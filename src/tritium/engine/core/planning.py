@@ -8,7 +8,7 @@ from tritium.batch.request import Plan
 from tritium.batch.scheduler import Scheduler
 from tritium.batch.speculative.passes import PassPlanner
 from tritium.engine.config.options import Options
-from tritium.engine.worker.runner import DEPTH
+from tritium.engine.worker.interface import DEPTH
 from tritium.models.model import Model
 
 
@@ -23,7 +23,7 @@ def choose_planner(options: Options, scheduler: Scheduler, model: Model) -> Plan
     if options.pp_size > 1:
         return Planner(Pipelined(scheduler, options.pp_size), depth, plans_ahead=False)
     if options.enable_pdmux:
-        return Planner(Multiplexed(scheduler, len(model.layers)), depth)  # type: ignore[arg-type]
+        return Planner(Multiplexed(scheduler, model.num_layers), depth)
     if scheduler.draft_policy:
         return Planner(PassPlanner(scheduler.plan), depth)
     return Planner(scheduler.plan, depth)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tritium.batch.request import Request
 from tritium.engine.core.job import Job
-from tritium.engine.worker.runner import Result
+from tritium.engine.worker.interface import Result
 from tritium.kernels.sampling.op import NO_TOKEN
 
 

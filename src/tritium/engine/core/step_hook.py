@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from tritium.batch.request import Request
 from tritium.engine.core.job import Job
-from tritium.engine.worker.runner import Result
+from tritium.engine.worker.interface import Result
 
 
 class ReplicaControl(Protocol):

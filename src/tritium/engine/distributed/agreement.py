@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from tritium.batch.request import Plan
 from tritium.batch.tables import Shape
 from tritium.engine.config.options import Options
 from tritium.engine.distributed.plans import idle_plan
-from tritium.engine.distributed.two_batch_overlap import LEAST_TOKENS
+from tritium.engine.distributed.two_batch_overlap import MIN_SPLIT_TOKENS
 
 # Padding costs arithmetic, and packing costs a step its graph and twice the bytes a token. A step is padded if that
 # adds no more than a third, or it stays this small.
@@ -16,33 +15,52 @@ _SMALL_TOKENS = 64
 _SPLIT_TOKENS = 512  # or half a chunk. A shorter step gains more from its graph than from overlap
 
 
-class Agreement(NamedTuple):
-    plans: list[Plan]
-    counts: list[int] | None  # each group's tokens, unless all are padded to the longest
-    halves: bool
+def agree(plans: Sequence[Plan | None], options: Options, chunk: int) -> list[Plan]:
+    """Return the plan that each group runs, with its size. A group without a plan gets one of padding."""
+    busy_plans = [plan for plan in plans if plan]
+    max_tokens = max(plan.tokens for plan in busy_plans)
+    drafts = {plan.draft for plan in busy_plans}
+    has_prompts = any(not plan.draft and plan.tokens > len(plan.rows) for plan in busy_plans)
 
-    @property
-    def form(self) -> str:
-        return "padded" if self.counts is None else "packed"
+    min_split_tokens = max(min(_SPLIT_TOKENS, chunk // 2), 32)
+    is_split = options.enable_two_batch_overlap and has_prompts and max_tokens >= min_split_tokens
 
-
-def agree(plans: Sequence[Plan | None], options: Options, chunk: int) -> Agreement:
-    """A group without a plan runs padding."""
-    busy = [plan for plan in plans if plan]
-    longest, total, drafts = max(p.tokens for p in busy), sum(p.tokens for p in busy), {p.draft for p in busy}
-    has_prompts = any(not plan.draft and plan.tokens > len(plan.rows) for plan in busy)
-    halves = options.enable_two_batch_overlap and has_prompts and longest >= max(min(_SPLIT_TOKENS, chunk // 2), 32)
-    is_wasteful = 3 * len(plans) * longest > 4 * total and len(plans) * longest > _SMALL_TOKENS
+    padded_tokens = len(plans) * max_tokens
+    real_tokens = sum(plan.tokens for plan in busy_plans)
+    is_wasteful = 3 * padded_tokens > 4 * real_tokens and padded_tokens > _SMALL_TOKENS
     if len(drafts) > 1 or (has_prompts and (is_wasteful or options.ep_size > 1)):
-        sizes = [_own_size(plan, halves) for plan in plans]
-        sized = [
-            replace(plan or idle_plan(), size=size, is_eager=True) for plan, size in zip(plans, sizes, strict=True)
-        ]
-        return Agreement(sized, [size.tokens for size in sizes], halves)
-    draft, size = drafts.pop(), Shape(longest, max(len(plan.rows) for plan in busy), not has_prompts)
-    return Agreement([replace(plan or idle_plan(draft), size=size, is_eager=halves) for plan in plans], None, halves)
+        return _packed(plans, is_split)
+
+    draft = drafts.pop()
+    size = Shape(max_tokens, max(len(plan.rows) for plan in busy_plans), uniform=not has_prompts)
+    return [_sized(plan or idle_plan(draft), size, is_split) for plan in plans]
 
 
-def _own_size(plan: Plan | None, halves: bool) -> Shape:
-    tokens, requests = (plan.tokens, len(plan.rows)) if plan else (1, 1)
-    return Shape(max(tokens, LEAST_TOKENS * halves), requests, tokens == requests and not halves)
+def step_forms(plan: Plan) -> list[str]:
+    """Return the keys of the statistic `step_forms` under which an agreed plan counts."""
+    forms = ["padded" if plan.group_tokens is None else "packed"]
+    if plan.num_micro_batches > 1:
+        forms.append("halves")
+    return forms
+
+
+def _packed(plans: Sequence[Plan | None], is_split: bool) -> list[Plan]:
+    """Return plans that each run at their own size, and know the sizes of the others."""
+    sizes = [_unpadded_size(plan, is_split) for plan in plans]
+    group_tokens = tuple(size.tokens for size in sizes)
+    return [
+        replace(_sized(plan or idle_plan(), size, is_split), is_eager=True, group_tokens=group_tokens)
+        for plan, size in zip(plans, sizes, strict=True)
+    ]
+
+
+def _sized(plan: Plan, size: Shape, is_split: bool) -> Plan:
+    return replace(plan, size=size, is_eager=plan.is_eager or is_split, num_micro_batches=2 if is_split else 1)
+
+
+def _unpadded_size(plan: Plan | None, is_split: bool) -> Shape:
+    num_tokens = plan.tokens if plan else 1
+    num_requests = len(plan.rows) if plan else 1
+    if is_split:
+        return Shape(max(num_tokens, MIN_SPLIT_TOKENS), num_requests, uniform=False)
+    return Shape(num_tokens, num_requests, uniform=num_tokens == num_requests)

@@ -7,11 +7,12 @@ in `Executor.execute`.
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from tritium.batch.cache.tiers.host import Moves
 from tritium.batch.request import Plan
-from tritium.engine.worker.runner import Result
+from tritium.engine.worker.interface import Result
 from tritium.messaging import Codec
 
 # The largest messages hold one tensor of a weight update, or the hidden states of a long prompt.
@@ -41,9 +42,7 @@ class RunStep(Command[StepOutput]):
     """Run a step. Only the first rank of each attention group answers."""
 
     plan: Plan
-    masks: Tensor | None  # the grammar masks of the plan's guided entries
-    token_counts: tuple[int, ...] | None  # of each attention group, unless all are padded to the same size
-    two_batches: bool  # run it with two-batch overlap
+    masks: np.ndarray | None  # the grammar masks of the plan's guided entries
 
 
 @dataclass(frozen=True)

@@ -39,14 +39,13 @@ from tritium.engine.distributed.commands import (
 )
 from tritium.engine.distributed.expert_balancer import Balancer
 from tritium.engine.distributed.plans import PlanReceiver
-from tritium.engine.distributed.two_batch_overlap import TwoBatches
 from tritium.engine.kv_transfer.settings import namespace
 from tritium.engine.weight_update.api import in_thread
 from tritium.engine.weight_update.worker import WeightUpdateWorker
-from tritium.engine.worker.runner import DEPTH, Result, Runner
+from tritium.engine.worker.interface import DEPTH, Result
+from tritium.engine.worker.runner import Runner
 from tritium.errors import InputError
 from tritium.models.choice import Choice
-from tritium.models.layers.sharding import token_counts
 
 SendReply = Callable[[AnyAnswer], None]
 
@@ -79,20 +78,16 @@ class Executor:
         self.is_last_stage = ranks.pipeline.rank == ranks.pipeline.size - 1
         self.plans = PlanReceiver(self._find_features, self.is_last_stage)
         self.step_slots = threading.Semaphore(DEPTH)  # the runner has host buffers for so many steps
-        self.masks_read: Event | None = None  # of the last step with grammar masks
 
         self.features: dict[str, Tensor] = {}  # of media items, by `feature_name`
         self.has_encoder = getattr(runner.model, "encodes", False)
 
         # An attention backend that plans on the host needs a copy of the scheduler's page tables.
-        num_rows = limits.rows if any(runner.prepares) else 0
+        num_rows = limits.rows if runner.attention.preparers else 0
         self.ledgers: Any = [SimpleNamespace(table=np.zeros((num_rows, limits.row_pages), np.int32)) for _ in num_pages]
 
         self.balancer = Balancer(runner.model, runner.kernels) if options.enable_eplb else None
-        self.two_batches = TwoBatches(runner) if options.enable_two_batch_overlap else None
         self.update_worker = WeightUpdateWorker(options, choice, runner, identity, self.balancer)
-        if options.enable_dp_attention and runner.variants:
-            self._dry_run_packed(options.dp_size)
 
         self.transfers: Any = None
         self.store = None
@@ -100,7 +95,7 @@ class Executor:
             from tritium.engine.kv_transfer.stage import open_movers
 
             own_pages = num_pages[: limits.own_groups]
-            self.transfers, self.store = open_movers(options, runner, runner.layers, own_pages, identity)
+            self.transfers, self.store = open_movers(options, runner, runner.kv_cache.layers, own_pages, identity)
             self.namespace = namespace(identity)
 
         # Steps and copies land on different streams, and neither's reply waits for the other's.
@@ -150,31 +145,15 @@ class Executor:
             case _:
                 assert_never(command)
 
-    def _dry_run_packed(self, num_groups: int) -> None:
-        """Compile the kernels of packed steps. The warm-up's steps are all padded."""
-        runner = self.runner
-        for power in range(1, runner.limits.step_tokens.bit_length()):
-            token_counts.set((2**power,) * num_groups)
-            runner.dry_run(runner.buckets.shape(2**power, uniform=False))
-        runner.compilations_at_start = runner.compilations
-
     def _run_step(self, command: RunStep, reply: SendReply) -> None:
         """Launch a step. Its reply follows once it has landed."""
         runner = self.runner
         plan = self.plans.complete(command.plan)
         self.step_slots.acquire()
         self._mirror_page_tables(plan)
-        token_counts.set(command.token_counts)
-        if self.two_batches:
-            self.two_batches.choose(command.two_batches)
         result = runner.launch(plan, self.ledgers)
-        if command.masks is not None and self.is_last_stage:
-            if self.masks_read:  # there is one buffer, and an earlier step may not have read it yet
-                self.masks_read.synchronize()
-            runner.masks[: len(command.masks)] = command.masks
+        result.masks = command.masks
         runner.finish(result)
-        if command.masks is not None:
-            self.masks_read = result.landed
         self.step_replies.put(_DeferredReply(result.landed, partial(self._finish_step, result, reply)))
 
     def _finish_step(self, result: Result, reply: SendReply) -> None:
@@ -235,9 +214,6 @@ class Executor:
 
     def _update_between_steps(self, command: UpdateWeights) -> UpdateOutcome:
         """Do an action that changes what steps read, and forget what the old weights computed."""
-        token_counts.set(None)  # graphs are captured as at start
-        if self.two_batches:
-            self.two_batches.choose(False)
         outcome = self._try_update(command)
         action = command.action
         if action == "commit" or (action == "lend" and "kv_cache" in self.update_worker.memory_release.lent):

@@ -29,7 +29,8 @@ from tritium.engine.distributed.worker_pool import WorkerPool
 from tritium.engine.kv_transfer.settings import check_tiers
 from tritium.engine.weight_update.updater import Updater
 from tritium.engine.weight_update.worker import WeightUpdateWorker
-from tritium.engine.worker.startup import Models, choose_dtype, start_runner
+from tritium.engine.worker.models import Models
+from tritium.engine.worker.startup import choose_dtype, start_runner
 from tritium.errors import EngineError, InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import Choice

@@ -6,7 +6,7 @@ import torch
 
 from tritium.engine.config.layout import Layout
 from tritium.engine.config.options import Options
-from tritium.engine.worker.startup import Models, build_models
+from tritium.engine.worker.models import Models, build_models
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group, Ranks
 from tritium.kernels.runtime.dispatch import Kernels

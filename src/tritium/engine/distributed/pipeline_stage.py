@@ -1,86 +1,82 @@
-"""The runner of one stage of a pipeline. The carry comes and goes in static buffers, outside the stage's graphs."""
+"""Pipeline parallelism on one rank: how the carry comes from the stage before, and goes to the stage after."""
 
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tritium.batch.limits import Limits
-from tritium.batch.tables import Shape, Step, aligned
-from tritium.compiler.streams import Stream
-from tritium.engine.worker.runner import DEPTH, Result, Runner
-from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.decoder import Decoder
-from tritium.models.layers.caches import Pools
-from tritium.models.model import RunLayer
+from tritium.batch.tables import aligned
+from tritium.engine.worker.interface import DEPTH
+from tritium.kernels.distributed.collectives import Group
+from tritium.models.model import Carry
 
+# At start, a stage describes its carry to the next in a table with a row for each tensor: the index of its dtype in
+# this tuple, the number of its axes after the token axis, and their sizes. Unused places hold -1.
 _DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int32, torch.int64, torch.uint8, torch.bool
-_MOST_TENSORS, _MOST_AXES = 64, 8
+_MAX_TENSORS = 64
+_MAX_AXES = 8
 
 
-class StageRunner(Runner):
-    model: Decoder
+class _Send(NamedTuple):
+    work: Any  # torch.distributed's handle
+    source: Tensor  # kept alive until the work is done
 
-    def __init__(self, model: Decoder, kernels: Kernels, limits: Limits, stream: Stream) -> None:
-        super().__init__(model, kernels, limits, stream)
-        self.pipeline, self.run_model, self.generates = (
-            kernels.ranks.pipeline,
-            self._run_stage,
-            self.generates and model.is_last,
-        )
-        self.incoming: list[Tensor] = []
-        self.outgoing: list[Tensor] = []
-        self.sending: deque[list[tuple[Any, Tensor]]] = deque()
-        self._learn_carry()
 
-    def _learn_carry(self) -> None:
-        """Each stage runs a token of padding, and tells the next what came out: (dtype, axes, sizes) of each tensor."""
-        table = torch.full((_MOST_TENSORS, 2 + _MOST_AXES), -1, device=self.kernels.device)
-        if not self.model.is_first:
+class PipelineStage:
+    """The `CarryLink` between neighbouring stages. Sends and receives happen outside the stage's graphs."""
+
+    def __init__(self, pipeline: Group, max_tokens: int, device: torch.device) -> None:
+        self.pipeline = pipeline
+        self.max_tokens = aligned(max_tokens)
+        self.device = device
+        self.incoming_buffers: list[Tensor] = []
+        self.outgoing_buffers: list[Tensor] = []
+        self.sends_in_flight: deque[list[_Send]] = deque()
+
+    def connect(self, dry_run: Callable[[], None]) -> None:
+        """Learn the carry's shapes from the stage before, call `dry_run`, and tell the next stage what came out."""
+        table = torch.full((_MAX_TENSORS, 2 + _MAX_AXES), -1, device=self.device)
+        if self.pipeline.rank > 0:
             self._receive(table)
-            specs = (spec for spec in table.tolist() if spec[0] >= 0)
-            self.incoming = [self._buffer(sizes[:axes], _DTYPES[dtype]) for dtype, axes, *sizes in specs]
-        if not self.model.is_last:
-            self.allocate([1] * self.limits.groups)
-            self.dry_run(Shape(1, 1, uniform=True))
-            for spec, buffer in zip(table.fill_(-1), self.outgoing, strict=False):
-                spec[: buffer.ndim + 1] = torch.tensor(
-                    [_DTYPES.index(buffer.dtype), buffer.ndim - 1, *buffer.shape[1:]]
-                )
-            self._send(table)[0].wait()
+            for dtype_index, num_axes, *sizes in table.tolist():
+                if dtype_index >= 0:
+                    self.incoming_buffers.append(self._new_buffer(sizes[:num_axes], _DTYPES[dtype_index]))
 
-    def _buffer(self, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.zeros(aligned(self.limits.step_tokens), *sizes, dtype=dtype, device=self.kernels.device)
+        if self.pipeline.rank < self.pipeline.size - 1:
+            dry_run()
+            table.fill_(-1)
+            for row, buffer in zip(table, self.outgoing_buffers, strict=False):
+                description = [_DTYPES.index(buffer.dtype), buffer.ndim - 1, *buffer.shape[1:]]
+                row[: len(description)] = torch.tensor(description)
+            self._send(table).work.wait()
 
-    def _run_stage(self, step: Step, caches: Sequence[Pools], run: RunLayer) -> Tensor:
-        model, tokens = self.model, len(step.input_ids)
-        carry = model.run_layers(step, caches, run, tuple(each[:tokens] for each in self.incoming), model.own_layers)
-        if model.is_last:
-            return model.finish(carry)
-        self.outgoing = self.outgoing or [self._buffer(each.shape[1:], each.dtype) for each in carry]
-        for buffer, each in zip(self.outgoing, carry, strict=True):
-            buffer[:tokens].copy_(each)
-        return carry[0]
+    def receive(self, num_tokens: int) -> None:
+        for buffer in self.incoming_buffers:
+            self._receive(buffer[:num_tokens])
 
-    def _draw(self, step: Step, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        return (
-            super()._draw(step, hidden, count) if self.model.is_last else (hidden[:count].flatten(1), step.rows[:count])
-        )
+    def incoming(self, num_tokens: int) -> Carry | None:
+        return tuple(buffer[:num_tokens] for buffer in self.incoming_buffers) or None
 
-    def _execute(self, layouts: Any, result: Result) -> None:
-        tokens = result.shape.tokens
-        for buffer in self.incoming:
-            self._receive(buffer[:tokens])
-        super()._execute(layouts, result)
-        # The next step may run before the next stage has taken this one's carry.
-        self.sending.append([self._send(buffer[:tokens].clone()) for buffer in self.outgoing])
-        for work, _ in self.sending.popleft() if len(self.sending) > DEPTH else ():
-            work.wait()
+    def hand_on(self, carry: Carry) -> None:
+        if not self.outgoing_buffers:  # this is the dry run of `connect`
+            self.outgoing_buffers = [self._new_buffer(tensor.shape[1:], tensor.dtype) for tensor in carry]
+        for buffer, tensor in zip(self.outgoing_buffers, carry, strict=True):
+            buffer[: len(tensor)].copy_(tensor)
+
+    def send(self, num_tokens: int) -> None:
+        # The buffers are cloned, since the next step may run before the next stage has taken this one's carry.
+        self.sends_in_flight.append([self._send(buffer[:num_tokens].clone()) for buffer in self.outgoing_buffers])
+        if len(self.sends_in_flight) > DEPTH:
+            for oldest in self.sends_in_flight.popleft():
+                oldest.work.wait()
+
+    def _new_buffer(self, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(self.max_tokens, *sizes, dtype=dtype, device=self.device)
 
     def _receive(self, target: Tensor) -> None:
         self.pipeline.backend.recv([target], self.pipeline.rank - 1, 0).wait()
 
-    def _send(self, source: Tensor) -> tuple[Any, Tensor]:
-        return self.pipeline.backend.send([source], self.pipeline.rank + 1, 0), source
+    def _send(self, source: Tensor) -> _Send:
+        return _Send(self.pipeline.backend.send([source], self.pipeline.rank + 1, 0), source)

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from tritium.batch.cache.pages import PageLedger
 from tritium.batch.media import Part
 from tritium.batch.request import Plan
@@ -16,9 +13,9 @@ from tritium.engine.core.stages.encoders import EncoderStage, Entry
 from tritium.engine.distributed.commands import GetStats, RunEncoder, RunStep, StepOutput
 from tritium.engine.distributed.plans import feature_name, plan_to_send
 from tritium.engine.distributed.worker_pool import WorkerPool
+from tritium.engine.worker.interface import Result
+from tritium.engine.worker.models import Models
 from tritium.engine.worker.readout import Piece
-from tritium.engine.worker.runner import Result, Runner
-from tritium.engine.worker.startup import Models
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.messaging import sent_fields
 
@@ -64,31 +61,41 @@ def _merge_pieces(plan: Plan, stages: list[Result]) -> list[Piece]:
     return pieces
 
 
-class RemoteRunner(Runner):
-    """Its own model has no weights. A step waits here until the replica's other groups have planned theirs."""
+class RemoteRunner:
+    """The `StepRunner` of one scheduler's ranks. Its own models have no weights.
+
+    A step waits here until the replica's other attention groups have planned theirs.
+    """
 
     def __init__(self, models: Models, kernels: Kernels, workers: WorkerPool, ranks: list[int]) -> None:
-        super().__init__(models.target, kernels, models.limits, Stream())
-        self.draft_policy = models.runner(kernels, Stream()).draft_policy if models.speculation else None
-        self.workers, self.ranks, self.leads = workers, ranks, ranks[:: workers.layout.attention]
-        self.unsent: tuple[Plan, Landing, Tensor | None] | None = None
+        self.models = models
+        self.model = models.target
+        self.limits = models.limits
+        self.kernels = kernels
+        self.stream = Stream()
+        self.workers = workers
+        self.ranks = ranks
+        self.leads = ranks[:: workers.layout.attention]  # the rank of each stage that answers
+        self.unsent: Result | None = None
 
-    def launch(self, plan: Plan, ledgers: list[PageLedger]) -> Result:
+    def launch(self, plan: Plan, ledgers: Sequence[PageLedger]) -> Result:
         landing = Landing()
-        landing.result = result = Result(plan, Shape(0, 0, False), torch.empty(0), landing)
+        landing.result = result = Result(plan, Shape(0, 0, False), landing)
         result.landed = landing
         return result
 
     def finish(self, result: Result) -> None:
-        assert isinstance(result.landed, Landing)
-        count = len(result.plan.guided)
-        self.unsent = result.plan, result.landed, self.masks[:count] if count else None
+        self.unsent = result
 
-    def send(self, plan: Plan, counts: list[int] | None, halves: bool) -> None:
-        """Its own plan at the agreed size, or one of padding if it had none."""
-        (_, landing, masks), self.unsent = self.unsent or (plan, Landing(), None), None
-        command = RunStep(plan_to_send(plan), masks, None if counts is None else tuple(counts), halves)
-        landing.answers = self.workers.ask(self.ranks, command, self.leads)
+    def send(self, plan: Plan) -> None:
+        """Send the ranks a plan: the unsent one at the agreed size, or one of padding if there was none."""
+        result = self.unsent
+        self.unsent = None
+        command = RunStep(plan_to_send(plan), result.masks if result else None)
+        answers = self.workers.ask(self.ranks, command, self.leads)
+        if result:
+            assert isinstance(result.landed, Landing)
+            result.landed.answers = answers
 
     def stats(self, num_pages: Sequence[int]) -> dict[str, Any]:
         answers = self.workers.ask(self.ranks, GetStats())

@@ -15,13 +15,13 @@ from tritium.batch.request import Plan
 from tritium.engine.config.options import Options
 from tritium.engine.core.engine_core import MAX_STEP_RECORDS, EngineCore, StepRecord
 from tritium.engine.core.job import Job
-from tritium.engine.distributed.agreement import agree
+from tritium.engine.distributed.agreement import agree, step_forms
 from tritium.engine.distributed.commands import Ready, RebalanceExperts
 from tritium.engine.distributed.remote import RemoteEncoders, RemoteRunner
 from tritium.engine.distributed.router import Router
 from tritium.engine.distributed.worker_pool import WorkerPool
 from tritium.engine.weight_update.updater import Updater
-from tritium.engine.worker.startup import Models
+from tritium.engine.worker.models import Models
 from tritium.errors import EngineError, InputError
 from tritium.kernels.runtime.dispatch import Kernels
 
@@ -158,12 +158,12 @@ class Replicas:
         for core in team:
             core.step(waits=False)
         runners: list[Any] = [core.runner for core in team]
-        if not any(plans := [runner.unsent and runner.unsent[0] for runner in runners]):
+        if not any(plans := [runner.unsent and runner.unsent.plan for runner in runners]):
             return False
         agreed = agree(plans, self.options, self.scheduler.limits.chunk)
-        for runner, plan in zip(runners, agreed.plans, strict=True):
-            runner.send(plan, agreed.counts, agreed.halves)
-        self.forms.update([agreed.form, "halves"] if agreed.halves else [agreed.form])
+        for runner, plan in zip(runners, agreed, strict=True):
+            runner.send(plan)
+        self.forms.update(step_forms(agreed[0]))
         self.team_steps[index] += 1
         if self.options.enable_eplb and self.team_steps[index] % self.options.eplb_rebalance_num_iterations == 0:
             self.workers.ask((rank for runner in runners for rank in runner.ranks), RebalanceExperts())

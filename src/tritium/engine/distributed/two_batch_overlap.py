@@ -1,85 +1,77 @@
-"""`enable_two_batch_overlap`: a step runs as two halves, and each computes while the other's collective is under way.
+"""`enable_two_batch_overlap`: a step runs as two micro-batches, and each computes while the other communicates.
 
-A layer is plain Python, so each half has a thread. Only one runs at a time, and they change over at every collective,
-so all ranks start their collectives in one order. The first half always leads, so a request that is cut in two finds
-its earlier keys.
+The first micro-batch always leads, so a request that is cut in two finds the keys of its earlier tokens.
 """
 
-import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tritium.batch.tables import Step
-from tritium.engine.worker.runner import Runner
-from tritium.kernels.distributed.collectives import meanwhile
-from tritium.models.layers.caches import Pools
-from tritium.models.layers.sharding import token_counts
-from tritium.models.model import RunLayer
+from tritium.kernels.distributed.interleaver import Interleaver
+from tritium.models.model import Carry, LayerStack, RunLayer
 
-_ALIGNED = 16  # the second half's buffers begin as a step's do, so kernels need no other variant
-LEAST_TOKENS = _ALIGNED + 1  # of a step that has two halves
+# The second micro-batch begins at a multiple of this, as a step's buffers do, so kernels need no other variant.
+_ALIGNMENT = 16
+MIN_SPLIT_TOKENS = _ALIGNMENT + 1  # of a step that has two micro-batches
 
 
-def _first_half(tokens: int) -> int:
-    return max(tokens // (2 * _ALIGNED), 1) * _ALIGNED
+class TwoBatchOverlap:
+    """A `LayerStack` that runs another on two micro-batches, in the steps that ask for it."""
+
+    def __init__(self, stack: LayerStack, interleaver: Interleaver) -> None:
+        self.stack = stack
+        self.interleaver = interleaver
+
+    def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
+        if step.num_micro_batches == 1:
+            return self.stack.run_layers(step, caches, run, carry, layers)
+
+        def run_micro_batch(micro_batch: Step) -> Carry:
+            tokens = slice(micro_batch.offset, micro_batch.offset + len(micro_batch.input_ids))
+            carry_rows = None if carry is None else tuple(tensor[tokens] for tensor in carry)
+            return self.stack.run_layers(micro_batch, caches, run, carry_rows, layers)
+
+        first, second = split_step(step)
+        carries = self.interleaver.run(partial(run_micro_batch, first), partial(run_micro_batch, second))
+        return tuple(torch.cat(pair) for pair in zip(*carries, strict=True))
+
+    def finish(self, carry: Carry) -> Tensor:
+        return self.stack.finish(carry)
 
 
-def part_of(step: Step, start: int, stop: int) -> Step:
-    """These tokens alone. Requests that have none of them become padding."""
-    starts = step.query_starts.clamp(start, stop) - start
-    seq_lens = (step.seq_lens - (step.query_starts[1:] - stop).clamp(min=0)).where(starts.diff() > 0, 0)
+def split_step(step: Step) -> tuple[Step, Step]:
+    """Return a step's two micro-batches. Every attention group cuts its own step by the same rule."""
+    num_tokens = len(step.input_ids)
+    cut = _first_size(num_tokens)
+    first = slice_step(step, 0, cut)
+    second = slice_step(step, cut, num_tokens)._replace(micro_batch=1)
+    if step.group_tokens is not None:
+        first = first._replace(group_tokens=tuple(_first_size(count) for count in step.group_tokens))
+        second = second._replace(group_tokens=tuple(count - _first_size(count) for count in step.group_tokens))
+    return first, second
+
+
+def slice_step(step: Step, start: int, stop: int) -> Step:
+    """Return the step of tokens [start, stop) alone. Requests that have none of them become padding."""
+    query_starts = step.query_starts.clamp(start, stop) - start
+    num_later_tokens = (step.query_starts[1:] - stop).clamp(min=0)
+    seq_lens = (step.seq_lens - num_later_tokens).where(query_starts.diff() > 0, 0)
     return step._replace(
         input_ids=step.input_ids[start:stop],
         positions=step.positions[:, start:stop],
         slots=step.slots[:, start:stop],
-        query_starts=starts,
+        query_starts=query_starts,
         seq_lens=seq_lens,
-        inputs={name: each[start:stop] for name, each in step.inputs.items()},
+        inputs={name: values[start:stop] for name, values in step.inputs.items()},
         ahead=None if step.ahead is None else step.ahead[start:stop],
         offset=start,
     )
 
 
-class TwoBatches:
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.whole, self.thread = runner, runner.run_model, ThreadPoolExecutor(1, "tritium-half")
-
-    def choose(self, splits: bool) -> None:
-        """For the next step."""
-        runner = self.runner
-        runner.run_model = self._run if splits else self.whole
-        if splits and runner.arrivals:  # the halves would share the layers' gates
-            runner.arrivals.events[-1].wait()
-            runner.arrivals = None
-
-    def _run(self, step: Step, caches: Sequence[Pools], run: RunLayer) -> Tensor:
-        tokens, counts = len(step.input_ids), token_counts.get()
-        halves = part_of(step, 0, _first_half(tokens)), part_of(step, _first_half(tokens), tokens)
-        turns, has_ended = (threading.Semaphore(1), threading.Semaphore(0)), threading.Event()
-        stream = torch.cuda.current_stream() if step.input_ids.is_cuda else None
-
-        def change_over(half: int) -> None:
-            if not has_ended.is_set():
-                turns[1 - half].release()
-                turns[half].acquire()
-
-        def run_half(half: int) -> Tensor:
-            meanwhile.set(partial(change_over, half))
-            token_counts.set(counts and tuple(n - _first_half(n) if half else _first_half(n) for n in counts))
-            if stream:
-                torch.cuda.set_stream(stream)
-            turns[half].acquire()
-            try:
-                with torch.inference_mode():
-                    return self.whole(halves[half], caches, run)
-            finally:
-                has_ended.set()
-                turns[1 - half].release()
-
-        second = self.thread.submit(copy_context().run, run_half, 1)
-        return torch.cat([copy_context().run(run_half, 0), second.result()])
+def _first_size(num_tokens: int) -> int:
+    """Return the number of tokens in the first micro-batch: about half."""
+    return max(num_tokens // (2 * _ALIGNMENT), 1) * _ALIGNMENT

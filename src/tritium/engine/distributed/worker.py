@@ -23,6 +23,7 @@ from tritium.engine.distributed.handshake import HELLO, NodeConfig, RankHello
 from tritium.engine.worker.startup import start_runner
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group, Ranks
+from tritium.kernels.distributed.interleaver import Interleaver
 from tritium.kernels.runtime.registry import ops
 from tritium.messaging import Channel
 from tritium.models.choice import Choice
@@ -133,22 +134,26 @@ def _join_groups(options: Options, rank: int, driver: Channel, store_port: int) 
     local_host = driver.socket.getsockname()[0]  # gloo listens on the interface that reaches the driver
     store = dist.TCPStore(driver_host, store_port, timeout=timedelta(seconds=options.dist_timeout))
 
+    interleaver = Interleaver()
     joined: dict[tuple[range, bool], Group] = {}  # roles with the same members share one group
     groups: dict[str, Any] = {}
     for role, members in Layout.of(options).groups(rank).items():
         uses_nccl = on_gpu and role != "world"
         if (members, uses_nccl) not in joined:
-            joined[members, uses_nccl] = _join_group(store, members, rank, uses_nccl, local_host)
+            joined[members, uses_nccl] = _join_group(store, members, rank, uses_nccl, local_host, interleaver)
         groups[role] = joined[members, uses_nccl]
     return Ranks(
         **groups,
         expert_blocks=options.ep_size,
         moves_experts=options.enable_eplb,
         splits_tokens=options.enable_prefill_cp,
+        interleaver=interleaver,
     )
 
 
-def _join_group(store: dist.Store, members: range, rank: int, uses_nccl: bool, local_host: str) -> Group:
+def _join_group(
+    store: dist.Store, members: range, rank: int, uses_nccl: bool, local_host: str, interleaver: Interleaver
+) -> Group:
     """Join one process group, on NCCL or on gloo."""
     if len(members) == 1:
         return Group()
@@ -162,4 +167,4 @@ def _join_group(store: dist.Store, members: range, rank: int, uses_nccl: bool, l
     settings._timeout = _COLLECTIVE_TIMEOUT
     group_rank = members.index(rank)
     backend = backend_class(dist.PrefixStore(f"{members} {uses_nccl}", store), group_rank, len(members), settings)
-    return Group(group_rank, len(members), backend)
+    return Group(group_rank, len(members), backend, before_wait=interleaver.switch)

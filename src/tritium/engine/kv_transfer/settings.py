@@ -16,7 +16,6 @@ from tritium.batch.cache.tiers.storage import FileStorage, RedisStorage, Storage
 from tritium.engine.config.layout import Layout
 from tritium.engine.config.options import Options, without_password
 from tritium.engine.worker.runner import Runner
-from tritium.engine.worker.speculative.runner import DraftingRunner
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Ranks
 from tritium.kernels.runtime.registry import dtype_name
@@ -94,7 +93,7 @@ def identity(options: Options, runner: Runner, sources: Sequence[Choice | Checkp
         "dtype": dtype_name(runner.kernels.dtype),
         "page_size": runner.limits.page_size,
         # One model's groups can differ with the context length, which may leave a window no use.
-        "cache groups": [[group, *_form(cache)] for group, cache in runner.layers],
+        "cache groups": [[group, *_form(cache)] for group, cache in runner.kv_cache.layers],
         "windows": list(runner.limits.windows),
         "shard": _shard(runner.kernels.ranks),
         "enable_deterministic_inference": options.enable_deterministic_inference and device,
@@ -109,9 +108,7 @@ def _later_facts(runner: Runner) -> dict[str, Any]:
 
     An engine that has none of them gets no fact, and so keeps its namespace.
     """
-    models = [runner.model]
-    if isinstance(runner, DraftingRunner) and runner.own is not None:
-        models.append(runner.own)
+    models = runner.models.all
 
     facts: dict[str, Any] = {}
     if any(map(has_kv_scales, models)):

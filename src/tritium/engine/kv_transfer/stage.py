@@ -22,7 +22,8 @@ from tritium.batch.scheduler import Scheduler
 from tritium.engine.config.options import Options
 from tritium.engine.kv_transfer.settings import host_pages, namespace, open_storage
 from tritium.engine.kv_transfer.transfers import Transfers, page_words
-from tritium.engine.worker.runner import Layer, Runner
+from tritium.engine.worker.kv_cache import CacheLayer
+from tritium.engine.worker.runner import Runner
 from tritium.kernels.runtime.language import cdiv
 
 _NAP_SECONDS = 0.002  # when nothing can run
@@ -43,7 +44,11 @@ class Visit:
 
 
 def open_movers(
-    options: Options, runner: Runner, layers: Sequence[Layer], device_pages: Sequence[int], identity: dict[str, Any]
+    options: Options,
+    runner: Runner,
+    layers: Sequence[CacheLayer],
+    device_pages: Sequence[int],
+    identity: dict[str, Any],
 ) -> tuple[Transfers, Store | None]:
     """What moves this device's pages: to the host's pools, and from there to storage."""
     storage, ranks = open_storage(options), runner.kernels.ranks

@@ -12,8 +12,9 @@ from tritium.batch.cache.tiers.hierarchy import Page
 from tritium.batch.cache.tiers.host import HostTier, Moves
 from tritium.batch.cache.tiers.page_format import decode_page, encode_page
 from tritium.compiler.streams import Event
+from tritium.engine.worker.kv_cache import CacheLayer, PendingCopies
 from tritium.engine.worker.readout import upload
-from tritium.engine.worker.runner import Arrivals, Layer, Runner
+from tritium.engine.worker.runner import Runner
 from tritium.errors import InputError
 from tritium.kernels.step.page_copy import copy_pages
 
@@ -21,7 +22,7 @@ from tritium.kernels.step.page_copy import copy_pages
 _LARGE_BYTES = 256 << 20
 
 
-def page_words(layers: Sequence[Layer], group: int) -> int:
+def page_words(layers: Sequence[CacheLayer], group: int) -> int:
     return sum(_words(pool).shape[1] for own, cache in layers if own == group for pool in cache)
 
 
@@ -32,7 +33,7 @@ def _words(pool: Tensor) -> Tensor:
 class Transfers:
     """A host page holds all its layers in a row, so it is one piece for storage and for a peer."""
 
-    def __init__(self, runner: Runner, layers: Sequence[Layer], num_pages: Sequence[int]) -> None:
+    def __init__(self, runner: Runner, layers: Sequence[CacheLayer], num_pages: Sequence[int]) -> None:
         self.runner, self.stream, self.copy = runner, runner.stream.beside(), runner.kernels.bind(copy_pages)
         self.pinned: list[Tensor] = []
         self.pools = [self._allocate(count, page_words(layers, group)) for group, count in enumerate(num_pages)]
@@ -67,7 +68,7 @@ class Transfers:
         self.in_flight.append((batch, self.stream.record()))
         self.started += 1
         if any(moves.is_awaited for moves in batch):
-            self.runner.arrivals = Arrivals(self.events, saved + loaded >= _LARGE_BYTES)
+            self.runner.kv_cache.hold_next_step(PendingCopies(self.events, saved + loaded >= _LARGE_BYTES))
 
     def export_page(self, namespace: bytes, page: Page) -> bytes:
         """A host page as a peer takes it. Any thread may call this and `import_page`."""
@@ -96,7 +97,7 @@ class Transfers:
                 own += [(*self._ids(pairs), to_host) for pairs, to_host in listed if pairs]
 
         def copy_layer(group: int, parts: list[tuple[Tensor, Tensor]]) -> None:
-            with self.runner.noting_variants():
+            with self.runner.compilations.noting():
                 for pool, host in parts:
                     for pool_ids, host_ids, to_host in copies[group]:
                         self.copy(pool, pool_ids, host, host_ids, to_host)
@@ -109,18 +110,20 @@ class Transfers:
         return events
 
     def _ids(self, pairs: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
-        near, far = (upload(each, self.runner.caches[0][0], torch.int32) for each in zip(*pairs, strict=True))
+        near, far = (
+            upload(each, self.runner.kv_cache.caches[0][0][0], torch.int32) for each in zip(*pairs, strict=True)
+        )
         return near, far
 
     def _dry_run(self) -> None:
         """A pool's last page is spare, and the host's are still empty."""
-        with self.runner.dry_running():
+        with self.runner.compilations.dry_running():
             for pool, host in (part for _, parts in self.parts for part in parts):
                 for to_host in True, False:
                     pool_ids, host_ids = self._ids([(len(pool) - 1, 0)])
                     self.copy(pool, pool_ids, host, host_ids, to_host)
         self.runner.stream.record().synchronize()
-        self.runner.compilations_at_start = self.runner.compilations
+        self.runner.compilations.mark_started()
 
     def _allocate(self, pages: int, words: int) -> Tensor:
         """torch's pinned allocator would round the size up to a power of two, and keep the memory after shutdown."""

@@ -19,7 +19,7 @@ from tritium.compiler.memory import free_unused_memory
 from tritium.compiler.native_graphs import NativeGraph, native_capturer
 from tritium.engine.config.options import Options
 from tritium.engine.worker.runner import Runner
-from tritium.engine.worker.speculative.runner import DraftingRunner
+from tritium.engine.worker.warm_up import WarmUp
 from tritium.errors import InputError
 from tritium.kernels.native.library import GRAPH_TOKENS
 
@@ -79,7 +79,7 @@ class MemoryRelease:
     def offer(self, tags: list[str]) -> None:
         """The part of a release that can fail. It frees nothing."""
         self.runner.stream.record().synchronize()
-        pools = (pool for _, cache in self.runner.layers for pool in cache)
+        pools = (pool for _, cache in self.runner.kv_cache.layers for pool in cache)
         tensors = {"weights": self._weights(), "kv_cache": pools}
         try:
             self.offered = {tag: Loan(tensors[tag], tag == "weights") for tag in tags if tag in tensors}
@@ -88,8 +88,6 @@ class MemoryRelease:
 
     def lend(self) -> None:
         self.runner.graphs.clear()
-        if isinstance(self.runner, DraftingRunner):
-            self.runner.own_graphs.clear()
         while self.offered:
             tag, self.lent[tag] = self.offered.popitem()
             self.lent[tag].free()
@@ -111,14 +109,12 @@ class MemoryRelease:
         """Replace every graph. All ranks of a replica must do so together."""
         runner = self.runner
         if self.records_lazily:
-            runner.record_lazily(self.most_recorded, native_capturer())
+            WarmUp(runner).record_lazily(self.most_recorded, native_capturer())
         elif self.has_graphs:
-            at_start = runner.compilations_at_start
-            runner.warm_up(runner.buckets, capturer(self.kernels.device))
-            runner.compilations_at_start = at_start
+            WarmUp(runner).capture_graphs(capturer(self.kernels.device))
 
     def _weights(self) -> Iterator[Tensor]:
-        drafter = self.runner.own if isinstance(self.runner, DraftingRunner) else None
+        drafter = self.runner.models.drafter
         for model in self.runner.model, drafter:
             yield from () if model is None else model.parameters()
         forms = [forms for each in self.kernels.bound.values() for _, forms in each.packed.values()]

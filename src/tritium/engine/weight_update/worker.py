@@ -18,7 +18,6 @@ from tritium.engine.weight_update.memory_release import MemoryRelease, trim_heap
 from tritium.engine.weight_update.relay import Relay
 from tritium.engine.weight_update.staging import Staging
 from tritium.engine.worker.runner import Runner
-from tritium.engine.worker.speculative.runner import DraftingRunner
 from tritium.errors import EngineError, InputError, located
 from tritium.models.choice import Choice
 from tritium.models.decoder import Decoder
@@ -44,7 +43,7 @@ class WeightUpdateWorker:
         balancer: "Balancer | None" = None,
     ) -> None:
         self.options, self.choice, self.runner, self.balancer = options, choice, runner, balancer
-        drafter = runner.own if isinstance(runner, DraftingRunner) else None
+        drafter = runner.models.drafter
         self.head = drafter if isinstance(drafter, NextN) else None  # the only drafter that is a part of its target
         self.memory_release, self.members = MemoryRelease(options, runner), dict[str, Member | Relay]()
         # The identity of the target's weights and of any drafter's. It is empty unless pages leave the process.

@@ -6,11 +6,12 @@ from bisect import bisect_right
 import torch
 
 from tritium.batch.tables import Shape
-from tritium.compiler.buckets import Buckets
 from tritium.engine.config.layout import Layout
 from tritium.engine.config.options import LEAST_STATES, Options
+from tritium.engine.worker.layer_runner import EAGER
 from tritium.engine.worker.readout import SLICE_LOGITS
 from tritium.engine.worker.runner import Runner
+from tritium.engine.worker.warm_up import WarmUp
 from tritium.errors import InputError
 from tritium.kernels.runtime.language import cdiv
 
@@ -22,16 +23,16 @@ _GPU_MARGIN_BYTES = _GIB
 _TOWER_BYTES = 4 * _GIB
 
 
-def pool_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
+def pool_pages(options: Options, runner: Runner) -> list[int]:
     """For each cache group. They get the same number, except that one with a window gets no more than it can use,
     and recurrent states by default no more than half the memory."""
-    return runner.kernels.ranks.least(_own_pages(options, runner, buckets))
+    return runner.kernels.ranks.least(_own_pages(options, runner))
 
 
-def _own_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
-    limits, weights = runner.limits, runner.weight_bytes
+def _own_pages(options: Options, runner: Runner) -> list[int]:
+    limits, weights = runner.limits, runner.models.weight_bytes
     if runner.kernels.device.type == "cuda":
-        room, total = _gpu_room(runner, buckets)
+        room, total = _gpu_room(runner)
         if runner.model.features:
             room -= (options.encoder_cache_size << 20) + min(_TOWER_BYTES, total // 10)
         default = room
@@ -53,7 +54,7 @@ def _own_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
     useful[limits.own_groups :] = [2 * limits.rows * pages for pages in least[limits.own_groups :]]
 
     def pool_bytes(pages: list[int]) -> int:
-        return sum(count * size for count, size in zip(pages, runner.page_bytes, strict=True))
+        return sum(count * size for count, size in zip(pages, runner.kv_cache.page_bytes, strict=True))
 
     asked = (options.max_total_tokens or 0) // limits.page_size
     left = room - pool_bytes([asked * (group not in limits.recurrent) for group in range(limits.groups)])
@@ -85,25 +86,25 @@ def _own_pages(options: Options, runner: Runner, buckets: Buckets) -> list[int]:
 
 def _states(options: Options, runner: Runner, memory: int, requests: int) -> int:
     """Two for each running request, and as many again for snapshots."""
-    state_bytes = sum(runner.page_bytes[group] for group in runner.limits.recurrent)
+    state_bytes = sum(runner.kv_cache.page_bytes[group] for group in runner.limits.recurrent)
     fitting = min(memory // max(state_bytes, 1), 4 * min(requests, runner.limits.rows) + LEAST_STATES)
     return options.max_mamba_cache_size or max(fitting, LEAST_STATES)
 
 
-def _gpu_room(runner: Runner, buckets: Buckets) -> tuple[int, int]:
+def _gpu_room(runner: Runner) -> tuple[int, int]:
     """The bytes that are free once the largest step, the graphs and a slice of logprobs have theirs; and all bytes."""
     limits, device = runner.limits, runner.kernels.device
-    runner.allocate([1] * limits.groups)
-    runner.reserve_workspaces(buckets)
+    warm_up = WarmUp(runner, mode=EAGER)
+    warm_up.reserve_workspaces()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved(device)
-    runner.dry_run(Shape(limits.step_tokens, limits.rows, uniform=False))
+    warm_up.dry_run(Shape(limits.step_tokens, limits.rows, uniform=False))
     torch.cuda.synchronize(device)
     step = torch.cuda.memory_reserved(device) - before
     torch.cuda.empty_cache()
     # Graphs have a pool of their own, no larger than a step, and each keeps its outputs.
     hidden = runner.model.hidden_size
-    outputs = sum(shape.tokens * (hidden + shape.uniform * limits.vocab_size) for shape in buckets.shapes())
+    outputs = sum(shape.tokens * (hidden + shape.uniform * limits.vocab_size) for shape in runner.buckets.shapes())
     graphs = step + outputs * runner.kernels.dtype.itemsize if outputs else 0
     logprobs = 12 * max(SLICE_LOGITS, limits.rows * limits.vocab_size)
     free, total = torch.cuda.mem_get_info(device)

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from tritium.batch.scheduler import Scheduler
-from tritium.engine.worker.runner import Layer, Result, Runner
+from tritium.engine.worker.interface import Result
+from tritium.engine.worker.kv_cache import CacheLayer
+from tritium.engine.worker.runner import Runner
 
 _TOKEN, _POSITION, _CONTEXT = range(3)  # a tag's words; the checksum is last
 _SLICE_SLOTS = 2048
@@ -25,7 +27,7 @@ class Canary:
         self.device, self.page_size = runner.kernels.device, scheduler.limits.page_size
         shapes = ((ledger.num_pages + 1, self.page_size, 4) for ledger in scheduler.ledgers)
         self.tags = [torch.full(shape, -1, dtype=torch.int64, device=self.device) for shape in shapes]
-        self.layers: list[Layer] = [(group, (tags,)) for group, tags in enumerate(self.tags)]
+        self.layers: list[CacheLayer] = [CacheLayer(group, (tags,)) for group, tags in enumerate(self.tags)]
 
     def check(self, result: Result) -> Iterator[tuple[int, str]]:
         """For a step that has landed and is not settled yet, with none behind it: the rows at fault, and how."""
@@ -68,7 +70,7 @@ class Canary:
         if len(slots) > _SLICE_SLOTS:
             return torch.cat([self._checksums(group, part) for part in slots.split(_SLICE_SLOTS)])
         total = torch.zeros_like(slots)
-        for pool in (pool for own, cache in self.runner.layers if own == group for pool in cache):
+        for pool in (pool for own, cache in self.runner.kv_cache.layers if own == group for pool in cache):
             words = pool.flatten(2).flatten(0, 1)[slots].view(torch.int32).long()
             total = total * _MIXER + _mixed(words, torch.arange(words.shape[1], device=self.device)).sum(1)
         return total

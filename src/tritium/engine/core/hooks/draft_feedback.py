@@ -5,7 +5,7 @@ from typing import Any
 from tritium.batch.speculative.draft_length import DraftLengthPolicy, totals
 from tritium.engine.core.job import Job
 from tritium.engine.core.step_hook import StepHook
-from tritium.engine.worker.runner import Result
+from tritium.engine.worker.interface import Result
 
 
 class DraftFeedback(StepHook):

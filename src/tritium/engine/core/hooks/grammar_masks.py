@@ -1,23 +1,25 @@
 """The step hook that gives each request with a grammar the mask of the tokens that may come next."""
 
+import numpy as np
+
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
 from tritium.engine.core.job import Job
 from tritium.engine.core.step_hook import ReplicaControl, StepHook
 from tritium.engine.frontend.grammars import MaskRequest, fill_masks
-from tritium.engine.worker.runner import Result, Runner
+from tritium.engine.worker.interface import Result
+from tritium.kernels.runtime.language import cdiv
 
 
 class GrammarMasks(StepHook):
-    """Fills the runner's mask buffer between a step's forward pass and its sampling.
+    """Fills a result's masks between a step's forward pass and its sampling.
 
     A mask depends on the request's last token. If rows are planned before that token has settled (`plans_ahead`), the
     earlier steps settle first, while this step's forward pass runs.
     """
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, plans_ahead: bool) -> None:
+    def __init__(self, scheduler: Scheduler, plans_ahead: bool) -> None:
         self.scheduler = scheduler
-        self.runner = runner
         self.plans_ahead = plans_ahead
 
     def would_block(self) -> bool:
@@ -33,8 +35,9 @@ class GrammarMasks(StepHook):
 
         scheduler = self.scheduler
         guided_rows = plan.rows[plan.guided].tolist()
+        result.masks = np.zeros((len(guided_rows), cdiv(scheduler.limits.vocab_size, 32)), np.int32)
         mask_requests: dict[Request, MaskRequest] = {}
-        for mask, row in zip(self.runner.masks.numpy(), guided_rows, strict=False):
+        for mask, row in zip(result.masks, guided_rows, strict=True):
             if scheduler.live[row]:
                 request = scheduler.requests[row]
                 output = scheduler.tokens[row, request.prompt_len : scheduler.known[row]]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tritium.batch.media import Media, Part
 from tritium.batch.request import Request
-from tritium.engine.worker.runner import Runner
+from tritium.engine.worker.interface import StepRunner
 
 _PREFETCHED_REQUESTS = 4
 _WAIT_SECONDS = 0.005  # for an item's inputs, when nothing else can run
@@ -40,7 +40,7 @@ class EncoderStage:
     The cache goes over its capacity only for a request that needs more than all of it, which then runs alone.
     """
 
-    def __init__(self, runner: Runner, capacity: int) -> None:
+    def __init__(self, runner: StepRunner, capacity: int) -> None:
         self.model: Any = runner.model
         self.stream, self.device = runner.stream, runner.kernels.device
         self.budget, self.capacity = runner.limits.chunk, capacity

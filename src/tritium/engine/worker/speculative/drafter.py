@@ -9,8 +9,7 @@ from tritium.batch.limits import Draft, Limits
 from tritium.batch.tables import Step, Tables
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.speculative.ngram_lookup import LONGEST_MATCH, look_up
-from tritium.models.layers.caches import Pools
-from tritium.models.model import Model, RunLayer
+from tritium.models.model import LayerStack, Model
 
 
 class Drafter:
@@ -20,12 +19,11 @@ class Drafter:
 
     def __init__(self, target: Model, kernels: Kernels, limits: Limits, tables: Tables) -> None:
         self.target, self.tables = target, tables
-        self.caches: list[Pools] = []
         self.confidence = torch.zeros(limits.rows, dtype=torch.int32, device=kernels.device)  # by the step's entry
 
-    def run_target(self, step: Step, caches: Sequence[Pools], run: RunLayer) -> Tensor:
-        """Every pass of the target goes through here, so that a drafter can keep what it needs of it."""
-        return self.target(step, caches, run)
+    def watch(self, target: LayerStack) -> LayerStack:
+        """Return what the runner runs in place of the target, so that a drafter can keep what it needs of each pass."""
+        return target
 
     def propose(self, root: Step, draft: Draft) -> tuple[Tensor, Tensor | None]:
         """Tokens [requests, nodes], the root's first; and each one's parent, unless they are a chain."""

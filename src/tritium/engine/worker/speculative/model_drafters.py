@@ -2,6 +2,7 @@
 target's, so their pages are shared, retracted and freed with those."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from tritium.kernels.step.scatter import scatter_rows
 from tritium.models.drafters.eagle import Eagle
 from tritium.models.layers.attention import Cache
 from tritium.models.layers.caches import Context, Pools
-from tritium.models.model import Carry, Model, RunLayer
+from tritium.models.model import Carry, LayerStack, Model, RunLayer
 
 
 class ModelDrafter(Drafter):
@@ -28,9 +29,12 @@ class ModelDrafter(Drafter):
 
     behind = 0  # the slots by which the model's cache lags behind the tokens
 
-    def __init__(self, target: Model, kernels: Kernels, limits: Limits, nodes: NodeLowering, model: Model) -> None:
+    def __init__(
+        self, target: Model, kernels: Kernels, limits: Limits, nodes: NodeLowering, model: Model, caches: list[Pools]
+    ) -> None:
         super().__init__(target, kernels, limits, nodes.tables)
         assert limits.draft
+        self.caches = caches
         self.model, self.nodes, self.vocab_size, self.groups = model, nodes, limits.vocab_size, len(target.groups)
         self.gather, self.sample = kernels.bind(gather_rows), bind_sampler(kernels)
         self.ranks = kernels.ranks.attention
@@ -114,31 +118,63 @@ class StandaloneDrafter(ModelDrafter):
         self.run(self.nodes.expand(root, torch.cat([root.input_ids[:, None], runs[:, :-1]], 1)))
 
 
+class _TappedTarget:
+    """A `LayerStack` that gives a head its features of each pass of the target.
+
+    The outputs of the tapped layers ride at the end of the carry, so they cross pipeline stages, micro-batches and the
+    parts of a split prefill as the carry does.
+    """
+
+    def __init__(self, target: LayerStack, head: Eagle, features: Tensor) -> None:
+        self.target = target
+        self.head = head
+        self.features = features
+
+    def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
+        tapped: list[Tensor] = []
+        if carry is not None:
+            carry, tapped = _split_off(carry, sum(tap < layers.start for tap in self.head.taps))
+        indices = iter(layers)
+
+        def run_and_tap(layer: nn.Module, carry: Carry, context: Context, cache: Cache) -> Carry:
+            carry = run(layer, carry, context, cache)
+            terms = [tensor for tensor in carry if tensor.is_floating_point()]  # not an indexer's selection
+            tapped.extend(sum(terms[1:], terms[0]) for _ in range(self.head.taps.count(next(indices))))
+            return carry
+
+        carry = self.target.run_layers(step, caches, run_and_tap, carry, layers)
+        return *carry, *tapped
+
+    def finish(self, carry: Carry) -> Tensor:
+        carry, tapped = _split_off(carry, len(self.head.taps))
+        hidden = self.target.finish(carry)
+        self.features[: len(hidden)] = self.head.condense(hidden, tapped)
+        return hidden
+
+
+def _split_off(carry: Carry, num_tapped: int) -> tuple[Carry, list[Tensor]]:
+    """Return the target's own carry, and the tapped tensors that follow it."""
+    num_carried = len(carry) - num_tapped
+    return carry[:num_carried], list(carry[num_carried:])
+
+
 class EagleDrafter(ModelDrafter):
     """A slot of its cache holds a position's hidden state with the next token, so a root is in it already."""
 
     behind = 1
 
-    def __init__(self, target: Model, kernels: Kernels, limits: Limits, nodes: NodeLowering, model: Eagle) -> None:
-        super().__init__(target, kernels, limits, nodes, model)
+    def __init__(
+        self, target: Model, kernels: Kernels, limits: Limits, nodes: NodeLowering, model: Eagle, caches: list[Pools]
+    ) -> None:
+        super().__init__(target, kernels, limits, nodes, model, caches)
         self.head, self.vocabulary, self.scatter = model, model.vocabulary, kernels.bind(scatter_rows)
         self.features, self.latest = (  # of the target's last step; and each row's own last output, with a spare row
             torch.zeros(count, model.hidden_size, dtype=kernels.dtype, device=kernels.device)
             for count in (limits.step_tokens, limits.rows + 1)
         )
 
-    def run_target(self, step: Step, caches: Sequence[Pools], run: RunLayer) -> Tensor:
-        tapped, layers = list[Tensor](), iter(range(len(caches)))
-
-        def run_and_tap(layer: nn.Module, carry: Carry, context: Context, cache: Cache) -> Carry:
-            carry = run(layer, carry, context, cache)
-            terms = [each for each in carry if each.is_floating_point()]  # not an indexer's selection
-            tapped.extend(sum(terms[1:], terms[0]) for _ in range(self.head.taps.count(next(layers))))
-            return carry
-
-        hidden = self.target(step, caches, run_and_tap)
-        self.features[: len(hidden)] = self.head.condense(hidden, tapped)
-        return hidden
+    def watch(self, target: LayerStack) -> LayerStack:
+        return _TappedTarget(target, self.head, self.features)
 
     def start(self, root: Step) -> Tensor:
         return self.gather(self.latest, root.rows, None)

@@ -1,0 +1,57 @@
+"""What the core sees of a worker: the `StepRunner` protocol, and the `Result` of a step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from tritium.batch.cache.pages import PageLedger
+from tritium.batch.limits import Limits
+from tritium.batch.request import Plan
+from tritium.batch.tables import Shape
+from tritium.compiler.streams import Event, Stream
+from tritium.engine.worker.models import Models
+from tritium.engine.worker.readout import Piece
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.messaging import Local
+from tritium.models.model import Model
+
+# How many steps may be in flight: one runs while the next is planned. Each has its own host buffers.
+DEPTH = 2
+
+
+@dataclass
+class Result:
+    """What one step produced. Only `plan` may be read before `landed` has passed."""
+
+    plan: Local[Plan]
+    shape: Shape  # the padded size at which the step ran
+    started: Local[Event]
+    landed: Local[Event] = field(init=False)
+    sampled: Tensor = field(init=False)  # on the host: [entries], or with drafts [entries, depth + 1]
+    pieces: list[Piece] = field(default_factory=list)  # logprobs, hidden states and the like
+    confidence: Tensor | None = None  # on the host: [entries], what a drafter expects of its next draft tokens
+    outputs: Local[Any] = None  # what the forward pass left on the device, between `launch` and `finish`
+    # [guided entries, ceil(vocab / 32)], a bit for each allowed token. The core sets it between `launch` and `finish`.
+    masks: Local[np.ndarray | None] = None
+
+
+class StepRunner(Protocol):
+    """Runs plans, on this process's device (`Runner`) or on other ranks (`RemoteRunner`)."""
+
+    models: Models
+    model: Model  # the target model
+    limits: Limits
+    kernels: Kernels
+    stream: Stream
+
+    def launch(self, plan: Plan, ledgers: Sequence[PageLedger]) -> Result:
+        """Queue a step's forward pass. `finish` must follow, and at most `DEPTH` steps may be unsettled."""
+
+    def finish(self, result: Result) -> None:
+        """Queue the step's sampling, under `result.masks` if it has any, and the copies back to the host."""
+
+    def stats(self, num_pages: Sequence[int]) -> dict[str, Any]:
+        """Return the worker's part of the engine's statistics."""

@@ -1,0 +1,134 @@
+"""Builds the models of one device from the options: the target, any drafter, and the limits that follow from them."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from tritium.batch.limits import Limits
+from tritium.batch.tables import aligned
+from tritium.compatibility import Feature
+from tritium.engine.config.features import check_features
+from tritium.engine.config.options import Options
+from tritium.engine.frontend.lora_registry import add_slots, first_folders
+from tritium.engine.worker.speculative.settings import Speculation
+from tritium.errors import InputError
+from tritium.kernels.distributed.collectives import Ranks
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.choice import Choice
+from tritium.models.layers.caches import CacheGroup, States
+from tritium.models.layers.indexer import declare_selections
+from tritium.models.model import Model
+
+# The default `chunked_prefill_size`.
+_CPU_CHUNK = 1024
+_GPU_CHUNK = 8192
+
+
+class Models(NamedTuple):
+    """The models that one device runs."""
+
+    target: Model
+    limits: Limits  # with the cache groups of all the models
+    speculation: Speculation | None
+    drafter: Model | None
+
+    @property
+    def all(self) -> list[Model]:
+        """The target, then any drafter. Cache groups are numbered in this order."""
+        return [self.target] if self.drafter is None else [self.target, self.drafter]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(model.weight_bytes for model in self.all)
+
+    @property
+    def capturable(self) -> bool:
+        """Whether graphs can hold all the models."""
+        return all(model.capturable for model in self.all)
+
+    def stats(self) -> dict[str, Any]:
+        """Return the models' part of the engine's statistics."""
+        expert_load = self.target.expert_load
+        return {"weight_bytes": self.weight_bytes, "expert_load": [] if expert_load is None else expert_load.tolist()}
+
+
+def choose_limits(options: Options, choice: Choice, device: torch.device) -> Limits:
+    """Return the sizes of tables and steps, as far as they are known before a model is built."""
+    family = choice.family
+    config = choice.config
+    model_max_len = family.longest(config)
+    if options.context_length and options.context_length > model_max_len:
+        raise InputError(f"context_length={options.context_length} is more than the model's {model_max_len}")
+    max_len = options.context_length or min(model_max_len, choice.pooling.max_tokens or model_max_len)
+
+    num_rows = options.max_running_requests
+    chunk = options.chunked_prefill_size or (_CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK)
+    if chunk < 0:  # chunked prefill is off
+        chunk = max_len
+    elif choice.whole_prompts:
+        chunk = max(chunk, max_len)
+    chunk = min(chunk, num_rows * max_len)
+    two_way_span = family.two_way_span(config)  # such a span is never cut
+
+    return Limits(
+        num_rows,
+        max_len,
+        max(chunk, two_way_span),
+        options.page_size,
+        config.get_text_config().vocab_size,
+        whole_prompts=choice.whole_prompts,
+        spans=family.spans,
+        two_way_span=two_way_span,
+        source_len=family.longest_source(config),
+    )
+
+
+def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int | None) -> Models:
+    """Build and load this rank's share of the target and of any drafter. With a `seed`, the weights are random."""
+    limits = choose_limits(options, choice, kernels.runs_on)
+    speculation = Speculation.of(options, choice)
+    if speculation:
+        limits = replace(limits, draft=speculation.drafts[-1], lookahead=int(speculation.reads_hidden))
+    kernels.drafts, kernels.fuses_shared_experts = speculation is not None, not options.disable_shared_experts_fusion
+    kernels.fp8_cache = options.kv_cache_dtype == "fp8"
+
+    folders = first_folders(options, choice) if options.has_lora else None
+    model = choice.build(kernels, limits, seed)
+    if folders is not None:
+        add_slots(options, folders, model, kernels, limits.step_tokens)
+    declare_selections(model, aligned(limits.step_tokens), kernels.device, options.enable_return_indexer_topk)
+
+    drafter = None
+    if speculation:
+        # A drafter stays within its attention group, so groups need not draft alike.
+        group = kernels.ranks.attention
+        drafter = speculation.load(model, kernels.for_ranks(Ranks(attention=group, stage=group)), limits, seed)
+
+    groups = model.groups + (drafter.groups if drafter else [])
+    _check_groups(options, limits, groups)
+    limits = replace(
+        limits,
+        windows=tuple(group.window for group in groups),
+        recurrent=tuple(number for number, group in enumerate(groups) if isinstance(group, States)),
+        switch_len=model.switch_len,
+    )
+    if options.max_total_tokens:
+        limits = limits.within([options.max_total_tokens // limits.page_size] * limits.groups)
+    return Models(model, limits, speculation, drafter)
+
+
+def _check_groups(options: Options, limits: Limits, groups: list[CacheGroup]) -> None:
+    has_states = any(isinstance(group, States) for group in groups)
+    for most in (group.most_nodes for group in groups):
+        if limits.draft and 0 < most < limits.draft.nodes:
+            raise InputError(f"with this model's cache, speculative_num_draft_tokens must be at most {most}")
+    if options.max_mamba_cache_size and not has_states:
+        raise InputError("max_mamba_cache_size needs a model with recurrent layers, and this one has none")
+    slots_in_a_page = {pool.shape[0] for group in groups for pool in group.pools(limits.page_size, torch.float32)}
+    has_trait = {
+        Feature.RECURRENT: has_states,
+        Feature.SPARSE_ATTENTION: not all(group.takes_trees for group in groups),
+        Feature.COMPRESSED_CACHE: not has_states and slots_in_a_page != {limits.page_size},
+    }
+    check_features(options, [trait for trait in has_trait if has_trait[trait]])

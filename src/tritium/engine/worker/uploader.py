@@ -1,0 +1,90 @@
+"""Brings to the device what a step needs from the host: its packet, and what is too large for the packet."""
+
+from functools import partial
+from itertools import cycle
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritium.batch.lowering import Lowering
+from tritium.batch.request import Plan
+from tritium.compiler.streams import Stream
+from tritium.engine.worker.compilations import Compilations
+from tritium.engine.worker.interface import DEPTH
+from tritium.engine.worker.readout import upload
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.kernels.step.scatter import scatter_rows
+from tritium.models.layers.caches import Pools
+from tritium.models.model import Model
+
+
+class Uploader:
+    """Queues a plan's copies to the device. A steady decode step has exactly one, that of its packet."""
+
+    def __init__(
+        self,
+        model: Model,
+        kernels: Kernels,
+        stream: Stream,
+        lowering: Lowering,
+        caches: list[Pools],
+        compilations: Compilations,
+    ) -> None:
+        self.model = model
+        self.kernels = kernels
+        self.stream = stream
+        self.lowering = lowering
+        self.caches = caches
+        self.compilations = compilations
+        self.host_packets = cycle([stream.staging(len(lowering.packet)) for _ in range(DEPTH)])
+
+    def upload(self, plan: Plan) -> None:
+        """Queue the packet, declared inputs, adapters' weights and encoder features of a plan."""
+        if plan.part[0] > 1:  # the first part of a split prefill has uploaded all of it
+            return
+        packet = next(self.host_packets)
+        num_words = self.lowering.pack(plan, packet.numpy())
+        self.stream.copy(self.lowering.packet[:num_words], packet[:num_words])
+
+        for target, source in self.lowering.uploads(plan):
+            self.stream.copy(target, source)
+        for slot, lora_weights in plan.loads:
+            assert self.model.lora_slots
+            for target, source in self.model.lora_slots.uploads(slot, lora_weights):
+                self.stream.copy(target, source)
+        if self.model.features:
+            self._queue_features(plan)
+
+    def dry_run_features(self, num_tokens: int) -> None:
+        """Compile what placing so many tokens of encoder features needs, and change nothing that a step reads."""
+        buffer = self.lowering.buffers.inputs["input_embeds"]
+        features = buffer.new_zeros(num_tokens, buffer.shape[1])  # zeros are the buffer's padding
+        with self.compilations.dry_running():
+            if self.lowering.limits.source_len:
+                spare_slot = self.caches[-1][0].shape[:2].numel() - 1
+                self._cache_encoder_output(features, np.full(num_tokens, spare_slot))
+            else:
+                self._scatter_features(features, np.arange(num_tokens), buffer)
+
+    def _queue_features(self, plan: Plan) -> None:
+        for features, places, buffer in self.lowering.features(plan):
+            self.stream.run(partial(self._scatter_features, features, places, buffer))
+        for admission in plan.admissions:
+            source = admission.request.source
+            slots = admission.source_slots
+            if source and source.features and slots is not None and len(slots):
+                encoded = source.features["encoded"][-len(slots) :]
+                self.stream.run(partial(self._cache_encoder_output, encoded, slots))
+
+    def _scatter_features(self, features: Tensor, places: np.ndarray, buffer: Tensor) -> None:
+        """Write features [tokens, hidden] of images or audio to their places [tokens] in a declared buffer."""
+        index = upload(places, features, torch.int32)
+        with self.compilations.noting():
+            self.kernels.bind(scatter_rows)(features, index, buffer)
+
+    def _cache_encoder_output(self, encoded: Tensor, slots: np.ndarray) -> None:
+        """Write the cross-attention keys and values of encoded [tokens, hidden] to their cache slots [tokens]."""
+        index = upload(slots, encoded, torch.int32)
+        with self.compilations.noting():
+            self.model.remember(encoded, index, self.caches)
