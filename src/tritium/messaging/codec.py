@@ -32,7 +32,10 @@ _ARRAY_DTYPES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
-_TENSOR_DTYPES = (*_ARRAY_DTYPES, "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
+_TENSOR_DTYPES = (
+    *_ARRAY_DTYPES,
+    *("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+)
 
 # A user's text may hold half of a surrogate pair, which strict UTF-8 refuses.
 _UNICODE_ERRORS = "surrogatepass"

@@ -18,6 +18,8 @@ from support.handover import ROOMS, THREADS, paired
 from support.media import marks, picture
 from support.server import HELLO, Site, free_port, process, serving, until
 from tritium.engine.kv_transfer import link, transfers
+from tritium.engine.kv_transfer.protocol import Abort, Hello
+from tritium.messaging import Codec
 
 PROMPT = prompt_of(42)
 
@@ -101,6 +103,13 @@ def test_a_peer_that_never_comes_or_differs_ends_the_request(tiny, tmp_path):
         first = pair.prefill.generate("abd", stream=True, **(room := pair.room()))
         assert "another request is waiting" in message_of(pair.prefill.generate("abc", **room))
         assert all("differ in prompt" in message_of(each) for each in (pair.decode.generate("abc", **room), *first))
+
+
+def test_a_peer_of_another_version_is_named(pair, monkeypatch):
+    """Only the decode side's hello has the other version's types."""
+    other_version = Codec(Hello | Abort)
+    monkeypatch.setattr(link.Wire, "send", lambda wire, message: wire.socket.send_bytes(other_version.encode(message)))
+    assert "run different versions of tritium" in message_of(pair.decode.generate("abc", **pair.room()))
 
 
 @pytest.mark.parametrize("side", ["prefill", "decode"])

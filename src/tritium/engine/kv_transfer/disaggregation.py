@@ -13,7 +13,6 @@ from hashlib import sha256
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
-import safetensors.torch
 
 from tritium import values
 from tritium.batch.cache.radix import page_keys
@@ -23,6 +22,7 @@ from tritium.batch.request import Request
 from tritium.engine.config.options import Options
 from tritium.engine.core.job import Job
 from tritium.engine.kv_transfer.link import Exchange, Link, LinkError
+from tritium.engine.kv_transfer.protocol import KVPage, PagesNeeded, PrefillOutput, Received
 from tritium.engine.kv_transfer.stage import Flow, Tiers
 from tritium.engine.worker.readout import Piece
 
@@ -136,52 +136,42 @@ class Handover:
     def _unless_interrupted(self, link: Link, can_go_on: Callable[[], object]) -> Flow[None]:
         yield lambda: can_go_on() or link.is_interrupted()
         if link.is_interrupted():
-            yield from self._ask(link, link.wire.receive())
-            raise LinkError("the peer spoke out of turn")
+            yield from self._ask(link, link.raise_interruption())
 
     # The rest runs on the exchange's thread.
 
     async def _hear_wishes(self, job: Job, link: Link, own: dict[str, Any], keys: list[bytes]) -> list[list[bytes]]:
         assert job.room
-        hello = await link.accept(job.room)
-        if differing := [name for name, value in own.items() if hello.get(name) != value]:
-            raise LinkError(f"the prefill and decode sides differ in {' and '.join(differing)}")
-        await link.wire.send({})
-        columns = (await link.wire.receive())["columns"]
+        await link.accept(job.room, own)
+        columns = (await link.receive(PagesNeeded)).columns
         return [[keys[column] for column in sorted({*columns[group]})] for group in range(len(self.tiers.groups))]
 
     async def _send(self, link: Link, first: list[int], cached: Any, pieces: list[Piece], pages: list[Page]) -> None:
-        tensors = {f"{i}.{j}": each for i, piece in enumerate(pieces) for j, each in enumerate(piece.tensors)}
-        kinds, sent = [[each.kind, len(each.tensors)] for each in pieces], [[g, key.hex()] for g, key, _ in pages]
-        await link.send({"first": first, "cached_tokens": cached, "pieces": kinds, "pages": sent})
-        await link.send(safetensors.torch.save(tensors))
+        await link.send(PrefillOutput(first, cached, pieces, [(page.group, page.key) for page in pages]))
         for page in pages:
-            await link.send(encoded := self.tiers.transfers.export_page(self.tiers.namespace, page))
+            encoded = self.tiers.transfers.export_page(self.tiers.namespace, page)
+            await link.send(KVPage(encoded))
             self.counts["bytes_written"] += len(encoded)
-        await link.wire.receive()
+        await link.receive(Received)
 
     async def _receive(
         self, link: Link, request: Request, keys: Sequence[bytes], pages: list[Page], filled: set[tuple[int, bytes]]
     ) -> tuple[list[int], int, list[Piece]]:
-        column, wanted = {key: i for i, key in enumerate(keys)}, {(each.group, each.key.hex()): each for each in pages}
+        column, wanted = {key: i for i, key in enumerate(keys)}, {(each.group, each.key): each for each in pages}
         columns = [[column[each.key] for each in pages if each.group == g] for g in range(len(self.tiers.groups))]
         if link.is_interrupted():
-            await link.wire.receive()
-        await link.send({"columns": columns})
-        said = await link.wire.receive()
-        tensors = safetensors.torch.load(await link.wire.receive())
-        pieces = [
-            Piece(None, kind, tuple(tensors[f"{i}.{j}"] for j in range(count)))  # type: ignore[arg-type]
-            for i, (kind, count) in enumerate(said["pieces"])
-        ]
-        for group, key in said["pages"]:
-            page, encoded = wanted.pop((group, key)), await link.wire.receive()
+            await link.raise_interruption()
+        await link.send(PagesNeeded(columns))
+        output = await link.receive(PrefillOutput)
+        for group, key in output.pages:
+            page = wanted.pop((group, key))
+            encoded = (await link.receive(KVPage)).encoded
             if self.tiers.transfers.import_page(self.tiers.namespace, page, encoded):
                 filled.add(page[:2])
             self.counts["bytes_read"] += len(encoded)
         self.counts["errors"] += len(pages) - len(filled)  # they are computed here
-        first = values.token_ids("first", said["first"], self.tiers.scheduler.limits.vocab_size)
+        first = values.token_ids("first", output.first_token_ids, self.tiers.scheduler.limits.vocab_size)
         if len(first) != min(request.params.max_new_tokens, 1):
             raise LinkError("the peer sent no first token")
-        await link.send({})
-        return first, int(said["cached_tokens"]), pieces
+        await link.send(Received())
+        return first, output.cached_tokens, output.pieces

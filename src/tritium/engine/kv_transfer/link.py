@@ -1,133 +1,193 @@
-"""A WebSocket from a decode engine to a prefill engine for each request, all on one thread with an event loop."""
+"""The connections of prefill/decode disaggregation: a WebSocket from decode to prefill for each request.
+
+All of them run on one thread with an event loop, since thousands of requests may wait for their peers at once. A
+WebSocket brings the framing and the heartbeats that such a loop needs. Each of its messages is one of `protocol`'s.
+"""
 
 import asyncio
-import json
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import aiohttp
 from aiohttp import web
 from yarl import URL
 
 from tritium.engine.core.job import Room
+from tritium.engine.kv_transfer.protocol import (
+    MAX_BYTES_TO_DECODE,
+    MAX_BYTES_TO_PREFILL,
+    PEER_MESSAGES,
+    Abort,
+    Accepted,
+    Hello,
+    PeerMessage,
+)
 from tritium.errors import InputError
+from tritium.messaging import MessageError, VersionError
 
-_MOST_ASKED_BYTES, _MOST_HANDED_BYTES = 64 << 20, 1 << 30  # in one message
-_PARTING_SECONDS = 1
+_CLOSE_SECONDS = 1
+_MAX_REASON_CHARACTERS = 400
+_ROOM_TAKEN = "another request is waiting in that room"
+_OTHER_VERSION = "the prefill and decode sides run different versions of tritium; upgrade both"
 
-Made = TypeVar("Made")
+Value = TypeVar("Value")
+Expected = TypeVar("Expected", bound=PeerMessage)
 
 
 class LinkError(Exception):
-    """A hand-over cannot go on. The message says why, to the user."""
+    """A KV transfer cannot go on. The message tells the user why."""
+
+
+class _OtherVersionError(LinkError):
+    """The peer's messages are those of another version."""
 
 
 class Wire:
-    """A read is always pending, since only a read answers the peer's pings and notices its silence."""
+    """A WebSocket that carries typed messages.
 
-    def __init__(self, socket: Any) -> None:
-        self.socket, self.incoming = socket, asyncio.ensure_future(socket.receive())
-        self.taken, self.ended = (asyncio.get_running_loop().create_future() for _ in range(2))
+    A read is always pending, since only a read answers the peer's pings and notices its silence.
+    """
 
-    async def send(self, message: dict[str, Any] | bytes) -> None:
-        await (self.socket.send_bytes(message) if isinstance(message, bytes) else self.socket.send_json(message))
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse | web.WebSocketResponse) -> None:
+        self.socket = socket
+        self.incoming = asyncio.ensure_future(socket.receive())
+        loop = asyncio.get_running_loop()
+        self.claimed: asyncio.Future[None] = loop.create_future()  # by the prefill request of its room
+        self.closed: asyncio.Future[None] = loop.create_future()
 
-    async def receive(self) -> Any:
-        """An object or bytes. A peer that gives up says why."""
-        message = await asyncio.shield(self.incoming)
-        if message.type not in (aiohttp.WSMsgType.TEXT, aiohttp.WSMsgType.BINARY):
-            raise LinkError("the peer hung up or stopped answering")
-        content = json.loads(message.data) if message.type == aiohttp.WSMsgType.TEXT else bytes(message.data)
-        if isinstance(content, dict) and "error" in content:
-            raise LinkError(f"the peer says: {str(content['error'])[:400]}")
+    async def send(self, message: PeerMessage) -> None:
+        try:
+            frame = PEER_MESSAGES.encode(message)
+        except MessageError as error:
+            raise LinkError(str(error)) from None
+        await self.socket.send_bytes(frame)
+
+    async def receive(self, expected: type[Expected]) -> Expected:
+        """Return the next message. Raise `LinkError` if it is of another type, or the peer has given up."""
+        message = await self.peek()
+        if not isinstance(message, expected):
+            raise LinkError("the peer spoke out of turn")
         self.incoming = asyncio.ensure_future(self.socket.receive())
-        return content
+        return message
+
+    async def peek(self) -> PeerMessage:
+        """Return the next message without taking it. Raise `LinkError` if the peer has given up."""
+        frame = await asyncio.shield(self.incoming)
+        if frame.type == aiohttp.WSMsgType.TEXT:
+            raise _OtherVersionError(_OTHER_VERSION)
+        if frame.type != aiohttp.WSMsgType.BINARY:
+            raise LinkError("the peer hung up or stopped answering")
+        try:
+            message = PEER_MESSAGES.decode(frame.data)
+        except VersionError:
+            raise _OtherVersionError(_OTHER_VERSION) from None
+        except MessageError as error:
+            raise LinkError(f"the peer's message is not understood: {error}") from None
+        if isinstance(message, Abort):
+            raise LinkError(f"the peer says: {message.reason[:_MAX_REASON_CHARACTERS]}")
+        return message
 
     async def close(self, reason: str | None) -> None:
+        """Hang up. With a reason, first tell the peer that this side gives up."""
         with suppress(Exception):
-            async with asyncio.timeout(_PARTING_SECONDS):
-                if reason:
-                    await self.send({"error": reason})
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                if reason == _OTHER_VERSION:  # as JSON text, the one form that every version understands
+                    await self.socket.send_json({"error": reason})
+                elif reason:
+                    await self.send(Abort(reason))
                 await self.socket.close()
         self.incoming.cancel()
-        if not self.ended.done():
-            self.ended.set_result(None)
+        if not self.closed.done():
+            self.closed.set_result(None)
+
+
+class _Arrival(NamedTuple):
+    """A decode engine that waits in a room for the prefill engine's request."""
+
+    wire: Wire
+    hello: Hello
 
 
 class Link:
-    """One request's side of a wire. The step loop runs one coroutine on it at a time."""
+    """One request's connection to its peer. The step loop runs one coroutine on it at a time."""
+
+    wire: Wire  # once `dial` or `accept` has connected it
 
     def __init__(self, exchange: "Exchange") -> None:
         self.exchange = exchange
-        self.wire: Any = None
         self.running: Future[Any] | None = None
 
     def is_interrupted(self) -> bool:
-        """For a time when the peer has nothing to say, unless it gives up."""
-        return bool(self.wire.incoming.done())
+        """Return whether a message has come. Ask at a time when the peer has nothing to say, unless it gives up."""
+        return self.wire.incoming.done()
 
-    def run(self, work: Coroutine[Any, Any, Made]) -> Future[Made]:
+    def run(self, work: Coroutine[Any, Any, Value]) -> Future[Value]:
+        """Start a coroutine on the exchange's thread. `close` cancels it."""
         self.running = self.exchange.run(work)
         return self.running
 
     def close(self, reason: str | None) -> Future[None]:
-        """Once that is done, no coroutine of this link touches a page."""
+        """Hang up. Once the future is done, no coroutine of this link touches a page."""
         if self.running:
             self.running.cancel()
         return self.exchange.run(self._close(reason))
 
-    async def send(self, message: dict[str, Any] | bytes) -> None:
+    async def send(self, message: PeerMessage) -> None:
+        """Send a message, or raise `TimeoutError` if the peer does not take it."""
         async with asyncio.timeout(self.exchange.timeout):
             await self.wire.send(message)
 
-    async def dial(self, room: Room, hello: dict[str, Any]) -> Any:
-        """The prefill engine's first message, which comes when it has the same room's request."""
-        address, seconds = f"{room.host}, port {room.port}", self.exchange.timeout
+    async def receive(self, expected: type[Expected]) -> Expected:
+        """Return the peer's next message, which must be of this type."""
+        return await self.wire.receive(expected)
+
+    async def raise_interruption(self) -> NoReturn:
+        """Raise the `LinkError` that says why `is_interrupted` is true."""
+        await self.wire.peek()
+        raise LinkError("the peer spoke out of turn")
+
+    async def dial(self, room: Room, facts: dict[str, Any]) -> None:
+        """On the decode side, connect and wait until the prefill engine has accepted the same room's request."""
+        address = f"{room.host}, port {room.port}"
+        seconds = self.exchange.timeout
         try:
             async with asyncio.timeout(seconds):
                 url = URL.build(scheme="ws", host=room.host, port=room.port, path="/handover")
                 self.wire = Wire(await self.exchange.connect(url))
-                await self.wire.send(hello | {"room": room.name})
-                return await self.wire.receive()
+                await self.wire.send(Hello(room.name, facts))
+                await self.wire.receive(Accepted)
         except TimeoutError:
             raise LinkError(f"the prefill server at {address} did not get this request in {seconds:g} s") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise LinkError(f"no prefill server answers at {address} ({type(error).__name__})") from None
 
-    async def accept(self, room: Room) -> Any:
-        """The decode engine's first message."""
-        exchange, name = self.exchange, room.name
-        if name in exchange.expected:
-            raise LinkError("another request is waiting in that room")
-        exchange.expected.add(name)
-        meeting = exchange.meeting(name)
-        try:
-            if not (await asyncio.wait([meeting], timeout=exchange.timeout))[0]:
-                raise LinkError(f"no decode server came for this request in {exchange.timeout:g} s")
-        finally:
-            exchange.expected.remove(name)
-            exchange.leave(name, meeting)
-        self.wire, hello = meeting.result()
-        self.wire.taken.set_result(None)
-        return hello
+    async def accept(self, room: Room, facts: dict[str, Any]) -> None:
+        """On the prefill side, wait for the decode engine, and accept it if its facts are the same."""
+        self.wire, hello = await self.exchange.wait_for_decode(room.name)
+        self.wire.claimed.set_result(None)
+        differing = [name for name, value in facts.items() if hello.facts.get(name) != value]
+        if differing:
+            raise LinkError(f"the prefill and decode sides differ in {' and '.join(differing)}")
+        await self.wire.send(Accepted())
 
     async def _close(self, reason: str | None) -> None:
         await asyncio.sleep(0)  # the cancellation goes first
-        if self.wire:
+        if hasattr(self, "wire"):
             await self.wire.close(reason)
 
 
 class Exchange:
-    """With an address it listens, as a prefill engine does."""
+    """The thread on which an engine's links run. With an address it is also the prefill side's bootstrap server."""
 
     def __init__(self, address: tuple[str, int] | None, timeout: float) -> None:
-        self.timeout, self.loop = timeout, asyncio.new_event_loop()
+        self.timeout = timeout
         self.heartbeat = timeout / 2  # a ping after so much silence, and half as long again for the answer
-        self.rooms: dict[str, asyncio.Future[tuple[Wire, Any]]] = {}
-        self.expected: set[str] = set()
+        self.rooms: dict[str, asyncio.Future[_Arrival]] = {}  # those in which either side waits
+        self.expected: set[str] = set()  # the rooms in which a prefill request waits
+        self.loop = asyncio.new_event_loop()
         self.thread = threading.Thread(target=self.loop.run_forever, name="tritium-handover", daemon=True)
         self.thread.start()
         try:
@@ -136,66 +196,97 @@ class Exchange:
             self.close()
             raise InputError(f"disaggregation_bootstrap_port: cannot listen on {address}: {error}") from None
 
-    def run(self, work: Coroutine[Any, Any, Made]) -> Future[Made]:
+    def run(self, work: Coroutine[Any, Any, Value]) -> Future[Value]:
+        """Start a coroutine on the exchange's thread."""
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
-    async def connect(self, url: URL) -> Any:
-        return await self.session.ws_connect(url, heartbeat=self.heartbeat, max_msg_size=_MOST_HANDED_BYTES)
+    async def connect(self, url: URL) -> aiohttp.ClientWebSocketResponse:
+        """Open a WebSocket to a prefill engine."""
+        return await self.session.ws_connect(url, heartbeat=self.heartbeat, max_msg_size=MAX_BYTES_TO_DECODE)
 
-    def meeting(self, name: str) -> asyncio.Future[tuple[Wire, Any]]:
-        return self.rooms.setdefault(name, self.loop.create_future())
-
-    def leave(self, name: str, meeting: asyncio.Future[Any]) -> None:
-        if self.rooms.get(name) is meeting:
-            del self.rooms[name]
+    async def wait_for_decode(self, room: str) -> _Arrival:
+        """Wait until a decode engine has come to a room, which it may have done already."""
+        if room in self.expected:
+            raise LinkError(_ROOM_TAKEN)
+        self.expected.add(room)
+        arrival = self._enter(room)
+        try:
+            arrived, _ = await asyncio.wait([arrival], timeout=self.timeout)
+        finally:
+            self.expected.remove(room)
+            self._leave(room, arrival)
+        if not arrived:
+            raise LinkError(f"no decode server came for this request in {self.timeout:g} s")
+        return arrival.result()
 
     def close(self) -> None:
+        """Close every connection, and end the thread."""
         self.run(self._close()).result()
         self.loop.call_soon_threadsafe(self.loop.stop)
         self.thread.join()
         self.loop.close()
 
+    def _enter(self, room: str) -> asyncio.Future[_Arrival]:
+        return self.rooms.setdefault(room, self.loop.create_future())
+
+    def _leave(self, room: str, arrival: asyncio.Future[_Arrival]) -> None:
+        if self.rooms.get(room) is arrival:
+            del self.rooms[room]
+
     async def _open(self, address: tuple[str, int] | None) -> int | None:
+        """Open the client and the server. Return the server's port, if it listens."""
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         app = web.Application()
         app.add_routes([web.get("/handover", self._serve)])
         self.server = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         await self.server.setup()
-        if address:
-            await web.TCPSite(self.server, *address, backlog=4096).start()
-        return self.server.addresses[0][1] if address else None
+        if address is None:
+            return None
+        await web.TCPSite(self.server, *address, backlog=4096).start()
+        return int(self.server.addresses[0][1])
 
     async def _close(self) -> None:
         await self.session.close()
         await self.server.cleanup()
-        for task in (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _serve(self, http: web.Request) -> web.StreamResponse:
+        """Handle a decode engine's connection, from its hello until it is closed."""
         # Any web page may open a WebSocket to loopback. A browser always sends an Origin, and an engine never does.
         if "Origin" in http.headers:
             return web.Response(status=403, text="web pages may not use the bootstrap port")
-        socket = web.WebSocketResponse(heartbeat=self.heartbeat, max_msg_size=_MOST_ASKED_BYTES, compress=False)
+        socket = web.WebSocketResponse(heartbeat=self.heartbeat, max_msg_size=MAX_BYTES_TO_PREFILL, compress=False)
         try:
             await socket.prepare(http)
         except ConnectionError:  # its request was aborted
             return web.Response()
-        wire, reason = Wire(socket), "the first message names no room"
-        with suppress(LinkError, TimeoutError, ValueError, LookupError, TypeError, RecursionError):
+        wire = Wire(socket)
+        reason: str | None
+        try:
             async with asyncio.timeout(self.timeout):
-                hello = await wire.receive()
-            reason = await self._wait_in_room(wire, str(hello["room"]), hello)
+                hello = await wire.receive(Hello)
+        except _OtherVersionError:
+            reason = _OTHER_VERSION
+        except (LinkError, TimeoutError):
+            reason = "the first message names no room"
+        else:
+            reason = await self._wait_for_prefill(wire, hello)
         await wire.close(reason)
         return socket
 
-    async def _wait_in_room(self, wire: Wire, name: str, hello: Any) -> str:
-        if (meeting := self.meeting(name)).done():
-            return "another request is waiting in that room"
-        meeting.set_result((wire, hello))
-        await asyncio.wait([wire.taken, wire.incoming], timeout=self.timeout, return_when=asyncio.FIRST_COMPLETED)
-        self.leave(name, meeting)
-        if not wire.taken.done():
+    async def _wait_for_prefill(self, wire: Wire, hello: Hello) -> str | None:
+        """Offer a connection to its room's request, and wait until that is done with it. Return why it never was."""
+        arrival = self._enter(hello.room)
+        if arrival.done():
+            return _ROOM_TAKEN
+        arrival.set_result(_Arrival(wire, hello))
+        events: list[asyncio.Future[Any]] = [wire.claimed, wire.incoming]
+        await asyncio.wait(events, timeout=self.timeout, return_when=asyncio.FIRST_COMPLETED)
+        self._leave(hello.room, arrival)
+        if not wire.claimed.done():
             return f"it did not get this request in {self.timeout:g} s"
-        await wire.ended
-        return ""
+        await wire.closed
+        return None
