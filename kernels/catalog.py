@@ -41,6 +41,7 @@ import tritium.kernels.sparse.shared_kv
 import tritium.kernels.speculative.accept
 import tritium.kernels.speculative.lowering
 import tritium.kernels.speculative.ngram_lookup
+import tritium.kernels.speculative.perturb
 import tritium.kernels.speculative.tree
 import tritium.kernels.step.gather
 import tritium.kernels.step.lowering

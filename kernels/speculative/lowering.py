@@ -1,7 +1,10 @@
-"""Kernel arguments for drafts: the nodes of a chain or a tree that grows from each request's newest token."""
+"""The op that turns draft tokens into a step's kernel arguments.
+
+A draft is a chain or a tree of nodes that grows from a request's newest token, the root. The nodes take consecutive
+slots of the KV cache, while their positions go by their depths.
+"""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,18 +16,41 @@ from tritium.kernels.runtime.registry import Cost, Inputs, Key, Sample, op
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
-    shapes = [(3, 0, 5, False), (1, 2, 1, False), (2, 0, 11, True), (2, 4, 3, True)]
-    for count, first, queries, branches in [(7, 0, 32, True)] if make.full_size else shapes:
-        requests, nodes = count + 1, first + queries
-        tokens, lengths = requests * queries, torch.cat([make.below(50, count) + 2, make.ints([0])])
-        parents = make.ints([random_parents(make, nodes + 2) for _ in range(requests)]) if branches else None
-        roots = make.ints([*range(requests), count]), lengths, make.shuffled(requests)
-        tables = make.below(999, 2, requests, 30), make.below(50, requests) - 25
-        per_token = make.below(9, tokens), make.below(9, 3, tokens + 5)[:, :tokens], make.below(9, 2, tokens)
-        out = *per_token, make.below(9, requests + 1), make.below(9, requests), make.below(9, requests, nodes)
-        tree = make.below(9, tokens, nodes) if branches else None
-        ids = make.below(99, requests, queries) - 5
-        yield Sample(f"{count}x{queries} of {nodes}", (ids, parents, *roots, *tables, *out, tree, first, first // 4, 4))
+    if make.full_size:
+        yield _sample(make, num_real=7, first_node=0, num_queries=32, is_tree=True)
+        return
+    yield _sample(make, num_real=3, first_node=0, num_queries=5, is_tree=False)
+    yield _sample(make, num_real=1, first_node=2, num_queries=1, is_tree=False)
+    yield _sample(make, num_real=2, first_node=0, num_queries=11, is_tree=True)
+    yield _sample(make, num_real=2, first_node=4, num_queries=3, is_tree=True)
+
+
+def _sample(make: Inputs, num_real: int, first_node: int, num_queries: int, is_tree: bool) -> Sample:
+    """Return a step with two cache groups, `num_real` requests and one more of padding."""
+    num_requests = num_real + 1
+    num_nodes = first_node + num_queries
+    num_tokens = num_requests * num_queries
+
+    root_lens = torch.cat([make.below(50, num_real) + 2, make.ints([0])])
+    parents = make.ints([random_parents(make, num_nodes + 2) for _ in range(num_requests)]) if is_tree else None
+    root_starts = make.ints([*range(num_requests), num_real])
+    rows = make.shuffled(num_requests)
+    page_ids = make.below(999, 2, num_requests, 30)
+    mrope_deltas = make.below(50, num_requests) - 25
+
+    outputs = (
+        make.below(9, num_tokens),  # input_ids
+        make.below(9, 3, num_tokens + 5)[:, :num_tokens],  # positions
+        make.below(9, 2, num_tokens),  # slots
+        make.below(9, num_requests + 1),  # query_starts
+        make.below(9, num_requests),  # seq_lens
+        make.below(9, num_requests, num_nodes),  # node_ids
+        make.below(9, num_tokens, num_nodes) if is_tree else None,  # tree
+    )
+    ids = make.below(99, num_requests, num_queries) - 5
+    inputs = ids, parents, root_starts, root_lens, rows, page_ids, mrope_deltas
+    cache_lag = first_node // 4
+    return Sample(f"{num_real}x{num_queries} of {num_nodes}", (*inputs, *outputs, first_node, cache_lag, 4))
 
 
 @op(
@@ -36,82 +62,192 @@ def _samples(make: Inputs) -> Iterator[Sample]:
     realize=lambda make, *_: next(_samples(make)),
 )
 def lower_nodes(
-    ids: Tensor, parents: Tensor | None, root_starts: Tensor, root_lens: Tensor, rows: Tensor,
-    page_ids: Tensor, mrope_deltas: Tensor,
-    input_ids: Tensor, positions: Tensor, slots: Tensor, query_starts: Tensor, seq_lens: Tensor, node_ids: Tensor,
-    tree: Tensor | None, first: int, behind: int, page_size: int,
-) -> None:  # fmt: skip
-    """Fill a step's argument buffers, as `lower` does, for the nodes ids [requests, queries], from node `first` on.
+    ids: Tensor,
+    parents: Tensor | None,
+    root_starts: Tensor,
+    root_lens: Tensor,
+    rows: Tensor,
+    page_ids: Tensor,
+    mrope_deltas: Tensor,
+    input_ids: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    node_ids: Tensor,
+    tree: Tensor | None,
+    first_node: int,
+    cache_lag: int,
+    page_size: int,
+) -> None:
+    """Fill a step's argument buffers, as `lower` does, for each request's nodes from `first_node` on.
 
-    root_starts, root_lens and rows are the query_starts, seq_lens and rows of the decode step that has the roots.
-    Node 0 lies `behind` slots before a root, and the others follow it; their positions go by their depths.
-    With parents [requests, nodes or more], tree [tokens, nodes] gets attention's mask. Without, they are a chain.
-    node_ids [requests, nodes] gets the ids too, after those of the earlier nodes.
+    Node 0 lies `cache_lag` slots before the root's slot, and the other nodes follow it.
+
+    ids [requests, queries]: the tokens of those nodes.
+    parents [requests, nodes or more]: the parent of every node, earlier ones too. Without it, the nodes are a chain.
+    root_starts, root_lens, rows: the `query_starts`, `seq_lens` and `rows` of the decode step that holds the roots.
+    page_ids [groups, table rows, pages], mrope_deltas [table rows]: the tables.
+
+    Written are `input_ids`, `positions`, `slots`, `query_starts` and `seq_lens`, as in `lower`, and:
+    node_ids [requests, nodes]: gets `ids`, after those of the earlier nodes.
+    tree [tokens, nodes]: gets attention's mask, if there are `parents`.
     """
-    (count, queries), device = (int(root_starts[-1]), ids.shape[1]), ids.device
-    nodes, row = torch.arange(first, first + queries, device=device), rows[:count, None]
-    base, depths = root_lens[:count, None] - 1 - behind, nodes
+    num_real = int(root_starts[-1])  # the requests that are not padding
+    num_queries = ids.shape[1]
+    num_nodes = first_node + num_queries
+    nodes = torch.arange(first_node, num_nodes, device=ids.device)
+
+    depths = nodes
     if parents is not None and tree is not None:
         tree.zero_()
-        for request, own in enumerate(parents[:count, : first + queries].tolist()):
-            tree[request * queries :][:queries] = tree_distances(own)[first:]
-        depths = tree[: count * queries, 0].view(count, queries)
-    index = base + nodes
-    for buffer, values, pad in (
-        (input_ids, ids[:count].clamp(min=0).flatten(), 0),
-        (positions, (base + depths + mrope_deltas[row]).flatten(), 0),
-        (slots, (page_ids[:, row, index // page_size] * page_size + index % page_size).flatten(1), -1),
-        (seq_lens, index[:, -1] + 1, 0),
-    ):
-        buffer.fill_(pad)
-        buffer[..., : values.shape[-1]] = values
-    query_starts.copy_(root_starts * queries)
-    node_ids[:, first:] = input_ids.view(-1, queries)
+        for request, request_parents in enumerate(parents[:num_real, :num_nodes].tolist()):
+            start = request * num_queries
+            tree[start : start + num_queries] = tree_distances(request_parents)[first_node:]
+        depths = tree[: num_real * num_queries, 0].view(num_real, num_queries)  # the distance to node 0
+
+    real_rows = rows[:num_real, None]
+    first_indices = root_lens[:num_real, None] - 1 - cache_lag  # of node 0, in its sequence
+    indices = first_indices + nodes
+    node_slots = page_ids[:, real_rows, indices // page_size] * page_size + indices % page_size
+
+    _fill(input_ids, ids[:num_real].clamp(min=0).flatten(), padding=0)
+    _fill(positions, (first_indices + depths + mrope_deltas[real_rows]).flatten(), padding=0)
+    _fill(slots, node_slots.flatten(1), padding=-1)
+    _fill(seq_lens, indices[:, -1] + 1, padding=0)
+    query_starts.copy_(root_starts * num_queries)
+    node_ids[:, first_node:] = input_ids.view(-1, num_queries)
 
 
-@jit("first", "queries", "behind", "ids_stride", "parents_stride", "nodes_stride")
+def _fill(buffer: Tensor, values: Tensor, padding: int) -> None:
+    """Write `values` at the start of the buffer's last axis, and `padding` after them."""
+    buffer.fill_(padding)
+    buffer[..., : values.shape[-1]] = values
+
+
+@jit("first_node", "num_queries", "cache_lag", "ids_stride", "parents_stride", "nodes_stride")
 def _lower_nodes(
-    ids: tl.tensor, parents: tl.tensor, root_starts: tl.tensor, root_lens: tl.tensor, rows: tl.tensor,
-    page_ids: tl.tensor, mrope_deltas: tl.tensor, input_ids: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    query_starts: tl.tensor, seq_lens: tl.tensor, node_ids: tl.tensor, tree: tl.tensor, first: tl.tensor,
-    behind: tl.tensor, queries: tl.tensor, ids_stride: tl.tensor, parents_stride: tl.tensor, nodes_stride: tl.tensor,
-    group_stride: tl.tensor, pages_stride: tl.tensor, positions_stride: tl.tensor, slots_stride: tl.tensor,
-    GROUPS: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    request, query = tl.program_id(0), tl.program_id(1)
-    length, row, place = tl.load(root_lens + request), tl.load(rows + request), request * queries + query
-    is_real, base, depth = length > 0, length - 1 - behind, first + query
-    index = base + depth
+    ids: tl.tensor,
+    parents: tl.tensor,
+    root_starts: tl.tensor,
+    root_lens: tl.tensor,
+    rows: tl.tensor,
+    page_ids: tl.tensor,
+    mrope_deltas: tl.tensor,
+    input_ids: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    query_starts: tl.tensor,
+    seq_lens: tl.tensor,
+    node_ids: tl.tensor,
+    tree: tl.tensor,
+    first_node: tl.tensor,
+    cache_lag: tl.tensor,
+    num_queries: tl.tensor,
+    ids_stride: tl.tensor,
+    parents_stride: tl.tensor,
+    nodes_stride: tl.tensor,
+    group_stride: tl.tensor,
+    pages_stride: tl.tensor,
+    positions_stride: tl.tensor,
+    slots_stride: tl.tensor,
+    GROUPS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Run one program for each token of the step."""
+    request = tl.program_id(0)
+    query = tl.program_id(1)
+    place = request * num_queries + query
+    node = first_node + query
+    num_nodes = first_node + num_queries
+
+    root_len = tl.load(root_lens + request)
+    row = tl.load(rows + request)
+    is_real = root_len > 0
+    first_index = root_len - 1 - cache_lag
+    index = first_index + node
+
+    depth = node
     if tree is not None:
-        lanes, node, depth = tl.arange(0, BLOCK), tl.where(is_real, first + query, -1), tl.full([], -1, tl.int32)
+        # Climb to node 0, and note the distance to each ancestor. Other nodes get -1, which hides them.
+        lanes = tl.arange(0, BLOCK)
+        ancestor = tl.where(is_real, node, -1)
+        depth = tl.full([], -1, tl.int32)
         distances = tl.where(is_real, -1, 0) + tl.zeros([BLOCK], tl.int32)
-        while node >= 0:
+        while ancestor >= 0:
             depth += 1
-            distances = tl.where(lanes == node, depth, distances)
-            node = tl.load(parents + request * parents_stride + node)
-        tl.store(tree + place * (first + queries) + lanes, distances, mask=lanes < first + queries)
+            distances = tl.where(lanes == ancestor, depth, distances)
+            ancestor = tl.load(parents + request * parents_stride + ancestor)
+        tl.store(tree + place * num_nodes + lanes, distances, mask=lanes < num_nodes)
+
     token = tl.maximum(tl.load(ids + request * ids_stride + query, mask=is_real, other=0), 0)
     tl.store(input_ids + place, token)
-    tl.store(node_ids + request * nodes_stride + first + query, token)
-    position = tl.where(is_real, base + depth + tl.load(mrope_deltas + row, mask=is_real, other=0), 0)
+    tl.store(node_ids + request * nodes_stride + node, token)
+
+    mrope_delta = tl.load(mrope_deltas + row, mask=is_real, other=0)
+    position = tl.where(is_real, first_index + depth + mrope_delta, 0)
     for axis in tl.static_range(3):
         tl.store(positions + axis * positions_stride + place, position)
+
     for group in tl.static_range(GROUPS):
-        page = tl.load(page_ids + group * group_stride + row * pages_stride + index // PAGE_SIZE, mask=is_real, other=0)
-        tl.store(slots + group * slots_stride + place, tl.where(is_real, page * PAGE_SIZE + index % PAGE_SIZE, -1))
+        page_table = page_ids + group * group_stride + row * pages_stride
+        page = tl.load(page_table + index // PAGE_SIZE, mask=is_real, other=0)
+        slot = tl.where(is_real, page * PAGE_SIZE + index % PAGE_SIZE, -1)
+        tl.store(slots + group * slots_stride + place, slot)
+
     if query == 0:
-        tl.store(query_starts + request + 1, tl.load(root_starts + request + 1) * queries)
+        tl.store(query_starts + request + 1, tl.load(root_starts + request + 1) * num_queries)
         tl.store(query_starts, 0, mask=request == 0)
-        tl.store(seq_lens + request, tl.where(is_real, base + first + queries, 0))
+        tl.store(seq_lens + request, tl.where(is_real, first_index + num_nodes, 0))
 
 
 @lower_nodes.implementation("triton")
-def _launch(*args: Any) -> None:
-    *tensors, first, behind, page_size = args
-    ids, parents, _, _, _, page_ids, _, _, positions, slots, _, _, node_ids, _ = tensors
+def _launch(
+    ids: Tensor,
+    parents: Tensor | None,
+    root_starts: Tensor,
+    root_lens: Tensor,
+    rows: Tensor,
+    page_ids: Tensor,
+    mrope_deltas: Tensor,
+    input_ids: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    node_ids: Tensor,
+    tree: Tensor | None,
+    first_node: int,
+    cache_lag: int,
+    page_size: int,
+) -> None:
+    """Launch `_lower_nodes` with one warp for each token."""
+    num_requests, num_queries = ids.shape
+    inputs = ids, parents, root_starts, root_lens, rows, page_ids, mrope_deltas
+    outputs = input_ids, positions, slots, query_starts, seq_lens, node_ids, tree
+    strides = (
+        ids.stride(0),
+        0 if parents is None else parents.stride(0),
+        node_ids.stride(0),
+        page_ids.stride(0),
+        page_ids.stride(1),
+        positions.stride(0),
+        slots.stride(0),
+    )
+    # Only a tree uses the lanes. A chain has a fixed block, so that its length compiles nothing new.
+    block = 32 if parents is None else max(next_power_of_2(first_node + num_queries), 32)
     launch(
-        _lower_nodes, tuple(ids.shape), *tensors, first, behind, ids.shape[1], ids.stride(0),
-        0 if parents is None else parents.stride(0), node_ids.stride(0), page_ids.stride(0), page_ids.stride(1),
-        positions.stride(0), slots.stride(0), GROUPS=len(page_ids), PAGE_SIZE=page_size,
-        BLOCK=32 if parents is None else max(next_power_of_2(first + ids.shape[1]), 32), num_warps=1,
-    )  # fmt: skip
+        _lower_nodes,
+        (num_requests, num_queries),
+        *inputs,
+        *outputs,
+        first_node,
+        cache_lag,
+        num_queries,
+        *strides,
+        GROUPS=len(page_ids),
+        PAGE_SIZE=page_size,
+        BLOCK=block,
+        num_warps=1,
+    )

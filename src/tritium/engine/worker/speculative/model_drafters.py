@@ -15,7 +15,8 @@ from tritium.engine.worker.speculative.drafter import Drafter
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.sampling import op as sampling
 from tritium.kernels.speculative.accept import NOT_REACHED
-from tritium.kernels.speculative.tree import grow_tree, perturb, prune_tree, tree_tables
+from tritium.kernels.speculative.perturb import perturb
+from tritium.kernels.speculative.tree import TreeTables, grow_tree, prune_tree
 from tritium.kernels.step.gather import gather_rows
 from tritium.kernels.step.scatter import scatter_rows
 from tritium.models.drafters.eagle import Eagle
@@ -40,7 +41,7 @@ class ModelDrafter(Drafter):
         self.ranks = kernels.ranks.attention
         self.perturb, self.grow, self.prune = map(kernels.bind, (perturb, grow_tree, prune_tree))
         depth, _, k = limits.draft
-        self.candidates = tree_tables(min(limits.rows, limits.drafted_tokens), depth, k, kernels.device)
+        self.candidates = TreeTables.allocate(min(limits.rows, limits.drafted_tokens), depth, k, kernels.device)
         self.all_ids = torch.arange(limits.vocab_size, dtype=torch.int32, device=kernels.device)
         self.vocabulary: Tensor | None = None  # the token of each logit, unless that is its index
         # Where its declared inputs are not the target's, it gets padding, and sees a picture as so many tokens 0.
@@ -89,7 +90,7 @@ class ModelDrafter(Drafter):
 
     def _tree(self, root: Step, draft: Draft) -> tuple[Tensor, Tensor]:
         tables, k, hidden = self.tables, draft.branches, self.start(root)
-        scores, tokens, expanded, parents = (each[: len(hidden)] for each in self.candidates)
+        scores, tokens, expanded, parents = self.candidates.first(len(hidden))
         for level in range(draft.depth):
             logits, ids = self._tokens_of(self.model.head(hidden))
             settings = tables.lengths, tables.ints, tables.floats, tables.bias
