@@ -8,6 +8,7 @@ import standin_cuda
 import tritium
 from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
 from tritium.batch.limits import Limits
+from tritium.batch.tables import Shape
 from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import RecordedGraph
 from tritium.kernels.runtime.launch import Launch, divert
@@ -51,7 +52,7 @@ def test_every_step_fits_a_bucket_with_little_padding():
             shape = buckets.fit(tokens, requests)
             assert shape in buckets.shapes() and shape.requests >= requests
             assert tokens <= shape.tokens <= max(tokens * 1.25, tokens + 15)
-    assert buckets.fit(2049, 3) == (2049, 3, False)
+    assert buckets.fit(2049, 3) == Shape(2049, 3, False)
 
 
 def test_a_tiny_model_matches_transformers_on_the_triton_path_under_replay(tiny_qwen3):
