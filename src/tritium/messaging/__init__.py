@@ -17,7 +17,17 @@ torch until an array arrives.
 """
 
 from tritium.messaging.channel import Channel, parent_channel, start_child
-from tritium.messaging.codec import Codec, VersionError
+from tritium.messaging.codec import Codec, Message, VersionError
 from tritium.messaging.schema import Local, MessageError, sent_fields
 
-__all__ = ["Channel", "Codec", "Local", "MessageError", "VersionError", "parent_channel", "sent_fields", "start_child"]
+__all__ = [
+    "Channel",
+    "Codec",
+    "Local",
+    "Message",
+    "MessageError",
+    "VersionError",
+    "parent_channel",
+    "sent_fields",
+    "start_child",
+]

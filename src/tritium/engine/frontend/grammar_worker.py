@@ -4,8 +4,9 @@ A grammar is a program that a user wrote. It can overflow llguidance's stack or 
 any later mask, and a thread cannot be stopped. So each grammar gets a process with limits on time and memory, which the
 operating system ends if it passes them.
 
-This file runs as a script and imports nothing of tritium. It loads the tokenizer once, and then forks for each socket
-that the engine sends it, so that a new grammar costs milliseconds. Every process ends when its socket closes.
+This module runs as a process of its own, and must import neither torch nor numpy. It loads the tokenizer once, and then
+forks for each socket that the engine sends it, so that a new grammar costs milliseconds. Every process ends when its
+socket closes.
 """
 
 import json
@@ -17,12 +18,13 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from tritium.messaging import Channel, Codec, parent_channel
 
 # Times are CPU time, so that a busy machine does not fail a sound grammar.
 COMPILE_SECONDS = 5
@@ -31,16 +33,66 @@ DRAFT_SECONDS = 0.1  # after this, the rest of a request's draft tokens get no m
 GRAMMAR_BYTES = 512 << 20
 MATCHER_BYTES = 32 << 20  # more, for each request that follows the grammar
 
-# The first byte of every answer. A mask or the text of an error follows it.
-OK = b"+"
-FAILED = b"-"
-_VIOLATION = FAILED + b"the answer violates the schema, whose oneOf lets it match only one alternative"
+_VIOLATION = "the answer violates the schema, whose oneOf lets it match only one alternative"
 
 # A Lark comment that goes on with the name of a captured rule, and the schema that its text must match.
 CHECK_COMMENT = "// check against schema:"
 
 # Left to tokenise fixed text itself, llguidance picks an added token where the text spells one, and then rejects it.
 _UNFORCED = '\n%llguidance {"no_forcing": true}'
+
+
+class LoadTokenizer(NamedTuple):
+    """The fork server's first message. Its reply is `Done` or `Failed`."""
+
+    tokenizer_json: str
+    num_tokens: int
+    eos_ids: list[int]
+
+
+class Compile(NamedTuple):
+    """The first message of a grammar's process. Its reply is `Done` or `Failed`."""
+
+    syntax: str  # see `compile_grammar`
+    text: str
+
+
+class Advance(NamedTuple):
+    """Advances one request's matcher, and asks for its masks. Its reply is `Masks` or `Failed`."""
+
+    matcher_id: int
+    token_ids: list[int]  # those that the request has generated since its last mask
+    draft_ids: Sequence[int]
+    draft_parents: Sequence[int]  # see `draft_masks`
+
+
+class Release(NamedTuple):
+    """Frees the matcher of a request that has ended. It has no reply."""
+
+    matcher_id: int
+
+
+class Done(NamedTuple):
+    """A tokenizer has loaded, or a grammar has compiled."""
+
+
+class Masks(NamedTuple):
+    """The masks of a draft's nodes. Node 0 is the matcher's own place, and the only one without draft tokens."""
+
+    has_mask: list[bool]  # for each node
+    bits: bytes  # the masks of the nodes that have one, end to end
+
+
+class Failed(NamedTuple):
+    """Why a tokenizer, a grammar or a mask has failed."""
+
+    error: str
+
+
+LOAD_TOKENIZER: Codec[LoadTokenizer] = Codec(LoadTokenizer)
+COMPILE: Codec[Compile] = Codec(Compile)
+MATCHER_COMMANDS: Codec[Sequence[Advance | Release]] = Codec(Sequence[Advance | Release])
+REPLIES: Codec[Done | Masks | Failed] = Codec(Done | Masks | Failed)
 
 
 @contextmanager
@@ -126,37 +178,33 @@ def compile_grammar(tokenizer: Any, syntax: str, text: str) -> Any:
     return matcher
 
 
-def serve_grammar(connection: Connection, tokenizer: Any) -> None:
+def serve_grammar(connection: Channel, tokenizer: Any) -> None:
     """Compile the grammar that the first message holds, then answer requests for its masks."""
     memory = MemoryLimit()
     memory.allow(GRAMMAR_BYTES)
-    syntax, text = json.loads(connection.recv_bytes())
+    syntax, text = connection.receive(COMPILE)
     try:
         with time_limit(COMPILE_SECONDS):
             compiled = compile_grammar(tokenizer, syntax, text)
             checks = SchemaChecks(syntax, text, tokenizer.eos_tokens)
     except Exception as error:  # GBNF's parser raises many kinds
-        connection.send_bytes(FAILED + (str(error) or repr(error)).encode(errors="replace"))
+        connection.send(REPLIES, Failed((str(error) or repr(error)).encode(errors="replace").decode()))
         return
-    connection.send_bytes(OK)
+    connection.send(REPLIES, Done())
     serve_masks(connection, compiled, partial(compile_grammar, tokenizer, syntax, text), checks, memory)
 
 
 def serve_masks(
-    connection: Connection, compiled: Any, compile_again: Callable[[], Any], checks: SchemaChecks, memory: MemoryLimit
+    connection: Channel, compiled: Any, compile_again: Callable[[], Any], checks: SchemaChecks, memory: MemoryLimit
 ) -> None:
-    """Answer requests for masks until the connection closes.
-
-    A message lists (matcher id, new tokens, draft tokens, their parents). No tokens (null) frees the matcher. Each
-    other item is answered with a byte for each node of its draft, which is 1 if the node has a mask, and those masks.
-    Node 0 is the matcher's own place, and the only node of a request without draft tokens.
-    """
+    """Answer requests for masks until the connection closes. Each message has a step's commands for many matchers."""
     matchers: dict[int, Any] = {}
     outputs: dict[int, list[int]] = {}  # the tokens that each matcher has consumed
     wasted_seconds = 0.0
     while True:
-        for matcher_id, token_ids, draft_ids, parents in json.loads(connection.recv_bytes()):
-            if token_ids is None:
+        for command in connection.receive(MATCHER_COMMANDS):
+            matcher_id = command.matcher_id
+            if isinstance(command, Release):
                 matchers.pop(matcher_id, None)
                 outputs.pop(matcher_id, None)
                 continue
@@ -167,19 +215,19 @@ def serve_masks(
                     matchers[matcher_id] = compiled.deep_copy()
                     matchers[matcher_id].consume_tokens(outputs.setdefault(matcher_id, []))
                 matcher = matchers[matcher_id]
-                matcher.consume_tokens(token_ids)
-                outputs[matcher_id] += token_ids
+                matcher.consume_tokens(command.token_ids)
+                outputs[matcher_id] += command.token_ids
                 mask = checks.restrict(matcher, matcher.compute_bitmask())
 
             has_failed = matcher.is_error()
             if has_failed:
-                connection.send_bytes(FAILED + matcher.get_error().encode())
+                connection.send(REPLIES, Failed(matcher.get_error()))
             elif mask is None:
-                connection.send_bytes(_VIOLATION)
+                connection.send(REPLIES, Failed(_VIOLATION))
             else:
-                masks, has_failed = draft_masks(matcher, mask, draft_ids, parents, checks)
-                has_mask = bytes(node_mask is not None for node_mask in masks)
-                connection.send_bytes(b"".join([OK, has_mask, *filter(None, masks)]))
+                masks, has_failed = draft_masks(matcher, mask, command.draft_ids, command.draft_parents, checks)
+                has_mask = [node_mask is not None for node_mask in masks]
+                connection.send(REPLIES, Masks(has_mask, b"".join(filter(None, masks))))
             if not has_failed:
                 continue
 
@@ -194,7 +242,7 @@ def serve_masks(
 
 
 def draft_masks(
-    root: Any, root_mask: bytes, draft_ids: list[int], parents: list[int], checks: SchemaChecks
+    root: Any, root_mask: bytes, draft_ids: Sequence[int], parents: Sequence[int], checks: SchemaChecks
 ) -> tuple[list[bytes | None], bool]:
     """Return the mask that follows each node of a draft, the root's first, and whether llguidance failed at one.
 
@@ -234,36 +282,35 @@ def _allows(mask: bytes, token: int) -> bool:
 def fork_for_each_socket(control: socket.socket, tokenizer: Any) -> None:
     """Start a process for each socket that arrives, until the engine closes `control`."""
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with Connection(descriptors[0]) as connection:
+        with socket.socket(fileno=descriptors[0]) as connected:
             if os.fork() == 0:
                 try:
                     control.close()
                     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # the request reports a crash
-                    serve_grammar(connection, tokenizer)
+                    serve_grammar(Channel(connected), tokenizer)
                 finally:
                     os._exit(0)
 
 
 def main() -> None:
-    """Read a tokenizer from the socket that the command line names, and say whether llguidance can use it."""
+    """Read a tokenizer from the engine, and say whether llguidance can use it."""
     import llguidance.gbnf_to_lark  # before the forks, so that they share it
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system reaps the forks
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that drains still needs its masks
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    control = socket.socket(fileno=int(sys.argv[1]))
-    with Connection(os.dup(control.fileno())) as connection:
-        description, num_tokens, eos_ids = json.loads(connection.recv_bytes())
-        try:
-            tokenizer = llguidance.LLTokenizer(description, n_vocab=num_tokens, eos_token=eos_ids)
-        except ValueError as error:
-            connection.send_bytes(FAILED + str(error).encode())
-            return
-        connection.send_bytes(OK)
-    fork_for_each_socket(control, tokenizer)
+    engine = parent_channel()
+    source = engine.receive(LOAD_TOKENIZER)
+    try:
+        tokenizer = llguidance.LLTokenizer(source.tokenizer_json, n_vocab=source.num_tokens, eos_token=source.eos_ids)
+    except ValueError as error:
+        engine.send(REPLIES, Failed(str(error)))
+        return
+    engine.send(REPLIES, Done())
+    fork_for_each_socket(engine.socket, tokenizer)
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):  # the engine has gone
+    with suppress(ConnectionError):  # the engine has gone
         main()

@@ -5,10 +5,8 @@ A grammar compiles while the caller's thread waits; the loop only asks for masks
 
 import itertools
 import json
-import os
 import socket
 import subprocess
-import sys
 import threading
 import time
 import weakref
@@ -18,15 +16,31 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from multiprocessing.connection import Connection
 from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tritium.engine.frontend import grammar_worker
-from tritium.engine.frontend.grammar_worker import CHECK_COMMENT, COMPILE_SECONDS, GRAMMAR_BYTES, MASK_SECONDS, OK
+from tritium.engine.frontend.grammar_worker import (
+    CHECK_COMMENT,
+    COMPILE,
+    COMPILE_SECONDS,
+    GRAMMAR_BYTES,
+    LOAD_TOKENIZER,
+    MASK_SECONDS,
+    MATCHER_COMMANDS,
+    REPLIES,
+    Advance,
+    Compile,
+    Done,
+    Failed,
+    LoadTokenizer,
+    Masks,
+    Release,
+)
 from tritium.errors import EngineError, InputError
+from tritium.messaging import Channel, Codec, Message, start_child
 
 # Free whitespace lets a model pad for ever. A schema's own `x-guidance` may choose otherwise.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
@@ -91,19 +105,18 @@ def _require_tags(unions: list[dict[str, Any]], root: dict[str, Any]) -> None:
                 pending.append((reduce(getitem, node["$ref"].split("/")[1:], root), tag))
 
 
-def _send(connection: Connection, message: Any) -> None:
-    """Send JSON. If the process has ended, the next read says so."""
+def _send(connection: Channel, codec: Codec[Message], message: Message) -> None:
+    """Send a message. If the process has ended, the next `_receive` says so."""
     with suppress(OSError):
-        connection.send_bytes(json.dumps(message).encode())
+        connection.send(codec, message)
 
 
-def _receive(connection: Connection) -> bytes | str | None:
-    """Return the bytes of an answer, the text of an error, or None if the process has ended."""
+def _receive(connection: Channel) -> Done | Masks | Failed | None:
+    """Return the next reply, or None if the process has ended."""
     try:
-        answer = connection.recv_bytes()
-    except (EOFError, OSError):
+        return connection.receive(REPLIES)
+    except OSError:
         return None
-    return answer[1:] if answer.startswith(OK) else answer[1:].decode()
 
 
 class ForkServer:
@@ -113,37 +126,26 @@ class ForkServer:
         backend = copy(tokenizer.backend_tokenizer)
         backend.no_padding()
         backend.no_truncation()
-        self.control, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", grammar_worker.__file__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},  # threads do not survive a fork
-                start_new_session=True,  # Ctrl-C is for the engine, which may still finish its requests
-            )
+        # The tokenizer's threads would not survive a fork.
+        self.process, self.control = start_child(grammar_worker.__name__, {"TOKENIZERS_PARALLELISM": "false"})
         self.close = weakref.finalize(self, self._end, self.control, self.process)
-        self.control.setblocking(True)
-        with Connection(os.dup(self.control.fileno())) as connection:
-            _send(connection, [backend.to_str(), num_tokens, eos_ids])
-            answer = _receive(connection)
+        _send(self.control, LOAD_TOKENIZER, LoadTokenizer(backend.to_str(), num_tokens, eos_ids))
+        answer = _receive(self.control)
         if answer is None:
             raise EngineError("the process for structured output did not start")
-        if isinstance(answer, str):
-            raise InputError(f"structured output cannot use this model's tokenizer: {answer}")
+        if isinstance(answer, Failed):
+            raise InputError(f"structured output cannot use this model's tokenizer: {answer.error}")
 
-    def fork(self) -> Connection:
+    def fork(self) -> Channel:
         """Return a connection to a new process, which ends when the connection is dropped."""
         ours, theirs = socket.socketpair()
-        with ours, theirs:
-            ours.setblocking(True)
-            theirs.setblocking(True)
-            socket.send_fds(self.control, [b"."], [theirs.fileno()])
-            return Connection(ours.detach())
+        connection = Channel(ours)
+        with theirs:
+            socket.send_fds(self.control.socket, [b"."], [theirs.fileno()])
+        return connection
 
     @staticmethod
-    def _end(control: socket.socket, process: subprocess.Popen[bytes]) -> None:
+    def _end(control: Channel, process: subprocess.Popen[bytes]) -> None:
         control.close()
         process.kill()
         process.wait()
@@ -159,8 +161,8 @@ class Grammar:
 
     kind: str
     text: str
-    connection: weakref.ref[Connection] | None = None
-    pinned: Connection | None = None  # a few that are slow to compile again between two steps keep their processes
+    connection: weakref.ref[Channel] | None = None
+    pinned: Channel | None = None  # a few that are slow to compile again between two steps keep their processes
     has_crashed: bool = False
 
 
@@ -171,10 +173,10 @@ class GrammarMatcher:
         self.grammars = grammars
         self.grammar = grammar
         self.matcher_id = matcher_id
-        self.connection: Connection | None = None  # from its first mask on
+        self.connection: Channel | None = None  # from its first mask on
         self.num_consumed = 0
 
-    def connect(self) -> Connection:
+    def connect(self) -> Channel:
         if self.connection is None:
             self.connection = self.grammars.connect(self.grammar)
         return self.connection
@@ -182,7 +184,7 @@ class GrammarMatcher:
     def release(self) -> None:
         """Free its matcher, once the request has ended."""
         if self.connection is not None:
-            _send(self.connection, [[self.matcher_id, None, [], []]])
+            _send(self.connection, MATCHER_COMMANDS, [Release(self.matcher_id)])
             self.connection = None
             self.num_consumed = 0
 
@@ -202,7 +204,7 @@ class MaskRequest(NamedTuple):
 def fill_masks(requests: Sequence[MaskRequest]) -> dict[GrammarMatcher, str]:
     """Write each request's masks, and return the reasons of those that have none. Grammars work in parallel."""
     failures: dict[GrammarMatcher, str] = {}
-    batches: dict[Connection, list[MaskRequest]] = {}
+    batches: dict[Channel, list[MaskRequest]] = {}
     for request in requests:
         try:
             batches.setdefault(request.guide.connect(), []).append(request)
@@ -210,32 +212,32 @@ def fill_masks(requests: Sequence[MaskRequest]) -> dict[GrammarMatcher, str]:
             failures[request.guide] = f"its grammar failed: {error}"
 
     for connection, batch in batches.items():
-        message = []
+        commands = []
         for request in batch:
             new_tokens = request.output[request.guide.num_consumed :].tolist()
-            message.append([request.guide.matcher_id, new_tokens, request.draft_ids, request.draft_parents])
-        _send(connection, message)
+            commands.append(Advance(request.guide.matcher_id, new_tokens, request.draft_ids, request.draft_parents))
+        _send(connection, MATCHER_COMMANDS, commands)
 
     for connection, batch in batches.items():
         for request in batch:
             guide = request.guide
             guide.num_consumed = len(request.output)
             answer = _receive(connection)
-            if isinstance(answer, bytes):
+            if isinstance(answer, Masks):
                 _read_masks(answer, request.masks)
-            elif answer is None:
+            elif isinstance(answer, Failed):
+                failures[guide] = f"its grammar failed: {answer.error[:200]}"
+            else:
                 guide.grammar.has_crashed = True
                 failures[guide] = f"its grammar failed: a mask needs more than {MASK_SECONDS} s of CPU time, {_LIMITS}"
-            else:
-                failures[guide] = f"its grammar failed: {answer[:200]}"
     return failures
 
 
-def _read_masks(answer: bytes, masks: np.ndarray) -> None:
+def _read_masks(answer: Masks, masks: np.ndarray) -> None:
     """Fill `masks` [nodes, words] from an answer of `grammar_worker.serve_masks`."""
-    num_nodes, num_words = masks.shape
-    has_mask = np.frombuffer(answer, bool, num_nodes)
-    received = np.frombuffer(answer, masks.dtype, offset=num_nodes).reshape(has_mask.sum(), -1)
+    num_words = masks.shape[1]
+    has_mask = np.array(answer.has_mask)
+    received = np.frombuffer(answer.bits, masks.dtype).reshape(has_mask.sum(), -1)
     # A tokenizer may have more tokens than the model has rows. Those can never be sampled.
     masks[has_mask] = received[:, :num_words]
     masks[~has_mask] = 0
@@ -250,8 +252,8 @@ class Grammars:
         self.eos_ids = list(eos_ids)
         self.matcher_ids = itertools.count()
         self.known: weakref.WeakValueDictionary[tuple[str, str], Grammar] = weakref.WeakValueDictionary()
-        self.latest: OrderedDict[Grammar, Connection] = OrderedDict()
-        self.pinned: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self.latest: OrderedDict[Grammar, Channel] = OrderedDict()
+        self.pinned: weakref.WeakSet[Channel] = weakref.WeakSet()
         self.lock = threading.Lock()  # for `known`, `latest` and `pinned`
         self.fork_server: ForkServer | None = None
         self.fork_lock = threading.Lock()
@@ -279,7 +281,7 @@ class Grammars:
         self.connect(grammar)
         return grammar
 
-    def connect(self, grammar: Grammar) -> Connection:
+    def connect(self, grammar: Grammar) -> Channel:
         """Return the connection to a grammar's process, which is started if there is none."""
         if grammar.has_crashed:
             raise InputError(f"an earlier mask needed more than {MASK_SECONDS} s of CPU time, {_LIMITS}")
@@ -300,7 +302,7 @@ class Grammars:
         if self.fork_server:
             self.fork_server.close()
 
-    def _compile(self, grammar: Grammar) -> Connection:
+    def _compile(self, grammar: Grammar) -> Channel:
         kind, text = grammar.kind, grammar.text
         if kind == "json_schema":
             try:
@@ -309,12 +311,12 @@ class Grammars:
                 raise InputError(f"{kind} is not valid: {str(error)[:300]}") from None
         connection = self._fork()
         started = time.monotonic()
-        _send(connection, [kind, text])
+        _send(connection, COMPILE, Compile(kind, text))
         answer = _receive(connection)
         if answer is None:
             raise InputError(f"{kind} is too complex: it needs more than {COMPILE_SECONDS} s of CPU time, {_LIMITS}")
-        if isinstance(answer, str):
-            raise InputError(f"{kind} is not valid: {answer[:300]}")
+        if isinstance(answer, Failed):
+            raise InputError(f"{kind} is not valid: {answer.error[:300]}")
         grammar.connection = weakref.ref(connection)
         is_slow = time.monotonic() - started > _QUICK_COMPILE_SECONDS
         with self.lock:
@@ -323,7 +325,7 @@ class Grammars:
                 grammar.pinned = connection
         return connection
 
-    def _fork(self) -> Connection:
+    def _fork(self) -> Channel:
         self._check_tokenizer()
         with self.fork_lock:
             try:
