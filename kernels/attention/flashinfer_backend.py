@@ -24,6 +24,7 @@ _FA3_PLAN_BYTES_PER_HEAD = 4096 * 7 * 4
 
 
 def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return why FlashInfer cannot run here, or None if it can."""
     if device.type != "cuda":
         return "FlashInfer needs a CUDA device"
     if dtype == torch.float32:
@@ -89,7 +90,7 @@ class Requests(NamedTuple):
 
 
 class SharedBuffer:
-    """Device memory that wrappers take turns to use.
+    """Device memory that several wrappers use, one at a time.
 
     A request for more than it has gets a new tensor. Earlier wrappers keep the tensor that they were given, so no graph
     ever holds a freed one. An engine prepares its largest bucket first, and so ends up with one tensor.
@@ -99,6 +100,7 @@ class SharedBuffer:
         self.tensor = torch.empty(0, dtype=dtype)
 
     def at_least(self, size: int, device: torch.device) -> Tensor:
+        """Return a tensor of `size` elements or more."""
         if len(self.tensor) < size:
             self.tensor = torch.empty(size, dtype=self.tensor.dtype, device=device)
         return self.tensor
@@ -113,12 +115,14 @@ class Planner:
         self.kv_indices = SharedBuffer(torch.int32)
         self.plan_copied = torch.cuda.Event()
         self.num_tokens = 0  # without padding
-        self.captured = False
+        self.captured = False  # a graph may hold this step
 
     def plan(self, layout: Layout, requests: Requests) -> None:
+        """Plan these requests with the wrapper for this kind of step."""
         raise NotImplementedError
 
     def prepare(self, layout: Layout) -> None:
+        """Plan a step. This runs once for all layers, outside any graph."""
         self.num_tokens = int(layout.query_lens.sum())
         self.captured = is_captured(layout)
         requests = Requests.of(layout)
@@ -142,7 +146,12 @@ def workspace_bytes(layout: Layout) -> int:
     num_rows = max(split_tiles, 1) * 128
     if is_captured(layout):
         # A graph's plan always splits, and allows for a part-filled tile in every request.
-        tile_rows = 16 if group_size <= 16 else 64 if group_size <= 64 else 128
+        if group_size <= 16:
+            tile_rows = 16
+        elif group_size <= 64:
+            tile_rows = 64
+        else:
+            tile_rows = 128
         num_tiles = cdiv(layout.padded_requests * group_size, tile_rows) + layout.padded_requests
         num_rows = max(num_rows, num_tiles * tile_rows)
     return num_rows * layout.heads * (head_dim + 1) * 4
@@ -156,6 +165,8 @@ def workspace_bytes(layout: Layout) -> int:
     serves=lambda target, key: any(f"x{head_dim} " in key.family for head_dim in _HEAD_DIMS),
 )
 class FlashInferAttention(Planner):
+    """Runs `attention` with a decode wrapper for each bucket, and one prefill wrapper for all other steps."""
+
     def __init__(self) -> None:
         super().__init__()
         self.wrappers: dict[int, Any] = {}  # by decode bucket; 0 has the eager one
@@ -175,6 +186,7 @@ class FlashInferAttention(Planner):
         return out
 
     def plan(self, layout: Layout, requests: Requests) -> None:
+        """Choose this step's wrapper, which is made on first use, and give it the requests' pages."""
         cache = layout.k_cache
         page_size, kv_heads, head_dim = cache.shape[1:]
         if head_dim not in _HEAD_DIMS:

@@ -1,4 +1,13 @@
-"""Paged, variable-length attention with grouped heads: one op for prefill, decode and mixed steps."""
+"""Paged, variable-length attention with grouped-query heads: one op for prefill, decode and mixed steps.
+
+For one request and one head, with `k` and `v` gathered from the request's pages, the op computes:
+
+    scores = (q @ k.T * scale).masked_fill(key_positions > query_positions[:, None], -inf)
+    out = scores.softmax(-1) @ v
+
+The full definition is `attention`, at the end of this file. Before it come the records that describe a step, and the
+samples, cost and tuning key that the op is declared with.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -14,13 +23,13 @@ from tritium.kernels.runtime.registry import Cost, Inputs, Key, Sample, dtype_na
 
 
 class Layout(NamedTuple):
-    """A step's shape on the host, for implementations that plan there. It lists real requests only."""
+    """A step's shape on the host, for implementations that plan there. The arrays leave out padding requests."""
 
     query_lens: np.ndarray  # [requests]
     seq_lens: np.ndarray  # [requests], this step's tokens included
     page_ids: np.ndarray  # [requests, pages]; entries past a request's length mean nothing
-    padded_requests: int
-    uniform: bool
+    padded_requests: int  # the number of requests with padding
+    uniform: bool  # every request has one query
     bucketed: bool  # the shape is one of a few fixed ones, which graphs are captured for
     k_cache: Tensor  # any layer's, for its shape, dtype and device
     max_pages: int  # the most that one request can have
@@ -43,11 +52,13 @@ class Variant(NamedTuple):
 
     @staticmethod
     def of(*optional: Any) -> "Variant":
-        traits: list[Any] = [isinstance(each, Tensor) or each or False for each in optional]
-        return Variant(*traits)
+        """Return the variant of a call with these optional arguments. A tensor counts as True, and None as False."""
+        fields: list[Any] = [isinstance(argument, Tensor) or argument or False for argument in optional]
+        return Variant(*fields)
 
     @property
     def needs(self) -> tuple[str, ...]:
+        """The names of the optional arguments that an implementation must take to run this variant."""
         return tuple(name for name, value in self._asdict().items() if value)
 
     def __str__(self) -> str:
@@ -57,68 +68,171 @@ class Variant(NamedTuple):
 PLAIN = Variant()
 
 
+def attention_key(dtype: torch.dtype, tokens: int, heads: int, k_cache: Tensor, uniform: bool, variant: Variant) -> Key:
+    """Return a step's tuning key. It has no context length, because a graph's kernels must serve every length."""
+    page_size, kv_heads, head_dim = k_cache.shape[1:]
+    kind = "decode" if uniform else "ragged"
+    return Key.of(f"{dtype_name(dtype)} {heads}/{kv_heads}x{head_dim} page={page_size} {kind}{variant}", tokens)
+
+
+def _key(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
+    seq_lens: Tensor, uniform: bool, scale: float, *optional: Any,
+) -> Key:  # fmt: skip
+    return attention_key(q.dtype, len(q), q.shape[1], k_cache, uniform, Variant.of(*optional))
+
+
+def _cost(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
+    seq_lens: Tensor, uniform: bool, scale: float, *optional: Any,
+) -> Cost:  # fmt: skip
+    """Count one read of every visible key and value, and two products for every visible pair of query and key."""
+    variant = Variant.of(*optional)
+    query_lens = query_starts.diff().long()
+    seq_lens = seq_lens.long()
+    prefix_lens = seq_lens - query_lens
+    window = variant.window or int(seq_lens.max())
+
+    def causal_pairs(lens: Tensor) -> Tensor:
+        within_window = lens.clamp(max=window)
+        return within_window * (within_window + 1) // 2 + (lens - within_window) * window
+
+    pairs = query_lens * seq_lens if variant.two_way else causal_pairs(seq_lens) - causal_pairs(prefix_lens)
+    keys_read = query_lens + prefix_lens.clamp(max=window - 1)
+    num_bytes = 2 * q.nbytes + 2 * int(keys_read.sum()) * k_cache[0, 0].nbytes
+    return Cost(num_bytes, 4 * int(pairs.sum()) * q[0].numel())
+
+
 def random_parents(make: Inputs, nodes: int) -> list[int]:
-    """A tree, by each node's parent, which comes before it."""
-    return [-1, *(max(node - back, 0) for node, back in enumerate(make.below(4, nodes - 1).tolist()))]
+    """Return a random tree as each node's parent. A parent comes before its children, and the root's is -1."""
+    steps_back = make.below(4, nodes - 1).tolist()
+    return [-1, *(max(previous - back, 0) for previous, back in enumerate(steps_back))]
 
 
 def tree_distances(parents: Sequence[int]) -> Tensor:
-    """[nodes, nodes]: the edges from each node up to each of its ancestors, and -1 for the other nodes."""
+    """Return [nodes, nodes]: the number of edges from each node up to each of its ancestors, and -1 for other nodes."""
     distances = np.full((len(parents), len(parents)), -1, np.int32)
     for node, parent in enumerate(parents):
         if parent >= 0:
-            distances[node] = distances[parent] + (distances[parent] >= 0)
+            distances[node] = np.where(distances[parent] >= 0, distances[parent] + 1, -1)
         distances[node, node] = 0
     return torch.from_numpy(distances)
+
+
+def sample_tree_size(query_lens: Sequence[int], seq_lens: Sequence[int]) -> int:
+    """Return the number of nodes in a sample's trees. With several requests, some nodes are from an earlier pass."""
+    cached_nodes = 5 if len(query_lens) > 1 else 0
+    return min(max(query_lens) + cached_nodes, *seq_lens)
+
+
+def random_tree_mask(make: Inputs, query_lens: Sequence[int], num_nodes: int, padding: int) -> Tensor:
+    """Return the op's `tree` [tokens, nodes] for a random tree in each request. Padding tokens get arbitrary rows."""
+    masks = []
+    for query_len in query_lens:
+        distances = tree_distances(random_parents(make, num_nodes))
+        masks.append(make.ints(distances[-query_len:]))
+    masks.append(make.below(3, padding, num_nodes))
+    return torch.cat(masks)
+
+
+def padded_requests(
+    make: Inputs, rows: Tensor, query_lens: Sequence[int], seq_lens: Sequence[int], padding: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the op's `rows`, `query_starts` and `seq_lens`, with `padding` empty requests after the real ones."""
+    zeros = [0] * padding
+    padded_rows = torch.cat([rows, make.ints(zeros)])
+    query_starts = make.ints([0, *accumulate([*query_lens, *zeros])])
+    return padded_rows, query_starts, make.ints([*seq_lens, *zeros])
+
+
+def step_kind(query_lens: Sequence[int]) -> str:
+    """Return "decode", "mixed" or "prefill", for a sample's name."""
+    if max(query_lens) == 1:
+        return "decode"
+    return "mixed" if min(query_lens) == 1 else "prefill"
+
+
+def _optional_arguments(
+    make: Inputs, variant: Variant, query_lens: Sequence[int], heads: int, num_nodes: int, padding: int
+) -> tuple[Any, ...]:
+    """Return random values for the optional arguments that a variant uses."""
+    if variant == PLAIN:
+        return ()
+    sinks = make.normal(heads) if variant.sinks else None
+    ahead = None
+    if variant.ahead:  # of every 90 tokens, a run of 81 see each other
+        tokens = torch.arange(sum(query_lens) + padding, device=make.device)
+        ahead = (-tokens % 90 - 9).clamp(min=0).int()
+    bias = make.normal(heads, 40) if variant.bias else None
+    tree = random_tree_mask(make, query_lens, num_nodes, padding) if variant.tree else None
+    arguments = (variant.window, variant.soft_cap, sinks, variant.two_way, ahead, bias, tree)
+    return (*arguments, True) if variant.fp8 else arguments
 
 
 def attention_sample(
     make: Inputs, query_lens: Sequence[int], seq_lens: Sequence[int], shape: tuple[int, int, int, int],
     padding: int = 0, variant: Variant = PLAIN, shared: int = 0,
 ) -> Sample:  # fmt: skip
-    """Requests on scattered pages, with NaN in every slot that none of them owns or that has left its window.
+    """Make requests on scattered pages, with NaN in every slot that none of them owns or that has left its window.
 
-    `shape` is (heads, kv_heads, dim, page_size); `padding` adds that many tokens and requests. Requests share the
+    `shape` is (heads, kv_heads, head_dim, page_size). `padding` adds that many tokens and requests. Requests share the
     whole pages of their first `shared` keys, unless there is a window.
     """
-    (heads, kv_heads, dim, page_size), count = shape, len(query_lens)
-    page_counts = [cdiv(length, page_size) for length in seq_lens]
+    heads, kv_heads, head_dim, page_size = shape
+    num_requests = len(query_lens)
+    num_nodes = sample_tree_size(query_lens, seq_lens) if variant.tree else 0
+
+    page_counts = [cdiv(seq_len, page_size) for seq_len in seq_lens]
     pages = make.shuffled(sum(page_counts) + 1)
-    page_ids, rows = pages[-1].repeat(count + 1, max(page_counts)), make.shuffled(count + 1)[:count]
-    caches = [make.normal(len(pages) + 1, page_size, kv_heads, dim) for _ in "kv"]
-    owned = pages[:-1].split(page_counts)
-    nodes = min(max(query_lens) + 5 * (count > 1), *seq_lens) if variant.tree else 0
-    for row, own, queries, length in zip(rows.tolist(), owned, query_lens, seq_lens, strict=True):
-        lowest = min(length - queries, length - nodes + 1)
-        dropped = max(lowest - variant.window + 1, 0) // page_size if variant.window else 0
-        page_ids[row, dropped : len(own)] = own[dropped:]
-        for cache in () if make.hollow else caches:
-            cache[own[-1], (length - 1) % page_size + 1 :] = cache[pages[-1]] = torch.nan
+    nan_page = pages[-1]
+    pages_by_request = pages[:-1].split(page_counts)
+    page_ids = nan_page.repeat(num_requests + 1, max(page_counts))
+    rows = make.shuffled(num_requests + 1)[:num_requests]
+    caches = [make.normal(len(pages) + 1, page_size, kv_heads, head_dim) for _ in "kv"]
+    requests = zip(rows.tolist(), pages_by_request, query_lens, seq_lens, strict=True)
+    for row, request_pages, query_len, seq_len in requests:
+        min_position = min(seq_len - query_len, seq_len - num_nodes + 1)
+        first_page = max(min_position - variant.window + 1, 0) // page_size if variant.window else 0
+        page_ids[row, first_page : len(request_pages)] = request_pages[first_page:]
+        if not make.hollow:
+            last_page_len = (seq_len - 1) % page_size + 1
+            for cache in caches:
+                cache[request_pages[-1], last_page_len:] = torch.nan
+                cache[nan_page] = torch.nan
     if variant.fp8:
-        caches = [torch.empty_like(each, dtype=FP8) if make.hollow else to_fp8(each) for each in caches]
+        caches = [torch.empty_like(cache, dtype=FP8) if make.hollow else to_fp8(cache) for cache in caches]
     if shared and not variant.window:
-        longest = owned[max(range(count), key=seq_lens.__getitem__)]
-        for row, length in zip(rows.tolist(), seq_lens, strict=True):
-            page_ids[row, : min(shared, length) // page_size] = longest[: min(shared, length) // page_size]
-    starts, uniform, scale = [0, *accumulate(query_lens)], max(query_lens) == 1, dim**-0.5
-    args: tuple[Any, ...] = (
-        make.normal(starts[-1] + padding, heads, dim), *caches, page_ids, torch.cat([rows, make.ints([0] * padding)]),
-        make.ints(starts + starts[-1:] * padding), make.ints([*seq_lens, *[0] * padding]), uniform, scale,
-    )  # fmt: skip
-    if variant != PLAIN:
-        args += variant.window, variant.soft_cap, make.normal(heads) if variant.sinks else None, variant.two_way
-        ahead = (-torch.arange(len(args[0]), device=make.device) % 90 - 9).clamp(min=0).int()  # runs of 81 in every 90
-        args += ahead if variant.ahead else None, make.normal(heads, 40) if variant.bias else None
-        trees = [tree_distances(random_parents(make, nodes))[-queries:] for queries in query_lens if variant.tree]
-        args += (torch.cat([*map(make.ints, trees), make.below(3, padding, nodes)]) if trees else None,)
-        args += (True,) * variant.fp8
-    lens = np.array(query_lens), np.array(seq_lens), page_ids[rows].cpu().numpy()
-    layout = Layout(*lens, count + padding, uniform, True, caches[0], max(page_counts), _key(*args), heads, scale)
-    kind = "shared " * bool(shared) + ("decode" if uniform else "mixed" if min(query_lens) == 1 else "prefill")
-    return Sample(f"{kind} {count}x{max(seq_lens)} {heads}/{kv_heads}x{dim} page {page_size}{variant}", args, layout)
+        longest_request = max(range(num_requests), key=seq_lens.__getitem__)
+        for row, seq_len in zip(rows.tolist(), seq_lens, strict=True):
+            num_shared_pages = min(shared, seq_len) // page_size
+            page_ids[row, :num_shared_pages] = pages_by_request[longest_request][:num_shared_pages]
+
+    uniform = max(query_lens) == 1
+    scale = head_dim**-0.5
+    q = make.normal(sum(query_lens) + padding, heads, head_dim)
+    request_args = padded_requests(make, rows, query_lens, seq_lens, padding)
+    optional = _optional_arguments(make, variant, query_lens, heads, num_nodes, padding)
+    args: tuple[Any, ...] = (q, *caches, page_ids, *request_args, uniform, scale, *optional)
+    layout = Layout(
+        query_lens=np.array(query_lens),
+        seq_lens=np.array(seq_lens),
+        page_ids=page_ids[rows].cpu().numpy(),
+        padded_requests=num_requests + padding,
+        uniform=uniform,
+        bucketed=True,
+        k_cache=caches[0],
+        max_pages=max(page_counts),
+        key=_key(*args),
+        heads=heads,
+        scale=scale,
+    )
+    kind = f"shared {step_kind(query_lens)}" if shared else step_kind(query_lens)
+    name = f"{kind} {num_requests}x{max(seq_lens)} {heads}/{kv_heads}x{head_dim} page {page_size}{variant}"
+    return Sample(name, args, layout)
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
+    """Yield the steps that every implementation is checked on."""
     if make.full_size:
         for shape in (32, 8, 128, 16), (9, 3, 64, 16):
             yield attention_sample(make, [1], [4000], shape)
@@ -156,44 +270,48 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield attention_sample(make, [9], [80], (4, 2, 24, 4), 1, Variant(40, fp8=True))
 
 
-def _cost(q: Tensor, k_cache: Tensor, v_cache: Tensor, *args: Any) -> Cost:
-    query_lens, seq_lens = args[2].diff().long(), args[3].long()
-    variant, cached = Variant.of(*args[6:]), seq_lens - query_lens
-    reach = variant.window or int(seq_lens.max())
+class StepLengths(NamedTuple):
+    """The requests of a step that is made up for tuning."""
 
-    def pairs_up_to(lens: Tensor) -> Tensor:
-        near = lens.clamp(max=reach)
-        return near * (near + 1) // 2 + (lens - near) * reach
-
-    pairs = int((query_lens * seq_lens if variant.two_way else pairs_up_to(seq_lens) - pairs_up_to(cached)).sum())
-    seq_lens = query_lens + cached.clamp(max=reach - 1)
-    return Cost(2 * q.nbytes + 2 * int(seq_lens.sum()) * k_cache[0, 0].nbytes, 4 * pairs * q[0].numel())
+    query_lens: list[int]
+    seq_lens: list[int]
+    padding: int  # tokens, and as many requests
 
 
-def attention_key(dtype: torch.dtype, tokens: int, heads: int, k_cache: Tensor, uniform: bool, variant: Variant) -> Key:
-    """It has no context length, because a graph's kernels must serve every length."""
-    page_size, kv_heads, dim = k_cache.shape[1:]
-    kind = "decode" if uniform else "ragged"
-    return Key.of(f"{dtype_name(dtype)} {heads}/{kv_heads}x{dim} page={page_size} {kind}{variant}", tokens)
+def typical_step(make: Inputs, num_tokens: int, uniform: bool, min_context: int = 2) -> StepLengths:
+    """Return a step of `num_tokens` to tune on: decoding requests, or prefill chunks, or with `make.mixed` both.
+
+    Decoding requests have half to one and a half times the typical context length. Chunks end at that length.
+    """
+    context_len = max(make.context, min_context)
+    padding = int(make.mixed and num_tokens > 2)
+    num_tokens -= padding
+    if uniform:
+        num_decodes = num_tokens
+    elif make.mixed:
+        num_decodes = min((num_tokens - 1) // 2, 32)
+    else:
+        num_decodes = 0
+    decode_lens = [context_len // 2 + context_len * (2 * i + 1) // (2 * num_decodes) for i in range(num_decodes)]
+    chunk_lens = [min(context_len, num_tokens - start) for start in range(num_decodes, num_tokens, context_len)]
+    return StepLengths([1] * num_decodes + chunk_lens, decode_lens + [context_len] * len(chunk_lens), padding)
 
 
-def _key(q: Tensor, k_cache: Tensor, *args: Any) -> Key:
-    return attention_key(q.dtype, len(q), q.shape[1], k_cache, args[5], Variant.of(*args[7:]))
-
-
-def _realize(make: Inputs, q: Tensor, k_cache: Tensor, *args: Any) -> Sample:
-    """Decoding requests of half to one and a half typical lengths, or chunks that end at that length, or both."""
-    (tokens, heads, dim), (page_size, kv_heads), typical = q.shape, k_cache.shape[1:3], max(make.context, 2)
-    shape, variant = (heads, kv_heads, dim, page_size), Variant.of(*args[7:])
+def _realize(
+    make: Inputs, q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
+    seq_lens: Tensor, uniform: bool, scale: float, *optional: Any,
+) -> Sample:  # fmt: skip
+    """Make a sample with the tuning key of a traced call."""
+    num_tokens, heads, head_dim = q.shape
+    page_size, kv_heads = k_cache.shape[1:3]
+    shape = (heads, kv_heads, head_dim, page_size)
+    variant = Variant.of(*optional)
     if variant.tree:
-        requests = len(args[2])
-        return attention_sample(make, [tokens // requests] * requests, [typical + tokens] * requests, shape, 0, variant)
-    padding = int(make.mixed and tokens > 2)
-    tokens -= padding
-    decodes = tokens if args[5] else min((tokens - 1) // 2, 32) * make.mixed
-    chunks = [min(typical, tokens - start) for start in range(decodes, tokens, typical)]
-    seq_lens = [typical // 2 + typical * (2 * i + 1) // (2 * decodes) for i in range(decodes)] + [typical] * len(chunks)
-    return attention_sample(make, [1] * decodes + chunks, seq_lens, shape, padding, variant, make.shared)
+        query_len = num_tokens // len(rows)
+        seq_len = max(make.context, 2) + num_tokens
+        return attention_sample(make, [query_len] * len(rows), [seq_len] * len(rows), shape, 0, variant)
+    step = typical_step(make, num_tokens, uniform)
+    return attention_sample(make, step.query_lens, step.seq_lens, shape, step.padding, variant, make.shared)
 
 
 @op(
@@ -210,45 +328,66 @@ def attention(
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
     ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
-    """Each query attends to its request's cached keys up to its own position. Padding tokens come out as zero.
+    """Attend from each query to its request's cached keys, up to its own position. Padding tokens come out as zero.
 
-    q [tokens, heads, dim]; the caches [pages, page_size, kv_heads, dim]; page_ids [table rows, pages];
-    rows and seq_lens [requests]; query_starts [requests + 1]. A request's queries are the last of its seq_len
-    tokens. `uniform` promises one token a request, with as many padding tokens as padding requests.
+    The step:
+        q [tokens, heads, head_dim]: the queries of all requests, one request after another.
+        k_cache, v_cache [pages, page_size, kv_heads, head_dim]: they hold this step's keys and values already.
+        page_ids [table rows, pages]: the page table.
+        rows [requests]: each request's row of the page table.
+        query_starts [requests + 1]: where each request's queries start in `q`.
+        seq_lens [requests]: each request's length. Its queries are the last of these tokens.
+        uniform: promises one token a request, with as many padding tokens as padding requests.
 
-    With a `window`, a query sees only that many keys, its own included; pages before the first query's window may be
-    gone. `soft_cap` squashes the scores by tanh. sinks [heads] is the score of one more key, whose value is zero.
-    `two_way`, which takes no window, lets a query see all its request's keys, which may be another sequence's.
-    ahead [tokens] is how many later keys each query sees too, never fewer than the one before it does less one.
-    bias [heads, distances] is added to the scores, by how far back the key lies; its last column serves all beyond.
-
-    With tree [tokens, nodes], a request's last keys are the nodes of a tree, root first and parents before children.
-    Of those a query sees only its ancestors: tree says how far above it each node is, or -1. A window counts along
-    that path. Such a step is not uniform, and takes no `two_way`, `ahead` or `bias`.
-
-    `fp8` says that the caches are float8_e4m3fn. Otherwise they have the queries' dtype.
+    The variants:
+        window: a query sees only this many keys, its own included. Pages before the first query's window may be gone.
+        soft_cap: scores become `soft_cap * tanh(scores / soft_cap)`.
+        sinks [heads]: the score of one more key, whose value is zero.
+        two_way: a query sees all of its request's keys, which may be another sequence's. It takes no window.
+        ahead [tokens]: how many later keys each query sees too. From one query to the next it falls by at most one.
+        bias [heads, distances]: added to a score by how far back the key lies. The last column serves all beyond it.
+        tree [tokens, nodes]: a request's last keys are the nodes of a tree of draft tokens, root first and parents
+            before children. Of those a query sees only its ancestors: `tree` says how far above it each node is, or -1.
+            A window counts along that path. Such a step is not uniform, and takes no `two_way`, `ahead` or `bias`.
+        fp8: the caches are float8_e4m3fn. Otherwise they have the queries' dtype.
     """
-    out, group, starts = torch.zeros_like(q), q.shape[1] // k_cache.shape[2], query_starts.tolist()
-    for row, length, start, stop in zip(rows.tolist(), seq_lens.tolist(), starts, starts[1:], strict=False):
-        queries = torch.arange(length - (stop - start), length, device=q.device)[:, None]
-        root = length if tree is None else length - tree.shape[1]
-        oldest = max(min(length - (stop - start), root + 1) - window + 1, 0) if window else 0
-        keys = torch.arange(min(oldest, length), length, device=q.device)
-        distances = queries - keys
+    page_size, kv_heads = k_cache.shape[1:3]
+    group_size = q.shape[1] // kv_heads
+    out = torch.zeros_like(q)
+    starts = query_starts.tolist()
+    for row, seq_len, start, stop in zip(rows.tolist(), seq_lens.tolist(), starts, starts[1:], strict=False):
+        query_len = stop - start
+        prefix_len = seq_len - query_len
+        tree_root = seq_len if tree is None else seq_len - tree.shape[1]
+        first_key = max(min(prefix_len, tree_root + 1) - window + 1, 0) if window else 0
+        query_positions = torch.arange(prefix_len, seq_len, device=q.device)
+        key_positions = torch.arange(min(first_key, seq_len), seq_len, device=q.device)
+
+        # [queries, keys]: how far each key lies behind each query.
+        distances = query_positions[:, None] - key_positions
         if tree is not None:
-            own = tree[start:stop]
-            distances = torch.where(keys < root, root + own[:, :1] - keys, own[:, (keys - root).clamp(min=0)])
-        place = page_ids[row, keys // k_cache.shape[1]], keys % k_cache.shape[1]
-        k, v = (cache[place].float().repeat_interleave(group, 1) for cache in (k_cache, v_cache))
+            depths = tree[start:stop, :1]
+            to_prefix = tree_root + depths - key_positions
+            to_nodes = tree[start:stop, (key_positions - tree_root).clamp(min=0)]
+            distances = torch.where(key_positions < tree_root, to_prefix, to_nodes)
+
+        pages = page_ids[row, key_positions // page_size]
+        offsets = key_positions % page_size
+        k = k_cache[pages, offsets].float().repeat_interleave(group_size, 1)
+        v = v_cache[pages, offsets].float().repeat_interleave(group_size, 1)
+
         scores = torch.einsum("qhd,khd->hqk", q[start:stop].float(), k) * scale
         if soft_cap:
             scores = (scores / soft_cap).tanh() * soft_cap
         if bias is not None:
             scores = scores + bias[:, distances.clamp(0, bias.shape[1] - 1)]
         if not two_way:
-            nearest = 0 if ahead is None else -ahead[start:stop, None]
-            scores = scores.where((distances >= nearest) & (distances < (window or length)), -torch.inf)
+            min_distance = 0 if ahead is None else -ahead[start:stop, None]
+            is_visible = (distances >= min_distance) & (distances < (window or seq_len))
+            scores = scores.where(is_visible, -torch.inf)
         if sinks is not None:
-            scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, stop - start, 1)], -1)
-        out[start:stop] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], v)
+            sink_scores = sinks.float()[:, None, None].expand(-1, query_len, 1)
+            scores = torch.cat([scores, sink_scores], -1)
+        probs = scores.softmax(-1)[..., : len(key_positions)]
+        out[start:stop] = torch.einsum("hqk,khd->qhd", probs, v)
     return out

@@ -1,7 +1,12 @@
-"""Attention through torch's fused kernel, the CPU's default. What all layers share is worked out once a step."""
+"""Paged attention through torch's `scaled_dot_product_attention`.
+
+The first layer of a step makes a plan, which the other layers reuse. The plan cuts each request's queries into runs,
+and groups runs of about the same length into batches. A layer gathers a batch's keys and values into dense tensors,
+and makes one call for the batch.
+"""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,34 +16,53 @@ from torch import Tensor
 from tritium.kernels.attention.op import Layout, attention
 from tritium.kernels.runtime.registry import Config, Space
 
-# Requests are batched up to this many KiB of keys, so that what was gathered is still cached when read.
+# Requests are batched up to this many KiB of keys, so that what was gathered is still in the CPU's cache when read.
 _SPACE = Space(batch_kib=(2048, 256, 8192, 32768))
 # A batch's mask, or its scores where they must exist, has at most this many entries.
-_MOST_PAIRS = 1 << 24
-# Runs of queries up to this long are batched, and their masks kept for all layers.
-_SHORT = 128
+_MAX_PAIRS = 1 << 24
+# Runs of up to this many queries are batched, and their masks kept for all layers.
+_SHORT_RUN = 128
+
+# An additive mask; or None if every query sees every key; or "causal"; or "large", to be made anew for each layer.
+_Mask = Tensor | Literal["causal", "large"] | None
+
+
+class _Run(NamedTuple):
+    """Consecutive queries of one request, and the keys that any of them sees. Runs sort by their number of queries."""
+
+    num_queries: int
+    num_keys: int
+    row: int  # of the page table
+    first_token: int  # the first query's index in the step
+    first_position: int  # and its position in its request
+    first_key: int
 
 
 class _Batch(NamedTuple):
-    """Shorter runs repeat their last query and their last slot, so no foreign one is read."""
+    """Runs that are padded to one shape. A shorter run repeats its last query and slot, so no foreign one is read."""
 
     tokens: Tensor  # [runs * queries]
     slots: Tensor  # [runs * keys]
-    first_seen: Tensor  # [runs, 1, queries, 1]: the range of keys that each query sees, and its own among them
-    last_seen: Tensor
-    own_key: Tensor
-    mask: Any  # a tensor; None if all is seen; "causal"; or "large", to be made anew for each layer
+    # These three are [runs, 1, queries, 1], and count from the run's first key.
+    first_visible: Tensor  # the first key that each query sees
+    last_visible: Tensor
+    positions: Tensor  # the query's own key
+    mask: _Mask
 
 
 @attention.implementation("torch", space=_SPACE, captures=())
 class TorchAttention:
+    """Runs `attention` in torch, and keeps the current step's plan."""
+
     def __init__(self) -> None:
         self.plan: list[_Batch] = []
-        self.lengths: Tensor | None = None  # with the address of the page table, what the plan was made for
-        self.table = 0
+        # What the plan was made for. A step with draft tokens has several forward passes, each with its own plan.
+        self.planned_seq_lens: Tensor | None = None
+        self.planned_table_address = 0
 
     def prepare(self, layout: Layout | None) -> None:
-        self.lengths = None  # a plan is made by the first layer, from the device's own lengths and page tables
+        """Drop the last step's plan. The first layer makes a new one, from the device's own lengths and page tables."""
+        self.planned_seq_lens = None
 
     def __call__(
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
@@ -46,132 +70,179 @@ class TorchAttention:
         window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
         ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None, fp8: bool = False,
     ) -> Tensor:  # fmt: skip
-        if tree is not None:  # a tree has few queries
-            layout = page_ids, rows, query_starts, seq_lens, uniform, scale
-            return attention(q, k_cache, v_cache, *layout, window, soft_cap, sinks, False, None, None, tree, fp8)
-        (kv_heads, dim), heads, out = k_cache.shape[2:], q.shape[1], torch.zeros_like(q)
+        if tree is not None:  # a tree has few queries, so the reference is fast enough
+            step = (page_ids, rows, query_starts, seq_lens, uniform, scale)
+            return attention(q, k_cache, v_cache, *step, window, soft_cap, sinks, False, None, None, tree, fp8)
+        heads = q.shape[1]
+        kv_heads, head_dim = k_cache.shape[2:]
         is_fused = not soft_cap and sinks is None and bias is None
-        if seq_lens is not self.lengths or page_ids.data_ptr() != self.table:  # a step with drafts has several passes
-            self.lengths, self.table = seq_lens, page_ids.data_ptr()
+
+        if seq_lens is not self.planned_seq_lens or page_ids.data_ptr() != self.planned_table_address:
+            self.planned_seq_lens = seq_lens
+            self.planned_table_address = page_ids.data_ptr()
             # A GPU may fall back to a kernel that keeps every head's scores.
-            keeps_scores = q.is_cuda or not is_fused
-            later = np.zeros(len(q), np.int64) if ahead is None else ahead.cpu().numpy()
-            runs = _runs(rows, query_starts, seq_lens, window, two_way, later, heads if keeps_scores else 0)
-            batches = _batched(runs, (config["batch_kib"] << 10) // (kv_heads * dim * q.element_size()))
-            self.plan = [_batch(each, q.dtype, k_cache, page_ids, window, two_way, later) for each in batches]
+            heads_with_scores = heads if q.is_cuda or not is_fused else 0
+            keys_ahead = np.zeros(len(q), np.int64) if ahead is None else ahead.cpu().numpy()
+            runs = _cut_into_runs(rows, query_starts, seq_lens, window, two_way, keys_ahead, heads_with_scores)
+            key_bytes = kv_heads * head_dim * q.element_size()
+            groups = _group_runs(runs, max_keys=config["batch_kib"] * 1024 // key_bytes)
+            self.plan = [
+                _make_batch(group, q.dtype, k_cache, page_ids, window, two_way, keys_ahead) for group in groups
+            ]
+
+        out = torch.zeros_like(q)
         for batch in self.plan:
-            (count, _, queries, _), mask = batch.last_seen.shape, batch.mask
-            k, v = (
-                cache.view(-1, kv_heads * dim)
-                .index_select(0, batch.slots)
-                .to(q.dtype)
-                .view(count, -1, kv_heads, dim)
-                .transpose(1, 2)
-                for cache in (k_cache, v_cache)
-            )
-            own, is_causal = q.index_select(0, batch.tokens), False
+            num_runs, _, num_queries, _ = batch.last_visible.shape
+            k = _gather(k_cache, batch.slots, num_runs, q.dtype)
+            v = _gather(v_cache, batch.slots, num_runs, q.dtype)
+            queries = q.index_select(0, batch.tokens)
+            num_keys = k.shape[2]
+
+            mask = batch.mask
+            is_causal = False
             if isinstance(mask, str):
                 is_causal = mask == "causal" and is_fused
-                mask = None if is_causal else _mask(batch.first_seen, batch.last_seen, k.shape[2], q.dtype)
-            if is_fused and queries == 1:
-                # The heads that share a key head stand in for a sequence of queries.
-                own = F.scaled_dot_product_attention(own.view(count, kv_heads, -1, dim), k, v, mask, scale=scale)
+                mask = None if is_causal else _additive_mask(batch.first_visible, batch.last_visible, num_keys, q.dtype)
+
+            if is_fused and num_queries == 1:
+                # The query heads that share a KV head stand in for a sequence of queries.
+                queries = queries.view(num_runs, kv_heads, -1, head_dim)
+                result = F.scaled_dot_product_attention(queries, k, v, mask, scale=scale)
             elif is_fused:
-                own = own.view(count, queries, heads, dim).transpose(1, 2)
-                own = F.scaled_dot_product_attention(own, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
-                own = own.transpose(1, 2)
+                queries = queries.view(num_runs, num_queries, heads, head_dim).transpose(1, 2)
+                result = F.scaled_dot_product_attention(
+                    queries, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True
+                ).transpose(1, 2)
             else:
                 if bias is not None:
-                    distances = batch.own_key[:, 0] - torch.arange(k.shape[2], device=q.device)
-                    added = bias[:, distances.clamp(0, bias.shape[1] - 1)].transpose(0, 1)
-                    mask = added if mask is None else added + mask
-                own = _unfused(own.view(count, queries, kv_heads, -1, dim), k, v, mask, scale, soft_cap, sinks)
-            out.index_copy_(0, batch.tokens, own.reshape(-1, heads, dim))
+                    distances = batch.positions[:, 0] - torch.arange(num_keys, device=q.device)
+                    biases = bias[:, distances.clamp(0, bias.shape[1] - 1)].transpose(0, 1)
+                    mask = biases if mask is None else biases + mask
+                queries = queries.view(num_runs, num_queries, kv_heads, -1, head_dim)
+                result = _unfused_attention(queries, k, v, mask, scale, soft_cap, sinks)
+            out.index_copy_(0, batch.tokens, result.reshape(-1, heads, head_dim))
         return out
 
 
-def _unfused(
+def _gather(cache: Tensor, slots: Tensor, num_runs: int, dtype: torch.dtype) -> Tensor:
+    """Return a batch's keys or values as [runs, kv_heads, keys, head_dim]."""
+    kv_heads, head_dim = cache.shape[2:]
+    gathered = cache.view(-1, kv_heads * head_dim).index_select(0, slots).to(dtype)
+    return gathered.view(num_runs, -1, kv_heads, head_dim).transpose(1, 2)
+
+
+def _unfused_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, soft_cap: float, sinks: Tensor | None
 ) -> Tensor:
+    """Attend with explicit scores, for the variants that torch's fused kernel lacks.
+
+    q and the result [runs, queries, kv_heads, group, head_dim]; k and v [runs, kv_heads, keys, head_dim];
+    mask [runs, 1 or heads, queries, keys].
+    """
+    kv_heads, group_size = q.shape[2:4]
     scores = torch.einsum("rqhgd,rhkd->rhgqk", q.float(), k.float()).mul_(scale / (soft_cap or 1))
     if soft_cap:
         scores.tanh_().mul_(soft_cap)
     if mask is not None:
-        scores.add_(mask[:, None] if mask.shape[1] == 1 else mask.unflatten(1, scores.shape[1:3]))
-    weights = scores.softmax(-1)
+        scores.add_(mask[:, None] if mask.shape[1] == 1 else mask.unflatten(1, (kv_heads, group_size)))
+    probs = scores.softmax(-1)
     if sinks is not None:
-        weights.mul_((scores.logsumexp(-1, keepdim=True) - sinks.view(q.shape[2], -1, 1, 1)).sigmoid_())
-    return torch.einsum("rhgqk,rhkd->rqhgd", weights, v.float()).to(q.dtype)
+        share_of_keys = (scores.logsumexp(-1, keepdim=True) - sinks.view(kv_heads, -1, 1, 1)).sigmoid_()
+        probs.mul_(share_of_keys)
+    return torch.einsum("rhgqk,rhkd->rqhgd", probs, v.float()).to(q.dtype)
 
 
-class _Run(NamedTuple):
-    """Consecutive queries of one request, and the keys that any of them sees."""
-
-    queries: int
-    keys: int
-    row: int
-    token: int  # the first query's place in the step
-    position: int  # and in its request
-    first_key: int
-
-
-def _runs(
-    rows: Tensor, query_starts: Tensor, seq_lens: Tensor, window: int, two_way: bool, ahead: np.ndarray, kept_heads: int
-) -> Iterator[_Run]:
+def _cut_into_runs(
+    rows: Tensor, query_starts: Tensor, seq_lens: Tensor, window: int, two_way: bool, ahead: np.ndarray,
+    heads_with_scores: int,
+) -> Iterator[_Run]:  # fmt: skip
+    """Cut each request's queries into runs that read few keys outside their window, and whose masks and scores fit."""
     starts = query_starts.tolist()
-    for row, length, start, stop in zip(rows.tolist(), seq_lens.tolist(), starts, starts[1:], strict=False):
-        span = stop - start
-        if slides := 0 < window < length:
-            span = min(span, max(window // 2, _SHORT))
-        if kept_heads or (not two_way and (slides or length > stop - start or (span > 1 and ahead[start:stop].any()))):
-            span = min(span, _MOST_PAIRS // max((window + span if slides else length) * max(kept_heads, 1), 1))
-        for token in range(start, stop, max(span, 1)):
-            count, position = min(max(span, 1), stop - token), length - (stop - token)
+    for row, seq_len, start, stop in zip(rows.tolist(), seq_lens.tolist(), starts, starts[1:], strict=False):
+        query_len = stop - start
+        run_len = query_len
+        window_slides = 0 < window < seq_len
+        if window_slides:
+            run_len = min(run_len, max(window // 2, _SHORT_RUN))
+        # torch's own causal mask serves only a whole prompt with no window and no look-ahead.
+        needs_mask = window_slides or seq_len > query_len or (run_len > 1 and ahead[start:stop].any())
+        if heads_with_scores or (needs_mask and not two_way):
+            max_keys = window + run_len if window_slides else seq_len
+            pairs_per_query = max_keys * max(heads_with_scores, 1)
+            run_len = min(run_len, _MAX_PAIRS // max(pairs_per_query, 1))
+        run_len = max(run_len, 1)
+
+        for token in range(start, stop, run_len):
+            num_queries = min(run_len, stop - token)
+            position = seq_len - (stop - token)
             first_key = max(position - window + 1, 0) if window else 0
-            end = position + count + int(ahead[token + count - 1])
-            yield _Run(count, (length if two_way or end > length else end) - first_key, row, token, position, first_key)
+            end_key = position + num_queries + int(ahead[token + num_queries - 1])
+            if two_way or end_key > seq_len:
+                end_key = seq_len
+            yield _Run(num_queries, end_key - first_key, row, token, position, first_key)
 
 
-def _batched(runs: Iterator[_Run], most_keys: int) -> list[list[_Run]]:
-    batches: list[list[_Run]] = []
-    keys = 0
+def _group_runs(runs: Iterator[_Run], max_keys: int) -> list[list[_Run]]:
+    """Group short runs with about as many queries. A group has up to `max_keys` keys, its padding included."""
+    groups: list[list[_Run]] = []
+    keys_per_run = 0
     for run in sorted(runs, reverse=True):
-        last = batches[-1] if batches else []
-        alike = last and last[0].queries <= _SHORT and 4 * run.queries >= 3 * last[0].queries
-        if alike and (len(last) + 1) * max(keys, run.keys) <= most_keys:
-            last.append(run)
-            keys = max(keys, run.keys)
-        else:
-            batches.append([run])
-            keys = run.keys
-    return batches
+        if groups:
+            group = groups[-1]
+            queries_per_run = group[0].num_queries
+            is_similar = queries_per_run <= _SHORT_RUN and 4 * run.num_queries >= 3 * queries_per_run
+            keys_per_run = max(keys_per_run, run.num_keys)
+            if is_similar and (len(group) + 1) * keys_per_run <= max_keys:
+                group.append(run)
+                continue
+        groups.append([run])
+        keys_per_run = run.num_keys
+    return groups
 
 
-def _batch(
+def _make_batch(
     runs: list[_Run], dtype: torch.dtype, k_cache: Tensor, page_ids: Tensor, window: int, two_way: bool,
     ahead: np.ndarray,
 ) -> _Batch:  # fmt: skip
-    queries, keys, row, token, position, first_key = np.array(runs).T[:, :, None]
-    steps, page_size = np.minimum(np.arange(queries.max()), queries - 1), k_cache.shape[1]
-    index, own = first_key + np.minimum(np.arange(keys.max()), keys - 1), position + steps - first_key
-    first, last = np.maximum(own - window + 1, 0) if window else 0 * own, keys - 1 + 0 * own
-    last = last if two_way else np.minimum(own + ahead[token + steps], last)
-    tokens, rows, columns, offsets, first_seen, last_seen, own_key = (
-        torch.from_numpy(each).to(k_cache.device)
-        for each in (token + steps, row, index // page_size, index % page_size, first, last, own)
-    )
-    seen = first_seen[:, None, :, None], last_seen[:, None, :, None]
-    mask: Any = "large"
-    if not first.any() and last.min() == keys.max() - 1:
+    """Work out a group's token indices, cache slots and mask."""
+    # Each of these is [runs, 1].
+    num_queries, num_keys, rows, first_token, first_position, first_key = np.array(runs).T[:, :, None]
+    max_queries = int(num_queries.max())
+    max_keys = int(num_keys.max())
+
+    # These are [runs, queries].
+    query_offsets = np.minimum(np.arange(max_queries), num_queries - 1)
+    tokens = first_token + query_offsets
+    positions = first_position + query_offsets - first_key
+    first_visible = np.maximum(positions - window + 1, 0) if window else np.zeros_like(positions)
+    last_visible = num_keys - 1 + np.zeros_like(positions)
+    if not two_way:
+        last_visible = np.minimum(positions + ahead[tokens], last_visible)
+
+    def to_device(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(k_cache.device)
+
+    page_size = k_cache.shape[1]
+    key_positions = first_key + np.minimum(np.arange(max_keys), num_keys - 1)
+    pages = page_ids[to_device(rows), to_device(key_positions // page_size)]
+    slots = pages.long() * page_size + to_device(key_positions % page_size)
+
+    first_keys = to_device(first_visible)[:, None, :, None]
+    last_keys = to_device(last_visible)[:, None, :, None]
+    own_keys = to_device(positions)[:, None, :, None]
+    all_see_first_key = not first_visible.any()
+    mask: _Mask = "large"
+    if all_see_first_key and last_visible.min() == max_keys - 1:
         mask = None
-    elif not first.any() and (last == np.arange(queries.max())).all():
+    elif all_see_first_key and (last_visible == np.arange(max_queries)).all():
         mask = "causal"
-    elif queries.max() <= _SHORT:
-        mask = _mask(*seen, int(keys.max()), dtype)
-    slots = page_ids[rows, columns].long() * page_size + offsets
-    return _Batch(tokens.flatten(), slots.flatten(), *seen, own_key[:, None, :, None], mask)
+    elif max_queries <= _SHORT_RUN:
+        mask = _additive_mask(first_keys, last_keys, max_keys, dtype)
+    return _Batch(to_device(tokens).flatten(), slots.flatten(), first_keys, last_keys, own_keys, mask)
 
 
-def _mask(first_seen: Tensor, last_seen: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
-    index = torch.arange(keys, device=first_seen.device)
-    return torch.where((index >= first_seen) & (index <= last_seen), 0, -torch.inf).to(dtype)
+def _additive_mask(first_visible: Tensor, last_visible: Tensor, num_keys: int, dtype: torch.dtype) -> Tensor:
+    """Return [runs, 1, queries, keys], with 0 where a query sees a key and -inf elsewhere."""
+    keys = torch.arange(num_keys, device=first_visible.device)
+    is_visible = (keys >= first_visible) & (keys <= last_visible)
+    return torch.where(is_visible, 0, -torch.inf).to(dtype)

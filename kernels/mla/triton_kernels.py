@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from tritium.kernels.attention.fp8_cache import as_bytes, widen
-from tritium.kernels.attention.triton_kernels import find_block, merged
+from tritium.kernels.attention.triton_kernels import find_block, merge_splits
 from tritium.kernels.mla.op import empty_outputs, latent_attention
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.runtime.launch import launch
@@ -176,4 +176,4 @@ def launch_latent_attention(
         UNIFORM=uniform, SPLIT=splits > 1, TOKENS=each, BLOCK_V=max(next_power_of_2(value_width), 16),
         BLOCK_R=max(next_power_of_2(width - value_width), 16), **constants,
     )  # fmt: skip
-    return (merged(parts, sums, out, lse) if splits > 1 else out), lse
+    return (merge_splits(parts, sums, out, lse) if splits > 1 else out), lse

@@ -20,7 +20,7 @@ def sample_of(*args, dtype=torch.float16):
 def check(args, config):
     sample = sample_of(*args)
     with divert(partial(emulate, attention_hopper)):
-        out = on_poisoned_memory(lambda: attention_hopper.launch_in_roles(*sample.args, config))
+        out = on_poisoned_memory(lambda: attention_hopper.launch_warp_specialized(*sample.args, config))
     assert_matches(attention, torch.float16, out, sample, sample_of(*args))
 
 
@@ -40,19 +40,19 @@ def test_it_equals_the_reference_with_threads_for_warps(args, config):
 
 
 def test_the_emulation_finds_a_tile_that_is_given_back_too_early(monkeypatch):
-    take, give_back = attention_hopper._take.fn, attention_hopper._give_back.fn
-    monkeypatch.setattr(attention_hopper, "_give_back", lambda ring, turn: None)
-    monkeypatch.setattr(attention_hopper, "_take", partial(hasty, take, give_back, set()))
+    acquire, release = attention_hopper._acquire.fn, attention_hopper._release.fn
+    monkeypatch.setattr(attention_hopper, "_release", lambda ring, step: None)
+    monkeypatch.setattr(attention_hopper, "_acquire", partial(hasty, acquire, release, set()))
     with pytest.raises(AssertionError, match="not close"):
         check(([20], [900], (4, 1, 64, 16)), {"BLOCK_N": 64, "STAGES": 2})
 
 
-def hasty(take, give_back, taken, ring, turn):
-    if (mark := (threading.get_ident(), id(ring), int(turn))) in taken:
+def hasty(acquire, release, taken, ring, step):
+    if (mark := (threading.get_ident(), id(ring), int(step))) in taken:
         return None
     taken.add(mark)
-    tile = take(ring, turn)
-    give_back(ring, turn)
+    tile = acquire(ring, step)
+    release(ring, step)
     return tile
 
 

@@ -1,4 +1,4 @@
-"""Runs the Gluon that attention_hopper.py uses on a CPU: arrays for tensors, and a thread for each group of warps.
+"""Runs the Gluon that kernels/attention/hopper.py uses on a CPU, with a thread for each warp group.
 
 It shows wrong maths, masks and indices, a tile that is given back too early, and a deadlock. It knows nothing of
 layouts, registers or the order of accesses within a group.
@@ -132,7 +132,7 @@ def emulate(module, launch):
     copies = MagicMock(mbarrier_arrive=lambda barrier, increment_count: barrier.arrive(128))
     copies.async_copy_global_to_shared = lambda tile, sources, mask, **_: tile.store(sources.load(mask))
     twins = {name: each.fn for name, each in vars(module).items() if is_kernel(each)}
-    twins |= dict.fromkeys(("_meet", "fence_async_shared", "_by_rows"), lambda *_: None)
+    twins |= dict.fromkeys(("_sync_threads", "fence_async_shared", "_copy_layout"), lambda *_: None)
     twins |= {"gl": gl, "async_copy": copies, "_ROWS": module._ROWS.value}
     twins["mbarrier"] = MagicMock(init=Shared.init, arrive=Shared.arrive, wait=Shared.wait)
     twins |= {"warpgroup_mma": _multiply, "warpgroup_mma_wait": _wait_for_products}
