@@ -43,6 +43,31 @@ def test_imports_run_one_way():
     assert seen > 100
 
 
+def engine_internals_used(source):
+    """Return the private attributes of other objects that the code reads, and what it imports of core and worker."""
+    harmless = {"_asdict", "_replace", "_exit"}  # of named tuples, and os._exit
+    used = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            is_private = node.attr.startswith("_") and not node.attr.endswith("__") and node.attr not in harmless
+            if is_private and ast.unparse(node.value) not in ("self", "cls"):
+                used.append(node.attr)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [prefix + alias.name for alias in node.names]
+            used += [name for name in names if name.startswith(("tritium.engine.core", "tritium.engine.worker"))]
+    return used
+
+
+def test_the_server_and_the_command_line_use_only_what_the_engine_offers_to_everyone():
+    offender = "from tritium.engine import core\nself.engine._loop.call(self._ask)"
+    assert engine_internals_used(offender) == ["tritium.engine.core", "_loop"]
+    paths = [path for folder in ("server", "cli") for path in (ROOT / "src" / "tritium" / folder).rglob("*.py")]
+    assert len(paths) > 30
+    for path in paths:
+        assert not engine_internals_used(path.read_text()), path
+
+
 def test_the_kernels_folder_does_not_shadow_the_package_that_transformers_imports():
     assert not (ROOT / "kernels" / "__init__.py").exists()
 

@@ -42,8 +42,8 @@ class Tritium:
 
         bias = {"logit_bias": dict.fromkeys(range(favoured), 100)} if favoured else {}
         salt = uuid.uuid4().hex if self.has_tiers else None  # a flush leaves storage as it is
-        adapters = list(self.engine.input_processor.adapters.paths)  # which requests take in turn
-        groups, outputs, steps = defaultdict(list), dict[int, Any](), list[Any]()
+        adapters = list(self.engine.lora_adapters)  # which requests take in turn
+        groups, outputs = defaultdict(list), dict[int, Any]()
         for i, (_, _, delay) in enumerate(requests):
             groups[delay].append(i)
 
@@ -60,18 +60,20 @@ class Tritium:
 
         self.engine.flush_cache()
         # Streaming each token to a caller would slow what is timed, so latencies come from the steps, afterwards.
-        self.engine._loop.call(lambda core: setattr(core, "on_settle", lambda *step: steps.append(step))).result()
-        start = time.perf_counter()
-        asyncio.run(run_all())
-        seconds, ids = time.perf_counter() - start, [outputs[i]["output_ids"] for i in range(len(requests))]
-        times, metas = token_times(steps), [output["meta_info"] for output in outputs.values()]
+        with self.engine.trace_tokens() as token_times:
+            start = time.perf_counter()
+            asyncio.run(run_all())
+            seconds = time.perf_counter() - start
+        times, device_seconds = token_times()
+        ids = [outputs[i]["output_ids"] for i in range(len(requests))]
+        metas = [output["meta_info"] for output in outputs.values()]
         verified, accepted = (
             sum(each.get(f"spec_{name}", 0) for each in metas) for name in ("verify_ct", "accept_token_num")
         )
         return {
             "seconds": seconds,
             "tokens": sum(map(len, ids)),
-            "device_seconds": sum(record.device_seconds for _, record, _ in steps),
+            "device_seconds": device_seconds,
             "ttft": _percentiles([own[0] - start - requests[i][2] for i, own in times.items()]),
             "itl": _percentiles(np.concatenate([np.diff(own) for own in times.values()])),
             "cached_tokens": sum(each["cached_tokens"] for each in metas),
@@ -79,16 +81,6 @@ class Tritium:
             "failures": sum(len(own) != count for own, (_, count, _) in zip(ids, requests, strict=True)),
             "digest": sha256(json.dumps(ids).encode()).hexdigest()[:16],
         }
-
-
-def token_times(steps: list[Any]) -> dict[int, list[float]]:
-    """When each token reached the host, by its request's seed, from what `EngineCore.on_settle` got."""
-    seeds, times = dict[int, int](), defaultdict(list)
-    for plan, record, sampled in steps:
-        seeds |= {admission.row: admission.request.seed for admission in plan.admissions}
-        for row in plan.rows.repeat((sampled >= 0).sum(1) if plan.draft else plan.logit_lens).tolist():
-            times[seeds[row]].append(record.settled_at)
-    return times
 
 
 def _percentiles(seconds: Any) -> dict[str, float]:

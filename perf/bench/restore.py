@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from tritium.compiler.streams import stream_for
 from tritium.engine.api import Engine
-from tritium.engine.core.engine_core import EngineCore
+from tritium.engine.config.resolve import choose_device
 from tritium.errors import InputError
 from tritium.perf.driver import fixed_length
 from tritium.perf.model_spec import ModelSpec
@@ -74,26 +75,18 @@ def run_once(task: Report) -> Report:
         if not task["writes"]:
             return {"storage": first_token(task["ids"])}
         computed = first_token(task["ids"])
-        if last_write := engine._loop.call(_evict_all).result():
-            last_write.result()
-        host, rate = first_token(task["ids"]), engine._loop.call(_copy_rate).result()
+        engine.offload_cache()
+        host = first_token(task["ids"])
+        rate = _copy_rate(choose_device(engine.options.device))
         moved = engine.stats()["cache_tiers"]["host"]["bytes_read"]
         return {"computed": computed, "host": host, "copy_rate": rate, "bytes": moved}
 
 
-def _evict_all(core: EngineCore) -> Any:
-    assert core.tiers
-    core.drain()
-    for ledger in core.scheduler.ledgers:
-        ledger.evict(len(ledger.tree.unlocked))
-    return core.tiers.settle()
-
-
-def _copy_rate(core: EngineCore) -> float:
+def _copy_rate(device: torch.device) -> float:
     """Bytes a second from pinned memory to the device: the best of a few large copies."""
-    stream, seconds = core.runner.stream, []
+    stream, seconds = stream_for(device), []
     source = stream.staging(_COPY_BYTES // 4)
-    target = torch.zeros_like(source, device=core.runner.kernels.device)
+    target = torch.zeros_like(source, device=device)
     for _ in range(5):
         start = stream.record()
         stream.copy(target, source)

@@ -4,9 +4,10 @@ import pytest
 
 from support import Bench, fixed, prompt_of
 from tritium.cli.main import run
+from tritium.engine.core.token_trace import TokenTrace
 from tritium.perf.bench import host as bench_host
 from tritium.perf.bench import restore as restoring
-from tritium.perf.bench.contenders import measure, token_times
+from tritium.perf.bench.contenders import measure
 from tritium.perf.bench.kernels import time_once
 from tritium.perf.bench.workloads import load_workload, shipped_models, with_model
 from tritium.perf.model_spec import ModelSpec
@@ -88,11 +89,11 @@ def test_bench_host_reports_growth_as_the_larger_load_over_the_smaller(tmp_path,
 
 
 def test_token_times_follow_a_request_through_chunks_and_retraction(tiny):
-    bench, steps = Bench(tiny, max_total_tokens=48, chunked_prefill_size=8), []
-    bench.core.on_settle = lambda *step: steps.append(step)
+    bench, trace = Bench(tiny, max_total_tokens=48, chunked_prefill_size=8), TokenTrace()
+    bench.core.on_settle = trace.add_step
     bench.run([prompt_of(10, i) for i in range(3)], [fixed(20 + i, seed=i) for i in range(3)])
     assert bench.core.stats()["retractions"]
-    assert {seed: len(set(own)) for seed, own in token_times(steps).items()} == {0: 20, 1: 21, 2: 22}
+    assert {seed: len(set(own)) for seed, own in trace.token_times().by_seed.items()} == {0: 20, 1: 21, 2: 22}
 
 
 def test_step_records_describe_each_step(engine):

@@ -9,7 +9,7 @@ import pytest
 from support import TEMPLATE, byte_tokenizer, save_tiny
 from support.server import HELLO, LONG, serving
 from tritium.engine.frontend.grammars import MaskRequest, fill_masks
-from tritium.server.chat_format import ChatFormat
+from tritium.server.chat.formats import ChatFormat
 from tritium.server.options import ServerOptions
 
 SIGNS = {

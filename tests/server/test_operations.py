@@ -135,7 +135,7 @@ def test_stalled_downloads_hold_up_no_text_and_end_when_their_clients_hang_up(ti
         silent.settimeout(60)
         downloads = [silent.accept()[0] for _ in clients]
         assert site.ask("/v1/responses", {"input": "a", "max_output_tokens": 1})[0] == 200
-        until(lambda: site.service.taken == 32)  # a place is freed just after its answer is sent
+        until(lambda: site.service.num_reserved == 32)  # a place is freed just after its answer is sent
         for client in clients:
             client.close()
         for download in downloads:

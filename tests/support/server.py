@@ -14,7 +14,6 @@ import anthropic
 import openai
 
 import tritium
-from tritium.engine.config.validation import parse_options
 from tritium.server.options import ServerOptions
 from tritium.server.run import Server, bind
 from tritium.server.service import Service
@@ -64,10 +63,10 @@ class Site:
         return self.service.engine.stats()
 
     def assert_idle(self):
-        until(lambda: not self.service.open_exchanges and not self.stats()["running_requests"])
+        until(lambda: not self.service.num_open_requests and not self.stats()["running_requests"])
         stats = self.stats()
         assert stats["pages_free"] + stats["pages_cached"] == stats["pages_total"]
-        assert self.service.taken == stats["waiting_requests"] == 0
+        assert self.service.num_reserved == stats["waiting_requests"] == 0
 
 
 @contextmanager
@@ -88,7 +87,7 @@ def serving(path, is_local=True, **options):
     )
     options = {"model_path": path, "device": "cpu", "page_size": 4, **options}
     with bind(own) as bound, tritium.Engine(**options) as engine:
-        server = Server(Service(engine, parse_options(options), own, is_local))
+        server = Server(Service(engine, own, is_local))
         (thread := threading.Thread(target=server.run, args=([bound],))).start()
         try:
             until(lambda: server.started)

@@ -94,11 +94,12 @@ def generate(
         engine.input_processor.params(params)  # so that a bad flag is not blamed on a line
         engine.input_processor.adapters.find(lora_path)
         if chat is None:
-            chat = not input and engine.input_processor.reader.has_chat_template
+            chat = not input and engine.model_info.has_chat_template
         streams = not (input or output or return_logprob) and params.get("n", 1) == 1
         logprobs = {"return_logprob": return_logprob, "top_logprobs_num": top_logprobs_num}
         shared = media | logprobs | {"lora_path": lora_path}
-        call = engine._call(_arguments(lines, params, chat, any(media.values()), shared), stream=streams)
+        prompts = list(_arguments(lines, params, chat, any(media.values()), shared))
+        call = engine.prepare(prompts, stream=streams, labels=[line.place or None for line in lines])
         expected = _expected_results(call, lines)
         start = time.perf_counter()
         with _aborting_on_signals(call) as interrupts:
@@ -114,7 +115,7 @@ def generate(
     failures = [reason["message"] for reason in reasons if reason["type"] == "abort"]
     if interrupts and not streams:
         advice = "; --resume runs the rest" if output else ""
-        print(f"interrupted: {len(finished)} of {len(call.jobs)} results were written{advice}", file=sys.stderr)
+        print(f"interrupted: {len(finished)} of {len(call.requests)} results were written{advice}", file=sys.stderr)
     elif failures and not interrupts:
         print(f"error: {len(failures)} of {len(finished)} requests failed: {failures[0]}", file=sys.stderr)
     elif streams and reasons[0]["type"] == "length":
@@ -134,7 +135,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def _arguments(
     lines: list[Line], params: dict[str, Any], chat: bool, has_media: bool, shared: dict[str, Any]
-) -> Iterator[tuple[str | None, Any]]:
+) -> Iterator[Any]:
     """Yield each line's place and request. `shared` holds the arguments that all requests have."""
     from tritium.engine.frontend.arguments import Arguments
 
@@ -143,15 +144,15 @@ def _arguments(
         if chat and "prompt" in source and (source["prompt"] or has_media):
             source = {"messages": [{"role": "user", "content": source["prompt"]}]}
         own = params if line.max_new_tokens is None else params | {"max_new_tokens": line.max_new_tokens}
-        yield line.place or None, Arguments(sampling_params=own, rid=str(index), **source, **shared)
+        yield Arguments(sampling_params=own, rid=str(index), **source, **shared)
 
 
 def _expected_results(call: "Call", lines: list[Line]) -> list[ExpectedResult]:
     """Describe each result by its index. A line has `n` results in a row."""
-    samples_per_line = len(call.jobs) // len(lines)
+    samples_per_line = len(call.requests) // len(lines)
     return [
-        ExpectedResult(job.names[-1], job.prompt_tokens, lines[index // samples_per_line].extras)
-        for index, job in enumerate(call.jobs)
+        ExpectedResult(request.request_id, request.prompt_tokens, lines[index // samples_per_line].extras)
+        for index, request in enumerate(call.requests)
     ]
 
 

@@ -1,35 +1,47 @@
-"""`tritium.Engine`."""
+"""`tritium.Engine`: the public interface, for programs and for the server alike."""
 
 import asyncio
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
+from os import PathLike
 from typing import Any, Self
 
+import torch
+
 from tritium import values
+from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import open_model
 from tritium.engine.config.validation import parse_options
 from tritium.engine.core.thread import CoreThread
+from tritium.engine.core.token_trace import TokenTimes, TokenTrace
 from tritium.engine.distributed.launch import follow, start_core
-from tritium.engine.frontend import scoring
-from tritium.engine.frontend.arguments import Arguments, EncodeArguments, split_call
+from tritium.engine.frontend.arguments import AnyArguments, Arguments, EncodeArguments, SplitCall, split_call
 from tritium.engine.frontend.call import Call
+from tritium.engine.frontend.core_client import CoreClient
 from tritium.engine.frontend.input_processor import InputProcessor
+from tritium.engine.frontend.model_info import ModelInfo
 from tritium.engine.frontend.output_processor import Output
-from tritium.engine.weight_update.api import LiveWeights
+from tritium.engine.frontend.scoring import Reranking, Scoring, encode_result
+from tritium.engine.weight_update.api import WeightUpdates
 from tritium.errors import InputError, located
 
-_FLUSH_SECONDS = 30
+_STORAGE_WRITE_SECONDS = 30  # for which a flush waits for the writes to storage
+_DEFAULT_UPDATE_GROUP = "weight_update_group"
+
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
-class Engine(LiveWeights):
-    """A model, ready to generate. Any thread may call it, and a process may hold several.
+class Engine:
+    """A loaded model, ready for requests. Any thread may call it, and a process may hold several.
 
-    The options are those of docs/options.md, such as `Engine(model_path="...", page_size=16)`.
+    The keywords are those of docs/options.md, such as `Engine(model_path="...", page_size=16)`.
     """
+
+    options: Options
+    input_processor: InputProcessor  # the frontend's tokenizer, chat template, grammar compiler and adapters
 
     def __init__(self, model_path: Any = None, **options: Any) -> None:
         parsed = parse_options({"model_path": model_path, **options})
@@ -43,10 +55,15 @@ class Engine(LiveWeights):
             raise
         self._stop = weakref.finalize(self, self._loop.stop)
         try:
-            self.input_processor = self._loop.call(lambda core: InputProcessor(parsed, choice, core)).result()
+            self.input_processor = self._loop.call(partial(InputProcessor, parsed, choice)).result()
         except BaseException:
             self._stop()
             raise
+        self.options = parsed
+        self._core = CoreClient(self._loop)
+        self._weight_updates = WeightUpdates(self._loop)
+
+    # Generation
 
     def generate(
         self,
@@ -74,21 +91,37 @@ class Engine(LiveWeights):
         stream: bool = False,
         **more: Any,
     ) -> Any:
-        """Continue a prompt, or each of a list; every other argument may then be a list too.
+        """Continue a prompt, or each prompt of a list. With a list, every other argument may be a list too.
 
         One prompt gives one result. A list, or `n` above 1, gives a flat list in input order. With `stream`, it gives
         an iterator of growing results, whose `index` says which they are; closing it aborts what has not finished.
         """
-        call, as_list = self._call_for(
-            stream, prompt=prompt, sampling_params=sampling_params, input_ids=input_ids, input_embeds=input_embeds,
-            return_logprob=return_logprob, logprob_start_len=logprob_start_len, top_logprobs_num=top_logprobs_num,
-            token_ids_logprob=token_ids_logprob, return_hidden_states=return_hidden_states, cache_salt=cache_salt,
-            return_routed_experts=return_routed_experts, rid=rid, image_data=image_data, video_data=video_data,
-            audio_data=audio_data, bootstrap_host=bootstrap_host, bootstrap_port=bootstrap_port,
-            bootstrap_room=bootstrap_room, return_indexer_topk=return_indexer_topk, lora_path=lora_path, **more,
-        )  # fmt: skip
-        outputs = call.outputs()
-        return outputs if stream else _ordered(outputs, as_list)
+        keywords = {
+            "prompt": prompt,
+            "sampling_params": sampling_params,
+            "input_ids": input_ids,
+            "input_embeds": input_embeds,
+            "image_data": image_data,
+            "video_data": video_data,
+            "audio_data": audio_data,
+            "lora_path": lora_path,
+            "return_logprob": return_logprob,
+            "logprob_start_len": logprob_start_len,
+            "top_logprobs_num": top_logprobs_num,
+            "token_ids_logprob": token_ids_logprob,
+            "return_hidden_states": return_hidden_states,
+            "return_routed_experts": return_routed_experts,
+            "return_indexer_topk": return_indexer_topk,
+            "cache_salt": cache_salt,
+            "rid": rid,
+            "bootstrap_host": bootstrap_host,
+            "bootstrap_port": bootstrap_port,
+            "bootstrap_room": bootstrap_room,
+            **more,
+        }
+        split = split_call(keywords, Arguments)
+        outputs = self._prepare_split(split, stream).outputs()
+        return outputs if stream else _results(outputs, split.is_batch)
 
     async def async_generate(
         self,
@@ -98,15 +131,16 @@ class Engine(LiveWeights):
         stream: bool = False,
         **arguments: Any,
     ) -> Any:
-        """`generate` for asyncio, with the same arguments. With `stream`, awaiting it gives an async iterator."""
-        given = {"prompt": prompt, "sampling_params": sampling_params, **arguments}
-        prepare, is_slow = (
-            partial(self._call_for, stream, **given),
-            map(self.input_processor.is_slow, split_call(given, Arguments)[0]),
-        )
-        call, as_list = await asyncio.to_thread(prepare) if any(is_slow) else prepare()
+        """Do what `generate` does, for asyncio. With `stream`, awaiting it gives an async iterator."""
+        split = split_call({"prompt": prompt, "sampling_params": sampling_params, **arguments}, Arguments)
+        if any(map(self.input_processor.is_slow, split.prompts)):
+            call = await asyncio.to_thread(self._prepare_split, split, stream)
+        else:
+            call = self._prepare_split(split, stream)
         outputs = await call.async_outputs()
-        return outputs if stream else _ordered([output async for output in outputs], as_list)
+        if stream:
+            return outputs
+        return _results([output async for output in outputs], split.is_batch)
 
     def chat(
         self,
@@ -121,6 +155,26 @@ class Engine(LiveWeights):
             None, sampling_params, messages=messages, chat_template_kwargs=chat_template_kwargs, **arguments
         )
 
+    def prepare(
+        self, prompts: Sequence[AnyArguments], *, stream: bool = False, labels: Sequence[str | None] | None = None
+    ) -> Call:
+        """Check and tokenize prompts, and return a call that runs them once its outputs are asked for.
+
+        This is the first half of `generate` and `encode`. It may be slow, since it fetches media and compiles
+        grammars. An error names its prompt by its entry in `labels`.
+        """
+        jobs = []
+        for label, arguments in zip(labels or [None] * len(prompts), prompts, strict=True):
+            with located(label):
+                jobs += self.input_processor.jobs(arguments, stream)
+        return Call(self, self._core, self.input_processor, jobs)
+
+    def _prepare_split(self, split: SplitCall[Any], stream: bool) -> Call:
+        labels = _prompt_labels(split.prompts) if split.is_batch else None
+        return self.prepare(split.prompts, stream=values.flag("stream", stream), labels=labels)
+
+    # Embeddings and scores
+
     def encode(
         self,
         prompt: str | Sequence[str] | None = None,
@@ -132,26 +186,26 @@ class Engine(LiveWeights):
         return_pooled_hidden_states: bool = False,
         **more: Any,
     ) -> Any:
-        """The `embedding` of a prompt, or of each of a list. For a classifier it is the labels' logits."""
-        with_states = values.flag("return_pooled_hidden_states", return_pooled_hidden_states)
+        """Return the `embedding` of a prompt, or of each of a list. For a classifier it is the labels' logits."""
+        with_pooled_state = values.flag("return_pooled_hidden_states", return_pooled_hidden_states)
         if isinstance(prompt, list | tuple) and not prompt:
             return []
-        call, as_list = self._call_for(
-            False,
-            EncodeArguments,
-            prompt=prompt,
-            input_ids=input_ids,
-            text_pair=text_pair,
-            token_type_ids=token_type_ids,
-            lora_path=lora_path,
+        keywords = {
+            "prompt": prompt,
+            "input_ids": input_ids,
+            "text_pair": text_pair,
+            "token_type_ids": token_type_ids,
+            "lora_path": lora_path,
             **more,
-        )
-        encoded = [scoring.encoded(output, with_states) for output in _ordered(call.outputs(), True)]
-        return encoded if as_list else encoded[0]
+        }
+        split = split_call(keywords, EncodeArguments)
+        outputs = self._prepare_split(split, stream=False).outputs()
+        return _results([encode_result(output, with_pooled_state) for output in outputs], split.is_batch)
 
     def rerank(self, query: str, documents: Sequence[str]) -> list[float]:
-        """A cross-encoder's score for each document, in input order. Higher is more relevant."""
-        return scoring.rerank(self, query, documents)
+        """Return a cross-encoder's score for each document, in input order. Higher is more relevant."""
+        reranking = Reranking(self.model_info, query, documents)
+        return reranking.scores(self._run_batch(reranking.requests))
 
     def score(
         self,
@@ -161,50 +215,188 @@ class Engine(LiveWeights):
         apply_softmax: bool = False,
         item_first: bool = False,
     ) -> list[list[float]]:
-        """For each item, the probabilities that the label tokens follow query and item; or a classifier's logits."""
-        return scoring.score(self, query, items, label_token_ids, apply_softmax, item_first)
+        """Return for each item the probabilities that the labels follow query and item, or a classifier's logits."""
+        scoring = Scoring(self.model_info, query, items, label_token_ids, apply_softmax, item_first)
+        return scoring.scores(self._run_batch(scoring.requests))
+
+    def _run_batch(self, prompts: Sequence[AnyArguments]) -> list[Output]:
+        if not prompts:
+            return []
+        call = self.prepare(prompts, labels=_prompt_labels(prompts))
+        return _results(call.outputs(), is_batch=True)
+
+    # The model
+
+    @property
+    def model_info(self) -> ModelInfo:
+        """What the model can do, and how large a request may be."""
+        return self.input_processor.model_info
+
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, or None if the engine has none."""
+        return self.input_processor.tokenizer
+
+    # LoRA adapters
+
+    @property
+    def lora_adapters(self) -> dict[str, str]:
+        """The folder of each loaded adapter, by its name."""
+        return self.input_processor.adapters.paths
 
     def load_lora_adapter(self, lora_name: str, lora_path: Any, pinned: bool = False) -> dict[str, Any]:
         """Read a PEFT folder, which requests can then name as their `lora_path`. Steps go on meanwhile."""
         if values.flag("pinned", pinned):
             raise InputError("pinned is not supported: an adapter keeps its slot until another needs it")
-        self._loop.call(lambda core: None)  # which fails once the engine has stopped
+        self._core.ping()  # this raises once the engine has stopped
         self.input_processor.adapters.load(lora_name, lora_path)
-        return {"success": True, "loaded_adapters": self.input_processor.adapters.paths}
+        return {"success": True, "loaded_adapters": self.lora_adapters}
 
     def unload_lora_adapter(self, lora_name: str) -> dict[str, Any]:
-        """Free an adapter's name at once, and its weights when the requests that have it end."""
+        """Free an adapter's name at once, and its weights when the requests that use it have ended."""
         self.input_processor.adapters.unload(lora_name)
-        return {"success": True, "loaded_adapters": self.input_processor.adapters.paths}
+        return {"success": True, "loaded_adapters": self.lora_adapters}
+
+    # Weight updates. An update is all or nothing. Requests that are open when it is ready finish on the old weights,
+    # unless `abort_all_requests`; later ones wait, and get the new. Cached pages always go, whatever `flush_cache` is.
+
+    def update_weights_from_disk(
+        self, model_path: str | PathLike[str], load_format: str | None = None, *, abort_all_requests: bool = False
+    ) -> tuple[bool, str]:
+        """Take all weights from a folder or a model on the hub, whose config must be the running model's."""
+        return self._weight_updates.update_weights_from_disk(
+            model_path, load_format, abort_all_requests=abort_all_requests
+        )
+
+    def update_weights_from_tensor(
+        self,
+        named_tensors: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor],
+        load_format: str | None = None,
+        flush_cache: bool = True,
+        *,
+        abort_all_requests: bool = False,
+    ) -> tuple[bool, str]:
+        """Replace some weights or all. Each is whole, under its name in a checkpoint or in transformers' model."""
+        return self._weight_updates.update_weights_from_tensor(
+            named_tensors, load_format, flush_cache, abort_all_requests=abort_all_requests
+        )
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = _DEFAULT_UPDATE_GROUP,
+        backend: str | None = None,
+    ) -> tuple[bool, str]:
+        """Join a trainer's process group, in place of any of that name, as the ranks from `rank_offset` on.
+
+        `backend` is nccl or gloo; by default nccl on a GPU.
+        """
+        return self._weight_updates.init_weights_update_group(
+            master_address, master_port, rank_offset, world_size, group_name, backend
+        )
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[str | torch.dtype],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = _DEFAULT_UPDATE_GROUP,
+        flush_cache: bool = True,
+        load_format: str | None = None,
+        *,
+        abort_all_requests: bool = False,
+    ) -> tuple[bool, str]:
+        """Replace weights by the tensors that the group's rank 0 broadcasts, in this order."""
+        return self._weight_updates.update_weights_from_distributed(
+            names, dtypes, shapes, group_name, flush_cache, load_format, abort_all_requests=abort_all_requests
+        )
+
+    def release_memory_occupation(self, tags: Sequence[str] | None = None, *, abort_all_requests: bool = False) -> None:
+        """Once the open requests have ended, free the graphs and what `tags` names: by default weights and kv_cache.
+
+        Requests are refused until all of it has been resumed.
+        """
+        self._weight_updates.release_memory_occupation(tags, abort_all_requests=abort_all_requests)
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Take the released memory back. The weights are as they were, and the device's cache is empty."""
+        self._weight_updates.resume_memory_occupation(tags)
+
+    # Open requests and caches
 
     def abort_request(self, rid: str) -> None:
-        """End a request; its caller gets what it has so far. An id that is not running is ignored."""
-        values.text("rid", rid)
-        self._loop.call(lambda core: core.abort_named(rid)).result()
+        """End a request, whose caller gets the output so far. An id that is not running is ignored."""
+        self._core.abort_by_id(values.text("rid", rid)).result()
+
+    async def async_abort_request(self, rid: str) -> None:
+        """Do what `abort_request` does, for asyncio."""
+        await asyncio.wrap_future(self._core.abort_by_id(values.text("rid", rid)))
+
+    async def async_abort_all(self) -> None:
+        """End every open request. Each caller gets the output so far."""
+        await asyncio.wrap_future(self._core.abort_all("aborted by abort_request"))
+
+    def fail_open_requests(self, message: str) -> None:
+        """Raise an `EngineError` with this message in the caller of every open request. It does not wait."""
+        self._core.fail_all(message)
 
     def flush_cache(self) -> bool:
         """Forget cached prefixes and media. What running requests use stays, and the answer is then False.
 
         Storage keeps its pages, and first gets those that are on their way to it.
         """
-        wait(self._loop.call(lambda core: core.last_writes()).result(), _FLUSH_SECONDS)
-        if self.input_processor.reader.attachments:
-            self.input_processor.reader.attachments.forget()
-        return self._loop.call(lambda core: core.flush()).result()
+        wait(self._core.pending_writes().result(), _STORAGE_WRITE_SECONDS)
+        self.input_processor.reader.forget_media()
+        return self._core.flush().result()
+
+    async def async_flush_cache(self) -> bool:
+        """Do what `flush_cache` does, for asyncio."""
+        return await asyncio.to_thread(self.flush_cache)
+
+    def offload_cache(self) -> None:
+        """Evict the unused prefixes from the device, and wait until the lower cache tiers, if any, have them."""
+        for write in self._core.evict_prefixes().result():
+            write.result()
+
+    # Health and statistics
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the engine has shut down or failed, or None while it runs."""
+        return self._core.stop_reason
 
     def stats(self) -> dict[str, Any]:
-        """Counters since start, the state of the pool, and what dispatch chose."""
-        return self._loop.call(lambda core: core.stats()).result()
+        """Return the counters since start, the state of the KV pool, and the kernels that dispatch chose."""
+        return self._core.stats().result()
+
+    async def async_stats(self) -> dict[str, Any]:
+        """Do what `stats` does, for asyncio."""
+        return await asyncio.wrap_future(self._core.stats())
 
     def step_records(self) -> list[dict[str, Any]]:
-        """The size and device time of the latest steps that have finished, oldest first."""
-        return [record._asdict() for record in self._loop.call(lambda core: list(core.records)).result()]
+        """Return the size and device time of the latest steps that have finished, oldest first."""
+        return [record._asdict() for record in self._core.step_records().result()]
+
+    @contextmanager
+    def trace_tokens(self) -> Iterator[Callable[[], TokenTimes]]:
+        """Record when tokens reach the host during a `with` block, and give a function that returns those times."""
+        trace = TokenTrace()
+        self._core.trace(trace).result()
+        try:
+            yield trace.token_times
+        finally:
+            if not self.stop_reason:
+                self._core.trace(None).result()
+
+    # Shutting down
 
     def shutdown(self) -> None:
         """Abort open requests and free all memory. Calling it again does nothing."""
         self._stop()
-        self.input_processor.adapters.loaded.clear()
-        self.input_processor.grammars.close()
+        self.input_processor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -212,26 +404,12 @@ class Engine(LiveWeights):
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _call_for(self, stream: bool, kind: Any = Arguments, /, **given: Any) -> tuple[Call, bool]:
-        shares, batched = split_call(given, kind)
-        places = (f"prompt {i}" if batched else None for i in range(len(shares)))
-        call = self._call(zip(places, shares, strict=True), values.flag("stream", stream))
-        return call, batched or len(call.jobs) > 1
 
-    def _call(self, prompts: Iterable[tuple[str | None, Arguments | EncodeArguments]], stream: bool) -> Call:
-        """Check every prompt before any runs. Each comes with its place, for errors."""
-        jobs = []
-        for place, arguments in prompts:
-            with located(place):
-                jobs += self.input_processor.jobs(arguments, stream)
-        ordinals = Counter[int]()
-        for job in jobs:
-            if room := job.room:
-                job.room = room._replace(ordinal=ordinals[room.number])
-                ordinals[room.number] += 1
-        return Call(self, self._loop, self.input_processor, jobs)
+def _prompt_labels(prompts: Sequence[AnyArguments]) -> list[str | None]:
+    return [f"prompt {index}" for index in range(len(prompts))]
 
 
-def _ordered(outputs: Iterable[Output], as_list: bool) -> Any:
+def _results(outputs: Iterable[Any], is_batch: bool) -> Any:
+    """Return the finished results in input order, or the only result of a call that had one prompt and one sample."""
     ordered = sorted(outputs, key=lambda output: output["index"])
-    return ordered if as_list else ordered[0]
+    return ordered if is_batch or len(ordered) > 1 else ordered[0]

@@ -1,1 +1,5 @@
-"""The HTTP server: OpenAI's, Anthropic's and SGLang's routes over one engine."""
+"""The HTTP server. Only `options` may be imported without its dependencies.
+
+A request passes `guard` (access and limits), then one of the `routes`, which uses the `service` to reach the engine.
+The routes of the three chat APIs share `chat`.
+"""

@@ -11,15 +11,16 @@ from urllib.parse import urlsplit
 from fastapi import HTTPException, Request
 from starlette.datastructures import Headers
 
-from tritium.server.options import ServerOptions
+from tritium.server.options import ServerOptions, split_commas
 from tritium.server.service import Service
+from tritium.server.wire import Refusal
 
 _OPEN_PATHS = ("/health", "/health_generate", "/metrics")
 _PROXY_HEADER_PREFIXES = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 
 
-def access_refusal(service: Service, path: str, headers: Headers) -> tuple[int, str] | None:
-    """Return the status and message that refuse a request on any route, or None if it may go on."""
+def access_refusal(service: Service, path: str, headers: Headers) -> Refusal | None:
+    """Return the refusal that a request gets on any route, or None if it may go on."""
     options = service.options
     host = headers.get("host")
     origin = headers.get("origin")
@@ -27,15 +28,16 @@ def access_refusal(service: Service, path: str, headers: Headers) -> tuple[int, 
     # A page does not know the key, so a server with a key answers to any name unless it was given a list.
     checks_host = options.allowed_hosts or (service.is_local and not options.api_key)
     if checks_host and host is not None and not _is_allowed_host(_host_name(host), options):
-        return 403, f"this server does not answer to the Host {host[:200]!r}; add the name to --allowed-hosts"
+        return Refusal(403, f"this server does not answer to the Host {host[:200]!r}; add the name to --allowed-hosts")
 
     checks_origin = options.allowed_origins or not options.api_key
     if checks_origin and origin is not None and not _is_allowed_origin(origin, options):
-        return 403, f"web pages of the Origin {origin[:200]!r} may not use this server; add it to --allowed-origins"
+        message = f"web pages of the Origin {origin[:200]!r} may not use this server; add it to --allowed-origins"
+        return Refusal(403, message)
 
     needs_key = options.api_key and path not in _OPEN_PATHS
     if needs_key and not (_has_key(headers, options.api_key) or _has_key(headers, options.admin_api_key)):
-        return 401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        return Refusal(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
     return None
 
 
@@ -60,10 +62,11 @@ def check_admin(service: Service, request: Request) -> None:
 
 def allowed_origins(options: ServerOptions) -> list[str]:
     """Return the allowed origins as browsers spell them."""
-    return [origin.rstrip("/") for origin in _split_commas(options.allowed_origins)]
+    return [origin.rstrip("/") for origin in split_commas(options.allowed_origins)]
 
 
 def _may_be_proxied(request: Request, options: ServerOptions) -> bool:
+    """Return whether a request from loopback may have been forwarded for someone else."""
     # A proxy's client can choose its own Host, so once a proxy is declared no request counts as local.
     if options.allowed_hosts:
         return True
@@ -82,7 +85,7 @@ def _has_key(headers: Headers, key: str | None) -> bool:
 
 
 def _is_allowed_host(name: str, options: ServerOptions) -> bool:
-    return "*" in _split_commas(options.allowed_hosts) or _is_own_name(name, options)
+    return "*" in split_commas(options.allowed_hosts) or _is_own_name(name, options)
 
 
 def _is_allowed_origin(origin: str, options: ServerOptions) -> bool:
@@ -97,8 +100,8 @@ def _is_own_name(name: str, options: ServerOptions) -> bool:
     """Return whether the name means this machine, or is one that the operator gave to the server."""
     if not name:
         return False
-    given_names = [_host_name(host) for host in _split_commas((options.host, *options.allowed_hosts))]
-    if name in given_names or name == "localhost" or name.endswith(".localhost"):
+    configured_names = [_host_name(host) for host in split_commas((options.host, *options.allowed_hosts))]
+    if name in configured_names or name == "localhost" or name.endswith(".localhost"):
         return True
     try:
         address = ip_address(name)
@@ -114,7 +117,3 @@ def _host_name(authority: str) -> str:
     except ValueError:
         return ""
     return (name or "").removesuffix(".")
-
-
-def _split_commas(entries: tuple[str, ...]) -> list[str]:
-    return [item.strip().lower() for entry in entries for item in entry.split(",")]

@@ -1,6 +1,4 @@
-"""The application: its routes, and what each kind of failure answers."""
-
-from typing import Any
+"""The FastAPI application: its routes, its middleware, and the response to each kind of failure."""
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -10,40 +8,81 @@ from starlette.middleware.cors import CORSMiddleware
 
 import tritium
 from tritium.errors import EngineError, InputError
-from tritium.server import adapters, anthropic, openai, pooling, responses, sglang, updates
 from tritium.server.access import allowed_origins
-from tritium.server.chat import Chat
+from tritium.server.chat.handler import ChatHandler
 from tritium.server.guard import Guard
+from tritium.server.routes import (
+    anthropic,
+    chat_completions,
+    completions,
+    embeddings,
+    generate,
+    info,
+    lora,
+    operations,
+    responses,
+    scoring,
+    tokenize,
+    transcriptions,
+    weight_updates,
+)
 from tritium.server.service import Service
-from tritium.server.wire import error_reply
+from tritium.server.wire import error_response
+
+_ROUTE_MODULES = (
+    chat_completions,
+    completions,
+    responses,
+    anthropic,
+    transcriptions,
+    embeddings,
+    scoring,
+    generate,
+    tokenize,
+    info,
+    operations,
+    lora,
+    weight_updates,
+)
+_EXPECTED_FAILURES = (InputError, EngineError, HTTPException, RequestValidationError, ValidationError, TimeoutError)
 
 
 def make_app(service: Service) -> FastAPI:
-    # The pages of documentation would load their scripts from elsewhere.
+    """Return the application that serves one engine."""
+    # The pages of documentation are off, because they would load their scripts from elsewhere.
     app = FastAPI(title="tritium", version=tritium.__version__, docs_url=None, redoc_url=None)
-    app.state.service, app.state.chat = service, Chat(service)
-    for module in (openai, pooling, responses, anthropic, sglang, adapters, updates):
+    app.state.service = service
+    app.state.chat = ChatHandler(service)
+    for module in _ROUTE_MODULES:
         app.include_router(module.router)
-    for kind in (InputError, EngineError, HTTPException, RequestValidationError, ValidationError, TimeoutError):
-        app.add_exception_handler(kind, _answer_failure)
+    for failure in _EXPECTED_FAILURES:
+        app.add_exception_handler(failure, _respond_to_failure)
     app.add_middleware(Guard, service=service)
-    if origins := allowed_origins(service.options):
-        # It stands outside the guard, because a browser's preflight request carries no key.
+    origins = allowed_origins(service.options)
+    if origins:
+        # CORS stands outside the guard, because a browser's preflight request carries no key.
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 
-async def _answer_failure(request: Request, error: Any) -> Response:
+async def _respond_to_failure(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
-        return error_reply(path, error.status_code, error.detail, error.headers)
+        return error_response(path, error.status_code, error.detail, error.headers)
     if isinstance(error, RequestValidationError | ValidationError):
-        if isinstance(getattr(error, "body", None), bytes):
-            return error_reply(path, 415, "send JSON, with `Content-Type: application/json`")
-        # A field of several types fails once for each. The deepest failure is that of the type that was meant.
-        worst = max(error.errors(), key=lambda each: len(each["loc"]))
-        steps = [str(each) for each in worst["loc"] if each not in ("body", "str") and "[" not in str(each)]
-        return error_reply(
-            path, 400, f"{'.'.join(steps)[:200] or 'the body'}: {worst['msg'].removeprefix('Value error, ')[:300]}"
-        )
-    return error_reply(path, 400 if isinstance(error, InputError) else 503, str(error) or "the engine does not answer")
+        if isinstance(getattr(error, "body", None), bytes):  # FastAPI did not take the body for JSON
+            return error_response(path, 415, "send JSON, with `Content-Type: application/json`")
+        return error_response(path, 400, _describe_validation_error(error))
+    status = 400 if isinstance(error, InputError) else 503
+    return error_response(path, status, str(error) or "the engine does not answer")
+
+
+def _describe_validation_error(error: RequestValidationError | ValidationError) -> str:
+    """Return one line that names the bad field and its fault."""
+    # A field of several types fails once for each. The deepest failure is that of the type that was meant.
+    deepest = max(error.errors(), key=lambda failure: len(failure["loc"]))
+    # pydantic also puts the names of a union's types into the location.
+    steps = [str(step) for step in deepest["loc"] if step not in ("body", "str") and "[" not in str(step)]
+    field = ".".join(steps)[:200] or "the body"
+    fault = deepest["msg"].removeprefix("Value error, ")[:300]
+    return f"{field}: {fault}"

@@ -1,73 +1,85 @@
-"""What every request meets first: access control, the limit on its body, and a watch for its client hanging up."""
+"""The middleware that every request meets first: access control, a limit on its body, and a watch for disconnects."""
 
 import asyncio
-from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tritium.server.access import access_refusal
 from tritium.server.service import Service
-from tritium.server.wire import error_reply
+from tritium.server.wire import Refusal, error_response
 
 MAX_BODY_BYTES = 128 << 20
-SILENT_SECONDS = 60  # while a body is being sent
+SILENT_SECONDS = 60  # for which a client may pause while it sends a body
 
 
 class Guard:
+    """ASGI middleware that refuses a request, or reads its whole body and runs its route until the client leaves."""
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self.app, self.service = app, service
+        self.app = app
+        self.service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        with self.service.exchange():
-            body = self._refusal(scope) or await _read_body(receive)
-            if isinstance(body, tuple):
-                await error_reply(scope["path"], *body)(scope, receive, send)
-            elif body is not None:
-                await self._answer(scope, body, receive, send)
+        with self.service.request_scope():
+            outcome = self._check_headers(scope) or await _read_body(receive)
+            if isinstance(outcome, Refusal):
+                response = error_response(scope["path"], outcome.status, outcome.message)
+                await response(scope, receive, send)
+            elif outcome is not None:
+                await self._run_route(scope, outcome, receive, send)
 
-    def _refusal(self, scope: Scope) -> tuple[int, str] | None:
+    def _check_headers(self, scope: Scope) -> Refusal | None:
         headers = Headers(scope=scope)
-        if refusal := access_refusal(self.service, scope["path"], headers):
+        refusal = access_refusal(self.service, scope["path"], headers)
+        if refusal:
             return refusal
         if self.service.draining and scope["path"] != "/metrics":
-            return 503, "the server is shutting down"
-        return _too_large(int(headers.get("content-length", 0)))
+            return Refusal(503, "the server is shutting down")
+        return _check_body_size(int(headers.get("content-length", 0)))
 
-    async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        pending: list[Message] = [{"type": "http.request", "body": body}]
+    async def _run_route(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """Run the application on a body that has been read already, and cancel it if the client disconnects."""
+        unread: list[Message] = [{"type": "http.request", "body": body}]
 
-        async def replay() -> Message:
-            return pending.pop() if pending else await asyncio.Future()
+        async def replay_body() -> Message:
+            if unread:
+                return unread.pop()
+            return await asyncio.Future()  # the route never hears of a disconnect; it is cancelled
 
-        answer: Any = asyncio.ensure_future(self.app(scope, replay, send))
-        hang_up = asyncio.ensure_future(receive())
-        hang_up.add_done_callback(lambda _: answer.cancel())
+        route = asyncio.ensure_future(self.app(scope, replay_body, send))
+        disconnect = asyncio.ensure_future(receive())  # after the body, nothing else can come
+        disconnect.add_done_callback(lambda _: route.cancel())
         try:
-            await asyncio.wait([answer])
+            await asyncio.wait([route])
         finally:
-            hang_up.cancel()
-        if not answer.cancelled():
-            answer.result()
+            disconnect.cancel()
+        if not route.cancelled():
+            route.result()
 
 
-def _too_large(size: int) -> tuple[int, str] | None:
-    return (413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB") if size > MAX_BODY_BYTES else None
+def _check_body_size(num_bytes: int) -> Refusal | None:
+    if num_bytes > MAX_BODY_BYTES:
+        return Refusal(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+    return None
 
 
-async def _read_body(receive: Receive) -> bytes | tuple[int, str] | None:
-    """None if the client has gone."""
+async def _read_body(receive: Receive) -> bytes | Refusal | None:
+    """Return a request's body, a refusal if it is too large or too slow, or None if the client has gone."""
     body = bytearray()
     while True:
         try:
             async with asyncio.timeout(SILENT_SECONDS):
                 message = await receive()
         except TimeoutError:
-            return 408, f"the body stopped for {SILENT_SECONDS} seconds"
+            return Refusal(408, f"the body stopped for {SILENT_SECONDS} seconds")
         if message["type"] != "http.request":
             return None
         body += message.get("body", b"")
-        if (refusal := _too_large(len(body))) or not message.get("more_body"):
-            return refusal or bytes(body)
+        refusal = _check_body_size(len(body))
+        if refusal:
+            return refusal
+        if not message.get("more_body"):
+            return bytes(body)

@@ -10,6 +10,8 @@ REASONING_FORMATS = ("auto", "qwen3", "deepseek-r1", "mistral", "gpt-oss", "none
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The options that `tritium serve` takes besides the engine's. docs/server.md lists them."""
+
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(30000, "0 takes a free one.", low=0, high=65535)
     api_key: str | None = option(None, "Every route but health and metrics then asks for it.")
@@ -27,3 +29,8 @@ class ServerOptions:
     log_requests: bool = option(False, "Log a line for each request, without its text.")
     allowed_media_domains: tuple[str, ...] = option((), "Fetch media from these hosts only, private ones too.")
     allowed_local_media_path: str | None = option(None, "A folder whose files requests may name.")
+
+
+def split_commas(entries: tuple[str, ...]) -> list[str]:
+    """Return the lower-case items of an option whose entries may each list several, divided by commas."""
+    return [item.strip().lower() for entry in entries for item in entry.split(",")]

@@ -1,9 +1,9 @@
-"""The engine as routes use it: a bounded queue, preparation off the event loop, and one place that frees requests."""
+"""The engine as routes use it: a bounded queue, slow work off the event loop, and one place that frees requests."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,192 +14,231 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, HTTPException, Request
 
 from tritium.engine.api import Engine
-from tritium.engine.config.options import Options
-from tritium.engine.core.engine_core import EngineCore
-from tritium.engine.frontend.arguments import Arguments, EncodeArguments
+from tritium.engine.frontend.arguments import AnyArguments
 from tritium.engine.frontend.call import Call
-from tritium.engine.frontend.output_processor import Output
-from tritium.engine.frontend.result_sizes import check_result_sizes
+from tritium.engine.frontend.output_processor import MetaInfo, Output
 from tritium.errors import EngineError, InputError
 from tritium.media.access import Access, access
 from tritium.server.metrics import Metrics
-from tritium.server.options import ServerOptions
+from tritium.server.options import ServerOptions, split_commas
 
 MAX_BATCH = 2048  # prompts times samples, in one request
+# Each kind of slow work has a thread pool of its own, so that it holds up no other kind.
+_POOL_SIZES = {"quick": 4, "long": 4, "grammar": 16, "media": 32, "adapters": 1}
+
 _log = logging.getLogger("tritium.requests")
-# Each kind of slow work has threads of its own, so that it holds up no other kind.
-_THREADS = {"quick": 4, "long": 4, "grammar": 16, "media": 32, "scoring": 32, "adapters": 1}
-Made = TypeVar("Made")
-Relay = Callable[[AsyncIterator[Output]], AsyncIterator[Output]]
+
+T = TypeVar("T")
+OutputFilter = Callable[[AsyncIterator[Output]], AsyncIterator[Output]]
 
 
 @dataclass
-class Exchange:
-    """What one HTTP request holds."""
+class RequestScope:
+    """What one HTTP request holds until it ends."""
 
     started: float = field(default_factory=time.perf_counter)
-    places: int = 0
+    num_reserved: int = 0  # places in the queue
     cleanups: list[Callable[[], object]] = field(default_factory=list)
 
 
-_exchange: ContextVar[Exchange] = ContextVar("exchange")
+_current_scope: ContextVar[RequestScope] = ContextVar("request_scope")
 
 
 class Service:
-    def __init__(self, engine: Engine, engine_options: Options, options: ServerOptions, is_local: bool) -> None:
-        self.engine, self.input_processor, self.engine_options, self.options = (
-            engine,
-            engine.input_processor,
-            engine_options,
-            options,
-        )
-        self.name, self.created = options.served_model_name or engine_options.model_path, int(time.time())
-        self.weights_path = engine_options.model_path  # until an update from disk
-        running = engine_options.max_running_requests * engine_options.dp_size
-        self.capacity, self.taken = running + options.max_queued_requests, 0
-        self.is_local = is_local  # whether it listens on loopback only
-        self.may_administer, self.draining, self.open_exchanges = is_local or bool(options.api_key), False, 0
-        folder = options.allowed_local_media_path
-        domains = (name.strip("[] ").lower() for each in options.allowed_media_domains for name in each.split(","))
-        self.access = Access(Path(folder).expanduser().resolve() if folder else None, tuple(domains))
-        self.probe: asyncio.Task[None] | None = None  # of health
+    """The state that all routes share. Only the event loop's thread changes it."""
+
+    def __init__(self, engine: Engine, options: ServerOptions, is_local: bool) -> None:
+        self.engine = engine
+        self.input_processor = engine.input_processor
+        self.model_info = engine.model_info
+        self.options = options
+        self.name = options.served_model_name or engine.options.model_path
+        self.created = int(time.time())
+        self.weights_path = engine.options.model_path  # until an update from disk
+
+        max_running = engine.options.max_running_requests * engine.options.dp_size
+        self.capacity = max_running + options.max_queued_requests  # each prompt and sample takes a place
+        self.num_reserved = 0
+        self.num_open_requests = 0
+        self.draining = False
+
+        self.is_local = is_local  # whether the server listens on loopback only
+        self.may_administer = is_local or bool(options.api_key)
+        self.media_access = _media_access(options)
+        self.health_probe: asyncio.Task[None] | None = None
         self.metrics = Metrics(self.name)
-        self.threads = {pool: ThreadPoolExecutor(count, f"tritium-{pool}") for pool, count in _THREADS.items()}
+        self._pools = {name: ThreadPoolExecutor(size, f"tritium-{name}") for name, size in _POOL_SIZES.items()}
 
     @contextmanager
-    def exchange(self) -> Iterator[None]:
-        """However a request ends, a hang-up included, its jobs and its places in the queue are freed here."""
-        token = _exchange.set(exchange := Exchange())
-        self.open_exchanges += 1
+    def request_scope(self) -> Iterator[None]:
+        """Enclose one HTTP request. However it ends, a disconnect included, its jobs and its places are freed here."""
+        scope = RequestScope()
+        token = _current_scope.set(scope)
+        self.num_open_requests += 1
         try:
             yield
         finally:
-            self.open_exchanges, self.taken = self.open_exchanges - 1, self.taken - exchange.places
-            _exchange.reset(token)
-            for cleanup in exchange.cleanups:
+            self.num_open_requests -= 1
+            self.num_reserved -= scope.num_reserved
+            _current_scope.reset(token)
+            for cleanup in scope.cleanups:
                 cleanup()
 
-    def adapter_for(self, model: str, lora_path: Any = None) -> Any:
-        """The `lora_path` of a request, whose `model` may be `base:adapter`. Otherwise any model's name will do."""
+    def on_exit(self, cleanup: Callable[[], object]) -> None:
+        """Call `cleanup` when the current HTTP request ends."""
+        _current_scope.get().cleanups.append(cleanup)
+
+    def reserve(self, num_places: int) -> None:
+        """Let the current HTTP request hold this many places of the queue in all, or refuse it."""
+        scope = _current_scope.get()
+        limit = min(MAX_BATCH, self.capacity)
+        if num_places > limit:
+            raise InputError(f"the request has {num_places} prompts and samples; the limit is {limit}")
+        total = self.num_reserved - scope.num_reserved + num_places
+        if total > self.capacity:
+            self.metrics.refused.inc()
+            raise HTTPException(429, "the queue is full; try again shortly")
+        self.num_reserved = total
+        scope.num_reserved = num_places
+
+    def adapter_for(self, model: str, lora_path: str | None = None) -> str | None:
+        """Return the adapter of a request whose `model` may be `base:adapter`. Any other model's name is ignored."""
         adapters = self.input_processor.adapters
+        if model == self.name:
+            return lora_path
         if model.startswith(f"{self.name}:"):
-            named = model.removeprefix(f"{self.name}:")
-        elif model != self.name and model in adapters.loaded:
+            adapter = model.removeprefix(f"{self.name}:")
+        elif model in adapters.loaded:
             # Once it was unloaded, its name alone would quietly mean the base model.
-            raise InputError(f"{model!r} is an adapter; ask for the model {f'{self.name}:{model}'!r}")
-        elif model != self.name and ":" in model:
-            named = model.partition(":")[2]
+            full_name = f"{self.name}:{model}"
+            raise InputError(f"{model!r} is an adapter; ask for the model {full_name!r}")
+        elif ":" in model:
+            adapter = model.partition(":")[2]
         else:
             return lora_path
         if not adapters.is_enabled:
             raise InputError(
-                f"model names the adapter {named[:200]!r}, but this server has only {self.name!r}; "
+                f"model names the adapter {adapter[:200]!r}, but this server has only {self.name!r}; "
                 "if the colon is part of a model's name, give that name as --served-model-name"
             )
-        if lora_path not in (None, named):
-            raise InputError(f"model names the adapter {named[:200]!r}, and lora_path another")
-        return named
+        if lora_path not in (None, adapter):
+            raise InputError(f"model names the adapter {adapter[:200]!r}, and lora_path another")
+        return adapter
 
-    def on_exit(self, cleanup: Callable[[], object]) -> None:
-        _exchange.get().cleanups.append(cleanup)
+    async def run_in_pool(self, work: Callable[[], T], pool: str = "quick") -> T:
+        """Run `work` on a thread, under the server's rules for media. Its downloads end if the request is cancelled."""
+        rules = replace(self.media_access)
 
-    def reserve(self, count: int) -> None:
-        """Hold this many places in all."""
-        exchange = _exchange.get()
-        if count > (most := min(MAX_BATCH, self.capacity)):
-            raise InputError(f"the request has {count} prompts and samples; the limit is {most}")
-        if self.taken - exchange.places + count > self.capacity:
-            self.metrics.refused.inc()
-            raise HTTPException(429, "the queue is full; try again shortly")
-        self.taken, exchange.places = self.taken - exchange.places + count, count
-
-    async def off_loop(self, work: Callable[[], Made], pool: str = "quick") -> Made:
-        rules = replace(self.access)
-
-        def guarded() -> Made:
+        def restricted_work() -> T:
             access.set(rules)
             return work()
 
         try:
-            return await asyncio.get_running_loop().run_in_executor(self.threads[pool], guarded)
+            return await asyncio.get_running_loop().run_in_executor(self._pools[pool], restricted_work)
         finally:
             rules.hang_up()
 
-    def pool_for(self, shares: Sequence[Arguments | EncodeArguments]) -> str:
-        if any(map(self.input_processor.has_media, shares)):
+    def pool_for(self, prompts: Sequence[AnyArguments]) -> str:
+        """Return the thread pool for preparing these prompts, by the slowest kind of work that they need."""
+        if any(map(self.input_processor.has_media, prompts)):
             return "media"
-        if self.input_processor.are_long(shares):
+        if self.input_processor.are_long(prompts):
             return "long"
-        return "grammar" if any(map(self.input_processor.has_grammar, shares)) else "quick"
+        if any(map(self.input_processor.has_grammar, prompts)):
+            return "grammar"
+        return "quick"
 
-    async def prepare(self, shares: Sequence[Arguments | EncodeArguments], stream: bool) -> Call:
-        if not shares:
+    async def prepare(self, prompts: Sequence[AnyArguments], stream: bool) -> Call:
+        """Reserve places for the prompts, and check and tokenize them off the event loop."""
+        if not prompts:
             raise InputError("the request has no prompt")
-        params = [getattr(each, "sampling_params", None) for each in shares]
-        samples = (each.get("n", 1) if isinstance(each, dict) else 1 for each in params)
-        self.reserve(sum(n if isinstance(n, int) and n > 0 else 1 for n in samples))
-        places = [f"prompt {i}" if len(shares) > 1 else None for i in range(len(shares))]
-        placed = zip(places, shares, strict=True)
+        self.reserve(sum(map(_count_samples, prompts)))
+        labels = [f"prompt {index}" for index in range(len(prompts))] if len(prompts) > 1 else None
 
         def make_call() -> Call:
-            call = self.engine._call(placed, stream)
-            # A program may hold as many results as it likes, but a server shares its memory.
-            check_result_sizes(call.jobs, self.input_processor.result_widths)
-            call.limit_logprobs()
+            call = self.engine.prepare(prompts, stream=stream, labels=labels)
+            call.limit_result_sizes()  # a program may hold as many results as it likes, but a server shares its memory
             return call
 
-        return await self.off_loop(make_call, self.pool_for(shares))
+        return await self.run_in_pool(make_call, self.pool_for(prompts))
 
-    async def start(self, shares: Sequence[Arguments | EncodeArguments], stream: bool = False) -> AsyncIterator[Output]:
-        return await self.submit(await self.prepare(shares, stream))
-
-    async def submit(self, call: Call, relay: Relay | None = None) -> AsyncIterator[Output]:
-        """Any refusal is raised here, before a stream's status line is sent. `relay` may change the outputs."""
+    async def submit(self, call: Call, output_filter: OutputFilter | None = None) -> AsyncIterator[Output]:
+        """Start a call and return its outputs. Any refusal is raised here, before a stream's status line is sent."""
         self.on_exit(call.abandon)
-        outputs = await call.async_outputs()
-        return self._counted(relay(outputs) if relay else outputs, _exchange.get().started)
+        outputs: AsyncIterator[Output] = await call.async_outputs()
+        if output_filter:
+            outputs = output_filter(outputs)
+        return self._with_metrics(outputs, _current_scope.get().started)
 
-    async def complete(self, shares: Sequence[Arguments | EncodeArguments]) -> list[Any]:
-        return await in_order(await self.start(shares))
+    async def start(self, prompts: Sequence[AnyArguments], stream: bool = False) -> AsyncIterator[Output]:
+        """Prepare and submit prompts, and return their outputs as they come."""
+        return await self.submit(await self.prepare(prompts, stream))
 
-    async def ask(self, question: Callable[[EngineCore], Made]) -> Made:
-        return await asyncio.wrap_future(self.engine._loop.call(question))
+    async def complete(self, prompts: Sequence[AnyArguments]) -> list[Output]:
+        """Run prompts to their end, and return their results in input order."""
+        return await in_order(await self.start(prompts))
 
-    def check_whole(self, output: Output) -> None:
-        """For a format that has no way to say that a result was cut off."""
-        if (reason := output["meta_info"]["finish_reason"] or {})["type"] == "abort":
-            raise EngineError(reason["message"])
-
-    def finished(self, metas: Iterable[Any], started: float | None = None) -> None:
-        seconds = time.perf_counter() - (started or _exchange.get().started)
-        for meta in metas:
-            self.metrics.count(meta, seconds)
-            counts = meta["prompt_tokens"], meta["cached_tokens"], meta.get("completion_tokens", 0)
-            line = "%.80a: %d prompt tokens, %d cached, %d new, %s after %.2f s"
-            _log.info(line, meta["id"], *counts, meta["finish_reason"]["type"], seconds)
-
-    async def _counted(self, outputs: AsyncIterator[Output], started: float) -> AsyncIterator[Output]:
-        latest: dict[int, float] = {}
+    async def _with_metrics(self, outputs: AsyncIterator[Output], started: float) -> AsyncIterator[Output]:
+        """Pass outputs on, record their latencies, and raise for a request that the engine failed."""
+        last_seen: dict[int, float] = {}
         async for output in outputs:
-            now, index, has_ended = time.perf_counter(), output["index"], output["meta_info"]["finish_reason"]
-            if index in latest:
-                self.metrics.between_tokens.observe(now - latest[index])
-            elif not has_ended:
+            now = time.perf_counter()
+            index = output["index"]
+            finish_reason = output["meta_info"]["finish_reason"]
+            if index in last_seen:
+                self.metrics.between_tokens.observe(now - last_seen[index])
+            elif not finish_reason:
                 self.metrics.first_token.observe(now - started)
-            latest[index] = now
-            if has_ended:
-                self.finished([output["meta_info"]], started)
-                if "status_code" in has_ended:
-                    raise EngineError(has_ended["message"])
+            last_seen[index] = now
+            if finish_reason:
+                self._record_finished(output["meta_info"], finish_reason["type"], now - started)
+                if "status_code" in finish_reason:
+                    raise EngineError(finish_reason["message"])
             yield output
 
+    def _record_finished(self, meta_info: MetaInfo, finish_type: str, seconds: float) -> None:
+        self.metrics.count_request(meta_info, seconds)
+        _log.info(
+            "%.80a: %d prompt tokens, %d cached, %d new, %s after %.2f s",
+            meta_info["id"],
+            meta_info["prompt_tokens"],
+            meta_info["cached_tokens"],
+            meta_info["completion_tokens"],
+            finish_type,
+            seconds,
+        )
 
-async def in_order(outputs: AsyncIterator[Output]) -> list[Any]:
-    return sorted([each async for each in outputs], key=lambda each: each["index"])
+
+async def in_order(outputs: AsyncIterator[Output]) -> list[Output]:
+    """Collect the results of a call that does not stream, in input order."""
+    return sorted([output async for output in outputs], key=lambda output: output["index"])
 
 
-async def _service(request: Request) -> Service:
+def check_not_aborted(output: Output) -> None:
+    """Raise if a request was aborted. It is for a format that has no way to say that a result was cut off."""
+    reason = output["meta_info"]["finish_reason"]
+    if reason and reason["type"] == "abort":
+        raise EngineError(reason["message"])
+
+
+def _count_samples(prompt: AnyArguments) -> int:
+    """Return a prompt's `n`, which has not been checked yet. A bad value counts as 1, and is refused later."""
+    params: Any = getattr(prompt, "sampling_params", None)
+    num_samples = params.get("n", 1) if isinstance(params, dict) else 1
+    return num_samples if isinstance(num_samples, int) and num_samples > 0 else 1
+
+
+def _media_access(options: ServerOptions) -> Access:
+    folder = None
+    if options.allowed_local_media_path:
+        folder = Path(options.allowed_local_media_path).expanduser().resolve()
+    domains = tuple(domain.strip("[] ") for domain in split_commas(options.allowed_media_domains))
+    return Access(folder, domains)
+
+
+async def _service_of(request: Request) -> Service:
     return request.app.state.service
 
 
-Served = Annotated[Service, Depends(_service)]
+# A route's parameter of this type receives the application's service.
+ServiceDep = Annotated[Service, Depends(_service_of)]

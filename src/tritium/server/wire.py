@@ -1,82 +1,76 @@
-"""JSON in and out, server-sent events, and errors in each client's own format."""
+"""The formats on the wire: JSON in and out, server-sent events, and errors in each client's own format."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
-from difflib import get_close_matches
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import from_json, to_json
 from starlette.types import Message, Send
 
 from tritium.errors import EngineError, InputError
 
-_KINDS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
-_MOST_UNKNOWN_FIELDS = 64
 UNREAD_SECONDS = 60  # for which a stream waits for its client to make room for the next event
 
-
-class Body(BaseModel):
-    """Clients send many fields that mean nothing here. Those are ignored, unless they look like a slip."""
-
-    model_config = ConfigDict(extra="allow", protected_namespaces=())
-    # Fields that would change the answer, with the value at which they do not.
-    unsupported: ClassVar[dict[str, Any]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_names(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        given = {name: value for name, value in given.items() if value is not None}
-        if len(unknown := given.keys() - cls.model_fields.keys()) > _MOST_UNKNOWN_FIELDS:
-            raise ValueError(f"it has {len(unknown)} unknown fields")
-        for name in unknown:
-            if name in cls.unsupported:
-                if given[name] and given[name] != cls.unsupported[name]:
-                    raise ValueError(f"{name} is not supported")
-            elif nearest := get_close_matches(name[:64], cls.model_fields, 1, 0.88):
-                raise ValueError(f"unknown field {name!r}; did you mean {nearest[0]!r}?")
-        return given
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
-class _JsonRequest(Request):
+class Refusal(NamedTuple):
+    """The HTTP status and the message for a request that does not reach its route."""
+
+    status: int
+    message: str
+
+
+class _StrictJsonRequest(Request):
+    """A request whose JSON parser, unlike the standard library's, bounds the depth and refuses lone surrogates."""
+
     async def json(self) -> Any:
-        try:  # unlike the standard library's, this parser bounds the depth and refuses lone surrogates
-            return from_json((await self.body()).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        """Return the parsed body."""
+        body = await self.body()
+        try:
+            return from_json(body.removeprefix(_BYTE_ORDER_MARK), allow_inf_nan=False)
         except ValueError as error:
             raise HTTPException(400, f"the body is not JSON of at most 200 levels: {error}") from None
 
 
-class Route(APIRoute):
+class StrictJsonRoute(APIRoute):
+    """The class of every route. It parses bodies with the strict JSON parser."""
+
     def get_route_handler(self) -> Callable[[Request], Any]:
+        """Return FastAPI's handler, wrapped so that it gets a strict request."""
         handler = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            return await handler(_JsonRequest(request.scope, request.receive))
+            return await handler(_StrictJsonRequest(request.scope, request.receive))
 
         return handle
 
 
-def reply(content: Any) -> Response:
+def json_response(content: Any) -> Response:
+    """Return a response with this content as JSON, in which NaN and infinity become null."""
     return Response(to_json(content, inf_nan_mode="null"), media_type="application/json")
 
 
 def error_body(path: str, status: int, message: str) -> dict[str, Any]:
-    kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "api_error")
+    """Return an error in Anthropic's format for a path of that API, and in OpenAI's for any other."""
+    default_type = "invalid_request_error" if status < 500 else "api_error"
+    error_type = _ERROR_TYPES.get(status, default_type)
     if path.startswith("/v1/messages"):
-        return {"type": "error", "error": {"type": kind, "message": message}}
-    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+        return {"type": "error", "error": {"type": error_type, "message": message}}
+    return {"error": {"message": message, "type": error_type, "param": None, "code": status}}
 
 
-def error_reply(path: str, status: int, message: str, headers: Any = None) -> Response:
-    headers = {**(headers or {}), **{429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status, {})}
-    return Response(json.dumps(error_body(path, status, message)), status, headers, "application/json")
+def error_response(path: str, status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    """Return the response for an error, with the headers that its status calls for."""
+    all_headers = {**(headers or {}), **_ERROR_HEADERS.get(status, {})}
+    return Response(json.dumps(error_body(path, status, message)), status, all_headers, "application/json")
 
 
 class _EventStream(StreamingResponse):
@@ -91,10 +85,10 @@ class _EventStream(StreamingResponse):
             await super().stream_response(send_in_time)
 
 
-def event_stream(path: str, events: AsyncIterator[dict[str, Any]], named: bool = False) -> Response:
-    """With `named`, each event bears its type as its name, and no [DONE] follows."""
+def event_stream(path: str, events: AsyncIterator[Mapping[str, Any]], named: bool = False) -> Response:
+    """Return a stream of server-sent events. With `named`, each bears its type as its name, and no [DONE] follows."""
 
-    def encoded(event: dict[str, Any]) -> bytes:
+    def encoded(event: Mapping[str, Any]) -> bytes:
         name = b"event: %s\n" % event.get("type", "error").encode() if named else b""
         return b"%sdata: %s\n\n" % (name, to_json(event, inf_nan_mode="null"))
 

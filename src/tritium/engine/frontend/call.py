@@ -1,19 +1,29 @@
-"""One call's jobs, from submission to their last update, for a thread or an event loop."""
+"""Follows the jobs of one call from their submission to their last update, for a thread or for an event loop."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Container, Generator
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
+from typing import NamedTuple, cast
 
+import numpy as np
+
+from tritium.batch.params import SamplingParams
 from tritium.engine.core.job import Job, Update
-from tritium.engine.core.thread import CoreThread
+from tritium.engine.frontend.core_client import CoreClient
 from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.engine.frontend.output_processor import Output, OutputProcessor
-from tritium.engine.frontend.result_sizes import check_logprobs, count_prompt_logprobs, logprobs_per_position
+from tritium.engine.frontend.result_sizes import (
+    check_logprobs,
+    check_result_sizes,
+    count_prompt_logprobs,
+    logprobs_per_position,
+)
 from tritium.errors import EngineError, InputError
 
-Message = Update | BaseException
+Message = Update | BaseException  # what the core delivers to a call
 
 # A listener that is this many updates behind for each job gets them as one, since every result repeats the last.
 _MAX_BACKLOG = 64
@@ -21,50 +31,71 @@ _MAX_BACKLOG = 64
 _LARGE_UPDATE = 1 << 14
 
 
-class Call:
-    """A caller that stops listening, by an exception or by closing its stream, frees its unfinished jobs."""
+class PreparedRequest(NamedTuple):
+    """What is known of one sample of one prompt before it runs."""
 
-    def __init__(self, owner: object, loop: CoreThread, input_processor: InputProcessor, jobs: list[Job]) -> None:
+    request_id: str
+    prompt_ids: np.ndarray
+    prompt_tokens: int  # as its result will count them: for a text encoder-decoder, those of the encoder's input
+    params: SamplingParams
+
+
+class Call:
+    """The checked requests of one call to the engine. Nothing runs until `outputs` or `async_outputs` is called.
+
+    A caller that stops listening, by an exception or by closing its stream, aborts its unfinished jobs.
+    """
+
+    def __init__(self, owner: object, core: CoreClient, input_processor: InputProcessor, jobs: list[Job]) -> None:
         self.owner = owner  # an engine that nothing refers to shuts down, and an open stream must prevent that
-        self.loop, self.jobs = loop, jobs
-        self.open = {
-            job: OutputProcessor(job, i, input_processor.tokenizer, input_processor.token_text)
-            for i, job in enumerate(jobs)
+        self.core = core
+        self.input_processor = input_processor
+        self.jobs = jobs
+        self._unfinished = {
+            job: OutputProcessor(job, index, input_processor.tokenizer, input_processor.token_text)
+            for index, job in enumerate(jobs)
         }
-        self.num_logprobs: int | None = None  # counted once `limit_logprobs` is called
-        group = object()
+        self._num_logprobs: int | None = None  # counted once `limit_result_sizes` is called
+        _check_unique_ids(jobs)
+        _number_bootstrap_rooms(jobs)
+        group = object()  # the scheduler shares its rows fairly between groups
         for job in jobs:
             job.request.group = group
-        names = [job.names[-1] for job in jobs]
-        if len(set(names)) < len(names):
-            raise InputError(f"rid {next(name for name in names if names.count(name) > 1)!r} is given twice")
+
+    @property
+    def requests(self) -> list[PreparedRequest]:
+        """The requests that the call will run, in the order of their results."""
+        return [PreparedRequest(job.names[-1], job.prompt, job.prompt_tokens, job.params) for job in self.jobs]
 
     def skip(self, indices: Container[int]) -> None:
         """Leave out the jobs at these indices, before submission. The others keep their indices and their seeds."""
         self.jobs = [job for index, job in enumerate(self.jobs) if index not in indices]
-        self.open = {job: self.open[job] for job in self.jobs}
+        self._unfinished = {job: self._unfinished[job] for job in self.jobs}
 
-    def limit_logprobs(self) -> None:
-        """Make the call fail if its jobs together generate more logprobs than a request may have."""
-        self.num_logprobs = sum(map(count_prompt_logprobs, self.jobs))
+    def limit_result_sizes(self) -> None:
+        """Hold all the jobs together to one prompt's limits: now for their prompts, and later for their outputs."""
+        check_result_sizes(self.jobs, self.input_processor.result_widths)
+        self._num_logprobs = sum(map(count_prompt_logprobs, self.jobs))
 
     def outputs(self) -> Generator[Output, None, None]:
-        """Submit now, and give results as they come."""
+        """Submit the jobs now, and return a generator of their results as they come."""
 
         def follow() -> Generator[Output | None, None, None]:
             inbox: SimpleQueue[Message] = SimpleQueue()
             try:
                 self._submit(inbox.put).result()
                 yield None
-                while self.open:
-                    yield self._take(inbox.get())
+                while self._unfinished:
+                    yield self._to_output(inbox.get())
             finally:
                 self.abandon()
 
-        next(outputs := follow())  # only a generator that has started runs its `finally`
-        return outputs  # type: ignore[return-value]
+        outputs = follow()
+        next(outputs)  # only a generator that has started runs its `finally`
+        return cast(Generator[Output, None, None], outputs)
 
     async def async_outputs(self) -> AsyncGenerator[Output, None]:
+        """Submit the jobs now, and return an async generator of their results as they come."""
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         event_loop = asyncio.get_running_loop()
 
@@ -76,48 +107,70 @@ class Call:
             try:
                 await asyncio.wrap_future(self._submit(deliver))
                 yield None
-                while self.open:
+                while self._unfinished:
                     backlog = [await inbox.get()]
                     while not inbox.empty():
                         backlog.append(inbox.get_nowait())
-                    if len(backlog) > _MAX_BACKLOG * len(self.open):
+                    if len(backlog) > _MAX_BACKLOG * len(self._unfinished):
                         backlog = _merge_updates(backlog)
                     for message in backlog:
                         if _is_large(message):
-                            yield await asyncio.to_thread(self._take, message)
+                            yield await asyncio.to_thread(self._to_output, message)
                         else:
-                            yield self._take(message)
+                            yield self._to_output(message)
                         await asyncio.sleep(0)  # a queue that is never empty would never let other tasks run
             finally:
                 self.abandon()
 
-        await anext(outputs := follow())
-        return outputs  # type: ignore[return-value]
-
-    def _submit(self, deliver: Callable[[Message], object]) -> Future[None]:
-        jobs = self.jobs
-        for job in jobs:
-            job.deliver = deliver
-        return self.loop.call(lambda core: core.submit(jobs))
-
-    def _take(self, message: Message) -> Output:
-        if isinstance(message, BaseException):
-            raise message
-        if self.num_logprobs is not None:
-            self.num_logprobs += len(message.token_ids) * logprobs_per_position(message.job.readout)
-            check_logprobs(self.num_logprobs)
-        return (self.open.pop(message.job) if message.finish_reason else self.open[message.job]).add(message)
+        outputs = follow()
+        await anext(outputs)  # only a generator that has started runs its `finally`
+        return cast(AsyncGenerator[Output, None], outputs)
 
     def abandon(self) -> None:
-        if jobs := list(self.open):
+        """Abort the jobs that have not finished. It does not wait, so a signal handler or an event loop may call it."""
+        jobs = list(self._unfinished)
+        if jobs:
             with suppress(EngineError):
-                self.loop.call(lambda core: core.abort(jobs, "the caller stopped listening"))
+                self.core.abort(jobs, "the caller stopped listening")
+
+    def _submit(self, deliver: Callable[[Message], object]) -> Future[None]:
+        for job in self.jobs:
+            job.deliver = deliver
+        return self.core.submit(self.jobs)
+
+    def _to_output(self, message: Message) -> Output:
+        """Return a job's result after an update, or raise the failure that came instead."""
+        if isinstance(message, BaseException):
+            raise message
+        if self._num_logprobs is not None:
+            self._num_logprobs += len(message.token_ids) * logprobs_per_position(message.job.readout)
+            check_logprobs(self._num_logprobs)
+        processor = self._unfinished[message.job]
+        if message.finish_reason:
+            del self._unfinished[message.job]
+        return processor.add(message)
+
+
+def _check_unique_ids(jobs: list[Job]) -> None:
+    for rid, count in Counter(job.names[-1] for job in jobs).items():
+        if count > 1:
+            raise InputError(f"rid {rid!r} is given twice")
+
+
+def _number_bootstrap_rooms(jobs: list[Job]) -> None:
+    """Number the jobs that share a bootstrap room, so that the prefill and the decode side pair them in order."""
+    num_seen = Counter[int]()
+    for job in jobs:
+        if job.room:
+            job.room = job.room._replace(ordinal=num_seen[job.room.number])
+            num_seen[job.room.number] += 1
 
 
 def _is_large(message: Message) -> bool:
     if isinstance(message, BaseException):
         return False
-    return sum(tensor.numel() for piece in message.pieces for tensor in piece.tensors) > _LARGE_UPDATE
+    num_values = sum(tensor.numel() for piece in message.pieces for tensor in piece.tensors)
+    return num_values > _LARGE_UPDATE
 
 
 def _merge_updates(messages: list[Message]) -> list[Message]:

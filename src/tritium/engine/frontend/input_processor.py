@@ -25,6 +25,7 @@ from tritium.engine.frontend.grammars import Grammars
 from tritium.engine.frontend.inputs import InputReader
 from tritium.engine.frontend.long_texts import LONG_TEXT
 from tritium.engine.frontend.lora_registry import Adapters
+from tritium.engine.frontend.model_info import ModelInfo
 from tritium.engine.frontend.prompts import PromptTokenizer
 from tritium.engine.frontend.result_sizes import MAX_LOGPROBS, MAX_OUTPUTS, check_result_sizes
 from tritium.engine.frontend.transcription import Transcription
@@ -81,6 +82,14 @@ class InputProcessor:
         self.adapters = Adapters(options, choice, model)
         if self.reader.transcribes:
             self.defaults.setdefault("max_new_tokens", self.max_len)
+        modalities = tuple(self.reader.processor.modalities) if self.reader.processor else ()
+        self.model_info = ModelInfo(
+            self.task, self.max_len, self.vocab_size, modalities, self.reader.transcribes, self.reader.has_chat_template
+        )
+
+    def close(self) -> None:
+        self.adapters.loaded.clear()
+        self.grammars.close()
 
     def is_slow(self, arguments: Arguments | EncodeArguments) -> bool:
         """Whether making its jobs may fetch media, compile a grammar or read a long prompt."""
@@ -138,7 +147,7 @@ class InputProcessor:
             request.guide = self.grammars.guide(*params.grammar) if params.grammar else None
             if source:
                 request.source, request.values = replace(source), {"encoder_lens": source.tokens}
-            names = arguments._call_rid, rid, f"{rid}_{i}" if params.n > 1 else None
+            names = arguments.batch_rid, rid, f"{rid}_{i}" if params.n > 1 else None
             jobs.append(kind(request, tuple(name for name in names if name is not None), self.tokenizer, stream))
             jobs[-1].room = meeting
             if meeting and readout and self.side == "prefill":  # the decode side reports the prompt's logprobs
@@ -182,7 +191,7 @@ class InputProcessor:
             hidden_states=values.flag("return_hidden_states", arguments.return_hidden_states), pooled=True
         )
         salt, rid = _salt_and_rid(arguments)
-        names = tuple(name for name in (arguments._call_rid, rid) if name is not None)
+        names = tuple(name for name in (arguments.batch_rid, rid) if name is not None)
         request = Request(tokens, SamplingParams(max_new_tokens=0), 0, inputs, salt, readout)
         request.lora_weights = self.adapters.find(arguments.lora_path)
         return Job(request, names, None, False)

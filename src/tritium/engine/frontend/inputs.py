@@ -63,6 +63,13 @@ class InputReader:
     def has_chat_template(self) -> bool:
         return not self.transcribes and bool(self.template or getattr(self.encoder.tokenizer, "chat_template", None))
 
+    def forget_media(self) -> None:
+        if self.attachments:
+            self.attachments.forget()
+
+    def render_chat(self, messages: Any, variables: Any) -> str:
+        return self.encoder.render(split_messages(messages, {}, {}, self.takes_parts)[0], variables, self.template)
+
     def read(self, arguments: Arguments, must_fit: bool = False) -> Beginning:
         """Read a request's prompt. With `must_fit`, a text that is far too long to run is not tokenized whole."""
         if self.source_len:

@@ -42,6 +42,8 @@ class Output(TypedDict):
     output_ids: list[int]
     meta_info: MetaInfo
     index: int  # its place among the call's results
+    embedding: NotRequired[list[float]]
+    pooled_hidden_state: NotRequired[list[float]]
 
 
 def _draft_figures(tally: np.ndarray) -> dict[str, Any]:

@@ -23,11 +23,12 @@ Made = TypeVar("Made")
 Outcome = tuple[bool, str]  # as SGLang gives it. A failure is raised, so the first is always true
 
 
-class LiveWeights:
+class WeightUpdates:
     """An update is all or nothing. Requests that are open when it is ready finish on the old weights, unless
     `abort_all_requests`; later ones wait, and get the new. `flush_cache` changes nothing: old pages always go."""
 
-    _loop: CoreThread
+    def __init__(self, loop: CoreThread) -> None:
+        self._loop = loop
 
     def update_weights_from_disk(
         self, model_path: str | PathLike[str], load_format: str | None = None, *, abort_all_requests: bool = False

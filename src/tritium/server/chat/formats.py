@@ -7,9 +7,9 @@ from typing import Any
 
 from tritium.engine.frontend.grammars import json_rule
 from tritium.engine.frontend.input_processor import InputProcessor
-from tritium.server import replies
+from tritium.server.chat import replies
+from tritium.server.chat.replies import Reply, Schemas
 from tritium.server.options import ServerOptions
-from tritium.server.replies import Reply, Schemas
 
 # What gives a format away in a chat template. The first that is found counts.
 _TOOL_SIGNS = {"<|channel|>": "gpt-oss", "[TOOL_CALLS]": "mistral", "<tool_call>": "qwen", "ipython": "llama3"}

@@ -1,33 +1,59 @@
-"""Logprobs in the format of `/v1/completions`, which gives each token's text and its offset in the choice's text."""
+"""Logprobs in the formats of OpenAI's chat and completions routes."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from tritium.engine.frontend.detokenizer import Detokenizer
+from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.engine.frontend.output_processor import Logprob
+from tritium.errors import InputError
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 Columns = dict[str, list[Any]]
 
 
+def chat_logprobs(input_processor: InputProcessor, meta_info: Any, start: int) -> dict[str, Any]:
+    """Return the logprobs of a chat choice's output tokens from `start` on."""
+
+    def describe(logprob: float, token: int, text: str | None) -> dict[str, Any]:
+        text = text or ""
+        token_bytes = text.encode()
+        if "\ufffd" in text:  # a part of a character
+            with suppress(InputError):
+                token_bytes = input_processor.grammars.tokenizer.decode_bytes([token])
+        return {"token": text, "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(token_bytes)}
+
+    sampled = meta_info["output_token_logprobs"]
+    tops = meta_info.get("output_top_logprobs")
+    content = []
+    for position in range(start, len(sampled)):
+        alternatives = [describe(*entry) for entry in tops[position]] if tops else []
+        content.append(describe(*sampled[position]) | {"top_logprobs": alternatives})
+    return {"content": content}
+
+
 class CompletionLogprobs:
-    """The logprobs of one choice, whose text begins with `echo`: the prompt, or nothing."""
+    """The logprobs of one completion, with each token's text and its offset in the choice's text.
+
+    That text begins with `echo`, which is the prompt or nothing.
+    """
 
     def __init__(self, tokenizer: Any, prompt_ids: np.ndarray, echo: str, hides_special: bool) -> None:
-        self.prompt = _Span(Detokenizer(tokenizer, np.zeros(0), hides_special), offset=0, written=echo)
-        self.output = _Span(Detokenizer(tokenizer, prompt_ids, hides_special), offset=len(echo))
+        self.prompt = _TextCursor(Detokenizer(tokenizer, np.zeros(0), hides_special), offset=0, written=echo)
+        self.output = _TextCursor(Detokenizer(tokenizer, prompt_ids, hides_special), offset=len(echo))
 
-    def take(self, meta: Any) -> Columns:
+    def take(self, meta_info: Any) -> Columns:
         """Return the entries of the tokens that are new in a result's `meta_info`."""
         columns: Columns = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for side, span in ("input", self.prompt), ("output", self.output):
-            scored = meta.get(f"{side}_token_logprobs", [])
-            tops = meta.get(f"{side}_top_logprobs")
-            for position in range(span.num_tokens, len(scored)):
+        for side, cursor in ("input", self.prompt), ("output", self.output):
+            scored = meta_info.get(f"{side}_token_logprobs", [])
+            tops = meta_info.get(f"{side}_top_logprobs")
+            for position in range(cursor.num_tokens, len(scored)):
                 logprob, token, text_alone = scored[position]
-                columns["text_offset"].append(span.offset)
-                label = span.advance(token, text_alone or "")
+                columns["text_offset"].append(cursor.offset)
+                label = cursor.advance(token, text_alone or "")
                 columns["tokens"].append(label)
                 if logprob is None:  # nothing scores a prompt's first token
                     columns["token_logprobs"].append(None)
@@ -38,7 +64,7 @@ class CompletionLogprobs:
         return columns
 
 
-class _Span:
+class _TextCursor:
     """Follows the tokens of a prompt or of an output through their text. `written` is that text, if it is known."""
 
     def __init__(self, detokenizer: Detokenizer, offset: int, written: str | None = None) -> None:

@@ -9,32 +9,39 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field, field_validator
 
-from tritium.server.chat import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    ChatRequest,
-    Chatting,
-    Delta,
-    Function,
-    TranslatedRequest,
-    blocks,
-)
-from tritium.server.service import Served, Service
-from tritium.server.wire import Route, event_stream, reply
+from tritium.server.chat.deltas import Delta, blocks
+from tritium.server.chat.handler import ChatDep
+from tritium.server.chat.request import MAX_MESSAGES, MAX_TOOLS, ChatRequest, Function, TranslatedRequest
+from tritium.server.service import Service, ServiceDep, check_not_aborted
+from tritium.server.wire import StrictJsonRoute, event_stream, json_response
 
-router = APIRouter(route_class=Route)
+router = APIRouter(route_class=StrictJsonRoute)
+# The fields of a request that its response repeats.
+_ECHOED_FIELDS = {
+    "instructions",
+    "max_output_tokens",
+    "temperature",
+    "top_p",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+}
 
 
-class Part(BaseModel):
+class ContentPart(BaseModel):
+    """A text or an image in an item's content."""
+
     type: Literal["input_text", "output_text", "reasoning_text", "text", "input_image"]
     text: str = ""
     image_url: str | None = None
 
 
-Content = str | Annotated[list[Part], Field(fail_fast=True)]
+Content = str | Annotated[list[ContentPart], Field(fail_fast=True)]
 
 
-class Item(BaseModel):
+class InputItem(BaseModel):
+    """An entry of `input`: a message, a function call, its output, or reasoning."""
+
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
     role: str = "user"
     content: Content | None = None
@@ -45,28 +52,45 @@ class Item(BaseModel):
 
 
 class FunctionTool(Function):
+    """An entry of `tools`. Unlike in chat, the function's fields stand beside its type."""
+
     type: Literal["function"]
 
 
 class TextFormat(BaseModel):
+    """The form that the answer must have."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
+    def as_response_format(self) -> dict[str, Any] | None:
+        """Return chat's `response_format` for it."""
+        if self.type == "text":
+            return None
+        json_schema = None if self.schema_ is None else {"schema": self.schema_}
+        return {"type": self.type, "json_schema": json_schema}
+
 
 class TextSettings(BaseModel):
+    """The request's `text`."""
+
     format: TextFormat = TextFormat()
 
 
 class Reasoning(BaseModel):
+    """The request's `reasoning`."""
+
     effort: str | None = None
 
 
 class ResponsesRequest(TranslatedRequest):
+    """The body of `/v1/responses`."""
+
     unsupported = TranslatedRequest.unsupported | dict.fromkeys(
         ("previous_response_id", "conversation", "background", "prompt")
     )
 
-    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+    input: str | Annotated[list[InputItem], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS)
@@ -84,78 +108,87 @@ class ResponsesRequest(TranslatedRequest):
         return include
 
     def as_chat(self) -> ChatRequest:
-        messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-        for item in [Item(content=self.input)] if isinstance(self.input, str) else self.input:
-            if item.type == "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)})
-            elif item.type == "message" and item.role != "assistant":
-                messages.append({"role": item.role, "content": _parts(item.content or "")})
-            else:  # consecutive items of the assistant's are one message
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "content": "", "tool_calls": []})
-                text = item.content if isinstance(item.content, str) else " ".join(e.text for e in item.content or ())
-                if item.type == "function_call":
-                    called = {"name": item.name, "arguments": item.arguments}
-                    messages[-1]["tool_calls"].append({"id": item.call_id, "function": called})
-                else:
-                    field = "content" if item.type == "message" else "reasoning_content"
-                    messages[-1][field] = " ".join(filter(None, [messages[-1].get(field), text]))
+        """Return the chat request that means the same."""
         choice = self.tool_choice
-        form = self.text.format
-        schema = None if form.schema_ is None else {"schema": form.schema_}
         return self.chat_request(
-            messages=messages,
+            messages=self._chat_messages(),
             max_tokens=self.max_output_tokens,
             reasoning_effort=self.reasoning.effort,
             tools=[{"function": tool.model_dump()} for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else {"function": {"name": choice.name}},
             parallel_tool_calls=self.parallel_tool_calls,
-            response_format=None if form.type == "text" else {"type": form.type, "json_schema": schema},
+            response_format=self.text.format.as_response_format(),
         )
 
+    def _chat_messages(self) -> list[dict[str, Any]]:
+        """Return the instructions and the input as chat messages. Consecutive items of the assistant become one."""
+        messages: list[dict[str, Any]] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+        items = [InputItem(content=self.input)] if isinstance(self.input, str) else self.input
+        for item in items:
+            if item.type == "function_call_output":
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _chat_content(item.output)})
+            elif item.type == "message" and item.role != "assistant":
+                messages.append({"role": item.role, "content": _chat_content(item.content or "")})
+            else:
+                if not messages or messages[-1]["role"] != "assistant":
+                    messages.append({"role": "assistant", "content": "", "tool_calls": []})
+                _add_to_reply(messages[-1], item)
+        return messages
 
-def _parts(content: Content) -> Any:
+
+def _add_to_reply(message: dict[str, Any], item: InputItem) -> None:
+    """Add an item of the assistant's to a chat message: a function call, text or reasoning."""
+    if item.type == "function_call":
+        function = {"name": item.name, "arguments": item.arguments}
+        message["tool_calls"].append({"id": item.call_id, "function": function})
+        return
+    text = item.content if isinstance(item.content, str) else " ".join(part.text for part in item.content or ())
+    field = "content" if item.type == "message" else "reasoning_content"
+    message[field] = " ".join(filter(None, [message.get(field), text]))
+
+
+def _chat_content(content: Content) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
-    return [
-        {"type": "image", "url": each.image_url} if each.type == "input_image" else {"type": "text", "text": each.text}
-        for each in content
-    ]
+    parts: list[dict[str, Any]] = []
+    for part in content:
+        if part.type == "input_image":
+            parts.append({"type": "image", "url": part.image_url})
+        else:
+            parts.append({"type": "text", "text": part.text})
+    return parts
 
 
 @router.post("/v1/responses")
-async def responses(request: ResponsesRequest, service: Served, chat: Chatting) -> Response:
-    translated = request.as_chat()
-    response = {"id": translated.ensure_rid("resp_"), "object": "response", "created_at": int(time.time())}
-    response |= {
+async def responses(request: ResponsesRequest, service: ServiceDep, chat: ChatDep) -> Response:
+    """Answer a text or a conversation."""
+    chat_request = request.as_chat()
+    response = {
+        "id": chat_request.ensure_rid("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
         "model": service.name,
         "status": "in_progress",
         "output": [],
         "error": None,
         "incomplete_details": None,
+        **request.model_dump(include=_ECHOED_FIELDS),
     }
-    echoed = {
-        "instructions",
-        "max_output_tokens",
-        "temperature",
-        "top_p",
-        "tools",
-        "tool_choice",
-        "parallel_tool_calls",
-    }
-    response |= request.model_dump(include=echoed)
-    events = _events(service, response, await chat.start(translated))
+    reply = await chat.start(chat_request)
+    events = _events(service, response, reply.deltas)
     if request.stream:
         return event_stream("/v1/responses", events, named=True)
     async for _ in events:
-        pass
-    return reply(response)
+        pass  # making the events fills the response in
+    return json_response(response)
 
 
 async def _events(
     service: Service, response: dict[str, Any], deltas: AsyncIterator[Delta]
 ) -> AsyncIterator[dict[str, Any]]:
-    """They fill `response` in as they go."""
+    """Yield the events of the Responses stream, and fill `response` in on the way."""
     output, numbers, part = response["output"], count(), dict[str, Any]()
 
     def event(kind: str, **fields: Any) -> dict[str, Any]:
@@ -190,11 +223,13 @@ async def _events(
             yield event("function_call_arguments.delta", delta=arguments)
             yield event("function_call_arguments.done", name=name, arguments=arguments)
             yield done(arguments=arguments)
-    service.check_whole(value.output)
+    check_not_aborted(value.output)
     meta, was_cut = value.output["meta_info"], value.finish_reason == "length"
     text = "".join(each["content"][0]["text"] for each in output if each["type"] == "reasoning")
     thought = (
-        await service.off_loop(lambda: service.input_processor.prompt_tokenizer.tokenize(text, False)) if text else []
+        await service.run_in_pool(lambda: service.input_processor.prompt_tokenizer.tokenize(text, False))
+        if text
+        else []
     )
     response["usage"] = {
         "input_tokens": meta["prompt_tokens"],

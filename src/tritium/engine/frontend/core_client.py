@@ -1,0 +1,90 @@
+"""Everything that the frontend asks of the core. No other module of the frontend or the server calls into it.
+
+Each method takes plain values or jobs, and returns a future of plain values. So a core in another process needs only
+another class with these methods.
+"""
+
+from concurrent.futures import Future
+from typing import Any
+
+from tritium.engine.core.engine_core import EngineCore
+from tritium.engine.core.job import Job
+from tritium.engine.core.thread import CoreThread
+from tritium.engine.core.token_trace import TokenTrace
+from tritium.errors import EngineError
+
+
+class CoreClient:
+    """Reaches a core that runs on a thread of this process. Every call is served between two steps, in order.
+
+    A method raises `EngineError` at once if the core has stopped.
+    """
+
+    def __init__(self, thread: CoreThread) -> None:
+        self._thread = thread
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the core takes no more calls, or None while it runs."""
+        return self._thread.stopped
+
+    def ping(self) -> Future[None]:
+        """Ask for nothing, to learn whether the core still takes calls."""
+        return self._thread.call(lambda core: None)
+
+    def submit(self, jobs: list[Job]) -> Future[None]:
+        """Hand jobs to the core, which takes all of them or none."""
+        return self._thread.call(lambda core: core.submit(jobs))
+
+    def abort(self, jobs: list[Job], message: str) -> Future[None]:
+        """End those of the jobs that are still open, with this message in their finish reason."""
+        return self._thread.call(lambda core: core.abort(jobs, message))
+
+    def abort_by_id(self, rid: str) -> Future[None]:
+        """End every open job that has this request id."""
+        return self._thread.call(lambda core: core.abort_named(rid))
+
+    def abort_all(self, message: str) -> Future[None]:
+        """End every open job."""
+        return self._thread.call(lambda core: core.abort(core.jobs.values(), message))
+
+    def fail_all(self, message: str) -> Future[None]:
+        """Raise an `EngineError` in the caller of every open job."""
+
+        def deliver_error(core: EngineCore) -> None:
+            for job in core.jobs.values():
+                job.deliver(EngineError(message))
+
+        return self._thread.call(deliver_error)
+
+    def stats(self) -> Future[dict[str, Any]]:
+        """Ask for the statistics that docs/python-api.md lists."""
+        return self._thread.call(lambda core: core.stats())
+
+    def step_records(self) -> Future[list[Any]]:
+        """Ask for the `StepRecord` of each of the latest steps, oldest first."""
+        return self._thread.call(lambda core: list(core.records))
+
+    def pending_writes(self) -> Future[list[Future[None]]]:
+        """Finish the copies between cache tiers, and ask for the writes that storage has yet to finish."""
+        return self._thread.call(lambda core: core.last_writes())
+
+    def flush(self) -> Future[bool]:
+        """Forget cached prefixes and media features. The answer is False if running requests kept some."""
+        return self._thread.call(lambda core: core.flush())
+
+    def evict_prefixes(self) -> Future[list[Future[None]]]:
+        """Evict every cached page that no request uses from the device. The answer is as for `pending_writes`."""
+
+        def evict(core: EngineCore) -> list[Future[None]]:
+            core.drain()
+            for ledger in core.scheduler.ledgers:
+                ledger.evict(len(ledger.tree.unlocked))
+            return core.last_writes()
+
+        return self._thread.call(evict)
+
+    def trace(self, trace: TokenTrace | None) -> Future[None]:
+        """Add every step that settles from here on to `trace`. None ends the tracing."""
+        watcher = trace.add_step if trace else None
+        return self._thread.call(lambda core: setattr(core, "on_settle", watcher))

@@ -1,0 +1,90 @@
+"""Ends a reply's reasoning at a number of tokens, and lets its answer follow.
+
+A reply that still reasons at its budget is aborted. A second generation goes on from the same tokens and the closing
+tag, and finds nearly all of them in the prefix cache. The caller sees one reply.
+"""
+
+from collections.abc import AsyncIterator
+
+from tritium.engine.frontend.call import Call
+from tritium.engine.frontend.detokenizer import Detokenizer
+from tritium.engine.frontend.output_processor import MetaInfo, Output
+from tritium.engine.frontend.restartable_call import RestartableCall
+from tritium.server.chat.formats import ChatFormat
+from tritium.server.chat.replies import Reply
+
+# It is appended to a text to see which part of the reply the next token would join. No marker begins with it.
+_PROBE = "\N{HORIZONTAL ELLIPSIS}"
+
+
+class ReasoningBudget:
+    """The budget of a call that has one request, and has not been submitted yet.
+
+    `opening` is how the prompt ends, `closing` the text that ends reasoning, and `answer_grammar` constrains the rest.
+    """
+
+    def __init__(
+        self,
+        chat_format: ChatFormat,
+        call: Call,
+        num_tokens: int,
+        opening: str,
+        closing: str,
+        answer_grammar: tuple[str, str] | None,
+    ) -> None:
+        self.chat_format = chat_format
+        self.num_tokens = num_tokens
+        self.opening = opening
+        self.tokenizer = call.input_processor.tokenizer
+        self.closing_ids = call.input_processor.prompt_tokenizer.tokenize(closing, adds_special=False)
+        (self.request,) = call.requests
+        self.call = RestartableCall(call, answer_grammar)
+
+    def abandon(self) -> None:
+        """Abort whichever generation is running."""
+        self.call.abandon()
+
+    async def enforce(self, outputs: AsyncIterator[Output]) -> AsyncIterator[Output]:
+        """Pass the call's outputs on, and from the budget on those of the generation that replaces it."""
+        earlier_ids: list[int] = []  # what the generations that were cut have written
+        earlier_text = ""
+        first_meta: MetaInfo | None = None  # its counts hold, since the later generations' prompts contain output
+        num_checked = 0
+        has_answered = False
+        while output := await anext(outputs, None):
+            meta_info = output["meta_info"].copy()
+            first_meta = first_meta or output["meta_info"]
+            ids = earlier_ids + output["output_ids"]
+            text = earlier_text + output["text"]
+            reason = meta_info["finish_reason"]
+            was_aborted = reason is not None and reason["type"] == "abort"
+
+            # An output may hold several new tokens, and a last one ends the reply anyway.
+            cut = max(self.num_tokens, num_checked + 1)
+            last_cut = len(ids) - 1 if reason else len(ids)
+            num_checked = len(ids)
+            has_room = cut + len(self.closing_ids) < self.request.params.max_new_tokens
+            if cut <= last_cut and has_room and not has_answered and not was_aborted:
+                reply = self._parse_with_probe(ids[:cut])
+                if reply.reasoning.endswith(_PROBE):
+                    ids = earlier_ids = ids[:cut] + self.closing_ids
+                    text = earlier_text = self._decode(ids)
+                    num_checked = len(ids)
+                    meta_info["finish_reason"] = None
+                    outputs = await self.call.restart(ids).async_outputs()
+                else:
+                    has_answered = bool(reply.content.removesuffix(_PROBE).strip() or reply.calls)
+
+            meta_info["prompt_tokens"] = first_meta["prompt_tokens"]
+            meta_info["cached_tokens"] = first_meta["cached_tokens"]
+            meta_info["completion_tokens"] = len(ids)
+            yield Output(text=text, output_ids=ids, meta_info=meta_info, index=0)
+
+    def _parse_with_probe(self, ids: list[int]) -> Reply:
+        parse = self.chat_format.parser(self.opening, {}, None)
+        assert parse
+        return parse(self._decode(ids) + _PROBE, False)
+
+    def _decode(self, ids: list[int]) -> str:
+        detokenizer = Detokenizer(self.tokenizer, self.request.prompt_ids, self.request.params.skip_special_tokens)
+        return detokenizer.finish(ids)

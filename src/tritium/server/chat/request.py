@@ -1,0 +1,126 @@
+"""OpenAI's chat request. The requests of the Responses and Anthropic APIs are translated to it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from tritium.server.protocol import GenerationRequest, RequestBody
+
+MAX_TOOLS = 512
+MAX_MESSAGES = 65536
+# A schema with no other keywords than these describes a plain function signature.
+_SIGNATURE_KEYWORDS = {"type", "properties", "required", "$defs", "title", "description"}
+
+
+class Function(BaseModel):
+    """A function that the model may call."""
+
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    description: str | None = ""
+    parameters: dict[str, Any] | None = None
+
+    def arguments_schema(self) -> dict[str, Any]:
+        """Return the JSON schema of a call's arguments. As in a signature, unnamed arguments are barred."""
+        parameters = self.parameters or {}
+        schema: dict[str, Any] = {"type": "object"}
+        if parameters.keys() <= _SIGNATURE_KEYWORDS:
+            schema["additionalProperties"] = False
+        return schema | parameters
+
+
+class Tool(BaseModel):
+    """An entry of `tools`, or a `tool_choice` that names a function."""
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionCall(BaseModel):
+    """The function and the arguments of an earlier tool call."""
+
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class EarlierToolCall(BaseModel):
+    """A tool call in an assistant's message of the history."""
+
+    id: str = ""
+    function: FunctionCall
+
+
+class Message(BaseModel):
+    """One message of the history. Its other fields, such as `tool_call_id`, reach the chat template as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    tool_calls: list[EarlierToolCall] | None = Field(None, max_length=MAX_TOOLS)
+
+
+class ChatRequest(GenerationRequest):
+    """The body of `/v1/chat/completions`."""
+
+    unsupported = GenerationRequest.unsupported | {"truncate_prompt_tokens": -1}
+    unsupported |= dict.fromkeys(("chat_template", "documents", "add_special_tokens", "echo", "reasoning", "thinking"))
+
+    messages: list[Message] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=128)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    separate_reasoning: bool = True
+    include_reasoning: Literal[True] = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _translate_other_spellings(cls, body: Any) -> Any:
+        """Follow DeepSeek's `thinking` and OpenRouter's `reasoning`, where a field of this route means the same."""
+        if not isinstance(body, dict):
+            return body
+        body = dict(body)
+        if body.get("thinking") in ({"type": "enabled"}, {"type": "disabled"}):
+            body.setdefault("enable_thinking", body.pop("thinking")["type"] == "enabled")
+        if isinstance(body.get("reasoning"), dict) and body["reasoning"].keys() == {"effort"}:
+            body.setdefault("reasoning_effort", body.pop("reasoning")["effort"])
+        return body
+
+    @property
+    def forces_tool_call(self) -> bool:
+        """Whether `tool_choice` is `required` or names a function."""
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def max_tool_calls(self) -> int | None:
+        """How many of a reply's tool calls are returned, or None for all."""
+        return None if self.parallel_tool_calls else 1
+
+
+class TranslatedRequest(RequestBody):
+    """A request of another chat API, which becomes a `ChatRequest`."""
+
+    # These APIs have no place for several choices, and their routes give no logprobs.
+    unsupported = ChatRequest.unsupported | {"n": 1, "logprobs": None, "top_logprobs": None}
+
+    model: str = ""
+    lora_path: str | None = None
+    cache_salt: str | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    stream: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def chat_request(self, **translated: Any) -> ChatRequest:
+        """Return the chat request with these fields, and with every field of the chat route's that came besides."""
+        shared = self.model_dump(include=set(TranslatedRequest.model_fields))
+        chat_fields = ChatRequest.model_fields.keys() - self.unsupported.keys()
+        extras = {name: value for name, value in (self.model_extra or {}).items() if name in chat_fields}
+        translated = {name: value for name, value in translated.items() if value is not None}
+        return ChatRequest.model_validate(shared | extras | translated)
