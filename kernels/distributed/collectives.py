@@ -22,13 +22,22 @@ class Group:
 
     `backend` is gloo's or NCCL's. Without one, the group takes only meta tensors. `before_wait` is called
     between starting a collective and waiting for it.
+
+    The order in which a backend adds the ranks' terms follows the size of the tensor, and so the batch. A
+    `deterministic` group has the backend only move the terms, and adds them itself in the order of the ranks.
     """
 
     def __init__(
-        self, rank: int = 0, size: int = 1, backend: Any = None, before_wait: Callable[[], None] | None = None
+        self,
+        rank: int = 0,
+        size: int = 1,
+        backend: Any = None,
+        before_wait: Callable[[], None] | None = None,
+        deterministic: bool = False,
     ) -> None:
         self.rank, self.size, self.backend, self.handle = rank, size, backend, next(_handles)
         self.before_wait = before_wait
+        self.deterministic = deterministic
         groups[self.handle] = self
 
     @property
@@ -37,8 +46,11 @@ class Group:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks, in place."""
-        if self.size > 1:
-            _ops.all_reduce(x, self.handle)
+        if self.size == 1:
+            return x
+        if self.deterministic and x.is_floating_point():
+            return x.copy_(self.sum_terms(self.all_gather(x)))
+        _ops.all_reduce(x, self.handle)
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:
@@ -53,11 +65,28 @@ class Group:
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """This rank's rows of the sum of x [ranks * rows, ...]."""
-        return _ops.reduce_scatter(x, self.size, self.handle) if self.size > 1 else x
+        if self.size == 1:
+            return x
+        if self.deterministic:
+            return self.sum_terms(self.all_to_all(x))
+        return _ops.reduce_scatter(x, self.size, self.handle)
 
     def all_to_all(self, x: Tensor, sends: Sequence[int] = (), receives: Sequence[int] = ()) -> Tensor:
         """Send each rank its rows of x, and join what comes. Without counts, every rank has as many."""
         return _ops.all_to_all(x, list(sends), list(receives), self.handle) if self.size > 1 else x
+
+    def sum_terms(self, terms: Tensor) -> Tensor:
+        """Return the sum [rows, ...] of terms [ranks * rows, ...], which has each rank's rows one after another."""
+        by_rank = terms.view(self.size, terms.shape[0] // self.size, *terms.shape[1:])
+        return sum_in_order(by_rank) if self.deterministic else by_rank.sum(0)
+
+
+def sum_in_order(terms: Tensor) -> Tensor:
+    """Add terms [count, ...] from first to last, in at least float32. The order of `Tensor.sum` follows the shape."""
+    total = terms[0].to(torch.promote_types(terms.dtype, torch.float32))
+    for term in terms[1:]:
+        total = total + term
+    return total.to(terms.dtype)
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class SpreadExperts:
             parts = stage.all_to_all(compute(arrived, *_choices(stage.all_to_all(addressed))))
         else:
             parts = self._exact(compute, own, addressed)
-        return self.attention.all_gather(parts.view(stage.size, each, -1).sum(0))[: x.shape[0]]
+        return self.attention.all_gather(stage.sum_terms(parts))[: x.shape[0]]
 
     def _exact(self, compute: Compute, own: Tensor, addressed: Tensor) -> Tensor:
         stage, is_wanted = self.stage, addressed.any(1)

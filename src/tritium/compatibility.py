@@ -18,6 +18,7 @@ class Feature(Enum):
     PIPELINE_PARALLEL = "pp_size"
     DATA_PARALLEL = "dp_size"
     EXPERT_PARALLEL = "ep_size"
+    EXPERT_BALANCING = "enable_eplb"
     DP_ATTENTION = "enable_dp_attention"
     TWO_BATCH_OVERLAP = "enable_two_batch_overlap"
     PREFILL_CONTEXT_PARALLEL = "enable_prefill_cp"
@@ -81,7 +82,9 @@ REFUSED_PAIRS = [
     RefusedPair(F.DETERMINISTIC, F.RECURRENT, "the order of a recurrence's sums follows the prefill chunks"),
     RefusedPair(F.DETERMINISTIC, F.MLA_ON_CPU, "it runs on torch there, whose sums depend on the batch"),
     RefusedPair(F.DETERMINISTIC, F.HYPER_CONNECTIONS_ON_CPU, "they run on torch there, whose sums depend on the batch"),
-    RefusedPair(F.DETERMINISTIC, F.TENSOR_PARALLEL, _NOT_WIRED),
+    RefusedPair(
+        F.DETERMINISTIC, F.EXPERT_BALANCING, "a rank adds up its own experts, and which those are follows the load"
+    ),
     RefusedPair(F.SPECULATION, F.FLASHINFER, _HOST_LENGTHS),
     RefusedPair(F.SPECULATION, F.ENCODES_ONLY, "there are no output tokens to draft"),
     RefusedPair(F.DRAFT_TREES, F.SPARSE_ATTENTION, "its cache takes only chains of drafts"),

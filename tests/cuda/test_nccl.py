@@ -30,8 +30,9 @@ def test_collectives_replay_in_a_cuda_graph(tmp_path, size):
         pytest.param("Llama", {"pp_size": 2}, marks=SAMPLED),
         pytest.param("Qwen3Moe", {"tp_size": 2, "ep_size": 2}, marks=SAMPLED),
         pytest.param("Qwen3Moe", {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}, marks=SAMPLED),
+        pytest.param("Llama", {"tp_size": 2, "enable_deterministic_inference": True}, marks=SAMPLED),
     ],
-    ids=["tp", "pp", "ep", "dp attention"],
+    ids=["tp", "pp", "ep", "dp attention", "deterministic"],
 )
 def test_two_gpus_answer_as_transformers_does(tmp_path, family, layout):
     path = save_tiny(tmp_path, family, **MOE if family == "Qwen3Moe" else {})

@@ -3,13 +3,16 @@
 import random
 import time
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 import tritium
 from support import HIDDEN, assert_oracle, assert_same, fixed, prompt_of
+from tritium.kernels.distributed.collectives import Group
 
 # The pool holds few of the requests at once, and the longest prompt is two chunks.
 SMALL = {
@@ -21,6 +24,14 @@ SMALL = {
 }
 PROMPTS = [prompt_of(length, length) for length in (70, 3, 17, 33, 9, 5, 21, 12)]
 MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [1]}
+
+
+def loopback_group(store, size, rank, **options):
+    """Join a gloo group whose ranks are threads of this process."""
+    settings = dist.ProcessGroupGloo._Options()
+    settings._devices = [dist.ProcessGroupGloo.create_device("127.0.0.1")]
+    settings._timeout = timedelta(seconds=60)
+    return Group(rank, size, dist.ProcessGroupGloo(store, rank, size, settings), **options)
 
 
 def is_running(pid):

@@ -42,7 +42,7 @@ TIERS = {"enable_hierarchical_cache": True}
         ({"tp_size": 2, "dist_init_addr": "nowhere"}, "must be HOST:PORT"),
         ({"pp_size": 3, "nnodes": 2, "dist_init_addr": "127.0.0.1:1"}, "2 machines .* cannot share the 3 ranks"),
         ({"pp_size": 2, "speculative_algorithm": "NGRAM"}, "pp_size=2 excludes speculative_algorithm"),
-        ({"tp_size": 2, "enable_deterministic_inference": True}, "enable_deterministic_inference excludes tp_size=2"),
+        ({"tp": 2, "ep": 2, "enable_eplb": True, "enable_deterministic_inference": True}, "excludes enable_eplb"),
         ({"dp_size": 2, "disaggregation_mode": "decode"}, "dp_size=2 excludes disaggregation_mode"),
         ({"enable_pdmux": True, **TIERS}, "enable_pdmux excludes enable_hierarchical_cache"),
         ({"tp_size": 2, "model_impl": "transformers"}, "tp_size=2 excludes a model that runs through"),

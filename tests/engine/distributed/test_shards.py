@@ -1,7 +1,6 @@
 """Every family's weights are split rightly. Threads stand in for processes here, since those take seconds to start."""
 
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -13,22 +12,16 @@ from safetensors.torch import save_file
 from support import Bench, assert_oracle, assert_same, fixed, prompt_of, reference, save_tiny
 from support.hybrids import save_hybrid
 from support.media import assert_matches, network, plain, sound
-from support.ranks import MOE
+from support.ranks import MOE, loopback_group
 from tritium.engine.distributed import launch
 from tritium.engine.frontend.arguments import Arguments
 from tritium.engine.worker import startup
-from tritium.kernels.distributed.collectives import Group, Ranks
+from tritium.kernels.distributed.collectives import Ranks
 from tritium.models.loading.loader import Stored
 from tritium.perf.driver import Driver
 
 PROMPTS = [prompt_of(21), prompt_of(3, 1)]
 SIZES = {"device": "cpu", "page_size": 4, "max_total_tokens": 256, "chunked_prefill_size": 16}
-
-
-def loopback_group(store, size, rank):
-    settings = dist.ProcessGroupGloo._Options()
-    settings._devices, settings._timeout = [dist.ProcessGroupGloo.create_device("127.0.0.1")], timedelta(seconds=60)
-    return Group(rank, size, dist.ProcessGroupGloo(store, rank, size, settings))
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ def option_features(options: Options) -> set[Feature]:
         Feature.PIPELINE_PARALLEL: options.pp_size > 1,
         Feature.DATA_PARALLEL: options.dp_size > 1,
         Feature.EXPERT_PARALLEL: options.ep_size > 1,
+        Feature.EXPERT_BALANCING: options.enable_eplb,
         Feature.DP_ATTENTION: options.enable_dp_attention,
         Feature.TWO_BATCH_OVERLAP: options.enable_two_batch_overlap,
         Feature.PREFILL_CONTEXT_PARALLEL: options.enable_prefill_cp,

@@ -36,8 +36,11 @@ def meta_models(options: Options, choice: Choice, kernels: Kernels, pipeline: Gr
 
 def _build(options: Options, choice: Choice, kernels: Kernels, pipeline: Group | None = None) -> Models:
     layout = Layout.of(options)
-    groups = Group(0, layout.attention), Group(0, layout.width), pipeline or Group()
-    kernels.ranks = Ranks(*groups, expert_blocks=options.ep_size, splits_tokens=options.enable_prefill_cp)
+    attention = Group(0, layout.attention, deterministic=options.enable_deterministic_inference)
+    stage = Group(0, layout.width, deterministic=options.enable_deterministic_inference)
+    kernels.ranks = Ranks(
+        attention, stage, pipeline or Group(), expert_blocks=options.ep_size, splits_tokens=options.enable_prefill_cp
+    )
     return build_models(options, choice, kernels, None)
 
 

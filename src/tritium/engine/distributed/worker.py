@@ -140,7 +140,13 @@ def _join_groups(options: Options, rank: int, driver: Channel, store_port: int) 
     for role, members in Layout.of(options).groups(rank).items():
         uses_nccl = on_gpu and role != "world"
         if (members, uses_nccl) not in joined:
-            joined[members, uses_nccl] = _join_group(store, members, rank, uses_nccl, local_host, interleaver)
+            joined[members, uses_nccl] = Group(
+                members.index(rank),
+                len(members),
+                _open_backend(store, members, rank, uses_nccl, local_host) if len(members) > 1 else None,
+                before_wait=interleaver.switch,
+                deterministic=options.enable_deterministic_inference,
+            )
         groups[role] = joined[members, uses_nccl]
     return Ranks(
         **groups,
@@ -151,12 +157,8 @@ def _join_groups(options: Options, rank: int, driver: Channel, store_port: int) 
     )
 
 
-def _join_group(
-    store: dist.Store, members: range, rank: int, uses_nccl: bool, local_host: str, interleaver: Interleaver
-) -> Group:
+def _open_backend(store: dist.Store, members: range, rank: int, uses_nccl: bool, local_host: str) -> Any:
     """Join one process group, on NCCL or on gloo."""
-    if len(members) == 1:
-        return Group()
     backend_class: Any = dist.ProcessGroupNCCL if uses_nccl else dist.ProcessGroupGloo
     if uses_nccl:
         settings = backend_class.Options()
@@ -165,6 +167,5 @@ def _join_group(
         settings._devices = [backend_class.create_device(local_host)]
         settings._threads = 2
     settings._timeout = _COLLECTIVE_TIMEOUT
-    group_rank = members.index(rank)
-    backend = backend_class(dist.PrefixStore(f"{members} {uses_nccl}", store), group_rank, len(members), settings)
-    return Group(group_rank, len(members), backend, before_wait=interleaver.switch)
+    group_store = dist.PrefixStore(f"{members} {uses_nccl}", store)
+    return backend_class(group_store, members.index(rank), len(members), settings)
