@@ -1,7 +1,8 @@
-"""Low-rank adapters, added to a linear layer's product. Each token has its own adapter, or none.
+"""The op `add_lora`, which adds low-rank adapters to a product. Each row has its own adapter, or none.
 
-Tokens come grouped by their adapter's slot, so a slot's weights are read once for a tile of its tokens. The grid
-depends on the step's shape alone: a program finds its slot and rank on the device, and surplus programs exit.
+A row is a token, or for a mixture of experts a (token, expert) pair. Rows come grouped by slot, so a slot's weights
+are read once for a whole tile of its rows. The grid depends only on the step's shape, which lets a graph hold it: each
+program finds its slot and rank on the device, and surplus programs exit.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,18 +19,36 @@ from tritium.kernels.runtime.registry import Config, Cost, Inputs, Key, Sample, 
 from tritium.kernels.runtime.target import Target
 
 
-def lora_sample(make: Inputs, tokens: int, inputs: int, widths: Sequence[int], ranks: list[list[int]]) -> Sample:
-    slots, most = len(ranks), max(map(max, ranks))
-    down, up = make.normal(slots, len(widths), most, inputs), make.normal(slots, most, sum(widths))
+def lora_sample(
+    make: Inputs,
+    num_tokens: int,
+    num_inputs: int,
+    widths: Sequence[int],
+    ranks: list[list[int]],
+    rows_per_token: int = 1,
+) -> Sample:
+    """Return arguments for `add_lora`, given each slot's rank for each part. Weights that must not be read are NaN."""
+    num_slots = len(ranks)
+    max_rank = max(map(max, ranks))
+    down = make.normal(num_slots, len(widths), max_rank, num_inputs)
+    up = make.normal(num_slots, max_rank, sum(widths))
     if not make.hollow:
-        down.mul_(inputs**-0.5), up.mul_(most**-0.5)
-        for slot, own in enumerate(ranks):
-            for part, columns in enumerate(up[slot].split(list(widths), 1)):
-                down[slot, part, own[part] :] = columns[own[part] :] = torch.nan
-    ids = make.shuffled(tokens)[:, None] % slots
-    ids[3::8] = -1
-    args = make.normal(tokens, inputs), make.normal(tokens, sum(widths)), down, up, make.ints(ranks)
-    return Sample(f"{tokens}x{_family(*args).partition(' ')[2]}", (*args, *group_by_expert(ids, slots), list(widths)))
+        down.mul_(num_inputs**-0.5)
+        up.mul_(max_rank**-0.5)
+        for slot, part_ranks in enumerate(ranks):
+            part_ups = up[slot].split(list(widths), 1)
+            for part, rank in enumerate(part_ranks):
+                down[slot, part, rank:] = torch.nan
+                part_ups[part][rank:] = torch.nan
+
+    num_rows = num_tokens * rows_per_token
+    slot_ids = make.shuffled(num_rows)[:, None] % num_slots
+    slot_ids[3::8] = -1
+    x = make.normal(num_tokens, num_inputs)
+    out = make.normal(num_rows, sum(widths))
+    order, starts = group_by_expert(slot_ids, num_slots)
+    sizes = _family(x, out, down).partition(" ")[2]
+    return Sample(f"{num_tokens}x{sizes}", (x, out, down, up, make.ints(ranks), order, starts, list(widths)))
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
@@ -40,24 +59,32 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield lora_sample(make, 1, 32, (48,), [[4], [2]])
         yield lora_sample(make, 9, 300, (70, 6, 20), [[3, 0, 5], [18, 7, 1], [0, 0, 0]])
         yield lora_sample(make, 37, 40, (136,), [[70]])
+        yield lora_sample(make, 3, 24, (8, 8), [[2, 2], [0, 0], [4, 3]], rows_per_token=3)
 
 
-def _family(x: Tensor, out: Tensor, down: Tensor, *_: Any) -> str:
-    slots, parts, rank, inputs = down.shape
-    return f"{dtype_name(x.dtype)} {inputs}->{out.shape[1]} in {parts}, {slots} of rank {rank}"
+def _family(x: Tensor, out: Tensor, down: Tensor) -> str:
+    """Return the tuning family: all sizes but the number of tokens."""
+    num_slots, num_parts, max_rank, num_inputs = down.shape
+    family = f"{dtype_name(x.dtype)} {num_inputs}->{out.shape[1]} in {num_parts}, {num_slots} of rank {max_rank}"
+    rows_per_token = len(out) // len(x)
+    return family if rows_per_token == 1 else f"{family}, {rows_per_token} rows a token"
 
 
 def _cost(
     x: Tensor, out: Tensor, down: Tensor, up: Tensor, ranks: Tensor, order: Tensor, starts: Tensor, widths: Any
 ) -> Cost:
-    counts, weights = starts.diff()[:-1].long(), (ranks * (ranks.new_tensor(widths) + x.shape[1])).sum(1)
-    moved = counts.sum() * (x.shape[1] + 2 * out.shape[1]) + weights[counts > 0].sum()
-    return Cost(int(moved) * x.element_size(), 2 * int((counts * weights).sum()))
+    rows_by_slot = starts.diff()[:-1].long()
+    weights_by_slot = (ranks * (ranks.new_tensor(widths) + x.shape[1])).sum(1)
+    activations_moved = rows_by_slot.sum() * (x.shape[1] + 2 * out.shape[1])
+    weights_read = weights_by_slot[rows_by_slot > 0].sum()
+    flops = 2 * int((rows_by_slot * weights_by_slot).sum())
+    return Cost(int(activations_moved + weights_read) * x.element_size(), flops)
 
 
-def _realize(make: Inputs, x: Tensor, out: Tensor, down: Tensor, *more: Any) -> Sample:
-    slots, parts, rank, inputs = down.shape
-    return lora_sample(make, len(x), inputs, more[-1], [[rank] * parts] * slots)
+def _realize(make: Inputs, x: Tensor, out: Tensor, down: Tensor, *others: Any) -> Sample:
+    num_slots, num_parts, max_rank, num_inputs = down.shape
+    widths = others[-1]
+    return lora_sample(make, len(x), num_inputs, widths, [[max_rank] * num_parts] * num_slots, len(out) // len(x))
 
 
 @op(
@@ -65,106 +92,179 @@ def _realize(make: Inputs, x: Tensor, out: Tensor, down: Tensor, *more: Any) -> 
     cost=_cost,
     mutates=("out",),
     fake=lambda *_: None,
-    key=lambda x, *args: Key.of(_family(x, *args), len(x)),
+    key=lambda x, out, down, *_: Key.of(_family(x, out, down), len(x)),
     realize=_realize,
 )
 def add_lora(
-    x: Tensor, out: Tensor, down: Tensor, up: Tensor, ranks: Tensor, order: Tensor, starts: Tensor,
+    x: Tensor,
+    out: Tensor,
+    down: Tensor,
+    up: Tensor,
+    ranks: Tensor,
+    order: Tensor,
+    starts: Tensor,
     widths: Sequence[int],
-) -> None:  # fmt: skip
-    """To out [tokens, outputs], add each token's x [tokens, inputs] times its slot's `down`, and then its `up`.
+) -> None:
+    """Add to each row of `out` its input times its slot's `down` matrix, and then times its `up` matrix.
 
-    The outputs are parts of these `widths`, each with matrices of its own: the first ranks[slot, part] rows of
-    down [slots, parts, rank, inputs], and as many of its columns of up [slots, rank, outputs]. No other row is read.
-    `order` and `starts` are from `group_by_expert`, with slots for experts. A token without a slot stays as it is.
+    x is [tokens, inputs] and out is [tokens * k, outputs]: the k consecutive rows of a token share its input.
+    `order` and `starts` come from `group_by_expert` over the rows, with slots in the place of experts. A row without a
+    slot stays as it is.
+
+    The outputs are parts of these `widths`, as in a fused QKV product, and each part has its own matrices. They are
+    the first ranks[slot, part] rows of down [slots, parts, max rank, inputs], and as many rows of the part's columns
+    of up [slots, max rank, outputs]. No other row of either is read.
     """
+    rows_per_token = len(out) // len(x)
+    part_columns = [slice(*edges) for edges in pairwise(accumulate(widths, initial=0))]
     for slot, (start, stop) in enumerate(pairwise(starts[:-1].tolist())):
         if start == stop:
             continue
-        tokens = order[start:stop].long()
-        own, sums = x.index_select(0, tokens).float(), out.index_select(0, tokens).float()
-        for part, columns in enumerate(map(slice, accumulate(widths, initial=0), accumulate(widths))):
-            if rank := int(ranks[slot, part]):
-                narrow = (own @ down[slot, part, :rank].float().T).to(x.dtype)
-                sums[:, columns] += narrow.float() @ up[slot, :rank, columns].float()
-        out.index_copy_(0, tokens, sums.to(out.dtype))
+        rows = order[start:stop].long()
+        inputs = x.index_select(0, rows // rows_per_token).float()
+        sums = out.index_select(0, rows).float()
+        for part, columns in enumerate(part_columns):
+            rank = int(ranks[slot, part])
+            if rank:
+                low_rank = (inputs @ down[slot, part, :rank].float().T).to(x.dtype)
+                sums[:, columns] += low_rank.float() @ up[slot, :rank, columns].float()
+        out.index_copy_(0, rows, sums.to(out.dtype))
 
 
 @jit()
-def _own_tokens(starts: tl.tensor, SLOTS: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_M: tl.constexpr) -> Any:
-    """This program's slot, its tokens' places in `order`, and which of them exist. A surplus program has none."""
-    tile, slots = tl.program_id(0), tl.arange(0, BLOCK_S)
+def _find_tile(starts: tl.tensor, SLOTS: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_M: tl.constexpr) -> Any:
+    """Return this program's slot, the places of its rows in `order`, and which of those places it has.
+
+    Each slot's rows are cut into tiles of BLOCK_M. A surplus program gets the slot SLOTS.
+    """
+    tile = tl.program_id(0)
+    slots = tl.arange(0, BLOCK_S)
     begins = tl.load(starts + slots, mask=slots < SLOTS, other=0)
-    tiles = (tl.load(starts + slots + 1, mask=slots < SLOTS, other=0) - begins + BLOCK_M - 1) // BLOCK_M
-    before = (tl.cumsum(tiles, 0) <= tile) & (slots < SLOTS)
-    slot = tl.sum(before.to(tl.int32), 0)
-    places = tl.load(starts + slot) + (tile - tl.sum(tl.where(before, tiles, 0), 0)) * BLOCK_M + tl.arange(0, BLOCK_M)
+    ends = tl.load(starts + slots + 1, mask=slots < SLOTS, other=0)
+    num_tiles = (ends - begins + BLOCK_M - 1) // BLOCK_M
+    is_earlier = (tl.cumsum(num_tiles, 0) <= tile) & (slots < SLOTS)
+    slot = tl.sum(is_earlier.to(tl.int32), 0)
+    tile_in_slot = tile - tl.sum(tl.where(is_earlier, num_tiles, 0), 0)
+    places = tl.load(starts + slot) + tile_in_slot * BLOCK_M + tl.arange(0, BLOCK_M)
     return slot, places.to(tl.int64), places < tl.load(starts + slot + 1)
 
 
 @jit()
 def _lora_down(
-    x: tl.tensor, down: tl.tensor, ranks: tl.tensor, order: tl.tensor, starts: tl.tensor, narrow: tl.tensor,
-    INPUTS: tl.constexpr, BLOCK_K: tl.constexpr, SLOTS: tl.constexpr, PARTS: tl.constexpr, RANK: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr,
-) -> None:  # fmt: skip
-    slot, places, live = _own_tokens(starts, SLOTS, BLOCK_S, BLOCK_M)
-    part, first, split = tl.program_id(1) % PARTS, tl.program_id(1) // PARTS * BLOCK_R, tl.program_id(2)
+    x: tl.tensor,
+    down: tl.tensor,
+    ranks: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    low_rank: tl.tensor,
+    INPUTS: tl.constexpr,
+    ROWS_PER_TOKEN: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+) -> None:
+    """Multiply a tile of rows by BLOCK_R rows of one part's `down`, over one of SPLITS shares of the inputs.
+
+    low_rank is [rows, PARTS, SPLITS, RANK], with the rows in the grouped order.
+    """
+    slot, places, is_live = _find_tile(starts, SLOTS, BLOCK_S, BLOCK_M)
+    part = tl.program_id(1) % PARTS
+    first_rank = tl.program_id(1) // PARTS * BLOCK_R
+    split = tl.program_id(2)
     rank = tl.load(ranks + slot * PARTS + part, mask=slot < SLOTS, other=0)
-    if first >= rank:
+    if first_rank >= rank:
         return
-    tokens, rows = tl.load(order + places, mask=live, other=0).to(tl.int64), first + tl.arange(0, BLOCK_R)
-    source = down + ((slot.to(tl.int64) * PARTS + part) * RANK + rows[None, :]) * INPUTS
+
+    tokens = (tl.load(order + places, mask=is_live, other=0) // ROWS_PER_TOKEN).to(tl.int64)
+    rank_ids = first_rank + tl.arange(0, BLOCK_R)
+    down_rows = down + ((slot.to(tl.int64) * PARTS + part) * RANK + rank_ids[None, :]) * INPUTS
     acc = tl.zeros([BLOCK_M, BLOCK_R], tl.float32)
-    for base in range(split * BLOCK_K, INPUTS, SPLITS * BLOCK_K):
-        inputs = base + tl.arange(0, BLOCK_K)
-        own = tl.load(
-            x + tokens[:, None] * INPUTS + inputs[None, :], mask=live[:, None] & (inputs < INPUTS)[None, :], other=0.0
-        )
-        weights = tl.load(source + inputs[:, None], mask=(inputs < INPUTS)[:, None] & (rows < rank)[None, :], other=0.0)
-        acc = tl.dot(own, weights, acc, input_precision="ieee")
-    target = narrow + ((places[:, None] * PARTS + part) * SPLITS + split) * RANK + rows[None, :]
-    tl.store(target, acc, mask=live[:, None] & (rows < RANK)[None, :])
+    for first_input in range(split * BLOCK_K, INPUTS, SPLITS * BLOCK_K):
+        input_ids = first_input + tl.arange(0, BLOCK_K)
+        x_mask = is_live[:, None] & (input_ids < INPUTS)[None, :]
+        x_tile = tl.load(x + tokens[:, None] * INPUTS + input_ids[None, :], mask=x_mask, other=0.0)
+        down_mask = (input_ids < INPUTS)[:, None] & (rank_ids < rank)[None, :]
+        down_tile = tl.load(down_rows + input_ids[:, None], mask=down_mask, other=0.0)
+        acc = tl.dot(x_tile, down_tile, acc, input_precision="ieee")
+    target = low_rank + ((places[:, None] * PARTS + part) * SPLITS + split) * RANK + rank_ids[None, :]
+    tl.store(target, acc, mask=is_live[:, None] & (rank_ids < RANK)[None, :])
 
 
 @jit()
 def _lora_up(
-    narrow: tl.tensor, up: tl.tensor, ranks: tl.tensor, order: tl.tensor, starts: tl.tensor, out: tl.tensor,
-    EDGES: tl.constexpr, BLOCK_N: tl.constexpr, SLOTS: tl.constexpr, PARTS: tl.constexpr, RANK: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr,
-) -> None:  # fmt: skip
-    slot, places, live = _own_tokens(starts, SLOTS, BLOCK_S, BLOCK_M)
-    # No tile of columns lies in two parts.
-    tile, part, first, stop = tl.program_id(1), 0, 0, 0
+    low_rank: tl.tensor,
+    up: tl.tensor,
+    ranks: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    out: tl.tensor,
+    EDGES: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SLOTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+) -> None:
+    """Sum the splits of a tile of `low_rank`, multiply them by BLOCK_N columns of `up`, and add the result to `out`.
+
+    EDGES has the first column of each part, and then the number of outputs.
+    """
+    slot, places, is_live = _find_tile(starts, SLOTS, BLOCK_S, BLOCK_M)
+
+    # Each part's columns are tiled apart, so that no tile lies in two parts.
+    column_tile = tl.program_id(1)
+    part = 0
+    first_column = 0
+    part_end = 0
     for i in tl.static_range(PARTS):
-        part = tl.where(tile >= 0, i, part)
-        first = tl.where(tile >= 0, EDGES[i] + tile * BLOCK_N, first)
-        stop = tl.where(tile >= 0, EDGES[i + 1], stop)
-        tile -= (EDGES[i + 1] - EDGES[i] + BLOCK_N - 1) // BLOCK_N
+        part = tl.where(column_tile >= 0, i, part)
+        first_column = tl.where(column_tile >= 0, EDGES[i] + column_tile * BLOCK_N, first_column)
+        part_end = tl.where(column_tile >= 0, EDGES[i + 1], part_end)
+        column_tile -= (EDGES[i + 1] - EDGES[i] + BLOCK_N - 1) // BLOCK_N
     rank = tl.load(ranks + slot * PARTS + part, mask=slot < SLOTS, other=0)
     if rank == 0:
         return
-    tokens, columns = tl.load(order + places, mask=live, other=0).to(tl.int64), first + tl.arange(0, BLOCK_N)
+
+    rows = tl.load(order + places, mask=is_live, other=0).to(tl.int64)
+    columns = first_column + tl.arange(0, BLOCK_N)
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for base in range(0, rank, BLOCK_R):
-        rows, own = base + tl.arange(0, BLOCK_R), tl.zeros([BLOCK_M, BLOCK_R], tl.float32)
+    for first_rank in range(0, rank, BLOCK_R):
+        rank_ids = first_rank + tl.arange(0, BLOCK_R)
+        summed = tl.zeros([BLOCK_M, BLOCK_R], tl.float32)
         for split in tl.static_range(SPLITS):
-            source = narrow + ((places[:, None] * PARTS + part) * SPLITS + split) * RANK + rows[None, :]
-            own += tl.load(source, mask=live[:, None] & (rows < RANK)[None, :], other=0.0)
-        weights = tl.load(
-            up + (slot.to(tl.int64) * RANK + rows[:, None]) * EDGES[PARTS] + columns[None, :],
-            mask=(rows < rank)[:, None] & (columns < stop)[None, :], other=0.0,
-        )  # fmt: skip
-        acc = tl.dot(own.to(weights.dtype), weights, acc, input_precision="ieee")
-    target, mask = out + tokens[:, None] * EDGES[PARTS] + columns[None, :], live[:, None] & (columns < stop)[None, :]
-    tl.store(target, (tl.load(target, mask=mask, other=0.0) + acc).to(out.dtype.element_ty), mask=mask)
+            source = low_rank + ((places[:, None] * PARTS + part) * SPLITS + split) * RANK + rank_ids[None, :]
+            summed += tl.load(source, mask=is_live[:, None] & (rank_ids < RANK)[None, :], other=0.0)
+        up_rows = up + (slot.to(tl.int64) * RANK + rank_ids[:, None]) * EDGES[PARTS]
+        up_mask = (rank_ids < rank)[:, None] & (columns < part_end)[None, :]
+        up_tile = tl.load(up_rows + columns[None, :], mask=up_mask, other=0.0)
+        acc = tl.dot(summed.to(up_tile.dtype), up_tile, acc, input_precision="ieee")
+
+    target = out + rows[:, None] * EDGES[PARTS] + columns[None, :]
+    mask = is_live[:, None] & (columns < part_end)[None, :]
+    total = tl.load(target, mask=mask, other=0.0) + acc
+    tl.store(target, total.to(out.dtype.element_ty), mask=mask)
 
 
-def _default(target: Target, x: Tensor, *_: Any) -> Config:
-    """Few tokens make few tiles, so their inputs are split among more programs."""
-    tokens, block = next_power_of_2(len(x)), 64 if x.dtype == torch.float32 and target.capability else 128
-    splits = 1 if x.shape[1] <= 2 * block or tokens > 2048 else 4 if x.shape[1] < 2048 or tokens > 256 else 8
-    block_m = 16 if tokens <= 256 or block == 64 else 64
+def _config_for(target: Target, x: Tensor, num_tokens: int) -> Config:
+    """Return the configuration for so many tokens. Few tokens make few tiles, so more programs split their inputs."""
+    size_class = next_power_of_2(num_tokens)
+    num_inputs = x.shape[1]
+    block = 64 if x.dtype == torch.float32 and target.capability else 128
+    if num_inputs <= 2 * block or size_class > 2048:
+        splits = 1
+    elif num_inputs < 2048 or size_class > 256:
+        splits = 4
+    else:
+        splits = 8
+    block_m = 16 if size_class <= 256 or block == 64 else 64
     return {"BLOCK_M": block_m, "BLOCK_N": block, "BLOCK_K": block, "SPLITS": splits, "num_warps": 4}
 
 
@@ -172,18 +272,44 @@ _SPACE = Space(BLOCK_M=(16, 64), BLOCK_N=(64, 128, 256), BLOCK_K=(64, 128, 256),
 
 
 @add_lora.implementation(
-    "triton", space=_SPACE, default=_default, invariant=lambda target, x, *_: _default(target, x[:1])
+    "triton",
+    space=_SPACE,
+    default=lambda target, x, *_: _config_for(target, x, len(x)),
+    invariant=lambda target, x, *_: _config_for(target, x, 1),
 )
 def _launch(
-    x: Tensor, out: Tensor, down: Tensor, up: Tensor, ranks: Tensor, order: Tensor, starts: Tensor,
-    widths: Sequence[int], config: Config,
-) -> None:  # fmt: skip
-    (slots, parts, rank, inputs), shared = down.shape, dict(config)
-    block_k, block_n, block_r = shared.pop("BLOCK_K"), shared.pop("BLOCK_N"), 16 if rank <= 16 else 32
-    shared |= {"SLOTS": slots, "PARTS": parts, "RANK": rank, "BLOCK_S": next_power_of_2(slots), "BLOCK_R": block_r}
-    tiles, tables = min(len(x) // config["BLOCK_M"] + slots, len(x)), (ranks, order, starts)
-    narrow = x.new_empty(len(x), parts, config["SPLITS"], rank, dtype=torch.float32)
-    grid = tiles, parts * cdiv(rank, block_r), config["SPLITS"]
-    launch(_lora_down, grid, x, down, *tables, narrow, INPUTS=inputs, BLOCK_K=block_k, **shared)
-    columns, edges = sum(cdiv(width, block_n) for width in widths), tuple(accumulate(widths, initial=0))
-    launch(_lora_up, (tiles, columns), narrow, up, *tables, out, EDGES=edges, BLOCK_N=block_n, num_stages=1, **shared)
+    x: Tensor,
+    out: Tensor,
+    down: Tensor,
+    up: Tensor,
+    ranks: Tensor,
+    order: Tensor,
+    starts: Tensor,
+    widths: Sequence[int],
+    config: Config,
+) -> None:
+    """Launch the down projection into a float32 scratch tensor, and then the up projection."""
+    num_slots, num_parts, max_rank, num_inputs = down.shape
+    num_rows = len(out)
+    shared = dict(config)
+    block_k = shared.pop("BLOCK_K")
+    block_n = shared.pop("BLOCK_N")
+    block_r = 16 if max_rank <= 16 else 32
+    shared |= {
+        "SLOTS": num_slots,
+        "PARTS": num_parts,
+        "RANK": max_rank,
+        "BLOCK_S": next_power_of_2(num_slots),
+        "BLOCK_R": block_r,
+    }
+    # Each slot may end in a partial tile, and no tile is empty.
+    max_tiles = min(num_rows // config["BLOCK_M"] + num_slots, num_rows)
+    low_rank = x.new_empty(num_rows, num_parts, config["SPLITS"], max_rank, dtype=torch.float32)
+
+    down_grid = (max_tiles, num_parts * cdiv(max_rank, block_r), config["SPLITS"])
+    down_constants = {"INPUTS": num_inputs, "ROWS_PER_TOKEN": num_rows // len(x), "BLOCK_K": block_k}
+    launch(_lora_down, down_grid, x, down, ranks, order, starts, low_rank, **down_constants, **shared)
+
+    up_grid = (max_tiles, sum(cdiv(width, block_n) for width in widths))
+    up_constants = {"EDGES": tuple(accumulate(widths, initial=0)), "BLOCK_N": block_n, "num_stages": 1}
+    launch(_lora_up, up_grid, low_rank, up, ranks, order, starts, out, **up_constants, **shared)

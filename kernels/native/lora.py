@@ -1,4 +1,4 @@
-"""The C++ kernel of `add_lora`. It gives a token the same bits whatever batch it is in."""
+"""The C++ implementation of `add_lora`. It gives a row the same bits whatever batch the row is in."""
 
 from collections.abc import Sequence
 
@@ -11,12 +11,26 @@ from tritium.kernels.native.library import call, unsupported
 
 @add_lora.implementation("native", unsupported=unsupported, native=True)
 def _add_lora(
-    x: Tensor, out: Tensor, down: Tensor, up: Tensor, ranks: Tensor, order: Tensor, starts: Tensor,
+    x: Tensor,
+    out: Tensor,
+    down: Tensor,
+    up: Tensor,
+    ranks: Tensor,
+    order: Tensor,
+    starts: Tensor,
     widths: Sequence[int],
-) -> None:  # fmt: skip
-    (slots, parts, rank, inputs), outputs = down.shape, up.shape[2]
-    for rows, width in (x, inputs), (out, outputs):
-        if rows.dtype != torch.float32 or rows.shape != (len(x), width) or not rows.is_contiguous():
-            raise ValueError(f"expected contiguous float32 rows of {width}, got {rows.dtype} {list(rows.shape)}")
-    work, sizes = len(x) * rank * (parts * inputs + outputs), (slots, parts, rank, inputs, outputs, *widths)
+) -> None:
+    """Check the layout of the rows, which the kernel takes on trust, and call it."""
+    num_slots, num_parts, max_rank, num_inputs = down.shape
+    num_outputs = up.shape[2]
+    rows_per_token = len(out) // len(x)
+    _check_rows(x, len(x), num_inputs)
+    _check_rows(out, len(x) * rows_per_token, num_outputs)
+    work = len(out) * max_rank * (num_parts * num_inputs + num_outputs)
+    sizes = (num_slots, num_parts, max_rank, num_inputs, num_outputs, rows_per_token, *widths)
     call("add_lora", work, (x, out, down, up, ranks, order, starts), sizes)
+
+
+def _check_rows(rows: Tensor, num_rows: int, width: int) -> None:
+    if rows.dtype != torch.float32 or rows.shape != (num_rows, width) or not rows.is_contiguous():
+        raise ValueError(f"expected contiguous float32 rows of {width}, got {rows.dtype} {list(rows.shape)}")

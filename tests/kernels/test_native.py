@@ -79,7 +79,7 @@ def test_adapters_at_any_size(width):
         rng = random.Random(seed)
         widths = [rng.choice([1, 15, 64, 200]) for _ in range(rng.randint(1, 3))]
         ranks = [[rng.choice([0, 1, 4, 7, 33]) for _ in widths] for _ in range(rng.randint(0, 3))] + [[2] * len(widths)]
-        sizes = rng.choice([1, 2, 7, 30, 130]), rng.choice([3, 16, 50, 192]), widths, ranks
+        sizes = rng.choice([1, 2, 7, 30, 130]), rng.choice([3, 16, 50, 192]), widths, ranks, rng.choice([1, 3])
         sample, same = (lora_sample(Inputs(CPU, torch.float32, False, seed), *sizes) for _ in range(2))
         assert_matches(add_lora, torch.float32, run(add_lora, sample), sample, same)
 
