@@ -1,4 +1,4 @@
-"""Groups of ranks, and their collectives as ops, so that compiled layers and graphs can hold them."""
+"""Process groups and their collectives, which are torch ops so that compiled layers and graphs can hold them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,13 +18,9 @@ _handles = count()
 
 
 class Group:
-    """Every rank of a group makes the same calls in the same order. For one rank, each returns its argument.
+    """A process group. All its ranks must call the same collectives in the same order.
 
-    `backend` is gloo's or NCCL's. Without one, the group takes only meta tensors. `before_wait` is called
-    between starting a collective and waiting for it.
-
-    The order in which a backend adds the ranks' terms follows the size of the tensor, and so the batch. A
-    `deterministic` group has the backend only move the terms, and adds them itself in the order of the ranks.
+    In a group of one rank, every collective returns its argument.
     """
 
     def __init__(
@@ -35,9 +31,19 @@ class Group:
         before_wait: Callable[[], None] | None = None,
         deterministic: bool = False,
     ) -> None:
-        self.rank, self.size, self.backend, self.handle = rank, size, backend, next(_handles)
+        """`backend` is gloo's or NCCL's process group. Without one, the group takes only meta tensors.
+
+        `before_wait` is called between starting a collective and waiting for it.
+
+        The order in which a backend adds the ranks' terms follows the size of the tensor, and so the batch. A
+        `deterministic` group has the backend only move the terms, and adds them itself in the order of the ranks.
+        """
+        self.rank = rank
+        self.size = size
+        self.backend = backend
         self.before_wait = before_wait
         self.deterministic = deterministic
+        self.handle = next(_handles)
         groups[self.handle] = self
 
     @property
@@ -45,7 +51,7 @@ class Group:
         return self.rank == self.size - 1
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over the ranks, in place."""
+        """Replace x with its sum over the ranks, and return it."""
         if self.size == 1:
             return x
         if self.deterministic and x.is_floating_point():
@@ -54,26 +60,31 @@ class Group:
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """The first rank's, in place."""
+        """Replace x with the first rank's, and return it."""
         if self.size > 1:
             _ops.broadcast(x, self.handle)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Each rank's x [rows, ...], one after another."""
+        """Return every rank's x [rows, ...], one after another: [ranks * rows, ...]."""
         return _ops.all_gather(x, self.size, self.handle) if self.size > 1 else x
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """This rank's rows of the sum of x [ranks * rows, ...]."""
+        """Return this rank's rows [rows, ...] of the sum of x [ranks * rows, ...] over the ranks."""
         if self.size == 1:
             return x
         if self.deterministic:
             return self.sum_terms(self.all_to_all(x))
         return _ops.reduce_scatter(x, self.size, self.handle)
 
-    def all_to_all(self, x: Tensor, sends: Sequence[int] = (), receives: Sequence[int] = ()) -> Tensor:
-        """Send each rank its rows of x, and join what comes. Without counts, every rank has as many."""
-        return _ops.all_to_all(x, list(sends), list(receives), self.handle) if self.size > 1 else x
+    def all_to_all(self, x: Tensor, send_counts: Sequence[int] = (), receive_counts: Sequence[int] = ()) -> Tensor:
+        """Send each rank its rows of x, and return the rows that arrive, in the order of their ranks.
+
+        The counts give the number of rows for each rank. Without them, every rank sends and receives as many.
+        """
+        if self.size == 1:
+            return x
+        return _ops.all_to_all(x, list(send_counts), list(receive_counts), self.handle)
 
     def sum_terms(self, terms: Tensor) -> Tensor:
         """Return the sum [rows, ...] of terms [ranks * rows, ...], which has each rank's rows one after another."""
@@ -91,70 +102,82 @@ def sum_in_order(terms: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Ranks:
-    """One rank's place in a replica, as the layers need to know it."""
+    """The process groups of one rank, and how the layers are split among them."""
 
-    attention: Group = field(default_factory=Group)  # they run the same requests, and split heads and vocabulary
-    stage: Group = field(default_factory=Group)  # whole attention groups, which split MLPs and experts
-    pipeline: Group = field(default_factory=Group)  # the ranks in this place of each stage
-    world: Group = field(default_factory=Group)  # those of all replicas, for tensors on the host
-    expert_blocks: int = 1  # the experts form so many blocks, and neighbouring ranks have a slice each of one
-    moves_experts: bool = False
-    splits_tokens: bool = False  # the layers that can do so split an attention group's tokens, not their heads
+    # The ranks that run the same requests. They split the attention heads and the vocabulary.
+    attention: Group = field(default_factory=Group)
+    # All attention groups of a pipeline stage (the tensor-parallel group). They split the MLPs and the experts.
+    stage: Group = field(default_factory=Group)
+    # The rank in this position of each pipeline stage.
+    pipeline: Group = field(default_factory=Group)
+    # The ranks of all replicas. It takes tensors on the host.
+    world: Group = field(default_factory=Group)
+    # `ep_size`: the experts form so many blocks. With more ranks than blocks, neighbours hold a slice each of one.
+    expert_blocks: int = 1
+    moves_experts: bool = False  # `enable_eplb`
+    splits_tokens: bool = False  # `enable_prefill_cp`: layers that can do so split a step's tokens, not their heads
     interleaver: Interleaver = field(default_factory=Interleaver)  # its `switch` is the groups' `before_wait`
 
-    def layers(self, count: int) -> range:
-        """This stage's. The last has the head, so it is never among those with one more."""
-        (each, more), stage = divmod(count, self.pipeline.size), self.pipeline.rank
-        start = stage * each + min(stage, more)
-        return range(start, start + each + (stage < more))
+    def layers(self, num_layers: int) -> range:
+        """Return the layers of this pipeline stage. Any left over go to the first stages, as the last has the head."""
+        stage = self.pipeline.rank
+        layers_per_stage, num_left_over = divmod(num_layers, self.pipeline.size)
+        start = stage * layers_per_stage + min(stage, num_left_over)
+        num_extra = 1 if stage < num_left_over else 0
+        return range(start, start + layers_per_stage + num_extra)
 
     def least(self, counts: Sequence[int]) -> list[int]:
-        """For each count, the least that any rank has."""
+        """Return the minimum of each count over the ranks of all replicas."""
         return self.world.all_gather(torch.tensor([counts])).amin(0).tolist()
 
 
-def _finish(group: int, work: Any) -> None:
-    if before_wait := groups[group].before_wait:
+def _wait(group: int, work: Any) -> None:
+    """Wait for a collective that has been started."""
+    before_wait = groups[group].before_wait
+    if before_wait:
         before_wait()
     work.wait()
 
 
 def _all_reduce(x: Tensor, group: int) -> None:
     if x.numel():
-        _finish(group, groups[group].backend.allreduce([x]))
+        _wait(group, groups[group].backend.allreduce([x]))
 
 
 def _broadcast(x: Tensor, group: int) -> None:
     if x.numel():
-        _finish(group, groups[group].backend.broadcast([x]))
+        _wait(group, groups[group].backend.broadcast([x]))
 
 
-def _gathered(x: Tensor, size: int, group: int) -> Tensor:
+def _all_gather_output(x: Tensor, size: int, group: int) -> Tensor:
     return x.new_empty(size * x.shape[0], *x.shape[1:])
 
 
 def _all_gather(x: Tensor, size: int, group: int) -> Tensor:
-    if (out := _gathered(x, size, group)).numel():
-        _finish(group, groups[group].backend._allgather_base(out, x.contiguous()))
+    out = _all_gather_output(x, size, group)
+    if out.numel():
+        _wait(group, groups[group].backend._allgather_base(out, x.contiguous()))
     return out
 
 
-def _scattered(x: Tensor, size: int, group: int) -> Tensor:
+def _reduce_scatter_output(x: Tensor, size: int, group: int) -> Tensor:
     return x.new_empty(x.shape[0] // size, *x.shape[1:])
 
 
 def _reduce_scatter(x: Tensor, size: int, group: int) -> Tensor:
-    _finish(group, groups[group].backend._reduce_scatter_base(out := _scattered(x, size, group), x.contiguous()))
+    out = _reduce_scatter_output(x, size, group)
+    _wait(group, groups[group].backend._reduce_scatter_base(out, x.contiguous()))
     return out
 
 
-def _received(x: Tensor, sends: list[int], receives: list[int], group: int) -> Tensor:
-    return x.new_empty(sum(receives) if receives else x.shape[0], *x.shape[1:])
+def _all_to_all_output(x: Tensor, send_counts: list[int], receive_counts: list[int], group: int) -> Tensor:
+    num_rows = sum(receive_counts) if receive_counts else x.shape[0]
+    return x.new_empty(num_rows, *x.shape[1:])
 
 
-def _all_to_all(x: Tensor, sends: list[int], receives: list[int], group: int) -> Tensor:
-    out = _received(x, sends, receives, group)
-    _finish(group, groups[group].backend.alltoall_base(out, x.contiguous(), receives, sends))
+def _all_to_all(x: Tensor, send_counts: list[int], receive_counts: list[int], group: int) -> Tensor:
+    out = _all_to_all_output(x, send_counts, receive_counts, group)
+    _wait(group, groups[group].backend.alltoall_base(out, x.contiguous(), receive_counts, send_counts))
     return out
 
 
@@ -163,6 +186,7 @@ _library = torch.library.Library(NAMESPACE, "DEF")
 
 
 def _declare(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Register a collective as a torch op. `fake` makes its empty output, for tracing and for the meta device."""
     name = _library.define(schema)
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
@@ -170,7 +194,11 @@ def _declare(schema: str, function: Callable[..., Any], fake: Callable[..., Any]
 
 _declare("all_reduce(Tensor(a!) x, int group) -> ()", _all_reduce, lambda x, group: None)
 _declare("broadcast(Tensor(a!) x, int group) -> ()", _broadcast, lambda x, group: None)
-_declare("all_gather(Tensor x, int size, int group) -> Tensor", _all_gather, _gathered)
-_declare("reduce_scatter(Tensor x, int size, int group) -> Tensor", _reduce_scatter, _scattered)
-_declare("all_to_all(Tensor x, int[] sends, int[] receives, int group) -> Tensor", _all_to_all, _received)
+_declare("all_gather(Tensor x, int size, int group) -> Tensor", _all_gather, _all_gather_output)
+_declare("reduce_scatter(Tensor x, int size, int group) -> Tensor", _reduce_scatter, _reduce_scatter_output)
+_declare(
+    "all_to_all(Tensor x, int[] send_counts, int[] receive_counts, int group) -> Tensor",
+    _all_to_all,
+    _all_to_all_output,
+)
 _ops = torch.ops.tritium_ranks

@@ -1,8 +1,14 @@
-"""Context parallelism's shares: which of a step's tokens a rank runs, as a step of their own."""
+"""The context-parallel split: which of a step's tokens a rank runs, laid out as a step of their own.
+
+A step's tokens are cut into 2 * ranks equal chunks. Each rank takes an early chunk and the matching late one (a zigzag
+split), so that under a causal mask all ranks attend to about as many keys. With two ranks:
+
+    chunk   0  1  2  3
+    rank    0  1  1  0
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,106 +18,188 @@ from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config, Cost, Inputs, Key, Sample, Space, op
 
 
-def _sample(make: Inputs, query_lens: Sequence[int], padding: int, rank: int, ranks: int) -> Sample:
-    starts, count = [0, *accumulate(query_lens)], len(query_lens)
-    seq_lens = torch.cat([make.ints(query_lens) + make.below(900, count), make.ints([0] * padding)])
-    layout = make.shuffled(count + padding), make.ints(starts + starts[-1:] * padding), seq_lens
-    args = make.shuffled(starts[-1] + padding), *layout, max(query_lens) == 1, rank, ranks
-    return Sample(f"{starts[-1]} of {count} for rank {rank} of {ranks}", args)
+def _sample(make: Inputs, query_lens: Sequence[int], num_padding: int, rank: int, ranks: int) -> Sample:
+    """Return a step of these requests, followed by `num_padding` requests and tokens of padding."""
+    num_requests = len(query_lens)
+    num_tokens = sum(query_lens)
+    real_lens = make.ints(query_lens) + make.below(900, num_requests)
+    seq_lens = torch.cat([real_lens, make.ints([0] * num_padding)])
+    rows = make.shuffled(num_requests + num_padding)
+    query_starts = make.ints([0, *accumulate(query_lens)] + [num_tokens] * num_padding)
+    slots = make.shuffled(num_tokens + num_padding)
+    uniform = max(query_lens) == 1
+    name = f"{num_tokens} of {num_requests} for rank {rank} of {ranks}"
+    return Sample(name, (slots, rows, query_starts, seq_lens, uniform, rank, ranks))
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
     scale = 100 if make.full_size else 1
-    yield _sample(make, [1] * 7 * scale, 2, 1, 2)
-    yield _sample(make, [1, 20 * scale, 9 * scale], 3, 2, 3)
+    yield _sample(make, [1] * 7 * scale, num_padding=2, rank=1, ranks=2)
+    yield _sample(make, [1, 20 * scale, 9 * scale], num_padding=3, rank=2, ranks=3)
 
 
-def _realize(make: Inputs, slots: Tensor, *args: Any) -> Sample:
-    return _sample(make, [1] * len(slots) if args[3] else [len(slots)], 0, *args[4:])
+def _realize(
+    make: Inputs,
+    slots: Tensor,
+    rows: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    uniform: bool,
+    rank: int,
+    ranks: int,
+) -> Sample:
+    query_lens = [1] * len(slots) if uniform else [len(slots)]
+    return _sample(make, query_lens, 0, rank, ranks)
 
 
-def _empty(slots: Tensor, rows: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    own = 2 * cdiv(slots.shape[0], 2 * args[4])
-    requests = own if args[2] else 2 * rows.shape[0]
-    return tuple(slots.new_empty(size) for size in (own, own, requests, requests + 1, requests, slots.shape[0]))
+def _empty_outputs(
+    slots: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool, rank: int, ranks: int
+) -> tuple[Tensor, ...]:
+    num_tokens = slots.shape[0]
+    local_tokens = 2 * cdiv(num_tokens, 2 * ranks)
+    local_requests = local_tokens if uniform else 2 * rows.shape[0]
+    sizes = (local_tokens, local_tokens, local_requests, local_requests + 1, local_requests, num_tokens)
+    return tuple(slots.new_empty(size) for size in sizes)
 
 
-@op(
-    samples=_samples,
-    cost=lambda *args: Cost(sum(each.nbytes for each in (*args[1:4], *_empty(*args))), 0),
-    key=lambda slots, *args: Key.of("decode" if args[3] else "ragged", len(slots)),
-    realize=_realize,
-    fake=_empty,
-)
+def _cost(
+    slots: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool, rank: int, ranks: int
+) -> Cost:
+    outputs = _empty_outputs(slots, rows, query_starts, seq_lens, uniform, rank, ranks)
+    return Cost(sum(tensor.nbytes for tensor in (rows, query_starts, seq_lens, *outputs)), 0)
+
+
+def _key(
+    slots: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool, rank: int, ranks: int
+) -> Key:
+    return Key.of("decode" if uniform else "ragged", len(slots))
+
+
+@op(samples=_samples, cost=_cost, key=_key, realize=_realize, fake=_empty_outputs)
 def deal_tokens(
     slots: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool, rank: int, ranks: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Cut a step's tokens into 2 * ranks equal runs. A rank gets one from each end, so all see about as many keys.
+    """Return the layout of one rank's two chunks of a step. Of slots [tokens], only the length counts.
 
-    Of slots [tokens] only the length counts. Returns, for the rank's own tokens: their places in the step, where
-    those past its end repeat the last; their places among themselves; and their rows, query_starts and seq_lens, in
-    which each run's part of a request is a request. Last comes each token's place among all ranks' own, end to end.
+    The results are, in order:
+    - token_indices [local tokens]: each local token's index in the step. Those past its end repeat the last.
+    - local_slots [local tokens]: 0, 1, 2 and so on.
+    - The rows, query_starts and seq_lens of the local tokens. Each chunk's part of a request counts as a request.
+    - gathered_indices [tokens]: where each token of the step is, once all ranks' local tokens are concatenated.
     """
-    tokens, each = len(slots), cdiv(len(slots), 2 * ranks)
-    firsts = rank * each, (2 * ranks - 1 - rank) * each
-    places, every = (torch.arange(size, dtype=torch.int32, device=slots.device) for size in (2 * each, tokens))
-    own = places % each + torch.where(places < each, *firsts).int()
-    run = every // each
-    back = torch.where(run < ranks, 2 * run, 4 * ranks - 1 - 2 * run) * each + every % each
-    index, (early, late) = own.clamp(max=tokens - 1), ((query_starts - first).clamp(0, each) for first in firsts)
+    num_tokens = len(slots)
+    chunk_len = cdiv(num_tokens, 2 * ranks)
+    early_start = rank * chunk_len
+    late_start = (2 * ranks - 1 - rank) * chunk_len
+
+    local_slots = torch.arange(2 * chunk_len, dtype=torch.int32, device=slots.device)
+    chunk_starts = torch.where(local_slots < chunk_len, early_start, late_start).int()
+    token_indices = (chunk_starts + local_slots % chunk_len).clamp(max=num_tokens - 1)
+
+    tokens = torch.arange(num_tokens, dtype=torch.int32, device=slots.device)
+    chunks = tokens // chunk_len
+    gathered_chunks = torch.where(chunks < ranks, 2 * chunks, 4 * ranks - 1 - 2 * chunks)
+    gathered_indices = gathered_chunks * chunk_len + tokens % chunk_len
+
+    # Where each request starts within a chunk. The last element is the chunk's number of real tokens.
+    early_starts = (query_starts - early_start).clamp(0, chunk_len)
+    late_starts = (query_starts - late_start).clamp(0, chunk_len)
     if uniform:
-        starts = torch.arange(2 * each + 1, dtype=torch.int32, device=slots.device).minimum(early[-1] + late[-1])
-        rows, lens = rows[index], seq_lens[index]
+        every_start = torch.arange(2 * chunk_len + 1, dtype=torch.int32, device=slots.device)
+        local_starts = every_start.minimum(early_starts[-1] + late_starts[-1])
+        local_rows = rows[token_indices]
+        local_lens = seq_lens[token_indices]
     else:
-        starts, rows = torch.cat([early[:-1], early[-1] + late]), rows.repeat(2)
-        lens = torch.cat([seq_lens - (query_starts[1:] - first - each).clamp(min=0) for first in firsts])
-    return index, places, rows, starts, lens.where(starts.diff() > 0, 0), back
+        local_starts = torch.cat([early_starts[:-1], early_starts[-1] + late_starts])
+        local_rows = rows.repeat(2)
+        # A request's part does not see the request's tokens that come after the chunk.
+        query_ends = query_starts[1:]
+        early_lens = seq_lens - (query_ends - early_start - chunk_len).clamp(min=0)
+        late_lens = seq_lens - (query_ends - late_start - chunk_len).clamp(min=0)
+        local_lens = torch.cat([early_lens, late_lens])
+    local_lens = local_lens.where(local_starts.diff() > 0, 0)
+    return token_indices, local_slots, local_rows, local_starts, local_lens, gathered_indices
 
 
 @jit()
-def _within(offset: tl.tensor, each: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(offset, 0), each)
+def _clamp_to_chunk(offset: tl.tensor, chunk_len: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(offset, 0), chunk_len)
 
 
-@jit("num_tokens", "num_requests", "each", "rank", "ranks")
+@jit("num_tokens", "num_requests", "chunk_len", "rank", "ranks")
 def _deal_tokens(
-    rows: tl.tensor, query_starts: tl.tensor, seq_lens: tl.tensor, index: tl.tensor, places: tl.tensor,
-    own_rows: tl.tensor, own_starts: tl.tensor, own_lens: tl.tensor, back: tl.tensor, num_tokens: tl.tensor,
-    num_requests: tl.tensor, each: tl.tensor, rank: tl.tensor, ranks: tl.tensor,
-    UNIFORM: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    early, late, run = rank * each, (2 * ranks - 1 - rank) * each, at // each
-    tl.store(
-        back + at, tl.where(run < ranks, 2 * run, 4 * ranks - 1 - 2 * run) * each + at % each, mask=at < num_tokens
-    )
-    token = tl.minimum(at % each + tl.where(at < each, early, late), num_tokens - 1)
-    tl.store(index + at, token, mask=at < 2 * each)
-    tl.store(places + at, at, mask=at < 2 * each)
+    rows: tl.tensor,
+    query_starts: tl.tensor,
+    seq_lens: tl.tensor,
+    token_indices: tl.tensor,
+    local_slots: tl.tensor,
+    local_rows: tl.tensor,
+    local_starts: tl.tensor,
+    local_lens: tl.tensor,
+    gathered_indices: tl.tensor,
+    num_tokens: tl.tensor,
+    num_requests: tl.tensor,
+    chunk_len: tl.tensor,
+    rank: tl.tensor,
+    ranks: tl.tensor,
+    UNIFORM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write BLOCK elements of every output. `index` is a step's token, a local token or a local request in turn."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    early_start = rank * chunk_len
+    late_start = (2 * ranks - 1 - rank) * chunk_len
 
-    real = tl.load(query_starts + num_requests)
-    total = _within(real - early, each) + _within(real - late, each)
+    chunk = index // chunk_len
+    gathered_chunk = tl.where(chunk < ranks, 2 * chunk, 4 * ranks - 1 - 2 * chunk)
+    tl.store(gathered_indices + index, gathered_chunk * chunk_len + index % chunk_len, mask=index < num_tokens)
+
+    token = index % chunk_len + tl.where(index < chunk_len, early_start, late_start)
+    token = tl.minimum(token, num_tokens - 1)
+    tl.store(token_indices + index, token, mask=index < 2 * chunk_len)
+    tl.store(local_slots + index, index, mask=index < 2 * chunk_len)
+
+    # The tokens that are not padding: of the step, of the early chunk, and of both chunks.
+    num_real = tl.load(query_starts + num_requests)
+    num_early = _clamp_to_chunk(num_real - early_start, chunk_len)
+    num_local = num_early + _clamp_to_chunk(num_real - late_start, chunk_len)
     if UNIFORM:
-        count, request = 2 * each, token
-        start, is_real, later = tl.minimum(at, total), at < total, 0
+        local_requests = 2 * chunk_len
+        request = token
+        start = tl.minimum(index, num_local)
+        has_tokens = index < num_local
+        num_after_chunk = 0
     else:
-        count, request, first = 2 * num_requests, at % num_requests, tl.where(at < num_requests, early, late)
-        begin, end = tl.load(query_starts + request) - first, tl.load(query_starts + request + 1) - first
-        start = _within(begin, each) + tl.where(at < num_requests, 0, _within(real - early, each))
-        is_real, later = _within(begin, each) < _within(end, each), tl.maximum(end - each, 0)
-    tl.store(own_rows + at, tl.load(rows + request), mask=at < count)
-    tl.store(own_starts + at, tl.where(at < count, start, total), mask=at <= count)
-    tl.store(own_lens + at, tl.where(is_real, tl.load(seq_lens + request) - later, 0), mask=at < count)
+        local_requests = 2 * num_requests
+        request = index % num_requests
+        is_early = index < num_requests
+        chunk_start = tl.where(is_early, early_start, late_start)
+        begin = tl.load(query_starts + request) - chunk_start
+        end = tl.load(query_starts + request + 1) - chunk_start
+        start = _clamp_to_chunk(begin, chunk_len) + tl.where(is_early, 0, num_early)
+        has_tokens = _clamp_to_chunk(begin, chunk_len) < _clamp_to_chunk(end, chunk_len)
+        num_after_chunk = tl.maximum(end - chunk_len, 0)
+    is_request = index < local_requests
+    tl.store(local_rows + index, tl.load(rows + request), mask=is_request)
+    tl.store(local_starts + index, tl.where(is_request, start, num_local), mask=index <= local_requests)
+    seq_len = tl.load(seq_lens + request) - num_after_chunk
+    tl.store(local_lens + index, tl.where(has_tokens, seq_len, 0), mask=is_request)
 
 
 @deal_tokens.implementation("triton", space=Space(BLOCK=(256, 1024), num_warps=(4, 8)))
 def _launch(
-    slots: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool, rank: int, ranks: int,
+    slots: Tensor,
+    rows: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    uniform: bool,
+    rank: int,
+    ranks: int,
     config: Config,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    outputs = _empty(slots, rows, query_starts, seq_lens, uniform, rank, ranks)
-    launch(
-        _deal_tokens, (cdiv(max(map(len, outputs)), config["BLOCK"]),), rows, query_starts, seq_lens, *outputs,
-        len(slots), len(rows), len(outputs[0]) // 2, rank, ranks, UNIFORM=uniform, **config,
-    )  # fmt: skip
+) -> tuple[Tensor, ...]:
+    outputs = _empty_outputs(slots, rows, query_starts, seq_lens, uniform, rank, ranks)
+    grid = (cdiv(max(map(len, outputs)), config["BLOCK"]),)
+    chunk_len = cdiv(len(slots), 2 * ranks)
+    sizes = (len(slots), len(rows), chunk_len, rank, ranks)
+    launch(_deal_tokens, grid, rows, query_starts, seq_lens, *outputs, *sizes, UNIFORM=uniform, **config)
     return outputs

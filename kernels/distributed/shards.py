@@ -1,4 +1,4 @@
-"""What goes before and after a collective: padded rows, a shard's embeddings, routing by rank, another's samples."""
+"""The ops around a collective: row padding, sharded embeddings, routing by rank, and storing another's samples."""
 
 from collections.abc import Iterator
 
@@ -10,41 +10,58 @@ from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config, Cost, Inputs, Key, Sample, Space, dtype_name, op
 
-_SPACE = Space(BLOCK=(1024, 2048, 4096), num_warps=(4, 8))
+_COPY_SPACE = Space(BLOCK=(1024, 2048, 4096), num_warps=(4, 8))
 
 
 def _pad_samples(make: Inputs) -> Iterator[Sample]:
-    small = [(5, 24, 0, 8), (5, 24, 4, 3), (3, 1100, -2, 9), (9, 16, 2, 4), (1, 16, 3, 1)]
-    for rows, width, first, count in [(250, 4096, 0, 256), (900, 2048, -300, 2048)] if make.full_size else small:
-        yield Sample(f"{count} from {first} of {rows}x{width}", (make.normal(rows, width), first, count))
+    if make.full_size:
+        cases = [(250, 4096, 0, 256), (900, 2048, -300, 2048)]
+    else:
+        cases = [(5, 24, 0, 8), (5, 24, 4, 3), (3, 1100, -2, 9), (9, 16, 2, 4), (1, 16, 3, 1)]
+    for num_rows, width, first, count in cases:
+        yield Sample(f"{count} from {first} of {num_rows}x{width}", (make.normal(num_rows, width), first, count))
 
 
-@op(
-    samples=_pad_samples,
-    cost=lambda x, first, count: Cost((min(len(x), count) + count) * x[0].nbytes, 0),
-    key=lambda x, first, count: Key.of(f"{dtype_name(x.dtype)} {x.shape[1]}", count),
-)
+def _pad_cost(x: Tensor, first: int, count: int) -> Cost:
+    rows_read = min(len(x), count)
+    return Cost((rows_read + count) * x[0].nbytes, 0)
+
+
+def _pad_key(x: Tensor, first: int, count: int) -> Key:
+    return Key.of(f"{dtype_name(x.dtype)} {x.shape[1]}", count)
+
+
+@op(samples=_pad_samples, cost=_pad_cost, key=_pad_key)
 def pad_rows(x: Tensor, first: int, count: int) -> Tensor:
-    """`count` rows from `first` on, of x [rows, width] with rows of zeros before and after it.
+    """Return `count` rows of x [rows, width] from row `first` on. Rows before its start or past its end are zeros.
 
-    So it pads a rank's tokens, puts them in their place among all ranks', takes them out again, and drops padding.
+    This one op pads a rank's tokens, places them among all ranks' tokens, takes them out again, and drops padding.
     """
     rows = torch.arange(first, first + count, device=x.device)
-    return torch.where(((rows >= 0) & (rows < x.shape[0]))[:, None], x[rows.clamp(0, x.shape[0] - 1)], 0)
+    is_inside = (rows >= 0) & (rows < x.shape[0])
+    return torch.where(is_inside[:, None], x[rows.clamp(0, x.shape[0] - 1)], 0)
 
 
-@jit("rows", "first", "count")
+@jit("num_rows", "first", "count")
 def _pad_rows(
-    x: tl.tensor, out: tl.tensor, rows: tl.tensor, first: tl.tensor, count: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    flat = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    source, mask = flat + first.to(tl.int64) * WIDTH, flat < count.to(tl.int64) * WIDTH
-    values = tl.load(x + source, mask=mask & (source >= 0) & (source < rows.to(tl.int64) * WIDTH), other=0.0)
-    tl.store(out + flat, values, mask=mask)
+    x: tl.tensor,
+    out: tl.tensor,
+    num_rows: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Copy BLOCK elements of the flattened output."""
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    source_offsets = offsets + first.to(tl.int64) * WIDTH
+    in_output = offsets < count.to(tl.int64) * WIDTH
+    in_source = in_output & (source_offsets >= 0) & (source_offsets < num_rows.to(tl.int64) * WIDTH)
+    values = tl.load(x + source_offsets, mask=in_source, other=0.0)
+    tl.store(out + offsets, values, mask=in_output)
 
 
-@pad_rows.implementation("triton", space=_SPACE)
+@pad_rows.implementation("triton", space=_COPY_SPACE)
 def _launch_pad(x: Tensor, first: int, count: int, config: Config) -> Tensor:
     out = x.new_empty(count, x.shape[1])
     grid = (cdiv(out.numel(), config["BLOCK"]),)
@@ -52,119 +69,188 @@ def _launch_pad(x: Tensor, first: int, count: int, config: Config) -> Tensor:
     return out
 
 
-def _shard_sample(make: Inputs, count: int, width: int, supplies: bool) -> Sample:
-    args = make.normal(20, width), make.below(70, count) - 10, make.normal(count, width) if supplies else None, 16
-    return Sample(f"{count}x{width}{' supplied' * supplies}", args)
+def _shard_sample(make: Inputs, num_tokens: int, width: int, has_supplied: bool) -> Sample:
+    """Return a sample whose ids lie before, within and after a shard of 20 rows, and of which some are negative."""
+    table = make.normal(20, width)
+    ids = make.below(70, num_tokens) - 10
+    supplied = make.normal(num_tokens, width) if has_supplied else None
+    suffix = " supplied" if has_supplied else ""
+    return Sample(f"{num_tokens}x{width}{suffix}", (table, ids, supplied, 16))
 
 
 def _shard_samples(make: Inputs) -> Iterator[Sample]:
-    for count, width in [(256, 4096)] if make.full_size else [(1, 16), (19, 1100)]:
-        yield from (_shard_sample(make, count, width, supplies) for supplies in (False, True))
+    sizes = [(256, 4096)] if make.full_size else [(1, 16), (19, 1100)]
+    for num_tokens, width in sizes:
+        yield _shard_sample(make, num_tokens, width, has_supplied=False)
+        yield _shard_sample(make, num_tokens, width, has_supplied=True)
 
 
-@op(
-    samples=_shard_samples,
-    cost=lambda table, ids, *_: Cost(2 * len(ids) * table[0].nbytes, 0),
-    key=lambda table, ids, *_: Key.of(f"{dtype_name(table.dtype)} {table.shape[1]}", len(ids)),
-    realize=lambda make, table, ids, supplied, _: _shard_sample(make, len(ids), table.shape[1], supplied is not None),
-)
+def _shard_cost(table: Tensor, ids: Tensor, supplied: Tensor | None, first: int) -> Cost:
+    return Cost(2 * len(ids) * table[0].nbytes, 0)
+
+
+def _shard_key(table: Tensor, ids: Tensor, supplied: Tensor | None, first: int) -> Key:
+    return Key.of(f"{dtype_name(table.dtype)} {table.shape[1]}", len(ids))
+
+
+def _realize_shard(make: Inputs, table: Tensor, ids: Tensor, supplied: Tensor | None, first: int) -> Sample:
+    return _shard_sample(make, len(ids), table.shape[1], supplied is not None)
+
+
+@op(samples=_shard_samples, cost=_shard_cost, key=_shard_key, realize=_realize_shard)
 def gather_shard(table: Tensor, ids: Tensor, supplied: Tensor | None, first: int) -> Tensor:
-    """`gather_rows` from table [rows, width], which has the rows of ids from `first` on. Other ids get zeros."""
-    rows = ids[:, None] - first
-    own = torch.where((rows >= 0) & (rows < len(table)), table[rows[:, 0].clamp(0, len(table) - 1)], 0)
-    return own if supplied is None else torch.where(ids[:, None] < 0, supplied, own)
+    """Look up ids [tokens] in one rank's shard of an embedding table, as `gather_rows` does in a whole one.
+
+    table [rows, width] has the rows of the ids from `first` on, and any other id gets zeros. With supplied
+    [tokens, width], a negative id takes its row of that.
+    """
+    rows = ids - first
+    is_local = (rows >= 0) & (rows < len(table))
+    embeddings = torch.where(is_local[:, None], table[rows.clamp(0, len(table) - 1)], 0)
+    if supplied is None:
+        return embeddings
+    return torch.where(ids[:, None] < 0, supplied, embeddings)
 
 
-@jit("count", "first")
+@jit("num_tokens", "first")
 def _gather_shard(
-    table: tl.tensor, ids: tl.tensor, supplied: tl.tensor, out: tl.tensor, count: tl.tensor, first: tl.tensor,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_W: tl.constexpr,
-) -> None:  # fmt: skip
-    places = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    table: tl.tensor,
+    ids: tl.tensor,
+    supplied: tl.tensor,
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    first: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+) -> None:
+    """Fill a tile of BLOCK_R tokens by BLOCK_W columns."""
+    tokens = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     columns = tl.program_id(1) * BLOCK_W + tl.arange(0, BLOCK_W)[None, :]
-    tokens, mask = tl.load(ids + places, mask=places < count, other=0), (places < count) & (columns < WIDTH)
-    rows, offsets = (tokens - first).to(tl.int64), places.to(tl.int64) * WIDTH + columns
-    values = tl.load(table + rows * WIDTH + columns, mask=mask & (rows >= 0) & (rows < ROWS), other=0.0)
+    token_ids = tl.load(ids + tokens, mask=tokens < num_tokens, other=0)
+    in_output = (tokens < num_tokens) & (columns < WIDTH)
+    rows = (token_ids - first).to(tl.int64)
+    offsets = tokens.to(tl.int64) * WIDTH + columns
+    values = tl.load(table + rows * WIDTH + columns, mask=in_output & (rows >= 0) & (rows < ROWS), other=0.0)
     if supplied is not None:
-        values = tl.where(tokens < 0, tl.load(supplied + offsets, mask=mask & (tokens < 0), other=0.0), values)
-    tl.store(out + offsets, values, mask=mask)
+        is_supplied = token_ids < 0
+        supplied_values = tl.load(supplied + offsets, mask=in_output & is_supplied, other=0.0)
+        values = tl.where(is_supplied, supplied_values, values)
+    tl.store(out + offsets, values, mask=in_output)
 
 
-@gather_shard.implementation("triton", space=_SPACE)
+@gather_shard.implementation("triton", space=_COPY_SPACE)
 def _launch_shard(table: Tensor, ids: Tensor, supplied: Tensor | None, first: int, config: Config) -> Tensor:
-    (rows, width), count = table.shape, len(ids)
-    out, block_w = table.new_empty(count, width), min(next_power_of_2(width), config["BLOCK"])
+    num_rows, width = table.shape
+    out = table.new_empty(len(ids), width)
+    block_w = min(next_power_of_2(width), config["BLOCK"])
     block_r = config["BLOCK"] // block_w
-    launch(
-        _gather_shard, (cdiv(count, block_r), cdiv(width, block_w)), table, ids, supplied, out, count, first,
-        ROWS=rows, WIDTH=width, BLOCK_R=block_r, BLOCK_W=block_w, num_warps=config["num_warps"],
-    )  # fmt: skip
+    grid = (cdiv(len(ids), block_r), cdiv(width, block_w))
+    sizes = {"ROWS": num_rows, "WIDTH": width, "BLOCK_R": block_r, "BLOCK_W": block_w}
+    launch(_gather_shard, grid, table, ids, supplied, out, len(ids), first, **sizes, num_warps=config["num_warps"])
     return out
 
 
-def _address_sample(make: Inputs, tokens: int, experts: int, top_k: int, ranks: int) -> Sample:
-    choices = random_routing(make, tokens, experts, top_k), make.normal(tokens, top_k, dtype=torch.float32)
-    return Sample(f"{tokens}x{top_k} of {experts} on {ranks}", (*choices, make.shuffled(experts), ranks, 1, tokens))
+def _address_sample(make: Inputs, num_tokens: int, num_experts: int, top_k: int, num_ranks: int) -> Sample:
+    """Return a sample that starts at the second token, so that its last row is padding."""
+    ids = random_routing(make, num_tokens, num_experts, top_k)
+    weights = make.normal(num_tokens, top_k, dtype=torch.float32)
+    places = make.shuffled(num_experts)
+    name = f"{num_tokens}x{top_k} of {num_experts} on {num_ranks}"
+    return Sample(name, (ids, weights, places, num_ranks, 1, num_tokens))
 
 
 def _address_samples(make: Inputs) -> Iterator[Sample]:
-    for sizes in [(256, 128, 8, 8)] if make.full_size else [(2, 4, 2, 1), (37, 6, 3, 3)]:
-        yield _address_sample(make, *sizes)
+    cases = [(256, 128, 8, 8)] if make.full_size else [(2, 4, 2, 1), (37, 6, 3, 3)]
+    for num_tokens, num_experts, top_k, num_ranks in cases:
+        yield _address_sample(make, num_tokens, num_experts, top_k, num_ranks)
 
 
-@op(
-    samples=_address_samples,
-    cost=lambda ids, weights, places, ranks, first, count: Cost(8 * (1 + ranks) * count * ids.shape[1], 0),
-    key=lambda ids, weights, places, ranks, first, count: Key.of(f"{ids.shape[1]} of {len(places)} on {ranks}", count),
-    realize=lambda make, ids, _, places, ranks, *rows: _address_sample(make, rows[1], len(places), ids.shape[1], ranks),
-)
+def _address_cost(ids: Tensor, weights: Tensor, places: Tensor, ranks: int, first: int, count: int) -> Cost:
+    # An id and a weight of 4 bytes each are read once, and written for every rank.
+    return Cost(8 * (1 + ranks) * count * ids.shape[1], 0)
+
+
+def _address_key(ids: Tensor, weights: Tensor, places: Tensor, ranks: int, first: int, count: int) -> Key:
+    return Key.of(f"{ids.shape[1]} of {len(places)} on {ranks}", count)
+
+
+def _realize_address(
+    make: Inputs, ids: Tensor, weights: Tensor, places: Tensor, ranks: int, first: int, count: int
+) -> Sample:
+    return _address_sample(make, count, len(places), ids.shape[1], ranks)
+
+
+@op(samples=_address_samples, cost=_address_cost, key=_address_key, realize=_realize_address)
 def address_experts(ids: Tensor, weights: Tensor, places: Tensor, ranks: int, first: int, count: int) -> Tensor:
-    """What each rank must know of `count` tokens from `first` on: float32 [ranks * count, 2 * k].
+    """Split the routing of `count` tokens, from token `first` on, by the rank that holds each expert.
 
-    ids and weights are [tokens, k], and places [experts] says where each expert is, rank after rank. A row has its
-    experts' places on that rank, counted from 1, then their weights. Zeros stand for another rank's, and for padding.
+    ids and weights are [tokens, k]. places [experts] has each expert's index among all ranks' experts, rank after rank.
+
+    Returns float32 [ranks * count, 2 * k], with a row for each rank and token. A row has the indices of the token's
+    experts on that rank, counted from 1, and then their weights. Zeros stand for another rank's expert or for padding.
     """
-    chosen = pad_rows(torch.where(ids < 0, 0, places[ids.clamp(min=0)] + 1), first, count)
-    each = len(places) // ranks
-    local = chosen - each * torch.arange(ranks, device=ids.device)[:, None, None]
-    own = (local > 0) & (local <= each)
-    return torch.cat([local.where(own, 0).float(), pad_rows(weights, first, count).where(own, 0)], 2).flatten(0, 1)
+    chosen_places = torch.where(ids < 0, 0, places[ids.clamp(min=0)] + 1)
+    experts_per_rank = len(places) // ranks
+    rank_starts = experts_per_rank * torch.arange(ranks, device=ids.device)
+    local_ids = pad_rows(chosen_places, first, count) - rank_starts[:, None, None]  # [ranks, count, k]
+    is_local = (local_ids > 0) & (local_ids <= experts_per_rank)
+    local_weights = pad_rows(weights, first, count).where(is_local, 0)
+    return torch.cat([local_ids.where(is_local, 0).float(), local_weights], 2).flatten(0, 1)
 
 
-@jit("tokens", "first", "count")
+@jit("num_tokens", "first", "count")
 def _address_experts(
-    ids: tl.tensor, weights: tl.tensor, places: tl.tensor, out: tl.tensor, tokens: tl.tensor, first: tl.tensor,
-    count: tl.tensor, TOP_K: tl.constexpr, EACH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    pairs, rank = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
-    source, mask = pairs + first * TOP_K, pairs < count * TOP_K
-    experts = tl.load(ids + source, mask=mask & (source < tokens * TOP_K), other=-1)
-    local = tl.load(places + experts, mask=experts >= 0, other=-1) + 1 - rank * EACH
-    own = (local > 0) & (local <= EACH)
-    target = out + (rank.to(tl.int64) * count + pairs // TOP_K) * 2 * TOP_K + pairs % TOP_K
-    tl.store(target, tl.where(own, local, 0).to(tl.float32), mask=mask)
-    tl.store(target + TOP_K, tl.load(weights + source, mask=own, other=0.0), mask=mask)
+    ids: tl.tensor,
+    weights: tl.tensor,
+    places: tl.tensor,
+    out: tl.tensor,
+    num_tokens: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    TOP_K: tl.constexpr,
+    EXPERTS_PER_RANK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Address BLOCK pairs of a token and one of its experts to one rank."""
+    pairs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    rank = tl.program_id(1)
+    source_pairs = pairs + first * TOP_K
+    in_output = pairs < count * TOP_K
+    expert_ids = tl.load(ids + source_pairs, mask=in_output & (source_pairs < num_tokens * TOP_K), other=-1)
+    local_ids = tl.load(places + expert_ids, mask=expert_ids >= 0, other=-1) + 1 - rank * EXPERTS_PER_RANK
+    is_local = (local_ids > 0) & (local_ids <= EXPERTS_PER_RANK)
+    out_rows = rank.to(tl.int64) * count + pairs // TOP_K
+    out_ids = out + out_rows * 2 * TOP_K + pairs % TOP_K
+    tl.store(out_ids, tl.where(is_local, local_ids, 0).to(tl.float32), mask=in_output)
+    tl.store(out_ids + TOP_K, tl.load(weights + source_pairs, mask=is_local, other=0.0), mask=in_output)
 
 
 @address_experts.implementation("triton", space=Space(BLOCK=(256, 1024)))
 def _launch_address(
     ids: Tensor, weights: Tensor, places: Tensor, ranks: int, first: int, count: int, config: Config
 ) -> Tensor:
-    tokens, top_k = ids.shape
+    num_tokens, top_k = ids.shape
     out = weights.new_empty(ranks * count, 2 * top_k)
-    launch(
-        _address_experts, (cdiv(count * top_k, config["BLOCK"]), ranks), ids, weights, places, out, tokens, first,
-        count, TOP_K=top_k, EACH=len(places) // ranks, **config,
-    )  # fmt: skip
+    grid = (cdiv(count * top_k, config["BLOCK"]), ranks)
+    sizes = {"TOP_K": top_k, "EXPERTS_PER_RANK": len(places) // ranks}
+    launch(_address_experts, grid, ids, weights, places, out, num_tokens, first, count, **sizes, **config)
     return out
 
 
 def _append_samples(make: Inputs) -> Iterator[Sample]:
-    small = (1100,) if make.long else (1, 9)
-    for count in (256,) if make.full_size else small:
+    """Yield samples in which every fourth entry is padding."""
+    counts = [1100] if make.long else [1, 9]
+    if make.full_size:
+        counts = [256]
+    for count in counts:
         rows = make.shuffled(count)
         rows[3::4] = -1
-        yield Sample(f"{count} rows", (make.below(9, count) - 1, rows, make.below(7, count), make.below(9, count, 8)))
+        sampled = make.below(9, count) - 1
+        lengths = make.below(7, count)
+        tokens = make.below(9, count, 8)
+        yield Sample(f"{count} rows", (sampled, rows, lengths, tokens))
 
 
 @op(
@@ -176,20 +262,33 @@ def _append_samples(make: Inputs) -> Iterator[Sample]:
     realize=lambda make, *_: next(_append_samples(make)),
 )
 def append_tokens(sampled: Tensor, rows: Tensor, lengths: Tensor, tokens: Tensor) -> None:
-    """Store what another rank has sampled [count] in tokens [table rows, context], as `sample` does."""
-    live = rows >= 0
-    tokens[rows[live], lengths[rows[live]]] = sampled[live].clamp(min=0)
+    """Store the tokens that another rank has sampled at the ends of their table rows, as the op `sample` does.
+
+    sampled and rows are [count], and a negative row is padding. lengths is [table rows], and tokens
+    [table rows, context].
+    """
+    is_live = rows >= 0
+    live_rows = rows[is_live]
+    tokens[live_rows, lengths[live_rows]] = sampled[is_live].clamp(min=0)
 
 
 @jit("count")
 def _append_tokens(
-    sampled: tl.tensor, rows: tl.tensor, lengths: tl.tensor, tokens: tl.tensor, count: tl.tensor,
-    tokens_stride: tl.tensor, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    own = tl.load(rows + places, mask=places < count, other=-1)
-    drawn, length = tl.load(sampled + places, mask=own >= 0, other=0), tl.load(lengths + own, mask=own >= 0, other=0)
-    tl.store(tokens + own * tokens_stride + length, tl.maximum(drawn, 0), mask=own >= 0)
+    sampled: tl.tensor,
+    rows: tl.tensor,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    count: tl.tensor,
+    tokens_stride: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Store the tokens of BLOCK entries."""
+    entries = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    table_rows = tl.load(rows + entries, mask=entries < count, other=-1)
+    is_live = table_rows >= 0
+    token_ids = tl.load(sampled + entries, mask=is_live, other=0)
+    positions = tl.load(lengths + table_rows, mask=is_live, other=0)
+    tl.store(tokens + table_rows * tokens_stride + positions, tl.maximum(token_ids, 0), mask=is_live)
 
 
 @append_tokens.implementation("triton", space=Space(BLOCK=(256, 1024)))

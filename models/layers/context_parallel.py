@@ -1,7 +1,7 @@
-"""`enable_prefill_cp`: the ranks of an attention group split a step's tokens, instead of the heads.
+"""Context parallelism (`enable_prefill_cp`): an attention group's ranks split a step's tokens, instead of the heads.
 
-Each has the whole of the layer's weights and caches. It projects its own tokens, gets the others' new cache rows by an
-all-gather, and attends for its own. A second all-gather takes the place of the layer's all-reduce.
+Each rank has all of the layer's weights and caches. It projects its own tokens, gets the other ranks' new cache rows by
+an all-gather, and attends for its own tokens. A second all-gather takes the place of the layer's all-reduce.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,55 +21,69 @@ from tritium.models.layers.caches import Context, Pools
 
 @contextmanager
 def whole_heads(kernels: Kernels) -> Iterator[None]:
-    """The layers that are built meanwhile are not split."""
-    ranks, kernels.ranks = kernels.ranks, replace(kernels.ranks, attention=Group())
+    """Build the layers within this block with all their heads on every rank."""
+    ranks = kernels.ranks
+    kernels.ranks = replace(ranks, attention=Group())
     try:
         yield
     finally:
         kernels.ranks = ranks
 
 
-class Hand(NamedTuple):
-    """One rank's tokens of one step."""
+class LocalTokens(NamedTuple):
+    """The tokens of one step that this rank runs."""
 
     group: Group
-    tokens: Tensor  # their places in the step
-    back: Tensor  # each token's place among all ranks'
-    contexts: list[Context]  # for each of the layer's cached_layers. Their slots are those of `stage`
+    token_indices: Tensor  # [local tokens]: their indices in the step
+    gathered_indices: Tensor  # [tokens]: where each of the step's tokens is among all ranks' local tokens
+    contexts: list[Context]  # for each of the layer's caches. Their slots point into `scratch_caches`
     dtype: torch.dtype
 
-    def take(self, whole: Tensor) -> Tensor:
-        return whole.index_select(0, self.tokens)
+    def select(self, x: Tensor) -> Tensor:
+        """Return this rank's rows [local tokens, ...] of x [tokens, ...]."""
+        return x.index_select(0, self.token_indices)
 
-    def join(self, own: Tensor) -> Tensor:
-        return self.group.all_gather(own).index_select(0, self.back)
+    def gather(self, local: Tensor) -> Tensor:
+        """Return all ranks' rows [tokens, ...] in the step's order, given this rank's [local tokens, ...]."""
+        return self.group.all_gather(local).index_select(0, self.gathered_indices)
 
-    def stage(self, caches: Sequence[Pools]) -> list[Pools]:
-        """Stand-ins for caches of one pool each, which take these tokens' rows in order."""
-        count = self.tokens.shape[0]
-        return [(pool.new_empty(cdiv(count, pool.shape[1]) + 1, *pool.shape[1:]),) for (pool,) in caches]
+    def scratch_caches(self, caches: Sequence[Pools]) -> list[Pools]:
+        """Return a temporary pool in place of each cache's one pool, with a slot for each local token."""
+        num_tokens = self.token_indices.shape[0]
+        scratch: list[Pools] = []
+        for (pool,) in caches:
+            num_pages = cdiv(num_tokens, pool.shape[1]) + 1  # like any pool, it has a spare page
+            scratch.append((pool.new_empty(num_pages, *pool.shape[1:]),))
+        return scratch
 
-    def publish(self, staged: Sequence[Pools], contexts: Sequence[Context], caches: Sequence[Pools]) -> None:
-        """Write every rank's staged rows at the whole step's slots."""
-        # An 8-bit pool's rows travel as numbers of the others' dtype, bit for bit.
-        own = [pool.flatten(0, 1)[: self.tokens.shape[0]].view(self.dtype) for (pool,) in staged]
-        rows = self.join(torch.cat(own, 1)).split([each.shape[1] for each in own], 1)
-        for each, context, (pool,) in zip(rows, contexts, caches, strict=True):
-            pool.flatten(0, 1).index_put_((context.slots,), each.view(pool.dtype))
+    def write_caches(self, scratch: Sequence[Pools], contexts: Sequence[Context], caches: Sequence[Pools]) -> None:
+        """Gather every rank's scratch rows, and write them to the real caches at the whole step's slots."""
+        num_tokens = self.token_indices.shape[0]
+        # One collective carries all caches. An 8-bit pool's rows travel as numbers of the others' dtype, bit for bit.
+        local_rows = [pool.flatten(0, 1)[:num_tokens].view(self.dtype) for (pool,) in scratch]
+        widths = [rows.shape[1] for rows in local_rows]
+        gathered_rows = self.gather(torch.cat(local_rows, 1)).split(widths, 1)
+        for rows, context, (pool,) in zip(gathered_rows, contexts, caches, strict=True):
+            pool.flatten(0, 1).index_put_((context.slots,), rows.view(pool.dtype))
 
 
-class Dealer:
+class ContextParallelSplit:
+    """Finds this rank's tokens in each step."""
+
     def __init__(self, kernels: Kernels) -> None:
-        self.group, self.deal = kernels.ranks.attention, kernels.bind(deal_tokens)
+        self.group = kernels.ranks.attention
+        self.split = kernels.bind(deal_tokens)
         self.dtype = kernels.dtype
 
-    def __call__(self, contexts: Sequence[Context]) -> Hand:
-        """The cached_layers must share their angles."""
-        step, group = contexts[0], self.group
-        tokens, slots, rows, starts, lens, back = self.deal(step.slots, *step[3:7], group.rank, group.size)
-        cos_sin = None if step.cos_sin is None else step.cos_sin.index_select(0, tokens)
-        own = (
-            each._replace(cos_sin=cos_sin, slots=slots, rows=rows, query_starts=starts, seq_lens=lens)
-            for each in contexts
+    def __call__(self, contexts: Sequence[Context]) -> LocalTokens:
+        """Split a step, given the context of each of a layer's caches. All must have the same rotary angles."""
+        step = contexts[0]
+        token_indices, slots, rows, query_starts, seq_lens, gathered_indices = self.split(
+            step.slots, step.rows, step.query_starts, step.seq_lens, step.uniform, self.group.rank, self.group.size
         )
-        return Hand(group, tokens, back, list(own), self.dtype)
+        cos_sin = None if step.cos_sin is None else step.cos_sin.index_select(0, token_indices)
+        local_contexts = [
+            context._replace(cos_sin=cos_sin, slots=slots, rows=rows, query_starts=query_starts, seq_lens=seq_lens)
+            for context in contexts
+        ]
+        return LocalTokens(self.group, token_indices, gathered_indices, local_contexts, self.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.caches import Context, Pools
-from tritium.models.layers.context_parallel import Dealer, whole_heads
+from tritium.models.layers.context_parallel import ContextParallelSplit, whole_heads
 from tritium.models.layers.indexer import Indexer
 from tritium.models.layers.mla import LATENT_NORM_EPS, LatentAttention
 
@@ -36,13 +36,13 @@ class SparseAttention(LatentAttention):
             super().__init__(config, kernels, eps=eps, selects=True)
         assert self.rotary
         self.indexer = Indexer(config, kernels, self.rotary, interleaved=interleaved) if indexes else None
-        self.hands_on, self.dealer = hands_on, Dealer(kernels) if kernels.ranks.splits_tokens else None
+        self.hands_on, self.split = hands_on, ContextParallelSplit(kernels) if kernels.ranks.splits_tokens else None
 
     def forward(self, x: Tensor, context: Context, cache: Any, selected: Tensor | None = None) -> Any:
         """The output, and then the selection if it is handed on."""
         contexts, caches = (context, *context.others), cache if self.indexer else (cache,)
-        if self.dealer:
-            out, selected = self._in_shares(self.dealer, x, contexts, caches, selected)
+        if self.split:
+            out, selected = self._in_shares(self.split, x, contexts, caches, selected)
         else:
             latent, asked = self._store(x, contexts, caches)
             out, selected = self._read(latent, asked, contexts, caches, selected)
@@ -57,20 +57,25 @@ class SparseAttention(LatentAttention):
     ) -> tuple[Tensor, Any]:
         if self.indexer:
             (pool,), (q, weights), selector = caches[1], asked, self.indexer.selector
-            selected = (selector.choose if self.dealer else selector)(q, weights, pool, contexts[1], pool.shape[1])
+            selected = (selector.choose if self.split else selector)(q, weights, pool, contexts[1], pool.shape[1])
         return self.attend(latent, contexts[0], caches[0], selected), selected
 
     def _in_shares(
-        self, dealer: Dealer, x: Tensor, contexts: Sequence[Context], caches: Sequence[Pools], selected: Any
+        self,
+        split: ContextParallelSplit,
+        x: Tensor,
+        contexts: Sequence[Context],
+        caches: Sequence[Pools],
+        selected: Any,
     ) -> tuple[Tensor, Any]:
-        hand = dealer(contexts)
-        latent, asked = self._store(hand.take(x), hand.contexts, staged := hand.stage(caches))
-        hand.publish(staged, contexts, caches)
-        out, own = self._read(latent, asked, hand.contexts, caches, None if self.indexer else hand.take(selected))
+        local = split(contexts)
+        latent, asked = self._store(local.select(x), local.contexts, staged := local.scratch_caches(caches))
+        local.write_caches(staged, contexts, caches)
+        out, own = self._read(latent, asked, local.contexts, caches, None if self.indexer else local.select(selected))
         if self.indexer and (self.hands_on or self.indexer.selector.log is not None):
-            selected = self.indexer.selector.note(hand.join(own), contexts[1])
-        return hand.join(out), selected
+            selected = self.indexer.selector.note(local.gather(own), contexts[1])
+        return local.gather(out), selected
 
 
 def splits_tokens(model: nn.Module) -> bool:
-    return any(isinstance(each, SparseAttention) and each.dealer for each in model.modules())
+    return any(isinstance(each, SparseAttention) and each.split for each in model.modules())
