@@ -12,7 +12,7 @@ from tritium.compiler.streams import Stream
 from tritium.engine.config.resolve import choose_device, open_model
 from tritium.engine.config.validation import parse_options
 from tritium.engine.distributed.meta_model import meta_models
-from tritium.engine.frontend.prompts import PromptTokenizer
+from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 from tritium.engine.worker.assembly import build_runner
 from tritium.engine.worker.runner import Runner
 from tritium.engine.worker.startup import choose_dtype, stored_dtype

@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 from support.media import RATE, picture, sound, sound_file, video_file
 from tritium import InputError
-from tritium.engine.frontend.conversation import split_messages
+from tritium.engine.frontend.prompt.conversation import split_messages
 from tritium.media import containers, sources
 from tritium.media.audio import decode_audio
 from tritium.media.images import decode_image

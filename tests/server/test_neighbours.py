@@ -13,7 +13,7 @@ from support import fixed, prompt_of
 from support.memory import growing_by_less_than
 from support.server import serving, until
 from tritium.engine.frontend import result_sizes
-from tritium.engine.frontend.long_texts import LongTexts
+from tritium.engine.frontend.prompt.long_texts import LongTexts
 from tritium.server import wire
 
 SCORED = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}

@@ -7,8 +7,8 @@ import pytest
 
 import tritium
 from support import VOCAB, byte_tokenizer, fixed, save_tiny
-from tritium.engine.frontend.long_texts import LONG_TEXT, LongTexts
-from tritium.engine.frontend.prompts import PromptTokenizer
+from tritium.engine.frontend.prompt.long_texts import LONG_TEXT, LongTexts
+from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 
 CONTEXT = 16384
 FAR_TOO_LONG = "word " * (12 * CONTEXT)

@@ -12,8 +12,8 @@ import tritium
 from support import Bench
 from support.media import RATE, SPECIAL_BANNED, assert_matches, marks, picture, plain, processed, sound, video_file
 from tritium.cli.main import run
-from tritium.engine.frontend import media as attachments
 from tritium.engine.frontend.arguments import Arguments
+from tritium.engine.frontend.prompt import media as media_loader
 from tritium.media.audio import split_at_pauses
 
 IMAGE, VIDEO = marks("Qwen2_5_VL").values()
@@ -157,7 +157,7 @@ def test_other_requests_run_while_a_picture_is_loaded_and_between_its_tiles(tiny
 
 
 def test_the_caches_are_bounded_and_what_they_drop_is_made_again(tiny_family, monkeypatch):
-    monkeypatch.setattr(attachments, "_KEPT_BYTES", 1)
+    monkeypatch.setattr(media_loader, "_CACHE_BYTES", 1)
     path = tiny_family("Idefics3")
     bench, seeds = Bench(path, disable_radix_cache=True), [(0,), (1,), (2,), (3, 4, 5), (0,), (1,)]
     stage = bench.core.encoders
@@ -170,7 +170,7 @@ def test_the_caches_are_bounded_and_what_they_drop_is_made_again(tiny_family, mo
     for own, job in zip(seeds, jobs, strict=True):
         inputs = processed(path, "<image>" * len(own) + "Why?", list(map(picture, own)))
         assert_matches(path, inputs, bench.results[job], SPECIAL_BANNED)
-    assert stage.runs == 8 and len(bench.input_processor.reader.attachments.kept) == 1
+    assert stage.runs == 8 and len(bench.input_processor.reader.media_loader.cache.entries) == 1
 
 
 def test_an_abort_or_a_failure_in_the_stage_touches_no_other_request(tiny_family):

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from support import SMOLLM, byte_tokenizer
 from support.pieces import pieces_tokenizer
 from tritium.batch.params import parse_params
-from tritium.engine.frontend.control_tokens import MAX_ESCAPES
 from tritium.engine.frontend.detokenizer import Detokenizer
-from tritium.engine.frontend.prompts import PromptTokenizer
+from tritium.engine.frontend.prompt.control_tokens import MAX_ESCAPES
+from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 from tritium.errors import InputError
 from tritium.models.pooling import PoolingConfig
 

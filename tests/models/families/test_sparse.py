@@ -67,7 +67,7 @@ def test_selections_are_refused_without_an_indexer_or_a_buffer(engine, tiny, glm
     monkeypatch.setattr("tritium.models.layers.indexer._UNASKED_LOG_BYTES", 0)
     with pytest.raises(InputError, match="enable_return_indexer_topk at start"):
         Bench(glm).run([[1]], fixed(1), **ASKED)
-    monkeypatch.setattr("tritium.engine.frontend.input_processor.MAX_OUTPUTS", 2 * TOP_K * 3)
+    monkeypatch.setattr("tritium.engine.frontend.readout_arguments.MAX_OUTPUTS", 2 * TOP_K * 3)
     bench = Bench(glm, enable_return_indexer_topk=True)
     assert_selects(glm, [[1]], bench.run([[1]], fixed(2), **ASKED))
     with pytest.raises(InputError, match="return_indexer_topk asks for 64 values"):

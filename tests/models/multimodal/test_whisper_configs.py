@@ -10,7 +10,7 @@ from support import Bench
 from support.media import sound
 from tritium import InputError
 from tritium.engine.frontend.arguments import Arguments
-from tritium.engine.frontend.transcription import UNKNOWN_LANGUAGE
+from tritium.engine.frontend.prompt.transcription import UNKNOWN_LANGUAGE
 
 NEWER_FIELDS = "lang_to_id", "task_to_id", "is_multilingual", "no_timestamps_token_id", "prev_sot_token_id"
 GERMAN = ["<|de|>", "<|transcribe|>", "<|notimestamps|>"]

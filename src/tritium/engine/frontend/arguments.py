@@ -9,7 +9,7 @@ from numbers import Number
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tritium import values
-from tritium.engine.frontend.conversation import MODALITIES
+from tritium.engine.frontend.prompt.conversation import MODALITIES
 from tritium.errors import InputError, unknown_name
 
 _PROMPT_SOURCES = ("prompt", "input_ids", "input_embeds", "messages")

@@ -1,4 +1,4 @@
-"""Tokens to text as they arrive, and stop strings."""
+"""Turns tokens into text as they arrive, and finds stop strings in that text."""
 
 import re
 from collections.abc import Sequence
@@ -124,15 +124,20 @@ class Detokenizer:
         )
 
 
-def find_stop(text: str, searched: int, stops: Sequence[str]) -> tuple[int, str] | None:
-    """Where the first stop string begins that ends after the `searched` characters, and which it is."""
-    places = ((text.find(stop, max(searched - len(stop) + 1, 0)), stop) for stop in stops)
-    return min((place for place in places if place[0] >= 0), default=None)
+def find_stop(text: str, num_searched: int, stops: Sequence[str]) -> tuple[int, str] | None:
+    """Return the start and the text of the first stop string that ends after the first `num_searched` characters."""
+    matches = []
+    for stop in stops:
+        start = text.find(stop, max(num_searched - len(stop) + 1, 0))
+        if start >= 0:
+            matches.append((start, stop))
+    return min(matches, default=None)
 
 
 def before_partial_stop(text: str, stops: Sequence[str]) -> str:
-    """The text without an ending that may yet grow into a stop string."""
-    for start in range(max(len(text) - max(map(len, stops), default=0) + 1, 0), len(text)):
+    """Return the text without an ending that may yet grow into a stop string."""
+    longest = max(map(len, stops), default=0)
+    for start in range(max(len(text) - longest + 1, 0), len(text)):
         if any(stop.startswith(text[start:]) for stop in stops):
             return text[:start]
     return text

@@ -1,4 +1,4 @@
-"""Turns a call's arguments into jobs. Whatever passes here can run to its end without harming another request."""
+"""Turns a prompt's arguments into jobs. Whatever passes here can run to its end without harming another request."""
 
 import random
 import re
@@ -6,8 +6,7 @@ import uuid
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,257 +18,347 @@ from tritium.batch.request import Readout, Request
 from tritium.engine.config.options import Options
 from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.core.job import Job, Room
-from tritium.engine.frontend.arguments import Arguments, EncodeArguments
+from tritium.engine.frontend.arguments import AnyArguments, Arguments, EncodeArguments
 from tritium.engine.frontend.detokenizer import TokenTexts
 from tritium.engine.frontend.grammars import Grammars
-from tritium.engine.frontend.inputs import InputReader
-from tritium.engine.frontend.long_texts import LONG_TEXT
 from tritium.engine.frontend.lora_registry import Adapters
 from tritium.engine.frontend.model_info import ModelInfo
-from tritium.engine.frontend.prompts import PromptTokenizer
-from tritium.engine.frontend.result_sizes import MAX_LOGPROBS, MAX_OUTPUTS, check_result_sizes
-from tritium.engine.frontend.transcription import Transcription
+from tritium.engine.frontend.prompt.conversation import has_media_parts
+from tritium.engine.frontend.prompt.long_texts import LONG_TEXT
+from tritium.engine.frontend.prompt.reader import InputReader
+from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
+from tritium.engine.frontend.prompt.transcription import Transcription
+from tritium.engine.frontend.readout_arguments import parse_readout
+from tritium.engine.frontend.result_sizes import check_result_sizes
 from tritium.errors import EngineError, InputError, located
 from tritium.kernels.step.mrope import DELTA
 from tritium.models.choice import Choice
 
+# The arguments whose size decides how long a prompt takes to read.
 _PROMPT_FIELDS = ("prompt", "text_pair", "input_ids", "messages", "chat_template_kwargs")
-# The declared outputs that a request may ask for, and what has them.
-_OUTPUTS = {
-    "routed_experts": "a native model with a mixture of experts",
-    "indexer_topk": "a native model with an indexer, and if that is large, enable_return_indexer_topk at start",
-}
+# Between the seeds of a prompt's samples. A large odd stride keeps the samples of neighbouring seeds apart.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+class MediaSpans(NamedTuple):
+    """Where a prompt's media lie, for a model with M-RoPE."""
+
+    table: np.ndarray | None  # the `span_table`, or None if the model or the prompt has no use for one
+    extra_positions: int  # how far a video's positions run ahead of its tokens, which uses up context
 
 
 class InputProcessor:
+    """Checks and tokenizes requests on their callers' threads. It is built on the core's thread, once.
+
+    It keeps only facts about the model, because a stream that outlives its engine must not keep the weights alive.
+    """
+
     def __init__(self, options: Options, choice: Choice, core: EngineCore) -> None:
         checkpoint = choice.checkpoint
-        self.tokenizer = tokenizer = None if options.skip_tokenizer_init else checkpoint.tokenizer()
-        self.token_text = TokenTexts(tokenizer)
-        self.special_ids = {
-            token.content: id
-            for id, token in (tokenizer.added_tokens_decoder if tokenizer else {}).items()
-            if token.special
-        }
-        self.truncates, self.random = options.allow_auto_truncate, random.Random(options.random_seed)
-        self.logprobs_mode = options.logprobs_mode
-        self.side, self.bootstrap_port = options.disaggregation_mode, options.disaggregation_bootstrap_port
-        limits, model = core.scheduler.limits, core.runner.model
-        # Only facts about the model: a stream that outlives its engine must not keep the weights.
-        self.task, self.pooling, self.prepare = model.task, model.pooling, weakref.WeakMethod(model.prepare)
-        self.inputs = {each.name: each for each in model.inputs}
-        self.outputs = {name: each.shape[1:].numel() for name, each in model.outputs.items()}  # values a token
-        self.result_widths = self.outputs | {"hidden_states": model.hidden_size}
-        self.max_len, self.vocab_size = limits.max_len, limits.vocab_size
-        self.prompt_tokenizer = PromptTokenizer(tokenizer, self.vocab_size, self.max_len, self.truncates)
-        is_pool = any(ledger.num_pages * ledger.page_size == self.max_len for ledger in core.scheduler.growing)
-        self.bound = "KV pool (max_total_tokens)" if is_pool else "context"
+        limits = core.scheduler.limits
+        model = core.runner.model
+        self.options = options
+        self._random = random.Random(options.random_seed)
 
-        self.defaults, eos = checkpoint.generation_defaults()
-        with located(f"the generation config of {checkpoint.name}"):
-            eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
-            # A chat model's turn may end with the tokenizer's token, which its generation config does not list.
-            tokenizer_eos = getattr(tokenizer, "eos_token_id", None)
-            if tokenizer_eos is not None and tokenizer_eos not in eos:
-                eos = [*eos, tokenizer_eos]
-            self.eos_ids = tuple(token for token in eos if 0 <= values.integer("eos_token_id", token) < self.vocab_size)
-            parse_params(None, self.defaults, self.eos_ids, self.vocab_size)
-        self.reader, self.max_spans = (
-            InputReader(choice, model, self.prompt_tokenizer, options.chat_template),
-            limits.spans,
+        self.task = model.task
+        self.pooling = model.pooling
+        self.vocab_size = limits.vocab_size
+        self.max_len = limits.max_len
+        self._max_spans = limits.spans
+        self._prepare_encoding = weakref.WeakMethod(model.prepare)
+        self._declared_inputs = {declared.name: declared for declared in model.inputs}
+        # The values that one token gives: in each declared output, and in each kind of result that has a limit.
+        self._output_widths = {name: buffer.shape[1:].numel() for name, buffer in model.outputs.items()}
+        self.result_widths = self._output_widths | {"hidden_states": model.hidden_size}
+        pool_is_limit = any(ledger.num_pages * ledger.page_size == self.max_len for ledger in core.scheduler.growing)
+        self._limit_name = "KV pool (max_total_tokens)" if pool_is_limit else "context"
+
+        self.tokenizer = None if options.skip_tokenizer_init else checkpoint.tokenizer()
+        self.token_text = TokenTexts(self.tokenizer)
+        self.special_ids = _special_token_ids(self.tokenizer)
+        self.prompt_tokenizer = PromptTokenizer(
+            self.tokenizer, self.vocab_size, self.max_len, options.allow_auto_truncate
         )
-        self.grammars = Grammars(tokenizer, self.vocab_size, self.eos_ids)
+
+        self.default_params, configured_eos = checkpoint.generation_defaults()
+        with located(f"the generation config of {checkpoint.name}"):
+            self.eos_ids = _eos_ids(configured_eos, self.tokenizer, self.vocab_size)
+            parse_params(None, self.default_params, self.eos_ids, self.vocab_size)
+
+        self.reader = InputReader(choice, model, self.prompt_tokenizer, options.chat_template)
+        self.grammars = Grammars(self.tokenizer, self.vocab_size, self.eos_ids)
         self.adapters = Adapters(options, choice, model)
         if self.reader.transcribes:
-            self.defaults.setdefault("max_new_tokens", self.max_len)
-        modalities = tuple(self.reader.processor.modalities) if self.reader.processor else ()
+            self.default_params.setdefault("max_new_tokens", self.max_len)
         self.model_info = ModelInfo(
-            self.task, self.max_len, self.vocab_size, modalities, self.reader.transcribes, self.reader.has_chat_template
+            task=self.task,
+            max_len=self.max_len,
+            vocab_size=self.vocab_size,
+            modalities=self.reader.modalities,
+            transcribes=self.reader.transcribes,
+            has_chat_template=self.reader.has_chat_template,
         )
 
     def close(self) -> None:
+        """Free the adapters' weights, and end the grammars' processes."""
         self.adapters.loaded.clear()
         self.grammars.close()
 
-    def is_slow(self, arguments: Arguments | EncodeArguments) -> bool:
-        """Whether making its jobs may fetch media, compile a grammar or read a long prompt."""
+    # Which prompts are slow to prepare. These read arguments that have not been checked yet.
+
+    def is_slow(self, arguments: AnyArguments) -> bool:
+        """Return whether making a prompt's jobs may fetch media, compile a grammar or read a long text."""
         return self.has_grammar(arguments) or self.has_media(arguments) or self.are_long([arguments])
 
-    def has_grammar(self, arguments: Arguments | EncodeArguments) -> bool:
+    def has_grammar(self, arguments: AnyArguments) -> bool:
+        """Return whether a prompt's sampling parameters have a grammar."""
         params = getattr(arguments, "sampling_params", None)
         return isinstance(params, Mapping) and any(params.get(kind) is not None for kind in GRAMMARS)
 
-    def are_long(self, prompts: Sequence[Arguments | EncodeArguments]) -> bool:
-        """Whether the prompts together take long to read."""
-        pending = [getattr(prompt, name, None) for prompt in prompts for name in _PROMPT_FIELDS]
+    def has_media(self, arguments: AnyArguments) -> bool:
+        """Return whether a prompt comes with media that this model would load."""
+        if isinstance(arguments, EncodeArguments) or not self.reader.media_loader:
+            return False
+        return bool(arguments.media) or has_media_parts(arguments.messages)
+
+    def are_long(self, prompts: Sequence[AnyArguments]) -> bool:
+        """Return whether the prompts together take long to read, by their characters, tokens and entries."""
+        unvisited = [getattr(prompt, name, None) for prompt in prompts for name in _PROMPT_FIELDS]
         size = 0
-        while pending:
-            value = pending.pop()
+        while unvisited:
+            value = unvisited.pop()
             if isinstance(value, str | list | tuple | dict):
                 size += len(value)
             if size > LONG_TEXT:
                 return True
             if isinstance(value, dict):
-                pending += value.values()
+                unvisited += value.values()
             elif isinstance(value, list | tuple) and value and not isinstance(value[0], int):
-                pending += value
+                unvisited += value
         return False
 
-    def has_media(self, arguments: Arguments | EncodeArguments) -> bool:
-        if isinstance(arguments, EncodeArguments) or not self.reader.attachments:
-            return False
-        return bool(arguments.media) or _has_media_parts(arguments.messages)
+    # Making jobs
 
-    def jobs(self, arguments: Arguments | EncodeArguments, stream: bool) -> list[Job]:
-        """One job for each of the prompt's `n` samples."""
+    def jobs(self, arguments: AnyArguments, stream: bool) -> list[Job]:
+        """Check a prompt's arguments, and return a job for each of its `n` samples."""
         if isinstance(arguments, EncodeArguments):
             return [self._encoding_job(arguments)]
         if self.task != "generate":
             raise InputError(f"this model is loaded to {self.task}, and generates nothing; call encode")
-        params, lora_weights = self.params(arguments.sampling_params), self.adapters.find(arguments.lora_path)
-        tokens, inputs, media, source, windows = self.reader.read(arguments, must_fit=True)
-        kept = self._kept_length(len(tokens), params.max_new_tokens)
-        tokens, inputs = tokens[:kept], {name: given[:kept] for name, given in inputs.items()}
-        spans, ahead = self._spans(media, kept)
-        if params.min_new_tokens > (room := self.max_len - kept - ahead):
-            raise InputError(f"min_new_tokens={params.min_new_tokens}, but the {self.bound} has room for {room} more")
-        params = replace(params, max_new_tokens=min(params.max_new_tokens, room))
-        readout = self._readout(arguments, kept, params.max_new_tokens)
-        salt, rid = _salt_and_rid(arguments)
-        seed = self.random.getrandbits(64) if params.sampling_seed is None else params.sampling_seed
-        jobs, transcriber, meeting = [], self.reader.transcriber, self._room(arguments)
-        kind: Any = partial(Transcription, transcriber, windows) if transcriber else Job
-        for i in range(params.n):
-            # A large odd stride keeps the samples of neighbouring seeds apart.
-            own_seed = (seed + i * 0x9E3779B97F4A7C15) % 2**64
-            request = Request(tokens, params, own_seed, inputs, salt, readout, watched=stream or bool(params.stop))
-            request.media, request.spans, request.lora_weights = [replace(item) for item in media], spans, lora_weights
-            request.guide = self.grammars.guide(*params.grammar) if params.grammar else None
-            if source:
-                request.source, request.values = replace(source), {"encoder_lens": source.tokens}
-            names = arguments.batch_rid, rid, f"{rid}_{i}" if params.n > 1 else None
-            jobs.append(kind(request, tuple(name for name in names if name is not None), self.tokenizer, stream))
-            jobs[-1].room = meeting
-            if meeting and readout and self.side == "prefill":  # the decode side reports the prompt's logprobs
-                jobs[-1].readout = replace(readout, prompt_start=None)
+        original, windows = self._generation_request(arguments, stream)
+        params = original.params
+        rid = _request_id(arguments)
+        room = self._bootstrap_room(arguments)
+
+        jobs = []
+        for sample in range(params.n):
+            request = self._copy_for_sample(original, sample)
+            sample_rid = f"{rid}_{sample}" if params.n > 1 else None
+            names = tuple(name for name in (arguments.batch_rid, rid, sample_rid) if name is not None)
+            job: Job
+            if self.reader.transcriber:
+                job = Transcription(self.reader.transcriber, windows, request, names, self.tokenizer, stream)
+            else:
+                job = Job(request, names, self.tokenizer, stream)
+            job.room = room
+            if room and request.readout and self.options.disaggregation_mode == "prefill":
+                job.readout = replace(request.readout, prompt_start=None)  # the decode side reports those logprobs
+            jobs.append(job)
         check_result_sizes(jobs, self.result_widths)
         return jobs
 
-    def _room(self, arguments: Arguments) -> Room | None:
-        if arguments.bootstrap_room is None:
-            return None
-        if not self.side:
-            raise InputError("bootstrap_room needs an engine with disaggregation_mode")
-        number = values.integer("bootstrap_room", arguments.bootstrap_room, 0, 2**64 - 1)
-        if self.side == "prefill":
-            return Room(number, "", 0)
-        host = values.text("bootstrap_host", arguments.bootstrap_host).strip("[]")
-        if not re.fullmatch(r"[\w.:-]{1,253}", host):
-            raise InputError(f"bootstrap_host must be a host's name or address, got {host[:80]!r}")
-        port = self.bootstrap_port if arguments.bootstrap_port is None else arguments.bootstrap_port
-        return Room(number, host, values.integer("bootstrap_port", port, 1, 65535))
-
-    def _encoding_job(self, arguments: EncodeArguments) -> Job:
-        if self.reader.source_len:
-            raise InputError("an encoder-decoder gives no embeddings; it only generates")
-        ids, types = arguments.input_ids, arguments.token_type_ids
-        if ids is None:
-            ids, own_types = self.prompt_tokenizer.encode_texts(arguments.prompt, arguments.text_pair, self.pooling)
-            types = own_types if types is None and "token_type_ids" in self.inputs else types
-        elif arguments.text_pair is not None:
-            raise InputError("text_pair goes with a text prompt, not with input_ids")
-        ids = values.token_ids("input_ids", ids, self.vocab_size)
-        if (prepare := self.prepare()) is None:
-            raise EngineError("the engine has been shut down")
-        tokens, inputs = prepare(np.array(ids[: self._kept_length(len(ids), 0)], np.int32))
-        if types is not None:
-            declared = self.inputs.get("token_type_ids")
-            if len(types := values.token_ids("token_type_ids", types, (declared and declared.below) or 1)) != len(ids):
-                raise InputError(f"token_type_ids has {len(types)} entries for {len(ids)} tokens")
-            inputs |= {"token_type_ids": torch.tensor(types[: len(tokens)], dtype=torch.int32)} if any(types) else {}
-        readout = Readout(
-            hidden_states=values.flag("return_hidden_states", arguments.return_hidden_states), pooled=True
-        )
-        salt, rid = _salt_and_rid(arguments)
-        names = tuple(name for name in (arguments.batch_rid, rid) if name is not None)
-        request = Request(tokens, SamplingParams(max_new_tokens=0), 0, inputs, salt, readout)
-        request.lora_weights = self.adapters.find(arguments.lora_path)
-        return Job(request, names, None, False)
-
-    def params(self, given: Any) -> SamplingParams:
-        if self.reader.transcribes and isinstance(given, Mapping):
-            given = {name: value for name, value in given.items() if name not in ("language", "task")}
-        params = parse_params(given, self.defaults, self.eos_ids, self.vocab_size)
+    def params(self, sampling_params: Any) -> SamplingParams:
+        """Check a request's sampling parameters, and fill in the checkpoint's defaults."""
+        if self.reader.transcribes and isinstance(sampling_params, Mapping):
+            # These two belong to Whisper's prompt.
+            sampling_params = {
+                name: value for name, value in sampling_params.items() if name not in ("language", "task")
+            }
+        params = parse_params(sampling_params, self.default_params, self.eos_ids, self.vocab_size)
         if params.grammar and self.reader.transcribes:
             raise InputError("a transcription cannot follow a grammar")
         if params.stop:
             self.prompt_tokenizer.tokenizer_for("stop")
         if not params.skip_special_tokens:
             return params
-        # A special token never shows in the text, so it is matched by its id.
-        hidden = (self.special_ids[stop] for stop in params.stop if stop in self.special_ids)
-        return replace(params, stop_token_ids=(*params.stop_token_ids, *(id for id in hidden if id < self.vocab_size)))
+        # A special token never shows in the text, so a stop string that spells one is matched by its id.
+        special_stops = [self.special_ids[stop] for stop in params.stop if stop in self.special_ids]
+        special_stops = [token for token in special_stops if token < self.vocab_size]
+        return replace(params, stop_token_ids=(*params.stop_token_ids, *special_stops))
 
-    def _spans(self, media: Sequence[Media], kept: int) -> tuple[np.ndarray | None, int]:
-        """The table of spans, and the context that it uses up: a video's positions may run ahead of its tokens."""
-        if media and max(item.places[-1] for item in media) >= kept:
-            raise InputError(f"the prompt would be cut to {kept} tokens, and lose part of its media")
-        if not media or not self.max_spans:
-            return None, 0
-        if len(spans := span_table(media)) > self.max_spans:
-            raise InputError(f"the prompt has {len(spans)} pictures and frames; the limit is {self.max_spans}")
-        if kept + (ahead := max(int(spans[:, DELTA].max()), 0)) >= self.max_len + (not ahead):
-            raise InputError(f"the video's positions reach {kept + ahead}, but the {self.bound} holds {self.max_len}")
-        return spans, ahead
+    def _generation_request(self, arguments: Arguments, stream: bool) -> tuple[Request, Sequence[Media]]:
+        """Return the request that a prompt's samples are copies of, and the audio windows of a transcription."""
+        params = self.params(arguments.sampling_params)
+        lora_weights = self.adapters.find(arguments.lora_path)
+        prompt = self.reader.read(arguments, must_fit=True)
 
-    def _kept_length(self, length: int, max_new_tokens: int) -> int:
-        if not length:
-            raise InputError("the prompt is empty")
-        if self.truncates:
-            return min(length, self.max_len - min(max_new_tokens, self.max_len // 2))
-        if length + bool(max_new_tokens) > self.max_len:
-            why = "which leaves no room for output" if length == self.max_len else "prompt and output together"
-            raise InputError(f"the prompt has {length} tokens, but the {self.bound} holds {self.max_len}, {why}")
-        return length
-
-    def _readout(self, arguments: Arguments, prompt_len: int, max_new_tokens: int) -> Readout | None:
-        start = values.integer("logprob_start_len", arguments.logprob_start_len, -1, prompt_len)
-        top_k = values.integer("top_logprobs_num", arguments.top_logprobs_num, 0, self.vocab_size)
-        token_ids = tuple(values.token_ids("token_ids_logprob", arguments.token_ids_logprob, self.vocab_size))
-        hidden_states = values.flag("return_hidden_states", arguments.return_hidden_states)
-        outputs = self._outputs(arguments, prompt_len + max_new_tokens)
-        if not values.flag("return_logprob", arguments.return_logprob):
-            return Readout(hidden_states=hidden_states, outputs=outputs) if hidden_states or outputs else None
-        scored = prompt_len - start if start >= 0 else 0
-        if scored and arguments.input_embeds is not None:
-            raise InputError(f"logprob_start_len={start} needs the prompt's token ids, and input_embeds has none")
-        if (count := (scored + max_new_tokens) * (top_k + len(token_ids))) > MAX_LOGPROBS:
+        prompt_len = self._kept_length(len(prompt.tokens), params.max_new_tokens)
+        spans = self._media_spans(prompt.media, prompt_len)
+        free_len = self.max_len - prompt_len - spans.extra_positions
+        if params.min_new_tokens > free_len:
             raise InputError(
-                f"top_logprobs_num and token_ids_logprob ask for {count} values; the limit is {MAX_LOGPROBS}"
+                f"min_new_tokens={params.min_new_tokens}, but the {self._limit_name} has room for {free_len} more"
             )
-        prefers_raw = values.flag("raw_logprobs", arguments.raw_logprobs)
-        processed = self.logprobs_mode == "processed" or (self.logprobs_mode == "auto" and not prefers_raw)
-        return Readout(True, start if scored else None, top_k, token_ids, hidden_states, outputs, processed=processed)
+        params = replace(params, max_new_tokens=min(params.max_new_tokens, free_len))
 
-    def _outputs(self, arguments: Arguments, tokens: int) -> tuple[str, ...]:
-        asked = [name for name in _OUTPUTS if values.flag(f"return_{name}", getattr(arguments, f"return_{name}"))]
-        for name in asked:
-            if name not in self.outputs:
-                raise InputError(f"return_{name} needs {_OUTPUTS[name]}")
-            if (count := tokens * self.outputs[name]) > MAX_OUTPUTS:
-                raise InputError(
-                    f"return_{name} asks for {count} values of {tokens} tokens; the limit is {MAX_OUTPUTS}"
-                )
-        return tuple(asked)
+        readout = parse_readout(
+            arguments,
+            prompt_len,
+            params.max_new_tokens,
+            self.vocab_size,
+            self._output_widths,
+            self.options.logprobs_mode,
+        )
+        request = Request(
+            tokens=prompt.tokens[:prompt_len],
+            params=params,
+            salt=_cache_salt(arguments),
+            seed=self._random.getrandbits(64) if params.sampling_seed is None else params.sampling_seed,
+            inputs={name: tensor[:prompt_len] for name, tensor in prompt.token_inputs.items()},
+            readout=readout,
+            watched=stream or bool(params.stop),
+            media=prompt.media,
+            source=prompt.encoder_input,
+            spans=spans.table,
+            lora_weights=lora_weights,
+        )
+        return request, prompt.audio_windows
+
+    def _copy_for_sample(self, original: Request, sample: int) -> Request:
+        """Return one sample's request: with its own seed, and its own copy of all that running changes."""
+        grammar = original.params.grammar
+        source = original.source
+        return Request(
+            tokens=original.tokens,
+            params=original.params,
+            seed=(original.seed + sample * _SEED_STRIDE) % 2**64,
+            inputs=original.inputs,
+            salt=original.salt,
+            readout=original.readout,
+            watched=original.watched,
+            media=[replace(item) for item in original.media],
+            source=replace(source) if source else None,
+            spans=original.spans,
+            values={"encoder_lens": source.tokens} if source else {},
+            lora_weights=original.lora_weights,
+            guide=self.grammars.guide(*grammar) if grammar else None,
+        )
+
+    def _encoding_job(self, arguments: EncodeArguments) -> Job:
+        """Return the job that pools a prompt and generates nothing."""
+        if self.reader.max_encoder_len:
+            raise InputError("an encoder-decoder gives no embeddings; it only generates")
+        ids = arguments.input_ids
+        type_ids = arguments.token_type_ids
+        if ids is None:
+            ids, text_type_ids = self.prompt_tokenizer.encode_texts(arguments.prompt, arguments.text_pair, self.pooling)
+            if type_ids is None and "token_type_ids" in self._declared_inputs:
+                type_ids = text_type_ids
+        elif arguments.text_pair is not None:
+            raise InputError("text_pair goes with a text prompt, not with input_ids")
+        ids = values.token_ids("input_ids", ids, self.vocab_size)
+
+        prepare = self._prepare_encoding()
+        if prepare is None:
+            raise EngineError("the engine has been shut down")
+        prompt_len = self._kept_length(len(ids), max_new_tokens=0)
+        tokens, inputs = prepare(np.array(ids[:prompt_len], np.int32))
+        if type_ids is not None:
+            type_ids = self._check_type_ids(type_ids, len(ids))
+            if any(type_ids):
+                inputs["token_type_ids"] = torch.tensor(type_ids[: len(tokens)], dtype=torch.int32)
+
+        hidden_states = values.flag("return_hidden_states", arguments.return_hidden_states)
+        request = Request(
+            tokens=tokens,
+            params=SamplingParams(max_new_tokens=0),
+            inputs=inputs,
+            salt=_cache_salt(arguments),
+            readout=Readout(hidden_states=hidden_states, pooled=True),
+            lora_weights=self.adapters.find(arguments.lora_path),
+        )
+        names = tuple(name for name in (arguments.batch_rid, _request_id(arguments)) if name is not None)
+        return Job(request, names, tokenizer=None, stream=False)
+
+    def _check_type_ids(self, type_ids: Any, num_tokens: int) -> list[int]:
+        declared = self._declared_inputs.get("token_type_ids")
+        num_types = declared.below if declared and declared.below else 1
+        checked = values.token_ids("token_type_ids", type_ids, num_types)
+        if len(checked) != num_tokens:
+            raise InputError(f"token_type_ids has {len(checked)} entries for {num_tokens} tokens")
+        return checked
+
+    def _kept_length(self, prompt_len: int, max_new_tokens: int) -> int:
+        """Return how many of a prompt's tokens run. One that is too long is refused, unless prompts are truncated."""
+        if not prompt_len:
+            raise InputError("the prompt is empty")
+        if self.options.allow_auto_truncate:
+            output_len = min(max_new_tokens, self.max_len // 2)
+            return min(prompt_len, self.max_len - output_len)
+        if prompt_len + min(max_new_tokens, 1) > self.max_len:
+            why = "which leaves no room for output" if prompt_len == self.max_len else "prompt and output together"
+            raise InputError(
+                f"the prompt has {prompt_len} tokens, but the {self._limit_name} holds {self.max_len}, {why}"
+            )
+        return prompt_len
+
+    def _media_spans(self, media: Sequence[Media], prompt_len: int) -> MediaSpans:
+        """Return the spans of a prompt's media, and refuse media that do not fit."""
+        if media and max(item.places[-1] for item in media) >= prompt_len:
+            raise InputError(f"the prompt would be cut to {prompt_len} tokens, and lose part of its media")
+        if not media or not self._max_spans:
+            return MediaSpans(None, 0)
+        table = span_table(media)
+        if len(table) > self._max_spans:
+            raise InputError(f"the prompt has {len(table)} images and frames; the limit is {self._max_spans}")
+        extra_positions = max(int(table[:, DELTA].max()), 0)
+        num_positions = prompt_len + extra_positions
+        if extra_positions and num_positions >= self.max_len:
+            raise InputError(
+                f"the video's positions reach {num_positions}, but the {self._limit_name} holds {self.max_len}"
+            )
+        return MediaSpans(table, extra_positions)
+
+    def _bootstrap_room(self, arguments: Arguments) -> Room | None:
+        """Return where a disaggregated request's prefill and decode sides meet, or None for an ordinary request."""
+        if arguments.bootstrap_room is None:
+            return None
+        if not self.options.disaggregation_mode:
+            raise InputError("bootstrap_room needs an engine with disaggregation_mode")
+        number = values.integer("bootstrap_room", arguments.bootstrap_room, 0, 2**64 - 1)
+        if self.options.disaggregation_mode == "prefill":
+            return Room(number, "", 0)
+        host = values.text("bootstrap_host", arguments.bootstrap_host).strip("[]")
+        if not re.fullmatch(r"[\w.:-]{1,253}", host):
+            raise InputError(f"bootstrap_host must be a host's name or address, got {host[:80]!r}")
+        port = arguments.bootstrap_port
+        if port is None:
+            port = self.options.disaggregation_bootstrap_port
+        return Room(number, host, values.integer("bootstrap_port", port, 1, 65535))
 
 
-def _has_media_parts(messages: Any) -> bool:
-    listed = messages if isinstance(messages, list | tuple) else ()
-    contents = (each.get("content") for each in listed if isinstance(each, Mapping))
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    return any(isinstance(part, Mapping) and part.get("type") != "text" for part in parts)
+def _special_token_ids(tokenizer: Any) -> dict[str, int]:
+    """Return the id of each special token, by its text."""
+    if not tokenizer:
+        return {}
+    return {token.content: token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
 
 
-def _salt_and_rid(arguments: Arguments | EncodeArguments) -> tuple[str | None, str]:
-    salt = None if arguments.cache_salt is None else values.text("cache_salt", arguments.cache_salt)
-    return salt, uuid.uuid4().hex if arguments.rid is None else values.text("rid", arguments.rid)
+def _eos_ids(configured: Any, tokenizer: Any, vocab_size: int) -> tuple[int, ...]:
+    """Return the end-of-sequence ids in the vocabulary. `configured` is the checkpoint's: None, an id or a list."""
+    if configured is None:
+        configured = []
+    ids = list(configured) if isinstance(configured, list) else [configured]
+    # A chat model's turn may end with the tokenizer's token, which its generation config does not list.
+    tokenizer_eos = getattr(tokenizer, "eos_token_id", None)
+    if tokenizer_eos is not None and tokenizer_eos not in ids:
+        ids.append(tokenizer_eos)
+    return tuple(token for token in ids if 0 <= values.integer("eos_token_id", token) < vocab_size)
+
+
+def _cache_salt(arguments: AnyArguments) -> str | None:
+    return None if arguments.cache_salt is None else values.text("cache_salt", arguments.cache_salt)
+
+
+def _request_id(arguments: AnyArguments) -> str:
+    return uuid.uuid4().hex if arguments.rid is None else values.text("rid", arguments.rid)

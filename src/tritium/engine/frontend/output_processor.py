@@ -1,4 +1,4 @@
-"""What `generate` returns, assembled from a job's updates on the caller's thread."""
+"""Assembles what `generate` returns from a job's updates, on the caller's thread."""
 
 from collections.abc import Callable
 from typing import Any, NotRequired, TypedDict
@@ -11,10 +11,15 @@ from tritium.engine.frontend.detokenizer import Detokenizer
 from tritium.engine.frontend.stops import PartialStop
 from tritium.engine.worker.readout import Piece
 
-Logprob = tuple[float | None, int, str | None]
+Logprob = tuple[float | None, int, str | None]  # SGLang's triple: the logprob, the token's id and its text
+
+# The logprobs in a piece, in its order: of the token itself, of the likeliest tokens, and of `token_ids_logprob`.
+_LOGPROB_KINDS = ("token", "top", "token_ids")
 
 
 class MetaInfo(TypedDict):
+    """A result's `meta_info`, under SGLang's names. docs/python-api.md describes each key."""
+
     id: str
     prompt_tokens: int
     completion_tokens: int
@@ -38,15 +43,129 @@ class MetaInfo(TypedDict):
 
 
 class Output(TypedDict):
+    """The result of one sample of one prompt. In a stream it holds all the output so far."""
+
     text: str
     output_ids: list[int]
     meta_info: MetaInfo
-    index: int  # its place among the call's results
+    index: int  # its position among the call's results
     embedding: NotRequired[list[float]]
     pooled_hidden_state: NotRequired[list[float]]
 
 
-def _draft_figures(tally: np.ndarray) -> dict[str, Any]:
+class OutputProcessor:
+    """Collects one job's updates, and detokenizes them."""
+
+    def __init__(self, job: Job, index: int, tokenizer: Any, token_text: Callable[[int], str | None]) -> None:
+        self.job = job
+        self.index = index
+        self.token_text = token_text
+        self.detokenizer = Detokenizer(tokenizer, job.prompt, job.params.skip_special_tokens)
+        self.partial_stop = PartialStop(job.params.stop)
+        self.output_ids: list[int] = []
+        self.meta_lists = self._empty_meta_lists()  # the lists of `meta_info` that grow with each position
+        self.pooled: dict[str, list[float]] = {}
+
+    def add(self, update: Update) -> Output:
+        """Take an update, and return the result so far. Earlier results stay as they were."""
+        job = self.job
+        self.output_ids += update.token_ids
+        for piece in update.pieces:
+            self._add_piece(piece)
+
+        num_tokens = len(self.output_ids)
+        meta_info: Any = {
+            "id": job.names[-1],
+            "prompt_tokens": job.prompt_tokens,
+            "completion_tokens": num_tokens,
+            "cached_tokens": job.cached_tokens,
+            "finish_reason": update.finish_reason,
+        }
+        for name, entries in self.meta_lists.items():
+            meta_info[name] = entries[: self._reported_length(name, num_tokens)]
+        if update.finish_reason and job.tally is not None:
+            meta_info |= _speculation_figures(job.tally)
+
+        output: Any = {
+            "text": self._text(update),
+            "output_ids": list(self.output_ids),
+            "meta_info": meta_info,
+            "index": self.index,
+        }
+        return output | self.pooled
+
+    def _text(self, update: Update) -> str:
+        """Return the text so far. While the job runs, it leaves out what may still change or become a stop string."""
+        if update.text is not None:
+            return update.text
+        if update.finish_reason is None:
+            self.detokenizer.extend(update.token_ids)
+            return self.partial_stop.safe_text(self.detokenizer.stable)
+        ends_with_stop_token = update.finish_reason["type"] == "stop"
+        return self.detokenizer.finish(update.token_ids[:-1] if ends_with_stop_token else update.token_ids)
+
+    def _empty_meta_lists(self) -> dict[str, list[Any]]:
+        """Return a list for everything that the job's readout asks for, by its key in `meta_info`."""
+        readout = self.job.readout
+        lists: dict[str, list[Any]] = {}
+        if readout is None:
+            return lists
+        if readout.logprobs:
+            is_requested = {"token": True, "top": readout.top_k, "token_ids": readout.token_ids}
+            for kind in _LOGPROB_KINDS:
+                if is_requested[kind]:
+                    # Nothing comes before the first token, so nothing scores it.
+                    lists[f"input_{kind}_logprobs"] = [None] if readout.prompt_start == 0 else []
+                    lists[f"output_{kind}_logprobs"] = []
+            if readout.prompt_start == 0:
+                first_token = int(self.job.prompt[0])
+                lists["input_token_logprobs"] = [(None, first_token, self.token_text(first_token))]
+        if readout.hidden_states:
+            lists["hidden_states"] = [[]]  # the first entry is the prompt's matrix
+        for name in readout.outputs:
+            lists[name] = []
+        return lists
+
+    def _reported_length(self, name: str, num_tokens: int) -> int | None:
+        """Return how many entries of a list belong to an output of `num_tokens` tokens, or None for all.
+
+        There may be more: a request for no new tokens still samples one, and draft tokens may go past a request's end.
+        """
+        if name.startswith("input"):
+            return None
+        if name.startswith("output"):
+            return num_tokens
+        num_prompt_entries = 1 if name == "hidden_states" else len(self.job.prompt)
+        return num_prompt_entries + max(num_tokens - 1, 0)  # the last token never goes through the model
+
+    def _add_piece(self, piece: Piece) -> None:
+        """Add the values that a step read out for some consecutive positions."""
+        columns = [tensor.tolist() for tensor in piece.tensors]
+        if piece.kind == "prompt_hidden":
+            self.meta_lists["hidden_states"][0] += columns[0]
+        elif piece.kind == "hidden":
+            self.meta_lists["hidden_states"] += columns[0]
+        elif piece.kind == "pooled":
+            pooled_hidden_state, embedding = columns
+            self.pooled = {"pooled_hidden_state": pooled_hidden_state, "embedding": embedding}
+        elif piece.kind in self.meta_lists:  # a declared output
+            self.meta_lists[piece.kind] += columns[0]
+        else:
+            for kind, logprobs, ids in zip(_LOGPROB_KINDS, columns[::2], columns[1::2], strict=True):
+                self._add_logprobs(piece.kind, kind, logprobs, ids)
+
+    def _add_logprobs(self, side: str, kind: str, logprobs: list[list[float]], ids: list[list[int]]) -> None:
+        """Add logprobs and their token ids, both [positions, tokens], to the `input` or the `output` side."""
+        entries = self.meta_lists.get(f"{side}_{kind}_logprobs")
+        if entries is None:
+            return
+        for position_logprobs, position_ids in zip(logprobs, ids, strict=True):
+            triples = list(zip(position_logprobs, position_ids, map(self.token_text, position_ids), strict=True))
+            entries.append(triples[0] if kind == "token" else triples)
+
+
+def _speculation_figures(tally: np.ndarray) -> dict[str, Any]:
+    """Return the keys of `meta_info` that say how many of a request's draft tokens were accepted."""
     verified, drafted, accepted = totals(tally)
     return {
         "spec_verify_ct": verified,
@@ -56,74 +175,3 @@ def _draft_figures(tally: np.ndarray) -> dict[str, Any]:
         "spec_accept_rate": accepted / max(drafted, 1),
         "spec_accept_histogram": tally[1:].tolist(),
     }
-
-
-class OutputProcessor:
-    def __init__(self, job: Job, index: int, tokenizer: Any, token_text: Callable[[int], str | None]) -> None:
-        self.job, self.index, self.token_text = job, index, token_text
-        self.detokenizer = Detokenizer(tokenizer, job.prompt, job.params.skip_special_tokens)
-        self.partial_stop = PartialStop(job.params.stop)
-        self.output_ids: list[int] = []
-        self.lists: dict[str, list[Any]] = {}
-        readout = job.readout
-        if readout and readout.logprobs:
-            for kind, wanted in (("token", True), ("top", readout.top_k), ("token_ids", readout.token_ids)):
-                if wanted:
-                    # Nothing comes before the first token, so nothing scores it.
-                    first = (None, int(job.prompt[0]), token_text(int(job.prompt[0]))) if kind == "token" else None
-                    self.lists[f"input_{kind}_logprobs"] = [first] if readout.prompt_start == 0 else []
-                    self.lists[f"output_{kind}_logprobs"] = []
-        if readout and readout.hidden_states:
-            self.lists["hidden_states"] = [[]]
-        self.lists |= {name: [] for name in (readout.outputs if readout else ())}
-        self.pooled: dict[str, list[float]] = {}
-
-    def add(self, update: Update) -> Output:
-        """The result so far. Earlier ones stay as they were."""
-        job, reason = self.job, update.finish_reason
-        self.output_ids += update.token_ids
-        for piece in update.pieces:
-            self._add_piece(piece)
-        if update.text is not None:
-            text = update.text
-        elif reason is None:
-            self.detokenizer.extend(update.token_ids)
-            text = self.partial_stop.safe_text(self.detokenizer.stable)
-        else:
-            text = self.detokenizer.finish(update.token_ids[:-1] if reason["type"] == "stop" else update.token_ids)
-        count = len(self.output_ids)
-        meta_info: Any = {
-            "id": self.job.names[-1],
-            "prompt_tokens": job.prompt_tokens,
-            "completion_tokens": count,
-            "cached_tokens": job.cached_tokens,
-            "finish_reason": reason,
-        }
-        meta_info |= {name: found[: self._wanted(name, count)] for name, found in self.lists.items()}
-        if reason and job.tally is not None:
-            meta_info |= _draft_figures(job.tally)
-        output: Any = {"text": text, "output_ids": list(self.output_ids), "meta_info": meta_info, "index": self.index}
-        return output | self.pooled
-
-    def _wanted(self, name: str, count: int) -> int | None:
-        """A request for no new tokens still samples one, and a run of drafts may go past a request's end."""
-        if name.startswith(("input", "output")):
-            return count if name.startswith("output") else None
-        return max(count - 1, 0) + (1 if name == "hidden_states" else len(self.job.prompt))
-
-    def _add_piece(self, piece: Piece) -> None:
-        rows = [tensor.tolist() for tensor in piece.tensors]
-        if piece.kind == "prompt_hidden":
-            self.lists["hidden_states"][0] += rows[0]
-        elif piece.kind == "hidden":
-            self.lists["hidden_states"] += rows[0]
-        elif piece.kind == "pooled":
-            self.pooled = {"pooled_hidden_state": rows[0], "embedding": rows[1]}
-        elif piece.kind in self.lists:
-            self.lists[piece.kind] += rows[0]
-        else:
-            for kind, logprobs, ids in zip(("token", "top", "token_ids"), rows[::2], rows[1::2], strict=True):
-                if (found := self.lists.get(f"{piece.kind}_{kind}_logprobs")) is not None:
-                    for values, tokens in zip(logprobs, ids, strict=True):
-                        triples = list(zip(values, tokens, map(self.token_text, tokens), strict=True))
-                        found.append(triples[0] if kind == "token" else triples)

@@ -11,12 +11,14 @@ MAX_OUTPUTS = 1 << 29  # values of the hidden states, or of one declared output
 
 
 def logprobs_per_position(readout: Readout | None) -> int:
+    """Return how many logprobs each position counts for against the limit."""
     if readout is None or not readout.logprobs:
         return 0
     return max(readout.top_k + len(readout.token_ids), 1)
 
 
 def check_logprobs(count: int) -> None:
+    """Refuse a request that has this many logprobs in all, if that is too many."""
     if count > MAX_LOGPROBS:
         raise InputError(
             f"the request asks for {count} logprobs (positions times top_logprobs_num and token_ids_logprob, over all "
@@ -25,6 +27,7 @@ def check_logprobs(count: int) -> None:
 
 
 def count_prompt_logprobs(job: Job) -> int:
+    """Return how many logprobs a job's prompt gives."""
     if job.readout is None or job.readout.prompt_start is None:
         return 0
     return (len(job.prompt) - job.readout.prompt_start) * logprobs_per_position(job.readout)

@@ -2,7 +2,7 @@
 
 A template gives one string, in which a tokenizer cannot tell a message's `<|im_end|>` from the template's own. So
 messages are escaped before they are rendered: the first character of each control token becomes a number that no
-user can guess. `ControlTokens.encode` then reads the tokens that remain as tokens, and the escaped ones as text.
+user can predict. `ControlTokens.encode` then reads the tokens that remain as tokens, and the escaped ones as text.
 """
 
 import re
@@ -37,7 +37,7 @@ def is_escaped(text: str) -> bool:
 
 def unescape(text: str) -> str:
     """Return the text as its author wrote it."""
-    return _ESCAPED_CHARACTER.sub(lambda found: chr(int(found[1])), text)
+    return _ESCAPED_CHARACTER.sub(lambda match: chr(int(match[1])), text)
 
 
 class Escaper:
@@ -58,13 +58,14 @@ class Escaper:
         return value
 
     def _escape_text(self, text: str, counter: Iterator[int]) -> str:
+        """Return a text with the first character of each token in it escaped."""
         pieces = []
         position = 0
-        while found := self.pattern.search(text, position):
+        while match := self.pattern.search(text, position):
             if next(counter) >= MAX_ESCAPES:
                 raise InputError(f"the conversation spells more than {MAX_ESCAPES} control tokens")
-            pieces += [text[position : found.start()], _escape_character(found[0][0])]
-            position = found.start() + 1
+            pieces += [text[position : match.start()], _escape_character(match[0][0])]
+            position = match.start() + 1
         rest = text[position:]
 
         # A template may join this text to the next, which could finish a token that begins here.
@@ -96,14 +97,16 @@ class ControlTokens:
 
         With `keeps_media`, the placeholders for media in a message's content stay tokens.
         """
-        strict = self.escaper(template)
+        strict_escaper = self.escaper(template)
         counter = count()
         escaped = []
         for message in messages:
-            lenient = self.escaper(template, message["role"] in _REPLY_ROLES, keeps_media)
+            content_escaper = self.escaper(template, message["role"] in _REPLY_ROLES, keeps_media)
             fields = {name: value for name, value in message.items() if name != "content"}
-            escaped.append(strict.escape(fields, counter) | {"content": lenient.escape(message["content"], counter)})
-        return escaped, strict.escape(data, counter)
+            escaped_message = strict_escaper.escape(fields, counter)
+            escaped_message["content"] = content_escaper.escape(message["content"], counter)
+            escaped.append(escaped_message)
+        return escaped, strict_escaper.escape(data, counter)
 
     def changes_nothing(self, text: str, escaped_text: str) -> bool:
         """Return whether a prompt has the same tokens with and without its escapes."""
@@ -111,15 +114,15 @@ class ControlTokens:
 
     def encode(self, escaped_text: str) -> list[int]:
         """Return the ids of a rendered conversation, in which what was escaped is plain text."""
-        pieces = self.tags.split(escaped_text)  # text and tags take turns
+        pieces = self.tags.split(escaped_text)  # text and tags alternate
         if not hasattr(self.tokenizer, "backend_tokenizer"):
-            return self._encode_apart(pieces)
+            return self._encode_piecewise(pieces)
         pieces[0::2] = map(unescape, pieces[0::2])
         pieces[1::2] = [_alias(self.tag_ids[tag]) for tag in pieces[1::2]]
-        twin, real_ids = self._twin
+        tokenizer, real_ids = self._alias_tokenizer
         ids = []
         # Unlike `encode`, the batch call lets other threads run.
-        for token_id in twin.encode_batch_fast(["".join(pieces)], add_special_tokens=False)[0].ids:
+        for token_id in tokenizer.encode_batch_fast(["".join(pieces)], add_special_tokens=False)[0].ids:
             ids += [real_ids[token_id]] if token_id in real_ids else self.as_text(token_id)
         return ids
 
@@ -131,6 +134,7 @@ class ControlTokens:
         return self.tokenizer.convert_tokens_to_ids(list(token.content))
 
     def _make_escaper(self, template: str, keeps_replies: bool = False, keeps_media: bool = False) -> Escaper:
+        """Return an escaper for a template's control tokens, less those of replies or media if those are kept."""
         tokens = self.special | {tag for tag in self.tag_ids if tag in template}
         if keeps_replies:
             tokens = {token for token in tokens if not _REPLY_TAG.search(token)}
@@ -138,7 +142,7 @@ class ControlTokens:
             tokens = {token for token in tokens if not _MEDIA_TAG.search(token)}
         return Escaper(tokens)
 
-    def _encode_apart(self, pieces: list[str]) -> list[int]:
+    def _encode_piecewise(self, pieces: list[str]) -> list[int]:
         """Encode piece by piece, for a tokenizer that is written in Python."""
         ids = []
         for index, piece in enumerate(pieces):
@@ -149,22 +153,22 @@ class ControlTokens:
         return ids
 
     @cached_property
-    def _twin(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _alias_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
         """A tokenizer that knows each tag only by an alias, and the real id for each of its added tokens.
 
         It reads a prompt whole. Encoding the text between tags piece by piece would give each piece a word mark.
         """
         backend = self.tokenizer.backend_tokenizer
-        twin = Tokenizer(backend.model)
-        twin.normalizer = backend.normalizer
-        twin.pre_tokenizer = backend.pre_tokenizer
+        tokenizer = Tokenizer(backend.model)
+        tokenizer.normalizer = backend.normalizer
+        tokenizer.pre_tokenizer = backend.pre_tokenizer
         tokens = dict(self.added)
         for token_id in self.tag_ids.values():
             tag = tokens[token_id]
             tokens[token_id] = AddedToken(_alias(token_id), lstrip=tag.lstrip, rstrip=tag.rstrip, normalized=False)
-        twin.add_tokens(list(tokens.values()))
-        twin_ids = {token.content: twin_id for twin_id, token in twin.get_added_tokens_decoder().items()}
-        return twin, {twin_ids[token.content]: token_id for token_id, token in tokens.items()}
+        tokenizer.add_tokens(list(tokens.values()))
+        alias_ids = {token.content: alias_id for alias_id, token in tokenizer.get_added_tokens_decoder().items()}
+        return tokenizer, {alias_ids[token.content]: token_id for token_id, token in tokens.items()}
 
 
 def _escape_character(character: str) -> str:

@@ -1,4 +1,4 @@
-"""A prompt's token ids, from text, a conversation or the ids themselves."""
+"""Turns a text or a conversation into token ids, within the limits on a prompt's size."""
 
 import threading
 from dataclasses import dataclass, field
@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from tritium import values
-from tritium.engine.frontend.control_tokens import ControlTokens, is_escaped, unescape
-from tritium.engine.frontend.conversation import split_messages
-from tritium.engine.frontend.long_texts import LONG_TEXT, LongTexts
+from tritium.engine.frontend.prompt.control_tokens import ControlTokens, is_escaped, unescape
+from tritium.engine.frontend.prompt.conversation import split_messages
+from tritium.engine.frontend.prompt.long_texts import LONG_TEXT, LongTexts
 from tritium.errors import InputError
 from tritium.models.loading.checkpoint import reading
 from tritium.models.pooling import PoolingConfig
@@ -23,23 +23,28 @@ _DATA_VARIABLES = ("tools", "documents")
 
 @dataclass(frozen=True)
 class PromptTokenizer:
-    tokenizer: Any
+    """Wraps a transformers tokenizer, so that any thread may use it and no prompt can make it work for long."""
+
+    tokenizer: Any  # None if the engine has none
     vocab_size: int
-    max_len: int
-    truncates: bool = False
+    max_len: int  # the tokens that a request may have
+    truncates: bool = False  # whether a longer text is cut, and not refused
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
+        """The tokens that only the chat template may write."""
         return ControlTokens(self.tokenizer)
 
     @cached_property
     def long_texts(self) -> LongTexts:
+        """The tokenizer for long texts, which does not hold up short ones."""
         return LongTexts(self.tokenizer_for("a text prompt"), self.lock)
 
     def encode(
         self, prompt: Any = None, messages: Any = None, input_ids: Any = None, chat_template_kwargs: Any = None
     ) -> list[int]:
+        """Return the token ids of a prompt without media, which is given in one of three forms."""
         if input_ids is not None:
             return values.token_ids("input_ids", input_ids, self.vocab_size)
         if messages is None:
@@ -50,22 +55,24 @@ class PromptTokenizer:
         return self.tokenize(self.render(messages, chat_template_kwargs), adds_special=False)
 
     def tokenize(self, text: str, adds_special: bool) -> list[int]:
-        """A chat template writes the special tokens itself."""
+        """Return the token ids of a text. With `adds_special`, the tokenizer adds tokens such as BOS."""
         tokenizer = self.tokenizer_for("a text prompt")
-        if is_escaped(text):
-            ids = self.control_tokens.encode(self._bounded(text))
-            return values.token_ids("the prompt's token ids", ids, self.vocab_size)
-        text = self._bounded(text)
-        if len(text) > LONG_TEXT:
+        has_escapes = is_escaped(text)
+        text = self._limit_characters(text)
+        if has_escapes:
+            ids = self.control_tokens.encode(text)
+        elif len(text) > LONG_TEXT:
             ids = self.long_texts.encode(text, adds_special)
-        else:
+        elif text:
             with self.lock:
-                ids = tokenizer.encode(text, add_special_tokens=adds_special, verbose=False) if text else []
+                ids = tokenizer.encode(text, add_special_tokens=adds_special, verbose=False)
+        else:
+            ids = []
         return values.token_ids("the prompt's token ids", ids, self.vocab_size)
 
     def fitting(self, text: str) -> str:
-        """Refuse a text that has far more tokens than fit, or cut it if prompts are truncated. It is not all read."""
-        text = self._bounded(text)
+        """Return a text that may fit. One with far more tokens is refused or cut, without being tokenized whole."""
+        text = self._limit_characters(text)
         if len(text) <= max(LONG_TEXT, _USUAL_CHARACTERS_PER_TOKEN * self.max_len):
             return text
         # Twice the limit is far more than counting in pieces can be off by.
@@ -77,29 +84,30 @@ class PromptTokenizer:
         return text if is_escaped(text) else beginning
 
     def encode_texts(self, prompt: Any, pair: Any, pooling: PoolingConfig) -> tuple[list[int], list[int]]:
-        """The ids and token types of a text or a pair. If it is cut, its closing special token stays."""
+        """Return the ids and token types of a text or a pair to encode. If it is cut, its last special token stays."""
         tokenizer = self.tokenizer_for("a text prompt")
-        texts = [
-            pooling.prompt + values.text("prompt", prompt),
-            *([] if pair is None else [values.text("text_pair", pair)]),
-        ]
-        texts = [self.fitting(text.lower() if pooling.lower_case else text) for text in texts]
-        cut = {"truncation": True, "max_length": self.max_len} if self.truncates else {}
+        texts = [pooling.prompt + values.text("prompt", prompt)]
+        if pair is not None:
+            texts.append(values.text("text_pair", pair))
+        if pooling.lower_case:
+            texts = [text.lower() for text in texts]
+        texts = [self.fitting(text) for text in texts]
+
+        settings: dict[str, Any] = {"return_token_type_ids": True, "return_attention_mask": False, "verbose": False}
+        if self.truncates:
+            settings |= {"truncation": True, "max_length": self.max_len}
+        batches = [[text] for text in texts]
         with self.lock:  # truncation is a setting of the tokenizer
             spells_separator = pair is not None and self._spells_separator(texts)
-            found = tokenizer(
-                *([text] for text in texts),
-                return_token_type_ids=True,
-                return_attention_mask=False,
-                return_special_tokens_mask=spells_separator,
-                verbose=False,
-                **cut,
-                **({"split_special_tokens": True} if spells_separator else {}),
-            )
-        ids = found["input_ids"][0]
-        types = found["token_type_ids"][0] if "token_type_ids" in tokenizer.model_input_names else [0] * len(ids)
+            if spells_separator:
+                settings |= {"return_special_tokens_mask": True, "split_special_tokens": True}
+            encoded = tokenizer(*batches, **settings)
+
+        ids = encoded["input_ids"][0]
+        has_types = "token_type_ids" in tokenizer.model_input_names
+        types = encoded["token_type_ids"][0] if has_types else [0] * len(ids)
         if spells_separator:
-            return self._spell_out(ids, types, found["special_tokens_mask"][0])
+            return self._spell_out(ids, types, encoded["special_tokens_mask"][0])
         return ids, types
 
     @cached_property
@@ -120,15 +128,18 @@ class PromptTokenizer:
             new_types += [token_type] * len(spelling)
         return new_ids, new_types
 
-    def _bounded(self, text: str) -> str:
-        if len(text) > (most := MAX_CHARACTERS_PER_TOKEN * self.max_len) and not self.truncates:
+    def _limit_characters(self, text: str) -> str:
+        """Refuse or cut a text with more characters than any text that fits."""
+        max_characters = MAX_CHARACTERS_PER_TOKEN * self.max_len
+        if len(text) > max_characters and not self.truncates:
             raise self._too_long(text)
-        return text[:most]
+        return text[:max_characters]
 
     def _too_long(self, text: str) -> InputError:
         return InputError(f"the prompt has {len(text)} characters, too many for the {self.max_len} tokens that fit")
 
     def tokenizer_for(self, feature: str) -> Any:
+        """Return the transformers tokenizer, or refuse the feature that needs it if there is none."""
         if self.tokenizer is None:
             raise InputError(f"{feature} needs a tokenizer, and the model has none or skip_tokenizer_init is on")
         return self.tokenizer
@@ -145,11 +156,12 @@ class PromptTokenizer:
         if not (template or tokenizer.chat_template):
             raise InputError("this model has no chat template; give it a plain prompt")
         with reading("the messages with the model's chat template"):
-            template = template["default"] if isinstance(template, dict) else template
+            if isinstance(template, dict):
+                template = template["default"]
             settings = {"add_generation_prompt": True, "chat_template": template, **(template_kwargs or {})}
             settings["tokenize"] = False
             text = tokenizer.apply_chat_template(messages, **settings)
-        self._bounded(text)  # a prompt that is far too long is refused before it is searched
+        self._limit_characters(text)  # a prompt that is far too long is refused before it is searched
         with reading("the messages with the model's chat template"):
             source = str(settings["chat_template"] or tokenizer.chat_template)
             data = {name: settings[name] for name in _DATA_VARIABLES if name in settings}

@@ -18,6 +18,7 @@ class LongTexts:
         self.copy: Any = None
 
     def encode(self, text: str, adds_special: bool) -> list[int]:
+        """Return the token ids of a text."""
         with self.lock:
             if self.copy is None:
                 self.copy = deepcopy(self.original)
