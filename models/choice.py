@@ -18,8 +18,9 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.fallback.transformers_model import build_network, load_network
 from tritium.models.loading.checkpoint import Checkpoint
-from tritium.models.loading.loader import building, load_embedder, load_model, load_random, pack_weights
-from tritium.models.loading.quantised.placing import narrow_vocabulary
+from tritium.models.loading.loader import building, load_embedder, load_model, pack_weights
+from tritium.models.loading.random_weights import load_random
+from tritium.models.loading.vocabulary import narrow_vocabulary
 from tritium.models.model import Model
 from tritium.models.pooling import PoolingConfig, read_pooling
 from tritium.models.registry import families, find_family, is_native, split_name
@@ -96,7 +97,7 @@ class Choice:
             model.quantisation = str(scheme)
             model.count_weights(kernels)
         model.keep_stage(kernels)
-        pack_weights(model, kernels)
+        pack_weights(model)
         return model
 
 

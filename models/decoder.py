@@ -96,7 +96,7 @@ class Decoder(Model):
 
     def keep_stage(self, kernels: Kernels) -> None:
         if not self.is_last and self.task == "generate":  # a tied head would be packed, in a copy of its own
-            self.lm_head.weight = nn.Parameter(self.lm_head.weight.to("meta"), requires_grad=False)
+            self.lm_head.to("meta")
 
     def make_norm(self, config: Any, kernels: Kernels, width: int) -> Any:
         return RMSNorm(kernels, width, config.rms_norm_eps)

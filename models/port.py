@@ -18,7 +18,8 @@ from tritium.models.choice import choose_task
 from tritium.models.decoder import Decoder
 from tritium.models.fallback.transformers_model import build_network, quietly
 from tritium.models.loading.checkpoint import Checkpoint
-from tritium.models.loading.loader import Fit, checkpoint_tensors, match_tensors, without_kv_scales
+from tritium.models.loading.loader import checkpoint_tensors, without_kv_scales
+from tritium.models.loading.matching import Fit, match_tensors
 from tritium.models.loading.stored import Stored
 from tritium.models.loading.versions import lacking, require
 from tritium.models.registry import families, is_native, split_name

@@ -12,8 +12,8 @@ import torch
 from tritium.kernels.linear.quantised import BITS
 from tritium.kernels.runtime.registry import Cost
 from tritium.models.layers.embedding import Embedding
-from tritium.models.loading.quantised.products import Quantised
 from tritium.models.model import Model
+from tritium.models.weights.formats.quantised import Quantised
 
 
 class Ceilings(NamedTuple):
@@ -53,8 +53,10 @@ def ideal_steps(model: Model, config: Any, requests: Sequence[tuple[list[int], i
     are taken to choose their experts at random.
     """
     counts, sizes, most = Counter[int](), Counter[int](), 1  # by the number of axes
+    tables = {layer.matrix.format for layer in model.modules() if isinstance(layer, Embedding)}
     for name, module in model.named_modules():
-        if not isinstance(module, Embedding | torch.nn.Embedding) and name.partition(".")[0] not in model.towers:
+        is_table = module in tables or isinstance(module, torch.nn.Embedding)
+        if not is_table and name.partition(".")[0] not in model.towers:
             for weight in module.parameters(recurse=False):
                 count, size = weight.numel(), weight.numel() * weight_size if weight.ndim == 2 else weight.nbytes
                 if isinstance(module, Quantised):

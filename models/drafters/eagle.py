@@ -20,7 +20,8 @@ from tritium.models.layers.mlp import GatedMLP
 from tritium.models.layers.norm import RMSNorm
 from tritium.models.layers.rope import Rotary
 from tritium.models.loading.checkpoint import Checkpoint, reading
-from tritium.models.loading.loader import building, checkpoint_tensors, load_random, load_tensors, pack_weights
+from tritium.models.loading.loader import building, checkpoint_tensors, load_tensors, pack_weights
+from tritium.models.loading.random_weights import load_random
 from tritium.models.loading.stored import Stored
 from tritium.models.model import Carry
 from tritium.models.setup import Setup
@@ -179,7 +180,7 @@ def load_head(
         load_random(head, scheme, kernels, seed, config.dtype)
     if scheme:
         head.count_weights(kernels)
-    pack_weights(head, kernels)
+    pack_weights(head)
     return head
 
 

@@ -18,7 +18,8 @@ from tritium.models.decoder import Decoder
 from tritium.models.drafters.eagle import Eagle
 from tritium.models.layers.linear import Linear
 from tritium.models.loading.checkpoint import Checkpoint
-from tritium.models.loading.loader import checkpoint_tensors, head_prefixes
+from tritium.models.loading.loader import checkpoint_tensors
+from tritium.models.loading.matching import head_prefixes
 from tritium.models.loading.stored import Stored
 from tritium.models.model import Carry, Model
 

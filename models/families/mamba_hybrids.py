@@ -67,7 +67,7 @@ class ScaledMLP(GatedMLP):
     def _own_part(self, x: Tensor) -> Tensor:
         gate_up = self.gate_up_proj(x)
         gate_up[:, : gate_up.shape[1] // 2].mul_(self.gate_scale)
-        return self.down_proj(self.gate(gate_up, *self.how)).mul_(self.down_scale)
+        return self.down_proj(self.gate(gate_up, *self.gate_arguments)).mul_(self.down_scale)
 
 
 class ParallelLayer(MixerLayer):

@@ -1,106 +1,142 @@
 """The linear layer."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tritium.kernels.linear.op import linear, linear_family
+from tritium.kernels.linear.op import linear_family
+from tritium.kernels.linear.triton_kernels import wide_linear
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.weights.shard import Share
+from tritium.models.weights.blocks import Placement
+from tritium.models.weights.formats.unquantised import Unquantised
+from tritium.models.weights.shard import Shard, Share
 from tritium.models.weights.slots import Slot, parameter
+from tritium.models.weights.weight import Weight, WeightLayer, WeightSlot
+
+# The outputs that one module of the checkpoint gives: all of a width, a share of it, or several shares.
+Outputs = int | Share | Sequence[Share]
 
 
-def matrix(kernels: Kernels, *shape: int) -> nn.Parameter:
-    """A product's weight. In a quantised model it is only its row numbers at first: see quantised/placing.py."""
-    if not kernels.defers_weights or shape[-1] % 2:
-        return parameter(kernels, *shape)
-    numbers = torch.arange(math.prod(shape[:-1]), dtype=torch.int32, device=kernels.device)
-    return nn.Parameter(numbers.view(*shape[:-1], 1).expand(shape), requires_grad=False)
+class _RowRun(NamedTuple):
+    """Consecutive rows of a layer that come from one module of the checkpoint."""
+
+    module: str
+    share: Share
+    first_row: int
+
+    @property
+    def filled_rows(self) -> slice:
+        """The layer's rows that the checkpoint fills. Any that follow are padding."""
+        return slice(self.first_row, self.first_row + self.share.stored_size)
 
 
-def is_deferred(weight: Tensor) -> bool:
-    return isinstance(weight, nn.Parameter) and weight.dtype == torch.int32
+class Linear(WeightLayer):
+    """A matrix product with an optional bias, which may fuse several modules of the checkpoint.
 
+    `outputs` may map the names of sibling modules in the checkpoint to their widths, to fuse them in that order. A
+    `Share` in place of a width keeps that part of it, and a list of shares keeps several parts of one tensor. With a
+    share of the inputs, the result is this rank's term of a sum, and only the first rank's term has the bias.
 
-def _share(width: Any) -> Share:
-    return width if isinstance(width, Share) else Share.all(width)
-
-
-def _unpadded(weight: Tensor, rows: Share) -> Tensor:
-    """The rows that the checkpoint fills. The others become zeros."""
-    count = rows.stored.stop - rows.stored.start
-    weight[count:].zero_()
-    return weight[:count]
-
-
-class Linear(nn.Module):
-    """`outputs` may map the names of sibling modules in the checkpoint to their widths, to fuse them in that order.
-
-    With `transposed`, the checkpoint has the weight as [inputs, outputs]. A `Share` in place of a width keeps that part
-    of it, and a list of them several parts of one tensor. With a share of the inputs, the result is this rank's term of
-    a sum, and the bias is in the first rank's.
+    With `transposed`, the checkpoint has the weight as [inputs, outputs]. `tied_to` is another layer's `weight` to
+    share. A layer that is not `quantisable` holds floats even in a quantised model.
     """
 
     def __init__(
         self,
         kernels: Kernels,
         inputs: int | Share,
-        outputs: int | Mapping[str, int | Share | Sequence[Share]] | Sequence[Share],
+        outputs: Outputs | Mapping[str, Outputs],
         bias: bool = False,
         *,
         transposed: bool = False,
-        tied_to: nn.Parameter | None = None,
+        tied_to: Tensor | None = None,
+        quantisable: bool = True,
     ) -> None:
         super().__init__()
-        named: Any = outputs if isinstance(outputs, Mapping) else {"": outputs}
-        # For each of `part_names`, the rows that it gives.
-        self.pieces = [[_share(own)] if isinstance(own, int | Share) else [*map(_share, own)] for own in named.values()]
-        self.parts = {
-            name: sum(each.size for each in own) for name, own in zip(named, self.pieces, strict=True) if name
-        }
-        self.columns, self.transposed = _share(inputs), transposed
-        self.rows = [share for own in self.pieces for share in own]
-        width = sum(share.size for share in self.rows)
-        self.weight = matrix(kernels, width, self.columns.size) if tied_to is None else tied_to
-        self.bias = parameter(kernels, width) if bias else None
-        self.multiply: Callable[..., Tensor] = kernels.bind(linear)
+        outputs_by_name = outputs if isinstance(outputs, Mapping) else {"": outputs}
+        shares_by_name = {name: _as_shares(part_outputs) for name, part_outputs in outputs_by_name.items()}
+        # For each of `part_names`, the shares of its outputs that this rank holds.
+        self.pieces = list(shares_by_name.values())
+        # The width of each fused module. It is empty if the layer is one module.
+        self.parts = {name: sum(share.size for share in shares) for name, shares in shares_by_name.items() if name}
+        self.rows = [share for shares in self.pieces for share in shares]
+        self.columns = _as_share(inputs)
+        self.transposed = transposed
         self.unbiased: tuple[str, ...] = ()  # the parts for which the checkpoint has no bias
-        self.adapt: Callable[[Tensor, Tensor], Tensor] | None = None  # from the input and the product, a new product
 
-    @property
-    def is_quantised(self) -> bool:
-        return isinstance(self.multiply, nn.Module)
+        shard = Shard(tuple(self.rows), self.columns)
+        self.matrix = Weight(kernels, shard, quantisable=quantisable, tied_to=tied_to)
+        # Padding and the parts without a bias stay zero.
+        self.bias = parameter(kernels, shard.shape[0]).zero_() if bias else None
 
     def part_names(self, name: str) -> list[str]:
-        """The modules of the checkpoint that this one stands for, given its own name."""
-        return ["".join([*name.rpartition(".")[:2], part]) for part in self.parts] or [name]
+        """Return the names of the checkpoint's modules that this layer stands for, given its own name."""
+        if not self.parts:
+            return [name]
+        parent, dot, _ = name.rpartition(".")
+        return [f"{parent}{dot}{part}" for part in self.parts]
 
-    def slots(self, name: str) -> Iterator[Slot]:
-        names = [part for part, own in zip(self.part_names(name), self.pieces, strict=True) for _ in own]
-        columns, way = self.columns, -1 if self.transposed else 1
-        for leaf, whole in self.named_parameters():
-            for part, rows, own in zip(names, self.rows, whole.split([each.size for each in self.rows]), strict=True):
-                target, stored = _unpadded(own, rows), f"{part}.{leaf}"
-                if leaf == "weight":
-                    shape, region = (rows.whole, columns.whole)[::way], (rows.stored, columns.stored)[::way]
-                    yield Slot(stored, target.t() if self.transposed else target, shape, region=region)
-                elif part.endswith(self.unbiased):
-                    target.zero_()
-                else:
-                    slot = Slot(stored, target, (rows.whole,), region=(rows.stored,))
-                    yield slot._replace(convert=torch.zeros_like) if columns.start else slot
+    def slots(self, name: str) -> Iterator[Slot | WeightSlot]:
+        """Yield the slots of the weight, then those of the bias."""
+        runs = self._row_runs(name)
+        for run in runs:
+            shape = run.share.whole, self.columns.whole
+            placement = Placement(run.share.stored, self.columns.stored, run.first_row, transposed=self.transposed)
+            yield WeightSlot(f"{run.module}.weight", shape[::-1] if self.transposed else shape, self.matrix, placement)
 
-    def pack(self, kernels: Kernels) -> None:
-        """Once loaded, hand the weight to dispatch, which may keep it in a faster form and drop this one."""
-        if self.is_quantised:
+        if self.bias is None:
             return
-        self.multiply, weight = kernels.adopt(linear, self.weight, linear_family(self.weight, self.bias))
-        if weight is not self.weight:
-            self.weight = nn.Parameter(weight, requires_grad=False)
+        for run in runs:
+            if run.module.endswith(self.unbiased):
+                continue
+            slot = Slot(
+                f"{run.module}.bias", self.bias[run.filled_rows], (run.share.whole,), region=(run.share.stored,)
+            )
+            # Where ranks split the inputs, their results are summed, and the bias must count once.
+            yield slot._replace(convert=torch.zeros_like) if self.columns.start else slot
+
+    def clear_unstored_bias(self, name: str) -> None:
+        """Zero the bias of the `unbiased` parts, which no checkpoint or update will overwrite."""
+        for run in self._row_runs(name):
+            if self.bias is not None and run.module.endswith(self.unbiased):
+                self.bias[run.filled_rows].zero_()
+
+    def pack(self) -> None:
+        """Let the weight take a faster layout, once it is loaded."""
+        self.matrix.pack(lambda weight: linear_family(weight, self.bias))
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.multiply(x, self.weight, self.bias)
-        return out if self.adapt is None else self.adapt(x, out)
+        """Return the product [tokens, outputs] of x [tokens, inputs]."""
+        return self.matrix.multiply(x, self.bias)
+
+    def _row_runs(self, name: str) -> list[_RowRun]:
+        runs = []
+        first_row = 0
+        for module, shares in zip(self.part_names(name), self.pieces, strict=True):
+            for share in shares:
+                runs.append(_RowRun(module, share, first_row))
+                first_row += share.size
+        return runs
+
+
+class WideLinear(Linear):
+    """A linear layer whose results are float32 whatever the model's dtype, as some routers need.
+
+    It must not be `quantisable`.
+    """
+
+    def pack(self) -> None:
+        kernels = self.matrix.kernels
+        self.matrix.format = Unquantised(kernels, self.weight, kernels.bind(wide_linear))
+
+
+def _as_share(width: int | Share) -> Share:
+    return width if isinstance(width, Share) else Share.all(width)
+
+
+def _as_shares(outputs: Outputs) -> list[Share]:
+    if isinstance(outputs, int | Share):
+        return [_as_share(outputs)]
+    return [_as_share(width) for width in outputs]

@@ -1,4 +1,4 @@
-"""The dense MLPs."""
+"""The dense MLPs. Under tensor parallelism each rank has a share of the units between their two products."""
 
 from typing import Any
 
@@ -14,65 +14,91 @@ from tritium.models.layers.linear import Linear
 from tritium.models.layers.sharding import Meeting
 from tritium.models.weights.shard import Share, fused_shares
 
-# transformers' names for the activations that the kernels have.
-_ACTIVATIONS = {name: name for name in ACTIVATIONS} | {"swish": "silu", "gelu_python": "gelu"}
-_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
+# From transformers' names for activations to the kernels' names.
+_ACTIVATION_KINDS = {
+    **{kind: kind for kind in ACTIVATIONS},
+    "swish": "silu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+}
 # Up to here a launch costs about as much as an activation, so a GPU's tables may fuse it into its product.
-_FUSED_TOKENS = 16
+_MAX_FUSED_TOKENS = 16
 
 
 def activation_kind(name: str) -> str:
-    if name not in _ACTIVATIONS:
-        raise unknown_name("activation", name, _ACTIVATIONS, suggest=False)
-    return _ACTIVATIONS[name]
+    """Return the kernels' name for an activation that a config names."""
+    if name not in _ACTIVATION_KINDS:
+        raise unknown_name("activation", name, _ACTIVATION_KINDS, suggest=False)
+    return _ACTIVATION_KINDS[name]
 
 
 class MLP(nn.Module):
-    """`up_proj`, an activation, `down_proj`."""
+    """Computes `down_proj(act(up_proj(x)))`."""
 
     def __init__(
         self, kernels: Kernels, hidden: int, width: int, act: str, *, bias: bool = False, transposed: bool = False
     ) -> None:
         super().__init__()
-        units, self.meeting = Share.of(kernels.ranks.stage, width, "units of an MLP"), Meeting(kernels)
+        units = Share.of(kernels.ranks.stage, width, "units of an MLP")
+        self.meeting = Meeting(kernels)
         self.up_proj = Linear(kernels, hidden, [units], bias, transposed=transposed)
         self.down_proj = Linear(kernels, units, hidden, bias, transposed=transposed)
-        self.kind, self.activate = activation_kind(act), kernels.bind(activation)
+        self.kind = activation_kind(act)
+        self.activate = kernels.bind(activation)
 
     def forward(self, x: Tensor, context: Any = None) -> Tensor:
-        """It takes a context only so that a layer can call it and a mixture of experts alike."""
+        """Map x [tokens, hidden] to [tokens, hidden]. The context lets a layer call an MLP and a `MoE` alike."""
         inner = self.activate(self.up_proj(self.meeting.gather(x)), self.kind, False)
         return self.meeting.scatter(self.down_proj(inner), x.shape[0])
 
 
 class GatedMLP(nn.Module):
-    """`gate_proj` activated, times `up_proj`, then `down_proj`. With `fused` the checkpoint has `gate_up_proj`.
+    """Computes `down_proj(act(gate_proj(x)) * up_proj(x))`.
 
-    `limit` is that of the op `activation`.
+    With `fused`, the checkpoint has one `gate_up_proj`. `limit` bounds both halves, as in the op `activation`.
     """
 
     def __init__(
-        self, kernels: Kernels, hidden: int, width: int, act: str, *, bias: bool = False, fused: bool = False,
+        self,
+        kernels: Kernels,
+        hidden: int,
+        width: int,
+        act: str,
+        *,
+        bias: bool = False,
+        fused: bool = False,
         limit: float = 0.0,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
-        units, self.meeting = Share.of(kernels.ranks.stage, width, "units of an MLP"), Meeting(kernels)
-        self.gate_up_proj = Linear(
-            kernels, hidden, fused_shares(units, units) if fused else {"gate_proj": units, "up_proj": units}, bias
-        )
+        units = Share.of(kernels.ranks.stage, width, "units of an MLP")
+        self.meeting = Meeting(kernels)
+        gate_up_outputs = fused_shares(units, units) if fused else {"gate_proj": units, "up_proj": units}
+        self.gate_up_proj = Linear(kernels, hidden, gate_up_outputs, bias)
         self.down_proj = Linear(kernels, units, hidden, bias)
+
+        # Plain SiLU has an op of its own, which takes no further arguments.
         kind = activation_kind(act)
-        self.how = (kind, True, limit) if limit else () if kind == "silu" else (kind, True)
-        self.gate = kernels.bind(activation if self.how else silu_gate)
-        may_fuse = not self.how and kernels.runs_on.type == "cuda" and kernels.backend == "auto"
-        self.small = kernels.bind(gated_linear) if may_fuse and not kernels.deterministic else None
+        is_plain_silu = kind == "silu" and not limit
+        self.gate = kernels.bind(silu_gate if is_plain_silu else activation)
+        self.gate_arguments: tuple[Any, ...] = ()
+        if not is_plain_silu:
+            self.gate_arguments = (kind, True, limit) if limit else (kind, True)
+
+        is_tuned_gpu = kernels.runs_on.type == "cuda" and kernels.backend == "auto" and not kernels.deterministic
+        # The first product and the gate in one launch, for steps of few tokens.
+        self.fused_gate_up = kernels.bind(gated_linear) if is_plain_silu and is_tuned_gpu else None
 
     def forward(self, x: Tensor, context: Any = None) -> Tensor:
+        """Map x [tokens, hidden] to [tokens, hidden]. The context lets a layer call an MLP and a `MoE` alike."""
         return self.meeting.scatter(self._own_part(self.meeting.gather(x)), x.shape[0])
 
     def _own_part(self, x: Tensor) -> Tensor:
+        """Return this rank's term of the result, from its share of the units."""
         # Compiled layers take any number of tokens, so they do not branch on it.
-        is_plain = self.gate_up_proj.adapt is None and not self.gate_up_proj.is_quantised
-        if self.small and is_plain and not torch.compiler.is_compiling() and len(x) <= _FUSED_TOKENS:
-            return self.down_proj(self.small(x, self.gate_up_proj.weight, self.gate_up_proj.bias))
-        return self.down_proj(self.gate(self.gate_up_proj(x), *self.how))
+        if self.fused_gate_up and not torch.compiler.is_compiling():
+            gate_up_proj = self.gate_up_proj
+            if len(x) <= _MAX_FUSED_TOKENS and gate_up_proj.matrix.is_plain:
+                return self.down_proj(self.fused_gate_up(x, gate_up_proj.weight, gate_up_proj.bias))
+        return self.down_proj(self.gate(self.gate_up_proj(x), *self.gate_arguments))

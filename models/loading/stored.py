@@ -1,6 +1,6 @@
 """A checkpoint's tensors, before they are read."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,33 +10,33 @@ from torch import Tensor
 
 from tritium.errors import InputError
 from tritium.models.loading.checkpoint import reading
-from tritium.models.loading.quantised.matrix import Matrix
+from tritium.models.weights.blocks import MatrixReader
 
 
 class Stored(NamedTuple):
+    """A tensor that can be read in parts: from a file, from memory, or from the tensors of one quantised weight."""
+
     name: str
     shape: tuple[int, ...]
     path: Path | None = None
-    loaded: Tensor | None = None  # instead of a path
+    loaded: Tensor | None = None  # in place of a path
     dtype: str = ""  # as safetensors names it; for a quantised weight, a text that is equal for equal forms
-    # Instead of either, for the tensors of one quantised weight: from an expert's number or None, and a device.
-    matrix: Callable[[int | None, torch.device], Matrix] | None = None
-    transposed: bool = False  # the shape of that weight ends [inputs, outputs]
+    read_matrix: MatrixReader | None = None  # for a quantised weight, in place of either
+    transposed: bool = False  # the shape of that weight ends in [inputs, outputs]
 
     def raw(self, region: tuple[slice, ...] = ()) -> Tensor:
+        """Return a part of the tensor, along its first axes, in its stored dtype. A quantised weight gives float32."""
         if self.loaded is not None:
             return self.loaded[region]
-        if self.matrix:
-            cpu, is_stacked = torch.device("cpu"), len(self.shape) == 3
-            whole = torch.stack([self.matrix(i, cpu).floats() for i in range(self.shape[0])]) if is_stacked else None
-            whole = self.matrix(None, cpu).floats() if whole is None else whole
-            return (whole.mT if self.transposed else whole)[region]
-        # Opened for each tensor, so that the file's mapped pages never pile up in the process beside the weights.
+        if self.read_matrix is not None:
+            return self._dequantise(self.read_matrix, region)
+        # The file is opened for each read, so that its mapped pages never pile up in the process beside the weights.
         with safe_open(str(self.path), "pt") as file:
-            is_all = all(len(range(size)[part]) == size for size, part in zip(self.shape, region, strict=False))
-            return file.get_tensor(self.name) if is_all else file.get_slice(self.name)[region]
+            is_whole = all(len(range(size)[part]) == size for size, part in zip(self.shape, region, strict=False))
+            return file.get_tensor(self.name) if is_whole else file.get_slice(self.name)[region]
 
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
+        """Return a part of a tensor that must hold floats of 16 bits or more."""
         tensor = self.raw(region)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise InputError(
@@ -44,9 +44,24 @@ class Stored(NamedTuple):
             )
         return tensor
 
+    def _dequantise(self, read_matrix: MatrixReader, region: tuple[slice, ...]) -> Tensor:
+        """Return a part of a quantised weight as floats. Of stacked experts, only those in the region are decoded."""
+        cpu = torch.device("cpu")
+        if len(self.shape) == 3:
+            experts = range(self.shape[0])[region[0] if region else slice(None)]
+            values = torch.stack([read_matrix(expert, cpu).dequantise() for expert in experts])
+            region = slice(None), *region[1:]
+        else:
+            values = read_matrix(None, cpu).dequantise()
+        return (values.mT if self.transposed else values)[region]
+
 
 def stored_tensors(paths: Iterable[Path]) -> Iterator[Stored]:
+    """Yield every tensor of some safetensors files. Only their headers are read."""
     for path in paths:
+        tensors = []
         with reading(f"{path}, which may be cut short"), safe_open(path, "pt") as file:
-            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            yield from [Stored(name, tuple(e.get_shape()), path, dtype=e.get_dtype()) for name, e in parts.items()]
+            for name in file.keys():  # noqa: SIM118
+                header = file.get_slice(name)
+                tensors.append(Stored(name, tuple(header.get_shape()), path, dtype=header.get_dtype()))
+        yield from tensors

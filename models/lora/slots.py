@@ -123,7 +123,8 @@ class AdapterSlots:
         self.groups, self.adapted = _Groups(kernels, slots, step_tokens), []
         for name, linear in _linears(model).items():
             if int(name.split(".")[1]) in model.own_layers and leaves & {*map(leaf_of, linear.part_names(name))}:
-                linear.adapt = adapted = _Adapted(kernels, name, linear, self.groups, rank)
+                adapted = _Adapted(kernels, name, linear, self.groups, rank)
+                linear.matrix.attach_adapter(adapted)
                 self.adapted.append(adapted)
         model.values.append(ADAPTER)
         model.weight_bytes += sum(each.down.nbytes + each.up.nbytes for each in self.adapted)

@@ -1,1 +1,6 @@
-"""The weights of layers: their shards, their formats, and how a checkpoint fills them."""
+"""The weights of layers: their shards, their formats, and how a checkpoint fills them.
+
+`Weight` (weight.py) is the one way to a matrix, for dense layers and experts alike. Loading, quantising at load,
+updating and adapters all go through it. How its values lie in memory is up to its format, and formats/ has a file for
+each. Parameters that are not matrices, such as biases and norms, are filled through a `Slot` (slots.py).
+"""

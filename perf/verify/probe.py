@@ -17,15 +17,17 @@ from tritium.models.decoder import Decoder
 from tritium.models.layers.attention import Attention, CrossAttention
 from tritium.models.layers.compressed import CompressedAttention
 from tritium.models.layers.embedding import Embedding
+from tritium.models.layers.experts import Experts
 from tritium.models.layers.indexer import Selector
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.mlp import MLP, GatedMLP
-from tritium.models.layers.moe import Experts, MoE
+from tritium.models.layers.moe import MoE
 from tritium.models.layers.ngram_embedding import NgramEmbedding
 from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.layers.recurrent import GatedNorm, Recurrent
 from tritium.models.model import Model
 from tritium.models.weights.shard import Share
+from tritium.models.weights.weight import Weight
 from tritium.perf.verify.reference import Reference, by_token, routing_of
 from tritium.perf.verify.selections import as_selection, shortfalls
 
@@ -87,7 +89,7 @@ class Probe:
         model.run_layers = partial(self._run_on_reference_tokens, model.run_layers)  # type: ignore[method-assign]
         for name, module in list(self.modules.items())[1:]:
             if isinstance(module, GatedMLP):
-                module.small = None  # it would pass by the first product's hooks
+                module.fused_gate_up = None  # it would pass by the first product's hooks
             module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
             module.register_forward_hook(partial(self._leave, name))
         selectors = [name for name, each in self.modules.items() if isinstance(each, Selector)]
@@ -97,7 +99,7 @@ class Probe:
 
     def unmatched(self) -> list[str]:
         """Modules with weights of their own that ran, and met nothing to be compared with."""
-        weighted = (name for name in self.modules if name in self.ran and self.modules[name]._parameters)
+        weighted = (name for name in self.modules if name in self.ran and _has_own_weights(self.modules[name]))
         return [name for name in weighted if name not in self.errors and isinstance(self.model, Decoder)]
 
     def label(self, name: str) -> str:
@@ -219,6 +221,10 @@ class Probe:
 def _reordered(output: Tensor, pieces: list[Share]) -> Tensor:
     """A product may take a stored weight's rows in another order, or only some of them."""
     return output if pieces[0].size == pieces[0].whole else torch.cat([output[..., each.stored] for each in pieces], -1)
+
+
+def _has_own_weights(module: nn.Module) -> bool:
+    return bool(module._parameters) or any(isinstance(child, Weight) for child in module.children())
 
 
 def _alike(experts: Experts, own: Routing, theirs: Routing) -> tuple[Routing, Routing]:

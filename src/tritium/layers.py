@@ -7,12 +7,13 @@ from tritium.models.layers.attention import Attention, Cache, layer_window
 from tritium.models.layers.caches import Context
 from tritium.models.layers.compressed import CompressedAttention
 from tritium.models.layers.embedding import Embedding
+from tritium.models.layers.experts import Experts
 from tritium.models.layers.gated_attention import GatedAttention
 from tritium.models.layers.hyper_connections import HyperHead, HyperLayer
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.mla import LatentAttention
 from tritium.models.layers.mlp import MLP, GatedMLP
-from tritium.models.layers.moe import Experts, MoE
+from tritium.models.layers.moe import MoE
 from tritium.models.layers.ngram_embedding import NgramEmbedding
 from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.layers.recurrent import GatedDeltaNet, Mamba2

@@ -62,6 +62,10 @@ class Scheme(NamedTuple):
     blocks: tuple[tuple[int, int], ...] = ()  # the rows and columns that may share a scale
     offset: int = 0  # by which GPTQ's stored zeros are short
 
+    @property
+    def is_at_load(self) -> bool:
+        return self.method == "at_load"
+
     def __str__(self) -> str:
         return f"{self.method.replace('_', ' ')} {self.dense or self.experts}"
 

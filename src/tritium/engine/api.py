@@ -61,7 +61,7 @@ class Engine:
             raise
         self.options = parsed
         self._core = CoreClient(self._loop)
-        self._weight_updates = WeightUpdates(self._loop)
+        self._weight_updates = WeightUpdates(self._loop, self._loop.call(lambda core: core.updater).result())
 
     # Generation
 

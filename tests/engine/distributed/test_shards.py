@@ -17,7 +17,7 @@ from tritium.engine.distributed import launch
 from tritium.engine.frontend.arguments import Arguments
 from tritium.engine.worker import startup
 from tritium.kernels.distributed.collectives import Ranks
-from tritium.models.loading.loader import Stored
+from tritium.models.loading.stored import Stored
 from tritium.perf.driver import Driver
 
 PROMPTS = [prompt_of(21), prompt_of(3, 1)]

@@ -116,9 +116,6 @@ def test_bad_updates_name_their_fault_and_change_nothing(tmp_path, tiny, newer, 
         ]:
             with pytest.raises(InputError, match=message):
                 engine.update_weights_from_disk(path)
-        on_core(engine, lambda core: setattr(core.runner.model, "quantisation", "int8"))
-        with pytest.raises(InputError, match="quantised"):
-            engine.update_weights_from_tensor(good)
         assert_serves(engine, tiny, cached=20)
 
 

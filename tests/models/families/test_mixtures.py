@@ -13,7 +13,9 @@ from tritium import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.launch import divert
 from tritium.layers import Experts, MoE
-from tritium.models.loading.loader import Stored, fill, match_tensors, pack_weights
+from tritium.models.loading.loader import fill, pack_weights
+from tritium.models.loading.matching import match_tensors
+from tritium.models.loading.stored import Stored
 
 HIDDEN, WIDTH, COUNT, TOP_K, TOKENS, VOCAB = 32, 16, 12, 3, 9, 20
 GROUPED = {"n_group": 4, "topk_group": 2, "n_shared_experts": 2}
@@ -79,7 +81,7 @@ def mixture_of(case, tensors, backend="auto", fuses=True, dtype=torch.float32):
     pairs, fit = match_tensors(model, stored)
     assert not fit.problems
     fill(pairs)
-    pack_weights(model, kernels)
+    pack_weights(model)
     return mixture
 
 

@@ -27,8 +27,8 @@ from support.quantised import (
 from support.v4 import save_v4
 from tritium.cli.main import run
 from tritium.kernels.linear.quantised import Form
-from tritium.models.loading.quantised.matrix import quantise
-from tritium.models.loading.quantised.products import Quantised
+from tritium.models.weights.formats.quantised import Quantised
+from tritium.models.weights.rounding import quantise
 
 PROMPTS = [prompt_of(19), prompt_of(3, 1)]
 
@@ -187,7 +187,7 @@ def test_mxfp4_experts(tmp_path, backend):
 def test_weights_are_quantised_at_load(tmp_path, moe, kind, form, error):
     floats = {}
     for name, weight in projections(tensors_of(moe)).items():
-        floats[name] = quantise(weight, form or Form("int4", 0, True)).floats()
+        floats[name] = quantise(weight, form or Form("int4", 0, True)).dequantise()
         assert 0 < (floats[name] - weight).norm() / weight.norm() < error
     twin = copy_with(moe, tmp_path, tensors_of(moe) | floats)
     assert forms_if_equal(moe, twin, quantization=kind, record=True) == {str(form or "int4 zeros")}
@@ -195,10 +195,10 @@ def test_weights_are_quantised_at_load(tmp_path, moe, kind, form, error):
 
 def test_transposed_weights_are_quantised_by_their_outputs(tmp_path):
     path = save_mxfp4(tmp_path)[1]
-    floats = {name: quantise(each, Form("int8")).floats() for name, each in projections(tensors_of(path)).items()}
+    floats = {name: quantise(each, Form("int8")).dequantise() for name, each in projections(tensors_of(path)).items()}
     for name, stacked in tensors_of(path).items():
         if name.endswith("_proj"):
-            floats[name] = torch.stack([quantise(each.t(), Form("int8")).floats().t() for each in stacked])
+            floats[name] = torch.stack([quantise(each.t(), Form("int8")).dequantise().t() for each in stacked])
     twin = copy_with(path, tmp_path / "rounded", tensors_of(path) | floats)
     assert forms_if_equal(path, twin, quantization="int8") == {"int8"}
 
@@ -226,7 +226,7 @@ def test_ranks_split_groups_anywhere(tmp_path, layout):
             assert_oracle(twin, prompt, engine.generate(None, fixed(8), input_ids=prompt, return_logprob=True))
 
 
-def test_a_quantised_model_takes_adapters_and_lends_its_memory_but_takes_no_update(tmp_path):
+def test_a_quantised_model_takes_adapters_and_lends_its_memory_but_takes_no_floats(tmp_path):
     path, twin = save_packed(tmp_path, "gptq-ordered")
     folder, prompt = save_adapter(tmp_path / "adapter", twin), PROMPTS[0]
     with tritium.Engine(path, device="cpu", lora_paths={"own": folder}, max_total_tokens=256) as engine:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tritium.batch.cache.tiers.host import Moves
 from tritium.batch.request import Plan
+from tritium.engine.weight_update.commands import OrderedCommand, UpdateCommand
 from tritium.engine.worker.interface import Result
 from tritium.messaging import Codec
 
@@ -130,7 +131,7 @@ class GetStats(Command[dict[str, Any]]):
 
 
 class UpdateOutcome(NamedTuple):
-    """What one action of a weight update returned, or why it was refused."""
+    """What one command of a weight update returned, or why it was refused."""
 
     value: Any = None
     failure: str | None = None
@@ -138,15 +139,13 @@ class UpdateOutcome(NamedTuple):
 
 @dataclass(frozen=True)
 class UpdateWeights(Command[UpdateOutcome]):
-    """Have the rank's `WeightUpdateWorker` do one action."""
+    """Have the rank's `WeightUpdateWorker` execute a command."""
 
-    action: str
-    arguments: dict[str, Any]
-    between_steps: bool
+    command: UpdateCommand
 
     @property
     def is_ordered(self) -> bool:
-        return self.between_steps
+        return isinstance(self.command, OrderedCommand)
 
 
 AnyCommand = (

@@ -41,6 +41,7 @@ from tritium.engine.distributed.expert_balancer import Balancer
 from tritium.engine.distributed.plans import PlanReceiver
 from tritium.engine.kv_transfer.settings import namespace
 from tritium.engine.weight_update.api import in_thread
+from tritium.engine.weight_update.commands import Commit, Release
 from tritium.engine.weight_update.worker import WeightUpdateWorker
 from tritium.engine.worker.interface import DEPTH, Result
 from tritium.engine.worker.runner import Runner
@@ -213,20 +214,21 @@ class Executor:
         return Page(page.group, page.key, memory.numpy().view(np.uint8))
 
     def _update_between_steps(self, command: UpdateWeights) -> UpdateOutcome:
-        """Do an action that changes what steps read, and forget what the old weights computed."""
+        """Execute a command that changes what steps read, and forget what the old weights computed."""
         outcome = self._try_update(command)
-        action = command.action
-        if action == "commit" or (action == "lend" and "kv_cache" in self.update_worker.memory_release.lent):
+        is_commit = isinstance(command.command, Commit)
+        is_release = isinstance(command.command, Release)
+        if is_commit or (is_release and "kv_cache" in self.update_worker.memory_release.released):
             self.features = {}
-        if action == "commit" and self.identity:
-            self.namespace = namespace(self.identity | {"weights": self.update_worker.weights})
+        if is_commit and self.identity:
+            self.namespace = namespace(self.identity | {"weights": self.update_worker.weights_identity})
             if self.store:
                 self.store.namespace = self.namespace
         return outcome
 
     def _try_update(self, command: UpdateWeights) -> UpdateOutcome:
         try:
-            return UpdateOutcome(self.update_worker.do(command.action, **command.arguments))
+            return UpdateOutcome(self.update_worker.execute(command.command))
         except InputError as error:
             return UpdateOutcome(failure=str(error))
 

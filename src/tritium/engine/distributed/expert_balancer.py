@@ -9,7 +9,8 @@ import torch
 
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import is_elsewhere
-from tritium.models.layers.moe import Experts, MoE
+from tritium.models.layers.experts import Experts
+from tritium.models.layers.moe import MoE
 from tritium.models.model import Model
 
 _LEAST_GAIN = 0.02  # of the mean load; below that, a swap follows noise
@@ -77,9 +78,10 @@ class Balancer:
         peers = (far // each * sharers + place for far in (new[leaving], old[coming]))
         sends, receives = (np.bincount(ranks, minlength=group.size).tolist() for ranks in peers)
         indices = (
-            torch.from_numpy(own % each).to(experts.down_proj.device).long() for own in (old[leaving], new[coming])
+            torch.from_numpy(own % each).to(experts.down_proj.kernels.device).long()
+            for own in (old[leaving], new[coming])
         )
         sources, targets = indices
-        for weight in experts.parameters():
+        for weight in experts.expert_tensors():
             weight.index_copy_(0, targets, group.all_to_all(weight.index_select(0, sources), sends, receives))
         self.moved += len(coming) * (place == 0)

@@ -63,9 +63,7 @@ def start_core(
             WeightUpdateWorker(options, choice, runner, identity),
         )
         core.on_close, on_gpu = update_worker.close, runner.kernels.device.type == "cuda"
-        core.updater = Updater(
-            lambda action, **arguments: [update_worker.do(action, **arguments)], 1, on_gpu, is_fallback
-        )
+        core.updater = Updater(lambda command: [update_worker.execute(command)], 1, on_gpu, is_fallback)
         return core
     models, kernels = _meta_model(options, choice)
     facts, kind = _facts(options, choice, kernels), kernels.runs_on.type

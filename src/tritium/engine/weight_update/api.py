@@ -1,42 +1,47 @@
-"""The methods of `tritium.Engine` that change its weights or lend its memory."""
+"""The object to which `tritium.Engine` delegates weight updates and memory release."""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from os import PathLike, fspath
-from reprlib import repr as brief
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tritium import values
 from tritium.engine.core.thread import CoreThread
-from tritium.engine.weight_update.updater import TAGS, Updater
-from tritium.errors import EngineError, InputError, drop_frames, unknown_name
+from tritium.engine.weight_update.arguments import check_named_tensors, check_options, check_tags, check_tensor_specs
+from tritium.engine.weight_update.commands import JoinGroup
+from tritium.engine.weight_update.updater import Updater
+from tritium.errors import EngineError, drop_frames, unknown_name
 
-_DTYPES = "float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool"
-_GROUP = "weight_update_group"
+_DEFAULT_GROUP = "weight_update_group"
+_BACKENDS = "nccl", "gloo"
 _TICK_SECONDS = 0.25
 
-Made = TypeVar("Made")
+Value = TypeVar("Value")
 Outcome = tuple[bool, str]  # as SGLang gives it. A failure is raised, so the first is always true
 
 
 class WeightUpdates:
-    """An update is all or nothing. Requests that are open when it is ready finish on the old weights, unless
-    `abort_all_requests`; later ones wait, and get the new. `flush_cache` changes nothing: old pages always go."""
+    """Checks the arguments of the engine's update methods, and runs them one at a time, each on a thread of its own.
 
-    def __init__(self, loop: CoreThread) -> None:
-        self._loop = loop
+    An update is all or nothing. Requests that are open when it is ready finish on the old weights, unless
+    `abort_all_requests`; later ones wait, and get the new. `flush_cache` changes nothing: old pages always go.
+    """
+
+    def __init__(self, core_thread: CoreThread, updater: Updater) -> None:
+        self._core_thread = core_thread
+        self._updater = updater
 
     def update_weights_from_disk(
         self, model_path: str | PathLike[str], load_format: str | None = None, *, abort_all_requests: bool = False
     ) -> Outcome:
         """Take all weights from a folder or a model on the hub, whose config must be the running model's."""
         path = values.text("model_path", fspath(model_path) if isinstance(model_path, PathLike) else model_path)
-        aborts = _aborts(abort_all_requests, load_format, True)
-        self._in_turn(lambda updater: updater.from_disk(self._loop, path, aborts))
+        abort_requests = check_options(abort_all_requests, load_format)
+        self._run(lambda: self._updater.update_from_disk(self._core_thread, path, abort_requests))
         return True, f"the weights are now those of {path}"
 
     def update_weights_from_tensor(
@@ -48,10 +53,11 @@ class WeightUpdates:
         abort_all_requests: bool = False,
     ) -> Outcome:
         """Replace some weights or all. Each is whole, under its name in a checkpoint or in transformers' model."""
-        aborts, tensors = _aborts(abort_all_requests, load_format, flush_cache), _tensors(named_tensors)
-        for device in {each.device for each in tensors.values() if each.is_cuda}:
+        abort_requests = check_options(abort_all_requests, load_format, flush_cache)
+        tensors = check_named_tensors(named_tensors)
+        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # other streams will read them
-        self._in_turn(lambda updater: updater.from_tensors(self._loop, tensors, aborts))
+        self._run(lambda: self._updater.update_from_tensors(self._core_thread, tensors, abort_requests))
         return True, f"{len(tensors)} tensors were updated"
 
     def init_weights_update_group(
@@ -60,44 +66,48 @@ class WeightUpdates:
         master_port: int,
         rank_offset: int,
         world_size: int,
-        group_name: str = _GROUP,
+        group_name: str = _DEFAULT_GROUP,
         backend: str | None = None,
     ) -> Outcome:
         """Join a trainer's group, in place of any of that name. The engine's ranks are those from `rank_offset` on.
 
         `backend` is nccl or gloo; by default nccl on a GPU.
         """
-        address = values.text("master_address", master_address), values.integer("master_port", master_port, 1, 65535)
-        place = values.integer("rank_offset", rank_offset, 1), values.integer("world_size", world_size, 2, 1 << 20)
-        name = values.text("group_name", group_name)
-        if backend not in (None, "nccl", "gloo"):
-            raise unknown_name("backend", backend, ("nccl", "gloo"))
-        self._in_turn(lambda updater: updater.join(*address, *place, name, backend))
-        return True, f"the engine has joined group {name!r}"
+        group = JoinGroup(
+            host=values.text("master_address", master_address),
+            port=values.integer("master_port", master_port, 1, 65535),
+            rank_offset=values.integer("rank_offset", rank_offset, 1),
+            world_size=values.integer("world_size", world_size, 2, 1 << 20),
+            name=values.text("group_name", group_name),
+            uses_nccl=self._updater.on_gpu if backend is None else backend == "nccl",
+        )
+        if backend is not None and backend not in _BACKENDS:
+            raise unknown_name("backend", backend, _BACKENDS)
+        self._run(lambda: self._updater.join_group(group))
+        return True, f"the engine has joined group {group.name!r}"
 
     def update_weights_from_distributed(
         self,
         names: Sequence[str],
         dtypes: Sequence[str | torch.dtype],
         shapes: Sequence[Sequence[int]],
-        group_name: str = _GROUP,
+        group_name: str = _DEFAULT_GROUP,
         flush_cache: bool = True,
         load_format: str | None = None,
         *,
         abort_all_requests: bool = False,
     ) -> Outcome:
-        """As `update_weights_from_tensor`, for tensors that the group's rank 0 broadcasts in this order."""
+        """Replace some weights or all with the tensors that the group's rank 0 broadcasts, in this order."""
         group = values.text("group_name", group_name)
 
-        def update(updater: Updater) -> None:
-            with updater.leaving_on_failure(group):
-                aborts, declared = (
-                    _aborts(abort_all_requests, load_format, flush_cache),
-                    _declared(names, dtypes, shapes),
-                )
-            updater.from_group(self._loop, group, declared, aborts)
+        def update() -> None:
+            # The trainer is sending already, so even a malformed call puts the group out of step.
+            with self._updater.leaving_on_failure(group):
+                abort_requests = check_options(abort_all_requests, load_format, flush_cache)
+                tensors = check_tensor_specs(names, dtypes, shapes)
+            self._updater.update_from_group(self._core_thread, group, tensors, abort_requests)
 
-        self._in_turn(update)
+        self._run(update)
         return True, f"{len(names)} tensors were updated"
 
     def release_memory_occupation(self, tags: Sequence[str] | None = None, *, abort_all_requests: bool = False) -> None:
@@ -105,34 +115,41 @@ class WeightUpdates:
 
         Requests are refused until all of it has been resumed.
         """
-        own, aborts = _tags(tags), values.flag("abort_all_requests", abort_all_requests)
-        self._in_turn(lambda updater: updater.release(self._loop, own, aborts))
+        checked_tags = check_tags(tags)
+        abort_requests = check_options(abort_all_requests)
+        self._run(lambda: self._updater.release(self._core_thread, checked_tags, abort_requests))
 
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         """Take the memory back. The weights are as they were, and the device's cache is empty."""
-        own = _tags(tags)
-        self._in_turn(lambda updater: updater.resume(self._loop, own))
+        checked_tags = check_tags(tags)
+        self._run(lambda: self._updater.resume(self._core_thread, checked_tags))
 
-    def _in_turn(self, work: Callable[[Updater], object]) -> None:
-        """An interrupt ends only the wait, never an update halfway."""
+    def _run(self, work: Callable[[], None]) -> None:
+        """Do some work on another thread and wait for it, so that an interrupt never ends an update halfway."""
 
-        def locked() -> None:
-            updater = self._loop.call(lambda core: core.updater).result()
-            with updater.lock:
-                work(updater)
+        def work_with_lock() -> None:
+            self._core_thread.call(lambda core: None)  # which fails once the engine has stopped
+            with self._updater.lock:
+                work()
 
-        done = in_thread(locked)
-        while not wait([done], _TICK_SECONDS).done:
-            if self._loop.stopped:
-                raise EngineError(self._loop.stopped)
-        if done.exception() and self._loop.stopped:
-            raise EngineError(self._loop.stopped)
-        done.result()
+        future = in_thread(work_with_lock)
+        while not wait([future], _TICK_SECONDS).done:
+            self._raise_if_stopped()
+        if future.exception():
+            self._raise_if_stopped()
+        future.result()
+
+    def _raise_if_stopped(self) -> None:
+        if self._core_thread.stopped:
+            raise EngineError(self._core_thread.stopped)
 
 
-def in_thread(work: Callable[[], Made]) -> Future[Made]:
-    """The thread ends with its work, and takes its team of CPU threads along, which would slow the loop's."""
-    future: Future[Made] = Future()
+def in_thread(work: Callable[[], Value]) -> Future[Value]:
+    """Start some work on a new thread, and return its future.
+
+    The thread ends with its work and takes its pool of CPU threads along, which would otherwise slow the core's.
+    """
+    future: Future[Value] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -143,64 +160,3 @@ def in_thread(work: Callable[[], Made]) -> Future[Made]:
 
     threading.Thread(target=run, name="tritium-update", daemon=True).start()
     return future
-
-
-def _aborts(abort_all_requests: Any, load_format: Any, flush_cache: Any) -> bool:
-    if load_format not in (None, "auto", "safetensors"):
-        raise InputError(f"load_format={brief(load_format)} is not supported in a weight update; leave it out")
-    values.flag("flush_cache", flush_cache)
-    return values.flag("abort_all_requests", abort_all_requests)
-
-
-def _names(field: str, given: Iterable[Any]) -> list[str]:
-    names: dict[str, None] = {}
-    for name in given:
-        if values.text(f"a name in {field}", name) in names:
-            raise InputError(f"{field} has {name} twice")
-        names[name] = None
-    if not names:
-        raise InputError(f"{field} is empty")
-    return list(names)
-
-
-def _tensors(given: Any) -> dict[str, Tensor]:
-    pairs = list(given.items() if isinstance(given, Mapping) else given) if isinstance(given, Iterable) else [given]
-    if not all(isinstance(each, tuple | list) and len(each) == 2 for each in pairs):
-        raise InputError("named_tensors must be pairs of a name and a tensor, or a dict")
-    for name, (_, tensor) in zip(_names("named_tensors", (name for name, _ in pairs)), pairs, strict=True):
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_meta:
-            raise InputError(f"{name} must be a whole, dense tensor with values, got a {type(tensor).__name__}")
-        _dtype(f"the dtype of {name}", tensor.dtype)
-    return {name: tensor.detach() for name, tensor in pairs}
-
-
-def _dtype(field: str, given: Any) -> str:
-    if (name := str(given).removeprefix("torch.")) not in _DTYPES:
-        raise InputError(f"{field} must be one of {', '.join(_DTYPES)}, got {brief(given)}")
-    return name
-
-
-def _listed(field: str, given: Any) -> Sequence[Any]:
-    if not isinstance(given, list | tuple):
-        raise InputError(f"{field} must be a list, got {brief(given)}")
-    return given
-
-
-def _declared(names: Any, dtypes: Any, shapes: Any) -> dict[str, Any]:
-    if not len(_listed("names", names)) == len(_listed("dtypes", dtypes)) == len(_listed("shapes", shapes)):
-        raise InputError(f"there are {len(names)} names, {len(dtypes)} dtypes and {len(shapes)} shapes")
-    return {
-        "names": _names("names", names),
-        "dtypes": [_dtype(f"dtypes[{i}]", each) for i, each in enumerate(dtypes)],
-        "shapes": [
-            [values.integer(f"a size in shapes[{i}]", size, 0, 1 << 40) for size in _listed(f"shapes[{i}]", each)]
-            for i, each in enumerate(shapes)
-        ],
-    }
-
-
-def _tags(given: Any) -> list[str]:
-    for tag in _listed("tags", () if given is None else given):
-        if tag not in TAGS:
-            raise unknown_name("tag", tag, TAGS)
-    return [each for each in TAGS if not given or each in given]

@@ -1,51 +1,121 @@
-"""A checkpoint that is to replace the running one."""
+"""Opens a checkpoint that is to replace the running one, and checks that only its weights differ."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from tritium.errors import InputError
 from tritium.models.choice import Choice
+from tritium.models.decoder import Decoder
+from tritium.models.fallback.transformers_model import load_network
 from tritium.models.loading.checkpoint import Checkpoint, reading
+from tritium.models.loading.kv_scales import is_kv_scale
+from tritium.models.loading.loader import checkpoint_tensors
+from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.loading.stored import Stored
 from tritium.models.lora.peft_files import CONFIG as ADAPTER_CONFIG
 
+KV_SCALES_REFUSAL = (
+    "weight updates exclude a checkpoint's scales for kv_cache_dtype='fp8', which are folded into the norms and the "
+    "graphs at start; restart the engine"
+)
 # Fields of a config that training changes, and that the weights' meaning does not depend on. The tensors show a tie.
-_INERT = re.compile(
+_INERT_FIELDS = re.compile(
     r"_name_or_path|transformers_version|(torch_)?dtype|use_cache|(bos|eos|pad)_token_id|tie_word_embeddings"
     r"|initializer_range|.*dropout.*|.*_pdrop|output_router_logits|router_aux_loss_coef|gradient_checkpointing"
 )
 
 
+class FileVersion(NamedTuple):
+    """What changes when a file is written or replaced."""
+
+    inode: int
+    size: int
+    modified_ns: int
+
+
 def open_successor(choice: Choice, model_path: str) -> Checkpoint:
-    """Its config is read with the running checkpoint's class, so no code of its own runs."""
-    old, folder = choice.checkpoint, Path(model_path).expanduser()
+    """Return the checkpoint at `model_path`, or raise `InputError` if it is not the running model with new weights."""
+    folder = Path(model_path).expanduser()
     if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
         raise InputError(f"{model_path} is an adapter; load it with load_lora_adapter, or merge it into its model")
-    new = Checkpoint(model_path, None, old.overrides)
-    if new.scheme:
-        raise InputError(f"{model_path} is quantised, and weight updates take unquantised tensors only")
-    if new.architecture != old.architecture:
-        raise InputError(f"{model_path} is a {new.architecture}, and the model that is running a {old.architecture}")
-    configs = (old.changed(each.settings).config(like=choice.family.model_type) for each in (old, new))
-    ours, theirs = (dict(_fields(each.to_dict())) for each in configs)
-    for name in sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)):
+    running = choice.checkpoint
+    successor = Checkpoint(model_path, None, running.overrides)
+    _check_quantisation(running, successor)
+    if successor.architecture != running.architecture:
         raise InputError(
-            f"{model_path} has {name}={theirs.get(name)!r}, and the model that is running {ours.get(name)!r}; "
-            "only weights can be updated"
+            f"{model_path} is a {successor.architecture}, and the model that is running a {running.architecture}"
         )
-    return new
+
+    running_fields = _config_fields(choice, running)
+    new_fields = _config_fields(choice, successor)
+    for name in sorted(running_fields.keys() | new_fields.keys()):
+        if running_fields.get(name) != new_fields.get(name):
+            raise InputError(
+                f"{model_path} has {name}={new_fields.get(name)!r}, and the model that is running "
+                f"{running_fields.get(name)!r}; only weights can be updated"
+            )
+    return successor
 
 
-def versions(paths: list[Path]) -> list[tuple[int, ...]]:
-    """They change if a file is written."""
+def successor_tensors(choice: Choice, successor: Checkpoint, dtype: torch.dtype, has_fp8_cache: bool) -> list[Stored]:
+    """Return the tensors with which a checkpoint replaces the running model's."""
+    if not issubclass(choice.family, Decoder):
+        # Only transformers knows how its checkpoints' names become those of its modules.
+        running = choice.checkpoint
+        with_new_weights = running.changed(running.settings, successor.weight_files()[0].parent)
+        network = load_network(with_new_weights, choice.config, "generate", dtype)
+        return [Stored(name, tuple(values.shape), loaded=values) for name, values in network.state_dict().items()]
+
+    tensors = checkpoint_tensors(successor)
+    if _stored_scheme(successor) is None:
+        return tensors
+    kv_scales = [tensor for tensor in tensors if is_kv_scale(tensor.name)]
+    if has_fp8_cache and any((scale.read() != 1).any() for scale in kv_scales):
+        raise InputError(KV_SCALES_REFUSAL)
+    return [tensor for tensor in tensors if not is_kv_scale(tensor.name)]
+
+
+def file_versions(paths: list[Path]) -> list[FileVersion]:
+    """Return the version of each file, so that a caller can tell whether they changed while it read them."""
     with reading(paths[0].parent):
-        return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, paths)]
+        return [FileVersion(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
 
 
-def _fields(config: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _check_quantisation(running: Checkpoint, successor: Checkpoint) -> None:
+    """Both must be stored quantised, or neither. Each weight later checks that its own format stays the same."""
+    running_scheme = _stored_scheme(running)
+    new_scheme = _stored_scheme(successor)
+    if new_scheme and not running_scheme:
+        raise InputError(
+            f"{successor.name} is quantised ({new_scheme}), and the model that is running was loaded from unquantised "
+            "weights; an update cannot change a weight's format"
+        )
+    if running_scheme and not new_scheme:
+        raise InputError(
+            f"{successor.name} is not quantised, and the model that is running is ({running_scheme}); only a model "
+            "that was quantised at load can quantise its updates"
+        )
+
+
+def _stored_scheme(checkpoint: Checkpoint) -> Scheme | None:
+    """Return how a checkpoint's files are quantised, or None if they hold floats."""
+    scheme = checkpoint.scheme
+    return None if scheme is None or scheme.is_at_load else scheme
+
+
+def _config_fields(choice: Choice, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the fields that matter, read with the running checkpoint's class so that no code of the new one runs."""
+    config = choice.checkpoint.changed(checkpoint.settings).config(like=choice.family.model_type)
+    return dict(_flatten(config.to_dict()))
+
+
+def _flatten(config: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in config.items():
         if isinstance(value, dict):
-            yield from _fields(value, f"{prefix}{name}.")
-        elif not _INERT.fullmatch(str(name)):
+            yield from _flatten(value, f"{prefix}{name}.")
+        elif not _INERT_FIELDS.fullmatch(str(name)):
             yield f"{prefix}{name}", value

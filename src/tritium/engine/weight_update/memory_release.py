@@ -1,4 +1,4 @@
-"""Frees a runner's memory and takes it back.
+"""Frees a runner's memory for a trainer on the same device, and takes it back.
 
 A storage is shrunk to nothing and later grown again, so every view of it stays valid. Its address changes, so graphs
 are captured anew.
@@ -8,7 +8,8 @@ import ctypes
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import IO, Any
+from io import BufferedRandom
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -24,42 +25,61 @@ from tritium.errors import InputError
 from tritium.kernels.native.library import GRAPH_TOKENS
 
 
-class Loan:
-    """Some tensors' storages. If their contents are kept, a GPU's wait in host memory and a CPU's in a file."""
+class _SizedStorage(NamedTuple):
+    """A storage and the size that it has while it is not released."""
+
+    storage: UntypedStorage
+    num_bytes: int
+
+
+class ReleasableMemory:
+    """The storages of some tensors. If their contents are kept, a GPU's wait in host memory and a CPU's in a file."""
 
     def __init__(self, tensors: Iterable[Tensor], keeps_contents: bool) -> None:
-        storages = {each._cdata: each for each in (t.untyped_storage() for t in tensors if not t.is_meta)}
-        # One that maps a file is the system's to drop.
-        self.sizes = [(each, each.nbytes()) for each in storages.values() if each.resizable() and each.nbytes()]
-        self.copies: dict[int, UntypedStorage] = {}
-        self.file: IO[bytes] | None = None
-        for storage, size in self.sizes if keeps_contents else ():
-            if storage.device.type != "cpu":
-                self.copies[storage._cdata] = UntypedStorage(size).copy_(storage)
-            else:
-                self.file = self.file or tempfile.TemporaryFile(prefix="tritium-weights-")  # noqa: SIM115
-                self.file.write(_memory(storage))
-        if self.file:
-            self.file.flush()
+        """Save the contents if they are to be kept. Nothing is freed yet."""
+        self.host_copies: dict[int, UntypedStorage] = {}  # by the identity of a GPU's storage
+        self.file: BufferedRandom | None = None
+        storages = (tensor.untyped_storage() for tensor in tensors if not tensor.is_meta)
+        distinct = {storage._cdata: storage for storage in storages}
+        # A storage that maps a file cannot be resized, and is the system's to drop.
+        self.storages = [
+            _SizedStorage(storage, storage.nbytes())
+            for storage in distinct.values()
+            if storage.resizable() and storage.nbytes()
+        ]
+        if keeps_contents:
+            self._save_contents()
 
     def free(self) -> None:
-        for storage, _ in self.sizes:
+        for storage, _ in self.storages:
             storage.resize_(0)
 
-    def take_back(self) -> None:
-        """All or nothing."""
+    def restore(self) -> None:
+        """Allocate every storage again, with any saved contents. If that fails, all are free again."""
         try:
             if self.file:
                 self.file.seek(0)
-            for storage, size in self.sizes:
-                storage.resize_(size)
-                if self.copies:
-                    storage.copy_(self.copies[storage._cdata])
-                elif self.file and self.file.readinto(_memory(storage)) != size:  # type: ignore[attr-defined]
+            for storage, num_bytes in self.storages:
+                storage.resize_(num_bytes)
+                if self.host_copies:
+                    storage.copy_(self.host_copies[storage._cdata])
+                elif self.file and self.file.readinto(_as_buffer(storage)) != num_bytes:
                     raise OSError("the file of the weights has been cut short")
         except BaseException:
             self.free()
             raise
+
+    def _save_contents(self) -> None:
+        """Copy each storage to where it waits while it is released."""
+        for storage, num_bytes in self.storages:
+            if storage.device.type != "cpu":
+                self.host_copies[storage._cdata] = UntypedStorage(num_bytes).copy_(storage)
+                continue
+            if self.file is None:
+                self.file = tempfile.TemporaryFile(prefix="tritium-weights-")  # noqa: SIM115
+            self.file.write(_as_buffer(storage))
+        if self.file:
+            self.file.flush()
 
     def __del__(self) -> None:
         if self.file:
@@ -68,69 +88,86 @@ class Loan:
 
 
 class MemoryRelease:
-    def __init__(self, options: Options, runner: Runner) -> None:
-        self.runner, self.kernels = runner, runner.kernels
-        self.records_lazily = any(isinstance(each, NativeGraph) for each in runner.graphs.values())
-        self.has_graphs = bool(runner.graphs)
-        self.most_recorded = min(options.cuda_graph_max_bs or GRAPH_TOKENS, GRAPH_TOKENS)
-        self.offered: dict[str, Loan] = {}
-        self.lent: dict[str, Loan] = {}
+    """Releases and resumes one device's weights, KV cache and graphs."""
 
-    def offer(self, tags: list[str]) -> None:
-        """The part of a release that can fail. It frees nothing."""
+    def __init__(self, options: Options, runner: Runner) -> None:
+        self.runner = runner
+        self.kernels = runner.kernels
+        self.has_graphs = bool(runner.graphs)
+        # A CPU's graphs are recorded while their first step runs.
+        self.records_lazily = any(isinstance(graph, NativeGraph) for graph in runner.graphs.values())
+        self.max_recorded_tokens = min(options.cuda_graph_max_bs or GRAPH_TOKENS, GRAPH_TOKENS)
+        self.prepared: dict[str, ReleasableMemory] = {}  # by tag
+        self.released: dict[str, ReleasableMemory] = {}
+
+    def prepare(self, tags: list[str]) -> None:
+        """Do the part of a release that can fail. It frees nothing."""
         self.runner.stream.record().synchronize()
-        pools = (pool for _, cache in self.runner.kv_cache.layers for pool in cache)
-        tensors = {"weights": self._weights(), "kv_cache": pools}
         try:
-            self.offered = {tag: Loan(tensors[tag], tag == "weights") for tag in tags if tag in tensors}
+            if "weights" in tags:
+                self.prepared["weights"] = ReleasableMemory(self._weight_tensors(), keeps_contents=True)
+            if "kv_cache" in tags:
+                pools = (pool for _, cache in self.runner.kv_cache.layers for pool in cache)
+                self.prepared["kv_cache"] = ReleasableMemory(pools, keeps_contents=False)
         except (OSError, RuntimeError, MemoryError) as error:
             raise InputError(f"nothing was released, since the weights cannot be put aside: {error}") from None
 
-    def lend(self) -> None:
-        self.runner.graphs.clear()
-        while self.offered:
-            tag, self.lent[tag] = self.offered.popitem()
-            self.lent[tag].free()
-        self._give_to_the_system()
+    def cancel(self) -> None:
+        """Forget what was prepared and not released."""
+        self.prepared = {}
 
-    def take_back(self, tag: str) -> None:
-        if tag not in self.lent:  # this rank had room at an earlier try
+    def release(self) -> None:
+        """Free the graphs and the memory that was prepared."""
+        self.runner.graphs.clear()
+        while self.prepared:
+            tag, memory = self.prepared.popitem()
+            self.released[tag] = memory
+            memory.free()
+        _return_memory_to_system()
+
+    def resume(self, tag: str) -> None:
+        """Take back one tag's memory. If there is no room, it stays released."""
+        if tag not in self.released:  # this rank had room at an earlier try
             return
         try:
-            self.lent[tag].take_back()
+            self.released[tag].restore()
         except (OSError, RuntimeError, MemoryError) as error:
-            self._give_to_the_system()
+            _return_memory_to_system()
             raise InputError(f"{tag} cannot be resumed, and stays released: {str(error)[:300]}") from None
-        del self.lent[tag]
-        for binding in self.kernels.bound.values() if tag == "weights" else ():
-            binding.packed = {weight.data_ptr(): (weight, forms) for weight, forms in binding.packed.values()}
+        del self.released[tag]
+        if tag == "weights":
+            # A binding finds a packed weight by its address, which has changed.
+            for binding in self.kernels.bound.values():
+                binding.packed = {weight.data_ptr(): (weight, layouts) for weight, layouts in binding.packed.values()}
 
-    def capture(self) -> None:
+    def capture_graphs(self) -> None:
         """Replace every graph. All ranks of a replica must do so together."""
-        runner = self.runner
         if self.records_lazily:
-            WarmUp(runner).record_lazily(self.most_recorded, native_capturer())
+            WarmUp(self.runner).record_lazily(self.max_recorded_tokens, native_capturer())
         elif self.has_graphs:
-            WarmUp(runner).capture_graphs(capturer(self.kernels.device))
+            WarmUp(self.runner).capture_graphs(capturer(self.kernels.device))
 
-    def _weights(self) -> Iterator[Tensor]:
-        drafter = self.runner.models.drafter
-        for model in self.runner.model, drafter:
-            yield from () if model is None else model.parameters()
-        forms = [forms for each in self.kernels.bound.values() for _, forms in each.packed.values()]
-        yield from (each for each in tree_leaves(forms) if isinstance(each, Tensor) and each.layout == torch.strided)
-
-    def _give_to_the_system(self) -> None:
-        free_unused_memory()
-        trim_heap()
+    def _weight_tensors(self) -> Iterator[Tensor]:
+        """Yield the parameters of the target and of any drafter, and the packed layouts that bindings hold."""
+        for model in self.runner.models.all:
+            yield from model.parameters()
+        layouts = [layouts for binding in self.kernels.bound.values() for _, layouts in binding.packed.values()]
+        for leaf in tree_leaves(layouts):
+            if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+                yield leaf
 
 
 def trim_heap() -> None:
-    """glibc keeps what it took for blocks of up to 32 MiB."""
+    """Make glibc return the freed blocks of up to 32 MiB that it would keep."""
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _memory(storage: UntypedStorage) -> Any:
-    """Once numpy has seen a storage, it cannot be resized."""
+def _return_memory_to_system() -> None:
+    free_unused_memory()
+    trim_heap()
+
+
+def _as_buffer(storage: UntypedStorage) -> Any:
+    """Return a storage's bytes without going through numpy, after which it could not be resized."""
     return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())

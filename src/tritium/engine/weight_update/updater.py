@@ -1,4 +1,4 @@
-"""The order of an update or a loan, over all of an engine's devices. It runs on neither the loop's thread nor a rank's.
+"""Orders a weight update or a memory release over all of an engine's devices.
 
 An update is staged while steps go on. New requests are then held back, the open ones finish, and every device writes.
 So one model gives a request all its tokens, and no page of the old weights is in use when the caches are emptied.
@@ -7,145 +7,195 @@ So one model gives a request all its tokens, and no page of the old weights is i
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import Tensor
 
 from tritium.engine.core.engine_core import EngineCore
+from tritium.engine.core.thread import CoreThread
+from tritium.engine.weight_update.commands import (
+    CaptureGraphs,
+    Commit,
+    Discard,
+    ExpectTensors,
+    FinishStaging,
+    JoinGroup,
+    LeaveGroup,
+    PrepareRelease,
+    Release,
+    Resume,
+    StageBroadcasts,
+    StageCheckpoint,
+    StageTensor,
+    TensorSpec,
+    UpdateCommand,
+)
 from tritium.errors import InputError
-
-if TYPE_CHECKING:
-    from tritium.engine.core.thread import CoreThread
 
 TAGS = "weights", "kv_cache", "cuda_graph"
 _POLL_SECONDS = 0.005
 _STORAGE_SECONDS = 60  # for the last writes of pages, once no request is open
-_REFUSAL = "the engine's memory is released; it takes requests again after resume_memory_occupation"
+_RELEASED_MESSAGE = "the engine's memory is released; it takes requests again after resume_memory_occupation"
 
-# Has every device's `WeightUpdateWorker` do an action, and gives their answers.
-Everywhere = Callable[..., list[Any]]
+# Has every device's `WeightUpdateWorker` execute a command, and returns their answers.
+OnAllDevices = Callable[[UpdateCommand], list[Any]]
 
 
 class Updater:
-    def __init__(self, everywhere: Everywhere, devices: int, on_gpu: bool, is_fallback: bool) -> None:
-        self.everywhere, self.devices, self.on_gpu, self.is_fallback = everywhere, devices, on_gpu, is_fallback
-        self.lock = threading.Lock()  # whoever calls a method holds it
-        self.groups: dict[str, bool] = {}  # whether each uses NCCL
-        self.released: set[str] = set()
+    """The steps of each kind of update and release. Its methods run on neither the core's thread nor a rank's."""
 
-    def join(self, host: str, port: int, rank_offset: int, size: int, name: str, backend: str | None) -> None:
-        uses_nccl = backend == "nccl" if backend else self.on_gpu
-        if uses_nccl and not self.on_gpu:
+    def __init__(self, on_all_devices: OnAllDevices, num_devices: int, on_gpu: bool, is_fallback: bool) -> None:
+        self.on_all_devices = on_all_devices
+        self.num_devices = num_devices
+        self.on_gpu = on_gpu
+        self.is_fallback = is_fallback
+        self.lock = threading.Lock()  # whoever calls a method holds it
+        self.groups: dict[str, JoinGroup] = {}  # the trainers' groups that the engine is in, by name
+        self.released_tags: set[str] = set()
+
+    def join_group(self, group: JoinGroup) -> None:
+        """Have every device join a trainer's process group."""
+        if group.uses_nccl and not self.on_gpu:
             raise InputError("backend='nccl' needs an engine on a GPU; use 'gloo'")
-        if rank_offset + self.devices > size:
+        if group.rank_offset + self.num_devices > group.world_size:
             raise InputError(
-                f"world_size={size} has no room for this engine's {self.devices} ranks from rank_offset={rank_offset}"
+                f"world_size={group.world_size} has no room for this engine's {self.num_devices} ranks from "
+                f"rank_offset={group.rank_offset}"
             )
-        with self.leaving_on_failure(name):
-            place = {"host": host, "port": port, "rank_offset": rank_offset, "size": size}
-            self.everywhere("join", **place, name=name, uses_nccl=uses_nccl)
-        self.groups[name] = uses_nccl
+        with self.leaving_on_failure(group.name):
+            self.on_all_devices(group)
+        self.groups[group.name] = group
 
     @contextmanager
-    def leaving_on_failure(self, name: str) -> Iterator[None]:
-        """Broadcasts that were not all received would be taken for the next update's."""
+    def leaving_on_failure(self, group_name: str) -> Iterator[None]:
+        """Leave a group if the block fails, since broadcasts that were not received would reach the next update."""
         try:
             yield
         except InputError as error:
-            self.everywhere("leave", name=name)
-            if self.groups.pop(name, None) is None:
+            self.on_all_devices(LeaveGroup(group_name))
+            if self.groups.pop(group_name, None) is None:
                 raise
-            raise InputError(f"{error}. The engine has left group {name!r}; join it again") from None
+            raise InputError(f"{error}. The engine has left group {group_name!r}; join it again") from None
 
-    def from_disk(self, loop: "CoreThread", model_path: str, aborts: bool) -> None:
+    def update_from_disk(self, core_thread: CoreThread, model_path: str, abort_requests: bool) -> None:
+        """Replace all weights with a checkpoint's."""
+
+        def stage() -> None:
+            self.on_all_devices(StageCheckpoint(model_path))
+
         # While transformers loads, it changes torch's default dtype, which its code in a step may rely on.
-        self._update(loop, lambda: self.everywhere("read", model_path=model_path), aborts, alone=self.is_fallback)
+        self._update(core_thread, stage, abort_requests, drains_first=self.is_fallback)
 
-    def from_tensors(self, loop: "CoreThread", tensors: dict[str, Tensor], aborts: bool) -> None:
+    def update_from_tensors(self, core_thread: CoreThread, tensors: dict[str, Tensor], abort_requests: bool) -> None:
+        """Replace some weights with a caller's tensors. One device reads them where they are."""
+
         def stage() -> None:
-            self.everywhere("expect", names=list(tensors), shapes=[each.shape for each in tensors.values()])
-            for name, each in tensors.items():
-                tensor = each if self.devices == 1 else each.to("cpu", copy=True)
-                self.everywhere("take", name=name, tensor=tensor, is_lent=self.devices == 1)
+            self.on_all_devices(ExpectTensors([TensorSpec.of(name, values) for name, values in tensors.items()]))
+            is_borrowed = self.num_devices == 1
+            for name, values in tensors.items():
+                sent_values = values if is_borrowed else values.to("cpu", copy=True)
+                self.on_all_devices(StageTensor(name, sent_values, is_borrowed))
 
-        self._update(loop, stage, aborts)
+        self._update(core_thread, stage, abort_requests)
 
-    def from_group(self, loop: "CoreThread", group: str, declared: dict[str, Any], aborts: bool) -> None:
+    def update_from_group(
+        self, core_thread: CoreThread, group_name: str, tensors: list[TensorSpec], abort_requests: bool
+    ) -> None:
+        """Replace some weights with the tensors that a trainer broadcasts."""
+        if group_name not in self.groups:
+            raise InputError(f"the engine is in no group named {group_name!r}; call init_weights_update_group first")
+
         def stage() -> None:
-            self.everywhere("receive", group=group, **declared)
-            until_received.close()
+            self.on_all_devices(StageBroadcasts(group_name, tensors))
+            until_received.close()  # the group is in step again, whatever fails from here on
 
-        if group not in self.groups:
-            raise InputError(f"the engine is in no group named {group!r}; call init_weights_update_group first")
         with ExitStack() as until_received:
-            until_received.enter_context(self.leaving_on_failure(group))
+            until_received.enter_context(self.leaving_on_failure(group_name))
             # Two NCCL communicators that run at once can deadlock, and a step may need all the memory that is free.
-            self._update(loop, stage, aborts, alone=self.groups[group])
+            self._update(core_thread, stage, abort_requests, drains_first=self.groups[group_name].uses_nccl)
 
-    def release(self, loop: "CoreThread", tags: list[str], aborts: bool) -> None:
-        if not (tags := [each for each in tags if each not in self.released]):
+    def release(self, core_thread: CoreThread, tags: list[str], abort_requests: bool) -> None:
+        """Refuse new requests, wait for the open ones, and free the memory of some tags."""
+        new_tags = [tag for tag in tags if tag not in self.released_tags]
+        if not new_tags:
             return
 
-        def lend(core: EngineCore) -> None:
-            self.everywhere("offer", tags=tags)
-            if "kv_cache" in tags:
+        def free_memory(core: EngineCore) -> None:
+            self.on_all_devices(PrepareRelease(new_tags))
+            if "kv_cache" in new_tags:
                 core.empty_device()
-            self.everywhere("lend")
-            self.released.update(tags)
+            self.on_all_devices(Release())
+            self.released_tags.update(new_tags)
 
-        loop.call(lambda core: core.refuse(_REFUSAL)).result()
+        core_thread.call(lambda core: core.refuse(_RELEASED_MESSAGE)).result()
         try:
-            with self._quiet(loop, aborts):
-                loop.call_alone(lend).result()
+            with _drained(core_thread, abort_requests):
+                core_thread.call_alone(free_memory).result()
         finally:
-            self.everywhere("discard")
-            if not self.released:
-                loop.call(lambda core: core.refuse(None)).result()
+            self.on_all_devices(Discard())
+            if not self.released_tags:
+                core_thread.call(lambda core: core.refuse(None)).result()
 
-    def resume(self, loop: "CoreThread", tags: list[str]) -> None:
+    def resume(self, core_thread: CoreThread, tags: list[str]) -> None:
+        """Take back the memory of some tags. Once the weights and the KV cache are back, serve requests again."""
+
         def take_back(core: EngineCore) -> None:
             for tag in tags:
-                self.everywhere("take_back", tag=tag)
-                self.released.discard(tag)
-            if self.released <= {"cuda_graph"}:
-                self.everywhere("capture")
-                self.released.clear()
+                self.on_all_devices(Resume(tag))
+                self.released_tags.discard(tag)
+            if self.released_tags <= {"cuda_graph"}:
+                self.on_all_devices(CaptureGraphs())
+                self.released_tags.clear()
                 core.refuse(None)
 
-        if self.released & {*tags}:
-            loop.call_alone(take_back).result()
+        if self.released_tags.intersection(tags):
+            core_thread.call_alone(take_back).result()
 
-    def _update(self, loop: "CoreThread", stage: Callable[[], object], aborts: bool, alone: bool = False) -> None:
-        """If it must be staged `alone`, no step runs meanwhile."""
+    def _update(
+        self, core_thread: CoreThread, stage: Callable[[], None], abort_requests: bool, drains_first: bool = False
+    ) -> None:
+        """Stage an update, drain the engine and commit. With `drains_first`, no step runs while it is staged."""
 
         def commit(core: EngineCore) -> None:
-            self.everywhere("commit")
+            self.on_all_devices(Commit())
             core.forget_weights(identities[0])
 
         try:
-            with self._quiet(loop, aborts) if alone else nullcontext():
+            with ExitStack() as pause:
+                if drains_first:
+                    pause.enter_context(_drained(core_thread, abort_requests))
                 stage()
-                identities = self.everywhere("finish")
-                if any(each != identities[0] for each in identities):
+                identities = self.on_all_devices(FinishStaging())
+                if any(identity != identities[0] for identity in identities):
                     raise InputError("the ranks did not all get the same weights")
-                with nullcontext() if alone else self._quiet(loop, aborts):
-                    loop.call(commit).result()
+                if not drains_first:
+                    pause.enter_context(_drained(core_thread, abort_requests))
+                core_thread.call(commit).result()
         finally:
-            self.everywhere("discard")
+            self.on_all_devices(Discard())
 
-    @contextmanager
-    def _quiet(self, loop: "CoreThread", aborts: bool) -> Iterator[None]:
-        """Within it no request runs, and no page is on its way anywhere."""
-        loop.call(lambda core: core.hold(aborts)).result()
-        try:
+
+@contextmanager
+def _drained(core_thread: CoreThread, abort_requests: bool) -> Iterator[None]:
+    """Within this context no request runs, and no KV page is on its way anywhere. New requests wait for its end."""
+    core_thread.call(lambda core: core.hold(abort_requests)).result()
+    try:
+        _wait_until_idle(core_thread)
+        yield
+    finally:
+        core_thread.call(lambda core: core.let_in()).result()
+
+
+def _wait_until_idle(core_thread: CoreThread) -> None:
+    """Wait for open requests however long they take, and then a limited time for KV storage."""
+    deadline = time.monotonic() + _STORAGE_SECONDS
+    while True:
+        is_idle, is_serving = core_thread.call(lambda core: (core.idle, core.is_serving)).result()
+        if is_idle:
+            return
+        if is_serving:
             deadline = time.monotonic() + _STORAGE_SECONDS
-            while not (state := loop.call(lambda core: (core.idle, core.is_serving)).result())[0]:
-                if state[1]:
-                    deadline = time.monotonic() + _STORAGE_SECONDS
-                elif time.monotonic() > deadline:
-                    raise InputError(f"nothing was changed: KV storage is still busy after {_STORAGE_SECONDS} seconds")
-                time.sleep(_POLL_SECONDS)
-            yield
-        finally:
-            loop.call(lambda core: core.let_in()).result()
+        elif time.monotonic() > deadline:
+            raise InputError(f"nothing was changed: KV storage is still busy after {_STORAGE_SECONDS} seconds")
+        time.sleep(_POLL_SECONDS)

@@ -1,221 +1,231 @@
-"""What one device does for an update or a loan. Its arguments and answers can cross a rank's link."""
+"""One device's side of weight updates and memory release."""
 
-import re
-from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, assert_never
 
 import torch
-from torch import Tensor
 
 from tritium.engine.config.options import Options
-from tritium.engine.kv_transfer.settings import digest, hash_tensor, hash_weights
-from tritium.engine.weight_update.disk import open_successor, versions
-from tritium.engine.weight_update.matching import Match, Matcher, Place, Shapes
+from tritium.engine.kv_transfer.settings import hash_weights
+from tritium.engine.weight_update.commands import (
+    CaptureGraphs,
+    Commit,
+    Discard,
+    ExpectTensors,
+    FinishStaging,
+    JoinGroup,
+    LeaveGroup,
+    PrepareRelease,
+    Release,
+    Resume,
+    StageBroadcasts,
+    StageCheckpoint,
+    StageTensor,
+    TensorSpec,
+    UpdateCommand,
+)
+from tritium.engine.weight_update.disk import KV_SCALES_REFUSAL, file_versions, open_successor, successor_tensors
+from tritium.engine.weight_update.matching import Matcher
 from tritium.engine.weight_update.member import Member
 from tritium.engine.weight_update.memory_release import MemoryRelease, trim_heap
+from tritium.engine.weight_update.pending import PendingUpdate, WeightsIdentity
 from tritium.engine.weight_update.relay import Relay
-from tritium.engine.weight_update.staging import Staging
 from tritium.engine.worker.runner import Runner
-from tritium.errors import EngineError, InputError, located
+from tritium.errors import EngineError, InputError
 from tritium.models.choice import Choice
-from tritium.models.decoder import Decoder
 from tritium.models.drafters.nextn import NextN
-from tritium.models.fallback.transformers_model import load_network
+from tritium.models.layers.linear import Linear
 from tritium.models.loading.checkpoint import Checkpoint, reading, some
+from tritium.models.loading.kv_scales import has_kv_scales
+from tritium.models.loading.loader import match_dense_module
+from tritium.models.loading.quantised.schemes import Scheme
 from tritium.models.loading.stored import Stored, stored_tensors
 
-if TYPE_CHECKING:
-    from tritium.engine.distributed.expert_balancer import Balancer
 
-# These run between steps, and in order with them. The other actions run on a thread of their own, while steps go on.
-BETWEEN_STEPS = "commit", "offer", "lend", "take_back", "capture"
+class ExpertMover(Protocol):
+    """Something that moves experts between ranks, as `enable_eplb` does."""
+
+    def at_home(self) -> AbstractContextManager[None]:
+        """Return a context within which every expert is where the loader put it."""
 
 
 class WeightUpdateWorker:
+    """Executes the `Updater`'s commands on one device."""
+
     def __init__(
         self,
         options: Options,
         choice: Choice,
         runner: Runner,
-        identity: dict[str, Any] | None,
-        balancer: "Balancer | None" = None,
+        identity: dict[str, WeightsIdentity] | None,
+        balancer: ExpertMover | None = None,
     ) -> None:
-        self.options, self.choice, self.runner, self.balancer = options, choice, runner, balancer
-        drafter = runner.models.drafter
-        self.head = drafter if isinstance(drafter, NextN) else None  # the only drafter that is a part of its target
-        self.memory_release, self.members = MemoryRelease(options, runner), dict[str, Member | Relay]()
-        # The identity of the target's weights and of any drafter's. It is empty unless pages leave the process.
-        self.weights: list[Any] = identity["weights"] if identity else []
-        self._reset()
+        """`identity` is what stored KV pages are named after, if any leave the process."""
+        self.options = options
+        self.choice = choice
+        self.runner = runner
+        self.balancer = balancer
+        self.weights_identity: WeightsIdentity = identity["weights"] if identity else []
+        self.memory_release = MemoryRelease(options, runner)
+        self.groups: dict[str, Member | Relay] = {}
+        self.pending: PendingUpdate | None = None
+        self.failure: str | None = None  # why the tensors that a trainer sent were refused
 
-    def do(self, action: str, **arguments: Any) -> Any:
-        """After an `InputError` the old weights can go on serving. After any other error nothing can."""
-        if (device := self.runner.kernels.device).type == "cuda":
+        drafter = runner.models.drafter
+        text_config = choice.family.text_config(choice.config)
+        num_stored_heads = getattr(text_config, "num_nextn_predict_layers", 0) or 0
+        self.matcher = Matcher(runner.model, drafter if isinstance(drafter, NextN) else None, num_stored_heads)
+
+    def execute(self, command: UpdateCommand) -> WeightsIdentity | None:
+        """Execute a command. After an `InputError` the old weights can go on serving; after any other, nothing can."""
+        device = self.runner.kernels.device
+        if device.type == "cuda":
             torch.cuda.set_device(device)
-        owner = self.memory_release if action in ("offer", "lend", "take_back", "capture") else self
         try:
             with torch.inference_mode():
-                return getattr(owner, action)(**arguments)
+                return self._dispatch(command)
         except Exception as error:
-            if action in ("commit", "lend", "capture"):
-                raise EngineError(f"it was left halfway through `{action}` by {error!r}") from error
+            if isinstance(command, Commit | Release | CaptureGraphs):
+                raise EngineError(f"it was left halfway through `{type(command).__name__}` by {error!r}") from error
             raise InputError(str(error) if isinstance(error, InputError) else repr(error)[:400]) from error
 
-    def join(self, host: str, port: int, rank_offset: int, size: int, name: str, uses_nccl: bool) -> None:
-        self._check_format()
-        self.leave(name)
-        kernels = self.runner.kernels
-        self.members[name] = member = Member(kernels.device) if uses_nccl else Relay()
-        member.join(host, port, rank_offset + kernels.ranks.world.rank, size, name, self.options.dist_timeout)
+    def close(self) -> None:
+        """Leave every trainer's group."""
+        for name in list(self.groups):
+            self._leave_group(name)
 
-    def leave(self, name: str) -> None:
-        if member := self.members.pop(name, None):
+    def _dispatch(self, command: UpdateCommand) -> WeightsIdentity | None:
+        match command:
+            case JoinGroup():
+                self._join_group(command)
+            case LeaveGroup():
+                self._leave_group(command.name)
+            case StageCheckpoint():
+                self._stage_checkpoint(command.model_path)
+            case StageBroadcasts():
+                self._stage_broadcasts(command.group_name, command.tensors)
+            case ExpectTensors():
+                self._expect(command.tensors)
+            case StageTensor():
+                assert self.pending is not None
+                self.pending.take_tensor(command.name, command.values, command.is_borrowed)
+            case FinishStaging():
+                return self._finish_staging()
+            case Commit():
+                self._commit()
+            case Discard():
+                self._discard()
+            case PrepareRelease():
+                self.memory_release.prepare(command.tags)
+            case Release():
+                self.memory_release.release()
+            case Resume():
+                self.memory_release.resume(command.tag)
+            case CaptureGraphs():
+                self.memory_release.capture_graphs()
+            case _:
+                assert_never(command)
+        return None
+
+    def _join_group(self, group: JoinGroup) -> None:
+        self._leave_group(group.name)
+        kernels = self.runner.kernels
+        member = Member(kernels.device) if group.uses_nccl else Relay()
+        self.groups[group.name] = member  # before it joins, so that `close` can end the wait
+        rank = group.rank_offset + kernels.ranks.world.rank
+        member.join(group.host, group.port, rank, group.world_size, group.name, self.options.dist_timeout)
+
+    def _leave_group(self, name: str) -> None:
+        member = self.groups.pop(name, None)
+        if member is not None:
             member.leave()
 
-    def close(self) -> None:
-        for name in list(self.members):
-            self.leave(name)
+    def _begin(self, tensors: list[Stored], scheme: Scheme | None = None) -> PendingUpdate:
+        """Begin an update of these tensors, if all of them fit the model."""
+        if "weights" in self.memory_release.released:
+            raise InputError("the weights are released; first call resume_memory_occupation(tags=['weights'])")
+        if any(model is not None and has_kv_scales(model) for model in (self.matcher.model, self.matcher.head)):
+            raise InputError(KV_SCALES_REFUSAL)
+        self.pending = PendingUpdate(self.matcher.match(tensors, scheme), self.weights_identity)
+        return self.pending
 
-    def expect(self, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> None:
-        """Begin an update of these tensors. `take` each, then `finish`, then `commit`."""
-        self._begin(self._match(dict(zip(names, map(tuple, shapes), strict=True))))
+    def _expect(self, tensors: list[TensorSpec]) -> PendingUpdate:
+        return self._begin([Stored(tensor.name, tuple(tensor.shape)) for tensor in tensors])
 
-    def take(self, name: str, tensor: Tensor, is_lent: bool = False) -> None:
-        assert self.staging
-        self.staging.take(Stored(name, tuple(tensor.shape), loaded=tensor), self.places.get(name, []), is_lent)
-        if self.weights and name in self.places:
-            self.hashes[name] = hash_tensor(tensor)
+    def _stage_broadcasts(self, group_name: str, tensors: list[TensorSpec]) -> None:
+        """Receive every tensor, even after one is refused, to stay in step with the trainer. Staging then fails."""
+        try:
+            pending = self._expect(tensors)
+        except InputError as error:
+            self.failure = str(error)
+        for tensor in tensors:
+            values = self.groups[group_name].receive(tensor.name, tensor.dtype, tensor.shape)
+            if self.failure is not None:
+                continue
+            try:
+                pending.take_tensor(tensor.name, values, is_borrowed=False)
+            except InputError as error:
+                self.failure = str(error)
 
-    def receive(self, group: str, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
-        """Tensors that do not fit are received all the same, to stay in step with the trainer. `finish` then fails."""
-        self._unless_failed(self.expect, names, shapes)
-        for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
-            self._unless_failed(self.take, name, self.members[group].receive(name, dtype, shape))
-
-    def read(self, model_path: str) -> None:
-        """Begin an update with a whole checkpoint, and take its tensors."""
-        self._check_format()
+    def _stage_checkpoint(self, model_path: str) -> None:
+        """Stage a whole checkpoint, which must have every tensor of the model."""
         checkpoint = open_successor(self.choice, model_path)
-        before = versions(paths := checkpoint.weight_files())
-        tensors = self._stored(checkpoint)
-        matches = self._match({each.name: each.shape for each in tensors})
-        if missing := [name for match in matches for name in match.missing]:
+        paths = checkpoint.weight_files()
+        versions_before = file_versions(paths)
+        kernels = self.runner.kernels
+        tensors = successor_tensors(self.choice, checkpoint, kernels.dtype, kernels.fp8_cache)
+        pending = self._begin(tensors, checkpoint.scheme)
+        missing = [name for match in pending.matches for name in match.missing]
+        if missing:
             raise InputError(
                 f"the tensors of {model_path} do not fit the model that is running; missing: {some(missing)}"
             )
-        staging = self._begin(matches)
+
         with reading(f"the weights of {model_path}"):
-            for each in tensors:
-                staging.take(each, self.places.get(each.name, []), is_lent=each.loaded is not None)
-            # sentence-transformers keeps each Dense module's weights in a folder of its own.
-            for i, stage in enumerate(filter(None, self.choice.pooling.stages)):
-                stored = list(stored_tensors(checkpoint.weight_files(stage.folder)))
-                with located(stage.folder):
-                    places = self._matcher.match_dense(i, {each.name: each.shape for each in stored})
-                for each in stored:
-                    staging.take(each, places[each.name])
-            self.file_hashes: list[str] = hash_weights(checkpoint) if self.weights else []
-        if versions(paths) != before:
+            for tensor in tensors:
+                pending.take_stored(tensor)
+            self._stage_embedder(pending, checkpoint)
+            if self.weights_identity:
+                pending.file_hashes = hash_weights(checkpoint)
+        if file_versions(paths) != versions_before:
             raise InputError(f"the files of {model_path} changed while they were read")
 
-    def finish(self) -> list[Any]:
-        """The identity that the weights will have."""
-        if self.failure:
+    def _stage_embedder(self, pending: PendingUpdate, checkpoint: Checkpoint) -> None:
+        """Stage an embedder's Dense modules. sentence-transformers keeps each one's weights in a folder of its own."""
+        embedder = self.runner.model.embedder
+        if embedder is None:
+            return
+        stages = [stage for stage in self.choice.pooling.stages if stage]
+        for stage, linear in zip(stages, embedder.dense, strict=True):
+            assert isinstance(linear, Linear)
+            assignments = match_dense_module(linear, stored_tensors(checkpoint.weight_files(stage.folder)))
+            if assignments is None:
+                raise InputError(f"{stage.folder}: its tensors do not fit the model that is running")
+            for slot, tensor in assignments:
+                pending.staging.take(tensor, [slot])
+
+    def _finish_staging(self) -> WeightsIdentity:
+        if self.failure is not None:
             raise InputError(self.failure)
-        assert self.staging
-        self.staging.pack()
-        self.successor = list(self.weights)
-        for i, match in enumerate(self.matches if self.weights else ()):
-            if self.file_hashes:
-                self.successor[i] = self.file_hashes
-            elif match.places:
-                hashes = {name: self.hashes[name] for name in match.places}
-                self.successor[i] = digest([self.weights[i] if match.missing else None, hashes])
-        return self.successor
+        assert self.pending is not None
+        self.pending.staging.prepare()
+        return self.pending.new_identity()
 
-    def commit(self) -> None:
-        assert self.staging
+    def _commit(self) -> None:
+        """Write the staged update, once the device has finished every step."""
+        pending = self.pending
+        assert pending is not None
         self.runner.stream.record().synchronize()
-        at_home: AbstractContextManager[None] = nullcontext()
-        if self.balancer and any("experts." in each.slot.name for own in self.places.values() for each in own):
-            at_home = self.balancer.at_home()
-        with at_home:
-            has_moved = self.staging.write()
+        # The slots say where the loader put each expert.
+        with self.balancer.at_home() if self.balancer and pending.touches_experts else nullcontext():
+            pending.staging.write()
         self.runner.stream.record().synchronize()
-        if has_moved and self.memory_release.records_lazily and self.runner.graphs:
-            self.memory_release.capture()
-        self.weights = self.successor
+        if pending.staging.changes_addresses and self.memory_release.records_lazily and self.runner.graphs:
+            self.memory_release.capture_graphs()
+        self.weights_identity = pending.new_identity()
 
-    def discard(self) -> None:
-        """What is left of an update or a release, whether or not it went through."""
-        self._reset()
+    def _discard(self) -> None:
+        self.pending = None
+        self.failure = None
+        self.memory_release.cancel()
         trim_heap()
-
-    def _reset(self) -> None:
-        self.staging: Staging | None = None
-        self.matches: list[Match] = []  # the target's, and any for its prediction head
-        self.places: dict[str, list[Place]] = {}
-        self.hashes: dict[str, str] = {}
-        self.file_hashes = []
-        self.failure: str | None = None
-        self.memory_release.offered = {}
-
-    @cached_property
-    def _matcher(self) -> Matcher:
-        choice, model = self.choice, self.runner.model
-        may_tie = isinstance(model, Decoder) and model.task == "generate"
-        return Matcher(model, may_tie and choice.family.text_config(choice.config).tie_word_embeddings)
-
-    def _check_format(self) -> None:
-        for model in self.runner.model, self.head:
-            if getattr(model, "quantisation", None):
-                raise InputError("weight updates exclude a quantised model; serve it unquantised, or restart it")
-
-    def _match(self, shapes: Shapes) -> list[Match]:
-        self._check_format()
-        if "weights" in self.memory_release.lent:
-            raise InputError("the weights are released; first call resume_memory_occupation(tags=['weights'])")
-        if not isinstance(model := self.runner.model, Decoder):
-            return [self._matcher.match(shapes)]
-        # An update may have only some of a prediction head's tensors, so they are known by their place alone.
-        heads = getattr(self.choice.family.text_config(self.choice.config), "num_nextn_predict_layers", 0)
-        layers = range(len(model.layers), len(model.layers) + max(heads or 0, self.head is not None))
-        prefixes = ["mtp.", *(f"layers.{index}." for index in layers)]
-        in_head = {name for name in shapes if name.removeprefix("model.").startswith(tuple(prefixes))}
-        matches = [self._matcher.match({name: shape for name, shape in shapes.items() if name not in in_head})]
-        if self.head is not None and (own := _head_names(self.head, model, in_head, prefixes[:2])):
-            matches.append(Matcher(self.head).match({name: shapes[name] for name in own}, own))
-        return matches
-
-    def _begin(self, matches: list[Match]) -> Staging:
-        self.matches, self.staging = matches, Staging(self.runner.kernels)
-        self.places = {name: places for each in matches for name, places in each.places.items()}
-        return self.staging
-
-    def _stored(self, checkpoint: Checkpoint) -> list[Stored]:
-        if isinstance(self.runner.model, Decoder):
-            return list(stored_tensors(checkpoint.weight_files()))
-        old, folder = self.choice.checkpoint, checkpoint.weight_files()[0].parent
-        network = load_network(
-            old.changed(old.settings, folder), self.choice.config, "generate", self.runner.model.dtype
-        )
-        return [Stored(name, tuple(each.shape), loaded=each) for name, each in network.state_dict().items()]
-
-    def _unless_failed(self, work: Any, *arguments: Any) -> None:
-        try:
-            if not self.failure:
-                work(*arguments)
-        except InputError as error:
-            self.failure = str(error)
-
-
-def _head_names(head: NextN, target: Decoder, names: set[str], prefixes: list[str]) -> Mapping[str, str]:
-    """As `NextN.tensors` gives them, without the copy of an embedding that the head borrows."""
-    pattern = r"(model\.)?(" + "|".join(map(re.escape, prefixes)) + ")"
-    own = {name: head.own_name(name[found.end() :]) for name in names if (found := re.match(pattern, name))}
-    own = {name: target.own_name(each) if each.startswith("layers.") else each for name, each in own.items()}
-    return {
-        name: each for name, each in own.items() if each != "embed_tokens.weight" or "embed_tokens" in head._modules
-    }

@@ -1,0 +1,164 @@
+"""The experts of a mixture: their weights, the layouts in which checkpoints store them, and their grouped products."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from tritium.kernels.distributed.collectives import Group
+from tritium.kernels.moe.expert_linear import expert_family
+from tritium.kernels.moe.grouping import combine_experts, group_by_expert
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.layers.expert_exchange import SlicedExperts, SpreadExperts
+from tritium.models.layers.mlp import activation_kind
+from tritium.models.weights.blocks import Placement
+from tritium.models.weights.expert_weight import ExpertWeight, Gate
+from tritium.models.weights.shard import Shard, Share, fused_shares
+from tritium.models.weights.slots import Slot, parameter
+from tritium.models.weights.weight import WeightSlot
+
+
+class Experts(nn.Module):
+    """`count` gated MLPs, which a checkpoint has one by one (`3.gate_proj.weight`) or stacked (`gate_up_proj`).
+
+    `clamp` is the (limit, alpha) of GPT-OSS's gate. Its experts also have biases, and are stored transposed, with the
+    gate's and the up projection's columns interleaved. `limit` is that of the op `activation`.
+
+    `shared` is the width of an MLP that every token takes, `shared_experts` in the checkpoint. If that is a multiple of
+    `width`, it is cut into `fused` more experts, which cost no launch and no collective of their own.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        count: int,
+        hidden: int,
+        width: int,
+        act: str,
+        clamp: tuple[float, float] | None = None,
+        *,
+        limit: float = 0.0,
+        shared: int = 0,
+    ) -> None:
+        super().__init__()
+        self.count = count
+        self.hidden = hidden
+        self.act = act
+        self.clamp = clamp
+        self.limit = float(limit or 0)
+        self.shared = shared
+        gate = Gate("clamped", *map(float, clamp)) if clamp else Gate(activation_kind(act), self.limit)
+
+        # Expert parallelism splits the experts into blocks, and the ranks of a block split each expert's units.
+        ranks = kernels.ranks
+        num_blocks = ranks.expert_blocks
+        ranks_per_block = ranks.stage.size // num_blocks
+        block, rank_in_block = divmod(ranks.stage.rank, ranks_per_block)
+        self.own = Share.of(Group(block, num_blocks), count, "experts")
+        self.units = Share.of(Group(rank_in_block, ranks_per_block), width, "units of an expert")
+        self.may_move = ranks.moves_experts
+
+        # Among blocks, the one whose sum has a token's shared term would depend on the batch.
+        may_fuse = kernels.fuses_shared_experts and not clamp and not (kernels.deterministic and num_blocks > 1)
+        self.fused = shared // width if may_fuse and shared % width == 0 else 0
+        self.exchange = (SpreadExperts if num_blocks > 1 else SlicedExperts)(kernels, count, self.fused)
+
+        self.num_local = self.own.size + self.fused
+        channels = Share.all(hidden)
+        self.gate_up_proj = ExpertWeight(kernels, Shard((self.units, self.units), channels, self.num_local), gate)
+        self.down_proj = ExpertWeight(kernels, Shard((channels,), self.units, self.num_local))
+        self.gate_up_proj_bias = parameter(kernels, self.num_local, 2 * self.units.size) if clamp else None
+        self.down_proj_bias = parameter(kernels, self.num_local, hidden) if clamp else None
+        self.group = kernels.bind(group_by_expert)
+        self.combine = kernels.bind(combine_experts)
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Return the weighted sum [tokens, hidden] of each token's experts.
+
+        x is [tokens, hidden]; ids and weights are [tokens, k + fused].
+        """
+        return self.exchange(self._run_local_experts, x, ids, weights)
+
+    def _run_local_experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Return this rank's term of the sum, for the tokens that reach it. The ids count this rank's experts."""
+        order, starts = self.group(ids, self.num_local)
+        inner = self.gate_up_proj.multiply(x[:, None], self.gate_up_proj_bias, order, starts)
+        outputs = self.down_proj.multiply(inner, self.down_proj_bias, order, starts)
+        return self.combine(outputs, weights)
+
+    def pack(self, top_k: int) -> None:
+        """Let the weights take a faster layout, once they are loaded. Experts that may change ranks stay plain."""
+        if self.may_move:
+            return
+        for weight, bias in (self.gate_up_proj, self.gate_up_proj_bias), (self.down_proj, self.down_proj_bias):
+            weight.pack(partial(expert_family, top_k + self.fused, bias=bias, gate=weight.gate.kind))
+
+    def expert_tensors(self) -> list[Tensor]:
+        """Return every tensor that has this rank's experts along its first axis, and must move when they do."""
+        return list(self.parameters())
+
+    def slots(self, name: str, is_stacked: bool) -> Iterator[Slot | WeightSlot]:
+        """Yield the slots for a checkpoint that has the routed experts stacked, or one by one."""
+        if self.clamp:
+            yield from self._interleaved_slots(name)
+        elif is_stacked:
+            yield from self._stacked_slots(name)
+        else:
+            yield from self._separate_slots(name)
+        yield from self._shared_slots(f"{name.removesuffix('experts')}shared_experts")
+
+    def _stacked_slots(self, name: str) -> Iterator[WeightSlot]:
+        """gate_up_proj is [experts, 2 * width, hidden], with the gate first; down_proj is [experts, hidden, width]."""
+        units = self.units
+        channels = slice(0, self.hidden)
+        gate_up_shape = self.count, 2 * units.whole, self.hidden
+        for first_row, rows in zip((0, units.size), fused_shares(units, units), strict=True):
+            placement = Placement(rows.stored, channels, first_row, experts=self.own.stored)
+            yield WeightSlot(f"{name}.gate_up_proj", gate_up_shape, self.gate_up_proj, placement)
+        placement = Placement(channels, units.stored, experts=self.own.stored)
+        yield WeightSlot(f"{name}.down_proj", (self.count, self.hidden, units.whole), self.down_proj, placement)
+
+    def _separate_slots(self, name: str) -> Iterator[WeightSlot]:
+        """Other ranks' experts get slots too, so that every rank checks the whole checkpoint."""
+        for expert in range(self.count):
+            local_expert = expert - self.own.start
+            is_local = 0 <= local_expert < self.own.size
+            for slot in self._mlp_slots(f"{name}.{expert}", self.units, local_expert):
+                yield slot if is_local else slot._replace(placement=None)
+
+    def _shared_slots(self, name: str) -> Iterator[WeightSlot]:
+        """Each fused expert is a run of the shared MLP's units, and lies after this rank's routed experts."""
+        shares = fused_shares(*[self.units] * self.fused)
+        for local_expert, units in enumerate(shares, self.own.size):
+            yield from self._mlp_slots(name, units, local_expert)
+
+    def _mlp_slots(self, name: str, units: Share, local_expert: int) -> Iterator[WeightSlot]:
+        """Yield the slots that fill one expert from some units of a gated MLP."""
+        channels = slice(0, self.hidden)
+        for projection, first_row in ("gate_proj", 0), ("up_proj", units.size):
+            placement = Placement(units.stored, channels, first_row, local_expert)
+            yield WeightSlot(f"{name}.{projection}.weight", (units.whole, self.hidden), self.gate_up_proj, placement)
+        placement = Placement(channels, units.stored, first_expert=local_expert)
+        yield WeightSlot(f"{name}.down_proj.weight", (self.hidden, units.whole), self.down_proj, placement)
+
+    def _interleaved_slots(self, name: str) -> Iterator[Slot | WeightSlot]:
+        """GPT-OSS has gate_up_proj as [experts, hidden, 2 * width] and down_proj as [experts, width, hidden]."""
+        assert self.gate_up_proj_bias is not None and self.down_proj_bias is not None
+        width = self.units.whole
+        experts = self.own.stored
+        channels = slice(0, self.hidden)
+        unit_pairs = self.units.times(2).stored
+
+        placement = Placement(unit_pairs, channels, experts=experts, transposed=True, interleaved=True)
+        yield WeightSlot(f"{name}.gate_up_proj", (self.count, self.hidden, 2 * width), self.gate_up_proj, placement)
+        placement = Placement(channels, self.units.stored, experts=experts, transposed=True)
+        yield WeightSlot(f"{name}.down_proj", (self.count, width, self.hidden), self.down_proj, placement)
+
+        gate_first = partial(rearrange, pattern="expert (unit part) -> expert (part unit)", part=2)
+        bias_shape = self.count, 2 * width
+        yield Slot(f"{name}.gate_up_proj_bias", self.gate_up_proj_bias, bias_shape, gate_first, (experts, unit_pairs))
+        slot = Slot(f"{name}.down_proj_bias", self.down_proj_bias, (self.count, self.hidden), region=(experts,))
+        # Where ranks split the units, their results are summed, and the bias must count once.
+        yield slot._replace(convert=torch.zeros_like) if self.units.start else slot

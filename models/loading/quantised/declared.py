@@ -1,0 +1,41 @@
+"""The forms that a config declares for a model's weights, for where no quantised tensor says so."""
+
+from tritium.kernels.linear.quantised import Form
+from tritium.models.decoder import Decoder
+from tritium.models.layers.experts import Experts
+from tritium.models.layers.linear import Linear
+from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.weights.weight import Weight
+
+
+def declared_forms(model: Decoder, scheme: Scheme) -> list[tuple[Weight, Form | None]]:
+    """Return each of this rank's deferred weights with its form, or with None if it stays unquantised.
+
+    Only the decoder's layers get a form. Heads and encoders are quantised only if a checkpoint's tensors are.
+    """
+    forms = []
+    for name, module in model.named_modules():
+        weights: list[Weight]
+        if isinstance(module, Experts):
+            stored_name = f"{name}.0.up_proj"
+            weights = [module.gate_up_proj, module.down_proj]
+        elif isinstance(module, Linear):
+            stored_name = module.part_names(name)[0]
+            weights = [module.matrix]
+        else:
+            continue
+        for weight in weights:
+            if not weight.is_deferred or weight.is_elsewhere:
+                continue
+            form = None
+            if name.startswith("layers."):
+                form = scheme.form(stored_name, weight.shard.columns.whole, isinstance(module, Experts))
+            forms.append((weight, form))
+    return forms
+
+
+def quantise_at_load(model: Decoder, scheme: Scheme) -> None:
+    """If the scheme quantises at load, tell each weight what to round to, both when it is loaded and in updates."""
+    if scheme.is_at_load:
+        for weight, form in declared_forms(model, scheme):
+            weight.quantise_to = form

@@ -1,0 +1,47 @@
+"""GPTQ's layout: `qweight` [words, outputs], `scales` [groups, outputs], `qzeros` [groups, words] and `g_idx`."""
+
+from collections.abc import Mapping
+
+import torch
+
+from tritium.models.loading.quantised.layout import COLUMNS, Layout, ReadPart, TensorNames, from_unsigned, unpack_words
+from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.loading.stored import Stored
+from tritium.models.weights.quantised_matrix import QuantisedMatrix
+
+# A word with a one in each of its codes, by the bits of a code.
+_ONES = {4: 0x11111111, 8: 0x01010101}
+
+
+class GPTQLayout(Layout):
+    """Codes of 4 or 8 bits, packed along the inputs, with zeros that are packed along the outputs."""
+
+    @classmethod
+    def find(cls, scheme: Scheme, codes: Stored, tensors: Mapping[str, Stored]) -> TensorNames | None:
+        module, _, leaf = codes.name.rpartition(".")
+        if scheme.method != "gptq" or leaf != "qweight" or len(codes.shape) != 2:
+            return None
+        required = {"scales": f"{module}.scales", "zeros": f"{module}.qzeros"}
+        return TensorNames(f"{module}.weight", required, {"groups": f"{module}.g_idx"})
+
+    def shape(self) -> tuple[int, ...]:
+        num_words, num_outputs = self.parts["codes"].shape
+        # The scales have a column for each output and the zeros one for each word, so their ratio is a word's codes.
+        return num_outputs, num_words * self.parts["scales"].shape[1] // self.parts["zeros"].shape[1]
+
+    def num_groups(self, shape: tuple[int, ...]) -> int:
+        return self.parts["scales"].shape[0]
+
+    def decode(self, read: ReadPart, num_outputs: int, num_inputs: int) -> QuantisedMatrix:
+        bits = 32 * self.parts["codes"].shape[0] // num_inputs
+        if bits not in _ONES:
+            raise ValueError(f"its codes have {bits} bits")
+        scales = read("scales").t()
+        # The first format subtracts one from each zero of a whole word, so a zero of 0 borrows from its neighbour.
+        stored_zeros = unpack_words(read("zeros") + self.scheme.offset * _ONES[bits], bits).t()
+        codes, zeros = from_unsigned(unpack_words(read("codes").t(), bits), stored_zeros, bits)
+        if bits == 4 and self.scheme.dense and self.scheme.dense.has_zeros:
+            # All weights of an asymmetric scheme keep their zeros, so that they have one form.
+            zeros = stored_zeros.view(torch.int8)
+        group_size = self.block_size(COLUMNS, num_inputs, scales.shape[1])
+        return self.in_activation_order(QuantisedMatrix(f"int{bits}", codes, scales, zeros, group_size), read)

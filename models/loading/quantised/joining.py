@@ -1,0 +1,105 @@
+"""Joins the codes, scales and zeros of each quantised weight into one `Stored`, under the weight's usual name."""
+
+import re
+from collections.abc import Iterable
+from functools import partial
+from math import prod
+
+import torch
+from torch import Tensor
+
+from tritium.errors import InputError
+from tritium.kernels.runtime.language import cdiv
+from tritium.models.loading.checkpoint import reading
+from tritium.models.loading.kv_scales import is_kv_scale
+from tritium.models.loading.quantised.awq import AWQLayout
+from tritium.models.loading.quantised.gptq import GPTQLayout
+from tritium.models.loading.quantised.layout import Layout, TensorNames
+from tritium.models.loading.quantised.scaled import ScaledLayout
+from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.loading.stored import Stored
+from tritium.models.weights.quantised_matrix import QuantisedMatrix
+
+# The first that recognises a tensor as codes decodes its weight.
+LAYOUTS: tuple[type[Layout], ...] = AWQLayout, GPTQLayout, ScaledLayout
+# These are for quantising activations, which keep their own types here. The cache's scales are among the matches.
+_UNUSED = re.compile(r"[._]((input|output|activation|[qkv]|kv|prob)_(scale|zero_point)|input_scale_ub)$")
+_E4M3_NAN = 0x7F  # with either sign
+
+
+def join_quantised(scheme: Scheme, tensors: Iterable[Stored]) -> list[Stored]:
+    """Return all tensors, with those of each quantised weight as one."""
+    remaining = {
+        tensor.name: tensor for tensor in tensors if is_kv_scale(tensor.name) or not _UNUSED.search(tensor.name)
+    }
+    weights = []
+    for tensor in list(remaining.values()):
+        if tensor.name not in remaining:  # it was a part of an earlier weight
+            continue
+        for layout_class in LAYOUTS:
+            names = layout_class.find(scheme, tensor, remaining)
+            if names is not None:
+                layout = layout_class(scheme, _take_parts(tensor, names, remaining))
+                weights.append(_as_stored(names.weight, layout))
+                break
+    return [*remaining.values(), *weights]
+
+
+def _take_parts(codes: Stored, names: TensorNames, remaining: dict[str, Stored]) -> dict[str, Stored]:
+    """Remove a weight's tensors from `remaining`, and return them by their role."""
+    if codes.dtype == "F8_E5M2":
+        raise InputError(f"tensor {codes.name} is E5M2; FP8 weights must be E4M3")
+    for name in names.required.values():
+        if name not in remaining:
+            raise InputError(f"the quantised tensor {codes.name} lacks its {name}")
+    names_by_role = {"codes": codes.name} | names.required | names.optional
+    return {role: remaining.pop(name) for role, name in names_by_role.items() if name in remaining}
+
+
+def _as_stored(name: str, layout: Layout) -> Stored:
+    """Return a quantised weight as a tensor of the shape that it would have unquantised."""
+    codes = layout.parts["codes"]
+    with reading(f"the quantised tensor {codes.name}"):
+        shape = layout.shape()
+
+    # Shared experts are fused with the routed ones only if this is equal for both.
+    num_groups = layout.num_groups(shape)
+    group_size = cdiv(shape[-1], num_groups) if num_groups > 1 else 0
+    codes_per_element = prod(shape) // prod(codes.shape)
+    form = codes.dtype, codes_per_element, group_size, layout.parts["scales"].dtype, "zeros" in layout.parts
+
+    is_transposed = len(codes.shape) == 4  # as GPT-OSS has its experts when they are not quantised
+    stored_shape = (shape[0], shape[2], shape[1]) if is_transposed else shape
+    read_matrix = partial(_read_matrix, layout, shape[-2], shape[-1])
+    return Stored(name, stored_shape, dtype=str(form), read_matrix=read_matrix, transposed=is_transposed)
+
+
+def _read_matrix(
+    layout: Layout, num_outputs: int, num_inputs: int, expert: int | None, device: torch.device
+) -> QuantisedMatrix:
+    """Read, decode and check a weight, or one of its stacked experts."""
+
+    def read_part(role: str) -> Tensor:
+        part = layout.parts[role]
+        if expert is None or not part.shape:  # a scalar serves all experts
+            return part.raw().to(device)
+        return part.raw((slice(expert, expert + 1),))[0].to(device)
+
+    with reading(f"the quantised tensor {layout.parts['codes'].name}"):
+        matrix = layout.decode(read_part, num_outputs, num_inputs)
+        _check_matrix(matrix, num_outputs, num_inputs)
+    return matrix
+
+
+def _check_matrix(matrix: QuantisedMatrix, num_outputs: int, num_inputs: int) -> None:
+    """The kernels trust these sizes, and have no code for NaN."""
+    scales_shape = num_outputs, matrix.form.groups(num_inputs)
+    codes_fit = matrix.codes.shape == (num_outputs, num_inputs)
+    zeros_fit = matrix.zeros is None or matrix.zeros.shape == scales_shape
+    if not codes_fit or not zeros_fit or matrix.scales.shape != scales_shape:
+        raise ValueError(f"its codes, scales and zeros do not fit a weight of shape {[num_outputs, num_inputs]}")
+    if matrix.scales.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"its scales are {matrix.scales.dtype}")
+    has_nan_codes = matrix.kind == "fp8" and bool((matrix.codes & _E4M3_NAN == _E4M3_NAN).any())
+    if has_nan_codes or not matrix.scales.isfinite().all():
+        raise ValueError("it holds NaN or infinity")

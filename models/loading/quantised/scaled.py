@@ -1,0 +1,123 @@
+"""The layout of FP8, compressed-tensors, ModelOpt and MXFP4: codes along the inputs, and a scale for each block."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from tritium.errors import InputError
+from tritium.kernels.linear.quantised import split_bytes
+from tritium.kernels.runtime.language import cdiv
+from tritium.models.loading.quantised.layout import (
+    COLUMNS,
+    ROWS,
+    Layout,
+    ReadPart,
+    TensorNames,
+    from_unsigned,
+    unpack_words,
+)
+from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.loading.stored import Stored
+from tritium.models.weights.quantised_matrix import QuantisedMatrix
+
+_BYTE_CODE_DTYPES = "F8_E4M3", "F8_E5M2", "I8"
+_MXFP4_GROUP_SIZE = 32
+
+
+class ScaledLayout(Layout):
+    """Codes [outputs, inputs], or packed into bytes or int32 words along the inputs, perhaps with experts stacked.
+
+    GPT-OSS's `_blocks` are [experts, outputs, groups, bytes].
+    """
+
+    @classmethod
+    def find(cls, scheme: Scheme, codes: Stored, tensors: Mapping[str, Stored]) -> TensorNames | None:
+        if codes.name.endswith("_blocks") and len(codes.shape) == 4:
+            weight = codes.name.removesuffix("_blocks")
+            return TensorNames(weight, {"scales": f"{weight}_scales"}, {})
+
+        holds_codes = codes.name.endswith("_packed") or codes.dtype in _BYTE_CODE_DTYPES
+        if not holds_codes or len(codes.shape) not in (2, 3):
+            return None
+        weight = codes.name.removesuffix("_packed")
+        module = codes.name.rpartition(".")[0]
+        scale_names = f"{weight}_scale_inv", f"{weight}_scale", f"{module}.scale"
+        required = {"scales": next((name for name in scale_names if name in tensors), f"{weight}_scale")}
+        optional = {"zeros": f"{weight}_zero_point", "groups": f"{weight}_g_idx"}
+        # Words do not show how many codes they hold.
+        (required if codes.dtype == "I32" else optional)["shape"] = f"{weight}_shape"
+        return TensorNames(weight, required, optional)
+
+    def shape(self) -> tuple[int, ...]:
+        codes = self.parts["codes"]
+        if codes.dtype == "I32":
+            return *codes.shape[:-1], int(self.parts["shape"].raw().flatten()[-1])
+        if len(codes.shape) == 4:
+            num_experts, num_outputs, num_groups, group_bytes = codes.shape
+            return num_experts, num_outputs, 2 * num_groups * group_bytes
+        return *codes.shape[:-1], codes.shape[-1] * (2 if self._is_fp4 else 1)
+
+    def num_groups(self, shape: tuple[int, ...]) -> int:
+        scales_shape = self.parts["scales"].shape
+        return scales_shape[-1] if len(scales_shape) >= len(shape) else 1
+
+    def decode(self, read: ReadPart, num_outputs: int, num_inputs: int) -> QuantisedMatrix:
+        scales = self._decode_scales(read("scales"))
+        stored_zeros = read("zeros") if "zeros" in self.parts else None
+        stored_codes = read("codes").flatten(1)
+        if stored_codes.dtype == torch.int32:
+            matrix = _decode_words(stored_codes, scales, stored_zeros, num_inputs)
+        elif stored_codes.dtype == torch.int8 and not self._is_fp4:
+            has_zeros = stored_zeros is not None and bool(stored_zeros.any())
+            matrix = QuantisedMatrix(
+                "int8", stored_codes.view(torch.uint8), scales, stored_zeros if has_zeros else None
+            )
+        else:
+            matrix = self._decode_floats(stored_codes, scales, stored_zeros)
+
+        # A block may span several rows, and each row gets a copy of its block's scales.
+        block_rows = self.block_size(ROWS, num_outputs, len(scales)) or num_outputs
+        blocks = torch.arange(num_outputs, device=scales.device) // block_rows
+        zeros = None if matrix.zeros is None else matrix.zeros.to(torch.int8).reshape(scales.shape)[blocks]
+        if matrix.kind == "fp4" and num_inputs > _MXFP4_GROUP_SIZE:
+            group_size = _MXFP4_GROUP_SIZE
+        else:
+            group_size = self.block_size(COLUMNS, num_inputs, scales.shape[1])
+        matrix = matrix._replace(scales=scales[blocks], zeros=zeros, group_size=group_size)
+        return self.in_activation_order(matrix, read)
+
+    @property
+    def _is_fp4(self) -> bool:
+        """DeepSeek V4's config says fp8, and its FP4 experts are stored as int8."""
+        dtype = self.parts["codes"].dtype
+        return dtype == "U8" or (dtype == "I8" and self.scheme.method == "fp8")
+
+    def _decode_scales(self, scales: Tensor) -> Tensor:
+        """Return the scales as floats [row blocks, column blocks]. One of a single byte is a power of two."""
+        if scales.element_size() == 1:
+            if scales.dtype not in (torch.uint8, torch.float8_e8m0fnu):
+                name = self.parts["scales"].name
+                raise InputError(f"tensor {name} is {scales.dtype}, as in NVFP4, which is not supported")
+            scales = scales.view(torch.float8_e8m0fnu).to(torch.bfloat16)
+        return scales if scales.ndim == 2 else scales.reshape(-1, 1)
+
+    def _decode_floats(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantisedMatrix:
+        """Return FP8 or FP4 codes with the scales of their blocks."""
+        if zeros is not None and zeros.float().any():
+            name = self.parts["zeros"].name
+            raise InputError(f"tensor {name} gives floating-point codes a zero, which is not supported")
+        if self._is_fp4:
+            return QuantisedMatrix("fp4", split_bytes(codes.view(torch.uint8)), scales)
+        return QuantisedMatrix("fp8", codes.view(torch.uint8), scales)
+
+
+def _decode_words(words: Tensor, scales: Tensor, zeros: Tensor | None, num_inputs: int) -> QuantisedMatrix:
+    """Return integer codes that are packed into int32 words, with the scales and zeros of their blocks."""
+    bits = 4 if words.shape[1] == cdiv(num_inputs, 8) else 8
+    if zeros is not None and zeros.dtype == torch.int32:  # packed along the outputs
+        zeros = unpack_words(zeros.t(), bits).t()[: len(scales)]
+    elif zeros is not None:  # signed
+        zeros = (zeros.int() + (1 << (bits - 1))).byte()
+    codes, zeros = from_unsigned(unpack_words(words, bits)[:, :num_inputs], zeros, bits)
+    return QuantisedMatrix(f"int{bits}", codes, scales, zeros)

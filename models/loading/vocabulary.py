@@ -1,0 +1,33 @@
+"""Keeps the embedding and the head of a quantised model small on a CPU."""
+
+import torch
+from torch import Tensor
+
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.decoder import Decoder
+from tritium.models.layers.embedding import Embedding
+from tritium.models.weights.formats.narrow import Narrow, is_exact_in
+from tritium.models.weights.formats.unquantised import Unquantised
+from tritium.models.weights.slots import frozen
+from tritium.models.weights.weight import WeightLayer
+
+
+def narrow_vocabulary(model: Decoder, kernels: Kernels, dtype: torch.dtype) -> None:
+    """Put the embedding and the head back in the checkpoint's 16-bit `dtype`, where that changes no value.
+
+    A CPU computes in float32, in which these two could outweigh all the quantised layers.
+    """
+    embedding = getattr(model, "embed_tokens", None)
+    if not kernels.is_native or dtype.itemsize != 2 or not isinstance(embedding, Embedding):
+        return
+    narrowed: dict[Tensor, Tensor] = {}  # by the float32 parameter, so that a tied head stays tied
+    for layer in embedding, getattr(model, "lm_head", None):
+        if not isinstance(layer, WeightLayer) or layer.matrix.is_elsewhere:
+            continue
+        if not isinstance(layer.matrix.format, Unquantised):
+            continue
+        values = layer.weight
+        if values not in narrowed and (values.is_meta or is_exact_in(dtype, values)):
+            narrowed[values] = frozen(values.to(dtype))
+        if values in narrowed:
+            layer.matrix.format = Narrow(kernels, narrowed[values])

@@ -1,0 +1,4 @@
+"""The formats in which a weight can lie in memory, one in each file.
+
+A new format subclasses `WeightFormat` (base.py), and `allocate_format` (choice.py) says which blocks get it.
+"""

@@ -1,0 +1,66 @@
+"""Chooses the format of a deferred weight from the blocks that a checkpoint gives it."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from tritium.errors import InputError, located
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.weights.blocks import Block
+from tritium.models.weights.formats.base import WeightFormat
+from tritium.models.weights.formats.mixed import Mixed
+from tritium.models.weights.formats.quantised import Quantised
+from tritium.models.weights.formats.unquantised import Unquantised
+from tritium.models.weights.slots import parameter
+
+
+def allocate_format(kernels: Kernels, shape: tuple[int, ...], block: Block | None) -> WeightFormat:
+    """Return a weight of zeros in the format for blocks like this one. Each format that can be loaded has a case."""
+    if block is None or isinstance(block.values, Tensor):
+        return Unquantised(kernels, parameter(kernels, *shape).zero_())
+    with located(block.name):
+        return Quantised.allocate(kernels, shape, block.values)
+
+
+def load_experts(kernels: Kernels, shape: tuple[int, ...], blocks: Iterable[Block]) -> WeightFormat:
+    """Return a format that holds the blocks of a layer's experts. They are written one by one, as they are read."""
+    loaded: WeightFormat | None = None
+    for block in blocks:
+        if loaded is None:
+            loaded = allocate_format(kernels, shape, block)
+        if not loaded.holds(block):
+            raise InputError(
+                f"{block.name}: some experts of its layer are quantised in another form; if those are the shared ones, "
+                "set disable_shared_experts_fusion"
+            )
+        loaded.write(block)
+    return allocate_format(kernels, shape, None) if loaded is None else loaded
+
+
+def load_dense(kernels: Kernels, shape: tuple[int, ...], blocks: Iterable[Block]) -> WeightFormat:
+    """Return a format that holds the blocks of a dense weight, which come in the order of their rows."""
+    num_outputs, num_inputs = shape
+    runs = _runs_of_one_format(kernels, num_inputs, blocks)
+    if not runs:  # this rank's share is all padding
+        return allocate_format(kernels, shape, None)
+
+    edges = [0, *(run[0].first_row for run in runs[1:]), num_outputs]
+    parts = []
+    for run, start, stop in zip(runs, edges, edges[1:], strict=False):
+        part = allocate_format(kernels, (stop - start, num_inputs), run[0])
+        for block in run:
+            part.write(block._replace(first_row=block.first_row - start))
+        parts.append(part)
+    return parts[0] if len(parts) == 1 else Mixed(kernels, parts)
+
+
+def _runs_of_one_format(kernels: Kernels, num_inputs: int, blocks: Iterable[Block]) -> list[list[Block]]:
+    """Group consecutive blocks that one format can hold."""
+    runs: list[list[Block]] = []
+    run_format: WeightFormat | None = None  # without rows, since it only says which blocks it would hold
+    for block in blocks:
+        if run_format is None or not run_format.holds(block):
+            run_format = allocate_format(kernels, (0, num_inputs), block)
+            runs.append([])
+        runs[-1].append(block)
+    return runs

@@ -1,0 +1,14 @@
+"""The state of a weight in a quantised model before it is loaded."""
+
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.weights.formats.base import WeightFormat, placeholder
+from tritium.models.weights.slots import frozen
+
+
+class Deferred(WeightFormat):
+    """Takes no memory, because only the checkpoint's tensors say which format the weight will have."""
+
+    def __init__(self, kernels: Kernels, shape: tuple[int, ...]) -> None:
+        super().__init__(kernels, shape)
+        # As a parameter it follows its layer to the meta device, if that belongs to another pipeline stage.
+        self.placeholder = frozen(placeholder(shape, kernels.dtype, kernels.device))

@@ -1,0 +1,52 @@
+"""A float32 weight that is kept in 16 bits because that changes none of its values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tritium.kernels.linear.quantised import Form
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.weights.blocks import Block
+from tritium.models.weights.formats.base import Copy, StagedUpdate
+from tritium.models.weights.formats.quantised import Quantised
+from tritium.models.weights.formats.unquantised import Unquantised, float_copy
+from tritium.models.weights.quantised_matrix import PackedMatrix
+
+_ROWS_AT_ONCE = 1024  # so that a comparison needs little memory
+
+
+class Narrow(Quantised):
+    """16-bit floats, which the quantised op reads as codes with a scale of one. Only a CPU's vocabulary is kept so."""
+
+    def __init__(self, kernels: Kernels, values: Tensor) -> None:
+        """values [outputs, inputs] is float16 or bfloat16."""
+        scales = values.new_ones(1, len(values), dtype=kernels.dtype)
+        super().__init__(kernels, Form("plain"), PackedMatrix(values, scales, None))
+
+    def holds(self, block: Block) -> bool:
+        return isinstance(block.values, Tensor)
+
+    def copies(self, block: Block) -> list[Copy]:
+        return [float_copy(self.codes, block)]
+
+    def describe(self) -> str:
+        return "unquantised"
+
+    def as_tensor(self) -> Tensor:
+        return self.codes
+
+    def stage_update(self, blocks: Sequence[Block]) -> StagedUpdate:
+        """Update in place if 16 bits hold the new values too, and else go back to the model's dtype."""
+        in_place = super().stage_update(blocks)
+        if all(is_exact_in(self.codes.dtype, copy.source) for copy in in_place.copies):
+            return in_place
+        widened = self.codes.to(self.kernels.dtype)
+        for block in blocks:
+            float_copy(widened, block).run()
+        return StagedUpdate([], lambda: Unquantised(self.kernels, widened))
+
+
+def is_exact_in(dtype: torch.dtype, values: Tensor) -> bool:
+    """Return whether `dtype` holds values [rows, columns] as exactly as float32 does."""
+    return all(torch.equal(rows.to(dtype).float(), rows.float()) for rows in values.split(_ROWS_AT_ONCE))

@@ -1,0 +1,69 @@
+"""Weight-only quantisation: codes of 4 or 8 bits with scales and zeros, which the kernels decode as they multiply."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritium.errors import InputError
+from tritium.kernels.linear.quantised import BITS, Form, quantised_experts, quantised_linear
+from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.weights.blocks import Block, describe_quantised
+from tritium.models.weights.formats.base import Copy, WeightFormat
+from tritium.models.weights.quantised_matrix import PackedMatrix, QuantisedMatrix
+from tritium.models.weights.slots import frozen
+
+
+class Quantised(WeightFormat):
+    """The tensors of the op `quantised_linear`, or of `quantised_experts` with the experts as a first axis."""
+
+    def __init__(self, kernels: Kernels, form: Form, tensors: PackedMatrix, input_order: Tensor | None = None) -> None:
+        """input_order [inputs] gives the input that each column takes, for a weight in activation order."""
+        codes = tensors.codes
+        num_inputs = codes.shape[-1] * codes.element_size() * 8 // BITS[form.kind]
+        super().__init__(kernels, (*codes.shape[:-1], num_inputs))
+        self.form = form
+        self.codes = frozen(codes)
+        self.scales = frozen(tensors.scales)
+        self.zeros = None if tensors.zeros is None else frozen(tensors.zeros)
+        self.input_order = None if input_order is None else frozen(input_order)
+        self.product = kernels.bind(quantised_experts if codes.ndim == 3 else quantised_linear)
+
+    @staticmethod
+    def allocate(kernels: Kernels, shape: tuple[int, ...], like: QuantisedMatrix) -> "Quantised":
+        """Return a weight of zeros that can hold blocks in the encoding of `like`."""
+        *experts, num_outputs, num_inputs = shape
+        if experts and like.input_order is not None:
+            raise InputError("experts in activation order (desc_act, actorder) are not supported")
+        num_groups = like.scales.shape[1]
+        codes = like.codes.new_zeros(*experts, num_outputs, num_inputs * BITS[like.kind] // 8)
+        scales = like.scales.new_zeros(*experts, num_groups, num_outputs)
+        zeros = None if like.zeros is None else like.zeros.new_zeros(scales.shape)
+        return Quantised(kernels, like.form, PackedMatrix(codes, scales, zeros), like.input_order)
+
+    def multiply(self, x: Tensor, bias: Tensor | None, *routing: Any) -> Tensor:
+        if self.input_order is not None:
+            x = x.index_select(-1, self.input_order)
+        return self.product(x, self.codes, self.scales, self.zeros, bias, self.form.kind, self.form.group, *routing)
+
+    def holds(self, block: Block) -> bool:
+        matrix = block.values
+        if isinstance(matrix, Tensor) or matrix.form != self.form or matrix.scales.dtype != self.scales.dtype:
+            return False
+        if matrix.input_order is None or self.input_order is None:
+            return matrix.input_order is None and self.input_order is None
+        return torch.equal(matrix.input_order.cpu(), self.input_order.cpu())
+
+    def copies(self, block: Block) -> list[Copy]:
+        assert isinstance(block.values, QuantisedMatrix)
+        packed = block.values.pack()
+        copies = [
+            Copy(block.of_expert(self.codes)[block.rows], packed.codes),
+            Copy(block.of_expert(self.scales)[:, block.rows], packed.scales),
+        ]
+        if self.zeros is not None and packed.zeros is not None:
+            copies.append(Copy(block.of_expert(self.zeros)[:, block.rows], packed.zeros))
+        return copies
+
+    def describe(self) -> str:
+        return describe_quantised(self.form, self.scales, self.input_order)
