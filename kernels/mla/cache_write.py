@@ -1,140 +1,161 @@
-"""Everything after latent attention's first product: both latents' norms, the key's rotation and the cache write."""
+"""What follows latent attention's down projection, fused: both latents' norms, the key's rotation and the cache write.
+
+q_latent, kv_latent, k_rope = down.split([q_rank, kv_rank, rope], 1)
+cache[slots] = torch.cat([rms_norm(kv_latent) * gain, apply_rope(k_rope)], 1)
+return rms_norm(q_latent)
+"""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritium.kernels.attention.fp8_cache import as_bytes, narrow, to_fp8
 from tritium.kernels.layers.norm import normalised
+from tritium.kernels.mla.rope import apply_rope, load_rotated, random_cos_sin
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config, Cost, Inputs, Key, Sample, Space, dtype_name, op
 
 
-def turned(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
-    """The last axis rotated. Its columns pair up half with half, or `interleaved`, each with the next."""
-    wide, (cos, sin) = x.float(), cos_sin.chunk(2, -1)
-    low, high = (wide[..., ::2], wide[..., 1::2]) if interleaved else wide.chunk(2, -1)
-    halves = [(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)]
-    return (torch.stack(halves, -1).flatten(-2) if interleaved else torch.cat(halves, -1)).to(x.dtype)
+class _Sizes(NamedTuple):
+    """The sizes and settings of a call."""
+
+    num_tokens: int
+    q_rank: int
+    has_q_norm: bool
+    kv_rank: int
+    rope: int
+    interleaved: bool
+    fp8: bool = False
+
+    @staticmethod
+    def of(
+        down: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, q_norm: Tensor | None, kv_norm: Tensor, eps: float,
+        gain: float, interleaved: bool, fp8: bool = False,
+    ) -> "_Sizes":  # fmt: skip
+        """Read the sizes from the op's arguments."""
+        q_rank = down.shape[1] - cache.shape[2]
+        return _Sizes(len(down), q_rank, q_norm is not None, len(kv_norm), cos_sin.shape[1], interleaved, fp8)
+
+    @property
+    def family(self) -> str:
+        """All but the number of tokens, as a tuning key and a sample's name have it."""
+        family = f"{self.q_rank}+{self.kv_rank}+{self.rope}"
+        if self.has_q_norm:
+            family += " normed"
+        if self.interleaved:
+            family += " interleaved"
+        if self.fp8:
+            family += " fp8"
+        return family
 
 
-@jit()
-def load_turned(
-    x: tl.tensor, cos_sin: tl.tensor, live: tl.tensor, ROPE: tl.constexpr, BLOCK_R: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`turned`, as [rows, BLOCK_R], of the rows that x and cos_sin point to. All three arguments are [rows, 1]."""
-    columns = tl.arange(0, BLOCK_R)[None, :]
-    if INTERLEAVED:
-        pairs, twins, is_low = columns // 2, columns ^ 1, columns % 2 == 0
-    else:
-        pairs, twins, is_low = columns % (ROPE // 2), (columns + ROPE // 2) % ROPE, columns < ROPE // 2
-    mask = live & (columns < ROPE)
-    own, twin = tl.load(x + columns, mask=mask, other=0.0), tl.load(x + twins, mask=mask, other=0.0)
-    cos, sin = (
-        tl.load(cos_sin + pairs, mask=mask, other=0.0),
-        tl.load(cos_sin + ROPE // 2 + pairs, mask=mask, other=0.0),
-    )
-    return (own * cos + twin * tl.where(is_low, -sin, sin)).to(own.dtype)
-
-
-def angles_sample(make: Inputs, tokens: int, rope: int) -> Tensor:
-    angles = make.normal(tokens, rope // 2, dtype=torch.float32)
-    return torch.cat([angles.cos(), angles.sin()], -1)
-
-
-def _sample(
-    make: Inputs, tokens: int, lead: int, normed: bool, rank: int, rope: int, interleaved: bool, fp8: bool = False
-) -> Sample:
-    pages = cdiv(tokens, 4) + 2
-    down, cache = make.normal(tokens, lead + rank + rope), make.normal(pages, 4, rank + rope)
-    slots, norms = make.shuffled(4 * pages - 4)[:tokens], (make.normal(lead) if normed else None, make.normal(rank))
-    # Padding may or may not reach the spare slot: zeros on both sides make that no difference.
-    slots[3::16], down[3::16], cache[-1] = -1, 0, 0
-    settings = 1e-6, 1.0 if normed else 1.5, interleaved, *[True] * fp8
-    args = down, angles_sample(make, tokens, rope), slots, to_fp8(cache) if fp8 else cache, *norms, *settings
-    return Sample(f"{tokens}x{_family(*args)}", args)
+def _sample(make: Inputs, sizes: _Sizes) -> Sample:
+    """Make a step in which some tokens are padding."""
+    num_pages = cdiv(sizes.num_tokens, 4) + 2
+    down = make.normal(sizes.num_tokens, sizes.q_rank + sizes.kv_rank + sizes.rope)
+    cache = make.normal(num_pages, 4, sizes.kv_rank + sizes.rope)
+    slots = make.shuffled(4 * num_pages - 4)[: sizes.num_tokens]
+    q_norm = make.normal(sizes.q_rank) if sizes.has_q_norm else None
+    kv_norm = make.normal(sizes.kv_rank)
+    cos_sin = random_cos_sin(make, sizes.num_tokens, sizes.rope)
+    # Padding may or may not be written to the spare page. With zeros on both sides, that makes no difference.
+    slots[3::16] = -1
+    down[3::16] = 0
+    cache[-1] = 0
+    if sizes.fp8:
+        cache = to_fp8(cache)
+    gain = 1.0 if sizes.has_q_norm else 1.5
+    args: tuple[Any, ...] = (down, cos_sin, slots, cache, q_norm, kv_norm, 1e-6, gain, sizes.interleaved)
+    if sizes.fp8:
+        args += (True,)
+    return Sample(f"{sizes.num_tokens}x{sizes.family}", args)
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
-    full: list[Any] = [
-        (1, 1536, True, 512, 64, True),
-        (512, 3072, False, 512, 64, False),
-        (64, 1536, True, 512, 64, True, True),
-    ]
-    small: list[Any] = [(1, 16, True, 32, 8, True), (5, 40, False, 24, 12, False), (5, 16, False, 24, 12, True, True)]
-    for sizes in full if make.full_size else small:
-        yield _sample(make, *sizes)
+    if make.full_size:
+        yield _sample(make, _Sizes(1, 1536, True, 512, 64, interleaved=True))
+        yield _sample(make, _Sizes(512, 3072, False, 512, 64, interleaved=False))
+        yield _sample(make, _Sizes(64, 1536, True, 512, 64, interleaved=True, fp8=True))
+    else:
+        yield _sample(make, _Sizes(1, 16, True, 32, 8, interleaved=True))
+        yield _sample(make, _Sizes(5, 40, False, 24, 12, interleaved=False))
+        yield _sample(make, _Sizes(5, 16, False, 24, 12, interleaved=True, fp8=True))
 
 
-def _sizes(down: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, *args: Any) -> tuple[Any, ...]:
-    lead = down.shape[1] - cache.shape[2]
-    return len(down), lead, args[0] is not None, len(args[1]), cos_sin.shape[1], args[4], any(args[5:])
-
-
-def _family(*args: Any) -> str:
-    _, lead, normed, rank, rope, interleaved, fp8 = _sizes(*args)
-    return f"{lead}+{rank}+{rope}" + " normed" * normed + " interleaved" * interleaved + " fp8" * fp8
-
-
-def _cost(*args: Any) -> Cost:
-    tokens, lead, normed, rank, rope, *_ = _sizes(*args)
-    numbers = tokens * (lead * normed + rank + rope)
-    return Cost(2 * numbers * args[0].element_size() + args[1].nbytes, 4 * numbers)
+def _cost(down: Tensor, cos_sin: Tensor, *args: Any) -> Cost:
+    sizes = _Sizes.of(down, cos_sin, *args)
+    q_columns = sizes.q_rank if sizes.has_q_norm else 0
+    num_elements = sizes.num_tokens * (q_columns + sizes.kv_rank + sizes.rope)
+    return Cost(2 * num_elements * down.element_size() + cos_sin.nbytes, 4 * num_elements)
 
 
 @op(
     samples=_samples,
     cost=_cost,
     mutates=("cache",),
-    key=lambda down, *args: Key.of(f"{dtype_name(down.dtype)} {_family(down, *args)}", len(down)),
-    realize=lambda make, *args: _sample(make, *_sizes(*args)),
+    key=lambda down, *args: Key.of(f"{dtype_name(down.dtype)} {_Sizes.of(down, *args).family}", len(down)),
+    realize=lambda make, *args: _sample(make, _Sizes.of(*args)),
     optional=("fp8",),
 )
 def latent_cache(
     down: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, q_norm: Tensor | None, kv_norm: Tensor, eps: float,
     gain: float, interleaved: bool, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
-    """Store each token's normed latent, times `gain`, and its rotated key at `slots`. Return its normed query latent.
+    """Store each token's normed KV latent, times `gain`, and rotated key at `slots`. Return its normed query latent.
 
-    down [tokens, lead + rank + rope] has the query's columns, the latent and the key; cos_sin [tokens, rope]; the cache
-    [pages, page_size, rank + rope]; q_norm [lead] and kv_norm [rank] are RMSNorm weights. Without q_norm the result
-    has no columns. Padding has slot -1. The last page is spare, so an implementation may write padding there.
-    `fp8` says that the cache is float8_e4m3fn.
+    down [tokens, q_rank + kv_rank + rope] has the query's columns, the KV latent and the key; cos_sin [tokens, rope];
+    cache [pages, page_size, kv_rank + rope]. q_norm [q_rank] and kv_norm [kv_rank] are RMSNorm weights. Without q_norm
+    the result has no columns. `fp8` says that the cache is float8_e4m3fn.
+
+    Padding has slot -1. The last page is spare, so an implementation may write padding there.
     """
-    query, latent, key = down.split([down.shape[1] - cache.shape[2], len(kv_norm), cos_sin.shape[1]], 1)
-    rows = torch.cat([normalised(latent, kv_norm, eps) * gain, turned(key, cos_sin, interleaved)], 1)
+    q_rank = down.shape[1] - cache.shape[2]
+    q_latent, kv_latent, k_rope = down.split([q_rank, len(kv_norm), cos_sin.shape[1]], 1)
+    kv_latent = normalised(kv_latent, kv_norm, eps) * gain
+    rows = torch.cat([kv_latent, apply_rope(k_rope, cos_sin, interleaved)], 1)
     cache.view(-1, cache.shape[2]).index_put_((slots,), to_fp8(rows) if fp8 else rows)
-    return down.new_empty(down.shape[0], 0) if q_norm is None else normalised(query, q_norm, eps)
+    if q_norm is None:
+        return down.new_empty(down.shape[0], 0)
+    return normalised(q_latent, q_norm, eps)
 
 
 @jit()
 def _load_normed(x: tl.tensor, weight: tl.tensor, columns: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    own = tl.load(x + columns, mask=columns < WIDTH, other=0.0)
-    wide, scale = own.to(tl.float32), tl.load(weight + columns, mask=columns < WIDTH, other=0.0)
-    return ((wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)).to(scale.dtype) * scale).to(own.dtype)
+    """Load one row of WIDTH values, and return its RMSNorm."""
+    row = tl.load(x + columns, mask=columns < WIDTH, other=0.0)
+    row_float = row.to(tl.float32)
+    weights = tl.load(weight + columns, mask=columns < WIDTH, other=0.0)
+    inverse_rms = tl.rsqrt(tl.sum(row_float * row_float) / WIDTH + eps)
+    return ((row_float * inverse_rms).to(weights.dtype) * weights).to(row.dtype)
 
 
 @jit()
 def _latent_cache(
     down: tl.tensor, cos_sin: tl.tensor, slots: tl.tensor, cache: tl.tensor, q_norm: tl.tensor, kv_norm: tl.tensor,
-    out: tl.tensor, eps: tl.tensor, gain: tl.tensor, LEAD: tl.constexpr, RANK: tl.constexpr, ROPE: tl.constexpr,
+    out: tl.tensor, eps: tl.tensor, gain: tl.tensor, Q_RANK: tl.constexpr, KV_RANK: tl.constexpr, ROPE: tl.constexpr,
     INTERLEAVED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64) + tl.zeros([1, 1], tl.int64)
-    source, slot = down + token * (LEAD + RANK + ROPE), tl.load(slots + token).to(tl.int64)
-    columns, rest, target = tl.arange(0, BLOCK_L)[None, :], tl.arange(0, BLOCK_R)[None, :], cache + slot * (RANK + ROPE)
-    latent = _load_normed(source + LEAD, kv_norm, columns, eps, RANK)
-    key = load_turned(source + LEAD + RANK, cos_sin + token * ROPE, slot >= 0, ROPE, BLOCK_R, INTERLEAVED)
-    latent = (latent.to(tl.float32) * gain).to(latent.dtype)
-    tl.store(target + columns, narrow(latent, cache), mask=(slot >= 0) & (columns < RANK))
-    tl.store(target + RANK + rest, narrow(key, cache), mask=(slot >= 0) & (rest < ROPE))
+    """One program handles one token."""
+    token = tl.program_id(0).to(tl.int64) + tl.zeros([1, 1], tl.int64)  # `load_rotated` takes [rows, 1]
+    source = down + token * (Q_RANK + KV_RANK + ROPE)
+    slot = tl.load(slots + token).to(tl.int64)
+    offs_latent = tl.arange(0, BLOCK_L)[None, :]
+    offs_rope = tl.arange(0, BLOCK_R)[None, :]
+    target = cache + slot * (KV_RANK + ROPE)
+    kv_latent = _load_normed(source + Q_RANK, kv_norm, offs_latent, eps, KV_RANK)
+    k_rope = load_rotated(source + Q_RANK + KV_RANK, cos_sin + token * ROPE, slot >= 0, ROPE, BLOCK_R, INTERLEAVED)
+    kv_latent = (kv_latent.to(tl.float32) * gain).to(kv_latent.dtype)
+    tl.store(target + offs_latent, narrow(kv_latent, cache), mask=(slot >= 0) & (offs_latent < KV_RANK))
+    tl.store(target + KV_RANK + offs_rope, narrow(k_rope, cache), mask=(slot >= 0) & (offs_rope < ROPE))
     if q_norm is not None:
-        lead = tl.arange(0, BLOCK_Q)[None, :]
-        tl.store(out + token * LEAD + lead, _load_normed(source, q_norm, lead, eps, LEAD), mask=lead < LEAD)
+        offs_q = tl.arange(0, BLOCK_Q)[None, :]
+        q_mask = offs_q < Q_RANK
+        out_ptrs = out + token * Q_RANK + offs_q
+        q_latent = _load_normed(source, q_norm, offs_q, eps, Q_RANK)
+        tl.store(out_ptrs, q_latent, mask=q_mask)
 
 
 @latent_cache.implementation("triton", space=Space(num_warps=(4, 2, 8)))
@@ -142,12 +163,16 @@ def _launch(
     down: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, q_norm: Tensor | None, kv_norm: Tensor, eps: float,
     gain: float, interleaved: bool, config: Config, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
-    lead, rank, rope = down.shape[1] - cache.shape[2], len(kv_norm), cos_sin.shape[1]
-    out = down.new_empty(len(down), 0 if q_norm is None else lead)
-    cache = as_bytes(cache) if fp8 else cache
+    """Run `latent_cache` in Triton."""
+    q_rank = down.shape[1] - cache.shape[2]
+    kv_rank = len(kv_norm)
+    rope = cos_sin.shape[1]
+    out = down.new_empty(len(down), 0 if q_norm is None else q_rank)
+    if fp8:
+        cache = as_bytes(cache)
     launch(
         _latent_cache, (len(down),), down, cos_sin, slots, cache, q_norm, kv_norm, None if q_norm is None else out,
-        eps, gain, LEAD=lead, RANK=rank, ROPE=rope, INTERLEAVED=interleaved, BLOCK_Q=next_power_of_2(lead),
-        BLOCK_L=next_power_of_2(rank), BLOCK_R=next_power_of_2(rope), **config,
+        eps, gain, Q_RANK=q_rank, KV_RANK=kv_rank, ROPE=rope, INTERLEAVED=interleaved,
+        BLOCK_Q=next_power_of_2(q_rank), BLOCK_L=next_power_of_2(kv_rank), BLOCK_R=next_power_of_2(rope), **config,
     )  # fmt: skip
     return out

@@ -51,6 +51,8 @@ def requests_within(requests: Requests, tokens: slice) -> Requests:
     serves=lambda target, key: f"x{_RANK + _ROPE}/{_RANK} " in key.family,
 )
 class FlashInferLatentAttention(Planner):
+    """Runs `latent_attention` with a wrapper for each decode bucket, and for each part of any other step."""
+
     def __init__(self) -> None:
         super().__init__()
         self.wrappers: dict[tuple[int, int], Any] = {}  # by decode bucket (0 if eager) and the part's first token
@@ -92,6 +94,7 @@ class FlashInferLatentAttention(Planner):
         return out, lse
 
     def plan(self, layout: Layout, requests: Requests) -> None:
+        """Cut the step into parts that fit a plan, and plan each with its own wrapper."""
         bucket = layout.padded_requests if self.captured else 0
         num_planned = int(requests.query_lens.sum())
         self.parts = []
@@ -104,6 +107,7 @@ class FlashInferLatentAttention(Planner):
             self.parts.append(part)
 
     def plan_part(self, wrapper: Any, layout: Layout, requests: Requests) -> None:
+        """Give a wrapper the lengths and pages of one part's requests."""
         wrapper.plan(
             qo_indptr=indptr(requests.query_lens),
             kv_indptr=indptr(requests.page_counts),
