@@ -35,7 +35,7 @@ def test_one_rank_has_no_collective_and_one_of_eight_an_eighth_of_the_weights():
 
 
 def test_the_manual_has_the_model_s_table_and_the_counters():
-    page = (ROOT / "docs" / "ranks.md").read_text()
+    page = (ROOT / "docs" / "distributed.md").read_text()
     assert COSTS["table"]() in page
     for name in LAYOUTS:
         count, size = (COUNTERS[f"ranks.{name}.decode.{kind}"] for kind in ("collectives", "bytes_sent"))

@@ -1,4 +1,4 @@
-"""A rank's model without weights. It shows whether a layout divides the model, before any process starts."""
+"""Builds a rank's model on the meta device, without weights, to check a layout before any process starts."""
 
 from dataclasses import replace
 
@@ -14,19 +14,28 @@ from tritium.models.choice import Choice
 from tritium.models.layers.sparse import splits_tokens
 from tritium.models.weights.shard import Indivisible
 
-_TRIED_RANKS = 64
+_MAX_SUGGESTED_TP_SIZE = 64
 
 
 @torch.inference_mode()
 def meta_models(options: Options, choice: Choice, kernels: Kernels, pipeline: Group | None = None) -> Models:
-    """The first rank's, by default with the layers of every stage. `kernels` makes tensors on the meta device."""
+    """Return the first rank's models, or raise `InputError` if the layout does not fit them.
+
+    `kernels` must make its tensors on the meta device. Without a `pipeline`, the models have every stage's layers.
+    """
     try:
         models = _build(options, choice, kernels, pipeline)
     except Indivisible as error:
-        asked = f"tp_size={options.tp_size}" + f" with ep_size={options.ep_size}" * (options.ep_size > 1)
-        raise InputError(f"{asked} does not fit this model: {error}. {_advice(options, choice, kernels)}") from None
-    if options.pp_size > max(layers := len(getattr(models.target, "layers", ())), 1):
-        raise InputError(f"pp_size={options.pp_size} does not fit this model: pp_size can be 1 to its {layers} layers")
+        layout = f"tp_size={options.tp_size}"
+        if options.ep_size > 1:
+            layout += f" with ep_size={options.ep_size}"
+        advice = _sizes_that_fit(options, choice, kernels)
+        raise InputError(f"{layout} does not fit this model: {error}. {advice}") from None
+
+    num_layers = len(getattr(models.target, "layers", ()))
+    if options.pp_size > max(num_layers, 1):
+        advice = f"pp_size can be 1 to its {num_layers} layers"
+        raise InputError(f"pp_size={options.pp_size} does not fit this model: {advice}")
     if options.ep_size > 1 and models.target.expert_load is None:
         raise InputError(f"ep_size={options.ep_size} needs a mixture of experts, and this model has none")
     if options.enable_prefill_cp and not splits_tokens(models.target):
@@ -35,25 +44,31 @@ def meta_models(options: Options, choice: Choice, kernels: Kernels, pipeline: Gr
 
 
 def _build(options: Options, choice: Choice, kernels: Kernels, pipeline: Group | None = None) -> Models:
+    """Give `kernels` the first rank's groups, which have no backend, and build the models with them."""
     layout = Layout.of(options)
-    attention = Group(0, layout.attention, deterministic=options.enable_deterministic_inference)
-    stage = Group(0, layout.width, deterministic=options.enable_deterministic_inference)
     kernels.ranks = Ranks(
-        attention, stage, pipeline or Group(), expert_blocks=options.ep_size, splits_tokens=options.enable_prefill_cp
+        attention=Group(0, layout.attention, deterministic=options.enable_deterministic_inference),
+        stage=Group(0, layout.width, deterministic=options.enable_deterministic_inference),
+        pipeline=pipeline or Group(),
+        expert_blocks=options.ep_size,
+        splits_tokens=options.enable_prefill_cp,
     )
     return build_models(options, choice, kernels, None)
 
 
-def _advice(options: Options, choice: Choice, kernels: Kernels) -> str:
-    def fits(tp_size: int, ep_size: int) -> bool:
+def _sizes_that_fit(options: Options, choice: Choice, kernels: Kernels) -> str:
+    """Return a sentence that lists the values of `tp_size` that divide the model."""
+    num_groups = options.dp_size if options.enable_dp_attention else 1
+    splits_experts = options.ep_size > 1
+    sizes = []
+    for tp_size in range(num_groups, _MAX_SUGGESTED_TP_SIZE + 1, num_groups):
+        ep_size = tp_size if splits_experts else 1
         try:
             _build(replace(options, tp_size=tp_size, ep_size=ep_size), choice, kernels)
         except Indivisible:
-            return False
-        return True
-
-    groups, spreads = options.dp_size if options.enable_dp_attention else 1, options.ep_size > 1
-    sizes = [str(size) for size in range(groups, _TRIED_RANKS + 1, groups) if fits(size, size if spreads else 1)]
+            continue
+        sizes.append(str(tp_size))
     if not sizes:
-        return f"No tp_size does with dp_size={groups}"
-    return f"tp_size{' = ep_size' * spreads} can be {', '.join(sizes)}"
+        return f"No tp_size does with dp_size={num_groups}"
+    names = "tp_size = ep_size" if splits_experts else "tp_size"
+    return f"{names} can be {', '.join(sizes)}"
