@@ -1,7 +1,11 @@
-"""Planners that stand before the scheduler, for steps that do not hold every running request."""
+"""Planners that stand before the scheduler, for steps that do not hold every running request.
+
+Each wraps a function that plans as `Scheduler.plan` does, so that they can be stacked.
+"""
 
 from collections import deque
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
@@ -9,60 +13,117 @@ from tritium.batch.request import PageWrites, Plan
 from tritium.batch.scheduler import Scheduler
 from tritium.kernels.runtime.language import cdiv
 
-_PARTS = 8  # of a full chunk
+_MAX_PARTS = 8  # of a split prefill, which it has if it is a full chunk
 
 
-def _decoding(scheduler: Scheduler) -> np.ndarray:
-    return scheduler.live & (scheduler.planned >= scheduler.prefill_len) & (scheduler.planned < scheduler.decode_len)
+class PlanStep(Protocol):
+    def __call__(self, chosen: np.ndarray | bool = True, prompts: bool = True) -> Plan | None:
+        """See `Scheduler.plan`."""
 
 
-class Pipelined:
-    """Only the last stage samples, so a decoding row is in one step at a time, and its token comes back in the packet.
+class PipelinePlanner:
+    """Plans the micro-batches of pipeline parallelism.
 
-    A step takes one stage's share of the rows, those that have waited longest, so that every stage has work.
+    Only the last stage samples, so a decoding row is in one step at a time, and its token reaches the other stages in
+    its next packet. A step takes one stage's share of the rows, those that have waited longest, so that every stage
+    has work.
     """
 
-    def __init__(self, scheduler: Scheduler, stages: int) -> None:
-        self.scheduler, self.stages = scheduler, stages
+    def __init__(self, scheduler: Scheduler, num_stages: int) -> None:
+        self.scheduler = scheduler
+        self.num_stages = num_stages
         self.tickets = np.arange(scheduler.limits.rows)  # a row's place in the queue, to whose end it goes when it runs
 
-    def __call__(self) -> Plan | None:
-        scheduler, decoding = self.scheduler, _decoding(self.scheduler)
-        ready, chosen = np.flatnonzero(decoding & (scheduler.in_flight == 0)), np.zeros_like(decoding)
-        chosen[first := ready[self.tickets[ready].argsort()[: cdiv(decoding.sum(), self.stages)]]] = True
-        if (plan := scheduler.plan(chosen)) is None:
+    def __call__(self, chosen: np.ndarray | bool = True, prompts: bool = True) -> Plan | None:
+        scheduler = self.scheduler
+        is_decoding = _decoding_rows(scheduler) & chosen
+        ready_rows = np.flatnonzero(is_decoding & (scheduler.in_flight == 0))
+        share = cdiv(is_decoding.sum(), self.num_stages)
+        next_rows = ready_rows[self.tickets[ready_rows].argsort()[:share]]
+
+        is_next = np.zeros_like(is_decoding)
+        is_next[next_rows] = True
+        plan = scheduler.plan(is_next, prompts)
+        if plan is None:
             return None
-        self.tickets[first] = self.tickets.max() + 1 + np.arange(len(first))
+        self.tickets[next_rows] = self.tickets.max() + 1 + np.arange(len(next_rows))
+        return replace(plan, token_writes=self._newest_tokens(plan))
+
+    def _newest_tokens(self, plan: Plan) -> PageWrites:
+        """Return the last token of each of a plan's decoding rows, with its place in the token table."""
+        scheduler = self.scheduler
         rows = plan.rows[plan.seq_lens > scheduler.prefill_len[plan.rows]]
-        newest = scheduler.known[rows] - 1
-        return replace(plan, token_writes=PageWrites(rows, newest, scheduler.tokens[rows, newest]))
+        positions = scheduler.known[rows] - 1
+        return PageWrites(rows, positions, scheduler.tokens[rows, positions])
 
 
-class Multiplexed:
-    """Decode steps take turns with the parts of a prefill, each of which runs a few of its layers."""
+class SplitPrefillPlanner:
+    """`enable_pdmux`: decode steps alternate with the parts of a prefill, each of which runs a few of the layers."""
 
-    def __init__(self, scheduler: Scheduler, layers: int) -> None:
-        self.scheduler, self.layers, self.has_decoded = scheduler, layers, False
-        self.parts: deque[Plan] = deque()
+    def __init__(self, scheduler: Scheduler, plan_step: PlanStep, num_layers: int) -> None:
+        self.scheduler = scheduler
+        self.plan_step = plan_step
+        self.num_layers = num_layers
+        self.parts: deque[Plan] = deque()  # of the prefill that has begun
+        self.is_prefills_turn = False
 
     def __call__(self) -> Plan | None:
-        decoding = _decoding(self.scheduler)
-        if self.parts:
-            decoding[self.parts[0].rows] = False
-        if self.has_decoded or not decoding.any():
-            self.has_decoded = False
-            if plan := self._prefill(is_alone=not decoding.any()):
-                return plan
-        plan = self.scheduler.plan(decoding, prompts=False)
-        self.has_decoded = plan is not None
-        # If decoding lacks pages, no prefill begins, so the steps in flight end and a request can be retracted.
-        return plan or (self.parts.popleft() if self.parts else None)
+        is_decoding = _decoding_rows(self.scheduler)
+        if self.parts:  # the scheduler counts these prompts as done
+            is_decoding[self.parts[0].rows] = False
+        else:
+            self._mark_partly_written(set())
 
-    def _prefill(self, is_alone: bool) -> Plan | None:
-        if not self.parts and (plan := self.scheduler.plan(False)):
-            # Decode steps would overwrite the declared outputs, and a mask must come with the step that samples.
-            readouts = (span.request.readout for span in plan.spans)
-            is_whole = is_alone or len(plan.guided) or any(each and each.outputs for each in readouts)
-            count = 1 if is_whole else min(cdiv(_PARTS * plan.tokens, self.scheduler.limits.chunk), self.layers)
-            self.parts += (replace(plan, part=(i + 1, count), is_eager=count > 1) for i in range(count))
-        return self.parts.popleft() if self.parts else None
+        if self.is_prefills_turn or not is_decoding.any():
+            self.is_prefills_turn = False
+            if not self.parts:
+                self._begin_prefill(is_alone=not is_decoding.any())
+            if self.parts:
+                return self.parts.popleft()
+
+        plan = self.plan_step(is_decoding, prompts=False)
+        if plan is not None:
+            self.is_prefills_turn = True
+            return plan
+        if self.parts:
+            return self.parts.popleft()
+        # No prefill begins here: if decoding lacks pages, the steps in flight must end for a request to be retracted.
+        return None
+
+    def _begin_prefill(self, is_alone: bool) -> None:
+        """Plan a step of prompts alone, and queue its parts."""
+        plan = self.plan_step(False)
+        if plan is None:
+            return
+        num_parts = 1 if is_alone else self._count_parts(plan)
+        if num_parts == 1:
+            self.parts.append(plan)
+            return
+        self.parts += (replace(plan, part=(number, num_parts), is_eager=True) for number in range(1, num_parts + 1))
+        self._mark_partly_written(self._page_keys(plan))
+
+    def _count_parts(self, plan: Plan) -> int:
+        # Decode steps would overwrite the declared outputs, and a mask must come with the step that samples.
+        readouts = [span.request.readout for span in plan.spans]
+        if len(plan.guided) or any(readout and readout.outputs for readout in readouts):
+            return 1
+        return min(cdiv(_MAX_PARTS * plan.tokens, self.scheduler.limits.chunk), self.num_layers)
+
+    def _page_keys(self, plan: Plan) -> set[bytes]:
+        """Return the prefix cache's keys for the pages that a prefill fills."""
+        page_size = self.scheduler.limits.page_size
+        keys: set[bytes] = set()
+        for row, seq_len, query_len in zip(plan.rows.tolist(), plan.seq_lens, plan.query_lens, strict=True):
+            first_page = (seq_len - query_len) // page_size
+            keys.update(self.scheduler.requests[row].page_keys[first_page : seq_len // page_size])
+        return keys
+
+    def _mark_partly_written(self, keys: set[bytes]) -> None:
+        """Pages enter the prefix cache when they are planned. These must not leave the device before the last part."""
+        for ledger in self.scheduler.growing:
+            ledger.partly_written = keys
+
+
+def _decoding_rows(scheduler: Scheduler) -> np.ndarray:
+    """Return [table rows]: whether a row's prompt is planned in full, and it wants more tokens."""
+    return scheduler.live & (scheduler.planned >= scheduler.prefill_len) & (scheduler.planned < scheduler.decode_len)

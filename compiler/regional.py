@@ -16,6 +16,14 @@ def _call(layer: Any, carry: Any, context: Any, cache: Any) -> Any:
     return layer(*carry, context, cache)
 
 
+def _holds_writes_back(cache: Any) -> bool:
+    """Return whether a layer's cache has a list to which it adds Python callbacks (see `CacheGroup.tentative`).
+
+    Compiled code cannot return those, so a recurrent layer verifies drafts uncompiled.
+    """
+    return any(isinstance(part, list) or (isinstance(part, tuple) and _holds_writes_back(part)) for part in cache)
+
+
 @cache
 def _keep_the_fake_cuda_guard_alive() -> None:
     """Let a thread that never ends own the fake device guard of a CUDA build that finds no GPU.
@@ -43,17 +51,31 @@ class CompiledLayers:
         _keep_the_fake_cuda_guard_alive()
         self.compilations = 0
         self.backend = torch._dynamo.lookup_backend(backend)
-        # Dynamo keeps compiled code, and its limit on recompiling, by code object: each engine gets its own.
-        own = FunctionType(_call.__code__.replace(), _call.__globals__)
-        self.compiled = torch.compile(own, backend=self._compile, fullgraph=True, dynamic=False)
+        # Steps that verify a tree of drafts have graphs of their own, which must not use up the others' limit.
+        self.compiled = self._new_function()
+        self.compiled_for_trees = self._new_function()
 
     def __call__(self, layer: Any, carry: tuple[Tensor, ...], context: Any, cache: Any) -> tuple[Tensor, ...]:
-        per_request = context.rows, context.query_starts, context.seq_lens, context.encoder_lens
-        per_keeper = (tensor for each in (context, *context.others) for tensor in (each.cos_sin, each.slots))
-        for tensor in (*carry, *per_keeper, context.positions, context.input_ids, context.ahead, *per_request):
+        if _holds_writes_back(cache):
+            return _call(layer, carry, context, cache)
+
+        per_token = [*carry, context.positions, context.input_ids, context.ahead]
+        for cache_context in (context, *context.others):
+            per_token += cache_context.cos_sin, cache_context.slots
+        per_request = [context.rows, context.query_starts, context.seq_lens, context.encoder_lens]
+        for tensor in per_token + per_request:
             if tensor is not None:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return call_whole(self.compiled, layer, carry, context, cache)
+
+        if context.tree is None:
+            return call_whole(self.compiled, layer, carry, context, cache)
+        torch._dynamo.maybe_mark_dynamic(context.tree, (0, 1))
+        return call_whole(self.compiled_for_trees, layer, carry, context, cache)
+
+    def _new_function(self) -> Callable[..., Any]:
+        # Dynamo keeps compiled code, and its limit on recompiling, by code object: each function gets its own.
+        function = FunctionType(_call.__code__.replace(), _call.__globals__)
+        return torch.compile(function, backend=self._compile, fullgraph=True, dynamic=False)
 
     def _compile(self, graph: Any, inputs: Any) -> Callable[..., Any]:
         self.compilations += 1

@@ -37,6 +37,7 @@ class Decoder(Model):
     renames: ClassVar[Mapping[str, str]] = {}
     # Tensors, by their new names, that are right to leave unread.
     ignores: tuple[str, ...] = ()
+    embeds_on_every_stage: ClassVar[bool] = False
 
     def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
         super().__init__(config, kernels, setup)
@@ -50,7 +51,7 @@ class Decoder(Model):
         self.num_layers = count
         self.is_first, self.is_last = pipeline.rank == 0, pipeline.rank == pipeline.size - 1
         is_tied = self.task == "generate" and config.tie_word_embeddings
-        self._place_embedding(kernels, self.is_first or (self.is_last and is_tied))
+        self._place_embedding(kernels, self.is_first or (self.is_last and is_tied) or self.embeds_on_every_stage)
         made = (self.make_layer(config, kernels, i) for i in range(count))
         self.layers = nn.ModuleList(each if i in self.own_layers else each.to("meta") for i, each in enumerate(made))
         if self.task == "generate":

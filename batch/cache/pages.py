@@ -47,6 +47,7 @@ class PageLedger:
         self.first, self.counts, self.num_shared = np.zeros((3, num_rows), np.int64)
         self.shared: list[list[bytes]] = [[] for _ in range(num_rows)]
         self.below: Below | None = None
+        self.partly_written: set[bytes] = set()  # keys of cached pages whose last layers are not even queued yet
 
     @property
     def available(self) -> int:

@@ -52,6 +52,7 @@ class T5(EncoderDecoder):
 
     model_type = "t5"
     towers = ("encoder",)
+    embeds_on_every_stage = True  # the encoder shares the table
     renames = {
         r"^(shared|(en|de)coder\.embed_tokens)\b": "embed_tokens",
         r"^decoder\.final_layer_norm": "norm",

@@ -44,8 +44,7 @@ class Multimodal(Decoder):
         super().__init__(text_config, kernels, setup)
         self.config = config
         self.features = ["input_embeds"]
-        # In a pipeline, only the stages whose layers read the encoder's features run it.
-        self.encodes = self.own_layers.start < max(self.num_deepstack_layers(config), 1)
+        self.encodes = self.reads_features(config)  # in a pipeline, only such stages run the encoder
         self._build_towers(config, kernels)
         self.count_weights(kernels)
         if self.switch_len and self.spans:
@@ -58,6 +57,10 @@ class Multimodal(Decoder):
         levels = (config, text_config)
         text_config.tie_word_embeddings = any(getattr(level, "tie_word_embeddings", False) for level in levels)
         return text_config
+
+    def reads_features(self, config: Any) -> bool:
+        """Return whether the layers of this pipeline stage read the encoder's features."""
+        return self.own_layers.start < max(self.num_deepstack_layers(config), 1)
 
     def num_deepstack_layers(self, config: Any) -> int:
         """Return how many of the first text layers get the encoder's features added to their output."""
@@ -100,12 +103,17 @@ class EncoderDecoder(Multimodal):
         super().__init__(config, kernels, setup)
         self.features = ["encoded"]
         self.values = ["encoder_lens"]
-        self.cross_attentions = [module for module in self.layers.modules() if isinstance(module, CrossAttention)]
+        own_modules = [module for index in self.own_layers for module in self.layers[index].modules()]
+        self.cross_attentions = [module for module in own_modules if isinstance(module, CrossAttention)]
         self.layer_groups = [*self.layer_groups, *(attention.group for attention in self.cross_attentions)]
+
+    def reads_features(self, config: Any) -> bool:
+        """Return True: every layer attends to the encoder's output."""
+        return True
 
     def remember(self, encoded: Tensor, slots: Tensor, caches: Sequence[Pools]) -> None:
         """Write every layer's keys and values for the encoder's output [tokens, hidden] to `slots` [tokens]."""
-        cross_caches = caches[len(self.layers) :]
+        cross_caches = caches[len(self.own_layers) :]
         for attention, cache in zip(self.cross_attentions, cross_caches, strict=True):
             attention.remember(encoded, slots, Cache(*cache))
 
@@ -115,7 +123,7 @@ class EncoderDecoder(Multimodal):
 
     def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
         """Run the decoder, giving each layer its two caches as a pair."""
-        num_layers = len(self.layers)
+        num_layers = len(self.own_layers)
         cache_pairs: Any = list(zip(caches[:num_layers], caches[num_layers:], strict=True))
         return super().run_layers(step, cache_pairs, run, carry, layers)
 

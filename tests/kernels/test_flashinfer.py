@@ -227,6 +227,14 @@ def test_an_engine_plans_each_step_from_the_hosts_tables(llama, graphs, num_wrap
     assert len(bench.planner(attention).wrappers) == num_wrappers
 
 
+def test_each_part_of_a_split_prefill_is_planned_again(llama):
+    bench = CudaBench(llama, enable_pdmux=True, chunked_prefill_size=16, max_total_tokens=64)
+    assert_generates_as_transformers(bench, llama, (4, 21, 9), 6)
+    stats = bench.core.stats()
+    assert stats["kernels"]["attention"] == "flashinfer"
+    assert stats["steps"] > len(bench.core.records)  # only a prefill's last part has a record
+
+
 def test_the_pool_is_sized_after_flashinfer_has_its_buffers(llama, monkeypatch):
     """Each wrapper takes 8 MiB. What else the engine allocates later is far less, but for cuBLAS's workspaces."""
 

@@ -22,6 +22,7 @@ from tritium.perf.verify.media import shrink_tower
 QWEN = ["Qwen2VL", "Qwen2_5_VL", "Qwen3VL"]
 SEEING = [*QWEN, "Idefics3", "SmolVLM", "Gemma3"]
 RATE = 16000
+WHISPER_BANNED = [*range(128), *range(256, 384)], [*range(257, 384)]
 _MARKS = {
     "Qwen": {
         "image": "<|vision_start|><|image_pad|><|vision_end|>",
@@ -201,6 +202,15 @@ def assert_matches(path, inputs, result, banned=()):
         assert abs(logprob - expected[position, token]) < tolerance, f"position {position}"
         expected[position, banned[min(position, 1)] if banned else []] = -torch.inf
         assert expected[position, token] > expected[position].max() - tolerance, f"position {position}"
+
+
+def whisper_inputs(path, samples, prompt=None):
+    model, own = network(path), processor(path)
+    features = own.feature_extractor(samples, sampling_rate=RATE, return_tensors="pt")["input_features"]
+    language = own.tokenizer.decode(model.detect_language(features, num_segment_frames=features.shape[-1]))
+    prompt = prompt or f"<|startoftranscript|>{language}<|transcribe|><|notimestamps|>"
+    ids = own.tokenizer(prompt, add_special_tokens=False, return_tensors="pt")["input_ids"]
+    return {"input_features": features, "decoder_input_ids": ids}
 
 
 def plain(count):

@@ -53,7 +53,7 @@ class HostTier:
         """Save those that only the device has, the first ones first. Lock and return those that are then here."""
         device, pages = self.ledger.tree.pages, self.tree.pages
         self.tree.lock([key for key in keys if key in pages])
-        wanted = [key for key in keys if key not in pages and key in device]
+        wanted = [key for key in keys if key not in pages and key in device and key not in self.ledger.partly_written]
         fresh = dict(zip(wanted, self.take(len(wanted)), strict=False))
         pages |= fresh
         self.tree.lock(list(fresh))

@@ -18,8 +18,6 @@ from support.server import until
 from tritium.engine.distributed import worker_pool
 from tritium.models import registry
 
-TIERS = {"enable_hierarchical_cache": True}
-
 
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -44,7 +42,6 @@ TIERS = {"enable_hierarchical_cache": True}
         ({"pp_size": 2, "speculative_algorithm": "NGRAM"}, "pp_size=2 excludes speculative_algorithm"),
         ({"tp": 2, "ep": 2, "enable_eplb": True, "enable_deterministic_inference": True}, "excludes enable_eplb"),
         ({"dp_size": 2, "disaggregation_mode": "decode"}, "dp_size=2 excludes disaggregation_mode"),
-        ({"enable_pdmux": True, **TIERS}, "enable_pdmux excludes enable_hierarchical_cache"),
         ({"tp_size": 2, "model_impl": "transformers"}, "tp_size=2 excludes a model that runs through"),
     ],
 )  # fmt: skip

@@ -8,7 +8,7 @@ import torch
 
 from support import Bench, assert_oracle, fixed, prompt_of
 from tritium.batch.limits import Limits
-from tritium.batch.micro_batches import Pipelined
+from tritium.batch.micro_batches import PipelinePlanner
 from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
@@ -60,7 +60,7 @@ def test_a_pipeline_s_steps_share_the_rows_and_starve_none():
     scheduler = Scheduler(Limits(rows=8, max_len=64, chunk=64, page_size=4, vocab_size=16), [128])
     for i in range(7):
         scheduler.add(Request(np.array([i], np.int32), SamplingParams(max_new_tokens=50)))
-    plan_next = Pipelined(scheduler, stages=3)
+    plan_next = PipelinePlanner(scheduler, num_stages=3)
     scheduler.settle(plan_next(), np.arange(7, dtype=np.int32) + 8)
     in_flight = [plan_next() for _ in range(3)]
     assert [plan.rows.tolist() for plan in in_flight] == [[0, 1, 2], [3, 4, 5], [6]] and plan_next() is None

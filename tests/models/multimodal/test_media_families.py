@@ -12,6 +12,7 @@ from support.media import (
     RATE,
     SEEING,
     SPECIAL_BANNED,
+    WHISPER_BANNED,
     assert_matches,
     marks,
     network,
@@ -23,11 +24,10 @@ from support.media import (
     skip_without_a_reference_for_video,
     sound,
     video_file,
+    whisper_inputs,
 )  # fmt: skip
 from tritium.engine.frontend.arguments import Arguments
 from tritium.media.audio import split_at_pauses
-
-WHISPER_BANNED = [*range(128), *range(256, 384)], [*range(257, 384)]
 
 
 def submit(bench, prompt, params, **arguments):
@@ -169,15 +169,6 @@ def test_t5(tmp_path, changes):
         (30, 0), (31, 0), (1, 0), (30, 30),
     ]  # fmt: skip
     assert_balanced(bench, encoder_runs=3)
-
-
-def whisper_inputs(path, samples, prompt=None):
-    model, own = network(path), processor(path)
-    features = own.feature_extractor(samples, sampling_rate=RATE, return_tensors="pt")["input_features"]
-    language = own.tokenizer.decode(model.detect_language(features, num_segment_frames=features.shape[-1]))
-    prompt = prompt or f"<|startoftranscript|>{language}<|transcribe|><|notimestamps|>"
-    ids = own.tokenizer(prompt, add_special_tokens=False, return_tensors="pt")["input_ids"]
-    return {"input_features": features, "decoder_input_ids": ids}
 
 
 def test_whisper(tiny_family):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tritium.batch.micro_batches import Multiplexed, Pipelined
+from tritium.batch.micro_batches import PipelinePlanner, PlanStep, SplitPrefillPlanner
 from tritium.batch.request import Plan
 from tritium.batch.scheduler import Scheduler
 from tritium.batch.speculative.passes import PassPlanner
@@ -20,10 +20,12 @@ class Planner(NamedTuple):
 
 def choose_planner(options: Options, scheduler: Scheduler, model: Model) -> Planner:
     depth = 1 if options.disable_overlap_schedule or options.enable_kv_canary else DEPTH + options.pp_size - 1
+    plan_step: PlanStep = scheduler.plan
     if options.pp_size > 1:
-        return Planner(Pipelined(scheduler, options.pp_size), depth, plans_ahead=False)
+        plan_step = PipelinePlanner(scheduler, options.pp_size)
+    plan: Callable[[], Plan | None] = plan_step
     if options.enable_pdmux:
-        return Planner(Multiplexed(scheduler, model.num_layers), depth)
+        plan = SplitPrefillPlanner(scheduler, plan_step, model.num_layers)
     if scheduler.draft_policy:
-        return Planner(PassPlanner(scheduler.plan), depth)
-    return Planner(scheduler.plan, depth)
+        plan = PassPlanner(plan)
+    return Planner(plan, depth, plans_ahead=options.pp_size == 1)

@@ -23,7 +23,9 @@ def agree(plans: Sequence[Plan | None], options: Options, chunk: int) -> list[Pl
     has_prompts = any(not plan.draft and plan.tokens > len(plan.rows) for plan in busy_plans)
 
     min_split_tokens = max(min(_SPLIT_TOKENS, chunk // 2), 32)
-    is_split = options.enable_two_batch_overlap and has_prompts and max_tokens >= min_split_tokens
+    # All groups must split alike, and the drafts of a request are verified in one piece.
+    can_split = options.enable_two_batch_overlap and has_prompts and drafts == {None}
+    is_split = can_split and max_tokens >= min_split_tokens
 
     padded_tokens = len(plans) * max_tokens
     real_tokens = sum(plan.tokens for plan in busy_plans)

@@ -56,8 +56,8 @@ class PipelineStage:
         for buffer in self.incoming_buffers:
             self._receive(buffer[:num_tokens])
 
-    def incoming(self, num_tokens: int) -> Carry | None:
-        return tuple(buffer[:num_tokens] for buffer in self.incoming_buffers) or None
+    def incoming(self, num_tokens: int) -> Carry:
+        return tuple(buffer[:num_tokens] for buffer in self.incoming_buffers)
 
     def hand_on(self, carry: Carry) -> None:
         if not self.outgoing_buffers:  # this is the dry run of `connect`

@@ -53,7 +53,7 @@ def build_runner(
         decoding = speculative
         stack = speculative.drafter.watch(stack)
     if options.enable_two_batch_overlap:
-        stack = TwoBatchOverlap(stack, kernels.ranks.interleaver)
+        stack = TwoBatchOverlap(stack, kernels.ranks.interleaver, model.values)
     stage = None
     if kernels.ranks.pipeline.size > 1:
         stage = PipelineStage(kernels.ranks.pipeline, limits.step_tokens, kernels.device)

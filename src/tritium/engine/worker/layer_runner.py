@@ -44,8 +44,8 @@ class CarryLink(Protocol):
     def receive(self, num_tokens: int) -> None:
         """Outside any graph: fill the incoming buffers."""
 
-    def incoming(self, num_tokens: int) -> Carry | None:
-        """Return the carry that was received, or None if no layers come before."""
+    def incoming(self, num_tokens: int) -> Carry:
+        """Return the carry that was received."""
 
     def hand_on(self, carry: Carry) -> None:
         """Copy a carry to the outgoing buffers."""
@@ -91,8 +91,8 @@ class LayerRunner:
         )
 
     def receive_carry(self, shape: Shape, mode: RunMode) -> None:
-        """Receive the carry from the layers before this device's, if the step reaches this device's first layer."""
-        if self.link and self.model.own_layers[0] in self._layers(mode):
+        """Receive the carry if the device before this one sends it in this step."""
+        if self.link and self._receives(mode):
             self.link.receive(shape.tokens)
 
     def send_carry(self, shape: Shape, mode: RunMode) -> None:
@@ -133,13 +133,14 @@ class LayerRunner:
         own_layers = self.model.own_layers
         layers = self._layers(mode)
         carry = self._paused_carry if mode.resumes else None
+        if self.link and self._receives(mode):
+            carry = self.link.incoming(len(step.input_ids))
+            if mode.part != WHOLE:  # the steps between the parts overwrite the link's buffers
+                carry = tuple(tensor.clone() for tensor in carry)
         if not layers:
             return carry
-        if self.link and own_layers[0] in layers:
-            carry = self.link.incoming(len(step.input_ids))
 
-        is_eager = mode.is_eager or step.nodes is not None
-        run: RunLayer = run_layer if is_eager else self.compiled_layers or run_layer
+        run: RunLayer = run_layer if mode.is_eager else self.compiled_layers or run_layer
         carry = self.stack.run_layers(step, caches, _gated(run, mode.gates) if mode.gates else run, carry, layers)
         if mode.gates:  # the caches of other models come last
             mode.gates[-1].wait()
@@ -147,6 +148,10 @@ class LayerRunner:
         if self.link and own_layers[-1] in layers and not self.model.is_last:
             self.link.hand_on(carry)
         return carry
+
+    def _receives(self, mode: RunMode) -> bool:
+        """Return whether a step runs the layer before this device's first."""
+        return self.model.own_layers.start - 1 in layers_of_part(mode.part, self.model.num_layers)
 
     def _layers(self, mode: RunMode) -> range:
         """Return the layers that a step runs on this device."""
