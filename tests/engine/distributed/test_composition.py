@@ -9,7 +9,7 @@ from support import Bench, assert_oracle, fixed, prompt_of
 from support.drafts import draft_at_random
 from support.handover import paired
 from support.media import WHISPER_BANNED, assert_matches, network, save_family, sound, whisper_inputs
-from support.ranks import assert_answers, ranked
+from support.ranks import SMALL, assert_answers, ranked
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import DeferredStream, Stream
 from tritium.engine.distributed.remote import RemoteRunner
