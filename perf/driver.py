@@ -5,10 +5,11 @@ from typing import Any, cast
 import torch
 
 from tritium.compiler.streams import Stream
+from tritium.engine.builder import build_engine
 from tritium.engine.config.resolve import open_model
 from tritium.engine.config.validation import parse_options
 from tritium.engine.core.job import Job, Update
-from tritium.engine.distributed.launch import follow, start_core
+from tritium.engine.distributed.launch import follow
 from tritium.engine.frontend.arguments import Arguments, EncodeArguments
 from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.engine.frontend.output_processor import Output, OutputProcessor
@@ -30,7 +31,8 @@ class Driver:
         choice = choice or open_model(options)
         follow(options, choice)
         with torch.inference_mode():
-            self.core = start_core(options, choice, stream, record)
+            self.core = build_engine(options, choice, stream, record).core
+        self.replica = self.core.replicas[0]
         self.input_processor, self.scheduler = InputProcessor(options, choice, self.core), self.core.scheduler
         self.results: dict[Job, Output] = {}
 

@@ -65,7 +65,7 @@ def _check_drafts(device: torch.device) -> str:
 def _run(given: dict[str, Any], stream: Stream | None) -> tuple[list[Any], dict[str, Any]]:
     """Each request's (logprob, token) pairs, and the engine's counters."""
     driver, rng, jobs = Driver(given, stream, record=True), random.Random(0), []
-    if draft_policy := driver.core.draft_policy:  # every size in turn, whether it pays or not
+    if draft_policy := driver.scheduler.draft_policy:  # every size in turn, whether it pays or not
         sizes = cycle(draft_policy.drafts)
         draft_policy.choose = lambda *_: next(sizes)  # type: ignore[method-assign]
     prefix = [rng.randrange(500) for _ in range(9)]

@@ -13,10 +13,12 @@ from tritium.batch.params import SamplingParams
 from tritium.batch.request import Readout, Request
 from tritium.batch.tables import Shape
 from tritium.compiler.regional import CompiledLayers
+from tritium.engine.builder import build_core
 from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.core.job import Job
 from tritium.engine.worker.startup import choose_buckets
 from tritium.engine.worker.warm_up import WarmUp
+from tritium.engine.workers import LocalWorker, ReplicaWorker
 from tritium.errors import InputError
 from tritium.kernels.runtime.language import cdiv
 from tritium.kernels.runtime.launch import Launch
@@ -146,12 +148,10 @@ class CountedEngine:
     def _core(self, requests: Requests, pool_tokens: int | None = None, stream: bool = False) -> EngineCore:
         size = self.limits.page_size
         roomy = sum(cdiv(len(ids) + count, size) + 1 for ids, count in requests)
-        core = EngineCore(
-            self.model_spec.options,
-            self.runner,
-            [cdiv(pool_tokens, size) if pool_tokens else roomy] * self.limits.groups,
-        )
-        core.encoders, source = None, None  # an encoder runs apart from steps, and is not counted
+        num_pages = [cdiv(pool_tokens, size) if pool_tokens else roomy] * self.limits.groups
+        worker = ReplicaWorker(self.runner, num_pages)  # without an encoder, which runs apart from steps
+        core = build_core(self.model_spec.options, LocalWorker(worker))
+        source = None
         if length := min(self.limits.source_len, size):
             encoded = self.runner.lowering.buffers.inputs["input_embeds"][:length]
             source = Media("text", b"", length, list, features={"encoded": encoded})
@@ -171,7 +171,7 @@ class CountedEngine:
             [([i % self.limits.vocab_size] * (8 + i % 16), count) for i in range(requests)], stream=stream
         )
         while len(core.records) < 2 or not (
-            core.records[-2].tokens == requests or any(each.plan.draft for each in core.in_flight)
+            core.records[-2].tokens == requests or any(each.plan.draft for each in core.replicas[0].in_flight)
         ):
             core.step()
             if core.scheduler.idle:

@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+import time
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ import torch
 from tritium.batch.media import span_table
 from tritium.batch.request import Plan, Readout, Request
 from tritium.engine.core.job import Job
+from tritium.engine.core.stages.encoders import EncoderStage
 from tritium.engine.worker.runner import Runner
 from tritium.errors import InputError
 from tritium.models.choice import Choice
@@ -186,15 +188,18 @@ class _Trial:
 
     def _run(self, names: list[str], hit: bool = False) -> None:
         self.jobs, self.plans = {}, []
+        replica = self.driver.replica
+        encoders = replica.find_stage(EncoderStage)
         if not hit:
-            self.driver.core.flush(keeps_features=True)
+            replica.flush(except_stage=encoders)
         try:
             for name in names:
                 job = self._submit(name, hit)
                 self.jobs[job.request] = name, job
             with torch.inference_mode():
-                while self.driver.core.encode():  # so that they all start together
-                    pass
+                while encoders and encoders.waiting:  # so that they all start together
+                    replica.poll_stages()
+                    time.sleep(0.001)
             self.driver.finish()
         except Exception as error:
             frame = next(

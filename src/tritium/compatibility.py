@@ -96,16 +96,15 @@ REFUSED_PAIRS = [
     RefusedPair(F.HIERARCHICAL_CACHE, F.WHOLE_PROMPTS, "such a model reuses no prefix"),
     RefusedPair(F.DISAGGREGATION, F.NO_RADIX_CACHE, _KEYED_PAGES),
     RefusedPair(F.DISAGGREGATION, F.ENCODES_ONLY, "there is no decode to hand over"),
-    RefusedPair(F.DISAGGREGATION, F.ENCODER_DECODER, _NOT_WIRED),
-    RefusedPair(F.DATA_PARALLEL, F.DISAGGREGATION, _NOT_WIRED),
+    RefusedPair(
+        F.DISAGGREGATION,
+        F.ENCODER_DECODER,
+        "its prefill is the encoder, whose output the decode side must keep for a retraction and so compute itself",
+    ),
     RefusedPair(F.KV_CANARY, F.RECURRENT, "the canary tags a slot for each token, and a state has none"),
     RefusedPair(
         F.KV_CANARY, F.COMPRESSED_CACHE, "the canary tags a slot for each token, and an entry stands for several"
     ),
-    RefusedPair(F.TENSOR_PARALLEL, F.KV_CANARY, _NOT_WIRED),
-    RefusedPair(F.PIPELINE_PARALLEL, F.KV_CANARY, _NOT_WIRED),
-    RefusedPair(F.DATA_PARALLEL, F.KV_CANARY, _NOT_WIRED),
-    RefusedPair(F.PD_MULTIPLEXING, F.KV_CANARY, _NOT_WIRED),
     RefusedPair(F.FP8_CACHE, F.FLASHINFER, _NOT_WIRED),
     RefusedPair(F.FP8_CACHE, F.COMPRESSED_ATTENTION, _NOT_WIRED),
     RefusedPair(

@@ -68,7 +68,7 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
             options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": rows}
             options |= tiers | ({"hicache_storage_url": tmp_path / "pages"} if tiers and seed % 4 != 3 else {})
             self.bench, self.prompts = Bench(tiny, seed, record, max_total_tokens=48, **options, **drafter), {}
-            if self.bench.core.draft_policy:
+            if self.bench.scheduler.draft_policy:
                 draft_at_random(self.bench, seed)
 
         @rule(
@@ -131,7 +131,7 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
             self.bench.finish()
             stats = self.bench.core.stats()
             assert stats["pages_free"] + stats["pages_cached"] == stats["pages_total"]
-            assert not self.bench.core.named and not self.bench.scheduler.stops.any()
+            assert not self.bench.core.job_table.by_name and not self.bench.scheduler.stops.any()
             for job, prompt in self.prompts.items():
                 result = self.bench.results[job]
                 assert result["meta_info"]["finish_reason"].get("message", "test") == "test"

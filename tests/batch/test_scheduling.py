@@ -113,7 +113,7 @@ def test_an_abort_at_any_step_harms_no_neighbour_or_successor(tiny, steps):
 def test_steps_really_overlap_on_a_deferred_stream(tiny):
     bench, depths = Bench(tiny), []
     launch = bench.core.runner.launch
-    bench.core.runner.launch = lambda *args: (depths.append(len(bench.core.in_flight)), launch(*args))[1]
+    bench.core.runner.launch = lambda *args: (depths.append(len(bench.replica.in_flight)), launch(*args))[1]
     bench.run([prompt_of(5)], fixed(20))
     assert max(depths) == 1 and sum(depths) > 10
 

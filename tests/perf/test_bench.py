@@ -90,7 +90,7 @@ def test_bench_host_reports_growth_as_the_larger_load_over_the_smaller(tmp_path,
 
 def test_token_times_follow_a_request_through_chunks_and_retraction(tiny):
     bench, trace = Bench(tiny, max_total_tokens=48, chunked_prefill_size=8), TokenTrace()
-    bench.core.on_settle = trace.add_step
+    bench.core.watch_steps(trace.add_step)
     bench.run([prompt_of(10, i) for i in range(3)], [fixed(20 + i, seed=i) for i in range(3)])
     assert bench.core.stats()["retractions"]
     assert {seed: len(set(own)) for seed, own in trace.token_times().by_seed.items()} == {0: 20, 1: 21, 2: 22}

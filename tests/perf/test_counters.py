@@ -12,6 +12,7 @@ from tritium.batch.lowering import Lowering
 from tritium.batch.speculative.draft_length import DraftLengthPolicy
 from tritium.cli.main import run
 from tritium.engine.core.engine_core import EngineCore
+from tritium.engine.core.replica import Replica
 from tritium.engine.worker.decoding import PlainDecoding
 from tritium.engine.worker.runner import Runner
 from tritium.kernels.attention.op import attention
@@ -161,12 +162,12 @@ def test_a_loop_over_requests_is_named_even_if_it_calls_nothing(monkeypatch):
 
 @pytest.mark.slow
 def test_a_loop_over_requests_for_each_streamed_one_is_named(monkeypatch):
-    def loop(core, job):
-        for _ in core.jobs:
+    def loop(replica, job):
+        for _ in replica.jobs:
             pass
 
     assert "host.streaming.python_lines_past_linear" in failures(
-        "host.*", before(monkeypatch, EngineCore, "_report", loop)
+        "host.*", before(monkeypatch, Replica, "_update", loop)
     )
 
 

@@ -9,6 +9,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tritium.compiler.streams import DeferredStream
+from tritium.engine.core.stages.encoders import EncoderStage
+from tritium.engine.kv_transfer.stage import PageStage
 from tritium.perf.driver import Driver
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -93,6 +95,11 @@ def fixed(count, **params):
     return {"max_new_tokens": count, "ignore_eos": True, "temperature": 0, **params}
 
 
+def tiers_of(core):
+    """The cache tiers of a core's first replica."""
+    return core.replicas[0].find_stage(PageStage).tiers
+
+
 class Bench(Driver):
     """By default its stream is deferred, its free pages hold NaN, and its logprobs are raw, as the oracle's are."""
 
@@ -101,6 +108,10 @@ class Bench(Driver):
         defaults["logprobs_mode"] = "raw"
         self.stream = DeferredStream(seed)
         super().__init__({"model_path": path, **defaults, **options}, self.stream, record)
+
+    @property
+    def encoders(self):
+        return self.replica.find_stage(EncoderStage)
 
     def submit(self, ids, params, **arguments):
         return super().submit(ids, params, **{"return_logprob": True} | arguments)

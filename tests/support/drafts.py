@@ -17,8 +17,8 @@ DRAFT_VOCAB = 200
 
 
 def draft_at_random(bench, seed=0, none=0.2):
-    """Whatever the draft_policy would say, steps get drafts of every size, or none. It takes a `EngineCore` too."""
-    draft_policy, rng = getattr(bench, "core", bench).draft_policy, random.Random(seed)
+    """Whatever the draft_policy would say, steps get drafts of every size, or none. It takes a core or replica too."""
+    draft_policy, rng = getattr(bench, "core", bench).scheduler.draft_policy, random.Random(seed)
 
     def choose(candidates):
         fitting = [

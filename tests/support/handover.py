@@ -6,8 +6,17 @@ from itertools import count
 
 import tritium
 from support.server import until
+from tritium.engine.kv_transfer.stage import PageStage
 
 ROOMS, THREADS = count(2**62), ThreadPoolExecutor(4)
+
+
+def handovers(core):
+    return [replica.find_stage(PageStage).handover for replica in core.replicas]
+
+
+def is_free(core):
+    return core.idle and not any(handover.promised_pages for handover in handovers(core))
 
 
 class Pair:
@@ -24,10 +33,10 @@ class Pair:
 
     def assert_free(self):
         for engine in self.engines:
-            until(lambda: engine._loop.call(lambda core: core.idle and not core.handover.promised).result())  # noqa: B023
+            until(lambda: engine._loop.call(is_free).result())  # noqa: B023
             for pool in (stats := engine.stats()), stats["cache_tiers"]["host"]:
                 assert pool["pages_free"] + pool["pages_cached"] == pool["pages_total"]
-            exchange = engine._loop.call(lambda core: core.handover.exchange).result()
+            exchange = engine._loop.call(lambda core: handovers(core)[0].exchange).result()
             until(lambda: not exchange.rooms and not exchange.expected)  # noqa: B023
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
 from os import PathLike
@@ -12,12 +12,12 @@ from typing import Any, Self
 import torch
 
 from tritium import values
+from tritium.engine.builder import start_engine
 from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import open_model
 from tritium.engine.config.validation import parse_options
-from tritium.engine.core.thread import CoreThread
 from tritium.engine.core.token_trace import TokenTimes, TokenTrace
-from tritium.engine.distributed.launch import follow, start_core
+from tritium.engine.distributed.launch import follow
 from tritium.engine.frontend.arguments import AnyArguments, Arguments, EncodeArguments, SplitCall, split_call
 from tritium.engine.frontend.call import Call
 from tritium.engine.frontend.core_client import CoreClient
@@ -47,12 +47,7 @@ class Engine:
         parsed = parse_options({"model_path": model_path, **options})
         choice = open_model(parsed)
         follow(parsed, choice)
-        abandoned = Future[None]()
-        try:
-            self._loop = CoreThread(partial(start_core, parsed, choice, abandoned=abandoned))
-        except BaseException:
-            abandoned.set_result(None)
-            raise
+        self._loop, updater = start_engine(parsed, choice)
         self._stop = weakref.finalize(self, self._loop.stop)
         try:
             self.input_processor = self._loop.call(partial(InputProcessor, parsed, choice)).result()
@@ -61,7 +56,7 @@ class Engine:
             raise
         self.options = parsed
         self._core = CoreClient(self._loop)
-        self._weight_updates = WeightUpdates(self._loop, self._loop.call(lambda core: core.updater).result())
+        self._weight_updates = WeightUpdates(self._loop, updater)
 
     # Generation
 

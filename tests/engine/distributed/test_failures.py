@@ -41,7 +41,6 @@ from tritium.models import registry
         ({"pp_size": 3, "nnodes": 2, "dist_init_addr": "127.0.0.1:1"}, "2 machines .* cannot share the 3 ranks"),
         ({"pp_size": 2, "speculative_algorithm": "NGRAM"}, "pp_size=2 excludes speculative_algorithm"),
         ({"tp": 2, "ep": 2, "enable_eplb": True, "enable_deterministic_inference": True}, "excludes enable_eplb"),
-        ({"dp_size": 2, "disaggregation_mode": "decode"}, "dp_size=2 excludes disaggregation_mode"),
         ({"tp_size": 2, "model_impl": "transformers"}, "tp_size=2 excludes a model that runs through"),
     ],
 )  # fmt: skip

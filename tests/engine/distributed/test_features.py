@@ -76,7 +76,7 @@ def test_pictures_reach_the_stages_that_need_them(tiny_family):
 )
 def test_speculation(tiny, drafters, kind, layout):
     with ranked(tiny, **drafters[kind], **layout) as engine:
-        engine._loop.call(lambda own: [draft_at_random(core, i) for i, core in enumerate(own.cores)]).result()
+        engine._loop.call(lambda own: [draft_at_random(core, i) for i, core in enumerate(own.replicas)]).result()
         stats = assert_answers(engine, tiny)
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"] and stats["accept_length"] > 1
 
@@ -120,7 +120,7 @@ def test_a_hand_over_between_two_engines_of_two_ranks_and_n_gram_drafts(tiny):
     ):
         room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": prefill.stats()["bootstrap_port"], "bootstrap_room": 1}
         asked = {"input_ids": PROMPTS[0], "sampling_params": fixed(6), "return_logprob": True, **room}
-        decode._loop.call(lambda own: draft_at_random(own.cores[0], none=0)).result()
+        decode._loop.call(lambda own: draft_at_random(own.replicas[0], none=0)).result()
         given = thread.submit(prefill.generate, **asked)
         assert_oracle(tiny, PROMPTS[0], decode.generate(**asked))
         assert given.result() and decode.stats()["cache_tiers"]["peer"]["hit_tokens"] == 68

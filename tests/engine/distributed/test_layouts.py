@@ -26,8 +26,8 @@ def test_a_pipeline_with_uneven_stages_and_tied_weights(dense):
     with ranked(dense, pp_size=2) as engine:
         depths = []
 
-        def watch(replicas):
-            replicas.on_settle = lambda *_: depths.append(1 + len(replicas.cores[0].in_flight))
+        def watch(core):
+            core.watch_steps(lambda *_: depths.append(1 + len(core.replicas[0].in_flight)))
 
         engine._loop.call(watch).result()
         first, last = weights(assert_answers(engine, dense))

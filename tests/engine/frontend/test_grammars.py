@@ -50,7 +50,7 @@ def test_masks_hold_through_overlap_graphs_chunks_and_retraction(tiny, options):
 def test_the_next_forward_pass_is_queued_before_the_last_token_is_read(tiny):
     bench, ahead = Bench(tiny), []
     launch = bench.core.runner.launch
-    bench.core.runner.launch = lambda *args: ahead.append(len(bench.core.in_flight)) or launch(*args)
+    bench.core.runner.launch = lambda *args: ahead.append(len(bench.replica.in_flight)) or launch(*args)
     bench.stream.random.choice = lambda _: 0  # nothing lands until the host waits
     bench.run([prompt_of(5)], {"regex": "a{9}"})
     assert ahead[1:9] == [1] * 8

@@ -151,7 +151,7 @@ def test_other_requests_run_while_a_picture_is_loaded_and_between_its_tiles(tiny
     assert not calls and bench.core.stats()["waiting_requests"] == 1
     submit(bench, 40)
     gate.set()
-    bench.core.encoders.loads[job.request].copy().popitem()[1].result()
+    bench.encoders.loads[job.request].copy().popitem()[1].result()
     bench.finish()
     assert len(calls) == 5 and len(set(calls)) >= 3 and job in bench.results
 
@@ -160,7 +160,7 @@ def test_the_caches_are_bounded_and_what_they_drop_is_made_again(tiny_family, mo
     monkeypatch.setattr(media_loader, "_CACHE_BYTES", 1)
     path = tiny_family("Idefics3")
     bench, seeds = Bench(path, disable_radix_cache=True), [(0,), (1,), (2,), (3, 4, 5), (0,), (1,)]
-    stage = bench.core.encoders
+    stage = bench.encoders
     stage.capacity = 2 * 80 * stage.token_bytes  # two pictures
     jobs = [submit(bench, 9, *each) for each in seeds]
     while not bench.core.idle:
@@ -177,13 +177,13 @@ def test_an_abort_or_a_failure_in_the_stage_touches_no_other_request(tiny_family
     bench = Bench(path := tiny_family("Idefics3"), chunked_prefill_size=64)
     aborted, failing, twin = submit(bench, 3, 0), submit(bench, 3, 1), submit(bench, 3, 0)
     failing.request.media[0].load = lambda: 1 / 0
-    while not bench.core.encoders.runs:
+    while not bench.encoders.runs:
         bench.step()
     bench.core.abort([aborted], "test")
     bench.finish()
     assert "division by zero" in bench.results[failing]["meta_info"]["finish_reason"]["message"]
     assert_matches(path, processed(path, "<image>Why?", [picture(0)]), bench.results[twin], SPECIAL_BANNED)
-    assert len(bench.core.encoders.cache) == 1 and not bench.core.encoders.loads
+    assert len(bench.encoders.cache) == 1 and not bench.encoders.loads
 
 
 def test_the_command_takes_media(seeing, tiny_family, tmp_path, capsys):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tritium
-from support import HIDDEN, assert_oracle, assert_same, fixed, prompt_of, save_tiny
+from support import HIDDEN, assert_oracle, assert_same, fixed, prompt_of, save_tiny, tiers_of
 from support.drafts import save_twin
 from support.handover import ROOMS, THREADS, paired
 from support.media import marks, picture
@@ -160,7 +160,7 @@ def test_a_peer_that_freezes_or_dies_ends_the_request(tiny):
     options = {"disaggregation_mode": "decode", "disaggregation_timeout": 4}
     with process(*flags) as (prefill, site), serving(tiny, **options) as decode:
         port = site.ask("/server_info")[1]["internal_states"][0]["bootstrap_port"]
-        line = decode.service.engine._loop.call(lambda core: core.tiers.line).result()
+        line = decode.service.engine._loop.call(lambda core: tiers_of(core).claim_queue).result()
         line.append("another request")
         for stop in signal.SIGSTOP, signal.SIGKILL:
             body = {"text": "abc", "bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": next(ROOMS)}

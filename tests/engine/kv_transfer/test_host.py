@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritium
-from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
+from support import Bench, assert_oracle, fixed, prompt_of, save_tiny, tiers_of
 from support.drafts import draft_at_random
 from support.media import marks, picture
 from tritium.engine.worker import layer_runner
@@ -53,7 +53,7 @@ def test_a_small_host_pool_keeps_the_start_of_a_prefix(tiny):
 def test_a_layer_runs_as_soon_as_its_own_pages_have_come(tiny, monkeypatch):
     bench, order = Bench(tiny, **SMALL), []
     cached(bench, tiny, PROMPTS)
-    transfers, run_layer = bench.core.tiers.transfers, layer_runner.run_layer
+    transfers, run_layer = tiers_of(bench.core).transfers, layer_runner.run_layer
     copy, transfers.copy = transfers.copy, lambda *args: (order.append("save" if args[-1] else "load"), copy(*args))
     transfers.stream.random.choice = lambda _: 0
     monkeypatch.setattr(layer_runner, "run_layer", lambda *args: (order.append("layer"), run_layer(*args))[1])
@@ -87,7 +87,7 @@ def test_media_and_encoder_decoders_work_with_tiers_and_the_canary(tiny_family, 
     options = {"page_size": 4, "enable_hierarchical_cache": True, "enable_kv_canary": True, "max_running_requests": 2}
     with tritium.Engine(tiny_family(family), device="cpu", **options) as engine:
         first = engine.generate(sampling_params=fixed(9), return_logprob=True, **given)["meta_info"]
-        engine._loop.call(lambda core: (core.tiers.settle(), core.scheduler.ledgers[0].flush())).result()
+        engine._loop.call(lambda core: (tiers_of(core).finish_moves(), core.scheduler.ledgers[0].flush())).result()
         again = engine.generate(sampling_params=fixed(9), return_logprob=True, **given)["meta_info"]
         assert family == "T5" or engine.stats()["cache_tiers"]["host"]["hit_tokens"] == again["cached_tokens"] > 8
     logprobs = [[each[0] for each in meta["output_token_logprobs"]] for meta in (first, again)]
@@ -142,7 +142,7 @@ def test_the_canary_names_the_request_whose_slot_is_wrong_and_spares_the_others(
 def test_the_canary_sees_a_page_that_was_altered_in_host_memory(tiny):
     bench = Bench(tiny, enable_kv_canary=True, **SMALL)
     cached(bench, tiny, PROMPTS)
-    bench.core.tiers.groups[0].memory[0, 7] ^= 1
+    tiers_of(bench.core).groups[0].memory[0, 7] ^= 1
     assert "overwritten" in bench.run(PROMPTS[:1], fixed(2))[0]["meta_info"]["finish_reason"]["message"]
     assert cached(bench, tiny, PROMPTS[:1]) == [0]
 

@@ -18,7 +18,7 @@ from support.nextn import PredictionHead
 from support.server import until
 from support.updates import save_changed, save_trained, tensors_of, trained
 from tritium.compiler.streams import DeferredStream
-from tritium.engine import api
+from tritium.engine import builder
 from tritium.errors import EngineError, InputError
 from tritium.kernels.native import library
 from tritium.kernels.native.ops import _pack
@@ -121,19 +121,19 @@ def test_bad_updates_name_their_fault_and_change_nothing(tmp_path, tiny, newer, 
 
 def test_open_requests_finish_on_the_old_weights_and_later_ones_wait_for_the_new(tiny, newer):
     with start(tiny) as engine, ThreadPoolExecutor(1) as thread:
-        steps = on_core(engine, lambda core: core.plan)
-        on_core(engine, lambda core: setattr(core, "plan", lambda: steps() if core.steps < 3 else None))
+        steps = on_core(engine, lambda core: core.replicas[0].plan)
+        on_core(engine, lambda core: setattr(core.replicas[0], "plan", lambda: steps() if core.steps < 3 else None))
         early = ask(engine, stream=True)
         update = thread.submit(engine.update_weights_from_disk, newer)
-        until(lambda: on_core(engine, lambda core: core.held is not None))
+        until(lambda: on_core(engine, lambda core: core.job_table.is_holding))
         late, dropped = ask(engine, stream=True), ask(engine, stream=True, rid="dropped")
         engine.abort_request("dropped")
         assert list(dropped)[-1]["meta_info"]["finish_reason"]["type"] == "abort" and not update.done()
-        on_core(engine, lambda core: setattr(core, "plan", steps))
+        on_core(engine, lambda core: setattr(core.replicas[0], "plan", steps))
         assert_oracle(tiny, PROMPT, list(early)[-1])
         assert_oracle(newer, PROMPT, list(late)[-1])
 
-        on_core(engine, lambda core: setattr(core, "plan", lambda: None))
+        on_core(engine, lambda core: setattr(core.replicas[0], "plan", lambda: None))
         stuck = ask(engine, stream=True)
         engine.update_weights_from_disk(tiny, abort_all_requests=True)
         assert "abort_all_requests" in list(stuck)[-1]["meta_info"]["finish_reason"]["message"]
@@ -277,7 +277,9 @@ def held_bytes(core):
 def test_memory_is_lent_and_graphs_are_valid_after(tiny, newer, drafters, monkeypatch, records):
     """With `records`, the twins of CUDA's graphs and streams run."""
     if records:
-        monkeypatch.setattr(api, "start_core", partial(api.start_core, stream=DeferredStream(0), record=True))
+        monkeypatch.setattr(
+            builder, "build_engine", partial(builder.build_engine, stream=DeferredStream(0), record=True)
+        )
     small = {"max_running_requests": 1, "chunked_prefill_size": 16, "speculative_num_steps": 1}
     with start(tiny, **drafters["eagle"] | small) as engine:
         stream, weights = ask(engine, stream=True), on_core(engine, held_bytes)[0]

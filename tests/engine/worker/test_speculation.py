@@ -196,8 +196,8 @@ def test_ngram_drafts_for_an_encoder_decoder(tiny_family, family):
 def test_the_length_of_drafts_follows_acceptance_and_load(tiny, tmp_path):
     def depths(drafter, requests, params, share=None):
         bench, found = Bench(tiny, max_running_requests=64, max_total_tokens=8192, **drafter), []
-        bench.core.on_settle = lambda plan, *_: found.append(plan.draft.depth if plan.draft else 0)
-        bench.core.draft_policy.drafter_share = share or bench.core.draft_policy.drafter_share
+        bench.core.watch_steps(lambda plan, *_: found.append(plan.draft.depth if plan.draft else 0))
+        bench.scheduler.draft_policy.drafter_share = share or bench.scheduler.draft_policy.drafter_share
         bench.run([prompt_of(8, seed) for seed in range(requests)], params, return_logprob=False)
         return found[1:]
 
@@ -213,7 +213,7 @@ def test_a_good_drafter_is_found_where_the_prior_or_an_early_miss_speaks_against
     options = itself(tiny, speculative_num_steps=5, speculative_eagle_topk=8, speculative_num_draft_tokens=32)
     for requests, misses in (6, 0), (1, 2):
         bench = Bench(tiny, max_total_tokens=2048, **options)
-        bench.core.draft_policy.drafter_share, bench.core.draft_policy.tries[0] = 0.08, misses
+        bench.scheduler.draft_policy.drafter_share, bench.scheduler.draft_policy.tries[0] = 0.08, misses
         results = bench.run([prompt_of(8, seed) for seed in range(requests)], fixed(150), return_logprob=False)
         assert results[0]["meta_info"]["spec_accept_token_num"] > 60
 

@@ -89,7 +89,7 @@ def test_a_missing_or_broken_head_is_named(tiny, head, tmp_path):
 def test_shared_experts_and_the_head_on_ranks_whose_experts_move(whole):
     layout = {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True, "ep_size": 2, "enable_eplb": True}
     with ranked(whole, eplb_rebalance_num_iterations=4, **layout, **NEXTN) as engine:
-        engine._loop.call(lambda own: [draft_at_random(core, i) for i, core in enumerate(own.cores)]).result()
+        engine._loop.call(lambda own: [draft_at_random(core, i) for i, core in enumerate(own.replicas)]).result()
         for prompts in [*PROMPTS, prompt_of(70)], PROMPTS[:1]:  # the second time, a group is idle
             results = engine.generate(None, fixed(20), input_ids=prompts, return_logprob=True, logprob_start_len=0)
             for prompt, result in zip(prompts, results, strict=True):

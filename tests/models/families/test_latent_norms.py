@@ -5,7 +5,7 @@ import pytest
 import tritium
 from support import Bench, assert_oracle, fixed, prompt_of, reference
 from support.sparse import save_sparse
-from tritium.engine.kv_transfer import settings
+from tritium.engine.kv_transfer import identity
 
 PROMPT = prompt_of(13)
 
@@ -31,6 +31,6 @@ def cached_tokens(path, storage):
 def test_earlier_pages_miss_only_where_the_epsilon_changed(tmp_path, monkeypatch, family, epsilon, expected):
     path = save_sparse(tmp_path / "model", family, rms_norm_eps=epsilon)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(settings, "_later_facts", lambda runner: {})
+        earlier_release.setattr(identity, "_later_facts", lambda runner: {})
         cached_tokens(path, tmp_path / "pages")
     assert cached_tokens(path, tmp_path / "pages") == expected

@@ -104,7 +104,7 @@ def test_a_draft_s_predecessors_are_its_ancestors(lite, tree):
     """A tree's deeper levels are drafted apart from their ancestors, and only right n-grams get those accepted."""
     options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": lite, "speculative_num_steps": 4}
     bench, prompts = Bench(lite, max_running_requests=2, **options | tree), [with_ends(8), with_ends(3)]
-    bench.core.draft_policy.choose = lambda *_: bench.core.runner.models.speculation.drafts[-1]
+    bench.scheduler.draft_policy.choose = lambda *_: bench.core.runner.models.speculation.drafts[-1]
     for prompt, result in zip(prompts, bench.run(prompts, fixed(31)), strict=True):
         assert_oracle(lite, prompt, result)
         assert result["meta_info"]["spec_accept_histogram"] == [0, 0, 0, 0, 6]

@@ -52,7 +52,7 @@ def test_a_decode_step_on_a_cpu_has_no_python_between_its_layers(tiny, folders):
 @pytest.mark.parametrize("kind", ["ngram", "standalone tree", "eagle"])
 def test_with_drafts(tiny, folders, drafters, kind):
     bench = Bench(tiny, lora_paths=folders, **drafters[kind])
-    bench.core.draft_policy.choose = lambda candidates: bench.scheduler.limits.draft
+    bench.scheduler.draft_policy.choose = lambda candidates: bench.scheduler.limits.draft
     assert_mixed_batch(bench, tiny, folders, [prompt * 2 for prompt in PROMPTS[1:5]], tokens=40)
     stats = bench.core.stats()
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]

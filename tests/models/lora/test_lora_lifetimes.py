@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from support.lora import PROMPTS, assert_peft
 from tritium import InputError
 from tritium.batch.params import SamplingParams
 from tritium.batch.request import ADAPTER, LoRAWeights, Request
-from tritium.engine.core.stages.adapters import AdapterStage
+from tritium.engine.core.stages.adapters import AdapterSlots, AdapterStage
 
 LATER = {"enable_lora": True, "max_lora_rank": 18}
 
@@ -83,16 +84,25 @@ def request_for(adapter):
     )
 
 
+def submit(stage, request):
+    """The requests that pass the stage at once."""
+    return [request] if stage.add(SimpleNamespace(request=request)) else []
+
+
+def poll(stage):
+    return [outcome.request for outcome in stage.poll()]
+
+
 @pytest.mark.parametrize("slots", [1, 2, 3])
 def test_busy_adapters_starve_no_other(slots):
     """Each request runs for five steps, and the first adapters get a new one at every step."""
     rng, arrived, entered = random.Random(slots), {}, {}
-    stage = AdapterStage(slots, lambda request: entered.setdefault(request, now), lambda: None)
+    stage = AdapterStage(AdapterSlots(slots))
     for now in range(400):
         for adapter in [*range(slots), None, *[rng.randrange(slots, 6)] * (now % 7 == 0)] if now < 300 else ():
             arrived[request := request_for(adapter)] = now
-            stage.add(request)
-        stage.plan()
+            entered |= dict.fromkeys(submit(stage, request), now)
+        entered |= dict.fromkeys(poll(stage), now)
         running = [each for each, since in entered.items() if since + 5 >= now and each.lora_weights]
         holders = {(each.values[ADAPTER], each.lora_weights.digest) for each in running}
         assert len(holders) == len(dict(holders)) and dict(holders).keys() <= {*range(1, slots + 1)}
@@ -104,11 +114,11 @@ def test_busy_adapters_starve_no_other(slots):
 
 def test_requests_that_arrive_together_run_adapter_by_adapter():
     entered, requests = [], [request_for(i % 3) for i in range(9)]
-    stage = AdapterStage(2, entered.append, lambda: None)
+    stage = AdapterStage(AdapterSlots(2))
     for request in requests:
-        stage.add(request)
-    stage.plan()
+        entered += submit(stage, request)
+    entered += poll(stage)
     assert entered == [each for i, each in enumerate(requests) if i % 3 < 2]
     for request in requests[::3]:
         stage.release(request)
-    assert entered[6:] == requests[2::3]
+    assert poll(stage) == requests[2::3]

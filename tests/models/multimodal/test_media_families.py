@@ -53,7 +53,7 @@ def assert_balanced(bench, **expected):
     stats = bench.core.stats()
     assert stats["pages_free"] + stats["pages_cached"] == stats["pages_total"] and stats["retractions"]
     assert {name: stats[name] for name in expected} == expected
-    assert not any(entry.users for entry in bench.core.encoders.cache.values())
+    assert not any(entry.users for entry in bench.encoders.cache.values())
 
 
 @pytest.mark.sweep(sample=6)

@@ -13,7 +13,7 @@ from support.latent import save_deepseek
 from support.media import network, save_family
 from support.quantised import copy_with, tensors_of
 from tritium import InputError
-from tritium.engine.kv_transfer import settings
+from tritium.engine.kv_transfer import identity
 
 FP8 = {"kv_cache_dtype": "fp8"}
 PROMPT = prompt_of(21)
@@ -116,7 +116,7 @@ def cached_tokens(path, storage, **options):
 def test_earlier_pages_miss_only_where_scales_apply(llama, tmp_path, monkeypatch, scales, options, is_affected):
     path = with_scales(llama, tmp_path / "model", scales)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(settings, "_later_facts", lambda runner: {})
+        earlier_release.setattr(identity, "_later_facts", lambda runner: {})
         cached_tokens(path, tmp_path / "pages", **options)
 
     assert cached_tokens(path, tmp_path / "pages", **options) == (0 if is_affected else 20)

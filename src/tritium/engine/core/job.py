@@ -1,4 +1,4 @@
-"""A request as the loop follows it, and the updates that it sends to the caller's thread."""
+"""A job, which is one of a caller's results in the making, and the updates that it sends to the caller's thread."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tritium.batch.request import Request
-from tritium.engine.frontend.detokenizer import Detokenizer, find_stop
-from tritium.engine.frontend.stops import completes_stop
+from tritium.engine.core.stop_strings import StopMatch, StopSearch
 from tritium.engine.worker.readout import Piece
 
 
@@ -22,7 +21,7 @@ class Update(NamedTuple):
 
 
 class Room(NamedTuple):
-    """Where a request's prefill and decode sides meet."""
+    """Where the prefill and decode sides of a disaggregated request meet: SGLang's `bootstrap_room`."""
 
     number: int
     host: str  # the prefill engine's
@@ -34,56 +33,92 @@ class Room(NamedTuple):
         return f"{self.number}/{self.ordinal}"
 
 
+def abort_reason(message: str, status_code: int | None = None) -> dict[str, Any]:
+    """Return the `finish_reason` of an aborted request. A `status_code` says that the request is not at fault."""
+    reason: dict[str, Any] = {"type": "abort", "message": message}
+    if status_code is not None:
+        reason["status_code"] = status_code
+    return reason
+
+
 class Job:
-    deliver: Callable[[Update | BaseException], object]  # set by the call that submits it
+    """A request together with what its caller has been sent of it.
+
+    Most jobs run one request. A subclass may run several in turn, by overriding `go_on`.
+    """
+
+    deliver: Callable[[Update | BaseException], object]  # set by the call that submits the job
 
     def __init__(self, request: Request, names: tuple[str, ...], tokenizer: Any, stream: bool) -> None:
-        self.request, self.stream = request, stream
-        self.names = names  # every id that aborts it: its call's, its prompt's, and last its own
-        self.prompt, self.params, self.readout = request.tokens, request.params, request.readout
-        self.reads_text = bool(request.source and request.source.modality == "text")  # its prompt is its source
-        self.prompt_tokens = request.source.tokens if request.source and self.reads_text else request.prompt_len
-        self.pieces: list[Piece] = []
-        self.kept_pieces = 0  # those of its earlier requests, which stay if this one starts over
-        self.sent = self.scanned = self.searched = 0
-        self.cut_text: str | None = None
-        self.tally: np.ndarray | None = None  # of its drafts, once it has ended
+        self.request = request
+        self.names = names  # every request id that aborts it: its call's, its prompt's, and last its own
+        self.stream = stream
         self.room: Room | None = None
-        self.is_withheld = False  # its end is not reported yet, unless that is an abort
-        params = request.params
-        self.text = Detokenizer(tokenizer, self.prompt, params.skip_special_tokens) if params.stop else None
+
+        # What the caller asked for. The request's own fields change as it runs.
+        self.prompt = request.tokens
+        self.params = request.params
+        self.readout = request.readout
+        source = request.source
+        self.reads_text = source is not None and source.modality == "text"  # the user's prompt goes to an encoder
+        self.prompt_tokens = source.tokens if source and self.reads_text else request.prompt_len
+
+        self.pieces: list[Piece] = []  # read out of the model, and not sent yet
+        self.kept_pieces = 0  # how many of those are from earlier requests, and so stay if this one starts over
+        self.num_sent = 0  # output tokens
+        self.tally: np.ndarray | None = None  # of its draft tokens, once a request has ended
+        self.withheld_by: object = None  # the admission stage that keeps its updates back, unless it is aborted
+
+        self.stop_search = StopSearch(tokenizer, self.prompt, self.params) if self.params.stop else None
+        self.cut_text: str | None = None  # the text before a stop string, once one has been found
 
     @property
     def cached_tokens(self) -> int:
-        return (self.request.cached_source if self.reads_text else self.request.cached_tokens) or 0
+        """How many of the user's prompt tokens came from a cache."""
+        num_cached = self.request.cached_source if self.reads_text else self.request.cached_tokens
+        return num_cached or 0
+
+    @property
+    def is_aborted(self) -> bool:
+        return self._has_finished_by("abort")
 
     def output(self, start: int) -> list[int]:
+        """Return the output tokens from the one at index `start` on."""
         return self.request.tokens[self.request.prompt_len + start :].tolist()
 
     def go_on(self) -> bool:
-        """Called when its request has ended. True if another has taken its place."""
+        """Put the job's next request in place of the one that has ended. Return False if there is none."""
         return False
 
-    def stop_string(self) -> tuple[str, int] | None:
-        """One that the newest tokens complete, and how many came after it. A stop token's own text is not searched."""
-        if self.text is None:
+    def prepare_retry(self) -> None:
+        """Drop what was read out of a failed request, if it has no output yet and so will be read out again."""
+        if len(self.request.tokens) == self.request.prompt_len:
+            del self.pieces[self.kept_pieces :]
+
+    def find_stop_string(self) -> StopMatch | None:
+        """Return the stop string that the newest tokens complete, if any."""
+        if self.stop_search is None:
             return None
-        fresh = self.output(self.scanned)
-        is_stopped = (self.request.finish_reason or {}).get("type") == "stop"
-        for count, token in enumerate(fresh[: len(fresh) - is_stopped], 1):
-            text = self.text.extend([token])
-            num_searched = self.searched
-            self.searched = len(text)
-            self.scanned += 1
-            if self.scanned < self.params.min_new_tokens or not completes_stop(text, num_searched, self.params.stop):
-                continue
-            if found := find_stop(text, num_searched, self.params.stop):
-                self.cut_text = text[: found[0]]
-                return found[1], len(fresh) - count
-        return None
+        new_tokens = self.output(self.stop_search.num_tokens)
+        match = self.stop_search.extend(new_tokens, ends_with_stop_token=self._has_finished_by("stop"))
+        if match:
+            self.cut_text = match.text_before
+        return match
 
     def send(self) -> None:
-        if ((reason := self.request.finish_reason) or self.stream) and ((fresh := self.output(self.sent)) or reason):
-            update = Update(self, fresh, self.pieces, reason, self.cut_text)
-            self.sent, self.pieces, self.kept_pieces = self.sent + len(fresh), [], 0
-            self.deliver(update)
+        """Send the caller an update, if the request has finished or is streamed and has new tokens."""
+        finish_reason = self.request.finish_reason
+        if not finish_reason and not self.stream:
+            return
+        new_tokens = self.output(self.num_sent)
+        if not finish_reason and not new_tokens:
+            return
+        update = Update(self, new_tokens, self.pieces, finish_reason, self.cut_text)
+        self.num_sent += len(new_tokens)
+        self.pieces = []
+        self.kept_pieces = 0
+        self.deliver(update)
+
+    def _has_finished_by(self, finish_type: str) -> bool:
+        reason = self.request.finish_reason
+        return reason is not None and reason["type"] == finish_type

@@ -1,4 +1,4 @@
-"""Which planner stands before the scheduler, and how many of its steps may be in flight."""
+"""Chooses the planner that stands before a scheduler, and how many of its steps may be in flight."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,13 +13,19 @@ from tritium.models.model import Model
 
 
 class Planner(NamedTuple):
+    """How a replica gets its next step."""
+
     plan: Callable[[], Plan | None]
-    depth: int
-    plans_ahead: bool = True  # a row is planned before its last token has settled
+    depth: int  # the most steps that may be in flight
+    plans_ahead: bool = True  # a row may be planned before its last token has settled
 
 
 def choose_planner(options: Options, scheduler: Scheduler, model: Model) -> Planner:
-    depth = 1 if options.disable_overlap_schedule or options.enable_kv_canary else DEPTH + options.pp_size - 1
+    """Return the scheduler's own planner, wrapped in those that cut its steps by rows, by layers or into passes."""
+    # The canary compares the cache with one step's reads, so no later step may have run.
+    is_serial = options.disable_overlap_schedule or options.enable_kv_canary
+    depth = 1 if is_serial else DEPTH + options.pp_size - 1
+
     plan_step: PlanStep = scheduler.plan
     if options.pp_size > 1:
         plan_step = PipelinePlanner(scheduler, options.pp_size)

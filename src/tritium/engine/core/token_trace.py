@@ -1,11 +1,12 @@
 """Records when each token reaches the host, so that a benchmark has latencies without the cost of streaming."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tritium.batch.request import Plan
+from tritium.engine.core.step_log import StepRecord
 
 
 class TokenTimes(NamedTuple):
@@ -19,9 +20,9 @@ class TokenTrace:
     """Collects the steps that a core settles. They are only read afterwards, so that tracing slows no step."""
 
     def __init__(self) -> None:
-        self.steps: list[tuple[Plan, Any, np.ndarray]] = []
+        self.steps: list[tuple[Plan, StepRecord, np.ndarray]] = []
 
-    def add_step(self, plan: Plan, record: Any, sampled: np.ndarray) -> None:
+    def add_step(self, plan: Plan, record: StepRecord, sampled: np.ndarray) -> None:
         """Keep a settled step: its plan, its `StepRecord` and its sampled tokens."""
         self.steps.append((plan, record, sampled))
 

@@ -14,6 +14,7 @@ from tritium.batch.cache.tiers.host import Moves
 from tritium.batch.request import Plan
 from tritium.engine.weight_update.commands import OrderedCommand, UpdateCommand
 from tritium.engine.worker.interface import Result
+from tritium.engine.worker.kv_canary import CanaryCheck, CanaryFault
 from tritium.messaging import Codec
 
 # The largest messages hold one tensor of a weight update, or the hidden states of a long prompt.
@@ -120,6 +121,19 @@ class ImportShard(Command[bool]):
     is_ordered = False
 
 
+class CanaryReport(NamedTuple):
+    """The faults that a rank has found in its shard of the KV cache."""
+
+    faults: list[CanaryFault]
+
+
+@dataclass(frozen=True)
+class CheckCanary(Command[CanaryReport]):
+    """Compare the slots that the last step read with their tags."""
+
+    check: CanaryCheck
+
+
 @dataclass(frozen=True)
 class RebalanceExperts(Command[None]):
     """Move experts between ranks according to their recent load."""
@@ -156,11 +170,12 @@ AnyCommand = (
     | UseStoragePages
     | ExportShard
     | ImportShard
+    | CheckCanary
     | RebalanceExperts
     | GetStats
     | UpdateWeights
 )
-AnyAnswer = StepOutput | StorageStatus | UpdateOutcome | dict[str, Any] | bytes | str | bool | None
+AnyAnswer = StepOutput | StorageStatus | CanaryReport | UpdateOutcome | dict[str, Any] | bytes | str | bool | None
 
 
 class Call(NamedTuple):

@@ -21,6 +21,8 @@ from tritium.engine.core.stages.encoders import run_encoder
 from tritium.engine.distributed.commands import (
     AnyAnswer,
     AnyCommand,
+    CanaryReport,
+    CheckCanary,
     ExportShard,
     GetStats,
     HostPage,
@@ -39,11 +41,13 @@ from tritium.engine.distributed.commands import (
 )
 from tritium.engine.distributed.expert_balancer import Balancer
 from tritium.engine.distributed.plans import PlanReceiver
-from tritium.engine.kv_transfer.settings import namespace
+from tritium.engine.kv_transfer.identity import namespace, peer_namespace
+from tritium.engine.kv_transfer.movers import open_movers
 from tritium.engine.weight_update.api import in_thread
 from tritium.engine.weight_update.commands import Commit, Release
 from tritium.engine.weight_update.worker import WeightUpdateWorker
 from tritium.engine.worker.interface import DEPTH, Result
+from tritium.engine.worker.kv_canary import CanaryTags
 from tritium.engine.worker.runner import Runner
 from tritium.errors import InputError
 from tritium.models.choice import Choice
@@ -90,14 +94,12 @@ class Executor:
         self.balancer = Balancer(runner.model, runner.kernels) if options.enable_eplb else None
         self.update_worker = WeightUpdateWorker(options, choice, runner, identity, self.balancer)
 
+        self.canary = CanaryTags(runner, num_pages) if options.enable_kv_canary else None
         self.transfers: Any = None
         self.store = None
         if identity:
-            from tritium.engine.kv_transfer.stage import open_movers
-
-            own_pages = num_pages[: limits.own_groups]
-            self.transfers, self.store = open_movers(options, runner, runner.kv_cache.layers, own_pages, identity)
-            self.namespace = namespace(identity)
+            self.transfers, self.store, _ = open_movers(options, runner, num_pages, identity, self.canary)
+            self.peer_namespace = peer_namespace(identity)
 
         # Steps and copies land on different streams, and neither's reply waits for the other's.
         self.step_replies = SimpleQueue[_DeferredReply]()
@@ -129,9 +131,12 @@ class Executor:
             case UseStorageKeys() | UseStoragePages():
                 self._use_storage(command, reply)
             case ExportShard(page):
-                reply(self.transfers.export_page(self.namespace, self._host_page(page)))
+                reply(self.transfers.export_page(self.peer_namespace, self._host_page(page)))
             case ImportShard(page, encoded):
-                reply(self.transfers.import_page(self.namespace, self._host_page(page), encoded))
+                reply(self.transfers.import_page(self.peer_namespace, self._host_page(page), encoded))
+            case CheckCanary(check):
+                assert self.canary
+                reply(CanaryReport(self.canary.check(check)))
             case RebalanceExperts():
                 assert self.balancer
                 self.balancer.rebalance()
@@ -221,9 +226,10 @@ class Executor:
         if is_commit or (is_release and "kv_cache" in self.update_worker.memory_release.released):
             self.features = {}
         if is_commit and self.identity:
-            self.namespace = namespace(self.identity | {"weights": self.update_worker.weights_identity})
+            identity = self.identity | {"weights": self.update_worker.weights_identity}
+            self.peer_namespace = peer_namespace(identity)
             if self.store:
-                self.store.namespace = self.namespace
+                self.store.namespace = namespace(identity)
         return outcome
 
     def _try_update(self, command: UpdateWeights) -> UpdateOutcome:

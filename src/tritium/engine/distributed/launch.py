@@ -7,30 +7,24 @@ import socket
 from concurrent.futures import Future
 from dataclasses import asdict
 from datetime import timedelta
-from functools import partial
 from hashlib import sha256
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 import tritium
-from tritium.compiler.streams import Stream
 from tritium.engine.config.layout import Layout, parse_address
 from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import choose_device, open_model
-from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.distributed.handshake import NodeConfig
 from tritium.engine.distributed.meta_model import meta_models
 from tritium.engine.distributed.node import Node
-from tritium.engine.distributed.remote_updates import on_every_rank
-from tritium.engine.distributed.replicas import Replicas
+from tritium.engine.distributed.replicas import RankWorkers
 from tritium.engine.distributed.worker import code_in_use, device_of
 from tritium.engine.distributed.worker_pool import WorkerPool
-from tritium.engine.kv_transfer.settings import check_tiers
-from tritium.engine.weight_update.updater import Updater
-from tritium.engine.weight_update.worker import WeightUpdateWorker
+from tritium.engine.kv_transfer.settings import check_storage
 from tritium.engine.worker.models import Models
-from tritium.engine.worker.startup import choose_dtype, start_runner
+from tritium.engine.worker.startup import choose_dtype
 from tritium.errors import EngineError, InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import Choice
@@ -47,24 +41,8 @@ _LOCAL_OPTIONS = {
 }  # fmt: skip
 
 
-def start_core(
-    options: Options,
-    choice: Choice,
-    stream: Stream | None = None,
-    record: bool = False,
-    abandoned: Future[None] | None = None,
-) -> EngineCore:
-    """`stream` and `record` are `start_runner`'s; ranks have streams of their own. `abandoned` ends their start."""
-    is_fallback = choice.origin == "transformers"
-    if (layout := Layout.of(options)).size == 1:
-        runner, num_pages, identity = start_runner(options, choice, stream, record)
-        core, update_worker = (
-            EngineCore(options, runner, num_pages, identity),
-            WeightUpdateWorker(options, choice, runner, identity),
-        )
-        core.on_close, on_gpu = update_worker.close, runner.kernels.device.type == "cuda"
-        core.updater = Updater(lambda command: [update_worker.execute(command)], 1, on_gpu, is_fallback)
-        return core
+def start_ranks(options: Options, choice: Choice, record: bool, abandoned: Future[None] | None) -> RankWorkers:
+    layout = Layout.of(options)
     models, kernels = _meta_model(options, choice)
     facts, kind = _facts(options, choice, kernels), kernels.runs_on.type
     workers = WorkerPool(layout, options.watchdog_timeout or _STEP_SECONDS[kind], options.dist_timeout)
@@ -85,10 +63,7 @@ def start_core(
                 raise InputError(
                     f"rank {rank} lacks {lacking[0]}: put it in a file or module, and name that in plugins"
                 )
-        replicas = Replicas(options, workers, models, kernels, ready)
-        replicas.updater = Updater(partial(on_every_rank, workers), layout.size, kind == "cuda", is_fallback)
-        # It has a core's methods, so that the loop, the server and the tools need not tell them apart.
-        return cast(EngineCore, replicas)
+        return RankWorkers(options, workers, models, kernels, ready)
     except BaseException as error:
         workers.close(error if isinstance(error, Exception) else EngineError("machine 0 was interrupted"))
         raise
@@ -123,7 +98,7 @@ def _meta_model(options: Options, choice: Choice) -> tuple[Models, Kernels]:
             f"but torch finds {torch.cuda.device_count()}"
         )
     if options.enable_hierarchical_cache or options.disaggregation_mode:
-        check_tiers(options, choice)
+        check_storage(options)
     kernels = Kernels(torch.device("cpu"), choose_dtype(options, choice.config, device), "torch")
     kernels.device, kernels.runs_on = torch.device("meta"), device
     return meta_models(options, choice, kernels), kernels

@@ -1,17 +1,15 @@
-"""A scheduler's ranks, as its core sees them: a runner, and an encoder stage, whose work is done elsewhere."""
+"""The runner of a replica whose steps run on ranks."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from tritium.batch.cache.pages import PageLedger
-from tritium.batch.media import Part
 from tritium.batch.request import Plan
 from tritium.batch.tables import Shape
 from tritium.compiler.streams import HostEvent, Stream
-from tritium.engine.core.stages.encoders import EncoderStage, Entry
-from tritium.engine.distributed.commands import GetStats, RunEncoder, RunStep, StepOutput
-from tritium.engine.distributed.plans import feature_name, plan_to_send
+from tritium.engine.distributed.commands import RunStep, StepOutput
+from tritium.engine.distributed.plans import plan_to_send
 from tritium.engine.distributed.worker_pool import WorkerPool
 from tritium.engine.worker.interface import Result
 from tritium.engine.worker.models import Models
@@ -62,10 +60,7 @@ def _merge_pieces(plan: Plan, stages: list[Result]) -> list[Piece]:
 
 
 class RemoteRunner:
-    """The `StepRunner` of one scheduler's ranks. Its own models have no weights.
-
-    A step waits here until the replica's other attention groups have planned theirs.
-    """
+    """The `StepRunner` of one scheduler's ranks. Its own models have no weights."""
 
     def __init__(self, models: Models, kernels: Kernels, workers: WorkerPool, ranks: list[int]) -> None:
         self.models = models
@@ -76,7 +71,6 @@ class RemoteRunner:
         self.workers = workers
         self.ranks = ranks
         self.leads = ranks[:: workers.layout.attention]  # the rank of each stage that answers
-        self.unsent: Result | None = None
 
     def launch(self, plan: Plan, ledgers: Sequence[PageLedger]) -> Result:
         landing = Landing()
@@ -85,39 +79,10 @@ class RemoteRunner:
         return result
 
     def finish(self, result: Result) -> None:
-        self.unsent = result
+        assert isinstance(result.landed, Landing)
+        command = RunStep(plan_to_send(result.plan), result.masks)
+        result.landed.answers = self.workers.ask(self.ranks, command, self.leads)
 
-    def send(self, plan: Plan) -> None:
-        """Send the ranks a plan: the unsent one at the agreed size, or one of padding if there was none."""
-        result = self.unsent
-        self.unsent = None
-        command = RunStep(plan_to_send(plan), result.masks if result else None)
-        answers = self.workers.ask(self.ranks, command, self.leads)
-        if result:
-            assert isinstance(result.landed, Landing)
-            result.landed.answers = answers
-
-    def stats(self, num_pages: Sequence[int]) -> dict[str, Any]:
-        answers = self.workers.ask(self.ranks, GetStats())
-        return {"ranks": {rank: answer.result() for rank, answer in zip(self.ranks, answers, strict=True)}}
-
-
-class RemoteEncoders(EncoderStage):
-    """Its entries have no values. Ranks keep them by name, and with each new one drop those that are gone here."""
-
-    def __init__(self, runner: RemoteRunner, capacity: int) -> None:
-        super().__init__(runner, capacity)
-        self.runner = runner
-
-    def _queue(self, parts: list[Part], entry: Entry, stop: int) -> None:
-        command = RunEncoder(
-            name=feature_name(*entry.key),
-            num_tokens=entry.features.shape[1],
-            start=entry.filled,
-            stop=stop,
-            parts=[part.inputs for part in parts],
-            cached_names=[feature_name(*key) for key in self.cache],
-        )
-        answers = self.runner.workers.ask(self.runner.ranks, command)
-        if failure := next(filter(None, [answer.result() for answer in answers]), None):
-            raise RuntimeError(failure)
+    def send_padding(self, plan: Plan) -> None:
+        """Have the ranks run a step without requests, so that they join the other attention groups' collectives."""
+        self.workers.ask(self.ranks, RunStep(plan_to_send(plan), None), self.leads)

@@ -65,14 +65,22 @@ class RemoteTransfers(Transfers):
         self.started += 1
 
     def export_page(self, namespace: bytes, page: Page) -> bytes:
-        """Return the sizes of the ranks' shards, and then the shards, each with its own name and checksum."""
+        """Return the sizes of the ranks' shards, and then the shards, each with its own name and checksum.
+
+        A single rank's shard stands alone, as an engine of one device sends it.
+        """
         answers = self.workers.ask(self.ranks, ExportShard(_host_page(page)))
         shards = [answer.result() for answer in answers]
+        if len(shards) == 1:
+            return shards[0]
         sizes = np.array([len(shard) for shard in shards], _SHARD_SIZE)
         return b"".join([sizes.tobytes(), *shards])
 
     def import_page(self, namespace: bytes, page: Page, encoded: bytes) -> bool:
         """Give each rank its shard of what `export_page` returned. Return whether all of them were intact."""
+        if len(self.ranks) == 1:
+            (answer,) = self.workers.ask(self.ranks, ImportShard(_host_page(page), encoded))
+            return answer.result()
         sizes = np.frombuffer(encoded, _SHARD_SIZE, len(self.ranks))
         start = sizes.nbytes
         answers = []

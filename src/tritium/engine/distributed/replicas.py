@@ -1,10 +1,12 @@
-"""The front's loop: a core for each replica or attention group, all stepped by one thread that waits for no step."""
+"""The ranks of a distributed engine, as the workers of its replicas.
+
+The driver, which is the caller's process, has every scheduler. Each replica or attention group gets a runner, an
+encoder and page movers that only send commands to its ranks.
+"""
 
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,186 +15,153 @@ import numpy as np
 
 from tritium.batch.request import Plan
 from tritium.engine.config.options import Options
-from tritium.engine.core.engine_core import MAX_STEP_RECORDS, EngineCore, StepRecord
-from tritium.engine.core.job import Job
+from tritium.engine.core.stages.encoders import EncoderRun
 from tritium.engine.distributed.agreement import agree, step_forms
-from tritium.engine.distributed.commands import Ready, RebalanceExperts
-from tritium.engine.distributed.remote import RemoteEncoders, RemoteRunner
-from tritium.engine.distributed.router import Router
+from tritium.engine.distributed.commands import CheckCanary, GetStats, Ready, RebalanceExperts, RunEncoder
+from tritium.engine.distributed.plans import feature_name
+from tritium.engine.distributed.remote import RemoteRunner
+from tritium.engine.distributed.remote_tiers import RemoteStore, RemoteTransfers
+from tritium.engine.distributed.remote_updates import on_every_rank
 from tritium.engine.distributed.worker_pool import WorkerPool
-from tritium.engine.weight_update.updater import Updater
+from tritium.engine.kv_transfer.movers import PageMovers
+from tritium.engine.weight_update.commands import UpdateCommand
+from tritium.engine.worker.kv_canary import CanaryCheck, CanaryFault
 from tritium.engine.worker.models import Models
-from tritium.errors import EngineError, InputError
+from tritium.engine.workers import ReplicaWorker, WorkerGroup
 from tritium.kernels.runtime.dispatch import Kernels
 
-_NAP_SECONDS = 0.002  # while every replica waits for its ranks; calls are served between naps
-_RANK_FIGURES = "pid", "device", "weight_bytes", "pool_bytes"
+_SUMMED_STATS = ("weight_bytes", "pool_bytes", "compiles_after_start", "experts_moved")
+_RANK_STATS = ("pid", "device", "weight_bytes", "pool_bytes")
+_STEP_FORMS = ("padded", "packed", "halves")
 
 
-class Replicas:
-    updater: Updater
+class Lockstep:
+    """The attention groups that share their MLPs, and so take each step together. Without DP attention there is one."""
+
+    def __init__(self, options: Options, pool: WorkerPool, runners: Sequence[RemoteRunner]) -> None:
+        self.options = options
+        self.pool = pool
+        self.runners = runners
+        self.num_steps = 0
+        self.step_forms = Counter[str]()
+
+    def align(self, plans: Sequence[Plan | None]) -> list[Plan | None]:
+        """Return the groups' plans at the sizes that their collectives need. A group without one is sent padding."""
+        self._rebalance_experts_if_due()
+        agreed_plans = agree(plans, self.options, self.runners[0].limits.chunk)
+        self.step_forms.update(step_forms(agreed_plans[0]))
+        self.num_steps += 1
+
+        # Every rank runs the other groups' tokens too, so it needs their LoRA adapters.
+        loads = [load for plan in agreed_plans for load in plan.loads]
+        if loads:
+            agreed_plans = [replace(plan, loads=loads) for plan in agreed_plans]
+
+        aligned_plans: list[Plan | None] = []
+        for runner, plan, agreed_plan in zip(self.runners, plans, agreed_plans, strict=True):
+            if plan is None:
+                runner.send_padding(agreed_plan)
+            aligned_plans.append(None if plan is None else agreed_plan)
+        return aligned_plans
+
+    def _rebalance_experts_if_due(self) -> None:
+        options = self.options
+        if options.enable_eplb and self.num_steps and self.num_steps % options.eplb_rebalance_num_iterations == 0:
+            ranks = [rank for runner in self.runners for rank in runner.ranks]
+            self.pool.ask(ranks, RebalanceExperts())
+
+
+class RankWorkers:
+    """The `Workers` of an engine with several devices. `ready` has what each rank said of itself at start."""
 
     def __init__(
-        self, options: Options, workers: WorkerPool, models: Models, kernels: Kernels, ready: list[Ready]
+        self, options: Options, pool: WorkerPool, models: Models, kernels: Kernels, ready: Sequence[Ready]
     ) -> None:
-        self.options, self.workers, self.lost = options, workers, workers.lost
-        self.on_settle: Callable[[Plan, StepRecord, np.ndarray], None] | None = None
-        self.end = weakref.finalize(self, workers.close)
-        self.records: deque[StepRecord] = deque(maxlen=MAX_STEP_RECORDS)
-        # The attention groups of a replica share their MLPs, so they take each step together.
-        self.teams = [
-            [self._core(RemoteRunner(models, kernels, workers, ranks), ready) for ranks in replica]
-            for replica in workers.layout.teams()
-        ]
-        self.cores = [core for team in self.teams for core in team]
-        for i, core in enumerate(self.cores):
-            core.on_settle = partial(_show_step, weakref.ref(self), i * models.limits.rows)
-        self.scheduler, self.runner = self.cores[0].scheduler, self.cores[0].runner  # for what all have in common
-        self.router, self.forms, self.team_steps = Router(self.cores), Counter[str](), [0] * len(self.teams)
+        self.pool = pool
+        self.wakeup = pool.news
+        self.lost = pool.lost
+        self.is_local = False
+        self.on_gpu = kernels.runs_on.type == "cuda"
+        self.end_ranks = weakref.finalize(self, pool.close)  # also if nothing closes the engine
 
-    @property
-    def idle(self) -> bool:
-        return all(core.idle for core in self.cores)
+        self.locksteps: list[Lockstep] = []
+        groups = []
+        for ranks_by_group in pool.layout.teams():
+            runners = [RemoteRunner(models, kernels, pool, ranks) for ranks in ranks_by_group]
+            lockstep = Lockstep(options, pool, runners)
+            self.locksteps.append(lockstep)
+            groups.append(WorkerGroup([_replica_worker(options, runner, ready) for runner in runners], lockstep.align))
+        self.groups: Sequence[WorkerGroup] = groups
 
-    @property
-    def is_serving(self) -> bool:
-        return any(core.is_serving for core in self.cores)
-
-    @property
-    def jobs(self) -> dict[Any, Job]:
-        return {request: job for core in self.cores for request, job in core.jobs.items()}
-
-    @property
-    def steps(self) -> int:
-        return sum(core.steps for core in self.cores)
-
-    def step(self) -> None:
-        self.workers.news.clear()
-        self.workers.check()
-        if not any([self._step_team(i) for i in range(len(self.teams))]) and not self.idle:  # noqa: C419
-            self.workers.news.wait(_NAP_SECONDS)
-
-    def submit(self, jobs: list[Job]) -> None:
-        """Queue all the jobs or none."""
-        for name in {name for job in jobs for name in job.names}:
-            if any(name in core.named for core in self.cores):
-                raise InputError(f"rid {name!r} belongs to a request that has not finished")
-        for job in jobs:
-            self.router.choose(job.request).accept(job)
-
-    def abort(self, jobs: Iterable[Job], message: str) -> None:
-        listed = list(jobs)
-        for core in self.cores:
-            core.abort(listed, message)
-
-    def abort_named(self, name: str) -> None:
-        self._each(lambda core: core.abort_named(name))
-
-    def refuse(self, reason: str | None) -> None:
-        self._each(lambda core: core.refuse(reason))
-
-    def hold(self, aborts: bool) -> None:
-        self._each(lambda core: core.hold(aborts))
-
-    def let_in(self) -> None:
-        self._each(EngineCore.let_in)
-
-    def empty_device(self) -> None:
-        self._each(EngineCore.empty_device)
-
-    def forget_weights(self, successor: list[Any]) -> None:
-        self._each(lambda core: core.forget_weights(successor))
-
-    def drain(self) -> None:
-        self._each(EngineCore.drain)
-
-    def last_writes(self) -> list[Future[None]]:
-        return [write for writes in self._each(EngineCore.last_writes) for write in writes]
-
-    def flush(self) -> bool:
-        return all(self._each(EngineCore.flush))
-
-    def close(self) -> None:
-        with ExitStack() as stack:
-            stack.callback(self.end)
-            for core in self.cores:
-                stack.enter_context(suppress(EngineError))  # without ranks, there is nothing left to finish
-                stack.callback(core.close)
+    def update_weights(self, command: UpdateCommand) -> list[Any]:
+        return on_every_rank(self.pool, command)
 
     def stats(self) -> dict[str, Any]:
-        """Sums, but for what is the same everywhere."""
-        groups = self._each(EngineCore.stats)
-        ranks = dict(sorted(pair for group in groups for pair in group.pop("ranks").items()))
-        figures, leads = (
-            list(ranks.values()),
-            [ranks[rank] for rank in range(0, len(ranks), self.workers.layout.attention)],
-        )
-        merged, verified = (
-            _summed(groups),
-            sum(int(core.draft_policy.total[1:].sum()) for core in self.cores if core.draft_policy),
-        )
-        merged |= {
-            name: sum(each[name] for each in figures)
-            for name in ("weight_bytes", "pool_bytes", "compiles_after_start", "experts_moved")
+        """Return the ranks' statistics: sums, except for what several ranks count alike."""
+        layout = self.pool.layout
+        by_rank = [answer.result() for answer in self.pool.ask(range(layout.size), GetStats())]
+        stats: dict[str, Any] = {name: sum(rank[name] for rank in by_rank) for name in _SUMMED_STATS}
+        stats["ranks"] = [{name: rank[name] for name in _RANK_STATS} for rank in by_rank]
+
+        first_ranks = [runner.ranks[0] for lockstep in self.locksteps for runner in lockstep.runners]
+        stats["graph_replays"] = sum(by_rank[rank]["graph_replays"] for rank in first_ranks)
+        expert_loads = [rank["expert_load"] for rank in by_rank[:: layout.attention]]
+        stats["expert_load"] = np.sum(expert_loads, 0).tolist()
+        for name in ("kernels", "tuning"):
+            stats[name] = {}
+            for rank in reversed(by_rank):  # where ranks differ, the first one's choice is shown
+                stats[name] |= rank[name]
+        stats["step_forms"] = {
+            form: sum(lockstep.step_forms[form] for lockstep in self.locksteps) for form in _STEP_FORMS
         }
-        return merged | {
-            "accept_length": 1 + merged["accepted_tokens"] / max(verified, 1),
-            "graph_replays": sum(ranks[core.runner.ranks[0]]["graph_replays"] for core in self.cores),  # type: ignore[attr-defined]
-            "expert_load": np.sum([each["expert_load"] for each in leads], 0).tolist(),
-            **{name: {k: v for each in figures[::-1] for k, v in each[name].items()} for name in ("kernels", "tuning")},
-            "ranks": [{name: each[name] for name in _RANK_FIGURES} for each in figures],
-            "steps_by_group": [core.steps for core in self.cores],
-            "step_forms": {form: self.forms[form] for form in ("padded", "packed", "halves")},
-        }
+        return stats
 
-    def _each(self, work: Callable[[EngineCore], Any]) -> list[Any]:
-        return [work(core) for core in self.cores]
-
-    def _step_team(self, index: int) -> bool:
-        """Whether it launched a step."""
-        team = self.teams[index]
-        for core in team:
-            core.settle_landed()
-        if any(core.must_wait for core in team):
-            return False
-        for core in team:
-            core.step(waits=False)
-        runners: list[Any] = [core.runner for core in team]
-        if not any(plans := [runner.unsent and runner.unsent.plan for runner in runners]):
-            return False
-        agreed = agree(plans, self.options, self.scheduler.limits.chunk)
-        for runner, plan in zip(runners, agreed, strict=True):
-            runner.send(plan)
-        self.forms.update(step_forms(agreed[0]))
-        self.team_steps[index] += 1
-        if self.options.enable_eplb and self.team_steps[index] % self.options.eplb_rebalance_num_iterations == 0:
-            self.workers.ask((rank for runner in runners for rank in runner.ranks), RebalanceExperts())
-        return True
-
-    def _core(self, runner: RemoteRunner, ready: list[Ready]) -> EngineCore:
-        options, first = self.options, ready[runner.ranks[0]]
-        core = EngineCore(options, runner, first.num_pages)
-        core.records = self.records
-        if core.encoders:
-            core.encoders = RemoteEncoders(runner, core.encoders.capacity)
-        if first.identity:
-            from tritium.engine.distributed.remote_tiers import RemoteStore, RemoteTransfers
-
-            sizes = np.array([ready[rank].host_page_bytes for rank in runner.ranks])
-            transfers = RemoteTransfers(runner, first.host_pages, sizes.sum(0).tolist())
-            store = RemoteStore(runner, int(sizes.max())) if first.has_store else None
-            core.add_tiers(options, (transfers, store), first.identity)
-        return core
+    def close(self) -> None:
+        self.end_ranks()
 
 
-def _show_step(owner: "weakref.ref[Replicas]", first_row: int, plan: Plan, record: StepRecord, sampled: Any) -> None:
-    """Whoever watches the steps sees one table, with each group's rows after the last one's."""
-    if (replicas := owner()) and replicas.on_settle:
-        admissions = [each._replace(row=each.row + first_row) for each in plan.admissions]
-        replicas.on_settle(replace(plan, rows=plan.rows + first_row, admissions=admissions), record, sampled)
+def _replica_worker(options: Options, runner: RemoteRunner, ready: Sequence[Ready]) -> ReplicaWorker:
+    """Return the parts through which a replica reaches the ranks of its runner."""
+    return ReplicaWorker(
+        runner,
+        ready[runner.ranks[0]].num_pages,
+        encode=partial(_encode_on_ranks, runner) if runner.model.features else None,
+        check_canary=partial(_check_canary_on_ranks, runner) if options.enable_kv_canary else None,
+        page_movers=_remote_page_movers(runner, [ready[rank] for rank in runner.ranks]),
+    )
 
 
-def _summed(figures: list[Any]) -> Any:
-    if isinstance(first := figures[0], dict):
-        return {name: _summed([each[name] for each in figures]) for name in first}
-    return None if first is None else sum(figures)
+def _encode_on_ranks(runner: RemoteRunner, run: EncoderRun) -> None:
+    """Have a replica's ranks run the encoder. They keep the features by name; the driver's entries have no values."""
+    command = RunEncoder(
+        name=feature_name(*run.entry.key),
+        num_tokens=run.entry.features.shape[1],
+        start=run.start,
+        stop=run.stop,
+        parts=run.inputs,
+        cached_names=[feature_name(*key) for key in run.cached_keys],
+    )
+    failures = [answer.result() for answer in runner.workers.ask(runner.ranks, command)]
+    for failure in failures:
+        if failure:
+            raise RuntimeError(failure)
+
+
+def _check_canary_on_ranks(runner: RemoteRunner, check: CanaryCheck) -> list[CanaryFault]:
+    """Have each of a replica's ranks check its own shard of the KV cache, and return the faults of all."""
+    faults = []
+    for rank, answer in zip(runner.ranks, runner.workers.ask(runner.ranks, CheckCanary(check)), strict=True):
+        for fault in answer.result().faults:
+            faults.append(CanaryFault(fault.row, f"on rank {rank}, {fault.description}"))
+    return faults
+
+
+def _remote_page_movers(runner: RemoteRunner, ready: Sequence[Ready]) -> PageMovers | None:
+    """Return movers for the ranks that said `ready`, or None if their pages never leave the device."""
+    first = ready[0]
+    if first.identity is None:
+        return None
+    shard_bytes = np.array([rank.host_page_bytes for rank in ready])  # [ranks, cache groups]
+    transfers = RemoteTransfers(runner, first.host_pages, shard_bytes.sum(0).tolist())
+    store = RemoteStore(runner, int(shard_bytes.max())) if first.has_store else None
+    return PageMovers(transfers, store, first.identity)

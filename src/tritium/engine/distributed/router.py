@@ -1,45 +1,57 @@
-"""Chooses a request's replica or attention group, by the prefix that each has and by its load."""
+"""Cache-aware routing: chooses a request's replica by the prefix that each replica has, and by its load."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from weakref import WeakValueDictionary
 
+from tritium.batch.cache.tiers.host import HostTier
 from tritium.batch.request import Request
-from tritium.engine.core.engine_core import EngineCore
+from tritium.engine.core.replica import Replica
 
-# What one more open request costs its neighbours, as a share of computing a newcomer's prompt; and at least in tokens.
-_CROWDING, _LEAST_TOKENS = 1 / 8, 4
+# What each open request of a replica costs a newcomer, in tokens: a share of its prompt, and at least a few.
+_LOAD_SHARE = 1 / 8
+_MIN_LOAD_TOKENS = 4
 
 
 class Router:
-    """A whole hit outweighs eight more open requests. Without one, the group with the fewest gets the request."""
+    """Sends each request to the replica where it costs least.
 
-    def __init__(self, cores: Sequence[EngineCore]) -> None:
-        self.cores, self.turn = cores, 0
-        # The pages that open requests are about to compute, so that a burst with one prefix stays together.
-        self.promised = [WeakValueDictionary[bytes, Request]() for _ in cores]
+    A hit on the whole prompt outweighs eight more open requests. Without any hit, the replica with the fewest gets the
+    request, and equals take turns.
+    """
 
-    def choose(self, request: Request) -> EngineCore:
-        if len(self.cores) == 1:
-            return self.cores[0]
-        scheduler, count = self.cores[0].scheduler, len(self.cores)
+    def __init__(self, replicas: Sequence[Replica]) -> None:
+        self.replicas = replicas
+        self.next_index = 0  # the replica that wins a tie
+        # The pages that each replica's open requests are about to compute, so a burst with one prefix stays together.
+        self.promised_pages = [WeakValueDictionary[bytes, Request]() for _ in replicas]
+
+    def choose(self, request: Request) -> Replica:
+        """Return the replica for a new request."""
+        num_replicas = len(self.replicas)
+        if num_replicas == 1:
+            return self.replicas[0]
+        scheduler = self.replicas[0].scheduler
         keys = scheduler.prefix_keys(request, request.reusable_len)
-        crowding = max(_CROWDING * len(request.tokens), _LEAST_TOKENS)
+        load_tokens = max(_LOAD_SHARE * len(request.tokens), _MIN_LOAD_TOKENS)
 
-        def cost(i: int) -> float:
-            return crowding * len(self.cores[i].jobs) - scheduler.limits.page_size * self._hit(i, keys)
+        def cost(index: int) -> float:
+            hit_tokens = scheduler.limits.page_size * self._count_hit_pages(index, keys)
+            return load_tokens * len(self.replicas[index].jobs) - hit_tokens
 
-        best = min(((self.turn + i) % count for i in range(count)), key=cost)  # equals take turns
-        self.turn = best + 1
-        self.promised[best].update(dict.fromkeys(keys, request))
-        return self.cores[best]
+        candidates = [(self.next_index + offset) % num_replicas for offset in range(num_replicas)]
+        best = min(candidates, key=cost)
+        self.next_index = best + 1
+        self.promised_pages[best].update(dict.fromkeys(keys, request))
+        return self.replicas[best]
 
-    def _hit(self, i: int, keys: Sequence[bytes]) -> int:
-        core, promised = self.cores[i], self.promised[i]
-        ledger = max(core.scheduler.growing, key=lambda each: each.reach)
-        tier = core.tiers.groups[core.scheduler.growing.index(ledger)] if core.tiers else None
-
-        def has(key: bytes) -> bool:
-            return key in ledger.tree.pages or bool(tier and tier.has(key)) or promised.get(key) in core.jobs
-
-        return sum(1 for _ in takewhile(has, keys))
+    def _count_hit_pages(self, index: int, keys: Sequence[bytes]) -> int:
+        """Return how many leading keys a replica has on its device or host, or is about to compute."""
+        replica = self.replicas[index]
+        promised_pages = self.promised_pages[index]
+        ledger = max(replica.scheduler.growing, key=lambda ledger: ledger.reach)  # the group that keeps the most
+        host_tier = ledger.below if isinstance(ledger.below, HostTier) else None
+        for num_hit, key in enumerate(keys):
+            is_cached = host_tier.has(key) if host_tier else key in ledger.tree.pages
+            if not is_cached and promised_pages.get(key) not in replica.jobs:
+                return num_hit
+        return len(keys)

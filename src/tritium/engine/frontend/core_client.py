@@ -87,4 +87,4 @@ class CoreClient:
     def trace(self, trace: TokenTrace | None) -> Future[None]:
         """Add every step that settles from here on to `trace`. None ends the tracing."""
         watcher = trace.add_step if trace else None
-        return self._thread.call(lambda core: setattr(core, "on_settle", watcher))
+        return self._thread.call(lambda core: core.watch_steps(watcher))

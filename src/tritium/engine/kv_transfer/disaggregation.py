@@ -1,16 +1,20 @@
-"""Prefill/decode disaggregation. The same request comes to both engines, and they meet in its room.
+"""Prefill/decode disaggregation. The same request comes to both engines, and they meet in its `bootstrap_room`.
 
-1. Decode says who it is and which prompt it has. Prefill checks that both are its own.
+1. Decode says which model and which prompt it has. Prefill checks that both are its own.
 2. Decode reserves host pages, and names those that it lacks. Only then does prefill begin.
-3. Prefill sends the first token, what was read out, and the pages.
-4. Decode goes on as a retracted request would, with a prefix hit on them.
+3. Prefill sends the first token, what was read out with it, and the pages.
+4. Decode goes on as a retracted request would, with a prefix hit on those pages.
+
+Each replica has a `Handover`, and all of an engine's share its `Exchange`. So the two sides may route a request to any
+of their replicas.
 """
 
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
-from typing import Any, Protocol, TypeVar
+from http import HTTPStatus
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,110 +24,133 @@ from tritium.batch.cache.tiers.hierarchy import Claim, Page
 from tritium.batch.cache.tiers.page_format import FORMAT
 from tritium.batch.request import Request
 from tritium.engine.config.options import Options
-from tritium.engine.core.job import Job
+from tritium.engine.core.admission import StageOutcome
+from tritium.engine.core.job import Job, Room
+from tritium.engine.kv_transfer.flows import Condition, Flow
+from tritium.engine.kv_transfer.identity import peer_identity, peer_namespace
 from tritium.engine.kv_transfer.link import Exchange, Link, LinkError
+from tritium.engine.kv_transfer.prefetch import Prefetcher
 from tritium.engine.kv_transfer.protocol import KVPage, PagesNeeded, PrefillOutput, Received
-from tritium.engine.kv_transfer.stage import Flow, Tiers
-from tritium.engine.worker.readout import Piece
+from tritium.engine.kv_transfer.tiers import CacheTiers
 
-Made = TypeVar("Made")
-
-
-class Owner(Protocol):
-    def queue(self, request: Request) -> None: ...
-
-    def update(self, job: Job) -> None: ...
-
-    def fail(self, job: Job, message: str) -> None: ...
+Value = TypeVar("Value")
+# What must be undone once the link has closed, and so no longer touches any page.
+Cleanups = list[Callable[[], None]]
 
 
 class Handover:
-    def __init__(self, options: Options, tiers: Tiers, owner: Owner) -> None:
-        self.tiers, self.owner, self.gives = tiers, owner, options.disaggregation_mode == "prefill"
-        address = options.disaggregation_bootstrap_host or "127.0.0.1", options.disaggregation_bootstrap_port
-        self.exchange = Exchange(address if self.gives else None, options.disaggregation_timeout)
-        self.counts, self.promised = tiers.counts["peer"], 0  # host pages that running prompts will need
+    """One replica's side of each hand-over, as a flow of its `PageStage`."""
 
-    def flow(self, job: Job) -> Flow[None]:
-        link, cleanups = Link(self.exchange), list[Callable[[], None]]()
-        reason: str | None = "its request was aborted"
+    def __init__(self, options: Options, tiers: CacheTiers, prefetcher: Prefetcher, exchange: Exchange) -> None:
+        self.is_prefill = options.disaggregation_mode == "prefill"
+        self.tiers = tiers
+        self.prefetcher = prefetcher
+        self.exchange = exchange
+        self.counts = tiers.counts["peer"]
+        self.promised_pages = 0  # the host pages that running prompts will need for sending
+
+    def __call__(self, job: Job) -> Flow[None]:
+        """Take a job through its hand-over. If that fails, tell the peer why, and abort the job."""
+        assert job.room
+        link = Link(self.exchange)
+        cleanups: Cleanups = []
+        run_side = self._run_prefill_side if self.is_prefill else self._run_decode_side
+        failure: str | None = "its request was aborted"  # unless the flow gets further
         try:
-            yield from (self._give if self.gives else self._take)(job, link, cleanups)
-            reason = None
+            yield from run_side(job, job.room, link, cleanups)
+            failure = None
         except LinkError as error:
-            reason = str(error)
+            failure = str(error)
             self.counts["errors"] += 1
-            assert job.room
-            self.owner.fail(job, f"the hand-over in bootstrap_room {job.room.number} failed: {error}")
         finally:
-            self.tiers.afterwards(link.close(reason), lambda: [cleanup() for cleanup in cleanups])
+            self.tiers.flows.clean_up_after(link.close(failure), partial(_run_all, cleanups))
+        if failure is not None:
+            message = f"the hand-over in bootstrap_room {job.room.number} failed: {failure}"
+            yield StageOutcome(job.request, message, HTTPStatus.SERVICE_UNAVAILABLE.value)
 
-    def close(self) -> None:
-        for request in list(self.tiers.flows):
-            self.tiers.release(request)
-        self.exchange.close()
+    def _run_prefill_side(self, job: Job, room: Room, link: Link, cleanups: Cleanups) -> Flow[None]:
+        """Wait for the decode side, run the prompt, and send the first token and the pages."""
+        request = job.request
+        tiers = self.tiers
+        meeting = self._meet_decode_side(link, room, self._facts(request), self._prompt_keys(request))
+        needed_keys = yield from self._await(link, meeting)
+        yield from self.prefetcher.prefetch(request)
+        yield from self._promise_pages(link, max(map(len, needed_keys)), cleanups)
 
-    def _give(self, job: Job, link: Link, cleanups: list[Callable[[], None]]) -> Flow[None]:
-        request, tiers = job.request, self.tiers
-        needed = yield from self._ask(link, self._hear_wishes(job, link, self._hello(request), self._keys(request)))
-        yield from tiers.prefetch(request)
-        # Prompts run no faster than their pages leave.
-        count, room = max(map(len, needed)), min(len(tier.memory) for tier in tiers.groups)
-        yield from self._unless_interrupted(link, lambda: not self.promised or self.promised + count <= room)
-        self.promised += count
-        cleanups.append(lambda: setattr(self, "promised", self.promised - count))
         request.params = replace(request.params, max_new_tokens=min(request.params.max_new_tokens, 1))
-        job.is_withheld = True
-        self.owner.queue(request)
-        yield from self._unless_interrupted(link, lambda: request.finish_reason)
+        yield StageOutcome(request, withholds=True)
+        yield from self._wait_unless_interrupted(link, lambda: request.finish_reason)
 
-        claim = Claim(tiers.groups, needed)
+        claim = Claim(tiers.groups, needed_keys)
         cleanups.append(claim.release)
         pages = claim.hold()
-        yield from tiers.copies_landed()
-        yield from self._ask(link, self._send(link, job.output(0), request.cached_tokens, list(job.pieces), pages))
-        # The decode engine reports the prompt's logprobs. A router would put ours before them.
-        job.pieces, job.is_withheld = [piece for piece in job.pieces if piece.kind != "input"], False
-        self.owner.update(job)
+        yield from tiers.wait_for_copies()
+        page_names = [(page.group, page.key) for page in pages]
+        output = PrefillOutput(job.output(0), request.cached_tokens or 0, list(job.pieces), page_names)
+        yield from self._await(link, self._send_prefill(link, output, pages))
 
-    def _take(self, job: Job, link: Link, cleanups: list[Callable[[], None]]) -> Flow[None]:
-        request, tiers, filled = job.request, self.tiers, set[tuple[int, bytes]]()
-        assert job.room
-        yield from self._ask(link, link.dial(job.room, self._hello(request)))
-        keys = self._keys(request) if request.params.max_new_tokens > 1 else []
-        tiers.line.append(request)
+        # The decode engine reports the prompt's logprobs. A router would put this side's before them.
+        job.pieces = [piece for piece in job.pieces if piece.kind != "input"]
+        yield StageOutcome(request)
+
+    def _promise_pages(self, link: Link, num_pages: int, cleanups: Cleanups) -> Flow[None]:
+        """Wait until the host's pools have room for a prompt's pages, so that prompts run no faster than they leave."""
+        pool_pages = min(len(tier.memory) for tier in self.tiers.groups)
+
+        def has_room() -> bool:
+            return not self.promised_pages or self.promised_pages + num_pages <= pool_pages
+
+        def withdraw() -> None:
+            self.promised_pages -= num_pages
+
+        yield from self._wait_unless_interrupted(link, has_room)
+        self.promised_pages += num_pages
+        cleanups.append(withdraw)
+
+    def _run_decode_side(self, job: Job, room: Room, link: Link, cleanups: Cleanups) -> Flow[None]:
+        """Reserve host pages, have the prefill side fill them, and continue the request from its first token."""
+        request = job.request
+        tiers = self.tiers
+        yield from self._await(link, link.dial(room, self._facts(request)))
+        keys = self._prompt_keys(request) if request.params.max_new_tokens > 1 else []
+        tiers.claim_queue.append(request)
         try:
-            claim = yield from tiers.claim(request, tiers.hierarchy.needed(keys), link.is_interrupted)
+            claim = yield from tiers.claim(request, keys, link.is_interrupted)
         finally:
-            tiers.line.remove(request)
-        before, pages = tiers.hierarchy.depth(keys), claim.reserve()
-        cleanups.append(land := partial(claim.land, pages, filled))
-        first, cached_tokens, pieces = yield from self._ask(link, self._receive(link, request, keys, pages, filled))
-        cleanups.remove(land)
-        land()
-        tiers.visits[request].gains["peer"] += max(tiers.hierarchy.depth(keys) - before, 0)
+            tiers.claim_queue.remove(request)
 
-        request.tokens = np.append(request.tokens, first).astype(np.int32)
-        request.cached_tokens, request.unread_from, job.pieces = cached_tokens, request.prompt_len, pieces
-        if first and first[0] in request.params.stop_token_ids:
-            request.finish_reason = {"type": "stop", "matched": first[0]}
-        elif len(first) == request.params.max_new_tokens:
-            request.finish_reason = {"type": "length", "length": len(first)}
-        self.owner.update(job)
-        if not request.finish_reason:
-            self.owner.queue(request)
+        depth_before = tiers.hierarchy.depth(keys)
+        pages = claim.reserve()
+        filled: set[tuple[int, bytes]] = set()
+        land_pages = partial(claim.land, pages, filled)
+        cleanups.append(land_pages)
+        output = yield from self._await(link, self._receive_prefill(link, request, keys, pages, filled))
+        cleanups.remove(land_pages)
+        land_pages()
+        tiers.note_gain(request, "peer", tiers.hierarchy.depth(keys) - depth_before)
 
-    def _keys(self, request: Request) -> list[bytes]:
+        _continue_from(job, output)
+        yield StageOutcome(request)
+
+    def _prompt_keys(self, request: Request) -> list[bytes]:
         return self.tiers.scheduler.prefix_keys(request, request.prompt_len)
 
-    def _hello(self, request: Request) -> dict[str, Any]:
-        (prompt,) = page_keys(replace(request, page_keys=[]), request.tokens, request.prompt_len)
-        asked = repr((request.readout, bool(request.params.max_new_tokens))).encode()
-        facts = {"prompt or adapter": prompt.hex(), "logprob or output arguments": sha256(asked).hexdigest()}
-        return {"format": FORMAT, "kv_cache_dtype": None, **self.tiers.identity, **facts}
+    def _facts(self, request: Request) -> dict[str, Any]:
+        """Return all that the two sides must agree on. The names are what an error shows."""
+        (prompt_key,) = page_keys(replace(request, page_keys=[]), request.tokens, request.prompt_len)
+        arguments = repr((request.readout, bool(request.params.max_new_tokens))).encode()
+        return {
+            "format": FORMAT,
+            "kv_cache_dtype": None,  # an identity has this key only for FP8
+            **peer_identity(self.tiers.identity),
+            "prompt or adapter": prompt_key.hex(),
+            "logprob or output arguments": sha256(arguments).hexdigest(),
+        }
 
-    def _ask(self, link: Link, work: Coroutine[Any, Any, Made]) -> Flow[Made]:
-        yield from self.tiers.until([future := link.run(work)])
+    def _await(self, link: Link, coroutine: Coroutine[Any, Any, Value]) -> Flow[Value]:
+        """Run a coroutine on the exchange's thread, and return its result. Any failure becomes a `LinkError`."""
+        future = link.run(coroutine)
+        yield from self.tiers.flows.wait_for([future])
         try:
             return future.result()
         except LinkError:
@@ -133,45 +160,80 @@ class Handover:
         except Exception as error:
             raise LinkError(f"the peer's message is not understood ({type(error).__name__})") from None
 
-    def _unless_interrupted(self, link: Link, can_go_on: Callable[[], object]) -> Flow[None]:
-        yield lambda: can_go_on() or link.is_interrupted()
+    def _wait_unless_interrupted(self, link: Link, condition: Condition) -> Flow[None]:
+        """Wait for a condition, at a time when the peer speaks only to give up."""
+        yield lambda: condition() or link.is_interrupted()
         if link.is_interrupted():
-            yield from self._ask(link, link.raise_interruption())
+            yield from self._await(link, link.raise_interruption())
 
     # The rest runs on the exchange's thread.
 
-    async def _hear_wishes(self, job: Job, link: Link, own: dict[str, Any], keys: list[bytes]) -> list[list[bytes]]:
-        assert job.room
-        await link.accept(job.room, own)
-        columns = (await link.receive(PagesNeeded)).columns
-        return [[keys[column] for column in sorted({*columns[group]})] for group in range(len(self.tiers.groups))]
+    async def _meet_decode_side(
+        self, link: Link, room: Room, facts: dict[str, Any], keys: list[bytes]
+    ) -> list[list[bytes]]:
+        """Wait for a decode side that has the same facts. Return the keys that it needs, for each cache group."""
+        await link.accept(room, facts)
+        needed = await link.receive(PagesNeeded)
+        needed_keys = []
+        for group in range(len(self.tiers.groups)):
+            columns = sorted(set(needed.columns[group]))
+            needed_keys.append([keys[column] for column in columns])
+        return needed_keys
 
-    async def _send(self, link: Link, first: list[int], cached: Any, pieces: list[Piece], pages: list[Page]) -> None:
-        await link.send(PrefillOutput(first, cached, pieces, [(page.group, page.key) for page in pages]))
+    async def _send_prefill(self, link: Link, output: PrefillOutput, pages: list[Page]) -> None:
+        """Send the output and each page, and wait until the decode side has them."""
+        await link.send(output)
+        page_namespace = peer_namespace(self.tiers.identity)
         for page in pages:
-            encoded = self.tiers.transfers.export_page(self.tiers.namespace, page)
+            encoded = self.tiers.transfers.export_page(page_namespace, page)
             await link.send(KVPage(encoded))
             self.counts["bytes_written"] += len(encoded)
         await link.receive(Received)
 
-    async def _receive(
+    async def _receive_prefill(
         self, link: Link, request: Request, keys: Sequence[bytes], pages: list[Page], filled: set[tuple[int, bytes]]
-    ) -> tuple[list[int], int, list[Piece]]:
-        column, wanted = {key: i for i, key in enumerate(keys)}, {(each.group, each.key): each for each in pages}
-        columns = [[column[each.key] for each in pages if each.group == g] for g in range(len(self.tiers.groups))]
+    ) -> PrefillOutput:
+        """Ask for these empty pages and receive the prefill. Each page that arrives intact is added to `filled`."""
+        column_of = {key: column for column, key in enumerate(keys)}
+        columns: list[list[int]] = [[] for _ in self.tiers.groups]
+        for page in pages:
+            columns[page.group].append(column_of[page.key])
         if link.is_interrupted():
             await link.raise_interruption()
         await link.send(PagesNeeded(columns))
+
         output = await link.receive(PrefillOutput)
-        for group, key in output.pages:
-            page = wanted.pop((group, key))
-            encoded = (await link.receive(KVPage)).encoded
-            if self.tiers.transfers.import_page(self.tiers.namespace, page, encoded):
-                filled.add(page[:2])
-            self.counts["bytes_read"] += len(encoded)
-        self.counts["errors"] += len(pages) - len(filled)  # they are computed here
-        first = values.token_ids("first", output.first_token_ids, self.tiers.scheduler.limits.vocab_size)
-        if len(first) != min(request.params.max_new_tokens, 1):
+        awaited_pages = {(page.group, page.key): page for page in pages}
+        page_namespace = peer_namespace(self.tiers.identity)
+        for page_name in output.pages:
+            page = awaited_pages.pop(page_name)
+            message = await link.receive(KVPage)
+            if self.tiers.transfers.import_page(page_namespace, page, message.encoded):
+                filled.add(page_name)
+            self.counts["bytes_read"] += len(message.encoded)
+        self.counts["errors"] += len(pages) - len(filled)  # this side computes them itself
+
+        first_tokens = values.token_ids("first", output.first_token_ids, self.tiers.scheduler.limits.vocab_size)
+        if len(first_tokens) != min(request.params.max_new_tokens, 1):
             raise LinkError("the peer sent no first token")
         await link.send(Received())
-        return first, output.cached_tokens, output.pieces
+        return output
+
+
+def _continue_from(job: Job, output: PrefillOutput) -> None:
+    """Put a job in the state that it would have after its own prefill, which may have finished it."""
+    request = job.request
+    first_tokens = output.first_token_ids
+    request.tokens = np.append(request.tokens, first_tokens).astype(np.int32)
+    request.cached_tokens = output.cached_tokens
+    request.unread_from = request.prompt_len
+    job.pieces = output.pieces
+    if first_tokens and first_tokens[0] in request.params.stop_token_ids:
+        request.finish_reason = {"type": "stop", "matched": first_tokens[0]}
+    elif len(first_tokens) == request.params.max_new_tokens:
+        request.finish_reason = {"type": "length", "length": len(first_tokens)}
+
+
+def _run_all(cleanups: Cleanups) -> None:
+    for cleanup in cleanups:
+        cleanup()

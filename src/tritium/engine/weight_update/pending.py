@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritium.engine.kv_transfer.settings import digest, hash_tensor
+from tritium.engine.kv_transfer.identity import digest, hash_tensor
 from tritium.engine.weight_update.matching import Match
 from tritium.engine.weight_update.staging import Staging
 from tritium.models.loading.stored import Stored

@@ -6,7 +6,7 @@ from typing import Protocol, assert_never
 import torch
 
 from tritium.engine.config.options import Options
-from tritium.engine.kv_transfer.settings import hash_weights
+from tritium.engine.kv_transfer.identity import hash_weights
 from tritium.engine.weight_update.commands import (
     CaptureGraphs,
     Commit,

@@ -52,6 +52,3 @@ class StepRunner(Protocol):
 
     def finish(self, result: Result) -> None:
         """Queue the step's sampling, under `result.masks` if it has any, and the copies back to the host."""
-
-    def stats(self, num_pages: Sequence[int]) -> dict[str, Any]:
-        """Return the worker's part of the engine's statistics."""

@@ -15,7 +15,8 @@ from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream, stream_for
 from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import choose_device
-from tritium.engine.kv_transfer.settings import check_tiers, identity
+from tritium.engine.kv_transfer.identity import page_identity
+from tritium.engine.kv_transfer.settings import check_storage
 from tritium.engine.worker.assembly import build_runner, needs_warm_up
 from tritium.engine.worker.kv_pool import pool_pages
 from tritium.engine.worker.layer_runner import EAGER
@@ -54,7 +55,7 @@ def start_runner(
     """
     config, device = choice.config, choose_device(options.device)
     if has_tiers := options.enable_hierarchical_cache or options.disaggregation_mode:
-        check_tiers(options, choice)
+        check_storage(options)
     stream = stream or stream_for(device)
     kernels = Kernels(
         device,
@@ -95,7 +96,7 @@ def start_runner(
     if buckets.shapes() and not runner.graphs:
         _log.warning("CUDA graphs are off: the torch implementations read lengths on the host")
     sources = [choice, models.speculation.source] if models.speculation and models.speculation.source else [choice]
-    return runner, num_pages, identity(options, runner, sources) if has_tiers else None
+    return runner, num_pages, page_identity(options, runner, sources) if has_tiers else None
 
 
 def compile_kernels(runner: Runner) -> None:

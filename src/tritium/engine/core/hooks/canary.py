@@ -1,104 +1,86 @@
-"""`enable_kv_canary`: each slot has a tag, and after each step every slot that it read must still match its own.
+"""The core's half of `enable_kv_canary`: after each step, every slot that it read must still match its tag.
 
-A tag is what the slot was written for, and a checksum of its keys and values in all layers. Tags are one more layer of
-their cache group, so they follow a page through every tier. Slots are found through the device's page table, as
-attention finds them, and what they should hold comes from the host's copy of the request.
+The core says what the slots should hold, from the scheduler's copy of each request. The workers keep the tags and
+compare: see engine/worker/kv_canary.py.
 """
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from tritium.batch.scheduler import Scheduler
+from tritium.engine.core.step_hook import ReplicaControl, StepHook
 from tritium.engine.worker.interface import Result
-from tritium.engine.worker.kv_cache import CacheLayer
-from tritium.engine.worker.runner import Runner
+from tritium.engine.worker.kv_canary import CanaryCheck, CanaryFault, SlotReads
 
-_TOKEN, _POSITION, _CONTEXT = range(3)  # a tag's words; the checksum is last
-_SLICE_SLOTS = 2048
-_MIXER = 0x1E3779B97F4A7C15
+_log = logging.getLogger("tritium")
 
 
-class Canary:
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
-        self.runner, self.scheduler, self.faults = runner, scheduler, 0
-        self.device, self.page_size = runner.kernels.device, scheduler.limits.page_size
-        shapes = ((ledger.num_pages + 1, self.page_size, 4) for ledger in scheduler.ledgers)
-        self.tags = [torch.full(shape, -1, dtype=torch.int64, device=self.device) for shape in shapes]
-        self.layers: list[CacheLayer] = [CacheLayer(group, (tags,)) for group, tags in enumerate(self.tags)]
+class Canary(StepHook):
+    """Aborts the requests that have read a wrong slot. The replica must have one step in flight at a time.
 
-    def check(self, result: Result) -> Iterator[tuple[int, str]]:
-        """For a step that has landed and is not settled yet, with none behind it: the rows at fault, and how."""
-        reads = list(self._reads(result))
-        for _, group, slots, expected, fresh in reads:  # rows share pages within a step, so all writes come first
-            written = torch.cat([expected[fresh:], self._checksums(group, slots[fresh:])[:, None]], 1)
-            self.tags[group].flatten(0, 1)[slots[fresh:]] = written
-        faults: dict[int, str] = {}
-        for entry, group, slots, expected, fresh in reads:
-            if fault := self._misplaced(result, entry, group, slots[fresh:]) or self._mismatch(group, slots, expected):
-                faults.setdefault(int(result.plan.rows[entry]), f"in cache group {group}, {fault}")
-        self.faults += len(faults)
-        yield from faults.items()
+    `check` has every device of the replica compare its tags, and returns the faults that they found.
+    """
 
-    def _reads(self, result: Result) -> Iterator[tuple[int, int, Tensor, Tensor, int]]:
-        """(entry, group, its slots, what they should hold, where those that this step wrote begin)."""
-        plan, scheduler = result.plan, self.scheduler
-        sources = {each.row: len(each.source_slots) for each in plan.admissions if each.source_slots is not None}
+    def __init__(self, scheduler: Scheduler, check: Callable[[CanaryCheck], list[CanaryFault]]) -> None:
+        self.scheduler = scheduler
+        self.check = check
+        self.num_faults = 0
+
+    def before_settle(self, result: Result, replica: ReplicaControl) -> None:
+        """Check the step's reads, so that a token computed from a wrong slot reaches no caller."""
+        first_faults: dict[int, str] = {}
+        for fault in self.check(CanaryCheck(list(self._list_reads(result)), result.shape)):
+            first_faults.setdefault(fault.row, fault.description)
+        self.num_faults += len(first_faults)
+
+        for row, description in first_faults.items():
+            self.scheduler.failed[row] = True  # so that its pages leave the cache
+            if self.scheduler.live[row]:
+                job = replica.jobs[self.scheduler.requests[row]]
+                message = f"the KV canary failed for request {job.names[-1]!r}: {description}"
+                _log.error(message)
+                replica.abort_job(job, message, HTTPStatus.SERVICE_UNAVAILABLE.value)
+
+    def stats(self) -> dict[str, Any]:
+        return {"canary_faults": self.num_faults}
+
+    def _list_reads(self, result: Result) -> Iterator[SlotReads]:
+        """Yield what each row of a step has read in each cache group."""
+        plan = result.plan
+        scheduler = self.scheduler
+        # A step with drafts moves its accepted tokens afterwards. Between the parts of a split prefill, other steps
+        # overwrite the list of slots.
+        lists_slots = not plan.draft and plan.part[1] == 1
+        query_starts = plan.query_starts.tolist()
+        new_source_tokens = {
+            admission.row: len(admission.source_slots)
+            for admission in plan.admissions
+            if admission.source_slots is not None
+        }
+
         for entry, row in enumerate(plan.rows.tolist()):
-            stop = int(plan.seq_lens[entry]) - (plan.draft.depth if plan.draft else 0)
-            start, tokens = stop - int(plan.query_lens[entry]), scheduler.tokens[row, :stop]
-            if plan.draft:
-                run = result.sampled[entry].numpy()
-                tokens = np.append(tokens, run[run >= 0][:-1])
+            first_written, tokens = self._written_tokens(result, entry)
+            query_start = query_starts[entry] if lists_slots else None
             for group, ledger in enumerate(scheduler.growing):
-                first = max(start - ledger.window + 1, 0) if ledger.window else 0
-                yield entry, group, *self._expect(row, group, tokens, first), start - first
-            if source := scheduler.requests[row].source:
-                marks, group = np.full(source.tokens, int.from_bytes(source.digest[:4])), len(scheduler.growing)
-                yield entry, group, *self._expect(row, group, marks, 0), source.tokens - sources.get(row, 0)
+                first_read = max(first_written - ledger.window + 1, 0) if ledger.window else 0
+                yield SlotReads(row, group, tokens, first_read, first_written, query_start)
 
-    def _expect(self, row: int, group: int, tokens: np.ndarray, first: int) -> tuple[Tensor, Tensor]:
-        ids, positions = torch.tensor(tokens, device=self.device).long(), torch.arange(len(tokens), device=self.device)
-        expected = torch.stack([ids, positions, _mixed(ids, positions).cumsum(0)], 1)[first:]
-        pages = self.runner.lowering.tables.page_ids[group, row][positions[first:] // self.page_size].long()
-        pages = pages.clamp(0, len(self.tags[group]) - 1)
-        return pages * self.page_size + positions[first:] % self.page_size, expected
+            source = scheduler.requests[row].source
+            if source:  # an encoder's positions have no tokens, so each is marked with the input's digest
+                marks = np.full(source.tokens, int.from_bytes(source.digest[:4]))
+                num_cached = source.tokens - new_source_tokens.get(row, 0)
+                yield SlotReads(row, len(scheduler.growing), marks, 0, num_cached, None)
 
-    def _checksums(self, group: int, slots: Tensor) -> Tensor:
-        if len(slots) > _SLICE_SLOTS:
-            return torch.cat([self._checksums(group, part) for part in slots.split(_SLICE_SLOTS)])
-        total = torch.zeros_like(slots)
-        for pool in (pool for own, cache in self.runner.kv_cache.layers if own == group for pool in cache):
-            words = pool.flatten(2).flatten(0, 1)[slots].view(torch.int32).long()
-            total = total * _MIXER + _mixed(words, torch.arange(words.shape[1], device=self.device)).sum(1)
-        return total
-
-    def _misplaced(self, result: Result, entry: int, group: int, slots: Tensor) -> str | None:
-        """A step with drafts moves its accepted nodes afterwards, so only a plain one's slots can be compared."""
-        if result.plan.draft or group >= len(self.scheduler.growing):
-            return None
-        used = self.runner.lowering.buffers.step(result.shape).slots[group, result.plan.query_starts[entry] :]
-        return None if torch.equal(used[: len(slots)].long(), slots) else "the step wrote outside the request's pages"
-
-    def _mismatch(self, group: int, slots: Tensor, expected: Tensor) -> str | None:
-        tags = self.tags[group].flatten(0, 1)[slots]
-        wrong = tags != torch.cat([expected, self._checksums(group, slots)[:, None]], 1)
-        if not wrong.any():
-            return None
-        i = int(wrong.any(1).int().argmax())
-        place = f"slot {int(slots[i])} should hold {_described(expected[i])}"
-        if wrong[i, _TOKEN] or wrong[i, _POSITION]:
-            return f"{place}, but holds {_described(tags[i])}"
-        return f"{place}, but {'it follows other tokens' if wrong[i, _CONTEXT] else 'it has been overwritten'}"
-
-
-def _described(tag: Tensor) -> str:
-    return f"token {int(tag[_TOKEN])} at position {int(tag[_POSITION])}"
-
-
-def _mixed(values: Tensor, places: Tensor) -> Tensor:
-    """Their sum depends on which value is in which place. Products wrap around."""
-    mixed = (values + (places << 32)) * _MIXER
-    return (mixed ^ (mixed >> 29)) * _MIXER
+    def _written_tokens(self, result: Result, entry: int) -> tuple[int, np.ndarray]:
+        """Return the first position that a plan's entry wrote, and all of its row's tokens that are in the cache."""
+        plan = result.plan
+        stop = int(plan.seq_lens[entry]) - (plan.draft.depth if plan.draft else 0)
+        tokens = self.scheduler.tokens[plan.rows[entry], :stop]
+        if plan.draft:
+            run = result.sampled[entry].numpy()
+            tokens = np.append(tokens, run[run >= 0][:-1])  # the last one was sampled, but has not been an input yet
+        return stop - int(plan.query_lens[entry]), tokens
