@@ -1,7 +1,11 @@
-"""Everything between an indexer's products and its selection: the key's norm, rotary embedding and the cache write."""
+"""What lies between an indexer's projections and its selection, fused: the key's norm, rotation and cache write.
+
+cache[slots] = rope(layer_norm(k))
+return rope(q)
+"""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,40 +16,74 @@ from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config, Cost, Inputs, Key, Sample, Space, dtype_name, op
 
 
-def _sample(make: Inputs, tokens: int, heads: int, dim: int, turned: int, interleaved: bool) -> Sample:
-    pages, angles = cdiv(tokens, 4) + 2, make.normal(tokens, turned // 2).float()
-    k, slots = make.normal(tokens, dim + heads)[:, :dim], make.shuffled(4 * pages - 4)[:tokens]
-    cache, cos_sin = make.normal(pages, 4, dim), torch.cat([angles.cos(), angles.sin()], -1)
+class _Sizes(NamedTuple):
+    """The sizes and settings of a call."""
+
+    num_tokens: int
+    heads: int
+    dim: int
+    rope: int
+    interleaved: bool
+
+    @staticmethod
+    def of(q: Tensor, k: Tensor, cos_sin: Tensor, *args: Any) -> "_Sizes":
+        """Read the sizes from the op's arguments."""
+        num_tokens, heads, dim = q.shape
+        return _Sizes(num_tokens, heads, dim, cos_sin.shape[1], interleaved=args[-1])
+
+    @property
+    def family(self) -> str:
+        """All but the number of tokens, as a tuning key and a sample's name have it."""
+        family = f"{self.heads}x{self.dim} turned={self.rope}"
+        return f"{family} interleaved" if self.interleaved else family
+
+
+def _sample(make: Inputs, sizes: _Sizes) -> Sample:
+    """Make a step with strided keys, in which some tokens are padding."""
+    num_tokens, heads, dim, rope, interleaved = sizes
+    num_pages = cdiv(num_tokens, 4) + 2
+    angles = make.normal(num_tokens, rope // 2).float()
+    cos_sin = torch.cat([angles.cos(), angles.sin()], -1)
+    k = make.normal(num_tokens, dim + heads)[:, :dim]
+    slots = make.shuffled(4 * num_pages - 4)[:num_tokens]
     slots[3::16] = -1
-    args = make.normal(tokens, heads, dim), k, cos_sin, slots, cache, make.normal(dim), make.normal(dim), 1e-6
-    return Sample(f"{tokens}x{_family(*args, interleaved)}", (*args, interleaved))
+    cache = make.normal(num_pages, 4, dim)
+    q = make.normal(num_tokens, heads, dim)
+    weight = make.normal(dim)
+    bias = make.normal(dim)
+    return Sample(f"{num_tokens}x{sizes.family}", (q, k, cos_sin, slots, cache, weight, bias, 1e-6, interleaved))
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
-    full = [(1, 64, 128, 64, False), (512, 32, 128, 64, True)]
-    for sizes in full if make.full_size else [(1, 2, 16, 16, False), (4, 3, 24, 8, True)]:
-        yield _sample(make, *sizes)
+    if make.full_size:
+        yield _sample(make, _Sizes(1, 64, 128, 64, interleaved=False))
+        yield _sample(make, _Sizes(512, 32, 128, 64, interleaved=True))
+    else:
+        yield _sample(make, _Sizes(1, 2, 16, 16, interleaved=False))
+        yield _sample(make, _Sizes(4, 3, 24, 8, interleaved=True))
 
 
-def _family(q: Tensor, k: Tensor, cos_sin: Tensor, *args: Any) -> str:
-    return f"{q.shape[1]}x{q.shape[2]} turned={cos_sin.shape[1]}" + " interleaved" * args[-1]
-
-
-def _turn(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
-    turned, (cos, sin) = cos_sin.shape[1], cos_sin[:, None].chunk(2, -1)
-    wide = x[..., :turned].float()
-    low, high = (wide[..., ::2], wide[..., 1::2]) if interleaved else wide.chunk(2, -1)
-    return torch.cat([(low * cos - high * sin).to(x.dtype), (high * cos + low * sin).to(x.dtype), x[..., turned:]], -1)
+def _rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
+    """Return x [tokens, heads, dim] with its first dimensions rotated, as `index_cache` describes."""
+    rope = cos_sin.shape[1]
+    cos, sin = cos_sin[:, None].chunk(2, -1)
+    rotating = x[..., :rope].float()
+    if interleaved:
+        x1 = rotating[..., ::2]
+        x2 = rotating[..., 1::2]
+    else:
+        x1, x2 = rotating.chunk(2, -1)
+    rotated1 = (x1 * cos - x2 * sin).to(x.dtype)
+    rotated2 = (x2 * cos + x1 * sin).to(x.dtype)
+    return torch.cat([rotated1, rotated2, x[..., rope:]], -1)
 
 
 @op(
     samples=_samples,
     cost=lambda q, k, cos_sin, *_: Cost(2 * q.nbytes + 2 * k.nbytes + cos_sin.nbytes, 3 * q.numel()),
     mutates=("cache",),
-    key=lambda q, *args: Key.of(f"{dtype_name(q.dtype)} {_family(q, *args)}", len(q)),
-    realize=lambda make, q, k, cos_sin, *args: _sample(
-        make, len(q), q.shape[1], q.shape[2], cos_sin.shape[1], args[-1]
-    ),
+    key=lambda q, *args: Key.of(f"{dtype_name(q.dtype)} {_Sizes.of(q, *args).family}", len(q)),
+    realize=lambda make, *args: _sample(make, _Sizes.of(*args)),
 )
 def index_cache(
     q: Tensor, k: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, weight: Tensor, bias: Tensor, eps: float,
@@ -53,54 +91,65 @@ def index_cache(
 ) -> Tensor:  # fmt: skip
     """Store each key at its slot, after a LayerNorm and rotated, and return the queries rotated.
 
-    q [tokens, heads, dim]; k [tokens, dim], whose rows may lie apart; cos_sin [tokens, turned] in float32, cosines
+    q [tokens, heads, dim]; k [tokens, dim], whose rows may be strided; cos_sin [tokens, rope] in float32, cosines
     first; slots [tokens], -1 for padding; cache [pages, page_size, dim], whose last slot is spare and keeps its value.
 
-    The first `turned` dimensions rotate, paired half with half or, `interleaved`, each with the next. They come out
+    The first `rope` dimensions rotate, paired half with half or, if `interleaved`, each with the next. They come out
     half and half either way, which changes no product of a query and a key.
     """
-    k = _turn(F.layer_norm(k, weight.shape, weight, bias, eps)[:, None], cos_sin, interleaved)[:, 0]
-    rows = cache.view(-1, cache.shape[2])
-    rows.index_put_((slots,), k.where(slots[:, None] >= 0, rows[-1]))
-    return _turn(q, cos_sin, interleaved)
+    k = F.layer_norm(k, weight.shape, weight, bias, eps)
+    k = _rotate(k[:, None], cos_sin, interleaved)[:, 0]
+    cache_rows = cache.view(-1, cache.shape[2])
+    is_real = slots[:, None] >= 0
+    cache_rows.index_put_((slots,), k.where(is_real, cache_rows[-1]))
+    return _rotate(q, cos_sin, interleaved)
 
 
 @jit()
 def _index_cache(
     q: tl.tensor, k: tl.tensor, cos_sin: tl.tensor, slots: tl.tensor, cache: tl.tensor, weight: tl.tensor,
     bias: tl.tensor, out: tl.tensor, k_stride: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
-    TURNED: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    ROPE: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
-    # Each column is two dimensions that rotate together. Those that stay pair up too, and turn by no angle.
-    turns, live = columns < TURNED // 2, columns < DIM // 2
-    lows = tl.where(turns, columns, columns + TURNED // 2)
-    highs = tl.where(turns, columns + TURNED // 2, columns + DIM // 2)
-    from_lows, from_highs = lows, highs
+    """One program rotates BLOCK_H query heads of one token. A token's first program also stores its key."""
+    # A pair is two dimensions that rotate together. The other dimensions pair up too, and rotate by no angle.
+    token = tl.program_id(0).to(tl.int64)
+    pairs = tl.arange(0, BLOCK_D)
+    rotates = pairs < ROPE // 2
+    pair_mask = pairs < DIM // 2
+    out_dims1 = tl.where(rotates, pairs, pairs + ROPE // 2)
+    out_dims2 = tl.where(rotates, pairs + ROPE // 2, pairs + DIM // 2)
+    in_dims1 = out_dims1
+    in_dims2 = out_dims2
     if INTERLEAVED:
-        from_lows, from_highs = tl.where(turns, 2 * columns, lows), tl.where(turns, 2 * columns + 1, highs)
-    cos = tl.load(cos_sin + token * TURNED + columns, mask=turns, other=1.0)
-    sin = tl.load(cos_sin + token * TURNED + TURNED // 2 + columns, mask=turns, other=0.0)
+        in_dims1 = tl.where(rotates, 2 * pairs, out_dims1)
+        in_dims2 = tl.where(rotates, 2 * pairs + 1, out_dims2)
+    cos = tl.load(cos_sin + token * ROPE + pairs, mask=rotates, other=1.0)
+    sin = tl.load(cos_sin + token * ROPE + ROPE // 2 + pairs, mask=rotates, other=0.0)
 
     heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
-    starts, mask = (token * HEADS + heads) * DIM, (heads < HEADS) & live[None, :]
-    low = tl.load(q + starts + from_lows[None, :], mask=mask).to(tl.float32)
-    high = tl.load(q + starts + from_highs[None, :], mask=mask).to(tl.float32)
-    tl.store(out + starts + lows[None, :], low * cos[None, :] - high * sin[None, :], mask=mask)
-    tl.store(out + starts + highs[None, :], high * cos[None, :] + low * sin[None, :], mask=mask)
+    head_offsets = (token * HEADS + heads) * DIM
+    mask = (heads < HEADS) & pair_mask[None, :]
+    q1 = tl.load(q + head_offsets + in_dims1[None, :], mask=mask).to(tl.float32)
+    q2 = tl.load(q + head_offsets + in_dims2[None, :], mask=mask).to(tl.float32)
+    tl.store(out + head_offsets + out_dims1[None, :], q1 * cos[None, :] - q2 * sin[None, :], mask=mask)
+    tl.store(out + head_offsets + out_dims2[None, :], q2 * cos[None, :] + q1 * sin[None, :], mask=mask)
 
     slot = tl.load(slots + token).to(tl.int64)
     if (tl.program_id(1) == 0) & (slot >= 0):
-        x = tl.load(k + token * k_stride + from_lows, mask=live, other=0.0).to(tl.float32)
-        y = tl.load(k + token * k_stride + from_highs, mask=live, other=0.0).to(tl.float32)
-        mean = tl.sum(x + y, 0) / DIM
-        x, y = tl.where(live, x - mean, 0.0), tl.where(live, y - mean, 0.0)
-        unit = tl.rsqrt(tl.sum(x * x + y * y, 0) / DIM + eps)
-        x = x * unit * tl.load(weight + from_lows, mask=live) + tl.load(bias + from_lows, mask=live)
-        y = y * unit * tl.load(weight + from_highs, mask=live) + tl.load(bias + from_highs, mask=live)
-        x, y = x.to(k.dtype.element_ty).to(tl.float32), y.to(k.dtype.element_ty).to(tl.float32)
-        tl.store(cache + slot * DIM + lows, x * cos - y * sin, mask=live)
-        tl.store(cache + slot * DIM + highs, y * cos + x * sin, mask=live)
+        k1 = tl.load(k + token * k_stride + in_dims1, mask=pair_mask, other=0.0).to(tl.float32)
+        k2 = tl.load(k + token * k_stride + in_dims2, mask=pair_mask, other=0.0).to(tl.float32)
+        mean = tl.sum(k1 + k2, 0) / DIM
+        k1 = tl.where(pair_mask, k1 - mean, 0.0)
+        k2 = tl.where(pair_mask, k2 - mean, 0.0)
+        rstd = tl.rsqrt(tl.sum(k1 * k1 + k2 * k2, 0) / DIM + eps)
+        k1 = k1 * rstd * tl.load(weight + in_dims1, mask=pair_mask) + tl.load(bias + in_dims1, mask=pair_mask)
+        k2 = k2 * rstd * tl.load(weight + in_dims2, mask=pair_mask) + tl.load(bias + in_dims2, mask=pair_mask)
+        # The reference rounds the norm's output before it rotates.
+        k1 = k1.to(k.dtype.element_ty).to(tl.float32)
+        k2 = k2.to(k.dtype.element_ty).to(tl.float32)
+        tl.store(cache + slot * DIM + out_dims1, k1 * cos - k2 * sin, mask=pair_mask)
+        tl.store(cache + slot * DIM + out_dims2, k2 * cos + k1 * sin, mask=pair_mask)
 
 
 @index_cache.implementation("triton", space=Space(BLOCK_H=(32, 16, 64), num_warps=(4, 2, 8)))
@@ -108,10 +157,13 @@ def _launch(
     q: Tensor, k: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, weight: Tensor, bias: Tensor, eps: float,
     interleaved: bool, config: Config,
 ) -> Tensor:  # fmt: skip
-    (tokens, heads, dim), out = q.shape, torch.empty_like(q)
+    """Run `index_cache` in Triton."""
+    num_tokens, heads, dim = q.shape
+    out = torch.empty_like(q)
+    grid = (num_tokens, cdiv(heads, config["BLOCK_H"]))
     launch(
-        _index_cache, (tokens, cdiv(heads, config["BLOCK_H"])), q, k, cos_sin, slots, cache, weight, bias, out,
-        k.stride(0), eps, HEADS=heads, DIM=dim, TURNED=cos_sin.shape[1], INTERLEAVED=interleaved,
-        BLOCK_D=next_power_of_2(dim // 2), **config,
+        _index_cache, grid, q, k, cos_sin, slots, cache, weight, bias, out, k.stride(0), eps,
+        HEADS=heads, DIM=dim, ROPE=cos_sin.shape[1], INTERLEAVED=interleaved, BLOCK_D=next_power_of_2(dim // 2),
+        **config,
     )  # fmt: skip
     return out
