@@ -99,7 +99,7 @@ def test_the_host_tier_saves_no_page_of_a_prefill_that_has_layers_left(dense, pl
     assert_oracle(dense, long, bench.results[job])
     assert has_steps_between_parts(plans)
 
-    bench.core.empty_device()
+    bench.core.flush_device()
     (again,) = bench.run([[*long[:12], 7]], fixed(4))
     assert_oracle(dense, [*long[:12], 7], again)
     assert again["meta_info"]["cached_tokens"] == bench.core.stats()["cache_tiers"]["host"]["hit_tokens"] == 12

@@ -146,7 +146,7 @@ class EngineCore:
                 if job.request in replica.jobs:
                     replica.abort_job(job, message, status_code)
 
-    def abort_named(self, name: str) -> None:
+    def abort_by_id(self, name: str) -> None:
         """End the jobs that have this request id."""
         self.abort(self.job_table.by_name.get(name, ()), "aborted by abort_request")
 
@@ -155,12 +155,12 @@ class EngineCore:
         self.job_table.refusal = reason
 
     def hold(self, aborts: bool) -> None:
-        """Keep new jobs waiting until `let_in`, so that the core goes idle. With `aborts`, end the open ones now."""
+        """Keep new jobs waiting until `stop_holding`, so that the core goes idle. With `aborts`, end the open ones now."""
         self.job_table.is_holding = True
         if aborts:
             self.abort(self.jobs.values(), "aborted by abort_all_requests")
 
-    def let_in(self) -> None:
+    def stop_holding(self) -> None:
         """Start the jobs that have arrived since `hold`."""
         self._start(self.job_table.stop_holding())
 
@@ -170,7 +170,7 @@ class EngineCore:
 
     # Caches.
 
-    def last_writes(self) -> list[Future[None]]:
+    def pending_writes(self) -> list[Future[None]]:
         """Return the writes that must finish before `flush` can drop everything."""
         writes = []
         for replica in self.replicas:
@@ -184,12 +184,12 @@ class EngineCore:
             replica.flush()
         return not any(replica.scheduler.requests for replica in self.replicas)
 
-    def empty_device(self) -> None:
+    def flush_device(self) -> None:
         """Drop what is cached on the devices, and keep what lies in host memory. The core must be idle."""
         for replica in self.replicas:
             replica.flush(device_only=True)
 
-    def forget_weights(self, weights_id: list[Any]) -> None:
+    def switch_weights(self, weights_id: list[Any]) -> None:
         """Drop all that the old weights computed. The core must be idle; `weights_id` identifies the new weights."""
         for replica in self.replicas:
             replica.switch_weights(weights_id)

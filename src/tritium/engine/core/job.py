@@ -44,7 +44,7 @@ def abort_reason(message: str, status_code: int | None = None) -> dict[str, Any]
 class Job:
     """A request together with what its caller has been sent of it.
 
-    Most jobs run one request. A subclass may run several in turn, by overriding `go_on`.
+    Most jobs run one request. A subclass may run several in turn, by overriding `advance_request`.
     """
 
     deliver: Callable[[Update | BaseException], object]  # set by the call that submits the job
@@ -86,7 +86,7 @@ class Job:
         """Return the output tokens from the one at index `start` on."""
         return self.request.tokens[self.request.prompt_len + start :].tolist()
 
-    def go_on(self) -> bool:
+    def advance_request(self) -> bool:
         """Put the job's next request in place of the one that has ended. Return False if there is none."""
         return False
 

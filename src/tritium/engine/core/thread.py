@@ -46,7 +46,7 @@ class CoreThread:
             self.inbox.put((function, future))
         return future
 
-    def call_alone(self, function: Callable[[EngineCore], Answer]) -> Future[Answer]:
+    def call_with_device_lock(self, function: Callable[[EngineCore], Answer]) -> Future[Answer]:
         """For one that captures graphs or frees the device."""
 
         def locked(core: EngineCore) -> Answer:

@@ -42,7 +42,7 @@ class CoreClient:
 
     def abort_by_id(self, rid: str) -> Future[None]:
         """End every open job that has this request id."""
-        return self._thread.call(lambda core: core.abort_named(rid))
+        return self._thread.call(lambda core: core.abort_by_id(rid))
 
     def abort_all(self, message: str) -> Future[None]:
         """End every open job."""
@@ -67,7 +67,7 @@ class CoreClient:
 
     def pending_writes(self) -> Future[list[Future[None]]]:
         """Finish the copies between cache tiers, and ask for the writes that storage has yet to finish."""
-        return self._thread.call(lambda core: core.last_writes())
+        return self._thread.call(lambda core: core.pending_writes())
 
     def flush(self) -> Future[bool]:
         """Forget cached prefixes and media features. The answer is False if running requests kept some."""
@@ -80,7 +80,7 @@ class CoreClient:
             core.drain()
             for ledger in core.scheduler.ledgers:
                 ledger.evict(len(ledger.tree.unlocked))
-            return core.last_writes()
+            return core.pending_writes()
 
         return self._thread.call(evict)
 

@@ -124,14 +124,14 @@ class Updater:
         def free_memory(core: EngineCore) -> None:
             self.on_all_devices(PrepareRelease(new_tags))
             if "kv_cache" in new_tags:
-                core.empty_device()
+                core.flush_device()
             self.on_all_devices(Release())
             self.released_tags.update(new_tags)
 
         core_thread.call(lambda core: core.refuse(_RELEASED_MESSAGE)).result()
         try:
             with _drained(core_thread, abort_requests):
-                core_thread.call_alone(free_memory).result()
+                core_thread.call_with_device_lock(free_memory).result()
         finally:
             self.on_all_devices(Discard())
             if not self.released_tags:
@@ -150,7 +150,7 @@ class Updater:
                 core.refuse(None)
 
         if self.released_tags.intersection(tags):
-            core_thread.call_alone(take_back).result()
+            core_thread.call_with_device_lock(take_back).result()
 
     def _update(
         self, core_thread: CoreThread, stage: Callable[[], None], abort_requests: bool, drains_first: bool = False
@@ -159,7 +159,7 @@ class Updater:
 
         def commit(core: EngineCore) -> None:
             self.on_all_devices(Commit())
-            core.forget_weights(identities[0])
+            core.switch_weights(identities[0])
 
         try:
             with ExitStack() as pause:
@@ -184,7 +184,7 @@ def _drained(core_thread: CoreThread, abort_requests: bool) -> Iterator[None]:
         _wait_until_idle(core_thread)
         yield
     finally:
-        core_thread.call(lambda core: core.let_in()).result()
+        core_thread.call(lambda core: core.stop_holding()).result()
 
 
 def _wait_until_idle(core_thread: CoreThread) -> None:

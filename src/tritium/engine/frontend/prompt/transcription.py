@@ -173,7 +173,7 @@ class Transcription(Job):
         """Always 0, since the later requests' cache hits are not the user's."""
         return 0
 
-    def go_on(self) -> bool:
+    def advance_request(self) -> bool:
         """Replace the request that has ended by the next one. Return False if the transcription is over."""
         if self._finish_type() == "abort" or self.cut_text is not None:
             return False
