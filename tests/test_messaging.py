@@ -98,7 +98,13 @@ def test_every_kind_of_field_arrives_with_its_type(choice):
 def test_arrays_and_tensors_keep_their_values_and_are_writable():
     tensors = [torch.randn(3, 5).bfloat16().t(), torch.empty(0, 4), torch.tensor(True), torch.arange(9)[4::7]]
     torch.testing.assert_close(round_trip(list[torch.Tensor], tensors), tensors, rtol=0, atol=0)
-    arrays = [np.arange(6).reshape(2, 3).T, np.zeros(0, np.int32), np.array(1.5, np.float16)]
+    arrays = [
+        np.arange(6).reshape(2, 3).T,
+        np.zeros(0, np.int32),
+        np.array(1.5, np.float16),
+        np.arange(9)[::2],
+        np.arange(9000),
+    ]
     for received, array in zip(round_trip(list[np.ndarray], arrays), arrays, strict=True):
         np.testing.assert_array_equal(received, array, strict=True)
         assert received.flags.writeable

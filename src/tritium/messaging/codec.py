@@ -1,7 +1,7 @@
 """Encodes a message as one frame of bytes, and decodes it.
 
-A frame has a header, then the message in msgpack, then the bytes of its arrays and tensors. Those stay outside msgpack
-so that they may pass its limit of 4 GiB, and so that the receiver gets views of the frame instead of copies.
+A frame has a header, then the message in msgpack, then the bytes of its tensors and large arrays. Those stay outside
+msgpack so that they may pass its limit of 4 GiB, and so that the receiver gets views of the frame instead of copies.
 """
 
 import math
@@ -27,6 +27,9 @@ _ALIGNMENT = 16  # of each array within the frame
 _ARRAY = 1
 _TENSOR = 2
 _LONG_INTEGER = 3  # one that needs more than 64 bits
+# A step's plan is many short numpy vectors. Each is cheaper to send as its own bytes, under this code plus its dtype.
+_SHORT_VECTOR = 16
+_MAX_SHORT_BYTES = 1 << 14
 
 _ARRAY_DTYPES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
@@ -117,6 +120,9 @@ class _ArrayWriter:
         # If a library has not been imported, the value cannot be one of its arrays.
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.ndarray):
+            if value.ndim == 1 and value.nbytes <= _MAX_SHORT_BYTES:
+                code = _SHORT_VECTOR + _dtype_index(value.dtype)
+                return msgpack.ExtType._make((code, value.tobytes()))  # the constructor's checks cost more than this
             return self._add(_ARRAY, value, value.tobytes())
         if numpy and isinstance(value, numpy.generic):
             return value.item()
@@ -160,11 +166,14 @@ def _dtype_at(code: int, index: int) -> Any:
     raise MessageError(f"unknown dtype {index} of extension type {code}")
 
 
-def _read_extension(frame: bytes | bytearray, arrays_start: int, code: int, words: bytes) -> Any:
+def _read_extension(frame: bytes | bytearray, arrays_start: int, code: int, payload: bytes) -> Any:
     """Return the array, tensor or long integer that `_ArrayWriter.describe` wrote."""
+    if code >= _SHORT_VECTOR:
+        dtype = _dtype_at(_ARRAY, code - _SHORT_VECTOR)
+        return sys.modules["numpy"].frombuffer(bytearray(payload), dtype)
     if code == _LONG_INTEGER:
-        return int.from_bytes(words, "little", signed=True)
-    dtype_index, offset, *shape = struct.unpack(f"<{min(len(words) // 8, 64)}Q", words)
+        return int.from_bytes(payload, "little", signed=True)
+    dtype_index, offset, *shape = struct.unpack(f"<{min(len(payload) // 8, 64)}Q", payload)
     dtype = _dtype_at(code, dtype_index)
     num_elements = math.prod(shape)
     start = arrays_start + offset

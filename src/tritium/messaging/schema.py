@@ -7,7 +7,7 @@
 | list, tuple, set, frozenset, `Sequence` | a list |
 | dict, `Mapping` | a map, whose keys must be scalars |
 | dataclass, NamedTuple | a list of its fields, without those marked `Local` |
-| union | the name of the value's class, then the value; `X | None` and unions of scalars need no name |
+| union | the name of the value's class, then the value; None and unions of scalars need no name |
 | `Any` | scalars, arrays, lists and dicts, unchecked; a tuple arrives as a list |
 """
 
@@ -15,6 +15,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import cache
+from itertools import repeat
 from reprlib import repr as brief
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -48,7 +49,8 @@ class Schema(NamedTuple):
     description: str  # names every field and type, so that two versions of a message can be told apart
     flatten: Callable[[Any], Any] | None  # None if msgpack can take a value as it is
     rebuild: Callable[[Any], Any]  # raises `MessageError` if what arrived does not fit
-    leaf_types: frozenset[type] = frozenset()  # for a scalar or an array, the types that may arrive
+    ready_types: frozenset[type] = frozenset()  # a value that arrives as one of these needs no `rebuild`
+    is_leaf: bool = False  # every value does, as a scalar or an array does
 
 
 def derive_schema(hint: Any) -> Schema:
@@ -122,7 +124,7 @@ def _leaf_schema(description: str, leaf_types: set[type]) -> Schema:
             raise _mismatch(description, value)
         return value
 
-    return Schema(description, None, rebuild, frozenset(leaf_types))
+    return Schema(description, None, rebuild, frozenset(leaf_types), is_leaf=True)
 
 
 def _literal_schema(choices: tuple[Any, ...]) -> Schema:
@@ -152,7 +154,8 @@ def _collection_schema(origin: type, item_hint: Any) -> Schema:
     def rebuild(items: Any) -> Any:
         if type(items) is not list:
             raise _mismatch("a list", items)
-        if item.leaf_types.issuperset(map(type, items)):  # checks a long list of token ids without a call for each
+        # This checks a long list of token ids without a call for each.
+        if not items or item.ready_types.issuperset(map(type, items)):
             return container(items)
         return container(map(item.rebuild, items))
 
@@ -182,7 +185,7 @@ def _mapping_schema(key_hint: Any, value_hint: Any) -> Schema:
     """Return the schema of a dict, or of a `Mapping`, which arrives as a dict."""
     keys = derive_schema(key_hint)
     values = derive_schema(value_hint)
-    if not keys.leaf_types:
+    if not keys.is_leaf:
         raise TypeError(f"the keys of a dict that is sent must be scalars, not {key_hint!r}")
 
     def flatten(mapping: Any) -> dict[Any, Any]:
@@ -203,23 +206,27 @@ def _record_schema(record: type) -> Schema:
     schemas = _field_schemas(record)
     fields = _fields(record)
     flattened = [(index, schema.flatten) for index, schema in enumerate(schemas.values()) if schema.flatten]
+    checks = [(name, schema.ready_types, schema.rebuild) for name, schema in schemas.items()]
     unsent_names = [field.name for field in fields if field.name not in schemas and field.is_argument]
     placeholders = {field.name: None for field in fields if field.name in unsent_names and not field.has_default}
     assigned_names = [field.name for field in fields if field.name in schemas and not field.is_argument]
 
     def flatten(value: Any) -> list[Any]:
-        items = [getattr(value, name) for name in schemas]
+        items = list(map(getattr, repeat(value), schemas))
         for index, flatten_field in flattened:
-            items[index] = flatten_field(items[index])
+            if items[index] is not None:
+                items[index] = flatten_field(items[index])
         return items
 
     def rebuild(items: Any) -> Any:
         if type(items) is not list or len(items) != len(schemas):
             raise _mismatch(f"the {len(schemas)} fields of {record.__name__}", items)
-        arguments: dict[str, Any] = placeholders.copy()
-        for (name, schema), item in zip(schemas.items(), items, strict=True):
+        arguments = dict(zip(schemas, items, strict=True), **placeholders)
+        for name, ready_types, rebuild_field in checks:
+            if type(arguments[name]) in ready_types:
+                continue
             try:
-                arguments[name] = item if type(item) in schema.leaf_types else schema.rebuild(item)
+                arguments[name] = rebuild_field(arguments[name])
             except MessageError as error:
                 raise MessageError(f"{record.__name__}.{name}: {error}") from None
         if not assigned_names:
@@ -247,16 +254,22 @@ def _field_schemas(record: type) -> dict[str, Schema]:
 
 
 def _union_schema(member_hints: tuple[Any, ...]) -> Schema:
+    """Return the schema of a union, which names a value's class only if the receiver could not tell it."""
     schemas = [derive_schema(hint) for hint in member_hints]
-    if all(schema.leaf_types for schema in schemas):
+    if all(schema.is_leaf for schema in schemas):
         description = " or ".join(sorted(schema.description for schema in schemas))
-        return _leaf_schema(description, {leaf_type for schema in schemas for leaf_type in schema.leaf_types})
-    if len(member_hints) == 2 and NoneType in member_hints:
-        return _optional_schema(schemas[1 - member_hints.index(NoneType)])
+        return _leaf_schema(description, {leaf_type for schema in schemas for leaf_type in schema.ready_types})
+    if NoneType in member_hints:
+        other_hints = tuple(hint for hint in member_hints if hint is not NoneType)
+        return _optional_schema(_union_schema(other_hints))
+    if len(schemas) == 1:
+        return schemas[0]
     return _tagged_schema(member_hints, schemas)
 
 
 def _optional_schema(present: Schema) -> Schema:
+    """Return the schema of a value that may be None."""
+
     def flatten(value: Any) -> Any:
         assert present.flatten
         return None if value is None else present.flatten(value)
@@ -264,7 +277,8 @@ def _optional_schema(present: Schema) -> Schema:
     def rebuild(value: Any) -> Any:
         return None if value is None else present.rebuild(value)
 
-    return Schema(f"{present.description} or None", flatten if present.flatten else None, rebuild)
+    description = f"{present.description} or None"
+    return Schema(description, flatten if present.flatten else None, rebuild, frozenset({NoneType}))
 
 
 def _tagged_schema(member_hints: tuple[Any, ...], schemas: list[Schema]) -> Schema:
