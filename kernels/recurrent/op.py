@@ -1,4 +1,17 @@
-"""Mamba-2 and the gated delta rule: one recurrence, whose state is a matrix for each head."""
+"""Mamba-2 and the gated delta rule, as one recurrence whose state is a matrix [value_dim, key_dim] for each head.
+
+For one head and one token:
+
+    dt = softplus(steps + step_bias).clamp(least_step, most_step)
+    state = state * exp(-dt * exp(log_rates))
+    update = dt * v                              # Mamba-2
+    update = sigmoid(betas) * (v - state @ k)    # the gated delta rule
+    state = state + torch.outer(update, k)
+    out = state @ q
+
+In Mamba's own names, q, k and v are C, B and x; `log_rates` is A_log, `step_bias` is dt_bias and `skip` is D. The
+reference, `recurrence`, computes the same a chunk of tokens at a time, with matrix products.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,7 +23,7 @@ from torch import Tensor
 from tritium.kernels.recurrent.states import Places, Scene, scenes
 from tritium.kernels.runtime.registry import Cost, Inputs, Key, Sample, dtype_name, op
 
-UNIT_EPS = 1e-6  # of the delta rule's unit queries and keys
+L2_NORM_EPS = 1e-6  # of the delta rule's normalised queries and keys
 _CHUNK = 64
 
 
@@ -18,45 +31,56 @@ class Heads(NamedTuple):
     """The sizes of a recurrence."""
 
     count: int  # type: ignore[assignment]
-    key_heads: int  # each serves as many neighbouring heads
+    key_heads: int  # each serves an equal number of neighbouring heads
     key_dim: int
     value_dim: int
-    delta: bool
-
-    @staticmethod
-    def of(q: Tensor, k: Tensor, v: Tensor, steps: Tensor, betas: Tensor | None, *args: Any) -> "Heads":
-        count, value_dim, key_dim = args[5].shape[1:]
-        return Heads(count, k.shape[1] // key_dim, key_dim, value_dim, betas is not None)
+    delta: bool  # the gated delta rule, not Mamba-2
 
     @property
     def widths(self) -> list[int]:
-        """Of a token's queries, keys and values."""
-        return [self.key_heads * self.key_dim] * 2 + [self.count * self.value_dim]
+        """The widths of a token's queries, keys and values."""
+        key_width = self.key_heads * self.key_dim
+        return [key_width, key_width, self.count * self.value_dim]
 
     @property
     def flops(self) -> int:
-        """For a token."""
+        """The operations that one token takes."""
         return (7 if self.delta else 5) * self.count * self.key_dim * self.value_dim
 
     def __str__(self) -> str:
-        return f"{self.count}/{self.key_heads}x{self.key_dim}x{self.value_dim}" + " delta" * self.delta
+        sizes = f"{self.count}/{self.key_heads}x{self.key_dim}x{self.value_dim}"
+        return f"{sizes} delta" if self.delta else sizes
+
+
+def describe_call(
+    q: Tensor, k: Tensor, v: Tensor, steps: Tensor, betas: Tensor | None, log_rates: Tensor, step_bias: Tensor,
+    skip: Tensor | None, least_step: float, most_step: float, states: Tensor, *places: Any,
+) -> tuple[Heads, Places]:  # fmt: skip
+    """Read the sizes and the step's layout from the op's arguments."""
+    num_heads, value_dim, key_dim = states.shape[1:]
+    return Heads(num_heads, k.shape[1] // key_dim, key_dim, value_dim, betas is not None), Places(*places)
 
 
 def recurrence_sample(make: Inputs, scene: Scene, heads: Heads) -> Sample:
-    """Some heads forget within a few tokens, and some remember past a chunk."""
+    """Make inputs in which some heads forget within a few tokens, and some remember past a chunk."""
     states, places = scene.build(make, (heads.count, heads.value_dim, heads.key_dim), torch.float32)
-    mixed = make.normal(scene.tokens, sum(heads.widths))
-    mixed[:, : 2 * heads.widths[0]] *= 1 if heads.delta else 0.5 * heads.key_dim**-0.5
+    q, k, v = make.normal(scene.tokens, sum(heads.widths)).split(heads.widths, 1)
     steps, betas = make.normal(scene.tokens, 2 * heads.count).chunk(2, 1)
-    log_rates, step_bias, skip = (make.normal(heads.count, dtype=torch.float32) for _ in range(3))
-    gates = steps, betas if heads.delta else None, log_rates - 2, step_bias - 1, None if heads.delta else skip
-    limits = (0.0, torch.inf) if heads.delta else (0.05, 1.5)
-    return Sample(
-        f"{scene.kind} {scene.tokens}x{heads}", (*mixed.split(heads.widths, 1), *gates, *limits, states, *places)
-    )
+    log_rates = make.normal(heads.count, dtype=torch.float32) - 2
+    step_bias = make.normal(heads.count, dtype=torch.float32) - 1
+    skip = make.normal(heads.count, dtype=torch.float32)
+    gates: tuple[Any, ...]
+    if heads.delta:
+        gates = (steps, betas, log_rates, step_bias, None, 0.0, torch.inf)
+    else:
+        gates = (steps, None, log_rates, step_bias, skip, 0.05, 1.5)
+        q *= 0.5 * heads.key_dim**-0.5
+        k *= 0.5 * heads.key_dim**-0.5
+    return Sample(f"{scene.kind} {scene.tokens}x{heads}", (q, k, v, *gates, states, *places))
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
+    """Yield every kind of step for the first sizes, and decode and ragged steps for the others."""
     if make.full_size:  # Qwen3-Next, Bamba and Falcon-H1
         sizes = [Heads(32, 16, 128, 128, True), Heads(128, 1, 128, 64, False), Heads(32, 2, 256, 128, False)]
     elif make.long:
@@ -67,108 +91,142 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield recurrence_sample(make, Scene("ragged", [5], [9], 4), Heads(18, 1, 16, 8, True))
     else:
         sizes = [Heads(2, 1, 16, 8, True), Heads(2, 2, 12, 16, False)]
-    for i, heads in enumerate(sizes):
-        for scene in scenes(make)[: 2 if i else None]:
+    for scene in scenes(make):
+        yield recurrence_sample(make, scene, sizes[0])
+    for heads in sizes[1:]:
+        for scene in scenes(make)[:2]:
             yield recurrence_sample(make, scene, heads)
 
 
+def _key(q: Tensor, *args: Any) -> Key:
+    heads, places = describe_call(q, *args)
+    return Key.of(f"{dtype_name(q.dtype)} {heads} {places.kind}", len(q))
+
+
 def _cost(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Cost:
-    states, (tokens, moved), heads = args[7], Places(*args[8:]).traffic(), Heads.of(q, k, v, *args)
-    return Cost(2 * tokens * (k[0].nbytes + v[0].nbytes) + moved * states[0].nbytes, tokens * heads.flops)
+    heads, places = describe_call(q, k, v, *args)
+    num_tokens, num_states = places.traffic()
+    state_bytes = 4 * heads.count * heads.value_dim * heads.key_dim
+    return Cost(2 * num_tokens * (k[0].nbytes + v[0].nbytes) + num_states * state_bytes, num_tokens * heads.flops)
 
 
-def _output(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Tensor:
-    return v.new_empty(v.shape[0] if args[-1] is None else 0, v.shape[1])
+def _realize(make: Inputs, q: Tensor, *args: Any) -> Sample:
+    heads, places = describe_call(q, *args)
+    return recurrence_sample(make, Scene.like(make, len(q), places), heads)
 
 
-@op(
-    samples=_samples,
-    cost=_cost,
-    mutates=("states",),
-    fake=_output,
-    key=lambda *args: Key.of(f"{dtype_name(args[0].dtype)} {Heads.of(*args)} {Places(*args[11:]).kind}", len(args[0])),
-    realize=lambda make, *args: recurrence_sample(
-        make, Scene.like(make, len(args[0]), Places(*args[11:])), Heads.of(*args)
-    ),
-)
+def _fake(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Tensor:
+    path = args[-1]
+    return v.new_empty(v.shape[0] if path is None else 0, v.shape[1])
+
+
+@op(samples=_samples, cost=_cost, mutates=("states",), fake=_fake, key=_key, realize=_realize)
 def recurrence(
     q: Tensor, k: Tensor, v: Tensor, steps: Tensor, betas: Tensor | None, log_rates: Tensor, step_bias: Tensor,
     skip: Tensor | None, least_step: float, most_step: float, states: Tensor,
     page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool, page_size: int,
     writes: bool, tree: Tensor | None, path: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    """For each head and token: the state S decays, gains the outer product of an update u and k, and gives S q.
+    """Run the recurrence at the top of this file over each request's tokens. Padding comes out as zero.
 
-    The step is softplus(steps + step_bias), within its limits, and the decay is exp(-step * exp(log_rates)).
-    In Mamba-2, u is step * v, and skip * v joins the output. With `betas` it is the delta rule: k has length 1, q has
-    length key_dim ** -0.5, and u is sigmoid(betas) * (v - S k), with the decayed state.
+    With `betas` it is the delta rule, in which k is first scaled to length 1, and q to length key_dim ** -0.5. Without
+    them it is Mamba-2, in which skip * v is added to the output.
 
     q and k [tokens, key_heads * key_dim]; v and the output [tokens, heads * value_dim]; steps and betas
-    [tokens, heads]. Their rows may lie apart. log_rates, step_bias and skip [heads], and states
-    [pages, heads, value_dim, key_dim], are float32. Padding comes out as zero. kernels/recurrent/states.py explains the
-    rest.
+    [tokens, heads]. The inputs' rows may be strided. log_rates, step_bias and skip [heads], and states
+    [pages, heads, value_dim, key_dim], are float32. kernels/recurrent/states.py explains the other arguments.
     """
-    heads, value_dim, key_dim = states.shape[1:]
-    # From here on the axes are [key head, head within it, token, ...].
-    queries, keys = (each.float().unflatten(1, (-1, 1, key_dim)).permute(1, 2, 0, 3) for each in (q, k))
-    grouped = len(keys), heads // len(keys)
-    values = v.float().unflatten(1, (*grouped, value_dim)).permute(1, 2, 0, 3)
-    step = F.softplus(steps.float() + step_bias).clamp_(least_step, most_step)
-    gates = step * -log_rates.exp(), step if betas is None else betas.float().sigmoid()
-    decays, gains = (each.T.unflatten(0, grouped)[..., None] for each in gates)
-    if betas is not None:
-        queries, keys = (each * each.square().sum(3, keepdim=True).add_(UNIT_EPS).rsqrt_() for each in (queries, keys))
-        queries *= key_dim**-0.5
-    out, pool = v.new_zeros(v.shape, dtype=torch.float32), states.unflatten(1, grouped)
-    outputs = out.unflatten(1, (*grouped, value_dim)).permute(1, 2, 0, 3)
+    num_heads, value_dim, key_dim = states.shape[1:]
+    key_heads = k.shape[1] // key_dim
+    head_axes = (key_heads, num_heads // key_heads)
+    is_delta = betas is not None
+
+    # From here on the axes are [key head, head within it, token, column].
+    queries = _heads_first(q.float(), key_heads, 1)
+    keys = _heads_first(k.float(), key_heads, 1)
+    values = _heads_first(v.float(), *head_axes)
+    dt = F.softplus(steps.float() + step_bias).clamp_(least_step, most_step)
+    log_decays = _heads_first(dt * -log_rates.exp(), *head_axes)
+    gains = _heads_first(dt if betas is None else betas.float().sigmoid(), *head_axes)
+    if is_delta:
+        queries = _l2_normalised(queries).mul_(key_dim**-0.5)
+        keys = _l2_normalised(keys)
+    out = v.new_zeros(v.shape, dtype=torch.float32)
+    outputs = _heads_first(out, *head_axes)
+    pool = states.unflatten(1, head_axes)
+
     for run in Places(page_ids, rows, query_starts, seq_lens, uniform, page_size, writes, tree, path).runs():
-        state, done = None if run.source is None else pool[run.source], 0
-        stops: Any = run.targets or [(len(run.tokens), None)]
-        for stop, page in stops:
+        # Each segment of tokens ends in a state that is written. It is computed in place, in the page that it goes to.
+        segments: list[tuple[int, int | None]] = [*run.writes] or [(len(run.tokens), None)]
+        state = None if run.source is None else pool[run.source]
+        segment_start = 0
+        for segment_end, page in segments:
             target = torch.empty_like(pool[0]) if page is None else pool[page]
-            state = (
-                target.zero_() if state is None else target if done == 0 and page == run.source else target.copy_(state)
-            )
-            for start in range(done, stop, _CHUNK):
-                own = run.tokens[start : min(start + _CHUNK, stop)]
-                index = slice(own.start, own.stop) if isinstance(own, range) else own
-                chunk = (each[:, :, index] for each in (queries, keys, values, decays, gains))
-                outputs[:, :, index] = _advance(state, betas is not None, None if tree is None else tree[index], *chunk)
-            done = stop
-    real = int(query_starts[-1])
+            if state is None:
+                target.zero_()
+            elif segment_start > 0 or page != run.source:
+                target.copy_(state)
+            state = target
+            for start in range(segment_start, segment_end, _CHUNK):
+                tokens = run.tokens[start : min(start + _CHUNK, segment_end)]
+                index = slice(tokens.start, tokens.stop) if isinstance(tokens, range) else tokens
+                chunk = [tensor[:, :, index] for tensor in (queries, keys, values, log_decays, gains)]
+                chunk_tree = None if tree is None else tree[index]
+                outputs[:, :, index] = _advance(state, is_delta, chunk_tree, *chunk)
+            segment_start = segment_end
+
+    if path is not None:
+        return v.new_empty(0, v.shape[1])
     if skip is not None:
-        out[:real].addcmul_(v[:real], skip.repeat_interleave(value_dim))
-    return out.to(v.dtype) if path is None else v.new_empty(0, v.shape[1])
+        num_real = int(query_starts[-1])
+        out[:num_real].addcmul_(v[:num_real], skip.repeat_interleave(value_dim))
+    return out.to(v.dtype)
 
 
-def _advance(state: Tensor, delta: bool, tree: Tensor | None, *chunk: Tensor) -> Tensor:
-    """Take the state past a chunk, in place, and return the chunk's outputs. `decays` are logarithms."""
-    q, k, v, decays, gains = chunk
-    count, stacked = q.shape[2], state.flatten(1, 2)  # the heads that share a key are one matrix
+def _heads_first(x: Tensor, key_heads: int, group_size: int) -> Tensor:
+    """View x [tokens, key_heads * group_size * columns] as [key_heads, group_size, tokens, columns]."""
+    return x.unflatten(1, (key_heads, group_size, -1)).permute(1, 2, 0, 3)
 
-    def read(by: Tensor) -> Tensor:
-        return (by[:, 0] @ stacked.mT).unflatten(2, state.shape[1:3]).transpose(1, 2)
 
-    def write(updates: Tensor) -> None:
+def _l2_normalised(x: Tensor) -> Tensor:
+    return x * x.square().sum(-1, keepdim=True).add_(L2_NORM_EPS).rsqrt_()
+
+
+def _advance(
+    state: Tensor, is_delta: bool, tree: Tensor | None, q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor,
+    gains: Tensor,
+) -> Tensor:  # fmt: skip
+    """Advance the state past a chunk of tokens, in place, and return the chunk's outputs.
+
+    state [key_heads, group, value_dim, key_dim]; q and k [key_heads, 1, tokens, key_dim]; v and the outputs
+    [key_heads, group, tokens, value_dim]; log_decays and gains [key_heads, group, tokens, 1].
+    """
+    num_tokens = q.shape[2]
+    stacked = state.flatten(1, 2)  # the heads that share a key are one matrix
+
+    def read_state(vectors: Tensor) -> Tensor:
+        return (vectors[:, 0] @ stacked.mT).unflatten(2, state.shape[1:3]).transpose(1, 2)
+
+    def add_to_state(updates: Tensor) -> None:
         stacked.baddbmm_(updates.mT.flatten(1, 2), k[:, 0])
 
-    if count == 1:
-        state.mul_(decays.exp())
-        write(gains * (v - read(k) if delta else v))
-        return read(q)
-    sees = q.new_ones(count, count, dtype=torch.bool).tril() if tree is None else tree >= 0
+    if num_tokens == 1:
+        state.mul_(log_decays.exp())
+        add_to_state(gains * (v - read_state(k) if is_delta else v))
+        return read_state(q)
+
+    is_visible = q.new_ones(num_tokens, num_tokens, dtype=torch.bool).tril() if tree is None else tree >= 0
     # The decay from one token to another is a difference of long sums, which float32 would round too much.
-    sums = sees.double() @ decays.double()
-    between = (sums - sums.mT).float().masked_fill_(~sees, -torch.inf).exp_()
-    since_start = sums.float().exp_()
-    if delta:  # each update depends on those before it
-        system = gains * between * (k @ k.mT)
-        updates = torch.linalg.solve_triangular(
-            system, gains * (v - since_start * read(k)), upper=False, unitriangular=True
-        )
+    log_decay_sums = is_visible.double() @ log_decays.double()
+    decay_between = (log_decay_sums - log_decay_sums.mT).float().masked_fill_(~is_visible, -torch.inf).exp_()
+    decay_since_start = log_decay_sums.float().exp_()
+    if is_delta:  # each update depends on those before it, which makes a triangular system
+        system = gains * decay_between * (k @ k.mT)
+        errors = gains * (v - decay_since_start * read_state(k))
+        updates = torch.linalg.solve_triangular(system, errors, upper=False, unitriangular=True)
     else:
         updates = gains * v
-    out = since_start * read(q) + (between * (q @ k.mT)) @ updates
-    state.mul_(since_start[:, :, -1:])
-    write(updates * between[:, :, -1, :, None])
+    out = decay_since_start * read_state(q) + (decay_between * (q @ k.mT)) @ updates
+    state.mul_(decay_since_start[:, :, -1:])
+    add_to_state(updates * decay_between[:, :, -1, :, None])
     return out

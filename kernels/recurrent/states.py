@@ -1,9 +1,14 @@
 """Where the ops of recurrent layers find a request's state, and where they leave it.
 
-A page holds one state: that after the last token written in the page's span. For positions [s, e) an op starts from
-zeros if s is 0, and else from column (s - 1) // page_size of the request's row. It writes the last state to column
-c = (e - 1) // page_size. If position c * page_size - 1 is one of its own, the state after it goes to column c - 1, as a
-snapshot for the prefix cache. No other column need have a page. The source may be a target too.
+States are paged like the KV cache. A page holds one state: the one after the last token written in the page's span.
+For a request's positions [start, end), an op does this with the columns of the request's row of the page table:
+
+- It starts from zeros if `start` is 0, and else from the state in column (start - 1) // page_size.
+- It writes the final state to column c = (end - 1) // page_size.
+- If position c * page_size - 1 is among its own, it writes the state after it to column c - 1. That is a snapshot at a
+  page boundary, for the prefix cache.
+
+No other column need have a page. The page that is read may be written too.
 
 Such an op's last arguments are the fields of `Places`.
 """
@@ -15,24 +20,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritium.kernels.attention.op import random_parents, tree_distances
+from tritium.kernels.attention.op import padded_requests, random_parents, random_tree_mask, tree_distances, typical_step
 from tritium.kernels.runtime.language import cdiv, jit, tl
 from tritium.kernels.runtime.registry import Inputs
 
-MAX_NODES = 64  # of a tree of drafts, which is one chunk
-_SEARCHED_REQUESTS = tl.constexpr(256)
+MAX_NODES = 64  # of a tree of draft tokens, which is one chunk
+_SEARCHED_REQUESTS = tl.constexpr(256)  # offsets that a program compares at a time
+
+
+class StateWrite(NamedTuple):
+    """A state that a request leaves in the pool."""
+
+    num_tokens: int  # of the run, that come before it
+    page: int
 
 
 class Run(NamedTuple):
     """One request's part of a step."""
 
-    tokens: Sequence[int]  # their places in the step
-    source: int | None  # the page to start from
-    targets: list[tuple[int, int]]  # after how many of the tokens a state is written, and to which page
+    tokens: Sequence[int]  # their indices in the step
+    source: int | None  # the page to start from, or None to start from zeros
+    writes: list[StateWrite]
 
 
 class Places(NamedTuple):
-    """The first five are as in `attention`."""
+    """A step's layout, which says where states are read and written. The first five fields are as in `attention`."""
 
     page_ids: Tensor
     rows: Tensor
@@ -40,37 +52,57 @@ class Places(NamedTuple):
     seq_lens: Tensor
     uniform: bool
     page_size: int
-    writes: bool = True  # a step that verifies drafts writes no state
+    writes: bool = True  # a step that verifies draft tokens writes no state
     tree: Tensor | None = None  # [tokens, nodes], as in `attention`: in such a step, a token follows its parent
-    # [requests, levels], as in `compact_cache`: after such a step, only these tokens count, and the output is empty.
+    # [requests, levels], as in `compact_cache`: the accepted tokens of a verified step. Only these count, and the
+    # output is empty.
     path: Tensor | None = None
 
     @property
     def kind(self) -> str:
-        if self.writes:
-            return "commit" if self.path is not None else "decode" if self.uniform else "ragged"
-        return "chain" if self.tree is None else "tree"
+        """The kind of step: "decode" or "ragged"; a "chain" or "tree" of draft tokens to verify; or their "commit"."""
+        if not self.writes:
+            return "chain" if self.tree is None else "tree"
+        if self.path is not None:
+            return "commit"
+        return "decode" if self.uniform else "ragged"
 
     def runs(self) -> Iterator[Run]:
-        starts, size, table = self.query_starts.tolist(), self.page_size, self.page_ids
+        """Yield each real request's tokens and pages. This reads the layout on the host."""
+        starts = self.query_starts.tolist()
         paths = [] if self.path is None else self.path.tolist()
-        for i, (row, length) in enumerate(zip(self.rows.tolist(), self.seq_lens.tolist(), strict=True)):
-            if count := starts[i + 1] - starts[i]:
-                tokens: Sequence[int] = sorted(set(paths[i])) if paths else range(starts[i], starts[i + 1])
-                first = length - count
-                column = (first + len(tokens) - 1) // size
-                ends = [(column * size - first, column - 1), (len(tokens), column)] if self.writes else []
-                targets = [(done, int(table[row, each])) for done, each in ends if done > 0]
-                yield Run(tokens, int(table[row, (first - 1) // size]) if first else None, targets)
+        for request, (row, seq_len) in enumerate(zip(self.rows.tolist(), self.seq_lens.tolist(), strict=True)):
+            query_len = starts[request + 1] - starts[request]
+            if not query_len:
+                continue
+            tokens: Sequence[int] = range(starts[request], starts[request + 1])
+            if paths:
+                tokens = sorted(set(paths[request]))
+            prefix_len = seq_len - query_len
+            source = int(self.page_ids[row, (prefix_len - 1) // self.page_size]) if prefix_len else None
+            writes = []
+            if self.writes:
+                last_column = (prefix_len + len(tokens) - 1) // self.page_size
+                snapshot_len = last_column * self.page_size - prefix_len
+                if snapshot_len > 0:
+                    writes.append(StateWrite(snapshot_len, int(self.page_ids[row, last_column - 1])))
+                writes.append(StateWrite(len(tokens), int(self.page_ids[row, last_column])))
+            yield Run(tokens, source, writes)
 
     def traffic(self) -> tuple[int, int]:
-        """The tokens that count, and the states that are read or written."""
-        runs = list(self.runs())
-        return sum(len(run.tokens) for run in runs), sum((run.source is not None) + len(run.targets) for run in runs)
+        """Return the number of tokens that count, and the number of states that are read or written."""
+        num_tokens = 0
+        num_states = 0
+        for run in self.runs():
+            num_tokens += len(run.tokens)
+            num_states += len(run.writes)
+            if run.source is not None:
+                num_states += 1
+        return num_tokens, num_states
 
 
 class Scene(NamedTuple):
-    """A step to make samples for."""
+    """The requests of a step that samples are made for."""
 
     kind: str  # as `Places.kind`
     query_lens: Sequence[int]
@@ -79,104 +111,154 @@ class Scene(NamedTuple):
     padding: int = 1  # tokens, and as many requests
 
     @staticmethod
-    def like(make: Inputs, tokens: int, traced: Places) -> "Scene":
-        """Of a traced call's shape class."""
-        kind, typical, requests = traced.kind, max(make.context, 2), len(traced.rows)
-        if kind in ("chain", "tree", "commit"):
-            return Scene(kind, [tokens // requests] * requests, [typical + tokens] * requests, traced.page_size, 0)
-        padding = int(make.mixed and tokens > 2)
-        decodes = tokens - padding if traced.uniform else min((tokens - padding - 1) // 2, 32) * make.mixed
-        chunks = [min(typical, tokens - padding - start) for start in range(decodes, tokens - padding, typical)]
-        return Scene(kind, [1] * decodes + chunks, [typical] * (decodes + len(chunks)), traced.page_size, padding)
+    def like(make: Inputs, num_tokens: int, traced: Places) -> "Scene":
+        """Return a step with the tuning key of a traced call."""
+        context_len = max(make.context, 2)
+        if traced.kind in ("chain", "tree", "commit"):
+            num_requests = len(traced.rows)
+            query_lens = [num_tokens // num_requests] * num_requests
+            return Scene(traced.kind, query_lens, [context_len + num_tokens] * num_requests, traced.page_size, 0)
+        # A recurrence's work does not depend on the context's length, so all requests have the same.
+        step = typical_step(make, num_tokens, traced.uniform)
+        return Scene(traced.kind, step.query_lens, [context_len] * len(step.query_lens), traced.page_size, step.padding)
 
     @property
     def tokens(self) -> int:
+        """The number of tokens, with padding."""
         return sum(self.query_lens) + self.padding
 
     def build(self, make: Inputs, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Places]:
-        """A pool of scattered pages. Columns that a request must not touch name its last page, which holds NaN."""
-        count, size, pad = len(self.query_lens), self.page_size, [0] * self.padding
-        owned = []
-        for queries, length in zip(self.query_lens, self.seq_lens, strict=True):
-            first, last = length - queries, (length - 1) // size
-            written = range(max(first // size, 0 if self.kind == "commit" else last - 1), last + 1)
-            owned.append(sorted({*written, *[(first - 1) // size] * bool(first)}))
-        pages, rows = make.shuffled(sum(map(len, owned))), make.shuffled(count + 1)[:count]
+        """Make a pool of states of this shape, and the step's layout on scattered pages of it.
+
+        Columns that a request must not touch name the pool's last page, which holds NaN.
+        """
+        num_requests = len(self.query_lens)
+        used_columns = [self._used_columns(request) for request in range(num_requests)]
+        page_counts = [len(columns) for columns in used_columns]
+        pages = make.shuffled(sum(page_counts))
+        rows = make.shuffled(num_requests + 1)[:num_requests]
         pool = make.normal(len(pages) + 1, *shape, dtype=dtype)
-        page_ids = pages.new_full((count + 1, 16 * cdiv(max(self.seq_lens), 16 * size)), len(pages))
-        pool[-1] = torch.nan
-        for row, columns, own in zip(rows.tolist(), owned, pages.split([*map(len, owned)]), strict=True):
-            page_ids[row, columns] = own
-        starts, tree, path = [0, *accumulate(self.query_lens)], None, None
-        if self.kind in ("tree", "commit"):
-            nodes = self.query_lens[0]
-            trees = [tree_distances(random_parents(make, nodes)) for _ in range(count)]
-            if self.kind == "tree":
-                tree = torch.cat([*map(make.ints, trees), make.below(3, self.padding, nodes)])
-            else:
-                ends = (each[-1 - i % nodes] for i, each in enumerate(trees))
-                walks = [((end >= 0).nonzero()[:, 0] + starts[i]).tolist() for i, end in enumerate(ends)]
-                path = make.ints([(walk + walk[-1:] * nodes)[:nodes] for walk in walks + [[0]] * self.padding])
-        layout = torch.cat([rows, make.ints(pad)]), make.ints(starts + starts[-1:] * self.padding)
-        how: Any = self.kind == "decode", size, self.kind not in ("chain", "tree"), tree, path
-        return pool, Places(page_ids, *layout, make.ints([*self.seq_lens, *pad]), *how)
+        nan_page = len(pages)
+        pool[nan_page] = torch.nan
+        num_columns = 16 * cdiv(max(self.seq_lens), 16 * self.page_size)
+        page_ids = pages.new_full((num_requests + 1, num_columns), nan_page)
+        for row, columns, request_pages in zip(rows.tolist(), used_columns, pages.split(page_counts), strict=True):
+            page_ids[row, columns] = request_pages
+
+        tree = None
+        if self.kind == "tree":
+            tree = random_tree_mask(make, self.query_lens, self.query_lens[0], self.padding)
+        path = self._random_paths(make) if self.kind == "commit" else None
+        rows, query_starts, seq_lens = padded_requests(make, rows, self.query_lens, self.seq_lens, self.padding)
+        uniform = self.kind == "decode"
+        writes = self.kind not in ("chain", "tree")
+        return pool, Places(page_ids, rows, query_starts, seq_lens, uniform, self.page_size, writes, tree, path)
+
+    def _used_columns(self, request: int) -> list[int]:
+        """Return the columns of a request's row that an op may read or write."""
+        prefix_len = self.seq_lens[request] - self.query_lens[request]
+        first_written = prefix_len // self.page_size
+        last_written = (self.seq_lens[request] - 1) // self.page_size
+        if self.kind != "commit":  # an accepted path may end anywhere
+            first_written = max(first_written, last_written - 1)
+        columns = set(range(first_written, last_written + 1))
+        if prefix_len:
+            columns.add((prefix_len - 1) // self.page_size)
+        return sorted(columns)
+
+    def _random_paths(self, make: Inputs) -> Tensor:
+        """Return `path` [requests, levels]: a walk from the root of a random tree, with its last token repeated."""
+        num_nodes = self.query_lens[0]
+        starts = [0, *accumulate(self.query_lens)]
+        paths = []
+        for request in range(len(self.query_lens)):
+            distances = tree_distances(random_parents(make, num_nodes))
+            last_node = -1 - request % num_nodes
+            ancestors = (distances[last_node] >= 0).nonzero()[:, 0]
+            tokens = (ancestors + starts[request]).tolist()
+            paths.append(tokens + tokens[-1:] * (num_nodes - len(tokens)))
+        return make.ints(paths + [[0] * num_nodes] * self.padding)
 
 
 def scenes(make: Inputs) -> list[Scene]:
-    """One of each kind."""
+    """Return a step of each kind."""
     if make.full_size:
-        drafts = [Scene(kind, [nodes] * 2, [3000, 70]) for kind, nodes in (("chain", 4), ("tree", 32), ("commit", 8))]
-        return [Scene("decode", [1] * 15, range(1, 75, 5)), Scene("ragged", [1, 900, 100], [70, 900, 1111]), *drafts]
+        return [
+            Scene("decode", [1] * 15, range(1, 75, 5)),
+            Scene("ragged", [1, 900, 100], [70, 900, 1111]),
+            Scene("chain", [4, 4], [3000, 70]),
+            Scene("tree", [32, 32], [3000, 70]),
+            Scene("commit", [8, 8], [3000, 70]),
+        ]
     if make.long:  # more requests than a program searches at a time
         return [Scene("ragged", [1] * 258 + [70, 2], [3] * 258 + [70, 5], 4)]
-    drafts = [Scene(kind, [6] * 2, [9, 14], 4) for kind in ("chain", "tree", "commit")]
-    return [Scene("decode", [1] * 3, [1, 5, 7], 4), Scene("ragged", [1, 70, 2], [9, 70, 5], 4), *drafts]
+    return [
+        Scene("decode", [1, 1, 1], [1, 5, 7], 4),
+        Scene("ragged", [1, 70, 2], [9, 70, 5], 4),
+        Scene("chain", [6, 6], [9, 14], 4),
+        Scene("tree", [6, 6], [9, 14], 4),
+        Scene("commit", [6, 6], [9, 14], 4),
+    ]
 
 
 @jit()
 def block_owner(
     query_starts: tl.tensor, num_requests: tl.tensor, block: tl.tensor, SIZE: tl.constexpr, SPARE: tl.constexpr
 ) -> Any:
-    """A block's request, and its index there. Request r owns the blocks from query_starts[r] // SIZE + SPARE * r on,
-    and the padding counts as one more request."""
+    """Return the request that owns a block of SIZE tokens, and the block's index among that request's blocks.
+
+    Request r owns the blocks from query_starts[r] // SIZE + SPARE * r on, so it may have SPARE part-filled ones. The
+    padding tokens count as one more request.
+    """
     request = -1
     for base in range(0, num_requests + 1, _SEARCHED_REQUESTS):
-        others = base + tl.arange(0, _SEARCHED_REQUESTS)
-        starts = tl.load(query_starts + others, mask=others <= num_requests, other=0)
-        request += tl.sum(((others <= num_requests) & (starts // SIZE + SPARE * others <= block)).to(tl.int32), 0)
+        candidates = base + tl.arange(0, _SEARCHED_REQUESTS)
+        starts = tl.load(query_starts + candidates, mask=candidates <= num_requests, other=0)
+        has_begun = (candidates <= num_requests) & (starts // SIZE + SPARE * candidates <= block)
+        request += tl.sum(has_begun.to(tl.int32), 0)
     return request, block - tl.load(query_starts + request) // SIZE - SPARE * request
 
 
 @jit()
-def longer_requests(query_starts: tl.tensor, num_requests: tl.tensor, LEAST: tl.constexpr) -> Any:
-    """A range that holds every request with at least so many tokens."""
-    low, high = num_requests, 0
+def longer_requests(query_starts: tl.tensor, num_requests: tl.tensor, MIN_TOKENS: tl.constexpr) -> Any:
+    """Return the start and the end of the shortest range that has every request with MIN_TOKENS tokens or more."""
+    first_request = num_requests
+    end_request = 0
     for base in range(0, num_requests, _SEARCHED_REQUESTS):
-        others = base + tl.arange(0, _SEARCHED_REQUESTS)
-        starts, exists = query_starts + others, others < num_requests
-        is_long = tl.load(starts + 1, mask=exists, other=0) - tl.load(starts, mask=exists, other=0) >= LEAST
-        low = tl.minimum(low, tl.min(tl.where(is_long, others, num_requests), 0))
-        high = tl.maximum(high, tl.max(tl.where(is_long, others + 1, 0), 0))
-    return low, high
+        candidates = base + tl.arange(0, _SEARCHED_REQUESTS)
+        start_ptrs = query_starts + candidates
+        exists = candidates < num_requests
+        query_lens = tl.load(start_ptrs + 1, mask=exists, other=0) - tl.load(start_ptrs, mask=exists, other=0)
+        is_long = query_lens >= MIN_TOKENS
+        first_request = tl.minimum(first_request, tl.min(tl.where(is_long, candidates, num_requests), 0))
+        end_request = tl.maximum(end_request, tl.max(tl.where(is_long, candidates + 1, 0), 0))
+    return first_request, end_request
 
 
 @jit()
-def extent(
+def request_extent(
     query_starts: tl.tensor, seq_lens: tl.tensor, path: tl.tensor, levels: tl.tensor, request: tl.tensor,
     PAGE_SIZE: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """A request's first place in the step, its first position, its tokens, and how many precede the snapshot."""
-    begin = tl.load(query_starts + request)
-    count = tl.load(query_starts + request + 1) - begin
-    first = tl.load(seq_lens + request) - count
-    if path is not None:
-        count = tl.minimum(count, 1)
+    """Return a request's `query_start`, `prefix_len`, `query_len` and `snapshot_len`.
+
+    With a `path`, `query_len` counts only the accepted tokens. `snapshot_len` is how many of the tokens come before the
+    snapshot, and 0 if there is none to write.
+    """
+    query_start = tl.load(query_starts + request)
+    query_len = tl.load(query_starts + request + 1) - query_start
+    prefix_len = tl.load(seq_lens + request) - query_len
+    if path is not None:  # a path's last token repeats to fill its row
+        query_len = tl.minimum(query_len, 1)
         for level in range(request * levels + 1, (request + 1) * levels):
-            count += ((count > 0) & (tl.load(path + level) > tl.load(path + level - 1))).to(tl.int32)
-    return begin, first, count, tl.maximum(tl.maximum(first + count - 1, 0) // PAGE_SIZE * PAGE_SIZE - first, 0)
+            goes_on = (query_len > 0) & (tl.load(path + level) > tl.load(path + level - 1))
+            query_len += goes_on.to(tl.int32)
+    last_page_start = tl.maximum(prefix_len + query_len - 1, 0) // PAGE_SIZE * PAGE_SIZE
+    snapshot_len = tl.maximum(last_page_start - prefix_len, 0)
+    return query_start, prefix_len, query_len, snapshot_len
 
 
 @jit()
-def page_before(pages: tl.tensor, position: tl.tensor, exists: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
-    """The page of the state that precedes a position."""
-    return tl.load(pages + (position - 1) // PAGE_SIZE, mask=exists, other=0).to(tl.int64)
+def page_before(page_table: tl.tensor, position: tl.tensor, exists: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """Return the page of the state that precedes a position, or 0 unless it `exists`."""
+    return tl.load(page_table + (position - 1) // PAGE_SIZE, mask=exists, other=0).to(tl.int64)
