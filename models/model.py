@@ -1,6 +1,7 @@
 """What the engine asks of any model, native or not."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -33,13 +34,19 @@ class LayerStack(Protocol):
 
 
 class LoRASlots(Protocol):
-    """Slots on the device for weights that only some requests have."""
+    """The slots for LoRA adapters on the device. They are numbered from 1, and 0 means no adapter."""
 
     def begin(self, step: Step) -> None:
-        """Called before any of a step's layers run."""
+        """Group a step's tokens by slot, before any of its layers run."""
 
-    def uploads(self, number: int, lora_weights: LoRAWeights) -> Iterator[tuple[Tensor, Tensor]]:
-        """The (device, host) pairs that put an lora_weights in a slot."""
+    def begin_encoded(self, slot: int, num_tokens: int) -> None:
+        """Choose the slot for the next call of `Model.remember`."""
+
+    def adapting_encoder(self, inputs: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+        """Return a context in which the encoder applies any adapter that came with its inputs."""
+
+    def uploads(self, slot: int, lora_weights: LoRAWeights) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the (device, host) copies that put an adapter in a slot."""
 
 
 class Model(nn.Module):

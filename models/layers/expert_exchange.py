@@ -10,12 +10,18 @@ from tritium.kernels.distributed.shards import address_experts, pad_rows
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.sharding import Meeting, slice_rows, uneven_counts
 
-Compute = Callable[[Tensor, Tensor, Tensor], Tensor]  # this rank's part, for x, its own expert ids and weights
+# This rank's part, for x, its own expert ids, their weights, and the tokens' LoRA slots if the experts have adapters.
+Compute = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
-def _choices(addressed: Tensor) -> tuple[Tensor, Tensor]:
-    places, weights = addressed.chunk(2, 1)
-    return places.int() - 1, weights.clone(memory_format=torch.contiguous_format)  # one row would stay unaligned
+def _choices(addressed: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Split rows of `address_experts` into expert ids and weights [tokens, k], and any last column of LoRA slots."""
+    top_k, has_slots = divmod(addressed.shape[1], 2)
+    ids = addressed[:, :top_k].int() - 1
+    weights = addressed[:, top_k : 2 * top_k].clone(
+        memory_format=torch.contiguous_format
+    )  # one row would stay unaligned
+    return ids, weights, addressed[:, -1:] if has_slots else None
 
 
 class SlicedExperts:
@@ -27,11 +33,14 @@ class SlicedExperts:
             self.places = torch.arange(count + shared, dtype=torch.int32, device=kernels.device)
             self.address = kernels.bind(address_experts)
 
-    def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None) -> Tensor:
         meeting, tokens = self.meeting, x.shape[0]
         if meeting.is_shared:
-            ids, weights = _choices(meeting.gather(self.address(ids, weights, self.places, 1, 0, tokens)))
-        return meeting.scatter(compute(meeting.gather(x), ids, weights), tokens)
+            addressed = self.address(ids, weights, self.places, 1, 0, tokens)
+            if token_slots is not None:
+                addressed = torch.cat([addressed, token_slots], 1)
+            ids, weights, token_slots = _choices(meeting.gather(addressed))
+        return meeting.scatter(compute(meeting.gather(x), ids, weights, token_slots), tokens)
 
 
 class SpreadExperts:
@@ -57,12 +66,14 @@ class SpreadExperts:
         places = np.concatenate([order + order // each * self.shared, shared])
         self.places[: len(places)].copy_(torch.from_numpy(places))
 
-    def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None) -> Tensor:
         stage, each = self.stage, slice_rows(x.shape[0], self.attention)
         first = self.attention.rank * each
         addressed = self.address(ids, weights, self.places, self.blocks, first, each)
         if self.blocks < stage.size:
             addressed = addressed.view(self.blocks, each, -1).repeat(1, stage.size // self.blocks, 1).flatten(0, 1)
+        if token_slots is not None:
+            addressed = torch.cat([addressed, self.pad(token_slots, first, each).repeat(stage.size, 1)], 1)
         own = self.pad(x, first, each) if self.attention.size > 1 else x
         if uneven_counts() is None:
             arrived = stage.all_to_all(own.repeat(stage.size, 1))
@@ -72,7 +83,7 @@ class SpreadExperts:
         return self.attention.all_gather(stage.sum_terms(parts))[: x.shape[0]]
 
     def _exact(self, compute: Compute, own: Tensor, addressed: Tensor) -> Tensor:
-        stage, is_wanted = self.stage, addressed.any(1)
+        stage, is_wanted = self.stage, addressed[:, : addressed.shape[1] // 2].any(1)
         counts = is_wanted.view(stage.size, -1).sum(1)
         sends, receives = torch.stack([counts, stage.all_to_all(counts)]).tolist()
         rows = is_wanted.nonzero()[:, 0]

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Protocol
 
+import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor, nn
@@ -18,6 +20,19 @@ from tritium.models.weights.expert_weight import ExpertWeight, Gate
 from tritium.models.weights.shard import Shard, Share, fused_shares
 from tritium.models.weights.slots import Slot, parameter
 from tritium.models.weights.weight import WeightSlot
+
+
+class ExpertsAdapter(Protocol):
+    """What routes tokens to the LoRA adapters that are attached to the experts' weights."""
+
+    def token_slots(self, num_tokens: int) -> Tensor:
+        """Return each token's adapter slot, as float32 [tokens, 1]."""
+
+    def group(self, expert_ids: Tensor, token_slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the arguments for the weights' adapters, given the tokens that have reached this rank."""
+
+    def expert_tensors(self) -> Iterator[Tensor]:
+        """Yield its tensors that have this rank's experts along their first axis."""
 
 
 class Experts(nn.Module):
@@ -73,19 +88,23 @@ class Experts(nn.Module):
         self.down_proj_bias = parameter(kernels, self.num_local, hidden) if clamp else None
         self.group = kernels.bind(group_by_expert)
         self.combine = kernels.bind(combine_experts)
+        self.adapter: ExpertsAdapter | None = None
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Return the weighted sum [tokens, hidden] of each token's experts.
 
         x is [tokens, hidden]; ids and weights are [tokens, k + fused].
         """
-        return self.exchange(self._run_local_experts, x, ids, weights)
+        token_slots = None if self.adapter is None else self.adapter.token_slots(x.shape[0])
+        return self.exchange(self._run_local_experts, x, ids, weights, token_slots)
 
-    def _run_local_experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _run_local_experts(self, x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None) -> Tensor:
         """Return this rank's term of the sum, for the tokens that reach it. The ids count this rank's experts."""
-        order, starts = self.group(ids, self.num_local)
-        inner = self.gate_up_proj.multiply(x[:, None], self.gate_up_proj_bias, order, starts)
-        outputs = self.down_proj.multiply(inner, self.down_proj_bias, order, starts)
+        routing = tuple(self.group(ids, self.num_local))
+        if self.adapter is not None and token_slots is not None:
+            routing += self.adapter.group(ids, token_slots)
+        inner = self.gate_up_proj.multiply(x[:, None], self.gate_up_proj_bias, *routing)
+        outputs = self.down_proj.multiply(inner, self.down_proj_bias, *routing)
         return self.combine(outputs, weights)
 
     def pack(self, top_k: int) -> None:
@@ -97,7 +116,14 @@ class Experts(nn.Module):
 
     def expert_tensors(self) -> list[Tensor]:
         """Return every tensor that has this rank's experts along its first axis, and must move when they do."""
-        return list(self.parameters())
+        adapter_tensors = () if self.adapter is None else self.adapter.expert_tensors()
+        return [*self.parameters(), *adapter_tensors]
+
+    def local_expert_ids(self) -> Tensor:
+        """Return the routed experts that this rank holds at present, in its order, as a tensor on the host."""
+        if isinstance(self.exchange, SpreadExperts):
+            return torch.from_numpy(np.argsort(self.exchange.order)[self.own.stored])
+        return torch.arange(self.count)
 
     def slots(self, name: str, is_stacked: bool) -> Iterator[Slot | WeightSlot]:
         """Yield the slots for a checkpoint that has the routed experts stacked, or one by one."""

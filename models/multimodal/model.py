@@ -5,7 +5,7 @@ features become the embeddings of media tokens. In an encoder-decoder they becom
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -78,6 +78,13 @@ class Multimodal(Decoder):
     def encode(self, **inputs: Tensor) -> Sequence[Tensor]:
         """Run the encoder on the concatenated inputs of some parts. Return [tokens, hidden] for each of `features`."""
         raise NotImplementedError
+
+    def features_for(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        """Return what `encode` gives, under the LoRA adapter that came with the inputs, if one did."""
+        if self.lora_slots is None:
+            return self.encode(**inputs)
+        with self.lora_slots.adapting_encoder(inputs):
+            return self.encode(**inputs)
 
     def _build_towers(self, config: Any, kernels: Kernels) -> None:
         """Take the towers from transformers' model, which without its text layers is little more than them."""

@@ -34,13 +34,14 @@ class ExpertWeight(Weight):
         """Return each token's product with each of its k experts, [tokens, k, outputs]. A gate halves the outputs.
 
         x is [tokens, k, inputs], or [tokens, 1, inputs] if a token's experts share it. bias is [experts, outputs].
-        `routing` is the `order` and `starts` of `group_by_expert`.
+        `routing` is the `order` and `starts` of `group_by_expert`, and then any arguments for the adapter.
         """
+        order, starts, *adapter_routing = routing
         if self.adapter is None:
-            return self.format.multiply(x, bias, *routing, *self.gate)
+            return self.format.multiply(x, bias, order, starts, *self.gate)
         # The adapter's term belongs before the gate, so the gate cannot be fused into the product.
-        out = self.format.multiply(x, bias, *routing, "", 0.0, 0.0)
-        return self.apply_gate(self.adapter(x, out, *routing))
+        out = self.format.multiply(x, bias, order, starts, "", 0.0, 0.0)
+        return self.apply_gate(self.adapter(x, out, *adapter_routing))
 
     def apply_gate(self, gate_up: Tensor) -> Tensor:
         """Return the gated values [tokens, k, units] of a product [tokens, k, 2 * units] that ran without its gate."""

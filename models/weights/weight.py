@@ -21,8 +21,8 @@ from tritium.models.weights.rounding import SCALE_DTYPES
 from tritium.models.weights.shard import Shard
 from tritium.models.weights.slots import Slot, parameter
 
-# Called with a product's input and its result, and for experts also with the `order` and `starts` of
-# `group_by_expert`. It returns the new result, and may add to the old one in place.
+# Called with a product's input and its result, and for experts also with its own grouping of the tokens.
+# It returns the new result, and may add to the old one in place.
 Adapter = Callable[..., Tensor]
 
 

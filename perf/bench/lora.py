@@ -8,8 +8,9 @@ from safetensors.torch import save_file
 
 from tritium.errors import InputError
 from tritium.models.decoder import Decoder
-from tritium.models.lora.peft_files import CONFIG, WEIGHTS
-from tritium.models.lora.slots import targets_of
+from tritium.models.lora.peft_config import CONFIG
+from tritium.models.lora.peft_files import WEIGHTS
+from tritium.models.lora.targets import targets_of
 from tritium.models.model import Model
 
 COUNT, RANK = 4, 16
@@ -22,7 +23,11 @@ def write_adapters(model: Model, parent: Path) -> list[str]:
     generator, folders = torch.Generator().manual_seed(0), [parent / f"adapter{i}" for i in range(COUNT)]
     for folder in folders:
         tensors = {}
-        for name, (inputs, outputs) in targets_of(model).items():
+        for name, target in targets_of(model).items():
+            if target.kind != "linear":
+                continue
+            inputs = target.inputs
+            outputs = target.outputs
             tensors[f"{name}.lora_A.weight"] = torch.randn(RANK, inputs, generator=generator) * inputs**-0.5
             tensors[f"{name}.lora_B.weight"] = torch.randn(outputs, RANK, generator=generator) * 0.01
         folder.mkdir()

@@ -2,14 +2,18 @@
 
 import warnings
 from functools import cache
+from pathlib import Path
 
 import peft
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from support import TOLERANCE, fixed, oracle, prompt_of
 
 PROMPTS = [prompt_of(length, length) for length in (37, 3, 17, 26, 9, 5)]
+# Settings for `save_adapter` that adapt the stacked weights of the routed experts, and nothing else.
+EXPERTS_ONLY = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 
 def _base(path, kind="AutoModelForCausalLM"):
@@ -25,6 +29,20 @@ def save_adapter(folder, base, seed=0, kind="AutoModelForCausalLM", **settings):
             if "lora_" in name:
                 weight.data.normal_(0, 0.15, generator=generator)
         model.save_pretrained(folder)
+    return str(folder)
+
+
+def save_adapter_for_each_expert(folder, base, seed=0, projections=("gate_proj", "up_proj", "down_proj")):
+    """An adapter as PEFT writes it under transformers 4, where each expert is a module with a pair of its own."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, weight in sorted(load_file(Path(base, "model.safetensors")).items()):
+        module = name.removesuffix(".weight")
+        if ".experts." in module and module.endswith(projections):
+            outputs, inputs = weight.shape
+            tensors[f"base_model.model.{module}.lora_A.weight"] = 0.15 * torch.randn(3, inputs, generator=generator)
+            tensors[f"base_model.model.{module}.lora_B.weight"] = 0.15 * torch.randn(outputs, 3, generator=generator)
+    peft.LoraConfig(r=3, lora_alpha=5, target_modules=list(projections)).save_pretrained(str(folder))
+    save_file(tensors, Path(folder, "adapter_model.safetensors"))
     return str(folder)
 
 
@@ -55,3 +73,12 @@ def assert_mixed_batch(bench, base, folders, prompts=PROMPTS, tokens=8, **argume
     for ids, name, job in zip(prompts, names, jobs, strict=True):
         assert_peft(base, folders.get(name), ids, bench.results[job])
     return [bench.results[job] for job in jobs]
+
+
+def assert_mixed_on_ranks(engine, base, folders, prompts=PROMPTS, tokens=8):
+    """As `assert_mixed_batch`, on an `Engine`."""
+    names = [[*folders, None][i % (len(folders) + 1)] for i in range(len(prompts))]
+    asked = {"return_logprob": True, "logprob_start_len": 0}
+    results = engine.generate(None, fixed(tokens), input_ids=prompts, lora_path=names, **asked)
+    for ids, name, result in zip(prompts, names, results, strict=True):
+        assert_peft(base, folders.get(name), ids, result)

@@ -1,6 +1,8 @@
 import pytest
 
-from support.lora import save_adapter
+from support import save_tiny
+from support.lora import EXPERTS_ONLY, save_adapter
+from support.ranks import MOE
 
 
 @pytest.fixture(scope="session")
@@ -13,3 +15,16 @@ def folders(tiny, tmp_path_factory):
         "late": {"target_modules": ["k_proj", "o_proj", "down_proj"], "layers_to_transform": [1], "r": 8},
     }
     return {name: save_adapter(tmp_path_factory.mktemp(name), tiny, len(name), **own) for name, own in kinds.items()}
+
+
+@pytest.fixture(scope="session")
+def moe(tmp_path_factory):
+    """A mixture of experts, then a layer with a dense MLP."""
+    return save_tiny(tmp_path_factory.mktemp("moe"), "Qwen3Moe", num_attention_heads=4, **MOE)
+
+
+@pytest.fixture(scope="session")
+def moe_folders(moe, tmp_path_factory):
+    """Adapters of `moe`: on its routed experts alone, and on all that PEFT's all-linear covers, the router included."""
+    kinds = {"experts": EXPERTS_ONLY | {"r": 3}, "all": {}}
+    return {name: save_adapter(tmp_path_factory.mktemp(name), moe, len(name), **own) for name, own in kinds.items()}

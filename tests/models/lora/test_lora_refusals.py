@@ -128,8 +128,6 @@ LATER = {"enable_lora": True, "max_lora_rank": 4}
         ({"lora_paths": {"a=b": "x"}}, "cannot have '='"),
         (LATER | {"lora_target_modules": ["lm_head"]}, "'lm_head'; choose from all, down_proj"),
         (LATER | {"model_impl": "transformers"}, "excludes a model that runs through transformers"),
-        (LATER | {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}, "excludes enable_dp_attention"),
-        (LATER | {"tp_size": 2, "enable_two_batch_overlap": True}, "excludes enable_two_batch_overlap"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -21,7 +21,7 @@ from tritium.engine.core.job import Job, Room
 from tritium.engine.frontend.arguments import AnyArguments, Arguments, EncodeArguments
 from tritium.engine.frontend.detokenizer import TokenTexts
 from tritium.engine.frontend.grammars import Grammars
-from tritium.engine.frontend.lora_registry import Adapters
+from tritium.engine.frontend.lora_registry import LoRARegistry
 from tritium.engine.frontend.model_info import ModelInfo
 from tritium.engine.frontend.prompt.conversation import has_media_parts
 from tritium.engine.frontend.prompt.long_texts import LONG_TEXT
@@ -33,6 +33,7 @@ from tritium.engine.frontend.result_sizes import check_result_sizes
 from tritium.errors import EngineError, InputError, located
 from tritium.kernels.step.mrope import DELTA
 from tritium.models.choice import Choice
+from tritium.models.lora.encoder import with_adapter
 
 # The arguments whose size decides how long a prompt takes to read.
 _PROMPT_FIELDS = ("prompt", "text_pair", "input_ids", "messages", "chat_template_kwargs")
@@ -87,7 +88,7 @@ class InputProcessor:
 
         self.reader = InputReader(choice, model, self.prompt_tokenizer, options.chat_template)
         self.grammars = Grammars(self.tokenizer, self.vocab_size, self.eos_ids)
-        self.adapters = Adapters(options, choice, model)
+        self.adapters = LoRARegistry(options, choice, model)
         if self.reader.transcribes:
             self.default_params.setdefault("max_new_tokens", self.max_len)
         self.model_info = ModelInfo(
@@ -237,7 +238,7 @@ class InputProcessor:
             readout=original.readout,
             watched=original.watched,
             media=[replace(item) for item in original.media],
-            source=replace(source) if source else None,
+            source=with_adapter(source, original.lora_weights) if source else None,
             spans=original.spans,
             values={"encoder_lens": source.tokens} if source else {},
             lora_weights=original.lora_weights,

@@ -16,7 +16,7 @@ from tritium.models.loading.kv_scales import is_kv_scale
 from tritium.models.loading.loader import checkpoint_tensors
 from tritium.models.loading.quantised.schemes import Scheme
 from tritium.models.loading.stored import Stored
-from tritium.models.lora.peft_files import CONFIG as ADAPTER_CONFIG
+from tritium.models.lora.peft_config import CONFIG as ADAPTER_CONFIG
 
 KV_SCALES_REFUSAL = (
     "weight updates exclude a checkpoint's scales for kv_cache_dtype='fp8', which are folded into the norms and the "

@@ -10,7 +10,7 @@ from tritium.batch.tables import aligned
 from tritium.compatibility import Feature
 from tritium.engine.config.features import check_features
 from tritium.engine.config.options import Options
-from tritium.engine.frontend.lora_registry import add_slots, first_folders
+from tritium.engine.worker.lora_setup import LoRASetup
 from tritium.engine.worker.speculative.settings import Speculation
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Ranks
@@ -93,10 +93,12 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
     kernels.drafts, kernels.fuses_shared_experts = speculation is not None, not options.disable_shared_experts_fusion
     kernels.fp8_cache = options.kv_cache_dtype == "fp8"
 
-    folders = first_folders(options, choice) if options.has_lora else None
+    lora = LoRASetup(options, choice) if options.has_lora else None
+    if lora and lora.adapts_shared_experts:
+        kernels.fuses_shared_experts = False
     model = choice.build(kernels, limits, seed)
-    if folders is not None:
-        add_slots(options, folders, model, kernels, limits.step_tokens)
+    if lora:
+        lora.add_slots(model, kernels, limits)
     declare_selections(model, aligned(limits.step_tokens), kernels.device, options.enable_return_indexer_topk)
 
     drafter = None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tritium.batch.lowering import Lowering
-from tritium.batch.request import Plan
+from tritium.batch.request import ADAPTER, Plan
 from tritium.compiler.streams import Stream
 from tritium.engine.worker.compilations import Compilations
 from tritium.engine.worker.interface import DEPTH
@@ -75,7 +75,8 @@ class Uploader:
             slots = admission.source_slots
             if source and source.features and slots is not None and len(slots):
                 encoded = source.features["encoded"][-len(slots) :]
-                self.stream.run(partial(self._cache_encoder_output, encoded, slots))
+                adapter_slot = admission.request.values.get(ADAPTER, 0)
+                self.stream.run(partial(self._cache_encoder_output, encoded, slots, adapter_slot))
 
     def _scatter_features(self, features: Tensor, places: np.ndarray, buffer: Tensor) -> None:
         """Write features [tokens, hidden] of images or audio to their places [tokens] in a declared buffer."""
@@ -83,8 +84,10 @@ class Uploader:
         with self.compilations.noting():
             self.kernels.bind(scatter_rows)(features, index, buffer)
 
-    def _cache_encoder_output(self, encoded: Tensor, slots: np.ndarray) -> None:
+    def _cache_encoder_output(self, encoded: Tensor, slots: np.ndarray, adapter_slot: int = 0) -> None:
         """Write the cross-attention keys and values of encoded [tokens, hidden] to their cache slots [tokens]."""
         index = upload(slots, encoded, torch.int32)
+        if self.model.lora_slots:
+            self.model.lora_slots.begin_encoded(adapter_slot, len(encoded))
         with self.compilations.noting():
             self.model.remember(encoded, index, self.caches)

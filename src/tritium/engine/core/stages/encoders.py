@@ -236,7 +236,7 @@ def run_encoder(model: Any, parts: list[dict[str, Tensor]], targets: Tensor) -> 
         joined = torch.cat([part[name] for part in parts])
         dtype = model.dtype if joined.is_floating_point() else joined.dtype
         inputs[name] = joined.to(targets.device, dtype)
-    for target, features in zip(targets, model.encode(**inputs), strict=True):
+    for target, features in zip(targets, model.features_for(inputs), strict=True):
         target.copy_(features[: len(target)].view_as(target))
 
 

@@ -20,6 +20,7 @@ from tritium.engine.core.job import Job
 from tritium.engine.frontend.prompt.media import MediaLoader, MediaSources
 from tritium.errors import InputError, located, unknown_name
 from tritium.media.audio import split_at_pauses
+from tritium.models.lora.encoder import with_adapter
 
 UNKNOWN_LANGUAGE = -1  # stands in a prompt until the language has been detected
 _ENGLISH_ONLY_VOCAB_SIZE = 51864
@@ -237,7 +238,8 @@ class Transcription(Job):
             salt=self.template.salt,
             readout=readout,
             watched=self.template.watched,
-            source=replace(window),
+            source=with_adapter(window, self.template.lora_weights),
+            lora_weights=self.template.lora_weights,
             values={"encoder_lens": window.tokens},
         )
 
