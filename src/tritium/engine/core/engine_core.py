@@ -155,7 +155,7 @@ class EngineCore:
         self.job_table.refusal = reason
 
     def hold(self, aborts: bool) -> None:
-        """Keep new jobs waiting until `stop_holding`, so that the core goes idle. With `aborts`, end the open ones now."""
+        """Keep new jobs waiting until `stop_holding`, so that the core goes idle. `aborts` ends the open ones."""
         self.job_table.is_holding = True
         if aborts:
             self.abort(self.jobs.values(), "aborted by abort_all_requests")
