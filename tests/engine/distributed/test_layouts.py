@@ -113,7 +113,7 @@ def test_a_prefill_in_parts_on_two_ranks(moe):
 @pytest.mark.parametrize("options", [{"pp_size": 2}, {"tp_size": 3}])
 def test_smollm(options):
     with ranked(SMOLLM, page_size=16, max_total_tokens=256, chunked_prefill_size=8, **options) as engine:
-        texts = "The lighthouse cached_layer climbed the stairs every evening, lit the lamp, and", "def fibonacci(n):"
+        texts = "The lighthouse keeper climbed the stairs every evening, lit the lamp, and", "def fibonacci(n):"
         prompts = [engine.input_processor.tokenizer.encode(text) for text in texts]
         results = engine.generate(None, fixed(8), input_ids=prompts, return_logprob=True, logprob_start_len=0)
         assert "Paris" in engine.chat([{"role": "user", "content": "What is the capital of France?"}])["text"]

@@ -133,7 +133,7 @@ def _sample_of_weights(options: Options, choice: Choice) -> str | None:
 
 def _listen(options: Options) -> socket.socket:
     host, port = parse_address(options.dist_init_addr or "127.0.0.1:0")
-    if (site := Layout.of(options).site).by_torchrun and site.neighbours < site.total:
+    if (site := Layout.of(options).site).by_torchrun and site.num_on_machine < site.total:
         host = os.environ["MASTER_ADDR"]
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]

@@ -47,8 +47,8 @@ def _build(options: Options, choice: Choice, kernels: Kernels, pipeline: Group |
     """Give `kernels` the first rank's groups, which have no backend, and build the models with them."""
     layout = Layout.of(options)
     kernels.ranks = Ranks(
-        attention=Group(0, layout.attention, deterministic=options.enable_deterministic_inference),
-        stage=Group(0, layout.width, deterministic=options.enable_deterministic_inference),
+        attention=Group(0, layout.attention_size, deterministic=options.enable_deterministic_inference),
+        stage=Group(0, layout.stage_size, deterministic=options.enable_deterministic_inference),
         pipeline=pipeline or Group(),
         expert_blocks=options.ep_size,
         splits_tokens=options.enable_prefill_cp,

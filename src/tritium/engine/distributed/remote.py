@@ -70,7 +70,7 @@ class RemoteRunner:
         self.stream = Stream()
         self.workers = workers
         self.ranks = ranks
-        self.leads = ranks[:: workers.layout.attention]  # the rank of each stage that answers
+        self.leads = ranks[:: workers.layout.attention_size]  # the rank of each stage that answers
 
     def launch(self, plan: Plan, ledgers: Sequence[PageLedger]) -> Result:
         landing = Landing()

@@ -105,7 +105,7 @@ class RankWorkers:
 
         first_ranks = [runner.ranks[0] for lockstep in self.locksteps for runner in lockstep.runners]
         stats["graph_replays"] = sum(by_rank[rank]["graph_replays"] for rank in first_ranks)
-        expert_loads = [rank["expert_load"] for rank in by_rank[:: layout.attention]]
+        expert_loads = [rank["expert_load"] for rank in by_rank[:: layout.attention_size]]
         stats["expert_load"] = np.sum(expert_loads, 0).tolist()
         for name in ("kernels", "tuning"):
             stats[name] = {}

@@ -38,7 +38,7 @@ def device_of(options: Options, rank: int) -> str:
     """Return the GPU of one of this machine's ranks."""
     layout = Layout.of(options)
     first_device = int(options.device.partition(":")[2] or 0)
-    local_rank = layout.site.place * len(layout.own_ranks) + rank - layout.own_ranks.start
+    local_rank = layout.site.local_number * len(layout.own_ranks) + rank - layout.own_ranks.start
     return f"cuda:{first_device + local_rank}"
 
 
