@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 __all__ = ["Cost", "Engine", "EngineError", "InputError", "Key", "Sample", "Space", "op", "ops", "register_model"]
 __version__ = "0.1.0"
 
-# Importing these loads torch, so it waits until they are used.
-_LAZY = {
+# The module of each export that loads torch. It is imported only once that export is used.
+_LAZY_MODULES = {
     "Engine": "tritium.engine.api",
     "register_model": "tritium.models.registry",
     **dict.fromkeys(("Cost", "Key", "Sample", "Space", "op", "ops"), "tritium.kernels.catalog"),
@@ -22,11 +22,12 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    """Import an export when it is first used."""
     if name == "layers":
         return import_module("tritium.layers")
-    if name not in _LAZY:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'tritium' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    return getattr(import_module(_LAZY_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+_MAX_LISTED_NAMES = 20
+
 
 class InputError(ValueError):
     """A bad request, option or file. The message is one line and names the cause."""
@@ -36,18 +38,21 @@ def drop_frames(error: BaseException) -> BaseException:
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str], *, suggest: bool = True) -> InputError:
-    """The error for a name that is not among the known ones, with the nearest or a short list of them."""
+    """Return the error for a name that is not among the known ones. It suggests the nearest, or lists a few."""
     names = sorted(known)
-    if suggest and (nearest := get_close_matches(str(name), names, n=1)):
+    nearest = get_close_matches(str(name), names, n=1) if suggest else []
+    if nearest:
         hint = f"; did you mean {nearest[0]!r}?"
+    elif len(names) <= _MAX_LISTED_NAMES:
+        hint = f"; choose from {', '.join(names)}"
     else:
-        hint = f"; choose from {', '.join(names)}" if len(names) <= 20 else ""
+        hint = ""
     return InputError(f"unknown {kind} {name!r}{hint}")
 
 
 @contextmanager
 def located(place: str | None) -> Iterator[None]:
-    """Say which prompt, line or file an error is about."""
+    """Put `place`, such as a prompt, a line or a file, before the message of an `InputError` from the block."""
     try:
         yield
     except InputError as error:

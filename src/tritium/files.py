@@ -1,4 +1,4 @@
-"""Writing users' files without losing what was there."""
+"""Writes users' files without losing what was there."""
 
 import os
 import re
@@ -10,11 +10,11 @@ from tritium.errors import InputError
 
 PRIVATE_FILE_MODE = 0o600
 PRIVATE_FOLDER_MODE = 0o700
-_OPENING_BYTES = 4096
+_OPENING_BYTES = 4096  # of a file, by which its kind is recognised
 
 
 def check_writable(path: Path) -> None:
-    """Fail now, not after the work, and leave the path as it is."""
+    """Refuse a path that cannot be written, before the work that would write it. The path is left as it is."""
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():
@@ -58,6 +58,7 @@ def make_private_folder(path: Path) -> None:
 
 
 def make_folder(path: Path) -> None:
+    """Create the folder and its missing parents."""
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -65,18 +66,18 @@ def make_folder(path: Path) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part. Devices and pipes are simply written."""
+    """Replace a file atomically, so that no reader sees a part of it. Devices and pipes are simply written."""
     if path.exists() and not path.is_file():
         path.write_text(text, encoding="utf-8")
         return
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         if path.exists():  # a private file stays private, even while it is being written
-            draft.touch(PRIVATE_FILE_MODE)
-        draft.write_text(text, encoding="utf-8")
+            temporary.touch(PRIVATE_FILE_MODE)
+        temporary.write_text(text, encoding="utf-8")
         if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

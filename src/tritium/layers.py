@@ -46,8 +46,9 @@ __all__ = [
     "PoolingConfig",
     "RMSNorm",
     "Rotary",
-    "SparseAttention", "Step",
+    "SparseAttention",
+    "Step",
     "TokenInput",
     "layer_window",
     "parameter",
-]  # fmt: skip
+]

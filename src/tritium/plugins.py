@@ -17,8 +17,12 @@ _lock = threading.RLock()
 
 def load_plugins(names: Sequence[str]) -> None:
     """Import the installed `tritium.plugins` entry points, then the named files and modules, each once."""
-    loaders: dict[str, Callable[[], object]] = {each.value: each.load for each in entry_points(group="tritium.plugins")}
-    loaders |= {name: partial(_load_file if name.endswith(".py") else import_module, name) for name in names}
+    loaders: dict[str, Callable[[], object]] = {}
+    for entry_point in entry_points(group="tritium.plugins"):
+        loaders[entry_point.value] = entry_point.load
+    for name in names:
+        importer = _import_file if name.endswith(".py") else import_module
+        loaders[name] = partial(importer, name)
     with _lock:
         for name, load in loaders.items():
             try:
@@ -27,14 +31,16 @@ def load_plugins(names: Sequence[str]) -> None:
                 raise InputError(f"plugin {name} failed to load: {type(error).__name__}: {error}") from error
 
 
-def _load_file(name: str) -> None:
+def _import_file(name: str) -> None:
+    """Import a Python file, as a module that is named by its path, unless that has been done."""
     path = Path(name).expanduser().resolve()
     module_name = f"tritium_plugin_{sha256(bytes(path)).hexdigest()[:12]}"
     if module_name in sys.modules:
         return
     spec = spec_from_file_location(module_name, path)
     assert spec and spec.loader
-    module = sys.modules[module_name] = module_from_spec(spec)
+    module = module_from_spec(spec)
+    sys.modules[module_name] = module
     try:
         spec.loader.exec_module(module)
     except BaseException:

@@ -1,4 +1,7 @@
-"""Checks of single values from users. Each returns the plain Python value or names the field, value and limit."""
+"""Checks of single values from users.
+
+Each returns the value as a plain Python type, or raises an `InputError` that names the field, the value and the limit.
+"""
 
 import math
 import sys
@@ -10,27 +13,32 @@ from tritium.errors import InputError
 
 
 def integer(field: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    """Return an integer from `low` to `high`. A bool is not one."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise InputError(f"{field} must be an integer{_span(low, high)}, got {brief(value)}")
+        raise InputError(f"{field} must be an integer{_describe_range(low, high)}, got {brief(value)}")
     return int(value)
 
 
 def number(field: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
-    """With `above`, `low` itself is excluded. NaN is in no range."""
-    real: Any = value
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= real <= high or (above and real == low):
-        span = f" above {low:g} and at most {high:g}" if above else _span(low, high)
-        raise InputError(f"{field} must be a number{span}, got {brief(value)}")
-    return float(value) if real >= -sys.float_info.max else -math.inf
+    """Return a number from `low` to `high`. With `above`, `low` itself is excluded. NaN is in no range."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not low <= value <= high or (above and value == low):
+        allowed = f" above {low:g} and at most {high:g}" if above else _describe_range(low, high)
+        raise InputError(f"{field} must be a number{allowed}, got {brief(value)}")
+    if value < -sys.float_info.max:  # an integer may be too large for a float
+        return -math.inf
+    return float(value)
 
 
 def flag(field: str, value: Any) -> bool:
+    """Return a bool. No other value counts as true or false."""
     if not isinstance(value, bool):
         raise InputError(f"{field} must be true or false, got {brief(value)}")
     return value
 
 
 def text(field: str, value: Any) -> str:
+    """Return a string that can be encoded as UTF-8."""
     if not isinstance(value, str):
         raise InputError(f"{field} must be a string, got {brief(value)}")
     try:
@@ -41,18 +49,20 @@ def text(field: str, value: Any) -> str:
 
 
 def token_ids(field: str, value: Any, vocab_size: int) -> list[int]:
+    """Return a list of token ids in the vocabulary, from a collection, an array or a tensor."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if not isinstance(value, list | tuple | set | frozenset | range):
         raise InputError(f"{field} must be a list of token ids, got {brief(value)}")
     ids = list(value)
-    if ids and not (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size):
-        limit = f"(the vocabulary has {vocab_size} tokens)"
-        return [integer(f"{field}[{i}] {limit}", token, 0, vocab_size - 1) for i, token in enumerate(ids)]
-    return ids
+    # A long prompt is checked without a loop in Python, unless something is unusual about it.
+    if not ids or (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size):
+        return ids
+    limit = f"(the vocabulary has {vocab_size} tokens)"
+    return [integer(f"{field}[{index}] {limit}", token, 0, vocab_size - 1) for index, token in enumerate(ids)]
 
 
-def _span(low: float, high: float) -> str:
+def _describe_range(low: float, high: float) -> str:
     if math.isinf(high):
         return "" if math.isinf(low) else f" of at least {low}"
     return f" from {low} to {high}"

@@ -1,1 +1,1 @@
-"""Pictures, video and sound as users give them, decoded within stated limits. Nothing here knows a model."""
+"""Fetches and decodes images, video and audio as users give them, within stated limits. Nothing here knows a model."""

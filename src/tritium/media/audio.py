@@ -1,4 +1,4 @@
-"""Sound as one channel of float32 samples at a model's rate."""
+"""Decodes audio to one channel of float32 samples at a model's sampling rate."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
@@ -8,17 +8,25 @@ import numpy as np
 
 from tritium import values
 from tritium.errors import InputError
-from tritium.media.containers import check_seconds, opened, packets
+from tritium.media.containers import check_seconds, open_stream, read_packets
 from tritium.media.images import as_array
 
-_LOUDEST = 16  # mixing and resampling overshoot 1; integers that were only cast go far beyond
+_MAX_AMPLITUDE = 16  # mixing and resampling overshoot 1; integers that were only cast go far beyond
+_MAX_CHANNELS = 8
+_HOPS_PER_SECOND = 50  # at which the energy is measured to find a pause
+_PAUSE_HOPS = 10
 
 
 def decode_audio(source: Any, rate: int) -> np.ndarray:
-    """From a file's bytes; an array at that rate; or (array, rate), also as {"array": ..., "sampling_rate": ...}."""
+    """Return the samples [time] of audio at this sampling rate.
+
+    `source` is a file's bytes, an array at that rate, `(array, rate)` or `{"array": ..., "sampling_rate": ...}`.
+    """
     if isinstance(source, bytes):
-        with opened(source, "audio") as (file, stream):
-            samples = _resampled(_decoded(packets(file, stream, source), file.format.name == "mp3"), rate)
+        with open_stream(source, "audio") as (container, stream):
+            packets = read_packets(container, stream, source)
+            frames = _decode_packets(packets, is_mp3=container.format.name == "mp3")
+            samples = _resample_to_mono(frames, rate)
     else:
         samples = _from_array(source, rate)
     if not len(samples):
@@ -28,76 +36,105 @@ def decode_audio(source: Any, rate: int) -> np.ndarray:
     return samples
 
 
-def _decoded(stream: Iterable[Any], is_mp3: bool) -> Iterator[Any]:
-    """Tags and padding in an MP3 file, or between two that were joined, come as packets that do not decode."""
+def split_at_pauses(samples: np.ndarray, max_samples: int, rate: int) -> list[np.ndarray]:
+    """Cut audio into pieces of at most `max_samples`.
+
+    Each piece ends at the quietest moment of its last third, so that few words are cut.
+    """
+    hop = rate // _HOPS_PER_SECOND
+    search_start = max_samples * 2 // 3
+    pieces = []
+    while len(samples) > max_samples:
+        num_hops = (max_samples - search_start) // hop
+        last_third = samples[search_start : search_start + num_hops * hop]
+        energies = np.square(last_third).reshape(-1, hop).sum(1)
+        width = min(_PAUSE_HOPS, len(energies))
+        pause_start = int(np.convolve(energies, np.ones(width), "valid").argmin())
+        cut = search_start + (pause_start + width // 2) * hop
+        pieces.append(samples[:cut])
+        samples = samples[cut:]
+    return [*pieces, samples]
+
+
+def _decode_packets(packets: Iterable[Any], is_mp3: bool) -> Iterator[Any]:
+    """Yield the frames of a stream's packets. In an MP3 file, about one packet in a hundred may fail to decode.
+
+    Its tags and padding, also between two files that were joined, come as such packets.
+    """
     import av
 
-    failures, count = [], 0
-    for count, packet in enumerate(stream, 1):  # noqa: B007
+    failures = []
+    num_packets = 0
+    for packet in packets:
+        num_packets += 1
         try:
             yield from packet.decode()
         except av.InvalidDataError as error:
             if not is_mp3:
                 raise
             failures.append(error)
-    if len(failures) > 1 + count // 100:
+    if len(failures) > 1 + num_packets // 100:
         raise failures[0]
 
 
 def _from_array(source: Any, rate: int) -> np.ndarray:
-    own_rate: Any = rate
+    """Return the mono samples at `rate` of an array, which may come with a sampling rate of its own."""
+    source_rate: Any = rate
     if isinstance(source, Mapping):
-        source, own_rate = source.get("array"), source.get("sampling_rate")
+        source_rate = source.get("sampling_rate")
+        source = source.get("array")
     elif isinstance(source, tuple) and len(source) == 2:
-        source, own_rate = source
-    own_rate = int(own_rate) if isinstance(own_rate, float) and own_rate.is_integer() else own_rate
-    own_rate, array = values.integer("its sampling rate", own_rate, 1000, 768_000), as_array(source, "an array")
-    if array.ndim > 2 or (array.ndim == 2 and not 0 < min(array.shape) <= 8):
-        raise InputError(f"an array must be samples in 1 to 8 channels, got shape {list(array.shape)}")
-    if array.dtype.kind != "f":
-        if array.dtype not in (np.int16, np.int32):
-            raise InputError(f"samples must be floats from -1 to 1, int16 or int32, got {array.dtype}")
-        array = array / np.float32(-np.iinfo(array.dtype).min)
-    elif _LOUDEST < np.abs(array).max(initial=0) < np.inf:
-        raise InputError(f"float samples must be from -1 to 1, got up to {np.abs(array).max():g}")
-    samples = (array.mean(int(np.argmin(array.shape))) if array.ndim == 2 else array).astype(np.float32)
-    check_seconds(len(samples) / own_rate)
-    if own_rate == rate or not len(samples):
+        source, source_rate = source
+    if isinstance(source_rate, float) and source_rate.is_integer():
+        source_rate = int(source_rate)
+    source_rate = values.integer("its sampling rate", source_rate, 1000, 768_000)
+
+    samples = _to_mono_floats(as_array(source, "an array"))
+    check_seconds(len(samples) / source_rate)
+    if source_rate == rate or not len(samples):
         return samples
+
     import av
 
     frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-    frame.sample_rate = own_rate
-    return _resampled([frame], rate)
+    frame.sample_rate = source_rate
+    return _resample_to_mono([frame], rate)
 
 
-def _resampled(frames: Iterable[Any], rate: int) -> np.ndarray:
-    pieces, count = [np.zeros(0, np.float32)], 0
-    for frame in _at_rate(frames, rate):
+def _to_mono_floats(array: np.ndarray) -> np.ndarray:
+    """Return the mean of an array's channels, from -1 to 1. Of two axes, the shorter one holds the channels."""
+    if array.ndim > 2 or (array.ndim == 2 and not 0 < min(array.shape) <= _MAX_CHANNELS):
+        raise InputError(f"an array must be samples in 1 to {_MAX_CHANNELS} channels, got shape {list(array.shape)}")
+    if array.dtype.kind == "f":
+        peak = np.abs(array).max(initial=0)
+        if _MAX_AMPLITUDE < peak < np.inf:
+            raise InputError(f"float samples must be from -1 to 1, got up to {peak:g}")
+    elif array.dtype in (np.int16, np.int32):
+        array = array / np.float32(-np.iinfo(array.dtype).min)
+    else:
+        raise InputError(f"samples must be floats from -1 to 1, int16 or int32, got {array.dtype}")
+    if array.ndim == 2:
+        array = array.mean(int(np.argmin(array.shape)))
+    return array.astype(np.float32)
+
+
+def _resample_to_mono(frames: Iterable[Any], rate: int) -> np.ndarray:
+    pieces = [np.zeros(0, np.float32)]
+    num_samples = 0
+    for frame in _resample(frames, rate):
         # FFmpeg's own mix of two channels is 3 dB louder than their mean.
         pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(1))
-        check_seconds((count := count + frame.samples) / rate)
+        num_samples += frame.samples
+        check_seconds(num_samples / rate)
     return np.concatenate(pieces)
 
 
-def _at_rate(frames: Iterable[Any], rate: int) -> Iterator[Any]:
+def _resample(frames: Iterable[Any], rate: int) -> Iterator[Any]:
+    """Yield float frames at this rate. A stream may change its format midway, and each run needs a new resampler."""
     import av
 
-    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+    for _, run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
         resampler = av.AudioResampler("flt", rate=rate)
-        for frame in alike:
+        for frame in run:
             yield from resampler.resample(frame)
-        yield from resampler.resample(None)
-
-
-def split_at_pauses(samples: np.ndarray, most: int, rate: int) -> list[np.ndarray]:
-    """Pieces of at most `most` samples. Each ends at the quietest moment of its last third, so few words are cut."""
-    pieces, hop = [], rate // 50
-    while len(samples) > most:
-        first = most * 2 // 3
-        energies = np.square(samples[first : first + (most - first) // hop * hop]).reshape(-1, hop).sum(1)
-        width = min(10, len(energies))
-        stop = first + (int(np.convolve(energies, np.ones(width), "valid").argmin()) + width // 2) * hop
-        pieces.append(samples[:stop])
-        samples = samples[stop:]
-    return [*pieces, samples]
+        yield from resampler.resample(None)  # this flushes it

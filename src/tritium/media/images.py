@@ -1,4 +1,4 @@
-"""A picture as a person sees it: upright, 8-bit RGB, and on white where it is transparent."""
+"""Decodes an image to what a person sees: upright, 8-bit RGB, and on white where it is transparent."""
 
 import io
 import warnings
@@ -6,51 +6,36 @@ from reprlib import repr as brief
 from typing import Any
 
 import numpy as np
+from einops import rearrange
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tritium.errors import InputError
 
 MAX_PIXELS = 1 << 27
-# Pillow reads more, some of them by running other programs.
+# Pillow reads more formats, some of them by running other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 # Pillow stretches greys of 2 and 4 bits to 8 bits by these factors.
 _GREY_STEPS: dict[Any, int] = {"L;2": 85, "L;4": 17}
-_TURNS: dict[Any, str] = {
-    2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE",
-    6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90",
-}  # fmt: skip
-
-
-def as_array(source: Any, what: str) -> np.ndarray:
-    if hasattr(source, "is_floating_point"):
-        source = (source.float() if source.is_floating_point() else source).detach().cpu()
-    try:
-        array = np.array(source)
-    except ValueError:
-        array = np.array(None)
-    if array.dtype.kind not in "biuf" or not array.ndim:
-        raise InputError(f"it must be a path, a URL, bytes or {what}, got {brief(source)}")
-    return array
-
-
-def check_pixels(width: int, height: int) -> None:
-    if not 0 < width * height <= MAX_PIXELS:
-        raise InputError(f"it has {width} x {height} pixels; the limit is 1 to {MAX_PIXELS:,}")
+# What makes an image upright, by its EXIF orientation.
+_EXIF_TRANSPOSES: dict[Any, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode_image(source: Any) -> Image.Image:
-    """From a file's bytes, a PIL image or an array. The result shares nothing with the source."""
+    """Return the RGB image in a file's bytes, a PIL image or an array. It shares no memory with the source."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            image: Image.Image
-            if isinstance(source, bytes):
-                Image.init()
-                image = Image.open(io.BytesIO(source), formats=[name for name in _FORMATS if name in Image.OPEN])
-            else:
-                image = source if isinstance(source, Image.Image) else _from_array(source)
+            image = _open(source)
             check_pixels(*image.size)
             image = _whiten_transparent_colour(image)
-            return _visible(_upright(image))
+            return _to_rgb(_make_upright(image))
     except InputError:
         raise
     except UnidentifiedImageError:
@@ -58,7 +43,37 @@ def decode_image(source: Any) -> Image.Image:
     except Image.DecompressionBombError:
         raise InputError(f"it has more pixels than the limit of {MAX_PIXELS:,}") from None
     except Exception as error:  # Pillow's decoders raise many kinds
-        raise InputError(f"the picture is cut short or damaged: {error}") from None
+        raise InputError(f"the image is cut short or damaged: {error}") from None
+
+
+def as_array(source: Any, expected: str) -> np.ndarray:
+    """Return a copy of a tensor, an array or nested lists as an array. `expected` names those in an error."""
+    if hasattr(source, "is_floating_point"):  # a tensor, whose dtype numpy may lack
+        source = source.float() if source.is_floating_point() else source
+        source = source.detach().cpu()
+    try:
+        array = np.array(source)
+    except ValueError:  # ragged lists
+        array = None
+    if array is None or array.dtype.kind not in "biuf" or not array.ndim:
+        raise InputError(f"it must be a path, a URL, bytes or {expected}, got {brief(source)}")
+    return array
+
+
+def check_pixels(width: int, height: int) -> None:
+    """Refuse an image or a frame of this size if it is empty or too large."""
+    if not 0 < width * height <= MAX_PIXELS:
+        raise InputError(f"it has {width} x {height} pixels; the limit is 1 to {MAX_PIXELS:,}")
+
+
+def _open(source: Any) -> Image.Image:
+    """Return a PIL image of the source. A file's pixels are not read yet."""
+    if isinstance(source, Image.Image):
+        return source
+    if not isinstance(source, bytes):
+        return _from_array(source)
+    Image.init()
+    return Image.open(io.BytesIO(source), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
 def _whiten_transparent_colour(image: Image.Image) -> Image.Image:
@@ -100,41 +115,49 @@ def _sixteen_bit_samples(png: Any) -> np.ndarray:
     return np.asarray(png).astype(np.uint16) << 8 | np.asarray(low_bytes)
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also writes the EXIF anew, which fails on many cameras' odd fields."""
+def _make_upright(image: Image.Image) -> Image.Image:
+    """Apply the EXIF orientation. Pillow's `exif_transpose` also rewrites the EXIF, which fails on many cameras'."""
     image.load()
     try:
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
+        transpose = _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation))
     except Exception:  # a viewer ignores EXIF that it cannot read
-        turn = None
-    return image if turn is None else image.transpose(Image.Transpose[turn])
+        transpose = None
+    return image if transpose is None else image.transpose(transpose)
 
 
 def _from_array(source: Any) -> Image.Image:
+    """Return the image in an array [height, width], with up to 4 channels on a first or last axis."""
     array = as_array(source, "a PIL image or an array")
-    if array.ndim == 3 and array.shape[2] > 4 >= array.shape[0]:
-        array = array.transpose(1, 2, 0)
-    if array.ndim not in (2, 3) or array.shape[2:] > (4,) or not array.size:
+    if array.ndim == 3 and array.shape[0] <= 4 < array.shape[2]:
+        array = rearrange(array, "channels height width -> height width channels")
+    num_channels = array.shape[2] if array.ndim == 3 else 1
+    if array.ndim not in (2, 3) or num_channels > 4 or not array.size:
         raise InputError(f"an array must be [height, width] or have 1 to 4 channels, got shape {list(array.shape)}")
-    array = array[..., 0] if array.shape[2:] == (1,) else array
-    return Image.fromarray(_eight_bits(array, 65535 if array.dtype.str[1:] == "u2" else 255))
+    if array.ndim == 3 and num_channels == 1:
+        array = array[..., 0]
+    is_uint16 = array.dtype.kind == "u" and array.dtype.itemsize == 2  # in either byte order
+    return Image.fromarray(_to_eight_bits(array, white=65535 if is_uint16 else 255))
 
 
-def _eight_bits(array: np.ndarray, white: int) -> np.ndarray:
+def _to_eight_bits(array: np.ndarray, white: int) -> np.ndarray:
+    """Scale values from 0 to `white` to uint8. Floats and booleans that lie around 0 to 1 have 1 as white."""
     if array.dtype == np.uint8:
         return array
     if array.dtype.kind in "bf" and array.min() > -0.5 and array.max() < 1.5:  # resizing overshoots
-        array, white = array.clip(0, 1), 1
+        array = array.clip(0, 1)
+        white = 1
     if not 0 <= array.min() <= array.max() <= white:
         raise InputError(f"its values must be from 0 to 1 or to {white}, got {array.min()} to {array.max()}")
     return (array * (255 / white)).round().astype(np.uint8)
 
 
-def _visible(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """Return an 8-bit RGB copy, on white where the image is transparent."""
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white
         array = np.asarray(image)
-        is_deep = image.mode.startswith("I;") or (image.mode == "I" and array.max() > 255)
-        image = Image.fromarray(_eight_bits(array, 65535 if is_deep else 255))
+        has_sixteen_bits = image.mode.startswith("I;") or (image.mode == "I" and array.max() > 255)
+        image = Image.fromarray(_to_eight_bits(array, white=65535 if has_sixteen_bits else 255))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     return image.convert("RGB")

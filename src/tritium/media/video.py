@@ -1,4 +1,4 @@
-"""A video whose size is known before any frame is decoded, and of which only the chosen frames are kept."""
+"""A video whose length and size are known before it is decoded, and of which only the chosen frames are kept."""
 
 import math
 from collections import Counter
@@ -11,90 +11,138 @@ from PIL import Image
 
 from tritium import values
 from tritium.errors import InputError, unknown_name
-from tritium.media.containers import check_seconds, opened, packets
+from tritium.media.containers import check_seconds, open_stream, read_packets
 from tritium.media.images import as_array, check_pixels, decode_image
 from tritium.media.sources import is_file, read_file
 
 MAX_FILE_FRAMES = 1 << 20
-MAX_GIVEN_FRAMES = 2048
-_SETTINGS = ("fps", "max_pixels")
-_SAMPLED_FPS, _GIVEN_FPS = 2.0, 24.0
-_DRIFT_SECONDS = 0.25  # from an even rate
+MAX_LISTED_FRAMES = 2048
+_KEYS = ("video", "fps", "max_pixels")
+_DEFAULT_SAMPLED_FPS = 2.0
+_ASSUMED_FPS = 24.0  # of listed frames, and of a file without an even rate
+_MAX_DRIFT_SECONDS = 0.25  # of a frame from where an even rate would put it
 
 
 class Video:
-    """From a file, which is sampled; or from frames, which are all used. A dict may add settings to either."""
+    """A video from a file, whose frames are sampled, or from a list or array of frames, which are all used.
+
+    The source may also be a dict with either under `video`, and the settings `fps` and `max_pixels`.
+    """
+
+    count: int  # frames, at even times
+    fps: float
+    size: tuple[int, int]  # width and height
+    sampled_fps: float | None  # the frames to take from each second; None takes all
+    max_pixels: int | None  # in a frame after resizing
+    digest: bytes  # SHA-256 of the content and the settings
 
     def __init__(self, source: Any) -> None:
         settings = dict(source) if isinstance(source, Mapping) else {"video": source}
-        for name in settings.keys() - {"video", *_SETTINGS}:
-            raise unknown_name("key", name, ("video", *_SETTINGS))
-        source, fps, most = (settings.get(name) for name in ("video", *_SETTINGS))
-        fps = None if fps is None else values.number("fps", fps, 0.001, 1000)
-        self.max_pixels = None if most is None else values.integer("max_pixels", most, 1)
-        self.sampled_fps: float | None = None  # the frames to take from each second; None takes all
-        self.data, self.given = b"", list[Image.Image]()
+        for name in settings.keys() - set(_KEYS):
+            raise unknown_name("key", name, _KEYS)
+        source = settings.get("video")
+        fps = settings.get("fps")
+        if fps is not None:
+            fps = values.number("fps", fps, 0.001, 1000)
+        max_pixels = settings.get("max_pixels")
+        self.max_pixels = None if max_pixels is None else values.integer("max_pixels", max_pixels, 1)
+
+        self._file = b""
+        self._listed_frames: list[Image.Image] = []
         if is_file(source):
-            self.data, self.sampled_fps = read_file(source, "video"), fps or _SAMPLED_FPS
-            self._measure()
+            self._file = read_file(source, "video")
+            self.sampled_fps = fps or _DEFAULT_SAMPLED_FPS
+            self._measure_file()
         else:
-            self._take(source, fps or _GIVEN_FPS)
+            self.sampled_fps = None
+            self._read_listed_frames(source, fps or _ASSUMED_FPS)
+
         digest = sha256(repr((self.fps, self.sampled_fps, self.max_pixels, self.size)).encode())
-        for content in map(Image.Image.tobytes, self.given) if self.given else [self.data]:
-            digest.update(content)
+        digest.update(self._file)
+        for frame in self._listed_frames:
+            digest.update(frame.tobytes())
         self.digest = digest.digest()
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        """The indices ascend, and may repeat."""
-        if self.given:
-            yield from (self.given[i] for i in indices)
+        """Yield the upright RGB frames at these indices, which ascend and may repeat."""
+        if self._listed_frames:
+            yield from (self._listed_frames[index] for index in indices)
             return
-        wanted, count = Counter(self.shown[list(indices)].tolist()), 0
-        with opened(self.data, "video") as (file, stream):
+        repeats = Counter(self._stored_index[list(indices)].tolist())  # of each stored frame that is still to come
+        num_decoded = 0
+        with open_stream(self._file, "video") as (container, stream):
             stream.thread_type = "SLICE"  # threads for whole frames swallow errors
-            for count, frame in enumerate((each for packet in file.demux(stream) for each in packet.decode()), 1):
-                if repeats := wanted.pop(count - 1, 0):
-                    yield from [_upright(frame)] * repeats
-                if not wanted:
-                    return
+            for packet in container.demux(stream):
+                for frame in packet.decode():
+                    if num_decoded in repeats:
+                        yield from [_to_image(frame)] * repeats.pop(num_decoded)
+                    num_decoded += 1
+                    if not repeats:
+                        return
             # A stream that was cut out of a longer one may begin with a few frames that cannot be shown.
-            if count < self.stored * 0.9 - 1 or not count:
-                raise InputError(f"the file is damaged: only {count} of its {self.stored} frames can be decoded")
-            yield from [_upright(frame)] * wanted.total()
+            if num_decoded < self._num_stored * 0.9 - 1 or not num_decoded:
+                raise InputError(
+                    f"the file is damaged: only {num_decoded} of its {self._num_stored} frames can be decoded"
+                )
+            yield from [_to_image(frame)] * repeats.total()
 
-    def _measure(self) -> None:
-        with opened(self.data, "video") as (file, stream):
+    def _measure_file(self) -> None:
+        """Find the file's rate and length from its packets, and its size from its first frame."""
+        with open_stream(self._file, "video") as (container, stream):
             check_pixels(stream.width or 1, stream.height or 1)
-            self.fps, stamps = float(stream.average_rate or stream.guessed_rate or _GIVEN_FPS), []
-            for packet in packets(file, stream, self.data):
-                stamps += [packet.pts] * bool(packet.size and not packet.is_discard)
-                if len(stamps) > MAX_FILE_FRAMES:
-                    raise InputError(f"it has more frames than the limit of {MAX_FILE_FRAMES:,}")
-            times = np.sort(np.array(stamps, float)) * float(stream.time_base or 0)  # NaN where a frame has none
-        self.stored, self.shown = len(times), np.arange(max(len(times), 1))
+            self.fps = float(stream.average_rate or stream.guessed_rate or _ASSUMED_FPS)
+            times = _frame_times(container, stream, self._file)
+        self._num_stored = len(times)
+        self._stored_index = np.arange(max(len(times), 1))  # which stored frame shows at each of the even times
+
         # A screen recording stores a frame only when something moves. It stands for what a player shows at even times.
-        if len(times) > 1 and np.abs((times := times - times[0]) - self.shown / self.fps).max() > _DRIFT_SECONDS:
-            check_seconds(times[-1])
-            self.fps = _GIVEN_FPS
-            self.shown = times.searchsorted(np.arange(math.ceil(times[-1] * self.fps) + 1) / self.fps, "right") - 1
-        self.count = len(self.shown)
+        if len(times) > 1:
+            times = times - times[0]
+            drift = np.abs(times - self._stored_index / self.fps).max()
+            if drift > _MAX_DRIFT_SECONDS:
+                check_seconds(times[-1])
+                self.fps = _ASSUMED_FPS
+                even_times = np.arange(math.ceil(times[-1] * self.fps) + 1) / self.fps
+                self._stored_index = times.searchsorted(even_times, "right") - 1
+
+        self.count = len(self._stored_index)
         check_seconds(self.count / self.fps)
-        (first,) = self.frames([0])
-        self.size = first.size
+        (first_frame,) = self.frames([0])
+        self.size = first_frame.size
 
-    def _take(self, frames: Any, fps: float) -> None:
-        if not isinstance(frames, list | tuple) and (frames := as_array(frames, "frames")).ndim != 4:
-            raise InputError(f"an array must be [frames, height, width, channels], got shape {list(frames.shape)}")
-        if not 0 < len(frames) <= MAX_GIVEN_FRAMES:
-            raise InputError(f"it has {len(frames)} frames; the limit is 1 to {MAX_GIVEN_FRAMES}")
-        self.given = [decode_image(read_file(each, "image") if is_file(each) else each) for each in frames]
-        if len(sizes := {each.size for each in self.given}) > 1:
+    def _read_listed_frames(self, frames: Any, fps: float) -> None:
+        """Decode a list of images, or an array [frames, height, width, channels]."""
+        if not isinstance(frames, list | tuple):
+            frames = as_array(frames, "frames")
+            if frames.ndim != 4:
+                raise InputError(f"an array must be [frames, height, width, channels], got shape {list(frames.shape)}")
+        if not 0 < len(frames) <= MAX_LISTED_FRAMES:
+            raise InputError(f"it has {len(frames)} frames; the limit is 1 to {MAX_LISTED_FRAMES}")
+        for frame in frames:
+            source = read_file(frame, "image") if is_file(frame) else frame
+            self._listed_frames.append(decode_image(source))
+        sizes = {frame.size for frame in self._listed_frames}
+        if len(sizes) > 1:
             raise InputError(f"its frames must have one size, got {sorted(sizes)[:4]}")
-        self.count, self.fps, self.size = len(frames), fps, self.given[0].size
+        self.count = len(frames)
+        self.fps = fps
+        (self.size,) = sizes
 
 
-def _upright(frame: Any) -> Image.Image:
+def _frame_times(container: Any, stream: Any, data: bytes) -> np.ndarray:
+    """Return the second at which each stored frame shows, ascending. It is NaN for a frame without a timestamp."""
+    timestamps = []
+    for packet in read_packets(container, stream, data):
+        if packet.size and not packet.is_discard:
+            timestamps.append(packet.pts)
+        if len(timestamps) > MAX_FILE_FRAMES:
+            raise InputError(f"it has more frames than the limit of {MAX_FILE_FRAMES:,}")
+    return np.sort(np.array(timestamps, float)) * float(stream.time_base or 0)
+
+
+def _to_image(frame: Any) -> Image.Image:
+    """Return a decoded frame as an upright RGB image, on white where it is transparent."""
     check_pixels(frame.width, frame.height)
-    has_alpha = frame.format.name == "pal8" or any(each.is_alpha for each in frame.format.components)
+    has_alpha = frame.format.name == "pal8" or any(component.is_alpha for component in frame.format.components)
     image = decode_image(Image.fromarray(frame.to_ndarray(format="rgba"))) if has_alpha else frame.to_image()
     return image.rotate(frame.rotation, expand=True)

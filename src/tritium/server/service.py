@@ -18,7 +18,7 @@ from tritium.engine.frontend.arguments import AnyArguments
 from tritium.engine.frontend.call import Call
 from tritium.engine.frontend.output_processor import MetaInfo, Output
 from tritium.errors import EngineError, InputError
-from tritium.media.access import Access, access
+from tritium.media.access import MediaAccess, current_access
 from tritium.server.metrics import Metrics
 from tritium.server.options import ServerOptions, split_commas
 
@@ -130,13 +130,13 @@ class Service:
         rules = replace(self.media_access)
 
         def restricted_work() -> T:
-            access.set(rules)
+            current_access.set(rules)
             return work()
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._pools[pool], restricted_work)
         finally:
-            rules.hang_up()
+            rules.cancel_downloads()
 
     def pool_for(self, prompts: Sequence[AnyArguments]) -> str:
         """Return the thread pool for preparing these prompts, by the slowest kind of work that they need."""
@@ -228,12 +228,12 @@ def _count_samples(prompt: AnyArguments) -> int:
     return num_samples if isinstance(num_samples, int) and num_samples > 0 else 1
 
 
-def _media_access(options: ServerOptions) -> Access:
+def _media_access(options: ServerOptions) -> MediaAccess:
     folder = None
     if options.allowed_local_media_path:
         folder = Path(options.allowed_local_media_path).expanduser().resolve()
     domains = tuple(domain.strip("[] ") for domain in split_commas(options.allowed_media_domains))
-    return Access(folder, domains)
+    return MediaAccess(folder, domains)
 
 
 async def _service_of(request: Request) -> Service:
