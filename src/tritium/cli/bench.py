@@ -1,6 +1,7 @@
-"""`tritium bench`."""
+"""`tritium bench`: runs one of the benchmark suites, prints its metrics, and writes its result file."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
@@ -65,14 +66,9 @@ def bench(
         raise InputError("--url, --rate and --plot are for the serving suite")
     if plot and plot.suffix.lower() not in (".png", ".svg"):
         raise InputError(f"--plot must end in .png or .svg, got {plot}")
-    rates = list(dict.fromkeys(values.number("rate", each, 0.001, math.inf) for each in rate or [math.inf]))
-    for path in (each for each in (output, plot) if each):
-        check_writable(path)
-        check_not_an_input(path, workload or ())
-    if output and has_content(output) and not overwrite and suite_of(output) != suite:
-        raise InputError(f"{output} exists, and holds no results of `bench {suite}`; add --overwrite to replace it")
-    if plot:
-        _check_plot(plot, output, overwrite)
+    rates = _distinct_rates(rate or [math.inf])
+    workloads = workload or ()
+    _check_outputs(suite, output, plot, overwrite, workloads)
     if profile:
         make_folder(profile)
 
@@ -88,42 +84,28 @@ def bench(
     elif suite == "counters":
         from tritium.perf.counters.suite import bench_counters
 
-        results = bench_counters(options, workload or ("batch", "prefix"), filter, log)
+        results = bench_counters(options, workloads or ("batch", "prefix"), filter, log)
     elif suite == "host":
         from tritium.perf.bench.host import bench_host
 
         results = bench_host(repeats, log)
     elif suite == "serving":
-        from tritium.perf.bench import serving as bench_serving
+        from tritium.perf.bench import serving
 
-        results = bench_serving.bench_serving(options, workload or (), rates, repeats, url, log)
+        results = serving.bench_serving(options, workloads, rates, repeats, url, log)
     else:
         from tritium.perf.bench.engine import bench_engine
 
-        rival = None if peer == "none" else peer
-        results = bench_engine(options, workload or (), filter, repeats, rival, profile, log, not skip_startup, save)
+        peer_name = None if peer == "none" else peer
+        results = bench_engine(options, workloads, filter, repeats, peer_name, profile, log, not skip_startup, save)
+
     if output:
         write_results(output, results)
-    _print(results.metrics, suite)
+    _print_metrics(results.metrics, suite)
     if plot:
-        bench_serving.plot(results, plot)
+        serving.plot(results, plot)
     if suite in ("engine", "serving"):
-        failed = [each.name for each in results.metrics if each.name.endswith(".failures") and any(each.samples)]
-        if failed:
-            log(f"error: some requests ended early; see {', '.join(failed)}")
-        lacks_peer = results.options.get("peer", "none") != "none" and not any(
-            e.name.endswith(".speedup") for e in results.metrics
-        )
-        raise typer.Exit(int(bool(failed) or lacks_peer))
-
-
-def _check_plot(plot: Path, output: Path | None, overwrite: bool) -> None:
-    from tritium.perf.bench.serving import PLOT_TITLE
-
-    if output and output.resolve() == plot.resolve():
-        raise InputError(f"--plot and --output both name {plot}")
-    if has_content(plot) and not overwrite and not opens_with(plot, b".*" + PLOT_TITLE.encode()):
-        raise InputError(f"{plot} exists, and is not a plot of `bench serving`; add --overwrite to replace it")
+        raise typer.Exit(_exit_status(results))
 
 
 def suite_of(path: Path) -> str | None:
@@ -134,15 +116,57 @@ def suite_of(path: Path) -> str | None:
         return None
 
 
-def _print(metrics: list[Metric], suite: str) -> None:
-    """A line for each metric; a kernel's four share one."""
+def _distinct_rates(rates: list[float]) -> list[float]:
+    checked = [values.number("rate", rate, 0.001, math.inf) for rate in rates]
+    return list(dict.fromkeys(checked))
+
+
+def _check_outputs(
+    suite: str, output: Path | None, plot: Path | None, overwrite: bool, workloads: Sequence[str]
+) -> None:
+    """Refuse files that cannot be written, or that hold anything but this suite's earlier output."""
+    for path in (output, plot):
+        if path:
+            check_writable(path)
+            check_not_an_input(path, workloads)
+    if output and has_content(output) and not overwrite and suite_of(output) != suite:
+        raise InputError(f"{output} exists, and holds no results of `bench {suite}`; add --overwrite to replace it")
+    if not plot:
+        return
+
+    from tritium.perf.bench.serving import PLOT_TITLE
+
+    if output and output.resolve() == plot.resolve():
+        raise InputError(f"--plot and --output both name {plot}")
+    if has_content(plot) and not overwrite and not opens_with(plot, b".*" + PLOT_TITLE.encode()):
+        raise InputError(f"{plot} exists, and is not a plot of `bench serving`; add --overwrite to replace it")
+
+
+def _print_metrics(metrics: list[Metric], suite: str) -> None:
+    """Print a line for each metric, with its median and its range. The four metrics of a kernel share a line."""
     lines: dict[str, str] = {}
-    for name, unit, _, samples, *_ in metrics:
-        if suite == "kernels" and "/" in name:
-            name = name.rpartition(".")[0]
-            lines[name] = f"{lines.get(name, '')}  {median(samples):>10.4g} {unit.replace('ratio', 'of roofline')}"
-        else:
-            spread = f"  ({min(samples):.4g} to {max(samples):.4g})" if len(samples) > 1 else ""
-            lines[name] = f"  {median(samples):>10.{7 if suite == 'counters' else 4}g} {unit}{spread}"
+    for metric in metrics:
+        middle = median(metric.samples)
+        if suite == "kernels" and "/" in metric.name:
+            kernel = metric.name.rpartition(".")[0]
+            unit = metric.unit.replace("ratio", "of roofline")
+            lines[kernel] = lines.get(kernel, "") + f"  {middle:>10.4g} {unit}"
+            continue
+        digits = 7 if suite == "counters" else 4
+        lines[metric.name] = f"  {middle:>10.{digits}g} {metric.unit}"
+        if len(metric.samples) > 1:
+            lines[metric.name] += f"  ({min(metric.samples):.4g} to {max(metric.samples):.4g})"
+    name_width = max(map(len, lines), default=0)
     for name, figures in lines.items():
-        print(name.ljust(max(map(len, lines))) + figures)
+        print(name.ljust(name_width) + figures)
+
+
+def _exit_status(results: Results) -> int:
+    """Return 1 if requests failed, which is also logged, or if a peer was asked for and did not run. Else return 0."""
+    failed = [metric.name for metric in results.metrics if metric.name.endswith(".failures") and any(metric.samples)]
+    if failed:
+        log(f"error: some requests ended early; see {', '.join(failed)}")
+        return 1
+    wants_peer = results.options.get("peer", "none") != "none"
+    has_peer = any(metric.name.endswith(".speedup") for metric in results.metrics)
+    return 1 if wants_peer and not has_peer else 0

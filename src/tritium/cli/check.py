@@ -1,16 +1,19 @@
-"""`tritium check`."""
+"""`tritium check`: runs the checks of `tritium.perf.check`, and prints a line for each."""
 
 import os
 from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatch
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tritium import values
 from tritium.errors import InputError, unknown_name
 from tritium.plugins import load_plugins
+
+if TYPE_CHECKING:
+    from tritium.perf.check.plan import Outcome, Place, PlannedCheck
 
 _PHASES = ("defaults", "candidates")
 _TIMEOUT_SECONDS = 300
@@ -42,6 +45,50 @@ def check(
     ] = None,
 ) -> None:
     """Check every implementation against its reference, and replay against eager."""
+    _check_flags(only, jobs, timeout)
+
+    from tritium.compiler.streams import stream_for
+    from tritium.engine.config.resolve import choose_device
+    from tritium.kernels.catalog import ops
+    from tritium.kernels.runtime.target import find_target
+    from tritium.perf.check.plan import DTYPE_NAMES, ENGINE
+
+    unknown_dtypes = set(dtype or ()) - set(DTYPE_NAMES)
+    if unknown_dtypes:
+        raise unknown_name("dtype", min(unknown_dtypes), DTYPE_NAMES)
+    plugins = plugin or []
+    load_plugins(plugins)
+
+    places: list[Place]
+    if target:
+        places = [find_target(name) for name in target]
+        op_names = [name for name in ops if fnmatch(name, op)]
+    else:
+        local_device = choose_device(device)
+        places = [local_device]
+        op_names = [name for name in (*ops, ENGINE) if fnmatch(name, op)]
+        if local_device.type == "cuda" and jobs is None:
+            jobs = min(os.cpu_count() or 1, _MAX_GPU_JOBS)
+        if not jobs:
+            stream_for(local_device)  # the checks run on this thread, which needs the device and a stream
+    if not op_names:
+        raise unknown_name("op", op, ops)
+
+    phases = _select_checks(op_names, places, only, dtype)
+    if all(planned.why_skipped is not None for checks in phases for planned in checks):
+        among = f" among the {only}" if only else ""
+        raise InputError(f"no op that matches {op!r} has an implementation to check here{among}")
+
+    counts: Counter[str] = Counter()
+    for checks in phases:
+        for outcome in _run_checks(checks, plugins, jobs, timeout):
+            counts[outcome.verdict] += 1
+            print(f"{outcome.verdict:<5}{outcome.name:<36} {outcome.note}", flush=True)
+    print(f"{counts['ok']} passed, {counts['FAIL']} failed, {counts['skip']} skipped")
+    raise typer.Exit(1 if counts["FAIL"] else 0)
+
+
+def _check_flags(only: str | None, jobs: int | None, timeout: float | None) -> None:
     if only is not None and only not in _PHASES:
         raise unknown_name("value of --only", only, _PHASES)
     if jobs is not None:
@@ -51,47 +98,29 @@ def check(
         if jobs == 0:
             raise InputError("--timeout needs a worker process, and --jobs is 0")
 
-    from tritium.compiler.streams import stream_for
-    from tritium.engine.config.resolve import choose_device
-    from tritium.kernels.catalog import ops
-    from tritium.kernels.runtime.target import find_target
-    from tritium.perf.check.plan import DTYPE_NAMES, ENGINE, Outcome, Place, plan_checks
+
+def _select_checks(
+    op_names: list[str], places: list["Place"], only: str | None, dtypes: list[str] | None
+) -> list[list["PlannedCheck"]]:
+    """Return the checks of each phase that `--only` and `--dtype` leave."""
+    from tritium.perf.check.plan import plan_checks
+
+    phases = []
+    for phase, checks in plan_checks(op_names, places).items():
+        if only not in (None, phase):
+            continue
+        if dtypes:
+            checks = [planned for planned in checks if planned.dtype in (None, *dtypes)]
+        phases.append(checks)
+    return phases
+
+
+def _run_checks(
+    checks: list["PlannedCheck"], plugins: list[str], jobs: int | None, timeout: float | None
+) -> Iterable["Outcome"]:
+    """Run checks in worker processes if there are jobs or a timeout, and else in this process."""
     from tritium.perf.check.workers import run_in_workers
 
-    if unknown := set(dtype or ()) - set(DTYPE_NAMES):
-        raise unknown_name("dtype", min(unknown), DTYPE_NAMES)
-    plugins = plugin or []
-    load_plugins(plugins)
-    places: list[Place]
-    if target:
-        places = [find_target(name) for name in target]
-        op_names = [name for name in ops if fnmatch(name, op)]
-    else:
-        places = [here := choose_device(device)]
-        op_names = [name for name in (*ops, ENGINE) if fnmatch(name, op)]
-        if here.type == "cuda" and jobs is None:
-            jobs = min(os.cpu_count() or 1, _MAX_GPU_JOBS)
-        if not jobs:
-            stream_for(here)
-    if not op_names:
-        raise unknown_name("op", op, ops)
-
-    phases = [checks for phase, checks in plan_checks(op_names, places).items() if only in (None, phase)]
-    if dtype:
-        phases = [[planned for planned in checks if planned.dtype in (None, *dtype)] for checks in phases]
-    if all(planned.why_skipped is not None for checks in phases for planned in checks):
-        among = f" among the {only}" if only else ""
-        raise InputError(f"no op that matches {op!r} has an implementation to check here{among}")
-
-    counts: Counter[str] = Counter()
-    outcomes: Iterable[Outcome]
-    for checks in phases:
-        if jobs or timeout:
-            outcomes = run_in_workers(checks, plugins, jobs or 1, timeout or _TIMEOUT_SECONDS)
-        else:
-            outcomes = (planned.run() for planned in checks)
-        for outcome in outcomes:
-            counts[outcome.verdict] += 1
-            print(f"{outcome.verdict:<5}{outcome.name:<36} {outcome.note}", flush=True)
-    print(f"{counts['ok']} passed, {counts['FAIL']} failed, {counts['skip']} skipped")
-    raise typer.Exit(int(counts["FAIL"] > 0))
+    if jobs or timeout:
+        return run_in_workers(checks, plugins, jobs or 1, timeout or _TIMEOUT_SECONDS)
+    return (planned.run() for planned in checks)

@@ -1,4 +1,4 @@
-"""`tritium compare`."""
+"""`tritium compare`: finds regressions between two result files or two git revisions."""
 
 import os
 from pathlib import Path
@@ -28,7 +28,7 @@ _REPORT_OPENINGS = (
     rb"<!doctype html>.*<title>(Passed: |FAILED: |Could not compare)",
 )
 _ROUNDS = 12
-_BISECT_SKIP = 125
+_BISECT_SKIP = 125  # the exit status at which `git bisect run` skips a revision
 
 
 @with_engine_options
@@ -58,17 +58,12 @@ def compare(
     """Say which metrics got slower, and why. Revisions are benchmarked with the options given."""
     if format not in (None, *_FORMATS):
         raise unknown_name("format", format, _FORMATS)
-    by_suffix = {suffix: name for name, suffix in _FORMATS.items()}
-    reports = {path: format or by_suffix.get(path.suffix.lower(), "text") for path in output or ()}
+    workloads = workload or []
+    format_of_suffix = {suffix: name for name, suffix in _FORMATS.items()}
+    reports = {path: format or format_of_suffix.get(path.suffix.lower(), "text") for path in output or ()}
     for path in reports:
-        check_writable(path)
-        check_not_an_input(path, [base, head, *(workload or ())])
-        if has_content(path) and suite_of(path):
-            raise InputError(f"--output would overwrite the results in {path}")
-        if path.suffix == ".json" and os.path.isdir(base) and path.parent.samefile(base):
-            raise InputError(f"a report in {base} would be taken for one of its results")
-        check_replaceable(path, "a report of `compare`", b"|".join(_REPORT_OPENINGS))
-    thresholds = [_threshold(each) for each in threshold or ()]
+        _check_report_path(path, base, head, workloads)
+    thresholds = [_parse_threshold(text) for text in threshold or ()]
 
     from tritium.perf.compare.report import render, render_error
     from tritium.perf.compare.revisions import BrokenHead
@@ -77,35 +72,52 @@ def compare(
     rules = Rules(thresholds, accept or ())
     try:
         if _are_revisions(base, head):
-            comparison = _revisions((base, head), rules, suite or "counters", repeats, workload or [], filter, options)
-        elif options or repeats or workload or filter != "*":
+            comparison = _compare_revisions(base, head, rules, suite or "counters", repeats, workloads, filter, options)
+        elif options or repeats or workloads or filter != "*":
             raise InputError("options for running a benchmark are for git revisions; these results exist already")
         else:
-            comparison = _files(Path(base), Path(head), rules, suite)
+            comparison = _compare_files(Path(base), Path(head), rules, suite)
     except (InputError, BrokenHead) as error:
-        for path, kind in reports.items():
-            write_whole(path, render_error(kind, str(error)))
+        for path, report_format in reports.items():
+            write_whole(path, render_error(report_format, str(error)))
         if isinstance(error, InputError):
             raise
         log(f"error: {error}")
         raise typer.Exit(_BISECT_SKIP) from None
-    for path, kind in reports.items():
-        write_whole(path, render(kind, comparison))
-    print(render("text" if reports else format or "text", comparison), end="")
-    raise typer.Exit(int(comparison.failed))
+
+    for path, report_format in reports.items():
+        write_whole(path, render(report_format, comparison))
+    printed_format = format if format and not reports else "text"
+    print(render(printed_format, comparison), end="")
+    raise typer.Exit(1 if comparison.failed else 0)
 
 
-def _threshold(text: str) -> tuple[str | None, float]:
-    glob, equals, percent = text.rpartition("=")
+def _check_report_path(path: Path, base: str, head: str, workloads: list[str]) -> None:
+    """Refuse a report that would destroy anything but an earlier report, or be taken for a result later."""
+    check_writable(path)
+    check_not_an_input(path, [base, head, *workloads])
+    if has_content(path) and suite_of(path):
+        raise InputError(f"--output would overwrite the results in {path}")
+    if path.suffix == ".json" and os.path.isdir(base) and path.parent.samefile(base):
+        raise InputError(f"a report in {base} would be taken for one of its results")
+    check_replaceable(path, "a report of `compare`", b"|".join(_REPORT_OPENINGS))
+
+
+def _parse_threshold(text: str) -> tuple[str | None, float]:
+    """Return the glob of a `--threshold`, or None if it is for all metrics, and its percentage."""
+    glob, equals_sign, percent_text = text.rpartition("=")
     try:
-        number = float(percent.removesuffix("%"))
+        percent = float(percent_text.removesuffix("%"))
     except ValueError:
         raise InputError(f"--threshold must be a percentage or GLOB=percentage, got {text!r}") from None
-    return glob if equals else None, values.number("--threshold", number, 0, 1e6)
+    return glob if equals_sign else None, values.number("--threshold", percent, 0, 1e6)
 
 
 def _are_revisions(base: str, head: str) -> bool:
-    """A branch may share its name with a folder, so the head decides: a history is only compared with a file."""
+    """Return whether the arguments name git revisions, and not results.
+
+    A branch may share its name with a folder, so the head decides: a folder of results is only compared with a file.
+    """
     from tritium.perf.compare.revisions import WORKING_TREE, commit_of
 
     if os.path.exists(head) and not os.path.isdir(head):
@@ -114,37 +126,53 @@ def _are_revisions(base: str, head: str) -> bool:
         return False
     if os.path.isfile(base):
         raise InputError(f"there is no file {head!r}; a result file is only compared with others")
-    for name in (base, head)[: 1 if head == WORKING_TREE else 2][::-1]:
+    names = [base] if head == WORKING_TREE else [head, base]
+    for name in names:
         if not commit_of(name):
             raise InputError(f"{name!r} is neither a result file nor a git revision here (is the clone shallow?)")
     return True
 
 
-def _files(base: Path, head: Path, rules: "Rules", suite: str | None) -> "Comparison":
+def _compare_files(base: Path, head: Path, rules: "Rules", suite: str | None) -> "Comparison":
+    """Compare a result file with another, or with a folder of past results."""
     from tritium.perf.compare import matching, verdicts
 
-    results, notes = read_results(head), list[str]()
-    if suite not in (None, results.suite):
-        raise InputError(f"{head} is of suite {results.suite[:80]!r}, not {suite!r}")
+    head_results = read_results(head)
+    if suite not in (None, head_results.suite):
+        raise InputError(f"{head} is of suite {head_results.suite[:80]!r}, not {suite!r}")
+    notes: list[str] = []
     if base.is_dir():
-        past, notes = matching.read_history(base, results)
+        past_results, notes = matching.read_history(base, head_results)
     else:
-        past = [read_results(base)]
-        matching.check_comparable(past[0], results)
-    comparison = verdicts.compare(past, results, rules)
+        past_results = [read_results(base)]
+        matching.check_comparable(past_results[0], head_results)
+    comparison = verdicts.compare(past_results, head_results, rules)
     comparison.notes += notes
     return comparison
 
 
-def _revisions(
-    names: tuple[str, str], rules: "Rules", suite: str, repeats: int | None, workloads: list[str], pattern: str,
+def _compare_revisions(
+    base: str,
+    head: str,
+    rules: "Rules",
+    suite: str,
+    repeats: int | None,
+    workloads: list[str],
+    pattern: str,
     options: dict[str, Any],
-) -> "Comparison":  # fmt: skip
+) -> "Comparison":
+    """Benchmark two revisions in alternating rounds, and compare the pairs of runs."""
     from tritium.perf.compare import matching, revisions, verdicts
 
     if suite not in SUITES:
         raise unknown_name("suite", suite, SUITES)
-    rounds = 1 if suite == "counters" else values.integer("repeats", _ROUNDS if repeats is None else repeats, 2, 10000)
-    base, head = revisions.run_revisions(names, suite, rounds, workloads, pattern, check_options(options, Options), log)
-    matching.check_comparable(base, head)
-    return verdicts.compare([base], head, rules, paired=True)
+    if suite == "counters":  # they are exact
+        num_rounds = 1
+    else:
+        num_rounds = values.integer("repeats", _ROUNDS if repeats is None else repeats, 2, 10000)
+    checked_options = check_options(options, Options)
+    base_results, head_results = revisions.run_revisions(
+        (base, head), suite, num_rounds, workloads, pattern, checked_options, log
+    )
+    matching.check_comparable(base_results, head_results)
+    return verdicts.compare([base_results], head_results, rules, paired=True)

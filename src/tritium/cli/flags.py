@@ -1,8 +1,8 @@
-"""The engine's options as flags of any command that loads a model."""
+"""Turns the fields of options classes into flags of a command, and into keys of its `--config` file."""
 
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import Field, fields
 from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,44 +16,66 @@ from tritium.files import check_not_an_input
 
 MAX_CONFIG_BYTES = 1 << 20
 
-
-def with_options(*kinds: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Give a command a flag for each option, and `--config`. It gets those that were set as its `options`."""
-    return partial(_with_flags, kinds)
+Command = Callable[..., Any]
 
 
-def _with_flags(kinds: tuple[Any, ...], command: Callable[..., Any]) -> Callable[..., Any]:
-    known = [each for kind in kinds for each in fields(kind)]
+def with_options(*option_classes: Any) -> Callable[[Command], Command]:
+    """Return a decorator that gives a command `--config`, and a flag for each field of these dataclasses.
 
-    def keyword(name: str, kind: Any, option: Any) -> inspect.Parameter:
-        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
+    The command gets the options that the user set, and no others, as its keyword `options`.
+    """
+    return partial(_add_flags, option_classes)
 
-    added = [keyword("config", Path | None, typer.Option(help="A YAML file of options. Flags win over it."))]
-    for each in known:
-        flags = [f"--{name.replace('_', '-')}" for name in spellings(each)]
-        default = f" Default: {each.default}." if each.default else ""
-        metavar = "|".join(each.metadata.get("choices", ())) or None
-        option = typer.Option(*flags, help=each.metadata["help"] + default, metavar=metavar, show_default=False)
-        added.append(keyword(each.name, (list[str] if each.default == () else kind_of(each)) | None, option))
+
+def _add_flags(option_classes: tuple[Any, ...], command: Command) -> Command:
+    """Wrap a command in a function whose signature, which typer reads, also has the options."""
+    option_fields = [field for option_class in option_classes for field in fields(option_class)]
 
     @wraps(command)
-    def run(config: Path | None, **given: Any) -> Any:
-        flags = {each.name: value for each in known if (value := given.pop(each.name)) is not None}
+    def run(config: Path | None, **arguments: Any) -> Any:
+        flag_values = {field.name: arguments.pop(field.name) for field in option_fields}
+        options = {name: value for name, value in flag_values.items() if value is not None}
         if config:
-            named = given.get("output")
-            outputs = named if isinstance(named, list) else [named, given.get("plot")]
-            for output in outputs:
-                if output:
-                    check_not_an_input(output, [config])
-        return command(**given, options=(_read_config(config, kinds) if config else {}) | flags)
+            for output in _output_paths(arguments):
+                check_not_an_input(output, [config])
+            options = _read_config(config, option_classes) | options
+        return command(**arguments, options=options)
 
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
-    run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+    config_flag = typer.Option(help="A YAML file of options. Flags win over it.")
+    parameters = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
+    parameters.append(_keyword_parameter("config", Path, config_flag))
+    parameters += [_option_parameter(field) for field in option_fields]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
-def _read_config(path: Path, kinds: tuple[Any, ...]) -> dict[str, Any]:
+def _option_parameter(field: Field[Any]) -> inspect.Parameter:
+    """Return the parameter from which typer makes an option's flag. A flag for a tuple may be repeated."""
+    flags = [f"--{name.replace('_', '-')}" for name in spellings(field)]
+    help_text = field.metadata["help"]
+    if field.default:
+        help_text += f" Default: {field.default}."
+    metavar = "|".join(field.metadata.get("choices", ())) or None
+    value_type = list[str] if field.default == () else kind_of(field)
+    flag = typer.Option(*flags, help=help_text, metavar=metavar, show_default=False)
+    return _keyword_parameter(field.name, value_type, flag)
+
+
+def _keyword_parameter(name: str, value_type: Any, flag: Any) -> inspect.Parameter:
+    annotation: Any = Annotated[value_type | None, flag]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _output_paths(arguments: dict[str, Any]) -> list[Path]:
+    """Return the files that a command's `--output`, which may be repeated, and its `--plot` name."""
+    output = arguments.get("output")
+    paths = output if isinstance(output, list) else [output, arguments.get("plot")]
+    return [path for path in paths if path]
+
+
+def _read_config(path: Path, option_classes: tuple[Any, ...]) -> dict[str, Any]:
+    """Return the checked options in a YAML file. Its keys may be spelt with dashes, as flags are."""
     import yaml
 
     with located(str(path)):
@@ -65,7 +87,8 @@ def _read_config(path: Path, kinds: tuple[Any, ...]) -> dict[str, Any]:
             raise InputError(str(error)) from None
         if not isinstance(settings, dict):
             raise InputError("it must map option names to values")
-        return check_options({str(name).replace("-", "_"): value for name, value in settings.items()}, *kinds)
+        options = {str(name).replace("-", "_"): value for name, value in settings.items()}
+        return check_options(options, *option_classes)
 
 
 with_engine_options = with_options(Options)

@@ -11,9 +11,11 @@ from tritium.cli.bench import bench
 from tritium.cli.check import check
 from tritium.cli.compare import compare
 from tritium.cli.generate import generate
-from tritium.cli.models import models, port, verify
+from tritium.cli.models import models
+from tritium.cli.port import port
 from tritium.cli.serve import serve
 from tritium.cli.tune import tune
+from tritium.cli.verify import verify
 from tritium.errors import EngineError, InputError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -30,20 +32,23 @@ def _root(context: typer.Context, version: bool = typer.Option(False, "--version
 
 
 def run(arguments: list[str]) -> int:
-    """The exit status: 0 for success, 1 for a failure, 2 for bad usage or input, 130 for an interrupt."""
+    """Run a command. Return 0 for success, 1 for a failure, 2 for bad usage or input, and 130 for an interrupt."""
     try:
         return app(arguments, prog_name="tritium", standalone_mode=False) or 0
     except (InputError, EngineError, OSError) as error:
-        message, status = str(error), 2 if isinstance(error, InputError) else 1
+        message = str(error)
+        status = 2 if isinstance(error, InputError) else 1
     except Exception as error:
         if not hasattr(error, "format_message"):  # typer's usage errors, whose class has moved between versions
             raise
-        message, status = " ".join(error.format_message().split()), 2
+        message = " ".join(error.format_message().split())
+        status = 2
     print(f"error: {message}", file=sys.stderr)
     return status
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and end the process with its status."""
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     # torch and transformers bring a million lasting objects. Searching them for garbage, again and again while they
     # are imported and once more at the exit, would take over a second.

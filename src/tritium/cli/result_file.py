@@ -29,6 +29,7 @@ def format_result(result: Mapping[str, Any], extras: Mapping[str, Any]) -> str:
 
 
 def check_unused(path: Path) -> None:
+    """Refuse an output file that has content."""
     if has_content(path):
         raise InputError(f"{path} exists and is not empty; add --resume to complete it, or --overwrite to replace it")
 
@@ -108,6 +109,7 @@ def _is_cut(last_line: bytes) -> bool:
 
 
 def _parse_result(line: bytes, expected: Sequence[ExpectedResult]) -> dict[str, Any]:
+    """Return the result on a line, or raise if it is not one that this run would write."""
     try:
         result = json.loads(line)
         index = values.integer("index", result["index"], 0)

@@ -1,4 +1,4 @@
-"""`tritium serve`."""
+"""`tritium serve`: starts the HTTP server."""
 
 from dataclasses import fields
 from typing import Any
@@ -13,9 +13,10 @@ from tritium.server.options import ServerOptions
 @with_options(Options, ServerOptions)
 def serve(*, options: dict[str, Any]) -> None:
     """Serve a model to OpenAI's, Anthropic's and SGLang's clients."""
-    own = {each.name: options.pop(each.name, None) for each in fields(ServerOptions)}
-    parsed = ServerOptions(**check_options(own, ServerOptions))
-    parse_options(options)
+    server_flags = {field.name: options.pop(field.name, None) for field in fields(ServerOptions)}
+    server_options = ServerOptions(**check_options(server_flags, ServerOptions))
+    parse_options(options)  # so that a bad option fails before torch is imported
+
     from tritium.server.run import serve as run_server
 
-    run_server(options, parsed)
+    run_server(options, server_options)

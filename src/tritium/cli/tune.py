@@ -1,14 +1,13 @@
-"""`tritium tune`."""
+"""`tritium tune`: lists, prunes or times the kernel candidates for a model's shapes."""
 
 import math
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeVar
 
 import typer
 
@@ -23,10 +22,22 @@ from tritium.files import make_folder
 if TYPE_CHECKING:
     from tritium.perf.model_spec import ModelSpec
     from tritium.perf.tune.cases import Task
+    from tritium.perf.tune.run import Tuner
 
 # Kept back from the budget for writing the report and leaving.
 _CLOSING_SECONDS = 5
-_SLOWER = 0.95
+# Below this speed with the new tables, relative to the defaults, the tuning has failed.
+_MIN_SPEED_RATIO = 0.95
+
+T = TypeVar("T")
+Requests = list[tuple[list[int], int]]  # each one's prompt ids, and its number of new tokens
+
+
+class TaskResults(NamedTuple, Generic[T]):
+    """What became of the tasks that the budget reached."""
+
+    finished: list[tuple["Task", T]]
+    num_failed: int
 
 
 @with_engine_options
@@ -65,18 +76,21 @@ def tune(
     from tritium.perf.model_spec import ModelSpec
     from tritium.perf.tune.cases import find_tasks
 
-    context.with_resource(_as_one_rank(Layout.of(parse_options(options))))
-    options = with_model(options) | ({"tuning_dir": str(output)} if output and output.exists() else {})
+    context.with_resource(_threads_of_one_rank(Layout.of(parse_options(options))))
+    options = with_model(options)
+    if output and output.exists():
+        options = options | {"tuning_dir": str(output)}
     model_spec = ModelSpec(options, find_target(target) if target else None)
     if not any(fnmatch(name, op) for name in ops):
         raise unknown_name("op", op, ops)
-    if any(each.default.interpreted_on(model_spec.device) for each in model_spec.kernels.bound.values()):
+    if any(binding.default.interpreted_on(model_spec.device) for binding in model_spec.kernels.bound.values()):
         raise InputError("Triton is interpreted on a CPU, and its timings mean nothing; use --target sm_90 to prune")
-    requests = _requests(model_spec, workload)
-    if not (tasks := [task for task in find_tasks(model_spec, requests) if fnmatch(task.case.op, op)]):
+    requests = _workload_requests(model_spec, workload)
+    tasks = [task for task in find_tasks(model_spec, requests) if fnmatch(task.case.op, op)]
+    if not tasks:
         raise InputError(f"no op that matches {op!r} has anything to choose from on this device with these options")
     if dry_run:
-        raise typer.Exit(_list(tasks))
+        raise typer.Exit(_list_tasks(tasks))
 
     from tritium.perf.tune.report import check_report_files
     from tritium.perf.tune.run import Tuner
@@ -85,84 +99,107 @@ def tune(
     make_folder(output)
     if not target:
         check_report_files(output)
-    timeout = trial_timeout or (30 if model_spec.device.type == "cpu" else 300)
-    tuner = Tuner(model_spec, output, deadline, timeout, log)
+    default_timeout = 30 if model_spec.device.type == "cpu" else 300
+    tuner = Tuner(model_spec, output, deadline, trial_timeout or default_timeout, log)
     if target:
-        counts, failures = _each(tasks, tuner.prune, tuner.close)
-        for task, (kept, built) in counts:
-            print(f"{task.case}: {kept} of {built} Triton candidates are left to time")
+        num_failed = _prune_tasks(tuner, tasks)
     else:
-        failures = _measure(model_spec, options, output, tasks, tuner, requests)
-    raise typer.Exit(int(failures > 0))
+        num_failed = _tune_tasks(tuner, tasks, model_spec, options, requests, output)
+    raise typer.Exit(1 if num_failed else 0)
 
 
 @contextmanager
-def _as_one_rank(layout: Layout) -> Iterator[None]:
-    """A CPU's tables are for a number of threads, and ranks divide the cores."""
+def _threads_of_one_rank(layout: Layout) -> Iterator[None]:
+    """Give torch the CPU threads that one rank would have, since a CPU's tables are for a number of threads."""
     import torch
 
-    threads = torch.get_num_threads()
+    previous_threads = torch.get_num_threads()
     if layout.size > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(layout.threads)
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(previous_threads)
 
 
-def _requests(model_spec: "ModelSpec", name: str | None) -> list[tuple[list[int], int]]:
+def _workload_requests(model_spec: "ModelSpec", name: str | None) -> Requests:
+    """Return the requests of the named workload, or those of `batch`, cut so that they fit any context."""
     from tritium.perf.bench.workloads import load_workload
 
     workload = load_workload(name or "batch", model_spec.limits.vocab_size)
     if name:
         return model_spec.requests(workload)
-    half = model_spec.limits.max_len // 2  # the default must fit any context
-    return [(line.source["input_ids"][:half], min(line.max_new_tokens or 1, half)) for line in workload.lines]
+    half_len = model_spec.limits.max_len // 2
+    return [(line.source["input_ids"][:half_len], min(line.max_new_tokens or 1, half_len)) for line in workload.lines]
 
 
-def _list(tasks: list["Task"]) -> int:
-    tuned = 0
+def _list_tasks(tasks: list["Task"]) -> int:
+    """Print each key's state and the configuration that it uses. Return 1 unless all are tuned."""
+    num_tuned = 0
     for task in tasks:
-        own, used = task.binding.tabled.get(task.case.key), task.binding.choose(task.case.key)
-        state = "missing" if not own or own.origin == "default" else "stale" if own.origin == "stale" else "tuned"
-        tuned += state == "tuned"
-        settings = " ".join([used.implementation.name, *(f"{k}={v}" for k, v in (used.config or {}).items())])
-        origin = (
-            "default" if used.origin in ("default", "stale") else used.origin if own else f"nearest {used.origin} entry"
-        )
-        print(f"{state:<8}{task.case}: {settings} ({origin})")
-    print(f"{tuned} of {len(tasks)} keys are tuned")
-    return int(tuned < len(tasks))
+        table_entry = task.binding.tabled.get(task.case.key)
+        if not table_entry or table_entry.origin == "default":
+            state = "missing"
+        elif table_entry.origin == "stale":
+            state = "stale"
+        else:
+            state = "tuned"
+            num_tuned += 1
+
+        chosen = task.binding.choose(task.case.key)
+        if chosen.origin in ("default", "stale"):
+            origin = "default"
+        elif table_entry:
+            origin = chosen.origin
+        else:
+            origin = f"nearest {chosen.origin} entry"
+        settings = [f"{axis}={value}" for axis, value in (chosen.config or {}).items()]
+        configuration = " ".join([chosen.implementation.name, *settings])
+        print(f"{state:<8}{task.case}: {configuration} ({origin})")
+    print(f"{num_tuned} of {len(tasks)} keys are tuned")
+    return 0 if num_tuned == len(tasks) else 1
 
 
-def _each(tasks: list["Task"], work: Callable[["Task"], Any], close: Callable[[], None]) -> tuple[list[Any], int]:
-    """Each task with what `work` gave for it, as far as the budget goes; and how many failed."""
+def _run_tasks(tuner: "Tuner", tasks: list["Task"], work: Callable[["Task"], T]) -> TaskResults[T]:
+    """Call `work` for each task as far as the budget goes, and then close the tuner."""
     from tritium.perf.tune.trials import Rejected
     from tritium.perf.tune.worker import OutOfTime
 
-    done, failures = [], 0
-    try:
-        with progress_bar("tuning", len(tasks)) as advance:
-            for task in tasks:
-                try:
-                    done.append((task, work(task)))
-                except Rejected as rejection:
-                    print(f"error: {task.case} cannot be tuned: {rejection.args[1]}", file=sys.stderr)
-                    failures += 1
-                advance(1)
-    except OutOfTime:
-        print(
-            f"the budget ran out with {len(tasks) - len(done) - failures} keys left; run again to go on",
-            file=sys.stderr,
-        )
-    finally:
-        close()
-    return done, failures
+    finished = []
+    num_failed = 0
+    with closing(tuner):
+        try:
+            with progress_bar("tuning", len(tasks)) as advance:
+                for task in tasks:
+                    try:
+                        finished.append((task, work(task)))
+                    except Rejected as rejection:
+                        log(f"error: {task.case} cannot be tuned: {rejection.args[1]}")
+                        num_failed += 1
+                    advance(1)
+        except OutOfTime:
+            num_left = len(tasks) - len(finished) - num_failed
+            log(f"the budget ran out with {num_left} keys left; run again to go on")
+    return TaskResults(finished, num_failed)
 
 
-def _measure(
-    model_spec: "ModelSpec", options: dict[str, Any], folder: Path, tasks: list["Task"], tuner: Any, requests: Any
+def _prune_tasks(tuner: "Tuner", tasks: list["Task"]) -> int:
+    """Build the candidates for an absent GPU, and print how many are left. Return the number of failures."""
+    finished, num_failed = _run_tasks(tuner, tasks, tuner.prune)
+    for task, (num_kept, num_built) in finished:
+        print(f"{task.case}: {num_kept} of {num_built} Triton candidates are left to time")
+    return num_failed
+
+
+def _tune_tasks(
+    tuner: "Tuner",
+    tasks: list["Task"],
+    model_spec: "ModelSpec",
+    options: dict[str, Any],
+    requests: Requests,
+    folder: Path,
 ) -> int:
+    """Time the candidates, the costliest keys first, and write the report. Return the number of failures."""
     import torch
 
     from tritium.perf.roofline import measure_ceilings
@@ -170,20 +207,29 @@ def _measure(
 
     ceilings = measure_ceilings(model_spec.device, model_spec.dtype)
     torch.cuda.empty_cache()
-    least = {task.case: ceilings.seconds(task.cost()) * 1e6 for task in tasks}
-    tasks = sorted(tasks, key=lambda task: (-task.calls * least[task.case], least[task.case]))
-    done, failures = _each(tasks, tuner.tune, tuner.close)
-    if results := [Tuned(task, entry, least[task.case]) for task, entry in done]:
-        print(op_table(results), flush=True)
+    roofline_us = {task.case: ceilings.seconds(task.cost()) * 1e6 for task in tasks}
+    tasks = sorted(tasks, key=lambda task: (-task.calls * roofline_us[task.case], roofline_us[task.case]))
+    finished, num_failed = _run_tasks(tuner, tasks, tuner.tune)
+    results = [Tuned(task, entry, roofline_us[task.case]) for task, entry in finished]
+    if not results:
+        return num_failed
+    print(op_table(results), flush=True)
+
+    layout = Layout.of(model_spec.options)
+    lacks_gpus = model_spec.device.type == "cuda" and layout.size > torch.cuda.device_count()
+    changes_workload = any(task.calls and entry.time_us != entry.default_time_us for task, entry in finished)
+    if layout.site.total > 1 or lacks_gpus:
+        gain = f"not measured: this machine alone cannot run {layout.size} ranks"
+    elif not changes_workload:
         gain = "none: the default stays for every key that the workload uses"
-        layout = Layout.of(model_spec.options)
-        if layout.site.total > 1 or (model_spec.device.type == "cuda" and layout.size > torch.cuda.device_count()):
-            gain = f"not measured: this machine alone cannot run {layout.size} ranks"
-        elif any(each.entry.time_us != each.entry.default_time_us and each.task.calls for each in results):
-            ratio, gain = tuner.gain(options, requests)
-            if ratio and ratio < _SLOWER:
-                print("error: the workload is slower with these tables; tune again on a quiet machine", file=sys.stderr)
-                failures += 1
-        report = write_report(folder, f"{model_spec.checkpoint.name} on {tuner.device_name}", results, gain)
-        print(f"End-to-end gain: {gain}\nReport: {report}\nUse the tables with --tuning-dir {folder}")
-    return failures
+    else:
+        speed_ratio, gain = tuner.gain(options, requests)
+        if speed_ratio and speed_ratio < _MIN_SPEED_RATIO:
+            log("error: the workload is slower with these tables; tune again on a quiet machine")
+            num_failed += 1
+
+    report = write_report(folder, f"{model_spec.checkpoint.name} on {tuner.device_name}", results, gain)
+    print(f"End-to-end gain: {gain}")
+    print(f"Report: {report}")
+    print(f"Use the tables with --tuning-dir {folder}")
+    return num_failed

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 from tritium.messaging import Channel, Codec, parent_channel
 
-# Times are CPU time, so that a busy machine does not fail a sound grammar.
+# Times are CPU time, so that a busy machine does not fail a valid grammar.
 COMPILE_SECONDS = 5
 MASK_SECONDS = 1
 DRAFT_SECONDS = 0.1  # after this, the rest of a request's draft tokens get no masks
@@ -114,6 +114,7 @@ class MemoryLimit:
         self.inherited = resource.getrlimit(resource.RLIMIT_AS)
 
     def allow(self, num_bytes: int) -> None:
+        """Let the process grow by this much since the start, unless an inherited limit is lower."""
         if self.start_bytes is None:
             return
         soft, hard = self.inherited
@@ -154,6 +155,7 @@ class SchemaChecks:
 
 
 def _validator(schema: dict[str, Any]) -> Any:
+    """Return a JSON schema validator that never fetches another document."""
     import jsonschema_rs
 
     def refuse(uri: str) -> Any:

@@ -1,6 +1,6 @@
 """Structured output by llguidance, which runs in a process for each grammar (see `grammar_worker`).
 
-A grammar compiles while the caller's thread waits; the loop only asks for masks.
+A grammar compiles while the caller's thread waits; the core only asks for masks.
 """
 
 import itertools
@@ -11,19 +11,17 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from operator import getitem
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tritium.engine.frontend import grammar_worker
 from tritium.engine.frontend.grammar_worker import (
-    CHECK_COMMENT,
     COMPILE,
     COMPILE_SECONDS,
     GRAMMAR_BYTES,
@@ -39,70 +37,14 @@ from tritium.engine.frontend.grammar_worker import (
     Masks,
     Release,
 )
+from tritium.engine.frontend.json_schemas import json_rule
 from tritium.errors import EngineError, InputError
 from tritium.messaging import Channel, Codec, Message, start_child
 
-# Free whitespace lets a model pad for ever. A schema's own `x-guidance` may choose otherwise.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
-_KEPT_GRAMMARS = 64
-_PINNED_GRAMMARS = 16
+_KEPT_GRAMMARS = 64  # so many of the latest used keep their processes
+_PINNED_GRAMMARS = 16  # and so many more, of those that are slow to compile
 _QUICK_COMPILE_SECONDS = 0.1
 _LIMITS = f"{GRAMMAR_BYTES >> 20} MiB of memory, or a chain of rules or references that overflows the stack"
-
-
-def json_rule(name: str, schema: dict[str, Any]) -> str:
-    """Return the Lark rule of this name that matches a schema.
-
-    llguidance can rarely prove that the branches of a `oneOf` exclude each other, so it follows them as `anyOf`. Such
-    a rule is captured, and the grammar's process checks what it matched against the schema.
-    """
-    original = json.dumps(schema)
-    own = schema.get("x-guidance")
-    followed = json.loads(original) | {"x-guidance": _JSON_STYLE | (own if isinstance(own, dict) else {})}
-    unions = [node for node in _objects_in(followed) if isinstance(node.get("oneOf"), list)]
-    if not unions:
-        return f"{name}: %json {json.dumps(followed)}"
-    _require_tags(unions, followed)
-    for union in unions:
-        union.pop("discriminator", None)  # llguidance refuses it beside a recursive `$ref`
-    return f"{CHECK_COMMENT} {name} {original}\n{name}[capture]: %json {json.dumps(followed)}"
-
-
-def _objects_in(document: Any) -> Iterator[dict[str, Any]]:
-    pending = [document]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, dict):
-            yield node
-            pending += node.values()
-        elif isinstance(node, list):
-            pending += node
-
-
-def _require_tags(unions: list[dict[str, Any]], root: dict[str, Any]) -> None:
-    """Make each branch of a discriminated union write its tag, which pydantic leaves optional if it has a default.
-
-    A reference's target is changed in place, because llguidance refuses keywords beside a recursive `$ref`.
-    """
-    pending: list[tuple[Any, str]] = []
-    for union in unions:
-        discriminator = union.get("discriminator")
-        if isinstance(discriminator, dict) and isinstance(discriminator.get("propertyName"), str):
-            pending.append((union, discriminator["propertyName"]))
-
-    seen = set()
-    while pending:
-        node, tag = pending.pop()
-        if not isinstance(node, dict) or (id(node), tag) in seen:
-            continue
-        seen.add((id(node), tag))
-        with suppress(LookupError, TypeError, AttributeError):  # llguidance says what is wrong with a malformed schema
-            if tag in node.get("properties", ()) and tag not in node.get("required", ()):
-                node["required"] = [*node.get("required", ()), tag]
-            for keyword in ("oneOf", "anyOf", "allOf"):
-                pending += [(branch, tag) for branch in node.get(keyword, ())]
-            if node.get("$ref", "").startswith("#"):
-                pending.append((reduce(getitem, node["$ref"].split("/")[1:], root), tag))
 
 
 def _send(connection: Channel, codec: Codec[Message], message: Message) -> None:
@@ -177,6 +119,7 @@ class GrammarMatcher:
         self.num_consumed = 0
 
     def connect(self) -> Channel:
+        """Return the connection to the grammar's process, and keep that process alive until `release`."""
         if self.connection is None:
             self.connection = self.grammars.connect(self.grammar)
         return self.connection
@@ -247,7 +190,7 @@ class Grammars:
     """Compiles the grammars of one engine, and keeps the latest."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Sequence[int]) -> None:
-        self.source = tokenizer
+        self.hf_tokenizer = tokenizer
         self.vocab_size = vocab_size
         self.eos_ids = list(eos_ids)
         self.matcher_ids = itertools.count()
@@ -265,11 +208,12 @@ class Grammars:
 
         self._check_tokenizer()
         try:
-            return from_tokenizer(self.source, max(self.vocab_size, len(self.source)), self.eos_ids)
+            return from_tokenizer(self.hf_tokenizer, max(self.vocab_size, len(self.hf_tokenizer)), self.eos_ids)
         except ValueError as error:
             raise InputError(f"structured output cannot use this model's tokenizer: {error}") from None
 
     def guide(self, kind: str, text: str) -> GrammarMatcher:
+        """Return a new request's matcher at the start of a grammar, which is compiled if need be."""
         return GrammarMatcher(self, self.compiled(kind, text), next(self.matcher_ids))
 
     def compiled(self, kind: str, text: str) -> Grammar:
@@ -303,7 +247,9 @@ class Grammars:
             self.fork_server.close()
 
     def _compile(self, grammar: Grammar) -> Channel:
-        kind, text = grammar.kind, grammar.text
+        """Compile a grammar in a new process, and return the connection to it."""
+        kind = grammar.kind
+        text = grammar.text
         if kind == "json_schema":
             try:
                 text = "start: answer\n" + json_rule("answer", json.loads(text))
@@ -326,17 +272,20 @@ class Grammars:
         return connection
 
     def _fork(self) -> Channel:
+        """Return a connection to a new process. The fork server is started first if it does not run."""
         self._check_tokenizer()
         with self.fork_lock:
             try:
                 if self.fork_server is None or self.fork_server.process.poll() is not None:
-                    self.fork_server = ForkServer(self.source, max(self.vocab_size, len(self.source)), self.eos_ids)
+                    self.fork_server = ForkServer(
+                        self.hf_tokenizer, max(self.vocab_size, len(self.hf_tokenizer)), self.eos_ids
+                    )
                 return self.fork_server.fork()
             except OSError as error:
                 raise EngineError(f"cannot start a process for structured output: {error}") from None
 
     def _check_tokenizer(self) -> None:
-        if self.source is None or not self.eos_ids:
+        if self.hf_tokenizer is None or not self.eos_ids:
             raise InputError("structured output needs a tokenizer and an end-of-sequence token")
-        if not hasattr(self.source, "backend_tokenizer"):
+        if not hasattr(self.hf_tokenizer, "backend_tokenizer"):
             raise InputError("structured output cannot use this model's tokenizer: it needs a tokenizer.json")

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tritium.engine.frontend.grammars import json_rule
 from tritium.engine.frontend.input_processor import InputProcessor
+from tritium.engine.frontend.json_schemas import json_rule
 from tritium.server.chat import replies
 from tritium.server.chat.replies import Reply, Schemas
 from tritium.server.options import ServerOptions
