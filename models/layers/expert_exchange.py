@@ -1,6 +1,7 @@
-"""How tokens reach their experts on other ranks, and how the results come back."""
+"""Dispatch and combine for a mixture of experts: how tokens reach experts on other ranks, and how results return."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,83 +11,130 @@ from tritium.kernels.distributed.shards import address_experts, pad_rows
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.sharding import Meeting, slice_rows, uneven_counts
 
-# This rank's part, for x, its own expert ids, their weights, and the tokens' LoRA slots if the experts have adapters.
-Compute = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+# Runs this rank's experts. It takes x [tokens, hidden] and the fields of a `_Routing`, and returns [tokens, hidden].
+RunExperts = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
-def _choices(addressed: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Split rows of `address_experts` into expert ids and weights [tokens, k], and any last column of LoRA slots."""
-    top_k, has_slots = divmod(addressed.shape[1], 2)
-    ids = addressed[:, :top_k].int() - 1
-    weights = addressed[:, top_k : 2 * top_k].clone(
-        memory_format=torch.contiguous_format
-    )  # one row would stay unaligned
-    return ids, weights, addressed[:, -1:] if has_slots else None
+class _Routing(NamedTuple):
+    """Which of this rank's experts each token takes."""
+
+    ids: Tensor  # [tokens, k]: local expert ids, or -1
+    weights: Tensor  # [tokens, k]
+    token_slots: Tensor | None  # [tokens, 1]: each token's LoRA slot, if the experts have adapters
 
 
-class SlicedExperts:
-    """Each rank has a slice of every expert. Tokens are routed before they meet, so padding has no expert."""
-
-    def __init__(self, kernels: Kernels, count: int, shared: int) -> None:
-        self.meeting = Meeting(kernels)
-        if self.meeting.is_shared:
-            self.places = torch.arange(count + shared, dtype=torch.int32, device=kernels.device)
-            self.address = kernels.bind(address_experts)
-
-    def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None) -> Tensor:
-        meeting, tokens = self.meeting, x.shape[0]
-        if meeting.is_shared:
-            addressed = self.address(ids, weights, self.places, 1, 0, tokens)
-            if token_slots is not None:
-                addressed = torch.cat([addressed, token_slots], 1)
-            ids, weights, token_slots = _choices(meeting.gather(addressed))
-        return meeting.scatter(compute(meeting.gather(x), ids, weights, token_slots), tokens)
+def _unpack_routing(packed: Tensor) -> _Routing:
+    """Split the rows of `address_experts` [tokens, 2 * k], which may have one more column with LoRA slots."""
+    top_k, has_slots = divmod(packed.shape[1], 2)
+    ids = packed[:, :top_k].int() - 1
+    # `contiguous` would not copy a single row, which would then stay unaligned.
+    weights = packed[:, top_k : 2 * top_k].clone(memory_format=torch.contiguous_format)
+    return _Routing(ids, weights, packed[:, -1:] if has_slots else None)
 
 
-class SpreadExperts:
-    """Each rank has a block of the experts, or a slice of one, and sends its share of tokens by all-to-all.
+class TensorParallelExchange:
+    """Each rank holds a slice of every expert, and runs all tokens of its stage. One device is the simplest case.
 
-    A token goes to a rank once, however many of its experts are there. The fixed form has room for every token at every
-    rank, so nothing is dropped and the sizes are static. The exact form asks the device who goes where.
-
-    Each block has a copy of the `shared` experts after its own, for the tokens that its ranks send.
+    With data-parallel attention, tokens are routed before the groups gather them, so padding takes no expert.
     """
 
-    def __init__(self, kernels: Kernels, count: int, shared: int) -> None:
-        self.attention, self.stage = kernels.ranks.attention, kernels.ranks.stage
-        self.blocks, self.shared = kernels.ranks.expert_blocks, shared
-        self.places = torch.zeros(count + self.blocks * shared, dtype=torch.int32, device=kernels.device)
-        self.address, self.pad = kernels.bind(address_experts), kernels.bind(pad_rows)
-        self.arrange(np.arange(count))
+    def __init__(self, kernels: Kernels, num_routed: int, num_shared: int) -> None:
+        self.meeting = Meeting(kernels)
+        if self.meeting.is_shared:
+            self.places = torch.arange(num_routed + num_shared, dtype=torch.int32, device=kernels.device)
+            self.address = kernels.bind(address_experts)
+
+    def __call__(
+        self, run_experts: RunExperts, x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None
+    ) -> Tensor:
+        """Return the experts' output for x [tokens, hidden], given its expert ids and weights [tokens, k]."""
+        num_tokens = x.shape[0]
+        if self.meeting.is_shared:
+            packed = self.address(ids, weights, self.places, 1, 0, num_tokens)
+            if token_slots is not None:
+                packed = torch.cat([packed, token_slots], 1)
+            ids, weights, token_slots = _unpack_routing(self.meeting.gather(packed))
+        partial_sums = run_experts(self.meeting.gather(x), ids, weights, token_slots)
+        return self.meeting.scatter(partial_sums, num_tokens)
+
+
+class ExpertParallelExchange:
+    """Each rank holds a block of the experts, or a slice of one block, and tokens reach it by all-to-all.
+
+    Each rank of an attention group dispatches a slice of the group's tokens. A token goes to a rank once, however many
+    of its experts are there. After its routed experts, each block has a copy of the shared ones, which serves the
+    tokens that the block's own ranks dispatch.
+    """
+
+    def __init__(self, kernels: Kernels, num_routed: int, num_shared: int) -> None:
+        self.attention = kernels.ranks.attention
+        self.stage = kernels.ranks.stage
+        self.num_blocks = kernels.ranks.expert_blocks
+        self.num_shared = num_shared
+        # For each expert id, its index among all blocks' experts, with their copies of the shared ones.
+        self.places = torch.zeros(num_routed + self.num_blocks * num_shared, dtype=torch.int32, device=kernels.device)
+        self.address = kernels.bind(address_experts)
+        self.pad = kernels.bind(pad_rows)
+        self.arrange(np.arange(num_routed))
 
     def arrange(self, order: np.ndarray) -> None:
-        """`order` has each routed expert's place among all blocks'. The table changes in place, under graphs."""
-        self.order, each, block = order, len(order) // self.blocks, self.stage.rank * self.blocks // self.stage.size
-        shared = block * (each + self.shared) + each + np.arange(self.shared)
-        places = np.concatenate([order + order // each * self.shared, shared])
+        """Record where the routed experts are. order [experts] has each one's index among all blocks' routed experts.
+
+        The table on the device changes in place, so captured graphs stay valid.
+        """
+        self.order = order
+        routed_per_block = len(order) // self.num_blocks
+        routed_places = order + order // routed_per_block * self.num_shared
+        local_block = self.stage.rank * self.num_blocks // self.stage.size
+        block_start = local_block * (routed_per_block + self.num_shared)
+        shared_places = block_start + routed_per_block + np.arange(self.num_shared)
+        places = np.concatenate([routed_places, shared_places])
         self.places[: len(places)].copy_(torch.from_numpy(places))
 
-    def __call__(self, compute: Compute, x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None) -> Tensor:
-        stage, each = self.stage, slice_rows(x.shape[0], self.attention)
-        first = self.attention.rank * each
-        addressed = self.address(ids, weights, self.places, self.blocks, first, each)
-        if self.blocks < stage.size:
-            addressed = addressed.view(self.blocks, each, -1).repeat(1, stage.size // self.blocks, 1).flatten(0, 1)
-        if token_slots is not None:
-            addressed = torch.cat([addressed, self.pad(token_slots, first, each).repeat(stage.size, 1)], 1)
-        own = self.pad(x, first, each) if self.attention.size > 1 else x
-        if uneven_counts() is None:
-            arrived = stage.all_to_all(own.repeat(stage.size, 1))
-            parts = stage.all_to_all(compute(arrived, *_choices(stage.all_to_all(addressed))))
-        else:
-            parts = self._exact(compute, own, addressed)
-        return self.attention.all_gather(stage.sum_terms(parts))[: x.shape[0]]
+    def __call__(
+        self, run_experts: RunExperts, x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None
+    ) -> Tensor:
+        """Return the experts' output for x [tokens, hidden], given its expert ids and weights [tokens, k]."""
+        num_ranks = self.stage.size
+        slice_len = slice_rows(x.shape[0], self.attention)
+        slice_start = self.attention.rank * slice_len
 
-    def _exact(self, compute: Compute, own: Tensor, addressed: Tensor) -> Tensor:
-        stage, is_wanted = self.stage, addressed[:, : addressed.shape[1] // 2].any(1)
-        counts = is_wanted.view(stage.size, -1).sum(1)
-        sends, receives = torch.stack([counts, stage.all_to_all(counts)]).tolist()
-        rows = is_wanted.nonzero()[:, 0]
-        arrived, routing = (stage.all_to_all(each, sends, receives) for each in (own[rows % len(own)], addressed[rows]))
-        back = stage.all_to_all(compute(arrived, *_choices(routing)) if len(arrived) else arrived, receives, sends)
-        return own.new_zeros(len(addressed), own.shape[1]).index_copy_(0, rows, back)
+        packed = self.address(ids, weights, self.places, self.num_blocks, slice_start, slice_len)
+        if self.num_blocks < num_ranks:  # all ranks that slice a block get its routing
+            by_block = packed.view(self.num_blocks, slice_len, -1)
+            packed = by_block.repeat(1, num_ranks // self.num_blocks, 1).flatten(0, 1)
+        if token_slots is not None:
+            local_slots = self.pad(token_slots, slice_start, slice_len)
+            packed = torch.cat([packed, local_slots.repeat(num_ranks, 1)], 1)
+        local_x = self.pad(x, slice_start, slice_len) if self.attention.size > 1 else x
+
+        if uneven_counts() is None:
+            partial_sums = self._exchange_padded(run_experts, local_x, packed)
+        else:
+            partial_sums = self._exchange_exact(run_experts, local_x, packed)
+        return self.attention.all_gather(self.stage.sum_terms(partial_sums))[: x.shape[0]]
+
+    def _exchange_padded(self, run_experts: RunExperts, x: Tensor, packed: Tensor) -> Tensor:
+        """Send every token to every rank, so that none is dropped and the sizes are static, as a graph needs.
+
+        x is [tokens, hidden], and packed [ranks * tokens, ...] has its routing for each rank. Returns each rank's
+        partial sums [ranks * tokens, hidden].
+        """
+        received_x = self.stage.all_to_all(x.repeat(self.stage.size, 1))
+        routing = _unpack_routing(self.stage.all_to_all(packed))
+        return self.stage.all_to_all(run_experts(received_x, *routing))
+
+    def _exchange_exact(self, run_experts: RunExperts, x: Tensor, packed: Tensor) -> Tensor:
+        """As `_exchange_padded`, but send a token only to the ranks that need it. The host waits for the counts."""
+        stage = self.stage
+        top_k = packed.shape[1] // 2
+        is_needed = packed[:, :top_k].any(1)
+        counts = is_needed.view(stage.size, -1).sum(1)
+        send_counts, receive_counts = torch.stack([counts, stage.all_to_all(counts)]).tolist()
+
+        rows = is_needed.nonzero()[:, 0]
+        received_x = stage.all_to_all(x[rows % len(x)], send_counts, receive_counts)
+        received_packed = stage.all_to_all(packed[rows], send_counts, receive_counts)
+        outputs = run_experts(received_x, *_unpack_routing(received_packed)) if len(received_x) else received_x
+        returned = stage.all_to_all(outputs, receive_counts, send_counts)
+        return x.new_zeros(len(packed), x.shape[1]).index_copy_(0, rows, returned)

@@ -13,7 +13,7 @@ from tritium.kernels.distributed.collectives import Group
 from tritium.kernels.moe.expert_linear import expert_family
 from tritium.kernels.moe.grouping import combine_experts, group_by_expert
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.expert_exchange import SlicedExperts, SpreadExperts
+from tritium.models.layers.expert_exchange import ExpertParallelExchange, TensorParallelExchange
 from tritium.models.layers.mlp import activation_kind
 from tritium.models.weights.blocks import Placement
 from tritium.models.weights.expert_weight import ExpertWeight, Gate
@@ -78,7 +78,9 @@ class Experts(nn.Module):
         # Among blocks, the one whose sum has a token's shared term would depend on the batch.
         may_fuse = kernels.fuses_shared_experts and not clamp and not (kernels.deterministic and num_blocks > 1)
         self.fused = shared // width if may_fuse and shared % width == 0 else 0
-        self.exchange = (SpreadExperts if num_blocks > 1 else SlicedExperts)(kernels, count, self.fused)
+        self.exchange = (ExpertParallelExchange if num_blocks > 1 else TensorParallelExchange)(
+            kernels, count, self.fused
+        )
 
         self.num_local = self.own.size + self.fused
         channels = Share.all(hidden)
@@ -121,7 +123,7 @@ class Experts(nn.Module):
 
     def local_expert_ids(self) -> Tensor:
         """Return the routed experts that this rank holds at present, in its order, as a tensor on the host."""
-        if isinstance(self.exchange, SpreadExperts):
+        if isinstance(self.exchange, ExpertParallelExchange):
             return torch.from_numpy(np.argsort(self.exchange.order)[self.own.stored])
         return torch.arange(self.count)
 
