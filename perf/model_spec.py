@@ -11,7 +11,7 @@ from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream
 from tritium.engine.config.resolve import choose_device, open_model
 from tritium.engine.config.validation import parse_options
-from tritium.engine.distributed.meta_model import meta_models
+from tritium.engine.distributed.driver.meta_model import meta_models
 from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 from tritium.engine.worker.assembly import build_runner
 from tritium.engine.worker.runner import Runner

@@ -27,8 +27,8 @@ from tritium.engine.core.stages.encoders import EncoderStage
 from tritium.engine.core.step_hook import StepHook
 from tritium.engine.core.step_log import StepLog
 from tritium.engine.core.thread import CoreThread
+from tritium.engine.distributed.driver.router import Router
 from tritium.engine.distributed.launch import start_ranks
-from tritium.engine.distributed.router import Router
 from tritium.engine.kv_transfer.prefetch import Prefetcher
 from tritium.engine.kv_transfer.stage import PageStage
 from tritium.engine.kv_transfer.tiers import CacheTiers

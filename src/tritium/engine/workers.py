@@ -1,6 +1,6 @@
 """The workers that an engine's replicas run on, as the builder sees them, and the case of one device in this process.
 
-engine/distributed/replicas.py has the other case, in which the workers are ranks.
+engine/distributed/driver/replicas.py has the other case, in which the workers are ranks.
 """
 
 import threading

@@ -12,7 +12,7 @@ from support.media import WHISPER_BANNED, assert_matches, network, save_family, 
 from support.ranks import SMALL, assert_answers, ranked
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import DeferredStream, Stream
-from tritium.engine.distributed.remote import RemoteRunner
+from tritium.engine.distributed.driver.remote_runner import RemoteRunner
 from tritium.engine.frontend.arguments import Arguments
 from tritium.engine.worker.runner import Runner
 from tritium.perf.driver import Driver

@@ -15,7 +15,7 @@ import tritium
 from support import fixed, prompt_of
 from support.ranks import SMALL, assert_gone, descendants, pids_of
 from support.server import until
-from tritium.engine.distributed import worker_pool
+from tritium.engine.distributed.driver import worker_pool
 from tritium.models import registry
 
 

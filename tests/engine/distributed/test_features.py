@@ -170,7 +170,7 @@ def test_packed_steps_of_single_rank_groups_compile_nothing_late(moe):
 def test_a_replica_that_waits_for_a_grammar_s_step_holds_no_other_up_and_ranks_outlive_a_sigterm(tiny):
     with ranked(tiny, dp_size=2) as engine, ThreadPoolExecutor() as pool:
         for pid in descendants(os.getpid()):
-            if "distributed.node" in Path(f"/proc/{pid}/cmdline").read_text():
+            if "distributed.rank.node" in Path(f"/proc/{pid}/cmdline").read_text():
                 os.kill(pid, signal.SIGTERM)
         os.kill(paused := pids_of(engine)[0], signal.SIGSTOP)
         try:

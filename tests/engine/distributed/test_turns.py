@@ -12,7 +12,7 @@ from tritium.batch.micro_batches import PipelinePlanner
 from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
-from tritium.engine.distributed.expert_balancer import balanced
+from tritium.engine.distributed.rank.expert_balancer import balanced
 
 
 def recording(bench):

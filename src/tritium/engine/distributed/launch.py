@@ -16,12 +16,12 @@ import tritium
 from tritium.engine.config.layout import Layout, parse_address
 from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import choose_device, open_model
+from tritium.engine.distributed.driver.meta_model import meta_models
+from tritium.engine.distributed.driver.replicas import RankWorkers
+from tritium.engine.distributed.driver.worker_pool import WorkerPool
 from tritium.engine.distributed.handshake import NodeConfig
-from tritium.engine.distributed.meta_model import meta_models
-from tritium.engine.distributed.node import Node
-from tritium.engine.distributed.replicas import RankWorkers
-from tritium.engine.distributed.worker import code_in_use, device_of
-from tritium.engine.distributed.worker_pool import WorkerPool
+from tritium.engine.distributed.rank.node import Node
+from tritium.engine.distributed.rank.worker import code_in_use, device_of
 from tritium.engine.kv_transfer.settings import check_storage
 from tritium.engine.worker.models import Models
 from tritium.engine.worker.startup import choose_dtype

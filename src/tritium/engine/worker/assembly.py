@@ -10,8 +10,8 @@ from tritium.compiler.graphs import Graph
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream
 from tritium.engine.config.options import Options
-from tritium.engine.distributed.pipeline_stage import PipelineStage
-from tritium.engine.distributed.two_batch_overlap import TwoBatchOverlap
+from tritium.engine.distributed.rank.pipeline_stage import PipelineStage
+from tritium.engine.distributed.rank.two_batch_overlap import TwoBatchOverlap
 from tritium.engine.worker.attention_planner import AttentionPlanner
 from tritium.engine.worker.compilations import Compilations
 from tritium.engine.worker.decoding import Decoding, PlainDecoding

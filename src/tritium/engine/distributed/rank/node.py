@@ -119,7 +119,7 @@ class _Supervisor:
             # Only this process's copies: `Channel.close` would hang up for the supervisor too.
             driver.socket.close()
             self.parent.socket.close()
-            from tritium.engine.distributed.worker import Worker
+            from tritium.engine.distributed.rank.worker import Worker
 
             Worker(self.config, rank, self._connect(), welcome.store_port).run()
         except BaseException:
@@ -162,7 +162,7 @@ def _receive_shutdown(channel: Channel) -> Shutdown:
 def _import_worker_once() -> None:
     """Import the ranks' code before the forks, so that they share it."""
     gc.disable()
-    import tritium.engine.distributed.worker  # noqa: F401
+    import tritium.engine.distributed.rank.worker  # noqa: F401
 
     gc.freeze()  # a rank that searched these objects for garbage would copy their pages
     gc.enable()

@@ -39,8 +39,8 @@ from tritium.engine.distributed.commands import (
     UseStorageKeys,
     UseStoragePages,
 )
-from tritium.engine.distributed.expert_balancer import Balancer
 from tritium.engine.distributed.plans import PlanReceiver
+from tritium.engine.distributed.rank.expert_balancer import Balancer
 from tritium.engine.kv_transfer.identity import namespace, peer_namespace
 from tritium.engine.kv_transfer.movers import open_movers
 from tritium.engine.weight_update.api import in_thread

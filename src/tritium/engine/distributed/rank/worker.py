@@ -18,8 +18,8 @@ from tritium.engine.config.layout import Layout
 from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import open_model
 from tritium.engine.distributed.commands import CALLS, REPORTS, AnyAnswer, Call, Failure, Heartbeat, Reply
-from tritium.engine.distributed.executor import Executor
 from tritium.engine.distributed.handshake import HELLO, NodeConfig, RankHello
+from tritium.engine.distributed.rank.executor import Executor
 from tritium.engine.worker.startup import start_runner
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group, Ranks

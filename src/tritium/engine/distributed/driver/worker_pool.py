@@ -25,7 +25,7 @@ from tritium.engine.distributed.commands import (
     Reply,
 )
 from tritium.engine.distributed.handshake import HELLO, NODE_STATUS, NodeConfig, NodeHello, RankHello, Shutdown, Welcome
-from tritium.engine.distributed.node import Node
+from tritium.engine.distributed.rank.node import Node
 from tritium.errors import EngineError, InputError
 from tritium.messaging import Channel, MessageError
 

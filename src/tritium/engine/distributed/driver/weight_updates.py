@@ -3,7 +3,7 @@
 from typing import Any
 
 from tritium.engine.distributed.commands import UpdateWeights
-from tritium.engine.distributed.worker_pool import WorkerPool
+from tritium.engine.distributed.driver.worker_pool import WorkerPool
 from tritium.engine.weight_update.commands import UpdateCommand
 from tritium.errors import InputError
 

@@ -25,7 +25,7 @@ from tritium.engine.distributed.commands import (
     UseStorageKeys,
     UseStoragePages,
 )
-from tritium.engine.distributed.remote import RemoteRunner
+from tritium.engine.distributed.driver.remote_runner import RemoteRunner
 from tritium.engine.kv_transfer.transfers import Transfers
 
 _SHARD_SIZE = np.dtype("<u8")

@@ -7,7 +7,7 @@ from tritium.batch.request import Plan
 from tritium.batch.tables import Shape
 from tritium.engine.config.options import Options
 from tritium.engine.distributed.plans import idle_plan
-from tritium.engine.distributed.two_batch_overlap import MIN_SPLIT_TOKENS
+from tritium.engine.distributed.rank.two_batch_overlap import MIN_SPLIT_TOKENS
 
 # Padding costs arithmetic, and packing costs a step its graph and twice the bytes a token. A step is padded if that
 # adds no more than a third, or it stays this small.

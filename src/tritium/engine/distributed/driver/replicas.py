@@ -16,13 +16,13 @@ import numpy as np
 from tritium.batch.request import Plan
 from tritium.engine.config.options import Options
 from tritium.engine.core.stages.encoders import EncoderRun
-from tritium.engine.distributed.agreement import agree, step_forms
 from tritium.engine.distributed.commands import CheckCanary, GetStats, Ready, RebalanceExperts, RunEncoder
+from tritium.engine.distributed.driver.agreement import agree, step_forms
+from tritium.engine.distributed.driver.kv_tiers import RemoteStore, RemoteTransfers
+from tritium.engine.distributed.driver.remote_runner import RemoteRunner
+from tritium.engine.distributed.driver.weight_updates import on_every_rank
+from tritium.engine.distributed.driver.worker_pool import WorkerPool
 from tritium.engine.distributed.plans import feature_name
-from tritium.engine.distributed.remote import RemoteRunner
-from tritium.engine.distributed.remote_tiers import RemoteStore, RemoteTransfers
-from tritium.engine.distributed.remote_updates import on_every_rank
-from tritium.engine.distributed.worker_pool import WorkerPool
 from tritium.engine.kv_transfer.movers import PageMovers
 from tritium.engine.weight_update.commands import UpdateCommand
 from tritium.engine.worker.kv_canary import CanaryCheck, CanaryFault

@@ -9,8 +9,8 @@ from tritium.batch.request import Plan
 from tritium.batch.tables import Shape
 from tritium.compiler.streams import HostEvent, Stream
 from tritium.engine.distributed.commands import RunStep, StepOutput
+from tritium.engine.distributed.driver.worker_pool import WorkerPool
 from tritium.engine.distributed.plans import plan_to_send
-from tritium.engine.distributed.worker_pool import WorkerPool
 from tritium.engine.worker.interface import Result
 from tritium.engine.worker.models import Models
 from tritium.engine.worker.readout import Piece
