@@ -44,7 +44,9 @@ class Lowering:
         """Write the plan into a host packet, and return how many words that took."""
         counts, entries, patches = self._parts(words)
         entries[: len(plan.rows)].T[:] = plan.rows, plan.query_starts, plan.query_lens, plan.logit_lens
-        entries[plan.guided, 3], used = 0, 0
+        if not plan.draft:  # these entries sample later, under their masks. With drafts, all entries wait for those
+            entries[plan.guided, 3] = 0
+        used = 0
         for addresses, patched in self._patches(plan):
             patches[used : used + len(addresses)].T[:] = addresses, patched
             used += len(addresses)
@@ -86,8 +88,13 @@ class Lowering:
         if self.span_positions:
             layout = step.rows, step.query_starts, step.seq_lens
             self.span_positions(tables.spans, tables.span_counts, *layout, step.positions, step.ahead)
-        for name in tables.values:
-            step.inputs[name] = tables.values[name].index_select(0, step.rows).masked_fill_(step.seq_lens == 0, 0)
+        return self.lowered_step(shape) if tables.values else step
+
+    def lowered_step(self, shape: Shape) -> Step:
+        """Return the step that `expand` made last, with the values that are declared for each request."""
+        step = self.buffers.step(shape)
+        for name, table in self.tables.values.items():
+            step.inputs[name] = table.index_select(0, step.rows).masked_fill_(step.seq_lens == 0, 0)
         return step
 
     def _parts(self, words: Any) -> tuple[Any, Any, Any]:

@@ -420,7 +420,7 @@ class Scheduler:
         self.watched[row] = request.watched
         self.needs_span[row] = bool(request.inputs or request.readout or request.media)
         self.guided[row] = request.guide is not None
-        self.takes_drafts[row] = request.takes_drafts and request.guide is None
+        self.takes_drafts[row] = request.takes_drafts
 
         context_len = self.limits.max_len
         if num_tokens <= self.limits.switch_len:  # it must start again at LongRoPE's threshold

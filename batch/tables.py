@@ -73,6 +73,7 @@ class Shape(NamedTuple):
     requests: int
     uniform: bool  # one token a request
     draft: Draft | None = None  # the drafts that each request verifies
+    in_phases: bool = False  # they are proposed and accepted outside its graph, so that grammar masks fit in between
 
 
 class Step(NamedTuple):

@@ -211,7 +211,7 @@ def test_a_rank_gets_every_sampling_parameter_and_remembers_a_request_for_its_la
     receiver = PlanReceiver(lambda name: {}, is_last_stage=True)
     for admissions in [Admission(3, request, request.tokens, 0)], []:
         plan = replace(idle_plan(), rows=np.array([3]), admissions=admissions, spans=[Span(request, 0, 0, 8, 6)])
-        command = CALLS.decode(CALLS.encode(Call(0, RunStep(plan, None)))).command
+        command = CALLS.decode(CALLS.encode(Call(0, RunStep(plan)))).command
         received = receiver.complete(command.plan).spans[0].request
         assert (received.prompt_len, received.seed, received.readout) == (6, request.seed, request.readout)
         for parameter in fields(params):

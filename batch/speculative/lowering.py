@@ -1,4 +1,4 @@
-"""Steps over drafts, which are lowered on the device alone: the host knows neither their tokens nor their places."""
+"""Steps over draft tokens. They are lowered on the device alone, since the host knows neither tokens nor lengths."""
 
 import torch
 from torch import Tensor
@@ -10,23 +10,41 @@ from tritium.kernels.speculative.lowering import lower_nodes
 
 
 class NodeLowering:
-    """It has argument buffers of its own, so a step is valid until the next, and its root's step throughout."""
+    """Makes a `Step` of draft nodes from the decode step that holds their roots.
+
+    It has argument buffers of its own. So the roots' step stays valid, and a step of nodes is valid until the next.
+    """
 
     def __init__(self, limits: Limits, kernels: Kernels, tables: Tables, inputs: dict[str, Tensor]) -> None:
-        """`inputs` are the declared buffers, which hold only padding in a decode step."""
+        """`inputs` are the runner's declared buffers, which hold only padding in a decode step."""
         assert limits.draft
-        self.tables, self.page_size, self.lower = tables, limits.page_size, kernels.bind(lower_nodes)
+        self.tables = tables
+        self.page_size = limits.page_size
+        self.lower_nodes = kernels.bind(lower_nodes)
         self.buffers = Buffers(limits, tables, ())
         self.buffers.inputs = inputs
         self.tree = torch.zeros(limits.drafted_tokens * limits.draft.reach, dtype=torch.int32, device=kernels.device)
-        self.ids = self.tree.new_zeros(limits.drafted_tokens, limits.draft.reach)
+        self.node_ids = self.tree.new_zeros(limits.drafted_tokens, limits.draft.reach)
 
-    def expand(self, root: Step, ids: Tensor, parents: Tensor | None = None, first: int = 0, behind: int = 0) -> Step:
-        """The step for ids [requests, queries]. `lower_nodes` explains the arguments."""
-        (requests, queries), tokens = ids.shape, ids.numel()
-        step = self.buffers.step(Shape(tokens, requests, uniform=queries == 1))
-        tree = None if parents is None else self.tree[: tokens * (first + queries)].view(tokens, -1)
-        roots, tables = (root.query_starts, root.seq_lens, root.rows), (self.tables.page_ids, self.tables.mrope_deltas)
-        nodes = self.ids[:requests, : first + queries]
-        self.lower(ids, parents, *roots, *tables, *step[:5], nodes, tree, first, behind, self.page_size)
-        return step._replace(rows=root.rows, inputs=root.inputs | step.inputs, tree=tree, nodes=nodes)
+    def expand(
+        self, root: Step, ids: Tensor, parents: Tensor | None = None, first_node: int = 0, cache_lag: int = 0
+    ) -> Step:
+        """Return the step that runs the nodes `ids` [requests, queries]. `lower_nodes` explains the arguments."""
+        num_requests, num_queries = ids.shape
+        num_tokens = num_requests * num_queries
+        num_nodes = first_node + num_queries
+        step = self.buffers.step(Shape(num_tokens, num_requests, uniform=num_queries == 1))
+        node_ids = self.node_ids[:num_requests, :num_nodes]
+        tree = None
+        if parents is not None:
+            tree = self.tree[: num_tokens * num_nodes].view(num_tokens, num_nodes)
+
+        roots = root.query_starts, root.seq_lens, root.rows
+        tables = self.tables.page_ids, self.tables.mrope_deltas
+        outputs = step.input_ids, step.positions, step.slots, step.query_starts, step.seq_lens, node_ids, tree
+        self.lower_nodes(ids, parents, *roots, *tables, *outputs, first_node, cache_lag, self.page_size)
+        return step._replace(rows=root.rows, inputs=root.inputs | step.inputs, tree=tree, nodes=node_ids)
+
+    def slots(self, num_tokens: int) -> Tensor:
+        """Return the slots [groups, tokens] of the step that was expanded last."""
+        return self.buffers.per_token[2][:, :num_tokens]

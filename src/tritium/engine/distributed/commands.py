@@ -13,7 +13,7 @@ from torch import Tensor
 from tritium.batch.cache.tiers.host import Moves
 from tritium.batch.request import Plan
 from tritium.engine.weight_update.commands import OrderedCommand, UpdateCommand
-from tritium.engine.worker.interface import Result
+from tritium.engine.worker.interface import DraftTokens, Result
 from tritium.engine.worker.kv_canary import CanaryCheck, CanaryFault
 from tritium.messaging import Codec
 
@@ -41,10 +41,24 @@ class StepOutput(NamedTuple):
 
 @dataclass(frozen=True)
 class RunStep(Command[StepOutput]):
-    """Run a step. Only the first rank of each attention group answers."""
+    """Run a step. Only the first rank of each attention group answers.
+
+    If the plan has guided entries, the rank runs the forward pass and then awaits `SampleUnderMasks`.
+    """
 
     plan: Plan
-    masks: np.ndarray | None  # the grammar masks of the plan's guided entries
+
+
+@dataclass(frozen=True)
+class GetDraftTokens(Command[DraftTokens]):
+    """Return the draft tokens of the step that awaits its masks."""
+
+
+@dataclass(frozen=True)
+class SampleUnderMasks(Command[None]):
+    """Finish the step that awaits its masks. No rank answers; the answer to its `RunStep` follows."""
+
+    masks: np.ndarray  # see `Result.masks`
 
 
 @dataclass(frozen=True)
@@ -164,6 +178,8 @@ class UpdateWeights(Command[UpdateOutcome]):
 
 AnyCommand = (
     RunStep
+    | GetDraftTokens
+    | SampleUnderMasks
     | RunEncoder
     | MovePages
     | UseStorageKeys
@@ -175,7 +191,9 @@ AnyCommand = (
     | GetStats
     | UpdateWeights
 )
-AnyAnswer = StepOutput | StorageStatus | CanaryReport | UpdateOutcome | dict[str, Any] | bytes | str | bool | None
+AnyAnswer = (
+    StepOutput | DraftTokens | StorageStatus | CanaryReport | UpdateOutcome | dict[str, Any] | bytes | str | bool | None
+)
 
 
 class Call(NamedTuple):

@@ -41,6 +41,9 @@ class Decoding(Protocol):
     def shape_of(self, plan: Plan) -> Shape:
         """Return the padded size at which a plan runs, which is also the key of its graph."""
 
+    def before_forward(self, result: Result) -> None:
+        """Queue the work that comes after the step's uploads and before its graph."""
+
     def lower(self, shape: Shape) -> Lowered:
         """Expand the packet that was uploaded last into what the layers read."""
 
@@ -49,6 +52,9 @@ class Decoding(Protocol):
 
     def finish(self, result: Result) -> None:
         """Set the result's host tensors, and queue the work that fills them from `Result.outputs`."""
+
+    def dry_run_before_forward(self, shape: Shape) -> None:
+        """Launch the kernels that `before_forward` needs for a step of this shape."""
 
     def dry_run_finish(self, shape: Shape, outputs: Any) -> None:
         """Launch the kernels that `finish` needs after a step of this shape."""
@@ -63,7 +69,7 @@ class Decoding(Protocol):
         """
 
     def extra_graphs(self, shape: Shape) -> Mapping[Hashable, Callable[[], Any]]:
-        """Return the work that `finish` replays after a step of this shape, by its key in the runner's graphs."""
+        """Return the work that is replayed before or after a step of this shape, by its key in the runner's graphs."""
 
 
 class Samples(NamedTuple):
@@ -111,6 +117,9 @@ class PlainDecoding:
             return plan.size
         return self.buckets.fit(plan.size.tokens, plan.size.requests, plan.size.uniform)
 
+    def before_forward(self, result: Result) -> None:
+        pass
+
     def lower(self, shape: Shape) -> Lowered:
         return Lowered(self.lowering.expand(shape), self.caches)
 
@@ -126,6 +135,9 @@ class PlainDecoding:
             return
         result.sampled = next(self.host_tokens)[: len(result.plan.rows)]
         self.stream.run(partial(self.collect, result))
+
+    def dry_run_before_forward(self, shape: Shape) -> None:
+        pass
 
     def dry_run_finish(self, shape: Shape, outputs: Outputs) -> None:
         if outputs.samples is None:
@@ -179,7 +191,7 @@ class PlainDecoding:
         masked_logits = None
         if result.masks is not None and self.model.is_last:
             with self.compilations.noting():
-                masked_logits = self._sample_under_masks(plan, samples, result.masks)
+                masked_logits = self._sample_under_masks(plan, samples, result.masks[:, 0])
 
         result.sampled[: len(tokens)].copy_(tokens[: len(plan.rows)], non_blocking=True)
         if plan.spans:

@@ -1,8 +1,8 @@
 """What the core sees of a worker: the `StepRunner` protocol, and the `Result` of a step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -22,6 +22,13 @@ from tritium.models.model import Model
 DEPTH = 2
 
 
+class DraftTokens(NamedTuple):
+    """The drafts of a pass, on the host. Node 0 is the root, and a parent comes before its children."""
+
+    ids: np.ndarray  # [entries or more, nodes]
+    parents: np.ndarray
+
+
 @dataclass
 class Result:
     """What one step produced. Only `plan` may be read before `landed` has passed."""
@@ -34,7 +41,10 @@ class Result:
     pieces: list[Piece] = field(default_factory=list)  # logprobs, hidden states and the like
     confidence: Tensor | None = None  # on the host: [entries], what a drafter expects of its next draft tokens
     outputs: Local[Any] = None  # what the forward pass left on the device, between `launch` and `finish`
-    # [guided entries, ceil(vocab / 32)], a bit for each allowed token. The core sets it between `launch` and `finish`.
+    # Set by `launch` if the plan has both drafts and guided entries. It returns before the forward pass has ended.
+    wait_for_drafts: Local[Callable[[], DraftTokens] | None] = None
+    # [guided entries, nodes, ceil(vocab / 32)]: a bit for each token that may follow a node. Without drafts, an entry
+    # has one node. The core sets it between `launch` and `finish`.
     masks: Local[np.ndarray | None] = None
 
 

@@ -93,7 +93,14 @@ def read_out(
 
 
 def read_out_runs(
-    plan: Plan, hidden: Tensor, logits: Tensor, runs: Tensor, path: Tensor, model: Model, tables: Tables
+    plan: Plan,
+    hidden: Tensor,
+    raw_logits: Tensor,
+    masked_logits: Tensor,
+    runs: Tensor,
+    path: Tensor,
+    model: Model,
+    tables: Tables,
 ) -> Iterator[Piece]:
     """The same for a step with drafts, where runs and path are [entries, depth + 1]. Each piece has all those
     positions, since the host does not know yet where a run ends."""
@@ -110,6 +117,7 @@ def read_out_runs(
         if readout.logprobs:
             alike[_Scoring.of(span.request)].append(span)
     for scoring, spans in alike.items():
+        logits = masked_logits if scoring.is_processed else raw_logits
         entries = upload([span.entry for span in spans], logits)
         yield from _output_pieces(plan, spans, scoring, logits[path[entries]], runs[entries], tables)
 

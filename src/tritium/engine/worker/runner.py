@@ -70,6 +70,7 @@ class Runner:
 
         self.uploader.upload(plan)
         mode = self.layer_runner.mode_of(plan, shape, hints, has_graph)
+        self.decoding.before_forward(result)
         self.stream.run(partial(self._execute, result, layouts, mode))
         return result
 

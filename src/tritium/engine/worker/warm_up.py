@@ -44,6 +44,8 @@ class WarmUp:
             self.dry_run(shape)
             if shape.requests <= max_requests and self._can_capture(shape):
                 runner.graphs[shape] = capture(partial(runner.forward, shape))
+                for key, work in runner.decoding.extra_graphs(shape).items():
+                    runner.graphs[key] = capture(work)
 
     def record_lazily(self, max_tokens: int, record: Capture) -> None:
         """Give each decode step of up to `max_tokens` a graph that is recorded at its first use, without padding."""
@@ -72,6 +74,7 @@ class WarmUp:
         runner.lowering.packet.zero_()
         runner.attention.prepare(runner.attention.layouts(shape, shape in self.buckets, mode.hints))
         with runner.compilations.dry_running():
+            runner.decoding.dry_run_before_forward(shape)
             runner.decoding.dry_run_finish(shape, runner.forward(shape, mode))
 
     def dry_run_all(self) -> Iterator[Shape]:

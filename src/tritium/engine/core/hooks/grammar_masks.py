@@ -15,7 +15,8 @@ class GrammarMasks(StepHook):
     """Fills a result's masks between a step's forward pass and its sampling.
 
     A mask depends on the request's last token. If rows are planned before that token has settled (`plans_ahead`), the
-    earlier steps settle first, while this step's forward pass runs.
+    earlier steps settle first, while this step's forward pass runs. With speculative decoding, a request also gets a
+    mask after each of its draft tokens.
     """
 
     def __init__(self, scheduler: Scheduler, plans_ahead: bool) -> None:
@@ -26,7 +27,7 @@ class GrammarMasks(StepHook):
         return self.plans_ahead and bool((self.scheduler.guided & self.scheduler.live).any())
 
     def before_sampling(self, result: Result, replica: ReplicaControl) -> None:
-        """Write a mask for each of the plan's guided entries, and abort the requests whose grammars fail."""
+        """Write the masks of the plan's guided entries, and abort the requests whose grammars fail."""
         plan = result.plan
         if not len(plan.guided):
             return
@@ -34,14 +35,19 @@ class GrammarMasks(StepHook):
             replica.drain()
 
         scheduler = self.scheduler
-        guided_rows = plan.rows[plan.guided].tolist()
-        result.masks = np.zeros((len(guided_rows), cdiv(scheduler.limits.vocab_size, 32)), np.int32)
+        drafts = result.wait_for_drafts() if result.wait_for_drafts else None
+        num_nodes = plan.draft.nodes if plan.draft else 1
+        result.masks = np.zeros((len(plan.guided), num_nodes, cdiv(scheduler.limits.vocab_size, 32)), np.int32)
         mask_requests: dict[Request, MaskRequest] = {}
-        for mask, row in zip(result.masks, guided_rows, strict=True):
-            if scheduler.live[row]:
-                request = scheduler.requests[row]
-                output = scheduler.tokens[row, request.prompt_len : scheduler.known[row]]
-                mask_requests[request] = MaskRequest(request.guide, output, mask[None])
+        for masks, entry in zip(result.masks, plan.guided.tolist(), strict=True):
+            row = int(plan.rows[entry])
+            if not scheduler.live[row]:
+                continue
+            request = scheduler.requests[row]
+            output = scheduler.tokens[row, request.prompt_len : scheduler.known[row]]
+            draft_ids = drafts.ids[entry, 1:].tolist() if drafts else []
+            draft_parents = drafts.parents[entry, 1:].tolist() if drafts else []
+            mask_requests[request] = MaskRequest(request.guide, output, masks, draft_ids, draft_parents)
 
         failures = fill_masks(list(mask_requests.values()))
         for request in mask_requests:

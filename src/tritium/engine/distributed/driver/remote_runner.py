@@ -8,7 +8,7 @@ from tritium.batch.cache.pages import PageLedger
 from tritium.batch.request import Plan
 from tritium.batch.tables import Shape
 from tritium.compiler.streams import HostEvent, Stream
-from tritium.engine.distributed.commands import RunStep, StepOutput
+from tritium.engine.distributed.commands import GetDraftTokens, RunStep, SampleUnderMasks, StepOutput
 from tritium.engine.distributed.driver.worker_pool import WorkerPool
 from tritium.engine.distributed.plans import plan_to_send
 from tritium.engine.worker.interface import Result
@@ -73,16 +73,20 @@ class RemoteRunner:
         self.leads = ranks[:: workers.layout.attention_size]  # the rank of each stage that answers
 
     def launch(self, plan: Plan, ledgers: Sequence[PageLedger]) -> Result:
+        """Send the ranks a step. If it needs grammar masks, they run its forward pass while those are computed."""
         landing = Landing()
         landing.result = result = Result(plan, Shape(0, 0, False), landing)
         result.landed = landing
+        landing.answers = self.workers.ask(self.ranks, RunStep(plan_to_send(plan)), self.leads)
+        if plan.draft and len(plan.guided):
+            (draft_tokens,) = self.workers.ask(self.leads[-1:], GetDraftTokens())
+            result.wait_for_drafts = draft_tokens.result
         return result
 
     def finish(self, result: Result) -> None:
-        assert isinstance(result.landed, Landing)
-        command = RunStep(plan_to_send(result.plan), result.masks)
-        result.landed.answers = self.workers.ask(self.ranks, command, self.leads)
+        if result.masks is not None:
+            self.workers.ask(self.ranks, SampleUnderMasks(result.masks), answering=())
 
     def send_padding(self, plan: Plan) -> None:
         """Have the ranks run a step without requests, so that they join the other attention groups' collectives."""
-        self.workers.ask(self.ranks, RunStep(plan_to_send(plan), None), self.leads)
+        self.workers.ask(self.ranks, RunStep(plan_to_send(plan)), self.leads)

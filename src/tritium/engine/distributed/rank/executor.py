@@ -24,6 +24,7 @@ from tritium.engine.distributed.commands import (
     CanaryReport,
     CheckCanary,
     ExportShard,
+    GetDraftTokens,
     GetStats,
     HostPage,
     ImportShard,
@@ -32,6 +33,7 @@ from tritium.engine.distributed.commands import (
     RebalanceExperts,
     RunEncoder,
     RunStep,
+    SampleUnderMasks,
     StepOutput,
     StorageStatus,
     UpdateOutcome,
@@ -53,6 +55,13 @@ from tritium.errors import InputError
 from tritium.models.choice import Choice
 
 SendReply = Callable[[AnyAnswer], None]
+
+
+class _LaunchedStep(NamedTuple):
+    """A step whose forward pass is queued, and whose sampling is not."""
+
+    result: Result
+    reply: SendReply
 
 
 class _DeferredReply(NamedTuple):
@@ -83,6 +92,7 @@ class Executor:
         self.is_last_stage = ranks.pipeline.rank == ranks.pipeline.size - 1
         self.plans = PlanReceiver(self._find_features, self.is_last_stage)
         self.step_slots = threading.Semaphore(DEPTH)  # the runner has host buffers for so many steps
+        self.unmasked_step: _LaunchedStep | None = None  # it awaits its grammar masks
 
         self.features: dict[str, Tensor] = {}  # of media items, by `feature_name`
         self.has_encoder = getattr(runner.model, "encodes", False)
@@ -124,6 +134,14 @@ class Executor:
         match command:
             case RunStep():
                 self._run_step(command, reply)
+            case GetDraftTokens():
+                assert self.unmasked_step and self.unmasked_step.result.wait_for_drafts
+                reply(self.unmasked_step.result.wait_for_drafts())
+            case SampleUnderMasks(masks):
+                assert self.unmasked_step
+                self.unmasked_step.result.masks = masks
+                self._sample_step(self.unmasked_step)
+                self.unmasked_step = None
             case RunEncoder():
                 reply(self._run_encoder(command))
             case MovePages():
@@ -157,10 +175,15 @@ class Executor:
         plan = self.plans.complete(command.plan)
         self.step_slots.acquire()
         self._mirror_page_tables(plan)
-        result = runner.launch(plan, self.ledgers)
-        result.masks = command.masks
-        runner.finish(result)
-        self.step_replies.put(_DeferredReply(result.landed, partial(self._finish_step, result, reply)))
+        step = _LaunchedStep(runner.launch(plan, self.ledgers), reply)
+        if len(command.plan.guided):
+            self.unmasked_step = step
+        else:
+            self._sample_step(step)
+
+    def _sample_step(self, step: _LaunchedStep) -> None:
+        self.runner.finish(step.result)
+        self.step_replies.put(_DeferredReply(step.result.landed, partial(self._finish_step, step.result, step.reply)))
 
     def _finish_step(self, result: Result, reply: SendReply) -> None:
         if self.answers_steps:

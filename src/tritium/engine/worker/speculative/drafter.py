@@ -1,6 +1,8 @@
-"""What the runner asks of a drafter, and the one that needs no model."""
+"""The interface of a drafter: the part of speculative decoding that proposes tokens."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,51 +10,43 @@ from torch import Tensor
 from tritium.batch.limits import Draft, Limits
 from tritium.batch.tables import Step, Tables
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.kernels.speculative.ngram_lookup import LONGEST_MATCH, look_up
-from tritium.models.model import LayerStack, Model
+from tritium.models.model import LayerStack
 
 
-class Drafter:
-    """Its methods run on the device, inside graphs. `root` is the decode step of the requests' newest tokens."""
+class Proposal(NamedTuple):
+    """The drafts of a pass. Node 0 is the root: the request's newest token. A parent comes before its children."""
 
-    priors: Sequence[float] = (0.8,)  # see `DraftLengthPolicy`
+    ids: Tensor  # [requests, nodes]
+    parents: Tensor | None  # [requests, nodes], with -1 for the root; None if the nodes are a chain
 
-    def __init__(self, target: Model, kernels: Kernels, limits: Limits, tables: Tables) -> None:
-        self.target, self.tables = target, tables
-        self.confidence = torch.zeros(limits.rows, dtype=torch.int32, device=kernels.device)  # by the step's entry
+
+class Drafter(ABC):
+    """Proposes draft tokens, and keeps its own state in step with the target.
+
+    Its methods run inside graphs, so they must not read a tensor on the host. Their argument `root` is the decode step
+    of the requests' newest tokens.
+    """
+
+    # The acceptance rate that `DraftLengthPolicy` first assumes for each confidence class.
+    priors: Sequence[float] = (0.8,)
+
+    def __init__(self, kernels: Kernels, limits: Limits, tables: Tables) -> None:
+        self.tables = tables
+        # For each entry of the last pass, the confidence class of its next draft token.
+        self.confidence = torch.zeros(limits.rows, dtype=torch.int32, device=kernels.device)
 
     def watch(self, target: LayerStack) -> LayerStack:
         """Return what the runner runs in place of the target, so that a drafter can keep what it needs of each pass."""
         return target
 
-    def propose(self, root: Step, draft: Draft) -> tuple[Tensor, Tensor | None]:
-        """Tokens [requests, nodes], the root's first; and each one's parent, unless they are a chain."""
-        raise NotImplementedError
+    @abstractmethod
+    def propose(self, root: Step, draft: Draft) -> Proposal:
+        """Return a draft of the given shape for each request."""
 
+    @abstractmethod
     def follow(self, step: Step) -> None:
-        """Catch up with a step without drafts, which has sampled."""
-        raise NotImplementedError
+        """Catch up with a pass without drafts, after it has sampled."""
 
+    @abstractmethod
     def extend(self, root: Step, runs: Tensor, path: Tensor) -> None:
-        """Catch up with a verified step. runs and path [requests, depth + 1] are what `accept` recorded."""
-        raise NotImplementedError
-
-
-class NgramDrafter(Drafter):
-    """It looks up after every step, so the host knows how long each match is before it pays for drafts."""
-
-    priors = tuple(0.95 * length**2 / (length**2 + 8) for length in range(LONGEST_MATCH + 1))
-
-    def __init__(self, target: Model, kernels: Kernels, limits: Limits, tables: Tables) -> None:
-        super().__init__(target, kernels, limits, tables)
-        assert limits.draft
-        self.look_up, self.guesses = kernels.bind(look_up), self.confidence.new_zeros(limits.rows, limits.draft.depth)
-
-    def propose(self, root: Step, draft: Draft) -> tuple[Tensor, None]:
-        return torch.cat([root.input_ids[:, None], self.guesses.index_select(0, root.rows)[:, : draft.depth]], 1), None
-
-    def follow(self, step: Step) -> None:
-        self.look_up(self.tables.tokens, step.rows, step.seq_lens, self.guesses, self.confidence)
-
-    def extend(self, root: Step, runs: Tensor, path: Tensor) -> None:
-        self.follow(root._replace(seq_lens=self.tables.lengths.index_select(0, root.rows).where(root.seq_lens > 0, 0)))
+        """Catch up with a verify pass. `runs` and `path` [requests, depth + 1] are what the op `accept` recorded."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from tritium.batch.limits import DRAFTED_TOKENS, Draft, Limits
 from tritium.engine.config.options import Options
+from tritium.engine.worker.speculative.relaxed_acceptance import Thresholds
 from tritium.errors import InputError, located
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import Choice, choose_model
@@ -25,7 +26,7 @@ _DRAFTER = "speculative_draft_model_path"
 class Speculation:
     algorithm: str
     drafts: list[Draft]  # the sizes that a step may have; the largest is last
-    thresholds: tuple[float, float] | None  # if acceptance is lossy
+    thresholds: Thresholds | None  # if acceptance is lossy
     source: Choice | Checkpoint | None  # a whole model, or a head
     config: Any = None  # a head's
 
@@ -34,7 +35,7 @@ class Speculation:
         if (algorithm := options.speculative_algorithm) is None:
             return None
         drafts = _drafts(options)
-        thresholds = options.speculative_accept_threshold_single, options.speculative_accept_threshold_acc
+        thresholds = Thresholds(options.speculative_accept_threshold_single, options.speculative_accept_threshold_acc)
         return Speculation(algorithm, drafts, thresholds if min(thresholds) < 1 else None, *_source(options, target))
 
     @property
