@@ -128,7 +128,7 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
 def choose_task(checkpoint: Checkpoint, is_embedding: bool) -> tuple[Task, PoolingConfig | None]:
     """And the pooling that the checkpoint declares."""
     task = split_name(checkpoint.architecture)[1] or "generate"
-    pooling = None if task == "classify" else checkpoint.understood(read_pooling)
+    pooling = None if task == "classify" else checkpoint.read_sentence_transformers(read_pooling)
     return "embed" if task == "generate" and (is_embedding or pooling) else task, pooling
 
 

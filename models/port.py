@@ -21,7 +21,7 @@ from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.loader import checkpoint_tensors, without_kv_scales
 from tritium.models.loading.matching import Fit, match_tensors
 from tritium.models.loading.stored import Stored
-from tritium.models.loading.versions import lacking, require
+from tritium.models.loading.versions import missing_release, require_release
 from tritium.models.registry import families, is_native, split_name
 from tritium.models.setup import Setup, Task
 
@@ -65,7 +65,8 @@ class Port(NamedTuple):
 
 
 def port(checkpoint: Checkpoint) -> Port:
-    require(wanted := checkpoint.settings["model_type"])  # else a far family would be offered in place of its own
+    wanted = checkpoint.settings["model_type"]
+    require_release(wanted)  # else a far family would be offered in place of its own
     task = choose_task(checkpoint, False)[0]
     stored, tried, failure = _tensors(checkpoint, task), list[Port](), None
     for family in _candidates(checkpoint, task):
@@ -97,7 +98,9 @@ def port(checkpoint: Checkpoint) -> Port:
 def _candidates(checkpoint: Checkpoint, task: Task) -> list[type[Decoder]]:
     """Those of its own model type come first. Families with encoders use more than a plugin can."""
     settings = checkpoint.settings
-    native = (each for each in dict.fromkeys(families().values()) if is_native(each) and not lacking(each.model_type))
+    native = (
+        each for each in dict.fromkeys(families().values()) if is_native(each) and not missing_release(each.model_type)
+    )
     absent = {name for name in _MECHANISMS if name not in settings}
     able = [
         each

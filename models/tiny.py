@@ -13,7 +13,8 @@ from transformers import PreTrainedConfig
 
 from tritium.errors import InputError
 from tritium.models.fallback.transformers_model import Kind, build_network, quietly
-from tritium.models.loading.checkpoint import Checkpoint, reading
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.loading.files import reading
 
 Adjust = Callable[[dict[str, Any]], None]
 WINDOW, ROPE_THRESHOLD, VOCAB = 11, 64, 384

@@ -19,7 +19,8 @@ from tritium.models.layers.linear import Linear
 from tritium.models.layers.mlp import GatedMLP
 from tritium.models.layers.norm import RMSNorm
 from tritium.models.layers.rope import Rotary
-from tritium.models.loading.checkpoint import Checkpoint, reading
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.loading.files import reading
 from tritium.models.loading.loader import building, checkpoint_tensors, load_tensors, pack_weights
 from tritium.models.loading.random_weights import load_random
 from tritium.models.loading.stored import Stored

@@ -13,7 +13,8 @@ from transformers.utils import logging
 
 from tritium.errors import InputError
 from tritium.models.fallback.ngram_reference import add_ngrams
-from tritium.models.loading.checkpoint import Checkpoint, reading, some
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.loading.files import list_names, reading
 from tritium.models.loading.stored import stored_tensors
 from tritium.models.setup import Task
 
@@ -67,13 +68,13 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Kind, dtype: torch.d
         )
     if missing := [name for name in found["missing_keys"] if not (task == "embed" and name.startswith("pooler."))]:
         raise InputError(
-            f"the tensors of {checkpoint.name} do not fit {type(network).__name__}; missing: {some(missing)}"
+            f"the tensors of {checkpoint.name} do not fit {type(network).__name__}; missing: {list_names(missing)}"
         )
     # A tower that text never reaches may be left out, but nothing of the layers that run.
     stacks = tuple(f"{name}." for name, each in network.named_modules() if isinstance(each, torch.nn.ModuleList))
     if unused := [name for name in found["unexpected_keys"] if name.startswith(stacks) and not _DERIVED.search(name)]:
         raise InputError(
-            f"the tensors of {checkpoint.name} do not fit {type(network).__name__}; unused: {some(unused)}"
+            f"the tensors of {checkpoint.name} do not fit {type(network).__name__}; unused: {list_names(unused)}"
         )
     with torch.device("meta"):
         ngrams = add_ngrams(network)

@@ -44,13 +44,14 @@ def is_kv_scale(name: str) -> bool:
 def load_kv_scales(model: nn.Module, stored: Mapping[str, Stored]) -> None:
     """Give each attention layer its scales. `stored` goes by the model's own names."""
     modules = dict(model.named_modules())
-    found: defaultdict[ScaledCacheLayer, dict[str, float]] = defaultdict(dict)
+    scales_by_layer: defaultdict[ScaledCacheLayer, dict[str, float]] = defaultdict(dict)
     for name, tensor in stored.items():
         match = _NAME.search(name)
-        if match and (layer := _owner(modules, name)) is not None:
-            found[layer][match[1] or match[2]] = _read_scale(tensor)
+        layer = _owner(modules, name) if match else None
+        if match and layer is not None:
+            scales_by_layer[layer][match[1] or match[2]] = _read_scale(tensor)
 
-    for layer, scales in found.items():
+    for layer, scales in scales_by_layer.items():
         # A layer with only one scale uses it for both keys and values.
         shared = scales.get("kv") or max(scales.values())
         key_scale = scales.get("k", shared)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tritium.models.decoder import Decoder
 from tritium.models.layers.experts import Experts
-from tritium.models.loading.checkpoint import some
+from tritium.models.loading.files import list_names
 from tritium.models.loading.stored import Stored
 from tritium.models.weights.formats.base import WeightFormat
 from tritium.models.weights.slots import Slot
@@ -42,9 +42,9 @@ class Fit(NamedTuple):
     def __str__(self) -> str:
         phrases = []
         if self.missing:
-            phrases.append(f"missing: {some(self.missing)}")
+            phrases.append(f"missing: {list_names(self.missing)}")
         if self.unused:
-            phrases.append(f"unused: {some(self.unused)}")
+            phrases.append(f"unused: {list_names(self.unused)}")
         for name, problem in list(self.misshapen.items())[:_MAX_SHAPES_SHOWN]:
             phrases.append(f"tensor {name} {problem}")
         return "; ".join(phrases)

@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tritium.errors import InputError
-from tritium.models.loading.quantised.schemes import FIELDS
+from tritium.errors import InputError, unknown_name
+from tritium.models.loading.quantised.schemes import QUANTISATION_FIELDS
 
 ROPE_FIELDS = "rope_parameters", "rope_scaling", "rope_theta"
+# transformers still takes these, though its configs do not list them.
+_OLDER_FIELDS = "rope_scaling", "rope_theta", "torch_dtype"
 # These rotary settings belong to the model, whichever way its context is scaled.
 _KEPT_ROPE_SETTINGS = "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"
 
 
 def is_sub_config(name: str, value: Any) -> bool:
     """Return whether a field holds the config of a part of the model, as `text_config` does."""
-    return name.endswith("_config") and name not in FIELDS and isinstance(value, dict)
+    return name.endswith("_config") and name not in QUANTISATION_FIELDS and isinstance(value, dict)
 
 
 def apply_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,6 +39,19 @@ def apply_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -
     if isinstance(merged.get("rope_parameters"), dict) and overrides.keys() & {"rope_scaling", "rope_theta"}:
         _move_older_rope_fields(merged, overrides)
     return merged
+
+
+def check_overrides(overrides: Mapping[str, Any], stored: Mapping[str, Any], config: Any, prefix: str = "") -> None:
+    """Refuse an override of a field that neither config.json (`stored`) nor the config's class has."""
+    for name, value in overrides.items():
+        if name not in stored and name not in _OLDER_FIELDS:
+            known_names = type(config)().to_dict().keys()
+            goes_to_text_config = name in ROPE_FIELDS and "text_config" in stored
+            if name not in known_names and not goes_to_text_config:
+                raise unknown_name("config field in json_model_override_args:", prefix + name, known_names)
+        sub_config = getattr(config, name, None) if is_sub_config(name, value) else None
+        if hasattr(sub_config, "to_dict"):
+            check_overrides(value, stored.get(name) or {}, sub_config, f"{prefix}{name}.")
 
 
 def _override_rope(old: Any, new: Any) -> Any:

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from tritium.errors import InputError
-from tritium.models.loading.checkpoint import reading
+from tritium.models.loading.files import reading
 from tritium.models.weights.blocks import MatrixReader
 
 

@@ -21,7 +21,7 @@ from tritium.models.fallback.transformers_model import quietly
 from tritium.models.layers.attention import Cache, CrossAttention
 from tritium.models.layers.caches import Pools
 from tritium.models.layers.linear import Linear
-from tritium.models.loading.checkpoint import reading
+from tritium.models.loading.files import reading
 from tritium.models.model import Carry, RunLayer
 from tritium.models.multimodal.processors import Processor
 from tritium.models.setup import Setup, Task

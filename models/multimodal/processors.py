@@ -14,7 +14,8 @@ from transformers.utils import is_torchvision_available
 from tritium.batch.media import Part
 from tritium.errors import InputError
 from tritium.models.fallback.transformers_model import quietly
-from tritium.models.loading.checkpoint import Checkpoint, reading
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.loading.files import reading
 
 # The settings of a stored processor that change a prompt.
 _PROMPT_SETTINGS = ("chat_template", "image_seq_len", "image_seq_length")

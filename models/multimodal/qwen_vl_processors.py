@@ -177,5 +177,5 @@ class Qwen3VLProcessor(Qwen2VLProcessor):
 
 def _video_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the video processor's settings, from whichever of its two possible files has them."""
-    processor_config = checkpoint.optional("processor_config.json") or {}
-    return processor_config.get("video_processor") or checkpoint.optional("video_preprocessor_config.json") or {}
+    processor_config = checkpoint.optional_json("processor_config.json") or {}
+    return processor_config.get("video_processor") or checkpoint.optional_json("video_preprocessor_config.json") or {}

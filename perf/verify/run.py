@@ -65,7 +65,7 @@ def check_options(options: dict[str, Any]) -> None:
 def verify(choice: Choice, reference: Reference, options: dict[str, Any]) -> Verdict:
     checkpoint = choice.checkpoint
     with tempfile.TemporaryDirectory() as folder:
-        changed = checkpoint.changed(
+        changed = checkpoint.with_settings(
             reference.settings, reference.write_weights(Path(folder)) if reference.tiny else None
         )
         if choice.task != reference.task:

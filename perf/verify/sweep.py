@@ -19,7 +19,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tritium.errors import InputError
 from tritium.models.choice import Refusal, choose_model
 from tritium.models.fallback.transformers_model import quietly
-from tritium.models.loading.checkpoint import Checkpoint, reading
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.loading.files import reading
 from tritium.perf.verify.reference import record_reference
 from tritium.perf.verify.run import verify
 from tritium.plugins import load_plugins

@@ -33,12 +33,13 @@ class GPTQLayout(Layout):
         return self.parts["scales"].shape[0]
 
     def decode(self, read: ReadPart, num_outputs: int, num_inputs: int) -> QuantisedMatrix:
+        """Unpack the codes and zeros, and sort the columns if they are in activation order."""
         bits = 32 * self.parts["codes"].shape[0] // num_inputs
         if bits not in _ONES:
             raise ValueError(f"its codes have {bits} bits")
         scales = read("scales").t()
         # The first format subtracts one from each zero of a whole word, so a zero of 0 borrows from its neighbour.
-        stored_zeros = unpack_words(read("zeros") + self.scheme.offset * _ONES[bits], bits).t()
+        stored_zeros = unpack_words(read("zeros") + self.scheme.zero_offset * _ONES[bits], bits).t()
         codes, zeros = from_unsigned(unpack_words(read("codes").t(), bits), stored_zeros, bits)
         if bits == 4 and self.scheme.dense and self.scheme.dense.has_zeros:
             # All weights of an asymmetric scheme keep their zeros, so that they have one form.

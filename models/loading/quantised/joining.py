@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tritium.errors import InputError
 from tritium.kernels.runtime.language import cdiv
-from tritium.models.loading.checkpoint import reading
+from tritium.models.loading.files import reading
 from tritium.models.loading.kv_scales import is_kv_scale
 from tritium.models.loading.quantised.awq import AWQLayout
 from tritium.models.loading.quantised.gptq import GPTQLayout

@@ -33,6 +33,7 @@ class ScaledLayout(Layout):
 
     @classmethod
     def find(cls, scheme: Scheme, codes: Stored, tensors: Mapping[str, Stored]) -> TensorNames | None:
+        """Recognise codes by the suffix `_blocks` or `_packed`, or by a dtype of one byte."""
         if codes.name.endswith("_blocks") and len(codes.shape) == 4:
             weight = codes.name.removesuffix("_blocks")
             return TensorNames(weight, {"scales": f"{weight}_scales"}, {})
@@ -50,6 +51,7 @@ class ScaledLayout(Layout):
         return TensorNames(weight, required, optional)
 
     def shape(self) -> tuple[int, ...]:
+        """Return the shape of the codes, with the last axis counted in codes."""
         codes = self.parts["codes"]
         if codes.dtype == "I32":
             return *codes.shape[:-1], int(self.parts["shape"].raw().flatten()[-1])
@@ -63,6 +65,7 @@ class ScaledLayout(Layout):
         return scales_shape[-1] if len(scales_shape) >= len(shape) else 1
 
     def decode(self, read: ReadPart, num_outputs: int, num_inputs: int) -> QuantisedMatrix:
+        """Unpack the codes by their dtype, and give each row the scales and zeros of its blocks."""
         scales = self._decode_scales(read("scales"))
         stored_zeros = read("zeros") if "zeros" in self.parts else None
         stored_codes = read("codes").flatten(1)

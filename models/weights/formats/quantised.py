@@ -55,6 +55,7 @@ class Quantised(WeightFormat):
         return torch.equal(matrix.input_order.cpu(), self.input_order.cpu())
 
     def copies(self, block: Block) -> list[Copy]:
+        """Pack the block as the kernels read it, and return a copy for its codes, its scales and any zeros."""
         assert isinstance(block.values, QuantisedMatrix)
         packed = block.values.pack()
         copies = [

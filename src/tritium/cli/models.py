@@ -63,7 +63,7 @@ def options_with_model(name: str | None, options: dict[str, Any]) -> dict[str, A
 
 def _list_registry() -> None:
     """Print a line for each architecture that has a native model file or a plugin."""
-    from tritium.models.loading.versions import lacking
+    from tritium.models.loading.versions import missing_release
     from tritium.models.registry import families, is_native
 
     registry = families()
@@ -71,7 +71,7 @@ def _list_registry() -> None:
     for architecture, family in sorted(registry.items()):
         origin = "native" if is_native(family) else "plugin"
         line = f"{architecture:<{name_width}}  {origin}  {', '.join(family.tasks)}"
-        if release := lacking(family.model_type):
+        if release := missing_release(family.model_type):
             line += f" (needs transformers {release} or later)"
         print(line)
     log("Other decoders may run through transformers' code: ask `tritium models M`.")
@@ -80,7 +80,7 @@ def _list_registry() -> None:
 def _explain(options: dict[str, Any]) -> int:
     """Print how a model would run or why it is refused, and return the exit status."""
     from tritium.engine.config.resolve import open_model
-    from tritium.models.loading.checkpoint import Unreadable
+    from tritium.models.loading.files import Unreadable
     from tritium.perf.model_spec import ModelSpec
 
     try:

@@ -12,7 +12,7 @@ from tritium.batch.micro_batches import PipelinePlanner
 from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
-from tritium.engine.distributed.rank.expert_balancer import balanced
+from tritium.engine.distributed.rank.expert_balancer import balanced_places
 
 
 def recording(bench):
@@ -78,6 +78,6 @@ def test_balancing_evens_a_skewed_load_and_then_leaves_it():
     def peak(places):
         return np.bincount(places // 16, load).max() / (load.sum() / 8)
 
-    new = balanced(places, load, 8)
+    new = balanced_places(places, load, 8)
     assert peak(places) > 3 and peak(new) < 1.06 and sorted(new) == list(places) and (new != places).sum() < 48
-    assert (balanced(new, load, 8) == new).all() and (balanced(places, load * 0, 8) == places).all()
+    assert (balanced_places(new, load, 8) == new).all() and (balanced_places(places, load * 0, 8) == places).all()

@@ -12,7 +12,7 @@ from tritium import InputError
 from tritium.cli.main import run
 from tritium.kernels.linear.quantised import Form
 from tritium.models.loading.checkpoint import Checkpoint
-from tritium.models.loading.quantised.schemes import read_scheme
+from tritium.models.loading.quantised.methods import read_scheme
 
 
 @pytest.fixture(scope="module")

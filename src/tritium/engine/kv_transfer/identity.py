@@ -147,7 +147,7 @@ def _describe_config(checkpoint: Checkpoint, has_encoder: bool) -> list[Any]:
     settings = {name: value for name, value in checkpoint.settings.items() if name not in _IRRELEVANT_SETTINGS}
     if not has_encoder:
         return [settings]
-    return [settings, *(checkpoint.optional(name) for name in _PROCESSOR_FILES)]
+    return [settings, *(checkpoint.optional_json(name) for name in _PROCESSOR_FILES)]
 
 
 def _describe_code(choice: Choice) -> list[str]:

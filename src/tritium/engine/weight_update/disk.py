@@ -11,7 +11,8 @@ from tritium.errors import InputError
 from tritium.models.choice import Choice
 from tritium.models.decoder import Decoder
 from tritium.models.fallback.transformers_model import load_network
-from tritium.models.loading.checkpoint import Checkpoint, reading
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.loading.files import reading
 from tritium.models.loading.kv_scales import is_kv_scale
 from tritium.models.loading.loader import checkpoint_tensors
 from tritium.models.loading.quantised.schemes import Scheme
@@ -66,7 +67,7 @@ def successor_tensors(choice: Choice, successor: Checkpoint, dtype: torch.dtype,
     if not issubclass(choice.family, Decoder):
         # Only transformers knows how its checkpoints' names become those of its modules.
         running = choice.checkpoint
-        with_new_weights = running.changed(running.settings, successor.weight_files()[0].parent)
+        with_new_weights = running.with_settings(running.settings, successor.weight_files()[0].parent)
         network = load_network(with_new_weights, choice.config, "generate", dtype)
         return [Stored(name, tuple(values.shape), loaded=values) for name, values in network.state_dict().items()]
 
@@ -109,7 +110,7 @@ def _stored_scheme(checkpoint: Checkpoint) -> Scheme | None:
 
 def _config_fields(choice: Choice, checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the fields that matter, read with the running checkpoint's class so that no code of the new one runs."""
-    config = choice.checkpoint.changed(checkpoint.settings).config(like=choice.family.model_type)
+    config = choice.checkpoint.with_settings(checkpoint.settings).config(like=choice.family.model_type)
     return dict(_flatten(config.to_dict()))
 
 

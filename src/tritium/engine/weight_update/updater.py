@@ -141,6 +141,7 @@ class Updater:
         """Take back the memory of some tags. Once the weights and the KV cache are back, serve requests again."""
 
         def take_back(core: EngineCore) -> None:
+            """Run on the core's thread, since graphs are captured there."""
             for tag in tags:
                 self.on_all_devices(Resume(tag))
                 self.released_tags.discard(tag)

@@ -35,7 +35,8 @@ from tritium.errors import EngineError, InputError
 from tritium.models.choice import Choice
 from tritium.models.drafters.nextn import NextN
 from tritium.models.layers.linear import Linear
-from tritium.models.loading.checkpoint import Checkpoint, reading, some
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.loading.files import list_names, reading
 from tritium.models.loading.kv_scales import has_kv_scales
 from tritium.models.loading.loader import match_dense_module
 from tritium.models.loading.quantised.schemes import Scheme
@@ -95,6 +96,7 @@ class WeightUpdateWorker:
             self._leave_group(name)
 
     def _dispatch(self, command: UpdateCommand) -> WeightsIdentity | None:
+        """Call the method for a command. Only `FinishStaging` has an answer."""
         match command:
             case JoinGroup():
                 self._join_group(command)
@@ -178,7 +180,7 @@ class WeightUpdateWorker:
         missing = [name for match in pending.matches for name in match.missing]
         if missing:
             raise InputError(
-                f"the tensors of {model_path} do not fit the model that is running; missing: {some(missing)}"
+                f"the tensors of {model_path} do not fit the model that is running; missing: {list_names(missing)}"
             )
 
         with reading(f"the weights of {model_path}"):

@@ -42,7 +42,7 @@ from tritium.engine.distributed.commands import (
     UseStoragePages,
 )
 from tritium.engine.distributed.plans import PlanReceiver
-from tritium.engine.distributed.rank.expert_balancer import Balancer
+from tritium.engine.distributed.rank.expert_balancer import ExpertBalancer
 from tritium.engine.kv_transfer.identity import namespace, peer_namespace
 from tritium.engine.kv_transfer.movers import open_movers
 from tritium.engine.weight_update.api import in_thread
@@ -101,7 +101,7 @@ class Executor:
         num_rows = limits.rows if runner.attention.preparers else 0
         self.ledgers: Any = [SimpleNamespace(table=np.zeros((num_rows, limits.row_pages), np.int32)) for _ in num_pages]
 
-        self.balancer = Balancer(runner.model, runner.kernels) if options.enable_eplb else None
+        self.balancer = ExpertBalancer(runner.model, runner.kernels) if options.enable_eplb else None
         self.update_worker = WeightUpdateWorker(options, choice, runner, identity, self.balancer)
 
         self.canary = CanaryTags(runner, num_pages) if options.enable_kv_canary else None
@@ -265,7 +265,7 @@ class Executor:
         return self.runner.stats(self.num_pages) | {
             "pid": os.getpid(),
             "device": str(self.runner.kernels.device),
-            "experts_moved": self.balancer.moved if self.balancer else 0,
+            "experts_moved": self.balancer.num_moved if self.balancer else 0,
         }
 
     def _send_deferred(self, replies: SimpleQueue[_DeferredReply]) -> None:

@@ -1,87 +1,123 @@
-"""`enable_eplb`: experts change places between ranks, so that each rank gets about as many tokens."""
+"""Expert-parallel load balancing (`enable_eplb`): experts change ranks, so that each gets about as many tokens.
+
+An expert's *place* is its index among the experts of all blocks. With n experts in a block, the expert at place p is
+number p % n of block p // n. At start, each expert's place is its id.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.decoder import is_elsewhere
+from tritium.models.layers.expert_exchange import SpreadExperts
 from tritium.models.layers.experts import Experts
 from tritium.models.layers.moe import MoE
 from tritium.models.model import Model
 
-_LEAST_GAIN = 0.02  # of the mean load; below that, a swap follows noise
+_MIN_GAIN = 0.02  # of the mean load; below that, a swap follows noise
 
 
-def balanced(places: np.ndarray, load: np.ndarray, ranks: int) -> np.ndarray:
-    """New places for experts with this load. It swaps while that relieves the busiest rank, so that few move."""
-    places, each = places.copy(), len(places) // ranks
-    for _ in places:
-        homes = places // each
-        totals = np.bincount(homes, load, ranks)
-        own = np.flatnonzero(homes == totals.argmax())
-        relief = load[own, None] - load
-        peaks = np.maximum(totals.max() - relief, totals[homes] + relief)
-        if peaks.min() >= totals.max() - _LEAST_GAIN * totals.mean():
+def balanced_places(places: np.ndarray, load: np.ndarray, num_blocks: int) -> np.ndarray:
+    """Return new places [experts] for experts with this load [experts].
+
+    It swaps two experts for as long as that relieves the busiest block, so that few move.
+    """
+    places = places.copy()
+    block_size = len(places) // num_blocks
+    for _ in range(len(places)):
+        blocks = places // block_size
+        block_loads = np.bincount(blocks, load, num_blocks)
+        busiest_load = block_loads.max()
+        candidates = np.flatnonzero(blocks == block_loads.argmax())
+        # For a swap of each candidate with each expert: what the busiest block sheds, and the higher of the new loads.
+        relief = load[candidates, None] - load
+        peaks = np.maximum(busiest_load - relief, block_loads[blocks] + relief)
+        if peaks.min() >= busiest_load - _MIN_GAIN * block_loads.mean():
             break
-        first, second = np.unravel_index(peaks.argmin(), peaks.shape)
-        places[[own[first], second]] = places[[second, own[first]]]
+        candidate, partner = np.unravel_index(peaks.argmin(), peaks.shape)
+        expert = candidates[candidate]
+        places[[expert, partner]] = places[[partner, expert]]
     return places
 
 
-class Balancer:
-    """Every rank of a stage has the same integers, and so decides alike. Weights and places change in place, between
-    two steps, so graphs stay valid."""
+class ExpertBalancer:
+    """Moves the experts of one rank's layers.
+
+    Every rank of a pipeline stage has the same counts, and so decides alike. Weights and places change in place,
+    between two steps, so graphs stay valid.
+    """
 
     def __init__(self, model: Model, kernels: Kernels) -> None:
-        self.group, self.blocks, self.moved = kernels.ranks.stage, kernels.ranks.expert_blocks, 0
-        self.mixtures = [each for each in model.modules() if isinstance(each, MoE) and not is_elsewhere(each, kernels)]
-        self.seen: Any = 0
+        self.group = kernels.ranks.stage
+        self.num_blocks = kernels.ranks.expert_blocks
+        self.device = kernels.device
+        all_mixtures = [module for module in model.modules() if isinstance(module, MoE)]
+        self.mixtures = [mixture for mixture in all_mixtures if not mixture.experts.down_proj.is_elsewhere]
+        self.previous_load: np.ndarray | int = 0  # [layers, experts], at the last rebalancing
+        self.num_moved = 0  # experts that have come to this rank's block, counted by its first rank
 
     def rebalance(self) -> None:
-        """By the load since the last time."""
+        """Move experts according to their load since the last call."""
         if not self.mixtures:
             return
-        total = self.group.all_reduce(torch.stack([each.load for each in self.mixtures])).cpu().numpy()
-        recent, self.seen = total - self.seen, total
-        for mixture, load in zip(self.mixtures, recent, strict=True):
-            exchange: Any = mixture.experts.exchange
-            old = exchange.order
-            if (old != (new := balanced(old, load[: len(old)], self.blocks))).any():  # identities come last
-                self._move(mixture.experts, old, new)
-                exchange.arrange(new)
+        local_load = torch.stack([mixture.load for mixture in self.mixtures])
+        total_load = self.group.all_reduce(local_load).cpu().numpy()
+        recent_load = total_load - self.previous_load
+        self.previous_load = total_load
+        for mixture, load in zip(self.mixtures, recent_load, strict=True):
+            exchange = _exchange_of(mixture.experts)
+            old_places = exchange.order
+            # Identity experts come last, and have no place.
+            new_places = balanced_places(old_places, load[: len(old_places)], self.num_blocks)
+            if (old_places != new_places).any():
+                self.num_moved += self._move(mixture.experts, old_places, new_places)
+                exchange.arrange(new_places)
 
     @contextmanager
     def at_home(self) -> Iterator[None]:
-        """Within it, every expert is where the loader put it."""
-        exchanges: list[Any] = [each.experts.exchange for each in self.mixtures]
-        pairs = zip(self.mixtures, (each.order for each in exchanges), strict=True)
-        away = [(each.experts, order, home) for each, order in pairs if (order != (home := np.sort(order))).any()]
-        moved = self.moved
-        for experts, order, home in away:
-            self._move(experts, order, home)
+        """Within this context, every expert's weights are where the loader put them."""
+        displaced = []
+        for mixture in self.mixtures:
+            places = _exchange_of(mixture.experts).order
+            home_places = np.sort(places)
+            if (places != home_places).any():
+                self._move(mixture.experts, places, home_places)
+                displaced.append((mixture.experts, home_places, places))
         yield
-        for experts, order, home in away:
-            self._move(experts, home, order)
-        self.moved = moved
+        for experts, home_places, places in displaced:
+            self._move(experts, home_places, places)
 
-    def _move(self, experts: Experts, old: np.ndarray, new: np.ndarray) -> None:
-        """Each slice of an expert goes to the rank that has that slice of its new block."""
-        group, each, sharers = self.group, experts.own.size, self.group.size // self.blocks
-        block, place = divmod(group.rank, sharers)
-        moving = np.flatnonzero(old != new)
-        moving = moving[np.lexsort((old[moving] // each, new[moving] // each))]
-        leaving, coming = (moving[places[moving] // each == block] for places in (old, new))
-        peers = (far // each * sharers + place for far in (new[leaving], old[coming]))
-        sends, receives = (np.bincount(ranks, minlength=group.size).tolist() for ranks in peers)
-        indices = (
-            torch.from_numpy(own % each).to(experts.down_proj.kernels.device).long()
-            for own in (old[leaving], new[coming])
-        )
-        sources, targets = indices
-        for weight in experts.expert_tensors():
-            weight.index_copy_(0, targets, group.all_to_all(weight.index_select(0, sources), sends, receives))
-        self.moved += len(coming) * (place == 0)
+    def _move(self, experts: Experts, old_places: np.ndarray, new_places: np.ndarray) -> int:
+        """Send each slice of a moving expert to the rank that has that slice of its new block.
+
+        Return how many experts came to this rank's block, or 0 if the rank is not the block's first.
+        """
+        block_size = experts.own.size
+        ranks_per_block = self.group.size // self.num_blocks
+        block, rank_in_block = divmod(self.group.rank, ranks_per_block)
+        old_blocks = old_places // block_size
+        new_blocks = new_places // block_size
+
+        # An all-to-all needs what is sent in the order of its receivers, and gives it in the order of its senders.
+        moving = np.flatnonzero(old_places != new_places)
+        moving = moving[np.lexsort((old_blocks[moving], new_blocks[moving]))]
+        leaving = moving[old_blocks[moving] == block]
+        arriving = moving[new_blocks[moving] == block]
+        receivers = new_blocks[leaving] * ranks_per_block + rank_in_block
+        senders = old_blocks[arriving] * ranks_per_block + rank_in_block
+        send_counts = np.bincount(receivers, minlength=self.group.size).tolist()
+        receive_counts = np.bincount(senders, minlength=self.group.size).tolist()
+
+        sources = torch.from_numpy(old_places[leaving] % block_size).to(self.device).long()
+        targets = torch.from_numpy(new_places[arriving] % block_size).to(self.device).long()
+        for tensor in experts.expert_tensors():
+            arrived = self.group.all_to_all(tensor.index_select(0, sources), send_counts, receive_counts)
+            tensor.index_copy_(0, targets, arrived)
+        return len(arriving) if rank_in_block == 0 else 0
+
+
+def _exchange_of(experts: Experts) -> SpreadExperts:
+    assert isinstance(experts.exchange, SpreadExperts)  # `enable_eplb` needs several blocks
+    return experts.exchange

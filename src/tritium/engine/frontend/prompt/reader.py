@@ -21,7 +21,7 @@ from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 from tritium.engine.frontend.prompt.transcription import Transcriber
 from tritium.errors import InputError
 from tritium.models.choice import Choice
-from tritium.models.loading.checkpoint import reading
+from tritium.models.loading.files import reading
 from tritium.models.model import Model
 
 

@@ -10,7 +10,7 @@ from tritium.engine.frontend.prompt.control_tokens import ControlTokens, is_esca
 from tritium.engine.frontend.prompt.conversation import split_messages
 from tritium.engine.frontend.prompt.long_texts import LONG_TEXT, LongTexts
 from tritium.errors import InputError
-from tritium.models.loading.checkpoint import reading
+from tritium.models.loading.files import reading
 from tritium.models.pooling import PoolingConfig
 
 # Text with more characters than this for each token that a request may have is refused without being tokenized.
