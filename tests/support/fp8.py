@@ -36,7 +36,7 @@ def _logprobs(model, inputs, flipped):
         return model(**inputs, use_cache=True).logits[0].log_softmax(-1), ties
 
 
-def assert_rounded(path, prompt, result, model=None, **inputs):
+def assert_rounded(path, prompt, result, model=None, is_greedy=True, **inputs):
     """The result has the greedy tokens and the logprobs of that model, and not those of the plain one."""
     model, output = model or reference(path), result["output_ids"]
     inputs["decoder_input_ids" if inputs else "input_ids"] = torch.tensor([prompt + output[:-1]])
@@ -44,7 +44,8 @@ def assert_rounded(path, prompt, result, model=None, **inputs):
 
     def error(logprobs):
         own = logprobs[-len(output) :]
-        return max((own[range(len(output)), output] - got).abs().max(), (own.amax(1) - got).max())
+        difference = (own[range(len(output)), output] - got).abs().max()
+        return max(difference, (own.amax(1) - got).max()) if is_greedy else difference
 
     assert error(model(**inputs).logits[0].log_softmax(-1)) > 10 * TOLERANCE
     tried, errors = [()], []
