@@ -13,6 +13,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tritium.batch.limits import Limits
+from tritium.compatibility import Feature, check_compatible
 from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
@@ -118,7 +119,7 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
 
         family, config = Fallback, _fallback_config(checkpoint, impl, named)
     if checkpoint.scheme and not issubclass(family, Decoder):
-        raise InputError(f"quantised weights need a native model file, and {architecture} runs through transformers")
+        check_compatible([Feature.QUANTISATION, Feature.FALLBACK], {Feature.QUANTISATION: "a quantised model"})
     task, pooling = choose_task(checkpoint, is_embedding or "generate" not in family.tasks)
     if task not in family.tasks and family.towers:
         raise InputError(f"{architecture} cannot be loaded to {task}")

@@ -34,6 +34,7 @@ OPTIONS = {
     F.PIPELINE_PARALLEL: {"pp_size": 2},
     F.DATA_PARALLEL: {"dp_size": 2},
     F.EXPERT_PARALLEL: {"ep_size": 2},
+    F.EXPERT_BALANCING: {"enable_eplb": True, "eplb_rebalance_num_iterations": 3},
     F.DP_ATTENTION: {"enable_dp_attention": True},
     F.TWO_BATCH_OVERLAP: {"enable_two_batch_overlap": True},
     F.PREFILL_CONTEXT_PARALLEL: {"enable_prefill_cp": True},
@@ -57,6 +58,7 @@ OPTIONS = {
 }
 NEEDS = {
     F.EXPERT_PARALLEL: {F.TENSOR_PARALLEL},
+    F.EXPERT_BALANCING: {F.EXPERT_PARALLEL, F.TENSOR_PARALLEL},
     F.DP_ATTENTION: {F.TENSOR_PARALLEL, F.DATA_PARALLEL},
     F.TWO_BATCH_OVERLAP: {F.TENSOR_PARALLEL},
     F.PREFILL_CONTEXT_PARALLEL: {F.TENSOR_PARALLEL},
@@ -130,7 +132,7 @@ def complete(features):
 
 def cover(pairs):
     runnable = [pair for pair in pairs if complete(pair)]
-    return [case | {model_for(case)} for case in covering_array(runnable, complete)]
+    return [case | {model_for(case)} for case in covering_array(runnable, complete, costly=F.TORCH_COMPILE)]
 
 
 def name_of(case):
@@ -208,7 +210,8 @@ def start_engines(stack, case, folder_of):
 
     engine = stack.enter_context(tritium.Engine(folder_of(model), **options))
     if F.SPECULATION in case:
-        draft_at_random(engine)
+        for replica in engine._loop.call(lambda core: core.replicas).result():
+            draft_at_random(replica)
     if F.DISAGGREGATION not in case:
         return engine, engine.generate
     options |= {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
@@ -228,7 +231,7 @@ def assert_equals_oracle(oracle, prompt, result, is_greedy, is_fp8):
     inputs = {}
     if oracle.config.is_encoder_decoder:
         inputs["input_ids"] = torch.tensor([prompt])
-        prompt = [oracle.config.decoder_start_token_id]
+        prompt = [oracle.generation_config.decoder_start_token_id]
     if is_fp8:
         assert_rounded(None, prompt, result, oracle, is_greedy=is_greedy, **inputs)
         return
@@ -308,7 +311,7 @@ def can_start(pair):
 
 
 @pytest.mark.parametrize(
-    "pair", filter(can_start, REFUSED_PAIRS), ids=lambda pair: f"{pair.first.name} {pair.second.name}".lower()
+    "pair", list(filter(can_start, REFUSED_PAIRS)), ids=lambda pair: f"{pair.first.name} {pair.second.name}".lower()
 )
 def test_a_refused_pair_is_refused_with_its_reason(pair, folder_of):
     features = with_needs({pair.first, pair.second})

@@ -8,9 +8,7 @@ from support import SMOLLM, Bench, assert_oracle, fixed
 
 pytestmark = pytest.mark.hub
 
-STORY = (
-    "The lighthouse cached_layer climbed the stairs every evening, lit the lamp, and wrote the weather in his book. "
-)
+STORY = "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather in his book. "
 
 
 def test_it_matches_transformers_under_chunking_hits_retraction_and_overlap():

@@ -8,18 +8,26 @@ def pairs_in(features):
     return {frozenset(pair) for pair in combinations(features, 2)}
 
 
-def covering_array(pairs, complete, tries=30):
+def covering_array(pairs, complete, costly, tries=30):
     """Return sets of features that cover all `pairs`, by a seeded greedy search.
 
-    `complete(features)` returns the set with all that its features need, or None if it cannot run. A feature joins a
-    set only where it covers a new pair, so that costly ones run as seldom as they can.
+    `complete(features)` returns the set with all that its features need, or None if it cannot run. The pairs of the
+    `costly` feature are covered first, so that few sets have it.
     """
     rng = random.Random(0)
     uncovered = sorted(pairs, key=lambda pair: sorted(map(str, pair)))
+
+    def random_case():
+        shuffled = rng.sample(uncovered, len(uncovered))
+        return grow_case(sorted(shuffled, key=lambda pair: costly not in pair), complete)
+
+    def gain(case):
+        new_pairs = [pair for pair in uncovered if pair <= case]
+        return sum(costly in pair for pair in new_pairs), len(new_pairs)
+
     cases = []
     while uncovered:
-        candidates = [grow_case(rng.sample(uncovered, len(uncovered)), complete) for _ in range(tries)]
-        best = max(candidates, key=lambda case: sum(pair <= case for pair in uncovered))
+        best = max((random_case() for _ in range(tries)), key=gain)
         cases.append(best)
         uncovered = [pair for pair in uncovered if not pair <= best]
     return cases
