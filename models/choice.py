@@ -69,7 +69,10 @@ class Choice:
             raise InputError(f"{self.family.__name__} could not be built{place}: {cause}") from error
 
     def _build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
-        setup, checkpoint = Setup(self.task, limits.max_len, limits.step_tokens, self.pooling), self.checkpoint
+        setup, checkpoint = (
+            Setup(self.task, limits.max_len, limits.step_tokens, self.pooling, lends_embeddings=limits.lookahead > 0),
+            self.checkpoint,
+        )
         is_hollow, scheme = kernels.device.type == "meta", checkpoint.scheme
         model: Model
         if not issubclass(self.family, Decoder):

@@ -1,202 +1,312 @@
-"""The shape of a native model: `embed`, `layers` and `head`, over a carry of token-axis tensors."""
+"""The base class of every native model: `embed`, `layers` and `head`.
+
+What passes from layer to layer is the *carry*, a tuple of tensors with a row for each token. Usually it is the hidden
+states and the residual.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from typing import Any, ClassVar
+from itertools import chain
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tritium.batch.tables import Step, TokenInput, aligned
 from tritium.errors import InputError
+from tritium.kernels.distributed.collectives import Ranks
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.step.gather import gather_rows
 from tritium.kernels.step.mrope import mrope_angles
-from tritium.models.layers.caches import CachedLayer, Context, Pools
+from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pools
 from tritium.models.layers.embedding import Embedding
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.moe import MoE
 from tritium.models.layers.norm import RMSNorm
-from tritium.models.layers.rope import column_axes, cos_sin_table, switch_length
+from tritium.models.layers.rope import Rotary, column_axes, cos_sin_table, switch_length
 from tritium.models.layers.running_step import running
 from tritium.models.model import Carry, Model, RunLayer, run_layer
 from tritium.models.setup import Setup
 from tritium.models.weights.shard import Indivisible, Share
 
 
+class _CacheView(NamedTuple):
+    """What decides the `Context` of a cached layer. Layers with equal views share one."""
+
+    group: int  # the number of its cache group
+    rotary: Rotary | None
+
+
 def is_elsewhere(module: nn.Module, kernels: Kernels) -> bool:
-    """Whether it is another stage's. It then has shapes and names, so a checkpoint is checked whole, but no weights."""
+    """Return whether a module belongs to another pipeline stage.
+
+    Such a module is on the meta device: it has names and shapes, so that a checkpoint is checked whole, but no weights.
+    """
     return any(weight.device.type != kernels.device.type for weight in module.parameters())
 
 
 class Decoder(Model):
-    """A family supplies `make_layer`. Its modules bear their names in the checkpoint, after `renames`."""
+    """A stack of layers between an embedding and a head. A family supplies `make_layer`.
+
+    Modules have the names that they have in the checkpoint, after `renames`.
+    """
 
     # Regular expressions and their replacements, applied in order to the names of transformers' tensors and modules.
     renames: ClassVar[Mapping[str, str]] = {}
-    # Tensors, by their new names, that are right to leave unread.
+    # Regular expressions for the tensors, by their new names, that are right to leave unread.
     ignores: tuple[str, ...] = ()
+    # Whether something besides `embed` reads the embedding table, so that every pipeline stage needs it.
     embeds_on_every_stage: ClassVar[bool] = False
 
     def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
         super().__init__(config, kernels, setup)
         self.inputs.append(TokenInput("input_embeds", (config.hidden_size,), kernels.dtype))
-        self.logit_scale, self.logit_cap = 1.0, None
+        self.logit_scale = 1.0
+        self.logit_cap: float | None = None
         self.build(config, kernels)
-        ranks, count = kernels.ranks, self.layer_count(config)
-        if (pipeline := ranks.pipeline).size > count:
-            raise Indivisible(f"{pipeline.size} stages cannot split {count} layers")
-        self.own_layers, self.ranks = ranks.layers(count), ranks.attention
-        self.num_layers = count
-        self.is_first, self.is_last = pipeline.rank == 0, pipeline.rank == pipeline.size - 1
-        is_tied = self.task == "generate" and config.tie_word_embeddings
-        self._place_embedding(kernels, self.is_first or (self.is_last and is_tied) or self.embeds_on_every_stage)
-        made = (self.make_layer(config, kernels, i) for i in range(count))
-        self.layers = nn.ModuleList(each if i in self.own_layers else each.to("meta") for i, each in enumerate(made))
-        if self.task == "generate":
-            self.vocabulary_share = rows = Share.padded(self.ranks, config.vocab_size)
-            tied_to = self.embed_tokens.weight if is_tied else None
-            self.lm_head = Linear(kernels, config.hidden_size, [rows], tied_to=tied_to)
-            if not self.is_last and not is_tied:
-                self.lm_head.to("meta")
-        elif self.task == "classify":
-            self.score = self.make_classifier(config, kernels)
 
-        cached_layers = [[each for each in layer.modules() if isinstance(each, CachedLayer)] for layer in self.layers]
-        if not all(cached_layers):
-            raise InputError(f"each layer of {type(self).__name__} needs a cache, as tritium.layers.Attention has")
-        self.staged_groups = [each.group for own in cached_layers for each in own]
-        self.layer_groups = [each.group for i in self.own_layers for each in cached_layers[i]]
-        self.views = [tuple((self.groups.index(each.group), each.rotary) for each in own) for own in cached_layers]
-        firsts = accumulate((len(cached_layers[i]) for i in self.own_layers), initial=0)
-        self.first_caches = dict(zip(self.own_layers, firsts, strict=False))
-        rotaries = dict.fromkeys(each.rotary for own in cached_layers for each in own if each.rotary)
-        self.tables = {rotary: cos_sin_table(config, rotary, setup.max_len, kernels.device) for rotary in rotaries}
-        for cached_layer in (each for own in cached_layers for each in own if each.rotary):
-            cached_layer.angles = self.tables[cached_layer.rotary]  # type: ignore[index]
-        self.switch_len, self.gather = switch_length(config) if rotaries else 0, kernels.bind(gather_rows)
-        self.axes = {rotary: column_axes(rotary, kernels.device) for rotary in rotaries if rotary.axes}
-        self.select = kernels.bind(mrope_angles) if self.axes else None
-        self.added: dict[int, str] = {}  # declared buffers that join the stream after these layers
+        self.ranks = kernels.ranks.attention  # they split the vocabulary
+        self._choose_stage(kernels.ranks, self.layer_count(config))
+        is_tied = self.task == "generate" and config.tie_word_embeddings
+        last_stage_embeds = self.is_last and (is_tied or setup.lends_embeddings)
+        self._place_embedding(kernels, self.is_first or last_stage_embeds or self.embeds_on_every_stage)
+        self._build_layers(config, kernels)
+        self._build_head(config, kernels, is_tied)
+
+        cached_layers = self._find_cached_layers()
+        self._index_caches(cached_layers)
+        self._build_rotary_tables(config, kernels, setup.max_len, cached_layers)
+        self.added: dict[int, str] = {}  # by layer: a declared buffer that is added to the stream after it
         self.count_weights(kernels)
         self._declare_routing(kernels.device, aligned(setup.step_tokens))
 
+    # What a family overrides.
+
     @classmethod
     def layer_count(cls, config: Any) -> int:
+        """Return the number of layers."""
         return config.num_hidden_layers
 
     def build(self, config: Any, kernels: Kernels) -> None:
-        """Make what lies outside the layers and the head."""
+        """Build what lies outside the layers and the head."""
         self.embed_tokens = Embedding(kernels, config.vocab_size, config.hidden_size)
         self.norm = self.make_norm(config, kernels, config.hidden_size)
 
-    def count_weights(self, kernels: Kernels) -> None:
-        """As loaded, before any packing."""
-        self.weight_bytes = sum(each.nbytes for each in self.parameters() if each.device.type == kernels.device.type)
-
-    def keep_stage(self, kernels: Kernels) -> None:
-        if not self.is_last and self.task == "generate":  # a tied head would be packed, in a copy of its own
-            self.lm_head.to("meta")
-
     def make_norm(self, config: Any, kernels: Kernels, width: int) -> Any:
+        """Build one of the family's norms."""
         return RMSNorm(kernels, width, config.rms_norm_eps)
 
     def make_layer(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
-        """A layer, which maps (*carry, context, cache) to the next carry."""
+        """Build a layer, which maps (*carry, context, cache) to the next carry."""
         raise NotImplementedError
 
     def make_classifier(self, config: Any, kernels: Kernels) -> nn.Module:
+        """Build the head that maps pooled hidden states to the labels' logits."""
         return Linear(kernels, config.hidden_size, config.num_labels)
 
     def embed(self, step: Step) -> Carry:
-        """The first carry: by default two tensors, whose sum is the residual stream."""
+        """Return the first carry: by default two tensors [tokens, hidden], whose sum is the residual stream."""
         hidden = self.embed_tokens(step.input_ids, step.inputs["input_embeds"])
         return hidden, torch.zeros_like(hidden)
 
     def finish(self, carry: Carry) -> Tensor:
+        """Return the final hidden states [tokens, hidden] for the carry after the last layer."""
         return self.norm(*carry)[0]
 
     def head(self, hidden: Tensor) -> Tensor:
+        """Return logits [count, vocab or labels] for final hidden states [count, hidden]."""
         if self.task == "classify":
             return self.score(hidden)
         logits = self.lm_head(hidden)
         if self.ranks.size > 1:
             shards = self.ranks.all_gather(logits).view(self.ranks.size, *logits.shape)
-            logits = shards.transpose(0, 1).flatten(1)[:, : self.vocabulary_share.whole].contiguous()
-        logits = logits if self.logit_scale == 1 else logits.mul_(self.logit_scale)
-        return logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap) if self.logit_cap else logits
+            padded_logits = shards.transpose(0, 1).flatten(1)
+            logits = padded_logits[:, : self.vocabulary_share.whole].contiguous()
+        if self.logit_scale != 1:
+            logits.mul_(self.logit_scale)
+        if self.logit_cap:
+            logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap)
+        return logits
+
+    def shared_context(self, step: Step) -> dict[str, Any]:
+        """Return the optional fields of `Context` that this family's layers read."""
+        return {"ahead": step.ahead}
+
+    # Running.
 
     def forward(self, step: Step, caches: Sequence[Pools], run: RunLayer = run_layer) -> Tensor:
+        """Run the whole model at once. The engine calls `run_layers` and `finish` instead."""
         return self.finish(self.run_layers(step, caches, run, None, self.own_layers))
 
-    def run_layers(
-        self, step: Step, caches: Sequence[Pools], run: RunLayer, carry: Carry | None, layers: range
-    ) -> Carry:
-        """The carry after some of this stage's layers, from the one before them or else from the embeddings."""
+    def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
+        """Return the carry after some of this stage's layers, from the one before them or else from the embeddings."""
         with running(step):
-            return self._run_layers(step, caches, run, carry, layers)
-
-    def _run_layers(
-        self, step: Step, caches: Sequence[Pools], run: RunLayer, carry: Carry | None, layers: range
-    ) -> Carry:
-        if self.lora_slots:
-            self.lora_slots.begin(step)
-        angles = {
-            rotary: self.select(table, step.positions, self.axes[rotary])
-            if self.select and rotary.axes
-            else self.gather(table, step.positions[0], None)
-            for rotary, table in self.tables.items()
-        }
-        layout = step.rows, step.query_starts, step.seq_lens, step.uniform, step.positions[0]
-        shared, contexts = self.shared_context(step), {}
-        for views in set(self.views):
-            first, *others = (
-                Context(angles[r] if r else None, step.slots[i], step.page_ids[i], *layout, *shared)._replace(
-                    tree=step.tree,
-                    offset=step.offset,
-                    hint=step.hints[i] if step.hints else None,
-                    input_ids=step.input_ids,
-                )
-                for i, r in views
-            )
-            contexts[views] = first._replace(others=tuple(others))
-        carry, modules = carry or self.embed(step), list(self.layers)
-        for index in layers:
-            context, place = contexts[self.views[index]], self.first_caches[index]
-            cache = tuple(caches[place : place + len(self.views[index])]) if context.others else caches[place]
-            carry = run(modules[index], carry, context, cache)
-            if index in self.added:
-                carry = carry[0] + step.inputs[self.added[index]], *carry[1:]
+            if self.lora_slots:
+                self.lora_slots.begin(step)
+            contexts = self._contexts(step)
+            carry = carry or self.embed(step)
+            modules = list(self.layers)
+            for index in layers:
+                views = self.cache_views[index]
+                first = self.first_caches[index]
+                cache = caches[first] if len(views) == 1 else tuple(caches[first : first + len(views)])
+                carry = run(modules[index], carry, contexts[views], cache)
+                if index in self.added:
+                    carry = carry[0] + step.inputs[self.added[index]], *carry[1:]
         return carry
 
-    def shared_context(self, step: Step) -> tuple[Any, ...]:
-        """The optional fields of every layer's `Context`."""
-        return (step.ahead,)
+    def _contexts(self, step: Step) -> dict[tuple[_CacheView, ...], Context]:
+        """Return the `Context` of each kind of layer. One with several caches has the later ones' in `others`."""
+        positions = step.positions[0]
+        angles: dict[Rotary | None, Tensor | None] = {None: None}
+        for rotary, table in self.tables.items():
+            if rotary.axes:
+                angles[rotary] = self.gather_mrope_angles(table, step.positions, self.axes[rotary])
+            else:
+                angles[rotary] = self.gather_angles(table, positions, None)
+        optional_fields = self.shared_context(step)
+
+        def context_of(view: _CacheView) -> Context:
+            return Context(
+                cos_sin=angles[view.rotary],
+                slots=step.slots[view.group],
+                page_ids=step.page_ids[view.group],
+                rows=step.rows,
+                query_starts=step.query_starts,
+                seq_lens=step.seq_lens,
+                uniform=step.uniform,
+                positions=positions,
+                tree=step.tree,
+                offset=step.offset,
+                hint=step.hints[view.group] if step.hints else None,
+                input_ids=step.input_ids,
+                **optional_fields,
+            )
+
+        contexts = {}
+        for views in set(self.cache_views):
+            first, *others = map(context_of, views)
+            contexts[views] = first._replace(others=tuple(others))
+        return contexts
+
+    # Loading.
 
     @classmethod
     def own_name(cls, name: str) -> str:
-        """Our name for a tensor or module of transformers. A checkpoint may or may not have the base model's prefix."""
+        """Return our name for a tensor or module of transformers, with or without the base model's prefix."""
         name = name.removeprefix("model.")
         for pattern, replacement in cls.renames.items():
             name = re.sub(pattern, replacement, name)
         return name
 
+    def count_weights(self, kernels: Kernels) -> None:
+        """Set `weight_bytes` to the size of this stage's weights as they are loaded, before any packing."""
+        on_device = (weight for weight in self.parameters() if weight.device.type == kernels.device.type)
+        self.weight_bytes = sum(weight.nbytes for weight in on_device)
+
+    def keep_stage(self, kernels: Kernels) -> None:
+        """Drop the head on all but the last stage. A tied one would otherwise be packed, in a copy of its own."""
+        if not self.is_last and self.task == "generate":
+            self.lm_head.to("meta")
+
+    # The phases of `__init__`.
+
+    def _choose_stage(self, ranks: Ranks, num_layers: int) -> None:
+        """Work out which layers this rank runs."""
+        if ranks.pipeline.size > num_layers:
+            raise Indivisible(f"{ranks.pipeline.size} stages cannot split {num_layers} layers")
+        self.num_layers = num_layers
+        self.own_layers = ranks.layers(num_layers)
+        self.is_first = ranks.pipeline.rank == 0
+        self.is_last = ranks.pipeline.is_last
+
     def _place_embedding(self, kernels: Kernels, is_used: bool) -> None:
-        if isinstance(embedding := getattr(self, "embed_tokens", None), Embedding):
+        """Split the embedding table among the ranks, and drop it if this stage does not use it."""
+        embedding = getattr(self, "embed_tokens", None)
+        if isinstance(embedding, Embedding):
             embedding.shard(kernels)
             if not is_used:
                 embedding.to("meta")
         elif self.ranks.size > 1:
             raise InputError(f"ranks can split the embed_tokens of {type(self).__name__} only if it is an Embedding")
 
-    def _declare_routing(self, device: torch.device, tokens: int) -> None:
-        if mixtures := [module for module in self.modules() if isinstance(module, MoE)]:
-            if len({(each.count, each.top_k) for each in mixtures}) > 1:
-                raise InputError("all mixtures of a model must have the same numbers of experts")
-            count, top_k = mixtures[0].count, mixtures[0].top_k
-            load = torch.zeros(len(mixtures), aligned(count), dtype=torch.int64, device=device)[:, :count]
-            log = torch.zeros(len(mixtures), tokens, top_k, dtype=torch.int32, device=device)
-            for i, mixture in enumerate(mixtures):
-                mixture.load, mixture.log = load[i], log[i]
-            self.expert_load, self.outputs["routed_experts"] = load, log.transpose(0, 1)
+    def _build_layers(self, config: Any, kernels: Kernels) -> None:
+        layers = []
+        for index in range(self.num_layers):
+            layer = self.make_layer(config, kernels, index)
+            layers.append(layer if index in self.own_layers else layer.to("meta"))
+        self.layers = nn.ModuleList(layers)
+
+    def _build_head(self, config: Any, kernels: Kernels, is_tied: bool) -> None:
+        if self.task == "classify":
+            self.score = self.make_classifier(config, kernels)
+        elif self.task == "generate":
+            self.vocabulary_share = Share.padded(self.ranks, config.vocab_size)
+            tied_to = self.embed_tokens.weight if is_tied else None
+            self.lm_head = Linear(kernels, config.hidden_size, [self.vocabulary_share], tied_to=tied_to)
+            if not self.is_last and not is_tied:
+                self.lm_head.to("meta")
+
+    def _find_cached_layers(self) -> list[list[CachedLayer]]:
+        """Return, for each layer, its modules that have a cache."""
+        cached_layers = []
+        for layer in self.layers:
+            cached_layers.append([module for module in layer.modules() if isinstance(module, CachedLayer)])
+        if not all(cached_layers):
+            raise InputError(f"each layer of {type(self).__name__} needs a cache, as tritium.layers.Attention has")
+        return cached_layers
+
+    def _index_caches(self, cached_layers: list[list[CachedLayer]]) -> None:
+        """List the cache groups, and note for each layer its views and where its caches begin in this stage's list."""
+        self.staged_groups = [module.group for module in chain.from_iterable(cached_layers)]
+        layer_groups: list[CacheGroup] = []
+        self.first_caches: dict[int, int] = {}
+        for index in self.own_layers:
+            self.first_caches[index] = len(layer_groups)
+            layer_groups += [module.group for module in cached_layers[index]]
+        self.layer_groups = layer_groups
+
+        groups = self.groups
+        self.cache_views = [
+            tuple(_CacheView(groups.index(module.group), module.rotary) for module in modules)
+            for modules in cached_layers
+        ]
+
+    def _build_rotary_tables(
+        self, config: Any, kernels: Kernels, max_len: int, cached_layers: list[list[CachedLayer]]
+    ) -> None:
+        """Build one table of cosines and sines for each kind of rotary embedding that a layer has."""
+        self.tables: dict[Rotary, Tensor] = {}
+        self.axes: dict[Rotary, Tensor] = {}  # for M-RoPE: the axis of the position that each column follows
+        for module in chain.from_iterable(cached_layers):
+            rotary = module.rotary
+            if rotary is None:
+                continue
+            if rotary not in self.tables:
+                self.tables[rotary] = cos_sin_table(config, rotary, max_len, kernels.device)
+                if rotary.axes:
+                    self.axes[rotary] = column_axes(rotary, kernels.device)
+            module.angles = self.tables[rotary]
+
+        self.switch_len = switch_length(config) if self.tables else 0
+        self.gather_angles = kernels.bind(gather_rows)
+        if self.axes:
+            self.gather_mrope_angles = kernels.bind(mrope_angles)
+
+    def _declare_routing(self, device: torch.device, max_tokens: int) -> None:
+        """Give the mixtures of experts the buffers in which they count their load and log their choices."""
+        mixtures = [module for module in self.modules() if isinstance(module, MoE)]
+        if not mixtures:
+            return
+        if len({(mixture.count, mixture.top_k) for mixture in mixtures}) > 1:
+            raise InputError("all mixtures of a model must have the same numbers of experts")
+        num_experts = mixtures[0].count
+        top_k = mixtures[0].top_k
+
+        load = torch.zeros(len(mixtures), aligned(num_experts), dtype=torch.int64, device=device)[:, :num_experts]
+        log = torch.zeros(len(mixtures), max_tokens, top_k, dtype=torch.int32, device=device)
+        for index, mixture in enumerate(mixtures):
+            mixture.load = load[index]
+            mixture.log = log[index]
+        self.expert_load = load
+        self.outputs["routed_experts"] = log.transpose(0, 1)

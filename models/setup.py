@@ -12,3 +12,4 @@ class Setup(NamedTuple):
     max_len: int  # tokens of one request
     step_tokens: int
     pooling: PoolingConfig = PoolingConfig()
+    lends_embeddings: bool = False  # a draft head on the last pipeline stage reads the embedding table

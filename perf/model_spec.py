@@ -46,9 +46,10 @@ class ModelSpec:
         self.device = torch.device("cuda") if target else choose_device(self.options.device)
         self.dtype = choose_dtype(self.options, self.config, self.device)
         choices = self.options.kernel_backend, self.options.attention_backend, self.options.tuning_dir
-        self.kernels = _ShapeKernels(self.device, self.dtype, *choices, target)
-        self.kernels.device, self.kernels.stored_dtype = torch.device("meta"), stored_dtype(self.config)
-        self.models = meta_models(self.options, choice, self.kernels, pipeline)
+        kernels = _ShapeKernels(self.device, self.dtype, *choices, target)
+        kernels.device, kernels.stored_dtype = torch.device("meta"), stored_dtype(self.config)
+        self.models = meta_models(self.options, choice, kernels, pipeline)
+        self.kernels = self.models.kernels
         self.model, self.limits = self.models.target, self.models.limits
 
     def runner(
@@ -56,7 +57,7 @@ class ModelSpec:
     ) -> Runner:
         """Return a runner with a KV cache of one page. By default it pads no step."""
         buckets = buckets or Buckets(self.limits, 0, 0)
-        return build_runner(self.options, self.models, self.kernels, stream or Stream(), buckets, compiled)
+        return build_runner(self.options, self.models, stream or Stream(), buckets, compiled)
 
     @property
     def description(self) -> str:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -69,10 +70,10 @@ class Kernels:
         self.tables: dict[str, dict[str, Table]] = {}
         self.bound: dict[tuple[str, Hashable], Binding] = {}
 
-    def for_ranks(self, ranks: Ranks) -> "Kernels":
-        """Return a view for building layers that are split over other ranks. It shares the bindings and the tables."""
+    def with_settings(self, **settings: Any) -> Self:
+        """Return a view in which some class attributes, such as `ranks`, differ. It shares the bindings and tables."""
         view = copy.copy(self)
-        view.ranks = ranks
+        vars(view).update(settings)
         return view
 
     def bind(self, op: Op, scope: Hashable = None, needs: tuple[str, ...] = ()) -> Binding:

@@ -1,4 +1,4 @@
-"""What a layer keeps between steps, and the step as it sees it."""
+"""What a layer keeps between steps (its `CacheGroup`), and the step as the layer sees it (its `Context`)."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,76 +15,93 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
 from tritium.models.layers.rope import Rotary
 
-Pools = tuple[Tensor, ...]  # one cache's tensors, each [pages + 1, ...]. The last page is spare
+# The tensors of one layer's cache, each [pages + 1, ...]. The last page is spare: padding may be written there.
+Pools = tuple[Tensor, ...]
 
 
 class Pool(NamedTuple):
+    """Describes one tensor of a cache, such as the keys."""
+
     shape: tuple[int, ...]  # of one page
     dtype: torch.dtype
 
 
 def check_fp8(kernels: Kernels, width: int) -> None:
-    """For a cache of `width` numbers a token. What only moves 8-bit rows takes them as wider numbers, bit for bit."""
+    """Refuse an FP8 cache of `width` numbers a token unless its rows are whole 32-bit words.
+
+    Kernels that only move 8-bit rows view them as wider numbers, bit for bit.
+    """
     if kernels.fp8_cache and width % 4:
         raise InputError(f"kv_cache_dtype='fp8' needs a multiple of 4 numbers in a token's keys, and there are {width}")
 
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """What a cache keeps, and how it is read. Caches with equal groups share a page table."""
+    """A kind of cache: what a page holds, and how it is read. Layers with equal groups share a page table."""
 
-    takes_trees: ClassVar[bool] = True  # of drafts
-    most_nodes: ClassVar[int] = 0  # of such a tree, if there is a limit
+    takes_trees: ClassVar[bool] = True  # whether it can verify a tree of draft tokens, and not only a chain
+    max_draft_nodes: ClassVar[int] = 0  # of one request's draft, if there is a limit
 
     @property
     def window(self) -> int:
-        """The latest tokens whose pages a row keeps; 0 is all."""
+        """The number of latest tokens whose pages a request keeps, or 0 if it keeps all."""
         return 0
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
+        """Describe the tensors of one layer's cache, in a model of this dtype."""
         raise NotImplementedError
 
     def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
-        """The least for one cache in a step whose `tokens` queries see `keys` tokens, in `pairs` of the two."""
+        """Return the least cost of one layer in a step whose `tokens` queries see `keys` tokens, in so many `pairs`."""
         raise NotImplementedError
 
     def prepare(self, kernels: Kernels) -> Callable[[Any], None] | None:
-        """What its reader must be told on the host before each step, if anything."""
+        """Return the function that gets each step's `Layout` on the host, if the attention backend needs one."""
         return None
 
     def layout(self, whole: Layout, tokens: int, hint: Any) -> Layout:
-        """What `prepare` gets for a step of so many padded tokens: `whole`, with the reader's key, heads and scale."""
+        """Return `whole` with this group's dispatch key, heads and scale, for a step of so many padded tokens."""
         raise NotImplementedError
 
     def hint(self, kernels: Kernels, query_lens: np.ndarray, seq_lens: np.ndarray, has_graph: bool) -> Any:
-        """What its layers should know of a ragged step's lengths, as `Context.hint`. Those of requests that decode may
-        be too high. A step with a hint runs outside graphs and compiled layers, so None is the usual answer."""
+        """Return what the group's layers should know of a ragged step's lengths, as `Context.hint`.
+
+        The lengths of decoding requests may be too high. A step with a hint runs outside graphs and compiled layers, so
+        None is the usual answer.
+        """
         return None
 
     def dry_run_hint(self, kernels: Kernels) -> Any:
-        """One with which a step of padding compiles all that any hint can need."""
+        """Return a hint with which a step of padding compiles all that any hint can need."""
         return None
 
     def movable(self, cache: Pools) -> Iterator[Pools]:
-        """For `compact_cache`: the pools that have a slot for each token, two at a time."""
-        return ((pool.flatten(2)[:, :, None],) * 2 for pool in cache)
+        """Yield the pools that have a slot for each token, in the pairs that `compact_cache` takes."""
+        for pool in cache:
+            as_one_head = pool.flatten(2)[:, :, None]
+            yield as_one_head, as_one_head
 
     def tentative(self, cache: Pools, commits: list[Callable[[Tensor], object]]) -> Any:
-        """The cache for a step that verifies drafts. A layer whose writes cannot be overwritten later holds them back,
-        and adds to `commits` a function that makes them, given the accepted paths."""
+        """Return the cache that a layer gets in a pass that verifies draft tokens.
+
+        A layer whose writes cannot be overwritten later holds them back. It adds to `commits` a function that makes
+        them, given the accepted paths.
+        """
         return cache
 
     def page_bytes(self, page_size: int, dtype: torch.dtype) -> int:
+        """Return the size of one page in one layer."""
         return sum(prod(pool.shape) * pool.dtype.itemsize for pool in self.pools(page_size, dtype))
 
     def allocate(self, pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> Pools:
+        """Return one layer's cache, uninitialised, with one spare page."""
         pools = self.pools(page_size, dtype)
         return tuple(torch.empty(pages + 1, *pool.shape, dtype=pool.dtype, device=device) for pool in pools)
 
 
 @dataclass(frozen=True)
 class States(CacheGroup):
-    """A page holds one recurrent state: that after the last token which was written in the page's span.
+    """The cache of a recurrent layer. A page holds the state after the last token that was written in its span.
 
     A step over positions [s, e) starts from column (s - 1) // page_size, or from zeros. It writes its last state to
     column c = (e - 1) // page_size and, if it began before that column, the state at the edge to column c - 1. Other
@@ -93,9 +110,11 @@ class States(CacheGroup):
 
     @property
     def window(self) -> int:
+        """A step needs the state before its first token, which is at most in the page before."""
         return 2
 
     def movable(self, cache: Pools) -> Iterator[Pools]:
+        """Yield nothing: a state has no slot for each token."""
         return iter(())
 
 
@@ -108,21 +127,21 @@ class CachedLayer(nn.Module):
 
 
 class Context(NamedTuple):
-    """A step as one cached_layer sees it."""
+    """A step as one `CachedLayer` sees it."""
 
     cos_sin: Tensor | None  # [tokens, rotated dimensions]
     slots: Tensor  # [tokens], negative for padding
     page_ids: Tensor  # [table rows, pages]
-    rows: Tensor  # [requests]
+    rows: Tensor  # [requests]: their rows of `page_ids`
     query_starts: Tensor  # [requests + 1]
-    seq_lens: Tensor  # [requests]
-    uniform: bool
+    seq_lens: Tensor  # [requests]: with this step's tokens, and 0 for padding
+    uniform: bool  # every request has one token
     positions: Tensor  # [tokens]: the rotary positions, on their first axis
-    ahead: Tensor | None = None  # [tokens]: the later tokens of the same media span
-    encoder_page_ids: Tensor | None = None
+    ahead: Tensor | None = None  # [tokens]: how many later tokens of the same image each may attend to
+    encoder_page_ids: Tensor | None = None  # [table rows, pages] of an encoder-decoder's cross-attention cache
     encoder_lens: Tensor | None = None  # [requests]
     tree: Tensor | None = None  # [tokens, nodes]: the mask of a tree of drafts
-    offset: int = 0  # where these tokens begin in the declared outputs, if they are a part of a step
+    offset: int = 0  # where these tokens begin in the whole step, if they are a micro-batch
     hint: Any = None  # see `CacheGroup.hint`
     input_ids: Tensor | None = None  # [tokens]
-    others: tuple[Any, ...] = ()  # the contexts of the layer's later cached_layers
+    others: tuple[Any, ...] = ()  # the contexts of the layer's later `CachedLayer`s

@@ -31,7 +31,7 @@ class RecurrentStates(States):
     heads: Heads
     taps: int
 
-    most_nodes: ClassVar[int] = MAX_NODES
+    max_draft_nodes: ClassVar[int] = MAX_NODES
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
         count, _, key_dim, value_dim, _ = self.heads

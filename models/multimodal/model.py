@@ -124,9 +124,9 @@ class EncoderDecoder(Multimodal):
         for attention, cache in zip(self.cross_attentions, cross_caches, strict=True):
             attention.remember(encoded, slots, Cache(*cache))
 
-    def shared_context(self, step: Step) -> tuple[Any, ...]:
+    def shared_context(self, step: Step) -> dict[str, Any]:
         """Return the fields of `Context` that cross-attention reads: the encoder's page table and lengths."""
-        return None, step.page_ids[-1], step.inputs["encoder_lens"]
+        return {"encoder_page_ids": step.page_ids[-1], "encoder_lens": step.inputs["encoder_lens"]}
 
     def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
         """Run the decoder, giving each layer its two caches as a pair."""

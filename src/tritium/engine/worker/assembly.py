@@ -29,7 +29,6 @@ from tritium.models.model import LayerStack
 def build_runner(
     options: Options,
     models: Models,
-    kernels: Kernels,
     stream: Stream,
     buckets: Buckets,
     compiled_layers: CompiledLayers | None = None,
@@ -37,6 +36,7 @@ def build_runner(
     """Return a runner whose KV cache has one page, and which has no graphs yet."""
     model = models.target
     limits = models.limits
+    kernels = models.kernels
     graphs: dict[Hashable, Graph[Any]] = {}
     compilations = Compilations(kernels.device, compiled_layers)
     lowering = Lowering(limits, kernels, model.inputs, model.values)
@@ -60,7 +60,6 @@ def build_runner(
 
     runner = Runner(
         models,
-        kernels,
         stream,
         buckets=buckets,
         graphs=graphs,

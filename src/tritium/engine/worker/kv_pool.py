@@ -1,7 +1,8 @@
-"""How many pages the KV pool gets."""
+"""Decides how many pages the KV cache gets, from the options and the memory that is left."""
 
 import os
 from bisect import bisect_right
+from typing import NamedTuple
 
 import torch
 
@@ -17,95 +18,153 @@ from tritium.kernels.runtime.language import cdiv
 
 _GIB = 1 << 30
 _CPU_POOL_BYTES = 2 * _GIB
-# For what no rehearsal shows: graph executables, kernels that load later, and the allocator's fragments.
+# For what no dry run shows: graph executables, kernels that load later, and the allocator's fragments.
 _GPU_MARGIN_BYTES = _GIB
-# For an encoder's activations, which grow with a picture's size; at most a tenth of the device.
-_TOWER_BYTES = 4 * _GIB
+# For an encoder's activations, which grow with an image's size. It gets at most a tenth of the device.
+_ENCODER_BYTES = 4 * _GIB
+_LOGPROB_BYTES_PER_LOGIT = 12  # three float32 copies
+_MAX_POOL_TOKENS = 2**30
+
+
+class _Memory(NamedTuple):
+    """The bytes that the KV cache can have."""
+
+    available: int
+    budget: int  # what it takes unless `max_total_tokens` says otherwise
+
+
+class _Bounds(NamedTuple):
+    """The least and the most pages that it makes sense to give one cache group."""
+
+    min_pages: int
+    max_pages: int
+
+    def clamp(self, num_pages: int) -> int:
+        return max(min(num_pages, self.max_pages), self.min_pages)
 
 
 def pool_pages(options: Options, runner: Runner) -> list[int]:
-    """For each cache group. They get the same number, except that one with a window gets no more than it can use,
-    and recurrent states by default no more than half the memory."""
-    return runner.kernels.ranks.least(_own_pages(options, runner))
+    """Return the number of pages for each cache group, which all ranks agree on.
+
+    The groups get the same number, except that one with a sliding window gets no more than it can use, and recurrent
+    states by default no more than half the memory.
+    """
+    memory = _measure_memory(options, runner)
+    bounds = _page_bounds(options, runner, memory)
+    if options.max_total_tokens:
+        num_pages = _requested_pages(options.max_total_tokens, runner, memory, bounds)
+    else:
+        num_pages = _pages_in_budget(options, runner, memory, bounds)
+    return runner.kernels.ranks.least(num_pages)
 
 
-def _own_pages(options: Options, runner: Runner) -> list[int]:
-    limits, weights = runner.limits, runner.models.weight_bytes
+def _measure_memory(options: Options, runner: Runner) -> _Memory:
+    weight_bytes = runner.models.weight_bytes
     if runner.kernels.device.type == "cuda":
-        room, total = _gpu_room(runner)
+        available, total = _gpu_memory(runner)
         if runner.model.features:
-            room -= (options.encoder_cache_size << 20) + min(_TOWER_BYTES, total // 10)
-        default = room
+            available -= (options.encoder_cache_size << 20) + min(_ENCODER_BYTES, total // 10)
+        budget = available
     else:
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // Layout.of(options).ranks_on_a_machine
-        room, default = total - weights, min(_CPU_POOL_BYTES, total // 4)
+        available = total - weight_bytes
+        budget = min(_CPU_POOL_BYTES, total // 4)
     if options.mem_fraction_static:
-        default = min(int(options.mem_fraction_static * total) - weights, room)
-
-    # Room for every row at full length, and as much again for cached prefixes, is all that can be used well.
-    steps = 2 * cdiv(limits.step_tokens, limits.page_size)
-    useful = [
-        2 * limits.rows * (cdiv(min(window or limits.max_len, limits.max_len), limits.page_size) + bool(window))
-        + steps * bool(window)
-        for window in limits.windows
-    ]
-    # An encoder's group holds at least its longest input.
-    least = [0] * limits.own_groups + [cdiv(limits.source_len, limits.page_size)] * bool(limits.source_len)
-    useful[limits.own_groups :] = [2 * limits.rows * pages for pages in least[limits.own_groups :]]
-
-    def pool_bytes(pages: list[int]) -> int:
-        return sum(count * size for count, size in zip(pages, runner.kv_cache.page_bytes, strict=True))
-
-    asked = (options.max_total_tokens or 0) // limits.page_size
-    left = room - pool_bytes([asked * (group not in limits.recurrent) for group in range(limits.groups)])
-    for group in limits.recurrent:
-        least[group] = useful[group] = _states(options, runner, min(default // 2, left), asked or limits.rows)
-
-    if options.max_total_tokens:
-        pages = [min(asked, most) if window else asked for most, window in zip(useful, limits.windows, strict=True)]
-        pages = list(map(max, pages, least))
-        if pool_bytes(pages) > room:
-            raise InputError(
-                f"max_total_tokens={options.max_total_tokens} needs {pool_bytes(pages) / _GIB:.1f} GiB, "
-                f"but only {max(room, 0) / _GIB:.1f} GiB are left beside the weights"
-            )
-        return pages
-    if default < pool_bytes([max(fewest, 1) for fewest in least]):
-        raise InputError(
-            f"no memory is left for the KV pool beside {weights / _GIB:.1f} GiB of weights; "
-            "raise mem_fraction_static, or lower chunked_prefill_size or "
-            + ("max_mamba_cache_size" if options.max_mamba_cache_size else "max_running_requests")
-        )
-    counts = range(1, 2**30 // limits.page_size + 1)
-
-    def pages_at(count: int) -> list[int]:
-        return [max(min(count, most), fewest) for most, fewest in zip(useful, least, strict=True)]
-
-    return pages_at(bisect_right(counts, default, key=lambda count: pool_bytes(pages_at(count))))
+        budget = min(int(options.mem_fraction_static * total) - weight_bytes, available)
+    return _Memory(available, budget)
 
 
-def _states(options: Options, runner: Runner, memory: int, requests: int) -> int:
-    """Two for each running request, and as many again for snapshots."""
-    state_bytes = sum(runner.kv_cache.page_bytes[group] for group in runner.limits.recurrent)
-    fitting = min(memory // max(state_bytes, 1), 4 * min(requests, runner.limits.rows) + LEAST_STATES)
-    return options.max_mamba_cache_size or max(fitting, LEAST_STATES)
-
-
-def _gpu_room(runner: Runner) -> tuple[int, int]:
-    """The bytes that are free once the largest step, the graphs and a slice of logprobs have theirs; and all bytes."""
-    limits, device = runner.limits, runner.kernels.device
+def _gpu_memory(runner: Runner) -> tuple[int, int]:
+    """Return the bytes left once the largest step, the graphs and a slice of logprobs have theirs; and all bytes."""
+    limits = runner.limits
+    device = runner.kernels.device
     warm_up = WarmUp(runner, mode=EAGER)
     warm_up.reserve_workspaces()
+
     torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved(device)
+    reserved_before = torch.cuda.memory_reserved(device)
     warm_up.dry_run(Shape(limits.step_tokens, limits.rows, uniform=False))
     torch.cuda.synchronize(device)
-    step = torch.cuda.memory_reserved(device) - before
+    step_bytes = torch.cuda.memory_reserved(device) - reserved_before
     torch.cuda.empty_cache()
-    # Graphs have a pool of their own, no larger than a step, and each keeps its outputs.
-    hidden = runner.model.hidden_size
-    outputs = sum(shape.tokens * (hidden + shape.uniform * limits.vocab_size) for shape in runner.buckets.shapes())
-    graphs = step + outputs * runner.kernels.dtype.itemsize if outputs else 0
-    logprobs = 12 * max(SLICE_LOGITS, limits.rows * limits.vocab_size)
+
+    # Graphs have a pool of their own, no larger than a step, and each keeps its hidden states and any logits.
+    graph_bytes = step_bytes if runner.buckets.shapes() else 0
+    for shape in runner.buckets.shapes():
+        width = runner.model.hidden_size + (limits.vocab_size if shape.uniform else 0)
+        graph_bytes += shape.tokens * width * runner.kernels.dtype.itemsize
+    logprob_bytes = _LOGPROB_BYTES_PER_LOGIT * max(SLICE_LOGITS, limits.rows * limits.vocab_size)
+
     free, total = torch.cuda.mem_get_info(device)
-    return free - step - graphs - logprobs - _GPU_MARGIN_BYTES, total
+    return free - step_bytes - graph_bytes - logprob_bytes - _GPU_MARGIN_BYTES, total
+
+
+def _page_bounds(options: Options, runner: Runner, memory: _Memory) -> list[_Bounds]:
+    """Return each group's bounds. It can use at most every row at full length, and as much again for prefixes."""
+    limits = runner.limits
+    bounds = []
+    for group, window in enumerate(limits.windows):
+        if group in limits.recurrent:
+            num_states = _count_states(options, runner, memory)
+            bounds.append(_Bounds(num_states, num_states))
+        elif group >= limits.own_groups:  # a cross-attention cache holds at least the encoder's longest output
+            source_pages = cdiv(limits.source_len, limits.page_size)
+            bounds.append(_Bounds(source_pages, 2 * limits.rows * source_pages))
+        elif window:  # a window straddles one more page, and two steps' tokens are in flight
+            row_pages = cdiv(min(window, limits.max_len), limits.page_size) + 1
+            step_pages = cdiv(limits.step_tokens, limits.page_size)
+            bounds.append(_Bounds(0, 2 * limits.rows * row_pages + 2 * step_pages))
+        else:
+            bounds.append(_Bounds(0, 2 * limits.rows * cdiv(limits.max_len, limits.page_size)))
+    return bounds
+
+
+def _count_states(options: Options, runner: Runner, memory: _Memory) -> int:
+    """Return the pages of a recurrent group: two for each running request, and as many again for snapshots."""
+    if options.max_mamba_cache_size:
+        return options.max_mamba_cache_size
+    limits = runner.limits
+    page_bytes = runner.kv_cache.page_bytes
+    state_bytes = sum(page_bytes[group] for group in limits.recurrent)
+
+    requested_pages = (options.max_total_tokens or 0) // limits.page_size
+    other_groups_bytes = requested_pages * (sum(page_bytes) - state_bytes)
+    max_bytes = min(memory.budget // 2, memory.available - other_groups_bytes)
+    max_requests = min(requested_pages or limits.rows, limits.rows)
+    num_states = min(max_bytes // max(state_bytes, 1), 4 * max_requests + LEAST_STATES)
+    return max(num_states, LEAST_STATES)
+
+
+def _requested_pages(max_total_tokens: int, runner: Runner, memory: _Memory, bounds: list[_Bounds]) -> list[int]:
+    """Return the pages that `max_total_tokens` asks for, or raise if they do not fit."""
+    requested = max_total_tokens // runner.limits.page_size
+    num_pages = [
+        group_bounds.clamp(requested) if window else max(requested, group_bounds.min_pages)
+        for group_bounds, window in zip(bounds, runner.limits.windows, strict=True)
+    ]
+    num_bytes = runner.kv_cache.num_bytes(num_pages)
+    if num_bytes > memory.available:
+        raise InputError(
+            f"max_total_tokens={max_total_tokens} needs {num_bytes / _GIB:.1f} GiB, "
+            f"but only {max(memory.available, 0) / _GIB:.1f} GiB are left beside the weights"
+        )
+    return num_pages
+
+
+def _pages_in_budget(options: Options, runner: Runner, memory: _Memory, bounds: list[_Bounds]) -> list[int]:
+    """Return the most pages that fit the budget, or raise if not even one for each group does."""
+
+    def pages_at(count: int) -> list[int]:
+        return [group_bounds.clamp(count) for group_bounds in bounds]
+
+    def bytes_at(count: int) -> int:
+        return runner.kv_cache.num_bytes(pages_at(count))
+
+    if bytes_at(1) > memory.budget:
+        other_option = "max_mamba_cache_size" if options.max_mamba_cache_size else "max_running_requests"
+        raise InputError(
+            f"no memory is left for the KV pool beside {runner.models.weight_bytes / _GIB:.1f} GiB of weights; "
+            f"raise mem_fraction_static, or lower chunked_prefill_size or {other_option}"
+        )
+    counts = range(1, _MAX_POOL_TOKENS // runner.limits.page_size + 1)
+    return pages_at(bisect_right(counts, memory.budget, key=bytes_at))

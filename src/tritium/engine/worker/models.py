@@ -32,6 +32,7 @@ class Models(NamedTuple):
     limits: Limits  # with the cache groups of all the models
     speculation: Speculation | None
     drafter: Model | None
+    kernels: Kernels  # with the settings that the target was built with
 
     @property
     def all(self) -> list[Model]:
@@ -90,8 +91,11 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
     speculation = Speculation.of(options, choice)
     if speculation:
         limits = replace(limits, draft=speculation.drafts[-1], lookahead=int(speculation.reads_hidden))
-    kernels.drafts, kernels.fuses_shared_experts = speculation is not None, not options.disable_shared_experts_fusion
-    kernels.fp8_cache = options.kv_cache_dtype == "fp8"
+    kernels = kernels.with_settings(
+        drafts=speculation is not None,
+        fuses_shared_experts=not options.disable_shared_experts_fusion,
+        fp8_cache=options.kv_cache_dtype == "fp8",
+    )
 
     lora = LoRASetup(options, choice) if options.has_lora else None
     if lora and lora.adapts_shared_experts:
@@ -105,7 +109,9 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
     if speculation:
         # A drafter stays within its attention group, so groups need not draft alike.
         group = kernels.ranks.attention
-        drafter = speculation.load(model, kernels.for_ranks(Ranks(attention=group, stage=group)), limits, seed)
+        drafter = speculation.load(
+            model, kernels.with_settings(ranks=Ranks(attention=group, stage=group)), limits, seed
+        )
 
     groups = model.groups + (drafter.groups if drafter else [])
     _check_groups(options, limits, groups)
@@ -117,14 +123,15 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
     )
     if options.max_total_tokens:
         limits = limits.within([options.max_total_tokens // limits.page_size] * limits.groups)
-    return Models(model, limits, speculation, drafter)
+    return Models(model, limits, speculation, drafter, kernels)
 
 
 def _check_groups(options: Options, limits: Limits, groups: list[CacheGroup]) -> None:
     has_states = any(isinstance(group, States) for group in groups)
-    for most in (group.most_nodes for group in groups):
-        if limits.draft and 0 < most < limits.draft.nodes:
-            raise InputError(f"with this model's cache, speculative_num_draft_tokens must be at most {most}")
+    for group in groups:
+        max_nodes = group.max_draft_nodes
+        if limits.draft and 0 < max_nodes < limits.draft.nodes:
+            raise InputError(f"with this model's cache, speculative_num_draft_tokens must be at most {max_nodes}")
     if options.max_mamba_cache_size and not has_states:
         raise InputError("max_mamba_cache_size needs a model with recurrent layers, and this one has none")
     slots_in_a_page = {pool.shape[0] for group in groups for pool in group.pools(limits.page_size, torch.float32)}

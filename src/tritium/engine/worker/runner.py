@@ -22,7 +22,6 @@ from tritium.engine.worker.kv_cache import KVCache
 from tritium.engine.worker.layer_runner import AS_CAPTURED, LayerRunner, RunMode
 from tritium.engine.worker.models import Models
 from tritium.engine.worker.uploader import Uploader
-from tritium.kernels.runtime.dispatch import Kernels
 
 
 class Runner:
@@ -31,7 +30,6 @@ class Runner:
     def __init__(
         self,
         models: Models,
-        kernels: Kernels,
         stream: Stream,
         *,
         buckets: Buckets,
@@ -47,7 +45,7 @@ class Runner:
         self.models = models
         self.model = models.target
         self.limits = models.limits
-        self.kernels = kernels
+        self.kernels = models.kernels
         self.stream = stream
         self.buckets = buckets
         self.graphs = graphs  # `WarmUp` fills it. The graph of `forward` has its `Shape` as the key

@@ -65,20 +65,20 @@ def start_runner(
         options.tuning_dir,
         deterministic=options.enable_deterministic_inference,
     )
-    kernels.ranks = ranks
     if choice.origin == "transformers" and options.model_impl == "auto" and not ranks.world.rank:
         _log.warning(
             "%s has no native file, so transformers' code runs it on tritium's attention, without CUDA graphs",
             choice.checkpoint.architecture,
         )
     seed = (options.random_seed or 0) if options.load_format == "dummy" else None
-    models = build_models(options, choice, kernels, seed)
+    models = build_models(options, choice, kernels.with_settings(ranks=ranks), seed)
+    kernels = models.kernels
     limits = models.limits
     if models.target.capturable and not models.capturable:
         _log.warning("graphs are off: the drafter has no native file, so transformers' code runs it")
     buckets = choose_buckets(options, limits, device, record) if models.capturable else Buckets(limits, 0, 0)
     compiled_layers = CompiledLayers() if options.enable_torch_compile else None
-    runner = build_runner(options, models, kernels, stream, buckets, compiled_layers)
+    runner = build_runner(options, models, stream, buckets, compiled_layers)
     if device.type == "cuda" and any(each.default.source.kernels for each in kernels.bound.values()):
         compile_kernels(runner)
     num_pages = pool_pages(options, runner)

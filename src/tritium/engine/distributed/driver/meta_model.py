@@ -44,16 +44,16 @@ def meta_models(options: Options, choice: Choice, kernels: Kernels, pipeline: Gr
 
 
 def _build(options: Options, choice: Choice, kernels: Kernels, pipeline: Group | None = None) -> Models:
-    """Give `kernels` the first rank's groups, which have no backend, and build the models with them."""
+    """Build the models for the first rank's groups, which have no backend."""
     layout = Layout.of(options)
-    kernels.ranks = Ranks(
+    ranks = Ranks(
         attention=Group(0, layout.attention_size, deterministic=options.enable_deterministic_inference),
         stage=Group(0, layout.stage_size, deterministic=options.enable_deterministic_inference),
         pipeline=pipeline or Group(),
         expert_blocks=options.ep_size,
         splits_tokens=options.enable_prefill_cp,
     )
-    return build_models(options, choice, kernels, None)
+    return build_models(options, choice, kernels.with_settings(ranks=ranks), None)
 
 
 def _sizes_that_fit(options: Options, choice: Choice, kernels: Kernels) -> str:
