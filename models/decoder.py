@@ -60,6 +60,8 @@ class Decoder(Model):
 
     def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
         super().__init__(config, kernels, setup)
+        if type(self).forward is not Decoder.forward:
+            raise InputError(f"{type(self).__name__} overrides forward, which is never called: use embed and finish")
         self.inputs.append(TokenInput("input_embeds", (config.hidden_size,), kernels.dtype))
         self.logit_scale = 1.0
         self.logit_cap: float | None = None

@@ -1,4 +1,8 @@
-"""The size at which each attention group of a replica runs its plan, so that their collectives match."""
+"""Chooses the size at which each attention group runs its plan, so that the groups' collectives match.
+
+A step is *padded* if all groups run at the size of the longest, and *packed* if each runs only its own tokens. Only a
+padded step can replay a graph.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +16,9 @@ from tritium.engine.distributed.rank.two_batch_overlap import MIN_SPLIT_TOKENS
 # Padding costs arithmetic, and packing costs a step its graph and twice the bytes a token. A step is padded if that
 # adds no more than a third, or it stays this small.
 _SMALL_TOKENS = 64
-_SPLIT_TOKENS = 512  # or half a chunk. A shorter step gains more from its graph than from overlap
+# Two-batch overlap splits a step from this many tokens, or half a chunk. A shorter one gains more from its graph.
+_SPLIT_TOKENS = 512
+_MIN_OVERLAP_TOKENS = 32
 
 
 def agree(plans: Sequence[Plan | None], options: Options, chunk: int) -> list[Plan]:
@@ -22,7 +28,7 @@ def agree(plans: Sequence[Plan | None], options: Options, chunk: int) -> list[Pl
     drafts = {plan.draft for plan in busy_plans}
     has_prompts = any(not plan.draft and plan.tokens > len(plan.rows) for plan in busy_plans)
 
-    min_split_tokens = max(min(_SPLIT_TOKENS, chunk // 2), 32)
+    min_split_tokens = max(min(_SPLIT_TOKENS, chunk // 2), _MIN_OVERLAP_TOKENS)
     # All groups must split alike, and the drafts of a request are verified in one piece.
     can_split = options.enable_two_batch_overlap and has_prompts and drafts == {None}
     is_split = can_split and max_tokens >= min_split_tokens
