@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tritium.errors import InputError
+from tritium.kernels.attention.fp8_cache import FP8
 from tritium.kernels.attention.op import Layout, attention
 from tritium.kernels.runtime.language import cdiv
 
@@ -174,7 +175,7 @@ class FlashInferAttention(Planner):
 
     def __call__(
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
-        seq_lens: Tensor, uniform: bool, scale: float,
+        seq_lens: Tensor, uniform: bool, scale: float, fp8: bool = False,
     ) -> Tensor:  # fmt: skip
         if self.captured:
             out = self.wrapper.run(q, (k_cache, v_cache))
@@ -201,7 +202,8 @@ class FlashInferAttention(Planner):
         last_page_lens = pinned((requests.seq_lens - 1) % page_size + 1)
         pages = (indptr(requests.page_counts), kv_indices, last_page_lens)
         sizes = (layout.heads, kv_heads, head_dim, page_size)
-        settings = {"sm_scale": layout.scale, "q_data_type": cache.dtype, "kv_data_type": cache.dtype}
+        query_dtype = layout.query_dtype or cache.dtype
+        settings = {"sm_scale": layout.scale, "q_data_type": query_dtype, "kv_data_type": cache.dtype}
         if self.captured:
             self.wrapper.plan(*pages, *sizes, **settings)
         else:
@@ -213,7 +215,9 @@ class FlashInferAttention(Planner):
         Its backend is named, because from release 0.7 "auto" chooses one for each step, and would compile it there.
         """
         device = layout.k_cache.device
-        backend = "fa3" if is_hopper(device) and layout.k_cache.shape[3] in _FA3_HEAD_DIMS else "fa2"
+        # FlashAttention-3 reads an FP8 cache only with FP8 queries.
+        suits_fa3 = layout.k_cache.shape[3] in _FA3_HEAD_DIMS and layout.k_cache.dtype != FP8
+        backend = "fa3" if is_hopper(device) and suits_fa3 else "fa2"
         workspace = self.workspace.at_least(workspace_bytes(layout), device)
         wrapper = self.library.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=backend)
         plan_bytes = _DEFAULT_PLAN_BYTES + layout.heads * _FA3_PLAN_BYTES_PER_HEAD

@@ -36,6 +36,7 @@ class Layout(NamedTuple):
     key: Key | None = None
     heads: int = 0
     scale: float = 1.0
+    query_dtype: torch.dtype | None = None  # if it is not given, it is the cache's
 
 
 class Variant(NamedTuple):
@@ -225,6 +226,7 @@ def attention_sample(
         key=_key(*args),
         heads=heads,
         scale=scale,
+        query_dtype=q.dtype,
     )
     kind = f"shared {step_kind(query_lens)}" if shared else step_kind(query_lens)
     name = f"{kind} {num_requests}x{max(seq_lens)} {heads}/{kv_heads}x{head_dim} page {page_size}{variant}"

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from tritium.errors import InputError
 from tritium.kernels.attention.flashinfer_backend import Planner, Requests, indptr, is_hopper, pinned, unsupported
+from tritium.kernels.attention.fp8_cache import FP8
 from tritium.kernels.attention.op import Layout
 from tritium.kernels.mla.op import empty_outputs, latent_attention
+from tritium.kernels.runtime.registry import Key
+from tritium.kernels.runtime.target import Target
 
 _RANK = 512
 _ROPE = 64
@@ -43,12 +46,19 @@ def requests_within(requests: Requests, tokens: slice) -> Requests:
     return Requests(query_lens[kept], seq_lens[kept], requests.page_ids[kept], requests.page_size)
 
 
+def _serves(target: Target, key: Key) -> bool:
+    """Return whether FlashInfer has a kernel for this key. For an FP8 cache it has one only on sm_90, in bfloat16."""
+    if key.family.endswith(" fp8") and not (target.capability == 90 and key.family.startswith("bfloat16")):
+        return False
+    return f"x{_RANK + _ROPE}/{_RANK} " in key.family
+
+
 @latent_attention.implementation(
     "flashinfer",
     unsupported=unsupported,
     captures=("uniform",),
     external=True,
-    serves=lambda target, key: f"x{_RANK + _ROPE}/{_RANK} " in key.family,
+    serves=_serves,
 )
 class FlashInferLatentAttention(Planner):
     """Runs `latent_attention` with a wrapper for each decode bucket, and for each part of any other step."""
@@ -60,7 +70,7 @@ class FlashInferLatentAttention(Planner):
 
     def __call__(
         self, q: Tensor, cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor,
-        uniform: bool, scale: float, value_width: int, page_size: int,
+        uniform: bool, scale: float, value_width: int, page_size: int, fp8: bool = False,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         heads, width = q.shape[1:]
         sizes = (value_width, width - value_width)
@@ -71,6 +81,7 @@ class FlashInferLatentAttention(Planner):
         out, lse = empty_outputs(q, value_width)
         q_nope, q_pe = q.split(sizes, 2)
         ckv_cache, kpe_cache = cache.split(sizes, 2)
+        fp8_scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if fp8 else {}
         for tokens, wrapper in self.parts:
             wrapper.run(
                 q_nope=q_nope[tokens],
@@ -81,6 +92,7 @@ class FlashInferLatentAttention(Planner):
                 lse=lse[tokens],
                 return_lse=True,
                 return_lse_base_on_e=True,
+                **fp8_scales,
             )
         out = out[:, :heads].contiguous()
         lse = lse[:, :heads].contiguous()
@@ -95,6 +107,9 @@ class FlashInferLatentAttention(Planner):
 
     def plan(self, layout: Layout, requests: Requests) -> None:
         """Cut the step into parts that fit a plan, and plan each with its own wrapper."""
+        cache = layout.k_cache
+        if cache.dtype == FP8 and not (is_hopper(cache.device) and layout.query_dtype == torch.bfloat16):
+            raise InputError("FlashInfer reads latents with kv_cache_dtype='fp8' only on sm_90, and only in bfloat16")
         bucket = layout.padded_requests if self.captured else 0
         num_planned = int(requests.query_lens.sum())
         self.parts = []
@@ -120,7 +135,7 @@ class FlashInferLatentAttention(Planner):
             page_size=requests.page_size,
             causal=not self.captured,
             sm_scale=layout.scale,
-            q_data_type=layout.k_cache.dtype,
+            q_data_type=layout.query_dtype or layout.k_cache.dtype,
             kv_data_type=layout.k_cache.dtype,
         )
 

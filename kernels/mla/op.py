@@ -172,6 +172,7 @@ def latent_sample(
         key=_key(*args),
         heads=heads,
         scale=scale,
+        query_dtype=q.dtype,
     )
     sizes = f"{num_requests}x{max(seq_lens)} {heads}x{width}/{value_width}"
     return Sample(f"{step_kind(query_lens)} {sizes} page {page_size}{mask}", args, layout)

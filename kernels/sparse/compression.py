@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritium.kernels.attention.fp8_cache import as_bytes, narrow, to_fp8
 from tritium.kernels.attention.op import padded_requests
 from tritium.kernels.layers.norm import normalised
 from tritium.kernels.mla.rope import random_cos_sin
@@ -33,23 +34,24 @@ class Sizes(NamedTuple):
     page_size: int
     width: int  # of a raw row
     column: int  # where this compressor's part of a raw row starts
+    fp8: bool = False
 
     @staticmethod
     def of(
         positions: Tensor, slots: Tensor, entries: Tensor, raw: Tensor, page_ids: Tensor, rows: Tensor,
-        query_starts: Tensor, column: int, bias: Tensor, norm: Tensor, eps: float, angles: Tensor,
+        query_starts: Tensor, column: int, bias: Tensor, norm: Tensor, eps: float, angles: Tensor, fp8: bool = False,
     ) -> "Sizes":  # fmt: skip
         """Read the sizes from the op's arguments."""
         dim = len(norm)
         page_size, width = raw.shape[1:]
-        return Sizes(len(bias), bias.shape[1] // dim, dim, angles.shape[1], page_size, width, column)
+        return Sizes(len(bias), bias.shape[1] // dim, dim, angles.shape[1], page_size, width, column, fp8)
 
 
 def compression_sample(
     make: Inputs, query_lens: Sequence[int], seq_lens: Sequence[int], sizes: Sizes, padding: int = 0
 ) -> Sample:
     """Make requests on scattered pages. Pages that have left a request's window are replaced by one that holds NaN."""
-    ratio, groups, dim, rope, page_size, width, column = sizes
+    ratio, groups, dim, rope, page_size, width, column, fp8 = sizes
     num_requests = len(query_lens)
     first_pages = []
     page_counts = []
@@ -69,6 +71,8 @@ def compression_sample(
     raw = make.normal(len(pages), page_size, width)
     raw[nan_page] = torch.nan
     entries = make.normal(len(pages), cdiv(page_size, ratio), dim)
+    if fp8:
+        entries = to_fp8(entries)
 
     # Entries have pages of their own, so theirs are numbered in reverse.
     positions = make.ints(token_positions)
@@ -83,7 +87,8 @@ def compression_sample(
     bias = make.normal(ratio, groups * dim, dtype=torch.float32)
     norm = make.normal(dim)
     angles = random_cos_sin(make, max(seq_lens), rope)
-    args = (positions, slots, entries, raw, page_ids, rows, query_starts, column, bias, norm, 1e-6, angles)
+    args: tuple[Any, ...] = (positions, slots, entries, raw, page_ids, rows, query_starts, column, bias, norm, 1e-6)
+    args += (angles, True) if fp8 else (angles,)
     return Sample(f"{num_requests}x{max(seq_lens)} {_key(*args).family}", args)
 
 
@@ -92,25 +97,29 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield compression_sample(make, [1] * 64, range(500, 564), Sizes(4, 2, 512, 64, 16, 2560, 0))
         yield compression_sample(make, [1, 2000], [700, 3000], Sizes(4, 2, 128, 64, 16, 2560, 2048), 47)
         yield compression_sample(make, [1, 2000], [768, 3000], Sizes(128, 1, 512, 64, 16, 1024, 0), 47)
+        yield compression_sample(make, [1] * 64, range(500, 564), Sizes(4, 2, 512, 64, 16, 2560, 0, fp8=True))
     elif make.long:  # more requests than a program searches at a time
         yield compression_sample(make, [1] * 260, [5] * 250 + [8] * 10, Sizes(4, 2, 24, 8, 3, 104, 8), 1)
     else:
         yield compression_sample(make, [1, 9], [12, 9], Sizes(4, 2, 24, 8, 3, 104, 8), 1)
         yield compression_sample(make, [1, 1, 3], [5, 140, 71], Sizes(70, 1, 40, 16, 96, 80, 0))
+        yield compression_sample(make, [1, 9], [12, 9], Sizes(4, 2, 24, 8, 3, 104, 8, fp8=True), 1)
 
 
-def _key(positions: Tensor, slots: Tensor, entries: Tensor, *args: Any) -> Key:
-    sizes = Sizes.of(positions, slots, entries, *args)
-    family = f"{dtype_name(entries.dtype)} {sizes.groups}x{sizes.ratio}x{sizes.dim} page={sizes.page_size}"
-    return Key.of(family, len(positions))
+def _key(positions: Tensor, slots: Tensor, entries: Tensor, raw: Tensor, *args: Any) -> Key:
+    sizes = Sizes.of(positions, slots, entries, raw, *args)
+    family = f"{dtype_name(raw.dtype)} {sizes.groups}x{sizes.ratio}x{sizes.dim} page={sizes.page_size}"
+    return Key.of(f"{family} fp8" if sizes.fp8 else family, len(positions))
 
 
-def _cost(positions: Tensor, slots: Tensor, entries: Tensor, *args: Any) -> Cost:
+def _cost(positions: Tensor, slots: Tensor, entries: Tensor, raw: Tensor, *args: Any) -> Cost:
     """Count, for each new entry, a read of its values and scores and its own write."""
-    sizes = Sizes.of(positions, slots, entries, *args)
+    sizes = Sizes.of(positions, slots, entries, raw, *args)
     ends_group = (positions % sizes.ratio == sizes.ratio - 1) & (slots >= 0)
-    num_elements = int(ends_group.sum()) * sizes.dim * (2 * sizes.groups * sizes.ratio + 1)
-    return Cost(2 * positions.nbytes + num_elements * entries.element_size(), 3 * num_elements)
+    num_written = int(ends_group.sum()) * sizes.dim
+    num_read = num_written * 2 * sizes.groups * sizes.ratio
+    num_bytes = 2 * positions.nbytes + num_read * raw.element_size() + num_written * entries.element_size()
+    return Cost(num_bytes, 3 * (num_read + num_written))
 
 
 def _realize(
@@ -126,10 +135,18 @@ def _realize(
     return compression_sample(make, [num_tokens], [make.context + num_tokens], sizes)
 
 
-@op(samples=_samples, cost=_cost, mutates=("entries",), key=_key, realize=_realize, fake=lambda *_: None)
+@op(
+    samples=_samples,
+    cost=_cost,
+    mutates=("entries",),
+    key=_key,
+    realize=_realize,
+    fake=lambda *_: None,
+    optional=("fp8",),
+)
 def compress_rows(
     positions: Tensor, slots: Tensor, entries: Tensor, raw: Tensor, page_ids: Tensor, rows: Tensor,
-    query_starts: Tensor, column: int, bias: Tensor, norm: Tensor, eps: float, angles: Tensor,
+    query_starts: Tensor, column: int, bias: Tensor, norm: Tensor, eps: float, angles: Tensor, fp8: bool = False,
 ) -> None:  # fmt: skip
     """Write the entry of each token that ends a group, at its slot of entries [pages, cdiv(page_size, ratio), dim].
 
@@ -142,6 +159,7 @@ def compress_rows(
     the next group's entry, and the others in its own.
 
     The entry gets RMSNorm by norm [dim], and is rotated by its group's first token's row of angles [positions, rope].
+    `fp8` says that `entries` is float8_e4m3fn.
     """
     ratio, num_values = bias.shape
     dim = len(norm)
@@ -165,10 +183,10 @@ def compress_rows(
         scores = torch.cat([scores[:, :ratio, :dim], scores[:, ratio:, dim:]], 1)
         scores.masked_fill_(pooled_positions[..., None] < 0, -torch.inf)
     pooled = (scores.softmax(1) * values).sum(1)
-    pooled = normalised(pooled, norm.float(), eps).to(entries.dtype)
+    pooled = normalised(pooled, norm.float(), eps).to(raw.dtype)
     pooled = rope_tail(pooled, angles[pooled_positions[:, -ratio]])
     last_slots = slots[last_tokens]
-    entries[last_slots // page_size, last_slots % page_size // ratio] = pooled
+    entries[last_slots // page_size, last_slots % page_size // ratio] = to_fp8(pooled) if fp8 else pooled
 
 
 @jit("num_requests")
@@ -217,11 +235,11 @@ def _compress_rows(
     row_weights = tl.exp(running_max - tl.max(running_max, 0)[None, :])
     pooled = (tl.sum(acc * row_weights, 0) / tl.sum(running_sum * row_weights, 0))[None, :]
 
-    pooled = rms_norm_tile(pooled, norm, eps, DIM).to(entries.dtype.element_ty).to(tl.float32)
+    pooled = rms_norm_tile(pooled, norm, eps, DIM).to(raw.dtype.element_ty).to(tl.float32)
     group_start = (position + 1 - RATIO).to(tl.int64)
     pooled = rope_tail_tile(pooled, angles + group_start * ROPE, slot >= 0, DIM, ROPE, 1)
     entry = (slot // PAGE_SIZE).to(tl.int64) * ((PAGE_SIZE + RATIO - 1) // RATIO) + slot % PAGE_SIZE // RATIO
-    tl.store(entries + entry * DIM + offs_d, pooled.to(entries.dtype.element_ty), mask=offs_d < DIM)
+    tl.store(entries + entry * DIM + offs_d, narrow(pooled.to(raw.dtype.element_ty), entries), mask=offs_d < DIM)
 
 
 def _default(target: Target, *args: Any) -> Config:
@@ -239,9 +257,12 @@ _SPACE = Space(values=(8, 16), num_warps=(4, 8, 16))
 def _launch(
     positions: Tensor, slots: Tensor, entries: Tensor, raw: Tensor, page_ids: Tensor, rows: Tensor,
     query_starts: Tensor, column: int, bias: Tensor, norm: Tensor, eps: float, angles: Tensor, config: Config,
+    fp8: bool = False,
 ) -> None:  # fmt: skip
     """Run `compress_rows` in Triton."""
     sizes = Sizes.of(positions, slots, entries, raw, page_ids, rows, query_starts, column, bias, norm, eps, angles)
+    if fp8:
+        entries = as_bytes(entries)
     tile_size = 32 * config["num_warps"] * config["values"]
     block_d = next_power_of_2(sizes.dim)
     block_r = min(max(tile_size // block_d, 1), next_power_of_2(sizes.groups * sizes.ratio))

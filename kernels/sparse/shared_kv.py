@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritium.kernels.attention.fp8_cache import as_bytes, narrow, to_fp8
 from tritium.kernels.layers.norm import normalised
 from tritium.kernels.mla.rope import random_cos_sin
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
@@ -73,15 +74,17 @@ class _StoreSizes(NamedTuple):
     rope: int
     raw_width: int  # 0 without a raw cache
     width: int  # of the projection
+    fp8: bool = False
 
     @staticmethod
     def of(
         projected: Tensor, q_norm: Tensor, kv_norm: Tensor, eps: float, cos_sin: Tensor, slots: Tensor, cache: Tensor,
-        raw_slots: Tensor | None, raw_cache: Tensor | None,
+        raw_slots: Tensor | None, raw_cache: Tensor | None, fp8: bool = False,
     ) -> "_StoreSizes":  # fmt: skip
         """Read the sizes from the op's arguments."""
         raw_width = 0 if raw_cache is None else raw_cache.shape[2]
-        return _StoreSizes(len(projected), len(q_norm), len(kv_norm), cos_sin.shape[1], raw_width, projected.shape[1])
+        num_tokens, width = projected.shape
+        return _StoreSizes(num_tokens, len(q_norm), len(kv_norm), cos_sin.shape[1], raw_width, width, fp8)
 
 
 def _store_sample(make: Inputs, sizes: _StoreSizes) -> Sample:
@@ -90,7 +93,7 @@ def _store_sample(make: Inputs, sizes: _StoreSizes) -> Sample:
     projected = make.normal(sizes.num_tokens, sizes.width)
     # Padding may or may not be written to the spare page. With zeros on both sides, that makes no difference.
     projected[3::16] = 0
-    slots_and_caches: list[Tensor | None] = []
+    slots_and_caches: list[Any] = []
     for row_width in sizes.dim, sizes.raw_width:
         slots = make.shuffled(4 * num_pages - 4)[: sizes.num_tokens]
         cache = make.normal(num_pages, 4, row_width)
@@ -100,23 +103,29 @@ def _store_sample(make: Inputs, sizes: _StoreSizes) -> Sample:
     q_norm = make.normal(sizes.q_rank)
     kv_norm = make.normal(sizes.dim)
     cos_sin = random_cos_sin(make, sizes.num_tokens, sizes.rope)
-    args = (projected, q_norm, kv_norm, 1e-6, cos_sin, *slots_and_caches)
-    return Sample(f"{sizes.num_tokens}x{sizes.q_rank}+{sizes.dim}+{sizes.raw_width}", args)
+    slots, cache, raw_slots, raw_cache = slots_and_caches
+    leading_args = (projected, q_norm, kv_norm, 1e-6, cos_sin, slots)
+    name = f"{sizes.num_tokens}x{sizes.q_rank}+{sizes.dim}+{sizes.raw_width}"
+    if sizes.fp8:
+        return Sample(f"{name} fp8", (*leading_args, to_fp8(cache), raw_slots, raw_cache, True))
+    return Sample(name, (*leading_args, cache, raw_slots, raw_cache))
 
 
 def _store_samples(make: Inputs) -> Iterator[Sample]:
     if make.full_size:
         yield _store_sample(make, _StoreSizes(1, 1024, 512, 64, raw_width=2560, width=4160))
         yield _store_sample(make, _StoreSizes(2048, 1536, 512, 64, raw_width=0, width=2048))
+        yield _store_sample(make, _StoreSizes(64, 1024, 512, 64, raw_width=2560, width=4160, fp8=True))
     else:
         yield _store_sample(make, _StoreSizes(1, 16, 16, 16, raw_width=0, width=32))
         yield _store_sample(make, _StoreSizes(6, 20, 24, 8, raw_width=80, width=127))
+        yield _store_sample(make, _StoreSizes(6, 20, 24, 8, raw_width=80, width=127, fp8=True))
 
 
 def _store_key(projected: Tensor, *args: Any) -> Key:
     sizes = _StoreSizes.of(projected, *args)
     family = f"{dtype_name(projected.dtype)} {sizes.q_rank}+{sizes.dim}/{sizes.rope}+{sizes.raw_width}"
-    return Key.of(family, sizes.num_tokens)
+    return Key.of(f"{family} fp8" if sizes.fp8 else family, sizes.num_tokens)
 
 
 @op(
@@ -125,10 +134,11 @@ def _store_key(projected: Tensor, *args: Any) -> Key:
     mutates=("cache", "raw_cache"),
     key=_store_key,
     realize=lambda make, *args: _store_sample(make, _StoreSizes.of(*args)),
+    optional=("fp8",),
 )
 def store_shared_rows(
     projected: Tensor, q_norm: Tensor, kv_norm: Tensor, eps: float, cos_sin: Tensor, slots: Tensor, cache: Tensor,
-    raw_slots: Tensor | None, raw_cache: Tensor | None,
+    raw_slots: Tensor | None, raw_cache: Tensor | None, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
     """Split projected [tokens, width] into its three parts, cache the last two, and return the first.
 
@@ -137,12 +147,13 @@ def store_shared_rows(
        cache [pages, page_size, dim].
     3. The compressor's raw row, if there is a raw_cache [pages, page_size, raw_width], goes unchanged to `raw_slots`.
 
-    Further columns are not read. Padding is as in `rotary_cache`.
+    Further columns are not read. Padding is as in `rotary_cache`. `fp8` says that `cache` is float8_e4m3fn.
     """
     q_rank = len(q_norm)
     dim = len(kv_norm)
     shared_rows = normalised(projected[:, q_rank : q_rank + dim], kv_norm.float(), eps)
-    cache.view(-1, dim).index_put_((slots,), rope_tail(shared_rows, cos_sin))
+    shared_rows = rope_tail(shared_rows, cos_sin)
+    cache.view(-1, dim).index_put_((slots,), to_fp8(shared_rows) if fp8 else shared_rows)
     if raw_slots is not None and raw_cache is not None:
         raw_rows = projected.narrow(1, q_rank + dim, raw_cache.shape[2])
         raw_cache.flatten(0, 1).index_put_((raw_slots,), raw_rows)
@@ -175,7 +186,7 @@ def _store_shared_rows(
         row = tl.load(source + RANK + offs_d, mask=token_mask & (offs_d < DIM), other=0.0).to(tl.float32)
         row = rms_norm_tile(row, kv_norm, eps, DIM).to(dtype).to(tl.float32)
         row = rope_tail_tile(row, cos_sin + tokens * ROPE, token_mask, DIM, ROPE, 1)
-        tl.store(cache + slot * DIM + offs_d, row.to(dtype), mask=(slot >= 0) & (offs_d < DIM))
+        tl.store(cache + slot * DIM + offs_d, narrow(row.to(dtype), cache), mask=(slot >= 0) & (offs_d < DIM))
     elif raw_cache is not None:
         offs_raw = (tl.program_id(1) - 2) * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
         raw_slot = tl.load(raw_slots + tokens, mask=token_mask, other=-1).to(tl.int64)
@@ -186,10 +197,12 @@ def _store_shared_rows(
 @store_shared_rows.implementation("triton", space=_SPACE)
 def _launch_store(
     projected: Tensor, q_norm: Tensor, kv_norm: Tensor, eps: float, cos_sin: Tensor, slots: Tensor, cache: Tensor,
-    raw_slots: Tensor | None, raw_cache: Tensor | None, config: Config,
+    raw_slots: Tensor | None, raw_cache: Tensor | None, config: Config, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
     """Run `store_shared_rows` in Triton."""
     sizes = _StoreSizes.of(projected, q_norm, kv_norm, eps, cos_sin, slots, cache, raw_slots, raw_cache)
+    if fp8:
+        cache = as_bytes(cache)
     latent = projected.new_empty(sizes.num_tokens, sizes.q_rank)
     block_r = next_power_of_2(max(sizes.q_rank, sizes.dim, min(sizes.raw_width, 1024)))
     block_t = max(config["BLOCK"] // block_r, 1)

@@ -60,7 +60,7 @@ class KeysAndValues(CacheGroup):
 
     def layout(self, whole: Layout, tokens: int, hint: Any) -> Layout:
         key = attention_key(self.dtype, tokens, self.heads, whole.k_cache, whole.uniform, self.variant)
-        return whole._replace(key=key, heads=self.heads, scale=self.scale)
+        return whole._replace(key=key, heads=self.heads, scale=self.scale, query_dtype=self.dtype)
 
     def movable(self, cache: Pools) -> Iterator[Pools]:
         yield tuple(pool.flatten(2).view(self.dtype)[:, :, None] for pool in cache) if self.variant.fp8 else cache

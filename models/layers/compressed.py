@@ -12,8 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tritium.compatibility import Feature, check_compatible
 from tritium.errors import InputError
+from tritium.kernels.attention.fp8_cache import FP8
 from tritium.kernels.attention.merge_states import merge_attention
 from tritium.kernels.mla.head_linear import head_linear
 from tritium.kernels.mla.op import latent_attention
@@ -22,7 +22,7 @@ from tritium.kernels.runtime.language import cdiv
 from tritium.kernels.runtime.registry import Cost
 from tritium.kernels.sparse.compression import compress_rows
 from tritium.kernels.sparse.shared_kv import store_shared_rows, turn_heads, turn_heads_back
-from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools
+from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools, check_fp8
 from tritium.models.layers.indexer import Selector
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.norm import RMSNorm
@@ -38,6 +38,7 @@ class RecentRows(CacheGroup):
     width: int
     tokens: int
     heads: int = 0
+    fp8: bool = False  # never for raw rows
     takes_trees: ClassVar[bool] = False
 
     @property
@@ -45,7 +46,7 @@ class RecentRows(CacheGroup):
         return self.tokens
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
-        return (Pool((page_size, self.width), dtype),)
+        return (Pool((page_size, self.width), FP8 if self.fp8 else dtype),)
 
     def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
         return Cost(
@@ -67,18 +68,23 @@ class Entries(CacheGroup):
     ratio: int
     heads: int
     indexing: Indexing | None
+    fp8: bool  # for the entries; an indexer's keys keep their dtype
     takes_trees: ClassVar[bool] = False
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
-        widths = (self.width, self.indexing.dim) if self.indexing else (self.width,)
-        return tuple(Pool((cdiv(page_size, self.ratio), width), dtype) for width in widths)
+        entries_per_page = cdiv(page_size, self.ratio)
+        entries = Pool((entries_per_page, self.width), FP8 if self.fp8 else dtype)
+        if self.indexing is None:
+            return (entries,)
+        return entries, Pool((entries_per_page, self.indexing.dim), dtype)
 
     def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
         keys, pairs = keys // self.ratio, pairs // self.ratio
         heads, dim, count = self.indexing or (0, 0, pairs)
         read, attended = min(keys, tokens * count), min(pairs, tokens * count)
         flops = 4 * attended * self.heads * self.width + 2 * pairs * heads * dim
-        return Cost((read * self.width + keys * dim) * dtype.itemsize, flops)
+        entry_bytes = self.width * (FP8 if self.fp8 else dtype).itemsize
+        return Cost(read * entry_bytes + keys * dim * dtype.itemsize, flops)
 
 
 class _Pooling(nn.Module):
@@ -108,14 +114,16 @@ class Compressor(_Pooling):
         owners = {"compressor": self} | ({"compressor.indexer": self.indexer} if self.indexer else {})
         self.parts = {f"{name}.{part}_proj": each.width for name, each in owners.items() for part in ("kv", "gate")}
         self.raw = _Cache(RecentRows(sum(self.parts.values()), ratio * (1 + bool(indexing))))
-        self.entries, self.compress = _Cache(entries), kernels.bind(compress_rows)
+        self.entries = _Cache(entries)
+        self.compress = kernels.bind(compress_rows, needs=("fp8",) if entries.fp8 else ())
 
     def add_entries(self, raw: Context, raw_cache: Tensor, slots: Tensor, pools: Pools, angles: Any) -> None:
         for each, column, pool in zip((self, self.indexer), (0, 2 * self.width), pools, strict=False):
             assert each is not None
             weights = each.position_bias, each.kv_norm.weight, each.kv_norm.eps, angles
+            fp8 = pool.dtype == FP8
             self.compress(
-                raw.positions, slots, pool, raw_cache, raw.page_ids, raw.rows, raw.query_starts, column, *weights
+                raw.positions, slots, pool, raw_cache, raw.page_ids, raw.rows, raw.query_starts, column, *weights, fp8
             )
 
 
@@ -147,16 +155,16 @@ class CompressedAttention(CachedLayer):
         self, config: Any, kernels: Kernels, rotary: Rotary, *, ratio: int | None = None, selects: bool = False
     ) -> None:
         super().__init__()
-        if kernels.fp8_cache:
-            check_compatible([Feature.FP8_CACHE, Feature.COMPRESSED_ATTENTION])
+        check_fp8(kernels, config.head_dim)
+        fp8 = kernels.fp8_cache
         hidden, dim, self.ranks = config.hidden_size, config.head_dim, kernels.ranks.attention
         indexing = Indexing(config.index_n_heads, config.index_head_dim, config.index_topk) if selects else None
         self.rotary = rotary.of(config, dim)
         _check(config, self.rotary.dim, ratio, indexing)
         self.heads = own = Share.of(self.ranks, config.num_attention_heads, "attention heads")
         groups = Share.of(self.ranks, config.o_groups, "groups of heads (o_groups)", replicates=True)
-        self.group = RecentRows(dim, config.sliding_window, own.size)
-        self.compressor = Compressor(config, kernels, Entries(dim, ratio, own.size, indexing)) if ratio else None
+        self.group = RecentRows(dim, config.sliding_window, own.size, fp8)
+        self.compressor = Compressor(config, kernels, Entries(dim, ratio, own.size, indexing, fp8)) if ratio else None
 
         # All that reads the input is one product, and so is all that reads the queries' latent.
         first = {"q_a_proj": config.q_lora_rank, "kv_proj": dim} | (self.compressor.parts if self.compressor else {})
@@ -171,9 +179,10 @@ class CompressedAttention(CachedLayer):
         self.o_a_proj = _GroupedLinear(kernels, own.times(dim), groups, config.o_lora_rank)
         self.o_b_proj = Linear(kernels, groups.times(config.o_lora_rank), hidden)
 
-        ops = store_shared_rows, turn_heads, turn_heads_back, merge_attention
-        self.store, self.turn, self.turn_back, self.merge = map(kernels.bind, ops)
-        self.attend = kernels.bind(latent_attention, needs=("window", "ratio", "selected", "sinks"))
+        needs_fp8 = ("fp8",) if fp8 else ()
+        self.store = kernels.bind(store_shared_rows, needs=needs_fp8)
+        self.turn, self.turn_back, self.merge = map(kernels.bind, (turn_heads, turn_heads_back, merge_attention))
+        self.attend = kernels.bind(latent_attention, needs=("window", "ratio", "selected", "sinks", *needs_fp8))
 
     def slots(self, name: str) -> Iterator[Slot]:
         yield Slot(f"{name}.sinks", self.sinks, (self.heads.whole,), region=(self.heads.stored,))
@@ -184,11 +193,12 @@ class CompressedAttention(CachedLayer):
         (page_size, dim), eps = rows.shape[1:], self.kv_norm.eps
         projected, norms = self.in_proj(x), (self.q_a_norm.weight, self.kv_norm.weight, eps)
         raw_slots = context.others[0].slots if self.compressor else None
-        queries = self.q_proj(self.store(projected, *norms, context.cos_sin, context.slots, rows, raw_slots, raw))
+        fp8 = self.group.fp8
+        queries = self.q_proj(self.store(projected, *norms, context.cos_sin, context.slots, rows, raw_slots, raw, fp8))
         q = self.turn(queries[:, : self.heads.size * dim].unflatten(1, (-1, dim)), context.cos_sin, eps)
 
         sizes = dim**-0.5, dim, page_size
-        out, lse = self.attend(q, rows, *context[2:7], *sizes, self.group.window, 1, None, None, self.sinks)
+        out, lse = self.attend(q, rows, *context[2:7], *sizes, self.group.window, 1, None, None, self.sinks, fp8)
         if (compressor := self.compressor) is not None:
             (near, far), group, selected = context.others, compressor.entries.group, None
             compressor.add_entries(near, raw, far.slots, entries, self.angles)
@@ -198,7 +208,8 @@ class CompressedAttention(CachedLayer):
                 selected = compressor.selector(
                     self.turn(asking, context.cos_sin, None), weights, entries[1], far, page_size
                 )
-            out, _ = self.merge(out, lse, *self.attend(q, entries[0], *far[2:7], *sizes, 0, group.ratio, selected))
+            on_entries = self.attend(q, entries[0], *far[2:7], *sizes, 0, group.ratio, selected, None, None, fp8)
+            out, _ = self.merge(out, lse, *on_entries)
         self.turn_back(out, context.cos_sin)
         return self.ranks.all_reduce(self.o_b_proj(self.o_a_proj(out.flatten(1))))
 

@@ -83,7 +83,7 @@ class Latents(CacheGroup):
             tokens = max(hint.start, _FEWEST_TOKENS)
         pool, mask = whole.k_cache, Mask(fp8=self.fp8)
         key = latent_key(self.dtype, tokens, self.heads, pool, whole.uniform, self.rank, pool.shape[1], mask)
-        return whole._replace(key=key, heads=self.heads, scale=self.scale)
+        return whole._replace(key=key, heads=self.heads, scale=self.scale, query_dtype=self.dtype)
 
     def expands(self, kernels: Kernels) -> bool:
         """The two forms round differently, so deterministic inference keeps to one."""

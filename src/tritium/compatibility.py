@@ -47,7 +47,6 @@ class Feature(Enum):
     BIDIRECTIONAL = "tokens that attend to later ones"
     RECURRENT = "recurrent layers"
     SPARSE_ATTENTION = "sparse or compressed attention"
-    COMPRESSED_ATTENTION = "compressed attention"
     COMPRESSED_CACHE = "a cache that pools tokens"
     MLA_ON_CPU = "latent attention on a CPU"
     HYPER_CONNECTIONS_ON_CPU = "hyper-connections on a CPU"
@@ -105,8 +104,6 @@ REFUSED_PAIRS = [
     RefusedPair(
         F.KV_CANARY, F.COMPRESSED_CACHE, "the canary tags a slot for each token, and an entry stands for several"
     ),
-    RefusedPair(F.FP8_CACHE, F.FLASHINFER, _NOT_WIRED),
-    RefusedPair(F.FP8_CACHE, F.COMPRESSED_ATTENTION, _NOT_WIRED),
     RefusedPair(
         F.TWO_BATCH_OVERLAP, F.FLASHINFER, "FlashInfer plans a whole step on the host, and it is cut on the device"
     ),

@@ -14,10 +14,10 @@ from support.latent import save_deepseek
 from tritium import InputError
 from tritium.compiler.graphs import capturer
 from tritium.kernels.attention import flashinfer_backend as attention_flashinfer
-from tritium.kernels.attention.op import Layout, attention, attention_sample
+from tritium.kernels.attention.op import Layout, Variant, attention, attention_sample
 from tritium.kernels.catalog import ops
 from tritium.kernels.mla import flashinfer_backend as latent_flashinfer
-from tritium.kernels.mla.op import latent_attention, latent_sample
+from tritium.kernels.mla.op import Mask, latent_attention, latent_sample
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.language import cdiv
 from tritium.kernels.runtime.registry import Inputs
@@ -115,6 +115,25 @@ def test_a_step_gives_the_reference_without_a_sync(case, step):
     with no_syncs():
         got = bound_call(binding, on_device)()
     assert_reference(op, got, sample)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(("case", "variant"), [("paged", Variant(fp8=True)), ("mla", Mask(fp8=True))], ids=str)
+def test_an_fp8_cache_gives_the_reference(case, variant, step):
+    if case == "mla" and not attention_flashinfer.is_hopper(CUDA):
+        pytest.skip("FlashInfer reads FP8 latents only on sm_90")
+    op, sampler, shape = CASES[case]
+    sample = sampler(Inputs(torch.device("cpu"), torch.bfloat16, full_size=False), *STEPS[step], shape, 2, variant)
+    got = bound_call(bind(op), to_device(sample))()
+    tolerance = op.tolerances[torch.bfloat16]
+    torch.testing.assert_close(got, op(*sample.args), atol=tolerance, rtol=tolerance, check_device=False)
+
+
+def test_fp8_latents_in_float16_are_refused():
+    make = Inputs(torch.device("cpu"), torch.float16, full_size=False)
+    sample = latent_sample(make, [1], [9], (2, 576, 512, 4), mask=Mask(fp8=True))
+    with pytest.raises(InputError, match="only in bfloat16"):
+        latent_flashinfer.FlashInferLatentAttention().prepare(to_device(sample).layout)
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -225,6 +244,22 @@ def test_an_engine_plans_each_step_from_the_hosts_tables(llama, graphs, num_wrap
     assert stats["kernels"]["attention"] == "flashinfer"
     assert (stats["graph_replays"] > 0) == graphs
     assert len(bench.planner(attention).wrappers) == num_wrappers
+
+
+@pytest.mark.slow
+def test_an_engine_with_an_fp8_cache_answers_as_with_the_triton_kernel(llama):
+    """In float16 many keys lie near a tie of FP8, so transformers in float32 is no oracle for their rounding."""
+    prompts = [prompt_of(21), prompt_of(4, 1)]
+    logprobs = {}
+    for backend in "flashinfer", "triton":
+        options = {"attention_backend": backend, "chunked_prefill_size": 16, "cuda_graph_max_bs": 2}
+        bench = CudaBench(llama, kv_cache_dtype="fp8", max_total_tokens=64, **options)
+        results = bench.run(prompts, fixed(3))
+        stats = bench.core.stats()
+        assert stats["kernels"]["attention"] == backend
+        assert stats["graph_replays"] > 0
+        logprobs[backend] = [[entry[0] for entry in result["meta_info"]["output_token_logprobs"]] for result in results]
+    torch.testing.assert_close(logprobs["flashinfer"], logprobs["triton"], atol=LOGPROB_TOLERANCE, rtol=0)
 
 
 def test_each_part_of_a_split_prefill_is_planned_again(llama):

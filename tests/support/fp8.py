@@ -1,5 +1,6 @@
 """transformers, with keys and values rounded to 8 bits as they enter its cache."""
 
+from contextlib import ExitStack
 from itertools import islice
 from unittest.mock import patch
 
@@ -30,9 +31,17 @@ def _logprobs(model, inputs, flipped):
         calls.append(x)
         return own.view(x.shape)
 
-    with patch.object(
-        Cache, "update", lambda self, k, v, *args, **more: update(self, stored(k), stored(v), *args, **more)
-    ):
+    def rounding_update(cache, k, v, *args, **more):
+        return update(cache, stored(k), stored(v), *args, **more)
+
+    def round_entries(compressor, args, output):
+        """DeepSeek V4's compressed entries do not pass through `Cache.update`."""
+        return (stored(output[0]), *output[1:])
+
+    with patch.object(Cache, "update", rounding_update), ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith("self_attn.compressor"):
+                hooks.enter_context(module.register_forward_hook(round_entries))
         return model(**inputs, use_cache=True).logits[0].log_softmax(-1), ties
 
 

@@ -79,6 +79,15 @@ def test_a_hybrid_keeps_its_states_as_they_are(tmp_path, family, changes):
     assert_answers(save_hybrid(tmp_path, family, **changes), chunked_prefill_size=16)
 
 
+@pytest.mark.parametrize(
+    ("backend", "prompts"),
+    [("auto", PROMPTS), pytest.param("triton", [prompt_of(19)], marks=pytest.mark.slow)],
+    ids=["auto", "triton"],
+)
+def test_compressed_attention_rounds_its_window_and_its_entries(tmp_path, backend, prompts):
+    assert_answers(save_v4(tmp_path), 3, prompts, kernel_backend=backend, chunked_prefill_size=16)
+
+
 def test_an_encoder_decoder_rounds_both_its_caches(tmp_path):
     path, file = save_family(tmp_path, "T5"), tmp_path / "model.safetensors"
     weights = {name: each * (8 if name.endswith("ttention.o.weight") else 1) for name, each in load_file(file).items()}
@@ -142,12 +151,7 @@ def test_on_a_gpu_it_halves_a_page_and_has_tuning_keys_of_its_own(request, model
         assert task.binding.op.key(*task.case.sample(torch.device("cpu")).args) == task.case.key
 
 
-def test_what_cannot_have_it_is_refused(tiny, tmp_path):
-    odd = save_tiny(tmp_path / "odd", head_dim=6, num_key_value_heads=1)
-    for path, options, reason in [
-        (save_v4(tmp_path / "v4"), {}, "compressed attention"),
-        (tiny, {"attention_backend": "flashinfer"}, "flashinfer"),
-        (odd, {}, "multiple of 4"),
-    ]:
-        with pytest.raises(InputError, match=f"kv_cache_dtype='fp8' .*{reason}"):
-            tritium.Engine(path, **SMALL, **FP8, **options)
+def test_rows_that_are_no_multiple_of_4_are_refused(tmp_path):
+    odd = save_tiny(tmp_path, head_dim=6, num_key_value_heads=1)
+    with pytest.raises(InputError, match="kv_cache_dtype='fp8' needs a multiple of 4"):
+        tritium.Engine(odd, **SMALL, **FP8)
