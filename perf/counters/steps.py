@@ -16,9 +16,9 @@ from tritium.compiler.regional import CompiledLayers
 from tritium.engine.builder import build_core
 from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.core.job import Job
+from tritium.engine.replica_workers import LocalWorker, ReplicaWorker
 from tritium.engine.worker.startup import choose_buckets
 from tritium.engine.worker.warm_up import WarmUp
-from tritium.engine.workers import LocalWorker, ReplicaWorker
 from tritium.errors import InputError
 from tritium.kernels.runtime.language import cdiv
 from tritium.kernels.runtime.launch import Launch

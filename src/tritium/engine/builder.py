@@ -32,11 +32,11 @@ from tritium.engine.distributed.launch import start_ranks
 from tritium.engine.kv_transfer.prefetch import Prefetcher
 from tritium.engine.kv_transfer.stage import PageStage
 from tritium.engine.kv_transfer.tiers import CacheTiers
+from tritium.engine.replica_workers import ReplicaWorker, Workers, start_local_worker
 from tritium.engine.stats import summarize
 from tritium.engine.weight_update.updater import Updater
 from tritium.engine.worker.interface import StepRunner
 from tritium.engine.worker.speculative.decoding import draft_policy_for
-from tritium.engine.workers import ReplicaWorker, Workers, start_local_worker
 from tritium.models.choice import Choice
 
 if TYPE_CHECKING:  # it needs aiohttp, which only a disaggregated engine imports
@@ -103,7 +103,7 @@ def build_core(options: Options, workers: Workers) -> EngineCore:
     """Build a replica for each of the workers' runners, and a core over them. The core closes the workers."""
     all_movers = [worker.page_movers for group in workers.groups for worker in group.workers if worker.page_movers]
     with ExitStack() as resources, ExitStack() as on_failure:
-        resources.callback(workers.close)
+        resources.push(lambda _type, error, _traceback: workers.close(error))
         for movers in all_movers:
             on_failure.callback(movers.close)  # otherwise its stage closes it
         exchange = _open_exchange(options) if all_movers else None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tritium.engine.workers import Workers
+from tritium.engine.replica_workers import Workers
 
 
 def summarize(replica_counters: list[dict[str, Any]], workers: Workers, bootstrap_port: int | None) -> dict[str, Any]:

@@ -20,8 +20,8 @@ from tritium.errors import EngineError
 _NAP_SECONDS = 0.002  # the longest wait while nothing can run; calls are served between two naps
 
 
-class Workers(Protocol):
-    """What the core needs of the devices or ranks as a whole. Each replica's runner executes its steps."""
+class WorkerSignals(Protocol):
+    """How the devices or ranks, and the threads of the stages, get the attention of the core."""
 
     wakeup: threading.Event  # set by any thread that has finished something the core may be waiting for
     lost: Future[None]  # fails once the engine cannot go on; any thread may fail it
@@ -45,7 +45,7 @@ class EngineCore:
     def __init__(
         self,
         groups: Sequence[LockstepGroup],
-        workers: Workers,
+        workers: WorkerSignals,
         job_table: JobTable,
         step_log: StepLog,
         route: Callable[[Request], Replica],

@@ -7,11 +7,9 @@ from tritium.batch.cache.tiers.store import Store
 from tritium.engine.config.options import Options
 from tritium.engine.kv_transfer.identity import namespace
 from tritium.engine.kv_transfer.settings import host_pages, open_storage
-from tritium.engine.kv_transfer.transfers import Transfers, page_words
+from tritium.engine.kv_transfer.transfers import Transfers, host_page_bytes
 from tritium.engine.worker.kv_canary import CanaryTags
 from tritium.engine.worker.runner import Runner
-
-_WORD_BYTES = 4
 
 
 class PageMovers(NamedTuple):
@@ -36,7 +34,7 @@ def open_movers(
     if canary:
         layers += canary.layers
     device_pages = num_pages[: runner.limits.own_groups]  # an encoder's keys and values stay on the device
-    page_bytes = [_WORD_BYTES * page_words(layers, group) for group in range(len(device_pages))]
+    page_bytes = [host_page_bytes(layers, group) for group in range(len(device_pages))]
     # A page id means the same on every rank, so all take the size of the smallest pool.
     num_host_pages = runner.kernels.ranks.least(host_pages(options, device_pages, page_bytes))
     transfers = Transfers(runner, layers, num_host_pages)

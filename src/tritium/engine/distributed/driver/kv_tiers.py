@@ -26,7 +26,7 @@ from tritium.engine.distributed.commands import (
     UseStoragePages,
 )
 from tritium.engine.distributed.driver.remote_runner import RemoteRunner
-from tritium.engine.kv_transfer.transfers import Transfers
+from tritium.engine.kv_transfer.transfers import StartedMoves, Transfers
 
 _SHARD_SIZE = np.dtype("<u8")
 
@@ -61,7 +61,7 @@ class RemoteTransfers(Transfers):
         for moves, page_bytes in zip(batch, self.page_bytes, strict=True):
             self.counts.update(bytes_written=len(moves.saves) * page_bytes, bytes_read=len(moves.loads) * page_bytes)
         answers = self.workers.ask(self.ranks, MovePages(batch))
-        self.in_flight.append((batch, _AllAnswered(answers)))
+        self.in_flight.append(StartedMoves(batch, _AllAnswered(answers)))
         self.started += 1
 
     def export_page(self, namespace: bytes, page: Page) -> bytes:

@@ -24,10 +24,10 @@ from tritium.engine.distributed.driver.weight_updates import on_every_rank
 from tritium.engine.distributed.driver.worker_pool import WorkerPool
 from tritium.engine.distributed.plans import feature_name
 from tritium.engine.kv_transfer.movers import PageMovers
+from tritium.engine.replica_workers import ReplicaWorker, WorkerGroup
 from tritium.engine.weight_update.commands import UpdateCommand
 from tritium.engine.worker.kv_canary import CanaryCheck, CanaryFault
 from tritium.engine.worker.models import Models
-from tritium.engine.workers import ReplicaWorker, WorkerGroup
 from tritium.kernels.runtime.dispatch import Kernels
 
 _SUMMED_STATS = ("weight_bytes", "pool_bytes", "compiles_after_start", "experts_moved")
@@ -116,8 +116,9 @@ class RankWorkers:
         }
         return stats
 
-    def close(self) -> None:
-        self.end_ranks()
+    def close(self, error: BaseException | None = None) -> None:
+        self.pool.close(error)
+        self.end_ranks.detach()
 
 
 def _replica_worker(options: Options, runner: RemoteRunner, ready: Sequence[Ready]) -> ReplicaWorker:

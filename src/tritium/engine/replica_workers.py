@@ -56,8 +56,8 @@ class Workers(Protocol):
     def stats(self) -> dict[str, Any]:
         """Return the devices' part of `Engine.stats`."""
 
-    def close(self) -> None:
-        """Free the devices, or end the ranks."""
+    def close(self, error: BaseException | None = None) -> None:
+        """Free the devices, or end the ranks. Other machines are told of the `error` that ends the engine, if any."""
 
 
 class LocalWorker:
@@ -82,7 +82,7 @@ class LocalWorker:
         assert isinstance(worker.runner, Runner)
         return worker.runner.stats(worker.num_pages)
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         """Let go of the device's memory, which an `Updater` that outlives the core would otherwise keep."""
         if self.update_worker:
             self.update_worker.close()
