@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.expert_exchange import SpreadExperts
+from tritium.models.layers.expert_exchange import ExpertParallelExchange
 from tritium.models.layers.experts import Experts
 from tritium.models.layers.moe import MoE
 from tritium.models.model import Model
@@ -118,6 +118,6 @@ class ExpertBalancer:
         return len(arriving) if rank_in_block == 0 else 0
 
 
-def _exchange_of(experts: Experts) -> SpreadExperts:
-    assert isinstance(experts.exchange, SpreadExperts)  # `enable_eplb` needs several blocks
+def _exchange_of(experts: Experts) -> ExpertParallelExchange:
+    assert isinstance(experts.exchange, ExpertParallelExchange)  # `enable_eplb` needs several blocks
     return experts.exchange
