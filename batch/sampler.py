@@ -1,4 +1,7 @@
-"""The sampler of a group of ranks. The first rank's sample is the sample, so rounding cannot set them apart."""
+"""Sampling under tensor parallelism: the first rank samples, and the others take its tokens.
+
+Ranks could round their logits differently, and would then go on with different sequences.
+"""
 
 from collections.abc import Callable
 
@@ -11,16 +14,24 @@ from tritium.kernels.sampling.op import sample
 
 
 def bind_sampler(kernels: Kernels) -> Callable[..., Tensor]:
-    """It is called as `sample` is. Only the first rank keeps the penalties' counts."""
-    if (group := kernels.ranks.attention).size == 1:
+    """Return this rank's sampler, which is called as the op `sample` is. Only the first rank keeps penalty counts."""
+    group = kernels.ranks.attention
+    if group.size == 1:
         return kernels.bind(sample)
+
     if group.rank == 0:
-        draw = kernels.bind(sample)
-        return lambda *args: group.broadcast(draw(*args))
+        sample_here = kernels.bind(sample)
+
+        def sample_and_broadcast(*args: Tensor) -> Tensor:
+            return group.broadcast(sample_here(*args))
+
+        return sample_and_broadcast
+
     append = kernels.bind(append_tokens)
 
-    def follow(logits: Tensor, rows: Tensor, lengths: Tensor, tokens: Tensor, *_: Tensor) -> Tensor:
-        append(sampled := group.broadcast(torch.empty_like(rows)), rows, lengths, tokens)
+    def receive_sample(logits: Tensor, rows: Tensor, lengths: Tensor, tokens: Tensor, *settings: Tensor) -> Tensor:
+        sampled = group.broadcast(torch.empty_like(rows))
+        append(sampled, rows, lengths, tokens)
         return sampled
 
-    return follow
+    return receive_sample

@@ -13,20 +13,24 @@ class WaitingQueue:
     """
 
     def __init__(self) -> None:
+        # The waiting requests of each `Request.group`. The inner dictionaries serve as ordered sets.
         self.groups: OrderedDict[object, OrderedDict[Request, None]] = OrderedDict()
         self.num_running: Counter[object] = Counter()  # by group
 
     def add(self, request: Request) -> None:
+        """Put a request at the end of its group."""
         if request.group not in self.groups:
             self.groups[request.group] = OrderedDict()
         self.groups[request.group][request] = None
 
     def add_first(self, request: Request) -> None:
+        """Put a retracted request at the head of its group, and that group at the head of the queue."""
         self.add(request)
         self.groups.move_to_end(request.group, last=False)
         self.groups[request.group].move_to_end(request, last=False)
 
     def discard(self, request: Request) -> None:
+        """Take a request out of the queue, if it is there."""
         if request.group in self.groups:
             self.groups[request.group].pop(request, None)
             if not self.groups[request.group]:
@@ -54,6 +58,7 @@ class WaitingQueue:
 
     def group_to_retract(self) -> object | None:
         """Return the group with the most rows, if it has several while a waiting group has none."""
-        if len(self.num_running) == self.num_running.total() or self.first().group in self.num_running:
+        has_one_row_each = len(self.num_running) == self.num_running.total()
+        if has_one_row_each or self.first().group in self.num_running:
             return None
         return max(self.num_running, key=self.num_running.__getitem__)

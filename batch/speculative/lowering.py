@@ -47,4 +47,4 @@ class NodeLowering:
 
     def slots(self, num_tokens: int) -> Tensor:
         """Return the slots [groups, tokens] of the step that was expanded last."""
-        return self.buffers.per_token[2][:, :num_tokens]
+        return self.buffers.slots[:, :num_tokens]

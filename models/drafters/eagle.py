@@ -1,5 +1,9 @@
-"""EAGLE and EAGLE3 heads. From the target's hidden state at a position and the token after it, a head predicts the
-next hidden state, and from that the token after next."""
+"""EAGLE and EAGLE3 heads: small models that draft from the target's hidden states.
+
+A head takes the target's *features* at a position and the token after it. It predicts the features at the next
+position, and from those the token after next. For EAGLE the features are the final hidden states. For EAGLE3 they are a
+projection of three layers' outputs.
+"""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -27,83 +31,121 @@ from tritium.models.loading.stored import Stored
 from tritium.models.model import Carry
 from tritium.models.setup import Setup
 
+_TAPS_FIELD = "eagle_aux_hidden_state_layer_ids"
+
 
 class EagleLayer(nn.Module):
-    def __init__(self, norms: list[RMSNorm | None], attention: Attention, mlp: GatedMLP) -> None:
+    """A Llama layer with other input norms: none in EAGLE's first layer, and one for each of EAGLE3's two inputs."""
+
+    def __init__(
+        self,
+        input_layernorm: RMSNorm | None,
+        hidden_norm: RMSNorm | None,
+        post_attention_layernorm: RMSNorm,
+        attention: Attention,
+        mlp: GatedMLP,
+    ) -> None:
         super().__init__()
-        self.input_layernorm, self.hidden_norm, self.post_attention_layernorm = norms
-        self.self_attn, self.mlp = attention, mlp
+        self.input_layernorm = input_layernorm
+        self.hidden_norm = hidden_norm
+        self.post_attention_layernorm = post_attention_layernorm
+        self.self_attn = attention
+        self.mlp = mlp
 
     def forward(self, hidden: Tensor, residual: Tensor, context: Context, cache: Cache) -> Carry:
-        assert self.post_attention_layernorm
-        if self.input_layernorm and self.hidden_norm:  # EAGLE3's carry is the embedding and the hidden state
+        """Return the next carry. EAGLE3's layer gets the embeddings as `hidden`, and the features as `residual`."""
+        if self.input_layernorm and self.hidden_norm:
             hidden = torch.cat([self.input_layernorm(hidden), self.hidden_norm(residual)], 1)
         elif self.input_layernorm:
             hidden, residual = self.input_layernorm(hidden, residual)
-        hidden, residual = self.post_attention_layernorm(self.self_attn(hidden, context, cache), residual)
+        hidden = self.self_attn(hidden, context, cache)
+        hidden, residual = self.post_attention_layernorm(hidden, residual)
         return self.mlp(hidden), residual
 
 
 class Eagle(Decoder):
-    """A step's `features` are its hidden states. What a checkpoint lacks, the head borrows from the target."""
+    """An EAGLE head, and the base class of the other heads. It reads its features from `step.inputs["features"]`.
+
+    If its checkpoint lacks the embedding or the output layer, it borrows the target's.
+    """
 
     renames: ClassVar[Mapping[str, str]] = {r"^midlayer\.": "layers.0."}
     ignores: tuple[str, ...] = (r"^norm\.",)
     target: Decoder
-    stored: set[str]
+    stored_names: set[str]
     taps: tuple[int, ...] = ()  # the target's layers whose outputs it reads; without any, the final hidden states
-    vocabulary: Tensor | None = None  # the token of each logit, if it has fewer than the target
+    vocabulary: Tensor | None = None  # the token of each logit, if it has fewer tokens than the target
 
-    def __init__(self, config: Any, kernels: Kernels, setup: Setup, target: Decoder, stored: set[str]) -> None:
-        """`stored` names the checkpoint's tensors, which say more of its parts than published configs do."""
-        # Set before `Module.__init__`, so that the target's weights do not count as the head's.
-        vars(self).update(target=target, stored=stored)
+    def __init__(self, config: Any, kernels: Kernels, setup: Setup, target: Decoder, stored_names: set[str]) -> None:
+        """`stored_names` are the checkpoint's tensors, which tell more of the head's parts than its config does."""
+        # These bypass `Module.__setattr__`, so that the target's weights do not count as the head's.
+        vars(self).update(target=target, stored_names=stored_names)
         super().__init__(config, kernels, setup)
 
     @classmethod
     def tensors(cls, checkpoint: Checkpoint, target: Decoder) -> dict[str, Stored]:
-        """The head's, by its own names."""
-        stored = {cls.own_name(each.name): each for each in _tensors(checkpoint)}
-        if ("layers.0.hidden_norm.weight" in stored) != (cls is Eagle3):
+        """Return the checkpoint's tensors by the head's names for them. Raise if they are another kind of head's."""
+        stored = {cls.own_name(tensor.name): tensor for tensor in _read_checkpoint(checkpoint)}
+        is_eagle3 = "layers.0.hidden_norm.weight" in stored
+        if is_eagle3 != (cls is Eagle3):
             raise InputError(f"it is not an {cls.__name__.upper()} head, which speculative_algorithm asks for")
         return stored
 
     def build(self, config: Any, kernels: Kernels) -> None:
         self.build_embedding(config, kernels)
-        self.fc = Linear(kernels, 2 * config.hidden_size, config.hidden_size, "fc.bias" in self.stored)
+        self.fc = Linear(kernels, 2 * config.hidden_size, config.hidden_size, "fc.bias" in self.stored_names)
 
     def build_embedding(self, config: Any, kernels: Kernels) -> None:
-        if "embed_tokens.weight" in self.stored:
+        if "embed_tokens.weight" in self.stored_names:
             self.embed_tokens = Embedding(kernels, config.vocab_size, config.hidden_size)
         else:
             self.borrow("embed_tokens", self.target.embed_tokens)
 
     def borrow(self, name: str, part: Any) -> None:
-        if self.hidden_size != self.target.hidden_size:
-            raise InputError(f"its hidden_size is {self.hidden_size}, and the target's {self.target.hidden_size}")
+        """Use a part of the target under this name, without making it a submodule whose weights must be loaded."""
+        self.check_hidden_size()
         vars(self)[name] = part
 
-    def make_layer(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
-        def has(name: str) -> bool:
-            return f"layers.{index}.{name}" in self.stored
+    def check_hidden_size(self) -> None:
+        if self.hidden_size != self.target.hidden_size:
+            raise InputError(f"its hidden_size is {self.hidden_size}, and the target's {self.target.hidden_size}")
 
-        def norm(width: int = config.hidden_size) -> RMSNorm:
+    def make_layer(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
+        """Return a layer with the biases and norms that the checkpoint has."""
+
+        def is_stored(name: str) -> bool:
+            return f"layers.{index}.{name}" in self.stored_names
+
+        def make_norm(width: int = config.hidden_size) -> RMSNorm:
             return RMSNorm(kernels, width, config.rms_norm_eps)
 
-        axes = next(iter(self.target.axes), Rotary()).axes if "mrope_section" in config.rope_parameters else ()
-        biases = {"qkv_bias": has("self_attn.q_proj.bias"), "out_bias": has("self_attn.o_proj.bias")}
-        qk_norm = norm if has("self_attn.q_norm.weight") else None
-        attention = Attention(config, kernels, rotary=Rotary(axes=axes), qk_norm=qk_norm, **biases)  # type: ignore[arg-type]
-        if self.taps:
+        rotary = Rotary()
+        if "mrope_section" in config.rope_parameters:  # the axes of M-RoPE are laid out as the target's
+            target_rotary = next(iter(self.target.axes), rotary)
+            rotary = Rotary(axes=target_rotary.axes)
+        has_qkv_bias = is_stored("self_attn.q_proj.bias")
+        attention = Attention(
+            config,
+            kernels,
+            rotary=rotary,
+            qk_norm=make_norm if is_stored("self_attn.q_norm.weight") else None,
+            qkv_bias=has_qkv_bias,
+            out_bias=is_stored("self_attn.o_proj.bias"),
+        )
+
+        has_two_inputs = bool(self.taps)  # EAGLE3 attends over the embedding and the features, side by side
+        if has_two_inputs:
             parts = dict(zip(attention.qkv_proj.parts, attention.qkv_proj.rows, strict=True))
-            attention.qkv_proj = Linear(kernels, 2 * config.hidden_size, parts, biases["qkv_bias"])
+            attention.qkv_proj = Linear(kernels, 2 * config.hidden_size, parts, has_qkv_bias)
         mlp = GatedMLP(kernels, config.hidden_size, config.intermediate_size, config.hidden_act)
-        norms = [norm() if index or self.taps else None, norm() if self.taps else None, norm()]
-        return EagleLayer(norms, attention, mlp)
+        input_layernorm = make_norm() if index or has_two_inputs else None
+        hidden_norm = make_norm() if has_two_inputs else None
+        return EagleLayer(input_layernorm, hidden_norm, make_norm(), attention, mlp)
 
     def embed(self, step: Step) -> Carry:
         embedded = self.embed_tokens(step.input_ids, step.inputs["input_embeds"])
-        return (hidden := self.fc(torch.cat([embedded, step.inputs["features"]], 1))), hidden
+        hidden = self.fc(torch.cat([embedded, step.inputs["features"]], 1))
+        return hidden, hidden  # the first layer has no input norm, so this is both its input and its residual
 
     def finish(self, carry: Carry) -> Tensor:
         return carry[0] + carry[1]
@@ -113,35 +155,35 @@ class Eagle(Decoder):
 
     @property
     def shares_head(self) -> bool:
+        """Whether its logits come from the target's output layer."""
         return "draft_head" not in self._modules
 
     def condense(self, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
-        """From the target's final hidden states and the outputs of `taps`."""
+        """Return the features [tokens, hidden], from the target's final hidden states and the outputs of `taps`."""
         return hidden
 
 
 class Eagle3(Eagle):
+    """An EAGLE3 head: one layer over a projection of several target layers' outputs. Its vocabulary may be smaller."""
+
     renames: ClassVar[Mapping[str, str]] = {**Eagle.renames, r"^lm_head\.": "draft_head."}
     ignores: tuple[str, ...] = ("^(d2t|t2d)$",)
 
     def build(self, config: Any, kernels: Kernels) -> None:
-        if any(hasattr(each, "residual_of") for each in self.target.layers):
+        """Make the projection of the tapped layers, the final norm and the output layer."""
+        if any(hasattr(layer, "residual_of") for layer in self.target.layers):
             raise InputError("EAGLE3 reads one residual stream, and the target has hyper-connections")
-        layers = len(self.target.layers)
-        named = (getattr(config, "eagle_config", None) or {}).get("eagle_aux_hidden_state_layer_ids")
-        named = named or [1, layers // 2 - 1, layers - 4]
-        field = "eagle_aux_hidden_state_layer_ids"
-        self.taps = tuple(sorted(values.integer(field, each) for each in (named if type(named) is list else [named])))
-        if self.taps[0] < 0 or self.taps[-1] >= layers:
-            raise InputError(f"it reads the outputs of layers {list(self.taps)}, and the target has {layers} layers")
+        self.taps = _tapped_layers(config, len(self.target.layers))
         if config.num_hidden_layers != 1:
             raise InputError(f"an EAGLE3 head has one layer, and its config says {config.num_hidden_layers}")
+
         self.build_embedding(config, kernels)
-        self.fc = Linear(kernels, len(self.taps) * self.target.hidden_size, self.hidden_size, "fc.bias" in self.stored)
+        tapped_width = len(self.taps) * self.target.hidden_size
+        self.fc = Linear(kernels, tapped_width, self.hidden_size, "fc.bias" in self.stored_names)
         self.norm = RMSNorm(kernels, config.hidden_size, config.rms_norm_eps)
-        self.width = getattr(config, "draft_vocab_size", None) or config.vocab_size
-        if "draft_head.weight" in self.stored or self.width != config.vocab_size:
-            self.draft_head = Linear(kernels, config.hidden_size, self.width)
+        self.draft_vocab_size = getattr(config, "draft_vocab_size", None) or config.vocab_size
+        if "draft_head.weight" in self.stored_names or self.draft_vocab_size != config.vocab_size:
+            self.draft_head = Linear(kernels, config.hidden_size, self.draft_vocab_size)
         else:
             self.borrow("draft_head", self.target.head)
 
@@ -155,26 +197,45 @@ class Eagle3(Eagle):
         return self.fc(torch.cat(tapped, 1))
 
 
+def _tapped_layers(config: Any, num_layers: int) -> tuple[int, ...]:
+    """Return the indices of the target's layers whose outputs an EAGLE3 head reads, ascending."""
+    eagle_config = getattr(config, "eagle_config", None) or {}
+    indices = eagle_config.get(_TAPS_FIELD) or [1, num_layers // 2 - 1, num_layers - 4]
+    if not isinstance(indices, list):
+        indices = [indices]
+    taps = sorted(values.integer(_TAPS_FIELD, index) for index in indices)
+    if taps[0] < 0 or taps[-1] >= num_layers:
+        raise InputError(f"it reads the outputs of layers {taps}, and the target has {num_layers} layers")
+    return tuple(taps)
+
+
 def load_head(
-    family: type[Eagle], checkpoint: Checkpoint, config: Any, target: Decoder, kernels: Kernels, setup: Setup,
+    family: type[Eagle],
+    checkpoint: Checkpoint,
+    config: Any,
+    target: Decoder,
+    kernels: Kernels,
+    setup: Setup,
     seed: int | None,
-) -> Eagle:  # fmt: skip
-    """With a `seed`, the weights are random. On the meta device there are none."""
-    is_hollow = kernels.device.type == "meta"
-    seed = 0 if is_hollow else seed
+) -> Eagle:
+    """Build a head for `target` and load it. With a `seed` the weights are random; on the meta device it has none."""
+    if kernels.device.type == "meta":
+        seed = 0
     stored = family.tensors(checkpoint, target) if seed is None else {}
-    own, theirs = stored.get("embed_tokens.weight"), target.embed_tokens.weight
-    if own and own.shape == ((rows := target.embed_tokens.rows).whole, theirs.shape[1]):
-        part = own.read((rows.stored,)).to(theirs)
-        if torch.equal(part, theirs[: len(part)]):
-            del stored["embed_tokens.weight"]
-    with building(kernels, scheme := checkpoint.scheme, stored):
+    if _repeats_target_embedding(stored, target):
+        del stored["embed_tokens.weight"]  # so the head borrows it
+
+    scheme = checkpoint.scheme
+    with building(kernels, scheme, stored):
         head = family(config, kernels, setup._replace(task="embed"), target, set(stored))
-    if family is Eagle and head.hidden_size != target.hidden_size:
-        raise InputError(f"its hidden_size is {head.hidden_size}, and the target's {target.hidden_size}")
-    if isinstance(head, Eagle3) and (head.width != config.vocab_size or "d2t" in stored):
-        offsets = torch.zeros(head.width) if seed is not None else stored["d2t"].raw() if "d2t" in stored else None
-        head.vocabulary = _vocabulary(offsets, head.width, config.vocab_size).to(kernels.device)
+    if family is Eagle:
+        head.check_hidden_size()
+    if isinstance(head, Eagle3) and (head.draft_vocab_size != config.vocab_size or "d2t" in stored):
+        offsets = stored["d2t"].raw() if "d2t" in stored else None
+        if seed is not None:
+            offsets = torch.zeros(head.draft_vocab_size)
+        head.vocabulary = _draft_vocabulary(offsets, head.draft_vocab_size, config.vocab_size).to(kernels.device)
+
     if seed is None:
         load_tensors(head, checkpoint, kernels, stored)
     else:
@@ -185,18 +246,33 @@ def load_head(
     return head
 
 
-def _tensors(checkpoint: Checkpoint) -> list[Stored]:
-    if path := checkpoint.only_pickle():  # as the method's authors publish theirs. `weights_only` runs no code
-        with reading(path):
-            tensors = torch.load(path, "cpu", weights_only=True)
-            return [Stored(name, tuple(each.shape), loaded=each) for name, each in tensors.items()]
-    return checkpoint_tensors(checkpoint)
+def _repeats_target_embedding(stored: Mapping[str, Stored], target: Decoder) -> bool:
+    """Return whether the checkpoint holds a copy of the target's embedding, as far as this rank's rows go."""
+    embedding = stored.get("embed_tokens.weight")
+    target_weight = target.embed_tokens.weight
+    if not embedding:
+        return False
+    target_rows = target.embed_tokens.rows
+    if embedding.shape != (target_rows.whole, target_weight.shape[1]):
+        return False
+    shard = embedding.read((target_rows.stored,)).to(target_weight)
+    return torch.equal(shard, target_weight[: len(shard)])
 
 
-def _vocabulary(offsets: Tensor | None, width: int, vocab_size: int) -> Tensor:
-    """d2t holds what each of the head's tokens is short of the target's id."""
-    if offsets is not None and offsets.shape == (width,):
-        ids = offsets.long() + torch.arange(width)
-        if ids.min() >= 0 and ids.max() < vocab_size and len(ids.unique()) == width:
+def _read_checkpoint(checkpoint: Checkpoint) -> list[Stored]:
+    """Return a head's tensors, from safetensors or from the pickle in which EAGLE's authors publish theirs."""
+    pickle_path = checkpoint.only_pickle()
+    if not pickle_path:
+        return checkpoint_tensors(checkpoint)
+    with reading(pickle_path):
+        tensors = torch.load(pickle_path, "cpu", weights_only=True)  # which runs no code
+        return [Stored(name, tuple(tensor.shape), loaded=tensor) for name, tensor in tensors.items()]
+
+
+def _draft_vocabulary(offsets: Tensor | None, draft_vocab_size: int, vocab_size: int) -> Tensor:
+    """Return the target's id of each of the head's tokens. `offsets`, the tensor d2t, holds the differences."""
+    if offsets is not None and offsets.shape == (draft_vocab_size,):
+        ids = offsets.long() + torch.arange(draft_vocab_size)
+        if ids.min() >= 0 and ids.max() < vocab_size and len(ids.unique()) == draft_vocab_size:
             return ids.int()
-    raise InputError(f"its tensor d2t must map its {width} tokens to as many of the target's {vocab_size}")
+    raise InputError(f"its tensor d2t must map its {draft_vocab_size} tokens to as many of the target's {vocab_size}")

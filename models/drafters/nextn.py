@@ -1,7 +1,7 @@
-"""A model's own multi-token-prediction head: one more of its layers, which drafts as an EAGLE head does.
+"""A model's own multi-token prediction (MTP) head: one more of its layers, which drafts as an EAGLE head does.
 
-It takes the normalised embedding of a token, then the target's final hidden state before that token. Its own output,
-after its norm, stands in for that state at later levels of a draft. Of several stored heads, only the first runs.
+Its input is the normalised embedding of a token, followed by the target's final hidden state before that token. At the
+later levels of a draft, its own normalised output stands in for that state. Of several stored heads, the first runs.
 """
 
 import copy
@@ -27,7 +27,9 @@ _MODEL_TYPES = "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "qwen3_next", "qwen
 
 
 class NextN(Eagle):
-    # For names within the head. DeepSeek and GLM store it as the layer after the last, and Qwen as `mtp`.
+    """The head that `speculative_algorithm="NEXTN"` runs. The target's own class builds its layer."""
+
+    # For names within the head. DeepSeek and GLM store the head as the layer after the last, and Qwen as `mtp`.
     renames: ClassVar[Mapping[str, str]] = {
         r"^shared_head\.norm\.": "norm.",
         r"^pre_fc_norm_embedding\.": "enorm.",
@@ -35,22 +37,29 @@ class NextN(Eagle):
         r"^fc\.": "eh_proj.",
         r"^(?=self_attn\.|mlp\.|\w+_layernorm\.)": "layers.0.",
     }
-    ignores: tuple[str, ...] = (r"^shared_head\.head\.", r"^layers\.[1-9]")  # the first is a copy of lm_head
+    ignores: tuple[str, ...] = (
+        r"^shared_head\.head\.",  # a copy of lm_head
+        r"^layers\.[1-9]",  # further heads
+    )
 
     @staticmethod
     def config_for(family: type[Model], config: Any) -> Any:
-        """The target's, for one layer of its last kind, with experts if it has any and with an indexer of its own."""
+        """Return the head's config: the target's, with one layer that has attention, any experts and any indexer."""
         if family.model_type.removesuffix("_text") not in _MODEL_TYPES:
             raise InputError(
                 f"NEXTN runs the prediction heads of {', '.join(_MODEL_TYPES)}, and this model is {config.model_type}"
             )
         config = copy.deepcopy(family.text_config(config))
-        kinds = getattr(config, "layer_types", None) or ()
+        layer_types = getattr(config, "layer_types", None) or ()
         changes = {
-            "num_hidden_layers": 1, "first_k_dense_replace": 0, "mlp_only_layers": [], "decoder_sparse_step": 1,
-            "layer_types": ["full_attention"] if "linear_attention" in kinds else kinds[-1:],
-            "mlp_layer_types": ["sparse"], "indexer_types": ["full"],
-        }  # fmt: skip
+            "num_hidden_layers": 1,
+            "first_k_dense_replace": 0,
+            "mlp_only_layers": [],
+            "decoder_sparse_step": 1,
+            "layer_types": ["full_attention"] if "linear_attention" in layer_types else layer_types[-1:],
+            "mlp_layer_types": ["sparse"],
+            "indexer_types": ["full"],
+        }
         for name, value in changes.items():
             if getattr(config, name, None) is not None:
                 setattr(config, name, value)
@@ -58,7 +67,9 @@ class NextN(Eagle):
 
     @staticmethod
     def prefix_in(checkpoint: Checkpoint, names: Iterable[str]) -> str:
-        if not (prefixes := head_prefixes(name.removeprefix("model.") for name in names)):
+        """Return the prefix of the first head's tensors among a checkpoint's `names`. Raise if it has no head."""
+        prefixes = head_prefixes(name.removeprefix("model.") for name in names)
+        if not prefixes:
             raise InputError(
                 f"{checkpoint.name} has no prediction head for NEXTN: none of its tensors is named layers.N.eh_proj or "
                 "mtp. transformers drops the head when it saves a model, so give the original checkpoint, or a folder "
@@ -68,14 +79,24 @@ class NextN(Eagle):
 
     @classmethod
     def tensors(cls, checkpoint: Checkpoint, target: Decoder) -> dict[str, Stored]:
-        stored = {each.name.removeprefix("model."): each for each in checkpoint_tensors(checkpoint)}
+        """Return the first head's tensors, by the head's names for them."""
+        stored = {tensor.name.removeprefix("model."): tensor for tensor in checkpoint_tensors(checkpoint)}
         prefix = cls.prefix_in(checkpoint, stored)
-        own = {cls.own_name(n.removeprefix(prefix)): each for n, each in stored.items() if n.startswith(prefix)}
-        return {target.own_name(name) if name.startswith("layers.") else name: each for name, each in own.items()}
+        head_tensors = {}
+        for stored_name, tensor in stored.items():
+            if not stored_name.startswith(prefix):
+                continue
+            name = cls.own_name(stored_name.removeprefix(prefix))
+            if name.startswith("layers."):  # the layer is of the target's kind, and has the target's names
+                name = target.own_name(name)
+            head_tensors[name] = tensor
+        return head_tensors
 
     def build(self, config: Any, kernels: Kernels) -> None:
         self.build_embedding(config, kernels)
-        self.enorm, self.hnorm, self.norm = (self.target.make_norm(config, kernels, self.hidden_size) for _ in range(3))
+        self.enorm = self.target.make_norm(config, kernels, self.hidden_size)
+        self.hnorm = self.target.make_norm(config, kernels, self.hidden_size)
+        self.norm = self.target.make_norm(config, kernels, self.hidden_size)
         self.eh_proj = Linear(kernels, 2 * self.hidden_size, self.hidden_size)
 
     def make_layer(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
@@ -87,4 +108,6 @@ class NextN(Eagle):
         return hidden, torch.zeros_like(hidden)
 
     def finish(self, carry: Carry) -> Tensor:
-        return self.norm(*carry[:2])[0]
+        hidden, residual, *_ = carry  # a layer with an indexer also carries its selection of keys
+        normalised, _ = self.norm(hidden, residual)
+        return normalised

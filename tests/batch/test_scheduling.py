@@ -170,7 +170,8 @@ def test_positions_carry_the_delta_on_three_axes_and_slots_do_not(tiny, backend)
     bench = Bench(tiny, kernel_backend=backend, record=True)
     bench.submit(prompt_of(6), fixed(1)).request.switch_offset = 20
     bench.finish()
-    _, positions, slots = bench.core.runner.lowering.buffers.per_token
+    positions = bench.core.runner.lowering.buffers.positions
+    slots = bench.core.runner.lowering.buffers.slots
     assert positions[:, :16].tolist() == [[*range(20, 26), *[0] * 10]] * 3
     assert slots[0, :16].tolist() == [*range(6), *[-1] * 10]
 

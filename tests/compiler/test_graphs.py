@@ -63,7 +63,9 @@ def test_a_tiny_model_matches_transformers_on_the_triton_path_under_replay(tiny_
     results = bench.run(prompts, fixed(12), logprob_start_len=5)
     with torch.inference_mode():  # a small batch after a large one, with garbage left in every buffer
         buffers = bench.core.runner.lowering.buffers
-        for buffer in (*buffers.per_token, *buffers.per_request, buffers.query_starts):
+        per_token = buffers.input_ids, buffers.positions, buffers.slots
+        per_request = buffers.query_starts, buffers.seq_lens, buffers.rows, buffers.logit_tokens, buffers.logit_rows
+        for buffer in (*per_token, *per_request):
             buffer.fill_(1 << 28)
         buffers.inputs["input_embeds"].fill_(torch.nan)
     prompts.append(prompt_of(25)[:11])

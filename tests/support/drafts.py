@@ -39,7 +39,8 @@ def logit_errors(bench, head, columns=slice(None)):
 
     def checked(root, draft):
         levels.clear()
-        ids, parents = propose(root, draft)
+        proposal = propose(root, draft)
+        ids, parents = proposal
         known, paths = tables.tokens[root.rows[0], : root.seq_lens[0]].tolist(), [[]]
         _, tokens, expanded, above = (each[0].tolist() for each in drafter.candidates)
         for node in range(1, 1 + (draft.depth - 1) * draft.branches):
@@ -48,7 +49,7 @@ def logit_errors(bench, head, columns=slice(None)):
             )
         for path, logits in zip(paths, torch.cat(levels), strict=True):
             errors.append(float((logits - head.logits_after(known, path)[columns]).abs().max()))
-        return ids, parents
+        return proposal
 
     drafter.propose, drafter.model.head = (
         checked,

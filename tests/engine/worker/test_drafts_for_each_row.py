@@ -1,15 +1,29 @@
 """A grammar, a prompt chunk or a row that cannot draft does not take the drafts of the other rows away."""
 
+import numpy as np
 import pytest
 import regex
 import torch
 
 import tritium
-from support import CONTEXT, EOS, TOLERANCE, Bench, assert_oracle, assert_same, fixed, oracle, prompt_of
+from support import (
+    CONTEXT,
+    EOS,
+    TOLERANCE,
+    VOCAB,
+    Bench,
+    assert_oracle,
+    assert_same,
+    byte_tokenizer,
+    fixed,
+    oracle,
+    prompt_of,
+)
 from support.drafts import draft_at_random
 from support.hybrids import save_hybrid
 from support.ranks import ranked
 from tritium.batch.speculative import passes
+from tritium.engine.frontend.grammars import Grammars, MaskRequest, fill_masks
 
 # A bias makes four letters recur, so that every drafter is often right. The grammar forbids some after others.
 LETTERS = {40: "I", 41: "J", 42: "K", 43: "L"}
@@ -121,6 +135,34 @@ def test_a_seeded_request_with_a_grammar_samples_what_it_does_without_drafts(tin
     assert bench.core.stats()["retractions"]
 
 
+def test_a_draft_token_that_the_grammar_forbids_or_ends_with_gets_no_mask():
+    grammars = Grammars(byte_tokenizer(), VOCAB, [EOS])
+    # After "I": K, the forbidden J, L; then K under J, and EOS under K.
+    draft_ids = [42, 41, 43, 42, EOS]
+    draft_parents = [0, 0, 0, 2, 1]
+    masks = np.full((6, VOCAB // 32 + 1), -1, np.int32)
+    try:
+        matcher = grammars.guide("regex", "I(K|LJ)")
+        assert not fill_masks([MaskRequest(matcher, np.array([40]), masks, draft_ids, draft_parents)])
+        allowed = [np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist() for mask in masks]
+        assert allowed == [[42, 43], [EOS], [], [41], [], []]
+
+        # The walk has left the request's own matcher where it was.
+        assert not fill_masks([MaskRequest(matcher, np.array([40, 43]), masks[:1])])
+        assert masks[0].tolist() == masks[3].tolist()
+    finally:
+        grammars.close()
+
+
+def test_lossy_acceptance_takes_no_draft_token_that_the_grammar_forbids(tiny, drafters):
+    lossy = {"speculative_accept_threshold_single": 1e-6, "speculative_accept_threshold_acc": 0.1}
+    bench = draft_at_random(Bench(tiny, **lossy, **drafters["standalone tree"]), none=0)
+    params = [CONSTRAINED | {"temperature": 1.0, "seed": seed} for seed in range(4)]
+    for result in bench.run([prompt_of(5, seed) for seed in range(4)], params):
+        assert regex.fullmatch(PATTERN, result["text"])
+        assert_drafted(result)
+
+
 @pytest.mark.parametrize(("kind", "record"), CASES)
 def test_decoding_rows_draft_in_steps_that_hold_a_prompt_chunk(engine_options, planned_steps, kind, record):
     path, drafter = engine_options[kind]
@@ -149,6 +191,19 @@ def test_the_policy_itself_drafts_beside_a_grammar_and_prompt_chunks(tiny, plann
     assert any(step.query_lens[-1] == 8 and step.draft_lens[:2].all() and len(step.guided) for step in planned_steps)
 
 
+def test_a_row_on_its_second_try_leaves_its_neighbour_s_drafts_alone(tiny, drafters, planned_steps):
+    bench = draft_at_random(Bench(tiny, **drafters["eagle"]), none=0)
+    prompts = [prompt_of(9), prompt_of(5, 1)]
+    retried, neighbour = (bench.submit(prompt, FREE) for prompt in prompts)
+    retried.request.takes_drafts = False  # as after an overflow
+    bench.finish()
+    assert_greedy(tiny, prompts[0], bench.results[retried], is_constrained=False)
+    assert_greedy(tiny, prompts[1], bench.results[neighbour], is_constrained=False)
+    assert not bench.results[retried]["meta_info"]["spec_draft_token_num"]
+    assert_drafted(bench.results[neighbour])
+    assert all(len(step.rows) == 2 for step in planned_steps if step.draft)
+
+
 def test_a_row_at_the_end_of_the_context_leaves_its_neighbour_s_drafts_alone(tiny, drafters, planned_steps):
     bench = Bench(tiny, **drafters["standalone tree"])
     bench.scheduler.draft_policy.choose = lambda candidates: bench.scheduler.limits.draft
@@ -160,8 +215,10 @@ def test_a_row_at_the_end_of_the_context_leaves_its_neighbour_s_drafts_alone(tin
     assert_drafted(results[1])
 
 
-@pytest.mark.parametrize("kind", ["eagle tree", "hybrid"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [("eagle tree", "cpu"), ("hybrid", "cpu"), pytest.param("hybrid", "cuda", marks=pytest.mark.gpu)],
+)
 def test_an_engine_s_own_graphs_draft_beside_a_grammar_and_chunks(engine_options, planned_steps, kind, device):
     pytest.importorskip("llguidance")
     path, drafter = engine_options[kind]

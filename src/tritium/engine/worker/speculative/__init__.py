@@ -1,1 +1,1 @@
-"""Speculative decoding: a drafter guesses tokens, and one pass of the target verifies them."""
+"""Speculative decoding: a drafter proposes tokens, and one pass of the target verifies them."""

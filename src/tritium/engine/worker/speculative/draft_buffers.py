@@ -50,6 +50,7 @@ class DraftBuffers:
         landed = self.stream.record()
 
         def wait_for_drafts() -> DraftTokens:
+            """Return copies, since the next pass reuses the host buffers."""
             landed.synchronize()
             ids = self.host_ids.numpy()[: shape.tokens].reshape(shape.requests, -1)
             if _is_tree(shape):
