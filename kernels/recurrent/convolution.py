@@ -16,7 +16,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritium.kernels.recurrent.states import MAX_NODES, Places, Scene, block_owner, page_before, request_extent, scenes
+from tritium.kernels.recurrent.states import (
+    MAX_NODES,
+    SampleBatch,
+    StateLayout,
+    block_owner,
+    page_before,
+    request_extent,
+    sample_batches,
+)
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config, Cost, Inputs, Key, Sample, Space, dtype_name, op
@@ -25,39 +33,39 @@ from tritium.kernels.runtime.target import Target
 _MAX_NODES = tl.constexpr(MAX_NODES)
 
 
-def convolution_sample(make: Inputs, scene: Scene, taps: int, channels: int, has_bias: bool) -> Sample:
+def convolution_sample(make: Inputs, batch: SampleBatch, taps: int, channels: int, has_bias: bool) -> Sample:
     """Make inputs for a step. The rows of x are strided."""
-    tails, places = scene.build(make, (taps - 1, channels), make.dtype)
-    x = make.normal(scene.tokens, channels + 16)[:, :channels]
+    tails, layout = batch.build(make, (taps - 1, channels), make.dtype)
+    x = make.normal(batch.tokens, channels + 16)[:, :channels]
     weight = make.normal(taps, channels) / 2
     bias = make.normal(channels) if has_bias else None
-    return Sample(f"{scene.kind} {scene.tokens}x{channels}", (x, weight, bias, tails, *places))
+    return Sample(f"{batch.kind} {batch.tokens}x{channels}", (x, weight, bias, tails, *layout))
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
     if make.long:  # more channels than a block has
-        yield convolution_sample(make, Scene("ragged", [1, 9], [9, 9], 4), 4, 600, True)
-    for number, scene in enumerate(scenes(make)):
+        yield convolution_sample(make, SampleBatch("ragged", [1, 9], [9, 9], 4), 4, 600, True)
+    for number, batch in enumerate(sample_batches(make)):
         has_bias = number % 2 == 1
         channels = 24
         if make.full_size:
             channels = 8448 if has_bias else 8192
-        yield convolution_sample(make, scene, 4, channels, has_bias)
+        yield convolution_sample(make, batch, 4, channels, has_bias)
 
 
-def _cost(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *places: Any) -> Cost:
-    num_tokens, num_tails = Places(*places).traffic()
+def _cost(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *layout: Any) -> Cost:
+    num_tokens, num_tails = StateLayout(*layout).traffic()
     num_bytes = 2 * num_tokens * x[0].nbytes + num_tails * tails[0].nbytes + weight.nbytes
     return Cost(num_bytes, 2 * num_tokens * weight.numel())
 
 
-def _key(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *places: Any) -> Key:
-    return Key.of(f"{dtype_name(x.dtype)} {len(weight)}x{x.shape[1]} {Places(*places).kind}", len(x))
+def _key(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *layout: Any) -> Key:
+    return Key.of(f"{dtype_name(x.dtype)} {len(weight)}x{x.shape[1]} {StateLayout(*layout).kind}", len(x))
 
 
-def _realize(make: Inputs, x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *places: Any) -> Sample:
-    scene = Scene.like(make, len(x), Places(*places))
-    return convolution_sample(make, scene, len(weight), x.shape[1], bias is not None)
+def _realize(make: Inputs, x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *layout: Any) -> Sample:
+    batch = SampleBatch.like(make, len(x), StateLayout(*layout))
+    return convolution_sample(make, batch, len(weight), x.shape[1], bias is not None)
 
 
 def _fake(x: Tensor, *args: Any) -> Tensor:
@@ -76,7 +84,7 @@ def causal_convolution(
     x [tokens, channels], whose rows may be strided; weight [taps, channels], the oldest tap first; bias [channels];
     tails [pages, taps - 1, channels]. kernels/recurrent/states.py explains the other arguments.
     """
-    runs = list(Places(page_ids, rows, query_starts, seq_lens, uniform, page_size, writes, tree, path).runs())
+    runs = list(StateLayout(page_ids, rows, query_starts, seq_lens, uniform, page_size, writes, tree, path).runs())
     num_tokens, channels = x.shape
     tail_len = len(weight) - 1
 
@@ -220,8 +228,8 @@ def _causal_convolution(
         tl.store(tail_ptrs + snapshot_page * tail_size, snapshot, mask=snapshot_mask)
 
 
-def _default(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *places: Any) -> Config:
-    kind = Places(*places).kind
+def _default(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *layout: Any) -> Config:
+    kind = StateLayout(*layout).kind
     if kind == "ragged":
         return {"BLOCK_T": 32, "BLOCK_C": 128, "num_warps": 8}
     return {"BLOCK_T": 8, "BLOCK_C": 512 if kind in ("decode", "commit") else 128, "num_warps": 4}

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritium.kernels.recurrent.states import Places, Scene, scenes
+from tritium.kernels.recurrent.states import SampleBatch, StateLayout, sample_batches
 from tritium.kernels.runtime.registry import Cost, Inputs, Key, Sample, dtype_name, op
 
 L2_NORM_EPS = 1e-6  # of the delta rule's normalised queries and keys
@@ -54,18 +54,18 @@ class Heads(NamedTuple):
 
 def describe_call(
     q: Tensor, k: Tensor, v: Tensor, steps: Tensor, betas: Tensor | None, log_rates: Tensor, step_bias: Tensor,
-    skip: Tensor | None, least_step: float, most_step: float, states: Tensor, *places: Any,
-) -> tuple[Heads, Places]:  # fmt: skip
+    skip: Tensor | None, least_step: float, most_step: float, states: Tensor, *layout: Any,
+) -> tuple[Heads, StateLayout]:  # fmt: skip
     """Read the sizes and the step's layout from the op's arguments."""
     num_heads, value_dim, key_dim = states.shape[1:]
-    return Heads(num_heads, k.shape[1] // key_dim, key_dim, value_dim, betas is not None), Places(*places)
+    return Heads(num_heads, k.shape[1] // key_dim, key_dim, value_dim, betas is not None), StateLayout(*layout)
 
 
-def recurrence_sample(make: Inputs, scene: Scene, heads: Heads) -> Sample:
+def recurrence_sample(make: Inputs, batch: SampleBatch, heads: Heads) -> Sample:
     """Make inputs in which some heads forget within a few tokens, and some remember past a chunk."""
-    states, places = scene.build(make, (heads.count, heads.value_dim, heads.key_dim), torch.float32)
-    q, k, v = make.normal(scene.tokens, sum(heads.widths)).split(heads.widths, 1)
-    steps, betas = make.normal(scene.tokens, 2 * heads.count).chunk(2, 1)
+    states, layout = batch.build(make, (heads.count, heads.value_dim, heads.key_dim), torch.float32)
+    q, k, v = make.normal(batch.tokens, sum(heads.widths)).split(heads.widths, 1)
+    steps, betas = make.normal(batch.tokens, 2 * heads.count).chunk(2, 1)
     log_rates = make.normal(heads.count, dtype=torch.float32) - 2
     step_bias = make.normal(heads.count, dtype=torch.float32) - 1
     skip = make.normal(heads.count, dtype=torch.float32)
@@ -76,7 +76,7 @@ def recurrence_sample(make: Inputs, scene: Scene, heads: Heads) -> Sample:
         gates = (steps, None, log_rates, step_bias, skip, 0.05, 1.5)
         q *= 0.5 * heads.key_dim**-0.5
         k *= 0.5 * heads.key_dim**-0.5
-    return Sample(f"{scene.kind} {scene.tokens}x{heads}", (q, k, v, *gates, states, *places))
+    return Sample(f"{batch.kind} {batch.tokens}x{heads}", (q, k, v, *gates, states, *layout))
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
@@ -86,33 +86,33 @@ def _samples(make: Inputs) -> Iterator[Sample]:
     elif make.long:
         sizes = [Heads(1, 1, 16, 8, True)]
         # More requests than are scanned at a time, and padding that is wider than a block.
-        yield recurrence_sample(make, Scene("ragged", [2] * 10, [5] * 10, 4), Heads(1, 1, 16, 72, False))
+        yield recurrence_sample(make, SampleBatch("ragged", [2] * 10, [5] * 10, 4), Heads(1, 1, 16, 72, False))
         # More heads to a key head than are prepared at a time.
-        yield recurrence_sample(make, Scene("ragged", [5], [9], 4), Heads(18, 1, 16, 8, True))
+        yield recurrence_sample(make, SampleBatch("ragged", [5], [9], 4), Heads(18, 1, 16, 8, True))
     else:
         sizes = [Heads(2, 1, 16, 8, True), Heads(2, 2, 12, 16, False)]
-    for scene in scenes(make):
-        yield recurrence_sample(make, scene, sizes[0])
+    for batch in sample_batches(make):
+        yield recurrence_sample(make, batch, sizes[0])
     for heads in sizes[1:]:
-        for scene in scenes(make)[:2]:
-            yield recurrence_sample(make, scene, heads)
+        for batch in sample_batches(make)[:2]:
+            yield recurrence_sample(make, batch, heads)
 
 
 def _key(q: Tensor, *args: Any) -> Key:
-    heads, places = describe_call(q, *args)
-    return Key.of(f"{dtype_name(q.dtype)} {heads} {places.kind}", len(q))
+    heads, layout = describe_call(q, *args)
+    return Key.of(f"{dtype_name(q.dtype)} {heads} {layout.kind}", len(q))
 
 
 def _cost(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Cost:
-    heads, places = describe_call(q, k, v, *args)
-    num_tokens, num_states = places.traffic()
+    heads, layout = describe_call(q, k, v, *args)
+    num_tokens, num_states = layout.traffic()
     state_bytes = 4 * heads.count * heads.value_dim * heads.key_dim
     return Cost(2 * num_tokens * (k[0].nbytes + v[0].nbytes) + num_states * state_bytes, num_tokens * heads.flops)
 
 
 def _realize(make: Inputs, q: Tensor, *args: Any) -> Sample:
-    heads, places = describe_call(q, *args)
-    return recurrence_sample(make, Scene.like(make, len(q), places), heads)
+    heads, layout = describe_call(q, *args)
+    return recurrence_sample(make, SampleBatch.like(make, len(q), layout), heads)
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Tensor:
@@ -155,7 +155,7 @@ def recurrence(
     outputs = _heads_first(out, *head_axes)
     pool = states.unflatten(1, head_axes)
 
-    for run in Places(page_ids, rows, query_starts, seq_lens, uniform, page_size, writes, tree, path).runs():
+    for run in StateLayout(page_ids, rows, query_starts, seq_lens, uniform, page_size, writes, tree, path).runs():
         # Each segment of tokens ends in a state that is written. It is computed in place, in the page that it goes to.
         segments: list[tuple[int, int | None]] = [*run.writes] or [(len(run.tokens), None)]
         state = None if run.source is None else pool[run.source]

@@ -10,7 +10,7 @@ For a request's positions [start, end), an op does this with the columns of the 
 
 No other column need have a page. The page that is read may be written too.
 
-Such an op's last arguments are the fields of `Places`.
+Such an op's last arguments are the fields of `StateLayout`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -43,7 +43,7 @@ class Run(NamedTuple):
     writes: list[StateWrite]
 
 
-class Places(NamedTuple):
+class StateLayout(NamedTuple):
     """A step's layout, which says where states are read and written. The first five fields are as in `attention`."""
 
     page_ids: Tensor
@@ -101,33 +101,35 @@ class Places(NamedTuple):
         return num_tokens, num_states
 
 
-class Scene(NamedTuple):
+class SampleBatch(NamedTuple):
     """The requests of a step that samples are made for."""
 
-    kind: str  # as `Places.kind`
+    kind: str  # as `StateLayout.kind`
     query_lens: Sequence[int]
     seq_lens: Sequence[int]
     page_size: int = 16
     padding: int = 1  # tokens, and as many requests
 
     @staticmethod
-    def like(make: Inputs, num_tokens: int, traced: Places) -> "Scene":
+    def like(make: Inputs, num_tokens: int, traced: StateLayout) -> "SampleBatch":
         """Return a step with the tuning key of a traced call."""
         context_len = max(make.context, 2)
         if traced.kind in ("chain", "tree", "commit"):
             num_requests = len(traced.rows)
             query_lens = [num_tokens // num_requests] * num_requests
-            return Scene(traced.kind, query_lens, [context_len + num_tokens] * num_requests, traced.page_size, 0)
+            return SampleBatch(traced.kind, query_lens, [context_len + num_tokens] * num_requests, traced.page_size, 0)
         # A recurrence's work does not depend on the context's length, so all requests have the same.
         step = typical_step(make, num_tokens, traced.uniform)
-        return Scene(traced.kind, step.query_lens, [context_len] * len(step.query_lens), traced.page_size, step.padding)
+        return SampleBatch(
+            traced.kind, step.query_lens, [context_len] * len(step.query_lens), traced.page_size, step.padding
+        )
 
     @property
     def tokens(self) -> int:
         """The number of tokens, with padding."""
         return sum(self.query_lens) + self.padding
 
-    def build(self, make: Inputs, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Places]:
+    def build(self, make: Inputs, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, StateLayout]:
         """Make a pool of states of this shape, and the step's layout on scattered pages of it.
 
         Columns that a request must not touch name the pool's last page, which holds NaN.
@@ -152,7 +154,7 @@ class Scene(NamedTuple):
         rows, query_starts, seq_lens = padded_requests(make, rows, self.query_lens, self.seq_lens, self.padding)
         uniform = self.kind == "decode"
         writes = self.kind not in ("chain", "tree")
-        return pool, Places(page_ids, rows, query_starts, seq_lens, uniform, self.page_size, writes, tree, path)
+        return pool, StateLayout(page_ids, rows, query_starts, seq_lens, uniform, self.page_size, writes, tree, path)
 
     def _used_columns(self, request: int) -> list[int]:
         """Return the columns of a request's row that an op may read or write."""
@@ -180,24 +182,24 @@ class Scene(NamedTuple):
         return make.ints(paths + [[0] * num_nodes] * self.padding)
 
 
-def scenes(make: Inputs) -> list[Scene]:
+def sample_batches(make: Inputs) -> list[SampleBatch]:
     """Return a step of each kind."""
     if make.full_size:
         return [
-            Scene("decode", [1] * 15, range(1, 75, 5)),
-            Scene("ragged", [1, 900, 100], [70, 900, 1111]),
-            Scene("chain", [4, 4], [3000, 70]),
-            Scene("tree", [32, 32], [3000, 70]),
-            Scene("commit", [8, 8], [3000, 70]),
+            SampleBatch("decode", [1] * 15, range(1, 75, 5)),
+            SampleBatch("ragged", [1, 900, 100], [70, 900, 1111]),
+            SampleBatch("chain", [4, 4], [3000, 70]),
+            SampleBatch("tree", [32, 32], [3000, 70]),
+            SampleBatch("commit", [8, 8], [3000, 70]),
         ]
     if make.long:  # more requests than a program searches at a time
-        return [Scene("ragged", [1] * 258 + [70, 2], [3] * 258 + [70, 5], 4)]
+        return [SampleBatch("ragged", [1] * 258 + [70, 2], [3] * 258 + [70, 5], 4)]
     return [
-        Scene("decode", [1, 1, 1], [1, 5, 7], 4),
-        Scene("ragged", [1, 70, 2], [9, 70, 5], 4),
-        Scene("chain", [6, 6], [9, 14], 4),
-        Scene("tree", [6, 6], [9, 14], 4),
-        Scene("commit", [6, 6], [9, 14], 4),
+        SampleBatch("decode", [1, 1, 1], [1, 5, 7], 4),
+        SampleBatch("ragged", [1, 70, 2], [9, 70, 5], 4),
+        SampleBatch("chain", [6, 6], [9, 14], 4),
+        SampleBatch("tree", [6, 6], [9, 14], 4),
+        SampleBatch("commit", [6, 6], [9, 14], 4),
     ]
 
 

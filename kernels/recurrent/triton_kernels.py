@@ -315,12 +315,12 @@ def _step_config(key_dim: int) -> Config:
 
 def _default(target: Target, q: Tensor, *args: Any) -> Config:
     """Return the untuned configuration: of `_step` if a step needs no other kernel, and else of the chunked ones."""
-    heads, places = describe_call(q, *args)
-    if places.kind in ("decode", "commit"):
+    heads, layout = describe_call(q, *args)
+    if layout.kind in ("decode", "commit"):
         return {"CHUNK": 16, **_step_config(heads.key_dim)}
     num_warps = 4 if heads.key_dim <= 128 else 8
     has_tensor_cores = q.dtype != torch.float32 or not target.capability
-    if places.kind != "ragged" or not has_tensor_cores:  # a step of draft tokens has few
+    if layout.kind != "ragged" or not has_tensor_cores:  # a step of draft tokens has few
         return {"CHUNK": 16, "BLOCK_V": 16, "num_warps": num_warps, "num_stages": 1}
     # Two stages of queries, keys and smaller tiles take about 100 KiB.
     stages = 2 if target.shared_bytes > 128 * 1024 else 1

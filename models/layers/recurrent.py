@@ -14,7 +14,7 @@ from tritium.errors import InputError
 from tritium.kernels.layers.gated_norm import gated_rms_norm
 from tritium.kernels.recurrent.convolution import causal_convolution
 from tritium.kernels.recurrent.op import Heads, recurrence
-from tritium.kernels.recurrent.states import MAX_NODES, Places
+from tritium.kernels.recurrent.states import MAX_NODES, StateLayout
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
 from tritium.models.layers.caches import CachedLayer, Context, Pool, Pools, States
@@ -120,7 +120,7 @@ class Recurrent(CachedLayer):
     def mix(self, x: Tensor, steps: Tensor, betas: Tensor | None, context: Context, cache: Any) -> Tensor:
         """With a tentative cache it writes no state, and leaves a commit that replays the accepted tokens."""
         tails, states, *tentative = cache
-        places = Places(
+        places = StateLayout(
             context.page_ids, context.rows, context.query_starts, context.seq_lens, context.uniform, self.page_size,
             not tentative, context.tree,
         )  # fmt: skip
@@ -131,7 +131,7 @@ class Recurrent(CachedLayer):
             commits.append(partial(self._commit, inputs, convolved, places))
         return self.recur(*convolved, *places)
 
-    def _commit(self, inputs: tuple[Any, ...], convolved: tuple[Any, ...], places: Places, path: Tensor) -> None:
+    def _commit(self, inputs: tuple[Any, ...], convolved: tuple[Any, ...], places: StateLayout, path: Tensor) -> None:
         accepted = places._replace(writes=True, tree=None, path=path)
         self.convolve(*inputs, *accepted)
         self.recur(*convolved, *accepted)

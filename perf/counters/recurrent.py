@@ -10,7 +10,7 @@ import torch
 
 from tritium.kernels.recurrent.convolution import causal_convolution, convolution_sample
 from tritium.kernels.recurrent.op import Heads, recurrence, recurrence_sample
-from tritium.kernels.recurrent.states import Scene
+from tritium.kernels.recurrent.states import SampleBatch
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.interpreter import interpret
 from tritium.kernels.runtime.interpreter.arithmetic import Arithmetic
@@ -27,11 +27,11 @@ CONTEXTS, TAPS = (100, 10_000), 4
 
 def decode_work(heads: Heads, context: int) -> dict[str, Counter[str]]:
     """By kernel, or for bytes by argument. `flops` are the elementwise ones that the interpreter carries out."""
-    make, scene = Inputs(torch.device("cpu"), torch.float32, False), Scene("decode", [1], [context], padding=0)
+    make, batch = Inputs(torch.device("cpu"), torch.float32, False), SampleBatch("decode", [1], [context], padding=0)
     work: dict[str, Counter[str]] = {name: Counter() for name in ("bytes", "flops", "launches", "programs")}
     arithmetic, calls = Arithmetic.binary_op, (
-        (causal_convolution, convolution_sample(make, scene, TAPS, sum(heads.widths), not heads.delta)),
-        (recurrence, recurrence_sample(make, scene, heads)),
+        (causal_convolution, convolution_sample(make, batch, TAPS, sum(heads.widths), not heads.delta)),
+        (recurrence, recurrence_sample(make, batch, heads)),
     )  # fmt: skip
 
     def counted(builder: Any, left: Any, right: Any, function: Any) -> Any:

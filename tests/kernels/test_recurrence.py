@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tritium.kernels.attention.op import tree_distances
 from tritium.kernels.recurrent.convolution import causal_convolution
 from tritium.kernels.recurrent.op import Heads, recurrence
-from tritium.kernels.recurrent.states import Places
+from tritium.kernels.recurrent.states import StateLayout
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.target import INTERPRETER
 from tritium.perf.counters.recurrent import CONTEXTS, LAYERS, TAPS, decode_work
@@ -37,7 +37,7 @@ class Layer:
 
     def step(self, x, start, **how):
         layout = ints([range(30)]), ints([0]), ints([0, len(x)]), ints([start + len(x)]), len(x) == 1
-        places, path = Places(*layout, PAGE, **how), how.get("path")
+        places, path = StateLayout(*layout, PAGE, **how), how.get("path")
         tentative = places._replace(writes=False, path=None, tree=self.tree) if path is not None else places
         mixed = self.convolve(x[:, :48], self.weight, self.bias, self.tails, *tentative)
         if path is not None:
