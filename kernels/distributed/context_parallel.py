@@ -197,6 +197,7 @@ def _launch(
     ranks: int,
     config: Config,
 ) -> tuple[Tensor, ...]:
+    """Launch enough programs to cover the longest output."""
     outputs = _empty_outputs(slots, rows, query_starts, seq_lens, uniform, rank, ranks)
     grid = (cdiv(max(map(len, outputs)), config["BLOCK"]),)
     chunk_len = cdiv(len(slots), 2 * ranks)

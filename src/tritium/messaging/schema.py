@@ -208,6 +208,7 @@ def _record_schema(record: type) -> Schema:
     flattened = [(index, schema.flatten) for index, schema in enumerate(schemas.values()) if schema.flatten]
     checks = [(name, schema.ready_types, schema.rebuild) for name, schema in schemas.items()]
     unsent_names = [field.name for field in fields if field.name not in schemas and field.is_argument]
+    # A `Local` field without a default must still be given to the constructor.
     placeholders = {field.name: None for field in fields if field.name in unsent_names and not field.has_default}
     assigned_names = [field.name for field in fields if field.name in schemas and not field.is_argument]
 
@@ -219,6 +220,7 @@ def _record_schema(record: type) -> Schema:
         return items
 
     def rebuild(items: Any) -> Any:
+        """Check each field, call the constructor, and then set the fields that it does not take."""
         if type(items) is not list or len(items) != len(schemas):
             raise _mismatch(f"the {len(schemas)} fields of {record.__name__}", items)
         arguments = dict(zip(schemas, items, strict=True), **placeholders)
@@ -290,6 +292,7 @@ def _tagged_schema(member_hints: tuple[Any, ...], schemas: list[Schema]) -> Sche
         raise TypeError(f"the members of a union that is sent must be classes with different names: {member_hints}")
 
     def flatten(value: Any) -> list[Any]:
+        """Return the name of the member that a value belongs to, and the flattened value."""
         member: Any = type(value)
         if member not in by_class:
             member = next((candidate for candidate in classes if isinstance(value, candidate)), None)

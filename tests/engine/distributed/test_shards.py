@@ -13,7 +13,7 @@ from support import Bench, assert_oracle, assert_same, fixed, prompt_of, referen
 from support.hybrids import save_hybrid
 from support.media import assert_matches, network, plain, sound
 from support.ranks import MOE, loopback_group
-from tritium.engine.distributed import launch
+from tritium.engine import replica_workers
 from tritium.engine.frontend.arguments import Arguments
 from tritium.engine.worker import startup
 from tritium.kernels.distributed.collectives import Ranks
@@ -33,11 +33,11 @@ def together(monkeypatch):
             drivers = []
             for group in list(threads.map(partial(loopback_group, dist.HashStore(), size), range(size))):
                 ranks = Ranks(group, group, expert_blocks=blocks)
-                monkeypatch.setattr(launch, "start_runner", partial(startup.start_runner, ranks=ranks))
+                monkeypatch.setattr(replica_workers, "start_runner", partial(startup.start_runner, ranks=ranks))
                 drivers.append(Driver({"model_path": path, "logprobs_mode": "raw", **SIZES, **options}))
             jobs = [submit(driver) for driver in drivers]
             list(threads.map(Driver.finish, drivers))
-        monkeypatch.setattr(launch, "start_runner", startup.start_runner)
+        monkeypatch.setattr(replica_workers, "start_runner", startup.start_runner)
         first, *others = ([driver.results[job] for job in own] for driver, own in zip(drivers, jobs, strict=True))
         assert_same(others, [first] * len(others))
         return first

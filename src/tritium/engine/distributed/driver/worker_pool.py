@@ -111,7 +111,9 @@ class WorkerPool:
         ranks = list(ranks)
         call_id = next(self.call_ids)
         frame = CALLS.encode(Call(call_id, cast(AnyCommand, command)))
-        futures: dict[int, Future[Answer]] = {rank: Future() for rank in (ranks if answering is None else answering)}
+        if answering is None:
+            answering = ranks
+        futures: dict[int, Future[Answer]] = {rank: Future() for rank in answering}
         with self.lock:
             self.check()
             for rank, future in futures.items():

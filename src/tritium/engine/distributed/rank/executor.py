@@ -89,7 +89,7 @@ class Executor:
         ranks = runner.kernels.ranks
         limits = runner.limits
         self.answers_steps = ranks.attention.rank == 0
-        self.is_last_stage = ranks.pipeline.rank == ranks.pipeline.size - 1
+        self.is_last_stage = ranks.pipeline.is_last
         self.plans = PlanReceiver(self._find_features, self.is_last_stage)
         self.step_slots = threading.Semaphore(DEPTH)  # the runner has host buffers for so many steps
         self.unmasked_step: _LaunchedStep | None = None  # it awaits its grammar masks
@@ -138,10 +138,7 @@ class Executor:
                 assert self.unmasked_step and self.unmasked_step.result.wait_for_drafts
                 reply(self.unmasked_step.result.wait_for_drafts())
             case SampleUnderMasks(masks):
-                assert self.unmasked_step
-                self.unmasked_step.result.masks = masks
-                self._sample_step(self.unmasked_step)
-                self.unmasked_step = None
+                self._sample_under_masks(masks)
             case RunEncoder():
                 reply(self._run_encoder(command))
             case MovePages():
@@ -181,7 +178,15 @@ class Executor:
         else:
             self._sample_step(step)
 
+    def _sample_under_masks(self, masks: np.ndarray) -> None:
+        step = self.unmasked_step
+        assert step
+        self.unmasked_step = None
+        step.result.masks = masks
+        self._sample_step(step)
+
     def _sample_step(self, step: _LaunchedStep) -> None:
+        """Queue a step's sampling, and its reply."""
         self.runner.finish(step.result)
         self.step_replies.put(_DeferredReply(step.result.landed, partial(self._finish_step, step.result, step.reply)))
 
