@@ -117,7 +117,7 @@ class ExpertsAdapter:
         self, name: str, experts: Experts, groupings: TokenGroupings, slotted: frozenset[str], max_rank: int
     ) -> None:
         """Attach an adapter to each of the experts' two weights that `slotted` has a projection of."""
-        self.experts = experts
+        self.num_local_experts = experts.num_local
         self.groupings = groupings
         self.slot_buffers = groupings.reserve_token_slots()
         self.projections: list[ExpertProjectionAdapter] = []
@@ -143,16 +143,15 @@ class ExpertsAdapter:
 
     def group(self, expert_ids: Tensor, token_slots: Tensor) -> tuple[Tensor, Tensor]:
         """Return the `order` and `starts` with which the projections' adapters are called."""
-        return self.groupings.group_by_expert_and_slot(expert_ids, token_slots, self.experts.num_local)
+        return self.groupings.group_by_expert_and_slot(expert_ids, token_slots, self.num_local_experts)
 
     def expert_tensors(self) -> Iterator[Tensor]:
         """Yield the tensors [experts, ...] that must move with an expert to another rank."""
         for projection in self.projections:
             yield from (projection.ranks, projection.down, projection.up)
 
-    def slot_uploads(self, slot_index: int, weights: HostWeights) -> Iterator[Upload]:
-        """Yield the copies that put an adapter in a slot, for the experts that this rank holds at present."""
-        expert_ids = self.experts.local_expert_ids()
+    def slot_uploads(self, slot_index: int, weights: HostWeights, expert_ids: Tensor) -> Iterator[Upload]:
+        """Yield the copies that put an adapter in a slot. `expert_ids` lists this rank's routed experts in order."""
         for projection in self.projections:
             local_weights = {}
             for name in projection.row_shares.keys() & weights.keys():

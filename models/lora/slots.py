@@ -11,6 +11,7 @@ from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.layers.attention import CrossAttention
+from tritium.models.layers.experts import Experts
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.mlp import MLP, GatedMLP
 from tritium.models.layers.sparse import SparseAttention
@@ -20,7 +21,7 @@ from tritium.models.lora.grouping import Rows, TokenGroupings
 from tritium.models.lora.targets import SlotLayout, decoder_linears, encoder_linears, routed_experts
 
 
-class AdapterSlots:
+class DeviceSlots:
     """A model's `lora_slots`. Creating it attaches an adapter to each weight that the layout gives slots.
 
     Slots are numbered from 1. Every rank of a replica has the same adapter under the same number.
@@ -30,12 +31,14 @@ class AdapterSlots:
         """`max_tokens` bounds the tokens of a step, and those of an encoder's output."""
         self.layout = layout
         self.groupings = TokenGroupings(kernels, num_slots, max_tokens)
-        self.adapters: list[LinearAdapter | ExpertsAdapter] = []
+        self.linear_adapters: list[LinearAdapter] = []
+        self.experts_adapters: dict[Experts, ExpertsAdapter] = {}
         self._adapt_linears(model)
         self._adapt_experts(model)
         self.encoder_adapter = EncoderAdapter(encoder_linears(model))
         model.values.append(ADAPTER)
-        model.weight_bytes += sum(adapter.nbytes for adapter in self.adapters)
+        model.weight_bytes += sum(adapter.nbytes for adapter in self.linear_adapters)
+        model.weight_bytes += sum(adapter.nbytes for adapter in self.experts_adapters.values())
 
     def begin(self, step: Step) -> None:
         """Group a step's tokens by slot, before any of its layers run."""
@@ -51,13 +54,18 @@ class AdapterSlots:
 
     def uploads(self, slot: int, lora_weights: LoRAWeights) -> Iterator[Upload]:
         """Yield the copies that put an adapter in a slot."""
-        for name in lora_weights.weights:
+        weights = lora_weights.weights
+        for name in weights:
             if name not in self.layout.targets or not self.layout.has_room_for(name):
                 raise InputError(f"this rank has no slots on {name}: the machines' lora_paths differ")
-        for adapter in self.adapters:
-            yield from adapter.slot_uploads(slot - 1, lora_weights.weights)
+        for linear_adapter in self.linear_adapters:
+            yield from linear_adapter.slot_uploads(slot - 1, weights)
+        for experts, experts_adapter in self.experts_adapters.items():
+            # Rebalancing may have moved the experts since the last upload.
+            yield from experts_adapter.slot_uploads(slot - 1, weights, experts.local_expert_ids())
 
     def _adapt_linears(self, model: Decoder) -> None:
+        """Attach an adapter to each of this pipeline stage's linear layers that has a part with slots."""
         special_rows = _special_rows(model)
         for name, linear in decoder_linears(model).items():
             has_slots = any(map(self.layout.has_room_for, linear.part_names(name)))
@@ -65,9 +73,10 @@ class AdapterSlots:
                 rows = special_rows.get(linear, Rows.STEP)
                 adapter = LinearAdapter(name, linear, self.groupings, rows, self.layout.max_rank)
                 linear.matrix.attach_adapter(adapter)
-                self.adapters.append(adapter)
+                self.linear_adapters.append(adapter)
 
     def _adapt_experts(self, model: Decoder) -> None:
+        """Attach adapters to this pipeline stage's routed experts, if they have slots."""
         slotted = self.layout.slotted
         if not any(short_name.startswith("experts.") for short_name in slotted):
             return
@@ -75,10 +84,11 @@ class AdapterSlots:
             if _layer_index(name) in model.own_layers:
                 adapter = ExpertsAdapter(name, experts, self.groupings, slotted, self.layout.max_rank)
                 experts.adapter = adapter
-                self.adapters.append(adapter)
+                self.experts_adapters[experts] = adapter
 
 
 def _layer_index(name: str) -> int:
+    """Return the index in a name such as `layers.3.mlp.up_proj`."""
     return int(name.split(".")[1])
 
 

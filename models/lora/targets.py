@@ -169,21 +169,27 @@ class SlotLayout:
             self._check_room(pair, destination)
             for target_name in destination.target_names:
                 claimed = claimed_experts.setdefault(target_name, set())
-                if claimed and (destination.expert_id is None or claimed & {None, destination.expert_id}):
+                if destination.expert_id is None:
+                    overlaps = bool(claimed)
+                else:
+                    overlaps = None in claimed or destination.expert_id in claimed
+                if overlaps:
                     raise InputError(f"{pair.peft_name} adapts a weight that other tensors adapt too")
                 claimed.add(destination.expert_id)
             destinations[name] = destination
         return destinations
 
     def _no_target(self, name: str, pair: Pair) -> InputError:
+        """Return the error for a pair that has no target. A shared expert has none while it is fused."""
         is_shared_expert = ".shared_experts." in name
-        hint = " (start with it in lora_paths, or with lora_target_modules)" if is_shared_expert else ""
+        hint = " (start with it in lora_paths, or with its name in lora_target_modules)" if is_shared_expert else ""
         adaptable = ", ".join(sorted({target.short_name for target in self.targets.values()}))
         return InputError(
             f"{pair.peft_name} cannot take an adapter{hint}; in this model's layers, these can: {adaptable}"
         )
 
     def _check_shape(self, pair: Pair, destination: Destination) -> None:
+        """Refuse a pair that was not made for a weight like its target."""
         target = self.targets[destination.target_names[0]]
         outputs = target.outputs * len(destination.target_names)
         if (pair.inputs, pair.outputs) != (target.inputs, outputs):
@@ -202,6 +208,7 @@ class SlotLayout:
             raise InputError(f"{pair.peft_name} is stored transposed, so it must be in target_modules")
 
     def _check_room(self, pair: Pair, destination: Destination) -> None:
+        """Refuse a pair that fits the model, but not the slots."""
         for target_name in destination.target_names:
             target = self.targets[target_name]
             if not self.has_room_for(target_name):

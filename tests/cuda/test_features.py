@@ -64,6 +64,14 @@ def test_an_adapter_beside_the_base_model(tiny, tmp_path):
     assert_as_on_a_cpu(tiny, PROMPTS | {"lora_path": ["own", None]}, lora_paths={"own": save_adapter(tmp_path, tiny)})
 
 
+def test_an_adapter_on_experts_and_their_router(tmp_path):
+    from support.lora import save_adapter
+
+    path = save_tiny(tmp_path / "base", "Qwen3Moe", **MOE)
+    adapters = {"own": save_adapter(tmp_path / "own", path)}
+    assert_as_on_a_cpu(path, PROMPTS | {"lora_path": ["own", None]}, lora_paths=adapters, max_loras_per_batch=2)
+
+
 @pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss", "Deepseek"])
 def test_experts(tmp_path, family):

@@ -12,7 +12,7 @@ from tritium.errors import InputError, located, unknown_name
 from tritium.models.choice import Choice
 from tritium.models.decoder import Decoder
 from tritium.models.lora.peft_files import AdapterFolder
-from tritium.models.lora.slots import AdapterSlots
+from tritium.models.lora.slots import DeviceSlots
 from tritium.models.model import Model
 
 _MAX_NAME_CHARACTERS = 1024
@@ -36,7 +36,7 @@ class LoRARegistry:
         self.family = choice.family
         self.max_loaded = options.max_loaded_loras
         # The layout alone, so that the registry keeps nothing on the device alive.
-        self.layout = model.lora_slots.layout if isinstance(model.lora_slots, AdapterSlots) else None
+        self.layout = model.lora_slots.layout if isinstance(model.lora_slots, DeviceSlots) else None
         self.lock = threading.Lock()
         self.loaded: dict[str, LoadedAdapter] = {}
         for name, path in options.adapter_paths().items():

@@ -8,7 +8,7 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import Choice
 from tritium.models.decoder import Decoder
 from tritium.models.lora.peft_files import AdapterFolder
-from tritium.models.lora.slots import AdapterSlots
+from tritium.models.lora.slots import DeviceSlots
 from tritium.models.lora.targets import SlotLayout, Target, destination_of, expand_target_modules, targets_of
 from tritium.models.model import Model
 
@@ -42,7 +42,7 @@ class LoRASetup:
         targets = targets_of(model)
         layout = SlotLayout(targets, self._slotted(model, targets), self._max_rank(), model.dtype)
         max_tokens = aligned(max(limits.step_tokens, limits.source_len))
-        model.lora_slots = AdapterSlots(model, kernels, layout, self.options.max_loras_per_batch, max_tokens)
+        model.lora_slots = DeviceSlots(model, kernels, layout, self.options.max_loras_per_batch, max_tokens)
 
     def _max_rank(self) -> int:
         if self.options.max_lora_rank:
