@@ -115,12 +115,12 @@ class AudioProcessor(Processor):
     modalities = ("audio",)
 
     @property
-    def rate(self) -> int:
+    def sampling_rate(self) -> int:
         """The sampling rate that the encoder expects, in hertz."""
         return self.wrapped.feature_extractor.sampling_rate
 
     @property
-    def most_samples(self) -> int:
+    def max_samples(self) -> int:
         """The longest audio that the encoder takes at once, in samples."""
         return self.wrapped.feature_extractor.n_samples
 
@@ -132,13 +132,13 @@ class Qwen2AudioProcessor(AudioProcessor):
 
     def audio(self, samples: np.ndarray) -> Processed:
         """Process a clip that fits the encoder into one part."""
-        if len(samples) > self.most_samples:
-            seconds = len(samples) / self.rate
-            max_seconds = self.most_samples / self.rate
+        if len(samples) > self.max_samples:
+            seconds = len(samples) / self.sampling_rate
+            max_seconds = self.max_samples / self.sampling_rate
             raise InputError(
                 f"it lasts {seconds:.1f} seconds, and this model hears at most {max_seconds:g}; send it in pieces"
             )
-        text, outputs = self._process("audio", audio=[samples], sampling_rate=self.rate)
+        text, outputs = self._process("audio", audio=[samples], sampling_rate=self.sampling_rate)
         num_tokens = text.count(self.placeholder("audio"))
         if not num_tokens:
             raise InputError(f"its {len(samples)} samples are too few for one token")
@@ -154,7 +154,7 @@ class WhisperProcessor(AudioProcessor):
 
     def audio(self, samples: np.ndarray) -> Processed:
         """Process one window of audio into one part."""
-        outputs = self.wrapped.feature_extractor(samples, sampling_rate=self.rate, return_tensors="pt")
+        outputs = self.wrapped.feature_extractor(samples, sampling_rate=self.sampling_rate, return_tensors="pt")
         num_positions = self.config.max_source_positions
         part = Part({"input_features": outputs["input_features"]}, cost=num_positions, tokens=num_positions)
         return Processed("", [part])

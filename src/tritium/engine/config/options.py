@@ -129,7 +129,7 @@ class Options:
         None, "The largest rank that a slot holds; by default that of lora_paths.", low=1, high=MOST_LORA_RANK
     )
     lora_target_modules: tuple[str, ...] = option(
-        (), "The modules with slots, such as q_proj, or all. By default those of lora_paths, else all."
+        (), "The modules with slots, such as q_proj, all or experts. By default those of lora_paths, else all."
     )
     max_loaded_loras: int | None = option(None, "Adapters that may be loaded at once; by default any number.", low=1)
 

@@ -117,7 +117,7 @@ class MediaLoader:
         """Return the samples of an audio item, in one channel at the model's rate."""
         if is_file(source):
             source = read_file(source, "audio")
-        return decode_audio(source, self.processor.rate)
+        return decode_audio(source, self.processor.sampling_rate)
 
     def _check_placeholders(self, text: str, modality: str, num_items: int) -> None:
         placeholder = self.processor.placeholder(modality)

@@ -68,10 +68,10 @@ class Transcriber:
         processor = self.media_loader.processor
         with located("the audio"):
             samples = self.media_loader.load_audio(sources["audio"][0])
-            pieces = split_at_pauses(samples, processor.most_samples, processor.rate)
+            pieces = split_at_pauses(samples, processor.max_samples, processor.sampling_rate)
         # In silence, Whisper hallucinates words of any language.
         loudest = max(np.abs(piece).max() for piece in pieces)
-        audible = [piece for piece in pieces if not _is_silent(piece, loudest, processor.rate)]
+        audible = [piece for piece in pieces if not _is_silent(piece, loudest, processor.sampling_rate)]
         return [self._window(piece) for piece in audible or pieces[:1]]
 
     def prompt(self, text: Any, ids: Any, language: Any, task: Any) -> list[int]:
