@@ -190,6 +190,8 @@ def _max_patches(limits: Limits, num_values: int) -> int:
     source_pages = limits.rows * cdiv(limits.source_len, limits.page_size)
     # For each admitted row: its length, M-RoPE delta and number of spans, its values, and its two rows of settings.
     row_words = 3 + num_values + 2 * sampling.SETTINGS_WIDTH
+    if limits.draft:  # in a pipeline, a decoding row gets the tokens of its last step instead
+        row_words = max(row_words, limits.draft.depth + 1)
     span_words = SPAN_WORDS * min(limits.rows * limits.spans, limits.admitted_tokens)
     return limits.admitted_tokens + limits.groups * group_pages + source_pages + limits.rows * row_words + span_words
 

@@ -24,22 +24,22 @@ class PlanStep(Protocol):
 class PipelinePlanner:
     """Plans the micro-batches of pipeline parallelism.
 
-    Only the last stage samples, so a decoding row is in one step at a time, and its token reaches the other stages in
+    Only the last stage samples, so a decoding row is in one step at a time, and its tokens reach the other stages in
     its next packet. A step takes one stage's share of the rows, those that have waited longest, so that every stage
-    has work.
+    has work. But the stages cannot overlap a pass that verifies drafts, so after one of those a step takes all rows.
     """
 
     def __init__(self, scheduler: Scheduler, num_stages: int) -> None:
         self.scheduler = scheduler
         self.num_stages = num_stages
         self.tickets = np.arange(scheduler.limits.rows)  # a row's place in the queue, to whose end it goes when it runs
+        self.drafting_rows = np.zeros(0, np.int64)  # of the last step that decoded, if it had drafts
 
     def __call__(self, chosen: np.ndarray | bool = True, prompts: bool = True) -> Plan | None:
         scheduler = self.scheduler
         is_decoding = _decoding_rows(scheduler) & chosen
         ready_rows = np.flatnonzero(is_decoding & (scheduler.in_flight == 0))
-        share = cdiv(is_decoding.sum(), self.num_stages)
-        next_rows = ready_rows[self.tickets[ready_rows].argsort()[:share]]
+        next_rows = ready_rows[self.tickets[ready_rows].argsort()[: self._max_rows(is_decoding)]]
 
         is_next = np.zeros_like(is_decoding)
         is_next[next_rows] = True
@@ -47,13 +47,27 @@ class PipelinePlanner:
         if plan is None:
             return None
         self.tickets[next_rows] = self.tickets.max() + 1 + np.arange(len(next_rows))
+        if len(next_rows):
+            self.drafting_rows = plan.rows[plan.draft_lens > 0]
         return replace(plan, token_writes=self._newest_tokens(plan))
 
+    def _max_rows(self, is_decoding: np.ndarray) -> int:
+        """Return how many of the decoding rows the next step may take."""
+        if not len(self.drafting_rows):
+            return cdiv(int(is_decoding.sum()), self.num_stages)
+        is_verifying = is_decoding & (self.scheduler.in_flight > 0)
+        return 0 if is_verifying[self.drafting_rows].any() else len(is_decoding)
+
     def _newest_tokens(self, plan: Plan) -> PageWrites:
-        """Return the last token of each of a plan's decoding rows, with its place in the token table."""
+        """Return the tokens that each of a plan's decoding rows may have got in its last step, with their places."""
         scheduler = self.scheduler
         rows = plan.rows[plan.seq_lens > scheduler.prefill_len[plan.rows]]
-        positions = scheduler.known[rows] - 1
+        draft = scheduler.limits.draft
+        max_new_tokens = 1 + draft.depth if draft else 1
+        positions = scheduler.known[rows, None] - 1 - np.arange(max_new_tokens)
+        entries, columns = np.nonzero(positions >= scheduler.prefill_len[rows, None])
+        rows = rows[entries]
+        positions = positions[entries, columns]
         return PageWrites(rows, positions, scheduler.tokens[rows, positions])
 
 

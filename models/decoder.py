@@ -79,6 +79,8 @@ class Decoder(Model):
         self._index_caches(cached_layers)
         self._build_rotary_tables(config, kernels, setup.max_len, cached_layers)
         self.added: dict[int, str] = {}  # by layer: a declared buffer that is added to the stream after it
+        if not self.own_layers:
+            self.to("meta")
         self.count_weights(kernels)
         self._declare_routing(kernels.device, aligned(setup.step_tokens))
 

@@ -116,10 +116,13 @@ class Ranks:
     expert_blocks: int = 1
     moves_experts: bool = False  # `enable_eplb`
     splits_tokens: bool = False  # `enable_prefill_cp`: layers that can do so split a step's tokens, not their heads
+    has_layers: bool = True  # False for a model that is wholly on another stage, as a drafter is on all but the last
     interleaver: Interleaver = field(default_factory=Interleaver)  # its `switch` is the groups' `before_wait`
 
     def layers(self, num_layers: int) -> range:
         """Return the layers of this pipeline stage. Any left over go to the first stages, as the last has the head."""
+        if not self.has_layers:
+            return range(0)
         stage = self.pipeline.rank
         layers_per_stage, num_left_over = divmod(num_layers, self.pipeline.size)
         start = stage * layers_per_stage + min(stage, num_left_over)

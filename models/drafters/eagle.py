@@ -250,7 +250,7 @@ def _repeats_target_embedding(stored: Mapping[str, Stored], target: Decoder) -> 
     """Return whether the checkpoint holds a copy of the target's embedding, as far as this rank's rows go."""
     embedding = stored.get("embed_tokens.weight")
     target_weight = target.embed_tokens.weight
-    if not embedding:
+    if not embedding or target_weight.is_meta:  # as it is on a middle stage of a pipeline
         return False
     target_rows = target.embed_tokens.rows
     if embedding.shape != (target_rows.whole, target_weight.shape[1]):

@@ -134,3 +134,57 @@ def test_drafts_are_verified_in_compiled_layers(tiny, drafters, monkeypatch):
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"] and not stats["compiles_after_start"]
     # Each of the two layers ran compiled in every step, with chains and with trees.
     assert len(steps) == 2 * stats["steps"] and {has_tree for _, has_tree in steps} == {False, True}
+
+
+def always_draft(replica):
+    """Give every step that can have drafts the largest shape."""
+    policy = replica.scheduler.draft_policy
+    policy.choose = lambda candidates: policy.drafts[-1]
+
+
+def accept_histogram_alone(path, prompt, num_tokens, options):
+    """Wrong drafts change no token, so only their acceptance shows that a drafter has what it needs."""
+    bench = Bench(path, **options)
+    always_draft(bench)
+    histogram = bench.run([prompt], fixed(num_tokens))[0]["meta_info"]["spec_accept_histogram"]
+    assert sum(histogram[1:])
+    return histogram
+
+
+@pytest.mark.parametrize("kind", ["standalone", "eagle3 tree"])
+def test_a_drafter_catches_up_with_a_split_prefill(tiny, drafters, plans, kind):
+    prompts = [prompt_of(3), prompt_of(12, 1)]
+    bench = Bench(tiny, enable_pdmux=True, chunked_prefill_size=16, record=True, **drafters[kind])
+    always_draft(bench)
+    jobs = [bench.submit(prompts[0], fixed(12))]
+    bench.step()
+    jobs.append(bench.submit(prompts[1], fixed(20)))
+    bench.finish()
+    assert has_steps_between_parts(plans, lambda plan: plan.draft)
+    for prompt, job in zip(prompts, jobs, strict=True):
+        assert_oracle(tiny, prompt, bench.results[job])
+    histogram = bench.results[jobs[1]]["meta_info"]["spec_accept_histogram"]
+    assert histogram == accept_histogram_alone(tiny, prompts[1], 20, drafters[kind])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("eagle3 tree", {"enable_pdmux": True}),
+        ("standalone", {"tp_size": 2, "enable_two_batch_overlap": True}),
+    ],
+)
+def test_speculation_in_a_pipeline(tiny, drafters, plans, kind, options):
+    """The head reads hidden states from both stages, and only the last stage has a drafter."""
+    prompt = prompt_of(12, 1)
+    with ranked(tiny, pp_size=2, **drafters[kind], **options) as engine:
+        engine._loop.call(lambda core: always_draft(core.replicas[0])).result()
+        alone = engine.generate(None, fixed(20), input_ids=prompt)
+        engine._loop.call(lambda core: draft_at_random(core.replicas[0])).result()
+        stats = assert_answers(engine, tiny)
+    assert alone["meta_info"]["spec_accept_histogram"] == accept_histogram_alone(tiny, prompt, 20, drafters[kind])
+    assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
+    assert any(plan.draft and len(plan.guided) for plan in plans)
+    assert stats["ranks"][0]["pool_bytes"] < stats["ranks"][-1]["pool_bytes"]
+    assert any(plan.part[1] > 1 for plan in plans) if "enable_pdmux" in options else stats["step_forms"]["halves"]

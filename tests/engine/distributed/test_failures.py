@@ -39,7 +39,6 @@ from tritium.models import registry
         ({"tp_size": 2, "node_rank": 1}, "node_rank=1 must be below nnodes=1"),
         ({"tp_size": 2, "dist_init_addr": "nowhere"}, "must be HOST:PORT"),
         ({"pp_size": 3, "nnodes": 2, "dist_init_addr": "127.0.0.1:1"}, "2 machines .* cannot share the 3 ranks"),
-        ({"pp_size": 2, "speculative_algorithm": "NGRAM"}, "pp_size=2 excludes speculative_algorithm"),
         ({"tp": 2, "ep": 2, "enable_eplb": True, "enable_deterministic_inference": True}, "excludes enable_eplb"),
         ({"tp_size": 2, "model_impl": "transformers"}, "tp_size=2 excludes a model that runs through"),
     ],

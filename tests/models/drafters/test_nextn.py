@@ -86,6 +86,17 @@ def test_a_missing_or_broken_head_is_named(tiny, head, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_head_drafts_on_the_last_stage_of_a_pipeline(whole):
+    with ranked(whole, pp_size=2, **NEXTN) as engine:
+        engine._loop.call(lambda core: draft_at_random(core.replicas[0])).result()
+        results = engine.generate(None, fixed(20), input_ids=PROMPTS, return_logprob=True)
+        stats = engine.stats()
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        assert_oracle(whole, prompt, result)
+    assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
+
+
+@pytest.mark.slow
 def test_shared_experts_and_the_head_on_ranks_whose_experts_move(whole):
     layout = {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True, "ep_size": 2, "enable_eplb": True}
     with ranked(whole, eplb_rebalance_num_iterations=4, **layout, **NEXTN) as engine:

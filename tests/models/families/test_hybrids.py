@@ -6,7 +6,8 @@ import tritium
 from support import Bench, assert_oracle, fixed, prompt_of
 from support.drafts import draft_at_random
 from support.hybrids import HYBRIDS, save_hybrid
-from support.ranks import ranked
+from support.ranks import SMALL, ranked
+from tritium.perf.driver import Driver
 
 FEW = dict.fromkeys(range(40, 43), 9.0)  # so that tokens recur, and guesses are often right
 
@@ -70,6 +71,23 @@ def test_the_triton_kernels_run_and_commit_in_graphs_and_compile_nothing_late(tm
     assert stats["graph_replays"] == stats["steps"] and stats["compiles_after_start"] == 0
     assert {stats["kernels"][name] for name in ("recurrence", "causal_convolution", "gated_rms_norm")} == {"triton"}
     assert family != "Qwen3_5" or stats["accepted_tokens"]
+
+
+@pytest.mark.slow
+def test_every_stage_of_a_pipeline_commits_the_accepted_drafts_in_graphs(hybrids):
+    path, prompts = hybrids["FalconH1"], [prompt_of(length, length) for length in (9, 2, 20)]
+    options = {"pp_size": 2, "speculative_algorithm": "NGRAM", "speculative_num_steps": 2, "max_running_requests": 3}
+    driver = Driver({"model_path": path, **SMALL, **options, "logprobs_mode": "raw"}, record=True)
+    try:
+        draft_at_random(driver)
+        jobs = [driver.submit(ids, fixed(30, logit_bias=FEW), return_logprob=True) for ids in prompts]
+        driver.finish()
+        stats = driver.core.stats()
+    finally:
+        driver.core.close()
+    assert_all(path, prompts, [driver.results[job] for job in jobs], greedy=False)
+    assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
+    assert stats["graph_replays"] == stats["steps"] and not stats["compiles_after_start"]
 
 
 @pytest.mark.slow

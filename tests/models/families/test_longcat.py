@@ -159,6 +159,16 @@ def test_what_it_cannot_run_is_named(lite, tmp_path, changes, options, message):
 
 
 @pytest.mark.slow
+def test_the_first_stage_of_a_pipeline_gets_the_accepted_drafts_for_its_n_grams(lite):
+    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": lite, "speculative_num_steps": 4}
+    with ranked(lite, pp_size=2, **options) as engine:
+        engine._loop.call(lambda core: draft_at_random(core.replicas[0], none=0)).result()
+        result = engine.generate(None, fixed(20), input_ids=with_ends(8), return_logprob=True)
+        assert engine.stats()["accepted_tokens"] > 8
+    assert_oracle(lite, with_ends(8), result)
+
+
+@pytest.mark.slow
 def test_ranks_split_the_tables_and_halves_find_their_predecessors(lite):
     prompts = [with_ends(70), with_ends(5, 1), with_ends(23, 2)]
     with ranked(lite, tp_size=2, ep_size=2, enable_two_batch_overlap=True) as engine:

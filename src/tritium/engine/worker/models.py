@@ -107,11 +107,10 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
 
     drafter = None
     if speculation:
-        # A drafter stays within its attention group, so groups need not draft alike.
+        # A drafter stays within its attention group, so groups need not draft alike. It is on the last stage.
         group = kernels.ranks.attention
-        drafter = speculation.load(
-            model, kernels.with_settings(ranks=Ranks(attention=group, stage=group)), limits, seed
-        )
+        ranks = Ranks(attention=group, stage=group, has_layers=model.is_last)
+        drafter = speculation.load(model, kernels.with_settings(ranks=ranks), limits, seed)
 
     groups = model.groups + (drafter.groups if drafter else [])
     _check_groups(options, limits, groups)

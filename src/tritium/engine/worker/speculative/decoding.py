@@ -9,7 +9,7 @@ A verify pass starts from the packet of an ordinary decode step, whose tokens ar
 
 Usually all four are one graph. If a request has a grammar, the host must see the draft tokens to compute their masks.
 The pass then runs *in phases*, as three graphs: propose, verify, and accept with commit. The host works on the masks
-while the device verifies.
+while the device verifies. With pipeline parallelism every pass runs in phases; see `pipeline.py`.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -27,19 +27,21 @@ from tritium.batch.speculative.lowering import NodeLowering
 from tritium.batch.tables import Shape, Step
 from tritium.compiler.buckets import sizes
 from tritium.compiler.graphs import Graph
-from tritium.engine.worker.decoding import Lowered, PlainDecoding
+from tritium.engine.worker.decoding import Lowered, Outputs, PlainDecoding
 from tritium.engine.worker.interface import DEPTH, Result
 from tritium.engine.worker.kv_cache import KVCache
 from tritium.engine.worker.models import Models
 from tritium.engine.worker.readout import read_out_runs
 from tritium.engine.worker.speculative.draft_buffers import DraftBuffers
-from tritium.engine.worker.speculative.drafter import Drafter, Proposal
+from tritium.engine.worker.speculative.drafter import Accepted, Drafter, Proposal
 from tritium.engine.worker.speculative.eagle_drafter import EagleDrafter
 from tritium.engine.worker.speculative.model_drafter import StandaloneDrafter
 from tritium.engine.worker.speculative.ngram_drafter import NgramDrafter
+from tritium.engine.worker.speculative.pipeline import AbsentDrafter, DraftRelay
 from tritium.engine.worker.speculative.relaxed_acceptance import boost_draft_logits
+from tritium.engine.worker.split_prefill import WHOLE
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.kernels.speculative.accept import accept, compact_cache
+from tritium.kernels.speculative.accept import NOT_REACHED, accept, compact_cache
 from tritium.models.drafters.eagle import Eagle
 
 # The tokens whose arithmetic takes as long as reading the weights. The CPU's figure is measured. The GPU's is an
@@ -71,13 +73,6 @@ class _Drafted(NamedTuple):
     proposal: Proposal
 
 
-class Accepted(NamedTuple):
-    """What the walk down each request's draft found. Both are [requests, depth + 1]."""
-
-    runs: Tensor  # the sampled tokens: the accepted draft tokens, then the target's own, then NOT_REACHED
-    path: Tensor  # the node at which each was sampled, as an index among the pass's tokens
-
-
 class SpeculativeDecoding:
     """The `Decoding` that verifies draft tokens. It hands passes without drafts to `plain`."""
 
@@ -107,6 +102,7 @@ class SpeculativeDecoding:
         self.node_lowering = NodeLowering(limits, kernels, self.lowering.tables, self.lowering.buffers.inputs)
         self.drafter = _make_drafter(models, kernels, kv_cache, self.node_lowering)
         self.draft_buffers = DraftBuffers(limits, kernels, self.stream)
+        self.relay = DraftRelay(limits, kernels) if kernels.ranks.pipeline.size > 1 else None
         self.accept_level = kernels.bind(accept)
         self.compact_cache = kernels.bind(compact_cache)
         # The writes that the target's layers hold back until it is known what is accepted; see `CacheGroup.tentative`.
@@ -114,8 +110,9 @@ class SpeculativeDecoding:
 
         # The target's outputs at every node. They are static, or else each graph would keep its own.
         max_tokens = limits.drafted_tokens
-        self.hidden = torch.zeros(max_tokens, self.model.hidden_size, dtype=kernels.dtype, device=kernels.device)
-        self.logits = self.hidden.new_zeros(max_tokens, limits.vocab_size)
+        num_outputs = max_tokens if self.model.is_last else 0
+        self.hidden = torch.zeros(num_outputs, self.model.hidden_size, dtype=kernels.dtype, device=kernels.device)
+        self.logits = self.hidden.new_zeros(num_outputs, limits.vocab_size)
         self.host_tokens = cycle([self.stream.staging(max_tokens) for _ in range(DEPTH)])
         self.host_confidence = cycle([self.stream.staging(limits.rows) for _ in range(DEPTH)])
 
@@ -135,13 +132,16 @@ class SpeculativeDecoding:
         if self.is_padded and not plan.is_eager:
             larger_buckets = (bucket for bucket in self.request_buckets[draft] if bucket >= num_requests)
             num_requests = next(larger_buckets, num_requests)
-        return _verify_shape(draft, num_requests, in_phases=len(plan.guided) > 0)
+        in_phases = self.relay is not None or len(plan.guided) > 0
+        return _verify_shape(draft, num_requests, in_phases)
 
     def before_forward(self, result: Result) -> None:
-        """If the pass runs in phases, queue the proposal and its copy to the host."""
+        """If the pass runs in phases, queue the proposal, and its copy to the host if a grammar needs it."""
         shape = result.shape
-        if shape.in_phases:
-            self.stream.run(partial(self._replay_or_run, self._propose_phase, shape))
+        if not shape.in_phases:
+            return
+        self.stream.run(partial(self._propose_and_share, shape))
+        if len(result.plan.guided):
             result.wait_for_drafts = self.draft_buffers.download(shape)
 
     def lower(self, shape: Shape) -> Lowered:
@@ -160,6 +160,8 @@ class SpeculativeDecoding:
         drafted: _Drafted | None = lowered.state
         if drafted is None:
             return self.plain.sample(lowered, hidden)
+        if not self.model.is_last:
+            return None
         self.hidden[: len(hidden)] = hidden
         self.logits[: len(hidden)] = self.model.head(hidden)
         if drafted.shape.in_phases:
@@ -185,6 +187,8 @@ class SpeculativeDecoding:
     def dry_run_before_forward(self, shape: Shape) -> None:
         if shape.in_phases:
             self._propose_phase(shape)
+        if shape.in_phases and self.relay:  # this also opens the connections between the stages
+            self.relay.share_proposal(self.draft_buffers.load(shape))
 
     def dry_run_finish(self, shape: Shape, outputs: Any) -> None:
         if shape.in_phases:
@@ -207,7 +211,8 @@ class SpeculativeDecoding:
             if max_unpadded_tokens is not None:
                 request_counts = range(1, max_unpadded_tokens // draft.width + 1)
             for num_requests in request_counts:
-                shapes.append(_verify_shape(draft, num_requests, in_phases=False))
+                if self.relay is None:
+                    shapes.append(_verify_shape(draft, num_requests, in_phases=False))
                 if can_run_in_phases:
                     shapes.append(_verify_shape(draft, num_requests, in_phases=True))
         return sorted(shapes, key=lambda shape: -shape.tokens)
@@ -230,7 +235,7 @@ class SpeculativeDecoding:
         return _Drafted(shape, root, self.drafter.propose(root, shape.draft))
 
     def _accept_and_commit(self, drafted: _Drafted) -> Accepted:
-        accepted = self._accept(drafted)
+        accepted = self._accept(drafted) if self.model.is_last else self._accept_as_last_stage_did(drafted)
         self._commit(drafted, accepted)
         self.drafter.extend(drafted.root, accepted.runs, accepted.path)
         return accepted
@@ -260,6 +265,15 @@ class SpeculativeDecoding:
             self.accept_level(sampled, proposal.ids, proposal.parents, places, rows, tables.lengths, runs, path, level)
         return Accepted(runs, path)
 
+    def _accept_as_last_stage_did(self, drafted: _Drafted) -> Accepted:
+        """Return what the last pipeline stage accepted, and let the rows' lengths grow as they did there."""
+        assert self.relay
+        accepted = self.relay.received(drafted.shape)
+        num_accepted = (accepted.runs[:, 1:] != NOT_REACHED).sum(1, dtype=torch.int32)
+        is_real = drafted.root.seq_lens > 0
+        self.lowering.tables.lengths.index_add_(0, drafted.root.rows, num_accepted.where(is_real, 0))
+        return accepted
+
     def _commit(self, drafted: _Drafted, accepted: Accepted) -> None:
         """Make the target's caches hold the accepted tokens, as if they had been decoded one by one."""
         if drafted.proposal.parents is not None:  # a chain's accepted tokens are in the right slots already
@@ -286,6 +300,21 @@ class SpeculativeDecoding:
         """Return what `_propose_phase` left in the static buffers."""
         return _Drafted(shape, self.lowering.lowered_step(_root_shape(shape)), self.draft_buffers.load(shape))
 
+    def _propose_and_share(self, shape: Shape) -> None:
+        """Leave the pass's drafts in the static buffers, on every pipeline stage."""
+        self._replay_or_run(self._propose_phase, shape)
+        if self.relay:
+            self.relay.share_proposal(self.draft_buffers.load(shape))
+
+    def _accept_and_share(self, shape: Shape) -> Accepted:
+        """Accept and commit, on every pipeline stage."""
+        if self.relay and not self.model.is_last:
+            self.relay.share_accepted(shape, None)
+        accepted = self._replay_or_run(self._accept_phase, shape)
+        if self.relay and self.model.is_last:
+            self.relay.share_accepted(shape, accepted)
+        return accepted
+
     def _replay_or_run(self, phase: Callable[[Shape], Any], shape: Shape) -> Any:
         """Replay a phase's graph if it has one, or else run it."""
         graph = self.graphs.get((phase.__name__, shape))
@@ -299,8 +328,15 @@ class SpeculativeDecoding:
 
     def _collect_plain_pass(self, result: Result) -> None:
         """Finish sampling, let the drafter catch up, and start the copies to the host."""
+        outputs: Outputs | None = result.outputs
+        if outputs is None:  # a later part of a split prefill samples
+            return
         self.plain.collect(result)
-        self._replay_or_run(self._follow_phase, result.shape)
+        if result.plan.part == WHOLE:
+            self._replay_or_run(self._follow_phase, result.shape)
+        else:  # other steps have rewritten the static buffers, which the graph would read
+            with self.compilations.noting():
+                self.drafter.follow(outputs.step)
         self._download_confidence(result)
 
     def _collect_verify_pass(self, result: Result) -> None:
@@ -309,13 +345,14 @@ class SpeculativeDecoding:
         accepted: Accepted = result.outputs
         result.outputs = None
         raw_logits = self.logits
-        if result.shape.in_phases:
+        if len(plan.guided):
             assert result.masks is not None
             if _wants_raw_logprobs(plan):
                 raw_logits = self.logits[: plan.tokens].clone()
             with self.compilations.noting():
                 self.draft_buffers.apply_masks(self.logits, plan.guided, result.masks)
-            accepted = self._replay_or_run(self._accept_phase, result.shape)
+        if result.shape.in_phases:
+            accepted = self._accept_and_share(result.shape)
 
         result.sampled.copy_(accepted.runs[: len(plan.rows)], non_blocking=True)
         if plan.spans:
@@ -331,6 +368,8 @@ class SpeculativeDecoding:
 
 def _make_drafter(models: Models, kernels: Kernels, kv_cache: KVCache, node_lowering: NodeLowering) -> Drafter:
     """Return the drafter that fits the kind of draft model, or the n-gram drafter if there is none."""
+    if not models.target.is_last:
+        return AbsentDrafter(kernels, models.limits, node_lowering.tables, models.drafter)
     if models.drafter is None:
         return NgramDrafter(kernels, models.limits, node_lowering.tables)
     caches = kv_cache.caches[1]

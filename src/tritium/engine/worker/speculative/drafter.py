@@ -20,6 +20,13 @@ class Proposal(NamedTuple):
     parents: Tensor | None  # [requests, nodes], with -1 for the root; None if the nodes are a chain
 
 
+class Accepted(NamedTuple):
+    """What the walk down each request's draft found. Both are [requests, depth + 1]."""
+
+    runs: Tensor  # the sampled tokens: the accepted draft tokens, then the target's own, then NOT_REACHED
+    path: Tensor  # the node at which each was sampled, as an index among the pass's tokens
+
+
 class Drafter(ABC):
     """Proposes draft tokens, and keeps its own state in step with the target.
 

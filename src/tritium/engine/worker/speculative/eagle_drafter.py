@@ -48,7 +48,7 @@ class EagleDrafter(ModelDrafter):
         self.last_hidden = self.features.new_zeros(limits.rows + 1, model.hidden_size)
 
     def watch(self, target: LayerStack) -> LayerStack:
-        return _TappedTarget(target, self.head, self.features)
+        return TappedTarget(target, self.head, self.features)
 
     def root_hidden(self, root: Step) -> Tensor:
         return self.gather(self.last_hidden, root.rows, None)
@@ -83,7 +83,7 @@ class EagleDrafter(ModelDrafter):
         self.scatter(hidden, step.rows.where(step.seq_lens > 0, spare_row), self.last_hidden)
 
 
-class _TappedTarget:
+class TappedTarget:
     """A `LayerStack` that runs the target, and keeps the head's features of each pass.
 
     The outputs of the tapped layers ride at the end of the carry, so they cross pipeline stages, micro-batches and the
