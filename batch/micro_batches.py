@@ -17,6 +17,8 @@ _MAX_PARTS = 8  # of a split prefill, which it has if it is a full chunk
 
 
 class PlanStep(Protocol):
+    """A function that plans the next step."""
+
     def __call__(self, chosen: np.ndarray | bool = True, prompts: bool = True) -> Plan | None:
         """See `Scheduler.plan`."""
 

@@ -1,4 +1,4 @@
-"""What the engine asks of any model, native or not."""
+"""The interface between the engine and a model, whether that is native or runs through transformers."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,11 +15,13 @@ from tritium.models.layers.rope import longest_context
 from tritium.models.pooling import Embedder, PoolingConfig, pool
 from tritium.models.setup import Setup, Task
 
-Carry = tuple[Tensor, ...]
+Carry = tuple[Tensor, ...]  # what passes from layer to layer. Each tensor has a row for each token
+# Calls one layer with (carry, context, cache). Other forms than `run_layer` compile it, or watch its output.
 RunLayer = Callable[[nn.Module, Carry, Context, Any], Carry]
 
 
 def run_layer(layer: nn.Module, carry: Carry, context: Context, cache: Any) -> Carry:
+    """Call a layer as it is, and return the next carry."""
     return layer(*carry, context, cache)
 
 
@@ -50,15 +52,21 @@ class LoRASlots(Protocol):
 
 
 class Model(nn.Module):
+    """The base class of all models. Native ones derive from `Decoder`.
+
+    A *declared buffer* is a static tensor on the device that a model asks for by name. The engine allocates it, fills
+    it from the requests or reads it out for them, and pads it.
+    """
+
     model_type: ClassVar[str] = ""  # the config class of transformers that supplies defaults
     tasks: ClassVar[tuple[Task, ...]] = ("generate", "embed", "classify")
     default_pooling: ClassVar[PoolingConfig] = PoolingConfig()
-    two_way: ClassVar[bool] = False  # its tokens see later ones
-    capturable: ClassVar[bool] = True  # by CUDA graphs and torch.compile
-    towers: ClassVar[tuple[str, ...]] = ()  # its encoder's modules, which run apart from steps
+    two_way: ClassVar[bool] = False  # whether its tokens attend to later ones
+    capturable: ClassVar[bool] = True  # whether CUDA graphs and torch.compile can hold its layers
+    towers: ClassVar[tuple[str, ...]] = ()  # the names of its encoder's modules, which run apart from steps
     spans: ClassVar[int] = 0  # the media spans that a request may have, if its positions or mask depend on them
 
-    layer_groups: Sequence[CacheGroup]  # one for each cache
+    layer_groups: Sequence[CacheGroup]  # one for each cache on this pipeline stage
     staged_groups: Sequence[CacheGroup] = ()  # those of all stages of a pipeline, which share the page tables
     # A model that is not a `Decoder` counts as one layer.
     num_layers = 1
@@ -67,63 +75,72 @@ class Model(nn.Module):
 
     def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
         super().__init__()
-        self.task, self.pooling, self.dtype = setup.task, setup.pooling, kernels.dtype
+        self.task = setup.task
+        self.pooling = setup.pooling
+        self.dtype = kernels.dtype
         self.hidden_size: int = config.get_text_config().hidden_size
         self.vocab_size: int = config.get_text_config().vocab_size
         self.pad_token_id: Any = getattr(config, "pad_token_id", None)
         self.generates = self.task == "generate" and kernels.ranks.pipeline.is_last  # whether it has logits to sample
-        self.inputs: list[TokenInput] = []
+
+        self.inputs: list[TokenInput] = []  # declared buffers with a value for each token
         self.values: list[str] = []  # declared buffers with an integer for each request
-        self.features: list[str] = []  # what its encoder gives
+        self.features: list[str] = []  # the names of what its encoder gives
         self.outputs: dict[str, Tensor] = {}  # declared buffers [step tokens, ...] that requests may ask for
-        self.expert_load: Tensor | None = None
-        self.switch_len, self.weight_bytes, self.quantisation = 0, 0, ""
+
+        self.expert_load: Tensor | None = None  # [mixtures, experts]: the tokens that each expert has got
+        self.switch_len = 0  # the length past which LongRoPE uses other angles, if it has that
+        self.weight_bytes = 0
+        self.quantisation = ""  # the name of its weights' format, if they are quantised
         self.lora_slots: LoRASlots | None = None
         self.embedder = None if self.task == "classify" else Embedder(kernels, setup.pooling)
 
     @classmethod
     def longest(cls, config: Any) -> int:
-        """The most tokens that a request can have."""
+        """Return the most tokens that a request can have."""
         return longest_context(cls.text_config(config))
 
     @classmethod
     def longest_source(cls, config: Any) -> int:
-        """The most tokens that an encoder-decoder's encoder gives."""
+        """Return the most tokens that an encoder-decoder's encoder gives, or 0 for any other model."""
         return 0
 
     @classmethod
     def two_way_span(cls, config: Any) -> int:
-        """The length of a media span whose tokens see each other."""
+        """Return the length of an image whose tokens all attend to each other, or 0 if there is no such thing."""
         return 0
 
     @classmethod
     def text_config(cls, config: Any) -> Any:
+        """Return the part of the config that describes the language model."""
         return config
 
     @property
     def groups(self) -> list[CacheGroup]:
+        """The distinct cache groups, in the order of their page tables."""
         return list(dict.fromkeys([*self.staged_groups, *self.layer_groups]))
 
     def keep_stage(self, kernels: Kernels) -> None:
-        """Once loaded, let go of what only other stages of a pipeline use."""
+        """Once loaded, drop what only other stages of a pipeline use."""
 
     def prepare(self, ids: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
-        """The ids that run for a prompt, and the declared inputs that follow from them."""
+        """Return the ids that run for a prompt, and the declared inputs that follow from them."""
         if self.task == "classify" and not self.two_way:
             # transformers classifies by the last token that is not padding, which may be the end-of-sequence token.
-            ids = ids[: np.flatnonzero(ids != self.pad_token_id).max(initial=0) + 1]
+            last_real = np.flatnonzero(ids != self.pad_token_id).max(initial=0)
+            ids = ids[: last_real + 1]
         return ids, {}
 
     def forward(self, step: Step, caches: Sequence[Pools], run: RunLayer = run_layer) -> Tensor:
-        """The final hidden states [tokens, hidden]."""
+        """Return the final hidden states [tokens, hidden]."""
         raise NotImplementedError
 
     def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
-        """See `LayerStack`."""
+        """Run the whole model as one layer, whose carry is the final hidden states."""
         return (self(step, caches, run),)
 
     def finish(self, carry: Carry) -> Tensor:
-        """See `LayerStack`."""
+        """Return the final hidden states [tokens, hidden] for the carry after the last layer."""
         return carry[0]
 
     def remember(self, encoded: Tensor, slots: Tensor, caches: Sequence[Pools]) -> None:
@@ -131,10 +148,15 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def head(self, hidden: Tensor) -> Tensor:
-        """Logits [count, vocab or labels] for final hidden states."""
+        """Return logits [count, vocab or labels] for final hidden states [count, hidden]."""
         raise NotImplementedError
 
     def pool(self, hidden: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """For consecutive runs of tokens: their pooled hidden states, and their embeddings or labels' logits."""
+        """Pool hidden [tokens, hidden] over consecutive runs of lengths [requests].
+
+        Return the pooled hidden states, and the embeddings or the labels' logits.
+        """
         pooled = pool(self.pooling.modes, hidden, lengths)
-        return pooled, self.head(pooled.to(self.dtype)) if self.embedder is None else self.embedder(pooled)
+        if self.embedder is None:
+            return pooled, self.head(pooled.to(self.dtype))
+        return pooled, self.embedder(pooled)

@@ -73,6 +73,8 @@ class Decoding(Protocol):
 
 
 class Samples(NamedTuple):
+    """The tokens that were sampled for a step's first rows, and the logits that gave them."""
+
     logits: Tensor  # [rows, vocab]
     tokens: Tensor  # [rows]
 
@@ -111,6 +113,7 @@ class PlainDecoding:
         self.host_tokens = cycle([stream.staging(self.limits.rows) for _ in range(DEPTH)])
 
     def shape_of(self, plan: Plan) -> Shape:
+        """Return the smallest bucket that holds the plan, or the size that it was agreed to run at."""
         if plan.size is None:
             return self.buckets.fit(plan.tokens, len(plan.rows))
         if plan.is_eager:
@@ -121,14 +124,17 @@ class PlainDecoding:
         pass
 
     def lower(self, shape: Shape) -> Lowered:
+        """Expand the packet into a step."""
         return Lowered(self.lowering.expand(shape), self.caches)
 
     def sample(self, lowered: Lowered, hidden: Tensor) -> Outputs:
+        """Sample every row of a decode step. The rows of a ragged step are left to `collect`."""
         step = lowered.step
         samples = self.sample_rows(step, hidden, len(step.rows)) if step.uniform else None
         return Outputs(step, hidden, samples)
 
     def finish(self, result: Result) -> None:
+        """Give the result a host buffer for its tokens, and queue `collect`."""
         part, num_parts = result.plan.part
         if part < num_parts:  # only the last part of a split prefill samples
             result.sampled = torch.zeros(len(result.plan.rows), dtype=torch.int32)
@@ -140,10 +146,12 @@ class PlainDecoding:
         pass
 
     def dry_run_finish(self, shape: Shape, outputs: Outputs) -> None:
+        """Sample all rows of a ragged step."""
         if outputs.samples is None:
             self.sample_rows(outputs.step, outputs.hidden, shape.requests)
 
     def dry_run_sampling(self, row_counts: Sequence[int]) -> None:
+        """Sample so many rows of the largest step, and mask their logits."""
         limits = self.limits
         step = self.lowering.expand(Shape(limits.step_tokens, limits.rows, uniform=False))
         hidden = step.input_ids.new_zeros(limits.step_tokens, self.model.hidden_size, dtype=self.model.dtype)
@@ -154,9 +162,11 @@ class PlainDecoding:
                 self.mask(logits, torch.zeros_like(step.rows[:num_rows]), masks)
 
     def extra_shapes(self, max_unpadded_tokens: int | None = None) -> list[Shape]:
+        """Return none: every step fits a bucket or runs eagerly."""
         return []
 
     def extra_graphs(self, shape: Shape) -> Mapping[Hashable, Callable[[], Any]]:
+        """Return none: `finish` replays no graph."""
         return {}
 
     def sample_rows(self, step: Step, hidden: Tensor, num_rows: int) -> Samples:

@@ -1,9 +1,10 @@
 """Logprobs, hidden states, embeddings and declared outputs, computed after a step for the requests that asked."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,19 +18,30 @@ SLICE_LOGITS = 1 << 24
 
 
 class Piece(NamedTuple):
-    """Host tensors for consecutive positions of one request. Valid once the step's event has passed."""
+    """What one request asked for, at consecutive positions. Its host tensors are valid once the step has landed.
+
+    | `kind` | `tensors` |
+    | --- | --- |
+    | "input", "output" | The logprobs of prompt or output tokens: the six tensors of `_score` |
+    | "prompt_hidden", "hidden" | Hidden states [positions, hidden] of prompt or output tokens |
+    | "pooled" | The pooled hidden state, and the embedding or the labels' logits |
+    | the name of a declared output | Its values [positions, ...] |
+    """
 
     span: Span
-    kind: str  # input, output, prompt_hidden, hidden, pooled, or the name of a declared output
-    # Values [positions, ...]; or the pooled hidden state and the embedding; or
-    # (logprobs, ids) of the token itself [positions, 1], of the most likely
-    # tokens [positions, k] and of the tokens asked for [positions, ids].
+    kind: str
     tensors: tuple[Tensor, ...]
 
     def kept(self, positions: int | None = None) -> "Piece":
-        """A copy to hold until the request ends: out of pinned memory, and apart from its neighbours' values."""
-        parts = (each[:positions] for each in self.tensors)
-        return self._replace(tensors=tuple(torch.empty(t.shape, dtype=t.dtype).copy_(t) for t in parts))
+        """Return a copy of the first positions to hold until the request ends.
+
+        The copy is out of pinned memory, and shares no storage with its neighbours' values.
+        """
+        copies = []
+        for tensor in self.tensors:
+            leading = tensor[:positions]
+            copies.append(torch.empty(leading.shape, dtype=leading.dtype).copy_(leading))
+        return self._replace(tensors=tuple(copies))
 
 
 class _Scoring(NamedTuple):
@@ -42,6 +54,7 @@ class _Scoring(NamedTuple):
 
     @staticmethod
     def of(request: Request) -> "_Scoring":
+        """Return the scoring that a request asks for."""
         readout = request.readout
         assert readout
         is_adjusted = readout.processed and request.params.adjusts_logits
@@ -49,46 +62,59 @@ class _Scoring(NamedTuple):
 
 
 def slice_positions(vocab_size: int) -> int:
+    """Return how many positions' logits are computed at a time."""
     return max(SLICE_LOGITS // vocab_size, 1)
 
 
 def read_out(
-    plan: Plan, hidden: Tensor, logits: Tensor, masked: Tensor | None, sampled: Tensor, model: Model, tables: Tables
+    plan: Plan,
+    hidden: Tensor,
+    logits: Tensor,
+    masked_logits: Tensor | None,
+    sampled: Tensor,
+    model: Model,
+    tables: Tables,
 ) -> Iterator[Piece]:
-    """hidden [tokens, hidden], logits [entries, vocab] and sampled [entries] are the step's.
+    """Yield what the requests of a step without drafts asked for.
 
-    masked [guided entries, vocab] holds the logits of the entries with a grammar, under its mask.
+    hidden [tokens, hidden], logits [entries, vocab] and sampled [entries] are the step's. masked_logits
+    [guided entries, vocab] are the logits of the entries with a grammar, under its mask.
     """
-    starts, alike, pooled = plan.query_starts, defaultdict(list), []
+    query_starts = plan.query_starts
+    pooled_spans: list[Span] = []
+    scored_spans: dict[_Scoring, list[Span]] = defaultdict(list)
     for span in plan.spans:
-        if (readout := span.request.readout) is None:
+        request = span.request
+        readout = request.readout
+        if readout is None:
             continue
-        if readout.pooled:
-            pooled += [span] * int(plan.logit_lens[span.entry])
-            if not readout.hidden_states:
-                continue
-        # After a retraction, some positions run a second time.
-        first = max(span.start, span.unread_from)
-        for name in readout.outputs if first < span.stop else ():
-            values = model.outputs[name][starts[span.entry] :][first - span.start : span.stop - span.start]
-            yield Piece(span, name, (_download(values),))
-        own = hidden[starts[span.entry] :][: span.stop - span.start]
-        if span.start < span.request.prompt_len:
-            yield from _prompt_pieces(span, readout, own, model.head, logits.shape[1])
-        if plan.logit_lens[span.entry]:
-            if readout.hidden_states and span.stop > span.request.prompt_len:
-                yield Piece(span, "hidden", (_download(own[-1:]),))
-            if readout.logprobs:
-                alike[_Scoring.of(span.request)].append(span)
-    if pooled:
-        vectors = model.pool(hidden[: plan.query_lens.sum()], upload(plan.query_lens, hidden))
-        states, embeddings = (_download(each.float()) for each in vectors)
-        yield from (Piece(span, "pooled", (states[span.entry], embeddings[span.entry])) for span in pooled)
-    for scoring, spans in alike.items():
+        has_sampled = plan.logit_lens[span.entry] > 0
+        if readout.pooled and has_sampled:
+            pooled_spans.append(span)
+        if readout.pooled and not readout.hidden_states:
+            continue
+
+        first_token = query_starts[span.entry]
+        tokens = slice(first_token, first_token + span.stop - span.start)
+        for name in readout.outputs:
+            # After a retraction, some positions run a second time.
+            num_repeated = max(span.unread_from - span.start, 0)
+            if span.start + num_repeated < span.stop:
+                yield Piece(span, name, (_download(model.outputs[name][tokens][num_repeated:]),))
+        if span.start < request.prompt_len:
+            yield from _prompt_pieces(span, readout, hidden[tokens], model.head, logits.shape[1])
+        if has_sampled and readout.hidden_states and span.stop > request.prompt_len:
+            yield Piece(span, "hidden", (_download(hidden[tokens][-1:]),))
+        if has_sampled and readout.logprobs:
+            scored_spans[_Scoring.of(request)].append(span)
+
+    if pooled_spans:
+        yield from _pooled_pieces(plan, pooled_spans, hidden, model)
+    for scoring, spans in scored_spans.items():
         entries = upload([span.entry for span in spans], logits)
         source = logits
-        if scoring.is_processed and masked is not None:
-            source = logits.index_copy(0, upload(plan.guided, logits), masked)
+        if scoring.is_processed and masked_logits is not None:
+            source = logits.index_copy(0, upload(plan.guided, logits), masked_logits)
         yield from _output_pieces(plan, spans, scoring, source[entries, None], sampled[entries, None], tables)
 
 
@@ -102,77 +128,120 @@ def read_out_runs(
     model: Model,
     tables: Tables,
 ) -> Iterator[Piece]:
-    """The same for a step with drafts, where runs and path are [entries, depth + 1]. Each piece has all those
-    positions, since the host does not know yet where a run ends."""
-    alike = defaultdict(list)
+    """Yield what the requests of a pass that verified drafts asked for.
+
+    hidden and both logits have a row for each node. runs and path [entries, depth + 1] are the sampled tokens and their
+    nodes. Each piece has all depth + 1 positions, since the host does not know yet where a run ends.
+    """
+    scored_spans: dict[_Scoring, list[Span]] = defaultdict(list)
     for span in plan.spans:
-        if (readout := span.request.readout) is None:
+        readout = span.request.readout
+        if readout is None:
             continue
-        states = [(name, model.outputs[name]) for name in readout.outputs] + [
-            ("hidden", hidden)
-        ] * readout.hidden_states
-        yield from (
-            Piece(span, name, (_download(values.index_select(0, path[span.entry])),)) for name, values in states
-        )
+        sources = {name: model.outputs[name] for name in readout.outputs}
+        if readout.hidden_states:
+            sources["hidden"] = hidden
+        for kind, values in sources.items():
+            yield Piece(span, kind, (_download(values.index_select(0, path[span.entry])),))
         if readout.logprobs:
-            alike[_Scoring.of(span.request)].append(span)
-    for scoring, spans in alike.items():
+            scored_spans[_Scoring.of(span.request)].append(span)
+
+    for scoring, spans in scored_spans.items():
         logits = masked_logits if scoring.is_processed else raw_logits
         entries = upload([span.entry for span in spans], logits)
         yield from _output_pieces(plan, spans, scoring, logits[path[entries]], runs[entries], tables)
 
 
+def _pooled_pieces(plan: Plan, spans: list[Span], hidden: Tensor, model: Model) -> Iterator[Piece]:
+    """Pool the hidden states [tokens, hidden] of every entry, and yield the results of `spans`."""
+    num_tokens = plan.query_lens.sum()
+    pooled, embeddings = model.pool(hidden[:num_tokens], upload(plan.query_lens, hidden))
+    pooled = _download(pooled.float())
+    embeddings = _download(embeddings.float())
+    for span in spans:
+        yield Piece(span, "pooled", (pooled[span.entry], embeddings[span.entry]))
+
+
 def _output_pieces(
-    plan: Plan, spans: list[Span], scoring: _Scoring, logits: Tensor, drawn: Tensor, tables: Tables
+    plan: Plan, spans: list[Span], scoring: _Scoring, logits: Tensor, sampled: Tensor, tables: Tables
 ) -> Iterator[Piece]:
-    """Score the tokens drawn [spans, positions] from logits [spans, positions, vocab]."""
+    """Yield the logprobs of the tokens sampled [spans, positions] from logits [spans, positions, vocab]."""
+    num_positions = sampled.shape[1]
     num_copies = 4 if scoring.is_adjusted else 1  # penalties hold several copies of the logits at once
     spans_per_slice = slice_positions(num_copies * logits[0].numel())
     for start in range(0, len(spans), spans_per_slice):
         part = slice(start, start + spans_per_slice)
-        scored = logits[part]
+        part_logits = logits[part]
         if scoring.is_processed:
-            rows = upload(plan.rows[[span.entry for span in spans[part]]], logits)
-            scored = processed_logits(scored, drawn[part], rows, tables, scoring.is_adjusted)
-        targets = drawn[part].flatten().clamp(min=0).long()
-        scores = _scores(scored.flatten(0, 1), targets, scoring.top_k, scoring.token_ids)
-        for span, *tensors in zip(spans[part], *(score.split(drawn.shape[1]) for score in scores), strict=True):
+            entries = [span.entry for span in spans[part]]
+            rows = upload(plan.rows[entries], logits)
+            part_logits = processed_logits(part_logits, sampled[part], rows, tables, scoring.is_adjusted)
+
+        targets = sampled[part].flatten().clamp(min=0).long()
+        scores = _score(part_logits.flatten(0, 1), targets, scoring.top_k, scoring.token_ids)
+        scores_by_span = [tensor.split(num_positions) for tensor in scores]
+        for span, *tensors in zip(spans[part], *scores_by_span, strict=True):
             yield Piece(span, "output", tuple(tensors))
 
 
 def _prompt_pieces(
     span: Span, readout: Readout, hidden: Tensor, head: Callable[[Tensor], Tensor], vocab_size: int
 ) -> Iterator[Piece]:
+    """Yield the hidden states and logprobs of a span's prompt tokens, from hidden [the span's tokens, hidden]."""
     request = span.request
-    first, stop = max(span.start, span.unread_from), min(span.stop, request.prompt_len)
+    first = max(span.start, span.unread_from)
+    stop = min(span.stop, request.prompt_len)
     if readout.hidden_states and first < stop:
         yield Piece(span, "prompt_hidden", (_download(hidden[first - span.start : stop - span.start]),))
-    if readout.prompt_start is not None:
-        # A position's logits score the token after it.
-        first, stop = max(first, readout.prompt_start - 1), min(stop, request.prompt_len - 1)
-        size = slice_positions(vocab_size)
-        for start in range(first, stop, size):
-            end = min(start + size, stop)
-            logits = head(hidden[start - span.start : end - span.start])
-            targets = upload(request.tokens[start + 1 : end + 1], logits)
-            yield Piece(span, "input", _scores(logits, targets, readout.top_k, readout.token_ids))
+    if readout.prompt_start is None:
+        return
+
+    # A position's logits score the token after it.
+    first = max(first, readout.prompt_start - 1)
+    stop = min(stop, request.prompt_len - 1)
+    slice_len = slice_positions(vocab_size)
+    for start in range(first, stop, slice_len):
+        end = min(start + slice_len, stop)
+        logits = head(hidden[start - span.start : end - span.start])
+        targets = upload(request.tokens[start + 1 : end + 1], logits)
+        yield Piece(span, "input", _score(logits, targets, readout.top_k, readout.token_ids))
 
 
-def _scores(logits: Tensor, targets: Tensor, top_k: int, token_ids: tuple[int, ...]) -> tuple[Tensor, ...]:
+def _score(logits: Tensor, targets: Tensor, top_k: int, token_ids: tuple[int, ...]) -> tuple[Tensor, ...]:
+    """Return three pairs of (logprobs, ids) on the host, for logits [positions, vocab].
+
+    They are those of targets [positions, 1], of the most likely tokens [positions, top_k], and of `token_ids`
+    [positions, ids].
+    """
     vocab_size = logits.shape[1]
-    if ragged := -vocab_size % 8:  # on a GPU, the order of a row's sum follows its address
-        logits = torch.nn.functional.pad(logits, (0, ragged), value=-torch.inf)
+    padding = -vocab_size % 8
+    if padding:  # on a GPU, the order of a row's sum follows its address
+        logits = torch.nn.functional.pad(logits, (0, padding), value=-torch.inf)
     logprobs = logits.float().log_softmax(-1)[:, :vocab_size]
     logprobs.clamp_(min=torch.finfo(torch.float32).min)  # JSON has no minus infinity for a token that is banned
-    targets, asked = targets[:, None], upload(token_ids, logits).repeat(len(logits), 1)
-    parts = logprobs.gather(1, targets), targets, *logprobs.topk(top_k), logprobs.gather(1, asked), asked
-    return tuple(map(_download, parts))
+
+    target_ids = targets[:, None]
+    top_logprobs, top_ids = logprobs.topk(top_k)
+    asked_ids = upload(token_ids, logits).repeat(len(logits), 1)
+    scores = (
+        logprobs.gather(1, target_ids),
+        target_ids,
+        top_logprobs,
+        top_ids,
+        logprobs.gather(1, asked_ids),
+        asked_ids,
+    )
+    return tuple(map(_download, scores))
 
 
-def upload(ids: Any, beside: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
-    host = torch.tensor(ids, dtype=dtype)
-    return (host.pin_memory() if beside.is_cuda else host).to(beside.device, non_blocking=True)
+def upload(values: Sequence[int] | np.ndarray, beside: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Return a copy of host integers on the device of `beside`, without waiting for that device."""
+    host = torch.tensor(values, dtype=dtype)
+    if beside.is_cuda:
+        host = host.pin_memory()
+    return host.to(beside.device, non_blocking=True)
 
 
 def _download(tensor: Tensor) -> Tensor:
+    """Start a copy to the host, and return its target."""
     return tensor.to("cpu", non_blocking=True, copy=True)

@@ -18,27 +18,32 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.messaging import sent_fields
 
 
-class Landing(HostEvent):
-    """Both events of a step that runs elsewhere. It has passed once each stage has answered."""
+class _RemoteStep(HostEvent):
+    """Stands for both events of a step that runs on ranks. It has passed once each pipeline stage has answered."""
 
-    def __init__(self) -> None:
-        self.answers: list[Future[StepOutput]] = []
-        self.result: Result | None = None
+    def __init__(self, answers: list[Future[StepOutput]]) -> None:
+        self.answers = answers  # by stage
+        self.unfilled_result: Result | None = None
         self.milliseconds = 0.0
 
     def query(self) -> bool:
-        return bool(self.answers) and all(each.done() for each in self.answers)
+        """Return whether every stage has answered."""
+        return all(answer.done() for answer in self.answers)
 
     def synchronize(self) -> None:
-        (result, self.result), stages = (self.result, None), [each.result() for each in self.answers]
+        """Wait for the answers, and fill the step's result from them."""
+        result = self.unfilled_result
         if result is None:
             return
+        self.unfilled_result = None  # the result refers to this event, and a cycle would outlive both
+        stages = [answer.result() for answer in self.answers]
         for name in sent_fields(Result):
             setattr(result, name, getattr(stages[-1].result, name))
-        self.milliseconds = max(stage.milliseconds for stage in stages)
         result.pieces = _merge_pieces(result.plan, [stage.result for stage in stages])
+        self.milliseconds = max(stage.milliseconds for stage in stages)
 
     def elapsed_time(self, end: Any, /) -> float:
+        """Return the milliseconds that the slowest stage took."""
         return self.milliseconds
 
 
@@ -74,16 +79,17 @@ class RemoteRunner:
 
     def launch(self, plan: Plan, ledgers: Sequence[PageLedger]) -> Result:
         """Send the ranks a step. If it needs grammar masks, they run its forward pass while those are computed."""
-        landing = Landing()
-        landing.result = result = Result(plan, Shape(0, 0, False), landing)
-        result.landed = landing
-        landing.answers = self.workers.ask(self.ranks, RunStep(plan_to_send(plan)), self.leads)
+        step = _RemoteStep(self.workers.ask(self.ranks, RunStep(plan_to_send(plan)), self.leads))
+        result = Result(plan, Shape(0, 0, uniform=False), started=step)  # the ranks choose the shape
+        result.landed = step
+        step.unfilled_result = result
         if plan.draft and len(plan.guided):
             (draft_tokens,) = self.workers.ask(self.leads[-1:], GetDraftTokens())
             result.wait_for_drafts = draft_tokens.result
         return result
 
     def finish(self, result: Result) -> None:
+        """Send the grammar masks, if the step has any. Otherwise the ranks have sampled without being told."""
         if result.masks is not None:
             self.workers.ask(self.ranks, SampleUnderMasks(result.masks), answering=())
 

@@ -53,19 +53,23 @@ class PipelineStage:
             self._send(table).work.wait()
 
     def receive(self, num_tokens: int) -> None:
+        """Receive the carry from the stage before."""
         for buffer in self.incoming_buffers:
             self._receive(buffer[:num_tokens])
 
     def incoming(self, num_tokens: int) -> Carry:
+        """Return views of the carry that was received last."""
         return tuple(buffer[:num_tokens] for buffer in self.incoming_buffers)
 
     def hand_on(self, carry: Carry) -> None:
+        """Copy a carry to the buffers that `send` reads."""
         if not self.outgoing_buffers:  # this is the dry run of `connect`
             self.outgoing_buffers = [self._new_buffer(tensor.shape[1:], tensor.dtype) for tensor in carry]
         for buffer, tensor in zip(self.outgoing_buffers, carry, strict=True):
             buffer[: len(tensor)].copy_(tensor)
 
     def send(self, num_tokens: int) -> None:
+        """Start sending the carry to the next stage, and wait for the sends of older steps."""
         # The buffers are cloned, since the next step may run before the next stage has taken this one's carry.
         self.sends_in_flight.append([self._send(buffer[:num_tokens].clone()) for buffer in self.outgoing_buffers])
         if len(self.sends_in_flight) > DEPTH:

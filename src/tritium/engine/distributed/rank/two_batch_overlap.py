@@ -28,6 +28,7 @@ class TwoBatchOverlap:
         self.per_request_inputs = per_request_inputs  # the declared buffers that have no token axis
 
     def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
+        """Run the layers on each micro-batch, and join the two carries."""
         if step.num_micro_batches == 1:
             return self.stack.run_layers(step, caches, run, carry, layers)
 
@@ -41,6 +42,7 @@ class TwoBatchOverlap:
         return tuple(torch.cat(pair) for pair in zip(*carries, strict=True))
 
     def finish(self, carry: Carry) -> Tensor:
+        """Return the final hidden states, of both micro-batches at once."""
         return self.stack.finish(carry)
 
 

@@ -63,6 +63,7 @@ class AbsentDrafter(Drafter):
         self.model = model
 
     def watch(self, target: LayerStack) -> LayerStack:
+        """Return the target, with the outputs that a head taps added to its carry."""
         if not isinstance(self.model, Eagle):
             return target
         return TappedTarget(target, self.model, features=torch.empty(0))  # only the last stage calls `finish`
@@ -72,7 +73,7 @@ class AbsentDrafter(Drafter):
         return Proposal(root.rows.new_zeros(len(root.rows), draft.nodes), None)
 
     def follow(self, step: Step) -> None:
-        pass
+        """Do nothing: there is no state to keep."""
 
     def extend(self, root: Step, runs: Tensor, path: Tensor) -> None:
-        pass
+        """Do nothing: there is no state to keep."""
