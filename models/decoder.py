@@ -171,6 +171,7 @@ class Decoder(Model):
         optional_fields = self.shared_context(step)
 
         def context_of(view: _CacheView) -> Context:
+            """Return the step as a cache with this view sees it."""
             return Context(
                 cos_sin=angles[view.rotary],
                 slots=step.slots[view.group],

@@ -30,6 +30,7 @@ class Interleaver:
         has_ended = threading.Event()
 
         def take_turns(function: Callable[[], T], turn: threading.Semaphore, other_turn: threading.Semaphore) -> T:
+            """Wait for the first turn, then run a function with `switch` in effect."""
             turn.acquire()
             if not has_ended.is_set():
                 self._turns[threading.get_ident()] = turn, other_turn

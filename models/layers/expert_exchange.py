@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritium.kernels.distributed.shards import address_experts, pad_rows
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.sharding import Meeting, slice_rows, uneven_counts
+from tritium.models.layers.dp_attention import GroupExchange, packed_group_tokens, rank_slice_len
 
 # Runs this rank's experts. It takes x [tokens, hidden] and the fields of a `_Routing`, and returns [tokens, hidden].
 RunExperts = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
@@ -39,8 +39,8 @@ class TensorParallelExchange:
     """
 
     def __init__(self, kernels: Kernels, num_routed: int, num_shared: int) -> None:
-        self.meeting = Meeting(kernels)
-        if self.meeting.is_shared:
+        self.group_exchange = GroupExchange(kernels)
+        if self.group_exchange.is_shared:
             self.places = torch.arange(num_routed + num_shared, dtype=torch.int32, device=kernels.device)
             self.address = kernels.bind(address_experts)
 
@@ -49,13 +49,13 @@ class TensorParallelExchange:
     ) -> Tensor:
         """Return the experts' output for x [tokens, hidden], given its expert ids and weights [tokens, k]."""
         num_tokens = x.shape[0]
-        if self.meeting.is_shared:
+        if self.group_exchange.is_shared:
             packed = self.address(ids, weights, self.places, 1, 0, num_tokens)
             if token_slots is not None:
                 packed = torch.cat([packed, token_slots], 1)
-            ids, weights, token_slots = _unpack_routing(self.meeting.gather(packed))
-        partial_sums = run_experts(self.meeting.gather(x), ids, weights, token_slots)
-        return self.meeting.scatter(partial_sums, num_tokens)
+            ids, weights, token_slots = _unpack_routing(self.group_exchange.gather(packed))
+        partial_sums = run_experts(self.group_exchange.gather(x), ids, weights, token_slots)
+        return self.group_exchange.scatter(partial_sums, num_tokens)
 
 
 class ExpertParallelExchange:
@@ -96,7 +96,7 @@ class ExpertParallelExchange:
     ) -> Tensor:
         """Return the experts' output for x [tokens, hidden], given its expert ids and weights [tokens, k]."""
         num_ranks = self.stage.size
-        slice_len = slice_rows(x.shape[0], self.attention)
+        slice_len = rank_slice_len(x.shape[0], self.attention)
         slice_start = self.attention.rank * slice_len
 
         packed = self.address(ids, weights, self.places, self.num_blocks, slice_start, slice_len)
@@ -108,7 +108,7 @@ class ExpertParallelExchange:
             packed = torch.cat([packed, local_slots.repeat(num_ranks, 1)], 1)
         local_x = self.pad(x, slice_start, slice_len) if self.attention.size > 1 else x
 
-        if uneven_counts() is None:
+        if packed_group_tokens() is None:
             partial_sums = self._exchange_padded(run_experts, local_x, packed)
         else:
             partial_sums = self._exchange_exact(run_experts, local_x, packed)

@@ -10,8 +10,8 @@ from tritium.kernels.layers.activation import ACTIVATIONS, activation
 from tritium.kernels.layers.gated_activation import silu_gate
 from tritium.kernels.linear.triton_kernels import gated_linear
 from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.layers.dp_attention import GroupExchange
 from tritium.models.layers.linear import Linear
-from tritium.models.layers.sharding import Meeting
 from tritium.models.weights.shard import Share, fused_shares
 
 # From transformers' names for activations to the kernels' names.
@@ -42,7 +42,7 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         units = Share.of(kernels.ranks.stage, width, "units of an MLP")
-        self.meeting = Meeting(kernels)
+        self.group_exchange = GroupExchange(kernels)
         self.up_proj = Linear(kernels, hidden, [units], bias, transposed=transposed)
         self.down_proj = Linear(kernels, units, hidden, bias, transposed=transposed)
         self.kind = activation_kind(act)
@@ -50,8 +50,8 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, context: Any = None) -> Tensor:
         """Map x [tokens, hidden] to [tokens, hidden]. The context lets a layer call an MLP and a `MoE` alike."""
-        inner = self.activate(self.up_proj(self.meeting.gather(x)), self.kind, False)
-        return self.meeting.scatter(self.down_proj(inner), x.shape[0])
+        inner = self.activate(self.up_proj(self.group_exchange.gather(x)), self.kind, False)
+        return self.group_exchange.scatter(self.down_proj(inner), x.shape[0])
 
 
 class GatedMLP(nn.Module):
@@ -73,7 +73,7 @@ class GatedMLP(nn.Module):
     ) -> None:
         super().__init__()
         units = Share.of(kernels.ranks.stage, width, "units of an MLP")
-        self.meeting = Meeting(kernels)
+        self.group_exchange = GroupExchange(kernels)
         gate_up_outputs = fused_shares(units, units) if fused else {"gate_proj": units, "up_proj": units}
         self.gate_up_proj = Linear(kernels, hidden, gate_up_outputs, bias)
         self.down_proj = Linear(kernels, units, hidden, bias)
@@ -97,7 +97,7 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor, context: Any = None) -> Tensor:
         """Map x [tokens, hidden] to [tokens, hidden]. The context lets a layer call an MLP and a `MoE` alike."""
-        return self.meeting.scatter(self._own_part(self.meeting.gather(x)), x.shape[0])
+        return self.group_exchange.scatter(self._own_part(self.group_exchange.gather(x)), x.shape[0])
 
     def _own_part(self, x: Tensor) -> Tensor:
         """Return this rank's term of the result, from its share of the units."""

@@ -19,8 +19,8 @@ from tritium.batch.tables import Step
 from tritium.kernels.distributed.context_parallel import deal_tokens
 from tritium.kernels.moe.grouping import NO_EXPERT, group_by_expert
 from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.layers.dp_attention import GroupExchange
 from tritium.models.layers.running_step import running_step
-from tritium.models.layers.sharding import Meeting
 
 _NUM_MICRO_BATCHES = 2
 
@@ -50,7 +50,7 @@ class TokenGroupings:
         self.num_slots = num_slots
         self.max_tokens = max_tokens
         self.group = kernels.bind(group_by_expert)
-        self.meeting = Meeting(kernels)
+        self.group_exchange = GroupExchange(kernels)
         self.token_ids = torch.arange(max_tokens, dtype=torch.int32, device=kernels.device)
         self.buffers: dict[Rows, list[Grouping]] = {}  # one for each micro-batch
         self.slot_buffers: list[Tensor] = []  # for each micro-batch, float32 [max_tokens, 1]
@@ -84,7 +84,7 @@ class TokenGroupings:
         if Rows.STEP in self.buffers:
             self._store(Rows.STEP, step, token_slots)
         if Rows.GATHERED in self.buffers:
-            self._store(Rows.GATHERED, step, self.meeting.gather(token_slots.float()).int())
+            self._store(Rows.GATHERED, step, self.group_exchange.gather(token_slots.float()).int())
         if Rows.CONTEXT_PARALLEL in self.buffers:
             self._store(Rows.CONTEXT_PARALLEL, step, token_slots.index_select(0, self._local_token_ids(step)))
 

@@ -96,7 +96,7 @@ def _special_rows(model: Decoder) -> dict[Linear, Rows]:
     """Return the linear layers whose input is not simply the step's tokens, each with what it is."""
     rows: dict[Linear, Rows] = {}
     for module in model.layers.modules():
-        if isinstance(module, MLP | GatedMLP) and module.meeting.is_shared:
+        if isinstance(module, MLP | GatedMLP) and module.group_exchange.is_shared:
             first_linear = module.gate_up_proj if isinstance(module, GatedMLP) else module.up_proj
             rows[first_linear] = Rows.GATHERED
             rows[module.down_proj] = Rows.GATHERED

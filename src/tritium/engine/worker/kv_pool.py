@@ -59,6 +59,7 @@ def pool_pages(options: Options, runner: Runner) -> list[int]:
 
 
 def _measure_memory(options: Options, runner: Runner) -> _Memory:
+    """Return what this rank has left of a GPU, or of its share of the host's memory."""
     weight_bytes = runner.models.weight_bytes
     if runner.kernels.device.type == "cuda":
         available, total = _gpu_memory(runner)

@@ -130,6 +130,7 @@ class LayerRunner:
         return lowered, self.stack.finish(carry) if self.model.is_last else carry[0]
 
     def _run_range(self, step: Step, caches: Sequence[Any], mode: RunMode) -> Carry | None:
+        """Fetch the carry, run the step's layers on this device, and hand the carry on if they were the last here."""
         own_layers = self.model.own_layers
         layers = self._layers(mode)
         carry = self._paused_carry if mode.resumes else None

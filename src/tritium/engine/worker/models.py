@@ -126,6 +126,7 @@ def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int |
 
 
 def _check_groups(options: Options, limits: Limits, groups: list[CacheGroup]) -> None:
+    """Refuse the options that these kinds of cache cannot serve."""
     has_states = any(isinstance(group, States) for group in groups)
     for group in groups:
         max_nodes = group.max_draft_nodes

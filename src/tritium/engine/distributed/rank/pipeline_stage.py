@@ -20,6 +20,8 @@ _MAX_AXES = 8
 
 
 class _Send(NamedTuple):
+    """A send that has been started."""
+
     work: Any  # torch.distributed's handle
     source: Tensor  # kept alive until the work is done
 
