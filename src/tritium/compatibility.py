@@ -61,7 +61,6 @@ class RefusedPair(NamedTuple):
 
 
 F = Feature
-_NOT_WIRED = "TODO"
 _HOST_LENGTHS = "FlashInfer plans each step on the host, and only the device knows how many draft tokens were accepted"
 _KEYED_PAGES = "pages move by their keys in the prefix cache"
 _FOREIGN_LAYERS = "transformers' code runs all layers in one call"
