@@ -8,7 +8,8 @@ import torch
 import standin_cuda
 import tritium
 from support import assert_oracle, fixed, prompt_of, save_tiny
-from support.updates import save_trained
+from support.ranks import MOE
+from support.updates import save_trained, tensors_of
 from tritium.engine.worker.runner import Runner
 from tritium.engine.worker.warm_up import WarmUp
 
@@ -113,4 +114,23 @@ def test_released_memory_goes_to_others_and_graphs_are_valid_after_resuming(tiny
         assert_serves(engine, newer)
         stats = engine.stats()
     assert squatter.isnan().all()
+    assert stats["graph_replays"] == stats["steps"] and not stats["compiles_after_start"]
+
+
+def test_a_quantised_update_keeps_the_graphs_and_equals_a_fresh_start(tmp_path):
+    old = save_tiny(tmp_path / "old", "Qwen3Moe", num_hidden_layers=1, **MOE)
+    new = save_trained(tmp_path / "new", old)
+
+    def logprobs(engine):
+        result = engine.generate(None, fixed(3), input_ids=prompt_of(5), return_logprob=True)
+        return result["meta_info"]["output_token_logprobs"]
+
+    options = SMALL | {"quantization": "int4", "max_total_tokens": 256}
+    with tritium.Engine(new, **options) as fresh:
+        expected = logprobs(fresh)
+    with tritium.Engine(old, **options) as engine:
+        assert logprobs(engine) != expected
+        engine.update_weights_from_tensor({name: tensor.cuda() for name, tensor in tensors_of(new).items()})
+        assert logprobs(engine) == expected
+        stats = engine.stats()
     assert stats["graph_replays"] == stats["steps"] and not stats["compiles_after_start"]
