@@ -10,7 +10,7 @@ from support import assert_oracle, fixed, prompt_of, reference, save_tiny
 from support.quantised import MOE, SIZES, copy_with, projections, save_compressed, save_fp8, save_mxfp4, save_packed
 from support.ranks import ranked
 from support.updates import save_changed, save_trained, tensors_of, trained
-from tritium.engine import api
+from tritium.engine import builder
 from tritium.errors import InputError
 from tritium.kernels.linear.quantised import Form
 from tritium.kernels.native import library
@@ -95,7 +95,7 @@ def test_a_partial_update_keeps_the_other_rows_and_a_failed_one_all(tmp_path, ol
 @needs_native
 def test_graphs_replay_on_the_new_codes_and_memory_is_released(tmp_path, old, new, monkeypatch):
     """The twin of a CUDA graph holds addresses, as that does."""
-    monkeypatch.setattr(api, "start_core", partial(api.start_core, record=True))
+    monkeypatch.setattr(builder, "build_engine", partial(builder.build_engine, record=True))
     graphs = lambda: engine._loop.call(lambda core: list(core.runner.graphs.values())).result()  # noqa: E731
     changes = projections(tensors_of(new))
     changed = save_rounded(tmp_path / "rounded", save_changed(tmp_path / "changed", old, changes), "int8")
@@ -215,3 +215,12 @@ def test_ranks_quantise_their_shares(tmp_path, layout):
         assert not layout or engine.stats()["experts_moved"]
         engine.update_weights_from_disk(new)
         assert_oracle(rounded(new), PROMPT, ask(engine))
+
+
+@pytest.mark.slow
+def test_compiled_layers_take_the_new_codes_without_compiling_again(tmp_path, old, new):
+    options = {"enable_torch_compile": True, "max_running_requests": 1, "chunked_prefill_size": 32}
+    with start(old, quantization="int8", **options) as engine:
+        engine.update_weights_from_disk(new)
+        assert_oracle(save_rounded(tmp_path / "rounded", new, "int8"), PROMPT, ask(engine))
+        assert not engine.stats()["compiles_after_start"]
