@@ -11,7 +11,7 @@ from tritium.kernels.runtime.language import cdiv
 DRAFTED_TOKENS = 256
 
 
-class Draft(NamedTuple):
+class DraftShape(NamedTuple):
     """The shape of a request's draft: a chain or a tree of draft tokens that grows from its newest token, the root."""
 
     depth: int  # the most draft tokens that can be accepted
@@ -36,7 +36,7 @@ class Limits:
 
     rows: int  # requests that run at once: `max_running_requests`
     max_len: int  # tokens of one request, prompt and output together
-    chunk: int  # prompt tokens in one step: `chunked_prefill_size`
+    chunk_size: int  # prompt tokens in one step: `chunked_prefill_size`
     page_size: int
     vocab_size: int
     windows: tuple[int, ...] = (0,)  # for each cache group, its sliding window in tokens; 0 is full attention
@@ -46,7 +46,7 @@ class Limits:
     spans: int = 0  # the runs of media tokens that a row's table holds, if positions or the mask depend on them
     two_way_span: int = 0  # the longest such run whose tokens attend to each other, and which no chunk may cut
     source_len: int = 0  # an encoder-decoder's most encoder tokens. The last cache group holds their keys and values
-    draft: Draft | None = None  # the largest shape of draft, if the engine speculates
+    draft: DraftShape | None = None  # the largest shape of draft, if the engine speculates
     lookahead: int = 0  # how many later tokens a slot's contents depend on: 1 with an EAGLE head, else 0
 
     @property
@@ -67,7 +67,7 @@ class Limits:
     @property
     def step_tokens(self) -> int:
         """The most tokens in one forward pass."""
-        return max(self.chunk + self.rows, self.drafted_tokens)
+        return max(self.chunk_size + self.rows, self.drafted_tokens)
 
     @property
     def drafted_tokens(self) -> int:
@@ -88,4 +88,4 @@ class Limits:
             holds_window = (pool_pages - pages_past_window) * self.page_size >= window - 1
             if not (window and holds_window) or self.whole_prompts:
                 max_len = min(max_len, pool_pages * self.page_size)
-        return replace(self, max_len=max_len, chunk=min(self.chunk, self.rows * max_len))
+        return replace(self, max_len=max_len, chunk_size=min(self.chunk_size, self.rows * max_len))

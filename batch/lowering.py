@@ -63,7 +63,7 @@ class Lowering:
         entries[:num_entries].T[:] = plan.rows, plan.query_starts, plan.query_lens, plan.logit_lens
         if not plan.draft:
             # These entries sample later, under their masks. With drafts, all entries wait for the masks.
-            entries[plan.guided, _SAMPLES_COLUMN] = 0
+            entries[plan.grammar_entries, _SAMPLES_COLUMN] = 0
 
         num_patches = 0
         for addresses, new_values in self._patches(plan):

@@ -121,9 +121,9 @@ class SplitPrefillPlanner:
     def _count_parts(self, plan: Plan) -> int:
         # Decode steps would overwrite the declared outputs, and a mask must come with the step that samples.
         readouts = [span.request.readout for span in plan.spans]
-        if len(plan.guided) or any(readout and readout.outputs for readout in readouts):
+        if len(plan.grammar_entries) or any(readout and readout.outputs for readout in readouts):
             return 1
-        return min(cdiv(_MAX_PARTS * plan.tokens, self.scheduler.limits.chunk), self.num_layers)
+        return min(cdiv(_MAX_PARTS * plan.tokens, self.scheduler.limits.chunk_size), self.num_layers)
 
     def _page_keys(self, plan: Plan) -> set[bytes]:
         """Return the prefix cache's keys for the pages that a prefill fills."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tritium.batch.limits import Draft
+from tritium.batch.limits import DraftShape
 from tritium.batch.media import Media
 from tritium.batch.params import SamplingParams
 from tritium.batch.tables import Shape
@@ -70,7 +70,7 @@ class Request:
     spans: np.ndarray | None = None  # the media's `span_table`, if the model needs it
     values: dict[str, int] = field(default_factory=dict)  # for the declared buffers with one value for each request
     lora_weights: Local[LoRAWeights | None] = None
-    guide: Local[Any] = None  # its `GrammarMatcher`, if it has a grammar
+    grammar_matcher: Local[Any] = None  # its `GrammarMatcher`, if it has a grammar
     switch_offset: int = 0  # past LongRoPE's threshold, where its angles begin in the rotary table
     group: Local[object] = field(default_factory=object)  # the same for all requests of one call; see `WaitingQueue`
     prompt_len: int = field(init=False)
@@ -159,8 +159,8 @@ class Plan:
     admissions: list[Admission]
     page_writes: list[list[PageWrites]]  # by cache group
     spans: list[Span]
-    guided: np.ndarray  # the entries that sample under a grammar's mask
-    draft: Draft | None = None  # the shape of the drafts, if any entry has some
+    grammar_entries: np.ndarray  # the entries that sample under a grammar's mask
+    draft: DraftShape | None = None  # the shape of the drafts, if any entry has some
 
     # What planners and stages add after the scheduler.
     token_writes: PageWrites | None = None  # (rows, positions, tokens) that were sampled on another device

@@ -17,7 +17,7 @@ import numpy as np
 from tritium.batch.cache.pages import LeakError
 from tritium.batch.cache.radix import page_keys, source_keys
 from tritium.batch.cache.states import ledger_for
-from tritium.batch.limits import Draft, Limits
+from tritium.batch.limits import DraftShape, Limits
 from tritium.batch.request import Admission, PageWrites, Plan, Request, Span
 from tritium.batch.speculative.draft_length import DraftCandidates, DraftLengthPolicy
 from tritium.batch.waiting import WaitingQueue
@@ -75,7 +75,7 @@ class Scheduler:
         self.had_cache_hit = np.zeros(num_rows, bool)
         self.watched = np.zeros(num_rows, bool)  # `settle` reports every token, not only the last
         self.needs_span = np.zeros(num_rows, bool)  # has declared inputs, media or a readout
-        self.guided = np.zeros(num_rows, bool)  # samples under a grammar's mask
+        self.has_grammar = np.zeros(num_rows, bool)  # samples under a grammar's mask
         self.takes_drafts = np.zeros(num_rows, bool)
 
         self.in_flight = np.zeros(num_rows, np.int64)  # unsettled steps that hold the row
@@ -201,7 +201,7 @@ class Scheduler:
     def _plan_prefill(self, step: _PlanInProgress) -> None:
         """Add prompt chunks up to the step's budget: first of prompts that have begun, then of waiting requests."""
         unfinished_rows = np.flatnonzero(self.live & (self.planned < self.prefill_len)).tolist()
-        token_budget = self.limits.chunk
+        token_budget = self.limits.chunk_size
         upload_budget = self.limits.admitted_tokens
         while token_budget and (unfinished_rows or self.waiting.groups):
             if unfinished_rows:
@@ -254,7 +254,7 @@ class Scheduler:
             step.add_pages(new_pages)
         return chunk_len
 
-    def _plan_drafts(self, rows: np.ndarray, step: _PlanInProgress) -> tuple[Draft, np.ndarray] | None:
+    def _plan_drafts(self, rows: np.ndarray, step: _PlanInProgress) -> tuple[DraftShape, np.ndarray] | None:
         """Choose a shape of draft, and reserve slots for it in the decoding `rows` that can take it.
 
         Return the shape and those rows' indices in `rows`, or None if no row drafts. Drafts get only the pages that
@@ -320,7 +320,7 @@ class Scheduler:
             admissions=step.admissions,
             page_writes=step.page_writes,
             spans=[self._span(rows[entry], entry, added_lens[entry]) for entry in span_entries],
-            guided=np.flatnonzero(logit_lens & self.guided[rows]),
+            grammar_entries=np.flatnonzero(logit_lens & self.has_grammar[rows]),
             draft=draft,
         )
 
@@ -419,7 +419,7 @@ class Scheduler:
         self.had_cache_hit[row] = admission.length > 0
         self.watched[row] = request.watched
         self.needs_span[row] = bool(request.inputs or request.readout or request.media)
-        self.guided[row] = request.guide is not None
+        self.has_grammar[row] = request.grammar_matcher is not None
         self.takes_drafts[row] = request.takes_drafts
 
         context_len = self.limits.max_len

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritium.batch.limits import Draft, Limits
+from tritium.batch.limits import DraftShape, Limits
 from tritium.errors import InputError
 from tritium.kernels.runtime.language import cdiv
 from tritium.kernels.sampling.op import SETTINGS_WIDTH
@@ -92,7 +92,7 @@ class Shape(NamedTuple):
     tokens: int
     requests: int
     uniform: bool  # every request has one token, as in decode. Otherwise the step is *ragged*
-    draft: Draft | None = None  # the drafts that each request verifies
+    draft: DraftShape | None = None  # the drafts that each request verifies
     in_phases: bool = False  # they are proposed and accepted outside its graph, so that grammar masks fit in between
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tritium.batch.limits import Draft, Limits
+from tritium.batch.limits import DraftShape, Limits
 
 # An acceptance rate is a prior that weighs as much as this many draft tokens, blended with at most so many measured.
 _PRIOR_WEIGHT = 3
@@ -58,7 +58,7 @@ class DraftLengthPolicy:
     """
 
     def __init__(
-        self, limits: Limits, drafts: Sequence[Draft], priors: Sequence[float], ridge: float, drafter_share: float
+        self, limits: Limits, drafts: Sequence[DraftShape], priors: Sequence[float], ridge: float, drafter_share: float
     ) -> None:
         """`drafts` are the shapes to choose from, the deepest last, and `priors` has each class's initial rate.
 
@@ -84,7 +84,7 @@ class DraftLengthPolicy:
         self.tallies = np.zeros((limits.rows, max_depth + 2), np.int64)  # for each row; see `totals`
         self.total = np.zeros(max_depth + 2, np.int64)  # the tally of all requests so far
 
-    def choose(self, candidates: DraftCandidates) -> Draft | None:
+    def choose(self, candidates: DraftCandidates) -> DraftShape | None:
         """Return the shape of draft for this step, or None. The candidates that have room for it will draft."""
         self.hits *= _DECAY
         self.tries *= _DECAY
@@ -100,7 +100,7 @@ class DraftLengthPolicy:
             self.steps_without_drafts = 0
         return draft
 
-    def count(self, draft: Draft, rows: np.ndarray, num_accepted: np.ndarray, num_used: np.ndarray) -> None:
+    def count(self, draft: DraftShape, rows: np.ndarray, num_accepted: np.ndarray, num_used: np.ndarray) -> None:
         """Record a verified step. `num_used` [rows] leaves out the tokens that were accepted past a request's end."""
         num_classes = len(self.priors)
         levels = self.levels[: draft.depth]
@@ -121,7 +121,7 @@ class DraftLengthPolicy:
         """Record the confidence class [rows] that the drafter gives these rows' next draft tokens."""
         self.confidence[rows] = confidence
 
-    def _fastest_draft(self, candidates: DraftCandidates, rates: np.ndarray) -> Draft | None:
+    def _fastest_draft(self, candidates: DraftCandidates, rates: np.ndarray) -> DraftShape | None:
         """Return the shape that decodes the most tokens for its time at these acceptance `rates` [classes], if any.
 
         Shapes are ranked as if the step had no prompts. Beside a long chunk any draft would look cheap, however much
@@ -158,7 +158,7 @@ class DraftLengthPolicy:
             best_speed = speed
         return fastest
 
-    def _verify_time(self, draft: Draft, num_rows: int) -> float:
+    def _verify_time(self, draft: DraftShape, num_rows: int) -> float:
         """Estimate the time to propose and verify the drafts of so many rows, and to update the drafter's cache."""
         propose_time = draft.depth * self._pass_time(num_rows * draft.branches)
         extend_time = self._pass_time(num_rows * (draft.depth + 1))

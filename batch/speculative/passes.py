@@ -51,7 +51,7 @@ def _select_entries(step: Plan, is_selected: np.ndarray) -> Plan:
     """Return the plan with only the entries where `is_selected` [entries] is true, numbered anew."""
     new_entries = is_selected.cumsum() - 1
     spans = [span._replace(entry=int(new_entries[span.entry])) for span in step.spans if is_selected[span.entry]]
-    guided = step.guided[is_selected[step.guided]]
+    grammar_entries = step.grammar_entries[is_selected[step.grammar_entries]]
     return replace(
         step,
         rows=step.rows[is_selected],
@@ -60,5 +60,5 @@ def _select_entries(step: Plan, is_selected: np.ndarray) -> Plan:
         logit_lens=step.logit_lens[is_selected],
         seq_lens=step.seq_lens[is_selected],
         spans=spans,
-        guided=new_entries[guided],
+        grammar_entries=new_entries[grammar_entries],
     )

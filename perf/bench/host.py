@@ -18,7 +18,7 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.tuning import device_name
 from tritium.perf.results import Metric, Results, hardware, library_versions
 
-_LIMITS = Limits(rows=256, max_len=32768 + 64, chunk=8192, page_size=16, vocab_size=1024)
+_LIMITS = Limits(rows=256, max_len=32768 + 64, chunk_size=8192, page_size=16, vocab_size=1024)
 _CPU = torch.device("cpu")
 
 

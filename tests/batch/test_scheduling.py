@@ -146,7 +146,7 @@ def test_no_prefix_is_reused_with_the_radix_cache_off(tiny):
 
 
 def test_pages_are_taken_in_every_group_or_rolled_back():
-    scheduler = Scheduler(Limits(rows=2, max_len=32, chunk=32, page_size=4, vocab_size=9, windows=(0, 0)), [8, 8])
+    scheduler = Scheduler(Limits(rows=2, max_len=32, chunk_size=32, page_size=4, vocab_size=9, windows=(0, 0)), [8, 8])
     scheduler.ledgers[1].grow(np.array([1]), np.array([24]))
     scheduler.add(Request(np.zeros(12, np.int32), SamplingParams(max_new_tokens=1)))
     assert scheduler.plan() is None

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support import prompt_of
-from tritium.batch.limits import Draft, Limits
+from tritium.batch.limits import DraftShape, Limits
 from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
@@ -24,7 +24,7 @@ class Device:
     """Runs a step only when it must settle. Within one, every row reads before any writes."""
 
     def __init__(self, states=12, page_size=4, chunk=32, depth=0, pages=64, seed=0):
-        draft, self.rng = Draft(depth, depth + 1, 1) if depth else None, random.Random(seed)
+        draft, self.rng = DraftShape(depth, depth + 1, 1) if depth else None, random.Random(seed)
         self.limits = Limits(4, 64, chunk, page_size, 256, windows=(0, 2), recurrent=(1,), draft=draft)
         draft_policy = draft and DraftLengthPolicy(self.limits, [draft], [0.5], 1.0, 0.0)
         if draft_policy:

@@ -48,7 +48,7 @@ def random_layout(rng, model):
 def test_positions_are_those_of_transformers(tiny_family, family, backend):
     skip_without_a_reference_for_video(family)
     model, rng = network(tiny_family(family)).model, random.Random(family)
-    limits = Limits(rows=3, max_len=1024, chunk=37, page_size=4, vocab_size=8, spans=MAX_SPANS)
+    limits = Limits(rows=3, max_len=1024, chunk_size=37, page_size=4, vocab_size=8, spans=MAX_SPANS)
     scheduler, lowering = (
         Scheduler(limits, [999]),
         Lowering(limits, Kernels(torch.device("cpu"), torch.float32, backend), []),

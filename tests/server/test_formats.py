@@ -104,9 +104,9 @@ def test_a_forced_call_or_schema_comes_back_parsed(tmp_path, form, are_tokens):
         if form == "qwen":
             grammar = ChatFormat(site.service.input_processor, ServerOptions()).answer_grammar("", "regex", "a")
             for text, is_valid in ("<think>b </ c</think>\na", True), ("<think>b</think>b", False):
-                guide = site.service.input_processor.grammars.guide("ebnf", grammar)
+                matcher = site.service.input_processor.grammars.new_matcher("ebnf", grammar)
                 output = np.array([*tokenizer.encode(text), 300])
-                failures = fill_masks([MaskRequest(guide, output, np.zeros((1, 1), np.int32))])
+                failures = fill_masks([MaskRequest(matcher, output, np.zeros((1, 1), np.int32))])
                 assert bool(failures) != is_valid
         answers = create(
             **given, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}

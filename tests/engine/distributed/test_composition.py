@@ -185,6 +185,6 @@ def test_speculation_in_a_pipeline(tiny, drafters, plans, kind, options):
         stats = assert_answers(engine, tiny)
     assert alone["meta_info"]["spec_accept_histogram"] == accept_histogram_alone(tiny, prompt, 20, drafters[kind])
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
-    assert any(plan.draft and len(plan.guided) for plan in plans)
+    assert any(plan.draft and len(plan.grammar_entries) for plan in plans)
     assert stats["ranks"][0]["pool_bytes"] < stats["ranks"][-1]["pool_bytes"]
     assert any(plan.part[1] > 1 for plan in plans) if "enable_pdmux" in options else stats["step_forms"]["halves"]

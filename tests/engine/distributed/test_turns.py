@@ -57,7 +57,7 @@ def test_prefill_in_parts_survives_aborts_flushes_shared_prefixes_and_retraction
 
 
 def test_a_pipeline_s_steps_share_the_rows_and_starve_none():
-    scheduler = Scheduler(Limits(rows=8, max_len=64, chunk=64, page_size=4, vocab_size=16), [128])
+    scheduler = Scheduler(Limits(rows=8, max_len=64, chunk_size=64, page_size=4, vocab_size=16), [128])
     for i in range(7):
         scheduler.add(Request(np.array([i], np.int32), SamplingParams(max_new_tokens=50)))
     plan_next = PipelinePlanner(scheduler, num_stages=3)

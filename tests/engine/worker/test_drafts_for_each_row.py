@@ -115,7 +115,9 @@ def test_a_request_with_a_grammar_and_its_neighbour_both_draft(engine_options, p
     assert_greedy(path, prompts[2], processed, is_constrained=True, is_processed=True)
     for result in free, raw, processed:
         assert_drafted(result)
-    assert any(len(step.guided) == 2 and len(step.rows) == 3 and step.draft_lens.all() for step in planned_steps)
+    assert any(
+        len(step.grammar_entries) == 2 and len(step.rows) == 3 and step.draft_lens.all() for step in planned_steps
+    )
     if record:
         stats = bench.core.stats()
         assert stats["graph_replays"] == stats["steps"] and stats["compiles_after_start"] == 0
@@ -142,7 +144,7 @@ def test_a_draft_token_that_the_grammar_forbids_or_ends_with_gets_no_mask():
     draft_parents = [0, 0, 0, 2, 1]
     masks = np.full((6, VOCAB // 32 + 1), -1, np.int32)
     try:
-        matcher = grammars.guide("regex", "I(K|LJ)")
+        matcher = grammars.new_matcher("regex", "I(K|LJ)")
         assert not fill_masks([MaskRequest(matcher, np.array([40]), masks, draft_ids, draft_parents)])
         allowed = [np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist() for mask in masks]
         assert allowed == [[42, 43], [EOS], [], [41], [], []]
@@ -188,7 +190,9 @@ def test_the_policy_itself_drafts_beside_a_grammar_and_prompt_chunks(tiny, plann
         results = engine.generate(None, params, input_ids=[[40] * 4, [40] * 4, prompt_of(150)])
     assert [result["text"] for result in results[:2]] == ["I" * 60, "I" * 50]
     assert all(result["meta_info"]["spec_accept_token_num"] > 30 for result in results[:2])
-    assert any(step.query_lens[-1] == 8 and step.draft_lens[:2].all() and len(step.guided) for step in planned_steps)
+    assert any(
+        step.query_lens[-1] == 8 and step.draft_lens[:2].all() and len(step.grammar_entries) for step in planned_steps
+    )
 
 
 def test_a_row_on_its_second_try_leaves_its_neighbour_s_drafts_alone(tiny, drafters, planned_steps):
@@ -256,4 +260,4 @@ def test_ranks_draft_beside_grammars_and_chunks(tiny, drafters, planned_steps, k
     for prompt, request_params, result in zip(prompts, params, results, strict=True):
         assert_greedy(tiny, prompt, result, is_constrained=request_params is CONSTRAINED, is_processed=True)
         assert_drafted(result)
-    assert any(step.draft and len(step.guided) and step.query_lens[-1] == 4 for step in planned_steps)
+    assert any(step.draft and len(step.grammar_entries) and step.query_lens[-1] == 4 for step in planned_steps)

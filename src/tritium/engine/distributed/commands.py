@@ -43,7 +43,7 @@ class StepOutput(NamedTuple):
 class RunStep(Command[StepOutput]):
     """Run a step. Only the first rank of each attention group answers.
 
-    If the plan has guided entries, the rank runs the forward pass and then awaits `SampleUnderMasks`.
+    If the plan has grammar entries, the rank runs the forward pass and then awaits `SampleUnderMasks`.
     """
 
     plan: Plan

@@ -11,11 +11,11 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from tritium.batch.limits import Draft
+from tritium.batch.limits import DraftShape
 from tritium.batch.request import Admission, Plan, Readout, Request, Span
 
 
-def idle_plan(draft: Draft | None = None) -> Plan:
+def idle_plan(draft: DraftShape | None = None) -> Plan:
     """Return a plan with no entries, for an attention group that has no work but must join the others' collectives."""
     empty = np.zeros(0, np.int64)
     return Plan(empty, empty, empty, empty, empty, [], [], [], empty, draft)
@@ -46,8 +46,8 @@ class PlanReceiver:
             self._admit(admission)
         if plan.spans:
             plan = replace(plan, spans=[self._with_request(span, plan.rows[span.entry]) for span in plan.spans])
-        if len(plan.guided) and not self.is_last_stage:
-            plan = replace(plan, guided=plan.guided[:0])
+        if len(plan.grammar_entries) and not self.is_last_stage:
+            plan = replace(plan, grammar_entries=plan.grammar_entries[:0])
         return plan
 
     def _admit(self, admission: Admission) -> None:

@@ -135,7 +135,7 @@ class GrammarMatcher:
 class MaskRequest(NamedTuple):
     """The masks that one request needs in a step: one after its output, and one after each of its draft tokens."""
 
-    guide: GrammarMatcher
+    matcher: GrammarMatcher
     output: np.ndarray  # the tokens that the request has generated
     # [1 + draft tokens, words]: gets a bit for each token that may follow. A draft token that must not be accepted
     # gets only zeros.
@@ -150,29 +150,31 @@ def fill_masks(requests: Sequence[MaskRequest]) -> dict[GrammarMatcher, str]:
     batches: dict[Channel, list[MaskRequest]] = {}
     for request in requests:
         try:
-            batches.setdefault(request.guide.connect(), []).append(request)
+            batches.setdefault(request.matcher.connect(), []).append(request)
         except (InputError, EngineError) as error:
-            failures[request.guide] = f"its grammar failed: {error}"
+            failures[request.matcher] = f"its grammar failed: {error}"
 
     for connection, batch in batches.items():
         commands = []
         for request in batch:
-            new_tokens = request.output[request.guide.num_consumed :].tolist()
-            commands.append(Advance(request.guide.matcher_id, new_tokens, request.draft_ids, request.draft_parents))
+            new_tokens = request.output[request.matcher.num_consumed :].tolist()
+            commands.append(Advance(request.matcher.matcher_id, new_tokens, request.draft_ids, request.draft_parents))
         _send(connection, MATCHER_COMMANDS, commands)
 
     for connection, batch in batches.items():
         for request in batch:
-            guide = request.guide
-            guide.num_consumed = len(request.output)
+            matcher = request.matcher
+            matcher.num_consumed = len(request.output)
             answer = _receive(connection)
             if isinstance(answer, Masks):
                 _read_masks(answer, request.masks)
             elif isinstance(answer, Failed):
-                failures[guide] = f"its grammar failed: {answer.error[:200]}"
+                failures[matcher] = f"its grammar failed: {answer.error[:200]}"
             else:
-                guide.grammar.has_crashed = True
-                failures[guide] = f"its grammar failed: a mask needs more than {MASK_SECONDS} s of CPU time, {_LIMITS}"
+                matcher.grammar.has_crashed = True
+                failures[matcher] = (
+                    f"its grammar failed: a mask needs more than {MASK_SECONDS} s of CPU time, {_LIMITS}"
+                )
     return failures
 
 
@@ -212,7 +214,7 @@ class Grammars:
         except ValueError as error:
             raise InputError(f"structured output cannot use this model's tokenizer: {error}") from None
 
-    def guide(self, kind: str, text: str) -> GrammarMatcher:
+    def new_matcher(self, kind: str, text: str) -> GrammarMatcher:
         """Return a new request's matcher at the start of a grammar, which is compiled if need be."""
         return GrammarMatcher(self, self.compiled(kind, text), next(self.matcher_ids))
 

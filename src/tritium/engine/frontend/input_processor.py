@@ -242,7 +242,7 @@ class InputProcessor:
             spans=original.spans,
             values={"encoder_lens": source.tokens} if source else {},
             lora_weights=original.lora_weights,
-            guide=self.grammars.guide(*grammar) if grammar else None,
+            grammar_matcher=self.grammars.new_matcher(*grammar) if grammar else None,
         )
 
     def _encoding_job(self, arguments: EncodeArguments) -> Job:

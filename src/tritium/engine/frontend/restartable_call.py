@@ -18,7 +18,7 @@ class RestartableCall:
 
     def __init__(self, call: Call, grammar: tuple[str, str] | None) -> None:
         self.call = call
-        self._guide = call.input_processor.grammars.guide(*grammar) if grammar else None
+        self._grammar_matcher = call.input_processor.grammars.new_matcher(*grammar) if grammar else None
         (self._first_job,) = call.jobs
         self._first_job.stream = True
         self._first_job.request.watched = True
@@ -40,7 +40,7 @@ class RestartableCall:
             min_new_tokens=max(first_job.params.min_new_tokens - len(output_ids), 0),
         )
         tokens = np.concatenate([first_job.prompt, np.array(output_ids, np.int32)])
-        request = _copy(self._unstarted, tokens=tokens, params=params, guide=self._guide)
+        request = _copy(self._unstarted, tokens=tokens, params=params, grammar_matcher=self._grammar_matcher)
         previous = self.call
         job = Job(request, first_job.names, previous.input_processor.tokenizer, stream=True)
         previous.abandon()

@@ -211,8 +211,8 @@ class PlainDecoding:
     def _sample_under_masks(self, plan: Plan, samples: Samples, masks: np.ndarray) -> Tensor:
         """Sample the entries that have a grammar into `samples.tokens`, and return their masked logits."""
         logits = samples.logits
-        entries = upload(plan.guided, logits, torch.int32)
-        rows = upload(plan.rows[plan.guided], logits, torch.int32)
+        entries = upload(plan.grammar_entries, logits, torch.int32)
+        rows = upload(plan.rows[plan.grammar_entries], logits, torch.int32)
         masked_logits = self.mask(logits, entries, upload(masks, logits, torch.int32))
         samples.tokens.index_put_((entries,), self.sample_tokens(masked_logits, rows))
         return masked_logits

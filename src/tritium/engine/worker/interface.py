@@ -41,9 +41,9 @@ class Result:
     pieces: list[Piece] = field(default_factory=list)  # logprobs, hidden states and the like
     confidence: Tensor | None = None  # on the host: [entries], what a drafter expects of its next draft tokens
     outputs: Local[Any] = None  # what the forward pass left on the device, between `launch` and `finish`
-    # Set by `launch` if the plan has both drafts and guided entries. It returns before the forward pass has ended.
+    # Set by `launch` if the plan has both drafts and grammar entries. It returns before the forward pass has ended.
     wait_for_drafts: Local[Callable[[], DraftTokens] | None] = None
-    # [guided entries, nodes, ceil(vocab / 32)]: a bit for each token that may follow a node. Without drafts, an entry
+    # [grammar entries, nodes, ceil(vocab / 32)]: a bit for each token that may follow a node. Without drafts, an entry
     # has one node. The core sets it between `launch` and `finish`.
     masks: Local[np.ndarray | None] = None
 

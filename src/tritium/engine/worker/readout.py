@@ -78,7 +78,7 @@ def read_out(
     """Yield what the requests of a step without drafts asked for.
 
     hidden [tokens, hidden], logits [entries, vocab] and sampled [entries] are the step's. masked_logits
-    [guided entries, vocab] are the logits of the entries with a grammar, under its mask.
+    [grammar entries, vocab] are the logits of the entries with a grammar, under its mask.
     """
     query_starts = plan.query_starts
     pooled_spans: list[Span] = []
@@ -114,7 +114,7 @@ def read_out(
         entries = upload([span.entry for span in spans], logits)
         source = logits
         if scoring.is_processed and masked_logits is not None:
-            source = logits.index_copy(0, upload(plan.guided, logits), masked_logits)
+            source = logits.index_copy(0, upload(plan.grammar_entries, logits), masked_logits)
         yield from _output_pieces(plan, spans, scoring, source[entries, None], sampled[entries, None], tables)
 
 

@@ -88,10 +88,10 @@ class WarmUp:
 
         # After a ragged step, any number of rows may sample, and any number of a prompt's positions be scored.
         self.dry_run_sampling(shape_classes(limits.rows))
-        for num_tokens in shape_classes(min(limits.chunk, slice_positions(limits.vocab_size))):
+        for num_tokens in shape_classes(min(limits.chunk_size, slice_positions(limits.vocab_size))):
             self.dry_run_head(num_tokens)
         if self.runner.model.features:
-            for num_tokens in shape_classes(limits.source_len or limits.chunk):
+            for num_tokens in shape_classes(limits.source_len or limits.chunk_size):
                 self.runner.uploader.dry_run_features(num_tokens)
 
         for shape in self.buckets.shapes():

@@ -24,12 +24,12 @@ class GrammarMasks(StepHook):
         self.plans_ahead = plans_ahead
 
     def would_block(self) -> bool:
-        return self.plans_ahead and bool((self.scheduler.guided & self.scheduler.live).any())
+        return self.plans_ahead and bool((self.scheduler.has_grammar & self.scheduler.live).any())
 
     def before_sampling(self, result: Result, replica: ReplicaControl) -> None:
-        """Write the masks of the plan's guided entries, and abort the requests whose grammars fail."""
+        """Write the masks of the plan's grammar entries, and abort the requests whose grammars fail."""
         plan = result.plan
-        if not len(plan.guided):
+        if not len(plan.grammar_entries):
             return
         if self.plans_ahead:
             replica.drain()
@@ -37,9 +37,9 @@ class GrammarMasks(StepHook):
         scheduler = self.scheduler
         drafts = result.wait_for_drafts() if result.wait_for_drafts else None
         num_nodes = plan.draft.nodes if plan.draft else 1
-        result.masks = np.zeros((len(plan.guided), num_nodes, cdiv(scheduler.limits.vocab_size, 32)), np.int32)
+        result.masks = np.zeros((len(plan.grammar_entries), num_nodes, cdiv(scheduler.limits.vocab_size, 32)), np.int32)
         mask_requests: dict[Request, MaskRequest] = {}
-        for masks, entry in zip(result.masks, plan.guided.tolist(), strict=True):
+        for masks, entry in zip(result.masks, plan.grammar_entries.tolist(), strict=True):
             row = int(plan.rows[entry])
             if not scheduler.live[row]:
                 continue
@@ -47,13 +47,13 @@ class GrammarMasks(StepHook):
             output = scheduler.tokens[row, request.prompt_len : scheduler.known[row]]
             draft_ids = drafts.ids[entry, 1:].tolist() if drafts else []
             draft_parents = drafts.parents[entry, 1:].tolist() if drafts else []
-            mask_requests[request] = MaskRequest(request.guide, output, masks, draft_ids, draft_parents)
+            mask_requests[request] = MaskRequest(request.grammar_matcher, output, masks, draft_ids, draft_parents)
 
         failures = fill_masks(list(mask_requests.values()))
         for request in mask_requests:
-            if request.guide in failures:
-                replica.abort_job(replica.jobs[request], failures[request.guide])
+            if request.grammar_matcher in failures:
+                replica.abort_job(replica.jobs[request], failures[request.grammar_matcher])
 
     def release(self, job: Job) -> None:
-        if job.request.guide:
-            job.request.guide.release()
+        if job.request.grammar_matcher:
+            job.request.grammar_matcher.release()

@@ -72,7 +72,7 @@ class EncoderStage(AdmissionStage):
         self.encode = encode
         self.capacity = capacity
         self.wakeup = wakeup
-        self.step_budget = runner.limits.chunk  # in the units of `Part.cost`
+        self.step_budget = runner.limits.chunk_size  # in the units of `Part.cost`
         self.budget = 0  # what is left of it in this step
         self.token_bytes = len(self.model.features) * self.model.hidden_size * self.model.dtype.itemsize
         self.waiting: OrderedDict[Request, None] = OrderedDict()

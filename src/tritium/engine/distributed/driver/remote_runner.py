@@ -83,7 +83,7 @@ class RemoteRunner:
         result = Result(plan, Shape(0, 0, uniform=False), started=step)  # the ranks choose the shape
         result.landed = step
         step.unfilled_result = result
-        if plan.draft and len(plan.guided):
+        if plan.draft and len(plan.grammar_entries):
             (draft_tokens,) = self.workers.ask(self.leads[-1:], GetDraftTokens())
             result.wait_for_drafts = draft_tokens.result
         return result

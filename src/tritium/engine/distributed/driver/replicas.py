@@ -48,7 +48,7 @@ class Lockstep:
     def align(self, plans: Sequence[Plan | None]) -> list[Plan | None]:
         """Return the groups' plans at the sizes that their collectives need. A group without one is sent padding."""
         self._rebalance_experts_if_due()
-        agreed_plans = agree(plans, self.options, self.runners[0].limits.chunk)
+        agreed_plans = agree(plans, self.options, self.runners[0].limits.chunk_size)
         self.step_forms.update(step_forms(agreed_plans[0]))
         self.num_steps += 1
 

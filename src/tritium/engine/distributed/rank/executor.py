@@ -173,7 +173,7 @@ class Executor:
         self.step_slots.acquire()
         self._mirror_page_tables(plan)
         step = _LaunchedStep(runner.launch(plan, self.ledgers), reply)
-        if len(command.plan.guided):
+        if len(command.plan.grammar_entries):
             self.unmasked_step = step
         else:
             self._sample_step(step)

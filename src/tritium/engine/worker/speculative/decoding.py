@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritium.batch.limits import Draft
+from tritium.batch.limits import DraftShape
 from tritium.batch.request import Plan
 from tritium.batch.speculative.draft_length import DraftLengthPolicy
 from tritium.batch.speculative.lowering import NodeLowering
@@ -132,7 +132,7 @@ class SpeculativeDecoding:
         if self.is_padded and not plan.is_eager:
             larger_buckets = (bucket for bucket in self.request_buckets[draft] if bucket >= num_requests)
             num_requests = next(larger_buckets, num_requests)
-        in_phases = self.relay is not None or len(plan.guided) > 0
+        in_phases = self.relay is not None or len(plan.grammar_entries) > 0
         return _verify_shape(draft, num_requests, in_phases)
 
     def before_forward(self, result: Result) -> None:
@@ -141,7 +141,7 @@ class SpeculativeDecoding:
         if not shape.in_phases:
             return
         self.stream.run(partial(self._propose_and_share, shape))
-        if len(result.plan.guided):
+        if len(result.plan.grammar_entries):
             result.wait_for_drafts = self.draft_buffers.download(shape)
 
     def lower(self, shape: Shape) -> Lowered:
@@ -345,12 +345,12 @@ class SpeculativeDecoding:
         accepted: Accepted = result.outputs
         result.outputs = None
         raw_logits = self.logits
-        if len(plan.guided):
+        if len(plan.grammar_entries):
             assert result.masks is not None
             if _wants_raw_logprobs(plan):
                 raw_logits = self.logits[: plan.tokens].clone()
             with self.compilations.noting():
-                self.draft_buffers.apply_masks(self.logits, plan.guided, result.masks)
+                self.draft_buffers.apply_masks(self.logits, plan.grammar_entries, result.masks)
         if result.shape.in_phases:
             accepted = self._accept_and_share(result.shape)
 
@@ -378,7 +378,7 @@ def _make_drafter(models: Models, kernels: Kernels, kv_cache: KVCache, node_lowe
     return StandaloneDrafter(models.target, kernels, models.limits, node_lowering, models.drafter, caches)
 
 
-def _verify_shape(draft: Draft, num_requests: int, in_phases: bool) -> Shape:
+def _verify_shape(draft: DraftShape, num_requests: int, in_phases: bool) -> Shape:
     return Shape(num_requests * draft.nodes, num_requests, uniform=False, draft=draft, in_phases=in_phases)
 
 

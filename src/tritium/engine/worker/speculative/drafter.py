@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritium.batch.limits import Draft, Limits
+from tritium.batch.limits import DraftShape, Limits
 from tritium.batch.tables import Step, Tables
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.model import LayerStack
@@ -47,7 +47,7 @@ class Drafter(ABC):
         return target
 
     @abstractmethod
-    def propose(self, root: Step, draft: Draft) -> Proposal:
+    def propose(self, root: Step, draft: DraftShape) -> Proposal:
         """Return a draft of the given shape for each request."""
 
     @abstractmethod

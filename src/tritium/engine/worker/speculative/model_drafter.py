@@ -9,7 +9,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from tritium.batch.limits import Draft, Limits
+from tritium.batch.limits import DraftShape, Limits
 from tritium.batch.request import SUPPLIED
 from tritium.batch.sampler import bind_sampler
 from tritium.batch.speculative.lowering import NodeLowering
@@ -99,7 +99,7 @@ class ModelDrafter(Drafter):
         )
         return self.model(model_step, self.caches)
 
-    def propose(self, root: Step, draft: Draft) -> Proposal:
+    def propose(self, root: Step, draft: DraftShape) -> Proposal:
         if draft.branches == 1:
             return self._propose_chain(root, draft.depth)
         return self._propose_tree(root, draft)
@@ -131,7 +131,7 @@ class ModelDrafter(Drafter):
         depth = draft_ids.shape[1]
         tables.history.view(-1).scatter_add_(0, places.flatten(), corrections.repeat_interleave(depth))
 
-    def _propose_tree(self, root: Step, draft: Draft) -> Proposal:
+    def _propose_tree(self, root: Step, draft: DraftShape) -> Proposal:
         """Expand the k likeliest nodes at each level, and keep the likeliest candidates of all levels."""
         tables = self.tables
         sampler_tables = tables.lengths, tables.ints, tables.floats, tables.bias

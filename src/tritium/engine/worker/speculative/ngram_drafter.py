@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tritium.batch.limits import Draft, Limits
+from tritium.batch.limits import DraftShape, Limits
 from tritium.batch.tables import Step, Tables
 from tritium.engine.worker.speculative.drafter import Drafter, Proposal
 from tritium.kernels.runtime.dispatch import Kernels
@@ -24,7 +24,7 @@ class NgramDrafter(Drafter):
         self.look_up = kernels.bind(look_up)
         self.draft_ids = self.confidence.new_zeros(limits.rows, limits.draft.depth)  # by table row
 
-    def propose(self, root: Step, draft: Draft) -> Proposal:
+    def propose(self, root: Step, draft: DraftShape) -> Proposal:
         draft_ids = self.draft_ids.index_select(0, root.rows)[:, : draft.depth]
         return Proposal(torch.cat([root.input_ids[:, None], draft_ids], 1), parents=None)
 

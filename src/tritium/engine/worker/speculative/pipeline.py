@@ -8,7 +8,7 @@ The stages therefore take a verify pass one after another, and do not overlap it
 import torch
 from torch import Tensor
 
-from tritium.batch.limits import Draft, Limits
+from tritium.batch.limits import DraftShape, Limits
 from tritium.batch.tables import Shape, Step, Tables, aligned
 from tritium.engine.worker.speculative.drafter import Accepted, Drafter, Proposal
 from tritium.engine.worker.speculative.eagle_drafter import TappedTarget
@@ -68,7 +68,7 @@ class AbsentDrafter(Drafter):
             return target
         return TappedTarget(target, self.model, features=torch.empty(0))  # only the last stage calls `finish`
 
-    def propose(self, root: Step, draft: Draft) -> Proposal:
+    def propose(self, root: Step, draft: DraftShape) -> Proposal:
         """Return a placeholder, which `DraftRelay` overwrites."""
         return Proposal(root.rows.new_zeros(len(root.rows), draft.nodes), None)
 

@@ -6,7 +6,7 @@ Whatever can be checked without weights is checked here, before they load.
 from dataclasses import dataclass
 from typing import Any
 
-from tritium.batch.limits import DRAFTED_TOKENS, Draft, Limits
+from tritium.batch.limits import DRAFTED_TOKENS, DraftShape, Limits
 from tritium.engine.config.options import Options
 from tritium.engine.worker.speculative.relaxed_acceptance import Thresholds
 from tritium.errors import InputError, located
@@ -33,7 +33,7 @@ class Speculation:
     """An engine's checked settings of speculative decoding."""
 
     algorithm: str
-    drafts: list[Draft]  # the shapes from which each step chooses; the largest is last
+    drafts: list[DraftShape]  # the shapes from which each step chooses; the largest is last
     thresholds: Thresholds | None  # None if acceptance is exact
     source: Choice | Checkpoint | None  # a standalone model, a head's checkpoint, or None for NGRAM
     head_config: Any = None
@@ -81,20 +81,20 @@ def _load_standalone(choice: Choice, kernels: Kernels, limits: Limits, seed: int
     return model
 
 
-def _draft_shapes(options: Options) -> list[Draft]:
+def _draft_shapes(options: Options) -> list[DraftShape]:
     """Return chains, and trees if the options allow them, of 1, 2, 4, ... levels up to the largest shape."""
     largest = _largest_draft(options)
     depths = sorted({min(2**power, largest.depth) for power in range(_MAX_DEPTH.bit_length())})
-    shapes = [Draft(depth, depth + 1, 1) for depth in depths]
+    shapes = [DraftShape(depth, depth + 1, 1) for depth in depths]
     if largest.branches > 1:
         for depth in depths:
             proportional_nodes = 1 + (largest.nodes - 1) * depth // largest.depth
             num_nodes = min(proportional_nodes, _max_nodes(depth, largest.branches))
-            shapes.append(Draft(depth, num_nodes, largest.branches))
+            shapes.append(DraftShape(depth, num_nodes, largest.branches))
     return shapes
 
 
-def _largest_draft(options: Options) -> Draft:
+def _largest_draft(options: Options) -> DraftShape:
     """Return the shape that the options describe, with defaults for what they leave out."""
     is_ngram = options.speculative_algorithm == "NGRAM"
     top_k = options.speculative_eagle_topk
@@ -120,7 +120,7 @@ def _largest_draft(options: Options) -> Draft:
             f"with speculative_num_steps={depth} and speculative_eagle_topk={top_k}, "
             f"speculative_num_draft_tokens must be {allowed}, got {num_nodes}"
         )
-    return Draft(depth, num_nodes, top_k)
+    return DraftShape(depth, num_nodes, top_k)
 
 
 def _max_nodes(depth: int, top_k: int) -> int:
