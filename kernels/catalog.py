@@ -1,4 +1,7 @@
-"""Every built-in op and implementation. This folder is not a regular package, so nothing can discover them."""
+"""Imports every built-in op and implementation, which registers them in `ops`. Add a new op file to this list.
+
+This folder is not a regular package, so nothing can discover the files by itself.
+"""
 
 import tritium.kernels.attention.flashinfer_backend
 import tritium.kernels.attention.merge_states

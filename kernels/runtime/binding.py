@@ -15,21 +15,27 @@ from tritium.kernels.runtime.target import Target
 from tritium.kernels.runtime.tuning import Table
 
 _handles = count()
-# An entry speaks for sizes within this factor of its own; and from _LARGE tokens on, for all larger ones.
-_NEAR, _LARGE = 4, 256
+# A table's entry also serves sizes within this factor of its own.
+_NEAR_FACTOR = 4
+# An entry for at least this many tokens also serves all larger sizes.
+_LARGE_TOKENS = 256
+# The rows of the identity matrix that `unpack` multiplies at a time.
+_IDENTITY_ROWS = 256
 
 
 class Choice(NamedTuple):
+    """The implementation and configuration that run one shape class, and where that decision came from."""
+
     implementation: Implementation
-    config: Config | None  # None until the implementation's own rule has seen the arguments
+    config: Config | None  # None until the implementation's default rule has seen the arguments
     origin: str  # user, shipped, stale or default
 
 
 class Binding:
-    """Call it with the op's arguments.
+    """An op bound to one engine's implementations. Call it with the op's arguments.
 
     `rivals` are the implementations that a table may choose instead of the default. A binding with a `family` serves
-    that one alone, as the binding of a weight does.
+    that key family alone, as the binding of a weight does.
     """
 
     def __init__(
@@ -41,26 +47,29 @@ class Binding:
         tables: Mapping[str, Table] | None = None,
         family: str | None = None,
     ) -> None:
-        self.op, self.default, self.target, self.family = op, default, target, family
-        self.candidates = {each.name: each for each in (default, *rivals)}
+        self.op = op
+        self.default = default
+        self.target = target
+        self.family = family
+        self.candidates = {candidate.name: candidate for candidate in (default, *rivals)}
         self.tunable = len(self.candidates) > 1 or default.space is not None
-        self.tabled = self._usable(tables or {})
-        reachable = [default, *(choice.implementation for choice in self.tabled.values())]
-        if family:
-            reachable = [self.choose(Key(family, 1 << power)).implementation for power in range(22)]
-        self.reachable = {each.name: each for each in reachable}
-        self.functions: dict[str, Any] = {
-            name: each.function() if isinstance(each.function, type) else each.function
-            for name, each in self.reachable.items()
-        }
-        for each in self.reachable.values():
-            for kernel in each.source.kernels:
+        self.tabled = self._choices_in(tables or {})
+        self.reachable = self._reachable_implementations()
+
+        self.functions: dict[str, Any] = {}
+        for name, implementation in self.reachable.items():
+            function = implementation.function
+            self.functions[name] = function() if isinstance(function, type) else function
+            for kernel in implementation.source.kernels:
                 route(kernel)
-        prepares = any(hasattr(function, "prepare") for function in self.functions.values())
-        self.prepare: Callable[[Any], None] | None = self._prepare if prepares else None
+        needs_preparing = any(hasattr(function, "prepare") for function in self.functions.values())
+        self.prepare: Callable[[Any], None] | None = self._prepare if needs_preparing else None
+        # torch.compile traces into this function if there is one, and otherwise sees the opaque custom op.
         self.inlined = default.function if default.traceable and list(self.reachable) == [default.name] else None
-        self.choices: dict[Key | None, Choice] = {}
-        self.latest: Implementation | None = None
+
+        self.choices: dict[Key | None, Choice] = {}  # for the keys that have run
+        self.latest: Implementation | None = None  # what the last call ran
+        # By the address of an adopted weight: that tensor, and its packed form for each implementation.
         self.packed: dict[int, tuple[Tensor, dict[str, Any]]] = {}
         self.opaque = getattr(torch.ops.tritium, op.name).default
         self.handle = next(_handles)
@@ -71,53 +80,69 @@ class Binding:
             return self.inlined(*args) if self.inlined else self._call_opaque(args)
         # The custom op costs tens of microseconds, so a call goes through it only when something is tracing.
         if args[0].is_meta or (torch._C._len_torch_dispatch_stack() and (not self.inlined or recording.get())):
-            if not (recording.get() and self.choose(self._key(args) if self.tunable else None).implementation.native):
+            if not recording.get():
                 return self._call_opaque(args)
-            with torch._C.DisableTorchFunction():  # a native graph takes the kernel's call itself
+            key = self._key(args) if self.tunable else None
+            if not self.choose(key).implementation.native:
+                return self._call_opaque(args)
+            with torch._C.DisableTorchFunction():  # a native graph records the C++ call itself
                 return self.run(*args)
         return self.run(*args)
 
     def _call_opaque(self, args: tuple[Any, ...]) -> Any:
-        return self.opaque(*args, *self.op.neutral[len(args) - self.op.required :], self.handle)
+        omitted_defaults = self.op.neutral[len(args) - self.op.required :]
+        return self.opaque(*args, *omitted_defaults, self.handle)
 
     def run(self, *args: Any) -> Any:
-        """The body of the custom op."""
+        """Run the implementation that is chosen for these arguments. This is also the body of the custom op."""
         key = self._key(args) if self.tunable else None
-        if (choice := self.choices.get(key)) is None:
+        choice = self.choices.get(key)
+        if choice is None:
             choice = self.choose(key)
             if choice.config is None:
-                choice = choice._replace(config=choice.implementation.configure(self.target, *args[: self.op.required]))
+                config = choice.implementation.configure(self.target, *args[: self.op.required])
+                choice = choice._replace(config=config)
             self.choices[key] = choice
-        self.latest = implementation = choice.implementation
+        implementation = choice.implementation
+        self.latest = implementation
+
         if implementation.pack:
-            args = args[0], self.packed[args[1].data_ptr()][1][implementation.name], *args[2:]
-        function, keywords = self.functions[implementation.name], {}
+            _, forms = self.packed[args[1].data_ptr()]
+            args = (args[0], forms[implementation.name], *args[2:])
+        keywords = {}
         if len(args) > self.op.required:
-            args, keywords = args[: self.op.required], self.op.used(args)
-        return function(*args, choice.config, **keywords) if implementation.space else function(*args, **keywords)
+            keywords = self.op.used(args)
+            args = args[: self.op.required]
+        function = self.functions[implementation.name]
+        if implementation.space:
+            return function(*args, choice.config, **keywords)
+        return function(*args, **keywords)
 
     def _key(self, args: tuple[Any, ...]) -> Key:
         return Key.of(self.family, len(args[0])) if self.family else self.op.key(*args)
 
     def choose(self, key: Key | None) -> Choice:
-        """The key's own entry, else the nearest of its family that can speak for it, else the default."""
+        """Return the key's own table entry, else the nearest one of its family that can serve it, else the default."""
         if key is None:
             return Choice(self.default, None, "default")
         if key in self.tabled:
             return self.tabled[key]
-        lenders = []
+        neighbours = []
         for other, choice in self.tabled.items():
             distance = max(other.tokens / key.tokens, key.tokens / other.tokens)
-            is_near = distance <= _NEAR or key.tokens > other.tokens >= _LARGE
-            keeps_graphs = set(choice.implementation.captures) >= set(self.default.captures)
-            keeps_graphs &= not self.leaves_native_graph(choice.implementation, key)
-            is_able = other.family == key.family and choice.implementation.serves(self.target, key)
-            if is_able and is_near and keeps_graphs:
-                lenders.append((distance, other))
-        return self.tabled[min(lenders)[1]] if lenders else Choice(self.default, None, "default")
+            is_near = distance <= _NEAR_FACTOR or key.tokens > other.tokens >= _LARGE_TOKENS
+            keeps_cuda_graphs = set(choice.implementation.captures) >= set(self.default.captures)
+            keeps_native_graphs = not self.leaves_native_graph(choice.implementation, key)
+            can_run = other.family == key.family and choice.implementation.serves(self.target, key)
+            if can_run and is_near and keeps_cuda_graphs and keeps_native_graphs:
+                neighbours.append((distance, other))
+        if not neighbours:
+            return Choice(self.default, None, "default")
+        _, nearest = min(neighbours)
+        return self.tabled[nearest]
 
     def leaves_native_graph(self, rival: Implementation, key: Key) -> bool:
-        """Whether it would put Python back into a step that has none, at a cost that its own timing does not show."""
+        """Return whether a rival would put Python into a native graph, a cost that its own timing does not show."""
         return self.default.native and not rival.native and key.tokens <= GRAPH_TOKENS
 
     def adopt(self, weight: Tensor) -> Tensor:
@@ -134,53 +159,70 @@ class Binding:
 
     @property
     def reads_plain(self) -> bool:
-        return not all(each.pack for each in self.reachable.values())
+        """Whether some reachable implementation reads the weight unpacked."""
+        return not all(implementation.pack for implementation in self.reachable.values())
 
     def forms(self, weight: Tensor) -> dict[str, Any]:
-        return {name: each.pack(weight) for name, each in self.reachable.items() if each.pack}
+        """Return the weight packed for each reachable implementation that packs it, by name."""
+        return {name: packer.pack(weight) for name, packer in self.reachable.items() if packer.pack}
 
     def unpack(self, adopted: Tensor) -> Tensor:
-        """A copy of the values behind what `adopt` returned. It changes nothing, so any thread may call it."""
+        """Return a copy of the values behind what `adopt` returned. It changes nothing, so any thread may call it."""
         if self.reads_plain:
             return adopted.clone()
-        forms = self.packed[adopted.data_ptr()][1]
+        _, forms = self.packed[adopted.data_ptr()]
         for form in forms.values():
             if hasattr(form, "plain"):
                 return form.plain().view(adopted.shape)
         if self.op.name != "linear":
             raise InputError(f"a weight that {self.default.name} has packed for {self.op.name} can only be set whole")
         # Another library's form shows its values only in a product with the identity.
-        (name, form), whole, columns = next(iter(forms.items())), adopted.new_empty(adopted.shape), adopted.shape[1]
-        for part in torch.arange(columns, device=adopted.device).split(_LARGE):
-            x, each = torch.nn.functional.one_hot(part, columns).to(adopted.dtype), self.reachable[name]
-            config = [each.configure(self.target, x, adopted, None)] if each.space else []
-            whole[:, part] = self.functions[name](x, form, None, *config).t()
-        return whole
+        name, form = next(iter(forms.items()))
+        implementation = self.reachable[name]
+        weight = adopted.new_empty(adopted.shape)
+        num_inputs = adopted.shape[1]
+        for columns in torch.arange(num_inputs, device=adopted.device).split(_IDENTITY_ROWS):
+            identity = torch.nn.functional.one_hot(columns, num_inputs).to(adopted.dtype)
+            config = [implementation.configure(self.target, identity, adopted, None)] if implementation.space else []
+            weight[:, columns] = self.functions[name](identity, form, None, *config).t()
+        return weight
 
     def _prepare(self, layout: Any) -> None:
-        """Without a layout, the step may use any of the implementations."""
+        """Let the implementation that will run a step plan for it. Without a layout, any of them may run."""
         choice = layout and (self.choices.get(layout.key) or self.choose(layout.key))
-        for name in [choice.implementation.name] if choice else self.functions:
+        names = [choice.implementation.name] if choice else self.functions
+        for name in names:
             if prepare := getattr(self.functions[name], "prepare", None):
                 prepare(layout)
 
-    def _usable(self, tables: Mapping[str, Table]) -> dict[Key, Choice]:
-        used: dict[Key, Choice] = {}
-        unused: dict[Key, Choice] = {}
+    def _reachable_implementations(self) -> dict[str, Implementation]:
+        """Return the implementations that some call could choose, by name. Only those are built and packed for."""
+        if self.family:
+            keys = [Key(self.family, 1 << power) for power in range(22)]
+            reachable = [self.choose(key).implementation for key in keys]
+        else:
+            reachable = [self.default, *(choice.implementation for choice in self.tabled.values())]
+        return {implementation.name: implementation for implementation in reachable}
+
+    def _choices_in(self, tables: Mapping[str, Table]) -> dict[Key, Choice]:
+        """Return a choice for each key in the tables: the first usable entry's, or else the default."""
+        usable: dict[Key, Choice] = {}
+        fallbacks: dict[Key, Choice] = {}
         for origin, table in tables.items():
             for key, entry in table.items():
                 if self.family not in (None, key.family):
                     continue
                 winner = self.op.implementations.get(entry.implementation)
                 if not winner or entry.source != winner.source.digest:
-                    unused[key] = Choice(self.default, None, "stale")
+                    fallbacks[key] = Choice(self.default, None, "stale")
                 elif winner.name not in self.candidates or self.default.name not in (entry.default, winner.name):
-                    # The winner is not on offer here, or it never met this default.
-                    unused.setdefault(key, Choice(self.default, None, "default"))
+                    # The winner is not a candidate here, or it was never timed against this default.
+                    fallbacks.setdefault(key, Choice(self.default, None, "default"))
                 elif entry.config in (winner.space or Space()):
-                    used.setdefault(key, Choice(winner, entry.config, origin))
+                    usable.setdefault(key, Choice(winner, entry.config, origin))
                 elif winner.default and (winner is not self.default or entry.time_us == entry.default_time_us):
-                    used.setdefault(key, Choice(winner, None, origin))  # it was timed as its own rule configures it
+                    # The configuration is outside the space because the winner's default rule gave it.
+                    usable.setdefault(key, Choice(winner, None, origin))
                 else:
-                    unused[key] = Choice(self.default, None, "stale")
-        return unused | used
+                    fallbacks[key] = Choice(self.default, None, "stale")
+        return fallbacks | usable

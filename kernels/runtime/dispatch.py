@@ -1,4 +1,8 @@
-"""Binds each op for one engine: the user's choice, the measured best, then Triton on a GPU and C++ on a CPU."""
+"""Decides which implementations of each op one engine may run.
+
+In order of precedence: the backend that the user named, the best one in a tuning table, and then the default, which is
+Triton on a GPU and C++ on a CPU.
+"""
 
 import copy
 import logging
@@ -24,17 +28,32 @@ _ATTENTIONS = ("attention", "latent_attention", "expanded_attention")  # what `a
 
 
 def why_not(implementation: Implementation, device: torch.device, dtype: torch.dtype) -> str | None:
-    """The reason that an implementation cannot run here, or None if it can."""
+    """Return the reason that an implementation cannot run here, or None if it can."""
     if implementation.name == "triton" and not HAS_TRITON:
         return "Triton is not installed (it needs Linux)"
     return implementation.unsupported(device, dtype)
 
 
+def _warn_if_tuned_elsewhere(tuning_dir: Path, device: str) -> None:
+    """Warn if the user's tuning folder has tables for other devices only."""
+    device_folder = table_path(tuning_dir, device, "").parent
+    if device_folder.exists():
+        return
+    other_devices = sorted({path.parent.name for path in tuning_dir.glob("*/*.json")})
+    if other_devices:
+        message = "%s has tables for %s, but none for this device, %s"
+        _log.warning(message, tuning_dir, ", ".join(other_devices), device_folder.name)
+
+
 class Kernels:
-    offers_external = False  # an engine imports another library only if a table names it
-    drafts = False  # the host does not know a step's lengths, and attention must take `tree`
+    """One engine's kernel settings and bindings. A layer gets it when it is built, and calls `bind` for each op."""
+
+    offers_external = False  # if False, another library's implementation is imported only if a table names it
+    drafts = (
+        False  # speculative decoding is on: the host does not know a step's lengths, and attention must take `tree`
+    )
     page_size = 16  # for layers whose pools do not show it
-    fuses_shared_experts = True  # into the routed product, where their widths allow
+    fuses_shared_experts = True  # shared experts join the routed experts' product, where their widths allow
     defers_weights = False  # the layers that are built next get their weights, quantised, from the loader
     fp8_cache = False  # the layers that are built next keep their keys and values in 8 bits
     ranks = Ranks()  # the layers that are built next take this rank's share
@@ -49,11 +68,15 @@ class Kernels:
         target: Target | None = None,
         deterministic: bool = False,
     ) -> None:
-        """With a `target`, the device is a GPU that need not be present, and no table is read."""
-        self.device = self.runs_on = device  # where tensors are made, and what dispatch decides for
-        self.dtype, self.target = dtype, target or Target.of(device)
-        self.backend, self.attention_backend = backend, attention_backend
-        self.device_name, self.deterministic = None if target else device_name(device), deterministic
+        """With a `target`, the device is a GPU that need not be present, and no tuning table is read."""
+        self.device = device  # where tensors are made
+        self.runs_on = device  # the device that implementations are chosen for
+        self.dtype = dtype
+        self.target = target or Target.of(device)
+        self.backend = backend
+        self.attention_backend = attention_backend
+        self.device_name = None if target else device_name(device)
+        self.deterministic = deterministic
         # Whether ops run in the C++ library, if they have an implementation there.
         self.is_native = backend == "auto" and not library.unsupported(device, dtype)
         if deterministic and (reason := self._why_not_deterministic()):
@@ -62,13 +85,9 @@ class Kernels:
         if self.tuning_dir and not self.tuning_dir.is_dir():
             raise InputError(f"tuning_dir={tuning_dir!r} is not a folder")
         if self.tuning_dir and self.device_name:
-            own = table_path(self.tuning_dir, self.device_name, "").parent
-            if not own.exists() and (others := sorted({path.parent.name for path in self.tuning_dir.glob("*/*.json")})):
-                _log.warning(
-                    "%s has tables for %s, but none for this device, %s", tuning_dir, ", ".join(others), own.name
-                )
-        self.tables: dict[str, dict[str, Table]] = {}
-        self.bound: dict[tuple[str, Hashable], Binding] = {}
+            _warn_if_tuned_elsewhere(self.tuning_dir, self.device_name)
+        self.tables: dict[str, dict[str, Table]] = {}  # by op, then by origin
+        self.bound: dict[tuple[str, Hashable], Binding] = {}  # by op and scope
 
     def with_settings(self, **settings: Any) -> Self:
         """Return a view in which some class attributes, such as `ranks`, differ. It shares the bindings and tables."""
@@ -77,47 +96,61 @@ class Kernels:
         return view
 
     def bind(self, op: Op, scope: Hashable = None, needs: tuple[str, ...] = ()) -> Binding:
-        """The op's binding, for calls that use the optional arguments in `needs`.
+        """Return the op's binding, for calls that use the optional arguments in `needs`.
 
-        Callers that prepare it apart, as cache groups do, each give a scope.
+        Callers with the same `scope` share a binding. Those that must prepare it separately, as cache groups do, each
+        pass their own.
         """
-        scope = scope, needs
-        if (op.name, scope) not in self.bound:
-            default, *rivals = (each for each in self._allowed(op) if not each.pack)
+        binding_id = (op.name, (scope, needs))
+        if binding_id not in self.bound:
+            default, *rivals = [candidate for candidate in self._candidates(op) if not candidate.pack]
             if lacking := default.lacks(needs):
                 raise InputError(f"this model's {op.name} needs `{lacking[0]}`, which {default.name} does not take")
-            rivals = [each for each in rivals if not each.lacks(needs)]
-            self.bound[op.name, scope] = Binding(op, default, self.target, rivals, self._tables(op))
-        return self.bound[op.name, scope]
+            rivals = [rival for rival in rivals if not rival.lacks(needs)]
+            self.bound[binding_id] = Binding(op, default, self.target, rivals, self._tables(op))
+        return self.bound[binding_id]
 
     def adopt(self, op: Op, weight: Tensor, family: str) -> tuple[Binding, Tensor]:
-        """The binding for a loaded weight, and the tensor to pass for it: see `Binding.adopt`."""
+        """Return the binding for a loaded weight, and the tensor to pass in its place: see `Binding.adopt`."""
         binding = self.bind_weight(op, weight, family)
         return binding, binding.adopt(weight)
 
     def bind_weight(self, op: Op, weight: Tensor, family: str) -> Binding:
-        allowed = [each for each in self._allowed(op) if each.accepts(weight)]
-        default, *rivals = sorted(allowed, key=lambda each: (not each.native, not each.preferred))
-        scope = family, *(each.name for each in allowed)
-        if (op.name, scope) not in self.bound:
-            self.bound[op.name, scope] = Binding(op, default, self.target, rivals, self._tables(op), family)
-        return self.bound[op.name, scope]
+        """Return the binding for one key family, among the implementations that can hold this weight."""
+        candidates = [candidate for candidate in self._candidates(op) if candidate.accepts(weight)]
+        default, *rivals = sorted(candidates, key=lambda candidate: (not candidate.native, not candidate.preferred))
+        names = [candidate.name for candidate in candidates]
+        binding_id = (op.name, (family, *names))
+        if binding_id not in self.bound:
+            self.bound[binding_id] = Binding(op, default, self.target, rivals, self._tables(op), family)
+        return self.bound[binding_id]
 
     def captures(self, kind: str) -> bool:
-        """Whether a CUDA graph can hold the step that ran last, which was "uniform" or "ragged"."""
-        return all(kind in each.latest.captures for each in self.bound.values() if each.latest)
+        """Return whether a CUDA graph can hold the step that ran last, whose `kind` was "uniform" or "ragged"."""
+        return all(kind in binding.latest.captures for binding in self.bound.values() if binding.latest)
 
     def chosen(self) -> dict[str, str]:
-        """The implementation of each op that has run; "a+b" if it differs between shapes."""
+        """Return the name of the implementation of each op that has run, or "a+b" if it differs between shapes."""
         names: dict[str, set[str]] = {}
-        for each in self.bound.values():
-            for choice in each.choices.values():
-                names.setdefault(each.op.name, set()).add(choice.implementation.name)
+        for binding in self.bound.values():
+            for choice in binding.choices.values():
+                names.setdefault(binding.op.name, set()).add(choice.implementation.name)
         return {op: "+".join(sorted(used)) for op, used in names.items()}
 
     def tuning(self) -> dict[str, str]:
-        choices = ((each.op.name, *pair) for each in self.bound.values() for pair in each.choices.items())
-        return {f"{op} {key}": choice.origin for op, key, choice in choices if key}
+        """Return where the choice came from (`Choice.origin`), for each op and key that has run."""
+        origins = {}
+        for binding in self.bound.values():
+            for key, choice in binding.choices.items():
+                if key:
+                    origins[f"{binding.op.name} {key}"] = choice.origin
+        return origins
+
+    def can_time(self, implementation: Implementation) -> bool:
+        """Return whether an implementation runs here without the interpreter, whose timings mean nothing."""
+        if implementation.interpreted_on(self.runs_on):
+            return False
+        return not why_not(implementation, self.runs_on, self.dtype)
 
     def _why_not_deterministic(self) -> str | None:
         if self.runs_on.type == "cpu" and self.backend == "auto":
@@ -125,32 +158,46 @@ class Kernels:
         return None if HAS_TRITON else "Triton is not installed (it needs Linux)"
 
     def _tables(self, op: Op) -> dict[str, Table]:
+        """Return the op's tuning tables by origin. Deterministic inference uses none: they choose by batch size."""
         if self.deterministic:
             return {}
         if op.name not in self.tables:
             self.tables[op.name] = tables_for(op.name, self.device_name, self.tuning_dir) if self.device_name else {}
         return self.tables[op.name]
 
-    def _allowed(self, op: Op) -> list[Implementation]:
-        """The default, then its rivals. A user's choice has none."""
-        option, asked = "kernel_backend", self.backend
+    def _candidates(self, op: Op) -> list[Implementation]:
+        """Return the op's default implementation, then its rivals. A backend that the user named has no rivals."""
+        option = "kernel_backend"
+        requested = self.backend
         if op.name in _ATTENTIONS and self.attention_backend in op.implementations:
-            option, asked = "attention_backend", self.attention_backend
-        name = asked if asked != "auto" else "triton" if self.runs_on.type == "cuda" and HAS_TRITON else "torch"
-        # Matrix products have no implementation named triton: they are cuBLAS's until a table says otherwise.
-        default = op.implementations.get(name, op.implementations["torch"])
-        native = op.implementations.get("native") if asked == "auto" and self.is_native else None
-        default = native if native and not native.pack else default
-        if reason := why_not(default, self.runs_on, self.dtype):
-            raise InputError(f"{option}={asked!r} cannot run {op.name}: {reason}")
-        if self.deterministic and name == "triton":
-            default = next((each for each in op.implementations.values() if each.invariant), default)
-            return [replace(default, default=default.invariant or default.default)]
-        others = (each for each in op.implementations.values() if each is not default and asked == "auto")
-        named = {entry.implementation for table in self._tables(op).values() for entry in table.values()}
-        wanted = (each for each in others if self.offers_external or not each.external or each.name in named)
-        return [default, *(each for each in wanted if self.can_time(each))]
+            option = "attention_backend"
+            requested = self.attention_backend
 
-    def can_time(self, implementation: Implementation) -> bool:
-        """Whether it runs natively here. The interpreter's timings mean nothing."""
-        return not implementation.interpreted_on(self.runs_on) and not why_not(implementation, self.runs_on, self.dtype)
+        backend = requested
+        if requested == "auto":
+            backend = "triton" if self.runs_on.type == "cuda" and HAS_TRITON else "torch"
+        # Matrix products have no implementation named triton: they are cuBLAS's until a table says otherwise.
+        default = op.implementations.get(backend, op.implementations["torch"])
+        native = op.implementations.get("native")
+        if requested == "auto" and self.is_native and native and not native.pack:
+            default = native
+        if reason := why_not(default, self.runs_on, self.dtype):
+            raise InputError(f"{option}={requested!r} cannot run {op.name}: {reason}")
+
+        if self.deterministic and backend == "triton":
+            batch_invariant = (candidate for candidate in op.implementations.values() if candidate.invariant)
+            default = next(batch_invariant, default)
+            return [replace(default, default=default.invariant or default.default)]
+        if requested != "auto":
+            return [default]
+        return [default, *self._rivals(op, default)]
+
+    def _rivals(self, op: Op, default: Implementation) -> list[Implementation]:
+        """Return the implementations that a tuning table may choose instead of the default."""
+        named_in_tables = {entry.implementation for table in self._tables(op).values() for entry in table.values()}
+        rivals = []
+        for rival in op.implementations.values():
+            is_offered = self.offers_external or not rival.external or rival.name in named_in_tables
+            if rival is not default and is_offered and self.can_time(rival):
+                rivals.append(rival)
+        return rivals

@@ -11,6 +11,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Launch:
+    """One call of a Triton kernel, as a value that can be run, compiled or inspected."""
+
     kernel: Any
     grid: tuple[int, ...]
     args: tuple[Any, ...]
@@ -21,7 +23,7 @@ class Launch:
         return str(self.kernel.fn.__name__)
 
     def variant(self) -> Hashable:
-        """What Triton specialises on: launches that differ in it need a compilation each."""
+        """Return what Triton specialises on. Launches that differ in it need a compilation each."""
         facts: list[Hashable] = []
         for parameter, value in zip(self.kernel.params, self.args, strict=False):
             if isinstance(value, Tensor):
@@ -29,12 +31,15 @@ class Launch:
             elif parameter.is_constexpr:
                 facts.append(value)
             elif isinstance(value, int):
-                facts.append((value >= 2**31, parameter.do_not_specialize or (value == 1, value % 16 == 0)))
+                needs_int64 = value >= 2**31
+                specialisation = parameter.do_not_specialize or (value == 1, value % 16 == 0)
+                facts.append((needs_int64, specialisation))
             else:
                 facts.append(type(value).__name__)
         return self.name, tuple(facts), tuple(self.constants.items())
 
     def on_gpu(self, only_compile: bool = False) -> Any:
+        """Pass the launch to Triton itself, bypassing `route`, and return the compiled kernel."""
         return type(self.kernel).run(self.kernel, *self.args, grid=self.grid, warmup=only_compile, **self.constants)
 
     def run(self) -> Hashable:
@@ -62,8 +67,9 @@ def route(kernel: Any) -> None:
     def run(*args: Any, grid: Any, warmup: bool, **constants: Any) -> Any:
         if warmup:
             return type(kernel).run(kernel, *args, grid=grid, warmup=True, **constants)
-        named = dict(zip(kernel.arg_names, args, strict=False)) | constants
-        launch(kernel, tuple(grid(named) if callable(grid) else grid), *args, **constants)
+        named_args = dict(zip(kernel.arg_names, args, strict=False)) | constants
+        sizes = grid(named_args) if callable(grid) else grid
+        launch(kernel, tuple(sizes), *args, **constants)
 
     kernel.run = run
 
@@ -79,11 +85,12 @@ def divert(launcher: Callable[[Launch], object]) -> Iterator[None]:
 
 
 def observe(observer: Callable[[Launch, object], None]) -> AbstractContextManager[None]:
-    """Let launches go where they were going, and show each to `observer` with what its launcher returned."""
+    """Call `observer` after each of this thread's launches, with the launch and what its launcher returned."""
     launcher = _launcher.get()
 
     def observed(launch: Launch) -> object:
-        observer(launch, outcome := launcher(launch))
+        outcome = launcher(launch)
+        observer(launch, outcome)
         return outcome
 
     return divert(observed)

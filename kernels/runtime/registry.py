@@ -1,4 +1,8 @@
-"""An op is declared once: its meaning in plain torch, its inputs, its cost and its implementations."""
+"""The registry of ops. An op is declared once, with its meaning in plain torch, sample inputs and a cost.
+
+`@op(...)` declares an op, and `@my_op.implementation(...)` adds a way to run it. Which one runs is decided elsewhere:
+`dispatch.py` lists the candidates for an engine, and `binding.py` picks among them for each call.
+"""
 
 import inspect
 import re
@@ -26,7 +30,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
 class Cost(NamedTuple):
-    """The least work that a call needs."""
+    """The least memory traffic and arithmetic that a call needs."""
 
     bytes: int
     flops: int
@@ -35,15 +39,17 @@ class Cost(NamedTuple):
 class Key(NamedTuple):
     """A shape class, the unit of tuning. A configuration must be valid for every size of its family."""
 
-    family: str  # all that matters but the number of tokens
+    family: str  # everything that matters but the number of tokens, such as the dtype and the widths
     tokens: int  # rounded up to a power of two
 
     @staticmethod
     def of(family: str, tokens: int) -> "Key":
+        """Return the key of a call with this many tokens."""
         return Key(family, next_power_of_2(tokens))
 
     @staticmethod
     def parse(text: str) -> "Key":
+        """Return the key that `str` turned into this text."""
         family, tokens = text.rsplit(" tokens=", 1)
         return Key.of(family, int(tokens))
 
@@ -58,7 +64,9 @@ class Space:
         self.axes = axes
 
     def __contains__(self, config: Config) -> bool:
-        return config.keys() == self.axes.keys() and all(value in self.axes[name] for name, value in config.items())
+        if config.keys() != self.axes.keys():
+            return False
+        return all(value in self.axes[name] for name, value in config.items())
 
     def __iter__(self) -> Iterator[Config]:
         return (dict(zip(self.axes, values, strict=True)) for values in product(*self.axes.values()))
@@ -66,7 +74,7 @@ class Space:
 
 @dataclass
 class Inputs:
-    """Makes an op's sample tensors, the same ones for the same seed and device."""
+    """A maker of sample tensors, which op files call `make`. The same seed and device give the same tensors."""
 
     device: torch.device
     dtype: torch.dtype
@@ -75,35 +83,42 @@ class Inputs:
     hollow: bool = False  # only shapes and integers matter, so floating-point tensors are left unfilled
     context: int = 1024  # tokens of a typical request
     shared: int = 0  # tokens that all requests begin with
-    mixed: bool = False  # a realized step should have unlike requests, and padding
+    mixed: bool = False  # `realize` should make a step with requests of different lengths, and with padding
     stored_dtype: torch.dtype = torch.bfloat16  # the checkpoint's, which weights were rounded to
-    long: bool = False  # samples that reach past a block where `check` cannot grow the small ones; they run only once
+    # Asks for samples that span several blocks, where `check` cannot enlarge the small ones. They run only once.
+    long: bool = False
 
     def __post_init__(self) -> None:
         self.generator = torch.Generator(self.device).manual_seed(self.seed)
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Return standard normal values, by default in the model's dtype."""
         empty = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         return empty if self.hollow else empty.normal_(generator=self.generator)
 
     def below(self, high: int, *shape: int) -> Tensor:
+        """Return random int32 values from 0 up to, but not including, `high`."""
         return torch.randint(high, shape, generator=self.generator, dtype=torch.int32, device=self.device)
 
     def shuffled(self, count: int) -> Tensor:
+        """Return a random permutation of `range(count)` in int32."""
         return torch.randperm(count, generator=self.generator, dtype=torch.int32, device=self.device)
 
     def ints(self, values: Any) -> Tensor:
+        """Return `values` as an int32 tensor on the device."""
         return torch.as_tensor(values, dtype=torch.int32).to(self.device)
 
 
 class Sample(NamedTuple):
+    """The arguments of one call of an op, on which implementations are checked and timed."""
+
     name: str
     args: tuple[Any, ...]
     layout: Any = None  # what the implementation's `prepare` gets, if it has one
 
     @property
     def kind(self) -> str:
-        """The kind of step that it stands for, as `Implementation.captures` names them."""
+        """The kind of step that the sample stands for, as `Implementation.captures` names them."""
         return "ragged" if self.layout and not self.layout.uniform else "uniform"
 
 
@@ -122,16 +137,16 @@ class Implementation:
     name: str
     function: Callable[..., Any]
     space: Space | None = None
-    default: Callable[..., Config] | None = None  # (target, *args) to a configuration; else the space's first
-    unsupported: Callable[[torch.device, torch.dtype], str | None] = _runs_anywhere  # gives the reason
+    # The rule that picks a configuration from (target, *args). Without one, the space's first configuration is used.
+    default: Callable[..., Config] | None = None
+    unsupported: Callable[[torch.device, torch.dtype], str | None] = _runs_anywhere  # returns why it cannot run
     traceable: bool = False  # plain torch with static shapes: inlined by torch.compile
     captures: tuple[str, ...] = ("uniform", "ragged")  # the kinds of step whose CUDA graph may hold it
-    external: bool = False  # another library's: slow to import, and built for real models' sizes only
-    # For an op whose second argument is a weight: the form that `function` gets instead, the weights that it can
-    # hold, and whether it is the default for those.
-    pack: Callable[[Tensor], Any] | None = None
-    accepts: Callable[[Tensor], bool] = lambda weight: True
-    preferred: bool = False
+    external: bool = False  # it comes from another library: slow to import, and built for real models' sizes only
+    # The next three are for an op whose second argument is a weight.
+    pack: Callable[[Tensor], Any] | None = None  # converts the weight to the form that `function` gets instead
+    accepts: Callable[[Tensor], bool] = lambda weight: True  # whether that form can hold a weight
+    preferred: bool = False  # it is the default for the weights that it accepts
     native: bool = False  # it calls the CPU's C++ library, and is the default wherever that runs
     # Replaces `default` under deterministic inference: a configuration whose sums do not depend on the batch.
     invariant: Callable[..., Config] | None = None
@@ -139,32 +154,42 @@ class Implementation:
 
     @property
     def axes(self) -> Mapping[str, Sequence[int]]:
+        """The values of each tuning axis, by the axis's name."""
         return self.space.axes if self.space else {}
 
     @cached_property
     def source(self) -> Source:
-        """Read on first use, when the whole of its file has been imported."""
+        """The digest and the Triton kernels. They are read on first use, when the whole file has been imported."""
         source = read_source(self.function)
         if self.native:
             return source._replace(digest=source.digest[:8] + library.digest()[:8])
-        return source._replace(digest=source.digest[:8] + read_source(self.pack).digest[:8]) if self.pack else source
+        if self.pack:
+            return source._replace(digest=source.digest[:8] + read_source(self.pack).digest[:8])
+        return source
 
     def lacks(self, optional: Iterable[str]) -> list[str]:
-        """Those of an op's optional arguments that it has no keyword for."""
+        """Return those of the named optional arguments that this implementation has no keyword for."""
         call = self.function.__call__ if isinstance(self.function, type) else self.function
-        taken = inspect.signature(call).parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
-        return [name for name in optional if name not in taken and not takes_any]
+        parameters = inspect.signature(call).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return []
+        return [name for name in optional if name not in parameters]
 
     def interpreted_on(self, device: torch.device) -> bool:
+        """Return whether this implementation would run in the Triton interpreter on the device."""
         return device.type == "cpu" and (self.name == "triton" or bool(self.source.kernels))
 
     def configure(self, target: Target, *args: Any) -> Config:
-        return self.default(target, *args) if self.default else next(iter(self.space or Space()))
+        """Return the configuration for these arguments when no tuning table gives one."""
+        if self.default:
+            return self.default(target, *args)
+        return next(iter(self.space or Space()))
 
 
 @dataclass
 class Op:
+    """A declared op and its implementations. Calling it runs the reference. `op` describes the fields."""
+
     reference: Callable[..., Any]
     samples: Callable[[Inputs], Iterator[Sample]]
     cost: Callable[..., Cost]
@@ -179,8 +204,10 @@ class Op:
     def __post_init__(self) -> None:
         self.name = self.reference.__name__
         parameters = inspect.signature(self.reference).parameters
-        self.required = len(parameters) - len(self.optional)
-        self.neutral = tuple(parameters[name].default for name in self.optional)
+        self.required = len(parameters) - len(self.optional)  # the number of arguments that every call has
+        self.neutral = tuple(parameters[name].default for name in self.optional)  # the others' defaults
+
+        # Tracers see the op as a custom op with no defaults and one more argument, its binding's handle.
         schema = re.sub(r"=[^,)]+", "", torch.library.infer_schema(self.reference, mutates_args=self.mutates))
         self.opaque = torch.library.custom_op(
             f"tritium::{self.name}",
@@ -194,12 +221,12 @@ class Op:
         return self.reference(*args)
 
     def used(self, args: Sequence[Any]) -> dict[str, Any]:
-        """The optional arguments of a call that differ from their defaults."""
-        given = zip(self.optional, args[self.required :], self.neutral, strict=False)
-        return {name: value for name, value, default in given if isinstance(value, Tensor) or value != default}
+        """Return the optional arguments of a call that differ from their defaults, by name."""
+        triples = zip(self.optional, args[self.required :], self.neutral, strict=False)
+        return {name: value for name, value, default in triples if isinstance(value, Tensor) or value != default}
 
     def implementation(self, name: str, **traits: Any) -> Callable[[Function], Function]:
-        """Add an implementation; `traits` are the fields of `Implementation`."""
+        """Return a decorator that adds an implementation. `traits` are the fields of `Implementation`."""
 
         def add(function: Function) -> Function:
             self.implementations[name] = Implementation(name, function, **traits)
@@ -208,29 +235,31 @@ class Op:
         return add
 
 
-ops: dict[str, Op] = {}
+ops: dict[str, Op] = {}  # every declared op, by name
 # A custom op takes only tensors and numbers, so it gets its binding as a handle into this table.
 bindings: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def shape_key(*args: Any) -> Key:
-    """The default shape class: the first tensor's dtype and rows, and every tensor's other axes."""
-    widths = ("x".join(map(str, each.shape[1:])) for each in args if isinstance(each, Tensor))
-    return Key.of(" ".join([dtype_name(args[0].dtype), *filter(None, widths)]), len(args[0]))
+    """Return the default shape class: the first tensor's dtype and rows, and every tensor's other axes."""
+    widths = ("x".join(map(str, arg.shape[1:])) for arg in args if isinstance(arg, Tensor))
+    family = " ".join([dtype_name(args[0].dtype), *filter(None, widths)])
+    return Key.of(family, len(args[0]))
 
 
 def random_like(make: Inputs, *args: Any) -> Sample:
-    """Normal values for floating-point tensors, and zeros, which are valid indices, for the others."""
+    """Return a sample shaped like `args`: normal values for floats, and zeros, which are valid indices, for others."""
 
-    def like(each: Tensor) -> Tensor:
-        if each.is_floating_point():
-            return make.normal(*each.shape, dtype=each.dtype)
-        return torch.zeros(each.shape, dtype=each.dtype, device=make.device)
+    def like(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point():
+            return make.normal(*tensor.shape, dtype=tensor.dtype)
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=make.device)
 
-    return Sample("traced", tuple(like(each) if isinstance(each, Tensor) else each for each in args))
+    return Sample("traced", tuple(like(arg) if isinstance(arg, Tensor) else arg for arg in args))
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name as keys spell it, such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -252,7 +281,8 @@ def op(
     arguments of a traced call, whose tensors have no values, and makes a sample of that class to tune on.
 
     `optional` names the reference's last arguments, which have defaults. An implementation gets one as a keyword, and
-    only when it is used; one without that keyword is passed over. So an op can grow without breaking any.
+    only when it is used; an implementation without that keyword is passed over. So an op can gain an argument without
+    breaking any implementation.
     """
 
     def declare(reference: Callable[..., Any]) -> Op:

@@ -18,7 +18,9 @@ _MACHINERY = "tritium.kernels.runtime.", "tritium.kernels.native.library"
 
 
 class Source(NamedTuple):
-    digest: str
+    """A digest of an implementation's code, and the Triton kernels that the code uses."""
+
+    digest: str  # a tuning entry with another digest is stale
     kernels: tuple[Any, ...]
 
 
@@ -28,37 +30,51 @@ def read_source(root: Callable[..., Any]) -> Source:
     Comments, layout and decorators do not count, so a wider tuning space leaves the digest as it is.
     """
     texts: list[str] = []
-    found: list[Any] = [_bare(root)]
-    for each in found:
-        if isinstance(each, partial):
-            texts.append(repr([value for value in (*each.args, *each.keywords.items()) if " at 0x" not in repr(value)]))
-            found.append(_bare(each.func))
+    parts: list[Any] = [_undecorated(root)]
+    for part in parts:  # the list grows as helpers are found
+        if isinstance(part, partial):
+            bound_values = (*part.args, *part.keywords.items())
+            # An address differs from one process to the next.
+            texts.append(repr([value for value in bound_values if " at 0x" not in repr(value)]))
+            parts.append(_undecorated(part.func))
             continue
-        definition = each.fn if is_kernel(each) else each
+        definition = part.fn if is_kernel(part) else part
         text, names = _parse(definition)
         texts.append(text)
-        scope = getattr(definition, "__globals__", None) or getattr(inspect.getmodule(definition), "__dict__", {})
         for name in sorted(names):
-            owner, _, attribute = name.partition(".")
-            value = scope.get(owner)
-            if attribute:
-                value = (
-                    vars(value).get(attribute) if inspect.ismodule(value) and _is_helper(value, definition) else None
-                )
+            value = _look_up(name, definition)
             if isinstance(value, int | float | str) or type(value) is tl.constexpr:
                 texts.append(f"{name} = {getattr(value, 'value', value)!r}")
             elif callable(value) or hasattr(value, "run"):
-                value = _bare(value)
-                if all(value is not other for other in found) and (is_kernel(value) or _is_helper(value, definition)):
-                    found.append(value)
-    return Source(sha256("\n".join(texts).encode()).hexdigest()[:16], tuple(filter(is_kernel, found)))
+                value = _undecorated(value)
+                is_new = all(value is not other for other in parts)
+                if is_new and (is_kernel(value) or _is_helper(value, definition)):
+                    parts.append(value)
+    digest = sha256("\n".join(texts).encode()).hexdigest()[:16]
+    return Source(digest, tuple(filter(is_kernel, parts)))
 
 
-def _bare(value: Any) -> Any:
-    """Without decorators such as `torch.no_grad` and `triton.heuristics`."""
+def _look_up(name: str, definition: Any) -> Any:
+    """Return what a global `name` or a helper's `module.name` means inside a definition, or None."""
+    scope = getattr(definition, "__globals__", None) or getattr(inspect.getmodule(definition), "__dict__", {})
+    owner, _, attribute = name.partition(".")
+    value = scope.get(owner)
+    if not attribute:
+        return value
+    if inspect.ismodule(value) and _is_helper(value, definition):
+        return vars(value).get(attribute)
+    return None
+
+
+def _undecorated(value: Any) -> Any:
+    """Return the function or kernel under decorators such as `torch.no_grad` and `triton.heuristics`."""
     while not is_kernel(value):
-        inner = value.fn if type(value).__module__.startswith("triton.") and hasattr(value, "fn") else None
-        if (inner := inner or (getattr(value, "__wrapped__", None) if inspect.isfunction(value) else None)) is None:
+        inner = None
+        if type(value).__module__.startswith("triton.") and hasattr(value, "fn"):
+            inner = value.fn
+        elif inspect.isfunction(value):
+            inner = getattr(value, "__wrapped__", None)
+        if inner is None:
             break
         value = inner
     return value
@@ -87,26 +103,30 @@ def _folder(module: str) -> str | None:
 
 @cache
 def _parse(definition: Any) -> tuple[str, set[str]]:
+    """Return a text that stands for a definition's code in the digest, and the names that the code uses."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(definition)))
     except (OSError, TypeError, SyntaxError):  # typed at a prompt, or a lambda inside a longer statement
         code = getattr(definition, "__code__", None)
-        return (code.co_code.hex(), set(code.co_names)) if code else (type(definition).__name__, set())
+        if code:
+            return code.co_code.hex(), set(code.co_names)
+        return type(definition).__name__, set()
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             node.decorator_list = []
-    # Names and constants in source order: unlike a dump of the tree, they are the same on every Python.
-    facts = (
-        f"{type(node).__name__} {[getattr(node, name, None) for name in ('id', 'attr', 'arg')]} {_constant(node)}"
-        for node in ast.walk(tree)
-    )
-    named = (node for node in ast.walk(tree) if isinstance(getattr(node, "value", node), ast.Name))
-    return "\n".join(facts), {_dotted(node) for node in named if isinstance(node, ast.Name | ast.Attribute)}
-
-
-def _dotted(node: Any) -> str:
-    return node.id if isinstance(node, ast.Name) else f"{node.value.id}.{node.attr}"
+    # Each node's kind, name and constant: unlike a dump of the tree, they are the same on every Python.
+    facts = []
+    names = set()
+    for node in ast.walk(tree):
+        identifiers = [getattr(node, field, None) for field in ("id", "attr", "arg")]
+        facts.append(f"{type(node).__name__} {identifiers} {_constant(node)}")
+        if isinstance(node, ast.Name):
+            names.add(node.id)
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            names.add(f"{node.value.id}.{node.attr}")
+    return "\n".join(facts), names
 
 
 def _constant(node: ast.AST) -> str:
+    """Return a constant node's value, or any other node's number of children."""
     return repr(node.value) if isinstance(node, ast.Constant) else str(sum(1 for _ in ast.iter_child_nodes(node)))

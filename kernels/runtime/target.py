@@ -1,4 +1,4 @@
-"""What a kernel's configuration may depend on in the hardware."""
+"""The facts about the hardware that a kernel's configuration may depend on."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,8 @@ from tritium.kernels.runtime.language import HAS_TRITON
 
 @dataclass(frozen=True)
 class Target:
+    """A GPU architecture that kernels are configured and compiled for, or the interpreter."""
+
     name: str
     capability: int  # 90 for sm_90; 0 for a CPU
     multiprocessors: int
@@ -18,6 +20,7 @@ class Target:
 
     @staticmethod
     def of(device: torch.device) -> "Target":
+        """Return the target of a device that is present."""
         if device.type != "cuda":
             return INTERPRETER
         gpu: Any = torch.cuda.get_device_properties(device)
@@ -41,6 +44,7 @@ TARGETS = {
 
 
 def find_target(name: str) -> Target:
+    """Return the target with a name such as "sm_90", to build for a GPU that need not be present."""
     if name not in TARGETS:
         raise unknown_name("target", name, TARGETS, suggest=False)
     if not HAS_TRITON:

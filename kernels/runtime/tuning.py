@@ -20,6 +20,8 @@ MAX_TABLE_BYTES = 16 << 20
 
 
 class Entry(NamedTuple):
+    """The winner of tuning one shape class."""
+
     implementation: str
     config: dict[str, int]
     source: str  # the implementation's digest when it was timed
@@ -32,7 +34,7 @@ Table = dict[Key, Entry]
 
 
 def device_name(device: torch.device) -> str:
-    """What timings belong to. On a CPU the best routine depends on the instruction set and the threads too."""
+    """Return the name that timings are filed under. A CPU's includes its instruction set and number of threads."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{_processor()} {torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads()}t"
@@ -40,21 +42,24 @@ def device_name(device: torch.device) -> str:
 
 @cache
 def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.machine()
+    cpuinfo = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return match[1] if match else platform.machine()
 
 
 def table_path(folder: Path, device: str, op: str) -> Path:
-    return folder / re.sub(r"[^A-Za-z0-9.]+", "-", device).strip("-").lower() / f"{op}.json"
+    """Return where a tuning folder keeps the table of one device and op."""
+    device_folder = re.sub(r"[^A-Za-z0-9.]+", "-", device).strip("-").lower()
+    return folder / device_folder / f"{op}.json"
 
 
 def shipped_folder() -> Path:
+    """Return the tuning folder that is installed with the package."""
     return Path(str(files("tritium") / "kernels" / "tables"))
 
 
 def read_table(path: Path) -> Table:
-    """Empty if there is no such file. A corrupt or newer one is refused."""
+    """Return the table in a file, or an empty one if there is no such file. Refuse a corrupt or newer one."""
     try:
         with path.open("rb") as file:
             document = json.loads(file.read(MAX_TABLE_BYTES))
@@ -72,22 +77,25 @@ def read_table(path: Path) -> Table:
 
 
 def _checked(key: str, entry: Entry) -> Entry:
+    """Return the entry, or raise if a field has the wrong type."""
     names_fit = all(isinstance(name, str) for name in (entry.implementation, entry.source, entry.default))
     times_fit = entry.time_us > 0 and (entry.default_time_us is None or entry.default_time_us > 0)
-    if not (names_fit and times_fit and all(isinstance(value, int) for value in entry.config.values())):
+    config_fits = all(isinstance(value, int) for value in entry.config.values())
+    if not (names_fit and times_fit and config_fits):
         raise ValueError(f"the entry for {key} has a value of the wrong kind")
     return entry
 
 
 def write_table(path: Path, table: Table, about: Mapping[str, Any]) -> None:
-    """Sorted, one entry a line, so that a diff shows what changed."""
-    head = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in {"format": FORMAT, **about}.items()]
+    """Write a table under the header fields in `about`: sorted, one entry a line, so that a diff shows what changed."""
+    header = {"format": FORMAT, **about}
+    head = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in header.items()]
     rows = ",\n".join(f"  {json.dumps(str(key))}: {json.dumps(table[key]._asdict())}" for key in sorted(table))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, "\n".join(["{", *head, ' "entries": {', rows, " }", "}", ""]))
 
 
 def tables_for(op: str, device: str, user_folder: Path | None) -> dict[str, Table]:
-    """By origin, in order of precedence."""
+    """Return an op's tables by origin, in order of precedence: "user", then "shipped"."""
     folders = {"user": user_folder, "shipped": shipped_folder()}
     return {origin: read_table(table_path(folder, device, op)) for origin, folder in folders.items() if folder}
