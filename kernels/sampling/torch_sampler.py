@@ -1,4 +1,4 @@
-"""Sampling on a CPU: greedy rows in one pass, and for the others a sort and noise over the candidates alone."""
+"""The sampler for a CPU. Greedy requests take one argmax together; the others sort and add noise to candidates only."""
 
 import math
 
@@ -14,40 +14,51 @@ def _sample(
     logits: Tensor, rows: Tensor, lengths: Tensor, tokens: Tensor, ints: Tensor, floats: Tensor,
     history: Tensor, bias: Tensor,
 ) -> Tensor:  # fmt: skip
-    if logits.is_cpu and logits.dtype == torch.float32:  # numpy's is vectorised
+    """Take every request's argmax, and then sample one by one those for which that is not the answer."""
+    if logits.is_cpu and logits.dtype == torch.float32:  # numpy's argmax is vectorised
         best = torch.from_numpy(logits.numpy().argmax(-1))
         peaks = logits.gather(1, best[:, None])[:, 0]
     else:
         peaks, best = logits.max(-1)
     sampled = torch.where(rows >= 0, best, NO_TOKEN).int()
-    plain = (ints[rows, ADJUSTED] == 0) & (floats[rows, TEMPERATURE] == 0) & peaks.isfinite()
-    for place in ((rows >= 0) & ~plain).nonzero().flatten().tolist():
-        row = int(rows[place])
-        row_ints, row_floats = ints[row].tolist(), floats[row].tolist()
-        index = int(lengths[row]) - row_ints[PROMPT_LEN]
-        x = sampling.scaled(logits[place], index, row_ints, row_floats, history[row], bias[row])
-        sampled[place] = _draw(x, index, row_ints, row_floats)
-    sampling.commit(sampled, rows, lengths, tokens, ints, history)
+
+    is_plain_greedy = (ints[rows, ADJUSTED] == 0) & (floats[rows, TEMPERATURE] == 0) & peaks.isfinite()
+    needs_sampling = (rows >= 0) & ~is_plain_greedy
+    for request in needs_sampling.nonzero().flatten().tolist():
+        row = int(rows[request])
+        row_ints = ints[row].tolist()
+        row_floats = floats[row].tolist()
+        output_index = int(lengths[row]) - row_ints[PROMPT_LEN]
+        scores = sampling.scale_logits(logits[request], output_index, row_ints, row_floats, history[row], bias[row])
+        sampled[request] = _sample_row(scores, output_index, row_ints, row_floats)
+    sampling.append_tokens(sampled, rows, lengths, tokens, ints, history)
     return sampled
 
 
-def _draw(x: Tensor, index: int, ints: list[int], floats: list[float]) -> int:
-    peak, best = x.max(0)
+def _sample_row(scores: Tensor, output_index: int, ints: list[int], floats: list[float]) -> int:
+    """Return one request's token from its scores [vocab], without sorting the whole vocabulary."""
+    peak, best = scores.max(0)
     if peak == -torch.inf:
         return NO_TOKEN
     if floats[TEMPERATURE] == 0:
         return int(best)
-    if 0 < ints[TOP_K] < len(x):
-        floor = sampling.threshold(_descending(x, x.topk(ints[TOP_K]).values[-1]), ints, floats)
+
+    if 0 < ints[TOP_K] < len(scores):
+        kth_score = scores.topk(ints[TOP_K]).values[-1]
+        threshold = sampling.filter_threshold(_sorted_from(scores, kth_score), ints, floats)
     elif floats[TOP_P] < 1:
-        # All the tokens below this bound together weigh less than 1 - top_p.
-        bound = peak + math.log((1 - floats[TOP_P]) / len(x))
-        floor = sampling.threshold(_descending(x, bound), ints, floats, (x - peak).exp().sum(dtype=torch.float64))
+        # All the tokens below this bound together have a probability of less than 1 - top_p.
+        bound = peak + math.log((1 - floats[TOP_P]) / len(scores))
+        total_mass = (scores - peak).exp().sum(dtype=torch.float64)
+        threshold = sampling.filter_threshold(_sorted_from(scores, bound), ints, floats, total_mass)
     else:
-        floor = peak + peak.new_tensor(floats[MIN_P]).log()
-    ids = (x >= floor).nonzero().flatten()
-    return int(ids[(x[ids] + sampling.gumbel(ints, index, ids.int())).argmax()])
+        threshold = peak + peak.new_tensor(floats[MIN_P]).log()
+
+    ids = (scores >= threshold).nonzero().flatten()
+    noisy_scores = scores[ids] + sampling.gumbel(ints, output_index, ids.int())
+    return int(ids[noisy_scores.argmax()])
 
 
-def _descending(x: Tensor, floor: Tensor) -> Tensor:
-    return x[x >= floor].sort(descending=True).values
+def _sorted_from(scores: Tensor, bound: Tensor) -> Tensor:
+    """Return the scores that are at least `bound`, in descending order."""
+    return scores[scores >= bound].sort(descending=True).values

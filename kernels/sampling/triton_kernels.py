@@ -1,11 +1,10 @@
-"""Sampling in Triton, with no sort.
+"""The sampler in Triton: two kernels, and no sort.
 
-The first kernel spreads a row's vocabulary over many programs and leaves a summary of each block. For a row without
-filters the second only picks the best block. For a row with filters it takes a lower bound from the summaries,
-lists the few tokens above it, and finds the exact thresholds among those by a search on the floats' bits.
+`_summarise_blocks` spreads a request's vocabulary over many programs, and leaves a summary of each block. For a request
+without filters (top-k, top-p, min-p), `_choose_token` then only picks the best block. For one with filters it takes a
+lower bound from the summaries, lists the few candidate tokens above it, and finds the exact thresholds among those by a
+search on the floats' bits.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,36 +14,54 @@ from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config, Space
 from tritium.kernels.sampling import op as sampling
 
-TOP_K, SEED_LOW, SEED_HIGH = map(tl.constexpr, (sampling.TOP_K, sampling.SEED_LOW, sampling.SEED_HIGH))
-PROMPT_LEN, MIN_NEW_TOKENS = map(tl.constexpr, (sampling.PROMPT_LEN, sampling.MIN_NEW_TOKENS))
-TEMPERATURE, TOP_P, MIN_P = map(tl.constexpr, (sampling.TEMPERATURE, sampling.TOP_P, sampling.MIN_P))
-FREQUENCY, PRESENCE, REPETITION = map(tl.constexpr, (sampling.FREQUENCY, sampling.PRESENCE, sampling.REPETITION))
-ADJUSTED, WIDTH, NO_TOKEN = map(tl.constexpr, (sampling.ADJUSTED, sampling.SETTINGS_WIDTH, sampling.NO_TOKEN))
-IN_PROMPT, STOPS, GENERATED = map(tl.constexpr, (sampling.IN_PROMPT, sampling.STOPS, sampling.GENERATED))
+# A Triton kernel can only read globals that are constexpr. op.py says what these mean.
+TOP_K = tl.constexpr(sampling.TOP_K)
+SEED_LOW = tl.constexpr(sampling.SEED_LOW)
+SEED_HIGH = tl.constexpr(sampling.SEED_HIGH)
+PROMPT_LEN = tl.constexpr(sampling.PROMPT_LEN)
+MIN_NEW_TOKENS = tl.constexpr(sampling.MIN_NEW_TOKENS)
+ADJUSTED = tl.constexpr(sampling.ADJUSTED)
+TEMPERATURE = tl.constexpr(sampling.TEMPERATURE)
+TOP_P = tl.constexpr(sampling.TOP_P)
+MIN_P = tl.constexpr(sampling.MIN_P)
+FREQUENCY = tl.constexpr(sampling.FREQUENCY)
+PRESENCE = tl.constexpr(sampling.PRESENCE)
+REPETITION = tl.constexpr(sampling.REPETITION)
+IN_PROMPT = tl.constexpr(sampling.IN_PROMPT)
+STOPS = tl.constexpr(sampling.STOPS)
+GENERATED = tl.constexpr(sampling.GENERATED)
+NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
 LOGIT_LIMIT = tl.constexpr(sampling.LOGIT_LIMIT)
-NEVER = tl.constexpr(float("-inf"))
-TILE = tl.constexpr(512)  # candidates that the search compares with its 16 pivots at a time
+WIDTH = tl.constexpr(sampling.SETTINGS_WIDTH)
+
+NEVER = tl.constexpr(float("-inf"))  # the score of a token that cannot be sampled
+TILE = tl.constexpr(512)  # the candidates that are read at a time
 
 
 @jit()
 def _mix(word: tl.tensor) -> tl.tensor:
+    """Apply MurmurHash3's finaliser to uint32 values."""
     word = (word ^ (word >> 16)) * 0x85EBCA6B
     word = (word ^ (word >> 13)) * 0xC2B2AE35
     return word ^ (word >> 16)
 
 
 @jit()
-def gumbel(ints: tl.tensor, index: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    first = _mix(_mix(index.to(tl.uint32)) ^ tl.load(ints + SEED_LOW).to(tl.uint32))
-    second = _mix(first + tl.load(ints + SEED_HIGH).to(tl.uint32))
-    bits = _mix(_mix(ids.to(tl.uint32) ^ first) + second) & 0x7FFFFFFF
+def gumbel(ints: tl.tensor, output_index: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """Return the noise of op.py's `gumbel`. `ints` points to the request's row."""
+    first_key = _mix(_mix(output_index.to(tl.uint32)) ^ tl.load(ints + SEED_LOW).to(tl.uint32))
+    second_key = _mix(first_key + tl.load(ints + SEED_HIGH).to(tl.uint32))
+    bits = _mix(_mix(ids.to(tl.uint32) ^ first_key) + second_key) & 0x7FFFFFFF
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))  # -log(1 - u) where 1 - u would round
-    return -tl.log(tl.where(u < 1 / 32, series, -tl.log(1 - u)))
+    # The Taylor series of -log(1 - u), for small u, where 1 - u would round.
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
+    exponential = tl.where(u < 1 / 32, series, -tl.log(1 - u))
+    return -tl.log(exponential)
 
 
 @jit()
-def _filters(ints: tl.tensor, floats: tl.tensor) -> tl.tensor:
+def _has_filters(ints: tl.tensor, floats: tl.tensor) -> tl.tensor:
+    """Return whether the request samples under top-k, top-p or min-p. A greedy request ignores them."""
     any_on = (tl.load(ints + TOP_K) > 0) | (tl.load(floats + TOP_P) < 1) | (tl.load(floats + MIN_P) > 0)
     return any_on & (tl.load(floats + TEMPERATURE) > 0)
 
@@ -52,152 +69,192 @@ def _filters(ints: tl.tensor, floats: tl.tensor) -> tl.tensor:
 @jit()
 def _summarise_blocks(
     logits: tl.tensor, rows: tl.tensor, lengths: tl.tensor, all_ints: tl.tensor, all_floats: tl.tensor,
-    history: tl.tensor, bias: tl.tensor, scaled: tl.tensor, peaks: tl.tensor, masses: tl.tensor, winners: tl.tensor,
+    history: tl.tensor, bias: tl.tensor, all_scores: tl.tensor, peaks: tl.tensor, masses: tl.tensor, winners: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    place, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row = tl.load(rows + place).to(tl.int64)
+    """One program turns BLOCK logits of one request into scores, and stores the highest in peaks [requests, blocks].
+
+    With filters, it stores the scores in all_scores [requests, vocab], and the sum of exp(score - peak) in `masses`.
+    Without, the scores include the noise, and it stores the token that has the peak in `winners`.
+    """
+    request = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1)
+    row = tl.load(rows + request).to(tl.int64)
     if row < 0:
         return
-    ints, floats = all_ints + row * WIDTH, all_floats + row * WIDTH
-    index = tl.load(lengths + row) - tl.load(ints + PROMPT_LEN)
+    ints = all_ints + row * WIDTH
+    floats = all_floats + row * WIDTH
+    output_index = tl.load(lengths + row) - tl.load(ints + PROMPT_LEN)
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(logits + place * VOCAB + ids, mask=ids < VOCAB, other=NEVER).to(tl.float32)
+    in_vocab = ids < VOCAB
+    scores = tl.load(logits + request * VOCAB + ids, mask=in_vocab, other=NEVER).to(tl.float32)
+
     if tl.load(ints + ADJUSTED) != 0:
-        x += tl.load(bias + row * VOCAB + ids, mask=ids < VOCAB, other=0.0)
-        seen = tl.load(history + row * VOCAB + ids, mask=ids < VOCAB, other=0)
-        times, repetition = seen // GENERATED, tl.load(floats + REPETITION)
-        x = tl.where((times > 0) | ((seen & IN_PROMPT) != 0), tl.where(x > 0, x / repetition, x * repetition), x)
-        x = x - tl.load(floats + FREQUENCY) * times - tl.where(times > 0, tl.load(floats + PRESENCE), 0.0)
-        x = tl.where(((seen & STOPS) != 0) & (index < tl.load(ints + MIN_NEW_TOKENS)), NEVER, x)
+        scores += tl.load(bias + row * VOCAB + ids, mask=in_vocab, other=0.0)
+        token_history = tl.load(history + row * VOCAB + ids, mask=in_vocab, other=0)
+        times_generated = token_history // GENERATED
+        repetition = tl.load(floats + REPETITION)
+        has_appeared = (times_generated > 0) | ((token_history & IN_PROMPT) != 0)
+        penalised = tl.where(scores > 0, scores / repetition, scores * repetition)
+        scores = tl.where(has_appeared, penalised, scores)
+        scores -= tl.load(floats + FREQUENCY) * times_generated
+        scores -= tl.where(times_generated > 0, tl.load(floats + PRESENCE), 0.0)
+        stops_too_early = ((token_history & STOPS) != 0) & (output_index < tl.load(ints + MIN_NEW_TOKENS))
+        scores = tl.where(stops_too_early, NEVER, scores)
     temperature = tl.load(floats + TEMPERATURE)
     if temperature > 0:
-        x = x / temperature
-    x = tl.where(x == x, tl.minimum(x, LOGIT_LIMIT), NEVER)
+        scores = scores / temperature
+    is_number = scores == scores
+    scores = tl.where(is_number, tl.minimum(scores, LOGIT_LIMIT), NEVER)
 
-    summary = place * tl.num_programs(1) + block
-    if _filters(ints, floats):
-        peak = tl.max(x, 0)
-        tl.store(scaled + place * VOCAB + ids, x, mask=ids < VOCAB)
-        tl.store(masses + summary, tl.sum(tl.where(x > NEVER, tl.exp(x - peak), 0.0), 0))
+    summary = request * tl.num_programs(1) + block
+    if _has_filters(ints, floats):
+        peak = tl.max(scores, 0)
+        tl.store(all_scores + request * VOCAB + ids, scores, mask=in_vocab)
+        mass = tl.sum(tl.where(scores > NEVER, tl.exp(scores - peak), 0.0), 0)
+        tl.store(masses + summary, mass)
     else:
         if temperature > 0:
-            x += gumbel(ints, index, ids)
-        peak = tl.max(x, 0)
-        tl.store(winners + summary, tl.min(tl.where(x == peak, ids, VOCAB), 0))
+            scores += gumbel(ints, output_index, ids)
+        peak = tl.max(scores, 0)
+        winner = tl.min(tl.where(scores == peak, ids, VOCAB), 0)
+        tl.store(winners + summary, winner)
     tl.store(peaks + summary, peak)
 
 
 @jit()
-def _ordered(bits: tl.tensor) -> tl.tensor:
-    """The float32 that is number `bits` (unsigned) in ascending order. NaNs lie beyond both infinities."""
-    return tl.where(bits >= 0x80000000, bits ^ 0x80000000, bits ^ 0xFFFFFFFF).to(tl.float32, bitcast=True)
+def _float_of_rank(rank: tl.tensor) -> tl.tensor:
+    """Return the float32 that comes `rank`-th (a uint32) in ascending order. NaNs lie beyond both infinities."""
+    return tl.where(rank >= 0x80000000, rank ^ 0x80000000, rank ^ 0xFFFFFFFF).to(tl.float32, bitcast=True)
 
 
 @jit()
-def _search(
-    values: tl.tensor, ids: tl.tensor, count: tl.tensor, peak: tl.tensor, goal: tl.tensor, BY_MASS: tl.constexpr
+def _search_threshold(
+    scores: tl.tensor, ids: tl.tensor, count: tl.tensor, peak: tl.tensor, goal: tl.tensor, BY_MASS: tl.constexpr
 ) -> tl.tensor:
-    """The greatest threshold that at least `goal` of the listed values reach, by number or by probability mass."""
-    found = tl.zeros([], tl.uint32)
+    """Return the highest threshold that keeps at least `goal` scores, or with BY_MASS that much of exp(score - peak).
+
+    The scores are `scores[ids[:count]]`, or `scores[:count]` if `ids` is None. Each of 8 passes over them tries 16
+    pivots, and so settles the next 4 bits of the threshold's rank among all floats.
+    """
+    rank = tl.zeros([], tl.uint32)
     digits = tl.arange(0, 16).to(tl.uint32)
     for step in range(8):
-        pivots = found | (digits << (28 - 4 * step))
-        levels = _ordered(pivots)
-        reached = tl.zeros([16], tl.float32)
+        pivot_ranks = rank | (digits << (28 - 4 * step))
+        pivots = _float_of_rank(pivot_ranks)
+        kept = tl.zeros([16], tl.float32)
         for base in range(0, count, TILE):
             lanes = base + tl.arange(0, TILE)
-            places = lanes
+            offsets = lanes
             if ids is not None:
-                places = tl.load(ids + lanes, mask=lanes < count, other=0)
-            x = tl.load(values + places, mask=lanes < count, other=NEVER)
-            weights = tl.exp(x - peak) if BY_MASS else (lanes < count).to(tl.float32)
-            reached += tl.sum(tl.where(x[None, :] >= levels[:, None], weights[None, :], 0.0), 1)
-        found = tl.max(tl.where(reached >= goal, pivots, found), 0)
-    level = _ordered(found)
-    return tl.where(level == level, level, NEVER)
+                offsets = tl.load(ids + lanes, mask=lanes < count, other=0)
+            tile = tl.load(scores + offsets, mask=lanes < count, other=NEVER)
+            weights = tl.exp(tile - peak) if BY_MASS else (lanes < count).to(tl.float32)
+            kept += tl.sum(tl.where(tile[None, :] >= pivots[:, None], weights[None, :], 0.0), 1)
+        rank = tl.max(tl.where(kept >= goal, pivot_ranks, rank), 0)
+    threshold = _float_of_rank(rank)
+    return tl.where(threshold == threshold, threshold, NEVER)  # it is NaN if no threshold keeps enough
 
 
 @jit()
-def _draw_filtered(
-    scaled: tl.tensor, ids: tl.tensor, peaks: tl.tensor, peak: tl.tensor, total: tl.tensor,
-    ints: tl.tensor, floats: tl.tensor, index: tl.tensor,
+def _load_candidates(
+    scores: tl.tensor, candidates: tl.tensor, base: tl.tensor, count: tl.tensor, threshold: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the ids and scores of TILE candidates from `base` on. A score below the threshold becomes NEVER."""
+    lanes = base + tl.arange(0, TILE)
+    ids = tl.load(candidates + lanes, mask=lanes < count, other=0)
+    tile = tl.load(scores + ids, mask=lanes < count, other=NEVER)
+    return ids, tl.where(tile >= threshold, tile, NEVER)
+
+
+@jit()
+def _sample_filtered(
+    scores: tl.tensor, candidates: tl.tensor, peaks: tl.tensor, peak: tl.tensor, total_mass: tl.tensor,
+    ints: tl.tensor, floats: tl.tensor, output_index: tl.tensor,
     VOCAB: tl.constexpr, NUM_BLOCKS: tl.constexpr, SCAN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    top_k, top_p = tl.load(ints + TOP_K), tl.load(floats + TOP_P)
-    min_p_floor = peak + tl.log(tl.load(floats + MIN_P))
-    if top_k > 0:
-        floor = _search(peaks, None, NUM_BLOCKS, peak, top_k, False)  # k blocks each have a token this large
-    else:
-        floor = tl.maximum(min_p_floor, peak + tl.log((1 - top_p) / VOCAB))  # all below weigh less than 1 - top_p
+    """Return a request's token under top-k, top-p and min-p. candidates [vocab] is scratch memory for token ids."""
+    top_k = tl.load(ints + TOP_K)
+    top_p = tl.load(floats + TOP_P)
+    min_p_threshold = peak + tl.log(tl.load(floats + MIN_P))
 
+    # 1. A cheap lower bound of the threshold.
+    if top_k > 0:  # k blocks each have a score that is at least their k-th highest peak
+        threshold = _search_threshold(peaks, None, NUM_BLOCKS, peak, top_k, False)
+    else:  # all the tokens below the second bound together have a probability of less than 1 - top_p
+        threshold = tl.maximum(min_p_threshold, peak + tl.log((1 - top_p) / VOCAB))
+
+    # 2. List the tokens that reach it.
     count = 0
     for base in range(0, VOCAB, SCAN):
-        scanned = base + tl.arange(0, SCAN)
-        level = tl.load(scaled + scanned, mask=scanned < VOCAB, other=NEVER)
-        listed = ((level >= floor) & (level > NEVER)).to(tl.int32)
-        tl.store(ids + count + tl.cumsum(listed, 0) - 1, scanned, mask=listed != 0)
-        count += tl.sum(listed, 0)
+        scanned_ids = base + tl.arange(0, SCAN)
+        scanned_scores = tl.load(scores + scanned_ids, mask=scanned_ids < VOCAB, other=NEVER)
+        is_candidate = ((scanned_scores >= threshold) & (scanned_scores > NEVER)).to(tl.int32)
+        tl.store(candidates + count + tl.cumsum(is_candidate, 0) - 1, scanned_ids, mask=is_candidate != 0)
+        count += tl.sum(is_candidate, 0)
     tl.debug_barrier()  # other warps read the list
 
+    # 3. The exact threshold. Top-p is a share of the mass that top-k has kept.
     if top_k > 0:
-        floor = _search(scaled, ids, count, peak, top_k, False)
-        total = 0.0
+        threshold = _search_threshold(scores, candidates, count, peak, top_k, False)
+        total_mass = 0.0
         for base in range(0, count, TILE):
-            _, kept = _candidates(scaled, ids, base, count, floor)
-            total += tl.sum(tl.exp(kept - peak), 0)
+            _, kept_scores = _load_candidates(scores, candidates, base, count, threshold)
+            total_mass += tl.sum(tl.exp(kept_scores - peak), 0)
     if top_p < 1:
-        floor = tl.maximum(floor, _search(scaled, ids, count, peak, top_p * total, True))
-    floor = tl.maximum(floor, min_p_floor)
+        top_p_threshold = _search_threshold(scores, candidates, count, peak, top_p * total_mass, True)
+        threshold = tl.maximum(threshold, top_p_threshold)
+    threshold = tl.maximum(threshold, min_p_threshold)
 
-    best, token = tl.full([], NEVER, tl.float32), tl.full([], NO_TOKEN, tl.int32)
+    # 4. Gumbel-max over the candidates that are left. A tie goes to the lowest id.
+    best_score = tl.full([], NEVER, tl.float32)
+    token = tl.full([], NO_TOKEN, tl.int32)
     for base in range(0, count, TILE):
-        names, scores = _candidates(scaled, ids, base, count, floor)
-        scores += gumbel(ints, index, names)
-        top = tl.max(scores, 0)
-        token = tl.where(top > best, tl.min(tl.where(scores == top, names, VOCAB), 0), token)
-        best = tl.maximum(best, top)
+        ids, noisy_scores = _load_candidates(scores, candidates, base, count, threshold)
+        noisy_scores += gumbel(ints, output_index, ids)
+        tile_best = tl.max(noisy_scores, 0)
+        tile_winner = tl.min(tl.where(noisy_scores == tile_best, ids, VOCAB), 0)
+        token = tl.where(tile_best > best_score, tile_winner, token)
+        best_score = tl.maximum(best_score, tile_best)
     return token
-
-
-@jit()
-def _candidates(scaled: tl.tensor, ids: tl.tensor, base: tl.tensor, count: tl.tensor, floor: tl.tensor) -> Any:
-    lanes = base + tl.arange(0, TILE)
-    names = tl.load(ids + lanes, mask=lanes < count, other=0)
-    x = tl.load(scaled + names, mask=lanes < count, other=NEVER)
-    return names, tl.where(x >= floor, x, NEVER)
 
 
 @jit()
 def _choose_token(
     rows: tl.tensor, lengths: tl.tensor, tokens: tl.tensor, all_ints: tl.tensor, all_floats: tl.tensor,
-    history: tl.tensor, scaled: tl.tensor, ids: tl.tensor, peaks: tl.tensor, masses: tl.tensor, winners: tl.tensor,
-    sampled: tl.tensor, tokens_stride: tl.tensor,
+    history: tl.tensor, all_scores: tl.tensor, candidates: tl.tensor, peaks: tl.tensor, masses: tl.tensor,
+    winners: tl.tensor, sampled: tl.tensor, tokens_stride: tl.tensor,
     VOCAB: tl.constexpr, NUM_BLOCKS: tl.constexpr, BLOCK_B: tl.constexpr, SCAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    place = tl.program_id(0).to(tl.int64)
-    row = tl.load(rows + place).to(tl.int64)
+    """One program chooses one request's token from its blocks' summaries, and appends it to the request's row."""
+    request = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + request).to(tl.int64)
     token = tl.full([], NO_TOKEN, tl.int32)
     if row >= 0:
-        ints, floats, length = all_ints + row * WIDTH, all_floats + row * WIDTH, tl.load(lengths + row)
-        blocks, first = tl.arange(0, BLOCK_B), place * NUM_BLOCKS
-        block_peaks = tl.load(peaks + first + blocks, mask=blocks < NUM_BLOCKS, other=NEVER)
+        ints = all_ints + row * WIDTH
+        floats = all_floats + row * WIDTH
+        length = tl.load(lengths + row)
+        blocks = tl.arange(0, BLOCK_B)
+        first_summary = request * NUM_BLOCKS
+        block_peaks = tl.load(peaks + first_summary + blocks, mask=blocks < NUM_BLOCKS, other=NEVER)
         peak = tl.max(block_peaks, 0)
         if peak > NEVER:
-            if _filters(ints, floats):
-                block_masses = tl.load(masses + first + blocks, mask=blocks < NUM_BLOCKS, other=0.0)
-                total = tl.sum(block_masses * tl.exp(block_peaks - peak), 0)
-                token = _draw_filtered(
-                    scaled + place * VOCAB, ids + place * VOCAB, peaks + first, peak, total, ints, floats,
-                    length - tl.load(ints + PROMPT_LEN), VOCAB, NUM_BLOCKS, SCAN,
+            if _has_filters(ints, floats):
+                block_masses = tl.load(masses + first_summary + blocks, mask=blocks < NUM_BLOCKS, other=0.0)
+                total_mass = tl.sum(block_masses * tl.exp(block_peaks - peak), 0)
+                output_index = length - tl.load(ints + PROMPT_LEN)
+                token = _sample_filtered(
+                    all_scores + request * VOCAB, candidates + request * VOCAB, peaks + first_summary, peak, total_mass,
+                    ints, floats, output_index, VOCAB, NUM_BLOCKS, SCAN,
                 )  # fmt: skip
             else:
-                token = tl.load(winners + first + tl.min(tl.where(block_peaks == peak, blocks, BLOCK_B), 0))
-        stored = tl.maximum(token, 0)
-        tl.store(tokens + row * tokens_stride + length, stored)
+                best_block = tl.min(tl.where(block_peaks == peak, blocks, BLOCK_B), 0)
+                token = tl.load(winners + first_summary + best_block)
+        stored_token = tl.maximum(token, 0)  # see `append_tokens`
+        tl.store(tokens + row * tokens_stride + length, stored_token)
         if tl.load(ints + ADJUSTED) != 0:
-            tl.atomic_add(history + row * VOCAB + stored, GENERATED, sem="relaxed")
-    tl.store(sampled + place, token)
+            tl.atomic_add(history + row * VOCAB + stored_token, GENERATED, sem="relaxed")
+    tl.store(sampled + request, token)
 
 
 @sampling.sample.implementation("triton", space=Space(BLOCK=(1024, 2048, 4096), num_warps=(16, 8)))
@@ -205,17 +262,24 @@ def _launch(
     logits: Tensor, rows: Tensor, lengths: Tensor, tokens: Tensor, ints: Tensor, floats: Tensor,
     history: Tensor, bias: Tensor, config: Config,
 ) -> Tensor:  # fmt: skip
-    count, vocab = logits.shape
-    blocks, sampled = cdiv(vocab, config["BLOCK"]), torch.empty_like(rows)
-    scaled, ids = floats.new_empty(count, vocab), ints.new_empty(count, vocab)
-    summaries = floats.new_empty(count, blocks), floats.new_empty(count, blocks), ints.new_empty(count, blocks)
+    """Launch both kernels. The configuration's BLOCK is the first one's, and its num_warps the second one's."""
+    num_requests, vocab = logits.shape
+    num_blocks = cdiv(vocab, config["BLOCK"])
+    sampled = torch.empty_like(rows)
+    scores = floats.new_empty(num_requests, vocab)
+    candidates = ints.new_empty(num_requests, vocab)
+    peaks = floats.new_empty(num_requests, num_blocks)
+    masses = floats.new_empty(num_requests, num_blocks)
+    winners = ints.new_empty(num_requests, num_blocks)
     launch(
-        _summarise_blocks, (count, blocks), logits, rows, lengths, ints, floats, history, bias, scaled, *summaries,
-        VOCAB=vocab, BLOCK=config["BLOCK"], num_warps=4,
+        _summarise_blocks, (num_requests, num_blocks), logits, rows, lengths, ints, floats, history, bias,
+        scores, peaks, masses, winners, VOCAB=vocab, BLOCK=config["BLOCK"], num_warps=4,
     )  # fmt: skip
+    scan = min(512 * config["num_warps"], next_power_of_2(vocab))
     launch(
-        _choose_token, (count,), rows, lengths, tokens, ints, floats, history, scaled, ids, *summaries, sampled,
-        tokens.stride(0), VOCAB=vocab, NUM_BLOCKS=blocks, BLOCK_B=next_power_of_2(blocks),
-        SCAN=min(512 * config["num_warps"], next_power_of_2(vocab)), num_warps=config["num_warps"],
+        _choose_token, (num_requests,), rows, lengths, tokens, ints, floats, history,
+        scores, candidates, peaks, masses, winners, sampled, tokens.stride(0),
+        VOCAB=vocab, NUM_BLOCKS=num_blocks, BLOCK_B=next_power_of_2(num_blocks), SCAN=scan,
+        num_warps=config["num_warps"],
     )  # fmt: skip
     return sampled

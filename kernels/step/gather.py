@@ -1,4 +1,7 @@
-"""Row gather: embeddings, rotary angles and the hidden states that need logits."""
+"""Row gather, for embeddings, rotary angles and the hidden states that need logits.
+
+out = table[index]
+"""
 
 from collections.abc import Iterator
 
@@ -11,10 +14,13 @@ from tritium.kernels.runtime.registry import Config, Cost, Inputs, Key, Sample, 
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
-    for count, width in [(256, 4096), (2048, 128)] if make.full_size else [(1, 16), (9, 1100)]:
+    shapes = [(256, 4096), (2048, 128)] if make.full_size else [(1, 16), (9, 1100)]
+    for count, width in shapes:
         yield Sample(f"{count}x{width}", (make.normal(50, width), make.below(50, count), None))
-        args = make.normal(50, width), make.below(50, count) - 20, make.normal(count, width)
-        yield Sample(f"{count}x{width} supplied", args)
+
+        table = make.normal(50, width)
+        partly_negative_index = make.below(50, count) - 20
+        yield Sample(f"{count}x{width} supplied", (table, partly_negative_index, make.normal(count, width)))
 
 
 def _cost(table: Tensor, index: Tensor, supplied: Tensor | None) -> Cost:
@@ -22,18 +28,24 @@ def _cost(table: Tensor, index: Tensor, supplied: Tensor | None) -> Cost:
 
 
 def _key(table: Tensor, index: Tensor, supplied: Tensor | None) -> Key:
-    return Key.of(f"{dtype_name(table.dtype)} {table.shape[1]}{' supplied' * (supplied is not None)}", len(index))
+    suffix = "" if supplied is None else " supplied"
+    return Key.of(f"{dtype_name(table.dtype)} {table.shape[1]}{suffix}", len(index))
 
 
 def _realize(make: Inputs, table: Tensor, index: Tensor, supplied: Tensor | None) -> Sample:
-    rows, width = min(len(table), 8192), table.shape[1]
+    num_rows = min(len(table), 8192)
+    width = table.shape[1]
     supplied = None if supplied is None else make.normal(len(index), width)
-    return Sample("traced", (make.normal(rows, width, dtype=table.dtype), make.below(rows, len(index)), supplied))
+    table = make.normal(num_rows, width, dtype=table.dtype)
+    return Sample("traced", (table, make.below(num_rows, len(index)), supplied))
 
 
 @op(samples=_samples, cost=_cost, key=_key, realize=_realize)
 def gather_rows(table: Tensor, index: Tensor, supplied: Tensor | None) -> Tensor:
-    """Rows `index` [count] of table [rows, width]. With supplied [count, width], a negative index takes its row."""
+    """Return the rows `index` [count] of table [rows, width].
+
+    With supplied [count, width], such as media features, a position whose index is negative gets its row from there.
+    """
     if supplied is None:
         return table.index_select(0, index)
     return torch.where(index[:, None] < 0, supplied, table.index_select(0, index.clamp(min=0)))
@@ -44,25 +56,31 @@ def _gather_rows(
     table: tl.tensor, index: tl.tensor, supplied: tl.tensor, out: tl.tensor, count: tl.tensor,
     WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_W: tl.constexpr,
 ) -> None:  # fmt: skip
-    places = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    """One program writes a tile of BLOCK_R rows and BLOCK_W columns of the output."""
+    out_rows = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     columns = tl.program_id(1) * BLOCK_W + tl.arange(0, BLOCK_W)[None, :]
-    rows = tl.load(index + places, mask=places < count, other=0)
-    mask = (places < count) & (columns < WIDTH)
-    offsets = places.to(tl.int64) * WIDTH + columns
-    values = tl.load(table + rows.to(tl.int64) * WIDTH + columns, mask=mask & (rows >= 0), other=0.0)
+    table_rows = tl.load(index + out_rows, mask=out_rows < count, other=0)
+    mask = (out_rows < count) & (columns < WIDTH)
+    out_offsets = out_rows.to(tl.int64) * WIDTH + columns
+    values = tl.load(table + table_rows.to(tl.int64) * WIDTH + columns, mask=mask & (table_rows >= 0), other=0.0)
     if supplied is not None:
-        values = tl.where(rows < 0, tl.load(supplied + offsets, mask=mask & (rows < 0), other=0.0), values)
-    tl.store(out + offsets, values, mask=mask)
+        is_supplied = table_rows < 0
+        supplied_values = tl.load(supplied + out_offsets, mask=mask & is_supplied, other=0.0)
+        values = tl.where(is_supplied, supplied_values, values)
+    tl.store(out + out_offsets, values, mask=mask)
 
 
 @gather_rows.implementation("triton", space=Space(BLOCK=(1024, 2048, 4096), num_warps=(4, 8)))
 def _launch(table: Tensor, index: Tensor, supplied: Tensor | None, config: Config) -> Tensor:
-    count, width = len(index), table.shape[1]
+    """Launch the kernel with tiles of BLOCK elements, so that narrow rows share a program."""
+    count = len(index)
+    width = table.shape[1]
     out = table.new_empty(count, width)
     block_w = min(next_power_of_2(width), config["BLOCK"])
     block_r = config["BLOCK"] // block_w
+    grid = (cdiv(count, block_r), cdiv(width, block_w))
     launch(
-        _gather_rows, (cdiv(count, block_r), cdiv(width, block_w)), table, index, supplied, out, count,
+        _gather_rows, grid, table, index, supplied, out, count,
         WIDTH=width, BLOCK_R=block_r, BLOCK_W=block_w, num_warps=config["num_warps"],
     )  # fmt: skip
     return out

@@ -13,6 +13,8 @@ Array = np.ndarray[Any, Any]
 
 
 class Format(NamedTuple):
+    """The precision and range of a narrow floating-point type."""
+
     mantissa_bits: int
     min_exponent: int  # of the smallest normal value
     largest: float  # finite value

@@ -21,11 +21,13 @@ from tritium.kernels.runtime.interpreter.operators import OPERATORS, shortened, 
 from tritium.kernels.runtime.interpreter.reductions import Reduction, Scan
 
 Change = tuple[Any, str, Any]  # an object, one of its attributes, and the value
-_ABSENT, _MOST_CASES = object(), 1 << 16
+_ABSENT = object()
+_MOST_CASES = 1 << 16
 
 
 @contextmanager
 def changed(changes: list[Change]) -> Iterator[None]:
+    """Set some attributes for the length of a `with` block, and then restore them."""
     before = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in changes]
     try:
         for change in changes:
@@ -41,7 +43,7 @@ def changed(changes: list[Change]) -> Iterator[None]:
 
 @cache
 def language() -> list[Change]:
-    """What makes the language run on arrays. Device functions, `tl.sum` among them, call into `tl.core`."""
+    """Return the changes that make the language run on arrays. Device functions like `tl.sum` call into `tl.core`."""
     semantic = interpreter.interpreter_semantic
     with patch.object(interpreter, "_patch_attr", _patch_builtin):
         scope = interpreter._patch_lang(FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
@@ -80,7 +82,9 @@ def _patch_builtin(owner: Any, name: str, member: Callable[..., Any], builder: A
 
 
 # Triton's own versions decide each case the first time. A type's name says all about it.
-_own_array_dtype, _own_block_type, _own_tensor = interpreter._get_np_dtype, tl.block_type.__init__, tl.tensor.__init__
+_own_array_dtype = interpreter._get_np_dtype
+_own_block_type = tl.block_type.__init__
+_own_tensor = tl.tensor.__init__
 _array_dtypes: dict[str, Any] = {}
 _block_types: dict[tuple[Any, ...], dict[str, Any]] = {}
 _tensors: dict[str, dict[str, Any]] = {}
@@ -110,16 +114,16 @@ def _init_tensor(self: Any, handle: Any, type: Any) -> None:
 
 
 def _remembering(own: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that brings two operands to a common type or shape."""
+    """Return a cached version of a function that brings two operands to a common type or shape."""
     known: dict[tuple[Any, ...], list[tuple[Any, tuple[int, ...], Any]]] = {}
 
     def convert(lhs: Any, rhs: Any, *flags: Any, **named: Any) -> Any:
         key = _kind(lhs), _kind(rhs), *flags, *named.items()
-        if wanted := known.get(key):
-            return _converted(lhs, *wanted[0]), _converted(rhs, *wanted[1])
+        if targets := known.get(key):
+            return _converted(lhs, *targets[0]), _converted(rhs, *targets[1])
         operands = own(lhs, rhs, *flags, **named)
         if len(known) < _MOST_CASES:
-            known[key] = [(each.type, each.handle.data.shape, array_dtype(each.dtype)) for each in operands]
+            known[key] = [(tile.type, tile.handle.data.shape, array_dtype(tile.dtype)) for tile in operands]
         return operands
 
     return convert

@@ -30,6 +30,8 @@ _NUMPY_TYPES = {"int1": np.bool_, "int32": np.int32, "int64": np.int64, "fp32": 
 
 
 class Plan(NamedTuple):
+    """How to apply an operator to operands of two particular types."""
+
     method: str
     common: Any  # the scalar type that both operands are converted to; None for a pointer and its offset
     result: Any  # the result's type

@@ -9,6 +9,8 @@ from tritium.kernels.runtime.interpreter.floats import FORMATS, round_to
 
 
 class Reduction(ReduceOps):
+    """Triton's interpreted reductions, with sums that round as a GPU's do."""
+
     def sum(self, tile: Any) -> Any:
         """Add the halves of the axis to each other until one value is left. A tile's sizes are powers of two."""
         name = tile.dtype.name
@@ -24,6 +26,8 @@ class Reduction(ReduceOps):
 
 
 class Scan(ScanOps):
+    """Triton's interpreted scans, with cumulative sums that round as a GPU's do."""
+
     def cumsum(self, tile: Any) -> list[Any]:
         """Add to each value the one at a distance that doubles, as the threads of a warp do."""
         name = tile.dtype.name

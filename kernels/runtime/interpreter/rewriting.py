@@ -8,6 +8,8 @@ from triton.runtime import interpreter
 
 
 class _Transformer(interpreter.ASTTransformer):
+    """Triton's rewriting of a kernel's syntax tree, extended to loops."""
+
     def visit_For(self, node: ast.For) -> ast.For:
         """Hand `range` and `tl.range` to the builder, whose counter is a tensor, as it is on a GPU."""
         self.generic_visit(node)
@@ -19,9 +21,12 @@ class _Transformer(interpreter.ASTTransformer):
 
 
 class _Rewriter(interpreter.FunctionRewriter):
+    """Triton's function rewriter, with our transformer."""
+
     ast_transformer = _Transformer()
 
 
 @cache
 def rewritten(function: Any) -> Any:
+    """Return the Python function that the interpreter calls for a Triton function."""
     return _Rewriter(function).rewrite_ast()
