@@ -24,6 +24,8 @@ from tritium.kernels.runtime.registry import Op
 from tritium.kernels.runtime.target import Target
 from tritium.perf.bench.workloads import Workload
 
+Requests = list[tuple[list[int], int]]  # each request's prompt ids and output length
+
 
 class _ShapeKernels(Kernels):
     """Dispatches as on the real device, for tensors that have no values."""

@@ -1,1 +1,5 @@
-"""`tritium tune`: which shapes to tune, the search, isolated trials, their log and the report."""
+"""`tritium tune` finds the fastest implementation and configuration of each op, for each of a model's shapes.
+
+`cases` lists what to tune, and `run` takes each key through `prune`, `search` and `final`. Candidates run in a
+`worker` process, which calls `trials`. `journal` and `resume` let a later run continue. `gain` and `report` sum up.
+"""

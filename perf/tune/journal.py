@@ -1,4 +1,4 @@
-"""`trials.jsonl`: every build, trial and final, appended as it ends, so that a run can resume."""
+"""Reads and writes `trials.jsonl`. Every build, trial and final is appended as it ends, so that a run can resume."""
 
 import json
 from collections import defaultdict
@@ -8,49 +8,63 @@ from typing import Any
 from tritium.errors import InputError
 
 FORMAT = 1
-_FIELDS = {
+# The fields without which a record of each kind is ignored.
+_REQUIRED_FIELDS = {
     "build": {"candidate", "verdict"},
     "trial": {"candidate", "verdict", "time_us"},
     "final": {"considered", "winner", "default", "time_us", "default_time_us"},
 }
 
+Record = dict[str, Any]  # one line of the file
+
 
 class Journal:
-    """Its user holds the folder's lock while it reads and appends."""
+    """An append-only log that several runs may share. The caller holds the folder's lock while it reads or appends.
+
+    Records are looked up by `kind`, `setting` (the hardware and library versions that they hold for) and `case`.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.offset = path, 0
-        self.records: dict[tuple[str, str, str], list[dict[str, Any]]] = defaultdict(list)
+        self.path = path
+        self.bytes_read = 0
+        self.records: dict[tuple[str, str, str], list[Record]] = defaultdict(list)
 
-    def find(self, kind: str, setting: str, case: str) -> list[dict[str, Any]]:
-        """`setting` is what the records hold for: the hardware and the libraries' versions."""
+    def find(self, kind: str, setting: str, case: str) -> list[Record]:
+        """Return the matching records, oldest first."""
         self.read()
         return self.records[kind, setting, case]
 
-    def append(self, kind: str, setting: str, case: str, **facts: Any) -> dict[str, Any]:
-        record = {"format": FORMAT, "kind": kind, "setting": setting, "case": case, **facts}
+    def append(self, kind: str, setting: str, case: str, **fields: Any) -> Record:
+        """Write a record to the file, and return it."""
+        record = {"format": FORMAT, "kind": kind, "setting": setting, "case": case, **fields}
+        line = json.dumps(record).encode() + b"\n"
         self.read()
         with self.path.open("ab") as file:
-            torn = file.tell() > self.offset  # a run was killed in the middle of a line
-            file.write(b"\n" * torn + json.dumps(record).encode() + b"\n")
+            if file.tell() > self.bytes_read:  # a run was killed in the middle of a line
+                line = b"\n" + line
+            file.write(line)
         return record
 
     def read(self) -> None:
-        """Take in what was appended since the last time, by any run. A damaged line only costs its trial."""
+        """Load the complete lines that any run has appended since the last call."""
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
-            file.seek(self.offset)
+            file.seek(self.bytes_read)
             for line in file:
                 if not line.endswith(b"\n"):
                     break
-                self.offset += len(line)
-                try:
-                    record = json.loads(line)
-                    newer = record["format"] > FORMAT
-                    if not newer and record.keys() >= _FIELDS[record["kind"]]:
-                        self.records[record["kind"], record["setting"], record["case"]].append(record)
-                except (ValueError, KeyError, TypeError, RecursionError):
-                    continue
-                if newer:
-                    raise InputError(f"{self.path} has format {record['format']}; this tritium reads format {FORMAT}")
+                self.bytes_read += len(line)
+                self._load(line)
+
+    def _load(self, line: bytes) -> None:
+        """Index one line. A damaged line is skipped, which only costs a repeat of its trial."""
+        try:
+            record = json.loads(line)
+            is_too_new = record["format"] > FORMAT
+            if not is_too_new and record.keys() >= _REQUIRED_FIELDS[record["kind"]]:
+                self.records[record["kind"], record["setting"], record["case"]].append(record)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return
+        if is_too_new:
+            raise InputError(f"{self.path} has format {record['format']}; this tritium reads format {FORMAT}")

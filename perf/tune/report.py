@@ -1,4 +1,4 @@
-"""What a tuning run gained: for each op, for each key, and for the whole model."""
+"""Writes what a tuning run gained: for each op, for each key, and for the whole model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,103 +6,110 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from tritium.files import check_replaceable, has_content, write_whole
+from tritium.kernels.runtime.language import cdiv
 from tritium.kernels.runtime.tuning import Entry
 from tritium.perf.tune.cases import Task
 
 _PLOT_TITLE = "tritium tune"
-_COLOURS = {"default": "#9aa0a6", "tuned": "#1a73e8"}
+_TIMING_HEADINGS = ["default us", "tuned us", "speedup", "of roofline"]
 
 
 class Tuned(NamedTuple):
+    """A finished task, with its table entry and the least time that the hardware allows for it."""
+
     task: Task
     entry: Entry
     roofline_us: float
 
     @property
     def default_us(self) -> float:
+        """The default's time, or the winner's if the default gave wrong results and was not timed."""
         return self.entry.default_time_us or self.entry.time_us
 
 
 def op_table(results: Sequence[Tuned]) -> str:
-    """Geometric means over each op's keys."""
+    """Return a Markdown table with a row for each op. Its times are geometric means over the op's keys."""
     rows = []
-    for op, own in _by_op(results).items():
-        default, tuned, roofline = (
-            geometric_mean(each)
-            for each in zip(*((r.default_us, r.entry.time_us, r.roofline_us) for r in own), strict=True)
-        )
-        improved = sum(each.entry.time_us != each.entry.default_time_us for each in own)
-        rows.append([op, len(own), improved, *_figures(default, tuned, roofline)])
-    return _markdown(["op", "keys", "improved", *_HEADINGS], rows)
+    for op in sorted({result.task.case.op for result in results}):
+        op_results = [result for result in results if result.task.case.op == op]
+        default_us = geometric_mean(result.default_us for result in op_results)
+        tuned_us = geometric_mean(result.entry.time_us for result in op_results)
+        roofline_us = geometric_mean(result.roofline_us for result in op_results)
+        num_improved = sum(result.entry.time_us != result.entry.default_time_us for result in op_results)
+        rows.append([op, len(op_results), num_improved, *_timing_cells(default_us, tuned_us, roofline_us)])
+    return _markdown_table(["op", "keys", "improved", *_TIMING_HEADINGS], rows)
 
 
 def check_report_files(folder: Path) -> None:
     """Refuse a folder in which the report would replace files that are not an earlier report."""
     check_replaceable(folder / "report.md", "a tuning report", b"# Tuning report")
-    if not has_content(folder / "report.md"):  # otherwise the picture belongs to that report
+    if not has_content(folder / "report.md"):  # otherwise the plot belongs to that report
         check_replaceable(folder / "report.png", "the plot of a tuning report", b".*" + _PLOT_TITLE.encode())
 
 
 def write_report(folder: Path, title: str, results: Sequence[Tuned], gain: str) -> Path:
-    rows = [
-        [
-            f"`{each.task.case}`",
-            each.task.calls,
-            f"`{' '.join([each.entry.implementation, *(f'{k}={v}' for k, v in each.entry.config.items())])}`",
-            *_figures(each.default_us, each.entry.time_us, each.roofline_us),
-        ]
-        for each in sorted(results, key=lambda each: (each.task.case.op, each.task.case.key))
-    ]
+    """Write report.md and report.png, and return the path of the first."""
     _plot(folder / "report.png", results)
-    parts = (
+    sections = [
         f"# Tuning report\n\n`{title.replace('`', '')}`",
         op_table(results),
         "![Each key's share of the roofline](report.png)",
         f"End to end: {gain}",
-        _markdown(["key", "calls in the workload", "choice", *_HEADINGS], rows),
-    )
-    write_whole(folder / "report.md", "\n\n".join(parts) + "\n")
-    return folder / "report.md"
+        _key_table(results),
+    ]
+    path = folder / "report.md"
+    write_whole(path, "\n\n".join(sections) + "\n")
+    return path
 
 
-_HEADINGS = ["default us", "tuned us", "speedup", "of roofline"]
+def _key_table(results: Sequence[Tuned]) -> str:
+    rows = []
+    for result in sorted(results, key=lambda result: (result.task.case.op, result.task.case.key)):
+        settings = [f"{axis}={value}" for axis, value in result.entry.config.items()]
+        choice = " ".join([result.entry.implementation, *settings])
+        timings = _timing_cells(result.default_us, result.entry.time_us, result.roofline_us)
+        rows.append([f"`{result.task.case}`", result.task.calls, f"`{choice}`", *timings])
+    return _markdown_table(["key", "calls in the workload", "choice", *_TIMING_HEADINGS], rows)
 
 
-def _figures(default_us: float, tuned_us: float, roofline_us: float) -> list[str]:
+def _timing_cells(default_us: float, tuned_us: float, roofline_us: float) -> list[str]:
     return [f"{default_us:.1f}", f"{tuned_us:.1f}", f"{default_us / tuned_us:.2f}x", f"{roofline_us / tuned_us:.0%}"]
 
 
-def _by_op(results: Sequence[Tuned]) -> dict[str, list[Tuned]]:
-    return {
-        op: [each for each in results if each.task.case.op == op] for op in sorted({r.task.case.op for r in results})
-    }
-
-
-def _markdown(headings: list[str], rows: list[list[Any]]) -> str:
-    cells = [[str(cell).replace("|", "\\|") for cell in row] for row in (headings, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+def _markdown_table(headings: list[str], rows: list[list[Any]]) -> str:
+    """Return a table with padded columns, so that it also reads well in a terminal."""
+    table = [[str(cell).replace("|", "\\|") for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * width for width in widths])
+    lines = []
+    for row in table:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append(f"| {' | '.join(padded)} |")
+    return "\n".join(lines)
 
 
 def _plot(path: Path, results: Sequence[Tuned]) -> None:
+    """Plot the share of the roofline against the number of tokens, with one panel for each family of keys."""
     from matplotlib.figure import Figure
 
-    families = sorted({(each.task.case.op, each.task.case.key.family) for each in results})
-    columns = min(len(families), 4)
-    rows = -(-len(families) // columns)
-    figure = Figure(figsize=(3.6 * columns, 2.7 * rows), layout="constrained")
-    for place, (op, family) in enumerate(families):
-        own = [each for each in results if (each.task.case.op, each.task.case.key.family) == (op, family)]
-        own.sort(key=lambda each: each.task.case.key.tokens)
-        axes, tokens = figure.add_subplot(rows, columns, place + 1), [each.task.case.key.tokens for each in own]
-        for label, times in (("default", [r.default_us for r in own]), ("tuned", [r.entry.time_us for r in own])):
-            shares = [100 * each.roofline_us / us for each, us in zip(own, times, strict=True)]
-            axes.plot(
-                tokens, shares, "o-", color=_COLOURS[label], label=label, markersize=7 if label == "default" else 3
-            )
+    panels: dict[tuple[str, str], list[Tuned]] = {}
+    for result in sorted(results, key=lambda result: result.task.case.key.tokens):
+        case = result.task.case
+        panels.setdefault((case.op, case.key.family), []).append(result)
+
+    num_columns = min(len(panels), 4)
+    num_rows = cdiv(len(panels), num_columns)
+    figure = Figure(figsize=(3.6 * num_columns, 2.7 * num_rows), layout="constrained")
+    for index, (op, family) in enumerate(sorted(panels)):
+        panel = panels[op, family]
+        tokens = [result.task.case.key.tokens for result in panel]
+        default_percents = [100 * result.roofline_us / result.default_us for result in panel]
+        tuned_percents = [100 * result.roofline_us / result.entry.time_us for result in panel]
+        axes = figure.add_subplot(num_rows, num_columns, index + 1)
+        axes.plot(tokens, default_percents, "o-", color="#9aa0a6", label="default", markersize=7)
+        axes.plot(tokens, tuned_percents, "o-", color="#1a73e8", label="tuned", markersize=3)
         axes.set_title(f"{op}\n{family}", fontsize=9, parse_math=False)
         axes.set(xscale="log", xlabel="tokens", ylabel="% of roofline", ylim=(0, None))
-        if not place:
+        if index == 0:
             axes.legend()
     figure.savefig(path, dpi=100, metadata={"Title": _PLOT_TITLE})

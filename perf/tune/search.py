@@ -1,4 +1,4 @@
-"""Which candidate to time next, and whether a finalist has clearly beaten the default."""
+"""Decides which candidate to time next, and whether a finalist has clearly beaten the default."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,73 +8,127 @@ import numpy as np
 
 from tritium.perf.tune.cases import Candidate
 
-FINALISTS, ROUNDS = 3, 15
-# A finalist must be this much faster in the median round, and faster in this many rounds. Between equals, one in 57
-# wins that many by chance.
-MARGIN, WINS = 0.03, 12
-# One that needs the weights in another form costs as much memory again, so it must gain more.
+FINALISTS = 3
+ROUNDS = 15
+# A finalist must be faster by MARGIN in the median round, and faster at all in MIN_WINS rounds. A finalist that is
+# exactly as fast as the default wins that many rounds by chance once in 57 finals.
+MARGIN = 0.03
+MIN_WINS = 12
+# A finalist that needs the weights in another layout doubles their memory, so it must gain more.
 COSTLY_MARGIN = 0.10
-_EXHAUSTIVE = 8
-_CLIFF = math.log(2)  # how much slower than the best a candidate is does not matter beyond this
+# However small a quarter of the pool is, this many are tried besides the first ones.
+_MIN_EXPLORED = 8
+# The prediction treats every candidate that is over twice as slow as the best, or that fails, alike.
+_MAX_LOG_SLOWDOWN = math.log(2)
 
 
 def explore(
     pool: Sequence[Candidate], first: Sequence[Candidate], times: Mapping[Candidate, float | None]
 ) -> Iterator[Candidate]:
-    """Give `first`, then the most promising of the pool, until a quarter of it has been tried.
+    """Yield the candidates in `first`, then the most promising ones in the pool, until a quarter of it has been tried.
 
-    The caller enters each time, or None for a failure, in `times` before it asks again. The order depends only on
-    those, so a resumed run goes on where the last one stopped.
+    The caller enters each candidate's time in `times`, or None for a failure, before it asks for the next. The order
+    depends only on those times, so a resumed run goes on where the last one stopped.
     """
-    yield from (each for each in first if each not in times)
-    allowance = max(len(pool) // 4, min(len(pool), len(first) + _EXHAUSTIVE))
-    while (tried := sum(each in times for each in pool)) < allowance:
-        untried = [each for each in pool if each not in times]
-        mean, spread = _predict(times, untried)
-        # Look widely at first, and close to the best at the end.
-        yield untried[int(np.argmin(mean - 3 * (1 - tried / allowance) * spread))]
+    for candidate in first:
+        if candidate not in times:
+            yield candidate
+
+    max_trials = max(len(pool) // 4, min(len(pool), len(first) + _MIN_EXPLORED))
+    while True:
+        untried = [candidate for candidate in pool if candidate not in times]
+        num_tried = len(pool) - len(untried)
+        if num_tried >= max_trials:
+            return
+        mean, std = _predict(times, untried)
+        # Favour uncertain candidates at first, and those close to the best at the end.
+        optimism = 3 * (1 - num_tried / max_trials)
+        yield untried[int(np.argmin(mean - optimism * std))]
 
 
 def _predict(times: Mapping[Candidate, float | None], untried: list[Candidate]) -> tuple[np.ndarray, np.ndarray]:
-    """A Gaussian process over the logarithms of the settings, for the logarithm of the time."""
-    best = min((seconds for seconds in times.values() if seconds), default=None)
-    if best is None:
+    """Predict the log of each untried candidate's slowdown against the best so far, with a Gaussian process.
+
+    Return the mean and the standard deviation, both [num_untried].
+    """
+    best_time = min((time for time in times.values() if time), default=None)
+    if best_time is None:
         return np.zeros(len(untried)), np.zeros(len(untried))
-    known = np.array([min(math.log(seconds / best), _CLIFF) if seconds else _CLIFF for seconds in times.values()])
-    everyone = [*times, *untried]
-    axes = sorted({name for each in everyone for name, _ in each.config})
-    places = np.array([[math.log2(1 + abs(dict(each.config).get(name, 0))) for name in axes] for each in everyone])
-    # Ranks, so that a value far from the others, such as "off", is one step from its neighbour.
-    for column in places.T:
-        column[:] = np.unique(column, return_inverse=True)[1]
-        column /= max(column.max(), 1)
-    gaps = (places[:, None] - places[None, : len(known)]) ** 2
-    # One part lets each setting have its own effect everywhere; the other lets settings interact nearby.
-    alone = np.exp(-2 * gaps).mean(-1) if axes else 1
-    names = np.array([each.implementation for each in everyone])
-    kernel = (alone + np.exp(-gaps.sum(-1))) / 2 * (names[:, None] == names[None, : len(known)])
-    solved = np.linalg.solve(kernel[: len(known)] + 0.003 * np.eye(len(known)), kernel[len(known) :].T).T
-    variance = np.maximum(1 - (solved * kernel[len(known) :]).sum(1), 0)
-    return known.mean() + solved @ (known - known.mean()), np.sqrt(variance) * max(known.std(), 0.05)
+    observed = np.array([_log_slowdown(time, best_time) for time in times.values()])
+
+    num_tried = len(times)
+    covariance = _covariance([*times, *untried], num_tried)
+    among_tried = covariance[:num_tried] + 0.003 * np.eye(num_tried)  # the diagonal is a trial's noise
+    untried_to_tried = covariance[num_tried:]
+    weights = np.linalg.solve(among_tried, untried_to_tried.T).T
+    mean = observed.mean() + weights @ (observed - observed.mean())
+    variance = np.maximum(1 - (weights * untried_to_tried).sum(1), 0)
+    return mean, np.sqrt(variance) * max(observed.std(), 0.05)
+
+
+def _log_slowdown(time: float | None, best_time: float) -> float:
+    if not time:
+        return _MAX_LOG_SLOWDOWN
+    return min(math.log(time / best_time), _MAX_LOG_SLOWDOWN)
+
+
+def _covariance(candidates: list[Candidate], num_tried: int) -> np.ndarray:
+    """Return how alike each candidate is to each of the first `num_tried`, from 0 to 1: [num_candidates, num_tried]."""
+    coordinates = _coordinates(candidates)
+    num_axes = coordinates.shape[1]
+    squared_gaps = (coordinates[:, None] - coordinates[None, :num_tried]) ** 2
+    # The additive part lets each axis have its own effect everywhere. The joint part lets axes interact nearby.
+    additive = np.exp(-2 * squared_gaps).mean(-1) if num_axes else 1
+    joint = np.exp(-squared_gaps.sum(-1))
+    names = np.array([candidate.implementation for candidate in candidates])
+    same_implementation = names[:, None] == names[None, :num_tried]
+    return np.where(same_implementation, (additive + joint) / 2, 0.0)
+
+
+def _coordinates(candidates: list[Candidate]) -> np.ndarray:
+    """Place each candidate on each tuning axis, from 0 to 1: [num_candidates, num_axes].
+
+    A place is the value's rank, so that a value far from the others, such as "off", is one step from its neighbour.
+    """
+    configs = [dict(candidate.config) for candidate in candidates]
+    axes = sorted({axis for config in configs for axis in config})
+    coordinates = np.zeros((len(configs), len(axes)))
+    for column, axis in enumerate(axes):
+        magnitudes = [abs(config.get(axis, 0)) for config in configs]
+        _, ranks = np.unique(magnitudes, return_inverse=True)
+        coordinates[:, column] = ranks / max(ranks.max(), 1)
+    return coordinates
 
 
 def finalists(default: Candidate, times: Mapping[Candidate, float | None]) -> list[Candidate]:
-    """The fastest few that could, given the noise of one trial, be faster than the default."""
-    bound = 1.25 * (times.get(default) or math.inf)
-    timed = {each: seconds for each, seconds in times.items() if seconds and seconds < bound and each != default}
-    return sorted(timed, key=timed.__getitem__)[:FINALISTS]
+    """Return the fastest few candidates that could be faster than the default, given the noise of a single trial."""
+    cutoff = 1.25 * (times.get(default) or math.inf)
+    contenders = {}
+    for candidate, time in times.items():
+        if time and time < cutoff and candidate != default:
+            contenders[candidate] = time
+    return sorted(contenders, key=contenders.__getitem__)[:FINALISTS]
 
 
 def winner(samples: Sequence[Sequence[float]], costly: Sequence[bool] = ()) -> int:
-    """Of interleaved samples, the default's first: the place of the fastest clear winner, or else 0."""
-    clear = {}
-    for place, own in enumerate(samples[1:], 1):
-        ratios = [mine / theirs for mine, theirs in zip(own, samples[0], strict=True)]
-        margin = COSTLY_MARGIN if costly and costly[place] else MARGIN
-        if median(ratios) <= 1 - margin and sum(ratio < 1 for ratio in ratios) >= WINS:
-            clear[place] = median(ratios)
-    return min(clear, key=clear.__getitem__, default=0)
+    """Return the index of the fastest entrant that clearly beats the default, or 0 if none does.
+
+    `samples` is [entrants, rounds], with the default first. `costly` marks the entrants that need `COSTLY_MARGIN`.
+    """
+    median_ratios = {}
+    for index in range(1, len(samples)):
+        ratios = _time_ratios(samples[0], samples[index])
+        margin = COSTLY_MARGIN if costly and costly[index] else MARGIN
+        num_wins = sum(ratio < 1 for ratio in ratios)
+        if median(ratios) <= 1 - margin and num_wins >= MIN_WINS:
+            median_ratios[index] = median(ratios)
+    return min(median_ratios, key=median_ratios.__getitem__, default=0)
 
 
-def keeps_up(default: Sequence[float], own: Sequence[float]) -> bool:
-    return median(mine / theirs for mine, theirs in zip(own, default, strict=True)) <= 1 + MARGIN
+def keeps_up(default_samples: Sequence[float], samples: Sequence[float]) -> bool:
+    """Return whether a candidate is at most `MARGIN` slower than the default in the median round."""
+    return median(_time_ratios(default_samples, samples)) <= 1 + MARGIN
+
+
+def _time_ratios(default_samples: Sequence[float], samples: Sequence[float]) -> list[float]:
+    return [time / default_time for time, default_time in zip(samples, default_samples, strict=True)]

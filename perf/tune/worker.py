@@ -1,4 +1,4 @@
-"""A process for running candidates, so that one that crashes or hangs takes only that process with it."""
+"""Runs candidates in a child process, so that one that crashes or hangs takes only that process with it."""
 
 import faulthandler
 import multiprocessing
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -15,65 +16,78 @@ import torch
 from tritium.perf.tune.trials import Rejected
 from tritium.plugins import load_plugins
 
+_MAX_REASON_CHARS = 300
+
 # The first comparison imports much of torch. Done here, in the fork server, it costs a fresh worker nothing.
 torch.testing.assert_close(torch.ones(1), torch.ones(1))
 
 
 class OutOfTime(Exception):
-    """The run's budget is spent. It is no candidate's fault."""
+    """The run's time budget is spent. No candidate is to blame."""
 
 
 class Worker:
-    def __init__(self, plugins: Sequence[str], deadline: float) -> None:
-        self.plugins, self.deadline = plugins, deadline
-        self.process: Any = None
+    """A child process that runs functions on request. It starts at the first call, and again after a `close`."""
 
-    def call(self, timeout: float, function: Callable[..., Any], *args: Any, fresh_after_failure: bool = True) -> Any:
-        """`function(*args)` in the process. A failure of any kind raises `Rejected`."""
+    def __init__(self, plugins: Sequence[str], deadline: float) -> None:
+        self.plugins = plugins
+        self.deadline = deadline  # a time of `time.monotonic()`
+        self.process: BaseProcess | None = None
+
+    def call(self, timeout: float, function: Callable[..., Any], *args: Any, restart_after_failure: bool = True) -> Any:
+        """Return `function(*args)`, computed in the child process.
+
+        An exception, a crash or a timeout raises `Rejected`. Reaching the deadline raises `OutOfTime`.
+        """
         if time.monotonic() >= self.deadline:
             raise OutOfTime
-        if self.process is None:
-            self._start()
-        wait = min(timeout, self.deadline - time.monotonic())
+        process = self.process or self._start()
+        wait_seconds = min(timeout, self.deadline - time.monotonic())
         try:
             self.pipe.send((timeout, function, args))
-            if not self.pipe.poll(max(wait, 0)):
+            if not self.pipe.poll(max(wait_seconds, 0)):
                 self.close()
-                raise OutOfTime if wait < timeout else Rejected("hung", f"no answer in {timeout:g} s")
-            failure, answer = self.pipe.recv()
+                if wait_seconds < timeout:
+                    raise OutOfTime
+                raise Rejected("hung", f"no answer in {timeout:g} s")
+            verdict, result = self.pipe.recv()
         except (EOFError, OSError):
-            self.process.join(5)
-            status = self.process.exitcode
+            process.join(5)
+            status = process.exitcode
             self.close()
             raise Rejected("crashed", f"its process ended with status {status}") from None
-        if failure:
-            if fresh_after_failure:
-                self.close()  # a wrong kernel may have written anywhere, and a CUDA error outlives its kernel
-            raise Rejected(failure, " ".join(answer.split())[-300:])
-        return answer
+        if not verdict:
+            return result
+        if restart_after_failure:
+            self.close()  # a wrong kernel may have written anywhere, and a CUDA error outlives its kernel
+        one_line_reason = " ".join(result.split())
+        raise Rejected(verdict, one_line_reason[-_MAX_REASON_CHARS:])
 
     def close(self) -> None:
+        """Kill the child process, if there is one."""
         if self.process is not None:
             self.process.kill()
             self.process.join()
             self.pipe.close()
             self.process = None
 
-    def _start(self) -> None:
+    def _start(self) -> BaseProcess:
         # The fork server imports torch once, so that a fresh worker takes milliseconds.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__])
-        self.pipe, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, self.plugins, torch.get_num_threads()), daemon=True)
+        self.pipe, child_pipe = context.Pipe()
+        process = context.Process(target=_serve, args=(child_pipe, self.plugins, torch.get_num_threads()), daemon=True)
         process.start()
         self.process = process
-        theirs.close()
+        child_pipe.close()
+        return process
 
 
-def _serve(pipe: Connection, plugins: Sequence[str], threads: int) -> None:
+def _serve(pipe: Connection, plugins: Sequence[str], num_threads: int) -> None:
+    """Run the child's loop. Each reply is (None, result) for a success, or (verdict, reason) for a failure."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.dup2(2, 1)  # what a candidate or a compiler prints is no result
-    torch.set_num_threads(threads)
+    os.dup2(2, 1)  # what a candidate or a compiler prints goes to stderr, because stdout is for results
+    torch.set_num_threads(num_threads)
     load_plugins(plugins)
     with suppress(EOFError, OSError), torch.inference_mode():
         while True:
@@ -81,10 +95,10 @@ def _serve(pipe: Connection, plugins: Sequence[str], threads: int) -> None:
             # If the run itself is killed, nobody else would end a worker that hangs.
             faulthandler.dump_traceback_later(timeout + 5, exit=True, file=2)
             try:
-                reply: tuple[Any, ...] = None, function(*args)
+                reply: tuple[Any, ...] = (None, function(*args))
             except Rejected as rejection:
                 reply = rejection.args
             except Exception as error:
-                reply = "failed", f"{type(error).__name__}: {error}"
+                reply = ("failed", f"{type(error).__name__}: {error}")
             faulthandler.cancel_dump_traceback_later()
             pipe.send(reply)

@@ -224,7 +224,7 @@ def test_tune_has_keys_for_steps_with_drafts(tiny, drafters):
     assert {"perturb", "compact_cache"} <= {each.case.op for each in tasks}
     assert any("tree" in each.case.key.family for each in tasks if each.case.op == "attention")
     for task in tasks:
-        sample = task.case.sample(torch.device("cpu"), hollow=True)
+        sample = task.case.sample(torch.device("cpu"), meta=True)
         assert task.binding.family or task.binding.op.key(*sample.args) == task.case.key
 
 

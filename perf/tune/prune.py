@@ -1,0 +1,85 @@
+"""Compiles Triton candidates in parallel, and drops those that are not worth timing. This needs no GPU."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+
+from tritium.kernels.runtime.target import Target
+from tritium.perf.tune import trials
+from tritium.perf.tune.cases import Candidate, Case, Task
+from tritium.perf.tune.journal import Record
+from tritium.perf.tune.resume import TrialLog
+from tritium.perf.tune.trials import Rejected
+from tritium.perf.tune.worker import Worker
+
+_BUILD_TIMEOUT_SECONDS = 600
+
+
+def has_triton_kernels(task: Task, candidate: Candidate) -> bool:
+    """Return whether the candidate has anything to compile."""
+    return bool(task.binding.candidates[candidate.implementation].source.kernels)
+
+
+class Pruner:
+    """Builds candidates for one target in a pool of worker processes."""
+
+    def __init__(self, target: Target, workers: Sequence[Worker], trial_log: TrialLog) -> None:
+        self.target = target
+        self.workers = workers
+        self.trial_log = trial_log
+
+    def survivors(
+        self, task: Task, candidates: Sequence[Candidate], default: Candidate, warm_cache: bool
+    ) -> list[Candidate]:
+        """Return the candidates that are worth timing.
+
+        A candidate is dropped if it does not build, spills registers, overflows shared memory or makes exactly the
+        launches that an earlier one makes. The default stays even if its build fails.
+
+        With `warm_cache`, candidates that passed on another machine are built here too, so that no trial waits for
+        the compiler.
+        """
+        builds = self.trial_log.builds(task.case)
+        to_build = []
+        for candidate in candidates:
+            build = builds.get(candidate.id)
+            needs_build = build is None or (warm_cache and build["verdict"] == "ok")
+            if needs_build and has_triton_kernels(task, candidate):
+                to_build.append(candidate)
+        self._build_all(task.case, to_build, builds)
+
+        by_launches: dict[str, Candidate] = {}
+        for candidate in candidates:
+            build = builds.get(candidate.id, {"verdict": "ok"})  # one without Triton kernels has no record
+            if build["verdict"] == "ok" or candidate == default:
+                by_launches.setdefault(build.get("launches", candidate.id), candidate)
+        return list(by_launches.values())
+
+    def _build_all(self, case: Case, candidates: list[Candidate], builds: dict[str, Record]) -> None:
+        """Build the candidates, and add the results that are new to `builds` and to the journal."""
+        idle_workers = SimpleQueue[Worker]()
+        for worker in self.workers:
+            idle_workers.put(worker)
+        threads = ThreadPoolExecutor(len(self.workers))
+        try:
+            results = threads.map(partial(self._build, idle_workers, case), candidates)
+            for candidate, result in zip(candidates, results, strict=True):
+                if candidate.id not in builds:
+                    builds[candidate.id] = self.trial_log.record_build(case, candidate, result)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _build(self, idle_workers: SimpleQueue[Worker], case: Case, candidate: Candidate) -> dict[str, str]:
+        """Build one candidate in an idle worker, and return the fields of its journal record."""
+        worker = idle_workers.get()
+        try:
+            launch_digest = worker.call(
+                _BUILD_TIMEOUT_SECONDS, trials.build, case, candidate, self.target, restart_after_failure=False
+            )
+            return {"verdict": "ok", "launches": launch_digest}
+        except Rejected as rejection:
+            verdict, reason = rejection.args
+            return {"verdict": verdict, "reason": reason}
+        finally:
+            idle_workers.put(worker)
