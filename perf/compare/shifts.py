@@ -1,4 +1,7 @@
-"""How far a noisy metric has moved, and how sure that is. Positive is worse, in natural logarithms of a ratio."""
+"""Measures how far a noisy metric has moved, and how certain that is.
+
+Sizes are natural logarithms of a ratio, signed so that positive is worse.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,52 +10,74 @@ import numpy as np
 from scipy import stats
 
 # Of comparisons in which nothing changed, at most this share fails, however many metrics they have.
-FALSE_ALARMS = 0.01
-LEAST_ERROR = 1e-9
+FALSE_ALARM_RATE = 0.01
+# A floor under standard errors, so that identical samples do not divide by zero.
+MIN_ERROR = 1e-9
+# The sign of a change.
+WORSE = 1
+BETTER = -1
 
 
 class Shift(NamedTuple):
+    """An estimate of a metric's change. The results at indices `[base_start, change_start)` are its baseline."""
+
     size: float
     error: float  # the standard error of `size`
-    freedom: float  # its degrees of freedom
-    tries: int = 1  # how many tests this one was the best of
-    since: int = 0  # the results that it is measured from: these two, as a range
-    began: int = 1
+    degrees_of_freedom: float
+    num_tests: int = 1  # how many tests this one was the best of, which its p-value is corrected for
+    base_start: int = 0
+    change_start: int = 1
 
-    def chance(self, sign: int) -> float:
-        """The one-sided p-value for "worse" (1) or "better" (-1)."""
-        return min(float(stats.t.sf(sign * self.size / self.error, self.freedom)) * self.tries, 1.0)
+    def p_value(self, direction: int) -> float:
+        """Return the one-sided p-value for a change towards `WORSE` or `BETTER`."""
+        t_statistic = direction * self.size / self.error
+        uncorrected = float(stats.t.sf(t_statistic, self.degrees_of_freedom))
+        return min(uncorrected * self.num_tests, 1.0)
 
     def margin(self) -> float:
-        """Half the 90% interval, which is the equivalence test at 5%."""
-        return float(stats.t.isf(0.05, self.freedom)) * self.error
+        """Return half the width of the 90% confidence interval, which makes an equivalence test at 5%."""
+        return float(stats.t.isf(0.05, self.degrees_of_freedom)) * self.error
 
-    def detectable(self, metrics: int) -> float:
-        """The least change that would be found four times in five, among this many metrics."""
-        chances = [FALSE_ALARMS / metrics / self.tries, 0.2]
-        return float(stats.t.isf(chances, self.freedom).sum()) * self.error
+    def detectable(self, num_metrics: int) -> float:
+        """Return the smallest change that would be found four times in five, among this many metrics."""
+        significance = FALSE_ALARM_RATE / num_metrics / self.num_tests
+        miss_rate = 0.2
+        return float(stats.t.isf([significance, miss_rate], self.degrees_of_freedom).sum()) * self.error
 
 
-def has_logarithms(runs: Sequence[Sequence[float]]) -> bool:
+def all_positive(runs: Sequence[Sequence[float]]) -> bool:
+    """Return whether every sample of every run has a logarithm."""
     return min(map(min, runs)) > 0
 
 
-def badness(runs: Sequence[Sequence[float]], better: str) -> list[np.ndarray]:
-    """The runs on a scale where a difference is a ratio. Zeros have no logarithm, so then it is a share of the mean."""
-    sign, arrays = 1 if better == "lower" else -1, [np.array(run, float) for run in runs]
-    if has_logarithms(runs):
-        return [sign * np.log(each) for each in arrays]
-    scale = abs(arrays[0].mean()) or max(np.abs(each).mean() for each in arrays) or 1
-    return [sign * each / scale for each in arrays]
+def to_shift_scale(runs: Sequence[Sequence[float]], better: str) -> list[np.ndarray]:
+    """Return the runs' samples on a scale where a difference is a relative change, and higher is worse.
+
+    That is their logarithm. If a sample is zero or negative, it is their share of the first run's mean instead.
+    """
+    sign = 1 if better == "lower" else -1
+    arrays = [np.array(run, float) for run in runs]
+    if all_positive(runs):
+        return [sign * np.log(samples) for samples in arrays]
+    scale = abs(arrays[0].mean()) or max(np.abs(samples).mean() for samples in arrays) or 1
+    return [sign * samples / scale for samples in arrays]
 
 
-def between(base: np.ndarray, head: np.ndarray, paired: bool = False) -> Shift | None:
-    """Welch's t-test; or the paired one, for samples that were taken in turns. None if a side has one sample."""
+def shift_between(base: np.ndarray, head: np.ndarray, paired: bool = False) -> Shift | None:
+    """Estimate the shift from `base` to `head`. Return None if a side has only one sample.
+
+    This is Welch's t-test, or the paired t-test for samples that were taken in alternating rounds.
+    """
     if min(len(base), len(head)) < 2:
         return None
     size = float(head.mean() - base.mean())
     if paired:
-        return Shift(size, max(float(stats.sem(head - base)), LEAST_ERROR), len(head) - 1)
-    shares = [max(each.var(ddof=1) / len(each), LEAST_ERROR**2) for each in (base, head)]
-    freedom = sum(shares) ** 2 / (shares[0] ** 2 / (len(base) - 1) + shares[1] ** 2 / (len(head) - 1))
-    return Shift(size, float(np.sqrt(sum(shares))), float(freedom))
+        error = max(float(stats.sem(head - base)), MIN_ERROR)
+        return Shift(size, error, degrees_of_freedom=len(head) - 1)
+
+    # The variances of the two means, and the Welch-Satterthwaite equation.
+    base_variance = max(base.var(ddof=1) / len(base), MIN_ERROR**2)
+    head_variance = max(head.var(ddof=1) / len(head), MIN_ERROR**2)
+    variance = base_variance + head_variance
+    degrees_of_freedom = variance**2 / (base_variance**2 / (len(base) - 1) + head_variance**2 / (len(head) - 1))
+    return Shift(size, float(np.sqrt(variance)), float(degrees_of_freedom))

@@ -1,4 +1,4 @@
-"""A verdict for each metric."""
+"""Gives each metric a verdict. An exact counter is compared directly, and a noisy metric by a statistical test."""
 
 import math
 import re
@@ -6,38 +6,61 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from statistics import median
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from scipy import stats
 
-from tritium.perf.compare.history import along
-from tritium.perf.compare.matching import differences
-from tritium.perf.compare.shifts import FALSE_ALARMS, Shift, badness, between, has_logarithms
+from tritium.perf.compare.history import shift_in_history
+from tritium.perf.compare.matching import Difference, differences
+from tritium.perf.compare.shifts import (
+    BETTER,
+    FALSE_ALARM_RATE,
+    WORSE,
+    Shift,
+    all_positive,
+    shift_between,
+    to_shift_scale,
+)
 from tritium.perf.results import Metric, Results
 
-DEFAULT_THRESHOLD = 5.0
-# A slower machine explains no change in these.
-_SIZES = re.compile(r"[KMGT]?i?B|bytes?|tokens|requests", re.IGNORECASE)
-Verdict = Literal["slower", "missing", "faster", "inconclusive", "new", "same"]
+DEFAULT_THRESHOLD = 5.0  # percent
+# A slower machine explains no change in a metric with one of these units.
+_SIZE_UNITS = re.compile(r"[KMGT]?i?B|bytes?|tokens|requests", re.IGNORECASE)
+# A shift is a logarithm. It is capped here, so that its exponential cannot overflow.
+_MAX_SHIFT = 50
+
+Verdict = Literal["slower", "missing", "faster", "inconclusive", "new", "same"]  # in the order of a report
 
 
 class Rules(NamedTuple):
-    thresholds: Sequence[tuple[str | None, float]] = ()  # (glob, percent); the last that matches wins
-    accepted: Sequence[str] = ()
+    """The user's `--threshold` and `--accept` flags."""
+
+    thresholds: Sequence[tuple[str | None, float]] = ()  # (glob, percent); None stands for all noisy metrics
+    accepted: Sequence[str] = ()  # globs of the metrics that may be slower or missing
 
     def threshold(self, metric: Metric) -> float:
-        """In percent. A bare number is for noisy metrics; an exact one only gets leeway by name."""
-        named = [percent for glob, percent in self.thresholds if glob is not None and matches(metric.name, glob)]
-        bare = [percent for glob, percent in self.thresholds if glob is None]
-        return [0.0, *named][-1] if metric.exact else [DEFAULT_THRESHOLD, *bare, *named][-1]
+        """Return the change that counts for a metric, in percent.
+
+        The last glob that matches wins. Without one, an exact metric gets no leeway.
+        """
+        by_name = [percent for glob, percent in self.thresholds if glob is not None and matches(metric.name, glob)]
+        if by_name:
+            return by_name[-1]
+        if metric.exact:
+            return 0.0
+        for_all = [percent for glob, percent in self.thresholds if glob is None]
+        return for_all[-1] if for_all else DEFAULT_THRESHOLD
 
 
 def matches(name: str, glob: str) -> bool:
+    """Return whether a metric's name matches. A name matches itself even if it has brackets."""
     return name == glob or fnmatchcase(name, glob)
 
 
 @dataclass
 class Row:
+    """The comparison of one metric. The JSON report has these fields under these names."""
+
     name: str
     unit: str
     better: str
@@ -48,27 +71,30 @@ class Row:
     accepted: bool = False
     base: float | None = None
     head: float | None = None
-    # These three are in percent of the base.
+    # The next three are in percent of the base.
     change: float | None = None
-    interval: tuple[float, float] | None = None
-    detectable: float | None = None
-    p_value: float | None = None  # of being slower, after the correction
-    began: str | None = None
+    interval: tuple[float, float] | None = None  # the change's 90% confidence interval
+    detectable: float | None = None  # if inconclusive, the smallest change that would have been found
+    p_value: float | None = None  # of being slower, corrected for the number of metrics
+    began: str | None = None  # in a history, the first result that has the change
     notes: list[str] = field(default_factory=list)
     runs: list[Sequence[float]] = field(default_factory=list)  # the samples of each result, the head's last
 
     @property
     def fails(self) -> bool:
+        """Whether this metric makes the comparison fail."""
         return self.verdict in ("slower", "missing") and not self.accepted and not self.control
 
 
 @dataclass
 class Comparison:
+    """Everything that a report shows. `base` and `head` are the labels of the two sides."""
+
     suite: str
     base: str
     head: str
     rows: list[Row]
-    changes: list[tuple[str, Any, Any]]  # what else differs: (name, base, head)
+    changes: list[Difference]  # what differs besides the metrics
     notes: list[str]
 
     @property
@@ -77,107 +103,183 @@ class Comparison:
 
 
 def compare(past: Sequence[Results], head: Results, rules: Rules, paired: bool = False) -> Comparison:
-    """`past` is oldest first. Exact counters, and which metrics must exist, go by the last of them."""
-    base, now = past[-1], {metric.name: metric for metric in head.metrics}
-    earlier = [{metric.name: metric for metric in each.metrics} for each in past]
-    rows, noisy = [], []
-    for name, metric in (earlier[-1] | now).items():
+    """Compare `head` with `past`, which is oldest first.
+
+    The last past result is the base: it decides which metrics must exist, and exact counters are compared with it
+    alone. `paired` says that the two sides' samples were taken in alternating rounds.
+    """
+    base = past[-1]
+    past_metrics = [_by_name(results) for results in past]
+    base_metrics = past_metrics[-1]
+    head_metrics = _by_name(head)
+
+    rows = []
+    noisy_rows = []
+    for name, metric in (base_metrics | head_metrics).items():
         row = Row(name, metric.unit, metric.better, metric.exact, metric.control, rules.threshold(metric))
         row.accepted = any(matches(name, glob) for glob in rules.accepted)
         rows.append(row)
-        if name not in now:
-            row.verdict, row.base = "missing", median(metric.samples)
-        elif name not in earlier[-1]:
-            row.verdict, row.head = "new", median(metric.samples)
-        elif _kind(before := earlier[-1][name]) != _kind(metric):
-            row.verdict, row.control = "missing", before.control
+        if name not in head_metrics:
+            row.verdict = "missing"
+            row.base = median(metric.samples)
+        elif name not in base_metrics:
+            row.verdict = "new"
+            row.head = median(metric.samples)
+        elif not _is_same_kind(base_metrics[name], metric):
+            row.verdict = "missing"
+            row.control = base_metrics[name].control
             row.notes.append("its unit, direction, `exact` or `control` differs, so this is another metric")
         elif metric.exact:
-            _judge_exact(row, before, metric)
+            _judge_exact(row, base_metrics[name], metric)
         else:
-            having = [i for i, each in enumerate(earlier) if name in each and _kind(each[name]) == _kind(metric)]
-            row.runs = [*(earlier[i][name].samples for i in having), metric.samples]
-            if shift := _measure(row, [*(past[i] for i in having), head], paired):
-                noisy.append((row, shift))
-    notes = _judge_noisy(noisy)
-    if any(row.exact and row.verdict == "faster" for row in rows) and not any(row.fails for row in rows):
-        notes.append("Some counters have improved. Record a new baseline to hold them there.")
-    globs = [*rules.accepted, *(glob for glob, _ in rules.thresholds if glob is not None)]
-    notes += [f"{glob!r} matches no metric." for glob in globs if not any(matches(row.name, glob) for row in rows)]
-    label = _label(base) if len(past) == 1 else f"{len(past)} results up to {_label(base)}"
-    return Comparison(head.suite, label, _label(head), rows, differences(base, head), notes)
+            labels = []
+            for results, metrics in zip([*past, head], [*past_metrics, head_metrics], strict=True):
+                if name in metrics and _is_same_kind(metrics[name], metric):
+                    row.runs.append(metrics[name].samples)
+                    labels.append(_label(results))
+            if shift := _measure_shift(row, labels, paired):
+                noisy_rows.append((row, shift))
+
+    _judge_noisy(noisy_rows)
+    notes = _discount_slower_machine(noisy_rows) + _advice(rows, rules)
+    base_label = _label(base) if len(past) == 1 else f"{len(past)} results up to {_label(base)}"
+    return Comparison(head.suite, base_label, _label(head), rows, differences(base, head), notes)
 
 
-def _kind(metric: Metric) -> tuple[Any, ...]:
-    return metric.unit, metric.better, metric.exact, metric.control
+def _by_name(results: Results) -> dict[str, Metric]:
+    return {metric.name: metric for metric in results.metrics}
+
+
+def _is_same_kind(a: Metric, b: Metric) -> bool:
+    return (a.unit, a.better, a.exact, a.control) == (b.unit, b.better, b.exact, b.control)
 
 
 def _label(results: Results) -> str:
     return f"{results.label} ({results.commit[:12]})" if results.commit else results.label
 
 
+def _advice(rows: list[Row], rules: Rules) -> list[str]:
+    """Return notes about a baseline that is out of date, and about globs that match nothing."""
+    notes = []
+    counters_improved = any(row.exact and row.verdict == "faster" for row in rows)
+    if counters_improved and not any(row.fails for row in rows):
+        notes.append("Some counters have improved. Record a new baseline to hold them there.")
+    threshold_globs = [glob for glob, _ in rules.thresholds if glob is not None]
+    for glob in (*rules.accepted, *threshold_globs):
+        if not any(matches(row.name, glob) for row in rows):
+            notes.append(f"{glob!r} matches no metric.")
+    return notes
+
+
 def _judge_exact(row: Row, base: Metric, head: Metric) -> None:
-    worst, sign = (max, 1) if row.better == "lower" else (min, -1)
-    row.base, row.head = before, after = worst(base.samples), worst(head.samples)
-    row.change = 100 * (after - before) / abs(before) if before else None if after else 0.0
+    """Fill in the row of an exact counter, from the worst sample of each side."""
+    worst = max if row.better == "lower" else min
+    before = worst(base.samples)
+    after = worst(head.samples)
+    row.base = before
+    row.head = after
+    if before:
+        row.change = 100 * (after - before) / abs(before)
+    elif not after:
+        row.change = 0.0
     if abs(after - before) > abs(before) * row.threshold / 100:
-        row.verdict = "slower" if sign * (after - before) > 0 else "faster"
-        moves = {part: (base.parts.get(part, 0), head.parts.get(part, 0)) for part in {**base.parts, **head.parts}}
-        ordered = sorted(moves.items(), key=lambda each: -abs(each[1][1] - each[1][0]))
-        row.notes += [f"{part}: {old:.10g} -> {new:.10g}" for part, (old, new) in ordered if old != new]
+        is_worse = after > before if row.better == "lower" else after < before
+        row.verdict = "slower" if is_worse else "faster"
+        row.notes += _changed_parts(base, head)
 
 
-def _measure(row: Row, results: Sequence[Results], paired: bool) -> Shift | None:
-    scaled = badness(row.runs, row.better)
-    shift = between(scaled[0], scaled[1], paired) if len(scaled) == 2 else along(scaled)
+def _changed_parts(base: Metric, head: Metric) -> list[str]:
+    """Return a note for each part of a counter that has changed, the largest change first."""
+    notes_and_sizes = []
+    for part in {**base.parts, **head.parts}:
+        before = base.parts.get(part, 0)
+        after = head.parts.get(part, 0)
+        if before != after:
+            notes_and_sizes.append((f"{part}: {before:.10g} -> {after:.10g}", abs(after - before)))
+    notes_and_sizes.sort(key=lambda note_and_size: -note_and_size[1])
+    return [note for note, _ in notes_and_sizes]
+
+
+def _measure_shift(row: Row, labels: Sequence[str], paired: bool) -> Shift | None:
+    """Fill in the figures of a noisy metric from `row.runs`, whose results have these labels.
+
+    Return its shift, or None if there are too few samples. The row is then inconclusive.
+    """
+    runs = to_shift_scale(row.runs, row.better)
+    has_history = len(runs) > 2
+    shift = shift_in_history(runs) if has_history else shift_between(runs[0], runs[1], paired)
+    row.head = median(row.runs[-1])
     if shift is None:
-        row.base, row.head = map(median, row.runs)
-        row.verdict, row.change = "inconclusive", _percent(row, scaled[1].mean() - scaled[0].mean())
+        row.base = median(row.runs[0])
+        row.change = _to_percent(row, runs[1].mean() - runs[0].mean())
+        row.verdict = "inconclusive"
         row.notes.append("with one sample, no change is large enough to be told from noise; repeat the run")
         return None
-    row.base = median(each for run in row.runs[shift.since : shift.began] for each in run)
-    low, high = sorted(_percent(row, shift.size + side * shift.margin()) for side in (-1, 1))
-    row.head, row.change, row.interval = median(row.runs[-1]), _percent(row, shift.size), (low, high)
-    row.began = _label(results[shift.began]) if len(scaled) > 2 else None
+
+    base_runs = row.runs[shift.base_start : shift.change_start]
+    row.base = median(sample for run in base_runs for sample in run)
+    row.change = _to_percent(row, shift.size)
+    margin = shift.margin()
+    low, high = sorted([_to_percent(row, shift.size - margin), _to_percent(row, shift.size + margin)])
+    row.interval = (low, high)
+    if has_history:
+        row.began = labels[shift.change_start]
     return shift
 
 
-def _percent(row: Row, size: float) -> float:
-    size = size if row.better == "lower" else -size
-    return 100 * (math.expm1(min(size, 50)) if has_logarithms(row.runs) else float(size))
+def _to_percent(row: Row, shift_size: float) -> float:
+    """Convert a shift, where positive is worse, to the change of the metric's own value in percent."""
+    increase = shift_size if row.better == "lower" else -shift_size
+    if all_positive(row.runs):
+        return 100 * math.expm1(min(increase, _MAX_SHIFT))
+    return 100 * float(increase)
 
 
-def _judge_noisy(measured: list[tuple[Row, Shift]]) -> list[str]:
-    """A change counts if it is significant after Benjamini and Hochberg's correction, and past the threshold."""
-    if not measured:
-        return []
-    worse, better = (stats.false_discovery_control([s.chance(sign) for _, s in measured]) for sign in (1, -1))
-    for (row, shift), p_worse, p_better in zip(measured, worse, better, strict=True):
+def _judge_noisy(noisy_rows: list[tuple[Row, Shift]]) -> None:
+    """Set the verdicts. A change counts if it is past the threshold and significant after Benjamini-Hochberg."""
+    if not noisy_rows:
+        return
+    worse_p_values = stats.false_discovery_control([shift.p_value(WORSE) for _, shift in noisy_rows])
+    better_p_values = stats.false_discovery_control([shift.p_value(BETTER) for _, shift in noisy_rows])
+    for (row, shift), p_worse, p_better in zip(noisy_rows, worse_p_values, better_p_values, strict=True):
         assert row.change is not None and row.interval
         row.p_value = float(p_worse)
-        if min(p_worse, p_better) < FALSE_ALARMS and abs(row.change) > row.threshold:
+        is_significant = min(p_worse, p_better) < FALSE_ALARM_RATE
+        if is_significant and abs(row.change) > row.threshold:
             row.verdict = "slower" if shift.size > 0 else "faster"
-            row.notes += [f"it began at {row.began}"] if row.began else []
+            if row.began:
+                row.notes.append(f"it began at {row.began}")
             continue
         row.began = None
-        if max(map(abs, row.interval)) > row.threshold + 1e-4:
-            _inconclusive(row, max(abs(_percent(row, shift.detectable(len(measured)))), row.threshold))
+        could_exceed_threshold = max(map(abs, row.interval)) > row.threshold + 1e-4
+        if could_exceed_threshold:
+            detectable = abs(_to_percent(row, shift.detectable(len(noisy_rows))))
+            _mark_inconclusive(row, max(detectable, row.threshold))
 
-    # If what does not depend on the code got slower too, that much is the machine's doing.
-    machine = max((shift.size for row, shift in measured if row.control and row.verdict == "slower"), default=0)
-    if not machine:
+
+def _discount_slower_machine(noisy_rows: list[tuple[Row, Shift]]) -> list[str]:
+    """Make the failures that a slower machine explains inconclusive, and return a note if it was slower.
+
+    A control metric does not depend on the code. If one got slower, that much is the machine's doing.
+    """
+    control_shifts = [shift.size for row, shift in noisy_rows if row.control and row.verdict == "slower"]
+    machine_shift = max(control_shifts, default=0)
+    if not machine_shift:
         return []
-    for row, shift in measured:
-        least = machine + shift.margin() + math.log1p(row.threshold / 100)
-        if row.fails and shift.size <= least and not _SIZES.fullmatch(row.unit):
-            _inconclusive(row, abs(_percent(row, least)))
-    return [
-        f"The machine itself was up to {math.exp(min(machine, 50)):.3g} times as slow; only losses beyond that count."
-    ]
+    for row, shift in noisy_rows:
+        explained_shift = machine_shift + shift.margin() + math.log1p(row.threshold / 100)
+        if row.fails and shift.size <= explained_shift and not _SIZE_UNITS.fullmatch(row.unit):
+            _mark_inconclusive(row, abs(_to_percent(row, explained_shift)))
+    slowdown = math.exp(min(machine_shift, _MAX_SHIFT))
+    return [f"The machine itself was up to {slowdown:.3g} times as slow; only losses beyond that count."]
 
 
-def _inconclusive(row: Row, detectable: float) -> None:
-    row.verdict, row.detectable = "inconclusive", detectable
-    tenfold = 900 if row.better == "lower" else 90
-    least = f"{detectable:.3g}%" if detectable < tenfold else "more than tenfold; it needs more repeats"
-    row.notes.append(f"the smallest change it could have seen is {least}")
+def _mark_inconclusive(row: Row, detectable_percent: float) -> None:
+    row.verdict = "inconclusive"
+    row.detectable = detectable_percent
+    tenfold_percent = 900 if row.better == "lower" else 90
+    if detectable_percent < tenfold_percent:
+        smallest = f"{detectable_percent:.3g}%"
+    else:
+        smallest = "more than tenfold; it needs more repeats"
+    row.notes.append(f"the smallest change it could have seen is {smallest}")
