@@ -6,6 +6,7 @@ import torch.multiprocessing
 
 import tritium
 from support import assert_oracle, fixed, prompt_of, save_tiny
+from support.drafts import draft_at_random
 from support.nccl import replay_collectives
 from support.ranks import MOE, ranked
 from support.updates import save_trained, trainer
@@ -43,6 +44,17 @@ def test_two_gpus_answer_as_transformers_does(tmp_path, family, layout):
     for prompt, result in zip(prompts, results, strict=True):
         assert_oracle(path, prompt, result)
     assert stats["graph_replays"] and stats["kernels"]["attention"] == "triton"
+
+
+@needs_two
+def test_the_last_stage_sends_its_drafts_and_what_it_accepted(tiny):
+    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny, "speculative_num_steps": 1}
+    with ranked(tiny, **SMALL, **options, pp_size=2, watchdog_timeout=300) as engine:
+        engine._loop.call(lambda core: draft_at_random(core.replicas[0], none=0)).result()
+        result = engine.generate(None, fixed(6), input_ids=prompt_of(5), return_logprob=True)
+        stats = engine.stats()
+    assert_oracle(tiny, prompt_of(5), result)
+    assert stats["accepted_tokens"] and stats["graph_replays"] == stats["steps"]
 
 
 @needs_two
