@@ -1,1 +1,1 @@
-"""The books of the KV cache: pages, the radix cache, recurrent states and the tiers below the device."""
+"""Bookkeeping for the KV cache: pages, the radix cache, recurrent states and the tiers below the device."""

@@ -127,9 +127,9 @@ class Bench(Driver):
         for group, ledger in enumerate(self.scheduler.ledgers):
             ledger.audit()
             free = {*ledger.free[: ledger.num_free].tolist(), -1}
-            if ledger.below:
-                free -= ledger.below.being_saved.keys()  # a step would wait before it used them
-                ledger.below.memory[ledger.below.free] = 255
+            if ledger.lower_tier:
+                free -= ledger.lower_tier.being_saved.keys()  # a step would wait before it used them
+                ledger.lower_tier.memory[ledger.lower_tier.free] = 255
             for pool in (pool for own, pools in layers if own == group for pool in pools):
                 pool[list(free)] = torch.nan
 

@@ -1,1 +1,1 @@
-"""The prefix cache below the device: host memory, and storage."""
+"""The hierarchical cache: KV pages in host memory and in storage, below the device's prefix cache."""

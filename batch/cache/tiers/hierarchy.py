@@ -1,4 +1,4 @@
-"""Prefixes across every cache group's device and host pages, and the host pages that a request waits for."""
+"""Matches prefixes across the device and host pages of all cache groups, and reserves host pages for a request."""
 
 from collections.abc import Container, Sequence
 from typing import NamedTuple
@@ -10,91 +10,124 @@ from tritium.kernels.runtime.language import cdiv
 
 
 class Page(NamedTuple):
+    """One KV page in host memory."""
+
     group: int
     key: bytes
-    memory: np.ndarray  # its bytes in the host's pool
+    memory: np.ndarray  # its bytes in the host pool
 
 
 class Hierarchy:
+    """The host tiers of all cache groups. A request can resume only where every group can."""
+
     def __init__(self, groups: list[HostTier]) -> None:
         self.groups = groups
 
     def depth(self, keys: Sequence[bytes], elsewhere: Container[tuple[int, bytes]] = ()) -> int:
-        """The most leading pages that every group can resume from, with the (group, key) pairs `elsewhere`."""
-        found = (
-            tier.ledger.resumable_with([tier.has(key) or (group, key) in elsewhere for key in keys])
-            for group, tier in enumerate(self.groups)
-        )
-        return int(np.flatnonzero(np.all(list(found), 0))[-1])
+        """Return the longest prefix hit, in pages, on the device and the host together.
+
+        The (group, key) pairs in `elsewhere`, such as those in storage, count as cached too.
+        """
+        resumable = []
+        for group, tier in enumerate(self.groups):
+            is_cached = [tier.has(key) or (group, key) in elsewhere for key in keys]
+            resumable.append(tier.ledger.resumable_with(is_cached))
+        return _longest_common_hit(resumable)
 
     def needed(self, keys: Sequence[bytes]) -> list[Sequence[bytes]]:
-        """For each group, those that a row reads if it resumes after the last."""
+        """Return, for each group, the keys whose pages a request reads if it resumes after the last key."""
         return [keys[max(len(keys) - tier.ledger.reach, 0) :] for tier in self.groups]
 
     def restore(self, keys: Sequence[bytes], length: int, spare: int) -> int:
-        """Load what lengthens the device's hit, if a prompt of `length` and `spare` pages then fit. Give the gain."""
-        hit = int(np.flatnonzero(np.all([tier.ledger.resumable(keys) for tier in self.groups], 0))[-1])
+        """Load the host pages that lengthen the device's prefix hit, and return by how many pages it grew.
+
+        Nothing is loaded unless a prompt of `length` tokens then fits on the device, with `spare` pages left over.
+        """
+        device_hit = _longest_common_hit([tier.ledger.resumable(keys) for tier in self.groups])
         for tier in self.groups:
             if tier.policy == "write_through_selective":
-                tier.reused.update(key for key in keys[:hit] if key in tier.ledger.tree.pages)
-        if (depth := self.depth(keys)) == hit:
+                tier.reused.update(key for key in keys[:device_hit] if key in tier.ledger.tree.pages)
+        host_hit = self.depth(keys)
+        if host_hit == device_hit:
             return 0
-        needed = list(zip(self.groups, self.needed(keys[:depth]), strict=True))
-        for tier, own in needed:
+
+        needed = list(zip(self.groups, self.needed(keys[:host_hit]), strict=True))
+        for tier, group_keys in needed:
             ledger = tier.ledger
-            rest = 1 if ledger.window else cdiv(length, ledger.page_size) - depth
-            if sum(key not in ledger.tree.locks for key in own) + rest + spare > ledger.available:
+            num_hit_pages = sum(key not in ledger.tree.locks for key in group_keys)
+            num_prefill_pages = 1 if ledger.window else cdiv(length, ledger.page_size) - host_hit
+            if num_hit_pages + num_prefill_pages + spare > ledger.available:
                 return 0
-        for tier, own in needed:
-            tier.load(own)
-        return depth - hit
+        for tier, group_keys in needed:
+            tier.load(group_keys)
+        return host_hit - device_hit
+
+
+def _longest_common_hit(resumable: list[np.ndarray]) -> int:
+    """Return the most leading pages after which every group can resume, given each group's `resumable` mask."""
+    return int(np.flatnonzero(np.all(resumable, 0))[-1])
 
 
 class Claim:
-    """Host pages that stay put for a request: those of its keys that are at hand, and room for the others."""
+    """The host pages that are set aside for one request while it waits for storage or for a peer.
+
+    Pages that are already cached are locked against eviction, and empty pages are reserved for the others.
+    """
 
     def __init__(self, groups: list[HostTier], needed: Sequence[Sequence[bytes]]) -> None:
-        self.groups, self.needed = groups, needed
-        self.held: list[set[bytes]] = [set() for _ in groups]
-        self.reserved: dict[tuple[int, bytes], int] = {}
+        self.groups = groups
+        self.needed = needed  # each group's keys
+        self.locked: list[set[bytes]] = [set() for _ in groups]
+        self.reserved: dict[tuple[int, bytes], int] = {}  # from (group, key) to an empty host page
         self.is_released = False
 
     def fits(self) -> bool:
-        pairs = zip(self.groups, self.needed, strict=True)
-        return all(sum(key not in tier.tree.locks for key in keys) <= tier.available for tier, keys in pairs)
+        """Return whether every group's host pool has room for the needed pages."""
+        for tier, keys in zip(self.groups, self.needed, strict=True):
+            num_pages = sum(key not in tier.tree.locks for key in keys)
+            if num_pages > tier.available:
+                return False
+        return True
 
     def hold(self) -> list[Page]:
-        for tier, keys, held in zip(self.groups, self.needed, self.held, strict=True):
-            held.update(tier.hold([key for key in keys if key not in held]))
-        return [
-            Page(group, key, tier.memory[tier.tree.pages[key]])
-            for group, tier in enumerate(self.groups)
-            for key in self.needed[group]
-            if key in self.held[group]
-        ]
+        """Lock the needed pages that the host has or can copy from the device, and return all that are locked."""
+        pages = []
+        for group, tier in enumerate(self.groups):
+            keys = self.needed[group]
+            locked = self.locked[group]
+            locked.update(tier.hold([key for key in keys if key not in locked]))
+            pages += [Page(group, key, tier.memory[tier.tree.pages[key]]) for key in keys if key in locked]
+        return pages
 
     def reserve(self) -> list[Page]:
-        """Empty pages for the keys that are not at hand, as far as there is room. Each must be given to `land`."""
+        """Return empty pages for the keys that are not cached, as far as there is room. Each must go to `land`."""
         self.hold()
         for group, tier in enumerate(self.groups):
             missing = [(group, key) for key in self.needed[group] if not tier.has(key)]
             self.reserved.update(zip(missing, tier.take(len(missing)), strict=False))
-        return [Page(group, key, self.groups[group].memory[page]) for (group, key), page in self.reserved.items()]
+        return [Page(group, key, self.groups[group].memory[page_id]) for (group, key), page_id in self.reserved.items()]
 
     def land(self, pages: Sequence[Page], filled: Container[tuple[int, bytes]]) -> None:
-        """Once nothing writes to these pages any more. Those that were filled stay cached, even after `release`."""
+        """Take back reserved pages, once nothing writes to them any more.
+
+        Those whose (group, key) is in `filled` enter the host's cache, even after `release`. The others are freed.
+        """
         for group, key, _ in pages:
-            tier, page = self.groups[group], self.reserved.pop((group, key))
-            if (group, key) not in filled or tier.tree.pages.setdefault(key, page) != page:
-                tier.free.append(page)
+            tier = self.groups[group]
+            page_id = self.reserved.pop((group, key))
+            if (group, key) in filled and key not in tier.tree.pages:
+                tier.tree.pages[key] = page_id
+            else:
+                tier.free.append(page_id)
             if key in tier.tree.pages:
                 tier.tree.lock([key])
-                self.held[group].add(key)
+                self.locked[group].add(key)
         if self.is_released:
             self.release()
 
     def release(self) -> None:
-        for tier, keys, held in zip(self.groups, self.needed, self.held, strict=True):
-            tier.tree.unlock([key for key in keys if key in held])
-            held.clear()
+        """Unlock the request's pages. Reserved pages that are still being filled are unlocked by `land`."""
+        for tier, keys, locked in zip(self.groups, self.needed, self.locked, strict=True):
+            tier.tree.unlock([key for key in keys if key in locked])
+            locked.clear()
         self.is_released = True

@@ -1,4 +1,4 @@
-"""A page outside the process, in storage or on its way to a peer. docs/cache-tiers.md has the layout."""
+"""The bytes of a KV page in storage, or on its way to a peer. docs/cache-tiers.md describes the layout."""
 
 import struct
 from hashlib import sha256
@@ -14,15 +14,17 @@ _HEADER = struct.Struct("<8sII32s16s")  # magic, format, group, name, checksum o
 
 
 def page_name(namespace: bytes, group: int, key: bytes) -> str:
+    """Return the name under which a page is stored. `namespace` identifies the model and the cache's layout."""
     return sha256(namespace + struct.pack("<II", FORMAT, group) + key).hexdigest()
 
 
 def encode_page(namespace: bytes, page: Page) -> bytes:
+    """Return a page's header and contents."""
     return _header(namespace, page, page.memory.data) + page.memory.data
 
 
 def decode_page(namespace: bytes, page: Page, stored: bytes) -> bool:
-    """Fill the page's memory, if this is that very page and whole."""
+    """Copy `stored` into the page's memory, unless it is another page or is damaged. Return whether it was copied."""
     contents = memoryview(stored)[_HEADER.size :]
     if len(contents) != len(page.memory) or stored[: _HEADER.size] != _header(namespace, page, contents):
         return False

@@ -1,4 +1,4 @@
-"""Storage as the step loop sees it: futures that never raise. A fault makes a page a miss."""
+"""Asynchronous access to storage for the step loop. Its futures never raise: a fault makes a page a cache miss."""
 
 import logging
 import threading
@@ -17,16 +17,20 @@ from tritium.batch.cache.tiers.storage import Storage
 
 _log = logging.getLogger("tritium")
 _BATCH_BYTES = 8 << 20
-_FINDERS, _READERS = 4, 16  # a disk needs many reads at once to reach its rate
-_REST_SECONDS = 5  # for which storage is left alone after it has not answered
-_PATIENCE_SECONDS = 10  # at shutdown, for the next write to end
+_NUM_FINDERS = 4
+_NUM_READERS = 16  # a disk needs many reads at once to reach its rate
+_REST_SECONDS = 5  # how long storage is left alone after a timeout
+_PATIENCE_SECONDS = 10  # at shutdown, how long to wait for the next write to end
 
-Done = TypeVar("Done")
+Result = TypeVar("Result")
 Pairs = set[tuple[int, bytes]]  # (group, key)
 
 
 class _Threads:
-    """Unlike an executor's, they still take work while Python exits, which is when an engine may write its last."""
+    """A thread pool that, unlike an executor, still takes work while Python exits.
+
+    That is when an engine may write its last pages.
+    """
 
     def __init__(self, count: int) -> None:
         self.queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
@@ -34,8 +38,8 @@ class _Threads:
         for thread in self.threads:
             thread.start()
 
-    def submit(self, work: Callable[[], Done]) -> Future[Done]:
-        future: Future[Done] = Future()
+    def submit(self, work: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
         self.queue.put((work, future))
         return future
 
@@ -50,74 +54,95 @@ class _Threads:
 
 
 class Store:
+    """Looks up, reads, writes and deletes pages in a `Storage`, on background threads."""
+
     def __init__(self, storage: Storage, namespace: bytes) -> None:
-        self.storage, self.namespace = storage, namespace
-        self.finders, self.readers, self.writer = _Threads(_FINDERS), _Threads(_READERS), _Threads(1)
-        self.counts, self.lock = Counter[str](), threading.Lock()
-        self.has_warned, self.rests_until = False, 0.0
+        self.storage = storage
+        self.namespace = namespace
+        self.finders = _Threads(_NUM_FINDERS)
+        self.readers = _Threads(_NUM_READERS)
+        self.writer = _Threads(1)
+        self.counts = Counter[str]()
+        self.lock = threading.Lock()
+        self.has_warned = False
+        self.rests_until = 0.0
 
     @property
     def is_resting(self) -> bool:
+        """Whether storage is being left alone, because it timed out a moment ago."""
         return time.monotonic() < self.rests_until
 
     def find(self, pairs: Sequence[tuple[int, bytes]]) -> Future[Pairs]:
+        """Start to look up (group, key) pairs. The future gives those that are stored."""
         return self.finders.submit(partial(self._find, pairs))
 
     def read(self, pages: Sequence[Page]) -> list[tuple[Sequence[Page], Future[Pairs]]]:
-        """Batches of the pages, each with those that it filled. One that has not begun can be cancelled."""
+        """Start to read pages in batches, and return each batch with its future. A waiting batch can be cancelled."""
         return [(batch, self.read_batch(batch)) for batch in self._batches(pages)]
 
     def read_batch(self, pages: Sequence[Page]) -> Future[Pairs]:
+        """Start to fill pages from storage. The future gives the (group, key) of those that were filled."""
         return self.readers.submit(partial(self._read, pages))
 
     def write(self, pages: Sequence[Page]) -> Future[None]:
-        """Those that storage lacks. Writes end in order."""
+        """Start to write those of the pages that storage lacks. Writes end in order."""
         return self.writer.submit(partial(self._write, pages))
 
     def delete(self, pairs: Sequence[tuple[int, bytes]]) -> Future[None]:
+        """Start to delete pages, after the writes that are under way."""
         return self.writer.submit(partial(self._delete, pairs))
 
     def fail(self, error: Exception) -> None:
-        """It is logged once, and again only after a write has worked."""
+        """Count an error. It is logged once, and again only after a write has succeeded."""
         with self.lock:
             self.counts["errors"] += 1
-            has_warned, self.has_warned = self.has_warned, True
+            has_warned = self.has_warned
+            self.has_warned = True
         if isinstance(error, TimeoutError):
             self.rest()
         if not has_warned:
             _log.warning("KV storage failed, so what it lacks is computed: %s", error)
 
     def rest(self) -> None:
+        """Leave storage alone for a few seconds."""
         self.rests_until = time.monotonic() + _REST_SECONDS
 
     def finish(self, write: Future[None]) -> None:
-        """Wait for it as long as writing gets on."""
-        before = None
-        while not write.done() and before != (before := (self.counts["bytes_written"], self.writer.queue.qsize())):
+        """Wait for a write, as long as writing makes progress."""
+        last_progress = None
+        while not write.done():
+            progress = self.counts["bytes_written"], self.writer.queue.qsize()
+            if progress == last_progress:
+                break
+            last_progress = progress
             wait([write], _PATIENCE_SECONDS)
         if not write.done():
             self.rests_until = float("inf")
             _log.warning("KV storage wrote nothing for %g seconds, so the last pages are not stored", _PATIENCE_SECONDS)
 
     def close(self) -> None:
+        """Stop the threads once they have done their queued work."""
         for threads in self.finders, self.readers, self.writer:
             threads.stop()
 
     def _find(self, pairs: Sequence[tuple[int, bytes]]) -> Pairs:
-        with self._trying():
-            found = self.storage.exists(self._names(pairs), time.time_ns() // 1000)
-            return {pair for pair, exists in zip(pairs, found, strict=True) if exists}
+        with self._catching_errors():
+            is_stored = self.storage.exists(self._names(pairs), time.time_ns() // 1000)
+            return {pair for pair, exists in zip(pairs, is_stored, strict=True) if exists}
         return set()
 
     def _read(self, pages: Sequence[Page]) -> Pairs:
+        """Fill pages from storage, delete those that are damaged, and return the pairs that were filled."""
         filled: Pairs = set()
-        with self._trying():
+        with self._catching_errors():
             damaged = []
             for page, stored in zip(pages, self.storage.get(self._names(pages)), strict=True):
-                if stored is not None and decode_page(self.namespace, page, stored):
-                    filled.add(page[:2])
+                if stored is None:
+                    continue
+                if decode_page(self.namespace, page, stored):
+                    filled.add((page.group, page.key))
                     self._count("bytes_read", len(stored))
-                elif stored is not None:
+                else:
                     damaged += self._names([page])
                     self.fail(ValueError(f"page {damaged[-1]} is damaged"))
             if damaged:
@@ -125,33 +150,38 @@ class Store:
         return filled
 
     def _write(self, pages: Sequence[Page]) -> None:
+        """Write the pages that storage lacks, and mark the others as used."""
         if self.is_resting:
             return self.fail(OSError("it does not answer"))
-        with self._trying():
-            found = self.storage.exists(self._names(pages), used := time.time_ns() // 1000)
-            used -= sum(found)
-            for batch in self._batches([page for page, exists in zip(pages, found, strict=True) if not exists]):
+        with self._catching_errors():
+            used_at = time.time_ns() // 1000
+            is_stored = self.storage.exists(self._names(pages), used_at)
+            used_at -= sum(is_stored)  # later pages of a prefix count as older
+            missing = [page for page, exists in zip(pages, is_stored, strict=True) if not exists]
+            for batch in self._batches(missing):
                 encoded = [encode_page(self.namespace, page) for page in batch]
-                self.storage.set(self._names(batch), encoded, used)
+                self.storage.set(self._names(batch), encoded, used_at)
                 self._count("bytes_written", sum(map(len, encoded)))
-                self.has_warned, used = False, used - len(batch)
+                self.has_warned = False
+                used_at -= len(batch)
 
     def _delete(self, pairs: Sequence[tuple[int, bytes]]) -> None:
-        with self._trying():
+        with self._catching_errors():
             self.storage.delete(self._names(pairs))
 
     def _batches(self, pages: Sequence[Page]) -> Iterator[Sequence[Page]]:
-        return batches(pages, max((len(page.memory) for page in pages), default=0))
+        max_page_bytes = max((len(page.memory) for page in pages), default=0)
+        return batches(pages, max_page_bytes)
 
-    def _names(self, pages: Sequence[Any]) -> list[str]:
-        return [page_name(self.namespace, *page[:2]) for page in pages]
+    def _names(self, pages: Sequence[Page | tuple[int, bytes]]) -> list[str]:
+        return [page_name(self.namespace, group, key) for group, key, *_ in pages]
 
     def _count(self, name: str, amount: int) -> None:
         with self.lock:
             self.counts[name] += amount
 
     @contextmanager
-    def _trying(self) -> Iterator[None]:
+    def _catching_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -159,5 +189,6 @@ class Store:
 
 
 def batches(pages: Sequence[Page], page_bytes: int) -> Iterator[Sequence[Page]]:
+    """Split pages into batches of about `_BATCH_BYTES`."""
     size = max(_BATCH_BYTES // max(page_bytes, 1), 1)
     return (pages[start : start + size] for start in range(0, len(pages), size))

@@ -61,7 +61,7 @@ class CacheTiers:
         self.groups: list[HostTier] = []  # one for each cache group
         for ledger, pool in zip(scheduler.growing, self.transfers.pools, strict=True):
             tier = HostTier(ledger, pool.view(torch.uint8).numpy(), write_policy)
-            ledger.below = tier
+            ledger.lower_tier = tier
             self.groups.append(tier)
         self.hierarchy = Hierarchy(self.groups)
         scheduler.restore = self._restore
@@ -103,8 +103,8 @@ class CacheTiers:
                 tier.landed(moves)
                 for keys in moves.backups:
                     self._write_to_storage(group, keys)
-                if self.store and moves.spoilt:
-                    deletion = self.store.delete([(group, key) for key in moves.spoilt])
+                if self.store and moves.discarded:
+                    deletion = self.store.delete([(group, key) for key in moves.discarded])
                     self.writes.append(_StorageWrite(deletion, None))
         while self.writes and self.writes[0].future.done():
             write = self.writes.popleft()

@@ -49,7 +49,7 @@ class Router:
         replica = self.replicas[index]
         promised_pages = self.promised_pages[index]
         ledger = max(replica.scheduler.growing, key=lambda ledger: ledger.reach)  # the group that keeps the most
-        host_tier = ledger.below if isinstance(ledger.below, HostTier) else None
+        host_tier = ledger.lower_tier if isinstance(ledger.lower_tier, HostTier) else None
         for num_hit, key in enumerate(keys):
             is_cached = host_tier.has(key) if host_tier else key in ledger.tree.pages
             if not is_cached and promised_pages.get(key) not in replica.jobs:
