@@ -1,4 +1,8 @@
-"""RMSNorm and LayerNorm, with the residual add in the same pass."""
+"""RMSNorm and LayerNorm, with the residual add in the same pass.
+
+total = x + residual
+normed = total * (total.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,43 +18,53 @@ from tritium.kernels.runtime.target import Target
 
 
 def normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Scale the last axis to unit root mean square in float32. As in transformers, it is then rounded to the weight's
-    dtype: Llama's is the model's, and Gemma's is float32."""
-    wide = x.float()
-    unit = wide * (wide * wide).mean(-1, keepdim=True).add_(eps).rsqrt_()
-    return unit.mul_(weight) if x is wide else (unit.to(weight.dtype) * weight).to(x.dtype)
+    """Return the RMSNorm of x along its last axis, computed in float32.
+
+    As in transformers, the values are rounded to the weight's dtype before they are multiplied by it. That is the
+    model's dtype for Llama, and float32 for Gemma.
+    """
+    x_float = x.float()
+    unit = x_float * (x_float * x_float).mean(-1, keepdim=True).add_(eps).rsqrt_()
+    if x is x_float:
+        return unit.mul_(weight)
+    return (unit.to(weight.dtype) * weight).to(x.dtype)
 
 
-def _declare(matrices: int, vectors: int) -> Callable[[Callable[..., Any]], Op]:
+def _norm_op(num_inputs: int, num_parameters: int) -> Callable[[Callable[..., Any]], Op]:
+    """Return the `@op` for a norm that takes this many [tokens, hidden] inputs, then [hidden] parameters, then eps."""
+
     def samples(make: Inputs) -> Iterator[Sample]:
-        for tokens, hidden in [(1, 4096), (2048, 1024), (64, 5120)] if make.full_size else [(1, 64), (7, 72)]:
-            dtype = torch.float32 if vectors == 1 and tokens in (7, 64) else make.dtype
-            rows = (make.normal(tokens, hidden) + 0.5 for _ in range(matrices))
-            yield Sample(
-                f"{tokens}x{hidden}", (*rows, *(make.normal(hidden, dtype=dtype) for _ in range(vectors)), 1e-5)
-            )
+        """Yield a few shapes, one of which gives an RMSNorm a float32 weight."""
+        shapes = [(1, 4096), (2048, 1024), (64, 5120)] if make.full_size else [(1, 64), (7, 72)]
+        for tokens, hidden in shapes:
+            dtype = torch.float32 if num_parameters == 1 and tokens in (7, 64) else make.dtype
+            inputs = [make.normal(tokens, hidden) + 0.5 for _ in range(num_inputs)]
+            parameters = [make.normal(hidden, dtype=dtype) for _ in range(num_parameters)]
+            yield Sample(f"{tokens}x{hidden}", (*inputs, *parameters, 1e-5))
 
     return op(
-        samples=samples, cost=lambda x, *_: Cost(2 * matrices * x.nbytes, 5 * x.numel()), key=lambda x, *_: shape_key(x)
+        samples=samples,
+        cost=lambda x, *_: Cost(2 * num_inputs * x.nbytes, 5 * x.numel()),
+        key=lambda x, *_: shape_key(x),
     )
 
 
-@_declare(matrices=1, vectors=1)
+@_norm_op(num_inputs=1, num_parameters=1)
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Each row of x [tokens, hidden] at unit root mean square, times weight [hidden], which may be float32."""
+    """Return the RMSNorm of each row of x [tokens, hidden]. weight [hidden] may be float32."""
     return normalised(x, weight, eps)
 
 
-@_declare(matrices=2, vectors=1)
+@_norm_op(num_inputs=2, num_parameters=1)
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Add x to residual, both [tokens, hidden]. Return the sum normalised and scaled by weight, and the sum."""
+    """Add x to residual, both [tokens, hidden]. Return the RMSNorm of the sum, and the sum."""
     total = x + residual
     return normalised(total, weight, eps), total
 
 
-@_declare(matrices=2, vectors=2)
+@_norm_op(num_inputs=2, num_parameters=2)
 def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """`add_rms_norm` with the mean taken out first, and a bias."""
+    """Add x to residual, both [tokens, hidden]. Return the LayerNorm of the sum, and the sum."""
     total = x + residual
     return F.layer_norm(total, total.shape[1:], weight, bias, eps), total
 
@@ -61,6 +75,7 @@ def _norm(
     num_tokens: tl.tensor, eps: tl.tensor,
     HIDDEN: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One program normalises BLOCK_T whole rows: by LayerNorm if there is a bias, and otherwise by RMSNorm."""
     tokens = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     columns = tl.arange(0, BLOCK_H)[None, :]
     mask = (tokens < num_tokens) & (columns < HIDDEN)
@@ -70,10 +85,13 @@ def _norm(
     if residual is not None:
         summed += tl.load(residual + offsets, mask=mask, other=0.0)
         tl.store(total + offsets, summed, mask=mask)
-    wide = summed.to(tl.float32)
+
+    values = summed.to(tl.float32)
     if bias is not None:
-        wide = tl.where(mask, wide - tl.sum(wide, 1)[:, None] / HIDDEN, 0.0)
-    unit = wide * tl.rsqrt(tl.sum(wide * wide, 1) / HIDDEN + eps)[:, None]
+        mean = tl.sum(values, 1)[:, None] / HIDDEN
+        values = tl.where(mask, values - mean, 0.0)
+    mean_square = tl.sum(values * values, 1) / HIDDEN
+    unit = values * tl.rsqrt(mean_square + eps)[:, None]
     if bias is not None:
         scaled = unit * scale + tl.load(bias + columns, mask=columns < HIDDEN)
     else:
@@ -91,9 +109,13 @@ _SPACE = Space(BLOCK_T=(1, 2, 4), num_warps=(2, 4, 8, 16))
 
 @add_layer_norm.implementation("triton", space=_SPACE, default=_default)
 def _launch(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, config: Config) -> Any:
-    (tokens, hidden), normed, total = x.shape, torch.empty_like(x), None if residual is None else torch.empty_like(x)
+    """Launch any of the three norms. Return the normalised rows and the sum, which is None without a residual."""
+    tokens, hidden = x.shape
+    normed = torch.empty_like(x)
+    total = None if residual is None else torch.empty_like(x)
+    grid = (cdiv(tokens, config["BLOCK_T"]),)
     launch(
-        _norm, (cdiv(tokens, config["BLOCK_T"]),), x, residual, weight, bias, normed, total, tokens, eps,
+        _norm, grid, x, residual, weight, bias, normed, total, tokens, eps,
         HIDDEN=hidden, BLOCK_H=next_power_of_2(hidden), **config,
     )  # fmt: skip
     return normed, total
@@ -106,4 +128,5 @@ def _launch_add_rms(x: Tensor, residual: Tensor, weight: Tensor, eps: float, con
 
 @rms_norm.implementation("triton", space=_SPACE, default=_default)
 def _launch_rms(x: Tensor, weight: Tensor, eps: float, config: Config) -> Tensor:
-    return _launch(x, None, weight, None, eps, config)[0]
+    normed, _ = _launch(x, None, weight, None, eps, config)
+    return normed

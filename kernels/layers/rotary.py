@@ -1,4 +1,12 @@
-"""Everything between the QKV product and attention: QK-norm, rotary embedding and the cache write."""
+"""Everything between the QKV product and attention, as one op: QK-norm, rotary embedding and the KV cache write.
+
+    q, k, v = split_heads(qkv)
+    q = rotate(rms_norm(q, q_norm), cos_sin)
+    k_cache[slots] = rotate(rms_norm(k, k_norm), cos_sin)
+    v_cache[slots] = v
+
+`rotate` turns each pair of dimensions (x, y) into (x * cos - y * sin, y * cos + x * sin).
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,54 +22,100 @@ from tritium.kernels.runtime.registry import Config, Cost, Inputs, Key, Sample, 
 from tritium.kernels.runtime.target import Target
 
 
+def _family(
+    qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
+    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
+) -> str:  # fmt: skip
+    """Return a call's key family without its dtype, such as "32/8x128 normed"."""
+    heads, kv_heads, dim, rotary_dim = _sizes(qkv, cos_sin, k_cache)
+    family = f"{heads}/{kv_heads}x{dim}"
+    if rotary_dim != dim:
+        family += f" turned={rotary_dim}"
+    if q_norm is not None:
+        family += " normed"
+    if interleaved:
+        family += " interleaved"
+    if fp8:
+        family += " fp8"
+    return family
+
+
+def _sizes(qkv: Tensor, cos_sin: Tensor | None, k_cache: Tensor) -> tuple[int, int, int, int]:
+    """Return the number of query heads and of KV heads, a head's size, and how many of its dimensions rotate."""
+    kv_heads, dim = k_cache.shape[2:]
+    heads = qkv.shape[1] // dim - 2 * kv_heads
+    rotary_dim = 0 if cos_sin is None else cos_sin.shape[1]
+    return heads, kv_heads, dim, rotary_dim
+
+
 def _sample(
-    make: Inputs, tokens: int, heads: int, kv_heads: int, dim: int, turned: int, norm: torch.dtype | None = None,
-    interleaved: bool = False, fp8: bool = False,
+    make: Inputs, tokens: int, heads: int, kv_heads: int, dim: int, rotary_dim: int,
+    norm_dtype: torch.dtype | None = None, interleaved: bool = False, fp8: bool = False,
 ) -> Sample:  # fmt: skip
-    pages = cdiv(tokens, 4) + 2
-    qkv, angles = make.normal(tokens, (heads + 2 * kv_heads) * dim), make.normal(tokens, turned // 2).float()
-    slots, caches = make.shuffled(4 * pages - 4)[:tokens], [make.normal(pages, 4, kv_heads, dim) for _ in "kv"]
-    # Padding may or may not reach the spare slot: zeros on both sides make that no difference.
-    slots[3::16], qkv[3::16], caches[0][-1], caches[1][-1] = -1, 0, 0, 0
-    norms = [make.normal(dim, dtype=norm) if norm else None for _ in "qk"]
-    cos_sin = torch.cat([angles.cos(), angles.sin()], -1) if turned else None
-    optional = (interleaved, True) if fp8 else (True,) * interleaved
-    args = qkv, cos_sin, slots, *(map(to_fp8, caches) if fp8 else caches), *norms, 1e-6, *optional
+    """Return a call with pages of 4, in which every 16th token is padding. With a `norm_dtype` it has QK-norm."""
+    num_pages = cdiv(tokens, 4) + 2
+    qkv = make.normal(tokens, (heads + 2 * kv_heads) * dim)
+    angles = make.normal(tokens, rotary_dim // 2).float()
+    cos_sin = torch.cat([angles.cos(), angles.sin()], -1) if rotary_dim else None
+    slots = make.shuffled(4 * num_pages - 4)[:tokens]
+    k_cache = make.normal(num_pages, 4, kv_heads, dim)
+    v_cache = make.normal(num_pages, 4, kv_heads, dim)
+    q_norm = make.normal(dim, dtype=norm_dtype) if norm_dtype else None
+    k_norm = make.normal(dim, dtype=norm_dtype) if norm_dtype else None
+
+    # An implementation may or may not write padding to the spare page. With zeros in both, the result is the same.
+    slots[3::16] = -1
+    qkv[3::16] = 0
+    k_cache[-1] = 0
+    v_cache[-1] = 0
+
+    optional = [True] if interleaved else []
+    if fp8:
+        k_cache = to_fp8(k_cache)
+        v_cache = to_fp8(v_cache)
+        optional = [interleaved, True]
+    args: tuple[Any, ...] = (qkv, cos_sin, slots, k_cache, v_cache, q_norm, k_norm, 1e-6, *optional)
     return Sample(f"{tokens}x{_family(*args)}", args)
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
-    full: list[Any] = [(1, 32, 8, 128, 128), (512, 16, 8, 128, 128, make.dtype), (64, 9, 3, 64, 64)]
-    full += [
-        (64, 24, 8, 128, 96),
-        (64, 12, 12, 64, 0),
-        (64, 32, 2, 128, 64, torch.float32, True),
-        (64, 32, 8, 128, 128, None, False, True),
-    ]
-    small: list[Any] = [(1, 4, 2, 16, 16), (7, 9, 3, 24, 24, make.dtype), (5, 2, 2, 16, 0), (5, 2, 1, 24, 8)]
-    small += [(5, 2, 1, 16, 12, torch.float32, True), (7, 4, 2, 24, 16, make.dtype, False, True)]
-    for sizes in full if make.full_size else small:
-        yield _sample(make, *sizes)
+    """Yield calls with whole, partial and no rotation, with and without QK-norm, interleaved, and with an FP8 cache."""
+    if make.full_size:
+        yield _sample(make, 1, 32, 8, 128, rotary_dim=128)
+        yield _sample(make, 512, 16, 8, 128, rotary_dim=128, norm_dtype=make.dtype)
+        yield _sample(make, 64, 9, 3, 64, rotary_dim=64)
+        yield _sample(make, 64, 24, 8, 128, rotary_dim=96)
+        yield _sample(make, 64, 12, 12, 64, rotary_dim=0)
+        yield _sample(make, 64, 32, 2, 128, rotary_dim=64, norm_dtype=torch.float32, interleaved=True)
+        yield _sample(make, 64, 32, 8, 128, rotary_dim=128, fp8=True)
+    else:
+        yield _sample(make, 1, 4, 2, 16, rotary_dim=16)
+        yield _sample(make, 7, 9, 3, 24, rotary_dim=24, norm_dtype=make.dtype)
+        yield _sample(make, 5, 2, 2, 16, rotary_dim=0)
+        yield _sample(make, 5, 2, 1, 24, rotary_dim=8)
+        yield _sample(make, 5, 2, 1, 16, rotary_dim=12, norm_dtype=torch.float32, interleaved=True)
+        yield _sample(make, 7, 4, 2, 24, rotary_dim=16, norm_dtype=make.dtype, fp8=True)
 
 
-def _sizes(qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, *args: Any) -> tuple[Any, ...]:
-    (kv_heads, dim), norm = k_cache.shape[2:], None if args[1] is None else args[1].dtype
-    turned = 0 if cos_sin is None else cos_sin.shape[1]
-    return len(qkv), qkv.shape[1] // dim - 2 * kv_heads, kv_heads, dim, turned, norm, any(args[4:5]), any(args[5:])
+def _realize(
+    make: Inputs, qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
+    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
+) -> Sample:  # fmt: skip
+    norm_dtype = None if q_norm is None else q_norm.dtype
+    return _sample(make, len(qkv), *_sizes(qkv, cos_sin, k_cache), norm_dtype, interleaved, fp8)
 
 
-def _family(*args: Any) -> str:
-    _, heads, kv_heads, dim, turned, norm, interleaved, fp8 = _sizes(*args)
-    traits = f" turned={turned}" * (turned != dim) + " normed" * bool(norm) + " interleaved" * interleaved
-    return f"{heads}/{kv_heads}x{dim}{traits}" + " fp8" * fp8
+def _cost(qkv: Tensor, cos_sin: Tensor | None, *_: Any) -> Cost:
+    angle_bytes = 0 if cos_sin is None else cos_sin.nbytes
+    return Cost(2 * qkv.nbytes + angle_bytes, 3 * qkv.numel())
 
 
 @op(
     samples=_samples,
-    cost=lambda qkv, cos_sin, *_: Cost(2 * qkv.nbytes + (0 if cos_sin is None else cos_sin.nbytes), 3 * qkv.numel()),
+    cost=_cost,
     mutates=("k_cache", "v_cache"),
     key=lambda qkv, *args: Key.of(f"{dtype_name(qkv.dtype)} {_family(qkv, *args)}", len(qkv)),
-    realize=lambda make, *args: _sample(make, *_sizes(*args)),
+    realize=_realize,
     optional=("interleaved", "fp8"),
 )
 def rotary_cache(
@@ -70,27 +124,40 @@ def rotary_cache(
 ) -> Tensor:  # fmt: skip
     """Rotate the queries and keys, store keys and values at `slots`, and return the queries [tokens, heads, dim].
 
-    qkv [tokens, (heads + 2 * kv_heads) * dim]; cos_sin [tokens, turned] in float32, cosines first; slots [tokens];
-    the caches [pages, page_size, kv_heads, dim]; q_norm and k_norm [dim], RMSNorm weights applied before rotating.
-    Padding has slot -1. The last page is spare, so an implementation may write padding there or nowhere.
-
-    Only a head's first `turned` dimensions rotate. They pair up half with half, or `interleaved`, each with the next.
-    `fp8` says that the caches are float8_e4m3fn.
+    qkv: [tokens, (heads + 2 * kv_heads) * dim]
+    cos_sin: [tokens, rotary_dim] in float32, cosines first. Only a head's first `rotary_dim` dimensions rotate.
+    slots: [tokens]; -1 for padding. The last page is spare, so an implementation may write padding there or nowhere.
+    k_cache, v_cache: [pages, page_size, kv_heads, dim]
+    q_norm, k_norm: [dim]; the weights of an RMSNorm that comes before the rotation
+    interleaved: a dimension pairs with its neighbour, and not with the one `rotary_dim / 2` further on
+    fp8: the caches are float8_e4m3fn
     """
     kv_heads, dim = k_cache.shape[2:]
-    heads = qkv.unflatten(1, (-1, dim))
-    qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]
+    all_heads = qkv.unflatten(1, (-1, dim))
+    qk = all_heads[:, :-kv_heads]
+    v = all_heads[:, -kv_heads:]
     if q_norm is not None and k_norm is not None:
-        qk = torch.cat([normalised(qk[:, :-kv_heads], q_norm, eps), normalised(qk[:, -kv_heads:], k_norm, eps)], 1)
+        q = normalised(qk[:, :-kv_heads], q_norm, eps)
+        k = normalised(qk[:, -kv_heads:], k_norm, eps)
+        qk = torch.cat([q, k], 1)
+
     if cos_sin is not None:
-        turned, (cos, sin) = cos_sin.shape[1], cos_sin[:, None].chunk(2, -1)
-        wide = (qk if turned == dim else qk[..., :turned]).float()
-        low, high = (wide[..., ::2], wide[..., 1::2]) if interleaved else wide.chunk(2, -1)
-        halves = [(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)]
-        wide = (torch.stack(halves, -1).flatten(-2) if interleaved else torch.cat(halves, -1)).to(qkv.dtype)
-        qk = wide if turned == dim else torch.cat([wide, qk[..., turned:]], -1)
-    for cache, rows in (k_cache, qk[:, -kv_heads:]), (v_cache, v):
-        cache.view(-1, kv_heads, dim).index_put_((slots,), to_fp8(rows) if fp8 else rows)
+        rotary_dim = cos_sin.shape[1]
+        cos, sin = cos_sin[:, None].chunk(2, -1)
+        rotating = (qk if rotary_dim == dim else qk[..., :rotary_dim]).float()
+        if interleaved:
+            x = rotating[..., ::2]
+            y = rotating[..., 1::2]
+        else:
+            x, y = rotating.chunk(2, -1)
+        pair = [(x * cos).addcmul_(y, sin, value=-1), (y * cos).addcmul_(x, sin)]
+        rotated = torch.stack(pair, -1).flatten(-2) if interleaved else torch.cat(pair, -1)
+        rotated = rotated.to(qkv.dtype)
+        qk = rotated if rotary_dim == dim else torch.cat([rotated, qk[..., rotary_dim:]], -1)
+
+    k = qk[:, -kv_heads:]
+    k_cache.view(-1, kv_heads, dim).index_put_((slots,), to_fp8(k) if fp8 else k)
+    v_cache.view(-1, kv_heads, dim).index_put_((slots,), to_fp8(v) if fp8 else v)
     return qk[:, :-kv_heads].clone(memory_format=torch.contiguous_format)
 
 
@@ -98,56 +165,76 @@ def rotary_cache(
 def _rotary_cache(
     qkv: tl.tensor, cos_sin: tl.tensor, slots: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
     q_norm: tl.tensor, k_norm: tl.tensor, q_out: tl.tensor, num_tokens: tl.tensor, eps: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TURNED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    # A tile's rows are (token, head) pairs in memory order, over query, key and value heads alike.
-    pairs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    tokens, heads = pairs // (HEADS + 2 * KV_HEADS), pairs % (HEADS + 2 * KV_HEADS)
-    columns = tl.arange(0, BLOCK_D)[None, :]
-    mask = (tokens < num_tokens) & (columns < DIM // 2)
-    is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
+    """One program handles BLOCK consecutive heads of `qkv`, whichever tokens they belong to and whether q, k or v.
 
-    # Each column is two dimensions that rotate together. Those that stay pair up too, and turn by no angle.
+    A row of its tiles is one head of one token. A column is a pair of dimensions (x, y) that rotate together.
+    """
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    tokens = rows // (HEADS + 2 * KV_HEADS)
+    heads = rows % (HEADS + 2 * KV_HEADS)
+    pairs = tl.arange(0, BLOCK_D)[None, :]
+    is_token = tokens < num_tokens
+    is_pair = pairs < DIM // 2
+    mask = is_token & is_pair
+    is_query = heads < HEADS
+    is_value = heads >= HEADS + KV_HEADS
+
+    # The dimensions that do not rotate are paired too, and get an angle of zero.
     if INTERLEAVED:
-        lows, highs = 2 * columns, 2 * columns + 1
-    elif TURNED % DIM == 0:
-        lows, highs = columns, columns + DIM // 2
+        x_dims = 2 * pairs
+        y_dims = 2 * pairs + 1
+    elif ROTARY_DIM % DIM == 0:  # all of them rotate, or none
+        x_dims = pairs
+        y_dims = pairs + DIM // 2
     else:
-        lows = tl.where(columns < TURNED // 2, columns, columns + TURNED // 2)
-        highs = tl.where(columns < TURNED // 2, columns + TURNED // 2, columns + DIM // 2)
-    source = qkv + pairs.to(tl.int64) * DIM
-    low, high = tl.load(source + lows, mask=mask, other=0.0), tl.load(source + highs, mask=mask, other=0.0)
-    slot = tl.load(slots + tokens, mask=tokens < num_tokens, other=-1).to(tl.int64)
+        x_dims = tl.where(pairs < ROTARY_DIM // 2, pairs, pairs + ROTARY_DIM // 2)
+        y_dims = tl.where(pairs < ROTARY_DIM // 2, pairs + ROTARY_DIM // 2, pairs + DIM // 2)
+    source = qkv + rows.to(tl.int64) * DIM
+    x_in = tl.load(source + x_dims, mask=mask, other=0.0)
+    y_in = tl.load(source + y_dims, mask=mask, other=0.0)
+    slot = tl.load(slots + tokens, mask=is_token, other=-1).to(tl.int64)
 
-    x, y = low.to(tl.float32), high.to(tl.float32)
-    if q_norm is not None:
-        unit = tl.rsqrt(tl.sum(x * x + y * y, 1) / DIM + eps)[:, None]
-        x = _weigh(x * unit, q_norm, k_norm, is_query, lows, columns < DIM // 2).to(low.dtype).to(tl.float32)
-        y = _weigh(y * unit, q_norm, k_norm, is_query, highs, columns < DIM // 2).to(low.dtype).to(tl.float32)
+    x = x_in.to(tl.float32)
+    y = y_in.to(tl.float32)
+    if q_norm is not None:  # the result is rounded to the model's dtype, as in the reference
+        inverse_rms = tl.rsqrt(tl.sum(x * x + y * y, 1) / DIM + eps)[:, None]
+        x = _times_norm_weight(x * inverse_rms, q_norm, k_norm, is_query, x_dims, is_pair).to(x_in.dtype).to(tl.float32)
+        y = _times_norm_weight(y * inverse_rms, q_norm, k_norm, is_query, y_dims, is_pair).to(x_in.dtype).to(tl.float32)
     if cos_sin is not None:
-        turns = (tokens < num_tokens) & (columns < TURNED // 2) & ~is_value
-        cos = tl.load(cos_sin + tokens * TURNED + columns, mask=turns, other=1.0)
-        sin = tl.load(cos_sin + tokens * TURNED + TURNED // 2 + columns, mask=turns, other=0.0)
-        x, y = x * cos - y * sin, y * cos + x * sin
-    turned_low, turned_high = x.to(low.dtype), y.to(low.dtype)
+        rotates = is_token & (pairs < ROTARY_DIM // 2) & ~is_value
+        token_angles = cos_sin + tokens * ROTARY_DIM
+        cos = tl.load(token_angles + pairs, mask=rotates, other=1.0)
+        sin = tl.load(token_angles + ROTARY_DIM // 2 + pairs, mask=rotates, other=0.0)
+        rotated_x = x * cos - y * sin
+        y = y * cos + x * sin
+        x = rotated_x
+    x_out = x.to(x_in.dtype)
+    y_out = y.to(x_in.dtype)
 
-    target = q_out + (tokens.to(tl.int64) * HEADS + heads) * DIM
-    tl.store(target + lows, turned_low, mask=mask & is_query)
-    tl.store(target + highs, turned_high, mask=mask & is_query)
-    target = k_cache + (slot * KV_HEADS + heads - HEADS) * DIM
-    tl.store(target + lows, narrow(turned_low, k_cache), mask=mask & (slot >= 0) & ~is_query & ~is_value)
-    tl.store(target + highs, narrow(turned_high, k_cache), mask=mask & (slot >= 0) & ~is_query & ~is_value)
-    target = v_cache + (slot * KV_HEADS + heads - HEADS - KV_HEADS) * DIM
-    tl.store(target + lows, narrow(low, v_cache), mask=mask & (slot >= 0) & is_value)
-    tl.store(target + highs, narrow(high, v_cache), mask=mask & (slot >= 0) & is_value)
+    q_target = q_out + (tokens.to(tl.int64) * HEADS + heads) * DIM
+    tl.store(q_target + x_dims, x_out, mask=mask & is_query)
+    tl.store(q_target + y_dims, y_out, mask=mask & is_query)
+
+    is_cached = mask & (slot >= 0)
+    k_target = k_cache + (slot * KV_HEADS + heads - HEADS) * DIM
+    k_mask = is_cached & ~is_query & ~is_value
+    tl.store(k_target + x_dims, narrow(x_out, k_cache), mask=k_mask)
+    tl.store(k_target + y_dims, narrow(y_out, k_cache), mask=k_mask)
+
+    v_target = v_cache + (slot * KV_HEADS + heads - HEADS - KV_HEADS) * DIM
+    tl.store(v_target + x_dims, narrow(x_in, v_cache), mask=is_cached & is_value)
+    tl.store(v_target + y_dims, narrow(y_in, v_cache), mask=is_cached & is_value)
 
 
 @jit()
-def _weigh(
-    unit: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, is_query: tl.tensor, columns: tl.tensor, mask: tl.tensor
+def _times_norm_weight(
+    unit: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, is_query: tl.tensor, dims: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    weight = tl.where(is_query, tl.load(q_norm + columns, mask=mask), tl.load(k_norm + columns, mask=mask))
+    """Return normalised heads, rounded to the weight's dtype, times the queries' or the keys' RMSNorm weight."""
+    weight = tl.where(is_query, tl.load(q_norm + dims, mask=mask), tl.load(k_norm + dims, mask=mask))
     return unit.to(weight.dtype) * weight
 
 
@@ -161,13 +248,17 @@ def _launch(
     q_norm: Tensor | None, k_norm: Tensor | None, eps: float, config: Config,
     interleaved: bool = False, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
-    tokens, heads, kv_heads, dim, turned, *_ = _sizes(qkv, cos_sin, slots, k_cache, v_cache, q_norm)
+    """Launch a program for every BLOCK heads in `qkv`."""
+    tokens = len(qkv)
+    heads, kv_heads, dim, rotary_dim = _sizes(qkv, cos_sin, k_cache)
     q = qkv.new_empty(tokens, heads, dim)
     if fp8:
-        k_cache, v_cache = as_bytes(k_cache), as_bytes(v_cache)
+        k_cache = as_bytes(k_cache)
+        v_cache = as_bytes(v_cache)
+    grid = (cdiv(qkv.numel() // dim, config["BLOCK"]),)
     launch(
-        _rotary_cache, (cdiv(qkv.numel() // dim, config["BLOCK"]),),
-        qkv, cos_sin, slots, k_cache, v_cache, q_norm, k_norm, q, tokens, eps, HEADS=heads, KV_HEADS=kv_heads, DIM=dim,
-        TURNED=turned, INTERLEAVED=interleaved, BLOCK_D=next_power_of_2(dim // 2), **config,
+        _rotary_cache, grid, qkv, cos_sin, slots, k_cache, v_cache, q_norm, k_norm, q, tokens, eps,
+        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, ROTARY_DIM=rotary_dim, INTERLEAVED=interleaved,
+        BLOCK_D=next_power_of_2(dim // 2), **config,
     )  # fmt: skip
     return q
