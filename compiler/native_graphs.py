@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tritium.kernels.native.library import Recording, loaded, recording
-from tritium.kernels.native.memory import lend, new_buffer
+from tritium.kernels.native.memory import new_buffer, pooled_tensor
 from tritium.kernels.runtime.language import next_power_of_2
 from tritium.kernels.runtime.registry import bindings
 
@@ -103,7 +103,7 @@ class _Recorder(TorchDispatchMode):
                 self.free[length].append(self.pool[length][-1])
             buffer = self.free[length].pop()
             self.lent[buffer.ctypes.data] = buffer
-            return lend(buffer, shape, self.free[length])
+            return pooled_tensor(buffer, shape, self.free[length])
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -1,4 +1,7 @@
-"""The matrix product of a linear layer."""
+"""The matrix product of a linear layer, and its implementations in torch's CPU libraries.
+
+out = x @ weight.T + bias
+"""
 
 import platform
 from collections.abc import Callable, Iterator
@@ -12,26 +15,29 @@ from tritium.kernels.runtime.registry import Cost, Inputs, Key, Sample, dtype_na
 
 
 def linear_sample(make: Inputs, tokens: int, inputs: int, outputs: int, bias: bool) -> Sample:
+    """Return a call whose weight is rounded to the checkpoint's dtype, and scaled for outputs of about 1."""
     weight = make.normal(outputs, inputs)
     if not make.hollow:
         weight.copy_(weight.mul_(inputs**-0.5).to(make.stored_dtype))
-    return Sample(
-        f"{tokens}x{inputs}x{outputs}", (make.normal(tokens, inputs), weight, make.normal(outputs) if bias else None)
-    )
+    x = make.normal(tokens, inputs)
+    return Sample(f"{tokens}x{inputs}x{outputs}", (x, weight, make.normal(outputs) if bias else None))
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
-    full = [(1, 4096, 6144), (32, 1024, 4096), (256, 1024, 4096)]
-    for tokens, inputs, outputs in full if make.full_size else [(1, 32, 48), (5, 40, 24)]:
+    full_shapes = [(1, 4096, 6144), (32, 1024, 4096), (256, 1024, 4096)]
+    shapes = full_shapes if make.full_size else [(1, 32, 48), (5, 40, 24)]
+    for tokens, inputs, outputs in shapes:
         yield linear_sample(make, tokens, inputs, outputs, bias=tokens > 1)
 
 
 def linear_family(weight: Tensor, bias: Tensor | None) -> str:
-    return f"{dtype_name(weight.dtype)} {weight.shape[1]}->{len(weight)}{' bias' * (bias is not None)}"
+    """Return the key family of a layer, such as "bfloat16 4096->6144 bias"."""
+    return f"{dtype_name(weight.dtype)} {weight.shape[1]}->{len(weight)}{'' if bias is None else ' bias'}"
 
 
 def _cost(x: Tensor, weight: Tensor, bias: Tensor | None) -> Cost:
-    return Cost(x.nbytes + weight.nbytes + len(x) * len(weight) * x.element_size(), 2 * len(x) * weight.numel())
+    out_bytes = len(x) * len(weight) * x.element_size()
+    return Cost(x.nbytes + weight.nbytes + out_bytes, 2 * len(x) * weight.numel())
 
 
 @op(
@@ -41,11 +47,13 @@ def _cost(x: Tensor, weight: Tensor, bias: Tensor | None) -> Cost:
     realize=lambda make, x, weight, bias: linear_sample(make, len(x), x.shape[1], len(weight), bias is not None),
 )
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x [tokens, inputs] times the transpose of weight [outputs, inputs], plus bias [outputs]."""
+    """Return x [tokens, inputs] times the transpose of weight [outputs, inputs], plus bias [outputs]."""
     return F.linear(x, weight, bias)
 
 
 def _needs_cpu(library: str, present: Callable[[], bool]) -> Callable[[torch.device, torch.dtype], str | None]:
+    """Return the `unsupported` check for one of torch's CPU libraries, which `present` looks for."""
+
     def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cpu" or dtype != torch.float32:
             return f"{library} needs a CPU and float32"
@@ -55,9 +63,9 @@ def _needs_cpu(library: str, present: Callable[[], bool]) -> Callable[[torch.dev
 
 
 def _fits_float16(weight: Tensor) -> bool:
-    """Whether float16 loses less of the weight than float32's own rounding does, as for most 16-bit checkpoints."""
-    lost = torch.stack([part.half().float().sub_(part).norm() for part in weight.split(256)]).norm()
-    return bool(lost <= 2**-23 * weight.norm())
+    """Return whether float16 changes the weight less than float32's rounding does, as for most 16-bit checkpoints."""
+    errors = [rows.half().float().sub_(rows).norm() for rows in weight.split(256)]
+    return bool(torch.stack(errors).norm() <= 2**-23 * weight.norm())
 
 
 def _pack_float16(weight: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""A mixture of experts around its matrix products: group tokens by their experts, and sum what they give.
+"""The steps around the experts' matrix products: group the tokens by expert, and then sum each token's results.
 
 A *pair* is a token with one of its k choices, numbered token * k + choice. A padding token's pairs go to no expert.
 """

@@ -1,4 +1,4 @@
-"""A router's choice of experts for each token, by any family's rule, in one launch."""
+"""The router of a mixture of experts: chooses each token's experts and their weights, by any family's rule."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple

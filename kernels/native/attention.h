@@ -1,7 +1,7 @@
-// Attention that reads pages in place.
+// Paged attention that reads the KV cache in place.
 //
 // A row is a query head of one token. Rows that share a key head lie side by side in the lanes, whichever requests
-// they belong to: together they read the pages that their requests share, and then each request's read their own.
+// they belong to. Together they read the pages that their requests share; then each request's rows read its other pages.
 // Key blocks begin at fixed positions, so a row's result does not depend on the other rows.
 #pragma once
 #include "fp8.h"
@@ -22,7 +22,7 @@ struct Row {
     const float *q; float *out; const int32_t *pages;
     Int head, position, first_key, last_key;
     float peak, mass;
-    const int32_t *tree; Int root;  // its distances to the keys from `root` on
+    const int32_t *tree; Int root;  // in a draft tree, the row's distances to the keys from `root` on
 };
 
 // What one thread works on at a time: the same rows of some neighbouring key heads.
@@ -54,7 +54,7 @@ static void add_rows(Row *rows, const float *decay, const float *weights, Int st
         add_values<ROWS, 1>(rows, decay, weights, stride, values, offsets, keys, column, dim - column);
 }
 
-// Where keys `start` to `stop` lie in a cache, in bytes. The last one is repeated to fill the block.
+// Fills `offsets` with the byte offsets of keys `start` to `stop` in a cache. The last one is repeated to fill the block.
 static void locate(const Attention &a, const int32_t *pages, Int start, Int stop, Int *offsets) {
     Int page = start / a.page_size, place = start % a.page_size, slot_bytes = a.kv_heads * a.head_bytes();
     for (Int j = 0; j < KEY_BLOCK; j++) {
@@ -63,7 +63,7 @@ static void locate(const Attention &a, const int32_t *pages, Int start, Int stop
     }
 }
 
-// Fetches the next block's keys or values, in the order that they have in memory.
+// Prefetches the next block's keys or values, in the order that they have in memory.
 struct Ahead {
     const char *from; const Int *offsets; Int bytes, key = 0, column = 0;
 
@@ -75,7 +75,7 @@ struct Ahead {
     }
 };
 
-// One head's keys or values of a block, from an 8-bit cache into rows of `width` that stay in the first-level cache.
+// Converts one head's keys or values of a block from FP8 to float32 rows of `width`, which stay in the L1 cache.
 static const char *widen_block(const char *from, const Int *offsets, Int keys, Int dim, float *to, Int width) {
     for (Int j = 0; j < keys; j++) widen(from + offsets[j], to + j * width, dim);
     return (const char *)to;
@@ -169,12 +169,12 @@ static void attend(const Attention &a, const Item &item, Int first_row, Int coun
 static void attend(const Attention &a, const Item &item, Int first_row, Int count, Int start, Int stop) {
     if (start >= stop) return;
     if (count <= LANES) return attend<1>(a, item, first_row, count, start, stop);
-    // With this many rows arithmetic is the bound, and one head's queries fill the first-level cache.
+    // Take one head at a time: with this many rows arithmetic is the limit, and one head's queries fill the L1 cache.
     for (Int h = 0; h < item.heads; h++)
         (count <= 2 * LANES ? attend<2> : attend<3>)(a, {item.kv_head + h, 1, item.rows + h}, first_row, count, start, stop);
 }
 
-// The rows from the first on that share keys with it, and in `shared` how many keys, in whole blocks.
+// Returns how many rows, from the first on, share a prefix of keys. Sets `shared` to its length, in whole key blocks.
 static Int sharers(const Attention &a, const Row *rows, Int count, Int &shared) {
     Int taken = 1;
     for (shared = 0; taken < count; taken++) {
@@ -189,7 +189,8 @@ static Int sharers(const Attention &a, const Row *rows, Int count, Int &shared) 
     return taken;
 }
 
-// Rows `start` to `stop` of a key head, numbered by token and then by query head. Padding is left out.
+// Fills `rows` with the rows `start` to `stop` of a key head, numbered by token and then by query head, and returns how
+// many there are. Padding is left out.
 static Int list_rows(const Attention &a, Int kv_head, Int start, Int stop, Row *rows) {
     Int group = a.heads / a.kv_heads, count = 0, request = 0;
     for (Int i = start; i < stop; i++) {
@@ -232,7 +233,7 @@ static void attend_item(const Attention &a, Int kv_head, Int heads, Int start, I
 
 KERNEL(attention, Attention) {
     Int group = a.heads / a.kv_heads, total = a.tokens * group, wanted = 2 * omp_get_num_threads();
-    // Decoding is bound by memory, which is fastest in long runs: as many heads as leave every thread some work.
+    // Decode is limited by memory, which is fastest in long runs. So an item takes as many heads as leave every thread work.
     Int heads = min(min(max(RUN_BYTES / a.head_bytes(), 1), MOST_HEADS), min(a.kv_heads, cdiv(a.tokens * a.kv_heads, wanted)));
     if (a.tokens > 4 * a.requests) heads = 1;
     Int teams = cdiv(a.kv_heads, heads), tokens_each = min(MOST_ROWS / group, cdiv(a.tokens * teams, wanted));

@@ -1,4 +1,4 @@
-// A cache in 8 bits. kernels/attention/fp8_cache.py has the format, and says why these steps convert it.
+// Conversions for an FP8 KV cache. kernels/attention/fp8_cache.py has the format, and says why these steps convert it.
 #pragma once
 #include "vectors.h"
 
@@ -14,7 +14,7 @@ static void narrow(const float *from, uint8_t *to, Int count) {
     }
 }
 
-// `to` has room for whole runs.
+// The length of `to` must be rounded up to whole runs.
 INLINE void widen(const char *from, float *to, Int count) {
     typedef int16_t Shorts __attribute__((vector_size(2 * FP8_RUN)));
     for (Int i = 0; i < count; i += FP8_RUN) {

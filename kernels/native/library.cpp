@@ -1,4 +1,4 @@
-// The CPU's kernels, as one library with one way in.
+// The CPU's kernels, as one library with one entry point, `run`.
 #include "attention.h"
 #include "linear.h"
 #include "lora.h"
@@ -7,7 +7,7 @@
 
 extern "C" int panel_outputs() { return PANEL; }
 
-struct Launch { void (*kernel)(const void *); Int bytes; };  // its arguments follow
+struct Launch { void (*kernel)(const void *); Int bytes; };  // the kernel's arguments follow, in `bytes` bytes
 
 // Runs launches in order on one team of threads. Each kernel ends with a barrier.
 extern "C" void run(const char *launches, Int bytes, Int threads) {

@@ -1,7 +1,7 @@
-"""Builds the CPU's C++ kernels on first use, and starts them.
+"""Builds the CPU's C++ kernels on first use, loads them and calls them.
 
-They include no header of torch's, so a build takes seconds and serves every version of it. OpenMP's threads are the
-ones that torch already has.
+They include no header of torch's, so a build takes seconds and serves every version of torch. They run on the OpenMP
+threads that torch already has.
 """
 
 import ctypes
@@ -30,29 +30,36 @@ _FOLDER = Path(__file__).parent
 _FLAGS = (
     "-std=c++17 -O2 -mavx2 -mfma -mf16c -ffp-contract=off -fno-strict-aliasing -fno-math-errno -fopenmp -fPIC -shared"
 )
+# The compiler flags that set the vector width, by torch's name for the processor's instruction set.
 _WIDTHS = {"AVX2": "-DLANES=8", "AVX512": "-DLANES=16 -mavx512f"}
 _BUILD_SECONDS = 300
-# Operations below which a second thread costs more than it gains.
+_CHECKSUM_BYTES = 32
+# Below this many operations, a second thread costs more than it gains.
 _SMALL_WORK = 1 << 17
-# The largest decode step with a native graph. Longer steps hide their Python.
+# The tokens of the largest decode step that gets a native graph. In larger steps, the time in Python does not matter.
 GRAPH_TOKENS = 64
 
 
 class Library:
+    """The loaded shared library. `address(name)` returns the address of one of its kernels."""
+
     def __init__(self, path: Path) -> None:
         self.loaded = ctypes.CDLL(str(path))
-        self.loaded.run.argtypes, self.loaded.run.restype = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64), None
-        self.panel: int = self.loaded.panel_outputs()
+        self.loaded.run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+        self.loaded.run.restype = None
+        self.panel: int = self.loaded.panel_outputs()  # the outputs in one panel of a packed weight
         self.address = cache(lambda kernel: ctypes.cast(self.loaded[kernel], ctypes.c_void_p).value)
 
     def run(self, words: bytes, is_small: bool, name: str = "graph") -> None:
-        # `record_function` is an op, which a graph would record.
+        """Run the launches that are encoded in `words`: on one thread if `is_small`, and otherwise on all."""
+        # Not `record_function`: that is an op, which a native graph would record.
         with torch._C._profiler._RecordFunctionFast(f"native::{name}"):
             self.loaded.run(words, len(words), 1 if is_small else torch.get_num_threads())
 
 
 @cache
 def digest() -> str:
+    """Return a hash of the C++ sources and the compiler flags."""
     sources = sorted(path for pattern in ("*.h", "*.cpp") for path in _FOLDER.glob(pattern))
     return sha256(_FLAGS.encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
@@ -76,79 +83,100 @@ def _load(path: Path) -> Library:
 
 
 def build(flags: str) -> Library:
-    """From the user's cache if it is there. Where that cannot be written, each process builds its own."""
+    """Return the library from the user's cache, or compile it. If the cache is not writable, each process compiles."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tritium")
-    kept = folder / f"kernels-{digest()}-{sha256(flags.encode()).hexdigest()[:8]}.so"
+    cached_path = folder / f"kernels-{digest()}-{sha256(flags.encode()).hexdigest()[:8]}.so"
     with suppress(OSError):
-        # A cut library would kill the process that loads it, so each ends with its checksum.
-        if (stored := kept.read_bytes())[-32:] == sha256(stored[:-32]).digest():
-            return _load(kept)
+        # A truncated library would kill the process that loads it, so each ends with its checksum.
+        stored = cached_path.read_bytes()
+        if stored[-_CHECKSUM_BYTES:] == sha256(stored[:-_CHECKSUM_BYTES]).digest():
+            return _load(cached_path)
+
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder if os.access(f"{folder}/", os.W_OK) else None) as workshop:
-        made = Path(workshop, kept.name)
-        command = ["c++", *_FLAGS.split(), *flags.split(), str(_FOLDER / "library.cpp"), "-o", str(made)]
+    can_cache = os.access(f"{folder}/", os.W_OK)
+    with tempfile.TemporaryDirectory(dir=folder if can_cache else None) as build_folder:
+        built_path = Path(build_folder, cached_path.name)
+        command = ["c++", *_FLAGS.split(), *flags.split(), str(_FOLDER / "library.cpp"), "-o", str(built_path)]
         subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
-        made.write_bytes((code := made.read_bytes()) + sha256(code).digest())
-        built = _load(made)
+        code = built_path.read_bytes()
+        built_path.write_bytes(code + sha256(code).digest())
+        built = _load(built_path)
         with suppress(OSError):
-            made.replace(kept)
+            built_path.replace(cached_path)
     return built
 
 
 @cache
 def library() -> Library | str:
-    """Or why there is none."""
-    if sys.platform != "linux" or (flags := _WIDTHS.get(torch.backends.cpu.get_cpu_capability())) is None:
+    """Return the library for this processor, or the reason that there is none."""
+    flags = _WIDTHS.get(torch.backends.cpu.get_cpu_capability())
+    if sys.platform != "linux" or flags is None:
         return "the native kernels need Linux and a processor with AVX2"
     try:
         return build(flags)
     except LoadError as error:
         reason = str(error)
     except (OSError, subprocess.SubprocessError) as error:
-        said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()[-300:] or error
-        reason = f"the native kernels need a C++ compiler with OpenMP, such as g++ ({said})"
+        stderr = getattr(error, "stderr", None) or b""
+        detail = stderr.decode(errors="replace").strip()[-300:] or error
+        reason = f"the native kernels need a C++ compiler with OpenMP, such as g++ ({detail})"
     _log.warning("torch's slower kernels will run: %s", reason)
     return reason
 
 
 def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return the reason that the C++ kernels cannot run with this device and dtype, or None if they can."""
     if device.type != "cpu" or dtype != torch.float32:
         return "the native kernels need a CPU and float32"
-    return found if isinstance(found := library(), str) else None
+    library_or_reason = library()
+    return library_or_reason if isinstance(library_or_reason, str) else None
 
 
 def loaded() -> Library:
-    if isinstance(found := library(), str):
-        raise RuntimeError(found)
-    return found
+    """Return the library, or raise if there is none."""
+    library_or_reason = library()
+    if isinstance(library_or_reason, str):
+        raise RuntimeError(library_or_reason)
+    return library_or_reason
 
 
 class Recording(Protocol):
+    """A native graph that is being recorded: a list of kernel calls that can be replayed without Python."""
+
     def empty(self, shape: Sequence[int]) -> Tensor:
-        """Float32 memory that stays allocated for as long as the recording lives."""
+        """Return a float32 tensor whose memory stays allocated for as long as the recording lives."""
 
     def add(self, words: bytes, is_small: bool) -> None:
-        """`words` are a kernel's address and its arguments. Those of several calls may be joined."""
+        """Record a call. `words` are a kernel's address and its arguments; those of several calls may be joined."""
 
 
+# The native graph that this thread is recording, if any.
 recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 def empty(*shape: int) -> Tensor:
-    """For a kernel's output."""
-    return own.empty(shape) if (own := recording.get()) else scratch(shape)
+    """Return an uninitialised float32 tensor for a kernel's output, which a recording keeps alive if there is one."""
+    recorder = recording.get()
+    return recorder.empty(shape) if recorder else scratch(shape)
 
 
 def call(
     kernel: str, work: int, tensors: Sequence[Tensor | None], integers: Sequence[int], floats: Sequence[float] = ()
 ) -> None:
-    """Run a kernel, whose arguments are these, in this order. `work` is about how many operations that takes."""
-    own, pointers = loaded(), [0 if each is None else each.data_ptr() for each in tensors]
-    count = len(pointers) + len(integers)
-    words = struct.pack(
-        f"{count + 2}q{len(floats)}d", own.address(kernel), 8 * (count + len(floats)), *pointers, *integers, *floats
-    )
-    own.run(words, work < _SMALL_WORK, kernel)
+    """Run a kernel, and record the call if a native graph is being recorded.
+
+    The tensors, integers and floats are the fields of the kernel's C++ argument struct, in that order. `work` is about
+    how many operations the call takes.
+    """
+    native = loaded()
+    pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    # library.cpp's `Launch`, and then the kernel's arguments. Every field takes 8 bytes.
+    num_integers = len(pointers) + len(integers)
+    argument_bytes = 8 * (num_integers + len(floats))
+    layout = f"{2 + num_integers}q{len(floats)}d"
+    words = struct.pack(layout, native.address(kernel), argument_bytes, *pointers, *integers, *floats)
+    is_small = work < _SMALL_WORK
+    native.run(words, is_small, kernel)
     if recorder := recording.get():
-        recorder.add(words, work < _SMALL_WORK)
+        recorder.add(words, is_small)

@@ -5,9 +5,9 @@
 
 enum Format { BFLOAT16, FLOAT16, FLOAT32 };
 constexpr Int PANEL = 2 * LANES;
-constexpr int TILE_ROWS = LANES == 16 ? 12 : 6;  // whose sums fill the registers
-constexpr Int BLOCK_BYTES = 192 << 10;           // of inputs, which stay in the second-level cache
-// Inputs that are summed apart. One long sum rounds enough to move a 1.7B model's logprobs by more than 1e-3.
+constexpr int TILE_ROWS = LANES == 16 ? 12 : 6;  // as many rows as the registers hold sums for
+constexpr Int BLOCK_BYTES = 192 << 10;           // the bytes of x in one block, which stay in the L2 cache
+// The inputs in one partial sum. One long sum rounds enough to move a 1.7B model's logprobs by more than 1e-3.
 constexpr Int SUM_BLOCK = 192;
 
 constexpr Int line_bytes(Int format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
@@ -35,7 +35,7 @@ KERNEL(pack, Pack) {
     Int each = cdiv(a.outputs, PANEL), line = line_bytes(a.format);
 #pragma omp for
     for (Int panel = 0; panel < a.matrices * each; panel++) {
-        const float *rows[PANEL];  // past the last output, that one again
+        const float *rows[PANEL];  // the last output's row is repeated to fill the panel
         for (Int j = 0; j < PANEL; j++)
             rows[j] = a.weight + (panel / each * a.outputs + min(panel % each * PANEL + j, a.outputs - 1)) * a.inputs;
         for (Int k = 0; k < a.inputs; k++) {
@@ -51,19 +51,20 @@ KERNEL(pack, Pack) {
     }
 }
 
-// For experts, `order` has the rows by expert, `starts` where each expert's begin, and `sharing` rows have one input.
+// For experts, `order` lists the output rows grouped by expert, and `starts` says where each expert's group begins.
+// Each `sharing` consecutive output rows read the same row of x.
 struct Linear {
     const float *x; const char *panels; const float *bias; float *out; const int32_t *order, *starts;
     Int format, rows, outputs, inputs, experts, sharing;
 };
 
-// Some rows of one matrix's product.
+// Up to TILE_ROWS rows of x and of the output, and the matrix that they are multiplied by.
 struct Tile {
     const float *x[TILE_ROWS]; float *out[TILE_ROWS];
     const char *panels; const float *bias; Int outputs, inputs;
 };
 
-// `ahead` is memory to fetch meanwhile, `step` bytes for each input.
+// Multiplies a tile's ROWS rows by PANELS panels. Meanwhile it prefetches from `ahead`, `step` bytes for each input.
 template <int FORMAT, int ROWS, int PANELS>
 static void multiply(const Tile &t, Int panel, const char *ahead, Int step) {
     const Int line = line_bytes(FORMAT), inputs = t.inputs;
@@ -91,7 +92,7 @@ static void multiply(const Tile &t, Int panel, const char *ahead, Int step) {
             }
         }
         UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < 2 * PANELS; v++) found[r][v] += sums[r][v];
-        asm("" : "+m"(found));  // the registers are for `sums`
+        asm("" : "+m"(found));  // keeps this in memory, which leaves the registers to `sums`
     }
     for (int v = 0; v < 2 * PANELS; v++) {
         Int column = panel * PANEL + v * LANES, left = t.outputs - column;
@@ -100,7 +101,7 @@ static void multiply(const Tile &t, Int panel, const char *ahead, Int step) {
     }
 }
 
-// Few rows take several panels at once, or each sum would wait for the one before.
+// Returns how many panels to multiply at once. Few rows need several, or each FMA would wait for the one before.
 constexpr int panels_for(Int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
 
 typedef void Multiply(const Tile &, Int, const char *, Int);
@@ -116,7 +117,7 @@ static Multiply *routine(Int format, Int rows, bool wide) {
     return format == FLOAT16 ? routine<FLOAT16>(rows, wide) : routine<FLOAT32>(rows, wide);
 }
 
-// One matrix times `count` rows from `first`, for panels `panel` to `stop`.
+// Multiplies `count` rows from `first` by the panels `panel` to `stop` of one matrix.
 static void multiply_block(const Linear &a, Int matrix, Int first, Int count, Int panel, Int stop) {
     Int tiles = cdiv(count, TILE_ROWS), line = line_bytes(a.format), panel_bytes = a.inputs * line;
     const char *panels = a.panels + matrix * cdiv(a.outputs, PANEL) * panel_bytes;

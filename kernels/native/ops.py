@@ -1,9 +1,14 @@
-"""The C++ kernels as implementations of their ops. Each gives a row the same bits whatever batch it is in."""
+"""Registers the C++ kernels as the "native" implementations of their ops.
+
+Each function checks its inputs, allocates the output and passes the fields of the kernel's argument struct, in order.
+A kernel gives a token the same bits whatever batch it is in.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from tritium.kernels.attention.op import attention
@@ -20,56 +25,82 @@ from tritium.kernels.runtime.registry import Op
 from tritium.kernels.step.page_copy import copy_pages
 
 _native = partial(Op.implementation, name="native", unsupported=unsupported, native=True)
-_KINDS = {kind: number for number, kind in enumerate((*ACTIVATIONS, "clamped"))}
-_BFLOAT16, _FLOAT16, _FLOAT32 = range(3)
+# The activations, as rowwise.h numbers them.
+_ACTIVATION_IDS = {kind: number for number, kind in enumerate((*ACTIVATIONS, "clamped"))}
+# The formats of a packed weight, as linear.h numbers them.
+_BFLOAT16 = 0
+_FLOAT16 = 1
+_FLOAT32 = 2
 
 
-def _rows(x: Tensor, width: int) -> Tensor:
-    """A model file may pass anything, and C++ would read past its end."""
+def _checked(x: Tensor, width: int) -> Tensor:
+    """Return x contiguous, or raise unless it has float32 rows of this width.
+
+    A model file may pass anything, and C++ would read past its end.
+    """
     if x.dtype != torch.float32 or x.shape[-1] != width:
         raise ValueError(f"expected float32 rows of {width}, got {x.dtype} of shape {list(x.shape)}")
     return x.contiguous()
 
 
-def _optional(x: Tensor | None, width: int) -> Tensor | None:
-    return None if x is None else _rows(x, width)
+def _checked_or_none(x: Tensor | None, width: int) -> Tensor | None:
+    return None if x is None else _checked(x, width)
 
 
 class Panels(NamedTuple):
-    words: Tensor
+    """A weight packed for linear.h. A panel holds the weights of a few neighbouring outputs, input by input."""
+
+    words: Tensor  # the panels' bytes, as int32
     format: int
     outputs: int
     inputs: int
 
     def plain(self) -> Tensor:
-        """[matrices, outputs, inputs], exactly as they were packed."""
+        """Return the weight [matrices, outputs, inputs] in float32, exactly as it was before it was packed."""
         panel = loaded().panel
         if self.format == _BFLOAT16:  # a word has an output of the panel's first half, and one of its second
-            lines = self.words.view(torch.bfloat16).view(-1, self.inputs, panel // 2, 2).permute(0, 3, 2, 1)
+            pattern = "(panels inputs lanes half) -> panels half lanes inputs"
+            rows = rearrange(self.words.view(torch.bfloat16), pattern, inputs=self.inputs, lanes=panel // 2, half=2)
         else:
-            kind = torch.float16 if self.format == _FLOAT16 else torch.float32
-            lines = self.words.view(kind).view(-1, self.inputs, panel).transpose(1, 2)
-        rows = torch.empty(lines.shape, dtype=torch.float32).copy_(lines)
-        return rows.view(-1, cdiv(self.outputs, panel) * panel, self.inputs)[:, : self.outputs].contiguous()
+            dtype = torch.float16 if self.format == _FLOAT16 else torch.float32
+            pattern = "(panels inputs outputs) -> panels outputs inputs"
+            rows = rearrange(self.words.view(dtype), pattern, inputs=self.inputs, outputs=panel)
+        weight = torch.empty(rows.shape, dtype=torch.float32).copy_(rows)
+        padded_outputs = cdiv(self.outputs, panel) * panel
+        return weight.view(-1, padded_outputs, self.inputs)[:, : self.outputs].contiguous()
+
+
+def _narrowest_format(weight: Tensor) -> int:
+    """Return the first of bfloat16, float16 and float32 that holds every value of a contiguous weight exactly."""
+    misfits = torch.zeros(1, dtype=torch.int32)  # gets a bit for each format that would change a value
+    call("survey", weight.numel(), (weight, misfits), (weight.numel(),))
+    for weight_format in (_BFLOAT16, _FLOAT16):
+        if not int(misfits) & (1 << weight_format):
+            return weight_format
+    return _FLOAT32
 
 
 def _pack(weight: Tensor) -> Panels:
-    """Of [outputs, inputs], or of one such matrix for each expert."""
-    weight, (outputs, inputs), misfits = weight.contiguous(), weight.shape[-2:], torch.zeros(1, dtype=torch.int32)
-    call("survey", weight.numel(), (weight, misfits), (weight.numel(),))
-    kind = next(each for each in (_BFLOAT16, _FLOAT16, _FLOAT32) if not int(misfits) >> each & 1)
-    matrices, panel = weight.shape[:-2].numel(), loaded().panel
-    words = torch.empty(matrices * cdiv(outputs, panel) * panel * inputs >> (kind != _FLOAT32), dtype=torch.int32)
-    call("pack", weight.numel(), (weight, words), (kind, matrices, outputs, inputs))
-    return Panels(words, kind, outputs, inputs)
+    """Pack a weight [outputs, inputs], or one such matrix for each expert."""
+    weight = weight.contiguous()
+    outputs, inputs = weight.shape[-2:]
+    matrices = weight.shape[:-2].numel()
+    weight_format = _narrowest_format(weight)
+    panel = loaded().panel
+    num_values = matrices * cdiv(outputs, panel) * panel * inputs
+    words = torch.empty(num_values if weight_format == _FLOAT32 else num_values // 2, dtype=torch.int32)
+    call("pack", weight.numel(), (weight, words), (weight_format, matrices, outputs, inputs))
+    return Panels(words, weight_format, outputs, inputs)
 
 
 @_native(linear, pack=_pack)
 def _linear(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
-    words, kind, outputs, inputs = weight
-    out, rows = empty(*x.shape[:-1], outputs), x.numel() // inputs
-    tensors = _rows(x, inputs), words, _optional(bias, outputs), out, None, None
-    call("linear", rows * outputs * inputs, tensors, (kind, rows, outputs, inputs, 1, 1))
+    """Run the experts' kernel with one matrix, and the rows in their own order."""
+    words, weight_format, outputs, inputs = weight
+    rows = x.numel() // inputs
+    out = empty(*x.shape[:-1], outputs)
+    tensors = (_checked(x, inputs), words, _checked_or_none(bias, outputs), out, None, None)
+    call("linear", rows * outputs * inputs, tensors, (weight_format, rows, outputs, inputs, 1, 1))
     return out
 
 
@@ -77,11 +108,16 @@ def _linear(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
 def _expert_linear(
     x: Tensor, weight: Panels, bias: Tensor | None, order: Tensor, starts: Tensor, gate: str, limit: float, alpha: float
 ) -> Tensor:
-    (words, kind, outputs, inputs), pairs = weight, len(order)
-    out = empty(len(x), pairs // len(x), outputs)
-    sizes = kind, pairs, outputs, inputs, len(starts) - 2, out.shape[1] // x.shape[1]
-    tensors = _rows(x, inputs), words, _optional(bias, outputs), out, order, starts
-    call("linear", pairs * outputs * inputs, tensors, sizes)
+    """Multiply each (token, choice) pair by its expert's matrix, and apply the gate, if any, in a second call."""
+    words, weight_format, outputs, inputs = weight
+    num_pairs = len(order)
+    num_experts = len(starts) - 2
+    top_k = num_pairs // len(x)
+    pairs_per_input = top_k // x.shape[1]
+    out = empty(len(x), top_k, outputs)
+    tensors = (_checked(x, inputs), words, _checked_or_none(bias, outputs), out, order, starts)
+    sizes = (weight_format, num_pairs, outputs, inputs, num_experts, pairs_per_input)
+    call("linear", num_pairs * outputs * inputs, tensors, sizes)
     return _activation(out, gate, True, limit, alpha) if gate else out
 
 
@@ -89,33 +125,37 @@ def _expert_linear(
 def _combine_experts(outputs: Tensor, weights: Tensor) -> Tensor:
     tokens, top_k, width = outputs.shape
     out = empty(tokens, width)
-    tensors = _rows(outputs, width), _rows(weights.expand(tokens, top_k).float(), top_k), out
+    tensors = (_checked(outputs, width), _checked(weights.expand(tokens, top_k).float(), top_k), out)
     call("combine", 2 * outputs.numel(), tensors, (tokens, top_k, width))
     return out
 
 
 @_native(activation)
 def _activation(x: Tensor, kind: str, gated: bool, limit: float = 0.0, alpha: float = 0.0) -> Tensor:
-    width = x.shape[-1] >> gated
+    width = x.shape[-1] // 2 if gated else x.shape[-1]
     out = empty(*x.shape[:-1], width)
-    sizes = out.numel() // width, width, _KINDS[kind], gated
-    call("activation", 16 * out.numel(), (_rows(x, width << gated), out), sizes, (limit, alpha))
+    x = _checked(x, 2 * width if gated else width)
+    sizes = (out.numel() // width, width, _ACTIVATION_IDS[kind], gated)
+    call("activation", 16 * out.numel(), (x, out), sizes, (limit, alpha))
     return out
 
 
 @_native(silu_gate)
 def _silu_gate(gate_up: Tensor) -> Tensor:
-    return _activation(gate_up, "silu", True)
+    return _activation(gate_up, "silu", gated=True)
 
 
 @_native(add_layer_norm)
 def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float) -> Any:
-    x, total = _rows(x, width := weight.shape[0]), None
+    """Run any of the three norms. Return the normalised rows and the sum, which is None without a residual."""
+    width = weight.shape[0]
+    x = _checked(x, width)
+    total = None
     if residual is not None:
-        residual = _rows(residual if residual.shape == x.shape else residual.expand_as(x), width)
+        residual = _checked(residual if residual.shape == x.shape else residual.expand_as(x), width)
         total = empty(*x.shape)
     normed = empty(*x.shape)
-    tensors = x, residual, _rows(weight, width), _optional(bias, width), normed, total
+    tensors = (x, residual, _checked(weight, width), _checked_or_none(bias, width), normed, total)
     call("norm", 8 * x.numel(), tensors, (x.numel() // width, width), (eps,))
     return normed, total
 
@@ -127,7 +167,8 @@ def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tu
 
 @_native(rms_norm)
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _norm(x, None, weight, None, eps)[0]
+    normed, _ = _norm(x, None, weight, None, eps)
+    return normed
 
 
 @_native(rotary_cache)
@@ -135,13 +176,19 @@ def _rotary_cache(
     qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
     q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
-    (tokens, width), (_, _, kv_heads, dim) = qkv.shape, k_cache.shape
-    heads, turned = width // dim - 2 * kv_heads, 0 if cos_sin is None else cos_sin.shape[1]
+    """Run `rotary_cache`, after checking that there is a slot for each token."""
+    tokens, width = qkv.shape
+    _, _, kv_heads, dim = k_cache.shape
+    heads = width // dim - 2 * kv_heads
+    rotary_dim = 0 if cos_sin is None else cos_sin.shape[1]
     if slots.shape[0] != tokens:
         raise ValueError(f"attention got {tokens} tokens in a step of {len(slots)}")
-    q, norms = empty(tokens, heads, dim), (_optional(q_norm, dim), _optional(k_norm, dim))
-    tensors = _rows(qkv, width), _optional(cos_sin, turned), slots, k_cache, v_cache, *norms, q
-    call("rotary_cache", 8 * tokens * width, tensors, (tokens, heads, kv_heads, dim, turned, interleaved, fp8), (eps,))
+    q = empty(tokens, heads, dim)
+    q_norm = _checked_or_none(q_norm, dim)
+    k_norm = _checked_or_none(k_norm, dim)
+    tensors = (_checked(qkv, width), _checked_or_none(cos_sin, rotary_dim), slots, k_cache, v_cache, q_norm, k_norm, q)
+    sizes = (tokens, heads, kv_heads, dim, rotary_dim, interleaved, fp8)
+    call("rotary_cache", 8 * tokens * width, tensors, sizes, (eps,))
     return q
 
 
@@ -152,18 +199,26 @@ def _attention(
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
     ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
-    (tokens, heads, _), (_, page_size, kv_heads, dim) = q.shape, k_cache.shape
-    q, bias = _rows(q, dim), None if bias is None else _rows(bias, bias.shape[1])
+    """Run `attention`, in any of its variants, on the pages where they lie."""
+    tokens, heads, _ = q.shape
+    _, page_size, kv_heads, dim = k_cache.shape
+    bias_width = 0 if bias is None else bias.shape[1]
+    tree_nodes = 0 if tree is None else tree.shape[1]
+    q = _checked(q, dim)
+    bias = None if bias is None else _checked(bias, bias_width)
+    sinks = _checked_or_none(sinks, heads)
     out = empty(*q.shape)
-    tensors = q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, _optional(sinks, heads), ahead, bias
-    sizes = tokens, rows.shape[0], heads, kv_heads, dim, page_size, page_ids.stride(0)
-    mask = window, two_way, 0 if bias is None else bias.shape[1], 0 if tree is None else tree.shape[1]
-    call("attention", 256 * q.numel(), (*tensors, tree), (*sizes, *mask, fp8), (scale, soft_cap))
+    tensors = (q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, sinks, ahead, bias, tree)
+    sizes = (tokens, rows.shape[0], heads, kv_heads, dim, page_size, page_ids.stride(0))
+    variant = (window, two_way, bias_width, tree_nodes, fp8)
+    call("attention", 256 * q.numel(), tensors, (*sizes, *variant), (scale, soft_cap))
     return out
 
 
 @_native(copy_pages)
 def _copy_pages(pool: Tensor, pool_ids: Tensor, host: Tensor, host_ids: Tensor, to_host: bool) -> None:
     tensors = (pool, pool_ids, host, host_ids) if to_host else (host, host_ids, pool, pool_ids)
-    sizes = pool_ids.shape[0], pool.shape[1], tensors[0].stride(0), tensors[2].stride(0)
-    call("copy_pages", 8 * sizes[0] * sizes[1], tensors, sizes)
+    source, _, target, _ = tensors
+    count = pool_ids.shape[0]
+    words = pool.shape[1]
+    call("copy_pages", 8 * count * words, tensors, (count, words, source.stride(0), target.stride(0)))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tritium.kernels.linear.quantised import BITS, quantised_experts, quantised_linear
 from tritium.kernels.native.library import call, empty
-from tritium.kernels.native.ops import _activation, _native, _optional, _rows
+from tritium.kernels.native.ops import _activation, _checked, _checked_or_none, _native
 
 _KINDS = "int8", "fp8", "int4", "fp4", torch.bfloat16, torch.float16
 _SCALE_TYPES = torch.bfloat16, torch.float16, torch.float32
@@ -16,7 +16,7 @@ def _multiply(
     out: Tensor, order: Tensor | None = None, starts: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     outputs, inputs = codes.shape[-2], 8 * codes.shape[-1] * codes.element_size() // BITS[kind]
-    tensors = _rows(x, inputs), codes, scales, zeros, _optional(bias, outputs), out, order, starts
+    tensors = _checked(x, inputs), codes, scales, zeros, _checked_or_none(bias, outputs), out, order, starts
     form = _KINDS.index(codes.dtype if kind == "plain" else kind), _SCALE_TYPES.index(scales.dtype), group
     experts = (1, 1) if order is None else (codes.shape[0], out.shape[1] // x.shape[1])
     call("quantised_product", out.numel() * inputs, tensors, (*form, out.numel() // outputs, outputs, inputs, *experts))

@@ -1,9 +1,9 @@
-// What is done to each token alone: norms, activations, the sum of its experts, the rotary embedding and the cache write.
+// Kernels that treat each token alone: norms, activations, the sum of its experts, rotary embedding and the cache write.
 #pragma once
 #include "fp8.h"
 #include "vectors.h"
 
-// With a bias it is LayerNorm, else RMSNorm.
+// Normalises one row: by LayerNorm if there is a bias, and otherwise by RMSNorm.
 static void normalise(const float *x, const float *weight, const float *bias, float *out, Int width, float eps) {
     Floats sums = {}, squares = {}, lanes = {};
     for (int i = 0; i < LANES; i++) lanes[i] = i;
@@ -34,7 +34,7 @@ KERNEL(norm, Norm) {
 
 enum Kind { SILU, GELU, GELU_TANH, RELU, RELU2, CLAMPED };
 
-// The normal distribution's function, by Abramowitz and Stegun's 7.1.26.
+// Returns the standard normal CDF, which GELU needs, by Abramowitz and Stegun's 7.1.26.
 INLINE Floats normal_share(Floats x) {
     Floats t = 1.f / fma(x < 0.f ? -x : x, all(0.3275911f * 0.70710678f), all(1)), series = all(1.061405429f);
     const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};

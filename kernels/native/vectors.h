@@ -13,7 +13,8 @@
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
-// All threads call a kernel, which shares its loop between them. Each field of its arguments takes 8 bytes.
+// Declares a kernel. All threads call it, and it shares its loop between them. Each field of its argument struct takes
+// 8 bytes: pointers first, then integers, then doubles, as `call` in library.py packs them.
 #define KERNEL(name, Arguments) extern "C" void name(const Arguments &a)
 
 typedef int64_t Int;
@@ -49,7 +50,7 @@ static __attribute__((noinline)) Floats load_some(const float *from, Int count) 
     return x;
 }
 
-// `left` is how many values exist from there on. Lanes beyond them are zero, and are not stored.
+// Partial loads and stores. `left` is how many values exist from the address on; lanes beyond load as zero and are not stored.
 INLINE Floats load(const float *from, Int left = LANES) {
     if (__builtin_expect(left < LANES, 0)) return load_some(from, left);
     Floats x;
@@ -72,7 +73,7 @@ INLINE float sum(Floats x) {
     return total;
 }
 
-// Zero below -80, so that nothing that follows meets a slow subnormal number. A NaN stays one.
+// Returns exp(x), but zero below -80, so that later arithmetic meets no slow subnormal number. A NaN stays NaN.
 INLINE Floats exp(Floats x) {
     Floats held = x > 88.f ? all(88.f) : x, shifted = fma(held, all(1.44269504f), all(0x1.8p23f));
     Floats twos = shifted - 0x1.8p23f, rest = fma(twos, all(2.12194440e-4f), fma(twos, all(-0.693359375f), held));
@@ -82,7 +83,7 @@ INLINE Floats exp(Floats x) {
     return x < -80.f ? Floats{} : series * (Floats)(((Ints)shifted + 127) << 23);
 }
 
-// Near zero the quotient would cancel, which a soft cap then multiplies.
+// Returns tanh(x). Near zero it avoids the quotient, whose cancellation error a soft cap would multiply.
 INLINE Floats tanh(Floats x) {
     Floats square = x * x, series = all(62 / 2835.f);
     const float terms[] = {-17 / 315.f, 2 / 15.f, -1 / 3.f, 1};
