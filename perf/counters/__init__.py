@@ -1,1 +1,1 @@
-"""`bench counters`: what the GPU path costs, counted exactly on any machine."""
+"""`tritium bench counters`: exact counts of what the GPU path costs, on any machine."""

@@ -1,12 +1,13 @@
-"""A GPU that only keeps books. Its tensors are on the meta device, so what crosses to the host can be told apart."""
+"""A stand-in for a GPU that computes nothing, and counts launches, copies, syncs and collectives.
 
-import sys
+Its tensors are on the meta device, so any transfer between it and the host is visible.
+"""
+
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -22,197 +23,222 @@ from tritium.compiler.streams import Event, Stream
 from tritium.kernels.distributed import collectives
 from tritium.kernels.runtime.launch import Launch, divert, observe
 from tritium.kernels.runtime.registry import bindings
+from tritium.perf.counters.callers import current_caller
 
-aten = torch.ops.aten
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "triton"}
-# These only pass work on, so it is put down to their callers.
-_RELAYS = ("tritium.perf.counters.", "tritium.compiler.streams", "tritium.kernels.distributed.collectives")
-# What a rank of so many sends around a ring, for each byte of its argument.
-_SENT: dict[str, Callable[[int], float]] = {
-    "all_reduce": lambda ranks: 2 - 2 / ranks,
-    "all_gather": lambda ranks: ranks - 1,
-    "reduce_scatter": lambda ranks: 1 - 1 / ranks,
-    "all_to_all": lambda ranks: 1 - 1 / ranks,
-    "broadcast": lambda ranks: 1,
+# For each kind of event, such as "syncs", how much of it each cause accounts for.
+Counts = defaultdict[str, Counter[str]]
+
+# The bytes that one rank sends around a ring for each byte of its argument, given the number of ranks.
+_BYTES_SENT_PER_BYTE: dict[str, Callable[[int], float]] = {
+    "all_reduce": lambda num_ranks: 2 - 2 / num_ranks,
+    "all_gather": lambda num_ranks: num_ranks - 1,
+    "reduce_scatter": lambda num_ranks: 1 - 1 / num_ranks,
+    "all_to_all": lambda num_ranks: 1 - 1 / num_ranks,
+    "broadcast": lambda num_ranks: 1,
 }
-_PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm"}
-_NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_MATRIX_PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
-
-
-def place_of(frame: FrameType) -> str | None:
-    """The function that a frame belongs to, or None if it is not tritium's or a plugin's own."""
-    module = frame.f_globals.get("__name__", "torch")
-    code = frame.f_code
-    if module.partition(".")[0] in _LIBRARIES or module.startswith(_RELAYS) or code.co_filename.startswith("<"):
-        return None
-    file = module.removeprefix("tritium.").replace(".", "/") if module.startswith("tritium.") else None
-    return f"{code.co_qualname.partition('.<locals>')[0]} ({file or Path(code.co_filename).stem}.py)"
-
-
-def _caller() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame and not place_of(frame):
-        frame = frame.f_back
-    return (frame and place_of(frame)) or "an unknown place"
+# Whether these do any work shows only in the ops that they decompose into.
+_COMPOSITE_OPS = {"to", "item", "is_nonzero", "reshape", "flatten", "contiguous", "type_as", "argwhere"}
+_VALUE_DEPENDENT_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 class CountingDevice(TorchDispatchMode):
-    """`counts` maps each kind of event to its causes. Whatever the host reads from this device is zero."""
+    """Intercepts every torch op and counts what it would cost on a GPU. Whatever the host reads back is zero."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.launches: list[Launch] = []
+        self.counts: Counts = defaultdict(Counter)
+        self.launches: list[Launch] = []  # Triton's, since `counting` was last entered
 
     @contextmanager
-    def counting(self) -> Iterator[defaultdict[str, Counter[str]]]:
-        """Gives the counts of what happens inside, which no enclosing count gets."""
-        outer, self.counts, self.launches = self.counts, defaultdict(Counter), []
+    def counting(self) -> Iterator[Counts]:
+        """Yield the counts of what happens inside the block. An enclosing block does not get them."""
+        outer_counts = self.counts
+        self.counts = defaultdict(Counter)
+        self.launches = []
         try:
             yield self.counts
         finally:
-            self.counts = outer
+            self.counts = outer_counts
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        def synchronize(device: Any = None) -> None:
+        """Send torch's ops, Triton's launches and CUDA's synchronisations to this device inside the block."""
+
+        def synchronize(device: object = None) -> None:
             self.note("syncs", "synchronize")
-
-        def watched(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-            """Making a meta tensor from Python's values reaches no dispatch mode."""
-
-            def call(*args: Any, **kwargs: Any) -> Tensor:
-                made = make(*args, **kwargs)
-                if not torch.compiler.is_compiling() and made.is_meta and not isinstance(args[-1], Tensor):
-                    self._blocking_upload(make.__name__)
-                return made
-
-            return call
 
         # torch lists its constructors once. If it listed the wrappers, `with device` would pass the real ones over.
         _device_constructors()
+        stream = SimpleNamespace(synchronize=synchronize)
         with ExitStack() as stack, torch.inference_mode(), divert(Launch.variant), self:
             stack.enter_context(patch.object(torch.cuda, "synchronize", synchronize))
-            stream = SimpleNamespace(synchronize=synchronize)
             stack.enter_context(patch.object(torch.cuda, "current_stream", lambda device=None: stream))
             stack.enter_context(patch.object(tracing, "meta_nonzero_assume_all_nonzero", True))
             for name in ("tensor", "as_tensor"):
-                stack.enter_context(patch.object(torch, name, watched(getattr(torch, name))))
+                stack.enter_context(patch.object(torch, name, self._count_uploads_of(getattr(torch, name))))
             yield
 
     def note(self, kind: str, what: str, amount: int = 1) -> None:
-        self.counts[kind][f"{what} in {_caller()}"] += amount
+        """Count an event, and charge it to the function that caused it."""
+        self.counts[kind][f"{what} in {current_caller()}"] += amount
 
-    def note_collective(self, what: str, size: int) -> None:
+    def note_collective(self, what: str, num_bytes: int) -> None:
+        """Count a collective in which this rank sends `num_bytes`."""
         self.note("collectives", what)
-        self.note("bytes_sent", what, size)
+        self.note("bytes_sent", what, num_bytes)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, function.overloadpacket.__name__
+        """Count one op, and return outputs of the right shapes."""
+        kwargs = kwargs or {}
+        name = function.overloadpacket.__name__
         if function.namespace == "tritium":
-            with self, observe(self._launched):
+            with self, observe(self._count_triton_launch):
                 return bindings[args[-1]].run(*args[:-1])
         if function.namespace == collectives.NAMESPACE:
-            if size := args[0].nbytes:
-                self.note_collective(name, round(size * _SENT[name](collectives.groups[args[-1]].size)))
+            if num_bytes := args[0].nbytes:
+                num_ranks = collectives.groups[args[-1]].size
+                self.note_collective(name, round(num_bytes * _BYTES_SENT_PER_BYTE[name](num_ranks)))
             return function(*args, **kwargs)
-        if name in ("to", "item", "is_nonzero", "reshape", "flatten", "contiguous", "type_as", "argwhere"):
-            with self:  # whether these do any work shows in the ops that they consist of
+        if name in _COMPOSITE_OPS:
+            with self:
                 return function.decompose(*args, **kwargs)
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        if name in ("copy_", "_to_copy") and self._crosses(name, args, kwargs):
-            return args[0].zero_() if name == "copy_" else torch.zeros_like(args[0], **_placement(kwargs))
-        if function in HOST_READS and tensors[0].is_meta:
+
+        if name in ("copy_", "_to_copy") and self._count_transfer(name, args, kwargs):
+            if name == "copy_":
+                return args[0].zero_()
+            placement = {key: kwargs[key] for key in ("dtype", "device") if key in kwargs}
+            return torch.zeros_like(args[0], **placement)
+
+        inputs = _tensors_in((args, kwargs))
+        if function in HOST_READS and inputs[0].is_meta:
             self.note("syncs", "item" if name == "_local_scalar_dense" else name)
-            return function(*(torch.zeros_like(each, device="cpu") for each in args))
+            return function(*(torch.zeros_like(arg, device="cpu") for arg in args))
+
         try:
             outputs = function(*args, **kwargs)
         except RuntimeError:
-            if not _NEEDS_VALUES.intersection(function.tags) and name != "repeat_interleave":
+            if not _VALUE_DEPENDENT_TAGS.intersection(function.tags) and name != "repeat_interleave":
                 raise
             # The size of its output depends on values, so the host must wait for them.
             self.note("syncs", name)
-            on_host = tree_map_only(Tensor, partial(torch.ones_like, device="cpu"), args)
-            return tree_map_only(Tensor, partial(torch.empty_like, device="meta"), function(*on_host, **kwargs))
-        if any(isinstance(each, Tensor) and each.is_meta for each in (*tensors, *tree_leaves(outputs))):
-            if any(not each.is_meta and each.ndim for each in tensors):
-                self._blocking_upload(name)
-            if name == "index" and any(each.dtype == torch.bool for each in tensors[1:]):
-                self.note("syncs", "indexing by a mask")
-            if not function.is_view and name not in _ALLOCATIONS:
-                self.note("launches", name)
-            if name in _PRODUCTS:
-                self.note("matrix_flops", name, 2 * outputs.numel() * args[name == "addmm"].shape[-1])
+            host_args = tree_map_only(Tensor, partial(torch.ones_like, device="cpu"), args)
+            host_outputs = function(*host_args, **kwargs)
+            return tree_map_only(Tensor, partial(torch.empty_like, device="meta"), host_outputs)
+
+        if any(tensor.is_meta for tensor in inputs + _tensors_in(outputs)):
+            self._count_device_op(function, args, inputs, outputs)
         return outputs
 
-    def _blocking_upload(self, name: str) -> None:
-        self.note("copies_to_device", name)
-        self.note("syncs", f"a blocking copy for {name}")
+    def _count_device_op(self, function: Any, args: Any, inputs: list[Tensor], outputs: Any) -> None:
+        """Count the launch, FLOPs and hidden syncs of a torch op that ran on the device."""
+        name = function.overloadpacket.__name__
+        if any(not tensor.is_meta and tensor.ndim for tensor in inputs):
+            self._count_blocking_upload(name)
+        if name == "index" and any(index.dtype == torch.bool for index in inputs[1:]):
+            self.note("syncs", "indexing by a mask")
+        if not function.is_view and name not in _ALLOCATIONS:
+            self.note("launches", name)
+        if name in _MATRIX_PRODUCTS:
+            left = args[1] if name == "addmm" else args[0]
+            self.note("matrix_flops", name, 2 * outputs.numel() * left.shape[-1])
 
-    def _crosses(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-        source = args[name == "copy_"]
-        target = args[0].device if name == "copy_" else kwargs.get("device") or source.device
-        if not isinstance(source, Tensor) or source.is_meta == (target.type == "meta"):
+    def _count_transfer(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Count a copy if it goes between the host and the device, and return whether it does."""
+        if name == "copy_":
+            source = args[1]
+            target_device = args[0].device
+        else:
+            source = args[0]
+            target_device = kwargs.get("device") or source.device
+        if not isinstance(source, Tensor) or source.is_meta == (target_device.type == "meta"):
             return False
-        way = "to_host" if source.is_meta else "to_device"
-        self.note(f"copies_{way}", "copy")
-        self.note(f"bytes_{way}", "copy", source.nbytes)
-        if not (kwargs.get("non_blocking") or any(args[2:])):
+
+        direction = "to_host" if source.is_meta else "to_device"
+        self.note(f"copies_{direction}", "copy")
+        self.note(f"bytes_{direction}", "copy", source.nbytes)
+        is_non_blocking = kwargs.get("non_blocking") or any(args[2:])
+        if not is_non_blocking:
             self.note("syncs", "a blocking copy")
         return True
 
-    def _launched(self, launch: Launch, outcome: object) -> None:
+    def _count_uploads_of(self, constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Wrap a tensor constructor, since making a meta tensor from Python's values reaches no dispatch mode."""
+
+        def counted(*args: Any, **kwargs: Any) -> Tensor:
+            tensor = constructor(*args, **kwargs)
+            if not torch.compiler.is_compiling() and tensor.is_meta and not isinstance(args[-1], Tensor):
+                self._count_blocking_upload(constructor.__name__)
+            return tensor
+
+        return counted
+
+    def _count_blocking_upload(self, name: str) -> None:
+        self.note("copies_to_device", name)
+        self.note("syncs", f"a blocking copy for {name}")
+
+    def _count_triton_launch(self, launch: Launch, outcome: object) -> None:
         self.counts["launches"][launch.name] += 1
         self.launches.append(launch)
 
 
-def _placement(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: kwargs[name] for name in ("dtype", "device") if name in kwargs}
+def _tensors_in(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 class CountingGraph:
-    """A replay counts again all that the capture did. A real capture would fail on a sync; this one reports it."""
+    """A CUDA graph whose replay counts again everything that its capture did.
+
+    A real capture would fail on a sync. This one reports the sync.
+    """
 
     def __init__(self, device: CountingDevice, function: Callable[[], Any]) -> None:
+        self.device = device
         with device.counting() as self.counts:
-            self.device, self.outputs = device, function()
+            self.outputs = function()
 
     def replay(self) -> Any:
         self.device.note("replays", "replay")
         for kind, causes in self.counts.items():
-            self.device.counts["launches_in_graphs" if kind == "launches" else kind].update(causes)
+            replayed_kind = "launches_in_graphs" if kind == "launches" else kind
+            self.device.counts[replayed_kind].update(causes)
         return self.outputs
 
 
 class CountingStream(Stream):
-    """As a GPU that is slower than the host: nothing has landed until the host waits for it."""
+    """The stream of a GPU that is slower than the host: no work counts as finished until the host waits for it."""
 
     def __init__(self, device: CountingDevice) -> None:
-        self.device, self.queued, self.landed = device, 0, 0
+        self.device = device
+        self.num_queued = 0
+        self.num_finished = 0
 
     def run(self, work: Callable[[], object]) -> None:
-        self.queued += 1
+        self.num_queued += 1
         work()
 
     def record(self) -> Event:
-        return _Event(self, self.queued)
+        return _CountingEvent(self, self.num_queued)
 
 
-class _Event:
-    def __init__(self, stream: CountingStream, place: int) -> None:
-        self.stream, self.place = stream, place
+class _CountingEvent:
+    """An event after the first `position` pieces of work. Waiting for it is a sync if that leaves the GPU idle."""
+
+    def __init__(self, stream: CountingStream, position: int) -> None:
+        self.stream = stream
+        self.position = position
 
     def query(self) -> bool:
-        return self.place <= self.stream.landed
+        return self.position <= self.stream.num_finished
 
     def synchronize(self) -> None:
-        if not self.query() and self.place == self.stream.queued:
+        if not self.query() and self.position == self.stream.num_queued:
             self.stream.device.note("syncs", "a wait with no work queued behind it")
-        self.stream.landed = max(self.stream.landed, self.place)
+        self.stream.num_finished = max(self.stream.num_finished, self.position)
 
     def wait(self) -> None:
-        """There is one stream, so its order is enough."""
+        """Do nothing: there is one stream, so its order is enough."""
 
     def elapsed_time(self, end: Any, /) -> float:
         return 0.0

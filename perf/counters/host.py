@@ -1,43 +1,59 @@
-"""The Python that a piece of work runs, by function. What libraries do inside their own calls is left out."""
+"""Counts the Python that a piece of work runs, by function. What libraries do inside their own calls is left out."""
 
 import gc
 import sys
 from collections import Counter
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from tritium.perf.counters.device import place_of
+from tritium.perf.counters.callers import function_name
 
 # Python 3.12 runs these without a call.
 _INLINED = ("<listcomp>", "<dictcomp>", "<setcomp>")
 
 
-def python_work(work: Callable[[], object]) -> tuple[Counter[str], Counter[str]]:
-    """The calls that each function makes, and the lines that it runs: a loop need not call anything."""
-    calls, lines = Counter[str](), Counter[str]()
+class PythonWork(NamedTuple):
+    """The calls that each function made, and the lines that it ran. Lines show a loop that calls nothing."""
 
-    def on_call(frame: FrameType, event: str, argument: Any) -> None:
-        is_python = event == "call" and frame.f_code.co_name not in _INLINED
-        caller = frame if event == "c_call" else frame.f_back if is_python else None
-        if caller and (place := place_of(caller)):
-            calls[place] += 1
+    calls: Counter[str]
+    lines: Counter[str]
 
-    def on_line(frame: FrameType, event: str, argument: Any) -> Any:
-        if place := place_of(frame):
-            lines[place] += event == "line"
-            return on_line
-        return None
 
-    profiler, tracer, collects = sys.getprofile(), sys.gettrace(), gc.isenabled()
+def count_python_work(work: Callable[[], object]) -> PythonWork:
+    """Run `work` under a profiler and a tracer, and return what they counted."""
+    calls = Counter[str]()
+    lines = Counter[str]()
+
+    def on_call(frame: FrameType, event: str, argument: object) -> None:
+        caller: FrameType | None = None
+        if event == "c_call":
+            caller = frame
+        elif event == "call" and frame.f_code.co_name not in _INLINED:
+            caller = frame.f_back
+        name = function_name(caller) if caller else None
+        if name:
+            calls[name] += 1
+
+    def on_line(frame: FrameType, event: str, argument: object) -> Any:
+        name = function_name(frame)
+        if not name:
+            return None
+        if event == "line":
+            lines[name] += 1
+        return on_line
+
+    outer_profiler = sys.getprofile()
+    outer_tracer = sys.gettrace()
+    gc_was_enabled = gc.isenabled()
     gc.disable()  # a finaliser could run anywhere
     sys.settrace(on_line)
     sys.setprofile(on_call)
     try:
         work()
     finally:
-        sys.setprofile(profiler)
-        sys.settrace(tracer)
-        if collects:
+        sys.setprofile(outer_profiler)
+        sys.settrace(outer_tracer)
+        if gc_was_enabled:
             gc.enable()
-    return calls, lines
+    return PythonWork(calls, lines)

@@ -1,4 +1,4 @@
-"""What sparse attention reads in a decode step, and how evenly context parallelism deals a prompt out."""
+"""Counters of sparse attention: what decode reads, and how evenly context parallelism splits a prefill."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,31 +13,68 @@ from tritium.kernels.runtime.launch import divert
 from tritium.kernels.runtime.registry import Inputs, Op
 from tritium.kernels.runtime.target import INTERPRETER
 from tritium.kernels.sparse.indexer import select_entries, selection_sample
+from tritium.perf.counters.metric import plain_counter
 from tritium.perf.results import Metric
 
-CONTEXTS, TOP_K, INDEX_DIM, LATENT_WIDTH = (100, 2000), 64, 16, 48
-PROMPT, RANKS = 8192, 8
-_HEADS, _PAGE_SIZE = 4, 16
+CONTEXTS = (100, 2000)
+TOP_K = 64
+INDEX_DIM = 16
+LATENT_WIDTH = 48
+_VALUE_WIDTH = 32
+_NUM_HEADS = 4
+_PAGE_SIZE = 16
+
+_PROMPT_LEN = 8192
+_CP_SIZE = 8
 
 
 def sparse_counters() -> Iterator[Metric]:
+    """Yield `sparse.*`: decode's loads at each of CONTEXTS, and the busiest rank's share of a prefill."""
     make = Inputs(torch.device("cpu"), torch.float32, full_size=False)
-    for length in CONTEXTS:
-        args = selection_sample(make, [1], [length], (_HEADS, INDEX_DIM, TOP_K, _PAGE_SIZE, 1)).args
-        selected, keys = _interpreted(select_entries, *args)
-        q, pool = make.normal(1, _HEADS, LATENT_WIDTH), make.normal(len(args[2]), _PAGE_SIZE, LATENT_WIDTH)
-        _, latents = _interpreted(latent_attention, q, pool, *args[3:8], 1.0, 32, _PAGE_SIZE, 0, 1, selected)
-        for name, size in ("index_keys", keys), ("latents", latents):
-            yield Metric(f"sparse.decode_at_{length}.{name}_loaded", "bytes", "lower", [size], True)
-    step, pairs = (torch.zeros(PROMPT, dtype=torch.int32), *map(make.ints, ([0], [0, PROMPT], [PROMPT]))), []
-    for rank in range(RANKS):
-        starts, lengths = deal_tokens(*step, False, rank, RANKS)[3:5]
-        pairs.append(int((starts.diff() * (2 * lengths - starts.diff() + 1) // 2).sum()))
-    yield Metric(f"sparse.prefill_cp{RANKS}.busiest_rank", "of all pairs", "lower", [max(pairs) / sum(pairs)], True)
+    for context_len in CONTEXTS:
+        yield from _decode_counters(make, context_len)
+    yield plain_counter(f"sparse.prefill_cp{_CP_SIZE}.busiest_rank", "of all pairs", _busiest_rank_share(make))
 
 
-def _interpreted(op: Op, *args: object) -> tuple[object, int]:
-    """The result of its Triton kernels, and the bytes that they loaded from the pool."""
+def _decode_counters(make: Inputs, context_len: int) -> Iterator[Metric]:
+    """Yield the bytes that the indexer loads to select entries for one token, and that attention then loads."""
+    sample = selection_sample(make, [1], [context_len], (_NUM_HEADS, INDEX_DIM, TOP_K, _PAGE_SIZE, 1))
+    selected, key_bytes = _interpret_op(select_entries, *sample.args)
+
+    _, _, index_keys, page_ids, rows, query_starts, seq_lens, uniform, *_ = sample.args
+    q = make.normal(1, _NUM_HEADS, LATENT_WIDTH)
+    latents = make.normal(len(index_keys), _PAGE_SIZE, LATENT_WIDTH)
+    layout = (page_ids, rows, query_starts, seq_lens, uniform)
+    scale = 1.0
+    window = 0
+    ratio = 1
+    _, latent_bytes = _interpret_op(
+        latent_attention, q, latents, *layout, scale, _VALUE_WIDTH, _PAGE_SIZE, window, ratio, selected
+    )
+    yield plain_counter(f"sparse.decode_at_{context_len}.index_keys_loaded", "bytes", key_bytes)
+    yield plain_counter(f"sparse.decode_at_{context_len}.latents_loaded", "bytes", latent_bytes)
+
+
+def _busiest_rank_share(make: Inputs) -> float:
+    """Return the largest share of a long prompt's (query, key) pairs that one context-parallel rank computes."""
+    slots = torch.zeros(_PROMPT_LEN, dtype=torch.int32)
+    rows = make.ints([0])
+    query_starts = make.ints([0, _PROMPT_LEN])
+    seq_lens = make.ints([_PROMPT_LEN])
+
+    pairs_by_rank = []
+    for rank in range(_CP_SIZE):
+        split = deal_tokens(slots, rows, query_starts, seq_lens, False, rank, _CP_SIZE)
+        _, _, _, chunk_starts, chunk_seq_lens, _ = split
+        chunk_lens = chunk_starts.diff()
+        causal_pairs = chunk_lens * (2 * chunk_seq_lens - chunk_lens + 1) // 2
+        pairs_by_rank.append(int(causal_pairs.sum()))
+    return max(pairs_by_rank) / sum(pairs_by_rank)
+
+
+def _interpret_op(op: Op, *args: object) -> tuple[object, int]:
+    """Run an op's Triton kernels in the interpreter. Return the result, and the bytes loaded from the cache."""
     loaded = Counter[str]()
     with divert(lambda launch: loaded.update(interpret(launch).loaded)):
-        return Binding(op, op.implementations["triton"], INTERPRETER)(*args), loaded["cache"]
+        result = Binding(op, op.implementations["triton"], INTERPRETER)(*args)
+    return result, loaded["cache"]

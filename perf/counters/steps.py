@@ -1,11 +1,12 @@
-"""Counters of whole steps: the real scheduler and runner, with a full-size model, on the counting device."""
+"""Counters of whole steps: the real scheduler and runner drive a full-size model on the counting device."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tritium.batch.media import Media
@@ -25,170 +26,263 @@ from tritium.kernels.runtime.launch import Launch
 from tritium.models.model import run_layer
 from tritium.perf.bench.workloads import Requests
 from tritium.perf.counters.device import CountingDevice, CountingGraph, CountingStream
-from tritium.perf.counters.host import python_work
+from tritium.perf.counters.host import PythonWork, count_python_work
+from tritium.perf.counters.metric import counter, plain_counter
 from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import Metric
 
-_FEW, _MANY = 8, 256
-_STEADY_STEPS = 16  # with pages of 16, each request crosses one edge
-_EVENTS = (
-    "copies_to_device", "bytes_to_device", "copies_to_host", "bytes_to_host", "replays", "launches",
-    "launches_in_graphs", "matrix_flops", "syncs",
-)  # fmt: skip
-
-
-def counter(name: str, unit: str, parts: Mapping[str, float], per: int = 1) -> Metric:
-    shares = {part: round(count / per, 6) for part, count in sorted(parts.items()) if count}
-    return Metric(name, unit, "lower", [round(sum(parts.values()) / per, 6)], True, shares)
+_SMALL_BATCH = 8
+_LARGE_BATCH = 256
+_STEADY_STEPS = 16  # with pages of 16 tokens, each request crosses one page boundary
+# The kinds of event that the counting device reports for a step or a workload, with their units.
+_EVENT_UNITS = {
+    "copies_to_device": "copies",
+    "bytes_to_device": "bytes",
+    "copies_to_host": "copies",
+    "bytes_to_host": "bytes",
+    "replays": "replays",
+    "launches": "launches",
+    "launches_in_graphs": "launches",
+    "matrix_flops": "flops",
+    "syncs": "syncs",
+}
 
 
 class CountedEngine:
-    """Use it inside `device.installed()`."""
+    """A runner on the counting device, with a method for each section of counters.
+
+    Build it and use it inside `device.installed()`.
+    """
 
     def __init__(self, model_spec: ModelSpec, device: CountingDevice) -> None:
-        self.model_spec, self.device, self.limits = model_spec, device, model_spec.limits
-        if self.limits.rows < _MANY or self.limits.max_len < 128:
-            raise InputError(f"the counters need max_running_requests={_MANY} and a context of 128 tokens, or more")
+        self.model_spec = model_spec
+        self.device = device
+        self.limits = model_spec.limits
+        if self.limits.rows < _LARGE_BATCH or self.limits.max_len < 128:
+            raise InputError(
+                f"the counters need max_running_requests={_LARGE_BATCH} and a context of 128 tokens, or more"
+            )
         self.buckets = choose_buckets(model_spec.options, self.limits, model_spec.device)
         self.runner = model_spec.runner(CountingStream(device), self.buckets)
         WarmUp(self.runner).capture_graphs(partial(CountingGraph, device))
 
     def step_counters(self) -> Iterator[Metric]:
+        """Yield `step.*`: what the device does in a steady decode step."""
         if self.runner.model.generates:
-            core = self._decoding(_FEW)
+            core = self._decoding_core(_SMALL_BATCH)
             with self.device.counting() as counts:
-                _steps(core)
-            yield from _events("step", counts, _STEADY_STEPS)
+                _run_steady_steps(core)
+            yield from _event_counters("step", counts, _STEADY_STEPS)
             yield counter("step.collectives", "collectives", counts["collectives"], _STEADY_STEPS)
             yield counter("step.bytes_sent", "bytes", counts["bytes_sent"], _STEADY_STEPS)
-        layers, inside = list[Any](), Counter[str]()
-
-        def counted_layer(*args: Any) -> Any:
-            with self.device.counting() as counts:
-                carry = run_layer(*args)
-            inside.update(counts["launches"])
-            layers.append(args[0])
-            return carry
-
-        self.runner.model(
-            self.runner.lowering.expand(self.buckets.fit(1, 1)), self.runner.kv_cache.caches[0], counted_layer
-        )
-        yield counter(
-            "step.launches_in_a_layer", "launches", inside, len(layers) or len(self.runner.kv_cache.caches[0])
-        )
+        yield self._launches_in_a_layer()
 
     def host_counters(self) -> Iterator[Metric]:
-        lines = {}
-        for requests in (_FEW, _MANY):
-            calls, lines[requests] = python_work(partial(_steps, self._decoding(requests)))
-            yield counter(f"host.python_calls_at_{requests}", "calls a step", calls, _STEADY_STEPS)
-        growth = lines[_MANY] - lines[_FEW]
-        yield counter("host.python_lines_for_each_request", "lines a step", growth, _STEADY_STEPS * (_MANY - _FEW))
-
-        # A streamed request costs Python in each step, but no more for having neighbours.
-        few, more, many = (python_work(partial(_steps, self._decoding(n, True))) for n in (_FEW, 2 * _FEW, _MANY))
-        yield counter("host.streaming.python_calls_for_each", "calls a step", more[0] - few[0], _STEADY_STEPS * _FEW)
-        expected = Counter({place: count * (_MANY - _FEW) // _FEW for place, count in (more[1] - few[1]).items()})
-        yield counter(
-            "host.streaming.python_lines_past_linear", "lines a step", many[1] - few[1] - expected, _STEADY_STEPS
-        )
+        """Yield `host.*`: the Python that a steady decode step runs, and how it grows with the batch."""
+        small = self._python_work(_SMALL_BATCH)
+        large = self._python_work(_LARGE_BATCH)
+        yield counter(f"host.python_calls_at_{_SMALL_BATCH}", "calls a step", small.calls, _STEADY_STEPS)
+        yield counter(f"host.python_calls_at_{_LARGE_BATCH}", "calls a step", large.calls, _STEADY_STEPS)
+        added_request_steps = _STEADY_STEPS * (_LARGE_BATCH - _SMALL_BATCH)
+        added_lines = large.lines - small.lines
+        yield counter("host.python_lines_for_each_request", "lines a step", added_lines, added_request_steps)
+        yield from self._streaming_counters()
 
     def work_counters(self, name: str, requests: Requests) -> Iterator[Metric]:
-        """A whole workload, prefill included; then again with so few pages that requests wait or are retracted."""
-        asked = sum(len(ids) + max(count - 1, 0) for ids, count in requests)
-        longest = max(len(ids) + count for ids, count in requests)
-        for label, pool in ((name, None), (f"{name}.tight_pool", max(asked // 8, longest))):
-            core, tokens, compiled = self._core(requests, pool), Counter[str](), self.runner.compilations.total
+        """Yield `work.NAME.*`: the counters of a whole workload, prefill included.
+
+        The workload runs a second time as `tight_pool`, with so few pages that requests wait or are retracted.
+        """
+        # A request's last output token is sampled, but never run through the model.
+        asked_tokens = sum(len(ids) + max(output_len - 1, 0) for ids, output_len in requests)
+        max_request_len = max(len(ids) + output_len for ids, output_len in requests)
+        pool_sizes = {
+            f"work.{name}": None,
+            f"work.{name}.tight_pool": max(asked_tokens // 8, max_request_len),
+        }
+        for prefix, pool_tokens in pool_sizes.items():
+            core = self._new_core(requests, pool_tokens)
+            compilations_before = self.runner.compilations.total
             with self.device.counting() as counts:
-                while not core.scheduler.idle:
-                    core.step()
-                    while core.records:
-                        record = core.records.pop()
-                        tokens.update(requests=record.tokens, padding=record.padded_tokens - record.tokens)
-            yield counter(f"work.{label}.tokens_computed", "of those asked for", tokens, asked)
-            yield Metric(f"work.{label}.steps", "steps", "lower", [core.steps], True)
-            if pool is None:
-                yield from _events(f"work.{label}", counts)
-                late = self.runner.compilations.total - compiled
-                yield Metric(f"work.{label}.compilations", "compilations", "lower", [late], True)
+                computed_tokens = _run_to_the_end(core)
+            yield counter(f"{prefix}.tokens_computed", "of those asked for", computed_tokens, asked_tokens)
+            yield plain_counter(f"{prefix}.steps", "steps", core.steps)
+            if pool_tokens is None:
+                yield from _event_counters(prefix, counts)
+                late_compilations = self.runner.compilations.total - compilations_before
+                yield plain_counter(f"{prefix}.compilations", "compilations", late_compilations)
 
     def compile_counters(self) -> Iterator[Metric]:
-        """torch.compile's front end on each layer, as `enable_torch_compile` runs it."""
-        compiled, breaks, causes = CompiledLayers("eager"), Counter[str](), dict[str, str]()
+        """Yield `compile.*`: what torch.compile's front end makes of each layer, as under `enable_torch_compile`."""
+        compiled = CompiledLayers("eager")
+        graph_breaks = Counter[str]()
+        break_causes: dict[str, str] = {}  # by the layer's structure, so that an equal layer is not tried again
 
-        def tried_layer(layer: Any, *args: Any) -> Any:
-            if (kind := repr(layer)) not in causes:
+        def try_compiled(layer: Any, *args: Any) -> Any:
+            structure = repr(layer)
+            if structure not in break_causes:
                 try:
                     with _disable_current_modes():
                         return compiled(layer, *args)
                 except Exception as error:
-                    stack = getattr(error, "real_stack", None)
-                    where = f" at `{stack[-1].line}`" if stack else ""
-                    causes[kind] = f"{str(error).strip().splitlines()[0][:120]} in {type(layer).__name__}{where}"
-            breaks[causes[kind]] += 1
+                    break_causes[structure] = _describe_graph_break(error, layer)
+            graph_breaks[break_causes[structure]] += 1
             return run_layer(layer, *args)
 
-        shapes = Shape(_FEW, _FEW, True), Shape(40, _FEW, False), Shape(_MANY, _MANY, True), Shape(72, 24, False)
+        shapes = (
+            Shape(_SMALL_BATCH, _SMALL_BATCH, uniform=True),
+            Shape(40, _SMALL_BATCH, uniform=False),
+            Shape(_LARGE_BATCH, _LARGE_BATCH, uniform=True),
+            Shape(72, 24, uniform=False),
+        )
         for shape in shapes:
-            self.runner.model(self.runner.lowering.expand(shape), self.runner.kv_cache.caches[0], tried_layer)
-        yield counter("compile.graph_breaks", "breaks a step", breaks, len(shapes))
-        yield Metric("compile.layer_graphs", "graphs", "lower", [compiled.compilations], True)
-        variants: Any = self.runner.compilations.variants  # each begins with its kernel's name
-        yield counter("compile.kernel_variants", "variants", Counter(each[0] for each in variants))
+            self._run_model(shape, try_compiled)
+        yield counter("compile.graph_breaks", "breaks a step", graph_breaks, len(shapes))
+        yield plain_counter("compile.layer_graphs", "graphs", compiled.compilations)
 
-    def launches(self) -> Iterator[tuple[str, list[Launch]]]:
-        """The Triton launches of three steps that stress a kernel in different ways."""
-        prefill = min(2048, self.limits.step_tokens)
-        for name, tokens, requests in (("decode_1", 1, 1), ("decode_256", _MANY, _MANY), ("prefill", prefill, 1)):
+        variants: Any = self.runner.compilations.variants
+        variants_by_kernel = Counter(kernel_name for kernel_name, *_ in variants)
+        yield counter("compile.kernel_variants", "variants", variants_by_kernel)
+
+    def step_launches(self) -> dict[str, list[Launch]]:
+        """Return the Triton launches of three steps that stress a kernel in different ways, by the step's name."""
+        shapes = {
+            "decode_1": self.buckets.fit(1, 1),
+            "decode_256": self.buckets.fit(_LARGE_BATCH, _LARGE_BATCH),
+            "prefill": self.buckets.fit(min(2048, self.limits.step_tokens), 1),
+        }
+        launches = {}
+        for name, shape in shapes.items():
             with self.device.counting():
-                self.runner.forward(self.buckets.fit(tokens, requests))
-                found = self.device.launches
-            yield name, found
+                self.runner.forward(shape)
+                launches[name] = self.device.launches
+        return launches
 
-    def _core(self, requests: Requests, pool_tokens: int | None = None, stream: bool = False) -> EngineCore:
-        size = self.limits.page_size
-        roomy = sum(cdiv(len(ids) + count, size) + 1 for ids, count in requests)
-        num_pages = [cdiv(pool_tokens, size) if pool_tokens else roomy] * self.limits.groups
-        worker = ReplicaWorker(self.runner, num_pages)  # without an encoder, which runs apart from steps
+    def _launches_in_a_layer(self) -> Metric:
+        """Return the mean number of launches in a layer, in a decode step of one request."""
+        launches = Counter[str]()
+        num_layers = 0
+
+        def counted_layer(*args: Any) -> Any:
+            nonlocal num_layers
+            with self.device.counting() as counts:
+                carry = run_layer(*args)
+            launches.update(counts["launches"])
+            num_layers += 1
+            return carry
+
+        self._run_model(self.buckets.fit(1, 1), counted_layer)
+        num_layers = num_layers or len(self.runner.kv_cache.caches[0])
+        return counter("step.launches_in_a_layer", "launches", launches, num_layers)
+
+    def _streaming_counters(self) -> Iterator[Metric]:
+        """Yield `host.streaming.*`. A streamed request costs Python in each step, but no more in a larger batch."""
+        small = self._python_work(_SMALL_BATCH, stream=True)
+        doubled = self._python_work(2 * _SMALL_BATCH, stream=True)
+        large = self._python_work(_LARGE_BATCH, stream=True)
+        added_calls = doubled.calls - small.calls
+        yield counter("host.streaming.python_calls_for_each", "calls a step", added_calls, _STEADY_STEPS * _SMALL_BATCH)
+
+        linear_growth = Counter[str]()
+        for function, num_lines in (doubled.lines - small.lines).items():
+            linear_growth[function] = num_lines * (_LARGE_BATCH - _SMALL_BATCH) // _SMALL_BATCH
+        excess_lines = large.lines - small.lines - linear_growth
+        yield counter("host.streaming.python_lines_past_linear", "lines a step", excess_lines, _STEADY_STEPS)
+
+    def _python_work(self, num_requests: int, stream: bool = False) -> PythonWork:
+        core = self._decoding_core(num_requests, stream)
+        return count_python_work(partial(_run_steady_steps, core))
+
+    def _run_model(self, shape: Shape, layer_runner: Callable[..., Any]) -> None:
+        """Run the model once on a step of this shape, with each layer called through `layer_runner`."""
+        self.runner.model(self.runner.lowering.expand(shape), self.runner.kv_cache.caches[0], layer_runner)
+
+    def _new_core(self, requests: Requests, pool_tokens: int | None = None, stream: bool = False) -> EngineCore:
+        """Return a new core with the requests submitted. By default its KV cache has room for all of them at once."""
+        page_size = self.limits.page_size
+        if pool_tokens:
+            num_pages = cdiv(pool_tokens, page_size)
+        else:
+            num_pages = sum(cdiv(len(ids) + output_len, page_size) + 1 for ids, output_len in requests)
+        # The worker gets no encoder, since an encoder runs apart from steps.
+        worker = ReplicaWorker(self.runner, [num_pages] * self.limits.groups)
         core = build_core(self.model_spec.options, LocalWorker(worker))
+
+        # The requests of an encoder-decoder model come with a source that is already encoded.
         source = None
-        if length := min(self.limits.source_len, size):
-            encoded = self.runner.lowering.buffers.inputs["input_embeds"][:length]
-            source = Media("text", b"", length, list, features={"encoded": encoded})
-        for i, (ids, count) in enumerate(requests):
-            params, readout = SamplingParams(count, temperature=0.7), None if count else Readout(pooled=True)
+        source_len = min(self.limits.source_len, page_size)
+        if source_len:
+            encoded = self.runner.lowering.buffers.inputs["input_embeds"][:source_len]
+            source = Media("text", b"", source_len, list, features={"encoded": encoded})
+
+        for index, (ids, output_len) in enumerate(requests):
+            params = SamplingParams(output_len, temperature=0.7)
+            readout = None if output_len else Readout(pooled=True)
             request = Request(np.array(ids, np.int32), params, readout=readout, watched=stream, source=source)
-            request.values = {"encoder_lens": length}
-            job = Job(request, (str(i),), None, stream)
+            request.values = {"encoder_lens": source_len}
+            job = Job(request, (str(index),), None, stream)
             job.deliver = lambda update: None
             core.submit([job])
         return core
 
-    def _decoding(self, requests: int, stream: bool = False) -> EngineCore:
-        """A core whose requests have all left prefill behind."""
-        count = min(96 * (self.limits.draft.depth + 1 if self.limits.draft else 1), self.limits.max_len - 32)
-        core = self._core(
-            [([i % self.limits.vocab_size] * (8 + i % 16), count) for i in range(requests)], stream=stream
-        )
-        while len(core.records) < 2 or not (
-            core.records[-2].tokens == requests or any(each.plan.draft for each in core.replicas[0].in_flight)
-        ):
+    def _decoding_core(self, num_requests: int, stream: bool = False) -> EngineCore:
+        """Return a core whose requests have all finished prefill, and will decode for many more steps."""
+        max_tokens_a_step = self.limits.draft.depth + 1 if self.limits.draft else 1
+        output_len = min(96 * max_tokens_a_step, self.limits.max_len - 32)
+        requests = []
+        for index in range(num_requests):
+            prompt = [index % self.limits.vocab_size] * (8 + index % 16)
+            requests.append((prompt, output_len))
+
+        core = self._new_core(requests, stream=stream)
+        while not _is_decoding(core, num_requests):
             core.step()
             if core.scheduler.idle:
-                raise InputError(f"{requests} requests never decode together with these options")
-        # A short window lets go of a prompt's pages just after prefill, which is no part of a steady step.
-        is_short = any(0 < window <= _STEADY_STEPS for window in self.limits.windows)
-        for _ in range(2 * _STEADY_STEPS * is_short):
-            core.step()
+                raise InputError(f"{num_requests} requests never decode together with these options")
+
+        # A short sliding window frees a prompt's pages just after prefill, which is no part of a steady step.
+        if any(0 < window <= _STEADY_STEPS for window in self.limits.windows):
+            for _ in range(2 * _STEADY_STEPS):
+                core.step()
         return core
 
 
-def _steps(core: EngineCore) -> None:
+def _is_decoding(core: EngineCore, num_requests: int) -> bool:
+    """Return whether a recent step had one token for each request, or a step in flight verifies draft tokens."""
+    if len(core.records) < 2:
+        return False
+    if core.records[-2].tokens == num_requests:
+        return True
+    return any(step.plan.draft for step in core.replicas[0].in_flight)
+
+
+def _run_steady_steps(core: EngineCore) -> None:
     for _ in range(_STEADY_STEPS):
         core.step()
 
 
-def _events(prefix: str, counts: Mapping[str, Counter[str]], steps: int = 1) -> Iterator[Metric]:
-    for kind in _EVENTS:
+def _run_to_the_end(core: EngineCore) -> Counter[str]:
+    """Step until every request has finished. Return the tokens computed for requests, and those for padding."""
+    tokens = Counter[str]()
+    while not core.scheduler.idle:
+        core.step()
+        while core.records:
+            record = core.records.pop()
+            tokens.update(requests=record.tokens, padding=record.padded_tokens - record.tokens)
+    return tokens
+
+
+def _event_counters(prefix: str, counts: Mapping[str, Counter[str]], num_steps: int = 1) -> Iterator[Metric]:
+    """Yield a counter for each kind of event, as a mean over `num_steps`."""
+    for kind, unit in _EVENT_UNITS.items():
         name = "launches_outside_graphs" if kind == "launches" else kind
-        yield counter(f"{prefix}.{name}", kind.removeprefix("matrix_").partition("_")[0], counts[kind], steps)
+        yield counter(f"{prefix}.{name}", unit, counts[kind], num_steps)
+
+
+def _describe_graph_break(error: Exception, layer: nn.Module) -> str:
+    """Return the start of torch.compile's error, with the layer and the line of source that caused it."""
+    first_line = str(error).strip().splitlines()[0]
+    description = f"{first_line[:120]} in {type(layer).__name__}"
+    if stack := getattr(error, "real_stack", None):
+        description += f" at `{stack[-1].line}`"
+    return description

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tritium.perf.counters.ranks import DECODED, LAYOUTS
+from tritium.perf.counters.ranks import DECODE_TOKENS, LAYOUTS
 from tritium.perf.results import read_results
 
 ROOT = Path(__file__).parents[3]
@@ -22,7 +22,7 @@ def test_the_model_s_collectives_and_bytes_are_the_counters(name):
     experts = config.get("num_experts", 1), config.get("num_experts_per_tok", 1)
     model = COSTS["Model"](*(config[size] for size in SIZES), 128, 0, config["vocab_size"], *experts)
     layout = COSTS["Layout"](*(options.get(f"{size}_size", 1) for size in ("tp", "pp", "dp", "ep")))
-    _, counts, sizes = zip(*COSTS["traffic"](model, layout, DECODED), strict=True)
+    _, counts, sizes = zip(*COSTS["traffic"](model, layout, DECODE_TOKENS), strict=True)
     assert [sum(counts), sum(sizes)] == [
         COUNTERS[f"ranks.{name}.decode.{kind}"] for kind in ("collectives", "bytes_sent")
     ]
