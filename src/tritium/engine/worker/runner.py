@@ -64,7 +64,9 @@ class Runner:
         result = Result(plan, shape, self.stream.record())
         has_graph = shape in self.graphs and not plan.is_eager
         hints = () if shape.uniform else self.attention.hints(plan, shape, has_graph)
-        layouts = self.attention.layouts(shape, shape in self.buckets, hints, plan, ledgers)
+        layouts: Layouts = {}
+        if self.attention.preparers:
+            layouts = self.attention.layouts(shape, shape in self.buckets, hints, plan, ledgers)
 
         self.uploader.upload(plan)
         mode = self.layer_runner.mode_of(plan, shape, hints, has_graph)
@@ -99,8 +101,10 @@ class Runner:
     def _execute(self, result: Result, layouts: Layouts, mode: RunMode) -> None:
         """On the stream: replay the step's graph if it has one, else run its forward pass eagerly."""
         shape = result.shape
-        self.attention.prepare(layouts)
-        self.layer_runner.receive_carry(shape, mode)
+        if self.attention.preparers:
+            self.attention.prepare(layouts)
+        if self.layer_runner.link:
+            self.layer_runner.receive_carry(shape, mode)
 
         graph = self.graphs.get(shape) if mode is AS_CAPTURED else None
         with self.compilations.noting():
@@ -110,4 +114,5 @@ class Runner:
             else:
                 result.outputs = self.forward(shape, mode)
 
-        self.layer_runner.send_carry(shape, mode)
+        if self.layer_runner.link:
+            self.layer_runner.send_carry(shape, mode)
