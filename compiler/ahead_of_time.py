@@ -17,6 +17,8 @@ from tritium.kernels.runtime.target import Target
 
 @dataclass(frozen=True)
 class Build:
+    """One compiled kernel, and the resources that it uses."""
+
     kernel: str
     registers: int
     spilled_bytes: int  # a thread's stack frame
@@ -24,13 +26,13 @@ class Build:
     cubin: bytes
 
     def instructions(self) -> set[str]:
-        """The machine code's instruction names, with their suffixes, such as LDG.E.128."""
+        """Return the machine code's instruction names, with their suffixes, such as LDG.E.128."""
         listing = _inspect(triton.knobs.nvidia.nvdisasm.path, "-c", self.cubin)
         return set(re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]+)", listing))
 
 
 class _AbsentDriver:
-    """The questions that Triton asks its driver while compiling."""
+    """Stands in for Triton's GPU driver, and answers what Triton asks it while compiling."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -46,15 +48,17 @@ class _AbsentDriver:
 
 
 def build(launch: Launch, target: Target) -> Build:
-    """Compile the very variant that this launch would run, alignment specialisation included."""
+    """Compile exactly the variant that a launch would run, with its specialisations for alignment."""
     with LANGUAGE_LOCK, patch.object(triton.runtime.driver, "_active", _AbsentDriver(target)):
         kernel = launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.constants)
     cubin = kernel.asm["cubin"]
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", _inspect(triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin)))
+    report = _inspect(triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin)
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", report))
     return Build(launch.name, int(usage["REG"]), int(usage["STACK"]), kernel.metadata.shared, cubin)
 
 
 def _inspect(tool: str, flag: str, cubin: bytes) -> str:
+    """Run one of CUDA's binary tools on a cubin, and return what it prints."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()

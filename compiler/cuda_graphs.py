@@ -85,7 +85,7 @@ def _capture_and_destroy_a_graph() -> None:
 def _end_invalid_capture(pool: Any) -> None:
     """Undo what torch leaves behind when the driver has invalidated a capture.
 
-    Its allocator would never return the pool to the driver, and its default generator would refuse to draw.
+    Its allocator would never return the pool to the driver, and its default generator would refuse to sample.
     """
     device = torch.cuda.current_device()
     with suppress(RuntimeError):  # release 2.13 has done this itself

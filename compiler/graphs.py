@@ -25,12 +25,14 @@ HOST_READS = (
 
 
 class Graph(Protocol[Outputs]):
+    """A captured call: a CUDA graph, or its stand-in on a CPU."""
+
     def replay(self) -> Outputs:
         """Run again on the same buffers, and return the same output tensors."""
 
 
 class RecordedGraph(Generic[Outputs]):
-    """Replays each op with the very tensors and scalars that it had, without the Python between them."""
+    """Replays each op with the same tensors and scalars that it had at capture, without the Python in between."""
 
     def __init__(self, function: Callable[[], Outputs]) -> None:
         recorder = _Recorder()
@@ -39,15 +41,19 @@ class RecordedGraph(Generic[Outputs]):
         self.calls = recorder.calls
 
     def replay(self) -> Outputs:
+        """Run the recorded ops again, copy their results into the recorded outputs, and return those."""
         with _disable_current_modes():
             for function, args, kwargs, outputs in self.calls:
-                for kept, fresh in zip(tree_leaves(outputs), tree_leaves(function(*args, **kwargs)), strict=True):
-                    if isinstance(kept, Tensor) and kept.data_ptr() != fresh.data_ptr():
-                        kept.copy_(fresh)
+                results = function(*args, **kwargs)
+                for output, result in zip(tree_leaves(outputs), tree_leaves(results), strict=True):
+                    if isinstance(output, Tensor) and output.data_ptr() != result.data_ptr():
+                        output.copy_(result)
         return self.outputs
 
 
 class _Recorder(TorchDispatchMode):
+    """Records each torch op with its arguments and outputs, and refuses those that read values on the host."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[tuple[Callable[..., Any], Any, dict[str, Any], Any]] = []
@@ -73,7 +79,7 @@ def call_whole(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def capturer(device: torch.device) -> Callable[[Callable[[], Any]], Graph[Any]]:
-    """What captures a function on this device. Its CUDA graphs share one memory pool."""
+    """Return the function that captures graphs on a device. Its CUDA graphs share one memory pool."""
     if device.type != "cuda":
         return RecordedGraph
     pool = torch.cuda.graph_pool_handle()

@@ -1,4 +1,4 @@
-"""A CPU's graph: the native kernels of a step run back to back, without the Python between them."""
+"""The CPU's counterpart of a CUDA graph: a step's native kernels run back to back, without the Python in between."""
 
 import math
 from collections import defaultdict
@@ -24,39 +24,46 @@ Outputs = TypeVar("Outputs")
 Pool = defaultdict[int, list[np.ndarray]]  # float32 buffers, by their length
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-# With these, what a step does may depend on its values.
-_READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__bool__", "__int__", "__float__", "__index__"}
+# These hand a tensor's values to Python, so what a step does next may depend on them.
+_HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__bool__", "__int__", "__float__", "__index__"}
 _CANNOT_REPEAT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view}
 
 
 class NativeGraph(Generic[Outputs]):
-    """It is recorded while its first step runs, so it costs nothing at start.
+    """A graph that is recorded while its first step runs, so it costs nothing at start.
 
     As on a GPU, graphs of one pool overwrite each other's outputs. If the model reads a tensor's values in Python, or
     changes a shape in place or by values, nothing is replayed: each step calls the model.
     """
 
     def __init__(self, function: Callable[[], Outputs], pool: Pool) -> None:
-        self.pool, self.replay = pool, partial(self._record, function)
+        self.pool = pool
+        self.replay = partial(self._record, function)  # the first call replaces this
 
     def _record(self, function: Callable[[], Outputs]) -> Outputs:
-        with (recorder := _Recorder(self.pool)), _Watcher(recorder), _recording(recorder):
+        """Run the first step, and set `replay` to what the later ones run."""
+        recorder = _Recorder(self.pool)
+        with recorder, _HostReadDetector(recorder), _recording(recorder):
             outputs = function()
         if not recorder.can_repeat:
             self.replay = partial(function)
             return outputs
+
+        # Neighbouring native kernels become one call into C++. torch's ops stay one call each.
         parts: list[Callable[[], None]] = []
-        for is_native, calls in groupby(recorder.calls, lambda each: isinstance(each, tuple)):
+        for is_native, calls in groupby(recorder.calls, lambda call: isinstance(call, tuple)):
             if is_native:
                 words, are_small = zip(*calls, strict=True)
                 parts.append(partial(loaded().run, b"".join(words), all(are_small)))
             else:
                 parts += calls
-        self.kept, self.replay = recorder.kept, partial(_replay, parts, outputs)
+        self.kept = recorder.kept
+        self.replay = partial(_replay, parts, outputs)
         return outputs
 
 
 def native_capturer() -> Callable[[Callable[[], Outputs]], NativeGraph[Outputs]]:
+    """Return a function that makes native graphs, which share one pool of buffers."""
     return partial(NativeGraph, pool=defaultdict(list))
 
 
@@ -68,6 +75,7 @@ def _replay(parts: list[Callable[[], None]], outputs: Outputs) -> Outputs:
 
 @contextmanager
 def _recording(recorder: Recording | None) -> Iterator[None]:
+    """Make native kernels report their launches to `recorder`, or to nobody, within this block."""
     token = recording.set(recorder)
     try:
         yield
@@ -75,34 +83,42 @@ def _recording(recorder: Recording | None) -> Iterator[None]:
         recording.reset(token)
 
 
-def _repeat(function: Any, args: Any, kwargs: Any, kept: list[Any]) -> None:
-    fresh = function(*args, **kwargs)
-    for old, new in zip(kept, [fresh] if isinstance(fresh, Tensor) else tree_leaves(fresh), strict=True):
-        if old is not None:
-            old.copy_(new.view(old.shape))  # which fails, where a copy would broadcast
+def _repeat(function: Any, args: Any, kwargs: Any, outputs: list[Any]) -> None:
+    """Run a recorded torch op again, and copy its results into the tensors that later calls read."""
+    results = function(*args, **kwargs)
+    for output, result in zip(outputs, [results] if isinstance(results, Tensor) else tree_leaves(results), strict=True):
+        if output is not None:
+            output.copy_(result.view(output.shape))  # `view` fails on a changed size, where a copy would broadcast
 
 
 class _Recorder(TorchDispatchMode):
+    """Records a step's native kernel launches and torch ops in order, and gives them buffers from the pool."""
+
     def __init__(self, pool: Pool) -> None:
         super().__init__()
         self.calls: list[Any] = []
-        self.kept: list[Any] = []  # what torch allocated, and a kernel may have the address of
+        self.kept: list[Any] = []  # keeps torch's allocations alive, since kernels may hold their addresses
         self.can_repeat = True
-        self.lent: dict[int, np.ndarray] = {}  # the pool's buffers that this graph uses, by their address
-        self.pool, self.free = pool, defaultdict(list, {length: own[::-1] for length, own in pool.items()})
+        self.buffers: dict[int, np.ndarray] = {}  # the pool's buffers that this graph uses, by their address
+        self.pool = pool
+        self.free = defaultdict(list, {length: buffers[::-1] for length, buffers in pool.items()})
 
     def add(self, words: bytes, is_small: bool) -> None:
+        """Record the launch of a native kernel, whose packed arguments are `words`."""
         self.calls.append((words, is_small))
 
     def empty(self, shape: Sequence[int]) -> Tensor:
-        """A buffer is free again once no tensor uses it, so the layers take turns on a few, which stay cached."""
+        """Return a float32 tensor from the pool.
+
+        A buffer is free again once no tensor uses it, so the layers reuse a few buffers, which stay in the CPU's cache.
+        """
         length = next_power_of_2(math.prod(shape))
         with torch._C._DisableTorchDispatch():
             if not self.free[length]:
                 self.pool[length].append(new_buffer(length))
                 self.free[length].append(self.pool[length][-1])
             buffer = self.free[length].pop()
-            self.lent[buffer.ctypes.data] = buffer
+            self.buffers[buffer.ctypes.data] = buffer
             return pooled_tensor(buffer, shape, self.free[length])
 
     @classmethod
@@ -112,7 +128,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function.namespace == "tritium":
-            function, args = bindings[args[-1]].run, args[:-1]
+            function = bindings[args[-1]].run  # the last argument names the binding
+            args = args[:-1]
             with _recording(None):
                 outputs = function(*args)
         else:
@@ -125,39 +142,49 @@ class _Recorder(TorchDispatchMode):
             if function.is_view or function is torch.ops.aten.detach_.default:
                 return outputs
             self.can_repeat &= _CANNOT_REPEAT.isdisjoint(function.tags)
-        given = {_address(each) for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
-        outputs = tree_map_only(Tensor, lambda each: each if _address(each) in given else self._pooled(each), outputs)
-        made = [
-            each if isinstance(each, Tensor) and _address(each) not in given else None for each in tree_leaves(outputs)
-        ]
-        call = tree_map_only(Tensor, self._alias, (args, kwargs, made))
+        return self._record_call(function, args, kwargs, outputs)
+
+    def _record_call(self, function: Any, args: Any, kwargs: Any, outputs: Any) -> Any:
+        """Record an op that has just run. Return its outputs, with those that it allocated moved into the pool."""
+        input_addresses = {_address(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+
+        def is_new(leaf: Any) -> bool:
+            return isinstance(leaf, Tensor) and _address(leaf) not in input_addresses
+
+        outputs = tree_map_only(
+            Tensor, lambda tensor: self._move_to_pool(tensor) if is_new(tensor) else tensor, outputs
+        )
+        new_outputs = [leaf if is_new(leaf) else None for leaf in tree_leaves(outputs)]
+        call = tree_map_only(Tensor, self._alias, (args, kwargs, new_outputs))
         if getattr(function, "_opname", "") in _ALLOCATIONS:
             self.kept.append(call)
         else:
             self.calls.append(partial(_repeat, function, *call))
         return outputs
 
-    def _pooled(self, made: Tensor) -> Tensor:
-        fits = made.dtype == torch.float32 and made.is_contiguous() and made.numel()
-        return self.empty(made.shape).copy_(made) if fits else made
+    def _move_to_pool(self, tensor: Tensor) -> Tensor:
+        fits = tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.numel()
+        return self.empty(tensor.shape).copy_(tensor) if fits else tensor
 
     def _alias(self, tensor: Tensor) -> Tensor:
-        """The same memory, without keeping a buffer from its next user."""
-        if (buffer := self.lent.get(_address(tensor))) is None:
+        """Return a tensor over the same memory that does not keep a pooled buffer from its next user."""
+        if (buffer := self.buffers.get(_address(tensor))) is None:
             return tensor
-        place = torch.from_numpy(buffer).untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        return tensor.new_empty(0).set_(*place)
+        storage = torch.from_numpy(buffer).untyped_storage()
+        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class _Watcher(TorchFunctionMode):
+class _HostReadDetector(TorchFunctionMode):
+    """Marks a recording as not replayable if Python reads a tensor's values."""
+
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
         self.recorder = recorder
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.recorder.can_repeat &= getattr(function, "__name__", "") not in _READS
+        self.recorder.can_repeat &= getattr(function, "__name__", "") not in _HOST_READS
         return function(*args, **kwargs or {})

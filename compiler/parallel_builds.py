@@ -29,19 +29,25 @@ class _ZeroedOutputs(TorchFunctionMode):
 
 @contextmanager
 def only_compiling() -> Iterator[None]:
-    """Launches on a GPU do not run inside, and are compiled by the end. One that fails does so again when it runs."""
+    """Compile the GPU kernels that are launched within this block, in parallel, instead of running them.
+
+    All are compiled when the block ends. A kernel that fails to compile raises its error later, when it runs.
+    """
     import triton
 
     kernels: dict[Hashable, Any] = {}
 
     def submit(launch: Launch) -> None:
-        if (variant := (launch.kernel, launch.variant())) not in kernels:
+        variant = launch.kernel, launch.variant()
+        if variant not in kernels:
             kernels[variant] = launch.on_gpu(only_compile=True)
 
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
         with triton.AsyncCompileMode(pool, ignore_errors=True), divert(submit), _ZeroedOutputs():
             yield
         # Triton 3.6 also builds a C launcher for each signature. Those that were compiled before have theirs.
-        fresh = filter(None, (each.kernel for each in kernels.values() if isinstance(each, triton.FutureKernel)))
-        for each in {tuple(each.src.signature.values()): each for each in fresh}.values():
-            pool.submit(triton.runtime.driver.active.launcher_cls, each.src, each.metadata)
+        futures = [kernel for kernel in kernels.values() if isinstance(kernel, triton.FutureKernel)]
+        compiled = [future.kernel for future in futures if future.kernel]
+        by_signature = {tuple(kernel.src.signature.values()): kernel for kernel in compiled}
+        for kernel in by_signature.values():
+            pool.submit(triton.runtime.driver.active.launcher_cls, kernel.src, kernel.metadata)

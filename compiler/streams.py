@@ -1,4 +1,7 @@
-"""All device work goes through a stream: CUDA's, a CPU's that runs at once, or a twin that runs as late as it may."""
+"""The streams through which all device work goes.
+
+There is CUDA's, a CPU's that runs work at once, and one for tests that runs work as late as a GPU might.
+"""
 
 import random
 import time
@@ -19,12 +22,14 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
     def wait(self) -> None:
-        """As work on another stream: hold that stream until this has passed."""
+        """Make the current stream wait for this event. It is called as work on that stream."""
 
     def elapsed_time(self, end: Any, /) -> float: ...
 
 
 class HostEvent:
+    """An event of a stream on the CPU. `advance` runs the stream's queued work, and is told whether the host waits."""
+
     def __init__(self, advance: Callable[[bool], None] = lambda wait: None) -> None:
         self.advance = advance
         self.time: float | None = None
@@ -49,10 +54,10 @@ class HostEvent:
 
 
 class Stream:
-    """A CPU's stream: everything has finished when its call returns."""
+    """A CPU's stream, and the base of the others. Its work has finished when the call that queues it returns."""
 
     def staging(self, count: int) -> Tensor:
-        """Host words that copies can use without waiting."""
+        """Return a host buffer of `count` int32 words that copies can use without waiting."""
         return torch.zeros(count, dtype=torch.int32)
 
     def run(self, work: Callable[[], object]) -> None:
@@ -64,17 +69,18 @@ class Stream:
         self.run(partial(target.copy_, source, non_blocking=True))
 
     def record(self) -> Event:
+        """Return an event that passes when the work that is queued so far has ended."""
         event = HostEvent()
         event.record()
         return event
 
     def beside(self) -> "Stream":
-        """Another stream, whose work may overlap with this one's."""
+        """Return another stream, whose work may overlap with this one's."""
         return Stream()
 
 
 class CudaStream(Stream):
-    """Becomes the current stream of the thread that makes it."""
+    """A CUDA stream that becomes the current stream of the thread that makes it."""
 
     def __init__(self, device: torch.device) -> None:
         torch.cuda.set_device(device)
@@ -99,19 +105,24 @@ class CudaStream(Stream):
 
 
 class _SideStream(Stream):
+    """A second CUDA stream, which is current only while work is queued on it."""
+
     def __init__(self) -> None:
-        self.own = torch.cuda.Stream()
+        self.stream = torch.cuda.Stream()
 
     def run(self, work: Callable[[], object]) -> None:
-        with torch.cuda.stream(self.own):
+        with torch.cuda.stream(self.stream):
             work()
 
     def record(self) -> Event:
-        return self.own.record_event()
+        return self.stream.record_event()
 
 
 class DeferredStream(Stream):
-    """Runs nothing until the host waits, bar a seeded amount when it polls. Sources are read only then."""
+    """A stream for tests that runs nothing until the host waits, but for a seeded amount of work when it polls.
+
+    The sources of copies are read only then, which exposes a host buffer that is reused too early.
+    """
 
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed)
@@ -129,9 +140,12 @@ class DeferredStream(Stream):
         return DeferredStream(self.random.getrandbits(32))
 
     def _advance(self, wait: bool) -> None:
-        for _ in range(1 if wait else min(self.random.choice((0, 0, 0, 1, 2, 5)), len(self.queue))):
+        """Run one queued item if the host waits, or a random few if it only polls."""
+        num_items = 1 if wait else min(self.random.choice((0, 0, 0, 1, 2, 5)), len(self.queue))
+        for _ in range(num_items):
             self.queue.popleft()()
 
 
 def stream_for(device: torch.device) -> Stream:
+    """Return a new stream for a device."""
     return CudaStream(device) if device.type == "cuda" else Stream()
