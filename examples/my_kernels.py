@@ -15,7 +15,9 @@ import tritium
 
 @triton.jit
 def silu_gate_by_rows(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    """Compute silu(gate) * up for one block of columns of one token."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask=columns < WIDTH).to(tl.float32)
     up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, mask=columns < WIDTH)
     tl.store(out + row * WIDTH + columns, (gate * tl.sigmoid(gate)).to(up.dtype) * up, mask=columns < WIDTH)
@@ -23,7 +25,9 @@ def silu_gate_by_rows(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, B
 
 @tritium.ops["silu_gate"].implementation("by_rows", space=tritium.Space(BLOCK=(1024, 512), num_warps=(4, 2)))
 def launch_by_rows(gate_up: Tensor, config: Mapping[str, int]) -> Tensor:
-    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    """Return silu(gate) * up as [tokens, width], given gate_up [tokens, 2 * width]."""
+    tokens = len(gate_up)
+    width = gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
     silu_gate_by_rows[tokens, triton.cdiv(width, config["BLOCK"])](gate_up, out, WIDTH=width, **config)
     return out
@@ -31,6 +35,7 @@ def launch_by_rows(gate_up: Tensor, config: Mapping[str, int]) -> Tensor:
 
 @tritium.ops["silu_gate"].implementation("sigmoid")
 def silu_gate_by_sigmoid(gate_up: Tensor) -> Tensor:
+    """Compute the same in plain torch. An implementation need not be a Triton kernel."""
     gate, up = gate_up.chunk(2, dim=-1)
     return (gate.float().sigmoid() * gate).to(up.dtype) * up
 
@@ -39,7 +44,9 @@ def silu_gate_by_sigmoid(gate_up: Tensor) -> Tensor:
 
 
 def samples(make: Any) -> Iterator[tritium.Sample]:
-    for tokens, width in [(64, 32000)] if make.full_size else [(1, 16), (3, 100)]:
+    """Yield the inputs that `soft_cap` is checked and timed on."""
+    shapes = [(64, 32000)] if make.full_size else [(1, 16), (3, 100)]
+    for tokens, width in shapes:
         yield tritium.Sample(f"{tokens}x{width}", (make.normal(tokens, width) * 20, 30.0))
 
 
@@ -51,4 +58,5 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
 
 @soft_cap.implementation("one_buffer")
 def soft_cap_with_one_buffer(x: Tensor, cap: float) -> Tensor:
+    """Compute `soft_cap` with one temporary tensor."""
     return (x / cap).tanh_().mul_(cap)

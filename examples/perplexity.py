@@ -11,13 +11,20 @@ from transformers import AutoTokenizer
 
 import tritium
 
-TOKENS, WINDOW = 4096, 1024
+TOKENS = 4096
+WINDOW = 1024  # the text is scored in separate pieces of so many tokens
 
-model, options = sys.argv[1], dict(each.split("=") for each in sys.argv[2:])
+model = sys.argv[1]
+options = dict(argument.split("=") for argument in sys.argv[2:])
+
 text = "\n".join(topics[name] for name in sorted(topics))
 ids = AutoTokenizer.from_pretrained(model)(text, truncation=True, max_length=TOKENS)["input_ids"]
 windows = [ids[start : start + WINDOW] for start in range(0, TOKENS, WINDOW)]
+
 with tritium.Engine(model, max_total_tokens=2 * WINDOW, **options) as engine:
     results = engine.generate(None, {"max_new_tokens": 0}, input_ids=windows, return_logprob=True, logprob_start_len=0)
-    logprobs = [logprob for each in results for logprob, _, _ in each["meta_info"]["input_token_logprobs"][1:]]
+    logprobs = []
+    for result in results:
+        scored_tokens = result["meta_info"]["input_token_logprobs"][1:]  # a window's first token has no logprob
+        logprobs += [logprob for logprob, _, _ in scored_tokens]
     print(f"perplexity {math.exp(-sum(logprobs) / len(logprobs)):.3f}")
