@@ -1,4 +1,7 @@
-"""How a checkpoint runs: natively, by a plugin or through transformers; as a generator, an embedder or a classifier."""
+"""Resolves a checkpoint to the class that runs it and to its task, and builds the model.
+
+The class is native, a plugin's, or the fallback on transformers' code. The task is to generate, embed or classify.
+"""
 
 import inspect
 import re
@@ -29,7 +32,7 @@ from tritium.models.setup import Setup, Task
 
 
 class Refusal(InputError):
-    """A model that the fallback cannot run rightly."""
+    """Raised for a model that the transformers fallback cannot run correctly."""
 
     def __init__(self, architecture: str, reason: str, advice: str) -> None:
         super().__init__(f"{architecture} cannot run through transformers' code: {reason}. {advice}")
@@ -38,64 +41,57 @@ class Refusal(InputError):
 
 @dataclass
 class Choice:
+    """A checkpoint, with the class, config and task that it will run with. It holds no weights."""
+
     checkpoint: Checkpoint
-    family: type[Model]
-    config: Any
+    family: type[Model]  # the class that runs it
+    config: Any  # transformers' config object
     task: Task
     pooling: PoolingConfig
 
     @property
     def origin(self) -> str:
+        """Where the model's code comes from: "native", "plugin" or "transformers"."""
         if not issubclass(self.family, Decoder):
             return "transformers"
         return "native" if is_native(self.family) else "plugin"
 
     @property
     def whole_prompts(self) -> bool:
+        """Whether a prompt must run in one step, as for bidirectional attention or pooling over all tokens."""
         return self.family.two_way or self.pooling.modes != ("lasttoken",)
 
     def build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
-        """With a `seed`, the weights are random. On the meta device there are none."""
+        """Build the model and load its weights. With a `seed` they are random, and the meta device has none."""
         kernels.page_size = limits.page_size
         try:
             return self._build(kernels, limits, seed)
         except (AttributeError, LookupError, NameError, TypeError, NotImplementedError, re.error) as error:
             if self.origin != "plugin":
                 raise
-            frames = traceback.extract_tb(error.__traceback__)
-            own = [each for each in frames if each.filename == inspect.getfile(self.family)]
-            place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-            cause = f"the pattern {error.pattern!r}: {error}" if isinstance(error, re.error) else repr(error)
-            raise InputError(f"{self.family.__name__} could not be built{place}: {cause}") from error
+            raise _plugin_error(self.family, error) from error
 
     def _build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
-        setup, checkpoint = (
-            Setup(self.task, limits.max_len, limits.step_tokens, self.pooling, lends_embeddings=limits.lookahead > 0),
-            self.checkpoint,
+        """Build this rank's model, fill its weights, and pack them for their kernels."""
+        setup = Setup(
+            self.task, limits.max_len, limits.step_tokens, self.pooling, lends_embeddings=limits.lookahead > 0
         )
-        is_hollow, scheme = kernels.device.type == "meta", checkpoint.scheme
+        scheme = self.checkpoint.scheme
+        reads_weights = kernels.device.type != "meta" and seed is None
+
         model: Model
         if not issubclass(self.family, Decoder):
-            if is_hollow or seed is not None:
-                network = build_network(checkpoint, self.config, "generate", kernels.dtype, kernels.device, seed or 0)
-            else:
-                network = load_network(checkpoint, self.config, "generate", kernels.dtype).to(kernels.device)
-            try:
-                model = self.family(self.config, kernels, setup, network)  # type: ignore[call-arg]
-            except RuntimeError as error:
-                if not is_hollow:
-                    raise
-                cause = f"transformers' code for {checkpoint.architecture} does not run without weights ({error})"
-                raise InputError(f"{cause}, which ranks, `tune` and `bench` need") from None
-        elif is_hollow or seed is not None:
+            model = self._build_fallback(kernels, setup, seed)
+        elif reads_weights:
+            model = load_model(self.family, self.checkpoint, self.config, kernels, setup)
+        else:
             with building(kernels, scheme, {}):
                 model = self.family(self.config, kernels, setup)
+
+        if reads_weights:
+            load_embedder(model, self.checkpoint)
         else:
-            model = load_model(self.family, checkpoint, self.config, kernels, setup)
-        if is_hollow or seed is not None:
             load_random(model, scheme, kernels, seed or 0, self.config.dtype)
-        else:
-            load_embedder(model, checkpoint)
         if scheme and isinstance(model, Decoder):
             narrow_vocabulary(model, kernels, self.config.dtype or torch.bfloat16)
             model.quantisation = str(scheme)
@@ -104,15 +100,48 @@ class Choice:
         pack_weights(model)
         return model
 
+    def _build_fallback(self, kernels: Kernels, setup: Setup, seed: int | None) -> Model:
+        """Build transformers' model, and wrap it so that it runs on paged attention."""
+        checkpoint = self.checkpoint
+        is_meta = kernels.device.type == "meta"
+        if is_meta or seed is not None:
+            network = build_network(checkpoint, self.config, "generate", kernels.dtype, kernels.device, seed or 0)
+        else:
+            network = load_network(checkpoint, self.config, "generate", kernels.dtype).to(kernels.device)
+        try:
+            return self.family(self.config, kernels, setup, network)  # type: ignore[call-arg]
+        except RuntimeError as error:
+            if not is_meta:
+                raise
+            cause = f"transformers' code for {checkpoint.architecture} does not run without weights ({error})"
+            raise InputError(f"{cause}, which ranks, `tune` and `bench` need") from None
+
+
+def _plugin_error(family: type[Model], error: Exception) -> InputError:
+    """Return a one-line error for a mistake in a plugin's model file, with the line of that file where it showed."""
+    frames = traceback.extract_tb(error.__traceback__)
+    plugin_frames = [frame for frame in frames if frame.filename == inspect.getfile(family)]
+    location = ""
+    if plugin_frames:
+        location = f" ({Path(plugin_frames[-1].filename).name}, line {plugin_frames[-1].lineno})"
+    cause = f"the pattern {error.pattern!r}: {error}" if isinstance(error, re.error) else repr(error)
+    return InputError(f"{family.__name__} could not be built{location}: {cause}")
+
 
 def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool = False) -> Choice:
-    """Raises, with what to do, if it cannot run. No weights are read."""
-    architecture, model_type = checkpoint.architecture, checkpoint.settings["model_type"]
-    named = split_name(architecture)[1] or "generate"
+    """Decide how a checkpoint runs, without reading its weights. If it cannot run, raise an error that says what to do.
+
+    `impl` is the option `model_impl`.
+    """
+    architecture = checkpoint.architecture
+    model_type = checkpoint.settings["model_type"]
+    _, named_task = split_name(architecture)
+
     family: Any = None if impl == "transformers" else find_family(architecture)
-    is_causal_lm = split_name(architecture)[1] == "generate" and model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_causal_lm = named_task == "generate" and model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if family and is_native(family) and is_causal_lm:
-        family = find_family(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])  # transformers goes by this field
+        # transformers goes by `model_type`, even where the architecture's name says otherwise.
+        family = find_family(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
     if family:
         config = checkpoint.config(like=family.model_type)
         if getattr(config.get_text_config(), "is_causal", True) is False and not family.two_way:
@@ -120,9 +149,11 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
     else:
         from tritium.models.fallback.model import Fallback  # transformers' model code takes seconds to import
 
-        family, config = Fallback, _fallback_config(checkpoint, impl, named)
+        family = Fallback
+        config = _fallback_config(checkpoint, impl, named_task or "generate")
     if checkpoint.scheme and not issubclass(family, Decoder):
         check_compatible([Feature.QUANTISATION, Feature.FALLBACK], {Feature.QUANTISATION: "a quantised model"})
+
     task, pooling = choose_task(checkpoint, is_embedding or "generate" not in family.tasks)
     if task not in family.tasks and family.towers:
         raise InputError(f"{architecture} cannot be loaded to {task}")
@@ -130,37 +161,44 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
 
 
 def choose_task(checkpoint: Checkpoint, is_embedding: bool) -> tuple[Task, PoolingConfig | None]:
-    """And the pooling that the checkpoint declares."""
+    """Return a checkpoint's task, and the pooling that its sentence-transformers files declare, if any."""
     task = split_name(checkpoint.architecture)[1] or "generate"
     pooling = None if task == "classify" else checkpoint.read_sentence_transformers(read_pooling)
-    return "embed" if task == "generate" and (is_embedding or pooling) else task, pooling
+    if task == "generate" and (is_embedding or pooling):
+        task = "embed"
+    return task, pooling
 
 
-def _has_type(architecture: str, config: Any) -> bool:
+def _config_fits(architecture: str, config: Any) -> bool:
+    """Return whether a config is of the model type to which one of transformers' architectures belongs."""
     is_listed = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) == architecture
     return is_listed or isinstance(config, getattr(transformers, architecture).config_class)
 
 
 def _fallback_config(checkpoint: Checkpoint, impl: str, task: Task) -> Any:
+    """Return the config of a model that has no native file, after checking that the fallback can run it."""
     from tritium.models.fallback.check import check_fallback
 
-    architecture, port = checkpoint.architecture, f"`tritium port {checkpoint.name} --output FILE` starts a model file"
+    architecture = checkpoint.architecture
+    advice = f"`tritium port {checkpoint.name} --output FILE` starts a model file"
     if impl == "native":
-        raise InputError(f"{architecture} has no native file; model_impl='auto' tries transformers' code, and {port}")
+        raise InputError(f"{architecture} has no native file; model_impl='auto' tries transformers' code, and {advice}")
     if not hasattr(transformers, architecture) and not checkpoint.settings.get("auto_map"):
-        nearest = "".join(f" (did you mean {name!r}?)" for name in get_close_matches(architecture, families(), 1, 0.9))
+        similar = get_close_matches(architecture, families(), n=1, cutoff=0.9)
+        suggestion = f" (did you mean {similar[0]!r}?)" if similar else ""
         raise InputError(
-            f"unknown architecture {architecture!r}{nearest}: neither tritium nor transformers "
-            f"{transformers.__version__} has it. Upgrade transformers, or give its plugin with --plugin; {port}"
+            f"unknown architecture {architecture!r}{suggestion}: neither tritium nor transformers "
+            f"{transformers.__version__} has it. Upgrade transformers, or give its plugin with --plugin; {advice}"
         )
+
     config = checkpoint.config()
     try:
         is_other_head = re.search(r"For[A-Z]", architecture) and not re.search("LM|Generation", architecture)
         if task != "generate" or config.is_encoder_decoder or is_other_head:
             raise InputError("it is not a decoder that generates text")
-        if hasattr(transformers, architecture) and not _has_type(architecture, config):
+        if hasattr(transformers, architecture) and not _config_fits(architecture, config):
             raise InputError(f"its config is of another model_type, {config.model_type!r}")
         check_fallback(checkpoint, config)
     except InputError as error:
-        raise Refusal(architecture, str(error), port) from None
+        raise Refusal(architecture, str(error), advice) from None
     return config

@@ -1,4 +1,4 @@
-"""A starting model file: the source of the nearest native family, and a list of what it leaves out."""
+"""`tritium port`: starts a model file from the source of the nearest native family, and lists what is left to do."""
 
 import ast
 import inspect
@@ -26,14 +26,15 @@ from tritium.models.registry import families, is_native, split_name
 from tritium.models.setup import Setup, Task
 
 # Config fields that do not change what a model computes at inference.
-_INERT = re.compile(
+_IRRELEVANT_FIELDS = re.compile(
     r"dropout|pdrop|^initializer|token_ids?$|^use_cache$|^pretraining_tp$|^auto_map$|^torch_dtype$|^summary_|^n_ctx$"
     r"|aux_loss|jitter|^output_router_logits$|^gradient_checkpointing$|^task_specific_params$|^_|^transformers"
     r"|^(quantization|compression)_config$"
 )
-# A family with one of these fields is no start for a model without it, however many of the other tensors fit.
+# A family whose config has one of these fields is no starting point for a model without it, however many tensors fit.
 _MECHANISMS = ("kv_lora_rank", "index_topk", "linear_num_key_heads", "mamba_n_heads", "hc_mult", "zero_expert_num")
 _FAMILIES = "tritium.models.families."
+# What a generated file may import, by module.
 _IMPORTS = {
     "collections.abc": ["Sequence"],
     "functools": ["partial"],
@@ -45,50 +46,65 @@ _IMPORTS = {
 
 
 class Port(NamedTuple):
+    """How well one native family fits a checkpoint, and the model file that is made from it."""
+
     family: type[Decoder]
     fit: Fit | None  # None if no tensor's name is known
-    fields: dict[str, Any]  # of the config, which the family does not read
+    fields: dict[str, Any]  # the config's fields that the family does not read
     is_mixture: bool
-    source: str = ""
+    source: str = ""  # the text of the generated file
 
     def leftovers(self) -> list[str]:
-        """One line for each thing that could not be placed; tensors that differ only by a number share one."""
+        """Return a line for each tensor or field that has no place. Tensors that differ only by a number share one."""
         if self.fit is None:
             lines = ["no tensors were checked: there are no weights, and transformers does not know this model"]
         else:
-            missing, unused, misshapen = self.fit
-            named = [(name, "has no place in the model") for name in unused] + list(misshapen.items())
-            named += [(name, "is not in the checkpoint") for name in missing]
-            lines = [f"tensor {_quoted(re.sub(r'[.][0-9]+[.]', '.N.', name))} {what}" for name, what in named]
-        lines += [f"config field {_quoted(name)} = {value!a:.80} is not read" for name, value in self.fields.items()]
+            problems = [(name, "has no place in the model") for name in self.fit.unused]
+            problems += self.fit.misshapen.items()
+            problems += [(name, "is not in the checkpoint") for name in self.fit.missing]
+            lines = []
+            for name, problem in problems:
+                name_in_any_layer = re.sub(r"[.][0-9]+[.]", ".N.", name)
+                lines.append(f"tensor {_escaped(name_in_any_layer)} {problem}")
+        lines += [f"config field {_escaped(name)} = {value!a:.80} is not read" for name, value in self.fields.items()]
         return list(dict.fromkeys(lines))
 
 
 def port(checkpoint: Checkpoint) -> Port:
-    wanted = checkpoint.settings["model_type"]
-    require_release(wanted)  # else a far family would be offered in place of its own
-    task = choose_task(checkpoint, False)[0]
-    stored, tried, failure = _tensors(checkpoint, task), list[Port](), None
+    """Find the native family that fits a checkpoint best, and generate a model file from it."""
+    model_type = checkpoint.settings["model_type"]
+    require_release(model_type)  # otherwise a distant family would be offered in place of its own
+    task, _ = choose_task(checkpoint, False)
+    stored = _tensor_shapes(checkpoint, task)
+
+    tried: list[Port] = []
+    first_error = None
+    has_exact_fit = False
     for family in _candidates(checkpoint, task):
-        fits = (each for each in tried if each.family.model_type == wanted and each.fit and not each.fit.problems)
-        if family.model_type != wanted and any(fits):
+        is_same_type = family.model_type == model_type
+        if has_exact_fit and not is_same_type:
             break
         try:
-            tried.append(_fitted(checkpoint, family, task, stored))
+            attempt = _try_family(checkpoint, family, task, stored)
         except Exception as error:  # a family that cannot read this config is not near
-            failure = failure or error
+            first_error = first_error or error
+            continue
+        tried.append(attempt)
+        if is_same_type and attempt.fit and not attempt.fit.problems:
+            has_exact_fit = True
     if not tried:
-        raise InputError(f"no native family can be built from the config of {checkpoint.name}: {failure}")
+        raise InputError(f"no native family can be built from the config of {checkpoint.name}: {first_error}")
 
-    def distance(each: Port) -> tuple[Any, ...]:
-        own = each.family.model_type
-        is_mixture = any("expert" in tensor.name for tensor in stored or ())
+    is_mixture = any("expert" in tensor.name for tensor in stored or ())
+
+    def distance(attempt: Port) -> tuple[int, ...]:
+        """Return how far a family is from the checkpoint, with the weightiest criterion first."""
         return (
-            each.is_mixture != is_mixture,
-            each.fit.problems if each.fit else 0,
-            own != wanted,
-            wanted not in own,
-            len(each.fields),
+            attempt.is_mixture != is_mixture,
+            attempt.fit.problems if attempt.fit else 0,
+            attempt.family.model_type != model_type,
+            model_type not in attempt.family.model_type,
+            len(attempt.fields),
         )
 
     nearest = min(tried, key=distance)
@@ -96,30 +112,37 @@ def port(checkpoint: Checkpoint) -> Port:
 
 
 def _candidates(checkpoint: Checkpoint, task: Task) -> list[type[Decoder]]:
-    """Those of its own model type come first. Families with encoders use more than a plugin can."""
-    settings = checkpoint.settings
-    native = (
-        each for each in dict.fromkeys(families().values()) if is_native(each) and not missing_release(each.model_type)
-    )
-    absent = {name for name in _MECHANISMS if name not in settings}
-    able = [
-        each
-        for each in native
-        if task in each.tasks and not each.towers
-        if each.model_type == settings["model_type"] or not absent & vars(CONFIG_MAPPING[each.model_type]()).keys()
-    ]
-    return sorted(able, key=lambda each: each.model_type != settings["model_type"])
+    """Return the families that a port could start from, with those of the checkpoint's own model type first."""
+    model_type = checkpoint.settings["model_type"]
+    absent_mechanisms = {name for name in _MECHANISMS if name not in checkpoint.settings}
+    same_type = []
+    other_types = []
+    for family in dict.fromkeys(families().values()):
+        if not is_native(family) or missing_release(family.model_type):
+            continue
+        # Families with encoders use more than `tritium.layers` offers to a plugin.
+        if task not in family.tasks or family.towers:
+            continue
+        if family.model_type == model_type:
+            same_type.append(family)
+        elif absent_mechanisms.isdisjoint(vars(CONFIG_MAPPING[family.model_type]())):
+            other_types.append(family)
+    return same_type + other_types
 
 
-def _quoted(text: str) -> str:
-    """Safe in a comment and on a terminal."""
+def _escaped(text: str) -> str:
+    """Escape text from a checkpoint, so that it is safe in a comment and on a terminal."""
     return ascii(text)[1:-1]
 
 
-def _tensors(checkpoint: Checkpoint, task: Task) -> list[Stored] | None:
-    """Names and shapes: from the files if they are at hand, else from transformers' model, which needs no download."""
+def _tensor_shapes(checkpoint: Checkpoint, task: Task) -> list[Stored] | None:
+    """Return the names and shapes of a checkpoint's tensors, or None if they cannot be known.
+
+    They come from the files if those are at hand, and otherwise from transformers' model, which needs no download.
+    """
     is_known = checkpoint.settings["model_type"] in CONFIG_MAPPING or checkpoint.runs_code
-    if any(checkpoint.folder.glob("*.safetensors")) if checkpoint.local else not is_known:
+    reads_files = any(checkpoint.folder.glob("*.safetensors")) if checkpoint.local else not is_known
+    if reads_files:
         return checkpoint_tensors(checkpoint)
     if not is_known:
         return None
@@ -127,20 +150,22 @@ def _tensors(checkpoint: Checkpoint, task: Task) -> list[Stored] | None:
     return [Stored(name, tuple(weight.shape)) for name, weight in network.state_dict().items()]
 
 
-class _Watched:
-    """A config that notes which of its fields are read."""
+class _RecordingConfig:
+    """Wraps a config, and records which of its fields are read."""
 
     def __init__(self, config: Any) -> None:
-        self.config, self.read = config, set[str]()
+        self.config = config
+        self.read = set[str]()
 
     def __getattr__(self, name: str) -> Any:
         self.read.add(self.config.attribute_map.get(name, name))
         return getattr(self.config, name)
 
 
-def _fitted(checkpoint: Checkpoint, family: type[Decoder], task: Task, stored: list[Stored] | None) -> Port:
+def _try_family(checkpoint: Checkpoint, family: type[Decoder], task: Task, stored: list[Stored] | None) -> Port:
+    """Build a family on the meta device from the checkpoint's config, and see what does not fit."""
     with quietly():
-        config = _Watched(checkpoint.config(like=family.model_type))
+        config = _RecordingConfig(checkpoint.config(like=family.model_type))
     kernels = Kernels(torch.device("cpu"), torch.float32, "torch")
     kernels.device = torch.device("meta")
     model = family(config, kernels, Setup(task, min(family.longest(config), 16), 16))
@@ -148,56 +173,88 @@ def _fitted(checkpoint: Checkpoint, family: type[Decoder], task: Task, stored: l
     if stored is not None:
         named = {family.own_name(tensor.name): tensor for tensor in stored}
         _, fit = match_tensors(model, without_kv_scales(checkpoint.scheme, named))
-    read = config.read | {"rope_theta", "rope_scaling"} if "rope_parameters" in config.read else config.read
-    read |= PreTrainedConfig().to_dict().keys()
-    usual = CONFIG_MAPPING[family.model_type]().to_dict()
-    given = checkpoint.settings.items()
-    fields = {
-        name: value for name, value in given if name not in read and not _INERT.search(name) and value is not None
-    }
-    fields = {name: value for name, value in fields.items() if name not in usual or usual[name] != value}
-    return Port(family, fit, fields, model.expert_load is not None)
+    unread_fields = _unread_fields(checkpoint, family, config.read)
+    return Port(family, fit, unread_fields, is_mixture=model.expert_load is not None)
+
+
+def _unread_fields(checkpoint: Checkpoint, family: type[Decoder], read_names: set[str]) -> dict[str, Any]:
+    """Return the config's fields that a family did not read, that may matter, and that differ from its defaults."""
+    covered_names = read_names | PreTrainedConfig().to_dict().keys()
+    if "rope_parameters" in read_names:
+        covered_names |= {"rope_theta", "rope_scaling"}
+    defaults = CONFIG_MAPPING[family.model_type]().to_dict()
+
+    fields = {}
+    for name, value in checkpoint.settings.items():
+        if name in covered_names or _IRRELEVANT_FIELDS.search(name) or value is None:
+            continue
+        if name not in defaults or defaults[name] != value:
+            fields[name] = value
+    return fields
 
 
 def _source(architecture: str, port: Port) -> str:
-    name = re.sub(r"\W", "", split_name(architecture)[0], flags=re.ASCII) + "Port"
-    name = name if name.isidentifier() else f"Model{name}"
-    classes = list(_definitions(port.family.__module__, port.family.__name__, set()))
-    classes = [re.sub(r"\A@register_model\(.*\)\n", "", each) for each in classes]
-    classes[-1] = f"@register_model({architecture!a})\n" + classes[-1].replace(
-        f"class {port.family.__name__}(", f"class {name}(", 1
-    )
-    used = {node.id for node in ast.walk(ast.parse("\n".join(classes))) if isinstance(node, ast.Name)}
-    imports = {module: sorted(used.intersection(names)) for module, names in _IMPORTS.items()}
-    lines = {module: f"from {module} import {', '.join(names)}" for module, names in imports.items() if names}
-    lines |= {
-        alias: line
-        for alias, line in (("np", "import numpy as np"), ("import torch", "import torch"))
-        if alias.split()[-1] in used
-    }
-    standard = "collections.abc", "functools", "typing"
-    sections = standard, ("np", "import torch", "torch"), ("tritium", "tritium.layers")
-    header = "\n\n".join("\n".join(lines[each] for each in section if each in lines) for section in sections)
+    """Return the text of a model file: a title, a TODO for each leftover, imports, and the family's code."""
+    stem, _ = split_name(architecture)
+    class_name = re.sub(r"\W", "", stem, flags=re.ASCII) + "Port"
+    if not class_name.isidentifier():
+        class_name = f"Model{class_name}"
+
+    # The family's own class comes last. Only it is registered, under its new name.
+    copied = _definitions(port.family.__module__, port.family.__name__, set())
+    definitions = [re.sub(r"\A@register_model\(.*\)\n", "", definition) for definition in copied]
+    renamed_class = definitions[-1].replace(f"class {port.family.__name__}(", f"class {class_name}(", 1)
+    definitions[-1] = f"@register_model({architecture!a})\n{renamed_class}"
+    body = "\n\n".join(definitions)
+
     notes = "".join(f"# TODO: {line}\n" for line in port.leftovers())
     title = f'"""A port that began as tritium\'s {port.family.__name__}. Check it with `tritium verify`."""\n'
-    return "\n".join(filter(None, [title, notes, header])) + "\n\n\n" + "\n\n".join(classes)
+    header = "\n".join(filter(None, [title, notes, _import_block(body)]))
+    return f"{header}\n\n\n{body}"
+
+
+def _import_block(code: str) -> str:
+    """Return the imports that copied code needs, in three sections: the standard library, others, and tritium."""
+    used_names = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+
+    def import_lines(*modules: str) -> list[str]:
+        lines = []
+        for module in modules:
+            if names := sorted(used_names.intersection(_IMPORTS[module])):
+                lines.append(f"from {module} import {', '.join(names)}")
+        return lines
+
+    whole_modules = {"np": "import numpy as np", "torch": "import torch"}
+    sections = [
+        import_lines("collections.abc", "functools", "typing"),
+        [line for name, line in whole_modules.items() if name in used_names] + import_lines("torch"),
+        import_lines("tritium", "tritium.layers"),
+    ]
+    return "\n\n".join("\n".join(section) for section in sections)
 
 
 def _definitions(module: str, name: str, seen: set[tuple[str, str]]) -> Iterator[str]:
-    """The statements that give a name of a family's file its value, after those that they build on."""
+    """Yield the source of the statements that define `name` in a family's module, after those that they use."""
     if (module, name) in seen:
         return
     seen.add((module, name))
     source = inspect.getsource(sys.modules[module])
     for statement in ast.parse(source).body:
-        if isinstance(statement, ast.ImportFrom) and (origin := statement.module or "").startswith(_FAMILIES):
-            if name in (alias.name for alias in statement.names):
+        if isinstance(statement, ast.ImportFrom):
+            origin = statement.module or ""
+            if origin.startswith(_FAMILIES) and name in (alias.name for alias in statement.names):
                 yield from _definitions(origin, name, seen)
             continue
-        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-        assigned = (node.id for node in names if isinstance(node.ctx, ast.Store))
-        if name in ([statement.name] if isinstance(statement, ast.ClassDef | ast.FunctionDef) else assigned):
-            for node in names:
-                yield from _definitions(module, node.id, seen)
-            first = min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ())))
-            yield "".join(source.splitlines(keepends=True)[first - 1 : statement.end_lineno])
+
+        name_nodes = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        if isinstance(statement, ast.ClassDef | ast.FunctionDef):
+            defined_names = [statement.name]
+        else:
+            defined_names = [node.id for node in name_nodes if isinstance(node.ctx, ast.Store)]
+        if name not in defined_names:
+            continue
+        for node in name_nodes:
+            yield from _definitions(module, node.id, seen)
+        decorators = getattr(statement, "decorator_list", ())
+        first_line = min(node.lineno for node in (statement, *decorators))
+        yield "".join(source.splitlines(keepends=True)[first_line - 1 : statement.end_lineno])

@@ -1,4 +1,4 @@
-"""What a model is built for, besides its config."""
+"""The engine's settings that a model needs in order to be built, besides its config."""
 
 from typing import Literal, NamedTuple
 
@@ -8,8 +8,10 @@ Task = Literal["generate", "embed", "classify"]
 
 
 class Setup(NamedTuple):
+    """The task and the sizes for which a model is built."""
+
     task: Task
-    max_len: int  # tokens of one request
-    step_tokens: int
+    max_len: int  # the most tokens of one request
+    step_tokens: int  # the most tokens of one forward pass
     pooling: PoolingConfig = PoolingConfig()
     lends_embeddings: bool = False  # a draft head on the last pipeline stage reads the embedding table

@@ -1,4 +1,7 @@
-"""A model at toy size that still has every kind of layer, and whose thresholds a short sequence crosses."""
+"""Shrinks a model to a tiny size, for `verify --tiny` and for the fallback's check.
+
+The tiny model still has every kind of layer, and a short sequence crosses its windows and thresholds.
+"""
 
 import copy
 import re
@@ -17,11 +20,13 @@ from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.files import reading
 
 Adjust = Callable[[dict[str, Any]], None]
-WINDOW, ROPE_THRESHOLD, VOCAB = 11, 64, 384
-_MOST_PARAMETERS = 300_000_000
+WINDOW = 11
+ROPE_THRESHOLD = 64
+VOCAB = 384
+_MAX_PARAMETERS = 300_000_000
 _HEADS = 4
 
-# The most that a field may be, by its name.
+# Upper limits for config fields, by a regular expression for the field's name.
 _THRESHOLDS = {
     "sliding_window(_size)?": WINDOW,
     "original_max_position_embeddings": ROPE_THRESHOLD,
@@ -51,22 +56,23 @@ _CAPS["activation_sparsity_pattern"] = 0.6
 
 
 def with_low_thresholds(config: Any) -> Any:
+    """Return a copy of a config with windows and thresholds that a short sequence crosses. Weights still fit it."""
     return _rebuilt(config, _lowered(config.to_dict(), _THRESHOLDS))
 
 
 def tiny_network(checkpoint: Checkpoint, config: Any, task: Kind, adjust: Adjust | None = None) -> tuple[Any, Any]:
-    """The tiny config, and transformers' model for it with random weights in float32.
+    """Return the tiny config, and transformers' model for it with random weights in float32.
 
     `adjust` may change the settings further, before layers are dropped.
     """
     failure = None
-    for narrow in (True, False):
+    for narrow in (True, False):  # some models cannot be built with fewer heads or narrower MLPs
         try:
             with reading("the config at a tiny size"), quietly():
                 small = _fewer_layers(checkpoint, _shrunk(config, narrow, adjust), task)
-                with _Undrawn():
+                with _SkipRandomInit():
                     network = build_network(checkpoint, small, task, torch.float32, torch.device("cpu"))
-                _randomised(network)
+                _randomise(network)
                 with torch.no_grad():
                     if not small.is_encoder_decoder:
                         network(input_ids=torch.arange(5, 8)[None], use_cache=False)
@@ -77,6 +83,7 @@ def tiny_network(checkpoint: Checkpoint, config: Any, task: Kind, adjust: Adjust
 
 
 def _rebuilt(config: Any, settings: dict[str, Any]) -> Any:
+    """Return a config of the same class and name, made from these settings."""
     with quietly():
         rebuilt = type(config).from_dict(copy.deepcopy(settings))
     rebuilt.name_or_path = config.name_or_path
@@ -84,112 +91,161 @@ def _rebuilt(config: Any, settings: dict[str, Any]) -> Any:
 
 
 def _lowered(settings: Any, limits: dict[str, Any]) -> Any:
-    def lower(name: Any, value: Any) -> Any:
-        most = next((most for pattern, most in limits.items() if re.fullmatch(pattern, str(name))), None)
-        if isinstance(value, list) and most:
-            return [lower(name, each) for each in value]
-        return min(value, most) if most and type(value) in (int, float) else _lowered(value, limits)
+    """Return a copy of nested settings in which no number is above the limit for its field's name."""
+    if not isinstance(settings, dict):
+        return settings
 
-    return {name: lower(name, value) for name, value in settings.items()} if isinstance(settings, dict) else settings
+    def lower(value: Any, limit: float | None) -> Any:
+        if limit and isinstance(value, list):
+            return [lower(element, limit) for element in value]
+        if limit and type(value) in (int, float):
+            return min(value, limit)
+        return _lowered(value, limits)
+
+    lowered = {}
+    for name, value in settings.items():
+        matching_limits = (limit for pattern, limit in limits.items() if re.fullmatch(pattern, str(name)))
+        lowered[name] = lower(value, next(matching_limits, None))
+    return lowered
 
 
-def _parts(config: Any, settings: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The config and each config within it, with its part of the settings."""
+def _sub_configs(config: Any, settings: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield the config and each config nested in it, with its part of the settings."""
     yield config, settings
-    for name, own in list(settings.items()):
-        if isinstance(own, dict) and isinstance(inner := getattr(config, name, None), PreTrainedConfig):
-            yield from _parts(inner, own)
+    for name, value in list(settings.items()):
+        if isinstance(value, dict) and isinstance(getattr(config, name, None), PreTrainedConfig):
+            yield from _sub_configs(getattr(config, name), value)
 
 
-def _field(config: Any, settings: dict[str, Any], name: str) -> str | None:
-    """The config's own name for one of the usual fields, if it holds a number."""
+def _int_field(config: Any, settings: dict[str, Any], name: str) -> str | None:
+    """Return the config's own name for a standard field, or None unless that field holds an integer."""
     name = config.attribute_map.get(name, name)
     return name if type(settings.get(name)) is int else None
 
 
 def _shrunk(config: Any, narrow: bool, adjust: Adjust | None) -> Any:
-    """Heads keep their size, on which the rotary settings depend, and become fewer."""
-    settings = _lowered(config.to_dict(), _THRESHOLDS | _COUNTS | _CAPS | (_WIDTHS if narrow else {}))
-    text = config.get_text_config()
-    for part, own in _parts(config, settings):
-        for name, value in own.items():
-            if (
-                re.search(r"token_(ids?|index)$", name)
-                and value is not None
-                and max(torch.tensor(value).flatten().tolist(), default=0) >= VOCAB
-            ):
-                own[name] = VOCAB - 1 - sum(name.encode()) % 61
-        if part not in (text, config):  # a tower, which text never reaches
-            own |= {name: 1 for name in ("num_hidden_layers", "depth") if type(own.get(name)) is int}
-        names = ("hidden_size", "num_attention_heads", "num_key_value_heads")
-        hidden, heads, kv_heads = (_field(part, own, name) for name in names)
-        if narrow and part is text and hidden and heads and own[heads] > _HEADS:
-            if kv_heads:
-                own[kv_heads] = _HEADS if own[kv_heads] == own[heads] else min(own[kv_heads], 2)
-            own[hidden], own[heads] = own[hidden] // own[heads] * _HEADS, _HEADS
-        if "zero_expert_num" in own:  # LongCat's num_hidden_layers counts the two attentions of each layer
-            own["num_layers"] = min(own["num_layers"], 2)
-            own.pop("num_hidden_layers", None)
-        if "mamba_n_heads" in own:
-            _fewer_mamba_heads(own)
+    """Return a config with a small vocabulary and few experts. With `narrow`, it also has few heads and narrow MLPs.
+
+    Heads keep their size, since the rotary settings depend on it.
+    """
+    limits = _THRESHOLDS | _COUNTS | _CAPS | (_WIDTHS if narrow else {})
+    settings = _lowered(config.to_dict(), limits)
+    text_config = config.get_text_config()
+    for sub_config, sub_settings in _sub_configs(config, settings):
+        _move_token_ids_into_vocabulary(sub_settings)
+        if sub_config not in (text_config, config):  # a vision or audio encoder, which text never reaches
+            for name in ("num_hidden_layers", "depth"):
+                if type(sub_settings.get(name)) is int:
+                    sub_settings[name] = 1
+        if narrow and sub_config is text_config:
+            _fewer_attention_heads(sub_config, sub_settings)
+        if "zero_expert_num" in sub_settings:  # LongCat's num_hidden_layers counts the two attentions of each layer
+            sub_settings["num_layers"] = min(sub_settings["num_layers"], 2)
+            sub_settings.pop("num_hidden_layers", None)
+        if "mamba_n_heads" in sub_settings:
+            _fewer_mamba_heads(sub_settings)
     if adjust:
         adjust(settings)
     return _rebuilt(config, settings)
 
 
-def _fewer_mamba_heads(own: dict[str, Any]) -> None:
-    if own.get("mamba_d_ssm"):
-        own["mamba_d_ssm"] = min(own["mamba_d_ssm"], _HEADS * own["mamba_n_groups"] * own["mamba_d_head"])
-    own["mamba_n_heads"] = (own.get("mamba_d_ssm") or own["mamba_expand"] * own["hidden_size"]) // own["mamba_d_head"]
-    if own.get("attn_layer_indices"):
-        own["attn_layer_indices"] = [1]
+def _move_token_ids_into_vocabulary(settings: dict[str, Any]) -> None:
+    """Give special tokens that lie past the tiny vocabulary an id near its end, which follows from the field's name."""
+    for name, value in settings.items():
+        if not re.search(r"token_(ids?|index)$", name) or value is None:
+            continue
+        token_ids = torch.tensor(value).flatten().tolist()
+        if max(token_ids, default=0) >= VOCAB:
+            settings[name] = VOCAB - 1 - sum(name.encode()) % 61
+
+
+def _fewer_attention_heads(config: Any, settings: dict[str, Any]) -> None:
+    """Keep `_HEADS` heads, and shrink the hidden size with them. Grouped-query attention stays grouped."""
+    hidden_field = _int_field(config, settings, "hidden_size")
+    heads_field = _int_field(config, settings, "num_attention_heads")
+    kv_heads_field = _int_field(config, settings, "num_key_value_heads")
+    if not hidden_field or not heads_field or settings[heads_field] <= _HEADS:
+        return
+    num_heads = settings[heads_field]
+    if kv_heads_field:
+        num_kv_heads = settings[kv_heads_field]
+        settings[kv_heads_field] = _HEADS if num_kv_heads == num_heads else min(num_kv_heads, 2)
+    settings[hidden_field] = settings[hidden_field] // num_heads * _HEADS
+    settings[heads_field] = _HEADS
+
+
+def _fewer_mamba_heads(settings: dict[str, Any]) -> None:
+    """Fit the number of Mamba heads to the smaller width, and move a hybrid's attention to its second layer."""
+    head_dim = settings["mamba_d_head"]
+    if settings.get("mamba_d_ssm"):
+        settings["mamba_d_ssm"] = min(settings["mamba_d_ssm"], _HEADS * settings["mamba_n_groups"] * head_dim)
+    inner_width = settings.get("mamba_d_ssm") or settings["mamba_expand"] * settings["hidden_size"]
+    settings["mamba_n_heads"] = inner_width // head_dim
+    if settings.get("attn_layer_indices"):
+        settings["attn_layer_indices"] = [1]
 
 
 def _fewer_layers(checkpoint: Checkpoint, config: Any, task: Kind) -> Any:
-    """Few first layers, at least two, that have every kind. Settings that go by index keep their sense."""
-    kinds, size = _layer_kinds(checkpoint, config, task)
-    layers, text = len(kinds), config.get_text_config()
-    # Kinds that are counted from the end, such as layers that share keys, come along with any number of layers.
-    firsts = sorted({max(kinds.index(kind) + 1, 2) for kind in kinds})
-    early = max((first for first in firsts if first <= layers // 2), default=2)
-    for needed in sorted(
-        {count for count in (early, *(early + first for first in firsts[:3]), *firsts[-1:]) if count < layers}
-    ):
+    """Return a config with only a few of the first layers: at least two, and at least one of every kind.
+
+    Only later layers are dropped, so settings that go by a layer's index keep their meaning.
+    """
+    kinds, num_parameters = _layer_kinds(checkpoint, config, task)
+    text_config = config.get_text_config()
+    for num_layers in _depths_to_try(kinds):
         settings = config.to_dict()
-        own = next(own for part, own in _parts(config, settings) if part is text)
-        own |= {name: value[:needed] for name, value in own.items() if _is_per_layer(value, layers)}
-        own[text.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = needed
+        text_settings = next(part for sub_config, part in _sub_configs(config, settings) if sub_config is text_config)
+        for name, value in text_settings.items():
+            if _is_per_layer(value, len(kinds)):
+                text_settings[name] = value[:num_layers]
+        text_settings[text_config.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = num_layers
+
         with suppress(Exception):
-            fewer, fewer_size = _layer_kinds(checkpoint, shorter := _rebuilt(config, settings), task)
-            if set(fewer) == set(kinds):
-                config, size = shorter, fewer_size
+            shorter = _rebuilt(config, settings)
+            shorter_kinds, shorter_parameters = _layer_kinds(checkpoint, shorter, task)
+            if set(shorter_kinds) == set(kinds):
+                config = shorter
+                num_parameters = shorter_parameters
                 break
-    if size > _MOST_PARAMETERS:
-        raise InputError(f"it still has {size:,} parameters")
+    if num_parameters > _MAX_PARAMETERS:
+        raise InputError(f"it still has {num_parameters:,} parameters")
     return config
 
 
-def _is_per_layer(value: Any, layers: int) -> bool:
-    return isinstance(value, list) and len(value) == layers
+def _depths_to_try(kinds: list[str]) -> list[int]:
+    """Return the numbers of layers that may be enough to have every one of the layers' `kinds`, smallest first."""
+    first_depths = sorted({max(kinds.index(kind) + 1, 2) for kind in kinds})  # at which each kind first appears
+    # Kinds that are counted from the end, such as layers that share keys, come along with any number of layers.
+    early_depth = max((depth for depth in first_depths if depth <= len(kinds) // 2), default=2)
+    depths = {early_depth, *first_depths[-1:]}
+    depths.update(early_depth + depth for depth in first_depths[:3])
+    return sorted(depth for depth in depths if depth < len(kinds))
+
+
+def _is_per_layer(value: Any, num_layers: int) -> bool:
+    return isinstance(value, list) and len(value) == num_layers
 
 
 def _layer_kinds(checkpoint: Checkpoint, config: Any, task: Kind) -> tuple[list[str], int]:
-    """What tells each layer from the others, and the model's number of parameters."""
-    with _Undrawn():
+    """Return a signature of each layer's settings and weight shapes, and the model's number of parameters."""
+    with _SkipRandomInit():
         network = build_network(checkpoint, config, task, torch.float32, torch.device("meta"))
-    text = config.get_text_config()
-    count = getattr(text, "num_hidden_layers", 0)
-    stacks = (each for each in network.modules() if isinstance(each, nn.ModuleList) and len(each) == count)
-    lists = [value for value in text.to_dict().values() if _is_per_layer(value, count)]
-    kinds = [
-        repr([[each[i] for each in lists], [(name, weight.shape) for name, weight in layer.named_parameters()]])
-        for i, layer in enumerate(next(stacks, ()))
-    ]
+    text_config = config.get_text_config()
+    num_layers = getattr(text_config, "num_hidden_layers", 0)
+    module_lists = (module for module in network.modules() if isinstance(module, nn.ModuleList))
+    layers = next((modules for modules in module_lists if len(modules) == num_layers), ())
+    per_layer_settings = [value for value in text_config.to_dict().values() if _is_per_layer(value, num_layers)]
+
+    kinds = []
+    for index, layer in enumerate(layers):
+        settings = [values[index] for values in per_layer_settings]
+        shapes = [(name, weight.shape) for name, weight in layer.named_parameters()]
+        kinds.append(repr([settings, shapes]))
     return kinds, sum(weight.numel() for weight in network.parameters())
 
 
-class _Undrawn(TorchFunctionMode):
-    """Matrices start as zeros. torch and transformers would each draw values that `_randomised` only replaces."""
+class _SkipRandomInit(TorchFunctionMode):
+    """Makes matrices start as zeros. torch and transformers would each fill in values that `_randomise` replaces."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
@@ -202,10 +258,13 @@ class _Undrawn(TorchFunctionMode):
 
 
 @torch.no_grad()
-def _randomised(network: Any) -> None:
-    """Large enough for attention to matter. Norms and biases move too, or a port could leave them out unseen."""
+def _randomise(network: Any) -> None:
+    """Give a model seeded random weights that are large enough for attention to matter.
+
+    Norms and biases change too. Otherwise a port could leave them out unnoticed.
+    """
     generator = torch.Generator().manual_seed(0)
-    biases = [(name, each) for name, each in network.named_buffers() if name.endswith("correction_bias")]
+    biases = [(name, buffer) for name, buffer in network.named_buffers() if name.endswith("correction_bias")]
     for name, weight in [*network.named_parameters(), *biases]:
         if not weight.is_floating_point():
             continue
@@ -216,14 +275,27 @@ def _randomised(network: Any) -> None:
             weight.copy_(noise * 0.5 - 1.5)
         else:
             weight.add_(noise * 0.2)
-    for table in (each for name, each in network.named_buffers() if name.endswith("tid2eid")):  # each id's experts
-        count = network.config.n_routed_experts
-        table.copy_(torch.rand(len(table), count, generator=generator).argsort()[:, : table.shape[1]])
-    # A model that scales its scores by less than usual has small queries. Random ones would make it chaotic.
+
+    for name, table in network.named_buffers():
+        if name.endswith("tid2eid"):  # the experts of each token id
+            scores = torch.rand(len(table), network.config.n_routed_experts, generator=generator)
+            table.copy_(scores.argsort()[:, : table.shape[1]])
     for module in network.modules():
-        holders = (getattr(module, name, None) for name in ("q_norm", "q_proj"))
-        weights = (getattr(each, "weight", None) for each in holders)
-        weight = next((each for each in weights if each is not None), None)
-        scale, dim = getattr(module, "scaling", None), getattr(module, "head_dim", None)
-        if weight is not None and isinstance(scale, float) and isinstance(dim, int) and scale * dim**0.5 > 2:
-            weight.div_(scale * dim**0.5)
+        _shrink_queries(module)
+
+
+def _shrink_queries(module: nn.Module) -> None:
+    """Scale down the queries of an attention module whose softmax scale is well above the usual one.
+
+    Such a model is trained to have small queries, and random ones would make it chaotic.
+    """
+    scale = getattr(module, "scaling", None)
+    head_dim = getattr(module, "head_dim", None)
+    if not isinstance(scale, float) or not isinstance(head_dim, int):
+        return
+    excess = scale * head_dim**0.5
+    for name in ("q_norm", "q_proj"):
+        weight = getattr(getattr(module, name, None), "weight", None)
+        if weight is not None and excess > 2:
+            weight.div_(excess)
+            return

@@ -1,4 +1,4 @@
-"""Whether the fallback computes a model rightly, found by trying it at tiny size before any weight is read."""
+"""Checks that the fallback computes a model correctly, by trying it at a tiny size before any weight is read."""
 
 import re
 from itertools import accumulate
@@ -27,7 +27,7 @@ _TOLERANCE = 1e-3
 
 @torch.inference_mode()
 def check_fallback(checkpoint: Checkpoint, config: Any) -> None:
-    """Raises with the reason, unless two sequences that share their steps get the logits that each gets alone."""
+    """Raise an error with the reason, unless two batched sequences get the logits that each gets alone."""
     if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not checkpoint.runs_code:
         raise InputError(f"transformers has no causal language model of type {config.model_type!r}")
     known = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type, ""), None)
@@ -58,7 +58,7 @@ def check_fallback(checkpoint: Checkpoint, config: Any) -> None:
 
 
 def _in_steps(model: Fallback, kernels: Kernels, ids: torch.Tensor) -> torch.Tensor:
-    """Each sequence has one page."""
+    """Return the logits [sequences, tokens, vocab] of `ids`, run as `_STEPS` says. Each sequence has one page."""
     caches = [Cache(*torch.zeros(2, 3, _LENGTH, group.kv_heads, group.head_dim)) for group in model.layer_groups]
     page_ids, logits = torch.arange(2).view(1, 2, 1).expand(len(model.groups), 2, 1), dict[int, torch.Tensor]()
     for entries in _STEPS:

@@ -1,7 +1,7 @@
-"""Any decoder that uses transformers' attention interface, on our paged attention.
+"""Runs any decoder that uses transformers' attention interface on tritium's paged attention.
 
 transformers' code sees a step as one sequence with the tokens' own positions, and keeps no cache. Only attention may
-look from one token to another, and each call to it is a layer with a cache of ours.
+look from one token to another. Each call to attention counts as a layer, and gets a paged KV cache.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -34,11 +34,15 @@ _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **more: Any) -> Any:
-    """query [1, heads, tokens, dim], and so on; the result is [1, tokens, heads, dim]."""
+    """The attention function that transformers calls. It forwards to the running model's.
+
+    query, key and value are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim].
+    """
     return _attend.get()(module, query, key, value, attention_mask, more), None
 
 
 def _mask(q_length: int | None = None, *, kv_length: int, mask_function: Any, **more: Any) -> Tensor:
+    """Return a placeholder mask that carries transformers' mask function, from which `_window` reads the window."""
     mask: Any = torch.zeros(1, 1, kv_length, kv_length, dtype=more.get("dtype"), device=more.get("device"))
     mask.rule = mask_function
     return mask
@@ -50,10 +54,12 @@ AttentionMaskInterface.register(_PROBING, _mask)
 
 
 class _Finished(Exception):
-    """Carries the backbone's output past the head, which would make logits for every token."""
+    """Raised to return the backbone's output early, since the head would compute logits for every token."""
 
 
 class Fallback(Model):
+    """Wraps a transformers model so that the engine can run it as it runs a native one."""
+
     tasks, capturable = ("generate", "embed"), False  # transformers' code may read tensors on the host
 
     layer_groups: list[KeysAndValues]
@@ -69,11 +75,15 @@ class Fallback(Model):
 
     @classmethod
     def longest(cls, config: Any) -> int:
-        """Past these two, what transformers computes for a token depends on the others in the step."""
+        """Return the context length. It ends where LongRoPE's long angles or chunked attention would begin.
+
+        Past either, what transformers computes for a token depends on the other tokens in the step.
+        """
         text = config.get_text_config()
         return min(filter(None, (longest_context(text), switch_length(text), getattr(text, "attention_chunk_size", 0))))
 
     def forward(self, step: Step, caches: Sequence[Pools], run: RunLayer = run_layer) -> Tensor:
+        """Run transformers' backbone on a step, and return the hidden states [tokens, hidden]."""
         layers = zip(self.readers, caches, strict=True)
 
         def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, more: dict[str, Any]) -> Tensor:
@@ -96,7 +106,7 @@ class Fallback(Model):
         raise AssertionError("the backbone did not run")
 
     def head(self, hidden: Tensor) -> Tensor:
-        """All that the model does after its backbone, scales and caps included."""
+        """Return the logits of hidden states, by all that the model does after its backbone, scales and caps too."""
         output = replace(self.template, last_hidden_state=hidden[None])
         with patch.object(self.backbone[0], "forward", lambda *args, **kwargs: output):
             ids = torch.zeros(len(hidden), dtype=torch.long, device=hidden.device)
@@ -106,7 +116,7 @@ class Fallback(Model):
         return self.network(input_ids=ids[None], position_ids=positions[None], use_cache=False, **more)
 
     def _probe(self, kernels: Kernels, max_len: int) -> None:
-        """Run a few tokens, to find the calls to attention and the module that holds them all."""
+        """Run a few tokens, to find the calls to attention and the backbone module that makes them."""
         outputs: dict[nn.Module, Any] = {}
         ids = torch.arange(3, device=kernels.device)
 
@@ -140,6 +150,7 @@ class Fallback(Model):
 
 @contextmanager
 def _attending(attend: Callable[..., Tensor]) -> Iterator[None]:
+    """Route transformers' calls to attention to `attend` within this block."""
     token = _attend.set(attend)
     try:
         yield
@@ -148,7 +159,7 @@ def _attending(attend: Callable[..., Tensor]) -> Iterator[None]:
 
 
 def _window(mask: Any, max_len: int) -> int:
-    """The sliding window that the mask amounts to over the whole context; 0 if it is plainly causal."""
+    """Return the sliding window that a mask amounts to over the whole context, or 0 if it is plainly causal."""
     if not hasattr(mask, "rule"):
         raise InputError("it makes or changes its attention mask itself")
     keys = torch.arange(max_len, device="cpu" if mask.is_meta else mask.device)

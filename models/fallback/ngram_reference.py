@@ -1,4 +1,4 @@
-"""N-gram embeddings for transformers' LongCat, which has none: the definition, token by token, in Python's integers."""
+"""A reference for LongCat's n-gram embeddings, which transformers lacks. It goes token by token, in plain Python."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from tritium.models.layers.ngram_embedding import Ngrams
 
 
 class PlainNgrams(nn.Module):
-    """It keeps no state, so it must be given whole sequences."""
+    """The n-gram embeddings by their definition. The module keeps no state, so it must be given whole sequences."""
 
     def __init__(self, ngrams: Ngrams, hidden: int, dtype: torch.dtype) -> None:
         super().__init__()
@@ -18,6 +18,7 @@ class PlainNgrams(nn.Module):
         self.post_projs = nn.ModuleList(nn.Linear(width, hidden, bias=False, dtype=dtype) for _ in ngrams.sizes)
 
     def forward(self, ids: Tensor, words: Tensor) -> Tensor:
+        """Mix the n-grams of ids [batch, tokens] into the token embeddings words [batch, tokens, hidden]."""
         for table, size in enumerate(self.ngrams.sizes):
             length = 2 + table // self.ngrams.splits
             rows = [[self._number(own[: i + 1][-length:]) % size for i in range(len(own))] for own in ids.tolist()]
@@ -25,6 +26,7 @@ class PlainNgrams(nn.Module):
         return words / (1 + len(self.embedders))
 
     def _number(self, ngram: list[int]) -> int:
+        """Read an n-gram as a number in base `vocab`, leaving out everything up to an earlier end-of-sequence token."""
         number = 0
         for token in ngram[:-1]:
             number = 0 if token == self.ngrams.end else number * self.ngrams.vocab + token
@@ -32,7 +34,7 @@ class PlainNgrams(nn.Module):
 
 
 def add_ngrams(network: Any) -> PlainNgrams | None:
-    """Give transformers' model the tables that its config names, if any. They are still to be filled."""
+    """Add the n-gram tables that its config names, if any, to transformers' model. The caller fills them."""
     model, config = network.base_model, network.config
     if config.model_type != "longcat_flash" or not (ngrams := Ngrams.of(config)):
         return None

@@ -1,4 +1,4 @@
-"""transformers' own model for a checkpoint: the reference of `verify`, and what the fallback runs."""
+"""Builds transformers' own model for a checkpoint. It is the reference of `verify`, and what the fallback runs."""
 
 import copy
 import re
@@ -31,7 +31,7 @@ _AUTO_CLASSES = {
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """transformers' advice is for its own users, and often about a config that we changed."""
+    """Silence transformers' logs, warnings and progress bars. They are often about a config that tritium changed."""
     verbosity, shows_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)
     logging.disable_progress_bar()
@@ -47,7 +47,7 @@ def quietly() -> Iterator[None]:
 def build_network(
     checkpoint: Checkpoint, config: Any, task: Kind, dtype: torch.dtype, device: torch.device, seed: int = 0
 ) -> Any:
-    """With transformers' initial weights, and its plain attention."""
+    """Build transformers' model with its initial random weights and eager attention."""
     with reading(f"transformers' model for {checkpoint.architecture}"), quietly(), torch.random.fork_rng([]), device:
         torch.default_generator.manual_seed(seed)
         network = _auto_class(task, config).from_config(copy.deepcopy(config), **_settings(checkpoint, dtype))
@@ -56,6 +56,7 @@ def build_network(
 
 
 def load_network(checkpoint: Checkpoint, config: Any, task: Kind, dtype: torch.dtype) -> Any:
+    """Load transformers' model with the checkpoint's weights. Missing or unused tensors are an error."""
     folder = checkpoint.weight_files()[0].parent
     with reading(f"the weights of {checkpoint.name}"), quietly():
         config, settings = copy.deepcopy(config), _settings(checkpoint, dtype)
@@ -97,6 +98,7 @@ def correct_latent_norms(network: Any) -> None:
 
 
 def _auto_class(task: Kind, config: Any) -> Any:
+    """Return the `AutoModel` class for a task."""
     if task == "whole":
         is_spoken = hasattr(config, "num_mel_bins")
         name = "ImageTextToText" if hasattr(config, "vision_config") else "SpeechSeq2Seq" if is_spoken else "Seq2SeqLM"
