@@ -195,13 +195,13 @@ def attention_sample(
         min_position = min(seq_len - query_len, seq_len - num_nodes + 1)
         first_page = max(min_position - variant.window + 1, 0) // page_size if variant.window else 0
         page_ids[row, first_page : len(request_pages)] = request_pages[first_page:]
-        if not make.hollow:
+        if not make.shapes_only:
             last_page_len = (seq_len - 1) % page_size + 1
             for cache in caches:
                 cache[request_pages[-1], last_page_len:] = torch.nan
                 cache[nan_page] = torch.nan
     if variant.fp8:
-        caches = [torch.empty_like(cache, dtype=FP8) if make.hollow else to_fp8(cache) for cache in caches]
+        caches = [torch.empty_like(cache, dtype=FP8) if make.shapes_only else to_fp8(cache) for cache in caches]
     if shared and not variant.window:
         longest_request = max(range(num_requests), key=seq_lens.__getitem__)
         for row, seq_len in zip(rows.tolist(), seq_lens, strict=True):

@@ -32,7 +32,7 @@ def lora_sample(
     max_rank = max(map(max, ranks))
     down = make.normal(num_slots, len(widths), max_rank, num_inputs)
     up = make.normal(num_slots, max_rank, sum(widths))
-    if not make.hollow:
+    if not make.shapes_only:
         down.mul_(num_inputs**-0.5)
         up.mul_(max_rank**-0.5)
         for slot, part_ranks in enumerate(ranks):

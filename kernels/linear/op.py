@@ -17,7 +17,7 @@ from tritium.kernels.runtime.registry import Cost, Inputs, Key, Sample, dtype_na
 def linear_sample(make: Inputs, tokens: int, inputs: int, outputs: int, bias: bool) -> Sample:
     """Return a call whose weight is rounded to the checkpoint's dtype, and scaled for outputs of about 1."""
     weight = make.normal(outputs, inputs)
-    if not make.hollow:
+    if not make.shapes_only:
         weight.copy_(weight.mul_(inputs**-0.5).to(make.stored_dtype))
     x = make.normal(tokens, inputs)
     return Sample(f"{tokens}x{inputs}x{outputs}", (x, weight, make.normal(outputs) if bias else None))

@@ -72,7 +72,7 @@ def random_weight(make: Inputs, form: Form, *shape: int) -> tuple[Tensor, Tensor
         codes = make.normal(*shape, dtype=make.stored_dtype)
     else:
         codes = torch.empty(*experts, outputs, inputs * BITS[kind] // 8, dtype=torch.uint8, device=make.device)
-    if make.hollow:
+    if make.shapes_only:
         return codes, scales, zeros
     if kind != "plain":
         codes.random_(generator=make.generator)

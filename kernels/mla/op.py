@@ -143,10 +143,10 @@ def latent_sample(
         entries = torch.arange(window_start // ratio, seq_len // ratio, device=make.device)
         entry_positions = entries * ratio + ratio - 1
         is_owned[request_pages[entry_positions // page_size], entry_positions % page_size // ratio] = True
-    if not make.hollow:
+    if not make.shapes_only:
         cache[~is_owned] = torch.nan
     if mask.fp8:
-        cache = torch.empty_like(cache, dtype=FP8) if make.hollow else to_fp8(cache)
+        cache = torch.empty_like(cache, dtype=FP8) if make.shapes_only else to_fp8(cache)
 
     selected = _random_selection(make, query_lens, seq_lens, padding, mask) if mask.selected else None
     uniform = max(query_lens) == 1

@@ -23,7 +23,7 @@ from tritium.kernels.runtime.target import Target
 def _sample(make: Inputs, tokens: int, top_k: int, shape: Any, bias: bool, gate: str, *clamp: float) -> Sample:
     experts, outputs, inputs = shape
     weight, x = make.normal(*shape), make.normal(tokens, 1 if gate else top_k, inputs)
-    if not make.hollow:
+    if not make.shapes_only:
         weight.copy_(weight.mul_(inputs**-0.5).to(make.stored_dtype))
     grouped = group_by_expert(random_routing(make, tokens, experts, top_k), experts)
     args: tuple[Any, ...] = (

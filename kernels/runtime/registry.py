@@ -80,7 +80,7 @@ class Inputs:
     dtype: torch.dtype
     full_size: bool  # shapes of real models, too slow for the interpreter
     seed: int = 0
-    hollow: bool = False  # only shapes and integers matter, so floating-point tensors are left unfilled
+    shapes_only: bool = False  # only shapes and integers matter, so floating-point tensors are left unfilled
     context: int = 1024  # tokens of a typical request
     shared: int = 0  # tokens that all requests begin with
     mixed: bool = False  # `realize` should make a step with requests of different lengths, and with padding
@@ -94,7 +94,7 @@ class Inputs:
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Return standard normal values, by default in the model's dtype."""
         empty = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-        return empty if self.hollow else empty.normal_(generator=self.generator)
+        return empty if self.shapes_only else empty.normal_(generator=self.generator)
 
     def below(self, high: int, *shape: int) -> Tensor:
         """Return random int32 values from 0 up to, but not including, `high`."""

@@ -126,7 +126,7 @@ def _sample(make: Inputs, requests: Sequence[_Settings], vocab: int, edge_cases:
         rows = torch.cat([rows, make.ints([-1])])
         logits.mul_(2)
         logits[(rows == count - 1) | (rows < 0)] = torch.nan
-    history = torch.empty(count, vocab, dtype=torch.int32) if make.hollow else make.below(12, count, vocab)
+    history = torch.empty(count, vocab, dtype=torch.int32) if make.shapes_only else make.below(12, count, vocab)
     bias = make.normal(count, vocab, dtype=torch.float32)
     lengths = make.below(6, count) + 2
     tokens = make.below(9, count, 8)

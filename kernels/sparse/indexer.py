@@ -44,7 +44,7 @@ def selection_sample(
     num_tokens = sum(query_lens) + padding
 
     def integers(*sizes: int) -> Tensor:
-        if make.hollow:
+        if make.shapes_only:
             return make.normal(*sizes)
         return (make.below(2 * reach + 1, *sizes) - reach).to(make.dtype)
 
@@ -58,7 +58,7 @@ def selection_sample(
         page_ids[row, : len(request_pages)] = request_pages
         entries = torch.arange(seq_len // ratio, device=make.device)
         is_empty[entry_places(request_pages, entries, page_size, ratio)] = False
-    if not make.hollow:
+    if not make.shapes_only:
         cache[is_empty] = torch.nan
 
     q = integers(num_tokens, heads, dim)

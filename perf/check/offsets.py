@@ -40,7 +40,7 @@ _CARRYING = (np.add, np.subtract, np.multiply, np.left_shift)
 def check_offsets(op: Op, implementation: Implementation) -> str:
     dtype = cpu_dtypes(implementation)[-1]
     small = list(op.samples(Inputs(CPU, dtype, full_size=False)))
-    full = list(op.samples(Inputs(CPU, dtype, full_size=True, hollow=True)))
+    full = list(op.samples(Inputs(CPU, dtype, full_size=True, shapes_only=True)))
     per_token = _per_token_arguments(op, small + full)
     rows = _rows_to_imagine(small + full)
 

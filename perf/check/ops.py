@@ -82,7 +82,7 @@ def _check_builds(op: Op, implementation: Implementation, target: Target) -> str
     from tritium.compiler.ahead_of_time import build
 
     binding, builds = Binding(op, implementation, target), {}
-    for sample in op.samples(Inputs(torch.device("cpu"), torch.bfloat16, full_size=True, hollow=True)):
+    for sample in op.samples(Inputs(torch.device("cpu"), torch.bfloat16, full_size=True, shapes_only=True)):
         for launch in launches(binding, sample):
             if launch.variant() in builds:
                 continue

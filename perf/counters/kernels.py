@@ -105,7 +105,7 @@ def _interpret_sample(
 
 def _first_launches(op: Op, implementation: Implementation, target: Target) -> list[Launch]:
     """Return the launches of the first full-size sample for which the implementation launches anything."""
-    for sample in op.samples(Inputs(_CPU, torch.bfloat16, full_size=True, hollow=True)):
+    for sample in op.samples(Inputs(_CPU, torch.bfloat16, full_size=True, shapes_only=True)):
         if sample_launches := launches(Binding(op, implementation, target), sample):
             return sample_launches
     return []

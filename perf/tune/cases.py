@@ -64,7 +64,7 @@ class Case:
             device,
             self.dtype,
             full_size=True,
-            hollow=meta,
+            shapes_only=meta,
             context=self.context_len,
             mixed=self.mixed,
             shared=self.shared_prefix_len,
@@ -299,7 +299,7 @@ class _TaskFinder:
             binding = kernels.bind(op)
             if not binding.tunable:
                 continue
-            inputs = Inputs(_CPU, self.model_spec.dtype, full_size=True, hollow=True)
+            inputs = Inputs(_CPU, self.model_spec.dtype, full_size=True, shapes_only=True)
             for index, sample in enumerate(op.samples(inputs)):
                 if not op.used(sample.args):
                     self._task_for(binding, op.key(*sample.args), index)

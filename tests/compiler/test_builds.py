@@ -76,7 +76,7 @@ def test_attention_uses_tensor_cores_and_16_byte_loads_and_fills_an_h100(query_l
     ],
 )
 def test_products_use_the_instructions_that_they_are_meant_to_and_fill_an_h100(name, implementation, number, wanted):
-    samples = ops[name].samples(Inputs(torch.device("cpu"), torch.bfloat16, full_size=True, hollow=True))
+    samples = ops[name].samples(Inputs(torch.device("cpu"), torch.bfloat16, full_size=True, shapes_only=True))
     binding = Binding(ops[name], ops[name].implementations[implementation], TARGETS["sm_90"])
     launch = launches(binding, next(islice(samples, number, None)))[0]
     instructions = build(launch, TARGETS["sm_90"]).instructions()

@@ -97,7 +97,7 @@ def test_decoding_loads_one_byte_for_each_number():
 
 @pytest.mark.parametrize("target", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
 def test_decoding_keeps_tensor_cores_and_16_byte_loads_and_converts_in_hardware_where_it_can(target):
-    make = Inputs(CPU, torch.bfloat16, True, hollow=True)
+    make = Inputs(CPU, torch.bfloat16, True, shapes_only=True)
     sample = attention_sample(make, [1], [4000], (32, 8, 128, 16), variant=Variant(fp8=True))
     binding = Binding(attention, attention.implementations["triton"], TARGETS[target])
     instructions = build(launches(binding, sample)[0], TARGETS[target]).instructions()
