@@ -136,8 +136,8 @@ class SplitPrefillPlanner:
 
     def _mark_partly_written(self, keys: set[bytes]) -> None:
         """Pages enter the prefix cache when they are planned. These must not leave the device before the last part."""
-        for ledger in self.scheduler.growing:
-            ledger.partly_written = keys
+        for allocator in self.scheduler.growing:
+            allocator.partly_written = keys
 
 
 def _decoding_rows(scheduler: Scheduler) -> np.ndarray:

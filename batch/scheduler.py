@@ -16,7 +16,7 @@ import numpy as np
 
 from tritium.batch.cache.pages import LeakError
 from tritium.batch.cache.radix import page_keys, source_keys
-from tritium.batch.cache.states import ledger_for
+from tritium.batch.cache.states import allocator_for
 from tritium.batch.limits import DraftShape, Limits
 from tritium.batch.request import Admission, PageWrites, Plan, Request, Span
 from tritium.batch.speculative.draft_length import DraftCandidates, DraftLengthPolicy
@@ -56,11 +56,11 @@ class Scheduler:
         self.draft_policy = draft_policy
         self.cache_prefixes = cache_prefixes and not limits.whole_prompts
 
-        # A ledger records who owns each page of one cache group.
-        self.ledgers = [ledger_for(limits, group, pages) for group, pages in enumerate(num_pages)]
-        self.growing = self.ledgers[: limits.own_groups]  # these grow with a request's tokens
-        self.sources = self.ledgers[limits.own_groups :]  # an encoder-decoder's cross-attention cache, if any
-        self.sliding = [ledger for ledger in self.ledgers if ledger.window]
+        # An allocator records who owns each page of one cache group.
+        self.allocators = [allocator_for(limits, group, pages) for group, pages in enumerate(num_pages)]
+        self.growing = self.allocators[: limits.own_groups]  # these grow with a request's tokens
+        self.sources = self.allocators[limits.own_groups :]  # an encoder-decoder's cross-attention cache, if any
+        self.sliding = [allocator for allocator in self.allocators if allocator.window]
 
         self.waiting = WaitingQueue()
         self.requests: dict[int, Request] = {}  # by row, in order of admission
@@ -156,9 +156,11 @@ class Scheduler:
 
     def check_idle(self) -> None:
         """Raise unless every page is free or cached. The check is cheap enough to run whenever the engine is idle."""
-        for ledger in self.ledgers:
-            if ledger.available != ledger.num_pages or ledger.tree.locks or self.in_flight.any():
-                raise LeakError(f"idle, yet only {ledger.available} of {ledger.num_pages} pages are free or cached")
+        for allocator in self.allocators:
+            if allocator.available != allocator.num_pages or allocator.tree.locks or self.in_flight.any():
+                raise LeakError(
+                    f"idle, yet only {allocator.available} of {allocator.num_pages} pages are free or cached"
+                )
 
     # The phases of `plan`, in order.
 
@@ -222,8 +224,8 @@ class Scheduler:
 
             # Steps run in order and each layer writes before it attends, so these pages can be shared at once.
             keys = self._row_page_keys(row, self.planned[row] + chunk_len)
-            for ledger in self.growing:
-                ledger.publish(row, keys)
+            for allocator in self.growing:
+                allocator.publish(row, keys)
 
             if chunk_len < remaining:  # a prompt that was cut ends the step's prefill
                 return
@@ -236,7 +238,7 @@ class Scheduler:
         """
         start = int(self.planned[row])
         if self.sliding:
-            max_len = min(ledger.room(row) for ledger in self.sliding)
+            max_len = min(allocator.room(row) for allocator in self.sliding)
             chunk_len = min(chunk_len, max_len - start)
 
         media_spans = self.requests[row].spans
@@ -345,15 +347,15 @@ class Scheduler:
         row = int(np.argmin(self.live | self.closing))
         admission = self._allocate_prompt(row, request)
         if admission is None:
-            for ledger in self.ledgers:
-                ledger.release(row)
+            for allocator in self.allocators:
+                allocator.release(row)
             return None
 
         self._start_row(admission)
         step.admissions.append(admission)
-        for writes, ledger in zip(step.page_writes, self.ledgers, strict=True):
-            columns = np.arange(ledger.first[row], ledger.counts[row])
-            writes.append(PageWrites(np.full_like(columns, row), columns, ledger.table[row, columns]))
+        for writes, allocator in zip(step.page_writes, self.allocators, strict=True):
+            columns = np.arange(allocator.first[row], allocator.counts[row])
+            writes.append(PageWrites(np.full_like(columns, row), columns, allocator.table[row, columns]))
         return admission
 
     def _allocate_prompt(self, row: int, request: Request) -> Admission | None:
@@ -366,14 +368,14 @@ class Scheduler:
             self.restore(request, keys, spare_pages)
 
         # The prefix hit is the longest from which every cache group can resume.
-        is_resumable = np.all([ledger.resumable(keys) for ledger in self.growing], axis=0)
+        is_resumable = np.all([allocator.resumable(keys) for allocator in self.growing], axis=0)
         hit_pages = int(np.flatnonzero(is_resumable)[-1])
-        for ledger in self.growing:
-            ledger.share(row, keys[:hit_pages])
+        for allocator in self.growing:
+            allocator.share(row, keys[:hit_pages])
 
-        longest_match = max(ledger.tree.match(keys) for ledger in self.growing) * page_size
-        for ledger in self.growing:
-            if not ledger.admit(row, len(request.tokens), spare_pages, longest_match):
+        longest_match = max(allocator.tree.match(keys) for allocator in self.growing) * page_size
+        for allocator in self.growing:
+            if not allocator.admit(row, len(request.tokens), spare_pages, longest_match):
                 return None
 
         source_slots = None
@@ -386,21 +388,21 @@ class Scheduler:
     def _allocate_source(self, row: int, request: Request) -> np.ndarray | None:
         """Give a row pages for its encoder's keys and values. Return the slots to fill, or None if pages are short."""
         assert request.source
-        (ledger,) = self.sources
+        (allocator,) = self.sources
         source_len = request.source.tokens
         page_size = self.limits.page_size
 
         keys = source_keys(request, page_size) if self.cache_prefixes and request.shares_pages else []
-        hit_pages = ledger.tree.match(keys)
-        ledger.share(row, keys[:hit_pages])
-        if ledger.grow(np.array([row]), np.array([source_len])) is None:
+        hit_pages = allocator.tree.match(keys)
+        allocator.share(row, keys[:hit_pages])
+        if allocator.grow(np.array([row]), np.array([source_len])) is None:
             return None
-        ledger.publish(row, keys)
+        allocator.publish(row, keys)
 
         positions = np.arange(hit_pages * page_size, source_len)
         if request.cached_source is None:
             request.cached_source = source_len - len(positions)
-        return ledger.table[row, positions // page_size] * page_size + positions % page_size
+        return allocator.table[row, positions // page_size] * page_size + positions % page_size
 
     def _start_row(self, admission: Admission) -> None:
         """Move an admitted request from the queue into its row of the arrays."""
@@ -470,15 +472,15 @@ class Scheduler:
     def _free_unneeded_pages(self, plan: Plan) -> None:
         """Give back the pages that have left a sliding window, and those of rejected draft tokens."""
         is_live = self.live[plan.rows]
-        for ledger in self.sliding:
+        for allocator in self.sliding:
             settled_lens = np.minimum(plan.seq_lens, self.known[plan.rows])
-            ledger.slide(plan.rows[is_live], settled_lens[is_live])
+            allocator.slide(plan.rows[is_live], settled_lens[is_live])
 
         if self.draft_policy:
             # A step in flight may still write to the pages past a row's length.
             rows = plan.rows[is_live & (plan.logit_lens > 0) & (self.in_flight[plan.rows] == 0)]
-            for ledger in self.growing:
-                ledger.roll_back(rows, self.planned[rows])
+            for allocator in self.growing:
+                allocator.roll_back(rows, self.planned[rows])
 
     def _append_sampled_tokens(self, plan: Plan, sampled: np.ndarray) -> list[Request]:
         """Append the tokens [entries], end the requests that are done, and return those to report."""
@@ -553,11 +555,11 @@ class Scheduler:
     def _release(self, row: int) -> None:
         """Free a closed row. Its full pages stay in the prefix cache, unless it failed."""
         keys = self._row_page_keys(row, self.planned[row])
-        for ledger in self.ledgers:
+        for allocator in self.allocators:
             if self.failed[row]:
-                ledger.discard(row)
+                allocator.discard(row)
             else:
-                ledger.release(row, () if ledger in self.sources else keys)
+                allocator.release(row, () if allocator in self.sources else keys)
         request = self.requests.pop(row)
         self.stops[row, list(request.params.stop_token_ids)] = False
         self.closing[row] = False
@@ -566,10 +568,10 @@ class Scheduler:
 
     def _grow(self, rows: np.ndarray, lengths: np.ndarray) -> list[PageWrites] | None:
         """Give rows the pages for `lengths` tokens in every growing group. If one is short, give none in any."""
-        old_capacities = [ledger.counts[rows] * ledger.page_size for ledger in self.growing]
+        old_capacities = [allocator.counts[rows] * allocator.page_size for allocator in self.growing]
         new_pages: list[PageWrites] = []
-        for ledger in self.growing:
-            writes = ledger.grow(rows, lengths)
+        for allocator in self.growing:
+            writes = allocator.grow(rows, lengths)
             if writes is None:
                 for group in range(len(new_pages)):
                     self.growing[group].roll_back(rows, old_capacities[group])

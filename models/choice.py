@@ -28,7 +28,7 @@ from tritium.models.loading.vocabulary import narrow_vocabulary
 from tritium.models.model import Model
 from tritium.models.pooling import PoolingConfig, read_pooling
 from tritium.models.registry import families, find_family, is_native, split_name
-from tritium.models.setup import Setup, Task
+from tritium.models.setup import ModelSetup, Task
 
 
 class Refusal(InputError):
@@ -40,7 +40,7 @@ class Refusal(InputError):
 
 
 @dataclass
-class Choice:
+class ModelChoice:
     """A checkpoint, with the class, config and task that it will run with. It holds no weights."""
 
     checkpoint: Checkpoint
@@ -73,7 +73,7 @@ class Choice:
 
     def _build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
         """Build this rank's model, fill its weights, and pack them for their kernels."""
-        setup = Setup(
+        setup = ModelSetup(
             self.task, limits.max_len, limits.step_tokens, self.pooling, lends_embeddings=limits.lookahead > 0
         )
         scheme = self.checkpoint.scheme
@@ -100,7 +100,7 @@ class Choice:
         pack_weights(model)
         return model
 
-    def _build_fallback(self, kernels: Kernels, setup: Setup, seed: int | None) -> Model:
+    def _build_fallback(self, kernels: Kernels, setup: ModelSetup, seed: int | None) -> Model:
         """Build transformers' model, and wrap it so that it runs on paged attention."""
         checkpoint = self.checkpoint
         is_meta = kernels.device.type == "meta"
@@ -128,7 +128,7 @@ def _plugin_error(family: type[Model], error: Exception) -> InputError:
     return InputError(f"{family.__name__} could not be built{location}: {cause}")
 
 
-def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool = False) -> Choice:
+def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool = False) -> ModelChoice:
     """Decide how a checkpoint runs, without reading its weights. If it cannot run, raise an error that says what to do.
 
     `impl` is the option `model_impl`.
@@ -157,7 +157,7 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
     task, pooling = choose_task(checkpoint, is_embedding or "generate" not in family.tasks)
     if task not in family.tasks and family.towers:
         raise InputError(f"{architecture} cannot be loaded to {task}")
-    return Choice(checkpoint, family, config, task, pooling or family.default_pooling)
+    return ModelChoice(checkpoint, family, config, task, pooling or family.default_pooling)
 
 
 def choose_task(checkpoint: Checkpoint, is_embedding: bool) -> tuple[Task, PoolingConfig | None]:

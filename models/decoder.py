@@ -26,7 +26,7 @@ from tritium.models.layers.norm import RMSNorm
 from tritium.models.layers.rope import Rotary, column_axes, cos_sin_table, switch_length
 from tritium.models.layers.running_step import running
 from tritium.models.model import Carry, Model, RunLayer, run_layer
-from tritium.models.setup import Setup
+from tritium.models.setup import ModelSetup
 from tritium.models.weights.shard import Indivisible, Share
 
 
@@ -58,7 +58,7 @@ class Decoder(Model):
     # Whether something besides `embed` reads the embedding table, so that every pipeline stage needs it.
     embeds_on_every_stage: ClassVar[bool] = False
 
-    def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
+    def __init__(self, config: Any, kernels: Kernels, setup: ModelSetup) -> None:
         super().__init__(config, kernels, setup)
         if type(self).forward is not Decoder.forward:
             raise InputError(f"{type(self).__name__} overrides forward, which is never called: use embed and finish")

@@ -13,7 +13,7 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.caches import CacheGroup, Context, Pools
 from tritium.models.layers.rope import longest_context
 from tritium.models.pooling import Embedder, PoolingConfig, pool
-from tritium.models.setup import Setup, Task
+from tritium.models.setup import ModelSetup, Task
 
 Carry = tuple[Tensor, ...]  # what passes from layer to layer. Each tensor has a row for each token
 # Calls one layer with (carry, context, cache). Other forms than `run_layer` compile it, or watch its output.
@@ -73,7 +73,7 @@ class Model(nn.Module):
     own_layers = range(1)  # those on this pipeline stage
     is_last = True  # whether this stage has the last layer and the head
 
-    def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
+    def __init__(self, config: Any, kernels: Kernels, setup: ModelSetup) -> None:
         super().__init__()
         self.task = setup.task
         self.pooling = setup.pooling

@@ -23,7 +23,7 @@ from tritium.models.loading.matching import Fit, match_tensors
 from tritium.models.loading.stored import Stored
 from tritium.models.loading.versions import missing_release, require_release
 from tritium.models.registry import families, is_native, split_name
-from tritium.models.setup import Setup, Task
+from tritium.models.setup import ModelSetup, Task
 
 # Config fields that do not change what a model computes at inference.
 _IRRELEVANT_FIELDS = re.compile(
@@ -168,7 +168,7 @@ def _try_family(checkpoint: Checkpoint, family: type[Decoder], task: Task, store
         config = _RecordingConfig(checkpoint.config(like=family.model_type))
     kernels = Kernels(torch.device("cpu"), torch.float32, "torch")
     kernels.device = torch.device("meta")
-    model = family(config, kernels, Setup(task, min(family.longest(config), 16), 16))
+    model = family(config, kernels, ModelSetup(task, min(family.longest(config), 16), 16))
     fit = None
     if stored is not None:
         named = {family.own_name(tensor.name): tensor for tensor in stored}

@@ -7,7 +7,7 @@ from tritium.models.pooling import PoolingConfig
 Task = Literal["generate", "embed", "classify"]
 
 
-class Setup(NamedTuple):
+class ModelSetup(NamedTuple):
     """The task and the sizes for which a model is built."""
 
     task: Task

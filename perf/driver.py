@@ -13,7 +13,7 @@ from tritium.engine.distributed.launch import follow
 from tritium.engine.frontend.arguments import Arguments, EncodeArguments
 from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.engine.frontend.output_processor import Output, OutputProcessor
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 
 
 def fixed_length(count: int, temperature: float = 0.0) -> dict[str, Any]:
@@ -24,7 +24,11 @@ def fixed_length(count: int, temperature: float = 0.0) -> dict[str, Any]:
 
 class Driver:
     def __init__(
-        self, given: dict[str, Any], stream: Stream | None = None, record: bool = False, choice: Choice | None = None
+        self,
+        given: dict[str, Any],
+        stream: Stream | None = None,
+        record: bool = False,
+        choice: ModelChoice | None = None,
     ) -> None:
         """`stream` and `record` put the twins of CUDA's streams and graphs in place on a CPU."""
         options = parse_options(given)

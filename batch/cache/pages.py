@@ -29,7 +29,7 @@ class LowerTier(Protocol):
         """These pages may hold NaN, so no tier may keep them."""
 
 
-class PageLedger:
+class PageAllocator:
     """The host's page table of one cache group, with its free list and its radix cache.
 
     Each running request has a row of `table`, with a column for each page of its sequence. A row begins with shared

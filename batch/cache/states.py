@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tritium.batch.cache.pages import PageLedger, ranges
+from tritium.batch.cache.pages import PageAllocator, ranges
 from tritium.batch.limits import Limits
 from tritium.batch.request import PageWrites
 from tritium.kernels.runtime.language import cdiv
@@ -18,16 +18,16 @@ _NO_PAGE = -1
 _CHUNK_PAGES = 2  # a prefill chunk writes its last state, and the state at its last page boundary
 
 
-def ledger_for(limits: Limits, group: int, num_pages: int) -> PageLedger:
-    """Build the right kind of ledger for a cache group."""
+def allocator_for(limits: Limits, group: int, num_pages: int) -> PageAllocator:
+    """Build the right kind of allocator for a cache group."""
     if group in limits.recurrent:
-        return StateLedger(num_pages, limits)
+        return StateAllocator(num_pages, limits)
     max_len = limits.row_pages * limits.page_size
     unchunked_len = limits.max_len if limits.whole_prompts else limits.two_way_span
-    return PageLedger(num_pages, limits.page_size, limits.rows, max_len, limits.windows[group], unchunked_len)
+    return PageAllocator(num_pages, limits.page_size, limits.rows, max_len, limits.windows[group], unchunked_len)
 
 
-class StateLedger(PageLedger):
+class StateAllocator(PageAllocator):
     """The page table of a group of recurrent layers.
 
     A snapshot is left at the last page boundary of each prefill chunk, where a prompt branches off from cached ones,
@@ -80,7 +80,7 @@ class StateLedger(PageLedger):
         return self.available >= _CHUNK_PAGES + spare and self.unwritten.keys().isdisjoint(self.shared[row])
 
     def grow(self, rows: np.ndarray, lengths: np.ndarray, spare: int = 0) -> PageWrites | None:
-        """Allocate as `PageLedger.grow` does, except that a prefill chunk gets only its last two columns."""
+        """Allocate as `PageAllocator.grow` does, except that a prefill chunk gets only its last two columns."""
         old_counts = self.counts[rows]
         is_prefill = lengths <= self.prompt_len[rows]
         first_written = np.where(is_prefill, cdiv(lengths, self.page_size) - _CHUNK_PAGES, 0)

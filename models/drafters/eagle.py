@@ -29,7 +29,7 @@ from tritium.models.loading.loader import building, checkpoint_tensors, load_ten
 from tritium.models.loading.random_weights import load_random
 from tritium.models.loading.stored import Stored
 from tritium.models.model import Carry
-from tritium.models.setup import Setup
+from tritium.models.setup import ModelSetup
 
 _TAPS_FIELD = "eagle_aux_hidden_state_layer_ids"
 
@@ -76,7 +76,9 @@ class Eagle(Decoder):
     taps: tuple[int, ...] = ()  # the target's layers whose outputs it reads; without any, the final hidden states
     vocabulary: Tensor | None = None  # the token of each logit, if it has fewer tokens than the target
 
-    def __init__(self, config: Any, kernels: Kernels, setup: Setup, target: Decoder, stored_names: set[str]) -> None:
+    def __init__(
+        self, config: Any, kernels: Kernels, setup: ModelSetup, target: Decoder, stored_names: set[str]
+    ) -> None:
         """`stored_names` are the checkpoint's tensors, which tell more of the head's parts than its config does."""
         # These bypass `Module.__setattr__`, so that the target's weights do not count as the head's.
         vars(self).update(target=target, stored_names=stored_names)
@@ -215,7 +217,7 @@ def load_head(
     config: Any,
     target: Decoder,
     kernels: Kernels,
-    setup: Setup,
+    setup: ModelSetup,
     seed: int | None,
 ) -> Eagle:
     """Build a head for `target` and load it. With a `seed` the weights are random; on the meta device it has none."""

@@ -16,7 +16,7 @@ from tritium.models.fallback.model import Fallback
 from tritium.models.fallback.transformers_model import quietly
 from tritium.models.layers.attention import Cache
 from tritium.models.loading.checkpoint import Checkpoint
-from tritium.models.setup import Setup
+from tritium.models.setup import ModelSetup
 from tritium.models.tiny import tiny_network
 
 _LENGTH = 24
@@ -45,7 +45,7 @@ def check_fallback(checkpoint: Checkpoint, config: Any) -> None:
         with quietly():
             expected = torch.cat([network(input_ids=each[None], use_cache=False).logits for each in ids])
             kernels = Kernels(torch.device("cpu"), torch.float32, "torch")
-            model = Fallback(small, kernels, Setup("generate", Fallback.longest(small), 2 * _LENGTH), network)
+            model = Fallback(small, kernels, ModelSetup("generate", Fallback.longest(small), 2 * _LENGTH), network)
             got = _in_steps(model, kernels, ids)
     except InputError:
         raise

@@ -25,7 +25,7 @@ from tritium.models.layers.attention import KeysAndValues
 from tritium.models.layers.caches import Pools
 from tritium.models.layers.rope import longest_context, switch_length
 from tritium.models.model import Model, RunLayer, run_layer
-from tritium.models.setup import Setup
+from tritium.models.setup import ModelSetup
 
 # transformers makes masks only for the second, which is used once, to learn what they would be.
 _RUNNING, _PROBING = "tritium", "tritium_probe"
@@ -64,7 +64,7 @@ class Fallback(Model):
 
     layer_groups: list[KeysAndValues]
 
-    def __init__(self, config: Any, kernels: Kernels, setup: Setup, network: Any) -> None:
+    def __init__(self, config: Any, kernels: Kernels, setup: ModelSetup, network: Any) -> None:
         super().__init__(config, kernels, setup)
         self.network, self.layer_groups = network.requires_grad_(False), []
         self.attention_modules: list[nn.Module] = []

@@ -17,7 +17,7 @@ from tritium.models.families.llama import PreNormDecoder
 from tritium.models.families.qwen_hybrids import Qwen35, Qwen35Moe
 from tritium.models.multimodal.model import Multimodal
 from tritium.models.multimodal.qwen_vl_processors import Qwen2VLProcessor, Qwen3VLProcessor
-from tritium.models.setup import Setup
+from tritium.models.setup import ModelSetup
 
 _NUM_AXES = 3
 _TIME_AXIS = 0
@@ -80,7 +80,7 @@ class Qwen3VL(Qwen2VL):
     model_type = "qwen3_vl"
     processor = Qwen3VLProcessor
 
-    def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
+    def __init__(self, config: Any, kernels: Kernels, setup: ModelSetup) -> None:
         super().__init__(config, kernels, setup)
         self.added = {index: f"deepstack_{index}" for index in range(self.num_deepstack_layers(config))}
         for name in self.added.values():

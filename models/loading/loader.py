@@ -22,7 +22,7 @@ from tritium.models.loading.quantised.joining import join_quantised
 from tritium.models.loading.quantised.schemes import Scheme
 from tritium.models.loading.stored import Stored, stored_tensors
 from tritium.models.model import Model
-from tritium.models.setup import Setup
+from tritium.models.setup import ModelSetup
 from tritium.models.weights.blocks import Placement, Source
 from tritium.models.weights.shard import Share
 from tritium.models.weights.slots import Slot
@@ -39,7 +39,9 @@ class Misfit(InputError):
         self.fit = fit
 
 
-def load_model(family: type[Decoder], checkpoint: Checkpoint, config: Any, kernels: Kernels, setup: Setup) -> Decoder:
+def load_model(
+    family: type[Decoder], checkpoint: Checkpoint, config: Any, kernels: Kernels, setup: ModelSetup
+) -> Decoder:
     """Build a family's model and fill it from a checkpoint."""
     stored = {family.own_name(tensor.name): tensor for tensor in checkpoint_tensors(checkpoint)}
     declares_tie = setup.task == "generate" and family.text_config(config).tie_word_embeddings

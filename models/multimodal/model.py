@@ -24,7 +24,7 @@ from tritium.models.layers.linear import Linear
 from tritium.models.loading.files import reading
 from tritium.models.model import Carry, RunLayer
 from tritium.models.multimodal.processors import Processor
-from tritium.models.setup import Setup, Task
+from tritium.models.setup import ModelSetup, Task
 
 
 class Multimodal(Decoder):
@@ -37,7 +37,7 @@ class Multimodal(Decoder):
     processor: ClassVar[type[Processor] | None] = None
     text_type: ClassVar[str] = ""  # the model_type that the text part must have, if the config allows others
 
-    def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
+    def __init__(self, config: Any, kernels: Kernels, setup: ModelSetup) -> None:
         text_config = self.text_config(config)
         if self.text_type and text_config.model_type != self.text_type:
             raise InputError(f"its language model is {text_config.model_type!r}; only {self.text_type!r} is supported")
@@ -106,7 +106,7 @@ class EncoderDecoder(Multimodal):
 
     tasks = ("generate",)
 
-    def __init__(self, config: Any, kernels: Kernels, setup: Setup) -> None:
+    def __init__(self, config: Any, kernels: Kernels, setup: ModelSetup) -> None:
         super().__init__(config, kernels, setup)
         self.features = ["encoded"]
         self.values = ["encoder_lens"]

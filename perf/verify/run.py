@@ -18,7 +18,7 @@ from tritium.engine.core.job import Job
 from tritium.engine.core.stages.encoders import EncoderStage
 from tritium.engine.worker.runner import Runner
 from tritium.errors import InputError
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 from tritium.models.loading.loader import Misfit
 from tritium.models.pooling import pool
 from tritium.perf.driver import Driver, fixed_length
@@ -62,7 +62,7 @@ def check_options(options: dict[str, Any]) -> None:
         raise InputError("verify follows whole steps; it takes no enable_pdmux")
 
 
-def verify(choice: Choice, reference: Reference, options: dict[str, Any]) -> Verdict:
+def verify(choice: ModelChoice, reference: Reference, options: dict[str, Any]) -> Verdict:
     checkpoint = choice.checkpoint
     with tempfile.TemporaryDirectory() as folder:
         changed = checkpoint.with_settings(
@@ -134,7 +134,7 @@ def _compare_modules(trial: "_Trial", verdict: Verdict) -> None:
 
 
 class _Trial:
-    def __init__(self, choice: Choice, reference: Reference, options: dict[str, Any]) -> None:
+    def __init__(self, choice: ModelChoice, reference: Reference, options: dict[str, Any]) -> None:
         self.reference, self.tensors, self.task = reference, reference.tensors, reference.task
         self.ids = {key.partition("/")[0]: each.tolist() for key, each in self.tensors.items() if key.endswith("/ids")}
         self.max_len = min(choice.family.longest(choice.config), max(map(len, self.ids.values())) + 1)
@@ -174,13 +174,13 @@ class _Trial:
                 self._run([name])
             yield "a long sequence, past any RoPE threshold"
 
-    def _launch(self, plan: Plan, ledgers: Any) -> Any:
+    def _launch(self, plan: Plan, allocators: Any) -> Any:
         names = (self.jobs[self.driver.scheduler.requests[row]][0] for row in plan.rows.tolist())
         self.probe.places = list(
             zip(names, (plan.seq_lens - plan.query_lens).tolist(), plan.seq_lens.tolist(), strict=True)
         )
         self.plans.append(plan)
-        return self.launch(plan, ledgers)
+        return self.launch(plan, allocators)
 
     def _expect(self, happened: bool, otherwise: str) -> None:
         if not happened and not self.probe.findings:

@@ -107,8 +107,8 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
 
         @rule(evicts=st.sampled_from([True, False, True] if has_tiers else [False]))
         def flush(self, evicts):
-            for ledger in self.bench.scheduler.ledgers if evicts else ():
-                ledger.evict(len(ledger.tree.unlocked))
+            for allocator in self.bench.scheduler.allocators if evicts else ():
+                allocator.evict(len(allocator.tree.unlocked))
             if not evicts:
                 with torch.inference_mode():
                     self.bench.core.flush()

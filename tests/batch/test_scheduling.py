@@ -147,20 +147,20 @@ def test_no_prefix_is_reused_with_the_radix_cache_off(tiny):
 
 def test_pages_are_taken_in_every_group_or_rolled_back():
     scheduler = Scheduler(Limits(rows=2, max_len=32, chunk_size=32, page_size=4, vocab_size=9, windows=(0, 0)), [8, 8])
-    scheduler.ledgers[1].grow(np.array([1]), np.array([24]))
+    scheduler.allocators[1].grow(np.array([1]), np.array([24]))
     scheduler.add(Request(np.zeros(12, np.int32), SamplingParams(max_new_tokens=1)))
     assert scheduler.plan() is None
-    assert [ledger.num_free for ledger in scheduler.ledgers] == [8, 2]
-    scheduler.ledgers[1].roll_back(np.array([1]), np.array([17]))
+    assert [allocator.num_free for allocator in scheduler.allocators] == [8, 2]
+    scheduler.allocators[1].roll_back(np.array([1]), np.array([17]))
     assert scheduler.plan().query_lens.tolist() == [12]
-    for ledger in scheduler.ledgers:
-        ledger.audit()
+    for allocator in scheduler.allocators:
+        allocator.audit()
 
 
 def test_a_lost_page_is_noticed(tiny):
     bench = Bench(tiny)
-    bench.scheduler.ledgers[0].num_free -= 1
-    for check in bench.scheduler.check_idle, bench.scheduler.ledgers[0].audit:
+    bench.scheduler.allocators[0].num_free -= 1
+    for check in bench.scheduler.check_idle, bench.scheduler.allocators[0].audit:
         with pytest.raises(LeakError):
             check()
 

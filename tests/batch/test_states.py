@@ -31,7 +31,7 @@ class Device:
             draft_policy.choose = lambda candidates: draft if self.rng.random() < 0.7 else None
         self.scheduler = Scheduler(self.limits, [pages, states], draft_policy or None)
         self.next_pass = PassPlanner(self.scheduler.plan)
-        self.ledger, self.queue = self.scheduler.ledgers[1], deque()
+        self.allocator, self.queue = self.scheduler.allocators[1], deque()
         self.table, self.states, self.tokens, self.lengths = {}, {}, {}, {}
 
     def submit(self, prompt, count, **params):
@@ -43,8 +43,8 @@ class Device:
             self.queue.append(plan)
         if self.queue and (len(self.queue) == 2 or not plan):
             self.settle()
-        self.ledger.audit()
-        for page in self.ledger.free[: self.ledger.num_free].tolist():
+        self.allocator.audit()
+        for page in self.allocator.free[: self.allocator.num_free].tolist():
             self.states.pop(page, None)
 
     def settle(self):
@@ -101,7 +101,7 @@ def test_the_second_prompt_with_a_shared_beginning_leaves_a_snapshot_for_the_res
 
 def test_a_long_prompt_takes_no_state_for_the_pages_inside_a_chunk():
     (device := Device(states=64)).run(prompt_of(58), count=1)
-    assert device.ledger.num_pages - device.ledger.num_free == 3  # at 28, 32 and 56
+    assert device.allocator.num_pages - device.allocator.num_free == 3  # at 28, 32 and 56
 
 
 def test_two_states_a_request_are_enough_to_decode_side_by_side():

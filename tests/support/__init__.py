@@ -124,12 +124,12 @@ class Bench(Driver):
     def poison(self):
         """Steps still in flight run after this, so one that reads a page which was freed too early gets NaN."""
         layers = self.core.runner.kv_cache.layers
-        for group, ledger in enumerate(self.scheduler.ledgers):
-            ledger.audit()
-            free = {*ledger.free[: ledger.num_free].tolist(), -1}
-            if ledger.lower_tier:
-                free -= ledger.lower_tier.being_saved.keys()  # a step would wait before it used them
-                ledger.lower_tier.memory[ledger.lower_tier.free] = 255
+        for group, allocator in enumerate(self.scheduler.allocators):
+            allocator.audit()
+            free = {*allocator.free[: allocator.num_free].tolist(), -1}
+            if allocator.lower_tier:
+                free -= allocator.lower_tier.being_saved.keys()  # a step would wait before it used them
+                allocator.lower_tier.memory[allocator.lower_tier.free] = 255
             for pool in (pool for own, pools in layers if own == group for pool in pools):
                 pool[list(free)] = torch.nan
 

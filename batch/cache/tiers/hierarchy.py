@@ -31,32 +31,32 @@ class Hierarchy:
         resumable = []
         for group, tier in enumerate(self.groups):
             is_cached = [tier.has(key) or (group, key) in elsewhere for key in keys]
-            resumable.append(tier.ledger.resumable_with(is_cached))
+            resumable.append(tier.allocator.resumable_with(is_cached))
         return _longest_common_hit(resumable)
 
     def needed(self, keys: Sequence[bytes]) -> list[Sequence[bytes]]:
         """Return, for each group, the keys whose pages a request reads if it resumes after the last key."""
-        return [keys[max(len(keys) - tier.ledger.reach, 0) :] for tier in self.groups]
+        return [keys[max(len(keys) - tier.allocator.reach, 0) :] for tier in self.groups]
 
     def restore(self, keys: Sequence[bytes], length: int, spare: int) -> int:
         """Load the host pages that lengthen the device's prefix hit, and return by how many pages it grew.
 
         Nothing is loaded unless a prompt of `length` tokens then fits on the device, with `spare` pages left over.
         """
-        device_hit = _longest_common_hit([tier.ledger.resumable(keys) for tier in self.groups])
+        device_hit = _longest_common_hit([tier.allocator.resumable(keys) for tier in self.groups])
         for tier in self.groups:
             if tier.policy == "write_through_selective":
-                tier.reused.update(key for key in keys[:device_hit] if key in tier.ledger.tree.pages)
+                tier.reused.update(key for key in keys[:device_hit] if key in tier.allocator.tree.pages)
         host_hit = self.depth(keys)
         if host_hit == device_hit:
             return 0
 
         needed = list(zip(self.groups, self.needed(keys[:host_hit]), strict=True))
         for tier, group_keys in needed:
-            ledger = tier.ledger
-            num_hit_pages = sum(key not in ledger.tree.locks for key in group_keys)
-            num_prefill_pages = 1 if ledger.window else cdiv(length, ledger.page_size) - host_hit
-            if num_hit_pages + num_prefill_pages + spare > ledger.available:
+            allocator = tier.allocator
+            num_hit_pages = sum(key not in allocator.tree.locks for key in group_keys)
+            num_prefill_pages = 1 if allocator.window else cdiv(length, allocator.page_size) - host_hit
+            if num_hit_pages + num_prefill_pages + spare > allocator.available:
                 return 0
         for tier, group_keys in needed:
             tier.load(group_keys)
@@ -68,7 +68,7 @@ def _longest_common_hit(resumable: list[np.ndarray]) -> int:
     return int(np.flatnonzero(np.all(resumable, 0))[-1])
 
 
-class Claim:
+class PageReservation:
     """The host pages that are set aside for one request while it waits for storage or for a peer.
 
     Pages that are already cached are locked against eviction, and empty pages are reserved for the others.

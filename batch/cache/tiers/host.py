@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tritium.batch.cache.pages import LeakError, PageLedger
+from tritium.batch.cache.pages import LeakError, PageAllocator
 from tritium.batch.cache.radix import RadixTree
 from tritium.messaging import Local
 
 
 @dataclass
-class Moves:
+class PageMoves:
     """The copies between device and host that are due before the next step.
 
     Saves (device to host) run before loads (host to device), and both run after all earlier copies.
@@ -30,20 +30,20 @@ class Moves:
 
 
 class HostTier:
-    """The radix cache of one group's host pool, and the `LowerTier` of its ledger.
+    """The radix cache of one group's host pool, and the `LowerTier` of its allocator.
 
     A key is in the tree from the moment that its save is listed in `moves`. Device pages are never locked for a copy.
     If one is reused before its copy has ended, the step waits instead.
     """
 
-    def __init__(self, ledger: PageLedger, memory: np.ndarray, policy: str | None) -> None:
+    def __init__(self, allocator: PageAllocator, memory: np.ndarray, policy: str | None) -> None:
         """memory is [pages, bytes]. With no write `policy`, pages are saved only when `hold` asks for them."""
-        self.ledger = ledger
+        self.allocator = allocator
         self.memory = memory
         self.policy = policy
         self.tree = RadixTree()
         self.free = list(reversed(range(len(memory))))
-        self.moves = Moves()
+        self.moves = PageMoves()
         self.being_saved: Counter[int] = Counter()  # device pages
         self.reused: set[bytes] = set()  # keys that a second request has hit on the device
         self.unsaved = 0  # pages for which the host pool had no room
@@ -55,7 +55,7 @@ class HostTier:
 
     def has(self, key: bytes) -> bool:
         """Return whether the device or the host has a page."""
-        return key in self.ledger.tree.pages or key in self.tree.pages
+        return key in self.allocator.tree.pages or key in self.tree.pages
 
     def take(self, max_pages: int) -> list[int]:
         """Allocate up to `max_pages` host pages, evicting cached ones if necessary."""
@@ -68,12 +68,12 @@ class HostTier:
 
         Lock the keys that the host then has, and return them.
         """
-        device_pages = self.ledger.tree.pages
+        device_pages = self.allocator.tree.pages
         host_pages = self.tree.pages
         self.tree.lock([key for key in keys if key in host_pages])
 
         device_only = [key for key in keys if key not in host_pages and key in device_pages]
-        to_save = [key for key in device_only if key not in self.ledger.partly_written]
+        to_save = [key for key in device_only if key not in self.allocator.partly_written]
         new_pages = dict(zip(to_save, self.take(len(to_save)), strict=False))
         host_pages.update(new_pages)
         self.tree.lock(list(new_pages))
@@ -88,11 +88,11 @@ class HostTier:
 
     def load(self, keys: Sequence[bytes]) -> None:
         """Bring the pages that the device lacks into its radix cache. The device must have room for all of them."""
-        device_tree = self.ledger.tree
+        device_tree = self.allocator.tree
         missing = [key for key in keys if key not in device_tree.pages]
         device_tree.lock([key for key in keys if key in device_tree.pages])  # so that `take` does not evict them
         self._lock_until_copied(missing)
-        for key, page_id in zip(missing, self.ledger.take(len(missing)).tolist(), strict=True):
+        for key, page_id in zip(missing, self.allocator.take(len(missing)).tolist(), strict=True):
             device_tree.pages[key] = page_id
             self.moves.loads[page_id] = self.tree.pages[key]
         device_tree.lock(missing)
@@ -118,7 +118,7 @@ class HostTier:
         self.free += self.tree.forget(keys)
         self.moves.discarded += keys
 
-    def landed(self, moves: Moves) -> None:
+    def landed(self, moves: PageMoves) -> None:
         """Unlock the pages of copies that have ended. The caller unlocks `moves.backups`."""
         self.being_saved -= Counter(device_page for device_page, _ in moves.saves)
         for keys in moves.locked:
@@ -142,4 +142,4 @@ class HostTier:
     def _note_leaving_device(self, keys: Sequence[bytes]) -> None:
         """Make the next step wait if it could overwrite one of these pages while it is still being saved."""
         self.reused.difference_update(keys)
-        self.moves.is_awaited |= any(self.ledger.tree.pages.get(key, -1) in self.being_saved for key in keys)
+        self.moves.is_awaited |= any(self.allocator.tree.pages.get(key, -1) in self.being_saved for key in keys)

@@ -15,7 +15,7 @@ from tritium.errors import InputError
 from tritium.files import check_replaceable, check_writable, write_whole
 
 if TYPE_CHECKING:
-    from tritium.models.choice import Choice
+    from tritium.models.choice import ModelChoice
     from tritium.perf.verify.probe import Finding
     from tritium.perf.verify.run import Verdict
 
@@ -103,7 +103,7 @@ def _check_not_read(destination: Path, model_folder: Path, plugins: tuple[str, .
             raise InputError(f"that would overwrite {path}, which verify reads")
 
 
-def _check_plugin_is_used(choice: "Choice", options: Options) -> None:
+def _check_plugin_is_used(choice: "ModelChoice", options: Options) -> None:
     """Refuse plugins that register only other architectures. A pass would say nothing about them."""
     from tritium.models.registry import families, is_native
 

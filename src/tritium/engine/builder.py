@@ -37,7 +37,7 @@ from tritium.engine.stats import summarize
 from tritium.engine.weight_update.updater import Updater
 from tritium.engine.worker.interface import StepRunner
 from tritium.engine.worker.speculative.decoding import draft_policy_for
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 
 if TYPE_CHECKING:  # it needs aiohttp, which only a disaggregated engine imports
     from tritium.engine.kv_transfer.link import Exchange
@@ -60,7 +60,7 @@ class SharedParts(NamedTuple):
     exchange: "Exchange | None"  # the connections to disaggregated peers
 
 
-def start_engine(options: Options, choice: Choice) -> tuple[CoreThread, Updater]:
+def start_engine(options: Options, choice: ModelChoice) -> tuple[CoreThread, Updater]:
     """Build an engine on a thread of its own, which then runs its core."""
     abandoned: Future[None] = Future()
     updater: Future[Updater] = Future()
@@ -79,7 +79,7 @@ def start_engine(options: Options, choice: Choice) -> tuple[CoreThread, Updater]
 
 def build_engine(
     options: Options,
-    choice: Choice,
+    choice: ModelChoice,
     stream: Stream | None = None,
     record: bool = False,
     abandoned: Future[None] | None = None,

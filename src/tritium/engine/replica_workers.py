@@ -21,7 +21,7 @@ from tritium.engine.worker.kv_canary import CanaryCheck, CanaryFault, CanaryTags
 from tritium.engine.worker.runner import Runner
 from tritium.engine.worker.startup import start_runner
 from tritium.errors import EngineError
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 
 
 class ReplicaWorker(NamedTuple):
@@ -90,7 +90,7 @@ class LocalWorker:
         self.groups = []
 
 
-def start_local_worker(options: Options, choice: Choice, stream: Stream | None, record: bool) -> LocalWorker:
+def start_local_worker(options: Options, choice: ModelChoice, stream: Stream | None, record: bool) -> LocalWorker:
     """Load the model on this process's device. `stream` and `record` are those of `start_runner`."""
     runner, num_pages, identity = start_runner(options, choice, stream, record)
     update_worker = WeightUpdateWorker(options, choice, runner, identity)

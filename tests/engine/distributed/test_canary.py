@@ -17,13 +17,13 @@ from tritium.engine.worker.runner import Runner
 
 launch = Runner.launch
 
-def corrupt_and_launch(runner, plan, ledgers):
+def corrupt_and_launch(runner, plan, allocators):
     ranks, tables = runner.kernels.ranks, runner.lowering.tables
     is_last = all(group.rank == group.size - 1 for group in (ranks.attention, ranks.pipeline))
     for row, query_len, seq_len in zip(plan.rows.tolist(), plan.query_lens, plan.seq_lens):
         if is_last and (query_len, seq_len) == (1, 13) and tables.tokens[row, :10].tolist() == {victim}:
             runner.kv_cache.layers[-1].pools[1][int(tables.page_ids[0, row, 1]), 2] += 1e-3
-    return launch(runner, plan, ledgers)
+    return launch(runner, plan, allocators)
 
 if os.getpid() != {test_pid}:
     Runner.launch = corrupt_and_launch
@@ -77,7 +77,7 @@ def test_the_canary_checks_a_prefill_that_runs_in_parts_between_decode_steps(tin
     while max(parts) == 1:  # until the first chunk has run in parts
         bench.step()
     if corrupts:
-        page_id = int(bench.scheduler.ledgers[0].table[prefilling.request.row, 0])
+        page_id = int(bench.scheduler.allocators[0].table[prefilling.request.row, 0])
         with torch.inference_mode():
             bench.core.runner.kv_cache.layers[0].pools[1][page_id, 1] += 1e-3
     bench.finish()

@@ -24,9 +24,9 @@ def plans(monkeypatch):
     launched = []
     for kind in Runner, RemoteRunner:
 
-        def noting(runner, plan, ledgers, launch=kind.launch):
+        def noting(runner, plan, allocators, launch=kind.launch):
             launched.append(plan)
-            return launch(runner, plan, ledgers)
+            return launch(runner, plan, allocators)
 
         monkeypatch.setattr(kind, "launch", noting)
     return launched

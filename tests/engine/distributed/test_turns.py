@@ -17,7 +17,7 @@ from tritium.engine.distributed.rank.expert_balancer import balanced_places
 
 def recording(bench):
     plans, launch = [], bench.core.runner.launch
-    bench.core.runner.launch = lambda plan, ledgers: plans.append(plan) or launch(plan, ledgers)
+    bench.core.runner.launch = lambda plan, allocators: plans.append(plan) or launch(plan, allocators)
     return plans
 
 

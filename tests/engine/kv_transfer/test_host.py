@@ -46,7 +46,7 @@ def test_the_selective_policy_keeps_only_what_was_used_twice(tiny):
 def test_a_small_host_pool_keeps_the_start_of_a_prefix(tiny):
     bench = Bench(tiny, **SMALL | {"hicache_ratio": 0.25})
     cached(bench, tiny, PROMPTS[:1])
-    bench.scheduler.ledgers[0].flush()
+    bench.scheduler.allocators[0].flush()
     assert cached(bench, tiny, PROMPTS[:1]) == [16] and bench.core.stats()["cache_tiers"]["host"]["errors"]
 
 
@@ -87,7 +87,7 @@ def test_media_and_encoder_decoders_work_with_tiers_and_the_canary(tiny_family, 
     options = {"page_size": 4, "enable_hierarchical_cache": True, "enable_kv_canary": True, "max_running_requests": 2}
     with tritium.Engine(tiny_family(family), device="cpu", **options) as engine:
         first = engine.generate(sampling_params=fixed(9), return_logprob=True, **given)["meta_info"]
-        engine._loop.call(lambda core: (tiers_of(core).finish_moves(), core.scheduler.ledgers[0].flush())).result()
+        engine._loop.call(lambda core: (tiers_of(core).finish_moves(), core.scheduler.allocators[0].flush())).result()
         again = engine.generate(sampling_params=fixed(9), return_logprob=True, **given)["meta_info"]
         assert family == "T5" or engine.stats()["cache_tiers"]["host"]["hit_tokens"] == again["cached_tokens"] > 8
     logprobs = [[each[0] for each in meta["output_token_logprobs"]] for meta in (first, again)]
@@ -110,7 +110,7 @@ def overwrite(bench, page):
 
 
 def redirect(bench, page):
-    bench.core.runner.lowering.tables.page_ids[0, 0, 1] = int(bench.scheduler.ledgers[0].table[1, 1])
+    bench.core.runner.lowering.tables.page_ids[0, 0, 1] = int(bench.scheduler.allocators[0].table[1, 1])
 
 
 def swap(bench, page):
@@ -131,7 +131,7 @@ def test_the_canary_names_the_request_whose_slot_is_wrong_and_spares_the_others(
     for _ in range(3):
         bench.step()
     with torch.inference_mode():
-        plant(bench, int(bench.scheduler.ledgers[0].table[0, 1]))
+        plant(bench, int(bench.scheduler.allocators[0].table[0, 1]))
     bench.finish()
     reason = bench.results[victim]["meta_info"]["finish_reason"]
     assert "request 'victim'" in reason["message"] and message in reason["message"] and message in caplog.text

@@ -173,7 +173,7 @@ def test_latent_attention_stacked_experts_and_a_prediction_head_follow(tmp_path)
 
     def drafters_pages(engine):
         return on_core(
-            engine, lambda core: core.runner.decoding.drafter.caches[0][0][core.scheduler.ledgers[-1].table[0, :5]]
+            engine, lambda core: core.runner.decoding.drafter.caches[0][0][core.scheduler.allocators[-1].table[0, :5]]
         )
 
     with start(old, **options) as engine, start(new, **options) as fresh:

@@ -42,7 +42,7 @@ def test_local_layers_hold_a_window_while_global_ones_hold_all(mixed):
     bench.submit(prompt_of(50), fixed(40))
     for _ in range(31):
         bench.step()
-    held = {ledger.window: ledger.num_pages - ledger.num_free for ledger in bench.scheduler.ledgers}
+    held = {allocator.window: allocator.num_pages - allocator.num_free for allocator in bench.scheduler.allocators}
     assert held[0] == 20 and held[6] <= 4
 
 

@@ -7,7 +7,7 @@ from tritium.compatibility import Feature, check_compatible
 from tritium.engine.config.options import Options
 
 if TYPE_CHECKING:  # options are checked before torch is imported
-    from tritium.models.choice import Choice
+    from tritium.models.choice import ModelChoice
 
 _SIZES = Feature.TENSOR_PARALLEL, Feature.PIPELINE_PARALLEL, Feature.DATA_PARALLEL, Feature.EXPERT_PARALLEL
 
@@ -46,7 +46,7 @@ def option_features(options: Options) -> set[Feature]:
     return {feature for feature in is_on if is_on[feature]}
 
 
-def model_features(choice: "Choice") -> set[Feature]:
+def model_features(choice: "ModelChoice") -> set[Feature]:
     """Return the traits that a model's config shows, before the model is built."""
     family = choice.family
     has_trait = {

@@ -7,7 +7,7 @@ import torch
 from tritium.engine.config.features import check_features, model_features
 from tritium.engine.config.options import Options
 from tritium.errors import InputError
-from tritium.models.choice import Choice, choose_model
+from tritium.models.choice import ModelChoice, choose_model
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.plugins import load_plugins
 
@@ -21,7 +21,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
     return checkpoint
 
 
-def open_model(options: Options, checkpoint: Checkpoint | None = None) -> Choice:
+def open_model(options: Options, checkpoint: Checkpoint | None = None) -> ModelChoice:
     """Choose the model class and task for a checkpoint, and refuse options that this model cannot follow."""
     choice = choose_model(checkpoint or open_checkpoint(options), options.model_impl, options.is_embedding)
     check_features(options, model_features(choice))

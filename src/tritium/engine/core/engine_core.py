@@ -92,7 +92,7 @@ class EngineCore:
         results = {}
         for replica, plan in zip(group.replicas, plans, strict=True):
             if plan:
-                results[replica] = replica.runner.launch(plan, replica.scheduler.ledgers)
+                results[replica] = replica.runner.launch(plan, replica.scheduler.allocators)
         for replica in results:
             replica.sample(results[replica])
         return True

@@ -230,13 +230,13 @@ class Replica:
         for stage in self.stages:
             if stage is not except_stage:
                 stage.flush(device_only)
-        for ledger in self.scheduler.ledgers:
-            ledger.flush()
+        for allocator in self.scheduler.allocators:
+            allocator.flush()
 
     def switch_weights(self, weights_id: list[Any]) -> None:
         """Drop all that the old weights computed. The replica must be idle."""
         self.flush()
-        if any(ledger.tree.pages for ledger in self.scheduler.ledgers):
+        if any(allocator.tree.pages for allocator in self.scheduler.allocators):
             raise LeakError("idle, yet something that the old weights computed is still held")
         for stage in self.stages:
             stage.switch_weights(weights_id)
@@ -245,17 +245,17 @@ class Replica:
         """Return this replica's counters, all of which add up over replicas."""
         if not self.jobs:
             self.drain()  # a step that was launched ahead of the last token still holds pages
-        ledgers = self.scheduler.ledgers
+        allocators = self.scheduler.allocators
         num_running = int(self.scheduler.live.sum())
         counters = {
             "steps": self.steps,
             "retractions": self.scheduler.retractions,
             "running_requests": num_running,
             "waiting_requests": len(self.jobs) - num_running,
-            "pages_total": sum(ledger.num_pages for ledger in ledgers),
-            "pages_free": sum(ledger.num_free for ledger in ledgers),
-            "pages_cached": sum(len(ledger.tree.pages) for ledger in ledgers),
-            "pages_held": sum(ledger.num_pages - ledger.available for ledger in ledgers),
+            "pages_total": sum(allocator.num_pages for allocator in allocators),
+            "pages_free": sum(allocator.num_free for allocator in allocators),
+            "pages_cached": sum(len(allocator.tree.pages) for allocator in allocators),
+            "pages_held": sum(allocator.num_pages - allocator.available for allocator in allocators),
             "device_seconds": self.device_seconds,
         }
         for stage in self.stages:

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from tritium.batch.cache.tiers.host import Moves
+from tritium.batch.cache.tiers.host import PageMoves
 from tritium.batch.request import Plan
 from tritium.engine.weight_update.commands import OrderedCommand, UpdateCommand
 from tritium.engine.worker.interface import DraftTokens, Result
@@ -77,7 +77,7 @@ class RunEncoder(Command[str | None]):
 class MovePages(Command[None]):
     """Copy KV pages between the device and the host's pool. The answer comes once the copies have landed."""
 
-    batch: list[Moves]  # by cache group
+    batch: list[PageMoves]  # by cache group
 
 
 class HostPage(NamedTuple):

@@ -26,14 +26,14 @@ from tritium.engine.worker.models import Models
 from tritium.engine.worker.startup import choose_dtype
 from tritium.errors import EngineError, InputError
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 
 _DEFAULT_WATCHDOG_SECONDS = {"cuda": 30, "cpu": 300}
 _TORCHRUN_KEY = "tritium"  # under which torchrun's store has the driver's address and secret
 _INTERRUPTED = "machine 0 was interrupted"
 
 
-def start_ranks(options: Options, choice: Choice, record: bool, abandoned: Future[None] | None) -> RankWorkers:
+def start_ranks(options: Options, choice: ModelChoice, record: bool, abandoned: Future[None] | None) -> RankWorkers:
     """Start this machine's ranks, and wait until those of all machines have loaded the model.
 
     `record` is passed to each rank's `start_runner`. Completing `abandoned` ends the ranks, and so the wait.
@@ -64,7 +64,7 @@ def start_ranks(options: Options, choice: Choice, record: bool, abandoned: Futur
         raise
 
 
-def follow(options: Options, choice: Choice | None = None) -> None:
+def follow(options: Options, choice: ModelChoice | None = None) -> None:
     """On the first machine, return at once. On any other, run its ranks until the driver shuts down, and then exit."""
     site = Layout.of(options).site
     if site.number == 0:
@@ -86,7 +86,7 @@ def follow(options: Options, choice: Choice | None = None) -> None:
     raise SystemExit(0)
 
 
-def _build_meta_models(options: Options, choice: Choice) -> tuple[Models, Kernels]:
+def _build_meta_models(options: Options, choice: ModelChoice) -> tuple[Models, Kernels]:
     """Return the models on the meta device, so that bad options fail before any rank starts. No device is opened."""
     device = choose_device(options.device)
     if device.type == "cuda":
@@ -109,7 +109,7 @@ def _check_enough_gpus(options: Options) -> None:
         )
 
 
-def _check_same_code(choice: Choice, ready: Sequence[Ready]) -> None:
+def _check_same_code(choice: ModelChoice, ready: Sequence[Ready]) -> None:
     """Raise if a rank lacks a model class or a kernel that the user's script registered in this process alone."""
     driver_code = set(code_in_use(choice))
     for rank, report in enumerate(ready):

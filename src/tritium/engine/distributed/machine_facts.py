@@ -9,7 +9,7 @@ from typing import Any
 import tritium
 from tritium.engine.config.layout import Layout
 from tritium.engine.config.options import Options
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 
 # How much of each weight file the machines compare.
 _BLOCKS_PER_FILE = 256
@@ -39,7 +39,7 @@ _LOCAL_OPTIONS = {
 }
 
 
-def machine_facts(options: Options, choice: Choice, device_type: str) -> dict[str, Any]:
+def machine_facts(options: Options, choice: ModelChoice, device_type: str) -> dict[str, Any]:
     """Return this machine's facts, under the names that an error shows if one differs."""
     settings = {name: value for name, value in choice.checkpoint.settings.items() if name != "_name_or_path"}
     config_json = json.dumps(settings, sort_keys=True, default=str)
@@ -54,7 +54,7 @@ def machine_facts(options: Options, choice: Choice, device_type: str) -> dict[st
     }
 
 
-def _digest_weight_sample(options: Options, choice: Choice) -> str | None:
+def _digest_weight_sample(options: Options, choice: ModelChoice) -> str | None:
     """Return a digest of evenly spaced blocks of each weight file. Reading all of a large model would take minutes."""
     if Layout.of(options).site.total == 1 or options.load_format == "dummy":
         return None

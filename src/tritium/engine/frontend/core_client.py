@@ -78,8 +78,8 @@ class CoreClient:
 
         def evict(core: EngineCore) -> list[Future[None]]:
             core.drain()
-            for ledger in core.scheduler.ledgers:
-                ledger.evict(len(ledger.tree.unlocked))
+            for allocator in core.scheduler.allocators:
+                allocator.evict(len(allocator.tree.unlocked))
             return core.pending_writes()
 
         return self._thread.call(evict)

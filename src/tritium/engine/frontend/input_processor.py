@@ -32,7 +32,7 @@ from tritium.engine.frontend.readout_arguments import parse_readout
 from tritium.engine.frontend.result_sizes import check_result_sizes
 from tritium.errors import EngineError, InputError, located
 from tritium.kernels.step.mrope import DELTA
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 from tritium.models.lora.encoder import with_adapter
 
 # The arguments whose size decides how long a prompt takes to read.
@@ -54,7 +54,7 @@ class InputProcessor:
     It keeps only facts about the model, because a stream that outlives its engine must not keep the weights alive.
     """
 
-    def __init__(self, options: Options, choice: Choice, core: EngineCore) -> None:
+    def __init__(self, options: Options, choice: ModelChoice, core: EngineCore) -> None:
         checkpoint = choice.checkpoint
         limits = core.scheduler.limits
         model = core.runner.model
@@ -71,7 +71,9 @@ class InputProcessor:
         # The values that one token gives: in each declared output, and in each kind of result that has a limit.
         self._output_widths = {name: buffer.shape[1:].numel() for name, buffer in model.outputs.items()}
         self.result_widths = self._output_widths | {"hidden_states": model.hidden_size}
-        pool_is_limit = any(ledger.num_pages * ledger.page_size == self.max_len for ledger in core.scheduler.growing)
+        pool_is_limit = any(
+            allocator.num_pages * allocator.page_size == self.max_len for allocator in core.scheduler.growing
+        )
         self._limit_name = "KV pool (max_total_tokens)" if pool_is_limit else "context"
 
         self.tokenizer = None if options.skip_tokenizer_init else checkpoint.tokenizer()

@@ -9,7 +9,7 @@ from tritium import values
 from tritium.batch.request import LoRAWeights
 from tritium.engine.config.options import Options
 from tritium.errors import InputError, located, unknown_name
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 from tritium.models.decoder import Decoder
 from tritium.models.lora.peft_files import AdapterFolder
 from tritium.models.lora.slots import DeviceSlots
@@ -31,7 +31,7 @@ class LoRARegistry:
     A request keeps the weights that it was made with, even if their name is unloaded or reused afterwards.
     """
 
-    def __init__(self, options: Options, choice: Choice, model: Model) -> None:
+    def __init__(self, options: Options, choice: ModelChoice, model: Model) -> None:
         """Load the adapters of `lora_paths`."""
         self.family = choice.family
         self.max_loaded = options.max_loaded_loras

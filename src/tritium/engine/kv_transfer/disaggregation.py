@@ -20,7 +20,7 @@ import numpy as np
 
 from tritium import values
 from tritium.batch.cache.radix import page_keys
-from tritium.batch.cache.tiers.hierarchy import Claim, Page
+from tritium.batch.cache.tiers.hierarchy import Page, PageReservation
 from tritium.batch.cache.tiers.page_format import FORMAT
 from tritium.batch.request import Request
 from tritium.engine.config.options import Options
@@ -81,9 +81,9 @@ class Handover:
         yield StageOutcome(request, withholds=True)
         yield from self._wait_unless_interrupted(link, lambda: request.finish_reason)
 
-        claim = Claim(tiers.groups, needed_keys)
-        cleanups.append(claim.release)
-        pages = claim.hold()
+        reservation = PageReservation(tiers.groups, needed_keys)
+        cleanups.append(reservation.release)
+        pages = reservation.hold()
         yield from tiers.wait_for_copies()
         page_names = [(page.group, page.key) for page in pages]
         output = PrefillOutput(job.output(0), request.cached_tokens or 0, list(job.pieces), page_names)
@@ -115,14 +115,14 @@ class Handover:
         keys = self._prompt_keys(request) if request.params.max_new_tokens > 1 else []
         tiers.claim_queue.append(request)
         try:
-            claim = yield from tiers.claim(request, keys, link.is_interrupted)
+            reservation = yield from tiers.reserve_host_pages(request, keys, link.is_interrupted)
         finally:
             tiers.claim_queue.remove(request)
 
         depth_before = tiers.hierarchy.depth(keys)
-        pages = claim.reserve()
+        pages = reservation.reserve()
         filled: set[tuple[int, bytes]] = set()
-        land_pages = partial(claim.land, pages, filled)
+        land_pages = partial(reservation.land, pages, filled)
         cleanups.append(land_pages)
         output = yield from self._await(link, self._receive_prefill(link, request, keys, pages, filled))
         cleanups.remove(land_pages)

@@ -19,7 +19,7 @@ from tritium.engine.config.options import Options
 from tritium.engine.worker.runner import Runner
 from tritium.kernels.distributed.collectives import Ranks
 from tritium.kernels.runtime.registry import dtype_name
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 from tritium.models.layers.attention import Cache
 from tritium.models.layers.caches import Pools
 from tritium.models.layers.mla import LATENT_NORM_EPS, LatentAttention
@@ -30,13 +30,13 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 _IRRELEVANT_SETTINGS = {"_name_or_path", "transformers_version"}
 
 
-def page_identity(options: Options, runner: Runner, sources: Sequence[Choice | Checkpoint]) -> dict[str, Any]:
+def page_identity(options: Options, runner: Runner, sources: Sequence[ModelChoice | Checkpoint]) -> dict[str, Any]:
     """Return the identity of a runner's pages. `sources` has the model, and the drafter if that has weights."""
     device_type = runner.kernels.device.type
     checkpoints = []
     # Hashing the weights takes a while, and only pages that leave this engine need it.
     if options.disaggregation_mode or options.hicache_storage_backend or options.hicache_storage_url:
-        checkpoints = [source.checkpoint if isinstance(source, Choice) else source for source in sources]
+        checkpoints = [source.checkpoint if isinstance(source, ModelChoice) else source for source in sources]
     weights: list[Any]
     if options.load_format == "dummy":
         weights = [[device_type, options.random_seed or 0] for _ in checkpoints]
@@ -47,7 +47,7 @@ def page_identity(options: Options, runner: Runner, sources: Sequence[Choice | C
     identity = {
         "weights": weights,
         "config": [digest(_describe_config(checkpoint, has_encoder)) for checkpoint in checkpoints],
-        "model code": [_describe_code(source) for source in sources if isinstance(source, Choice)],
+        "model code": [_describe_code(source) for source in sources if isinstance(source, ModelChoice)],
         "dtype": dtype_name(runner.kernels.dtype),
         "page_size": runner.limits.page_size,
         # One model's groups can differ with the context length, which may leave a window no use.
@@ -150,7 +150,7 @@ def _describe_config(checkpoint: Checkpoint, has_encoder: bool) -> list[Any]:
     return [settings, *(checkpoint.optional_json(name) for name in _PROCESSOR_FILES)]
 
 
-def _describe_code(choice: Choice) -> list[str]:
+def _describe_code(choice: ModelChoice) -> list[str]:
     """Return hashes of a plugin's or a checkpoint's own code.
 
     tritium's and transformers' code need none, since they compute the same in any release.

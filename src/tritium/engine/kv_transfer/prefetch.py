@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from tritium.batch.cache.tiers.hierarchy import Claim, Page
+from tritium.batch.cache.tiers.hierarchy import Page, PageReservation
 from tritium.batch.cache.tiers.store import Pairs, Store
 from tritium.batch.request import Request
 from tritium.engine.config.options import Options
@@ -45,11 +45,11 @@ class Prefetcher:
 
         tiers.claim_queue.append(request)
         try:
-            claim = yield from tiers.claim(request, keys, gives_up)
+            reservation = yield from tiers.reserve_host_pages(request, keys, gives_up)
             depth_before = tiers.hierarchy.depth(keys)
             if not gives_up() and not store.is_resting:
                 seconds = self.timeout * cdiv(len(keys) * tiers.page_size, _TOKENS_PER_TIMEOUT)
-                yield from self._read(store, claim, seconds)
+                yield from self._read(store, reservation, seconds)
             tiers.note_gain(request, "storage", tiers.hierarchy.depth(keys) - depth_before)
         finally:
             tiers.claim_queue.remove(request)
@@ -72,10 +72,10 @@ class Prefetcher:
             return []
         return keys[: tiers.hierarchy.depth(keys, lookup.result())]
 
-    def _read(self, store: Store, claim: Claim, seconds: float) -> Flow[None]:
-        """Fill a claim's missing pages from storage, waiting for at most `seconds`."""
+    def _read(self, store: Store, reservation: PageReservation, seconds: float) -> Flow[None]:
+        """Fill a reservation's missing pages from storage, waiting for at most `seconds`."""
         flows = self.tiers.flows
-        batches = store.read(claim.reserve())
+        batches = store.read(reservation.reserve())
         reads = [read for _, read in batches]
         try:
             is_in_time = yield from flows.wait_for(reads, seconds)
@@ -87,9 +87,9 @@ class Prefetcher:
         finally:
             for pages, read in batches:
                 read.cancel()
-                flows.clean_up_after(read, partial(_land, claim, pages, read))
+                flows.clean_up_after(read, partial(_land, reservation, pages, read))
 
 
-def _land(claim: Claim, pages: Sequence[Page], read: Future[Pairs]) -> None:
-    """Give a claim the pages of a read that has ended or was cancelled."""
-    claim.land(pages, () if read.cancelled() else read.result())
+def _land(reservation: PageReservation, pages: Sequence[Page], read: Future[Pairs]) -> None:
+    """Give a reservation the pages of a read that has ended or was cancelled."""
+    reservation.land(pages, () if read.cancelled() else read.result())

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tritium.batch.cache.pages import LeakError
-from tritium.batch.cache.tiers.hierarchy import Claim, Hierarchy, Page
+from tritium.batch.cache.tiers.hierarchy import Hierarchy, Page, PageReservation
 from tritium.batch.cache.tiers.host import HostTier
 from tritium.batch.cache.tiers.store import Store
 from tritium.batch.request import Plan, Request
@@ -34,7 +34,7 @@ _COUNTERS = ("hit_tokens", "bytes_read", "bytes_written", "errors")
 class PendingRequest:
     """What the tiers keep for a request until the scheduler first admits it."""
 
-    claim: Claim | None = None  # the host pages that are held for it
+    reservation: PageReservation | None = None  # the host pages that are held for it
     gained_pages: Counter[str] = field(default_factory=Counter)  # by which each tier has lengthened its prefix hit
 
 
@@ -46,7 +46,7 @@ class _StorageWrite(NamedTuple):
 
 
 class CacheTiers:
-    """Gives a scheduler's page ledgers a host tier each, and keeps pages moving between device, host and storage."""
+    """Gives a scheduler's page allocators a host tier each, and keeps pages moving between device, host and storage."""
 
     def __init__(self, options: Options, scheduler: Scheduler, movers: PageMovers, wakeup: threading.Event) -> None:
         self.scheduler = scheduler
@@ -59,9 +59,9 @@ class CacheTiers:
 
         write_policy = options.hicache_write_policy if options.enable_hierarchical_cache else None
         self.groups: list[HostTier] = []  # one for each cache group
-        for ledger, pool in zip(scheduler.growing, self.transfers.pools, strict=True):
-            tier = HostTier(ledger, pool.view(torch.uint8).numpy(), write_policy)
-            ledger.lower_tier = tier
+        for allocator, pool in zip(scheduler.growing, self.transfers.pools, strict=True):
+            tier = HostTier(allocator, pool.view(torch.uint8).numpy(), write_policy)
+            allocator.lower_tier = tier
             self.groups.append(tier)
         self.hierarchy = Hierarchy(self.groups)
         scheduler.restore = self._restore
@@ -121,8 +121,8 @@ class CacheTiers:
     def forget(self, request: Request) -> None:
         """Release the host pages that were held for a request until its admission."""
         pending = self.pending.pop(request, None)
-        if pending and pending.claim:
-            pending.claim.release()
+        if pending and pending.reservation:
+            pending.reservation.release()
 
     def check_idle(self) -> None:
         """If nothing is under way, check that every host page is free or cached."""
@@ -132,24 +132,26 @@ class CacheTiers:
 
     # For flows.
 
-    def claim(self, request: Request, keys: Sequence[bytes], gives_up: Callable[[], bool]) -> Flow[Claim]:
-        """Return a claim on the host pages that a request needs to resume after `keys`.
+    def reserve_host_pages(
+        self, request: Request, keys: Sequence[bytes], gives_up: Callable[[], bool]
+    ) -> Flow[PageReservation]:
+        """Return a reservation of the host pages that a request needs to resume after `keys`.
 
         The request must be in `claim_queue`. It waits for its turn, and then for room, as long as any is sure to come
-        free. The claim may therefore not fit.
+        free. The reservation may therefore not fit.
         """
         yield lambda: self.claim_queue[0] is request or gives_up()
-        claim = Claim(self.groups, self.hierarchy.needed(keys))
+        reservation = PageReservation(self.groups, self.hierarchy.needed(keys))
         deadline = time.monotonic() + self.timeout
 
         def is_room_coming() -> bool:
             waits_for_storage = bool(self.writes or self.flows.cleanups) and time.monotonic() < deadline
-            has_other_claims = any(pending.claim for pending in self.pending.values())
-            return waits_for_storage or self.is_moving or has_other_claims
+            has_other_reservations = any(pending.reservation for pending in self.pending.values())
+            return waits_for_storage or self.is_moving or has_other_reservations
 
-        yield lambda: claim.fits() or not is_room_coming() or gives_up()
-        self.pending[request].claim = claim
-        return claim
+        yield lambda: reservation.fits() or not is_room_coming() or gives_up()
+        self.pending[request].reservation = reservation
+        return reservation
 
     def wait_for_copies(self) -> Flow[None]:
         """Wait until the copies that are listed by now have landed."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tritium.batch.cache.tiers.hierarchy import Page
-from tritium.batch.cache.tiers.host import HostTier, Moves
+from tritium.batch.cache.tiers.host import HostTier, PageMoves
 from tritium.batch.cache.tiers.page_format import decode_page, encode_page
 from tritium.compiler.streams import Event
 from tritium.engine.worker.kv_cache import CacheLayer, PendingCopies
@@ -27,7 +27,7 @@ _OVERLAP_BYTES = 256 << 20
 class StartedMoves(NamedTuple):
     """Copies that have been queued together, and the event that follows them."""
 
-    batch: list[Moves]  # for each cache group
+    batch: list[PageMoves]  # for each cache group
     landed: Event
 
 
@@ -90,10 +90,10 @@ class Transfers:
         batch = [tier.moves for tier in groups]
         if any(batch):
             for tier in groups:
-                tier.moves = Moves()
+                tier.moves = PageMoves()
             self.move(batch)
 
-    def move(self, batch: list[Moves]) -> None:
+    def move(self, batch: list[PageMoves]) -> None:
         """Queue each cache group's copies. If the next step depends on any, make it wait for them."""
         saved_bytes = 0
         loaded_bytes = 0
@@ -112,7 +112,7 @@ class Transfers:
             is_large = saved_bytes + loaded_bytes >= _OVERLAP_BYTES
             self.runner.kv_cache.hold_next_step(PendingCopies(self.layer_events, is_large))
 
-    def landed(self, wait: bool = False) -> Iterator[list[Moves]]:
+    def landed(self, wait: bool = False) -> Iterator[list[PageMoves]]:
         """Yield the batches whose copies have ended, oldest first. With `wait`, wait for all of them."""
         while self.in_flight and (wait or self.in_flight[0].landed.query()):
             started = self.in_flight.popleft()
@@ -169,7 +169,7 @@ class Transfers:
             paired_layers.append(_LayerPools(layer.group, pairs))
         return paired_layers
 
-    def _queue_copies(self, batch: list[Moves]) -> list[Event]:
+    def _queue_copies(self, batch: list[PageMoves]) -> list[Event]:
         """Queue each layer's saves and then its loads. Return an event for each layer."""
         saves = [moves.saves for moves in batch]
         loads = [list(moves.loads.items()) for moves in batch]

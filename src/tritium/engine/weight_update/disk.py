@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tritium.errors import InputError
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 from tritium.models.decoder import Decoder
 from tritium.models.fallback.transformers_model import load_network
 from tritium.models.loading.checkpoint import Checkpoint
@@ -38,7 +38,7 @@ class FileVersion(NamedTuple):
     modified_ns: int
 
 
-def open_successor(choice: Choice, model_path: str) -> Checkpoint:
+def open_successor(choice: ModelChoice, model_path: str) -> Checkpoint:
     """Return the checkpoint at `model_path`, or raise `InputError` if it is not the running model with new weights."""
     folder = Path(model_path).expanduser()
     if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
@@ -62,7 +62,9 @@ def open_successor(choice: Choice, model_path: str) -> Checkpoint:
     return successor
 
 
-def successor_tensors(choice: Choice, successor: Checkpoint, dtype: torch.dtype, has_fp8_cache: bool) -> list[Stored]:
+def successor_tensors(
+    choice: ModelChoice, successor: Checkpoint, dtype: torch.dtype, has_fp8_cache: bool
+) -> list[Stored]:
     """Return the tensors with which a checkpoint replaces the running model's."""
     if not issubclass(choice.family, Decoder):
         # Only transformers knows how its checkpoints' names become those of its modules.
@@ -108,7 +110,7 @@ def _stored_scheme(checkpoint: Checkpoint) -> Scheme | None:
     return None if scheme is None or scheme.is_at_load else scheme
 
 
-def _config_fields(choice: Choice, checkpoint: Checkpoint) -> dict[str, Any]:
+def _config_fields(choice: ModelChoice, checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the fields that matter, read with the running checkpoint's class so that no code of the new one runs."""
     config = choice.checkpoint.with_settings(checkpoint.settings).config(like=choice.family.model_type)
     return dict(_flatten(config.to_dict()))

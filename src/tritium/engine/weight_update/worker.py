@@ -32,7 +32,7 @@ from tritium.engine.weight_update.pending import PendingUpdate, WeightsIdentity
 from tritium.engine.weight_update.relay import Relay
 from tritium.engine.worker.runner import Runner
 from tritium.errors import EngineError, InputError
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 from tritium.models.drafters.nextn import NextN
 from tritium.models.layers.linear import Linear
 from tritium.models.loading.checkpoint import Checkpoint
@@ -56,7 +56,7 @@ class WeightUpdateWorker:
     def __init__(
         self,
         options: Options,
-        choice: Choice,
+        choice: ModelChoice,
         runner: Runner,
         identity: dict[str, WeightsIdentity] | None,
         balancer: ExpertMover | None = None,

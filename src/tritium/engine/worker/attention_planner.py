@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tritium.batch.cache.pages import PageLedger
+from tritium.batch.cache.pages import PageAllocator
 from tritium.batch.lowering import Lowering
 from tritium.batch.request import Plan
 from tritium.batch.tables import Shape
@@ -57,7 +57,7 @@ class AttentionPlanner:
         is_bucket: bool,
         hints: Hints = (),
         plan: Plan | None = None,
-        ledgers: Sequence[PageLedger] = (),
+        allocators: Sequence[PageAllocator] = (),
     ) -> Layouts:
         """Return a snapshot of the step's lengths and pages for each group that plans. No plan means all padding."""
         layouts: Layouts = {}
@@ -71,7 +71,7 @@ class AttentionPlanner:
             else:
                 query_lens = plan.query_lens
                 seq_lens = plan.seq_lens
-                page_ids = ledgers[number].table[plan.rows, : cdiv(seq_lens.max(), self.page_size)]
+                page_ids = allocators[number].table[plan.rows, : cdiv(seq_lens.max(), self.page_size)]
 
             group = self.groups[number]
             pool = self.kv_cache.caches[0][self.model.layer_groups.index(group)][0]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from tritium.batch.cache.pages import PageLedger
+from tritium.batch.cache.pages import PageAllocator
 from tritium.batch.limits import Limits
 from tritium.batch.request import Plan
 from tritium.batch.tables import Shape
@@ -57,7 +57,7 @@ class StepRunner(Protocol):
     kernels: Kernels
     stream: Stream
 
-    def launch(self, plan: Plan, ledgers: Sequence[PageLedger]) -> Result:
+    def launch(self, plan: Plan, allocators: Sequence[PageAllocator]) -> Result:
         """Queue a step's forward pass. `finish` must follow, and at most `DEPTH` steps may be unsettled."""
 
     def finish(self, result: Result) -> None:

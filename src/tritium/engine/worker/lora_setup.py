@@ -5,7 +5,7 @@ from tritium.batch.tables import aligned
 from tritium.engine.config.options import MOST_LORA_RANK, Options
 from tritium.errors import located
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 from tritium.models.decoder import Decoder
 from tritium.models.lora.peft_files import AdapterFolder
 from tritium.models.lora.slots import DeviceSlots
@@ -19,7 +19,7 @@ _MLP_MODULES = frozenset({"all", "gate_proj", "up_proj", "gate_up_proj", "down_p
 class LoRASetup:
     """Gives a model its slots. It is created before the model, so a bad adapter is refused before weights load."""
 
-    def __init__(self, options: Options, choice: Choice) -> None:
+    def __init__(self, options: Options, choice: ModelChoice) -> None:
         assert issubclass(choice.family, Decoder)
         self.options = options
         self.folders: list[AdapterFolder] = []

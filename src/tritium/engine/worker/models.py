@@ -15,7 +15,7 @@ from tritium.engine.worker.speculative.settings import Speculation
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Ranks
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 from tritium.models.layers.caches import CacheGroup, States
 from tritium.models.layers.indexer import declare_selections
 from tritium.models.model import Model
@@ -54,7 +54,7 @@ class Models(NamedTuple):
         return {"weight_bytes": self.weight_bytes, "expert_load": [] if expert_load is None else expert_load.tolist()}
 
 
-def choose_limits(options: Options, choice: Choice, device: torch.device) -> Limits:
+def choose_limits(options: Options, choice: ModelChoice, device: torch.device) -> Limits:
     """Return the sizes of tables and steps, as far as they are known before a model is built."""
     family = choice.family
     config = choice.config
@@ -85,7 +85,7 @@ def choose_limits(options: Options, choice: Choice, device: torch.device) -> Lim
     )
 
 
-def build_models(options: Options, choice: Choice, kernels: Kernels, seed: int | None) -> Models:
+def build_models(options: Options, choice: ModelChoice, kernels: Kernels, seed: int | None) -> Models:
     """Build and load this rank's share of the target and of any drafter. With a `seed`, the weights are random."""
     limits = choose_limits(options, choice, kernels.runs_on)
     speculation = Speculation.of(options, choice)

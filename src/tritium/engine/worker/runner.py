@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
-from tritium.batch.cache.pages import PageLedger
+from tritium.batch.cache.pages import PageAllocator
 from tritium.batch.lowering import Lowering
 from tritium.batch.request import Plan
 from tritium.batch.tables import Shape
@@ -58,7 +58,7 @@ class Runner:
         self.decoding = decoding
         self.replays = 0
 
-    def launch(self, plan: Plan, ledgers: Sequence[PageLedger]) -> Result:
+    def launch(self, plan: Plan, allocators: Sequence[PageAllocator]) -> Result:
         """Queue a step's uploads and its forward pass."""
         shape = self.decoding.shape_of(plan)
         result = Result(plan, shape, self.stream.record())
@@ -66,7 +66,7 @@ class Runner:
         hints = () if shape.uniform else self.attention.hints(plan, shape, has_graph)
         layouts: Layouts = {}
         if self.attention.preparers:
-            layouts = self.attention.layouts(shape, shape in self.buckets, hints, plan, ledgers)
+            layouts = self.attention.layouts(shape, shape in self.buckets, hints, plan, allocators)
 
         self.uploader.upload(plan)
         mode = self.layer_runner.mode_of(plan, shape, hints, has_graph)

@@ -26,7 +26,7 @@ from tritium.engine.worker.warm_up import WarmUp
 from tritium.kernels.distributed.collectives import Ranks
 from tritium.kernels.native.library import GRAPH_TOKENS
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 
 _log = logging.getLogger("tritium")
 
@@ -51,7 +51,11 @@ class StartedRunner(NamedTuple):
 
 
 def start_runner(
-    options: Options, choice: Choice, stream: Stream | None = None, record: bool = False, ranks: Ranks = Kernels.ranks
+    options: Options,
+    choice: ModelChoice,
+    stream: Stream | None = None,
+    record: bool = False,
+    ranks: Ranks = Kernels.ranks,
 ) -> StartedRunner:
     """Load the models, allocate the KV cache and warm up.
 
@@ -115,7 +119,7 @@ def compile_kernels(runner: Runner) -> None:
         warm_up.dry_run_extra_shapes()
 
 
-def _load_models(options: Options, choice: Choice, device: torch.device, ranks: Ranks) -> Models:
+def _load_models(options: Options, choice: ModelChoice, device: torch.device, ranks: Ranks) -> Models:
     """Build and load the models, and warn if one of them makes the engine slower."""
     kernels = Kernels(
         device,

@@ -65,8 +65,8 @@ class Canary(StepHook):
         for entry, row in enumerate(plan.rows.tolist()):
             first_written, tokens = self._written_tokens(result, entry)
             query_start = query_starts[entry] if lists_slots else None
-            for group, ledger in enumerate(scheduler.growing):
-                first_read = max(first_written - ledger.window + 1, 0) if ledger.window else 0
+            for group, allocator in enumerate(scheduler.growing):
+                first_read = max(first_written - allocator.window + 1, 0) if allocator.window else 0
                 yield SlotReads(row, group, tokens, first_read, first_written, query_start)
 
             source = scheduler.requests[row].source

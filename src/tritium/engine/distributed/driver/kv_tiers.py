@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tritium.batch.cache.tiers.hierarchy import Page
-from tritium.batch.cache.tiers.host import Moves
+from tritium.batch.cache.tiers.host import PageMoves
 from tritium.batch.cache.tiers.store import Pairs, Store, batches
 from tritium.compiler.streams import HostEvent
 from tritium.engine.distributed.commands import (
@@ -57,7 +57,7 @@ class RemoteTransfers(Transfers):
         self.counts = Counter()
         self.started = 0
 
-    def move(self, batch: list[Moves]) -> None:
+    def move(self, batch: list[PageMoves]) -> None:
         for moves, page_bytes in zip(batch, self.page_bytes, strict=True):
             self.counts.update(bytes_written=len(moves.saves) * page_bytes, bytes_read=len(moves.loads) * page_bytes)
         answers = self.workers.ask(self.ranks, MovePages(batch))

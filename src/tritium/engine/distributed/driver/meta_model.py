@@ -10,7 +10,7 @@ from tritium.engine.worker.models import Models, build_models
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group, Ranks
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 from tritium.models.layers.sparse import splits_tokens
 from tritium.models.weights.shard import Indivisible
 
@@ -18,7 +18,7 @@ _MAX_SUGGESTED_TP_SIZE = 64
 
 
 @torch.inference_mode()
-def meta_models(options: Options, choice: Choice, kernels: Kernels, pipeline: Group | None = None) -> Models:
+def meta_models(options: Options, choice: ModelChoice, kernels: Kernels, pipeline: Group | None = None) -> Models:
     """Return the first rank's models, or raise `InputError` if the layout does not fit them.
 
     `kernels` must make its tensors on the meta device. Without a `pipeline`, the models have every stage's layers.
@@ -43,7 +43,7 @@ def meta_models(options: Options, choice: Choice, kernels: Kernels, pipeline: Gr
     return models
 
 
-def _build(options: Options, choice: Choice, kernels: Kernels, pipeline: Group | None = None) -> Models:
+def _build(options: Options, choice: ModelChoice, kernels: Kernels, pipeline: Group | None = None) -> Models:
     """Build the models for the first rank's groups, which have no backend."""
     layout = Layout.of(options)
     ranks = Ranks(
@@ -56,7 +56,7 @@ def _build(options: Options, choice: Choice, kernels: Kernels, pipeline: Group |
     return build_models(options, choice, kernels.with_settings(ranks=ranks), None)
 
 
-def _sizes_that_fit(options: Options, choice: Choice, kernels: Kernels) -> str:
+def _sizes_that_fit(options: Options, choice: ModelChoice, kernels: Kernels) -> str:
     """Return a sentence that lists the values of `tp_size` that divide the model."""
     num_groups = options.dp_size if options.enable_dp_attention else 1
     splits_experts = options.ep_size > 1

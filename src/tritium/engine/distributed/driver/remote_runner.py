@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from tritium.batch.cache.pages import PageLedger
+from tritium.batch.cache.pages import PageAllocator
 from tritium.batch.request import Plan
 from tritium.batch.tables import Shape
 from tritium.compiler.streams import HostEvent, Stream
@@ -77,7 +77,7 @@ class RemoteRunner:
         self.ranks = ranks
         self.leads = ranks[:: workers.layout.attention_size]  # the rank of each stage that answers
 
-    def launch(self, plan: Plan, ledgers: Sequence[PageLedger]) -> Result:
+    def launch(self, plan: Plan, allocators: Sequence[PageAllocator]) -> Result:
         """Send the ranks a step. If it needs grammar masks, they run its forward pass while those are computed."""
         step = _RemoteStep(self.workers.ask(self.ranks, RunStep(plan_to_send(plan)), self.leads))
         result = Result(plan, Shape(0, 0, uniform=False), started=step)  # the ranks choose the shape

@@ -48,10 +48,12 @@ class Router:
         """Return how many leading keys a replica has on its device or host, or is about to compute."""
         replica = self.replicas[index]
         promised_pages = self.promised_pages[index]
-        ledger = max(replica.scheduler.growing, key=lambda ledger: ledger.reach)  # the group that keeps the most
-        host_tier = ledger.lower_tier if isinstance(ledger.lower_tier, HostTier) else None
+        allocator = max(
+            replica.scheduler.growing, key=lambda allocator: allocator.reach
+        )  # the group that keeps the most
+        host_tier = allocator.lower_tier if isinstance(allocator.lower_tier, HostTier) else None
         for num_hit, key in enumerate(keys):
-            is_cached = host_tier.has(key) if host_tier else key in ledger.tree.pages
+            is_cached = host_tier.has(key) if host_tier else key in allocator.tree.pages
             if not is_cached and promised_pages.get(key) not in replica.jobs:
                 return num_hit
         return len(keys)

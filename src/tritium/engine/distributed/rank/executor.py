@@ -52,7 +52,7 @@ from tritium.engine.worker.interface import DEPTH, Result
 from tritium.engine.worker.kv_canary import CanaryTags
 from tritium.engine.worker.runner import Runner
 from tritium.errors import InputError
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 
 SendReply = Callable[[AnyAnswer], None]
 
@@ -77,7 +77,7 @@ class Executor:
     def __init__(
         self,
         options: Options,
-        choice: Choice,
+        choice: ModelChoice,
         runner: Runner,
         num_pages: list[int],
         identity: dict[str, Any] | None,
@@ -99,7 +99,9 @@ class Executor:
 
         # An attention backend that plans on the host needs a copy of the scheduler's page tables.
         num_rows = limits.rows if runner.attention.preparers else 0
-        self.ledgers: Any = [SimpleNamespace(table=np.zeros((num_rows, limits.row_pages), np.int32)) for _ in num_pages]
+        self.allocators: Any = [
+            SimpleNamespace(table=np.zeros((num_rows, limits.row_pages), np.int32)) for _ in num_pages
+        ]
 
         self.balancer = ExpertBalancer(runner.model, runner.kernels) if options.enable_eplb else None
         self.update_worker = WeightUpdateWorker(options, choice, runner, identity, self.balancer)
@@ -172,7 +174,7 @@ class Executor:
         plan = self.plans.complete(command.plan)
         self.step_slots.acquire()
         self._mirror_page_tables(plan)
-        step = _LaunchedStep(runner.launch(plan, self.ledgers), reply)
+        step = _LaunchedStep(runner.launch(plan, self.allocators), reply)
         if len(command.plan.grammar_entries):
             self.unmasked_step = step
         else:
@@ -196,10 +198,10 @@ class Executor:
         self.step_slots.release()
 
     def _mirror_page_tables(self, plan: Plan) -> None:
-        for ledger, group_writes in zip(self.ledgers, plan.page_writes, strict=False):
-            if len(ledger.table):
+        for allocator, group_writes in zip(self.allocators, plan.page_writes, strict=False):
+            if len(allocator.table):
                 for writes in group_writes:
-                    ledger.table[writes.rows, writes.columns] = writes.page_ids
+                    allocator.table[writes.rows, writes.columns] = writes.page_ids
 
     def _run_encoder(self, command: RunEncoder) -> str | None:
         """Compute some of a media item's features. Return why that failed, if it did."""

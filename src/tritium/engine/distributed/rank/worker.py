@@ -26,7 +26,7 @@ from tritium.kernels.distributed.collectives import Group, Ranks
 from tritium.kernels.distributed.interleaver import Interleaver
 from tritium.kernels.runtime.registry import ops
 from tritium.messaging import Channel
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 
 _COLLECTIVE_TIMEOUT = timedelta(days=7)  # the driver's watchdog decides how long a rank may wait for another
 _HEARTBEAT_SECONDS = 1
@@ -42,7 +42,7 @@ def device_of(options: Options, rank: int) -> str:
     return f"cuda:{first_device + local_rank}"
 
 
-def code_in_use(choice: Choice) -> list[str]:
+def code_in_use(choice: ModelChoice) -> list[str]:
     """List the model class and the kernels from outside tritium. A script may have registered them in itself alone."""
     names = [f"the model class {choice.family.__qualname__} ({choice.origin})"]
     for op in ops.values():

@@ -20,7 +20,7 @@ from tritium.engine.frontend.prompt.media import MediaLoader, MediaSources
 from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 from tritium.engine.frontend.prompt.transcription import Transcriber
 from tritium.errors import InputError
-from tritium.models.choice import Choice
+from tritium.models.choice import ModelChoice
 from tritium.models.loading.files import reading
 from tritium.models.model import Model
 
@@ -38,7 +38,9 @@ class PromptInputs(NamedTuple):
 class InputReader:
     """Reads prompts in the way that one model needs: as a decoder, a text encoder-decoder, or Whisper."""
 
-    def __init__(self, choice: Choice, model: Model, tokenizer: PromptTokenizer, template_file: str | None) -> None:
+    def __init__(
+        self, choice: ModelChoice, model: Model, tokenizer: PromptTokenizer, template_file: str | None
+    ) -> None:
         self.tokenizer = tokenizer
         self._embeds_input = next((declared for declared in model.inputs if declared.name == "input_embeds"), None)
 

@@ -11,7 +11,7 @@ from tritium.engine.config.options import Options
 from tritium.engine.worker.speculative.relaxed_acceptance import Thresholds
 from tritium.errors import InputError, located
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.choice import Choice, choose_model
+from tritium.models.choice import ModelChoice, choose_model
 from tritium.models.decoder import Decoder
 from tritium.models.drafters.eagle import Eagle, Eagle3, load_head
 from tritium.models.drafters.nextn import NextN
@@ -19,7 +19,7 @@ from tritium.models.layers.caches import States
 from tritium.models.layers.rope import switch_length
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.model import Model
-from tritium.models.setup import Setup
+from tritium.models.setup import ModelSetup
 
 _HEADS = {"EAGLE": Eagle, "EAGLE3": Eagle3, "NEXTN": NextN}
 _PATH_OPTION = "speculative_draft_model_path"
@@ -35,11 +35,11 @@ class Speculation:
     algorithm: str
     drafts: list[DraftShape]  # the shapes from which each step chooses; the largest is last
     thresholds: Thresholds | None  # None if acceptance is exact
-    source: Choice | Checkpoint | None  # a standalone model, a head's checkpoint, or None for NGRAM
+    source: ModelChoice | Checkpoint | None  # a standalone model, a head's checkpoint, or None for NGRAM
     head_config: Any = None
 
     @staticmethod
-    def of(options: Options, target: Choice) -> "Speculation | None":
+    def of(options: Options, target: ModelChoice) -> "Speculation | None":
         """Return the settings that the options ask for, or None if they do not ask for speculation."""
         algorithm = options.speculative_algorithm
         if algorithm is None:
@@ -63,11 +63,11 @@ class Speculation:
                 return _load_standalone(self.source, kernels, limits, seed)
             assert isinstance(target, Decoder)
             # Past LongRoPE's threshold, positions are higher by that much.
-            setup = Setup("embed", limits.max_len + target.switch_len, limits.step_tokens)
+            setup = ModelSetup("embed", limits.max_len + target.switch_len, limits.step_tokens)
             return load_head(_HEADS[self.algorithm], self.source, self.head_config, target, kernels, setup, seed)
 
 
-def _load_standalone(choice: Choice, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
+def _load_standalone(choice: ModelChoice, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
     """Build and load a whole model as the drafter, without its encoders."""
     model = choice.build(kernels, limits, seed)
     if any(isinstance(group, States) for group in model.groups):
@@ -128,7 +128,7 @@ def _max_nodes(depth: int, top_k: int) -> int:
     return min(1 + top_k + (depth - 1) * top_k * top_k, DRAFTED_TOKENS)
 
 
-def _open_draft_model(options: Options, target: Choice) -> tuple[Choice | Checkpoint | None, Any]:
+def _open_draft_model(options: Options, target: ModelChoice) -> tuple[ModelChoice | Checkpoint | None, Any]:
     """Open the draft model's checkpoint and check it against the target. Return it, and its config if it is a head."""
     algorithm = options.speculative_algorithm
     path = options.speculative_draft_model_path
@@ -150,7 +150,7 @@ def _open_draft_model(options: Options, target: Choice) -> tuple[Choice | Checkp
         return checkpoint, config
 
 
-def _open_nextn(options: Options, target: Choice) -> tuple[Checkpoint, Any]:
+def _open_nextn(options: Options, target: ModelChoice) -> tuple[Checkpoint, Any]:
     """Return the checkpoint that holds the target's own prediction head, and the head's config."""
     config = NextN.config_for(target.family, target.config)
     path = options.speculative_draft_model_path
@@ -162,7 +162,7 @@ def _open_nextn(options: Options, target: Choice) -> tuple[Checkpoint, Any]:
     return checkpoint, config
 
 
-def _open_standalone(options: Options, checkpoint: Checkpoint, target: Choice) -> Choice:
+def _open_standalone(options: Options, checkpoint: Checkpoint, target: ModelChoice) -> ModelChoice:
     """Return the model of a checkpoint, if it can draft for the target."""
     choice = choose_model(checkpoint)
     if choice.task != "generate" or choice.family.longest_source(choice.config):
@@ -175,7 +175,7 @@ def _open_standalone(options: Options, checkpoint: Checkpoint, target: Choice) -
     return choice
 
 
-def _check_vocabulary(target: Choice, vocab_size: int, tokenizer: Any) -> None:
+def _check_vocabulary(target: ModelChoice, vocab_size: int, tokenizer: Any) -> None:
     """Raise unless a draft model's vocabulary is the target's. Without a `tokenizer`, only its size is compared."""
     target_size = target.config.get_text_config().vocab_size
     target_tokenizer = None if tokenizer is None else target.checkpoint.tokenizer()
