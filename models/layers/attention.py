@@ -1,4 +1,4 @@
-"""The attention layer. Batching, pages and dispatch end here."""
+"""Self-attention and cross-attention over the paged KV cache. Model files need not know of batches or pages."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -33,24 +33,31 @@ class Cache(NamedTuple):
 
 @dataclass(frozen=True)
 class KeysAndValues(CacheGroup):
-    heads: int
+    """The ordinary KV cache: a key and a value for each token and KV head."""
+
+    heads: int  # on this rank, as are `kv_heads`
     kv_heads: int
     head_dim: int
     scale: float
     variant: Variant
-    dtype: torch.dtype  # the queries'
+    dtype: torch.dtype  # of the queries
 
     @staticmethod
-    def of(kernels: Kernels, heads: int, kv_heads: int, dim: int, scale: float, variant: Variant) -> "KeysAndValues":
-        check_fp8(kernels, kv_heads * dim)
-        return KeysAndValues(heads, kv_heads, dim, scale, variant._replace(fp8=kernels.fp8_cache), kernels.dtype)
+    def of(
+        kernels: Kernels, heads: int, kv_heads: int, head_dim: int, scale: float, variant: Variant
+    ) -> "KeysAndValues":
+        """Build the group, with an FP8 cache if the engine has one."""
+        check_fp8(kernels, kv_heads * head_dim)
+        variant = variant._replace(fp8=kernels.fp8_cache)
+        return KeysAndValues(heads, kv_heads, head_dim, scale, variant, kernels.dtype)
 
     @property
     def window(self) -> int:
         return self.variant.window
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
-        return (Pool((page_size, self.kv_heads, self.head_dim), FP8 if self.variant.fp8 else dtype),) * 2
+        pool = Pool((page_size, self.kv_heads, self.head_dim), FP8 if self.variant.fp8 else dtype)
+        return pool, pool
 
     def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
         return Cost(keys * self.page_bytes(1, dtype), pairs * 4 * self.heads * self.head_dim)
@@ -63,42 +70,56 @@ class KeysAndValues(CacheGroup):
         return whole._replace(key=key, heads=self.heads, scale=self.scale, query_dtype=self.dtype)
 
     def movable(self, cache: Pools) -> Iterator[Pools]:
-        yield tuple(pool.flatten(2).view(self.dtype)[:, :, None] for pool in cache) if self.variant.fp8 else cache
+        if self.variant.fp8:  # 8-bit rows move as wider numbers, bit for bit
+            yield tuple(pool.flatten(2).view(self.dtype)[:, :, None] for pool in cache)
+        else:
+            yield cache
 
     def allocate(self, pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> Cache:
         return Cache(*super().allocate(pages, page_size, dtype, device))
 
     def bind(self, kernels: Kernels) -> Binding:
-        return kernels.bind(attention, self, self.variant.needs + ("tree",) * kernels.drafts)
+        """Bind the attention op for the layers of this group."""
+        needs_tree = ("tree",) if kernels.drafts else ()
+        return kernels.bind(attention, self, self.variant.needs + needs_tree)
 
     def bind_writer(self, kernels: Kernels, interleaved: bool = False) -> tuple[Binding, tuple[bool, ...]]:
-        """`rotary_cache`, and its optional arguments."""
-        needs = ("interleaved",) * interleaved + ("fp8",) * self.variant.fp8
-        return kernels.bind(rotary_cache, needs=needs), (interleaved, self.variant.fp8) if needs else ()
+        """Bind `rotary_cache`, the op that writes this cache. Return it, and its optional arguments."""
+        flags = {"interleaved": interleaved, "fp8": self.variant.fp8}
+        needs = tuple(name for name, is_set in flags.items() if is_set)
+        optional_args = tuple(flags.values()) if needs else ()
+        return kernels.bind(rotary_cache, needs=needs), optional_args
 
     def extras(
         self, sinks: Tensor | None, ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None
     ) -> tuple[Any, ...]:
-        """The op's optional arguments."""
-        if (variant := self.variant) == PLAIN and tree is None:
+        """Return the attention op's optional arguments. Plain causal attention has none."""
+        if self.variant == PLAIN and tree is None:
             return ()
+        variant = self.variant
         ahead = ahead if variant.ahead and tree is None else None
-        return *variant[:2], sinks, variant.two_way, ahead, bias, tree, variant.fp8
+        return variant.window, variant.soft_cap, sinks, variant.two_way, ahead, bias, tree, variant.fp8
 
 
 def head_size(config: Any) -> int:
+    """Return the size of one attention head."""
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def layer_window(config: Any, index: int) -> int | None:
-    """A layer's sliding window, by the config's `layer_types`."""
-    if (kind := config.layer_types[index]) not in ("full_attention", "sliding_attention"):
-        raise InputError(f"layer_types has {kind!r}; only full and sliding attention are supported")
-    return config.sliding_window if kind == "sliding_attention" else None
+    """Return the sliding window of layer `index` by the config's `layer_types`, or None for full attention."""
+    layer_type = config.layer_types[index]
+    if layer_type not in ("full_attention", "sliding_attention"):
+        raise InputError(f"layer_types has {layer_type!r}; only full and sliding attention are supported")
+    return config.sliding_window if layer_type == "sliding_attention" else None
 
 
 class Attention(CachedLayer, ScaledCacheLayer):
-    """Self-attention, with the sizes of the config. docs/port-a-model.md has the keywords."""
+    """Multi-head or grouped-query self-attention, with the sizes of the config. Tensor parallelism splits the heads.
+
+    docs/port-a-model.md describes the keywords, but for two. With `two_way_spans`, the tokens of one image attend to
+    each other in both directions. `distance_bias` is T5's relative position bias, with a row for each head.
+    """
 
     def __init__(
         self,
@@ -121,40 +142,69 @@ class Attention(CachedLayer, ScaledCacheLayer):
         distance_bias: nn.Parameter | None = None,
     ) -> None:
         super().__init__()
-        hidden, heads, dim = config.hidden_size, config.num_attention_heads, head_size(config)
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        if heads % kv_heads:
-            raise InputError(f"num_attention_heads={heads} is not a multiple of num_key_value_heads={kv_heads}")
-        if dim % 2 or (window is not None and (window < 1 or two_way)):
-            raise InputError(f"attention with heads of {dim}, window={window} and two_way={two_way} is not supported")
-        variant = Variant(window or 0, float(soft_cap or 0), sinks, two_way, two_way_spans, distance_bias is not None)
+        hidden_size = config.hidden_size
+        head_dim = head_size(config)
+        num_heads = config.num_attention_heads
+        num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
+        if num_heads % num_kv_heads:
+            raise InputError(f"num_attention_heads={num_heads} is not a multiple of num_key_value_heads={num_kv_heads}")
+        if head_dim % 2 or (window is not None and (window < 1 or two_way)):
+            raise InputError(
+                f"attention with heads of {head_dim}, window={window} and two_way={two_way} is not supported"
+            )
+
         self.ranks = kernels.ranks.attention
-        self.heads = own = Share.of(self.ranks, heads, "attention heads")
-        own_kv = Share.of(self.ranks, kv_heads, "key-value heads", replicates=True)
-        scale = dim**-0.5 if scale is None else float(scale)
-        # Scaling the scores instead is free, but the unscaled keys may be too large for 8 bits.
-        scale, self.key_scale = (scale, key_scale) if kernels.fp8_cache or qk_norm else (scale * key_scale, 1.0)
-        self.key_columns = slice(own.size * dim, (own.size + own_kv.size) * dim)
-        self.group = KeysAndValues.of(kernels, own.size, own_kv.size, dim, scale, variant)
-        self.rotary = None if rotary is None else rotary.of(config, dim)
-        widths = {"q_proj": own.times(dim), "k_proj": own_kv.times(dim), "v_proj": own_kv.times(dim)}
-        outputs = fused_shares(*widths.values()) if fused else widths
-        self.qkv_proj = Linear(kernels, hidden, outputs, qkv_bias, transposed=transposed)
-        self.o_proj = Linear(kernels, own.times(dim), hidden, out_bias, transposed=transposed)
-        self.q_norm = qk_norm(dim) if qk_norm else None
-        self.k_norm = qk_norm(dim) if qk_norm else None
-        self.sinks = parameter(kernels, own.size) if sinks else None
-        self.distance_bias = (None if distance_bias is None else distance_bias[own.stored],)  # another module owns it
-        self.rotate, self.style = self.group.bind_writer(kernels, bool(rotary and rotary.interleaved))
+        self.heads = Share.of(self.ranks, num_heads, "attention heads")
+        kv_heads = Share.of(self.ranks, num_kv_heads, "key-value heads", replicates=True)
+        q_share = self.heads.times(head_dim)
+        kv_share = kv_heads.times(head_dim)
+        self.key_columns = slice(q_share.size, q_share.size + kv_share.size)  # of the fused QKV product
+
+        scale = head_dim**-0.5 if scale is None else float(scale)
+        # Scaling the scores instead of the keys is free. But the unscaled keys may be too large for 8 bits, and a norm
+        # of the keys comes after their scale.
+        if not kernels.fp8_cache and not qk_norm:
+            scale *= key_scale
+            key_scale = 1.0
+        self.key_scale = key_scale
+        variant = Variant(
+            window=window or 0,
+            soft_cap=float(soft_cap or 0),
+            sinks=sinks,
+            two_way=two_way,
+            ahead=two_way_spans,
+            bias=distance_bias is not None,
+        )
+        self.group = KeysAndValues.of(kernels, self.heads.size, kv_heads.size, head_dim, scale, variant)
+        self.rotary = None if rotary is None else rotary.of(config, head_dim)
+
+        qkv_shares = {"q_proj": q_share, "k_proj": kv_share, "v_proj": kv_share}
+        qkv_outputs = fused_shares(*qkv_shares.values()) if fused else qkv_shares
+        self.qkv_proj = Linear(kernels, hidden_size, qkv_outputs, qkv_bias, transposed=transposed)
+        self.o_proj = Linear(kernels, q_share, hidden_size, out_bias, transposed=transposed)
+        self.q_norm = qk_norm(head_dim) if qk_norm else None
+        self.k_norm = qk_norm(head_dim) if qk_norm else None
+        self.sinks = parameter(kernels, self.heads.size) if sinks else None
+        # Another module owns this weight. The tuple keeps torch from registering it here too.
+        self.distance_bias = (None if distance_bias is None else distance_bias[self.heads.stored],)
+
+        is_interleaved = bool(rotary and rotary.interleaved)
+        self.rotate_and_cache, self.rotary_args = self.group.bind_writer(kernels, is_interleaved)
         self.attend = self.group.bind(kernels)
 
     def slots(self, name: str) -> Iterator[Slot]:
+        """Yield where this module's own parameters are in a checkpoint."""
         for leaf, weight in self.named_parameters(recurse=False):
-            whole = Slot(f"{name}.{leaf}", weight, weight.shape)
-            yield whole._replace(shape=(self.heads.whole,), region=(self.heads.stored,)) if leaf == "sinks" else whole
+            if leaf == "sinks":
+                yield Slot(f"{name}.{leaf}", weight, (self.heads.whole,), region=(self.heads.stored,))
+            else:
+                yield Slot(f"{name}.{leaf}", weight, weight.shape)
 
     def set_kv_scales(self, scales: KVScales) -> None:
-        """Work out the factor for each column of the QKV product. Rotation is linear, so they can come before it."""
+        """Fold an FP8 cache's scales into a factor for each column of the QKV product.
+
+        The rotary embedding is linear, so the factors can come before it.
+        """
         super().set_kv_scales(scales)
         keys = self.key_columns
         self.qkv_scales = scales.key.new_ones(keys.stop + self.group.kv_heads * self.group.head_dim)
@@ -167,11 +217,12 @@ class Attention(CachedLayer, ScaledCacheLayer):
             self.qkv_scales[keys] = 1 / scales.key
 
     def forward(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
-        return self.ranks.all_reduce(self.o_proj(self.attended(x, context, cache)))
+        """Cache the step's keys and values, and attend. x and the result are [tokens, hidden]."""
+        return self.ranks.all_reduce(self.o_proj(self.attend_heads(x, context, cache)))
 
-    def attended(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
-        """The outputs of this rank's heads, side by side."""
-        cos_sin, slots, *layout = context[:7]
+    def attend_heads(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
+        """Return the output of this rank's heads before `o_proj`, as [tokens, heads * head_dim]."""
+        layout = context.page_ids, context.rows, context.query_starts, context.seq_lens, context.uniform
         norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
         if self.q_norm is not None and self.k_norm is not None:
             norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
@@ -180,7 +231,7 @@ class Attention(CachedLayer, ScaledCacheLayer):
             qkv[:, self.key_columns].mul_(self.key_scale)
         if self.kv_scales is not None:
             qkv.mul_(self.qkv_scales)
-        q = self.rotate(qkv, cos_sin, slots, *cache, *norms, *self.style)
+        q = self.rotate_and_cache(qkv, context.cos_sin, context.slots, *cache, *norms, *self.rotary_args)
         extras = self.group.extras(self.sinks, context.ahead, *self.distance_bias, context.tree)
         attended = self.attend(q, *cache, *layout, self.group.scale, *extras).flatten(1)
         if self.kv_scales is not None:
@@ -189,21 +240,27 @@ class Attention(CachedLayer, ScaledCacheLayer):
 
 
 class CrossAttention(ScaledCacheLayer):
-    """Attention to an encoder's output, whose keys and values are stored once for a request. Keys have no bias."""
+    """Attention to an encoder's output, whose keys and values are cached once a request. Keys have no bias."""
 
     def __init__(self, config: Any, kernels: Kernels, *, bias: bool = False, scale: float | None = None) -> None:
         super().__init__()
-        hidden, dim, self.ranks = config.hidden_size, head_size(config), kernels.ranks.attention
-        own = Share.of(self.ranks, config.num_attention_heads, "attention heads")
-        scale = dim**-0.5 if scale is None else scale
-        self.group = KeysAndValues.of(kernels, own.size, own.size, dim, scale, Variant(two_way=True))
-        self.q_proj, self.k_proj, self.v_proj = (
-            Linear(kernels, hidden, [own.times(dim)], has_bias) for has_bias in (bias, False, bias)
-        )
-        self.o_proj = Linear(kernels, own.times(dim), hidden, bias)
-        self.attend, self.scatter = self.group.bind(kernels), kernels.bind(scatter_rows)
+        hidden_size = config.hidden_size
+        head_dim = head_size(config)
+        self.ranks = kernels.ranks.attention
+        heads = Share.of(self.ranks, config.num_attention_heads, "attention heads")
+        scale = head_dim**-0.5 if scale is None else scale
+        self.group = KeysAndValues.of(kernels, heads.size, heads.size, head_dim, scale, Variant(two_way=True))
+
+        channels = heads.times(head_dim)
+        self.q_proj = Linear(kernels, hidden_size, [channels], bias)
+        self.k_proj = Linear(kernels, hidden_size, [channels], False)
+        self.v_proj = Linear(kernels, hidden_size, [channels], bias)
+        self.o_proj = Linear(kernels, channels, hidden_size, bias)
+        self.attend = self.group.bind(kernels)
+        self.scatter = kernels.bind(scatter_rows)
 
     def remember(self, encoded: Tensor, slots: Tensor, cache: Cache) -> None:
+        """Write the keys and values of encoded [tokens, hidden] to these slots of the cache."""
         keys = self.k_proj(encoded)
         values = self.v_proj(encoded)
         if self.kv_scales is not None:
@@ -211,9 +268,11 @@ class CrossAttention(ScaledCacheLayer):
             values.div_(self.kv_scales.value)
         for projected, pool in zip((keys, values), cache, strict=True):
             rows = to_fp8(projected) if self.group.variant.fp8 else projected
-            self.scatter(rows.view(self.group.dtype), slots, pool.flatten(2).flatten(0, 1).view(self.group.dtype))
+            pool_rows = pool.flatten(2).flatten(0, 1)  # [slots, kv_heads * head_dim]
+            self.scatter(rows.view(self.group.dtype), slots, pool_rows.view(self.group.dtype))
 
     def forward(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
+        """Attend from x [tokens, hidden] to each request's cached encoder output."""
         q = self.q_proj(x).unflatten(1, (self.group.heads, -1))
         if self.kv_scales is not None:
             q.mul_(self.kv_scales.key)

@@ -1,8 +1,10 @@
-"""Compressed attention. A query sees a window of rows that are both key and value, and entries that each stand for a
-group of earlier tokens: all of them, or those that an indexer selects.
+"""DeepSeek V4's compressed attention.
 
-A compressor has no state but the raw rows of its latest tokens, which lie in pages as a window's keys do. So whatever
-resumes from a page's edge, or takes back a draft, needs to know nothing of it.
+A query attends to a sliding window of rows, each of which is both key and value. It also attends to compressed entries,
+each of which pools a group of earlier tokens: to all entries, or to those that an indexer selects.
+
+A compressor's only state is the raw (not yet pooled) rows of its latest tokens, which are paged as a window's keys are.
+So prefix hits and rejected draft tokens need no special handling.
 """
 
 from collections.abc import Iterator
@@ -33,11 +35,11 @@ from tritium.models.weights.slots import Slot, parameter
 
 @dataclass(frozen=True)
 class RecentRows(CacheGroup):
-    """A row for each of the last `tokens`. `heads` attend to them; raw rows have none, and are read once."""
+    """A sliding-window cache with one row for each token."""
 
     width: int
-    tokens: int
-    heads: int = 0
+    tokens: int  # the size of the window
+    heads: int = 0  # that attend to the rows. A compressor's raw rows have none, and are read once
     fp8: bool = False  # never for raw rows
     takes_trees: ClassVar[bool] = False
 
@@ -49,12 +51,13 @@ class RecentRows(CacheGroup):
         return (Pool((page_size, self.width), FP8 if self.fp8 else dtype),)
 
     def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
-        return Cost(
-            (keys if self.heads else 2 * tokens) * self.page_bytes(1, dtype), 4 * pairs * self.heads * self.width
-        )
+        num_rows = keys if self.heads else 2 * tokens
+        return Cost(num_rows * self.page_bytes(1, dtype), 4 * pairs * self.heads * self.width)
 
 
 class Indexing(NamedTuple):
+    """The sizes of a compressor's indexer."""
+
     heads: int
     dim: int
     top_k: int  # the entries that a query selects
@@ -62,7 +65,7 @@ class Indexing(NamedTuple):
 
 @dataclass(frozen=True)
 class Entries(CacheGroup):
-    """An entry for every `ratio` tokens, in the page of the last; with an indexer, its key too."""
+    """A cache with one entry for every `ratio` tokens, in the last token's page. An indexer adds a key to each."""
 
     width: int
     ratio: int
@@ -72,6 +75,7 @@ class Entries(CacheGroup):
     takes_trees: ClassVar[bool] = False
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
+        """Describe the pool of entries and, with an indexer, the pool of its keys."""
         entries_per_page = cdiv(page_size, self.ratio)
         entries = Pool((entries_per_page, self.width), FP8 if self.fp8 else dtype)
         if self.indexing is None:
@@ -79,76 +83,98 @@ class Entries(CacheGroup):
         return entries, Pool((entries_per_page, self.indexing.dim), dtype)
 
     def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
-        keys, pairs = keys // self.ratio, pairs // self.ratio
-        heads, dim, count = self.indexing or (0, 0, pairs)
-        read, attended = min(keys, tokens * count), min(pairs, tokens * count)
-        flops = 4 * attended * self.heads * self.width + 2 * pairs * heads * dim
+        """Return the least cost of scoring all entries and attending to the selected ones."""
+        num_entries = keys // self.ratio
+        scored_pairs = pairs // self.ratio
+        indexing = self.indexing or Indexing(heads=0, dim=0, top_k=scored_pairs)  # without one, all are selected
+        num_read = min(num_entries, tokens * indexing.top_k)
+        attended_pairs = min(scored_pairs, tokens * indexing.top_k)
+
+        flops = 4 * attended_pairs * self.heads * self.width + 2 * scored_pairs * indexing.heads * indexing.dim
         entry_bytes = self.width * (FP8 if self.fp8 else dtype).itemsize
-        return Cost(read * entry_bytes + keys * dim * dtype.itemsize, flops)
+        return Cost(num_read * entry_bytes + num_entries * indexing.dim * dtype.itemsize, flops)
 
 
-class _Pooling(nn.Module):
-    """The weights that make entries of `dim` from raw rows."""
+class _PoolingWeights(nn.Module):
+    """The weights that pool `ratio` raw rows into one entry of `dim` numbers."""
 
     def __init__(self, config: Any, kernels: Kernels, dim: int, ratio: int, overlaps: bool) -> None:
         super().__init__()
-        self.width = dim * (1 + overlaps)  # of a raw row's values, and of its scores
+        self.width = 2 * dim if overlaps else dim  # of a raw row's values, and of its scores
         self.position_bias = parameter(kernels, ratio, self.width, dtype=torch.float32)
         self.kv_norm = RMSNorm(kernels, dim, config.rms_norm_eps)
 
 
-class _Cache(CachedLayer):
+class _CacheHolder(CachedLayer):
+    """A module without weights that gives its parent one more cache."""
+
     def __init__(self, group: CacheGroup) -> None:
         super().__init__()
         self.group = group
 
 
-class Compressor(_Pooling):
-    """It has two caches, for raw rows and for entries. With an indexer, groups overlap."""
+class Compressor(_PoolingWeights):
+    """Pools groups of tokens into entries. It has one cache for raw rows, and one for entries.
+
+    With an indexer, neighbouring groups overlap.
+    """
 
     def __init__(self, config: Any, kernels: Kernels, entries: Entries) -> None:
-        ratio, indexing = entries.ratio, entries.indexing
+        ratio = entries.ratio
+        indexing = entries.indexing
         super().__init__(config, kernels, entries.width, ratio, bool(indexing))
-        self.indexer = _Pooling(config, kernels, indexing.dim, ratio, True) if indexing else None
+        self.indexer = _PoolingWeights(config, kernels, indexing.dim, ratio, True) if indexing else None
         self.selector = Selector(kernels, indexing.top_k, ratio) if indexing else None
-        owners = {"compressor": self} | ({"compressor.indexer": self.indexer} if self.indexer else {})
-        self.parts = {f"{name}.{part}_proj": each.width for name, each in owners.items() for part in ("kv", "gate")}
-        self.raw = _Cache(RecentRows(sum(self.parts.values()), ratio * (1 + bool(indexing))))
-        self.entries = _Cache(entries)
+
+        # The projections that make up a raw row, by their names in the checkpoint.
+        self.projections = {"compressor.kv_proj": self.width, "compressor.gate_proj": self.width}
+        if self.indexer:
+            self.projections["compressor.indexer.kv_proj"] = self.indexer.width
+            self.projections["compressor.indexer.gate_proj"] = self.indexer.width
+        pooled_tokens = 2 * ratio if indexing else ratio
+        self.raw = _CacheHolder(RecentRows(sum(self.projections.values()), pooled_tokens))
+        self.entries = _CacheHolder(entries)
         self.compress = kernels.bind(compress_rows, needs=("fp8",) if entries.fp8 else ())
 
-    def add_entries(self, raw: Context, raw_cache: Tensor, slots: Tensor, pools: Pools, angles: Any) -> None:
-        for each, column, pool in zip((self, self.indexer), (0, 2 * self.width), pools, strict=False):
-            assert each is not None
-            weights = each.position_bias, each.kv_norm.weight, each.kv_norm.eps, angles
-            fp8 = pool.dtype == FP8
-            self.compress(
-                raw.positions, slots, pool, raw_cache, raw.page_ids, raw.rows, raw.query_starts, column, *weights, fp8
-            )
+    def add_entries(self, raw: Context, raw_cache: Tensor, slots: Tensor, pools: Pools, angles: Tensor | None) -> None:
+        """Write an entry, and an indexer's key, for each group of tokens that this step completes."""
+        layout = raw.page_ids, raw.rows, raw.query_starts
+        # A raw row has the values and scores for the entries, and then those for the indexer's keys.
+        for pooling, first_column, pool in zip((self, self.indexer), (0, 2 * self.width), pools, strict=False):
+            assert pooling is not None
+            weights = pooling.position_bias, pooling.kv_norm.weight, pooling.kv_norm.eps, angles
+            self.compress(raw.positions, slots, pool, raw_cache, *layout, first_column, *weights, pool.dtype == FP8)
 
 
 class _GroupedLinear(nn.Module):
-    """A product for each group of heads. A rank with a part of a group's heads gives its term of the group's sum."""
+    """A linear layer with a weight of its own for each group of heads.
 
-    def __init__(self, kernels: Kernels, inputs: Share, groups: Share, rank: int) -> None:
+    A rank that has only some of a group's heads computes their term of the group's sum.
+    """
+
+    def __init__(self, kernels: Kernels, inputs: Share, groups: Share, group_outputs: int) -> None:
         super().__init__()
-        each = inputs.whole // groups.whole
-        self.rows, self.columns = groups.times(rank), Share(inputs.start % each, inputs.size // groups.size, each)
-        self.weight, self.multiply = parameter(kernels, self.rows.size, self.columns.size), kernels.bind(head_linear)
+        group_inputs = inputs.whole // groups.whole
+        self.rows = groups.times(group_outputs)
+        self.columns = Share(inputs.start % group_inputs, inputs.size // groups.size, group_inputs)
+        self.weight = parameter(kernels, self.rows.size, self.columns.size)
+        self.multiply = kernels.bind(head_linear)
         self.groups = groups.size
 
     def slots(self, name: str) -> Iterator[Slot]:
-        shape, region = (self.rows.whole, self.columns.whole), (self.rows.stored, self.columns.stored)
-        yield Slot(f"{name}.weight", self.weight, shape, region=region)
+        stored_shape = self.rows.whole, self.columns.whole
+        yield Slot(f"{name}.weight", self.weight, stored_shape, region=(self.rows.stored, self.columns.stored))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.multiply(x.unflatten(1, (self.groups, -1)), self.weight.unflatten(0, (self.groups, -1))).flatten(1)
+        weight = self.weight.unflatten(0, (self.groups, -1))
+        return self.multiply(x.unflatten(1, (self.groups, -1)), weight).flatten(1)
 
 
 class CompressedAttention(CachedLayer):
-    """DeepSeek V4's attention, with the sizes of the config. Without a `ratio` it has the window alone.
+    """DeepSeek V4's attention, with the sizes of the config.
 
-    Ranks split the heads. Each keeps all rows and entries, and runs the whole indexer.
+    `ratio` is the number of tokens in an entry; without it the layer has only its sliding window. With `selects` it has
+    an indexer. Ranks split the heads. Each rank caches all rows and entries, and runs the whole indexer.
     """
 
     def __init__(
@@ -157,72 +183,102 @@ class CompressedAttention(CachedLayer):
         super().__init__()
         check_fp8(kernels, config.head_dim)
         fp8 = kernels.fp8_cache
-        hidden, dim, self.ranks = config.hidden_size, config.head_dim, kernels.ranks.attention
+        hidden_size = config.hidden_size
+        head_dim = config.head_dim
         indexing = Indexing(config.index_n_heads, config.index_head_dim, config.index_topk) if selects else None
-        self.rotary = rotary.of(config, dim)
-        _check(config, self.rotary.dim, ratio, indexing)
-        self.heads = own = Share.of(self.ranks, config.num_attention_heads, "attention heads")
-        groups = Share.of(self.ranks, config.o_groups, "groups of heads (o_groups)", replicates=True)
-        self.group = RecentRows(dim, config.sliding_window, own.size, fp8)
-        self.compressor = Compressor(config, kernels, Entries(dim, ratio, own.size, indexing, fp8)) if ratio else None
+        self.rotary = rotary.of(config, head_dim)
+        _check_sizes(config, self.rotary.dim, ratio, indexing)
 
-        # All that reads the input is one product, and so is all that reads the queries' latent.
-        first = {"q_a_proj": config.q_lora_rank, "kv_proj": dim} | (self.compressor.parts if self.compressor else {})
-        second: dict[str, int | Share] = {"q_b_proj": own.times(dim)}
+        self.ranks = kernels.ranks.attention
+        self.heads = Share.of(self.ranks, config.num_attention_heads, "attention heads")
+        output_groups = Share.of(self.ranks, config.o_groups, "groups of heads (o_groups)", replicates=True)
+        self.group = RecentRows(head_dim, config.sliding_window, self.heads.size, fp8)
+        self.compressor = (
+            Compressor(config, kernels, Entries(head_dim, ratio, self.heads.size, indexing, fp8)) if ratio else None
+        )
+
+        # All projections of the input are fused into one product, and so are all projections of the query latent.
+        from_input = {"q_a_proj": config.q_lora_rank, "kv_proj": head_dim}
+        from_q_latent: dict[str, int | Share] = {"q_b_proj": self.heads.times(head_dim)}
+        if self.compressor:
+            from_input |= self.compressor.projections
         if indexing:
-            first["compressor.indexer.scorer.weights_proj"] = indexing.heads
-            second["compressor.indexer.q_b_proj"] = indexing.heads * indexing.dim
-        self.in_proj, self.q_proj = Linear(kernels, hidden, first), Linear(kernels, config.q_lora_rank, second)
+            from_input["compressor.indexer.scorer.weights_proj"] = indexing.heads
+            from_q_latent["compressor.indexer.q_b_proj"] = indexing.heads * indexing.dim
+        self.in_proj = Linear(kernels, hidden_size, from_input)
+        self.q_proj = Linear(kernels, config.q_lora_rank, from_q_latent)
         self.q_a_norm = RMSNorm(kernels, config.q_lora_rank, config.rms_norm_eps)
-        self.kv_norm = RMSNorm(kernels, dim, config.rms_norm_eps)
-        self.sinks = parameter(kernels, own.size, dtype=torch.float32)
-        self.o_a_proj = _GroupedLinear(kernels, own.times(dim), groups, config.o_lora_rank)
-        self.o_b_proj = Linear(kernels, groups.times(config.o_lora_rank), hidden)
+        self.kv_norm = RMSNorm(kernels, head_dim, config.rms_norm_eps)
+        self.sinks = parameter(kernels, self.heads.size, dtype=torch.float32)
+        self.o_a_proj = _GroupedLinear(kernels, self.heads.times(head_dim), output_groups, config.o_lora_rank)
+        self.o_b_proj = Linear(kernels, output_groups.times(config.o_lora_rank), hidden_size)
 
         needs_fp8 = ("fp8",) if fp8 else ()
         self.store = kernels.bind(store_shared_rows, needs=needs_fp8)
-        self.turn, self.turn_back, self.merge = map(kernels.bind, (turn_heads, turn_heads_back, merge_attention))
+        self.rotate = kernels.bind(turn_heads)
+        self.rotate_back = kernels.bind(turn_heads_back)
+        self.merge = kernels.bind(merge_attention)
         self.attend = kernels.bind(latent_attention, needs=("window", "ratio", "selected", "sinks", *needs_fp8))
 
     def slots(self, name: str) -> Iterator[Slot]:
         yield Slot(f"{name}.sinks", self.sinks, (self.heads.whole,), region=(self.heads.stored,))
 
     def forward(self, x: Tensor, context: Context, cache: Any) -> Tensor:
+        """Cache the step's rows and entries, and attend. x and the result are [tokens, hidden]."""
         caches: Any = cache if self.compressor else (cache, (None,), ())
-        (rows,), (raw,), entries = caches
-        (page_size, dim), eps = rows.shape[1:], self.kv_norm.eps
-        projected, norms = self.in_proj(x), (self.q_a_norm.weight, self.kv_norm.weight, eps)
-        raw_slots = context.others[0].slots if self.compressor else None
+        (window_pool,), (raw_pool,), entry_pools = caches
+        page_size, head_dim = window_pool.shape[1:]
         fp8 = self.group.fp8
-        queries = self.q_proj(self.store(projected, *norms, context.cos_sin, context.slots, rows, raw_slots, raw, fp8))
-        q = self.turn(queries[:, : self.heads.size * dim].unflatten(1, (-1, dim)), context.cos_sin, eps)
+        q_width = self.heads.size * head_dim
 
-        sizes = dim**-0.5, dim, page_size
-        out, lse = self.attend(q, rows, *context[2:7], *sizes, self.group.window, 1, None, None, self.sinks, fp8)
+        # Cache the step's rows, and make the queries.
+        projected = self.in_proj(x)
+        norms = self.q_a_norm.weight, self.kv_norm.weight, self.kv_norm.eps
+        raw_slots = context.others[0].slots if self.compressor else None
+        q_latent = self.store(projected, *norms, context.cos_sin, context.slots, window_pool, raw_slots, raw_pool, fp8)
+        queries = self.q_proj(q_latent)  # the attention heads', and then the indexer's
+        q = self.rotate(queries[:, :q_width].unflatten(1, (-1, head_dim)), context.cos_sin, self.kv_norm.eps)
+
+        # Attend to the window.
+        layout = context.page_ids, context.rows, context.query_starts, context.seq_lens, context.uniform
+        sizes = head_dim**-0.5, head_dim, page_size
+        out, lse = self.attend(q, window_pool, *layout, *sizes, self.group.window, 1, None, None, self.sinks, fp8)
+
+        # Attend to the compressed entries, and merge the two results by their log-sum-exp.
         if (compressor := self.compressor) is not None:
-            (near, far), group, selected = context.others, compressor.entries.group, None
-            compressor.add_entries(near, raw, far.slots, entries, self.angles)
+            raw, entries = context.others
+            group = compressor.entries.group
+            compressor.add_entries(raw, raw_pool, entries.slots, entry_pools, self.angles)
+            selected = None
             if compressor.selector is not None:
-                asking = queries[:, self.heads.size * dim :].unflatten(1, (group.indexing.heads, -1))
-                weights = projected[:, -group.indexing.heads :]
-                selected = compressor.selector(
-                    self.turn(asking, context.cos_sin, None), weights, entries[1], far, page_size
-                )
-            on_entries = self.attend(q, entries[0], *far[2:7], *sizes, 0, group.ratio, selected, None, None, fp8)
+                index_q = queries[:, q_width:].unflatten(1, (group.indexing.heads, -1))
+                head_weights = projected[:, -group.indexing.heads :]
+                index_q = self.rotate(index_q, context.cos_sin, None)
+                selected = compressor.selector(index_q, head_weights, entry_pools[1], entries, page_size)
+            layout = entries.page_ids, entries.rows, entries.query_starts, entries.seq_lens, entries.uniform
+            on_entries = self.attend(q, entry_pools[0], *layout, *sizes, 0, group.ratio, selected, None, None, fp8)
             out, _ = self.merge(out, lse, *on_entries)
-        self.turn_back(out, context.cos_sin)
+
+        self.rotate_back(out, context.cos_sin)  # the values were rotated too, since they are the keys
         return self.ranks.all_reduce(self.o_b_proj(self.o_a_proj(out.flatten(1))))
 
 
-def _check(config: Any, turned: int, ratio: int | None, indexing: Indexing | None) -> None:
+def _check_sizes(config: Any, rotary_dim: int, ratio: int | None, indexing: Indexing | None) -> None:
+    """Refuse a config whose sizes compressed attention cannot have."""
     sizes = {name: getattr(config, name) for name in ("sliding_window", "q_lora_rank", "o_groups", "o_lora_rank")}
-    sizes |= {} if ratio is None else {"compress_rates": ratio}
-    for name, size in (sizes | ({"index_n_heads": indexing.heads} if indexing else {})).items():
+    head_dims = [config.head_dim]
+    if ratio is not None:
+        sizes["compress_rates"] = ratio
+    if indexing:
+        sizes["index_n_heads"] = indexing.heads
+        head_dims.append(indexing.dim)
+
+    for name, size in sizes.items():
         if type(size) is not int or size < 1:
             raise InputError(f"{name} must be at least 1, got {size!r}")
-    for dim in (config.head_dim, *([indexing.dim] if indexing else [])):
-        if dim % 2 or turned % 2 or not 0 < turned <= dim:
-            raise InputError(f"compressed attention cannot rotate {turned} dimensions of a head of {dim}")
+    for head_dim in head_dims:
+        if head_dim % 2 or rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+            raise InputError(f"compressed attention cannot rotate {rotary_dim} dimensions of a head of {head_dim}")
     if config.num_attention_heads * config.head_dim % config.o_groups:
         raise InputError(f"o_groups={config.o_groups} does not divide the heads")
     if switch_length(config):

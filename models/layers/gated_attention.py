@@ -1,4 +1,4 @@
-"""Attention whose output is gated, as in the hybrids of Qwen."""
+"""Attention with an output gate, as in Qwen3-Next and Qwen3.5."""
 
 from typing import Any
 
@@ -13,21 +13,31 @@ from tritium.models.weights.shard import Share
 
 
 class GatedAttention(Attention):
-    """The checkpoint's `q_proj` has each head's query and then its gate, whose sigmoid scales the head's output."""
+    """Attention in which the sigmoid of a gate scales each head's output.
+
+    The checkpoint's `q_proj` holds each head's query and then its gate.
+    """
 
     def __init__(self, config: Any, kernels: Kernels, **keywords: Any) -> None:
         super().__init__(config, kernels, **keywords)
-        dim, whole, bias = self.group.head_dim, self.heads.whole, self.qkv_proj.bias is not None
-        queries, gates = (
-            [Share(2 * head + half, 1, 2 * whole).times(dim) for head in range(whole)[self.heads.stored]]
-            for half in (0, 1)
-        )
-        _, keys, values = self.qkv_proj.rows
-        self.qkv_proj = Linear(kernels, config.hidden_size, {"q_proj": queries, "k_proj": keys, "v_proj": values}, bias)
-        self.gate_proj = Linear(kernels, config.hidden_size, {"q_proj": gates}, bias)
+        head_dim = self.group.head_dim
+        has_bias = self.qkv_proj.bias is not None
+        # The stored `q_proj` has two blocks of rows for each head.
+        num_blocks = 2 * self.heads.whole
+        local_heads = range(self.heads.whole)[self.heads.stored]
+        query_rows = [Share(2 * head, 1, num_blocks).times(head_dim) for head in local_heads]
+        gate_rows = [Share(2 * head + 1, 1, num_blocks).times(head_dim) for head in local_heads]
+        _, key_rows, value_rows = self.qkv_proj.rows
+
+        qkv_outputs: dict[str, Any] = {"q_proj": query_rows, "k_proj": key_rows, "v_proj": value_rows}
+        self.qkv_proj = Linear(kernels, config.hidden_size, qkv_outputs, has_bias)
+        self.gate_proj = Linear(kernels, config.hidden_size, {"q_proj": gate_rows}, has_bias)
         self.apply_gate = kernels.bind(gated_rms_norm)
 
     def forward(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
-        gate, attended = self.gate_proj(x), self.attended(x, context, cache)
+        """Attend, and gate the output. x and the result are [tokens, hidden]."""
+        gate = self.gate_proj(x)
+        attended = self.attend_heads(x, context, cache)
+        # With no weight the op does not normalise. The last argument chooses a sigmoid in place of SiLU.
         gated = self.apply_gate(attended, gate, None, None, self.group.head_dim, 0.0, False, True)
         return self.ranks.all_reduce(self.o_proj(gated))

@@ -1,4 +1,4 @@
-"""Sparse attention's indexer: a small cache of its own, by which each query chooses the keys that it attends to."""
+"""The indexer of sparse attention. It caches a small key for each token, by which a query picks its top-k tokens."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -17,51 +17,65 @@ from tritium.models.layers.rope import Rotary
 from tritium.models.model import Model
 from tritium.models.weights.slots import parameter
 
+# The buffer of selections is kept up to this size even without `enable_return_indexer_topk`.
 _UNASKED_LOG_BYTES = 256 << 20
 _NORM_EPS = 1e-6
 
 
 class Selector(nn.Module):
-    """Selects `count` entries for each query, as `select_entries` does, and keeps them for `return_indexer_topk`."""
+    """Selects the top `count` cache entries for each query, and records them for `return_indexer_topk`."""
 
-    log: Tensor | None = None  # [step tokens, count]: its part of the model's buffer
+    log: Tensor | None = None  # [step tokens, count]: this layer's part of the model's `indexer_topk` output
 
     def __init__(self, kernels: Kernels, count: int, ratio: int = 1) -> None:
         super().__init__()
         if type(count) is not int or count < 1:
             raise InputError(f"index_topk must be at least 1, got {count!r}")
-        self.count, self.ratio, self.select = count, ratio, kernels.bind(select_entries)
+        self.count = count
+        self.ratio = ratio  # tokens for each entry of the cache
+        self.select = kernels.bind(select_entries)
 
     def forward(self, q: Tensor, weights: Tensor, pool: Tensor, context: Context, page_size: int) -> Tensor:
-        return self.note(self.choose(q, weights, pool, context, page_size), context)
+        """Select and record. q is [tokens, heads, dim], weights [tokens, heads], and the result [tokens, count]."""
+        return self.record(self.choose(q, weights, pool, context, page_size), context)
 
     def choose(self, q: Tensor, weights: Tensor, pool: Tensor, context: Context, page_size: int) -> Tensor:
-        return self.select(q, weights, pool, *context[2:7], self.count, page_size, self.ratio)
+        """Return the selection without recording it."""
+        layout = context.page_ids, context.rows, context.query_starts, context.seq_lens, context.uniform
+        return self.select(q, weights, pool, *layout, self.count, page_size, self.ratio)
 
-    def note(self, selected: Tensor, context: Context) -> Tensor:
+    def record(self, selected: Tensor, context: Context) -> Tensor:
+        """Copy a selection into the log, if there is one, and return it."""
         if self.log is not None:
             self.log[context.offset : context.offset + selected.shape[0]] = selected
         return selected
 
 
 def declare_selections(model: Model, tokens: int, device: torch.device, at_any_size: bool) -> None:
-    """Give a model with indexers the output `indexer_topk`. At a real model's size that takes gigabytes."""
-    if not (selectors := [each for each in model.modules() if isinstance(each, Selector)]):
+    """Give a model with indexers the output `indexer_topk`, of shape [tokens, layers, index_topk].
+
+    For a real model the buffer takes gigabytes, so a large one is allocated only with `at_any_size`.
+    """
+    selectors = [module for module in model.modules() if isinstance(module, Selector)]
+    if not selectors:
         if at_any_size:
             raise InputError("enable_return_indexer_topk needs a native model with an indexer")
         return
-    if len({each.count for each in selectors}) > 1:
+    if len({selector.count for selector in selectors}) > 1:
         raise InputError("all indexers of a model must select as many keys")
-    if at_any_size or 4 * len(selectors) * tokens * selectors[0].count <= _UNASKED_LOG_BYTES:
-        log = torch.zeros(len(selectors), tokens, selectors[0].count, dtype=torch.int32, device=device)
-        for selector, own in zip(selectors, log, strict=True):
-            selector.log = own
+
+    top_k = selectors[0].count
+    log_bytes = torch.int32.itemsize * len(selectors) * tokens * top_k
+    if at_any_size or log_bytes <= _UNASKED_LOG_BYTES:
+        log = torch.zeros(len(selectors), tokens, top_k, dtype=torch.int32, device=device)
+        for selector, layer_log in zip(selectors, log, strict=True):
+            selector.log = layer_log
         model.outputs["indexer_topk"] = log.transpose(0, 1)
 
 
 @dataclass(frozen=True)
 class IndexKeys(CacheGroup):
-    """One key for each token, which all of an indexer's heads read."""
+    """An indexer's cache: one key for each token, which all of its heads read."""
 
     heads: int
     dim: int
@@ -75,28 +89,33 @@ class IndexKeys(CacheGroup):
 
 
 class Indexer(CachedLayer):
-    """DeepSeek V3.2's. Every rank has all of it, since a score sums over its heads.
+    """DeepSeek V3.2's lightning indexer. Every rank has all of it, since a score is a sum over its heads.
 
-    It takes its angles from `rotary`, and pairs the dimensions that turn as `interleaved` says.
+    Its rotary angles are those of `rotary`, but it pairs the rotated dimensions as `interleaved` says.
     """
 
     def __init__(self, config: Any, kernels: Kernels, rotary: Rotary, *, interleaved: bool) -> None:
         super().__init__()
-        heads, dim = config.index_n_heads, config.index_head_dim
+        heads = config.index_n_heads
+        dim = config.index_head_dim
         if heads < 1 or dim % 2 or dim < rotary.dim:
             raise InputError(f"an indexer of {heads} heads of {dim}, of which {rotary.dim} turn, is not supported")
-        self.group, self.rotary, self.interleaved = IndexKeys(heads, dim), rotary, interleaved
+        self.group = IndexKeys(heads, dim)
+        self.rotary = rotary
+        self.interleaved = interleaved
+
         self.wq_b = Linear(kernels, config.q_lora_rank, heads * dim)
         self.key_and_weights = Linear(kernels, config.hidden_size, {"wk": dim, "weights_proj": heads})
         self.k_norm = nn.ParameterDict({name: parameter(kernels, dim) for name in ("weight", "bias")})
-        self.rotate, self.selector = kernels.bind(index_cache), Selector(kernels, config.index_topk)
+        self.rotate_and_cache = kernels.bind(index_cache)
+        self.selector = Selector(kernels, config.index_topk)
 
-    def store(self, x: Tensor, compressed_q: Tensor, context: Context, cache: Pools) -> tuple[Tensor, Tensor]:
-        """Write the tokens' keys, and give their queries and the weights of their heads."""
-        both, dim = self.key_and_weights(x), self.group.dim
-        q, norm = (
-            self.wq_b(compressed_q).unflatten(1, (-1, dim)),
-            (self.k_norm["weight"], self.k_norm["bias"], _NORM_EPS),
-        )
-        q = self.rotate(q, both[:, :dim], context.cos_sin, context.slots, *cache, *norm, self.interleaved)
-        return q, both[:, dim:]
+    def store(self, x: Tensor, q_latent: Tensor, context: Context, cache: Pools) -> tuple[Tensor, Tensor]:
+        """Cache the tokens' keys. Return their queries [tokens, heads, dim] and head weights [tokens, heads]."""
+        dim = self.group.dim
+        projected = self.key_and_weights(x)
+        q = self.wq_b(q_latent).unflatten(1, (-1, dim))
+        k_norm = self.k_norm["weight"], self.k_norm["bias"], _NORM_EPS
+        keys = projected[:, :dim]
+        q = self.rotate_and_cache(q, keys, context.cos_sin, context.slots, *cache, *k_norm, self.interleaved)
+        return q, projected[:, dim:]

@@ -1,4 +1,8 @@
-"""Multi-head latent attention. The cache has one row for a token: the latent, and the key part that all heads share."""
+"""Multi-head latent attention (MLA). A token's row of the cache is its latent and one rotated key for all heads.
+
+Attention has two forms. The absorbed form multiplies the key and value weights into the query and the output, and reads
+the latents as they are; it suits decode. The expanded form makes each head's keys and values; it suits long prefills.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -30,77 +34,99 @@ from tritium.models.weights.slots import Slot, parameter
 
 # The epsilon of the latents' norms in DeepSeek's own code and in transformers, whatever the config says.
 LATENT_NORM_EPS = 1e-6
-# The most that a chunk of expanded keys and values takes, on a GPU and on a CPU.
+# The most memory that a chunk of expanded keys and values takes, on a GPU and on a CPU.
 CHUNK_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}
-# Products that a layer must save for its step to give up a graph: by estimate, a quarter of a millisecond on an H100.
+# The multiplications that the expanded form must save in a layer for the step to run without its graph.
+# By estimate, that is a quarter of a millisecond on an H100.
 GRAPH_WORTH = 1 << 36
-# A step of up to this many tokens is not cut, and a part is padded to it: smaller ones may not have been rehearsed.
-_FEWEST_TOKENS = 16
-_BLOCK_QUERIES = 128  # that keep one multiprocessor busy
+# A step of up to this many tokens is not split, and the absorbed part of a split step is padded to it.
+# Warm-up may not have compiled the kernels for fewer.
+_MIN_TOKENS = 16
+_QUERIES_PER_MULTIPROCESSOR = 128  # so many keep one busy
 
 
 class Expansion(NamedTuple):
-    """A step's requests from the `first` on attend in the expanded form, and those before it with absorbed weights."""
+    """Where a step is split: requests from `first_request` on use the expanded form, and earlier ones the absorbed."""
 
-    first: int
-    start: int  # that request's first token
-    keys: int  # their lengths together, or more
+    first_request: int
+    first_token: int  # of that request, in the step
+    num_keys: int  # the sum of the expanded requests' lengths, or more
 
 
 @dataclass(frozen=True)
 class Latents(CacheGroup):
-    heads: int
-    rank: int
-    rope: int
-    expanded: int  # the columns of key and value that a head gets from the latent
+    """MLA's cache: one row of `latent_dim + rope_dim` numbers for each token."""
+
+    heads: int  # on this rank
+    latent_dim: int  # the config's kv_lora_rank
+    rope_dim: int
+    expanded_dim: int  # the key and value columns that one head gets from the latent
     scale: float
-    selects: bool  # each query attends to a selection of the tokens
-    dtype: torch.dtype  # the queries'
+    selects: bool  # each query attends only to the tokens that an indexer selects
+    dtype: torch.dtype  # of the queries
     fp8: bool
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
-        return (Pool((page_size, self.rank + self.rope), FP8 if self.fp8 else dtype),)
+        return (Pool((page_size, self.latent_dim + self.rope_dim), FP8 if self.fp8 else dtype),)
 
     def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
-        absorbed = pairs * (2 * self.rank + self.rope)
-        expanded = pairs * (self.expanded + self.rope) + max(keys - tokens, 0) * self.rank * self.expanded
+        absorbed = pairs * (2 * self.latent_dim + self.rope_dim)
+        up_projection = max(keys - tokens, 0) * self.latent_dim * self.expanded_dim
+        expanded = pairs * (self.expanded_dim + self.rope_dim) + up_projection
         return Cost(keys * self.page_bytes(1, dtype), 2 * self.heads * min(absorbed, expanded))
 
     def bind(self, kernels: Kernels) -> Binding:
-        needs = ("selected",) * self.selects + ("tree",) * kernels.drafts + ("fp8",) * self.fp8
+        """Bind the op of the absorbed form for the layers of this group."""
+        flags = {"selected": self.selects, "tree": kernels.drafts, "fp8": self.fp8}
+        needs = tuple(name for name, is_set in flags.items() if is_set)
         return kernels.bind(latent_attention, self, needs)
 
     def movable(self, cache: Pools) -> Iterator[Pools]:
-        return super().movable(tuple(pool.view(self.dtype) for pool in cache) if self.fp8 else cache)
+        if self.fp8:  # 8-bit rows move as wider numbers, bit for bit
+            cache = tuple(pool.view(self.dtype) for pool in cache)
+        return super().movable(cache)
 
     def prepare(self, kernels: Kernels) -> Callable[[Any], None] | None:
         return self.bind(kernels).prepare
 
     def layout(self, whole: Layout, tokens: int, hint: Expansion | None) -> Layout:
+        """Return the layout of the requests that attend in the absorbed form."""
         if hint:
-            query_lens, seq_lens, page_ids = (each[: hint.first] for each in whole[:3])
-            whole = whole._replace(query_lens=query_lens, seq_lens=seq_lens, page_ids=page_ids)
-            tokens = max(hint.start, _FEWEST_TOKENS)
-        pool, mask = whole.k_cache, Mask(fp8=self.fp8)
-        key = latent_key(self.dtype, tokens, self.heads, pool, whole.uniform, self.rank, pool.shape[1], mask)
+            absorbed = slice(hint.first_request)
+            whole = whole._replace(
+                query_lens=whole.query_lens[absorbed],
+                seq_lens=whole.seq_lens[absorbed],
+                page_ids=whole.page_ids[absorbed],
+            )
+            tokens = max(hint.first_token, _MIN_TOKENS)
+        pool = whole.k_cache
+        mask = Mask(fp8=self.fp8)
+        key = latent_key(self.dtype, tokens, self.heads, pool, whole.uniform, self.latent_dim, pool.shape[1], mask)
         return whole._replace(key=key, heads=self.heads, scale=self.scale, query_dtype=self.dtype)
 
     def expands(self, kernels: Kernels) -> bool:
-        """The two forms round differently, so deterministic inference keeps to one."""
+        """Return whether the expanded form may run. It rounds differently, so deterministic inference never uses it."""
         return not self.selects and not kernels.deterministic
 
     def hint(self, kernels: Kernels, query_lens: np.ndarray, seq_lens: np.ndarray, has_graph: bool) -> Expansion | None:
-        """Where to cut the step for the fewest products. Expanding a step's own keys costs what absorbing does."""
-        if not self.expands(kernels) or query_lens.sum() <= _FEWEST_TOKENS:
+        """Return the split of a step that takes the fewest multiplications, or None to absorb throughout."""
+        if not self.expands(kernels) or query_lens.sum() <= _MIN_TOKENS:
             return None
-        queries, cached = query_lens.astype(np.float64), (seq_lens - query_lens).astype(np.float64)
-        # The expanded form does not split keys, so few queries leave much of a GPU idle.
-        filling = _BLOCK_QUERIES * kernels.target.multiprocessors * bool(kernels.target.capability)
-        slowdown = max(filling / (queries.sum() * self.heads), 1)
-        each_pair = 2 * self.rank + self.rope - slowdown * (self.expanded + self.rope)
-        saved = queries * (cached + (queries + 1) / 2) * each_pair - cached * self.rank * self.expanded
-        totals = saved[::-1].cumsum()[::-1] * self.heads
-        if totals[first := int(totals.argmax())] <= GRAPH_WORTH * has_graph:
+        num_queries = query_lens.astype(np.float64)
+        num_cached = (seq_lens - query_lens).astype(np.float64)
+        # The expanded form does not split keys among blocks, so few queries leave much of a GPU idle.
+        slowdown = 1.0
+        if kernels.target.capability:
+            queries_to_fill_gpu = _QUERIES_PER_MULTIPROCESSOR * kernels.target.multiprocessors
+            slowdown = max(queries_to_fill_gpu / (num_queries.sum() * self.heads), 1)
+
+        num_pairs = num_queries * (num_cached + (num_queries + 1) / 2)
+        saved_per_pair = 2 * self.latent_dim + self.rope_dim - slowdown * (self.expanded_dim + self.rope_dim)
+        # Only cached keys count against it: expanding a step's own keys costs as much as absorbing does.
+        saved_per_request = num_pairs * saved_per_pair - num_cached * self.latent_dim * self.expanded_dim
+        saved_from_request = saved_per_request[::-1].cumsum()[::-1] * self.heads
+        first = int(saved_from_request.argmax())
+        if saved_from_request[first] <= (GRAPH_WORTH if has_graph else 0):
             return None
         return Expansion(first, int(query_lens[:first].sum()), int(seq_lens[first:].sum()))
 
@@ -109,29 +135,48 @@ class Latents(CacheGroup):
 
 
 class _UpProjection(nn.Module):
-    """From the latent to each head's key and value: a weight [heads, key + value, rank] that is never packed."""
+    """The weight [heads, key + value, latent] that makes a head's key and value. It is never packed."""
 
-    def __init__(self, kernels: Kernels, heads: Share, width: int, rank: int) -> None:
+    def __init__(self, kernels: Kernels, heads: Share, expanded_dim: int, latent_dim: int) -> None:
         super().__init__()
-        self.weight, self.rows = parameter(kernels, heads.size, width, rank), heads.times(width)
+        self.weight = parameter(kernels, heads.size, expanded_dim, latent_dim)
+        self.rows = heads.times(expanded_dim)
 
     def slots(self, name: str) -> Iterator[Slot]:
-        yield Slot(f"{name}.weight", self.weight, (self.rows.whole, self.weight.shape[2]), region=(self.rows.stored,))
+        stored_shape = self.rows.whole, self.weight.shape[2]
+        yield Slot(f"{name}.weight", self.weight, stored_shape, region=(self.rows.stored,))
 
 
 def _softmax_scale(config: Any) -> float:
-    """With `mscale_all_dim`, YaRN's temperature applies to whole heads, beside what it puts into the angles."""
-    rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    """Return the scale of the attention scores.
+
+    With `mscale_all_dim`, YaRN's temperature applies to whole heads, in addition to its factor on the rotary angles.
+    """
+    rope = config.rope_parameters
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
         return scale
-    return scale * (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
+    mscale = 1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))
+    return scale * mscale**2
+
+
+def _check_sizes(config: Any, latent_dim: int, rope_dim: int, nope_dim: int, value_dim: int) -> None:
+    """Refuse a config whose sizes latent attention cannot have."""
+    num_heads = config.num_attention_heads
+    num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
+    if num_kv_heads != num_heads:
+        raise InputError(f"latent attention needs num_key_value_heads={num_kv_heads} to equal its {num_heads} heads")
+    if rope_dim % 2 or min(latent_dim, rope_dim, nope_dim, value_dim) < 1:
+        raise InputError(
+            "latent attention needs kv_lora_rank, qk_nope_head_dim, v_head_dim and an even qk_rope_head_dim above 0"
+        )
 
 
 class LatentAttention(CachedLayer, ScaledCacheLayer):
-    """DeepSeek's attention, with the sizes of the config. Ranks split the heads, and each keeps the whole latent.
+    """DeepSeek's MLA, with the sizes of the config. Ranks split the heads, and each caches the whole latent.
 
-    `query_scale` multiplies the queries and `latent_scale` the normed latent. `eps` is that of the latents' norms, for
-    which transformers does not read the config. With `selects`, `attend` takes a selection.
+    `query_scale` multiplies the queries, and `latent_scale` the normalised latent. `eps` is that of the latents' norms,
+    for which transformers does not read the config. With `selects`, `attend` takes a selection of tokens.
     """
 
     def __init__(
@@ -146,64 +191,76 @@ class LatentAttention(CachedLayer, ScaledCacheLayer):
         selects: bool = False,
     ) -> None:
         super().__init__()
-        hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
-        rank, rope, plain = config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim
-        if (kv_heads := getattr(config, "num_key_value_heads", None) or heads) != heads:
-            raise InputError(f"latent attention needs num_key_value_heads={kv_heads} to equal its {heads} heads")
-        if rope % 2 or min(rank, rope, plain, value := config.v_head_dim or 0) < 1:
-            raise InputError(
-                "latent attention needs kv_lora_rank, qk_nope_head_dim, v_head_dim and an even qk_rope_head_dim above 0"
-            )
+        hidden_size = config.hidden_size
+        has_bias = config.attention_bias
+        latent_dim = config.kv_lora_rank
+        rope_dim = config.qk_rope_head_dim
+        nope_dim = config.qk_nope_head_dim
+        value_dim = config.v_head_dim or 0
+        _check_sizes(config, latent_dim, rope_dim, nope_dim, value_dim)
         if kernels.deterministic and kernels.is_native:
             check_compatible([Feature.DETERMINISTIC, Feature.MLA_ON_CPU])
         self.ranks = kernels.ranks.attention
-        own = Share.of(self.ranks, heads, "attention heads")
-        check_fp8(kernels, rank + rope)
-        scale, fp8 = _softmax_scale(config) * query_scale, kernels.fp8_cache
-        self.group = Latents(own.size, rank, rope, plain + value, scale, selects, kernels.dtype, fp8)
-        self.rotary, self.interleaved = rotary._replace(dim=rope), rotary.interleaved
-        self.plain, self.latent_scale = plain, float(latent_scale)
+        heads = Share.of(self.ranks, config.num_attention_heads, "attention heads")
+        check_fp8(kernels, latent_dim + rope_dim)
 
-        queries, q_rank = own.times(plain + rope), config.q_lora_rank
-        first: dict[str, int | Share] = {"q_a_proj": q_rank} if q_rank else {"q_proj": queries}
-        self.down_proj = Linear(kernels, hidden, first | {"kv_a_proj_with_mqa": rank + rope}, bias)
+        expanded_dim = nope_dim + value_dim
+        scale = _softmax_scale(config) * query_scale
+        fp8 = kernels.fp8_cache
+        self.group = Latents(heads.size, latent_dim, rope_dim, expanded_dim, scale, selects, kernels.dtype, fp8)
+        self.rotary = rotary._replace(dim=rope_dim)
+        self.interleaved = rotary.interleaved
+        self.nope_dim = nope_dim
+        self.latent_scale = float(latent_scale)
+
+        # One product gives the queries, or their latent if they have one, and the row of the cache.
+        q_share = heads.times(nope_dim + rope_dim)
+        q_latent_dim = config.q_lora_rank
+        down_outputs: dict[str, int | Share] = {"q_a_proj": q_latent_dim} if q_latent_dim else {"q_proj": q_share}
+        down_outputs["kv_a_proj_with_mqa"] = latent_dim + rope_dim
+        self.down_proj = Linear(kernels, hidden_size, down_outputs, has_bias)
         self.down_proj.unbiased = ("q_proj",)
-        self.q_a_layernorm = RMSNorm(kernels, q_rank, eps) if q_rank else None
-        self.q_b_proj = Linear(kernels, q_rank, [queries]) if q_rank else None
-        self.kv_a_layernorm, self.kv_b_proj = (
-            RMSNorm(kernels, rank, eps),
-            _UpProjection(kernels, own, plain + value, rank),
-        )
-        self.o_proj = Linear(kernels, own.times(value), hidden, bias)
-        needs = ("fp8",) * fp8
-        self.cache_latents, self.attend_latents = kernels.bind(latent_cache, needs=needs), self.group.bind(kernels)
+        self.q_a_layernorm = RMSNorm(kernels, q_latent_dim, eps) if q_latent_dim else None
+        self.q_b_proj = Linear(kernels, q_latent_dim, [q_share]) if q_latent_dim else None
+        self.kv_a_layernorm = RMSNorm(kernels, latent_dim, eps)
+        self.kv_b_proj = _UpProjection(kernels, heads, expanded_dim, latent_dim)
+        self.o_proj = Linear(kernels, heads.times(value_dim), hidden_size, has_bias)
+
+        needs = ("fp8",) if fp8 else ()
+        self.cache_latents = kernels.bind(latent_cache, needs=needs)
+        self.attend_latents = self.group.bind(kernels)
         self.per_head = kernels.bind(head_linear, needs=("cos_sin", "interleaved", "transposed"))
         self.attend_expanded = kernels.bind(expanded_attention, needs=needs) if self.group.expands(kernels) else None
-        self.chunk = max(CHUNK_BYTES[kernels.runs_on.type] // (own.size * (plain + value) * kernels.dtype.itemsize), 1)
+        expanded_token_bytes = heads.size * expanded_dim * kernels.dtype.itemsize
+        self.chunk_tokens = max(CHUNK_BYTES[kernels.runs_on.type] // expanded_token_bytes, 1)
 
     def set_kv_scales(self, scales: KVScales) -> None:
-        """Keys and values come from the same row of the cache, so the keys' scale serves both."""
+        """Apply an FP8 cache's scales. Keys and values come from one cached row, so the key scale serves both."""
         super().set_kv_scales(KVScales(scales.key, scales.key))
         self.kv_a_layernorm.weight.div_(scales.key)
 
     def forward(self, x: Tensor, context: Context, cache: Pools) -> Tensor:
+        """Cache the step's latents, and attend. x and the result are [tokens, hidden]."""
         return self.attend(self.store(x, context, cache), context, cache)
 
     def store(self, x: Tensor, context: Context, cache: Pools) -> Tensor:
-        """Cache the tokens. Returns their normed query latent, or the queries if the model has none."""
-        return self.write(self.down_proj(x), context, cache)
+        """Cache the tokens' latents. Return their normalised query latents, or the queries if the model has none."""
+        projected = self.down_proj(x)
+        q_norm_weight = None if self.q_a_layernorm is None else self.q_a_layernorm.weight
+        kv_norm = self.kv_a_layernorm
+        settings = q_norm_weight, kv_norm.weight, kv_norm.eps, self.latent_scale, self.interleaved, self.group.fp8
+        if self.kv_scales is not None:  # the latent itself is scaled by its norm's weight
+            projected[:, -self.group.rope_dim :].div_(self.kv_scales.key)
+        q_latent = self.cache_latents(projected, context.cos_sin, context.slots, *cache, *settings)
+        return projected[:, : -cache[0].shape[2]] if q_norm_weight is None else q_latent
 
-    def write(self, down: Tensor, context: Context, cache: Pools) -> Tensor:
-        q_norm, norm = None if self.q_a_layernorm is None else self.q_a_layernorm.weight, self.kv_a_layernorm
-        settings = q_norm, norm.weight, norm.eps, self.latent_scale, self.interleaved, self.group.fp8
-        if self.kv_scales is not None:  # the latent is scaled by its norm's weight
-            down[:, -self.group.rope :].div_(self.kv_scales.key)
-        latent = self.cache_latents(down, context.cos_sin, context.slots, *cache, *settings)
-        return down[:, : -cache[0].shape[2]] if q_norm is None else latent
+    def attend(self, q_latent: Tensor, context: Context, cache: Pools, selected: Tensor | None = None) -> Tensor:
+        """Return the layer's output, given what `store` returned.
 
-    def attend(self, latent: Tensor, context: Context, cache: Pools, selected: Tensor | None = None) -> Tensor:
-        """The layer's output, from what `store` gave. selected [tokens, k] is as `latent_attention` takes it."""
-        q = (latent if self.q_b_proj is None else self.q_b_proj(latent)).unflatten(1, (self.group.heads, -1))
+        selected [tokens, k] holds the positions that each query attends to, as `latent_attention` takes them.
+        """
+        q = q_latent if self.q_b_proj is None else self.q_b_proj(q_latent)
+        q = q.unflatten(1, (self.group.heads, -1))
         if self.kv_scales is not None:
             q.mul_(self.kv_scales.key)
         out = self._expanded(q, context, cache[0]) if context.hint else self._absorbed(q, context, cache[0], selected)
@@ -212,24 +269,33 @@ class LatentAttention(CachedLayer, ScaledCacheLayer):
         return self.ranks.all_reduce(self.o_proj(out.flatten(1)))
 
     def _expanded(self, q: Tensor, context: Context, pool: Tensor) -> Tensor:
+        """Attend in the expanded form from the hint's first request on, and in the absorbed form before it."""
         assert self.attend_expanded is not None and context.cos_sin is not None
-        (first, start, keys), weight = context.hint, self.kv_b_proj.weight
-        settings = self.group.scale, self.interleaved, first, keys, self.chunk, self.group.fp8
-        out = self.attend_expanded(q, context.cos_sin, pool, weight, *context[2:6], *settings)
-        if (count := min(start - context.offset, len(q))) > 0:
-            padded = max(count, _FEWEST_TOKENS)
-            before = context._replace(
-                cos_sin=context.cos_sin[:padded], rows=context.rows[:first],
-                query_starts=context.query_starts[: first + 1], seq_lens=context.seq_lens[:first],
-            )  # fmt: skip
-            out[:count] = self._absorbed(q[:padded], before, pool, None)[:count]
+        first_request, first_token, num_keys = context.hint
+        layout = context.page_ids, context.rows, context.query_starts, context.seq_lens
+        settings = self.group.scale, self.interleaved, first_request, num_keys, self.chunk_tokens, self.group.fp8
+        out = self.attend_expanded(q, context.cos_sin, pool, self.kv_b_proj.weight, *layout, *settings)
+
+        num_absorbed = min(first_token - context.offset, len(q))
+        if num_absorbed > 0:
+            num_padded = max(num_absorbed, _MIN_TOKENS)
+            absorbed_context = context._replace(
+                cos_sin=context.cos_sin[:num_padded],
+                rows=context.rows[:first_request],
+                query_starts=context.query_starts[: first_request + 1],
+                seq_lens=context.seq_lens[:first_request],
+            )
+            out[:num_absorbed] = self._absorbed(q[:num_padded], absorbed_context, pool, None)[:num_absorbed]
         return out
 
     def _absorbed(self, q: Tensor, context: Context, pool: Tensor, selected: Tensor | None) -> Tensor:
-        """The keys' weights go into the queries and the values' into the output, so latents are read as they are."""
-        group, weight = self.group, self.kv_b_proj.weight
+        """Attend to the cached latents directly. The key weights go into q, and the value weights into the output."""
+        group = self.group
+        weight = self.kv_b_proj.weight
+        layout = context.page_ids, context.rows, context.query_starts, context.seq_lens, context.uniform
         is_plain = selected is None and context.tree is None and not group.fp8
-        mask = () if is_plain else (0, 1, selected, context.tree, None, group.fp8)
-        q = self.per_head(q, weight[:, : self.plain], context.cos_sin, self.interleaved, True)
-        out, _ = self.attend_latents(q, pool, *context[2:7], group.scale, group.rank, pool.shape[1], *mask)
-        return self.per_head(out, weight[:, self.plain :])
+        # The op's window, ratio, selected, tree, sinks and fp8.
+        optional_args = () if is_plain else (0, 1, selected, context.tree, None, group.fp8)
+        q = self.per_head(q, weight[:, : self.nope_dim], context.cos_sin, self.interleaved, True)
+        out, _ = self.attend_latents(q, pool, *layout, group.scale, group.latent_dim, pool.shape[1], *optional_args)
+        return self.per_head(out, weight[:, self.nope_dim :])

@@ -1,9 +1,11 @@
-"""The recurrent layers: a product, a short convolution, the recurrence, a gated norm, and a product again."""
+"""The recurrent layers: Gated DeltaNet and Mamba-2.
+
+Each is an input projection, a short causal convolution, a recurrence, a gated norm and an output projection.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import Any, ClassVar
 
 import torch
@@ -26,158 +28,221 @@ from tritium.models.weights.slots import Slot, parameter
 
 @dataclass(frozen=True)
 class RecurrentStates(States):
-    """The convolution's tail, and a matrix in float32 for each head."""
+    """A recurrent layer's state: the convolution's last inputs, and a float32 matrix for each head."""
 
-    heads: Heads
-    taps: int
+    heads: Heads  # on this rank
+    conv_size: int  # the tokens that the convolution covers
 
     max_draft_nodes: ClassVar[int] = MAX_NODES
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
-        count, _, key_dim, value_dim, _ = self.heads
-        return Pool((self.taps - 1, sum(self.heads.widths)), dtype), Pool((count, value_dim, key_dim), torch.float32)
+        conv_state = Pool((self.conv_size - 1, sum(self.heads.widths)), dtype)
+        recurrent_state = Pool((self.heads.count, self.heads.value_dim, self.heads.key_dim), torch.float32)
+        return conv_state, recurrent_state
 
     def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
-        flops = self.heads.flops + 2 * self.taps * sum(self.heads.widths)
+        flops = self.heads.flops + 2 * self.conv_size * sum(self.heads.widths)
         return Cost(2 * requests * self.page_bytes(1, dtype), tokens * flops)
 
     def tentative(self, cache: Pools, commits: list[Callable[[Tensor], object]]) -> Any:
+        """Append the list of commits to the cache, which tells the layer to hold its writes back."""
         return *cache, commits
 
 
 class Convolution(nn.Module):
-    """The weights of a depthwise convolution, with the channels of a tap side by side."""
+    """The weights of a depthwise causal convolution, laid out as [conv_size, channels]."""
 
-    def __init__(self, kernels: Kernels, shares: Sequence[Share], taps: int, bias: bool) -> None:
+    def __init__(self, kernels: Kernels, shares: Sequence[Share], conv_size: int, bias: bool) -> None:
         super().__init__()
-        self.shares, channels = fused_shares(*shares), sum(share.size for share in shares)
-        self.weight, self.bias = parameter(kernels, taps, channels), parameter(kernels, channels) if bias else None
+        self.shares = fused_shares(*shares)
+        num_channels = sum(share.size for share in shares)
+        self.weight = parameter(kernels, conv_size, num_channels)
+        self.bias = parameter(kernels, num_channels) if bias else None
 
     def slots(self, name: str) -> Iterator[Slot]:
-        for share, end in zip(self.shares, accumulate(share.size for share in self.shares), strict=True):
-            own, region = slice(end - share.size, end), (share.stored,)
-            yield Slot(f"{name}.weight", self.weight[:, own].t(), (share.whole, 1, len(self.weight)), region=region)
+        """Yield where this rank's channels are in a checkpoint, whose weight is [channels, 1, conv_size]."""
+        start = 0
+        for share in self.shares:
+            channels = slice(start, start + share.size)
+            region = (share.stored,)
+            stored_shape = share.whole, 1, len(self.weight)
+            yield Slot(f"{name}.weight", self.weight[:, channels].t(), stored_shape, region=region)
             if self.bias is not None:
-                yield Slot(f"{name}.bias", self.bias[own], (share.whole,), region=region)
+                yield Slot(f"{name}.bias", self.bias[channels], (share.whole,), region=region)
+            start += share.size
 
 
 class GatedNorm(nn.Module):
-    """x times the SiLU of a gate, with an RMS norm over groups of `size`. `units` are this rank's of the weight."""
+    """Multiplies x by the SiLU of a gate, with an RMS norm over groups of `group_size` channels.
 
-    def __init__(self, kernels: Kernels, units: Share, size: int, eps: float, gate_first: bool) -> None:
+    `channels` is this rank's share of the weight. With `gate_first`, the gate comes before the norm.
+    """
+
+    def __init__(self, kernels: Kernels, channels: Share, group_size: int, eps: float, gate_first: bool) -> None:
         super().__init__()
-        self.weight, self.apply_gate = parameter(kernels, units.size), kernels.bind(gated_rms_norm)
-        self.units, self.size, self.eps, self.gate_first = units, size, eps, gate_first
+        self.weight = parameter(kernels, channels.size)
+        self.apply_gate = kernels.bind(gated_rms_norm)
+        self.channels = channels
+        self.group_size = group_size
+        self.eps = eps
+        self.gate_first = gate_first
         self.ranks = kernels.ranks.attention
 
     def slots(self, name: str) -> Iterator[Slot]:
-        yield Slot(f"{name}.weight", self.weight, (self.units.whole,), region=(self.units.stored,))
+        yield Slot(f"{name}.weight", self.weight, (self.channels.whole,), region=(self.channels.stored,))
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        size, means = min(self.size, self.units.size), None
-        if size < self.size:  # other ranks have the rest of the group
-            own = self.apply_gate(x, gate, None, None, size, 0.0, False, False) if self.gate_first else x
-            sums = x.new_zeros(self.units.whole // self.size, x.shape[0], dtype=torch.float32)
-            sums[self.units.start // self.size] = torch.linalg.vector_norm(own, dim=1, dtype=torch.float32).square()
-            means = self.ranks.all_reduce(sums)[self.units.start // self.size] / self.size
-        return self.apply_gate(x, gate, self.weight, means, size, self.eps, self.gate_first, False)
+        """Gate and normalise. x, gate and the result are [tokens, this rank's channels]."""
+        local_size = min(self.group_size, self.channels.size)
+        mean_squares = None
+        if local_size < self.group_size:  # other ranks have the rest of the group
+            norm_input = self.apply_gate(x, gate, None, None, local_size, 0.0, False, False) if self.gate_first else x
+            group = self.channels.start // self.group_size
+            square_sums = x.new_zeros(self.channels.whole // self.group_size, x.shape[0], dtype=torch.float32)
+            square_sums[group] = torch.linalg.vector_norm(norm_input, dim=1, dtype=torch.float32).square()
+            mean_squares = self.ranks.all_reduce(square_sums)[group] / self.group_size
+        return self.apply_gate(x, gate, self.weight, mean_squares, local_size, self.eps, self.gate_first, False)
 
 
 class Recurrent(CachedLayer):
-    """What both kinds share. Ranks split the heads, and the key heads unless there are too few."""
+    """The base of both recurrent layers. Ranks split the heads, and the key heads too if there are enough."""
 
     conv1d: Convolution
-    limits = 0.0, float("inf")  # of a step
+    dt_limits: tuple[float, ...] = (0.0, float("inf"))  # the time step is clamped to this range
 
-    def __init__(self, config: Any, kernels: Kernels, whole: Heads, taps: int) -> None:
+    def __init__(self, config: Any, kernels: Kernels, whole: Heads, conv_size: int) -> None:
         super().__init__()
         if kernels.deterministic:
             check_compatible([Feature.DETERMINISTIC, Feature.RECURRENT])
         if activation_kind(config.hidden_act) != "silu":
             raise InputError(f"recurrent layers need hidden_act='silu', got {config.hidden_act!r}")
-        if min(whole[:4]) < 1 or whole.count % whole.key_heads or taps < 2:
+        smallest_size = min(whole.count, whole.key_heads, whole.key_dim, whole.value_dim)
+        if smallest_size < 1 or whole.count % whole.key_heads or conv_size < 2:
             raise InputError(
                 f"a recurrent layer with {whole.count} heads, {whole.key_heads} key heads "
-                f"and a convolution over {taps} tokens is not supported"
+                f"and a convolution over {conv_size} tokens is not supported"
             )
-        self.ranks, self.page_size = kernels.ranks.attention, kernels.page_size
+
+        self.ranks = kernels.ranks.attention
+        self.page_size = kernels.page_size
         self.heads = Share.of(self.ranks, whole.count, "recurrent heads")
         self.key_heads = Share.of(self.ranks, whole.key_heads, "recurrent key heads", replicates=True)
-        self.keys, self.values = self.key_heads.times(whole.key_dim), self.heads.times(whole.value_dim)
-        self.group = RecurrentStates(whole._replace(count=self.heads.size, key_heads=self.key_heads.size), taps)
-        self.A_log, self.dt_bias = (parameter(kernels, self.heads.size, dtype=torch.float32) for _ in range(2))
+        self.key_channels = self.key_heads.times(whole.key_dim)
+        self.value_channels = self.heads.times(whole.value_dim)
+        local_heads = whole._replace(count=self.heads.size, key_heads=self.key_heads.size)
+        self.group = RecurrentStates(local_heads, conv_size)
+
+        self.A_log = parameter(kernels, self.heads.size, dtype=torch.float32)
+        self.dt_bias = parameter(kernels, self.heads.size, dtype=torch.float32)
         self.D = None if whole.delta else parameter(kernels, self.heads.size, dtype=torch.float32)
-        self.convolve, self.recur = kernels.bind(causal_convolution), kernels.bind(recurrence)
+        self.convolve = kernels.bind(causal_convolution)
+        self.recur = kernels.bind(recurrence)
 
     def slots(self, name: str) -> Iterator[Slot]:
         for leaf, weight in self.named_parameters(recurse=False):
             yield Slot(f"{name}.{leaf}", weight, (self.heads.whole,), region=(self.heads.stored,))
 
     def split(self, convolved: Tensor) -> Sequence[Tensor]:
-        """Into queries, keys and values."""
+        """Split the convolution's output [tokens, channels] into queries, keys and values."""
         raise NotImplementedError
 
-    def mix(self, x: Tensor, steps: Tensor, betas: Tensor | None, context: Context, cache: Any) -> Tensor:
-        """With a tentative cache it writes no state, and leaves a commit that replays the accepted tokens."""
-        tails, states, *tentative = cache
-        places = StateLayout(
-            context.page_ids, context.rows, context.query_starts, context.seq_lens, context.uniform, self.page_size,
-            not tentative, context.tree,
-        )  # fmt: skip
-        inputs = x, self.conv1d.weight, self.conv1d.bias, tails
-        gates = steps, betas, self.A_log, self.dt_bias, self.D, *self.limits
-        convolved = *self.split(self.convolve(*inputs, *places)), *gates, states
-        for commits in tentative:
-            commits.append(partial(self._commit, inputs, convolved, places))
-        return self.recur(*convolved, *places)
+    def mix(self, x: Tensor, dt: Tensor, betas: Tensor | None, context: Context, cache: Any) -> Tensor:
+        """Run the convolution and the recurrence over x [tokens, channels]. dt and betas are [tokens, heads].
 
-    def _commit(self, inputs: tuple[Any, ...], convolved: tuple[Any, ...], places: StateLayout, path: Tensor) -> None:
-        accepted = places._replace(writes=True, tree=None, path=path)
-        self.convolve(*inputs, *accepted)
-        self.recur(*convolved, *accepted)
+        While draft tokens are verified, no state is written. The layer leaves a commit that replays the accepted ones.
+        """
+        conv_states, recurrent_states, *commit_lists = cache  # see `RecurrentStates.tentative`
+        paging = context.page_ids, context.rows, context.query_starts, context.seq_lens, context.uniform
+        layout = StateLayout(*paging, self.page_size, writes=not commit_lists, tree=context.tree)
+        conv_args = x, self.conv1d.weight, self.conv1d.bias, conv_states
+        gates = dt, betas, self.A_log, self.dt_bias, self.D, *self.dt_limits
+        recurrence_args = *self.split(self.convolve(*conv_args, *layout)), *gates, recurrent_states
+        for commits in commit_lists:
+            commits.append(partial(self._commit, conv_args, recurrence_args, layout))
+        return self.recur(*recurrence_args, *layout)
+
+    def _commit(
+        self, conv_args: tuple[Any, ...], recurrence_args: tuple[Any, ...], layout: StateLayout, path: Tensor
+    ) -> None:
+        """Run the accepted draft tokens of `path` again, and this time write the states."""
+        accepted = layout._replace(writes=True, tree=None, path=path)
+        self.convolve(*conv_args, *accepted)
+        self.recur(*recurrence_args, *accepted)
 
 
 class GatedDeltaNet(Recurrent):
-    """The gated delta rule. With `interleaved`, the checkpoint has `in_proj_qkvz` and `in_proj_ba`, each ordered by key
-    head; else `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`."""
+    """Linear attention by the gated delta rule, as in Qwen3-Next.
+
+    With `interleaved`, the checkpoint has `in_proj_qkvz` and `in_proj_ba`, each ordered by key head. Otherwise it has
+    `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`.
+    """
 
     def __init__(self, config: Any, kernels: Kernels, *, interleaved: bool = False) -> None:
-        counts = config.linear_num_value_heads, config.linear_num_key_heads
-        whole = Heads(*counts, config.linear_key_head_dim, config.linear_value_head_dim, True)
+        whole = Heads(
+            count=config.linear_num_value_heads,
+            key_heads=config.linear_num_key_heads,
+            key_dim=config.linear_key_head_dim,
+            value_dim=config.linear_value_head_dim,
+            delta=True,
+        )
         super().__init__(config, kernels, whole, config.linear_conv_kernel_dim)
-        channels, dim = (self.keys, self.keys, self.values), whole.value_dim
-        parts: dict[str, Any] = {"in_proj_qkv": fused_shares(*channels), "in_proj_z": self.values}
-        parts |= {"in_proj_b": self.heads, "in_proj_a": self.heads}
+        qkv_channels = self.key_channels, self.key_channels, self.value_channels
+        projections: dict[str, Any]
         if interleaved:
-            qkvz, ba = self._by_key_head([whole.key_dim] * 2, [dim] * 2), self._by_key_head([], [1, 1])
-            parts = {"in_proj_qkvz": qkvz, "in_proj_ba": ba}
-        self.in_proj = Linear(kernels, config.hidden_size, parts)
-        self.widths = [sum(each.size for each in channels), self.values.size, self.heads.size, self.heads.size]
-        self.conv1d = Convolution(kernels, channels, self.group.taps, bias=False)
-        self.norm = GatedNorm(kernels, Share.all(dim), dim, config.rms_norm_eps, gate_first=False)
-        self.out_proj = Linear(kernels, self.values, config.hidden_size)
+            projections = {
+                "in_proj_qkvz": self._interleaved_rows([whole.key_dim] * 2, [whole.value_dim] * 2),
+                "in_proj_ba": self._interleaved_rows([], [1, 1]),
+            }
+        else:
+            projections = {
+                "in_proj_qkv": fused_shares(*qkv_channels),
+                "in_proj_z": self.value_channels,
+                "in_proj_b": self.heads,
+                "in_proj_a": self.heads,
+            }
+        self.in_proj = Linear(kernels, config.hidden_size, projections)
+        qkv_width = sum(share.size for share in qkv_channels)
+        self.widths = [qkv_width, self.value_channels.size, self.heads.size, self.heads.size]
+
+        self.conv1d = Convolution(kernels, qkv_channels, self.group.conv_size, bias=False)
+        self.norm = GatedNorm(
+            kernels, Share.all(whole.value_dim), whole.value_dim, config.rms_norm_eps, gate_first=False
+        )
+        self.out_proj = Linear(kernels, self.value_channels, config.hidden_size)
 
     def split(self, convolved: Tensor) -> Sequence[Tensor]:
         return convolved.split(self.group.heads.widths, 1)
 
     def forward(self, x: Tensor, context: Context, cache: Pools) -> Tensor:
-        channels, gate, betas, steps = self.in_proj(x).split(self.widths, 1)
-        return self.ranks.all_reduce(self.out_proj(self.norm(self.mix(channels, steps, betas, context, cache), gate)))
+        """Advance the states by the step's tokens. x and the result are [tokens, hidden]."""
+        qkv, gate, betas, dt = self.in_proj(x).split(self.widths, 1)
+        mixed = self.mix(qkv, dt, betas, context, cache)
+        return self.ranks.all_reduce(self.out_proj(self.norm(mixed, gate)))
 
-    def _by_key_head(self, per_key_head: list[int], per_head: list[int]) -> list[Share]:
-        """This rank's rows, field by field, of a tensor that has all fields of one key head before the next one's."""
-        served, own = self.heads.whole // self.key_heads.whole, self.heads.size // self.key_heads.size
-        fields = [Share.all(width) for width in per_key_head]
-        fields += [Share(self.heads.start % served, own, served).times(width) for width in per_head]
-        return [
-            Share(head * field.whole + field.start, field.size, field.whole * self.key_heads.whole)
-            for field in fused_shares(*fields)
-            for head in range(self.key_heads.whole)[self.key_heads.stored]
-        ]
+    def _interleaved_rows(self, key_head_widths: list[int], value_head_widths: list[int]) -> list[Share]:
+        """Return this rank's rows, field by field, of a weight that stores all fields of a key head together.
+
+        The first fields have so many rows for each key head, and the later ones for each value head.
+        """
+        heads_per_key_head = self.heads.whole // self.key_heads.whole
+        local_heads_per_key_head = self.heads.size // self.key_heads.size
+        value_heads = Share(self.heads.start % heads_per_key_head, local_heads_per_key_head, heads_per_key_head)
+        fields = [Share.all(width) for width in key_head_widths]
+        fields += [value_heads.times(width) for width in value_head_widths]
+
+        rows = []
+        for field in fused_shares(*fields):  # `field.whole` is the rows of one key head
+            for key_head in range(self.key_heads.whole)[self.key_heads.stored]:
+                start = key_head * field.whole + field.start
+                rows.append(Share(start, field.size, field.whole * self.key_heads.whole))
+        return rows
 
 
 class Mamba2(Recurrent):
-    """Mamba-2, whose C, B and x are the queries, keys and values. `scales` are those of z, x, B, C and dt."""
+    """A Mamba-2 layer. Its C, B and x play the parts of queries, keys and values.
+
+    `in_scale` multiplies the layer's input, and `scales` multiply z, x, B, C and dt after the input projection.
+    """
 
     def __init__(
         self,
@@ -190,31 +255,44 @@ class Mamba2(Recurrent):
         in_scale: float = 1.0,
         scales: Sequence[float] = (1.0,) * 5,
     ) -> None:
-        whole = Heads(config.mamba_n_heads, config.mamba_n_groups, config.mamba_d_state, config.mamba_d_head, False)
+        whole = Heads(
+            count=config.mamba_n_heads,
+            key_heads=config.mamba_n_groups,
+            key_dim=config.mamba_d_state,
+            value_dim=config.mamba_d_head,
+            delta=False,
+        )
         super().__init__(config, kernels, whole, config.mamba_d_conv)
-        channels = self.values, self.keys, self.keys
-        fields = fused_shares(self.values, *channels, self.heads)
+        xbc_channels = self.value_channels, self.key_channels, self.key_channels
+        fields = fused_shares(self.value_channels, *xbc_channels, self.heads)  # z, x, B, C and dt
         self.in_proj = Linear(kernels, config.hidden_size, fields, config.mamba_proj_bias)
-        self.widths = [self.values.size, sum(each.size for each in channels), self.heads.size]
-        self.conv1d = Convolution(kernels, channels, self.group.taps, config.mamba_conv_bias)
-        size = self.values.whole // whole.key_heads
-        self.norm = GatedNorm(kernels, self.values, size, config.rms_norm_eps, gate_first) if norm else None
+        xbc_width = sum(share.size for share in xbc_channels)
+        self.widths = [self.value_channels.size, xbc_width, self.heads.size]
+
+        self.conv1d = Convolution(kernels, xbc_channels, self.group.conv_size, config.mamba_conv_bias)
+        group_size = self.value_channels.whole // whole.key_heads
+        eps = config.rms_norm_eps if norm else 0.0
+        self.norm = GatedNorm(kernels, self.value_channels, group_size, eps, gate_first) if norm else None
         self.apply_gate = kernels.bind(gated_rms_norm)
-        self.out_proj = Linear(kernels, self.values, config.hidden_size, out_bias)
-        self.limits = tuple(map(float, config.time_step_limit or self.limits))  # type: ignore[assignment]
-        by_column = [scale for scale, field in zip(scales, fields, strict=True) for _ in range(field.size)]
+        self.out_proj = Linear(kernels, self.value_channels, config.hidden_size, out_bias)
+        self.dt_limits = tuple(map(float, config.time_step_limit or self.dt_limits))
+
         self.in_scale = in_scale
-        self.scales = torch.tensor(by_column, device=kernels.device) if set(scales) != {1} else None
+        column_scales: list[float] = []
+        for scale, field in zip(scales, fields, strict=True):
+            column_scales += [scale] * field.size
+        self.scales = torch.tensor(column_scales, device=kernels.device) if set(scales) != {1} else None
 
     def split(self, convolved: Tensor) -> Sequence[Tensor]:
-        return convolved.split(self.group.heads.widths[::-1], 1)[::-1]
+        return convolved.split(self.group.heads.widths[::-1], 1)[::-1]  # the channels are in the order x, B, C
 
     def forward(self, x: Tensor, context: Context, cache: Pools) -> Tensor:
+        """Advance the states by the step's tokens. x and the result are [tokens, hidden]."""
         projected = self.in_proj(x if self.in_scale == 1 else x * self.in_scale)
-        gate, channels, steps = (projected if self.scales is None else projected.mul_(self.scales)).split(
-            self.widths, 1
-        )
-        mixed = self.mix(channels, steps, None, context, cache)
+        if self.scales is not None:
+            projected.mul_(self.scales)
+        gate, xbc, dt = projected.split(self.widths, 1)
+        mixed = self.mix(xbc, dt, None, context, cache)
         if self.norm is None:
             gated = self.apply_gate(mixed, gate, None, None, self.group.heads.value_dim, 0.0, False, False)
         else:

@@ -1,4 +1,4 @@
-"""Rotary angles for every position, with the checkpoint's scaling. The frequencies are transformers' own."""
+"""The table of rotary (RoPE) angles, with the checkpoint's scaling. Scaled frequencies come from transformers."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,69 +16,80 @@ _SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 class Rotary(NamedTuple):
     """How a layer rotates its queries and keys."""
 
-    interleaved: bool = False  # each dimension pairs with the next, not with its twin in the other half
-    partial: bool = False  # only the config's partial_rotary_factor of a head turns
-    layer_type: str | None = None  # its entry, if `rope_parameters` has one for each type of layer
-    dim: int = 0
+    interleaved: bool = False  # a dimension pairs with its neighbour (GPT-J), not with the other half (NeoX)
+    partial: bool = False  # only the config's partial_rotary_factor of a head is rotated
+    layer_type: str | None = None  # the layer's entry, if `rope_parameters` has one for each type of layer
+    dim: int = 0  # the rotated dimensions of a head; `of` fills it in
     axes: tuple[int, ...] = ()  # M-RoPE: the axis of the positions that each frequency follows
 
     def parameters(self, config: Any) -> dict[str, Any]:
+        """Return the config's RoPE settings for this layer."""
         return config.rope_parameters[self.layer_type] if self.layer_type else config.rope_parameters
 
     def of(self, config: Any, head_dim: int) -> "Rotary":
-        """With the number of dimensions that turn."""
+        """Return a copy with `dim` filled in, for heads of `head_dim`."""
         factor = self.parameters(config).get("partial_rotary_factor", 1) if self.partial else 1
         return self._replace(dim=self.dim or int(head_dim * factor))
 
 
 def rope_settings(config: Any) -> Iterator[dict[str, Any]]:
-    given = getattr(config, "rope_parameters", None) or {}
-    return (each for each in (given, *given.values()) if isinstance(each, dict) and "rope_type" in each)
+    """Return the config's RoPE settings: one dictionary, or one for each type of layer."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    candidates = (parameters, *parameters.values())
+    return (rope for rope in candidates if isinstance(rope, dict) and "rope_type" in rope)
 
 
 def longest_context(config: Any) -> int:
-    """YaRN is switched on by adding it to a config, whose max_position_embeddings then understates the reach."""
-    if not isinstance(longest := getattr(config, "max_position_embeddings", None), int) or longest < 1:
+    """Return the model's context length in tokens.
+
+    Users turn YaRN on by adding it to a config, whose max_position_embeddings then understates the length.
+    """
+    max_positions = getattr(config, "max_position_embeddings", None)
+    if not isinstance(max_positions, int) or max_positions < 1:
         raise InputError("its config has no max_position_embeddings")
     for rope in rope_settings(config):
         if rope["rope_type"] == "yarn" and rope.get("factor"):
-            return max(longest, int(rope["factor"] * rope.get("original_max_position_embeddings", longest)))
-    return longest
+            original_len = rope.get("original_max_position_embeddings", max_positions)
+            return max(max_positions, int(rope["factor"] * original_len))
+    return max_positions
 
 
 def switch_length(config: Any) -> int:
-    """LongRoPE gives a sequence that is longer than this other angles at every position. 0 without it."""
-    long = (rope for rope in rope_settings(config) if rope["rope_type"] == "longrope")
-    return min((rope["original_max_position_embeddings"] for rope in long), default=0)
+    """Return LongRoPE's threshold, or 0 without it. A longer sequence has other angles at every position."""
+    long_ropes = (rope for rope in rope_settings(config) if rope["rope_type"] == "longrope")
+    return min((rope["original_max_position_embeddings"] for rope in long_ropes), default=0)
 
 
 def cos_sin_table(config: Any, rotary: Rotary, length: int, device: torch.device) -> Tensor:
-    """[positions, rotary.dim] in float32: each position's cosines, then its sines.
+    """Return each position's cosines and then its sines, as [positions, rotary.dim] in float32.
 
-    With a switch, the rows of short sequences come first, then those of long ones from position 0.
+    With LongRoPE, the rows for short sequences come first, and then those for long ones, again from position 0.
     """
     switch = switch_length(config)
-    parts = (switch, length) if 0 < switch < length else (length,)
-    return torch.cat([_angles(config, rotary, each, device) for each in parts])
+    table_lens = (switch, length) if 0 < switch < length else (length,)
+    return torch.cat([_cos_sin(config, rotary, table_len, device) for table_len in table_lens])
 
 
 def column_axes(rotary: Rotary, device: torch.device) -> Tensor:
-    """For each column of its table."""
+    """Return, for each column of `cos_sin_table`, the axis of M-RoPE's positions that it follows."""
     if 2 * len(rotary.axes) != rotary.dim:
         raise InputError(f"mrope_section sums to {len(rotary.axes)}, and a head has {rotary.dim // 2} frequencies")
     return torch.tensor(rotary.axes * 2, dtype=torch.int32, device=device)
 
 
-def _angles(config: Any, rotary: Rotary, length: int, device: torch.device) -> Tensor:
+def _cos_sin(config: Any, rotary: Rotary, length: int, device: torch.device) -> Tensor:
+    """Return the cosines and sines of the positions of a sequence of `length` tokens."""
     rope = rotary.parameters(config)
-    if (kind := rope["rope_type"]) not in _SCALINGS:
-        raise unknown_name("rope_type", kind, _SCALINGS, suggest=False)
-    if kind == "default":
+    rope_type = rope["rope_type"]
+    if rope_type not in _SCALINGS:
+        raise unknown_name("rope_type", rope_type, _SCALINGS, suggest=False)
+    if rope_type == "default":
         exponents = torch.arange(0, rotary.dim, 2, dtype=torch.float32) / rotary.dim
-        frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
+        frequencies = 1.0 / rope["rope_theta"] ** exponents
+        scale = 1.0
     else:
-        seq_len = length if kind == "longrope" else None
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=seq_len, layer_type=rotary.layer_type)
+        seq_len = length if rope_type == "longrope" else None
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, seq_len=seq_len, layer_type=rotary.layer_type)
     if 2 * len(frequencies) != rotary.dim:
         raise InputError(
             f"the config rotates {2 * len(frequencies)} dimensions (partial_rotary_factor), and the model {rotary.dim}"

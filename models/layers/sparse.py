@@ -1,4 +1,4 @@
-"""Latent attention over the keys that an indexer selects."""
+"""DeepSeek sparse attention (DSA): latent attention over the top-k tokens that an indexer selects for each query."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -15,9 +15,10 @@ from tritium.models.layers.mla import LATENT_NORM_EPS, LatentAttention
 
 
 class SparseAttention(LatentAttention):
-    """With `indexes` it has an indexer, whose keys are `interleaved` or not; without, it is given a selection.
+    """Latent attention that reads only a selection of the earlier tokens.
 
-    With `hands_on`, the next layer needs the selection too.
+    With `indexes` the layer has an indexer, whose rotary style `interleaved` gives. Without it, the layer is
+    given an earlier layer's selection. With `hands_on`, it returns the selection too, for the next layer.
     """
 
     def __init__(
@@ -36,31 +37,40 @@ class SparseAttention(LatentAttention):
             super().__init__(config, kernels, eps=eps, selects=True)
         assert self.rotary
         self.indexer = Indexer(config, kernels, self.rotary, interleaved=interleaved) if indexes else None
-        self.hands_on, self.split = hands_on, ContextParallelSplit(kernels) if kernels.ranks.splits_tokens else None
+        self.hands_on = hands_on
+        self.split = ContextParallelSplit(kernels) if kernels.ranks.splits_tokens else None
 
     def forward(self, x: Tensor, context: Context, cache: Any, selected: Tensor | None = None) -> Any:
-        """The output, and then the selection if it is handed on."""
-        contexts, caches = (context, *context.others), cache if self.indexer else (cache,)
+        """Return a tuple of the output [tokens, hidden] and, with `hands_on`, the selection [tokens, index_topk]."""
+        # The first of each is the latents', and the second is the indexer's.
+        contexts = (context, *context.others)
+        caches = cache if self.indexer else (cache,)
         if self.split:
-            out, selected = self._in_shares(self.split, x, contexts, caches, selected)
+            out, selected = self._context_parallel(self.split, x, contexts, caches, selected)
         else:
-            latent, asked = self._store(x, contexts, caches)
-            out, selected = self._read(latent, asked, contexts, caches, selected)
+            q_latent, index_queries = self._write_caches(x, contexts, caches)
+            out, selected = self._select_and_attend(q_latent, index_queries, contexts, caches, selected)
         return (out, selected) if self.hands_on else (out,)
 
-    def _store(self, x: Tensor, contexts: Sequence[Context], caches: Sequence[Pools]) -> tuple[Tensor, Any]:
-        latent = self.store(x, contexts[0], caches[0])
-        return latent, self.indexer.store(x, latent, contexts[1], caches[1]) if self.indexer else ()
+    def _write_caches(self, x: Tensor, contexts: Sequence[Context], caches: Sequence[Pools]) -> tuple[Tensor, Any]:
+        """Cache the latents and the indexer's keys. Return the query latents, and what `Indexer.store` returns."""
+        q_latent = self.store(x, contexts[0], caches[0])
+        index_queries = self.indexer.store(x, q_latent, contexts[1], caches[1]) if self.indexer else ()
+        return q_latent, index_queries
 
-    def _read(
-        self, latent: Tensor, asked: Any, contexts: Sequence[Context], caches: Sequence[Pools], selected: Any
+    def _select_and_attend(
+        self, q_latent: Tensor, index_queries: Any, contexts: Sequence[Context], caches: Sequence[Pools], selected: Any
     ) -> tuple[Tensor, Any]:
+        """Return the output and the selection. A layer without an indexer uses the selection that it is given."""
         if self.indexer:
-            (pool,), (q, weights), selector = caches[1], asked, self.indexer.selector
-            selected = (selector.choose if self.split else selector)(q, weights, pool, contexts[1], pool.shape[1])
-        return self.attend(latent, contexts[0], caches[0], selected), selected
+            (index_keys,) = caches[1]
+            q, head_weights = index_queries
+            # Under context parallelism, the selection is recorded later, once the ranks' parts are gathered.
+            select = self.indexer.selector.choose if self.split else self.indexer.selector
+            selected = select(q, head_weights, index_keys, contexts[1], index_keys.shape[1])
+        return self.attend(q_latent, contexts[0], caches[0], selected), selected
 
-    def _in_shares(
+    def _context_parallel(
         self,
         split: ContextParallelSplit,
         x: Tensor,
@@ -68,14 +78,20 @@ class SparseAttention(LatentAttention):
         caches: Sequence[Pools],
         selected: Any,
     ) -> tuple[Tensor, Any]:
+        """Attend for this rank's share of the tokens, and gather the output and the selection of all ranks."""
         local = split(contexts)
-        latent, asked = self._store(local.select(x), local.contexts, staged := local.scratch_caches(caches))
-        local.write_caches(staged, contexts, caches)
-        out, own = self._read(latent, asked, local.contexts, caches, None if self.indexer else local.select(selected))
+        local_x = local.select(x)
+        scratch_caches = local.scratch_caches(caches)
+        q_latent, index_queries = self._write_caches(local_x, local.contexts, scratch_caches)
+        local.write_caches(scratch_caches, contexts, caches)
+
+        inherited = None if self.indexer else local.select(selected)
+        out, local_selected = self._select_and_attend(q_latent, index_queries, local.contexts, caches, inherited)
         if self.indexer and (self.hands_on or self.indexer.selector.log is not None):
-            selected = self.indexer.selector.note(local.gather(own), contexts[1])
+            selected = self.indexer.selector.record(local.gather(local_selected), contexts[1])
         return local.gather(out), selected
 
 
 def splits_tokens(model: nn.Module) -> bool:
-    return any(isinstance(each, SparseAttention) and each.split for each in model.modules())
+    """Return whether any layer of a model runs with context parallelism."""
+    return any(isinstance(module, SparseAttention) and module.split for module in model.modules())
