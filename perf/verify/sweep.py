@@ -106,16 +106,29 @@ def as_markdown(swept: list[Swept]) -> str:
     ]
     return "\n".join(
         [
-            "# Architectures",
+            "# Model architectures",
             "",
             f"Every causal language model of transformers {transformers.__version__}: {counts}.",
             "",
-            "Each that runs passed `tritium verify --tiny` from its default config. A checkpoint with other settings",
-            "may fare differently: ask `tritium models M`. `tritium models --sweep --output FILE` writes this page.",
+            "To see how one checkpoint runs, ask:",
+            "",
+            "```sh",
+            "tritium models HuggingFaceTB/SmolLM2-135M-Instruct",
+            "```",
+            "",
+            "A *native* architecture has a model file in tritium. A *fallback* one runs through transformers' code, on",
+            "tritium's paged attention. A *refused* one does not run until it is ported.",
             "",
             "| Runs | Why not | Architectures |",
             "| --- | --- | --- |",
             *rows,
+            "",
+            "## Limits",
+            "",
+            "Each architecture that runs passed `tritium verify --tiny` with its default config. A checkpoint with",
+            "other settings may fare differently.",
+            "",
+            "`tritium models --sweep --output FILE` writes this page.",
             "",
         ]
     )

@@ -18,7 +18,7 @@ from tritium.plugins import load_plugins
 ModelArgument = Annotated[str | None, typer.Argument(help="A Hugging Face hub name or a folder.", metavar="[M]")]
 _TASK_VERBS = {"generate": "generates text", "embed": "embeds", "classify": "classifies"}
 # How the page that a sweep writes begins.
-_SWEEP_OPENING = rb"# Architectures\s+Every causal language model of transformers"
+_SWEEP_OPENING = rb"# (Model a|A)rchitectures\s+Every causal language model of transformers"
 
 
 @with_engine_options
