@@ -1,4 +1,4 @@
-"""An engine without its thread, for tools that step it themselves."""
+"""An engine without its background thread, for tools and tests that step it themselves."""
 
 from typing import Any, cast
 
@@ -16,41 +16,53 @@ from tritium.engine.frontend.output_processor import Output, OutputProcessor
 from tritium.models.choice import ModelChoice
 
 
-def fixed_length(count: int, temperature: float = 0.0) -> dict[str, Any]:
-    """Sampling parameters for exactly `count` tokens, whatever the checkpoint recommends."""
+def fixed_length(num_tokens: int, temperature: float = 0.0) -> dict[str, Any]:
+    """Return sampling parameters that give exactly `num_tokens` tokens, whatever the checkpoint recommends."""
     neutral = {"top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "min_new_tokens": 0}
-    return {"max_new_tokens": count, "temperature": temperature, "ignore_eos": True, **neutral}
+    return {"max_new_tokens": num_tokens, "temperature": temperature, "ignore_eos": True, **neutral}
 
 
 class Driver:
+    """Submits requests to an engine core, steps it in the caller's thread, and keeps each job's latest output.
+
+    On a CPU, `stream` and `record` put stand-ins for CUDA's streams and graphs in place.
+    """
+
     def __init__(
         self,
-        given: dict[str, Any],
+        options: dict[str, Any],
         stream: Stream | None = None,
         record: bool = False,
         choice: ModelChoice | None = None,
     ) -> None:
-        """`stream` and `record` put the twins of CUDA's streams and graphs in place on a CPU."""
-        options = parse_options(given)
-        choice = choice or open_model(options)
-        follow(options, choice)
+        parsed_options = parse_options(options)
+        choice = choice or open_model(parsed_options)
+        follow(parsed_options, choice)
         with torch.inference_mode():
-            self.core = build_engine(options, choice, stream, record).core
+            self.core = build_engine(parsed_options, choice, stream, record).core
         self.replica = self.core.replicas[0]
-        self.input_processor, self.scheduler = InputProcessor(options, choice, self.core), self.core.scheduler
+        self.scheduler = self.core.scheduler
+        self.input_processor = InputProcessor(parsed_options, choice, self.core)
         self.results: dict[Job, Output] = {}
 
-    def submit(self, ids: Any, params: dict[str, Any] | None, **arguments: Any) -> Job:
-        """Without `params`, the prompt is encoded."""
-        share = (
-            EncodeArguments(input_ids=ids, **arguments) if params is None else Arguments(None, params, ids, **arguments)
-        )
-        (job,) = self.input_processor.jobs(share, stream=False)
+    def submit(self, input_ids: Any, params: dict[str, Any] | None, **arguments: Any) -> Job:
+        """Submit one request to generate with these sampling parameters. If they are None, it is one to encode."""
+        request: Arguments | EncodeArguments
+        if params is None:
+            request = EncodeArguments(input_ids=input_ids, **arguments)
+        else:
+            request = Arguments(None, params, input_ids, **arguments)
+        (job,) = self.input_processor.jobs(request, stream=False)
         return self.start(job)
 
     def start(self, job: Job) -> Job:
-        assembly = OutputProcessor(job, 0, self.input_processor.tokenizer, self.input_processor.token_text)
-        job.deliver = lambda update: self.results.__setitem__(job, assembly.add(cast(Update, update)))
+        """Submit a job that is already made, and have its output delivered to `results`."""
+        output_processor = OutputProcessor(job, 0, self.input_processor.tokenizer, self.input_processor.token_text)
+
+        def deliver(update: object) -> None:
+            self.results[job] = output_processor.add(cast(Update, update))
+
+        job.deliver = deliver
         self.core.submit([job])
         return job
 
@@ -59,5 +71,6 @@ class Driver:
         self.core.step()
 
     def finish(self) -> None:
+        """Step until no request is left."""
         while not self.core.idle:
             self.step()

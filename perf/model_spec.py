@@ -1,4 +1,4 @@
-"""A model as an engine with given options would build it, but on the meta device: shapes without weights."""
+"""Builds a model as an engine with the given options would, but on the meta device: shapes without weights."""
 
 from functools import cached_property
 from typing import Any
@@ -22,37 +22,50 @@ from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Op
 from tritium.kernels.runtime.target import Target
-from tritium.perf.bench.workloads import Workload
-
-Requests = list[tuple[list[int], int]]  # each request's prompt ids and output length
+from tritium.perf.bench.workloads import Requests, Workload
 
 
 class _ShapeKernels(Kernels):
-    """Dispatches as on the real device, for tensors that have no values."""
+    """Chooses implementations as on the real device, for tensors that have no values."""
 
     offers_external = True
     stored_dtype: torch.dtype
 
     def adopt(self, op: Op, weight: Tensor, family: str) -> tuple[Binding, Tensor]:
-        typical = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).div_(8).to(self.stored_dtype)
-        return self.bind_weight(op, typical.to(self.dtype), family), weight
+        """Bind a meta weight. The choice may depend on values, so a stand-in of the checkpoint's precision decides."""
+        stand_in = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).div_(8)
+        stand_in = stand_in.to(self.stored_dtype).to(self.dtype)
+        return self.bind_weight(op, stand_in, family), weight
 
 
 class ModelSpec:
+    """A model's structure, limits and kernel choices, for tools that need no weights.
+
+    With a `target`, it is the model of an engine on that GPU, which need not be present. In a distributed layout it is
+    the first rank's, with the layers of every stage unless it is given its `pipeline`.
+    """
+
     def __init__(self, options: dict[str, Any], target: Target | None = None, pipeline: Group | None = None) -> None:
-        """With a `target`, the engine is one on that GPU, which need not be present. Of several ranks, it is the
-        first, with the layers of every stage unless it is given its `pipeline`."""
         self.options = parse_options(options)
         choice = open_model(self.options)
-        self.checkpoint, self.config = choice.checkpoint, choice.config
+        self.checkpoint = choice.checkpoint
+        self.config = choice.config
         self.device = torch.device("cuda") if target else choose_device(self.options.device)
         self.dtype = choose_dtype(self.options, self.config, self.device)
-        choices = self.options.kernel_backend, self.options.attention_backend, self.options.tuning_dir
-        kernels = _ShapeKernels(self.device, self.dtype, *choices, target)
-        kernels.device, kernels.stored_dtype = torch.device("meta"), stored_dtype(self.config)
+        kernels = _ShapeKernels(
+            self.device,
+            self.dtype,
+            self.options.kernel_backend,
+            self.options.attention_backend,
+            self.options.tuning_dir,
+            target,
+        )
+        kernels.device = torch.device("meta")
+        kernels.stored_dtype = stored_dtype(self.config)
         self.models = meta_models(self.options, choice, kernels, pipeline)
         self.kernels = self.models.kernels
-        self.model, self.limits = self.models.target, self.models.limits
+        self.model = self.models.target
+        self.limits = self.models.limits
 
     def runner(
         self, stream: Stream | None = None, buckets: Buckets | None = None, compiled: CompiledLayers | None = None
@@ -63,23 +76,27 @@ class ModelSpec:
 
     @property
     def description(self) -> str:
-        """The same wherever the model's files lie."""
-        return f"{self.checkpoint.architecture}, {sum(each.numel() for each in self.model.parameters()):,} parameters"
+        """A name for the model that does not depend on where its files are."""
+        num_params = sum(weight.numel() for weight in self.model.parameters())
+        return f"{self.checkpoint.architecture}, {num_params:,} parameters"
 
     @cached_property
-    def encoder(self) -> PromptTokenizer:
+    def prompt_tokenizer(self) -> PromptTokenizer:
         return PromptTokenizer(self.checkpoint.tokenizer(), self.limits.vocab_size, self.limits.max_len)
 
-    def requests(self, workload: Workload) -> list[tuple[list[int], int]]:
-        """Each request's prompt ids and output length, which is 0 for a model that only encodes."""
-        requests, generates = [], self.model.task == "generate"
+    def requests(self, workload: Workload) -> Requests:
+        """Return each request's prompt ids and output length. That length is 0 for a model that only encodes."""
+        generates = self.model.task == "generate"
+        requests = []
         for line in workload.lines:
             with located(line.place):
-                ids, count = self.encoder.encode(**line.source), (line.max_new_tokens or 0) * generates
-                if not ids or (generates and not count) or len(ids) + count > self.limits.max_len:
+                prompt_ids = self.prompt_tokenizer.encode(**line.source)
+                output_len = (line.max_new_tokens or 0) if generates else 0
+                lacks_output = generates and not output_len
+                if not prompt_ids or lacks_output or len(prompt_ids) + output_len > self.limits.max_len:
                     raise InputError(
                         f"a timed request needs a prompt and an output that fit in {self.limits.max_len} tokens, "
-                        f"got {len(ids)} and {count}"
+                        f"got {len(prompt_ids)} and {output_len}"
                     )
-                requests.append((ids, count))
+                requests.append((prompt_ids, output_len))
         return requests

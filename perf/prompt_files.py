@@ -99,6 +99,7 @@ def _is_json_document(suffix: str, text: str) -> bool:
 
 
 def _read_json_document(path: Path, text: str) -> list[Line]:
+    """Read a file that is one JSON document, and not one a line."""
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
@@ -132,6 +133,7 @@ def _parse_json_line(place: str, text: str) -> Line:
 
 
 def _read_table(path: Path, text: str) -> list[Line]:
+    """Read delimited text, such as CSV, whose first row names the columns."""
     csv.field_size_limit(MAX_FILE_BYTES)  # the default is shorter than a long prompt
     delimiter = _find_delimiter(path, text)
     # A space after each delimiter is layout if the header has it too. Otherwise it belongs to the prompt.
@@ -209,8 +211,9 @@ def _parse_number(place: str, name: str, cell: str) -> float | None:
 
 
 def _parse_record(place: str, record: dict[str, Any]) -> Line:
-    given = {name: value for name, value in record.items() if value is not None}
-    source = {name: given[name] for name in _SOURCES if name in given}
+    """Check one request's fields. A field that is null counts as absent."""
+    fields = {name: value for name, value in record.items() if value is not None}
+    source = {name: fields[name] for name in _SOURCES if name in fields}
     extras = {name: value for name, value in record.items() if name not in _FIELDS}
     with located(place):
         if len(source) != 1:
@@ -219,12 +222,12 @@ def _parse_record(place: str, record: dict[str, Any]) -> Line:
             if value not in (None, ""):
                 _check_extra(name)
 
-        max_new_tokens = given.get("max_new_tokens")
+        max_new_tokens = fields.get("max_new_tokens")
         if isinstance(max_new_tokens, float) and max_new_tokens.is_integer():
             max_new_tokens = int(max_new_tokens)  # data frames write a column of integers that has gaps as floats
         if max_new_tokens is not None:
             max_new_tokens = values.integer("max_new_tokens", max_new_tokens, 0)
-        arrival_s = values.number("arrival_s", given.get("arrival_s", 0), 0, MAX_ARRIVAL_SECONDS)
+        arrival_s = values.number("arrival_s", fields.get("arrival_s", 0), 0, MAX_ARRIVAL_SECONDS)
     return Line(place, source, max_new_tokens, arrival_s, extras)
 
 

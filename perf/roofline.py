@@ -1,4 +1,4 @@
-"""The least time that the hardware allows for a piece of work, from ceilings measured in the same run."""
+"""The roofline: the least time that the hardware allows for some work, from ceilings measured in the same run."""
 
 import time
 from collections import Counter
@@ -15,85 +15,145 @@ from tritium.models.layers.embedding import Embedding
 from tritium.models.model import Model
 from tritium.models.weights.formats.quantised import Quantised
 
+_NO_WINDOW = 1 << 40  # a sliding window that holds any context
+
 
 class Ceilings(NamedTuple):
+    """The highest memory bandwidth and arithmetic rate that the device reached."""
+
     bytes_per_second: float  # of a large copy, reads and writes together
     flops_per_second: float  # of a large matrix product
 
     def seconds(self, cost: Cost) -> float:
+        """Return the least time for this work, which is bound either by memory or by arithmetic."""
         return max(cost.bytes / self.bytes_per_second, cost.flops / self.flops_per_second)
 
 
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    """Time a large copy, and a large matrix product in `dtype`."""
     on_gpu = device.type == "cuda"
-
-    def fastest(work: Callable[[], object]) -> float:
-        calls, best = 10 if on_gpu else 1, float("inf")
-        for _ in range(5):
-            start = time.perf_counter()
-            for _ in range(calls):
-                work()
-            if on_gpu:
-                torch.cuda.synchronize(device)
-            best = min(best, (time.perf_counter() - start) / calls)
-        return best
-
     source = torch.ones(1 << 28 if on_gpu else 1 << 26, device=device)
-    target, size = torch.empty_like(source), 8192 if on_gpu else 1024
+    target = torch.empty_like(source)
+    size = 8192 if on_gpu else 1024
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    return Ceilings(
-        2 * source.nbytes / fastest(lambda: target.copy_(source)), 2 * size**3 / fastest(lambda: matrix @ matrix.T)
-    )
+    copy_seconds = _best_seconds(lambda: target.copy_(source), device)
+    matmul_seconds = _best_seconds(lambda: matrix @ matrix.T, device)
+    return Ceilings(2 * source.nbytes / copy_seconds, 2 * size**3 / matmul_seconds)
+
+
+def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Return the time of one call, in the fastest of five rounds."""
+    on_gpu = device.type == "cuda"
+    calls_per_round = 10 if on_gpu else 1
+    best = float("inf")
+    for _ in range(5):
+        start = time.perf_counter()
+        for _ in range(calls_per_round):
+            work()
+        if on_gpu:
+            torch.cuda.synchronize(device)
+        best = min(best, (time.perf_counter() - start) / calls_per_round)
+    return best
+
+
+class _Weights(NamedTuple):
+    """The totals of the matrices that a step multiplies by."""
+
+    dense_params: int
+    dense_bytes: int
+    expert_params: int
+    expert_bytes: int
+    num_experts: int  # 1 for a dense model
+
+
+class _AttentionWork(NamedTuple):
+    """What one attention layer does in a step."""
+
+    keys: int  # the cached tokens that it reads
+    pairs: int  # the (query, key) pairs that it scores
 
 
 def ideal_steps(model: Model, config: Any, requests: Sequence[tuple[list[int], int]], weight_size: int) -> list[Cost]:
-    """The cost of each step if all (prompt, output length) requests start at once.
+    """Return the cost of each step if all (prompt ids, output length) requests start at once: a prefill, then decodes.
 
     A prefix that they all share is computed and read once. `weight_size` is the bytes of one stored weight. Tokens
     are taken to choose their experts at random.
     """
-    counts, sizes, most = Counter[int](), Counter[int](), 1  # by the number of axes
-    tables = {layer.matrix.format for layer in model.modules() if isinstance(layer, Embedding)}
-    for name, module in model.named_modules():
-        is_table = module in tables or isinstance(module, torch.nn.Embedding)
-        if not is_table and name.partition(".")[0] not in model.towers:
-            for weight in module.parameters(recurse=False):
-                count, size = weight.numel(), weight.numel() * weight_size if weight.ndim == 2 else weight.nbytes
-                if isinstance(module, Quantised):
-                    count, size = 8 * weight.nbytes // BITS[module.form.kind] * (weight is module.codes), weight.nbytes
-                counts[weight.ndim], sizes[weight.ndim] = counts[weight.ndim] + count, sizes[weight.ndim] + size
-                most = max(most, len(weight) if weight.ndim == 3 else 1)
-    dense, experts = counts[2], counts[3]
-    head = config.vocab_size * model.hidden_size if model.task == "generate" else 0
-    chosen = getattr(config, "num_experts_per_tok", 1) / most
-    prompts, outputs = np.array([len(ids) for ids, _ in requests]), np.array([count for _, count in requests])
-    columns = zip(*(ids for ids, _ in requests), strict=False)
-    shared = next((i for i, column in enumerate(columns) if len(set(column)) > 1), int(prompts.min()))
-    shared *= not model.two_way
+    weights = _count_weights(model, weight_size)
+    head_params = config.vocab_size * model.hidden_size if model.task == "generate" else 0
+    expert_share = getattr(config, "num_experts_per_tok", 1) / weights.num_experts
 
-    def cost(tokens: int, logits: int, keys_and_pairs: Callable[[int], tuple[int, int]]) -> Cost:
-        moved = sizes[2] + sizes[3] * (1 - (1 - chosen) ** tokens)
-        flops = 2 * (tokens * (dense - head + experts * chosen) + logits * head)
+    def step_cost(num_tokens: int, num_requests: int, attention_work: Callable[[int], _AttentionWork]) -> Cost:
+        share_of_experts_used = 1 - (1 - expert_share) ** num_tokens
+        num_bytes = weights.dense_bytes + weights.expert_bytes * share_of_experts_used
+        params_per_token = weights.dense_params - head_params + weights.expert_params * expert_share
+        flops = 2 * (num_tokens * params_per_token + num_requests * head_params)  # only last tokens need logits
         for group in model.groups:
-            layers, (keys, pairs) = model.layer_groups.count(group), keys_and_pairs(group.window or 1 << 40)
-            own = group.cost(tokens, keys, pairs, logits, model.dtype)
-            moved, flops = moved + layers * own.bytes, flops + layers * own.flops
-        return Cost(int(moved), int(flops))
+            num_layers = model.layer_groups.count(group)
+            work = attention_work(group.window or _NO_WINDOW)
+            layer_cost = group.cost(num_tokens, work.keys, work.pairs, num_requests, model.dtype)
+            num_bytes += num_layers * layer_cost.bytes
+            flops += num_layers * layer_cost.flops
+        return Cost(int(num_bytes), int(flops))
 
-    def prefill(window: int) -> tuple[int, int]:
-        def pairs(lengths: Any) -> Any:
-            return lengths**2 if model.two_way else (lengths**2 - np.maximum(lengths - window, 0) ** 2) // 2
+    prompt_lens = np.array([len(prompt_ids) for prompt_ids, _ in requests])
+    output_lens = np.array([output_len for _, output_len in requests])
+    # With bidirectional attention, a prefix's values depend on what follows it, so nothing is shared.
+    shared_len = 0 if model.two_way else _shared_prefix_len([prompt_ids for prompt_ids, _ in requests])
+    prefill_tokens = int(shared_len + (prompt_lens - shared_len).sum())
 
-        return tokens, int(pairs(shared) + (pairs(prompts) - pairs(shared)).sum())
+    def prefill_work(window: int) -> _AttentionWork:
+        shared_pairs = _prefill_pairs(shared_len, window, model.two_way)
+        unshared_pairs = _prefill_pairs(prompt_lens, window, model.two_way) - shared_pairs
+        return _AttentionWork(prefill_tokens, int(shared_pairs + unshared_pairs.sum()))
 
-    def decode(lengths: np.ndarray, window: int) -> tuple[int, int]:
-        seen = np.minimum(lengths, window)
-        common = np.maximum(shared - (lengths - seen), 0)
-        return int(common.max() + (seen - common).sum()), int(seen.sum())
+    steps = [step_cost(prefill_tokens, len(requests), prefill_work)]
+    for step in range(1, output_lens.max()):
+        seq_lens = prompt_lens[output_lens > step] + step
+        steps.append(step_cost(len(seq_lens), len(seq_lens), partial(_decode_work, seq_lens, shared_len)))
+    return steps
 
-    tokens = int(shared + (prompts - shared).sum())
-    running = (prompts[outputs > step] + step for step in range(1, outputs.max()))
-    return [
-        cost(tokens, len(requests), prefill),
-        *(cost(len(each), len(each), partial(decode, each)) for each in running),
-    ]
+
+def _count_weights(model: Model, weight_size: int) -> _Weights:
+    """Add up the weights, without embedding tables and media encoders. Those with three axes are experts'."""
+    params_by_ndim = Counter[int]()
+    bytes_by_ndim = Counter[int]()
+    num_experts = 1
+    embedding_tables = {layer.matrix.format for layer in model.modules() if isinstance(layer, Embedding)}
+    for name, module in model.named_modules():
+        is_embedding = module in embedding_tables or isinstance(module, torch.nn.Embedding)
+        if is_embedding or name.partition(".")[0] in model.towers:
+            continue
+        for weight in module.parameters(recurse=False):
+            if isinstance(module, Quantised):
+                bytes_by_ndim[weight.ndim] += weight.nbytes
+                if weight is module.codes:  # scales are read, but are no parameters of the product
+                    params_by_ndim[weight.ndim] += 8 * weight.nbytes // BITS[module.form.kind]
+            else:
+                bytes_by_ndim[weight.ndim] += weight.numel() * weight_size if weight.ndim == 2 else weight.nbytes
+                params_by_ndim[weight.ndim] += weight.numel()
+            if weight.ndim == 3:
+                num_experts = max(num_experts, len(weight))
+    return _Weights(params_by_ndim[2], bytes_by_ndim[2], params_by_ndim[3], bytes_by_ndim[3], num_experts)
+
+
+def _shared_prefix_len(prompts: list[list[int]]) -> int:
+    for position, token_ids in enumerate(zip(*prompts, strict=False)):
+        if len(set(token_ids)) > 1:
+            return position
+    return min(map(len, prompts))
+
+
+def _prefill_pairs(lengths: Any, window: int, bidirectional: bool) -> Any:
+    """Return the (query, key) pairs in a prompt of this length, or in each of an array of lengths."""
+    if bidirectional:
+        return lengths**2
+    return (lengths**2 - np.maximum(lengths - window, 0) ** 2) // 2
+
+
+def _decode_work(seq_lens: np.ndarray, shared_len: int, window: int) -> _AttentionWork:
+    """Return the work of one decode step. What the windows hold of the shared prefix is read only once."""
+    visible_lens = np.minimum(seq_lens, window)
+    visible_shared_lens = np.maximum(shared_len - (seq_lens - visible_lens), 0)
+    num_keys = visible_shared_lens.max() + (visible_lens - visible_shared_lens).sum()
+    return _AttentionWork(int(num_keys), int(visible_lens.sum()))

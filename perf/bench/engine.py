@@ -1,11 +1,11 @@
-"""`bench engine`: whole workloads on tritium and on transformers, in one run.
+"""`bench engine` times whole workloads on tritium and on a peer, such as transformers, in one run.
 
-Each repeat is a fresh process. Repeats within one share its luck with memory and threads, so they agree more than two
-runs do, and a comparison would take the difference for a regression.
+Each repeat is a fresh process. Repeats within one process share its luck with memory and threads, so they agree more
+than two runs do, and a comparison would take the difference for a regression.
 """
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,17 +18,26 @@ from tritium.engine.worker.startup import stored_dtype
 from tritium.errors import EngineError, InputError
 from tritium.kernels.runtime.registry import dtype_name
 from tritium.kernels.runtime.tuning import device_name
-from tritium.perf.bench import images as pictures
-from tritium.perf.bench import lora as adapters
-from tritium.perf.bench.contenders import run_fresh
+from tritium.perf.bench import engine_metrics, images, lora
+from tritium.perf.bench.engine_metrics import output_digests, runs_of
+from tritium.perf.bench.fresh_process import Report, Task, TimedRequest, TimedWorkload, run_fresh
 from tritium.perf.bench.restore import measure_restore
-from tritium.perf.bench.workloads import DEFAULT_MODEL, PICTURE_MODEL, describe, load_workloads, with_model
+from tritium.perf.bench.workloads import (
+    DEFAULT_IMAGE_MODEL,
+    DEFAULT_MODEL,
+    Requests,
+    Workload,
+    describe,
+    load_workloads,
+    with_model,
+)
 from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import Metric, Results, hardware, library_versions
 from tritium.perf.roofline import Ceilings, ideal_steps, measure_ceilings
 
-_MIB = 1 << 20
-_NOT_PLAIN = (
+_IMAGE_WORKLOAD = "pictures"
+# The peer "plain" is tritium without the options that start with one of these.
+_FEATURE_OPTION_PREFIXES = (
     "speculative_",
     "hicache_",
     "enable_hierarchical_cache",
@@ -39,7 +48,6 @@ _NOT_PLAIN = (
     "quantization",
     "kv_cache_dtype",
 )
-Report = dict[str, Any]
 
 
 def bench_engine(
@@ -54,199 +62,276 @@ def bench_engine(
     save: Callable[[Results], None] = lambda results: None,
 ) -> Results:
     """Time the named workloads. `save` gets the results so far, whenever a process has added to them."""
-    model_spec = ModelSpec(resolved := with_model(options, PICTURE_MODEL if "pictures" in names else DEFAULT_MODEL))
-    if "pictures" in names:
-        if len(set(names)) > 1 or peer not in (None, "auto", "generate") or profile:
-            raise InputError("the workload pictures runs alone, beside the peer generate, and has no profile")
-        return _bench_pictures(model_spec, options, resolved, repeats, bool(peer), log)
+    engine_options = with_model(options, DEFAULT_IMAGE_MODEL if _IMAGE_WORKLOAD in names else DEFAULT_MODEL)
+    model_spec = ModelSpec(engine_options)
+    has_several_workloads = len(set(names)) > 1
+
+    if _IMAGE_WORKLOAD in names:
+        if has_several_workloads or peer not in (None, "auto", "generate") or profile:
+            raise InputError(f"the workload {_IMAGE_WORKLOAD} runs alone, beside the peer generate, and has no profile")
+        return _bench_images(model_spec, options, engine_options, repeats, bool(peer), log)
     if model_spec.limits.source_len:
         raise InputError("there is no workload for an encoder-decoder model")
+
     if "adapters" in names:
-        if len(set(names)) > 1 or model_spec.options.lora_paths:
+        if has_several_workloads or model_spec.options.lora_paths:
             raise InputError("the workload adapters runs alone, and makes its own lora_paths")
         with tempfile.TemporaryDirectory() as folder:
-            given = options | {"lora_paths": adapters.write_adapters(model_spec.model, Path(folder))}
-            results = bench_engine(given, ["batch"], pattern, repeats, peer, profile, log, times_startup)
-        results.options["lora_paths"] = f"{adapters.COUNT} random ones of rank {adapters.RANK}"
+            with_adapters = options | {"lora_paths": lora.write_adapters(model_spec.model, Path(folder))}
+            results = bench_engine(with_adapters, ["batch"], pattern, repeats, peer, profile, log, times_startup)
+        results.options["lora_paths"] = f"{lora.NUM_ADAPTERS} random ones of rank {lora.RANK}"
         return results
     if model_spec.options.lora_paths and (peer not in (None, "auto", "plain") or profile):
         raise InputError("requests with adapters run beside the peer plain or none, and have no profile")
+
     if "restore" in names:
-        if len(set(names)) > 1 or peer not in (None, "auto") or profile or model_spec.model.task != "generate":
+        if has_several_workloads or peer not in (None, "auto") or profile or model_spec.model.task != "generate":
             raise InputError("the workload restore runs alone, on a model that generates, with no peer or profile")
         if Layout.of(model_spec.options).size > 1:
             raise InputError("the workload restore runs on one rank")
-        metrics, work = measure_restore(model_spec, resolved, repeats, run_fresh)
-        environment = hardware(device_name(model_spec.device)) | library_versions()
-        return Results("engine", environment, {"model_path": DEFAULT_MODEL} | options, {"restore": work}, metrics)
-    device, requests, timed, described = model_spec.device, {}, dict[str, Any](), {}
-    generates = model_spec.model.task == "generate"
-    names = names or (("single", "batch", "prefix") if generates else ("sentences",))
-    if not (names := [name for name in names if fnmatch(name, pattern)]):
+        metrics, description = measure_restore(model_spec, engine_options, repeats, run_fresh)
+        recorded_options = {"model_path": DEFAULT_MODEL} | options
+        return Results("engine", _environment(model_spec), recorded_options, {"restore": description}, metrics)
+
+    names = _select_workloads(model_spec, names, pattern)
+    peer = _choose_peer(model_spec, engine_options, peer)
+    benchmark = _TextBenchmark(model_spec, options, engine_options, peer, profile, times_startup)
+    for workload in load_workloads(names, model_spec.limits.vocab_size):
+        benchmark.add_workload(workload)
+    return benchmark.run(repeats, log, save)
+
+
+def _select_workloads(model_spec: ModelSpec, names: Sequence[str], pattern: str) -> list[str]:
+    """Return the names that match `--filter`, out of those given or else the model's default ones."""
+    default_names = ("single", "batch", "prefix") if model_spec.model.task == "generate" else ("sentences",)
+    selected = [name for name in names or default_names if fnmatch(name, pattern)]
+    if not selected:
         raise InputError(f"--filter {pattern!r} matches no workload")
-    speculates = bool(model_spec.options.speculative_algorithm)
-    plain = {name: value for name, value in resolved.items() if not name.startswith(_NOT_PLAIN)}
-    if peer == "plain" and plain == resolved:
+    return selected
+
+
+def _choose_peer(model_spec: ModelSpec, engine_options: dict[str, Any], peer: str | None) -> str | None:
+    """Resolve the peer "auto", and refuse a peer that cannot run this model."""
+    generates = model_spec.model.task == "generate"
+    uses_features = _without_features(engine_options) != engine_options
+    if peer == "plain" and not uses_features:
         raise InputError("the peer plain is the engine without speculation, tiers, adapters and quantisation: give one")
-    if peer == "auto" and plain != resolved:
-        peer = "plain"
-    elif peer == "auto":
-        has_library = model_spec.model.pooling.declared and find_spec("sentence_transformers")
-        peer = "generate" if generates else "sentence-transformers" if has_library else None
-    if peer and generates == (peer == "sentence-transformers"):
+    if peer == "auto":
+        if uses_features:
+            peer = "plain"
+        elif generates:
+            peer = "generate"
+        elif model_spec.model.pooling.declared and find_spec("sentence_transformers"):
+            peer = "sentence-transformers"
+        else:
+            peer = None
+    peer_generates = peer != "sentence-transformers"
+    if peer and peer_generates != generates:
         raise InputError(f"the peer {peer} cannot run a model that is loaded to {model_spec.model.task}")
-    contender, asked_peer = "tritium" if generates else "encode", peer
-    for each in load_workloads(names, model_spec.limits.vocab_size):
-        pairs, delays = model_spec.requests(each), [line.arrival_s for line in each.lines]
-        requests[each.name], described[each.name] = (
-            pairs,
-            describe(model_spec.description, pairs, delays, each.temperature),
-        )
-        timed[each.name] = [(*pair, delay) for pair, delay in zip(pairs, delays, strict=True)], each.temperature
-        if each.favoured:
-            if peer not in (None, "plain") or profile:
-                raise InputError(f"the workload {each.name} runs beside the peer plain or none, and has no profile")
-            timed[each.name] += (each.favoured,)
-        if not generates and all("prompt" in line.source for line in each.lines):
-            timed[each.name] = [(line.source["prompt"], 0, 0) for line in each.lines], 0
-        elif peer == "sentence-transformers":
-            raise InputError(f"sentence-transformers takes text, and workload {each.name} has none; use --peer none")
-    task = {"options": resolved, "device": str(device), "dtype": dtype_name(model_spec.dtype), "workloads": timed}
+    return peer
 
-    rival = peer or "", task
-    if peer == "plain":
-        rival = contender, task | {"options": plain}
-    ceilings: list[Ceilings] = []
-    ours: list[Report] = []
-    theirs: list[Report] = []
-    cold: list[Report] = []
 
-    def results_so_far() -> Results:
-        stats, label = ours[0]["stats"], "plain" if peer == "plain" else "transformers"
-        metrics = [
-            Metric("ceiling.copy", "GB/s", "higher", [each.bytes_per_second / 1e9 for each in ceilings], control=True),
-            Metric("ceiling.matmul", "TFLOP/s", "higher", [e.flops_per_second / 1e12 for e in ceilings], control=True),
+def _without_features(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if not name.startswith(_FEATURE_OPTION_PREFIXES)}
+
+
+def _environment(model_spec: ModelSpec) -> dict[str, Any]:
+    return hardware(device_name(model_spec.device)) | library_versions()
+
+
+def _make_task(model_spec: ModelSpec, engine_options: dict[str, Any], workloads: dict[str, Any]) -> Task:
+    return {
+        "options": engine_options,
+        "device": str(model_spec.device),
+        "dtype": dtype_name(model_spec.dtype),
+        "workloads": workloads,
+    }
+
+
+class _TextBenchmark:
+    """One run of `bench engine` on text workloads, and the reports that it has gathered so far.
+
+    `user_options` are recorded in the results. `engine_options` are the same with the model resolved.
+    """
+
+    def __init__(
+        self,
+        model_spec: ModelSpec,
+        user_options: dict[str, Any],
+        engine_options: dict[str, Any],
+        peer: str | None,
+        profile: Path | None,
+        times_startup: bool,
+    ) -> None:
+        self.model_spec = model_spec
+        self.user_options = user_options
+        self.engine_options = engine_options
+        self.peer = peer
+        self.peer_label = "plain" if peer == "plain" else "transformers"
+        self.profile = profile
+        self.times_startup = times_startup
+        self.generates = model_spec.model.task == "generate"
+        self.contender = "tritium" if self.generates else "encode"
+
+        # By workload name.
+        self.requests: dict[str, Requests] = {}
+        self.descriptions: dict[str, Any] = {}
+        self.timed_workloads: dict[str, TimedWorkload] = {}
+        # By repeat.
+        self.ceilings: list[Ceilings] = []
+        self.reports: list[Report] = []
+        self.peer_reports: list[Report] = []
+        self.cold_reports: list[Report] = []
+
+    def add_workload(self, workload: Workload) -> None:
+        """Tokenize a workload, and check that the peer can run it."""
+        name = workload.name
+        requests = self.model_spec.requests(workload)
+        arrivals = [line.arrival_s for line in workload.lines]
+        self.requests[name] = requests
+        self.descriptions[name] = describe(self.model_spec.description, requests, arrivals, workload.temperature)
+
+        if workload.num_allowed_tokens and (self.peer not in (None, "plain") or self.profile):
+            raise InputError(f"the workload {name} runs beside the peer plain or none, and has no profile")
+        if not self.generates and all("prompt" in line.source for line in workload.lines):
+            texts = [TimedRequest(line.source["prompt"], output_len=0) for line in workload.lines]
+            self.timed_workloads[name] = TimedWorkload(texts)
+            return
+        if self.peer == "sentence-transformers":
+            raise InputError(f"sentence-transformers takes text, and workload {name} has none; use --peer none")
+        timed_requests = [
+            TimedRequest(prompt_ids, output_len, arrival_s)
+            for (prompt_ids, output_len), arrival_s in zip(requests, arrivals, strict=True)
         ]
-        for metric in _process_metrics(ours, cold, theirs, label):
-            if times_startup or "startup" not in metric.name:
-                metrics.append(metric)
-        is_packed = {"native", "fbgemm"} & {*stats["kernels"].get("linear", "").split("+")}
-        is_alone = Layout.of(model_spec.options).size == 1
-        weight_size = (stored_dtype(model_spec.config) if is_packed else model_spec.dtype).itemsize
-        for name, pairs in requests.items():
-            steps = ideal_steps(model_spec.model, model_spec.config.get_text_config(), pairs, weight_size)
-            least = [sum(map(each.seconds, steps)) for each in ceilings]
-            runs, peer_runs = ([each["runs"][name] for each in side] for side in (ours, theirs))
-            metrics += _rate_metrics(name, "tokens/s" if generates else "prompts/s", runs, peer_runs, label)
-            own = _workload_metrics(name, runs, least, at_once=not any(r[2] for r in timed[name][0]))
-            # Those two are one device's.
-            metrics += [each for each in own if is_alone or not each.name.endswith((".roofline_share", ".busy_share"))]
-            if speculates:
-                metrics.append(
-                    Metric(f"{name}.accept_length", "tokens", "higher", [run["accept_length"] for run in runs])
-                )
-        observed = {name: stats[name] for name in ("kernels", "tuning")}
-        observed["output_digests"] = {
-            name: sorted({each["runs"][name]["digest"] for each in ours}) for name in requests
+        self.timed_workloads[name] = TimedWorkload(timed_requests, workload.temperature, workload.num_allowed_tokens)
+
+    def run(self, repeats: int, log: Callable[[str], None], save: Callable[[Results], None]) -> Results:
+        """Run tritium and the peer alternately, then the cold start and the profile."""
+        device = self.model_spec.device
+        task = _make_task(self.model_spec, self.engine_options, self.timed_workloads)
+        startup_task: Task = task | {"workloads": {}}
+        times_cold_start = self.times_startup and device.type == "cuda"  # a CPU builds its kernels once, in seconds
+        if times_cold_start:
+            log("filling the kernel caches")
+            run_fresh(self.contender, startup_task)
+
+        peer = self.peer
+        for repeat in range(1, repeats + 1):
+            log(f"repeat {repeat} of {repeats}")
+            self.ceilings.append(measure_ceilings(device, self.model_spec.dtype))
+            torch.cuda.empty_cache()
+            self.reports.append(run_fresh(self.contender, task))
+            if repeat == 1:
+                save(self._results())  # the peer may take longer than the caller can wait
+            if peer:
+                try:
+                    self.peer_reports.append(self._run_peer(peer, task))
+                except EngineError as error:
+                    log(f"nothing for {peer}: {error}")  # tritium's own figures are still worth having
+                    peer = None
+                    self.peer_reports = []
+            save(self._results())
+
+        if times_cold_start:
+            log("starting with empty kernel caches")
+            with tempfile.TemporaryDirectory() as empty_folder:
+                empty_caches = {"TRITON_CACHE_DIR": empty_folder, "TORCHINDUCTOR_CACHE_DIR": empty_folder}
+                self.cold_reports.append(run_fresh(self.contender, startup_task, empty_caches))
+        if self.profile:
+            report = run_fresh("profile", task | {"folder": str(self.profile)})
+            log("traces: " + ", ".join(report["traces"]))
+        return self._results()
+
+    def _run_peer(self, peer: str, task: Task) -> Report:
+        if peer == "plain":
+            return run_fresh(self.contender, task | {"options": _without_features(self.engine_options)})
+        return run_fresh(peer, task)
+
+    def _results(self) -> Results:
+        """Return the results of the processes that have run so far."""
+        metrics = list(engine_metrics.ceiling_metrics(self.ceilings))
+        if self.times_startup:
+            metrics += engine_metrics.startup_metrics(
+                self.reports, self.cold_reports, self.peer_reports, self.peer_label
+            )
+        metrics += engine_metrics.memory_metrics(self.reports)
+        for name in self.requests:
+            metrics += self._workload_metrics(name)
+
+        stats = self.reports[0]["stats"]
+        observed = {
+            "kernels": stats["kernels"],
+            "tuning": stats["tuning"],
+            "output_digests": {name: output_digests(name, self.reports) for name in self.requests},
         }
-        if peer == "plain" and theirs:
-            observed["plain_digests"] = {
-                name: sorted({each["runs"][name]["digest"] for each in theirs}) for name in requests
-            }
-        environment = hardware(device_name(device)) | library_versions()
-        recorded = {"model_path": DEFAULT_MODEL} | options | {"peer": asked_peer or "none"}
-        return Results("engine", environment, recorded, described, metrics, observed)
+        if self.peer == "plain" and self.peer_reports:
+            observed["plain_digests"] = {name: output_digests(name, self.peer_reports) for name in self.requests}
+        recorded_options = {"model_path": DEFAULT_MODEL} | self.user_options | {"peer": self.peer or "none"}
+        return Results("engine", _environment(self.model_spec), recorded_options, self.descriptions, metrics, observed)
 
-    times_cold_start = times_startup and device.type == "cuda"  # a CPU builds once, in seconds
-    if times_cold_start:
-        log("filling the kernel caches")
-        run_fresh(contender, task | {"workloads": {}})
-    for repeat in range(1, repeats + 1):
-        log(f"repeat {repeat} of {repeats}")
-        ceilings.append(measure_ceilings(device, model_spec.dtype))
-        torch.cuda.empty_cache()
-        ours.append(run_fresh(contender, task))
-        if repeat == 1:
-            save(results_so_far())  # the peer may take longer than the caller can wait
-        try:
-            theirs += [run_fresh(*rival)] if peer else []
-        except EngineError as error:
-            log(f"nothing for {peer}: {error}")  # our own figures are still worth having
-            peer, theirs = None, []
-        save(results_so_far())
-    if times_cold_start:
-        log("starting with empty kernel caches")
-        cold.append(_cold_start(contender, task))
-    if profile:
-        log("traces: " + ", ".join(run_fresh("profile", task | {"folder": str(profile)})["traces"]))
-    return results_so_far()
+    def _workload_metrics(self, name: str) -> list[Metric]:
+        """Return the metrics of one workload."""
+        runs = runs_of(name, self.reports)
+        peer_runs = runs_of(name, self.peer_reports)
+        unit = "tokens/s" if self.generates else "prompts/s"
+        metrics = list(engine_metrics.throughput_metrics(name, unit, runs, peer_runs, self.peer_label))
+        metrics += engine_metrics.latency_metrics(name, runs)
+        if Layout.of(self.model_spec.options).size == 1:  # the roofline and the busy time are one device's
+            metrics += engine_metrics.utilisation_metrics(name, runs, self._roofline_seconds(name))
+
+        # What a late request finds in the cache depends on how far the others have got, so then it is not exact.
+        all_arrive_at_once = not any(request.arrival_s for request in self.timed_workloads[name].requests)
+        cached_tokens = [run["cached_tokens"] for run in runs]
+        metrics.append(Metric(f"{name}.cached_tokens", "tokens", "higher", cached_tokens, exact=all_arrive_at_once))
+        if self.model_spec.options.speculative_algorithm:
+            metrics.append(Metric(f"{name}.accept_length", "tokens", "higher", [run["accept_length"] for run in runs]))
+        return metrics
+
+    def _roofline_seconds(self, name: str) -> list[float]:
+        """Return the workload's least possible time under each repeat's ceilings."""
+        spec = self.model_spec
+        linear_kernels = self.reports[0]["stats"]["kernels"].get("linear", "").split("+")
+        packs_weights = "native" in linear_kernels or "fbgemm" in linear_kernels
+        weight_dtype = stored_dtype(spec.config) if packs_weights else spec.dtype
+        steps = ideal_steps(spec.model, spec.config.get_text_config(), self.requests[name], weight_dtype.itemsize)
+        return [sum(ceiling.seconds(step) for step in steps) for ceiling in self.ceilings]
 
 
-def _bench_pictures(
-    model_spec: ModelSpec, given: Report, options: Report, repeats: int, with_peer: bool, log: Callable[[str], None]
+def _bench_images(
+    model_spec: ModelSpec,
+    user_options: dict[str, Any],
+    engine_options: dict[str, Any],
+    repeats: int,
+    with_peer: bool,
+    log: Callable[[str], None],
 ) -> Results:
-    work = list(range(pictures.REQUESTS)), pictures.OUTPUT_TOKENS
-    task = {"options": options, "device": str(model_spec.device), "dtype": dtype_name(model_spec.dtype)}
-    task["workloads"], ours, theirs = {"pictures": work}, [], list[Report]()
+    """Time the image workload on tritium and, `with_peer`, on transformers."""
+    name = _IMAGE_WORKLOAD
+    workload = images.ImageWorkload(list(range(images.NUM_REQUESTS)), images.OUTPUT_LEN)
+    task = _make_task(model_spec, engine_options, {name: workload})
+    reports = []
+    peer_reports = []
+    runs_peer = with_peer
     for repeat in range(1, repeats + 1):
         log(f"repeat {repeat} of {repeats}")
-        ours.append(run_fresh("pictures", task))
-        try:
-            theirs += [run_fresh("generate-pictures", task)] if with_peer and len(theirs) + 1 == repeat else []
-        except EngineError as error:
-            log(f"nothing for generate: {error}")
-            theirs = []
-    runs, peer_runs = ([each["runs"]["pictures"] for each in side] for side in (ours, theirs))
-    gains = [run["first_token"] / run["first_token_again"] for run in runs]
+        reports.append(run_fresh("tritium-images", task))
+        if runs_peer:
+            try:
+                peer_reports.append(run_fresh("generate-images", task))
+            except EngineError as error:
+                log(f"nothing for generate: {error}")
+                runs_peer = False
+                peer_reports = []
+
+    runs = runs_of(name, reports)
     metrics = [
-        *_process_metrics(ours, [], theirs, "transformers"),
-        *_rate_metrics("pictures", "tokens/s", runs, peer_runs, "transformers"),
-        Metric("pictures.first_token", "s", "lower", [run["first_token"] for run in runs]),
-        Metric("pictures.second_question_speedup", "x", "higher", gains),
-        Metric("pictures.second_question_encoder_runs", "runs", "lower", [r["encoder_runs_again"] for r in runs], True),
+        *engine_metrics.startup_metrics(reports, [], peer_reports, "transformers"),
+        *engine_metrics.memory_metrics(reports),
+        *engine_metrics.throughput_metrics(name, "tokens/s", runs, runs_of(name, peer_reports), "transformers"),
+        *engine_metrics.image_metrics(name, runs),
     ]
-    described = {"pictures": {"model": model_spec.description, "size": list(pictures.SIZE), "requests": len(work[0])}}
-    recorded = {"model_path": PICTURE_MODEL} | given | {"peer": "generate" if with_peer else "none"}
-    observed = {"output_digests": {"pictures": sorted({run["digest"] for run in runs})}}
-    environment = hardware(device_name(model_spec.device)) | library_versions()
-    return Results("engine", environment, recorded, described, metrics, observed)
-
-
-def _rate_metrics(name: str, unit: str, runs: list[Report], peer_runs: list[Report], peer: str) -> Iterator[Metric]:
-    rates, peer_rates = ([run["tokens"] / run["seconds"] for run in side] for side in (runs, peer_runs))
-    yield Metric(f"{name}.throughput", unit, "higher", rates)
-    yield Metric(f"{name}.failures", "requests", "lower", [run["failures"] for run in runs], exact=True)
-    if peer_runs:
-        yield Metric(f"{name}.{peer}.throughput", unit, "higher", peer_rates, control=True)
-        yield Metric(f"{name}.speedup", "x", "higher", [a / b for a, b in zip(rates, peer_rates, strict=True)])
-
-
-def _process_metrics(ours: list[Report], cold: list[Report], theirs: list[Report], peer: str) -> Iterator[Metric]:
-    for name, reports in (("startup", ours), ("startup_cold", cold)):
-        if reports:
-            yield Metric(name, "s", "lower", [each["startup"] for each in reports])
-        if ratios := [own["startup"] / other["startup"] for own, other in zip(reports, theirs, strict=False)]:
-            yield Metric(f"{name}_ratio", "x", "lower", ratios)
-    if theirs:
-        yield Metric(f"{peer}.startup", "s", "lower", [each["startup"] for each in theirs], control=True)
-    yield Metric("peak_memory", "MiB", "lower", [each["peak_bytes"] / _MIB for each in ours])
-    yield Metric("weights", "MiB", "lower", [each["stats"]["weight_bytes"] / _MIB for each in ours])
-    yield Metric("pool", "MiB", "higher", [each["stats"]["pool_bytes"] / _MIB for each in ours])
-
-
-def _workload_metrics(name: str, runs: list[Report], least: list[float], at_once: bool) -> Iterator[Metric]:
-    for latency in ("ttft", "itl"):
-        for rank in runs[0].get(latency, ()):
-            samples = [1000 * run[latency][rank] for run in runs if run[latency]]
-            yield Metric(f"{name}.{latency}_{rank}", "ms", "lower", samples)
-    shares = [seconds / run["seconds"] for seconds, run in zip(least, runs, strict=True)]
-    yield Metric(f"{name}.roofline_share", "ratio", "higher", shares)
-    yield Metric(f"{name}.busy_share", "ratio", "higher", [run["device_seconds"] / run["seconds"] for run in runs])
-    # What a late request finds in the cache depends on how far the others have got.
-    yield Metric(f"{name}.cached_tokens", "tokens", "higher", [run["cached_tokens"] for run in runs], exact=at_once)
-
-
-def _cold_start(contender: str, task: dict[str, Any]) -> Report:
-    with tempfile.TemporaryDirectory() as empty:
-        caches = {"TRITON_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
-        return run_fresh(contender, task | {"workloads": {}}, caches)
+    description = {"model": model_spec.description, "size": list(images.IMAGE_SIZE), "requests": images.NUM_REQUESTS}
+    peer = "generate" if with_peer else "none"
+    recorded_options = {"model_path": DEFAULT_IMAGE_MODEL} | user_options | {"peer": peer}
+    observed = {"output_digests": {name: output_digests(name, reports)}}
+    return Results("engine", _environment(model_spec), recorded_options, {name: description}, metrics, observed)

@@ -1,14 +1,15 @@
-"""`bench kernels`: every implementation of every op, and for attention its peers, on the same tensors."""
+"""`bench kernels` times every implementation of every op on the same tensors, and attention's peers too."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from fnmatch import fnmatch
 from functools import lru_cache, partial
 from statistics import geometric_mean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from tritium.compiler.streams import stream_for
@@ -21,95 +22,51 @@ from tritium.kernels.attention.op import attention, attention_sample
 from tritium.kernels.catalog import ops
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.kernels.runtime.registry import Inputs, Op, Sample
+from tritium.kernels.runtime.registry import Cost, Inputs, Op, Sample
 from tritium.kernels.runtime.tuning import device_name, tables_for
-from tritium.perf.bench.contenders import run_fresh
+from tritium.perf.bench.fresh_process import run_fresh
 from tritium.perf.check.ops import bound_call
 from tritium.perf.results import Metric, Results, hardware, library_versions, merged
-from tritium.perf.roofline import measure_ceilings
+from tritium.perf.roofline import Ceilings, measure_ceilings
 from tritium.perf.timing import Rotation, Timer, interleaved
 from tritium.plugins import load_plugins
 
 _ROUNDS = 11
-_HEADS = 32, 8, 128, 16  # Llama 3 8B's, on pages of 16
+# Query heads, KV heads and head size of Llama 3 8B, and the page size.
+_ATTENTION_DIMS = (32, 8, 128, 16)
 _MAX_CACHED_TOKENS = 1 << 21  # 8 GiB of keys and values
 
 
-def _attention_shapes(device: torch.device) -> list[tuple[int, int, int]]:
-    """(requests, query length, sequence length)"""
-    if device.type != "cuda":
-        return [(8, 1, 1024), (1, 1024, 1024)]
-    decodes = [(batch, 1, length) for batch in (1, 8, 64, 256) for length in (1024, 8192, 32768)]
-    prefills = [(1, length, length) for length in (1024, 4096, 16384)]
-    return [shape for shape in decodes if shape[0] * shape[2] <= _MAX_CACHED_TOKENS] + prefills
+class _AttentionShape(NamedTuple):
+    """A batch of equal requests."""
+
+    batch_size: int
+    query_len: int
+    seq_len: int
 
 
-def _samples(op: Op, make: Inputs) -> Iterator[Sample]:
-    if op is not attention:
-        return op.samples(make)
-    shapes = _attention_shapes(make.device)
-    return (attention_sample(make, [queries] * batch, [length] * batch, _HEADS) for batch, queries, length in shapes)
+class AttentionTimes(NamedTuple):
+    """The median seconds on one attention shape, by the name of the implementation or the peer."""
 
-
-def _dense(sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values [requests, heads, tokens, dim], as peers that know no pages want them."""
-    q, k_cache, v_cache, page_ids, rows = sample.args[:5]
-    k, v = (cache[page_ids[rows]].flatten(1, 2).transpose(1, 2).contiguous() for cache in (k_cache, v_cache))
-    return q.unflatten(0, (len(rows), -1)).transpose(1, 2).contiguous(), k, v
-
-
-def sdpa(sample: Sample) -> Callable[[], Tensor]:
-    """torch's attention; on a GPU, cuDNN's kernel."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    q, k, v = _dense(sample)
-
-    def call() -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if q.is_cuda else nullcontext():
-            return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
-
-    return call
-
-
-def flex(sample: Sample) -> Callable[[], Tensor]:
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    (q, k, v), mask = _dense(sample), None
-    if q.shape[2] > 1:
-        mask = create_block_mask(
-            lambda b, h, query, key: query >= key, None, None, q.shape[2], k.shape[2], str(q.device)
-        )
-    compiled = _compiled_for(q.shape, k.shape)
-    return partial(compiled, q, k, v, block_mask=mask, enable_gqa=True)
-
-
-@lru_cache(1)
-def _compiled_for(*shapes: torch.Size) -> Any:
-    """Compiled anew for each shape, past dynamo's limit on recompiling."""
-    from torch.nn.attention.flex_attention import flex_attention
-
-    torch._dynamo.reset()
-    return torch.compile(flex_attention, dynamic=False)
-
-
-def bare_flashinfer(planner: FlashInferAttention, sample: Sample) -> Callable[[], Tensor]:
-    """FlashInfer's kernels alone, without the zeroing of padding that an engine adds, and captured in prefill too."""
-    planner.prepare(sample.layout)
-    return partial(planner.wrapper.run, sample.args[0], tuple(sample.args[1:3]))
-
-
-PEERS = {"sdpa": sdpa, "flex": flex}
+    is_decode: bool
+    seconds: dict[str, float]
 
 
 def bench_kernels(
     options: dict[str, Any], pattern: str, repeats: int, log: Callable[[str], None], save: Callable[[Results], None]
 ) -> Results:
-    """`pattern` is a glob over "op" or "op/implementation". Rounds in one process share its luck, so each repeat is a
-    process, and gives one sample. `save` gets the first repeat's results so far, after each op."""
+    """Time what matches `pattern`, which is a glob over "op" or "op/implementation".
+
+    Rounds in one process share its luck, so each repeat is a process and gives one sample. `save` gets the first
+    repeat's results so far, after each op.
+    """
     results = time_once(options, pattern, log, save)
     torch.cuda.empty_cache()
-    later = (run_fresh("kernels", {"options": options, "pattern": pattern})["metrics"] for _ in range(repeats - 1))
-    results.metrics = merged([results.metrics, *([Metric(*each) for each in run] for run in later)])
+    runs = [results.metrics]
+    for _ in range(repeats - 1):
+        report = run_fresh("kernels", {"options": options, "pattern": pattern})
+        runs.append([Metric(*fields) for fields in report["metrics"]])
+    results.metrics = merged(runs)
     return results
 
 
@@ -119,96 +76,188 @@ def time_once(
     log: Callable[[str], None],
     save: Callable[[Results], None] = lambda results: None,
 ) -> Results:
+    """Run one repeat in this process. Each metric has a sample for each round."""
     options = check_options(options, Options)
     if unused := options.keys() - {"device", "dtype", "tuning_dir", "plugins"}:
         raise InputError(
             f"the kernels suite has its own shapes and runs every implementation; it takes no {min(unused)}"
         )
     load_plugins(options.get("plugins", ()))
-    stream_for(device := choose_device(options.get("device", "auto")))
-    if (dtype := options.get("dtype", "auto")) == "auto":
+    device = choose_device(options.get("device", "auto"))
+    stream_for(device)
+    dtype = options.get("dtype", "auto")
+    if dtype == "auto":
         dtype = "bfloat16" if device.type == "cuda" else "float32"
     kernels = Kernels(device, getattr(torch, dtype), tuning_dir=options.get("tuning_dir"))
     environment = hardware(device_name(device)) | library_versions()
     results = Results("kernels", environment, options | {"dtype": dtype}, {"filter": pattern, "dtype": dtype}, [])
-    for metrics in _time_ops(kernels, pattern, log):
-        results.metrics += metrics
-        save(results)
+
+    ceilings = measure_ceilings(device, kernels.dtype)
+    for op in ops.values():
+        if metrics := _time_op(op, kernels, ceilings, pattern, log):
+            results.metrics += metrics
+            save(results)
     if not results.metrics:
         raise InputError(f"--filter {pattern!r} matches no op or op/implementation that can be timed here")
     return results
 
 
 @torch.no_grad()
-def _time_ops(kernels: Kernels, pattern: str, log: Callable[[str], None]) -> Iterator[list[Metric]]:
-    """Yield the metrics of each op that has any."""
-    device = kernels.device
-    ceilings = measure_ceilings(device, kernels.dtype)
-    attention_times: list[tuple[bool, dict[str, float]]] = []
-    for op in ops.values():
-        metrics: list[Metric] = []
-        tables = tables_for(op.name, kernels.device_name or "", kernels.tuning_dir)
-        own = {name: each for name, each in op.implementations.items() if kernels.can_time(each)}
-        names = [name for name in (*own, *(PEERS if op is attention else ())) if _matches(op, name, pattern)]
-        for sample in _samples(op, Inputs(device, kernels.dtype, full_size=True)) if names else ():
-            rotation, timers = Rotation(op, sample, device), {}
-            for name in names:
-                if name in own and not own[name].serves(kernels.target, op.key(*sample.args)):
-                    continue
-                try:
-                    captured = True
-                    if name == "flashinfer":
-                        bind: Callable[[Sample], Any] = partial(bare_flashinfer, FlashInferAttention())
-                    elif name in own:
-                        bind = partial(bound_call, Binding(op, own[name], kernels.target, (), tables))
-                        captured = sample.kind in own[name].captures
-                    else:
-                        bind = PEERS[name]
-                    timers[name] = Timer(rotation, bind, captured)
-                except Exception as error:
-                    log(f"{op.name}/{name} does not run {sample.name}: {' '.join(str(error).split())[:200]}")
-            cost, times = (
-                op.cost(*sample.args),
-                dict(zip(timers, interleaved(list(timers.values()), _ROUNDS), strict=True)),
-            )
-            for name, seconds in times.items():
-                prefix = f"{op.name}/{name}/{sample.name}"
-                figures = [
-                    Metric(f"{prefix}.time", "us", "lower", [each * 1e6 for each in seconds]),
-                    Metric(f"{prefix}.bandwidth", "GB/s", "higher", [cost.bytes / each / 1e9 for each in seconds]),
-                    Metric(f"{prefix}.compute", "TFLOP/s", "higher", [cost.flops / each / 1e12 for each in seconds]),
-                    Metric(
-                        f"{prefix}.roofline_share",
-                        "ratio",
-                        "higher",
-                        [ceilings.seconds(cost) / each for each in seconds],
-                    ),
-                ]
-                metrics += [each._replace(control=name in PEERS) for each in figures]
-            if op is attention:
-                medians = {name: median(seconds) for name, seconds in times.items()}
-                if (bound := kernels.bind(op).choose(op.key(*sample.args)).implementation.name) in medians:
-                    medians["ours"] = medians[bound]  # what an engine would run
-                attention_times.append((sample.kind == "uniform", medians | {"roofline": ceilings.seconds(cost)}))
-        if op is attention:
-            metrics += attention_ratios(attention_times, "ours")
-        if metrics:
-            yield metrics
+def _time_op(op: Op, kernels: Kernels, ceilings: Ceilings, pattern: str, log: Callable[[str], None]) -> list[Metric]:
+    """Return the metrics of the op's implementations that match the pattern, on each of its samples."""
+    tables = tables_for(op.name, kernels.device_name or "", kernels.tuning_dir)
+    names = [name for name, implementation in op.implementations.items() if kernels.can_time(implementation)]
+    if op is attention:
+        names += PEERS
+    names = [name for name in names if fnmatch(op.name, pattern) or fnmatch(f"{op.name}/{name}", pattern)]
+    if not names:
+        return []
 
+    def make_timer(name: str, rotation: Rotation) -> Timer:
+        if name == "flashinfer":
+            return Timer(rotation, partial(bare_flashinfer, FlashInferAttention()), capture=True)
+        if name not in op.implementations:
+            return Timer(rotation, PEERS[name], capture=True)
+        implementation = op.implementations[name]
+        binding = Binding(op, implementation, kernels.target, (), tables)
+        return Timer(rotation, partial(bound_call, binding), capture=rotation.sample.kind in implementation.captures)
 
-def _matches(op: Op, name: str, pattern: str) -> bool:
-    return fnmatch(op.name, pattern) or fnmatch(f"{op.name}/{name}", pattern)
-
-
-def attention_ratios(times: list[tuple[bool, dict[str, float]]], ours: str) -> list[Metric]:
-    """Our speed over the best of some peers: the geometric mean over decode shapes, or over prefill shapes."""
     metrics = []
-    for name, decode, peers in (
+    attention_times = []
+    for sample in _samples(op, Inputs(kernels.device, kernels.dtype, full_size=True)):
+        key = op.key(*sample.args)
+        rotation = Rotation(op, sample, kernels.device)
+        timers = {}
+        for name in names:
+            if name in op.implementations and not op.implementations[name].serves(kernels.target, key):
+                continue
+            try:
+                timers[name] = make_timer(name, rotation)
+            except Exception as error:
+                one_line_error = " ".join(str(error).split())
+                log(f"{op.name}/{name} does not run {sample.name}: {one_line_error[:200]}")
+
+        cost = op.cost(*sample.args)
+        seconds_by_name = dict(zip(timers, interleaved(list(timers.values()), _ROUNDS), strict=True))
+        for name, seconds in seconds_by_name.items():
+            metrics += _speed_metrics(f"{op.name}/{name}/{sample.name}", seconds, cost, ceilings, name in PEERS)
+        if op is attention:
+            medians = {name: median(seconds) for name, seconds in seconds_by_name.items()}
+            engine_choice = kernels.bind(op).choose(key).implementation.name
+            if engine_choice in medians:
+                medians["ours"] = medians[engine_choice]
+            medians["roofline"] = ceilings.seconds(cost)
+            attention_times.append(AttentionTimes(sample.kind == "uniform", medians))
+    return metrics + attention_ratios(attention_times, "ours")
+
+
+def _speed_metrics(prefix: str, seconds: list[float], cost: Cost, ceilings: Ceilings, is_peer: bool) -> list[Metric]:
+    """Express one implementation's times in four ways. A peer's are control metrics: they are not tritium's code."""
+    metrics = [
+        Metric(f"{prefix}.time", "us", "lower", [time * 1e6 for time in seconds]),
+        Metric(f"{prefix}.bandwidth", "GB/s", "higher", [cost.bytes / time / 1e9 for time in seconds]),
+        Metric(f"{prefix}.compute", "TFLOP/s", "higher", [cost.flops / time / 1e12 for time in seconds]),
+        Metric(f"{prefix}.roofline_share", "ratio", "higher", [ceilings.seconds(cost) / time for time in seconds]),
+    ]
+    return [metric._replace(control=is_peer) for metric in metrics]
+
+
+def attention_ratios(times: list[AttentionTimes], ours: str) -> list[Metric]:
+    """Return the speedups of `ours` over the best of some peers, as geometric means over decode or prefill shapes."""
+    metrics = []
+    for name, on_decode, peers in (
         ("decode_vs_flashinfer", True, ["flashinfer"]),
         ("decode_vs_roofline", True, ["roofline"]),
         ("prefill_vs_best_peer", False, ["sdpa", "flashinfer"]),
     ):
-        shapes = [own for uniform, own in times if uniform == decode and ours in own and own.keys() & peers]
-        if ratios := [min(own[peer] for peer in peers if peer in own) / own[ours] for own in shapes]:
-            metrics.append(Metric(f"attention.{name}", "x", "higher", [geometric_mean(ratios)]))
+        speedups = []
+        for is_decode, seconds in times:
+            peer_seconds = [seconds[peer] for peer in peers if peer in seconds]
+            if is_decode == on_decode and ours in seconds and peer_seconds:
+                speedups.append(min(peer_seconds) / seconds[ours])
+        if speedups:
+            metrics.append(Metric(f"attention.{name}", "x", "higher", [geometric_mean(speedups)]))
     return metrics
+
+
+def _samples(op: Op, inputs: Inputs) -> Iterator[Sample]:
+    """Yield the op's own samples. Attention gets batches of equal requests instead, which its peers can run too."""
+    if op is not attention:
+        yield from op.samples(inputs)
+        return
+    for shape in _attention_shapes(inputs.device):
+        query_lens = [shape.query_len] * shape.batch_size
+        seq_lens = [shape.seq_len] * shape.batch_size
+        yield attention_sample(inputs, query_lens, seq_lens, _ATTENTION_DIMS)
+
+
+def _attention_shapes(device: torch.device) -> list[_AttentionShape]:
+    if device.type != "cuda":
+        return [_AttentionShape(8, 1, 1024), _AttentionShape(1, 1024, 1024)]
+    decodes = []
+    for batch_size in (1, 8, 64, 256):
+        for seq_len in (1024, 8192, 32768):
+            if batch_size * seq_len <= _MAX_CACHED_TOKENS:
+                decodes.append(_AttentionShape(batch_size, 1, seq_len))
+    prefills = [_AttentionShape(1, seq_len, seq_len) for seq_len in (1024, 4096, 16384)]
+    return decodes + prefills
+
+
+def sdpa(sample: Sample) -> Callable[[], Tensor]:
+    """Return a call of torch's `scaled_dot_product_attention`. On a GPU it uses cuDNN's kernel."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    q, k, v = _dense_qkv(sample)
+
+    def call() -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if q.is_cuda else nullcontext():
+            return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+
+    return call
+
+
+def flex(sample: Sample) -> Callable[[], Tensor]:
+    """Return a call of torch's compiled FlexAttention."""
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    q, k, v = _dense_qkv(sample)
+    query_len = q.shape[2]
+    seq_len = k.shape[2]
+    causal_mask = None
+    if query_len > 1:
+        causal_mask = create_block_mask(
+            lambda batch, head, query, key: query >= key, None, None, query_len, seq_len, str(q.device)
+        )
+    return partial(_compile_flex(q.shape, k.shape), q, k, v, block_mask=causal_mask, enable_gqa=True)
+
+
+def bare_flashinfer(backend: FlashInferAttention, sample: Sample) -> Callable[[], Tensor]:
+    """Return a call of FlashInfer's kernels alone, without the zeroing of padding that an engine adds.
+
+    It is planned beforehand, so unlike in an engine it can be captured in prefill too.
+    """
+    backend.prepare(sample.layout)
+    q, k_cache, v_cache = sample.args[:3]
+    return partial(backend.wrapper.run, q, (k_cache, v_cache))
+
+
+PEERS = {"sdpa": sdpa, "flex": flex}
+
+
+def _dense_qkv(sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
+    """Return queries, keys and values as [requests, heads, tokens, dim], for peers that have no paged cache."""
+    q, k_cache, v_cache, page_ids, rows = sample.args[:5]
+    from_pages = "requests pages slots heads dim -> requests heads (pages slots) dim"
+    k = rearrange(k_cache[page_ids[rows]], from_pages)
+    v = rearrange(v_cache[page_ids[rows]], from_pages)
+    q = rearrange(q, "(requests tokens) heads dim -> requests heads tokens dim", requests=len(rows))
+    return q.contiguous(), k.contiguous(), v.contiguous()
+
+
+@lru_cache(1)
+def _compile_flex(*shapes: torch.Size) -> Callable[..., Any]:
+    """Compile FlexAttention anew for each shape. The reset gets past dynamo's limit on recompiling."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    torch._dynamo.reset()
+    return torch.compile(flex_attention, dynamic=False)

@@ -1,4 +1,4 @@
-"""The workload `restore`: the first token after a long prefix that is computed, in host memory, or only in storage."""
+"""The workload `restore`: the time to the first token after a long prefix that is computed, or loaded from a tier."""
 
 import random
 import tempfile
@@ -13,83 +13,106 @@ from tritium.compiler.streams import stream_for
 from tritium.engine.api import Engine
 from tritium.engine.config.resolve import choose_device
 from tritium.errors import InputError
+from tritium.perf.bench.fresh_process import Report, Task
 from tritium.perf.driver import fixed_length
 from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import Metric
 
-_PREFIX_TOKENS, _QUESTION_TOKENS = {"cpu": 4096, "cuda": 32768}, 8
+_PREFIX_TOKENS = {"cpu": 4096, "cuda": 32768}
+_QUESTION_TOKENS = 8
 _COPY_BYTES = 256 << 20
-_TIERS = "host", "storage"
-
-Report = dict[str, Any]
+_TIERS = ("host", "storage")
 
 
 def measure_restore(
-    model_spec: ModelSpec, options: Report, repeats: int, run_fresh: Callable[[str, Report], Report]
-) -> tuple[list[Metric], Report]:
-    """The metrics, and what describes the work. A repeat is two processes: one writes the prefix, one reads it."""
-    length, rng = _PREFIX_TOKENS[model_spec.device.type], random.Random(0)
-    if length + _QUESTION_TOKENS >= model_spec.limits.max_len:
-        raise InputError(f"the workload restore needs a context of more than {length + _QUESTION_TOKENS} tokens")
-    ids = [rng.randrange(10, min(model_spec.limits.vocab_size, 10000)) for _ in range(length + _QUESTION_TOKENS)]
-    runs = []
+    model_spec: ModelSpec, options: dict[str, Any], repeats: int, run_fresh: Callable[[str, Task], Report]
+) -> tuple[list[Metric], dict[str, Any]]:
+    """Return the metrics and the workload's description.
+
+    A repeat is two processes. The first computes the prefix and loads it from host memory. The second finds it only
+    in storage.
+    """
+    prefix_len = _PREFIX_TOKENS[model_spec.device.type]
+    prompt_len = prefix_len + _QUESTION_TOKENS
+    if prompt_len >= model_spec.limits.max_len:
+        raise InputError(f"the workload restore needs a context of more than {prompt_len} tokens")
+    rng = random.Random(0)
+    prompt_ids = [rng.randrange(10, min(model_spec.limits.vocab_size, 10000)) for _ in range(prompt_len)]
+
+    reports = []
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
-            tiers = {"hicache_storage_url": folder} | options | {"enable_hierarchical_cache": True}
-            task = {"options": tiers, "ids": ids, "salt": uuid.uuid4().hex}
-            runs.append(run_fresh("restore", task | {"writes": True}) | run_fresh("restore", task | {"writes": False}))
+            with_tiers = {"hicache_storage_url": folder} | options | {"enable_hierarchical_cache": True}
+            task = {"options": with_tiers, "ids": prompt_ids, "salt": uuid.uuid4().hex}
+            writer_report = run_fresh("restore", task | {"writes": True})
+            reader_report = run_fresh("restore", task | {"writes": False})
+            reports.append(writer_report | reader_report)
+    metrics = _metrics(reports, min_cached_tokens=prompt_len - model_spec.limits.page_size)
+    return metrics, {"model": model_spec.description, "prefix_tokens": prefix_len}
 
-    def metric(name: str, unit: str, better: Any, figure: Callable[[Report], float], exact: bool = False) -> Metric:
-        return Metric(f"restore.{name}", unit, better, list(map(figure, runs)), exact)
 
-    def failures(run: Report) -> int:
-        hit = len(ids) - model_spec.limits.page_size
-        return sum(run[tier]["cached_tokens"] < hit or run[tier]["ids"] != run["computed"]["ids"] for tier in _TIERS)
-
-    metrics = [
-        Metric(f"restore.{way}_ttft", "ms", "lower", [1000 * run[way]["seconds"] for run in runs])
-        for way in ("computed", *_TIERS)
+def _metrics(reports: list[Report], min_cached_tokens: int) -> list[Metric]:
+    """Return the metrics, with a sample for each repeat."""
+    metrics = []
+    for source in ("computed", *_TIERS):
+        milliseconds = [1000 * report[source]["seconds"] for report in reports]
+        metrics.append(Metric(f"restore.{source}_ttft", "ms", "lower", milliseconds))
+    storage_speedups = [report["computed"]["seconds"] / report["storage"]["seconds"] for report in reports]
+    copy_rate_shares = [report["bytes"] / report["host"]["seconds"] / report["copy_rate"] for report in reports]
+    failures = [_count_failures(report, min_cached_tokens) for report in reports]
+    return [
+        *metrics,
+        Metric("restore.storage_speedup", "x", "higher", storage_speedups),
+        Metric("restore.host_share", "ratio", "higher", copy_rate_shares),
+        Metric("restore.failures", "requests", "lower", failures, exact=True),
     ]
-    metrics += [
-        metric("storage_speedup", "x", "higher", lambda run: run["computed"]["seconds"] / run["storage"]["seconds"]),
-        metric("host_share", "ratio", "higher", lambda run: run["bytes"] / run["host"]["seconds"] / run["copy_rate"]),
-        metric("failures", "requests", "lower", failures, exact=True),
-    ]
-    return metrics, {"model": model_spec.description, "prefix_tokens": length}
 
 
-def run_once(task: Report) -> Report:
+def _count_failures(report: Report, min_cached_tokens: int) -> int:
+    """Count the tiers that missed the prefix, or gave another token than computing it did."""
+    num_failures = 0
+    for tier in _TIERS:
+        if report[tier]["cached_tokens"] < min_cached_tokens or report[tier]["ids"] != report["computed"]["ids"]:
+            num_failures += 1
+    return num_failures
+
+
+def run_once(task: Task) -> Report:
+    """Be the writing or the reading process of one repeat."""
+    prompt_ids = task["ids"]
+    salt = task["salt"]
     with Engine(**task["options"]) as engine:
-
-        def first_token(ids: list[int]) -> Report:
-            start = time.perf_counter()
-            result = engine.generate(None, fixed_length(1), input_ids=ids, cache_salt=task["salt"])
-            seconds = time.perf_counter() - start
-            return {
-                "seconds": seconds,
-                "ids": result["output_ids"],
-                "cached_tokens": result["meta_info"]["cached_tokens"],
-            }
-
-        first_token([1] * _QUESTION_TOKENS)
+        _time_first_token(engine, [1] * _QUESTION_TOKENS, salt)  # a warm-up
         if not task["writes"]:
-            return {"storage": first_token(task["ids"])}
-        computed = first_token(task["ids"])
+            return {"storage": _time_first_token(engine, prompt_ids, salt)}
+        computed = _time_first_token(engine, prompt_ids, salt)
         engine.offload_cache()
-        host = first_token(task["ids"])
-        rate = _copy_rate(choose_device(engine.options.device))
-        moved = engine.stats()["cache_tiers"]["host"]["bytes_read"]
-        return {"computed": computed, "host": host, "copy_rate": rate, "bytes": moved}
+        from_host = _time_first_token(engine, prompt_ids, salt)
+        return {
+            "computed": computed,
+            "host": from_host,
+            "copy_rate": _copy_rate(choose_device(engine.options.device)),
+            "bytes": engine.stats()["cache_tiers"]["host"]["bytes_read"],
+        }
+
+
+def _time_first_token(engine: Engine, prompt_ids: list[int], salt: str) -> dict[str, Any]:
+    start = time.perf_counter()
+    output = engine.generate(None, fixed_length(1), input_ids=prompt_ids, cache_salt=salt)
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds, "ids": output["output_ids"], "cached_tokens": output["meta_info"]["cached_tokens"]}
 
 
 def _copy_rate(device: torch.device) -> float:
-    """Bytes a second from pinned memory to the device: the best of a few large copies."""
-    stream, seconds = stream_for(device), []
+    """Return the bytes a second from pinned memory to the device, in the fastest of a few large copies."""
+    stream = stream_for(device)
     source = stream.staging(_COPY_BYTES // 4)
     target = torch.zeros_like(source, device=device)
+    seconds = []
     for _ in range(5):
         start = stream.record()
         stream.copy(target, source)
-        (end := stream.record()).synchronize()
+        end = stream.record()
+        end.synchronize()
         seconds.append(start.elapsed_time(end) / 1000)
     return _COPY_BYTES / min(seconds)

@@ -25,7 +25,8 @@ from tritium.kernels.catalog import ops
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.language import cdiv, next_power_of_2
 from tritium.kernels.runtime.registry import Cost, Implementation, Inputs, Key, Sample, bindings
-from tritium.perf.model_spec import ModelSpec, Requests
+from tritium.perf.bench.workloads import Requests
+from tritium.perf.model_spec import ModelSpec
 
 _CPU = torch.device("cpu")
 _ODD_CONTEXT_LEN = 333

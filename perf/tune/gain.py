@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from tritium.compiler.streams import stream_for
+from tritium.perf.bench.workloads import Requests
 from tritium.perf.driver import Driver, fixed_length
-from tritium.perf.model_spec import Requests
 
 _GPU_MEMORY_FRACTION = 0.42  # for each of the two engines
 _GPU_STEPS_PER_SLICE = 16  # enough for steps to overlap as they do when serving

@@ -10,7 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tritium.kernels.runtime.tuning import Entry, read_table, table_path, write_table
-from tritium.perf.model_spec import ModelSpec, Requests
+from tritium.perf.bench.workloads import Requests
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.results import library_versions
 from tritium.perf.tune import search, trials
 from tritium.perf.tune.cases import Candidate, Candidates, Case, Task

@@ -7,7 +7,7 @@ from tritium.cli.main import run
 from tritium.engine.core.token_trace import TokenTrace
 from tritium.perf.bench import host as bench_host
 from tritium.perf.bench import restore as restoring
-from tritium.perf.bench.contenders import measure
+from tritium.perf.bench.child import measure
 from tritium.perf.bench.kernels import time_once
 from tritium.perf.bench.workloads import load_workload, shipped_models, with_model
 from tritium.perf.model_spec import ModelSpec

@@ -9,7 +9,7 @@ from support.lora import PROMPTS, assert_peft
 from support.server import HELLO, serving
 from tritium.cli.main import run
 from tritium.perf.bench import engine as bench_engine
-from tritium.perf.bench.contenders import measure
+from tritium.perf.bench.child import measure
 from tritium.perf.results import read_results
 
 
