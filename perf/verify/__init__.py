@@ -1,1 +1,1 @@
-"""`tritium verify`: a model against transformers, module by module."""
+"""`tritium verify`: compares a model with transformers, module by module."""

@@ -9,85 +9,174 @@ from torch import Tensor
 
 from tritium.batch.media import Media, Part
 
-_TEXT = 7  # an ordinary token, between two items
+_TEXT_TOKEN = 7  # an ordinary token, to put between two items
 _SECONDS_A_FRAME = 0.8
 
+# A tower's config gets those of these sizes that it has a field for.
+_TINY_TOWER = {
+    "depth": 2,
+    "num_heads": 2,
+    "num_attention_heads": 2,
+    "hidden_size": 32,
+    "embed_dim": 32,
+    "patch_size": 4,
+    "image_size": 32,
+    "d_model": 32,
+    "max_source_positions": 30,
+    "num_position_embeddings": 16,
+    "num_layers": 2,
+    "num_decoder_layers": 2,
+    "relative_attention_max_distance": 40,
+    "window_size": 16,
+    "encoder_layers": 2,
+    "encoder_attention_heads": 2,
+    "encoder_ffn_dim": 48,
+    "decoder_layers": 2,
+    "decoder_attention_heads": 2,
+    "decoder_ffn_dim": 48,
+}
+_TINY_PROJECTOR = {"mm_tokens_per_image": 16, "scale_factor": 2}
 
-class Example(NamedTuple):
-    ids: list[int]  # to put into a sequence; an encoder-decoder has none
+
+class MediaExample(NamedTuple):
+    """Random media, in the form that the engine takes and in the form that transformers takes."""
+
+    ids: list[int]  # the placeholder tokens to put into a sequence; an encoder-decoder model has none
     items: list[Media]
-    inputs: dict[str, Tensor]  # the same media, as transformers' model takes it
+    inputs: dict[str, Tensor]  # keyword arguments of transformers' model
 
     def placed(self, config: Any, ids: list[int]) -> list[Media]:
+        """Set the positions of each item's placeholders in the sequence `ids`, and return the items."""
         for item in self.items:
-            item.places = np.flatnonzero(np.equal(ids, getattr(config, f"{item.modality}_token_id")))
+            placeholder = getattr(config, f"{item.modality}_token_id")
+            item.places = np.flatnonzero(np.equal(ids, placeholder))
         return self.items
 
     def inputs_for(self, config: Any, ids: Tensor) -> dict[str, Tensor]:
+        """Return all keyword arguments of transformers' model for the sequence `ids` [tokens] with these media."""
         if config.is_encoder_decoder:
             return {"decoder_input_ids": ids[None], **self.inputs}
-        name = {"gemma3": "token_type_ids"}.get(config.model_type, "mm_token_type_ids")
-        if self.items and (name == "token_type_ids" or "image_grid_thw" in self.inputs):
-            kinds = (ids == config.image_token_id) + 2 * (ids == getattr(config, "video_token_id", -1))
-            return {"input_ids": ids[None], name: kinds[None], **self.inputs}
-        return {"input_ids": ids[None], **self.inputs}
+
+        inputs = {"input_ids": ids[None], **self.inputs}
+        is_gemma = config.model_type == "gemma3"
+        if self.items and (is_gemma or "image_grid_thw" in self.inputs):
+            token_types = torch.zeros_like(ids)
+            token_types[ids == config.image_token_id] += 1
+            token_types[ids == getattr(config, "video_token_id", -1)] += 2
+            name = "token_type_ids" if is_gemma else "mm_token_type_ids"
+            inputs[name] = token_types[None]
+        return inputs
 
 
 def shrink_tower(settings: dict[str, Any]) -> None:
-    """Changes a config whose text part is tiny already."""
+    """Make the encoder of a config tiny, in place. The config's text part must be tiny already."""
     tower = settings.get("vision_config") or settings.get("audio_config") or settings
-    hidden = settings.get("text_config", {}).get("hidden_size")
-    sizes = {"depth": 2, "num_heads": 2, "num_attention_heads": 2, "hidden_size": 32, "embed_dim": 32, "patch_size": 4}
-    sizes |= {"image_size": 32, "d_model": 32, "max_source_positions": 30, "num_position_embeddings": 16}
-    sizes |= {"num_layers": 2, "num_decoder_layers": 2, "relative_attention_max_distance": 40, "window_size": 16}
-    for side in ("encoder", "decoder"):
-        sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 48}
-    more = {"out_hidden_size": hidden, "fullatt_block_indexes": [1], "deepstack_visual_indexes": [0, 1]}
-    more |= {"hidden_size": hidden} if "embed_dim" in tower else {}  # Qwen2-VL's name for the width of its output
-    tower |= {name: value for name, value in (sizes | more).items() if name in tower}
-    settings |= {name: value for name, value in (("mm_tokens_per_image", 16), ("scale_factor", 2)) if name in settings}
+    text_width = settings.get("text_config", {}).get("hidden_size")
+    sizes: dict[str, Any] = {
+        **_TINY_TOWER,
+        "out_hidden_size": text_width,
+        "fullatt_block_indexes": [1],
+        "deepstack_visual_indexes": [0, 1],
+    }
+    if "embed_dim" in tower:
+        sizes["hidden_size"] = text_width  # Qwen2-VL's name for the width of its output
+    tower |= {name: size for name, size in sizes.items() if name in tower}
+    settings |= {name: size for name, size in _TINY_PROJECTOR.items() if name in settings}
 
 
-def example(config: Any, variant: int) -> Example:
-    generator = torch.Generator().manual_seed(variant)
+def media_example(config: Any, variant: int) -> MediaExample:
+    """Return random media that suit the config's encoder. The same `variant` always gives the same media."""
+    maker = _MediaMaker(config, variant)
+    if hasattr(config, "relative_attention_num_buckets"):  # T5
+        return maker.source_text()
+    if getattr(config, "audio_config", None) or config.is_encoder_decoder:
+        return maker.audio()
+    if getattr(config.vision_config, "spatial_merge_size", 0):  # Qwen-VL
+        return maker.image_and_video()
+    return maker.square_image()
 
-    def noise(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator) * 2 - 1
 
-    def item(modality: str, parts: list[dict[str, Tensor]], tokens: int, **layout: Any) -> Media:
-        digest, loaded = sha256(f"{modality}{variant}".encode()).digest(), [Part(each, 16, tokens) for each in parts]
-        return Media(modality, digest, tokens * len(parts), lambda: loaded, **layout)
+class _MediaMaker:
+    """Makes the example for each kind of encoder, from one seed."""
 
-    if hasattr(config, "relative_attention_num_buckets"):
-        inputs = {"input_ids": torch.randint(config.vocab_size // 2, (1, 13 + 6 * variant), generator=generator)}
-        return Example([], [item("text", [inputs], 13 + 6 * variant)], inputs)
-    if sound := getattr(config, "audio_config", config if config.is_encoder_decoder else None):
-        inputs = {"input_features": noise(1, sound.num_mel_bins, 2 * sound.max_source_positions)}
-        if config.is_encoder_decoder:
-            return Example([], [item("audio", [inputs], sound.max_source_positions)], inputs)
-        inputs["feature_attention_mask"] = (torch.arange(2 * sound.max_source_positions) < 41)[None].long()
-        return Example([config.audio_token_id] * 10, [item("audio", [inputs], 10)], inputs)
-    vision, picture = config.vision_config, [config.image_token_id]
-    if merge := getattr(vision, "spatial_merge_size", 0):
-        width = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        image, video = noise(6 * merge**2, width), noise(3, 6 * merge**2, width)
-        grids = torch.tensor([[1, 2 * merge, 3 * merge]]), torch.tensor([[1, 3 * merge, 2 * merge]])
-        step = float(
-            np.float32(getattr(vision, "tokens_per_second", 1 / _SECONDS_A_FRAME)) * np.float32(_SECONDS_A_FRAME)
-        )
+    def __init__(self, config: Any, variant: int) -> None:
+        self.config = config
+        self.variant = variant
+        self.generator = torch.Generator().manual_seed(variant)
+
+    def source_text(self) -> MediaExample:
+        """Return tokens for the encoder of a text-to-text model."""
+        num_tokens = 13 + 6 * self.variant
+        inputs = {"input_ids": torch.randint(self.config.vocab_size // 2, (1, num_tokens), generator=self.generator)}
+        return MediaExample([], [self._item("text", [inputs], num_tokens)], inputs)
+
+    def audio(self) -> MediaExample:
+        """Return a spectrogram that fills the encoder's window."""
+        audio_config = getattr(self.config, "audio_config", self.config)
+        num_frames = 2 * audio_config.max_source_positions
+        inputs = {"input_features": self._noise(1, audio_config.num_mel_bins, num_frames)}
+        if self.config.is_encoder_decoder:
+            return MediaExample([], [self._item("audio", [inputs], audio_config.max_source_positions)], inputs)
+
+        # The encoder turns 41 frames into 10 tokens. The other frames are padding.
+        inputs["feature_attention_mask"] = (torch.arange(num_frames) < 41)[None].long()
+        return MediaExample([self.config.audio_token_id] * 10, [self._item("audio", [inputs], 10)], inputs)
+
+    def image_and_video(self) -> MediaExample:
+        """Return an image of 2 x 3 tokens and a video of three frames of 3 x 2 tokens, as flattened patches."""
+        vision = self.config.vision_config
+        merge = vision.spatial_merge_size
+        num_frames = 3
+        num_tokens = 6  # of the image, and of each frame
+        num_patches = num_tokens * merge**2
+        patch_width = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+        image = self._noise(num_patches, patch_width)
+        video = self._noise(num_frames, num_patches, patch_width)
+        image_grid = torch.tensor([[1, 2 * merge, 3 * merge]])
+        frame_grid = torch.tensor([[1, 3 * merge, 2 * merge]])
+
+        tokens_per_second = getattr(vision, "tokens_per_second", 1 / _SECONDS_A_FRAME)
+        time_step = float(np.float32(tokens_per_second) * np.float32(_SECONDS_A_FRAME))
+        frames = [{"pixel_values": frame, "grid": frame_grid} for frame in video]
         items = [
-            item("image", [{"pixel_values": image, "grid": grids[0]}], 6, grid=(2, 3)),
-            item("video", [{"pixel_values": each, "grid": grids[1]} for each in video], 6, grid=(3, 2), time_step=step),
+            self._item("image", [{"pixel_values": image, "grid": image_grid}], num_tokens, grid=(2, 3)),
+            self._item("video", frames, num_tokens, grid=(3, 2), time_step=time_step),
         ]
-        inputs = {"pixel_values": image, "image_grid_thw": grids[0], "pixel_values_videos": video.flatten(0, 1)}
-        inputs["video_grid_thw"] = grids[1] * torch.tensor([3, 1, 1])
+
+        inputs = {
+            "pixel_values": image,
+            "image_grid_thw": image_grid,
+            "pixel_values_videos": video.flatten(0, 1),
+            "video_grid_thw": frame_grid * torch.tensor([num_frames, 1, 1]),
+        }
         if hasattr(vision, "tokens_per_second"):
             inputs["second_per_grid_ts"] = torch.tensor([_SECONDS_A_FRAME])
-        frame = [config.video_token_id] * 6 + [_TEXT] * config.model_type.startswith("qwen3")
-        return Example([*picture * 6, _TEXT, *frame * 3], items, inputs)
-    pixels = noise(1, 3, vision.image_size, vision.image_size)
-    if tokens := getattr(config, "mm_tokens_per_image", 0):
-        return Example(picture * tokens, [item("image", [{"pixel_values": pixels}], tokens)], {"pixel_values": pixels})
-    tokens = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
-    tile = {"pixel_values": pixels, "pixel_attention_mask": torch.ones_like(pixels[:, 0], dtype=torch.bool)}
-    return Example(picture * tokens, [item("image", [tile], tokens)], {"pixel_values": pixels[None]})
+
+        image_ids = [self.config.image_token_id] * num_tokens
+        frame_ids = [self.config.video_token_id] * num_tokens
+        if self.config.model_type.startswith("qwen3"):  # it has text between a video's frames
+            frame_ids.append(_TEXT_TOKEN)
+        return MediaExample(image_ids + [_TEXT_TOKEN] + frame_ids * num_frames, items, inputs)
+
+    def square_image(self) -> MediaExample:
+        """Return one image for an encoder that takes a fixed size."""
+        vision = self.config.vision_config
+        pixels = self._noise(1, 3, vision.image_size, vision.image_size)
+        part = {"pixel_values": pixels}
+        if num_tokens := getattr(self.config, "mm_tokens_per_image", 0):  # Gemma 3
+            inputs = {"pixel_values": pixels}
+        else:  # Idefics 3, whose images are made of tiles
+            num_tokens = (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
+            part["pixel_attention_mask"] = torch.ones_like(pixels[:, 0], dtype=torch.bool)
+            inputs = {"pixel_values": pixels[None]}
+        ids = [self.config.image_token_id] * num_tokens
+        return MediaExample(ids, [self._item("image", [part], num_tokens)], inputs)
+
+    def _noise(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator) * 2 - 1
+
+    def _item(self, modality: str, parts: list[dict[str, Tensor]], tokens_a_part: int, **layout: Any) -> Media:
+        """Return an item for the engine. Each of `parts` has the encoder's inputs for one part, such as a frame."""
+        digest = sha256(f"{modality}{self.variant}".encode()).digest()
+        loaded = [Part(inputs, 16, tokens_a_part) for inputs in parts]
+        return Media(modality, digest, tokens_a_part * len(parts), lambda: loaded, **layout)

@@ -1,4 +1,7 @@
-"""An indexer's selection against the reference's. Which of two keys with equal scores is selected is no fault."""
+"""Compares the keys that a sparse attention's indexer selects with those that the reference selected.
+
+Two selections may differ without a fault, when keys have equal scores. So it is their scores that are compared.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,23 +12,41 @@ from torch import Tensor
 from tritium.kernels.sparse.indexer import entry_places
 from tritium.models.layers.indexer import Selector
 
+_UNUSED = 2**31 - 1  # sorts after every entry
+
 
 def as_selection(recorded: Tensor, start: int, selector: Selector) -> Tensor:
-    """The reference's for the tokens from `start` on, in our form. Some releases pad it with entries not yet seen."""
-    seen, last = torch.arange(start + 1, start + 1 + len(recorded))[:, None] // selector.ratio, 2**31 - 1
-    kept = recorded.where((recorded >= 0) & (recorded < seen), last)
-    kept = torch.nn.functional.pad(kept, (0, selector.count), value=last).sort().values[:, : selector.count]
-    return kept.where(kept < last, -1).int()
+    """Return the reference's selection for the tokens from position `start` on, in the form that `selector` gives.
+
+    That form is [tokens, selector.count], ascending and padded with -1. Some releases of transformers pad with entries
+    that the token cannot see yet.
+    """
+    seq_lens = torch.arange(start + 1, start + 1 + len(recorded))
+    num_visible = seq_lens[:, None] // selector.ratio
+    entries = recorded.where((recorded >= 0) & (recorded < num_visible), _UNUSED)
+    entries = torch.nn.functional.pad(entries, (0, selector.count), value=_UNUSED)
+    entries = entries.sort().values[:, : selector.count]
+    return entries.where(entries < _UNUSED, -1).int()
 
 
-def shortfalls(selector: Selector, args: Sequence[Any], own: Tensor, theirs: Tensor) -> Tensor:
-    """For each token, by how much the reference's entries score below ours, as a share of the largest score."""
-    (q, weights, pool, context, page_size), found = args, torch.zeros(len(own))
-    for token in (own != theirs).any(1).nonzero()[:, 0].tolist():
-        both, found[token] = torch.stack([own[token], theirs[token]]), 1
-        if both.min() >= 0:
-            pages = context.page_ids[context.rows[int((context.query_starts[1:] <= token).sum())]]
-            keys = pool[entry_places(pages, both, page_size, selector.ratio)]
-            scores = ((keys @ q[token].T).relu() @ weights[token]).sort().values
-            found[token] = float((scores[0] - scores[1]).abs().max() / scores.abs().max().clamp(min=1e-30))
-    return found
+def score_gaps(selector: Selector, args: Sequence[Any], selected: Tensor, expected: Tensor) -> Tensor:
+    """Return [tokens]: how far the scores of two selections [tokens, count] differ, as a share of the largest score.
+
+    `args` are the selector's arguments. Selections that differ though they have room for every entry get 1.
+    """
+    q, head_weights, pool, context, page_size = args
+    gaps = torch.zeros(len(selected))
+    differs = (selected != expected).any(1)
+    for token in differs.nonzero()[:, 0].tolist():
+        both = torch.stack([selected[token], expected[token]])
+        if both.min() < 0:
+            gaps[token] = 1
+            continue
+        request = int((context.query_starts[1:] <= token).sum())
+        page_ids = context.page_ids[context.rows[request]]
+        keys = pool[entry_places(page_ids, both, page_size, selector.ratio)]
+        scores = (keys @ q[token].T).relu() @ head_weights[token]
+        scores = scores.sort().values
+        largest_gap = (scores[0] - scores[1]).abs().max()
+        gaps[token] = float(largest_gap / scores.abs().max().clamp(min=1e-30))
+    return gaps

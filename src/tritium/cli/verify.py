@@ -53,7 +53,8 @@ def verify(
     from tritium.engine.config.resolve import open_checkpoint, open_model
     from tritium.models.choice import choose_task
     from tritium.perf.verify import run
-    from tritium.perf.verify.reference import Reference, record_reference
+    from tritium.perf.verify.recording import record_reference
+    from tritium.perf.verify.reference import Reference
 
     options = options_with_model(name, options)
     run.check_options(options)
