@@ -20,6 +20,8 @@ _REPEATS = 3
 
 
 class History(NamedTuple):
+    """The places where the sum in a tile was rounded to 16 bits or fewer."""
+
     roundings: tuple[Site, ...]
     has_grown: bool  # something was added since the last rounding
 
@@ -31,6 +33,8 @@ def _history(*tiles: Any) -> History | None:
 
 
 class AccumulatorInspector(Inspector):
+    """An inspector that also follows each tile's `History`, to find sums that are kept too narrow."""
+
     def __init__(self, launch: Launch, findings: Findings) -> None:
         super().__init__(launch, findings)
         # A sum may also be kept in memory. Both are by the first address of a tile.

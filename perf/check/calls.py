@@ -17,7 +17,7 @@ from tritium.kernels.runtime.registry import Op, Sample
 def bound_call(binding: Binding, sample: Sample) -> Callable[[], Any]:
     """The op on a sample's own tensors, prepared and with its weight packed, as an engine would call it."""
     args = sample.args
-    if any(each.pack for each in binding.reachable.values()):
+    if any(implementation.pack for implementation in binding.reachable.values()):
         args = args[0], binding.adopt(args[1]), *args[2:]
     if binding.prepare:
         binding.prepare(sample.layout)
@@ -25,19 +25,21 @@ def bound_call(binding: Binding, sample: Sample) -> Callable[[], Any]:
 
 
 def takes(binding: Binding, sample: Sample) -> bool:
-    """Whether the binding's default can run the sample."""
-    op, default = binding.op, binding.default
+    """Return whether the binding's default can run the sample."""
+    op = binding.op
+    default = binding.default
     return not default.lacks(op.used(sample.args)) and default.serves(binding.target, op.key(*sample.args))
 
 
 def on_poisoned_memory(call: Callable[[], Any]) -> Any:
     """Make `torch.empty` give NaN. Else an output that is never written may still hold an earlier, right answer."""
-    enabled, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    was_enabled = torch.are_deterministic_algorithms_enabled()
+    was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public function imports the compiler
     try:
         return call()
     finally:
-        torch._C._set_deterministic_algorithms(enabled, warn_only=warns)
+        torch._C._set_deterministic_algorithms(was_enabled, warn_only=was_warn_only)
 
 
 def assert_matches(op: Op, dtype: torch.dtype, outputs: Any, ran: Sample, same: Sample) -> None:
@@ -53,6 +55,7 @@ def results(outputs: Any, ran: Sample, expected: Any, same: Sample) -> list[tupl
 
 
 def assert_equal_runs(outputs: Any, ran: Sample, expected: Any, same: Sample, tolerance: float) -> None:
+    """Compare the outputs of two runs, and their arguments afterwards. Integers must be equal."""
     for name, got, want in results(outputs, ran, expected, same):
         if want.dtype == FP8:
             assert_same_fp8(got, want, tolerance, name)
@@ -63,9 +66,9 @@ def assert_equal_runs(outputs: Any, ran: Sample, expected: Any, same: Sample, to
 
 
 def launches(binding: Binding, sample: Sample) -> list[Launch]:
-    """What the binding would launch for a sample. Nothing runs."""
-    found: list[Launch] = []
+    """Return the launches that the binding would make for a sample, without running them."""
+    recorded: list[Launch] = []
     if takes(binding, sample):
-        with divert(found.append):
+        with divert(recorded.append):
             binding.run(*sample.args)
-    return found
+    return recorded

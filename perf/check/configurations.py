@@ -35,6 +35,7 @@ def covering(space: Space) -> list[Config]:
 
 
 def check_configurations(op: Op, implementation: Implementation, dtype: torch.dtype) -> str:
+    """Run every value of every axis of the implementation's space, and return a note on what ran."""
     assert implementation.space
     outcomes = right_outcomes(op, implementation, dtype)
     if not outcomes:

@@ -1,10 +1,10 @@
-"""Checks of a whole tiny model: replay against eager, late streams against prompt ones, and the meta device."""
+"""Checks of a whole engine on a tiny model: graph replay, deferred streams, speculation and the meta device."""
 
 import random
 from collections.abc import Iterator
 from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,24 +25,36 @@ _TINY = shipped_models()["tiny"] | {
     "chunked_prefill_size": 24,
     "max_running_requests": 4,
 }
+_EAGER_TORCH = {"kernel_backend": "torch", "disable_cuda_graph": True}
+_LARGE_POOL = {"max_total_tokens": 1024}
+_SMALL_POOL = {"max_total_tokens": 56}  # so small that requests are retracted
+
+
+class _Run(NamedTuple):
+    """What an engine made of the fixed requests."""
+
+    outputs: list[list[tuple[float | None, int]]]  # each request's (logprob, token) pairs
+    stats: dict[str, Any]
 
 
 def engine_checks(device: torch.device) -> Iterator[Check]:
+    """Yield the checks of the engine. Those of deferred streams and the meta device always run on the CPU."""
     if HAS_TRITON:
         yield Check("engine replay against eager torch", partial(_check_against_eager, device, "triton", None))
-    yield Check(
-        "engine on deferred streams", partial(_check_against_eager, torch.device("cpu"), "torch", DeferredStream(0))
-    )
+    cpu = torch.device("cpu")
+    yield Check("engine on deferred streams", partial(_check_against_eager, cpu, "torch", DeferredStream(0)))
     yield Check("engine with drafts against eager torch", partial(_check_drafts, device))
     yield Check("engine on the meta device", _check_meta)
 
 
 def _check_against_eager(device: torch.device, backend: str, stream: Stream | None) -> str:
-    options = _TINY | {"device": str(device), "max_total_tokens": 56}
-    eager = {"kernel_backend": "torch", "disable_cuda_graph": True, "disable_overlap_schedule": True}
-    expected, _ = _run(options | eager | {"max_total_tokens": 1024}, None)
-    got, stats = _run(options | {"kernel_backend": backend}, stream)
-    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+    """Compare an engine that replays graphs, overlaps steps and retracts requests with one that does none of that."""
+    options = _TINY | {"device": str(device)}
+    expected = _run_requests(options | _EAGER_TORCH | _LARGE_POOL | {"disable_overlap_schedule": True})
+    actual = _run_requests(options | _SMALL_POOL | {"kernel_backend": backend}, stream)
+    torch.testing.assert_close(actual.outputs, expected.outputs, atol=1e-4, rtol=0)
+
+    stats = actual.stats
     for counter in ("graph_replays", "retractions"):
         if not stats[counter]:
             raise AssertionError(f"the run had no {counter}, so it shows nothing about them")
@@ -52,36 +64,58 @@ def _check_against_eager(device: torch.device, backend: str, stream: Stream | No
 
 
 def _check_drafts(device: torch.device) -> str:
-    options = _TINY | {"device": str(device), "max_total_tokens": 1024}
-    expected, _ = _run(options | {"kernel_backend": "torch", "disable_cuda_graph": True}, None)
-    drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": _TINY["model_path"]}
-    got, stats = _run(options | drafter | {"speculative_eagle_topk": 2, "speculative_num_steps": 2}, None)
-    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+    """Compare speculative decoding with a tree of draft tokens against plain eager decoding."""
+    options = _TINY | _LARGE_POOL | {"device": str(device)}
+    speculation = {
+        "speculative_algorithm": "STANDALONE",
+        "speculative_draft_model_path": _TINY["model_path"],
+        "speculative_eagle_topk": 2,
+        "speculative_num_steps": 2,
+    }
+    expected = _run_requests(options | _EAGER_TORCH)
+    actual = _run_requests(options | speculation)
+    torch.testing.assert_close(actual.outputs, expected.outputs, atol=1e-4, rtol=0)
+
+    stats = actual.stats
     if not stats["accepted_tokens"] or stats["compiles_after_start"]:
         raise AssertionError(f"{stats['accepted_tokens']} accepted, {stats['compiles_after_start']} compiled late")
-    return f"{stats['accepted_tokens']} of {stats['drafted_tokens']} guesses accepted"
+    return f"{stats['accepted_tokens']} of {stats['drafted_tokens']} draft tokens accepted"
 
 
-def _run(given: dict[str, Any], stream: Stream | None) -> tuple[list[Any], dict[str, Any]]:
-    """Each request's (logprob, token) pairs, and the engine's counters."""
-    driver, rng, jobs = Driver(given, stream, record=True), random.Random(0), []
-    if draft_policy := driver.scheduler.draft_policy:  # every size in turn, whether it pays or not
-        sizes = cycle(draft_policy.drafts)
-        draft_policy.choose = lambda *_: next(sizes)  # type: ignore[method-assign]
+def _run_requests(options: dict[str, Any], stream: Stream | None = None) -> _Run:
+    """Run three requests that share a prefix: a greedy one, a sampled one, and one sampled with top-k."""
+    driver = Driver(options, stream, record=True)
+    if draft_policy := driver.scheduler.draft_policy:
+        # Use every draft size in turn, whether it pays or not.
+        drafts = cycle(draft_policy.drafts)
+        draft_policy.choose = lambda *_: next(drafts)  # type: ignore[method-assign]
+
+    rng = random.Random(0)
     prefix = [rng.randrange(500) for _ in range(9)]
-    for i, length in enumerate((22, 3, 6)):
-        params = fixed_length(12, temperature=i / 2) | {"top_k": 20 * (i // 2), "seed": i}
-        jobs.append(driver.submit(prefix + [rng.randrange(500) for _ in range(length)], params, return_logprob=True))
+    jobs = []
+    for seed, (suffix_len, temperature, top_k) in enumerate([(22, 0.0, 0), (3, 0.5, 0), (6, 1.0, 20)]):
+        suffix = [rng.randrange(500) for _ in range(suffix_len)]
+        params = fixed_length(12, temperature) | {"top_k": top_k, "seed": seed}
+        jobs.append(driver.submit(prefix + suffix, params, return_logprob=True))
     driver.finish()
-    triples = (driver.results[job]["meta_info"]["output_token_logprobs"] for job in jobs)
-    return [[triple[:2] for triple in each] for each in triples], driver.core.stats()
+
+    outputs = []
+    for job in jobs:
+        entries = driver.results[job]["meta_info"]["output_token_logprobs"]
+        outputs.append([(logprob, token) for logprob, token, _ in entries])
+    return _Run(outputs, driver.core.stats())
 
 
 @torch.inference_mode()
 def _check_meta() -> str:
-    """Meta tensors have no values to read and do not mix with the CPU's; a graph break is an error."""
+    """Run steps on the meta device under torch.compile, where a host read, a CPU tensor or a graph break raises."""
     runner = ModelSpec(_TINY | {"device": "cpu"}).runner(compiled=CompiledLayers("aot_eager"))
-    shapes = Shape(3, 3, True), Shape(20, 3, False), Shape(4, 4, True), Shape(9, 2, False)
+    shapes = (
+        Shape(3, 3, uniform=True),
+        Shape(20, 3, uniform=False),
+        Shape(4, 4, uniform=True),
+        Shape(9, 2, uniform=False),
+    )
     for mode in (EAGER, AS_CAPTURED):
         for shape in shapes:
             WarmUp(runner).dry_run(shape, mode)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Kind(StrEnum):
+    """The kinds of fault. A failure's message starts with one of these."""
+
     VALUES = "wrong values"
     ACCUMULATOR = "narrow accumulator"
     LARGE_VALUES = "overflow on large values"

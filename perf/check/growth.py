@@ -50,12 +50,14 @@ class GrownCase(Case):
     """
 
     def compare(self, outputs: Any, ran: Sample) -> None:
+        """Raise unless the results are close to the reference's, relative to a typical value."""
         tolerance = max(4 * self.op.tolerances[self.dtype], 1e-3)
         for name, got, want in results(outputs, ran, self.expected, self.after):
             rtol = atol = 0.0
             if want.is_floating_point():
                 rtol = max(tolerance, torch.finfo(want.dtype).eps)
-                got, want = got.float(), want.float()
+                got = got.float()
+                want = want.float()
                 atol = rtol * _typical(want)
             message = partial("{}: {}".format, name)
             torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True, msg=message)
@@ -76,6 +78,7 @@ def size_arguments(samples: list[Sample]) -> frozenset[int]:
     """Return the places of the integer arguments that equal the length of one and the same axis in every sample."""
 
     def matches(sample: Sample) -> set[tuple[int, int, int]]:
+        """Return (integer argument, tensor argument, axis) wherever the integer equals that axis's length."""
         return {
             (place, owner, axis)
             for place, number in enumerate(sample.args)

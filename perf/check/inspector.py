@@ -18,6 +18,8 @@ from tritium.perf.check.races import Races
 
 
 class Inspector(Memory):
+    """Interprets one launch, watches its loads and stores for races, and notes what it sees in `findings`."""
+
     def __init__(self, launch: Launch, findings: Findings) -> None:
         super().__init__(launch)
         self.findings = findings
@@ -25,6 +27,7 @@ class Inspector(Memory):
         self.loads = Counter[Site]()  # by the current program
 
     def run(self, capability: int, most_programs: int | None = None) -> None:
+        """Run the launch's programs, or only the first `most_programs` of them."""
         for axis, size in enumerate(self.launch.grid):
             key = (self.launch.name, axis)
             self.findings.programs[key] = max(self.findings.programs.get(key, 0), size)
@@ -61,6 +64,7 @@ class Inspector(Memory):
         self.races.barrier()
 
     def on_load(self, access: Access, is_volatile: bool) -> None:
+        """Count a load, and check it for races."""
         site = current_site()
         self.loads[site] += 1
         self.findings.most_loads = max(self.findings.most_loads, self.loads[site])

@@ -18,6 +18,7 @@ class LoudCase(Case):
     """Only finiteness is compared, because large inputs magnify rounding by a factor that depends on the op."""
 
     def compare(self, outputs: Any, ran: Sample) -> None:
+        """Raise if a result has overflowed where the reference's has not. Accuracy is not compared."""
         for name, got, want in results(outputs, ran, self.expected, self.after):
             if not want.is_floating_point():
                 continue
@@ -30,6 +31,7 @@ class LoudCase(Case):
 
 
 def check_large_values(op: Op, implementation: Implementation) -> str:
+    """Run the samples with their first argument scaled up, and raise a `Fault` if a result overflows."""
     dtypes = cpu_dtypes(implementation)
     dtype = torch.float16 if torch.float16 in dtypes else dtypes[0]
     count = 0

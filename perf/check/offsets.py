@@ -38,6 +38,7 @@ _CARRYING = (np.add, np.subtract, np.multiply, np.left_shift)
 
 
 def check_offsets(op: Op, implementation: Implementation) -> str:
+    """Run the kernels on imagined tensors with millions of rows, and raise a `Fault` if an offset wraps."""
     dtype = cpu_dtypes(implementation)[-1]
     small = list(op.samples(Inputs(CPU, dtype, full_size=False)))
     full = list(op.samples(Inputs(CPU, dtype, full_size=True, shapes_only=True)))
@@ -122,6 +123,8 @@ def _launches(op: Op, implementation: Implementation, sample: Sample) -> list[La
 
 
 class _Imagination(Memory):
+    """Interprets one launch on huge tensors that do not exist, and follows integers that wrap at 32 bits."""
+
     def __init__(self, launch: Launch, rows: int) -> None:
         super().__init__(launch)
         self.rows = rows
@@ -147,6 +150,7 @@ class _Imagination(Memory):
         return counts if len(counts) <= 2 else (counts[0], counts[-1])
 
     def binary_op(self, left: Any, right: Any, function: Callable[..., Array]) -> Any:
+        """Compute the operation, and mark a result that has wrapped or that comes from a wrapped value."""
         self.findings.spend(left.data.size)
         result = super().binary_op(left, right, function)
         if result.data.dtype.kind not in "iu" or function not in _CARRYING:

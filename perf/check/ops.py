@@ -1,6 +1,6 @@
 """Checks of single ops: values, replay, the faults that kernels are prone to, and builds for an absent GPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -18,12 +18,24 @@ from tritium.perf.check.sizes import check_sizes
 from tritium.perf.check.trials import DTYPES, cpu_dtypes
 
 __all__ = [
-    "DTYPES", "Check", "assert_equal_runs", "assert_matches", "bound_call", "build_checks", "launches",
-    "on_poisoned_memory", "sample_checks", "stress_checks", "takes", "value_checks",
-]  # fmt: skip
+    "DTYPES",
+    "Check",
+    "assert_equal_runs",
+    "assert_matches",
+    "bound_call",
+    "build_checks",
+    "launches",
+    "on_poisoned_memory",
+    "sample_checks",
+    "stress_checks",
+    "takes",
+    "value_checks",
+]
 
 
 class Check(NamedTuple):
+    """One named check, or the reason why it cannot run here."""
+
     name: str
     run: Callable[[], str | None] | None  # raises if it fails, and may return a note; None if it cannot run here
     why_skipped: str = ""
@@ -71,22 +83,26 @@ def _check_offsets(op: Op, implementation: Implementation) -> str:
 
 
 def build_checks(op: Op, target: Target) -> Iterator[Check]:
+    """Yield a check that each Triton implementation builds for a GPU, which need not be present."""
     for implementation in op.implementations.values():
         if implementation.source.kernels:
-            yield Check(
-                f"{op.name} {implementation.name} {target.name}", partial(_check_builds, op, implementation, target)
-            )
+            name = f"{op.name} {implementation.name} {target.name}"
+            yield Check(name, partial(_check_builds, op, implementation, target))
 
 
 def _check_builds(op: Op, implementation: Implementation, target: Target) -> str:
-    from tritium.compiler.ahead_of_time import build
+    """Build each variant that the full-size samples launch. Raise if one needs too much shared memory, or spills."""
+    from tritium.compiler.ahead_of_time import Build, build  # it needs Triton
 
-    binding, builds = Binding(op, implementation, target), {}
+    binding = Binding(op, implementation, target)
+    builds: dict[Hashable, Build] = {}
     for sample in op.samples(Inputs(torch.device("cpu"), torch.bfloat16, full_size=True, shapes_only=True)):
         for launch in launches(binding, sample):
-            if launch.variant() in builds:
+            variant = launch.variant()
+            if variant in builds:
                 continue
-            built = builds[launch.variant()] = build(launch, target)
+            built = build(launch, target)
+            builds[variant] = built
             where = f"{sample.name}: {built.kernel}"
             if built.shared_bytes > target.shared_bytes:
                 raise AssertionError(
@@ -94,10 +110,10 @@ def _check_builds(op: Op, implementation: Implementation, target: Target) -> str
                 )
             if built.spilled_bytes and target.name == "sm_90":
                 raise AssertionError(f"{where} spills {built.spilled_bytes} bytes a thread")
+
     if not builds:
         return "no builds: it is for another GPU"
-    registers, shared, spilled = (
-        max(getattr(built, name) for built in builds.values())
-        for name in ("registers", "shared_bytes", "spilled_bytes")
-    )
+    registers = max(built.registers for built in builds.values())
+    shared = max(built.shared_bytes for built in builds.values())
+    spilled = max(built.spilled_bytes for built in builds.values())
     return f"{len(builds)} builds; at most {registers} registers, {shared} bytes shared, {spilled} spilled"

@@ -20,6 +20,8 @@ Place = torch.device | Target
 
 
 class Outcome(NamedTuple):
+    """A check's result, as one line of the report shows it."""
+
     verdict: Literal["ok", "FAIL", "skip"]
     name: str
     note: str

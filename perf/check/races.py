@@ -20,6 +20,8 @@ _VERBS = {WRITE: "wrote", ATOMIC: "changed atomically", FIRST_READ: "read", LAST
 
 
 class Event(NamedTuple):
+    """One load, store or atomic: the program that made it, and where in the source."""
+
     program: tuple[int, ...]
     site: Site
     tile: tuple[int, ...]  # its shape and its first address: equal tiles give an address to the same thread
@@ -79,6 +81,7 @@ class Races:
         self.barrier_at = self.now
 
     def load(self, access: Access) -> None:
+        """Record a load. Raise if another program wrote the address, or this one did with no barrier since."""
         region, cells = self._record(access)
         if region in self.changed:
             self._refuse_other_programs(access, "reads", cells, WRITE, ATOMIC)

@@ -18,6 +18,7 @@ from tritium.perf.check.diagnosis import right_outcomes
 def check_samples(
     op: Op, implementation: Implementation, device: torch.device, dtype: torch.dtype, with_full_size: bool
 ) -> str:
+    """Compare the default configuration with the reference on the op's samples, and return a note."""
     sizes = [] if implementation.external else [False]
     if with_full_size and device.type == "cuda" and dtype == torch.bfloat16:
         sizes.append(True)

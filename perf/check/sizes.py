@@ -42,6 +42,8 @@ _CHECK_BUDGET = 130_000  # what growing leaves of it goes to other configuration
 
 
 class Grown(NamedTuple):
+    """A sample that was made `factor` times larger in one size."""
+
     growth: Growth
     factor: int
     sample: Sample
@@ -68,6 +70,7 @@ class _SizeCheck:
         self.num_two_sizes = 0  # samples that have run with two sizes grown
 
     def run(self) -> str:
+        """Grow the samples, raise a `Fault` if one goes wrong, and return a note on what was covered."""
         outcomes = right_outcomes(self.op, self.implementation, self.dtypes[0])
         if not outcomes:
             return "no sample is of a size that it runs"

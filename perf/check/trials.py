@@ -45,6 +45,8 @@ class Case:
 
 
 class Outcome(NamedTuple):
+    """The result of running an implementation on one case."""
+
     case: Case
     findings: Findings
     mismatch: str  # how the values are wrong; empty if they are right

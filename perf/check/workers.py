@@ -34,6 +34,7 @@ def run_in_workers(
 def _run_at_once(
     checks: Sequence[PlannedCheck], plugins: Sequence[str], num_workers: int, timeout: float
 ) -> Iterator[tuple[PlannedCheck, Outcome]]:
+    """Run the checks on `num_workers` processes, and yield each with its outcome."""
     workers = [Worker(plugins, deadline=math.inf) for _ in range(num_workers)]
     idle: SimpleQueue[Worker] = SimpleQueue()
     for worker in workers:

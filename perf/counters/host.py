@@ -26,6 +26,7 @@ def count_python_work(work: Callable[[], object]) -> PythonWork:
     lines = Counter[str]()
 
     def on_call(frame: FrameType, event: str, argument: object) -> None:
+        """Charge a call, of Python or of C, to the function that makes it."""
         caller: FrameType | None = None
         if event == "c_call":
             caller = frame

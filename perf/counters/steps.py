@@ -119,6 +119,7 @@ class CountedEngine:
         break_causes: dict[str, str] = {}  # by the layer's structure, so that an equal layer is not tried again
 
         def try_compiled(layer: Any, *args: Any) -> Any:
+            """Run a layer compiled. If that fails, count a graph break and run it eagerly."""
             structure = repr(layer)
             if structure not in break_causes:
                 try:

@@ -48,6 +48,7 @@ def run(parts: Sequence[Part], output: Path, budget_seconds: float, machine: str
 
 
 def main() -> int:
+    """Run the parts that the command line names, and return the exit status."""
     parser = argparse.ArgumentParser(description="Test and benchmark on a GPU, in parts with time limits.")
     parser.add_argument("parts", nargs="+", metavar="PART", help="A part, or the group first, all or check.")
     parser.add_argument("--output", type=Path, default=Path("results"), help="The folder for the archive.")

@@ -63,6 +63,7 @@ class Archive:
         return "\n".join(lines) + "\n"
 
     def _unpack(self) -> None:
+        """Extract an earlier call's archive and read its records, so that this call can add to them."""
         try:
             with tarfile.open(self.path) as archive:
                 for member in archive:

@@ -37,6 +37,7 @@ class Catalog:
     tiny: bool = False
 
     def groups(self) -> dict[str, list[Part]]:
+        """Return the parts of each group, in the order in which they run."""
         defaults = Part("defaults", 150, self.defaults)
         dtypes = Part("dtypes", 150, self.dtypes)
         candidates = Part("candidates", 270, self.candidates)
@@ -99,6 +100,7 @@ class Catalog:
         yield self._bench(folder / f"{_LLAMA_8B}.json", _LLAMA_8B, *workloads, "--peer", "none", *_ONCE)
 
     def sanitizer(self, folder: Path) -> Iterator[Command]:
+        """Yield a trial of compute-sanitizer on one kernel, and then its three tools on every default kernel."""
         tool = [_cuda_tool("compute-sanitizer"), "--error-exitcode", "1", "--target-processes", "application-only"]
         tool += ["--launch-timeout", "0"]  # importing torch can take longer than the tool would wait
         tool += ["--report-api-errors", "no"]  # libraries make calls that may fail, and torch raises for the others

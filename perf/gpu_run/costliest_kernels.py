@@ -54,6 +54,7 @@ def run_workloads(driver: Driver, max_new_tokens: int | None = None) -> None:
 
 
 def rank(options: dict[str, Any], output: Path) -> None:
+    """Profile the workloads, print each kernel's share of the time, and write the costliest to `output`."""
     on_gpu = options["device"] != "cpu"
     driver = Driver(options)
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:

@@ -57,6 +57,7 @@ def _sanitizer_findings(log: str) -> list[str]:
 
 
 def _metrics(path: Path) -> list[str]:
+    """Return a line for each headline metric of a result file."""
     try:
         results = read_results(path)
     except InputError as error:

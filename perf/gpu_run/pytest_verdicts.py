@@ -6,6 +6,7 @@ _VERDICTS = {"passed": "ok", "failed": "FAIL", "skipped": "skip"}
 
 
 def pytest_runtest_logreport(report: Any) -> None:
+    """Print a test's verdict and output as soon as it ends."""
     if report.when != "call" and report.passed:
         return
     print(f"\n{_VERDICTS[report.outcome]:<5}{report.nodeid} {report.duration:.1f} s", flush=True)

@@ -57,6 +57,7 @@ class PartRun:
         archive.records[part.name] = self.record
 
     def run(self) -> None:
+        """Run the part's commands, and record its status however they end."""
         print(f"== {self.part.name}, for at most {self.record.limit_seconds:.0f} s", flush=True)
         try:
             self._save()

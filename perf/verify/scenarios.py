@@ -110,7 +110,7 @@ class ProbedEngine:
         windows = [window for group, window in enumerate(limits.windows) if window and group not in limits.recurrent]
         return min(windows, default=0)
 
-    def _launch(self, plan: Plan, ledgers: Any) -> Any:
+    def _launch(self, plan: Plan, allocators: Any) -> Any:
         """Tell the probe which tokens a step computes, and launch the step."""
         chunks = []
         for row, query_len, seq_len in zip(
@@ -120,7 +120,7 @@ class ProbedEngine:
             chunks.append(Chunk(self._submissions[request].sequence, seq_len - query_len, seq_len))
         self.probe.chunks = chunks
         self._plans.append(plan)
-        return self._runner_launch(plan, ledgers)
+        return self._runner_launch(plan, allocators)
 
     def _expect(self, happened: bool, otherwise: str) -> None:
         """Add a finding if something that a scenario relies on did not happen, unless a finding explains it."""
