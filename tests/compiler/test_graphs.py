@@ -27,7 +27,7 @@ def test_the_whole_model_passes_its_gates(check):
     ids=["host read", "tensor left on the CPU", "graph break"],
 )
 def test_the_meta_gate_catches(fault, monkeypatch):
-    monkeypatch.setattr(GatedMLP, "forward", lambda self, x: fault(x))
+    monkeypatch.setattr(GatedMLP, "forward", lambda self, x, context: fault(x))
     with pytest.raises(Exception, match=r"meta|graph_break"):
         list(engine_checks(torch.device("cpu")))[-1].run()
 
