@@ -1,6 +1,6 @@
 """Stand-in CUDA: a CUDA build of torch and Triton, running with values on a machine that has no GPU.
 
-`python -m standin_cuda COMMAND...` builds it and runs a command on it. docs/kernels.md says what it proves.
+`python -m standin_cuda COMMAND...` builds it and runs a command on it. docs/check-kernels.md says what it proves.
 
 | File | Stands in for |
 | --- | --- |
