@@ -3,7 +3,8 @@
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 from unittest.mock import patch
 
@@ -24,6 +25,7 @@ class Build:
     spilled_bytes: int  # a thread's stack frame
     shared_bytes: int
     cubin: bytes
+    compiled: Any = field(default=None, compare=False, repr=False)  # Triton's kernel, with its IR and its metadata
 
     def instructions(self) -> set[str]:
         """Return the machine code's instruction names, with their suffixes, such as LDG.E.128."""
@@ -54,9 +56,10 @@ def build(launch: Launch, target: Target) -> Build:
     cubin = kernel.asm["cubin"]
     report = _inspect(triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin)
     usage = dict(re.findall(r"(REG|STACK):(\d+)", report))
-    return Build(launch.name, int(usage["REG"]), int(usage["STACK"]), kernel.metadata.shared, cubin)
+    return Build(launch.name, int(usage["REG"]), int(usage["STACK"]), kernel.metadata.shared, cubin, kernel)
 
 
+@lru_cache(maxsize=256)
 def _inspect(tool: str, flag: str, cubin: bytes) -> str:
     """Run one of CUDA's binary tools on a cubin, and return what it prints."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

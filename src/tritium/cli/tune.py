@@ -85,7 +85,7 @@ def tune(
         raise unknown_name("op", op, ops)
     if any(binding.default.interpreted_on(model_spec.device) for binding in model_spec.kernels.bound.values()):
         raise InputError("Triton is interpreted on a CPU, and its timings mean nothing; use --target sm_90 to prune")
-    requests = _workload_requests(model_spec, workload)
+    requests = workload_requests(model_spec, workload)
     tasks = [task for task in find_tasks(model_spec, requests) if fnmatch(task.case.op, op)]
     if not tasks:
         raise InputError(f"no op that matches {op!r} has anything to choose from on this device with these options")
@@ -122,7 +122,7 @@ def _threads_of_one_rank(layout: Layout) -> Iterator[None]:
         torch.set_num_threads(previous_threads)
 
 
-def _workload_requests(model_spec: "ModelSpec", name: str | None) -> Requests:
+def workload_requests(model_spec: "ModelSpec", name: str | None) -> Requests:
     """Return the requests of the named workload, or those of `batch`, cut so that they fit any context."""
     from tritium.perf.bench.workloads import load_workload
 

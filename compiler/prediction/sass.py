@@ -1,0 +1,285 @@
+"""Reads a kernel's machine code (SASS, for sm_90): its loops, their instructions by kind, and what a warp waits for."""
+
+import re
+from collections import Counter, defaultdict, deque
+from typing import NamedTuple
+
+from tritium.compiler.prediction.facts import Code
+
+KINDS = {
+    "tensor": "HGMMA QGMMA IGMMA HMMA QMMA IMMA DMMA",
+    "float": "FFMA FMUL FADD HFMA2 HMUL2 HADD2",
+    "multiply": "IMAD IDP",
+    "integer": "IADD3 VIADD LOP3 SHF LEA PRMT SEL MOV ISETP IMNMX VIMNMX VIADDMNMX IABS SGXT BMSK PLOP3 CS2R P2R R2P",
+    "compare": "FSEL FSETP FMNMX HMNMX2 HSETP2 HSET2 FSET",
+    "convert": "F2FP I2FP F2IP",
+    "special": "MUFU F2F I2F F2I FRND POPC FLO BREV DADD DMUL DFMA",
+    "shared": "LDS LDSM STS STSM ATOMS SHFL REDUX",
+    "global": "LDG STG LDGSTS LD ST ATOMG ATOM RED REDG UTMALDG UTMASTG UTMAREDG",
+    "spill": "LDL STL",
+    "barrier": "BAR",
+}
+_KIND_OF = {opcode: kind for kind, opcodes in KINDS.items() for opcode in opcodes.split()}
+# Clocks until the result of an instruction whose latency varies, from published microbenchmarks of Hopper.
+_LATENCIES = {"LDS": 29, "LDSM": 33, "LDL": 33, "SHFL": 24, "LDC": 30, "S2R": 25, "S2UR": 25, "ATOMS": 60}
+_OTHER_LATENCY = 18
+_GLOBAL_LOADS = ("LDG", "LD", "ATOMG", "ATOM")
+_NO_SCOREBOARD = 7
+_WARP_SIZE = 32
+_STEADY_PASSES = 12  # divisible by the usual depths of a pipeline
+_INSTRUCTION = re.compile(
+    r"^(?P<label>\.L\w+):"
+    r"|/\*[0-9a-f]{4,}\*/\s+(?P<predicate>@\S+)?\s*(?P<name>[A-Z][\w.]*)(?P<operands>[^;]*);"
+    r".*\n\s*/\* (?P<control>0x[0-9a-f]{16})",
+    re.MULTILINE,
+)
+
+
+class Instruction(NamedTuple):
+    """One instruction, with the scheduling that the assembler encoded in it."""
+
+    opcode: str  # such as LDG
+    name: str  # with its suffixes, such as LDG.E.128
+    operands: str
+    predicate: str
+    stall_clocks: int  # before the warp's next instruction
+    sets: int  # the scoreboard that its result releases
+    awaits: tuple[int, ...]  # the scoreboards that it waits for
+
+
+class Loop(NamedTuple):
+    """A loop of the machine code. `code` leaves out its inner loops."""
+
+    code: Code
+    has_inner_loops: bool
+    has_exponentials: bool
+
+
+class Listing(NamedTuple):
+    """A kernel's machine code, divided at its loops."""
+
+    outside_loops: Code
+    loops: list[Loop]  # in the order of their addresses
+
+
+def read_listing(text: str, ring_depth: int) -> Listing:
+    """Read the output of `nvdisasm -hex`. Loads that signal an mbarrier are taken to run `ring_depth` passes ahead."""
+    blocks, successors = _basic_blocks(text)
+    reachable = _reachable(successors, 0)
+    bodies = [body for body in _natural_loops(successors, reachable) if not _only_polls(blocks, body)]
+
+    def instructions_in(numbers: set[int]) -> list[Instruction]:
+        return [instruction for number in sorted(numbers) for instruction in blocks[number]]
+
+    loops = []
+    for body in bodies:
+        inner = [other for other in bodies if other < body]
+        instructions = instructions_in(body.difference(*inner))
+        has_exponentials = any(instruction.name.startswith("MUFU.EX2") for instruction in instructions)
+        loops.append(Loop(_summarise(instructions, ring_depth, is_loop=True), bool(inner), has_exponentials))
+    return Listing(_summarise(instructions_in(reachable.difference(*bodies)), 1, is_loop=False), loops)
+
+
+def _basic_blocks(text: str) -> tuple[list[list[Instruction]], list[list[int]]]:
+    """Return the straight runs of instructions, and for each the numbers of those that can follow it."""
+    blocks: list[list[Instruction]] = [[]]
+    labels = {}
+    for match in _INSTRUCTION.finditer(text):
+        if match["label"]:
+            blocks.append([])
+            labels[match["label"]] = len(blocks) - 1
+            continue
+        control = int(match["control"], 16) >> 41
+        instruction = Instruction(
+            opcode=match["name"].partition(".")[0],
+            name=match["name"],
+            operands=match["operands"],
+            predicate=match["predicate"] or "",
+            stall_clocks=control & 15,
+            sets=control >> 5 & 7,
+            awaits=tuple(scoreboard for scoreboard in range(6) if control >> 11 + scoreboard & 1),
+        )
+        blocks[-1].append(instruction)
+        if instruction.opcode in ("BRA", "BRX", "EXIT", "RET"):
+            blocks.append([])
+
+    successors: list[list[int]] = []
+    for number, block in enumerate(blocks):
+        following = [number + 1] if number + 1 < len(blocks) else []
+        if block and block[-1].opcode in ("BRA", "BRX", "EXIT", "RET"):
+            last = block[-1]
+            is_conditional = last.predicate or re.search(r"\bU?P\d|\.DIV|\.CONV", last.name + last.operands)
+            targets = [labels[label] for label in re.findall(r"\.L\w+", last.operands) if label in labels]
+            following = targets + following if is_conditional else targets
+        successors.append(following)
+    return blocks, successors
+
+
+def _reachable(edges: list[list[int]], start: int, without: int = -1) -> set[int]:
+    """Return the blocks that can be reached from `start` without passing through the block `without`."""
+    reached = {start} - {without}
+    pending = list(reached)
+    while pending:
+        for number in edges[pending.pop()]:
+            if number != without and number not in reached:
+                reached.add(number)
+                pending.append(number)
+    return reached
+
+
+def _natural_loops(successors: list[list[int]], reachable: set[int]) -> list[set[int]]:
+    """Return the blocks of each loop. A jump closes a loop if every path to it passes through its target."""
+    predecessors: list[list[int]] = [[] for _ in successors]
+    for number in reachable:
+        for successor in successors[number]:
+            predecessors[successor].append(number)
+
+    bodies: defaultdict[int, set[int]] = defaultdict(set)
+    for header in sorted(reachable):
+        latches = [number for number in predecessors[header] if number >= header]
+        bypassing = _reachable(successors, 0, without=header) if latches else set()
+        for latch in set(latches) - bypassing:
+            bodies[header] |= {header} | _reachable(predecessors, latch, without=header)
+    return list(bodies.values())
+
+
+def _only_polls(blocks: list[list[Instruction]], body: set[int]) -> bool:
+    """Return whether a loop only waits for an mbarrier."""
+    names = [instruction.name for number in body for instruction in blocks[number]]
+    return len(names) < 12 and any("TRYWAIT" in name for name in names)
+
+
+def _warp_bytes(instruction: Instruction) -> int:
+    """Return the bytes that a warp's load or store moves."""
+    suffixes = instruction.name.split(".")
+    if instruction.opcode in ("LDSM", "STSM"):
+        return 128 * {"4": 4, "2": 2}.get(suffixes[-1], 1)
+    widths = {"128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
+    return _WARP_SIZE * next((widths[suffix] for suffix in suffixes if suffix in widths), 4)
+
+
+def _count_product(instruction: Instruction, totals: defaultdict[str, float]) -> None:
+    """Add one warp's share of a tensor-core instruction to the totals."""
+    bits = 16 if instruction.opcode.startswith("H") else 8
+    if "TF32" in instruction.name or instruction.opcode == "DMMA":
+        bits = 32
+    if shape := re.search(r"\.(\d+)x(\d+)x(\d+)", instruction.name):
+        rows, columns, depth = map(int, shape.groups())
+        flops = 2 * rows * columns * depth / 4  # four warps share a wgmma
+        left_in_registers = not instruction.operands.split(",")[1].strip().startswith("gdesc")
+        operand_rows = columns if left_in_registers else columns + rows
+        totals["operand_bytes"] += operand_rows * depth * bits / 8 / 4
+        totals["wgmma_flops"] += flops * bits / 16
+    else:
+        shape = re.search(r"\.(16|8)(8)(\d+)", instruction.name)
+        rows, columns, depth = map(int, shape.groups()) if shape else (16, 8, 16)
+        flops = 2 * rows * columns * depth
+        totals["mma_flops"] += flops * bits / 16
+    totals["flops"] += flops
+
+
+def _summarise(instructions: list[Instruction], ring_depth: int, is_loop: bool) -> Code:
+    counts = Counter[str]()
+    totals = defaultdict[str, float](float)
+    for instruction in instructions:
+        opcode = instruction.opcode
+        kind = "other" if instruction.predicate == "@!PT" else _KIND_OF.get(opcode, "other")
+        counts[kind] += 1
+        if kind == "tensor":
+            _count_product(instruction, totals)
+        elif kind == "shared":
+            totals["shared_bytes"] += max(_warp_bytes(instruction), 128)  # even a narrow access takes a clock
+        elif kind == "spill":
+            totals["spill_load_bytes" if opcode == "LDL" else "spill_store_bytes"] += _warp_bytes(instruction)
+        elif kind == "global" and not opcode.startswith("UTMA"):
+            totals["load_bytes" if opcode.startswith("LD") else "store_bytes"] += _warp_bytes(instruction)
+
+    # A loop is timed in its steady state, when earlier passes have left loads and products in flight.
+    num_passes = _STEADY_PASSES if is_loop else 1
+    warp = _LoneWarp()
+    if is_loop:
+        warp.run(instructions)
+        warp.start_counting()
+    warp.run(instructions)
+    round_trips = _count_round_trips(instructions, 2 * num_passes if is_loop else 1)
+    if is_loop:
+        round_trips -= _count_round_trips(instructions, num_passes)
+    round_trips /= num_passes
+    if any("TRYWAIT" in instruction.name for instruction in instructions):
+        round_trips = max(round_trips, 1 / ring_depth)
+
+    return Code(
+        instructions=dict(counts),
+        flops=totals["flops"],
+        wgmma_flops=totals["wgmma_flops"],
+        mma_flops=totals["mma_flops"],
+        operand_bytes=totals["operand_bytes"],
+        shared_bytes=totals["shared_bytes"],
+        load_bytes=totals["load_bytes"],
+        store_bytes=totals["store_bytes"],
+        spill_load_bytes=totals["spill_load_bytes"],
+        spill_store_bytes=totals["spill_store_bytes"],
+        chain_clocks=warp.counted_clocks,
+        overlapped=warp.overlapped_clocks / max(warp.counted_clocks, 1),
+        wgmma_drains=warp.drains,
+        round_trips=round_trips,
+    )
+
+
+def _allowed_in_flight(wait: Instruction) -> int:
+    """Return how many groups of copies or products a DEPBAR leaves in flight."""
+    match = re.search(r"0x([0-9a-f]+)", wait.operands)
+    return int(match[1], 16) if match else 0
+
+
+class _LoneWarp:
+    """Counts the clocks of a warp that has its scheduler to itself, and whose global loads and `wgmma` take no time."""
+
+    def __init__(self) -> None:
+        self.clock = 0
+        self.released = [0] * (_NO_SCOREBOARD + 1)  # the clock at which each scoreboard is
+        self.wgmma_in_flight = False
+        self.start_counting()
+
+    def start_counting(self) -> None:
+        self.counted_clocks = 0
+        self.overlapped_clocks = 0
+        self.drains = 0
+
+    def run(self, instructions: list[Instruction]) -> None:
+        for instruction in instructions:
+            issued = max([self.clock, *(self.released[scoreboard] for scoreboard in instruction.awaits)])
+            self.released[instruction.sets] = issued + _LATENCIES.get(instruction.opcode, _OTHER_LATENCY)
+            elapsed = issued + max(instruction.stall_clocks, 1) - self.clock
+            self.clock += elapsed
+            self.counted_clocks += elapsed
+            if self.wgmma_in_flight:
+                self.overlapped_clocks += elapsed
+
+            if instruction.opcode.endswith("GMMA"):
+                self.wgmma_in_flight = True
+            elif instruction.name.startswith("WARPGROUP.DEPBAR") and not _allowed_in_flight(instruction):
+                self.drains += self.wgmma_in_flight
+                self.wgmma_in_flight = False
+
+
+def _count_round_trips(instructions: list[Instruction], num_passes: int) -> float:
+    """Return the longest chain of global loads in which each starts only after the one before has arrived."""
+    relevant = [
+        instruction
+        for instruction in instructions
+        if instruction.awaits or instruction.opcode in (*_GLOBAL_LOADS, "LDGDEPBAR", "DEPBAR")
+    ]
+    now = 0  # in round trips
+    arrivals = [0] * (_NO_SCOREBOARD + 1)  # by scoreboard
+    copy_groups: deque[int] = deque()  # the arrival of each group of asynchronous copies in flight
+    for instruction in relevant * num_passes:
+        now = max([now, *(arrivals[scoreboard] for scoreboard in instruction.awaits)])
+        if instruction.opcode in _GLOBAL_LOADS:
+            arrivals[instruction.sets] = now + 1
+        elif instruction.opcode == "LDGDEPBAR":
+            copy_groups.append(now + 1)
+        elif instruction.opcode == "DEPBAR" and "SB0" in instruction.operands:
+            while len(copy_groups) > _allowed_in_flight(instruction):
+                now = max(now, copy_groups.popleft())
+    return now

@@ -1,0 +1,167 @@
+"""A launch's global memory: its tensors' addresses, the integers in them, and the traffic of its loads and stores."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritium.compiler.prediction.facts import Reuse
+from tritium.compiler.prediction.ir import element_bytes
+from tritium.compiler.prediction.tiles import UNKNOWN, Array, Tile, count_true, elementwise
+
+_ADDRESS_BITS = 50  # storage number n starts at address n << 50; number 0 is memory that no argument names
+_SECTOR_BYTES = 32  # the least that L2 delivers
+_HASH_FACTOR = 0x9E3779B97F4A7C1
+_NUM_DISTANCES = 32
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that all views of a tensor share, on the meta device too."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+class _Touch(NamedTuple):
+    """One load or store, by all the programs that reach it."""
+
+    tile_ids: Array  # equal for programs that touch the same tile
+    programs: Array
+    num_bytes: Array
+
+
+class Memory:
+    """Lays a launch's tensors out in one address space, and records which programs touch which tiles.
+
+    `programs` are the numbers of the programs that are followed, of `num_programs` in all. The values in `unwritten`
+    storages (see `storage_id`) are not read: a kernel that did not run should have written them.
+    """
+
+    def __init__(self, programs: Array, num_programs: int, unwritten: Collection[int]) -> None:
+        self.programs = programs
+        self.num_programs = num_programs
+        self.unwritten = unwritten
+        self.tensors: dict[int, Tensor] = {}  # by storage number
+        self.touches: defaultdict[tuple[int, bool], list[_Touch]] = defaultdict(list)  # by (number, is a store)
+        self.random = np.random.default_rng(0)
+
+    def address_of(self, tensor: Tensor) -> int:
+        """Return the address of a tensor's first element."""
+        numbers = {storage_id(known): number for number, known in self.tensors.items()}
+        number = numbers.get(storage_id(tensor), len(numbers) + 1)
+        self.tensors[number] = tensor
+        return (number << _ADDRESS_BITS) + int(tensor.storage_offset()) * tensor.element_size()
+
+    def read(self, addresses: Tile, element: str, running: Array) -> Tile:
+        """Return the integers at these addresses, if their tensor has real values."""
+        number = self._storage_number(addresses, int(running.argmax()))
+        tensor = self.tensors.get(number)
+        if tensor is None or tensor.device.type != "cpu" or tensor.is_floating_point():
+            return UNKNOWN
+        if storage_id(tensor) in self.unwritten:
+            return UNKNOWN
+        size = element_bytes(element)
+        raw = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+        values = raw[: len(raw) // size * size].view(f"i{size}")
+        if not len(values):
+            return UNKNOWN
+        start = number << _ADDRESS_BITS
+        dtype = bool if element == "i1" else np.int64
+        return elementwise(lambda array: values.take((array - start) // size, mode="clip").astype(dtype), addresses)
+
+    def touch(
+        self, addresses: Tile, mask: Tile, shape: tuple[int, ...], element: str, repeats: Array, is_store: bool
+    ) -> Array:
+        """Record an access that each program makes `repeats` times. Return the bytes that each moves to or from L2."""
+        num_elements = count_true(mask, shape) * repeats
+        fullest = int(num_elements.argmax())
+        if not num_elements[fullest]:
+            return num_elements
+        size = element_bytes(element)
+        if addresses.exact:
+            useful_bytes, moved_bytes = _bytes_per_element(addresses, mask, shape, size, fullest)
+            tile_ids = np.broadcast_to(_tile_ids(addresses), num_elements.shape)
+        else:
+            useful_bytes = size
+            moved_bytes = max(size, _SECTOR_BYTES / prod(shape))
+            tile_ids = self.random.integers(1 << 62, size=len(num_elements))
+
+        active = num_elements > 0
+        touch = _Touch(tile_ids[active], self.programs[active], num_elements[active] * useful_bytes)
+        self.touches[self._storage_number(addresses, fullest), is_store].append(touch)
+        return num_elements * moved_bytes
+
+    def written(self) -> list[Tensor]:
+        """Return the tensors that were stored to."""
+        return [self.tensors[number] for number, is_store in self.touches if is_store and number in self.tensors]
+
+    def reuse(self) -> Reuse:
+        """Return the bytes that the whole launch touches for the first time, and how soon it touches them again."""
+        scale = self.num_programs / len(self.programs)
+        distinct_bytes = 0.0
+        repeated_bytes = np.zeros(_NUM_DISTANCES)
+        for (number, _), touches in self.touches.items():
+            first_bytes, again_bytes = _first_and_repeated(touches)
+            first_bytes *= scale
+            repeated_bytes += again_bytes * scale
+            capacity = self.tensors[number].untyped_storage().nbytes() if number in self.tensors else first_bytes
+            if first_bytes > capacity:
+                # Tiles that look different overlap, as gathered rows do. The launch sweeps the tensor several times.
+                programs_per_sweep = self.num_programs * capacity / first_bytes
+                repeated_bytes[_distance_class(np.array(programs_per_sweep))] += first_bytes - capacity
+            distinct_bytes += min(first_bytes, capacity)
+        return Reuse(distinct_bytes, repeated_bytes)
+
+    def _storage_number(self, addresses: Tile, program: int) -> int:
+        address = sum(int(_of_program(part, program).flat[0]) for part in addresses.parts)
+        return (address + (1 << _ADDRESS_BITS - 1)) >> _ADDRESS_BITS
+
+
+def _of_program(part: Array, program: int) -> Array:
+    return part[program : program + 1] if len(part) > 1 else part
+
+
+def _tile_ids(addresses: Tile) -> Array:
+    """Return a hash of each program's tile, from its first and last address."""
+    flat_parts = [part.reshape(len(part), -1) for part in addresses.parts]
+    first = sum(part[:, 0] for part in flat_parts)
+    last = sum(part[:, -1] for part in flat_parts)
+    return np.asarray(first * _HASH_FACTOR + last)
+
+
+def _bytes_per_element(
+    addresses: Tile, mask: Tile, shape: tuple[int, ...], size: int, program: int
+) -> tuple[float, float]:
+    """Return the distinct bytes, and the bytes of whole sectors, for each unmasked element of one program's tile.
+
+    Repeated addresses lower both. Scattered ones raise the second.
+    """
+    tile = np.broadcast_to(addresses.map(lambda part: _of_program(part, program)).whole(), (1, *shape))
+    if mask.parts:
+        tile = tile[np.broadcast_to(mask.map(lambda part: _of_program(part, program)).whole(), tile.shape)]
+    ordered = np.sort(tile, axis=None)
+    num_distinct = 1 + np.count_nonzero(np.diff(ordered))
+    num_sectors = 1 + np.count_nonzero(np.diff(ordered // _SECTOR_BYTES))
+    return float(num_distinct * size / tile.size), float(num_sectors * _SECTOR_BYTES / tile.size)
+
+
+def _distance_class(distances: Array) -> Array:
+    return np.rint(np.log2(np.maximum(distances, 1))).astype(int)
+
+
+def _first_and_repeated(touches: list[_Touch]) -> tuple[float, Array]:
+    """Return the bytes of one tensor's distinct tiles, and the bytes touched again in each class of distance."""
+    tile_ids, programs, num_bytes = (np.concatenate(column) for column in zip(*touches, strict=True))
+    order = np.lexsort((programs, tile_ids))
+    tile_ids = tile_ids[order]
+    num_bytes = num_bytes[order]
+    is_repeat = np.append(False, tile_ids[1:] == tile_ids[:-1])
+    first_bytes = float(np.maximum.reduceat(num_bytes, np.flatnonzero(~is_repeat)).sum())
+
+    distances = np.diff(programs[order], prepend=0)[is_repeat]
+    repeated = np.bincount(_distance_class(distances), num_bytes[is_repeat], _NUM_DISTANCES).astype(float)
+    if repeated.any():
+        repeated *= (num_bytes.sum() - first_bytes) / repeated.sum()
+    return first_bytes, repeated
