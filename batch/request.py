@@ -84,6 +84,7 @@ class Request:
     takes_drafts: Local[bool] = True  # false on a second try after an overflow in a step with drafts
     tally: Local[np.ndarray | None] = None  # its row of `DraftLengthPolicy.tallies`, as of when it last left its row
     page_keys: Local[list[bytes]] = field(default_factory=list)  # the prefix cache's keys, as far as computed
+    page_scope: Local[bytes] = b""  # a prefix that makes its keys private; see batch/cache/tiers/private.py
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)

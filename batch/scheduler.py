@@ -581,9 +581,12 @@ class Scheduler:
 
     def _page_keys(self, request: Request, tokens: np.ndarray) -> list[bytes]:
         """Return the keys of the full pages in `tokens`, or none if the request stays out of the prefix cache."""
-        if not self.cache_prefixes or not request.shares_pages:
+        if not request.shares_pages or not (self.cache_prefixes or request.page_scope):
             return []
-        return page_keys(request, tokens, self.limits.page_size, self.limits.lookahead)
+        keys = page_keys(request, tokens, self.limits.page_size, self.limits.lookahead)
+        if request.page_scope:
+            return [request.page_scope + key for key in keys]
+        return keys
 
     def _row_page_keys(self, row: int, cached_len: int) -> list[bytes]:
         """Return the keys of a row's full pages among its first `cached_len` slots, as far as its tokens are known."""

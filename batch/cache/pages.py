@@ -186,6 +186,12 @@ class PageAllocator:
             self.lower_tier.on_discard(shared_keys)
         self._free_pages(self.tree.forget(shared_keys))
 
+    def forget(self, keys: Sequence[bytes]) -> None:
+        """Evict these unlocked pages from the prefix cache, whatever their age."""
+        if self.lower_tier:
+            self.lower_tier.on_evict(keys)
+        self._free_pages(self.tree.forget(keys))
+
     def flush(self) -> None:
         """Free every cached page that no row holds, without telling the lower tier."""
         self._free_pages(self.tree.evict(len(self.tree.unlocked)))

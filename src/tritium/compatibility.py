@@ -91,7 +91,6 @@ REFUSED_PAIRS = [
     RefusedPair(F.DRAFT_MODEL, F.ENCODER_DECODER, "a request has one encoder's output, and the drafter needs its own"),
     RefusedPair(F.HIERARCHICAL_CACHE, F.NO_RADIX_CACHE, _KEYED_PAGES),
     RefusedPair(F.HIERARCHICAL_CACHE, F.WHOLE_PROMPTS, "such a model reuses no prefix"),
-    RefusedPair(F.DISAGGREGATION, F.NO_RADIX_CACHE, _KEYED_PAGES),
     RefusedPair(F.DISAGGREGATION, F.ENCODES_ONLY, "there is no decode to hand over"),
     RefusedPair(
         F.DISAGGREGATION,

@@ -14,7 +14,8 @@ import torch
 import tritium
 from support import HIDDEN, assert_oracle, assert_same, fixed, prompt_of, save_tiny, tiers_of
 from support.drafts import save_twin
-from support.handover import ROOMS, THREADS, paired
+from support.handover import ROOMS, THREADS, Pair, paired
+from support.hybrids import save_hybrid
 from support.media import marks, picture
 from support.server import HELLO, Site, free_port, process, serving, until
 from tritium.engine.kv_transfer import link, transfers
@@ -43,6 +44,34 @@ def test_the_decode_side_computes_only_the_last_page_and_gets_each_page_once(tin
     assert [each["tokens"] for each in pair.prefill.step_records()] == [16, 16, 10, 2]
     sent, got = (engine.stats()["cache_tiers"]["peer"] for engine in pair.engines)
     assert (got["hit_tokens"], got["bytes_read"], got["errors"]) == (40, sent["bytes_written"], 0)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3Next"])
+def test_without_a_prefix_cache_pages_move_but_are_neither_shared_nor_kept(tiny, tmp_path, family):
+    path = tiny if family == "Llama" else save_hybrid(tmp_path, family)
+    with paired(path, disable_radix_cache=True) as pair:
+        for _ in range(2):
+            results, _ = pair.generate(None, fixed(9), input_ids=[PROMPT] * 2, return_logprob=True)
+            for result in results:
+                assert_oracle(path, PROMPT, result)
+                assert result["meta_info"]["cached_tokens"] == 0
+        pair.assert_free()
+        for engine in pair.engines:
+            stats = engine.stats()
+            assert stats["pages_cached"] == stats["cache_tiers"]["host"]["pages_cached"] == 0
+        assert sum(record["tokens"] for record in pair.prefill.step_records()) == 4 * len(PROMPT)
+        assert pair.decode.stats()["cache_tiers"]["peer"]["hit_tokens"] == 4 * 40
+
+
+def test_one_side_alone_may_be_without_a_prefix_cache(tiny, pair):
+    options = {"device": "cpu", "page_size": 4, "max_total_tokens": 256, "enable_kv_canary": True}
+    with tritium.Engine(tiny, disaggregation_mode="decode", disable_radix_cache=True, **options) as decode:
+        mixed = Pair(pair.prefill, decode)
+        for cached in 0, 40:
+            result, _ = mixed.generate(None, fixed(9), input_ids=PROMPT, return_logprob=True)
+            assert_oracle(tiny, PROMPT, result)
+            assert result["meta_info"]["cached_tokens"] == cached
+        assert decode.stats()["cache_tiers"]["peer"]["hit_tokens"] == 2 * 40
 
 
 def test_every_kind_of_request_equals_one_engine_s(engine, pair):

@@ -22,6 +22,7 @@ from tritium import values
 from tritium.batch.cache.radix import page_keys
 from tritium.batch.cache.tiers.hierarchy import Page, PageReservation
 from tritium.batch.cache.tiers.page_format import FORMAT
+from tritium.batch.cache.tiers.private import new_scope, unscoped
 from tritium.batch.request import Request
 from tritium.engine.config.options import Options
 from tritium.engine.core.admission import StageOutcome
@@ -52,6 +53,8 @@ class Handover:
     def __call__(self, job: Job) -> Flow[None]:
         """Take a job through its hand-over. If that fails, tell the peer why, and abort the job."""
         assert job.room
+        if self.tiers.has_private_pages:
+            job.request.page_scope = new_scope()
         link = Link(self.exchange)
         cleanups: Cleanups = []
         run_side = self._run_prefill_side if self.is_prefill else self._run_decode_side
@@ -85,6 +88,7 @@ class Handover:
         cleanups.append(reservation.release)
         pages = reservation.hold()
         yield from tiers.wait_for_copies()
+        pages = [_as_peers_name_it(page) for page in pages]
         page_names = [(page.group, page.key) for page in pages]
         output = PrefillOutput(job.output(0), request.cached_tokens or 0, list(job.pieces), page_names)
         yield from self._await(link, self._send_prefill(link, output, pages))
@@ -203,13 +207,13 @@ class Handover:
         await link.send(PagesNeeded(columns))
 
         output = await link.receive(PrefillOutput)
-        awaited_pages = {(page.group, page.key): page for page in pages}
+        awaited_pages = {(page.group, unscoped(page.key)): page for page in pages}
         page_namespace = peer_namespace(self.tiers.identity)
         for page_name in output.pages:
             page = awaited_pages.pop(page_name)
             message = await link.receive(KVPage)
-            if self.tiers.transfers.import_page(page_namespace, page, message.encoded):
-                filled.add(page_name)
+            if self.tiers.transfers.import_page(page_namespace, _as_peers_name_it(page), message.encoded):
+                filled.add((page.group, page.key))
             self.counts["bytes_read"] += len(message.encoded)
         self.counts["errors"] += len(pages) - len(filled)  # this side computes them itself
 
@@ -218,6 +222,11 @@ class Handover:
             raise LinkError("the peer sent no first token")
         await link.send(Received())
         return output
+
+
+def _as_peers_name_it(page: Page) -> Page:
+    """Return a host page under the key that both sides compute for it."""
+    return page._replace(key=unscoped(page.key))
 
 
 def _continue_from(job: Job, output: PrefillOutput) -> None:

@@ -38,12 +38,14 @@ class PageStage(AdmissionStage):
     def poll(self) -> list[StageOutcome]:
         self.tiers.collect_finished()
         outcomes = self.tiers.flows.poll()
+        self.tiers.drop_private_pages()
         self.tiers.check_idle()
         return outcomes
 
     def release(self, request: Request) -> None:
         self.tiers.flows.cancel(request)
         self.tiers.forget(request)
+        self.tiers.drop_private_pages()
 
     @property
     def idle(self) -> bool:

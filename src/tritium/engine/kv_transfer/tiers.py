@@ -17,6 +17,7 @@ import torch
 from tritium.batch.cache.pages import LeakError
 from tritium.batch.cache.tiers.hierarchy import Hierarchy, Page, PageReservation
 from tritium.batch.cache.tiers.host import HostTier
+from tritium.batch.cache.tiers.private import PrivateTier
 from tritium.batch.cache.tiers.store import Store
 from tritium.batch.request import Plan, Request
 from tritium.batch.scheduler import Scheduler
@@ -57,10 +58,17 @@ class CacheTiers:
         self.page_size = scheduler.limits.page_size
         self.timeout = options.hicache_prefetch_timeout
 
+        # A model that reads prompts whole resumes from no page, so its requests get no keys at all.
+        self.has_private_pages = options.disable_radix_cache and not scheduler.limits.whole_prompts
         write_policy = options.hicache_write_policy if options.enable_hierarchical_cache else None
         self.groups: list[HostTier] = []  # one for each cache group
         for allocator, pool in zip(scheduler.growing, self.transfers.pools, strict=True):
-            tier = HostTier(allocator, pool.view(torch.uint8).numpy(), write_policy)
+            memory = pool.view(torch.uint8).numpy()
+            tier: HostTier
+            if self.has_private_pages:
+                tier = PrivateTier(allocator, memory, self._scopes_in_transit)
+            else:
+                tier = HostTier(allocator, memory, write_policy)
             allocator.lower_tier = tier
             self.groups.append(tier)
         self.hierarchy = Hierarchy(self.groups)
@@ -123,6 +131,12 @@ class CacheTiers:
         pending = self.pending.pop(request, None)
         if pending and pending.reservation:
             pending.reservation.release()
+
+    def drop_private_pages(self) -> None:
+        """Without a prefix cache, free the pages that have been handed over or are not needed any more."""
+        for tier in self.groups:
+            if isinstance(tier, PrivateTier):
+                tier.drop_unused()
 
     def check_idle(self) -> None:
         """If nothing is under way, check that every host page is free or cached."""
@@ -203,6 +217,10 @@ class CacheTiers:
             "pages_cached": sum(len(tier.tree.unlocked) for tier in self.groups),
         }
         return stats
+
+    def _scopes_in_transit(self) -> set[bytes]:
+        """Return the `page_scope` of each request that is being handed over, or waits for its first admission."""
+        return {request.page_scope for request in (*self.flows.paused, *self.pending)}
 
     def _restore(self, request: Request, keys: Sequence[bytes], spare_pages: int) -> None:
         """Load the host pages that lengthen a request's prefix hit. The scheduler calls this before an admission."""
