@@ -47,6 +47,11 @@ class CacheGroup:
         """The number of latest tokens whose pages a request keeps, or 0 if it keeps all."""
         return 0
 
+    @property
+    def tokens_per_entry(self) -> int:
+        """The number of tokens that one row of a page stands for. It is written with the last of them."""
+        return 1
+
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
         """Describe the tensors of one layer's cache, in a model of this dtype."""
         raise NotImplementedError

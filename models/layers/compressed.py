@@ -74,6 +74,10 @@ class Entries(CacheGroup):
     fp8: bool  # for the entries; an indexer's keys keep their dtype
     takes_trees: ClassVar[bool] = False
 
+    @property
+    def tokens_per_entry(self) -> int:
+        return self.ratio
+
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
         """Describe the pool of entries and, with an indexer, the pool of its keys."""
         entries_per_page = cdiv(page_size, self.ratio)

@@ -47,7 +47,6 @@ class Feature(Enum):
     BIDIRECTIONAL = "tokens that attend to later ones"
     RECURRENT = "recurrent layers"
     SPARSE_ATTENTION = "sparse or compressed attention"
-    COMPRESSED_CACHE = "a cache that pools tokens"
     MLA_ON_CPU = "latent attention on a CPU"
     HYPER_CONNECTIONS_ON_CPU = "hyper-connections on a CPU"
 
@@ -96,10 +95,6 @@ REFUSED_PAIRS = [
         F.DISAGGREGATION,
         F.ENCODER_DECODER,
         "its prefill is the encoder, whose output the decode side must keep for a retraction and so compute itself",
-    ),
-    RefusedPair(F.KV_CANARY, F.RECURRENT, "the canary tags a slot for each token, and a state has none"),
-    RefusedPair(
-        F.KV_CANARY, F.COMPRESSED_CACHE, "the canary tags a slot for each token, and an entry stands for several"
     ),
     RefusedPair(
         F.TWO_BATCH_OVERLAP, F.FLASHINFER, "FlashInfer plans a whole step on the host, and it is cut on the device"

@@ -134,10 +134,8 @@ def _check_groups(options: Options, limits: Limits, groups: list[CacheGroup]) ->
             raise InputError(f"with this model's cache, speculative_num_draft_tokens must be at most {max_nodes}")
     if options.max_mamba_cache_size and not has_states:
         raise InputError("max_mamba_cache_size needs a model with recurrent layers, and this one has none")
-    slots_in_a_page = {pool.shape[0] for group in groups for pool in group.pools(limits.page_size, torch.float32)}
     has_trait = {
         Feature.RECURRENT: has_states,
         Feature.SPARSE_ATTENTION: not all(group.takes_trees for group in groups),
-        Feature.COMPRESSED_CACHE: not has_states and slots_in_a_page != {limits.page_size},
     }
     check_features(options, [trait for trait in has_trait if has_trait[trait]])
