@@ -21,6 +21,7 @@ from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.language import HAS_TRITON
 from tritium.kernels.runtime.registry import Implementation, Op
 from tritium.kernels.runtime.target import Target
+from tritium.kernels.runtime.token_by_token import batch_invariant
 from tritium.kernels.runtime.tuning import Table, device_name, table_path, tables_for
 
 _log = logging.getLogger("tritium")
@@ -185,9 +186,11 @@ class Kernels:
             raise InputError(f"{option}={requested!r} cannot run {op.name}: {reason}")
 
         if self.deterministic and backend == "triton":
-            batch_invariant = (candidate for candidate in op.implementations.values() if candidate.invariant)
-            default = next(batch_invariant, default)
+            invariant = (candidate for candidate in op.implementations.values() if candidate.invariant)
+            default = next(invariant, default)
             return [replace(default, default=default.invariant or default.default)]
+        if self.deterministic and self.is_native and default.name == "torch":
+            default = batch_invariant(op, default)
         if requested != "auto":
             return [default]
         return [default, *self._rivals(op, default)]

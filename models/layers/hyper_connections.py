@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritium.compatibility import Feature, check_compatible
 from tritium.errors import InputError
 from tritium.kernels.layers.hyper_connections import collapse_streams, mix_streams, written
 from tritium.kernels.runtime.dispatch import Kernels
@@ -27,8 +26,6 @@ class _Gates(nn.Module):
         super().__init__()
         if min(config.hc_mult, config.hc_sinkhorn_iters) < 1:
             raise InputError("hc_mult and hc_sinkhorn_iters must be at least 1")
-        if kernels.deterministic and kernels.is_native:
-            check_compatible([Feature.DETERMINISTIC, Feature.HYPER_CONNECTIONS_ON_CPU])
 
         num_logits = sum(logit_counts)
         self.fn = parameter(kernels, num_logits, config.hc_mult * config.hidden_size, dtype=torch.float32)

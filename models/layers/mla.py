@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tritium.compatibility import Feature, check_compatible
 from tritium.errors import InputError
 from tritium.kernels.attention.fp8_cache import FP8
 from tritium.kernels.attention.op import Layout
@@ -198,8 +197,6 @@ class LatentAttention(CachedLayer, ScaledCacheLayer):
         nope_dim = config.qk_nope_head_dim
         value_dim = config.v_head_dim or 0
         _check_sizes(config, latent_dim, rope_dim, nope_dim, value_dim)
-        if kernels.deterministic and kernels.is_native:
-            check_compatible([Feature.DETERMINISTIC, Feature.MLA_ON_CPU])
         self.ranks = kernels.ranks.attention
         heads = Share.of(self.ranks, config.num_attention_heads, "attention heads")
         check_fp8(kernels, latent_dim + rope_dim)

@@ -47,8 +47,6 @@ class Feature(Enum):
     BIDIRECTIONAL = "tokens that attend to later ones"
     RECURRENT = "recurrent layers"
     SPARSE_ATTENTION = "sparse or compressed attention"
-    MLA_ON_CPU = "latent attention on a CPU"
-    HYPER_CONNECTIONS_ON_CPU = "hyper-connections on a CPU"
 
 
 class RefusedPair(NamedTuple):
@@ -77,8 +75,6 @@ REFUSED_PAIRS = [
         F.DETERMINISTIC, F.RELAXED_ACCEPTANCE, "the output depends on the drafts, whose length follows the batch"
     ),
     RefusedPair(F.DETERMINISTIC, F.RECURRENT, "the order of a recurrence's sums follows the prefill chunks"),
-    RefusedPair(F.DETERMINISTIC, F.MLA_ON_CPU, "it runs on torch there, whose sums depend on the batch"),
-    RefusedPair(F.DETERMINISTIC, F.HYPER_CONNECTIONS_ON_CPU, "they run on torch there, whose sums depend on the batch"),
     RefusedPair(
         F.DETERMINISTIC, F.EXPERT_BALANCING, "a rank adds up its own experts, and which those are follows the load"
     ),

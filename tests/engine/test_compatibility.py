@@ -74,7 +74,7 @@ RUNNABLE = [feature for feature in OPTIONS if feature not in (F.FLASHINFER, F.RE
 MODELS = {
     "dense": set(),
     "experts": set(),
-    "sparse": {F.SPARSE_ATTENTION, F.MLA_ON_CPU},
+    "sparse": {F.SPARSE_ATTENTION},
     "hybrid": {F.RECURRENT},
     "fallback": {F.FALLBACK},
     "t5": {F.ENCODER_DECODER},
@@ -298,9 +298,8 @@ def test_every_pair_of_options_runs_unless_it_or_what_it_needs_is_refused():
             uncovered.add(frozenset(pair))
     assert uncovered == {
         frozenset({F.DRAFT_MODEL, F.DRAFT_HEAD}),  # two values of one option
-        # Context parallelism is for sparse attention, which refuses trees, and determinism on a CPU.
+        # Context parallelism is for sparse attention, which refuses trees.
         frozenset({F.PREFILL_CONTEXT_PARALLEL, F.DRAFT_TREES}),
-        frozenset({F.PREFILL_CONTEXT_PARALLEL, F.DETERMINISTIC}),
         frozenset({F.PREFILL_CONTEXT_PARALLEL, F.DRAFT_HEAD}),  # tests/models/drafters has a sparse model's head
     }
 

@@ -6,6 +6,9 @@ import tritium
 from standin_cuda import sized
 from support import assert_oracle, fixed, prompt_of, save_tiny
 from support.drafts import draft_at_random
+from support.latent import save_deepseek
+from support.sparse import save_sparse
+from support.v4 import save_v4
 
 FAMILIES = {
     "Llama": {},
@@ -39,6 +42,12 @@ def assert_invariant(path, length, new, neighbours, **options):
 def test_on_a_cpu(tmp_path, family):
     path = save_tiny(tmp_path, family, hidden_size=204, **FAMILIES[family])
     assert_invariant(path, 90, 12, 20, device="cpu")
+
+
+@pytest.mark.parametrize("save", [save_deepseek, save_sparse, save_v4])
+def test_on_a_cpu_with_ops_that_run_on_torch(tmp_path, save):
+    path = save(tmp_path)
+    assert_oracle(path, *assert_invariant(path, 45, 6, 4, device="cpu"), greedy=False)
 
 
 @pytest.mark.parametrize("kind", ["ngram", "standalone", "eagle3"])

@@ -123,8 +123,3 @@ def test_deepseek_v3_keeps_a_latent_and_a_rotated_key_for_a_token_and_decode_rea
 def test_sizes_that_latent_attention_cannot_have_are_refused(deepseek, changes, message):
     with pytest.raises(InputError, match=message):
         Bench(deepseek, json_model_override_args=json.dumps(changes))
-
-
-def test_deterministic_inference_is_refused_with_the_cpus_own_kernels(deepseek):
-    with pytest.raises(InputError, match="enable_deterministic_inference"):
-        Bench(deepseek, enable_deterministic_inference=True)
