@@ -88,11 +88,6 @@ REFUSED_PAIRS = [
     RefusedPair(F.HIERARCHICAL_CACHE, F.WHOLE_PROMPTS, "such a model reuses no prefix"),
     RefusedPair(F.DISAGGREGATION, F.ENCODES_ONLY, "there is no decode to hand over"),
     RefusedPair(
-        F.DISAGGREGATION,
-        F.ENCODER_DECODER,
-        "its prefill is the encoder, whose output the decode side must keep for a retraction and so compute itself",
-    ),
-    RefusedPair(
         F.TWO_BATCH_OVERLAP, F.FLASHINFER, "FlashInfer plans a whole step on the host, and it is cut on the device"
     ),
     RefusedPair(F.TWO_BATCH_OVERLAP, F.BIDIRECTIONAL, "the first micro-batch runs before the second has its keys"),

@@ -16,7 +16,7 @@ from support import HIDDEN, assert_oracle, assert_same, fixed, prompt_of, save_t
 from support.drafts import save_twin
 from support.handover import ROOMS, THREADS, Pair, paired
 from support.hybrids import save_hybrid
-from support.media import marks, picture
+from support.media import WHISPER_BANNED, assert_matches, marks, network, picture, sound, whisper_inputs
 from support.server import HELLO, Site, free_port, process, serving, until
 from tritium.engine.kv_transfer import link, transfers
 from tritium.engine.kv_transfer.protocol import Abort, Hello
@@ -72,6 +72,29 @@ def test_one_side_alone_may_be_without_a_prefix_cache(tiny, pair):
             assert_oracle(tiny, PROMPT, result)
             assert result["meta_info"]["cached_tokens"] == cached
         assert decode.stats()["cache_tiers"]["peer"]["hit_tokens"] == 2 * 40
+
+
+def test_an_encoder_decoder_goes_on_from_the_peers_first_token(tiny_family):
+    path = tiny_family("T5")
+    with paired(path, logprobs_mode="raw") as pair:
+        result, first = pair.generate(None, fixed(6), input_ids=PROMPT, return_logprob=True)
+        assert [record["tokens"] for record in pair.decode.step_records()] == [2, 1, 1, 1, 1]
+    assert first["output_ids"] == result["output_ids"][:1]
+    start = torch.tensor([[network(path).generation_config.decoder_start_token_id]])
+    assert_matches(path, {"input_ids": torch.tensor([PROMPT]), "decoder_input_ids": start}, result)
+
+
+@pytest.mark.parametrize("language", [None, "de"])
+def test_a_transcription_hands_over_its_first_request(tiny_family, language):
+    path = tiny_family("Whisper")
+    params = fixed(6, language=language) if language else fixed(6)
+    with paired(path, logprobs_mode="raw", max_total_tokens=2048) as pair:
+        result, first = pair.generate(None, params, audio_data=sound(0), return_logprob=True)
+        assert pair.prefill.stats()["steps"] == 1
+        assert pair.decode.stats()["steps"] == (5 if language else 6)
+    assert first["output_ids"] == (result["output_ids"][:1] if language else [])
+    prompt = language and "<|startoftranscript|><|de|><|transcribe|><|notimestamps|>"
+    assert_matches(path, whisper_inputs(path, sound(0), prompt), result, WHISPER_BANNED)
 
 
 def test_every_kind_of_request_equals_one_engine_s(engine, pair):

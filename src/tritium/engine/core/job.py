@@ -54,6 +54,7 @@ class Job:
         self.names = names  # every request id that aborts it: its call's, its prompt's, and last its own
         self.stream = stream
         self.room: Room | None = None
+        self.ends_with_request = False  # any further requests are another engine's to run
 
         # What the caller asked for. The request's own fields change as it runs.
         self.prompt = request.tokens

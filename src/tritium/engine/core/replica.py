@@ -206,7 +206,7 @@ class Replica:
         del self.jobs[request]
         for hook in self.hooks:
             hook.release(job)
-        if job.advance_request():
+        if not job.ends_with_request and job.advance_request():
             self.start_job(job)  # before the release, so that what both requests use stays cached
         else:
             self.job_table.remove(job)

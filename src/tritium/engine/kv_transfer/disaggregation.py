@@ -52,7 +52,11 @@ class Handover:
 
     def __call__(self, job: Job) -> Flow[None]:
         """Take a job through its hand-over. If that fails, tell the peer why, and abort the job."""
-        assert job.room
+        room = job.room
+        assert room
+        # Of a job with several requests, such as a transcription, the first is handed over. Decode runs the others.
+        job.room = None
+        job.ends_with_request = self.is_prefill
         if self.tiers.has_private_pages:
             job.request.page_scope = new_scope()
         link = Link(self.exchange)
@@ -60,7 +64,7 @@ class Handover:
         run_side = self._run_prefill_side if self.is_prefill else self._run_decode_side
         failure: str | None = "its request was aborted"  # unless the flow gets further
         try:
-            yield from run_side(job, job.room, link, cleanups)
+            yield from run_side(job, room, link, cleanups)
             failure = None
         except LinkError as error:
             failure = str(error)
@@ -68,7 +72,7 @@ class Handover:
         finally:
             self.tiers.flows.clean_up_after(link.close(failure), partial(_run_all, cleanups))
         if failure is not None:
-            message = f"the hand-over in bootstrap_room {job.room.number} failed: {failure}"
+            message = f"the hand-over in bootstrap_room {room.number} failed: {failure}"
             yield StageOutcome(job.request, message, HTTPStatus.SERVICE_UNAVAILABLE.value)
 
     def _run_prefill_side(self, job: Job, room: Room, link: Link, cleanups: Cleanups) -> Flow[None]:
@@ -90,7 +94,8 @@ class Handover:
         yield from tiers.wait_for_copies()
         pages = [_as_peers_name_it(page) for page in pages]
         page_names = [(page.group, page.key) for page in pages]
-        output = PrefillOutput(job.output(0), request.cached_tokens or 0, list(job.pieces), page_names)
+        first_tokens = request.tokens[request.prompt_len :].tolist()
+        output = PrefillOutput(first_tokens, request.cached_tokens or 0, list(job.pieces), page_names)
         yield from self._await(link, self._send_prefill(link, output, pages))
 
         # The decode engine reports the prompt's logprobs. A router would put this side's before them.
