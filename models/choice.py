@@ -22,7 +22,7 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.fallback.transformers_model import build_network, load_network
 from tritium.models.loading.checkpoint import Checkpoint
-from tritium.models.loading.loader import building, load_embedder, load_model, pack_weights
+from tritium.models.loading.loader import kernels_for_scheme, load_embedder, load_model, pack_weights
 from tritium.models.loading.random_weights import load_random
 from tritium.models.loading.vocabulary import narrow_vocabulary
 from tritium.models.model import Model
@@ -85,8 +85,7 @@ class ModelChoice:
         elif reads_weights:
             model = load_model(self.family, self.checkpoint, self.config, kernels, setup)
         else:
-            with building(kernels, scheme, {}):
-                model = self.family(self.config, kernels, setup)
+            model = self.family(self.config, kernels_for_scheme(kernels, scheme, {}), setup)
 
         if reads_weights:
             load_embedder(model, self.checkpoint)

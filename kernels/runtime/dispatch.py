@@ -55,9 +55,9 @@ class Kernels:
     )
     page_size = 16  # for layers whose pools do not show it
     fuses_shared_experts = True  # shared experts join the routed experts' product, where their widths allow
-    defers_weights = False  # the layers that are built next get their weights, quantised, from the loader
-    fp8_cache = False  # the layers that are built next keep their keys and values in 8 bits
-    ranks = Ranks()  # the layers that are built next take this rank's share
+    defers_weights = False  # layers that are built with it get their weights, quantised, from the loader
+    fp8_cache = False  # layers that are built with it keep their keys and values in 8 bits
+    ranks = Ranks()  # layers that are built with it take this rank's share
 
     def __init__(
         self,

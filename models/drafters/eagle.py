@@ -25,7 +25,7 @@ from tritium.models.layers.norm import RMSNorm
 from tritium.models.layers.rope import Rotary
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.files import reading
-from tritium.models.loading.loader import building, checkpoint_tensors, load_tensors, pack_weights
+from tritium.models.loading.loader import checkpoint_tensors, kernels_for_scheme, load_tensors, pack_weights
 from tritium.models.loading.random_weights import load_random
 from tritium.models.loading.stored import Stored
 from tritium.models.model import Carry
@@ -228,8 +228,8 @@ def load_head(
         del stored["embed_tokens.weight"]  # so the head borrows it
 
     scheme = checkpoint.scheme
-    with building(kernels, scheme, stored):
-        head = family(config, kernels, setup._replace(task="embed"), target, set(stored))
+    head_kernels = kernels_for_scheme(kernels, scheme, stored)
+    head = family(config, head_kernels, setup._replace(task="embed"), target, set(stored))
     if family is Eagle:
         head.check_hidden_size()
     if isinstance(head, Eagle3) and (head.draft_vocab_size != config.vocab_size or "d2t" in stored):

@@ -4,8 +4,7 @@ Each rank has all of the layer's weights and caches. It projects its own tokens,
 an all-gather, and attends for its own tokens. A second all-gather takes the place of the layer's all-reduce.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,15 +18,9 @@ from tritium.kernels.runtime.language import cdiv
 from tritium.models.layers.caches import Context, Pools
 
 
-@contextmanager
-def whole_heads(kernels: Kernels) -> Iterator[None]:
-    """Build the layers within this block with all their heads on every rank."""
-    ranks = kernels.ranks
-    kernels.ranks = replace(ranks, attention=Group())
-    try:
-        yield
-    finally:
-        kernels.ranks = ranks
+def with_whole_heads(kernels: Kernels) -> Kernels:
+    """Return the kernels that build a layer with all its heads on every rank."""
+    return kernels.with_settings(ranks=replace(kernels.ranks, attention=Group()))
 
 
 class LocalTokens(NamedTuple):

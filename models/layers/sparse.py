@@ -1,7 +1,6 @@
 """DeepSeek sparse attention (DSA): latent attention over the top-k tokens that an indexer selects for each query."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.caches import Context, Pools
-from tritium.models.layers.context_parallel import ContextParallelSplit, whole_heads
+from tritium.models.layers.context_parallel import ContextParallelSplit, with_whole_heads
 from tritium.models.layers.indexer import Indexer
 from tritium.models.layers.mla import LATENT_NORM_EPS, LatentAttention
 
@@ -33,8 +32,8 @@ class SparseAttention(LatentAttention):
     ) -> None:
         if not config.q_lora_rank:
             raise InputError("an indexer reads the queries' latent, so it needs q_lora_rank")
-        with whole_heads(kernels) if kernels.ranks.splits_tokens else nullcontext():
-            super().__init__(config, kernels, eps=eps, selects=True)
+        attention_kernels = with_whole_heads(kernels) if kernels.ranks.splits_tokens else kernels
+        super().__init__(config, attention_kernels, eps=eps, selects=True)
         assert self.rotary
         self.indexer = Indexer(config, kernels, self.rotary, interleaved=interleaved) if indexes else None
         self.hands_on = hands_on

@@ -3,8 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -51,8 +50,7 @@ def load_model(
         is_copy = torch.equal(stored[HEAD].read((rows,)), stored[EMBEDDING].read((rows,)))
         config.tie_word_embeddings = is_copy
         config.get_text_config().tie_word_embeddings = is_copy
-    with building(kernels, checkpoint.scheme, stored):
-        model = family(config, kernels, setup)
+    model = family(config, kernels_for_scheme(kernels, checkpoint.scheme, stored), setup)
     load_tensors(model, checkpoint, kernels, stored)
     return model
 
@@ -73,18 +71,12 @@ def checkpoint_tensors(checkpoint: Checkpoint) -> list[Stored]:
     return tensors
 
 
-@contextmanager
-def building(kernels: Kernels, scheme: Scheme | None, stored: Mapping[str, Stored]) -> Iterator[None]:
-    """Within this context, layers are built as a scheme needs them. `load_tensors` or `load_random` then fills them."""
+def kernels_for_scheme(kernels: Kernels, scheme: Scheme | None, stored: Mapping[str, Stored]) -> Kernels:
+    """Return the kernels that build layers as a scheme needs them, for `load_tensors` or `load_random` to fill."""
     fuses_shared_experts = kernels.fuses_shared_experts
-    kernels.defers_weights = scheme is not None
-    if scheme and not scheme.is_at_load:
-        kernels.fuses_shared_experts = fuses_shared_experts and _shared_experts_are_like_routed(scheme, stored)
-    try:
-        yield
-    finally:
-        kernels.fuses_shared_experts = fuses_shared_experts
-        kernels.defers_weights = False
+    if fuses_shared_experts and scheme and not scheme.is_at_load:
+        fuses_shared_experts = _shared_experts_are_like_routed(scheme, stored)
+    return kernels.with_settings(defers_weights=scheme is not None, fuses_shared_experts=fuses_shared_experts)
 
 
 def load_tensors(model: Decoder, checkpoint: Checkpoint, kernels: Kernels, stored: Mapping[str, Stored]) -> None:

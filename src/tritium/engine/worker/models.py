@@ -99,7 +99,7 @@ def build_models(options: Options, choice: ModelChoice, kernels: Kernels, seed: 
 
     lora = LoRASetup(options, choice) if options.has_lora else None
     if lora and lora.adapts_shared_experts:
-        kernels.fuses_shared_experts = False
+        kernels = kernels.with_settings(fuses_shared_experts=False)
     model = choice.build(kernels, limits, seed)
     if lora:
         lora.add_slots(model, kernels, limits)
