@@ -2,6 +2,7 @@ import ast
 import subprocess
 import sys
 from dataclasses import fields
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -95,3 +96,32 @@ def test_the_docs_list_every_option_as_defined_and_every_sampling_parameter():
         assert not option.default or f"`{option.default}`" in row
     for parameter in fields(SamplingParams):
         assert f"`{parameter.name}`" in page
+
+
+def imports_by_module():
+    """Return the modules that each of tritium's modules imports, also in functions and under TYPE_CHECKING."""
+    package = ROOT / "src" / "tritium"
+    linked_folders = [folder for folder in package.iterdir() if folder.is_symlink()]
+    paths = {}
+    for folder in (package, *linked_folders):
+        for path in folder.rglob("*.py"):
+            name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+            paths[name.removesuffix(".__init__")] = path
+    del paths["tritium"]  # it imports its public names lazily
+
+    imports = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imports[name].update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                for alias in node.names:
+                    submodule = f"{node.module}.{alias.name}"
+                    imports[name].add(submodule if submodule in paths else node.module)
+    return imports
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    imports = imports_by_module()
+    assert "tritium.batch.scheduler" in imports["tritium.engine.builder"] & imports.keys()
+    TopologicalSorter(imports).prepare()

@@ -11,8 +11,8 @@ from triton._C.libtriton import ir
 from triton.runtime.interpreter import TensorHandle
 
 from tritium.kernels.runtime.interpreter.arithmetic import Arithmetic
+from tritium.kernels.runtime.interpreter.call import KernelCall
 from tritium.kernels.runtime.interpreter.floats import BITS, Array, decode, encode, round_to
-from tritium.kernels.runtime.launch import Launch
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Access(NamedTuple):
 class Memory(Arithmetic):
     """Runs the programs of one launch."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: KernelCall) -> None:
         super().__init__()
         self.launch = launch
         self.traffic = Traffic()

@@ -13,10 +13,10 @@ from triton.language import target_info
 from triton.runtime import interpreter, jit
 from triton.runtime.errors import InterpreterError
 
+from tritium.kernels.runtime.interpreter.call import KernelCall
 from tritium.kernels.runtime.interpreter.language import changed, language
 from tritium.kernels.runtime.interpreter.memory import Memory, Traffic
 from tritium.kernels.runtime.interpreter.rewriting import rewritten
-from tritium.kernels.runtime.launch import Launch
 
 # The interpreter patches `triton.language` for the whole process, so nothing else may use it meanwhile.
 LANGUAGE_LOCK = threading.RLock()
@@ -24,7 +24,7 @@ LANGUAGE_LOCK = threading.RLock()
 Program = tuple[int, ...]  # a place in a grid of three axes
 
 
-def interpret(launch: Launch, capability: int = 90) -> Traffic:
+def interpret(launch: KernelCall, capability: int = 90) -> Traffic:
     """Run a launch on CPU tensors. An access that leaves the argument that it started in is an error.
 
     A kernel that asks `tl.target_info` for its GPU is told `capability`.
@@ -34,7 +34,7 @@ def interpret(launch: Launch, capability: int = 90) -> Traffic:
     return memory.traffic
 
 
-def grid_of(launch: Launch) -> tuple[int, ...]:
+def grid_of(launch: KernelCall) -> tuple[int, ...]:
     return (*launch.grid, 1, 1)[:3]
 
 
