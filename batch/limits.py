@@ -55,7 +55,7 @@ class Limits:
         return len(self.windows)
 
     @property
-    def own_groups(self) -> int:
+    def growing_groups(self) -> int:
         """The number of cache groups that grow with a request's own tokens: all but that of an encoder's output."""
         return self.groups - 1 if self.source_len else self.groups
 
@@ -83,7 +83,7 @@ class Limits:
         """Return the limits with no more context than pools of so many pages, one for each cache group, can serve."""
         max_len = self.max_len
         pages_past_window = 1 + cdiv(self.two_way_span, self.page_size)
-        for pool_pages, window in zip(num_pages, self.windows[: self.own_groups], strict=False):
+        for pool_pages, window in zip(num_pages, self.windows[: self.growing_groups], strict=False):
             # A pool that holds one sliding window serves a request of any length.
             holds_window = (pool_pages - pages_past_window) * self.page_size >= window - 1
             if not (window and holds_window) or self.whole_prompts:

@@ -6,7 +6,7 @@ So a step needs one small copy, and the host builds no tensor for each token. Th
     entries    4 words for each table row: row, query start, query length, whether it samples
     patches    2 words each: an address in `Tables.arena`, and its new value
 
-Only the patches that are used are copied.
+Only the patches that are used are copied. The *tables* and the *declared* buffers are those of batch/tables.py.
 """
 
 from collections.abc import Iterator, Sequence

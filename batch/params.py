@@ -1,7 +1,7 @@
 """A request's sampling parameters, and the checks of what a user gives for them.
 
-To add a parameter, declare it in `SamplingParams` and check it in `parse_params`. If the device needs it, also give it
-a column in kernels/sampling/op.py, and write that column in batch/lowering.py.
+To add a parameter, declare it in `SamplingParams` and check it in `parse_params`. The top of kernels/sampling/op.py
+lists every further step, from the sampler's kernels to the server's request.
 """
 
 import json

@@ -25,7 +25,7 @@ ADAPTER = "adapter"
 
 @dataclass(frozen=True)
 class Readout:
-    """What a request wants from the model besides its tokens: logprobs, hidden states, an embedding and the like."""
+    """The outputs that a request asks for besides its tokens: logprobs, hidden states, an embedding and the like."""
 
     logprobs: bool = False
     prompt_start: int | None = None  # the first prompt token whose logprob is wanted
@@ -67,11 +67,11 @@ class Request:
     watched: Local[bool] = False  # it wants an update for every token, to stream or to look for stop strings
     media: Sequence[Media] = ()  # its images, videos and audio, in the prompt's order
     source: Media | None = None  # what an encoder-decoder's encoder reads
-    spans: np.ndarray | None = None  # the media's `span_table`, if the model needs it
+    spans: np.ndarray | None = None  # where its media tokens lie (`span_table`), if the model needs to know
     values: dict[str, int] = field(default_factory=dict)  # for the declared buffers with one value for each request
     lora_weights: Local[LoRAWeights | None] = None
     grammar_matcher: Local[Any] = None  # its `GrammarMatcher`, if it has a grammar
-    switch_offset: int = 0  # past LongRoPE's threshold, where its angles begin in the rotary table
+    switch_offset: int = 0  # where its angles begin in the rotary table: 0 until it passes LongRoPE's threshold
     group: Local[object] = field(default_factory=object)  # the same for all requests of one call; see `WaitingQueue`
     prompt_len: int = field(init=False)
 
@@ -82,7 +82,7 @@ class Request:
     row: Local[int | None] = None  # its table row, while it runs
     shares_pages: Local[bool] = True  # false on a second try after an overflow, which bypasses the prefix cache
     takes_drafts: Local[bool] = True  # false on a second try after an overflow in a step with drafts
-    tally: Local[np.ndarray | None] = None  # its row of `DraftLengthPolicy.tallies`, as of when it last left its row
+    tally: Local[np.ndarray | None] = None  # its counts of drafted and accepted tokens, saved when it leaves its row
     page_keys: Local[list[bytes]] = field(default_factory=list)  # the prefix cache's keys, as far as computed
     page_scope: Local[bytes] = b""  # a prefix that makes its keys private; see batch/cache/tiers/private.py
 
@@ -131,7 +131,7 @@ class Admission(NamedTuple):
     request: Request
     tokens: np.ndarray  # the request's, at this moment
     length: int  # how many of them are in the prefix cache
-    source_slots: np.ndarray | None = None  # the slots for the last of the encoder's tokens, which the cache lacks
+    source_slots: np.ndarray | None = None  # the KV slots to fill for those encoder tokens that were not cached
 
 
 class PageWrites(NamedTuple):
@@ -144,7 +144,7 @@ class PageWrites(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """What runs in one step. It has an *entry* for each row that runs: the decoding rows first, then prompt chunks.
+    """One step's batch. It has an *entry* for each row that runs: the decoding rows first, then prompt chunks.
 
     A plan is a snapshot: nothing in it changes while the step is in flight. If only some of its entries have draft
     tokens, it is split into two plans before it reaches the runner; see batch/speculative/passes.py.

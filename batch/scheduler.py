@@ -2,7 +2,7 @@
 
 The engine alternates between two calls. `plan` returns the next step: a token for each decoding request, then prompt
 chunks, then draft tokens. `settle` takes the tokens that a finished step sampled. The next step is planned while the
-last one still runs, so the scheduler tells the tokens that it has *planned* from those that are *known* on the host.
+last one still runs, so the scheduler counts both the tokens that it has *planned* and those *known* on the host.
 
 Running requests are rows of arrays, so a step costs the same few array operations however many there are. Python
 touches a request only when it starts, ends or is streamed.
@@ -28,7 +28,7 @@ from tritium.kernels.step.mrope import START, STOP
 
 @dataclass
 class _PlanInProgress:
-    """What the phases of `Scheduler.plan` collect."""
+    """The parts of a `Plan` that the phases of `Scheduler.plan` have collected so far."""
 
     page_writes: list[list[PageWrites]]  # by cache group
     admissions: list[Admission] = field(default_factory=list)
@@ -58,8 +58,8 @@ class Scheduler:
 
         # An allocator records who owns each page of one cache group.
         self.allocators = [allocator_for(limits, group, pages) for group, pages in enumerate(num_pages)]
-        self.growing = self.allocators[: limits.own_groups]  # these grow with a request's tokens
-        self.sources = self.allocators[limits.own_groups :]  # an encoder-decoder's cross-attention cache, if any
+        self.growing = self.allocators[: limits.growing_groups]  # these grow with a request's tokens
+        self.sources = self.allocators[limits.growing_groups :]  # an encoder-decoder's cross-attention cache, if any
         self.sliding = [allocator for allocator in self.allocators if allocator.window]
 
         self.waiting = WaitingQueue()
@@ -171,7 +171,10 @@ class Scheduler:
             self._requeue(row)
 
     def _share_rows_between_calls(self) -> bool:
-        """If every row is taken, free one for a call that has none. Return False if steps must settle first."""
+        """If every row is taken, free one for a call that has none. Return False if steps must settle first.
+
+        A *call* is one `generate` or one HTTP request, with all its prompts. So a large batch cannot starve the others.
+        """
         if not self.live.all():
             return True
         group = self.waiting.group_to_retract()

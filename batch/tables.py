@@ -1,6 +1,7 @@
-"""What lives on the device between steps: a permanent row for each running request, and the kernels' argument buffers.
+"""The device's state between steps: a permanent row for each running request, and the kernels' argument buffers.
 
-Both are allocated once, so a CUDA graph can hold their addresses.
+Both are allocated once, so a CUDA graph can hold their addresses. A model may ask for further inputs by name, such as
+`input_embeds`; these are its *declared buffers*.
 """
 
 from collections.abc import Sequence
@@ -62,7 +63,7 @@ class Tables:
         self.tokens = views["tokens"]  # the prompt and the output
         self.page_ids = views["page_ids"]  # the page table of each cache group
         self.lengths = views["lengths"]  # the tokens in the KV cache
-        self.mrope_deltas = views["mrope_deltas"]  # what a token's position is ahead of its index
+        self.mrope_deltas = views["mrope_deltas"]  # a token's M-RoPE position minus its index
         self.ints = views["ints"]  # sampling parameters; kernels/sampling/op.py names the columns
         self.floats = views["floats"].view(torch.float32)
         self.spans = views["spans"]  # see `span_table`

@@ -9,7 +9,7 @@ from tritium.batch.tables import Shape
 def sizes(smallest: int, largest: int) -> list[int]:
     """Return the bucket sizes from `smallest` to `largest`.
 
-    They double up to 8, and then grow by 8 or by a quarter of the last power of two, so padding stays under 25%.
+    They double up to 8, and then grow by 8 or by a quarter of the last power of two, whichever is more.
     """
     smaller_sizes = []
     size = smallest

@@ -74,7 +74,7 @@ class ModelChoice:
     def _build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
         """Build this rank's model, fill its weights, and pack them for their kernels."""
         setup = ModelSetup(
-            self.task, limits.max_len, limits.step_tokens, self.pooling, lends_embeddings=limits.lookahead > 0
+            self.task, limits.max_len, limits.step_tokens, self.pooling, drafter_reads_embeddings=limits.lookahead > 0
         )
         scheme = self.checkpoint.scheme
         reads_weights = kernels.device.type != "meta" and seed is None
@@ -95,7 +95,7 @@ class ModelChoice:
             narrow_vocabulary(model, kernels, self.config.dtype or torch.bfloat16)
             model.quantisation = str(scheme)
             model.count_weights(kernels)
-        model.keep_stage(kernels)
+        model.drop_other_stages(kernels)
         pack_weights(model)
         return model
 

@@ -31,7 +31,7 @@ from tritium.models.weights.shard import Indivisible, Share
 
 
 class _CacheView(NamedTuple):
-    """What decides the `Context` of a cached layer. Layers with equal views share one."""
+    """The cache group and rotary embedding that decide a layer's `Context`. Layers with equal views share one."""
 
     group: int  # the number of its cache group
     rotary: Rotary | None
@@ -70,7 +70,7 @@ class Decoder(Model):
         self.ranks = kernels.ranks.attention  # they split the vocabulary
         self._choose_stage(kernels.ranks, self.layer_count(config))
         is_tied = self.task == "generate" and config.tie_word_embeddings
-        last_stage_embeds = self.is_last and (is_tied or setup.lends_embeddings)
+        last_stage_embeds = self.is_last and (is_tied or setup.drafter_reads_embeddings)
         self._place_embedding(kernels, self.is_first or last_stage_embeds or self.embeds_on_every_stage)
         self._build_layers(config, kernels)
         self._build_head(config, kernels, is_tied)
@@ -78,7 +78,7 @@ class Decoder(Model):
         cached_layers = self._find_cached_layers()
         self._index_caches(cached_layers)
         self._build_rotary_tables(config, kernels, setup.max_len, cached_layers)
-        self.added: dict[int, str] = {}  # by layer: a declared buffer that is added to the stream after it
+        self.added_inputs: dict[int, str] = {}  # by layer: a declared buffer to add to the residual stream after it
         if not self.own_layers:
             self.to("meta")
         self.count_weights(kernels)
@@ -155,8 +155,8 @@ class Decoder(Model):
                 first = self.first_caches[index]
                 cache = caches[first] if len(views) == 1 else tuple(caches[first : first + len(views)])
                 carry = run(modules[index], carry, contexts[views], cache)
-                if index in self.added:
-                    carry = carry[0] + step.inputs[self.added[index]], *carry[1:]
+                if index in self.added_inputs:
+                    carry = carry[0] + step.inputs[self.added_inputs[index]], *carry[1:]
         return carry
 
     def _contexts(self, step: Step) -> dict[tuple[_CacheView, ...], Context]:
@@ -209,7 +209,7 @@ class Decoder(Model):
         on_device = (weight for weight in self.parameters() if weight.device.type == kernels.device.type)
         self.weight_bytes = sum(weight.nbytes for weight in on_device)
 
-    def keep_stage(self, kernels: Kernels) -> None:
+    def drop_other_stages(self, kernels: Kernels) -> None:
         """Drop the head on all but the last stage. A tied one would otherwise be packed, in a copy of its own."""
         if not self.is_last and self.task == "generate":
             self.lm_head.to("meta")
@@ -221,7 +221,7 @@ class Decoder(Model):
         if ranks.pipeline.size > num_layers:
             raise Indivisible(f"{ranks.pipeline.size} stages cannot split {num_layers} layers")
         self.num_layers = num_layers
-        self.own_layers = ranks.layers(num_layers)
+        self.own_layers = ranks.layers(num_layers)  # the indices of this pipeline stage's layers
         self.is_first = ranks.pipeline.rank == 0
         self.is_last = ranks.pipeline.is_last
 
@@ -263,7 +263,7 @@ class Decoder(Model):
 
     def _index_caches(self, cached_layers: list[list[CachedLayer]]) -> None:
         """List the cache groups, and note for each layer its views and where its caches begin in this stage's list."""
-        self.staged_groups = [module.group for module in chain.from_iterable(cached_layers)]
+        self.all_stage_groups = [module.group for module in chain.from_iterable(cached_layers)]
         layer_groups: list[CacheGroup] = []
         self.first_caches: dict[int, int] = {}
         for index in self.own_layers:

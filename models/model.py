@@ -16,7 +16,7 @@ from tritium.models.pooling import Embedder, PoolingConfig, pool
 from tritium.models.setup import ModelSetup, Task
 
 Carry = tuple[Tensor, ...]  # what passes from layer to layer. Each tensor has a row for each token
-# Calls one layer with (carry, context, cache). Other forms than `run_layer` compile it, or watch its output.
+# Calls one layer with (carry, context, cache). Alternatives to `run_layer` compile it, or record its output.
 RunLayer = Callable[[nn.Module, Carry, Context, Any], Carry]
 
 
@@ -42,7 +42,7 @@ class LoRASlots(Protocol):
         """Group a step's tokens by slot, before any of its layers run."""
 
     def begin_encoded(self, slot: int, num_tokens: int) -> None:
-        """Choose the slot for the next call of `Model.remember`."""
+        """Choose the slot for the next call of `Model.cache_encoder_output`."""
 
     def adapting_encoder(self, inputs: Mapping[str, Tensor]) -> AbstractContextManager[None]:
         """Return a context in which the encoder applies any adapter that came with its inputs."""
@@ -67,7 +67,7 @@ class Model(nn.Module):
     spans: ClassVar[int] = 0  # the media spans that a request may have, if its positions or mask depend on them
 
     layer_groups: Sequence[CacheGroup]  # one for each cache on this pipeline stage
-    staged_groups: Sequence[CacheGroup] = ()  # those of all stages of a pipeline, which share the page tables
+    all_stage_groups: Sequence[CacheGroup] = ()  # those of all stages of a pipeline, which share the page tables
     # A model that is not a `Decoder` counts as one layer.
     num_layers = 1
     own_layers = range(1)  # those on this pipeline stage
@@ -118,9 +118,9 @@ class Model(nn.Module):
     @property
     def groups(self) -> list[CacheGroup]:
         """The distinct cache groups, in the order of their page tables."""
-        return list(dict.fromkeys([*self.staged_groups, *self.layer_groups]))
+        return list(dict.fromkeys([*self.all_stage_groups, *self.layer_groups]))
 
-    def keep_stage(self, kernels: Kernels) -> None:
+    def drop_other_stages(self, kernels: Kernels) -> None:
         """Once loaded, drop what only other stages of a pipeline use."""
 
     def prepare(self, ids: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
@@ -143,7 +143,7 @@ class Model(nn.Module):
         """Return the final hidden states [tokens, hidden] for the carry after the last layer."""
         return carry[0]
 
-    def remember(self, encoded: Tensor, slots: Tensor, caches: Sequence[Pools]) -> None:
+    def cache_encoder_output(self, encoded: Tensor, slots: Tensor, caches: Sequence[Pools]) -> None:
         """Store an encoder-decoder's cross-attention keys and values for its encoder's output [tokens, hidden]."""
         raise NotImplementedError
 

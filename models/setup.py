@@ -14,4 +14,4 @@ class ModelSetup(NamedTuple):
     max_len: int  # the most tokens of one request
     step_tokens: int  # the most tokens of one forward pass
     pooling: PoolingConfig = PoolingConfig()
-    lends_embeddings: bool = False  # a draft head on the last pipeline stage reads the embedding table
+    drafter_reads_embeddings: bool = False  # a draft head on the last pipeline stage reads the embedding table

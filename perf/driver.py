@@ -9,7 +9,7 @@ from tritium.engine.builder import build_engine
 from tritium.engine.config.resolve import open_model
 from tritium.engine.config.validation import parse_options
 from tritium.engine.core.job import Job, Update
-from tritium.engine.distributed.launch import follow
+from tritium.engine.distributed.launch import serve_if_secondary_node
 from tritium.engine.frontend.arguments import Arguments, EncodeArguments
 from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.engine.frontend.output_processor import Output, OutputProcessor
@@ -37,7 +37,7 @@ class Driver:
     ) -> None:
         parsed_options = parse_options(options)
         choice = choice or open_model(parsed_options)
-        follow(parsed_options, choice)
+        serve_if_secondary_node(parsed_options, choice)
         with torch.inference_mode():
             self.core = build_engine(parsed_options, choice, stream, record).core
         self.replica = self.core.replicas[0]

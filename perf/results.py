@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import tritium
 from tritium import values
-from tritium.engine.config.options import shown
+from tritium.engine.config.options import redacted
 from tritium.errors import InputError, located
 from tritium.files import write_whole
 
@@ -63,7 +63,7 @@ def write_results(path: Path, results: Results) -> None:
         "environment": results.environment,
         "workload": results.workload,
         "observed": results.observed,
-        "options": shown(results.options),
+        "options": redacted(results.options),
         "metrics": [_stored_fields(metric) for metric in results.metrics],
     }
     write_whole(path, json.dumps(document, indent=1) + "\n")

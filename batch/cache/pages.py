@@ -20,13 +20,13 @@ class LowerTier(Protocol):
     """The cache tier below the device. It is told about pages while the radix tree still has them."""
 
     def on_release(self, keys: Sequence[bytes]) -> None:
-        """A request has left its row, and these pages stay cached, as far as its window reached."""
+        """Handle the pages of a request that has left its row. Those still in its sliding window stay cached."""
 
     def on_evict(self, keys: Sequence[bytes]) -> None:
-        """These pages are about to be evicted from the device."""
+        """Handle pages that are about to be evicted from the device."""
 
     def on_discard(self, keys: Sequence[bytes]) -> None:
-        """These pages may hold NaN, so no tier may keep them."""
+        """Drop pages that may hold NaN, since no tier may keep them."""
 
 
 class PageAllocator:
@@ -94,7 +94,8 @@ class PageAllocator:
     def admit(self, row: int, length: int, spare: int, cached: int) -> bool:
         """After `share`, allocate the pages of a prompt, or of its first window. Return whether they fitted.
 
-        `spare` pages must be left over. `cached` is the longest prefix, in tokens, that any cache group has.
+        `spare` pages must be left over. `cached` is the longest prefix, in tokens, that any cache group has; only the
+        allocator of recurrent states (states.py) reads it.
         """
         if self.window:
             first_window_len = (self.first[row] + self.reach + 1) * self.page_size + self.unchunked_len

@@ -2,6 +2,7 @@
 
 Columns rotate in pairs. A column of the first half pairs with the same column of the second half, as in GPT-NeoX. If
 `interleaved`, an even column pairs with the next, as in GPT-J. `cos_sin` has the pairs' cosines and then their sines.
+`rope` is the number of rotated columns: the config's `qk_rope_head_dim`.
 """
 
 import torch

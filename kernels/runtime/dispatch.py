@@ -1,7 +1,8 @@
 """Decides which implementations of each op one engine may run.
 
 In order of precedence: the backend that the user named, the best one in a tuning table, and then the default, which is
-Triton on a GPU and C++ on a CPU.
+Triton on a GPU and C++ on a CPU. The default's *rivals* are the implementations that a table may choose instead. The
+choice for each call's size is made by the op's `Binding` (binding.py).
 """
 
 import copy
@@ -50,9 +51,8 @@ class Kernels:
     """One engine's kernel settings and bindings. A layer gets it when it is built, and calls `bind` for each op."""
 
     offers_external = False  # if False, another library's implementation is imported only if a table names it
-    drafts = (
-        False  # speculative decoding is on: the host does not know a step's lengths, and attention must take `tree`
-    )
+    # Whether speculative decoding is on. The host then does not know a step's lengths, and attention must take `tree`.
+    drafts = False
     page_size = 16  # for layers whose pools do not show it
     fuses_shared_experts = True  # shared experts join the routed experts' product, where their widths allow
     defers_weights = False  # layers that are built with it get their weights, quantised, from the loader
@@ -117,7 +117,7 @@ class Kernels:
         return binding, binding.adopt(weight)
 
     def bind_weight(self, op: Op, weight: Tensor, family: str) -> Binding:
-        """Return the binding for one key family, among the implementations that can hold this weight."""
+        """Return the binding for one family of tuning keys, among the implementations that can hold this weight."""
         candidates = [candidate for candidate in self._candidates(op) if candidate.accepts(weight)]
         default, *rivals = sorted(candidates, key=lambda candidate: (not candidate.native, not candidate.preferred))
         names = [candidate.name for candidate in candidates]

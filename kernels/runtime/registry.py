@@ -286,6 +286,7 @@ def op(
     """
 
     def declare(reference: Callable[..., Any]) -> Op:
+        """Register an op whose definition, and `torch` implementation, is `reference`."""
         if reference.__name__ in ops:
             raise InputError(f"an op named {reference.__name__!r} exists; add an implementation to it instead")
         declared = Op(reference, samples, cost, mutates, fake or reference, key, realize, tolerances, optional)

@@ -1,4 +1,7 @@
-"""Tuning tables: for one device and op, the measured best implementation and configuration of each shape class."""
+"""Tuning tables: for one device and op, the measured best implementation and configuration of each shape class.
+
+A *shape class* is a `Key`: the calls that are alike enough, in dtype, widths and number of tokens, to share a choice.
+"""
 
 import json
 import platform

@@ -82,8 +82,8 @@ class Qwen3VL(Qwen2VL):
 
     def __init__(self, config: Any, kernels: Kernels, setup: ModelSetup) -> None:
         super().__init__(config, kernels, setup)
-        self.added = {index: f"deepstack_{index}" for index in range(self.num_deepstack_layers(config))}
-        for name in self.added.values():
+        self.added_inputs = {index: f"deepstack_{index}" for index in range(self.num_deepstack_layers(config))}
+        for name in self.added_inputs.values():
             self.inputs.append(TokenInput(name, (self.hidden_size,), kernels.dtype))
             self.features.append(name)
 

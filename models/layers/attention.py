@@ -259,7 +259,7 @@ class CrossAttention(ScaledCacheLayer):
         self.attend = self.group.bind(kernels)
         self.scatter = kernels.bind(scatter_rows)
 
-    def remember(self, encoded: Tensor, slots: Tensor, cache: Cache) -> None:
+    def cache_encoder_output(self, encoded: Tensor, slots: Tensor, cache: Cache) -> None:
         """Write the keys and values of encoded [tokens, hidden] to these slots of the cache."""
         keys = self.k_proj(encoded)
         values = self.v_proj(encoded)

@@ -1,4 +1,4 @@
-"""What a layer keeps between steps (its `CacheGroup`), and the step as the layer sees it (its `Context`)."""
+"""A layer's kind of KV cache (its `CacheGroup`), and the step as the layer sees it (its `Context`)."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -57,7 +57,10 @@ class CacheGroup:
         raise NotImplementedError
 
     def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
-        """Return the least cost of one layer in a step whose `tokens` queries see `keys` tokens, in so many `pairs`."""
+        """Return the bytes and FLOPs that one layer needs at least, for the roofline.
+
+        The step has `tokens` queries, reads `keys` cached tokens, and scores `pairs` pairs of a query and a key.
+        """
         raise NotImplementedError
 
     def prepare(self, kernels: Kernels) -> Callable[[Any], None] | None:
@@ -65,7 +68,7 @@ class CacheGroup:
         return None
 
     def layout(self, whole: Layout, tokens: int, hint: Any) -> Layout:
-        """Return `whole` with this group's dispatch key, heads and scale, for a step of so many padded tokens."""
+        """Return the step's layout, `whole`, with this group's dispatch key, heads and scale. `tokens` is padded."""
         raise NotImplementedError
 
     def hint(self, kernels: Kernels, query_lens: np.ndarray, seq_lens: np.ndarray, has_graph: bool) -> Any:
@@ -81,7 +84,10 @@ class CacheGroup:
         return None
 
     def movable(self, cache: Pools) -> Iterator[Pools]:
-        """Yield the pools that have a slot for each token, in the pairs that `compact_cache` takes."""
+        """Yield the pools in which a draft tree's accepted tokens must be moved together.
+
+        They are those with a slot for each token, in the (keys, values) pairs that `compact_cache` takes.
+        """
         for pool in cache:
             as_one_head = pool.flatten(2)[:, :, None]
             yield as_one_head, as_one_head
@@ -115,7 +121,7 @@ class States(CacheGroup):
 
     @property
     def window(self) -> int:
-        """A step needs the state before its first token, which is at most in the page before."""
+        """The smallest window that keeps the previous page, which may hold the state before a step's first token."""
         return 2
 
     def movable(self, cache: Pools) -> Iterator[Pools]:

@@ -37,11 +37,11 @@ LATENT_NORM_EPS = 1e-6
 CHUNK_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}
 # The multiplications that the expanded form must save in a layer for the step to run without its graph.
 # By estimate, that is a quarter of a millisecond on an H100.
-GRAPH_WORTH = 1 << 36
+MIN_SAVING_WITHOUT_GRAPH = 1 << 36
 # A step of up to this many tokens is not split, and the absorbed part of a split step is padded to it.
 # Warm-up may not have compiled the kernels for fewer.
 _MIN_TOKENS = 16
-_QUERIES_PER_MULTIPROCESSOR = 128  # so many keep one busy
+_QUERIES_PER_MULTIPROCESSOR = 128  # the queries that keep one of a GPU's multiprocessors busy
 
 
 class Expansion(NamedTuple):
@@ -125,7 +125,7 @@ class Latents(CacheGroup):
         saved_per_request = num_pairs * saved_per_pair - num_cached * self.latent_dim * self.expanded_dim
         saved_from_request = saved_per_request[::-1].cumsum()[::-1] * self.heads
         first = int(saved_from_request.argmax())
-        if saved_from_request[first] <= (GRAPH_WORTH if has_graph else 0):
+        if saved_from_request[first] <= (MIN_SAVING_WITHOUT_GRAPH if has_graph else 0):
             return None
         return Expansion(first, int(query_lens[:first].sum()), int(seq_lens[first:].sum()))
 

@@ -97,7 +97,7 @@ def load_embedder(model: Model, checkpoint: Checkpoint) -> None:
     """Fill an embedder's Dense modules. sentence-transformers keeps each one's weights in a folder of its own."""
     if model.embedder is None:
         return
-    stages = [stage for stage in model.pooling.stages if stage]
+    stages = [stage for stage in model.pooling.stages if stage]  # the Dense modules after pooling
     for stage, linear in zip(stages, model.embedder.dense, strict=False):
         assert isinstance(linear, Linear)
         assignments = match_dense_module(linear, stored_tensors(checkpoint.weight_files(stage.folder)))
@@ -156,6 +156,7 @@ def without_zero_biases(scheme: Scheme | None, unused: list[str], tensors: Itera
 
 
 def _fill_parameter(slot: Slot, tensor: Stored) -> None:
+    """Copy this rank's part of a tensor into a plain parameter, such as a norm's weight."""
     if not slot.is_local:
         return
     read = tensor.read if slot.target.is_floating_point() else tensor.raw
@@ -174,6 +175,6 @@ def _shared_experts_are_like_routed(scheme: Scheme, stored: Mapping[str, Stored]
 
 
 def _stored_forms(stored: Mapping[str, Stored], module: str) -> set[str | None]:
-    """Return the forms of the projections within modules of this name. An unquantised one gives None."""
+    """Return the quantisation formats of the projections in modules of this name. An unquantised one gives None."""
     projections = [tensor for name, tensor in stored.items() if re.search(rf"\.{module}\..*proj", name)]
     return {tensor.dtype if tensor.read_matrix else None for tensor in projections}

@@ -19,10 +19,10 @@ class Stored(NamedTuple):
     name: str
     shape: tuple[int, ...]
     path: Path | None = None
-    loaded: Tensor | None = None  # in place of a path
-    dtype: str = ""  # as safetensors names it; for a quantised weight, a text that is equal for equal forms
-    read_matrix: MatrixReader | None = None  # for a quantised weight, in place of either
-    transposed: bool = False  # the shape of that weight ends in [inputs, outputs]
+    loaded: Tensor | None = None  # the tensor itself, if it is in memory and has no path
+    dtype: str = ""  # as safetensors names it; for a quantised weight, a label of its format
+    read_matrix: MatrixReader | None = None  # decodes a quantised weight, which has neither of the two
+    transposed: bool = False  # a quantised weight's shape ends in [inputs, outputs]
 
     def raw(self, region: tuple[slice, ...] = ()) -> Tensor:
         """Return a part of the tensor, along its first axes, in its stored dtype. A quantised weight gives float32."""

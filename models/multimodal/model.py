@@ -118,11 +118,11 @@ class EncoderDecoder(Multimodal):
         """Return True: every layer attends to the encoder's output."""
         return True
 
-    def remember(self, encoded: Tensor, slots: Tensor, caches: Sequence[Pools]) -> None:
+    def cache_encoder_output(self, encoded: Tensor, slots: Tensor, caches: Sequence[Pools]) -> None:
         """Write every layer's keys and values for the encoder's output [tokens, hidden] to `slots` [tokens]."""
         cross_caches = caches[len(self.own_layers) :]
         for attention, cache in zip(self.cross_attentions, cross_caches, strict=True):
-            attention.remember(encoded, slots, Cache(*cache))
+            attention.cache_encoder_output(encoded, slots, Cache(*cache))
 
     def shared_context(self, step: Step) -> dict[str, Any]:
         """Return the fields of `Context` that cross-attention reads: the encoder's page table and lengths."""

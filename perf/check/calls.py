@@ -15,7 +15,7 @@ from tritium.kernels.runtime.registry import Op, Sample
 
 
 def bound_call(binding: Binding, sample: Sample) -> Callable[[], Any]:
-    """The op on a sample's own tensors, prepared and with its weight packed, as an engine would call it."""
+    """Return a function that runs the op on a sample as an engine would: prepared, and with its weight packed."""
     args = sample.args
     if any(implementation.pack for implementation in binding.reachable.values()):
         args = args[0], binding.adopt(args[1]), *args[2:]
@@ -25,14 +25,14 @@ def bound_call(binding: Binding, sample: Sample) -> Callable[[], Any]:
 
 
 def takes(binding: Binding, sample: Sample) -> bool:
-    """Return whether the binding's default can run the sample."""
+    """Return whether the binding's default implementation can run the sample."""
     op = binding.op
     default = binding.default
     return not default.lacks(op.used(sample.args)) and default.serves(binding.target, op.key(*sample.args))
 
 
 def on_poisoned_memory(call: Callable[[], Any]) -> Any:
-    """Make `torch.empty` give NaN. Else an output that is never written may still hold an earlier, right answer."""
+    """Run `call` while `torch.empty` gives NaN, so that an unwritten output cannot hold an earlier, right answer."""
     was_enabled = torch.are_deterministic_algorithms_enabled()
     was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public function imports the compiler
@@ -42,21 +42,21 @@ def on_poisoned_memory(call: Callable[[], Any]) -> Any:
         torch._C._set_deterministic_algorithms(was_enabled, warn_only=was_warn_only)
 
 
-def assert_matches(op: Op, dtype: torch.dtype, outputs: Any, ran: Sample, same: Sample) -> None:
-    """Compare outputs, and every argument afterwards, with the reference's on an equal sample."""
-    assert_equal_runs(outputs, ran, op(*same.args), same, op.tolerances[dtype])
+def assert_matches(op: Op, dtype: torch.dtype, outputs: Any, sample: Sample, reference_sample: Sample) -> None:
+    """Compare a run on `sample` with the op's reference on `reference_sample`, a copy from before that run."""
+    assert_equal_runs(outputs, sample, op(*reference_sample.args), reference_sample, op.tolerances[dtype])
 
 
-def results(outputs: Any, ran: Sample, expected: Any, same: Sample) -> list[tuple[str, Tensor, Tensor]]:
+def results(outputs: Any, sample: Sample, expected: Any, reference_sample: Sample) -> list[tuple[str, Tensor, Tensor]]:
     """Return each tensor that two runs leave behind: its name, the first run's and the second's."""
     pairs = [("output", *pair) for pair in zip(tree_leaves(outputs), tree_leaves(expected), strict=True)]
-    pairs += [(f"argument {i}", *pair) for i, pair in enumerate(zip(ran.args, same.args, strict=True))]
+    pairs += [(f"argument {i}", *pair) for i, pair in enumerate(zip(sample.args, reference_sample.args, strict=True))]
     return [(name, got, want) for name, got, want in pairs if isinstance(want, Tensor)]
 
 
-def assert_equal_runs(outputs: Any, ran: Sample, expected: Any, same: Sample, tolerance: float) -> None:
+def assert_equal_runs(outputs: Any, sample: Sample, expected: Any, reference_sample: Sample, tolerance: float) -> None:
     """Compare the outputs of two runs, and their arguments afterwards. Integers must be equal."""
-    for name, got, want in results(outputs, ran, expected, same):
+    for name, got, want in results(outputs, sample, expected, reference_sample):
         if want.dtype == FP8:
             assert_same_fp8(got, want, tolerance, name)
         else:

@@ -22,13 +22,13 @@ class Findings:
     trips: dict[Site, int] = field(default_factory=dict)  # the most of each loop
     narrow_sums: list[Site] = field(default_factory=list)
     has_atomics: bool = False
-    most_loads: int = 0  # by one program at one place in the source, which shows a loop of any kind
+    max_loads: int = 0  # by one program at one place in the source, which shows a loop of any kind
 
     @property
     def may_have_long_sums(self) -> bool:
         """Whether a sum may have had the three terms that it takes to recognise an accumulator."""
-        most_trips = max(self.trips.values(), default=0)
-        return most_trips > 2 or self.most_loads > 2 or self.has_atomics
+        max_trips = max(self.trips.values(), default=0)
+        return max_trips > 2 or self.max_loads > 2 or self.has_atomics
 
     def spend(self, elements: int) -> None:
         self.work += 1 + elements // _ELEMENTS_PER_UNIT

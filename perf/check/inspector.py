@@ -26,12 +26,12 @@ class Inspector(Memory):
         self.races = Races(self.spans)
         self.loads = Counter[Site]()  # by the current program
 
-    def run(self, capability: int, most_programs: int | None = None) -> None:
-        """Run the launch's programs, or only the first `most_programs` of them."""
+    def run(self, capability: int, max_programs: int | None = None) -> None:
+        """Run the launch's programs, or only the first `max_programs` of them."""
         for axis, size in enumerate(self.launch.grid):
             key = (self.launch.name, axis)
             self.findings.programs[key] = max(self.findings.programs.get(key, 0), size)
-        programs = islice(product(*map(range, grid_of(self.launch))), most_programs)
+        programs = islice(product(*map(range, grid_of(self.launch))), max_programs)
         try:
             run_programs(self, programs, capability)
         except InterpreterError as error:
@@ -67,7 +67,7 @@ class Inspector(Memory):
         """Count a load, and check it for races."""
         site = current_site()
         self.loads[site] += 1
-        self.findings.most_loads = max(self.findings.most_loads, self.loads[site])
+        self.findings.max_loads = max(self.findings.max_loads, self.loads[site])
         if is_volatile:  # it polls a flag
             self.races.atomic(access, acquires=True, releases=False)
         else:

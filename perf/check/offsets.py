@@ -30,7 +30,7 @@ from tritium.perf.check.findings import Findings
 from tritium.perf.check.trials import CPU, cpu_dtypes
 
 _ROWS = 3 << 20  # of a step or a pool: rows of 683 elements or more then need 64 bits
-_MOST_ROWS = 3 << 26
+_MAX_ROWS = 3 << 26
 _LONG_ROW = 8192  # integers in rows of this length are data, such as packed weights
 _ADDRESS_BITS = 52  # of each imagined tensor
 _BUDGET = 5000  # units of `Findings.work` for one program, which may loop for ever on imagined values
@@ -90,7 +90,7 @@ def _rows_to_imagine(samples: list[Sample]) -> int:
     tensors = [value for sample in samples for value in sample.args if isinstance(value, Tensor)]
     widest = max((tensor.shape[1:].numel() for tensor in tensors if _holds_data(tensor)), default=1)
     rows = _ROWS
-    while rows * widest < 4 * 2**31 and rows < _MOST_ROWS:
+    while rows * widest < 4 * 2**31 and rows < _MAX_ROWS:
         rows *= 2
     return rows
 

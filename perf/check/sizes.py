@@ -29,10 +29,10 @@ from tritium.perf.check.trials import (
     own_samples,
 )
 
-_LEAST_BLOCK = 4096  # a launcher may cap its block at a size that no small sample shows
+_MIN_BLOCK = 4096  # a launcher may cap its block at a size that no small sample shows
 _LARGEST_BLOCK = 32768
-_MOST_ELEMENTS = 1 << 21  # in all the tensors of a grown sample
-_MOST_SECONDS = 0.1  # to make one: a `realize` may need time and memory as the square of a size
+_MAX_ELEMENTS = 1 << 21  # in all the tensors of a grown sample
+_MAX_SECONDS = 0.1  # to make one: a `realize` may need time and memory as the square of a size
 # In units of `Findings.work`, of which a second has about 20,000.
 _SAMPLE_BUDGET = 6000
 _GROWTH_BUDGET = 60_000  # once it is spent, no further small sample is grown
@@ -112,9 +112,9 @@ class _SizeCheck:
         An odd factor leaves a last block that is partly full. A power of two is for a kernel that needs one.
         """
         budget = _SAMPLE_BUDGET + min(2 * base.findings.work, _SAMPLE_BUDGET)
-        most_programs = self._programs(base.case.sample) * budget // max(base.findings.work, 1)
+        max_programs = self._programs(base.case.sample) * budget // max(base.findings.work, 1)
         for growth, remainder in product(ways, (1, 0)):
-            ladder = self._ladder(base.case, growth, remainder, most_programs)
+            ladder = self._ladder(base.case, growth, remainder, max_programs)
             while ladder:
                 grown = ladder.pop()
                 if _fingerprint(grown.sample) in self.fingerprints:
@@ -209,7 +209,7 @@ class _SizeCheck:
         self.trials.append(ConfigurationTrials(outcome.case, self.implementation, 2 * budget))
         self._note([outcome])
 
-    def _ladder(self, case: Case, growth: Growth, remainder: int, most_programs: int) -> list[Grown]:
+    def _ladder(self, case: Case, growth: Growth, remainder: int, max_programs: int) -> list[Grown]:
         """Return ever larger samples, up to the goal or to what the interpreter can afford."""
         ladder: list[Grown] = []
         goal = 2 * self._largest_block(case.sample)
@@ -222,12 +222,12 @@ class _SizeCheck:
             except Exception:  # `realize` or the implementation refuses the size
                 break
             elements = sum(value.numel() for value in sample.args if isinstance(value, Tensor))
-            if not programs or elements > _MOST_ELEMENTS or (ladder and programs > most_programs):
+            if not programs or elements > _MAX_ELEMENTS or (ladder and programs > max_programs):
                 break
             if ladder and _fingerprint(sample) == _fingerprint(ladder[-1].sample):  # `realize` ignores this size
                 return ladder[:1]
             ladder.append(Grown(growth, power + remainder, sample))
-            if len(ladder) > 2 and time.thread_time() - began > _MOST_SECONDS:
+            if len(ladder) > 2 and time.thread_time() - began > _MAX_SECONDS:
                 break
             power *= 4
         return ladder
@@ -275,7 +275,7 @@ class _SizeCheck:
         for launch in self._launches(sample):
             numbers += [value for value in (*launch.args, *launch.constants.values()) if type(value) is int]
         blocks = [number for number in numbers if number <= _LARGEST_BLOCK and number.bit_count() == 1]
-        return max([_LEAST_BLOCK, *blocks])
+        return max([_MIN_BLOCK, *blocks])
 
     def _try_narrow_dtypes(self, index: int, grown: Grown) -> None:
         """Run the same long sums in each 16-bit dtype, where an accumulator of the input's dtype shows."""

@@ -126,7 +126,7 @@ def first_program_trips(op: Op, implementation: Implementation, sample: Sample, 
 
     findings = Findings(budget)
     # A later launch may go astray on what an earlier one has left unwritten.
-    with suppress(Exception), divert(lambda launch: Inspector(launch, findings).run(90, most_programs=1)):
+    with suppress(Exception), divert(lambda launch: Inspector(launch, findings).run(90, max_programs=1)):
         bound_call(Binding(op, implementation, INTERPRETER), deepcopy(sample))()
     return findings.trips
 

@@ -39,7 +39,7 @@ class Reference:
 
     source: str  # the code that computed it, in words
     task: Task
-    tiny: bool
+    tiny: bool  # made with `--tiny`, from a shrunken config and random weights
     original: dict[str, Any]  # the checkpoint's config
     settings: dict[str, Any]  # the config as it ran
     modules: list[str]
@@ -55,7 +55,7 @@ class Reference:
                 aliases[key] = first_key
 
         metadata = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "tensors"}
-        metadata |= {"format": FORMAT, "twins": aliases}
+        metadata |= {"format": FORMAT, "twins": aliases}  # the file format calls aliases twins
         distinct_tensors = {key: self.tensors[key] for key in first_keys.values()}
         save_file(distinct_tensors, path, {_METADATA_KEY: json.dumps(metadata)})
 

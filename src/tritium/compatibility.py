@@ -43,14 +43,14 @@ class Feature(Enum):
     FALLBACK = "a model that runs through transformers"
     ENCODER_DECODER = "an encoder-decoder"
     ENCODES_ONLY = "a model that only encodes"
-    WHOLE_PROMPTS = "a model that reads prompts whole"
+    WHOLE_PROMPTS = "a model that reads prompts whole"  # without chunked prefill; see `Limits.whole_prompts`
     BIDIRECTIONAL = "tokens that attend to later ones"
     RECURRENT = "recurrent layers"
     SPARSE_ATTENTION = "sparse or compressed attention"
 
 
 class RefusedPair(NamedTuple):
-    """Two features, and what in their mechanisms keeps them apart."""
+    """Two features, and the reason that they cannot work together."""
 
     first: Feature
     second: Feature
@@ -115,7 +115,7 @@ def refused_pair(features: Iterable[Feature]) -> RefusedPair | None:
 def check_compatible(features: Iterable[Feature], spellings: Mapping[Feature, str] | None = None) -> None:
     """Raise `InputError` if two of these features cannot work together.
 
-    `spellings` has the way in which the user asked for a feature, such as "tp_size=2", where that says more.
+    `spellings` gives the message the user's own words for a feature, such as "tp_size=2", in place of its name.
     """
     pair = refused_pair(features)
     if pair is None:

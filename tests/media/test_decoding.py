@@ -74,7 +74,7 @@ def huge_png(side):
     ("source", "message"),
     [
         *((saved(picture(0, 300, 200), format)[:900], "cut short") for format in ("PNG", "JPEG", "WEBP", "TIFF")),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a picture"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
         (huge_png(12000), "12000 x 12000 pixels; the limit"),
         (huge_png(90000), "the limit of 134,217,728"),
         (np.zeros((9, 9, 9)), "channels"),
@@ -135,7 +135,7 @@ def test_other_bad_sounds(monkeypatch, tmp_path):
     (tmp_path / "other.wav").write_bytes(whole := sound_file([tone(RATE)], RATE, "wav", "pcm_s16le"))
     monkeypatch.chdir(tmp_path)
     for source, message in (
-        (b"ffconcat version 1.0\nfile other.wav\n", "not a sound"),
+        (b"ffconcat version 1.0\nfile other.wav\n", "not an audio file"),
         (video_file([COLOUR], 1), "has no audio"),
         (np.zeros(0), "no samples"),
         (np.array([np.nan]), "finite"),

@@ -10,7 +10,7 @@ from transformers.cache_utils import Cache
 from support import TOLERANCE, reference
 
 # Two right computations differ by less than this share of a tensor's size, and may so round a value differently.
-_NEAR_TIE, _MOST_TRIES = 1e-5, 1000
+_NEAR_TIE, _MAX_TRIES = 1e-5, 1000
 
 
 def _rounded(x):
@@ -58,7 +58,7 @@ def assert_rounded(path, prompt, result, model=None, is_greedy=True, **inputs):
 
     assert error(model(**inputs).logits[0].log_softmax(-1)) > 10 * TOLERANCE
     tried, errors = [()], []
-    for flipped in islice(tried, _MOST_TRIES):
+    for flipped in islice(tried, _MAX_TRIES):
         logprobs, ties = _logprobs(model, inputs, flipped)
         errors.append(error(logprobs))
         if errors[-1] < TOLERANCE:

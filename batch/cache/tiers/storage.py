@@ -1,7 +1,8 @@
 """The storage backends in which KV pages outlive a process: a folder or a Redis server. Engines may share either.
 
-Both stay within a size by evicting the least recently used pages. `used_at` is the time of use of the first name, in
-microseconds. Each later name counts as a microsecond older, so that a prefix is evicted from its end.
+Both keep to `size` bytes by evicting the least recently used pages. A call's `names` are the pages of one prefix, in
+order. `used_at` is the first one's time of use, in microseconds. Each later one counts as a microsecond older, so that
+a prefix is evicted from its end.
 """
 
 import os
@@ -21,7 +22,7 @@ from tritium.files import PRIVATE_FILE_MODE, PRIVATE_FOLDER_MODE, make_private_f
 
 _TIMEOUT_SECONDS = 5
 _TRIMMED_FRACTION = 0.9  # trimming lists the whole folder, so it makes some room to spare
-_ABANDONED_SECONDS = 600  # after which a partly written file is deleted
+_ABANDONED_SECONDS = 600  # a partly written file is deleted at this age
 _PAGE_FILE_NAME = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{32}\.part)")
 
 
@@ -53,7 +54,7 @@ class FileStorage:
         self.max_bytes = size
         make_private_folder(folder)
         tempfile.TemporaryFile(dir=folder).close()  # fail at start if the folder takes no files
-        self._close_open_folders()
+        self._make_page_folders_private()
 
     def exists(self, names: Sequence[str], used_at: int) -> list[bool]:
         return [self._touch(self._path(name), used_at - i) for i, name in enumerate(names)]
@@ -88,15 +89,15 @@ class FileStorage:
         for name in names:
             self._path(name).unlink(missing_ok=True)
 
-    def _close_open_folders(self) -> None:
+    def _make_page_folders_private(self) -> None:
         """Make folders of pages private where others can enter them, as in a store that was copied or is older.
 
         The top folder may hold the user's other files, so it keeps its permissions.
         """
         for page_folder in self.folder.glob("[0-9a-f][0-9a-f]"):
             with suppress(OSError):  # only its owner may change a folder
-                is_open = page_folder.stat().st_mode & 0o077
-                if is_open and any(_PAGE_FILE_NAME.fullmatch(path.name) for path in page_folder.iterdir()):
+                is_public = page_folder.stat().st_mode & 0o077
+                if is_public and any(_PAGE_FILE_NAME.fullmatch(path.name) for path in page_folder.iterdir()):
                     page_folder.chmod(PRIVATE_FOLDER_MODE)
 
     def _path(self, name: str) -> Path:

@@ -81,6 +81,7 @@ class Arithmetic(InterpreterBuilder):
         return tile
 
     def create_fp_to_fp(self, source: Any, kind: Any, rounding: Any) -> Any:
+        """Convert a tile to another float type, rounding to nearest or, if asked, toward zero."""
         for scalar in (source.dtype.scalar, kind.scalar):
             if scalar.is_fp8() and scalar.name not in FORMATS:
                 raise NotImplementedError(f"the interpreter has no {scalar.name}")
@@ -90,6 +91,7 @@ class Arithmetic(InterpreterBuilder):
         return tile_of(values, kind.scalar)
 
     def create_bitcast(self, source: Any, kind: Any) -> Any:
+        """Reinterpret a tile's bits as another type. Narrow floats are encoded to their real bits first."""
         bits = source.data
         if source.dtype.scalar.name in BITS:
             bits = encode(bits, source.dtype.scalar.name)
@@ -99,6 +101,7 @@ class Arithmetic(InterpreterBuilder):
         return TensorHandle(bits.view(array_dtype(kind.scalar)), kind.scalar)
 
     def binary_op(self, left: Any, right: Any, function: Callable[..., Array]) -> Any:
+        """Apply an elementwise function to two tiles, and round the result to their type."""
         values = function(left.data, right.data)
         kind = left.dtype.scalar
         if values.dtype.kind == "b":

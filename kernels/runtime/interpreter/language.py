@@ -22,7 +22,7 @@ from tritium.kernels.runtime.interpreter.reductions import Reduction, Scan
 
 Change = tuple[Any, str, Any]  # an object, one of its attributes, and the value
 _ABSENT = object()
-_MOST_CASES = 1 << 16
+_MAX_CASES = 1 << 16
 
 
 @contextmanager
@@ -113,16 +113,17 @@ def _init_tensor(self: Any, handle: Any, type: Any) -> None:
     self.__dict__.update(fields, handle=handle)
 
 
-def _remembering(own: Callable[..., Any]) -> Callable[..., Any]:
+def _remembering(original: Callable[..., Any]) -> Callable[..., Any]:
     """Return a cached version of a function that brings two operands to a common type or shape."""
     known: dict[tuple[Any, ...], list[tuple[Any, tuple[int, ...], Any]]] = {}
 
     def convert(lhs: Any, rhs: Any, *flags: Any, **named: Any) -> Any:
+        """Convert the operands as the last such pair was converted, or else by Triton's own rules."""
         key = _kind(lhs), _kind(rhs), *flags, *named.items()
         if targets := known.get(key):
             return _converted(lhs, *targets[0]), _converted(rhs, *targets[1])
-        operands = own(lhs, rhs, *flags, **named)
-        if len(known) < _MOST_CASES:
+        operands = original(lhs, rhs, *flags, **named)
+        if len(known) < _MAX_CASES:
             known[key] = [(tile.type, tile.handle.data.shape, array_dtype(tile.dtype)) for tile in operands]
         return operands
 

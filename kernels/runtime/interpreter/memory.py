@@ -92,6 +92,7 @@ class Memory(Arithmetic):
     def create_masked_load(
         self, pointers: Any, mask: Any, other: Any, cache_modifier: Any, eviction_policy: Any, is_volatile: bool
     ) -> Any:
+        """Check and report a load, and return the loaded tile. Narrow floats are decoded from their bits."""
         if access := self.locate(pointers, mask):
             self.on_load(access, is_volatile)
         kind = pointers.get_element_ty()
@@ -109,6 +110,7 @@ class Memory(Arithmetic):
             native.store(pointers.data, bits, mask.data)
 
     def create_atomic_rmw(self, operation: Any, pointers: Any, value: Any, mask: Any, ordering: Any, scope: Any) -> Any:
+        """Check, report and apply an atomic read-modify-write. Return the values from before it."""
         if access := self.locate(pointers, mask):
             self.on_atomic(access, ordering)
         if value.dtype.scalar.name not in ("bf16", "fp16") or operation != ir.ATOMIC_OP.FADD:
@@ -119,27 +121,28 @@ class Memory(Arithmetic):
         return TensorHandle(before, value.dtype.scalar)
 
     def create_atomic_cas(self, pointers: Any, expected: Any, value: Any, ordering: Any, scope: Any) -> Any:
+        """Check, report and apply an atomic compare-and-swap. Return the values from before it."""
         if access := self.locate(pointers, self.get_int1(True)):
             self.on_atomic(access, ordering)
         kind = value.dtype.scalar
         if kind.name not in BITS:
             return super().create_atomic_cas(pointers, expected, value, ordering, scope)
         operands = [TensorHandle(encode(tile.data, kind.name), kind) for tile in (expected, value)]
-        found = super().create_atomic_cas(pointers, *operands, ordering, scope)
-        return TensorHandle(decode(found.data, kind.name), kind)
+        before = super().create_atomic_cas(pointers, *operands, ordering, scope)
+        return TensorHandle(decode(before.data, kind.name), kind)
 
 
 def _add_halves(addresses: Array, addends: Array, name: str) -> Array:
     """Add 16-bit floats to memory, and return what each lane found. Lanes that share an address take turns."""
-    found = np.empty(len(addresses), np.float32)
+    before = np.empty(len(addresses), np.float32)
     waiting = np.arange(len(addresses))
     while waiting.size:
         targets, firsts = np.unique(addresses[waiting], return_index=True)
         lanes = waiting[firsts]
         every = np.ones(len(lanes), bool)
         bits = native.load(targets, every, np.zeros(len(lanes), np.uint16), np.dtype(np.uint16))
-        found[lanes] = decode(bits, name) if name == "bf16" else bits.view(np.float16)
-        sums = round_to(found[lanes] + addends[lanes], name)
+        before[lanes] = decode(bits, name) if name == "bf16" else bits.view(np.float16)
+        sums = round_to(before[lanes] + addends[lanes], name)
         native.store(targets, encode(sums, name) if name == "bf16" else sums.astype(np.float16), every)
         waiting = np.delete(waiting, firsts)
-    return found
+    return before

@@ -37,19 +37,20 @@ class Plan(NamedTuple):
     result: Any  # the result's type
 
 
-def shortened(operator: str, own: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Return a faster equal of `own`, which is the tile's method for one of the `OPERATORS`."""
+def shortened(operator: str, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Return a faster equal of `original`, which is the tile's method for one of the `OPERATORS`."""
     plans: dict[tuple[str, str], Plan | None] = {}
 
     def apply(left: Any, right: Any) -> Any:
+        """Apply the operator by the cached plan for these operand types, or else by the original method."""
         operand = right.value if type(right) is tl.constexpr else right
         is_tile = type(operand) is tl.tensor
         if not is_tile and not (type(operand) is int and -(2**31) <= operand < 2**31):
-            return own(left, right)
+            return original(left, right)
         key = (left.type.name, operand.type.name if is_tile else "number")
         plan = plans.get(key)
         if plan is None:
-            result = own(left, right)
+            result = original(left, right)
             if key not in plans:
                 plans[key] = _plan(operator, left.dtype, operand.dtype if is_tile else tl.int32, result.type)
             return result
@@ -86,14 +87,15 @@ def _plan(operator: str, left: Any, right: Any, result: Any) -> Plan | None:
     return None
 
 
-def shortened_indexing(own: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Return a faster equal of `own`, which adds axes to a tile, as in `tile[:, None]`."""
+def shortened_indexing(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Return a faster equal of `original`, which adds axes to a tile, as in `tile[:, None]`."""
     results: dict[tuple[str, str], tuple[Any, tuple[int, ...]]] = {}
 
     def index(tile: Any, slices: Any) -> Any:
+        """Index a tile. After the first time for a type and slices, that is only a reshape."""
         key = (tile.type.name, repr(slices))
         if key not in results:
-            result = own(tile, slices)
+            result = original(tile, slices)
             results[key] = (result.type, result.handle.data.shape)
             return result
         kind, shape = results[key]

@@ -1,4 +1,4 @@
-"""What every format of a weight offers."""
+"""`WeightFormat`, the base class of the formats in which a weight can lie in memory."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -33,6 +33,7 @@ def _add_flags(option_classes: tuple[Any, ...], command: Command) -> Command:
 
     @wraps(command)
     def run(config: Path | None, **arguments: Any) -> Any:
+        """Call the command with its options: those of the config file, overridden by the flags."""
         flag_values = {field.name: arguments.pop(field.name) for field in option_fields}
         options = {name: value for name, value in flag_values.items() if value is not None}
         if config:

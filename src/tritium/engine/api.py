@@ -17,7 +17,7 @@ from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import open_model
 from tritium.engine.config.validation import parse_options
 from tritium.engine.core.token_trace import TokenTimes, TokenTrace
-from tritium.engine.distributed.launch import follow
+from tritium.engine.distributed.launch import serve_if_secondary_node
 from tritium.engine.frontend.arguments import AnyArguments, Arguments, EncodeArguments, SplitCall, split_call
 from tritium.engine.frontend.call import Call
 from tritium.engine.frontend.core_client import CoreClient
@@ -28,7 +28,7 @@ from tritium.engine.frontend.scoring import Reranking, Scoring, encode_result
 from tritium.engine.weight_update.api import WeightUpdates
 from tritium.errors import InputError, located
 
-_STORAGE_WRITE_SECONDS = 30  # for which a flush waits for the writes to storage
+_STORAGE_WRITE_SECONDS = 30  # how long a flush waits for the writes to storage
 _DEFAULT_UPDATE_GROUP = "weight_update_group"
 
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
@@ -46,7 +46,7 @@ class Engine:
     def __init__(self, model_path: Any = None, **options: Any) -> None:
         parsed = parse_options({"model_path": model_path, **options})
         choice = open_model(parsed)
-        follow(parsed, choice)
+        serve_if_secondary_node(parsed, choice)
         self._loop, updater = start_engine(parsed, choice)
         self._stop = weakref.finalize(self, self._loop.stop)
         try:

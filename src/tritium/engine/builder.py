@@ -55,8 +55,8 @@ class SharedParts(NamedTuple):
 
     job_table: JobTable
     step_log: StepLog
-    wakeup: threading.Event
-    waits_on_device: bool
+    wakeup: threading.Event  # set by any thread to wake the core
+    waits_on_device: bool  # see `Replica`
     exchange: "Exchange | None"  # the connections to disaggregated peers
 
 
@@ -86,8 +86,8 @@ def build_engine(
 ) -> EngineParts:
     """Start the workers, and build a core over them for the calling thread to drive.
 
-    `stream` and `record` are those of `start_runner`; ranks have streams of their own. Completing `abandoned` ends the
-    start of ranks.
+    Tests pass `stream` and `record` to imitate CUDA's streams and graphs on a CPU; ranks have streams of their own.
+    Another thread can cancel the start of ranks by completing `abandoned`.
     """
     num_devices = Layout.of(options).size
     workers: Workers

@@ -37,8 +37,8 @@ def open_stream(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
             check_seconds((container.duration or 0) / av.time_base)
             yield container, streams[0]
     except (av.FFmpegError, OSError) as error:
-        noun = "sound" if kind == "audio" else kind
-        raise InputError(f"it is cut short, damaged or not a {noun} file: {error.strerror}") from None
+        noun = "an audio" if kind == "audio" else f"a {kind}"
+        raise InputError(f"it is cut short, damaged or not {noun} file: {error.strerror}") from None
 
 
 def check_seconds(seconds: float) -> None:

@@ -39,7 +39,7 @@ def decode_image(source: Any) -> Image.Image:
     except InputError:
         raise
     except UnidentifiedImageError:
-        raise InputError(f"it is cut short, or not a picture in one of {', '.join(_FORMATS)}") from None
+        raise InputError(f"it is cut short, or not an image in one of {', '.join(_FORMATS)}") from None
     except Image.DecompressionBombError:
         raise InputError(f"it has more pixels than the limit of {MAX_PIXELS:,}") from None
     except Exception as error:  # Pillow's decoders raise many kinds

@@ -10,7 +10,7 @@ from tritium.server.service import Service
 from tritium.server.wire import Refusal, error_response
 
 MAX_BODY_BYTES = 128 << 20
-SILENT_SECONDS = 60  # for which a client may pause while it sends a body
+SILENT_SECONDS = 60  # how long a client may pause while it sends a body
 
 
 class Guard:

@@ -44,7 +44,7 @@ _UNSUPPORTED_FIELDS = (
     "audio", "prompt_logprobs", "return_token_ids", "return_prompt_token_ids", "return_tokens_as_token_ids",
     "return_hidden_states", "return_routed_experts", "return_indexer_topk", "logprob_token_ids",
 )  # fmt: skip
-# More such fields, with the value at which each changes nothing.
+# Fields that are unsupported too, except at the value given here, which changes nothing.
 _NEUTRAL_VALUES = {
     "best_of": 1,
     "length_penalty": 1,
@@ -149,7 +149,7 @@ class GenerationRequest(RequestBody):
         return self.rid
 
     def bootstrap_arguments(self, prompt_index: int = 0) -> dict[str, Any]:
-        """Return one prompt's bootstrap host, port and room. A router gives lists, by prompt or by sample."""
+        """Return one prompt's bootstrap host, port and room. A disaggregation router may send a list of each."""
         arguments = {}
         for name in _BOOTSTRAP_FIELDS:
             value = getattr(self, name)

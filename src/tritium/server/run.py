@@ -15,7 +15,7 @@ import uvicorn
 
 from tritium.engine.api import Engine
 from tritium.engine.config.validation import parse_options
-from tritium.engine.distributed.launch import follow
+from tritium.engine.distributed.launch import serve_if_secondary_node
 from tritium.errors import EngineError, InputError
 from tritium.server import wire
 from tritium.server.access import allowed_origins
@@ -103,7 +103,7 @@ def serve(engine_options: dict[str, Any], options: ServerOptions) -> None:
         request_log = logging.getLogger("tritium.requests")
         request_log.addHandler(logging.StreamHandler())
         request_log.setLevel(logging.INFO)
-    follow(parsed)  # only the first machine listens
+    serve_if_secondary_node(parsed)  # only the first machine listens
     with bind(options) as listener, Engine(**engine_options) as engine:  # a taken port fails before the model loads
         is_local = ip_address(listener.getsockname()[0]).is_loopback
         Server(Service(engine, options, is_local)).run([listener])

@@ -14,7 +14,7 @@ from starlette.types import Message, Send
 
 from tritium.errors import EngineError, InputError
 
-UNREAD_SECONDS = 60  # for which a stream waits for its client to make room for the next event
+UNREAD_SECONDS = 60  # how long a stream waits for a client that has stopped reading
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -74,7 +74,7 @@ def error_response(path: str, status: int, message: str, headers: Mapping[str, s
 
 
 class _EventStream(StreamingResponse):
-    """A stream that gives up on a client who has stopped reading, which frees the request's rows and places."""
+    """A stream that gives up on a client who has stopped reading, which frees its requests and queue places."""
 
     async def stream_response(self, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
@@ -93,6 +93,7 @@ def event_stream(path: str, events: AsyncIterator[Mapping[str, Any]], named: boo
         return b"%sdata: %s\n\n" % (name, to_json(event, inf_nan_mode="null"))
 
     async def lines() -> AsyncIterator[bytes]:
+        """Yield the encoded events. An error becomes an event too, since the status line has been sent."""
         try:
             async for event in events:
                 yield encoded(event)

@@ -120,7 +120,7 @@ def test_what_other_models_refuse(engine, tiny_family):
         engine.generate("a", image_data=FRAMES[0])
     for family, arguments, message in (
         ("Qwen2Audio", {"prompt": "<|AUDIO|>", "audio_data": sound(0, 1.5)}, "hears at most 1;"),
-        ("Whisper", {"prompt": "a"}, "one sound"),
+        ("Whisper", {"prompt": "a"}, "one audio clip"),
         ("Whisper", {"audio_data": sound(0), "sampling_params": {"language": "germn"}}, "did you mean 'german'"),
         ("T5", {"prompt": "a" * 5000}, "encoder takes 1 to 4096"),
     ):
@@ -196,7 +196,7 @@ def test_the_command_takes_media(seeing, tiny_family, tmp_path, capsys):
     )
     assert capsys.readouterr().out == expected["text"] + "\n"
     assert run([*flags, "--image", str(video)]) == 2
-    assert "the image: it is cut short, or not a picture" in capsys.readouterr().err
+    assert "the image: it is cut short, or not an image" in capsys.readouterr().err
 
 
 def test_whisper_hears_faint_speech_after_a_bang_but_not_faint_noise(tiny_family):

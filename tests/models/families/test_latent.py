@@ -68,7 +68,7 @@ def test_triton_kernels_absorb_in_graphs_and_expand_a_long_prefix_outside_them(d
         assert_all(deepseek, bench, [prompt_of(30)], 2)
         assert "_latent_attention" in names and "_expanded_attention" not in names
         replays = bench.core.stats()["graph_replays"]
-        monkeypatch.setattr(latent, "GRAPH_WORTH", 1)
+        monkeypatch.setattr(latent, "MIN_SAVING_WITHOUT_GRAPH", 1)
         _, result = assert_all(deepseek, bench, [prompt_of(29), prompt_of(28) + prompt_of(25, 1)], 2)
     stats = bench.core.stats()
     assert result["meta_info"]["cached_tokens"] == 28 and names.count("_expanded_attention") == 2 * 3

@@ -15,7 +15,7 @@ _SIZES = Feature.TENSOR_PARALLEL, Feature.PIPELINE_PARALLEL, Feature.DATA_PARALL
 def option_features(options: Options) -> set[Feature]:
     """Return the features that these options switch on."""
     algorithm = options.speculative_algorithm
-    least_threshold = min(options.speculative_accept_threshold_single, options.speculative_accept_threshold_acc)
+    min_threshold = min(options.speculative_accept_threshold_single, options.speculative_accept_threshold_acc)
     is_on = {
         Feature.TENSOR_PARALLEL: options.tp_size > 1,
         Feature.PIPELINE_PARALLEL: options.pp_size > 1,
@@ -41,7 +41,7 @@ def option_features(options: Options) -> set[Feature]:
         Feature.DRAFT_MODEL: algorithm == "STANDALONE",
         Feature.DRAFT_HEAD: algorithm in ("EAGLE", "EAGLE3", "NEXTN"),
         Feature.DRAFT_TREES: options.speculative_eagle_topk > 1,
-        Feature.RELAXED_ACCEPTANCE: least_threshold < 1,
+        Feature.RELAXED_ACCEPTANCE: min_threshold < 1,
     }
     return {feature for feature in is_on if is_on[feature]}
 

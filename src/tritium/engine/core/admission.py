@@ -1,7 +1,8 @@
 """The interface of an admission stage: something that a request may have to wait for before it is scheduled.
 
 A request passes a replica's stages in order, and then joins the scheduler's queue. To add a stage, subclass
-`AdmissionStage` and list it in `build_stages` in engine/builder.py.
+`AdmissionStage` in engine/core/stages/, and list it in `build_stages` in engine/builder.py. The `AdapterStage` of
+stages/adapters.py is a short one to copy.
 """
 
 from abc import ABC, abstractmethod
@@ -19,7 +20,9 @@ class StageOutcome(NamedTuple):
     request: Request
     error: str | None = None  # why the request is aborted
     status_code: int | None = None  # the HTTP status of an error that is not the request's fault
-    withholds: bool = False  # its caller is told nothing until the stage gives a second outcome, after its end
+    # The request moves on, but its caller gets no update until it has ended and the stage has given a second outcome.
+    # A prefill server uses this to answer only once the pages have been handed over.
+    withholds: bool = False
 
 
 class AdmissionStage(ABC):
@@ -61,7 +64,10 @@ class AdmissionStage(ABC):
         """Drop what is cached and not in use. With `device_only`, keep what lies in host memory."""
 
     def switch_weights(self, weights_id: list[Any]) -> None:  # noqa: B027
-        """Serve other weights from now on. The stage is idle and flushed; raise `LeakError` if anything is left."""
+        """Note that the model has new weights, which `weights_id` identifies in the keys of stored KV pages.
+
+        The stage is idle and flushed. Raise `LeakError` if it still holds anything that the old weights computed.
+        """
 
     def stats(self) -> dict[str, Any]:
         """Return counters for `Engine.stats`. Those of several replicas are added up."""

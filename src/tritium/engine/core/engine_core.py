@@ -17,7 +17,7 @@ from tritium.engine.core.replica import Replica
 from tritium.engine.core.step_log import StepLog, StepObserver, StepRecord
 from tritium.errors import EngineError
 
-_NAP_SECONDS = 0.002  # the longest wait while nothing can run; calls are served between two naps
+_IDLE_WAIT_SECONDS = 0.002  # the longest wait while nothing can run; calls are served between two waits
 
 
 class WorkerSignals(Protocol):
@@ -75,7 +75,7 @@ class EngineCore:
         for replica in self.replicas:
             has_progressed |= replica.settle()
         if not has_progressed and not self.idle:
-            self._nap()
+            self._wait_for_wakeup()
 
     def _launch(self, group: LockstepGroup) -> bool:
         """Plan and launch a step on each replica of a group that has work. Return whether any had."""
@@ -97,9 +97,9 @@ class EngineCore:
             replica.sample(results[replica])
         return True
 
-    def _nap(self) -> None:
+    def _wait_for_wakeup(self) -> None:
         """Wait a moment for another thread or process to finish something. Raise if the workers are lost."""
-        self.wakeup.wait(_NAP_SECONDS)
+        self.wakeup.wait(_IDLE_WAIT_SECONDS)
         self.wakeup.clear()
         if self.lost.done():
             self.lost.result()
@@ -165,6 +165,7 @@ class EngineCore:
         self._start(self.job_table.stop_holding())
 
     def _start(self, jobs: Sequence[Job]) -> None:
+        """Give each job to the replica that `route` chooses."""
         for job in jobs:
             self.route(job.request).start_job(job)
 

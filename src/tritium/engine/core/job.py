@@ -1,4 +1,4 @@
-"""A job, which is one of a caller's results in the making, and the updates that it sends to the caller's thread."""
+"""A `Job`, which produces one sample of one prompt, and the `Update`s that it sends to the caller's thread."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ from tritium.engine.worker.readout import Piece
 
 
 class Update(NamedTuple):
-    """What is new since a job's last update."""
+    """The tokens and other outputs that a job has produced since its last update."""
 
     job: "Job"
     token_ids: list[int]
-    pieces: list[Piece]
+    pieces: list[Piece]  # logprobs, hidden states and the like
     finish_reason: dict[str, Any] | None
     text: str | None  # the whole text, if a stop string cut it
 
@@ -42,7 +42,7 @@ def abort_reason(message: str, status_code: int | None = None) -> dict[str, Any]
 
 
 class Job:
-    """A request together with what its caller has been sent of it.
+    """A request together with its caller's side of it: its ids, its stop strings, and how much has been sent.
 
     Most jobs run one request. A subclass may run several in turn, by overriding `advance_request`.
     """
@@ -64,10 +64,10 @@ class Job:
         self.reads_text = source is not None and source.modality == "text"  # the user's prompt goes to an encoder
         self.prompt_tokens = source.tokens if source and self.reads_text else request.prompt_len
 
-        self.pieces: list[Piece] = []  # read out of the model, and not sent yet
+        self.pieces: list[Piece] = []  # logprobs, hidden states and the like that have not been sent yet
         self.kept_pieces = 0  # how many of those are from earlier requests, and so stay if this one starts over
         self.num_sent = 0  # output tokens
-        self.tally: np.ndarray | None = None  # of its draft tokens, once a request has ended
+        self.tally: np.ndarray | None = None  # its counts of drafted and accepted tokens, once a request has ended
         self.withheld_by: object = None  # the admission stage that keeps its updates back, unless it is aborted
 
         self.stop_search = StopSearch(tokenizer, self.prompt, self.params) if self.params.stop else None

@@ -1,4 +1,4 @@
-"""Chooses the planner that stands before a scheduler, and how many of its steps may be in flight."""
+"""Chooses the planners that wrap a replica's scheduler, and how many of its steps may be in flight."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from tritium.batch.request import Plan
 from tritium.batch.scheduler import Scheduler
 from tritium.batch.speculative.passes import PassPlanner
 from tritium.engine.config.options import Options
-from tritium.engine.worker.interface import DEPTH
+from tritium.engine.worker.interface import MAX_IN_FLIGHT
 from tritium.models.model import Model
 
 
@@ -24,7 +24,7 @@ def choose_planner(options: Options, scheduler: Scheduler, model: Model) -> Plan
     """Return the scheduler's own planner, wrapped in those that cut its steps by rows, by layers or into passes."""
     # The canary compares the cache with one step's reads, so no later step may have run.
     is_serial = options.disable_overlap_schedule or options.enable_kv_canary
-    depth = 1 if is_serial else DEPTH + options.pp_size - 1
+    depth = 1 if is_serial else MAX_IN_FLIGHT + options.pp_size - 1
 
     plan_step: PlanStep = scheduler.plan
     if options.pp_size > 1:

@@ -28,6 +28,9 @@ class Replica:
 
     With `waits_on_device`, the runner drives a device of this process, and `settle` blocks on its oldest step when
     nothing else can be launched. Otherwise the steps run in other processes, whose answers wake the core.
+
+    A step is *in flight* from its launch. It has *landed* once its result is on the host, and is *settled* once the
+    scheduler has taken in its tokens.
     """
 
     def __init__(
@@ -113,7 +116,7 @@ class Replica:
         plan = result.plan
         seconds = result.started.elapsed_time(result.landed) / 1000
         self.device_seconds += seconds
-        if plan.part[0] < plan.part[1]:  # it ran only some of the layers, and a later part samples
+        if plan.part[0] < plan.part[1]:  # part i of n of a split prefill: only the last part samples
             return
 
         sampled = result.sampled.numpy()
@@ -234,7 +237,7 @@ class Replica:
             allocator.flush()
 
     def switch_weights(self, weights_id: list[Any]) -> None:
-        """Drop all that the old weights computed. The replica must be idle."""
+        """Drop every cached page and feature that the old weights computed. The replica must be idle."""
         self.flush()
         if any(allocator.tree.pages for allocator in self.scheduler.allocators):
             raise LeakError("idle, yet something that the old weights computed is still held")

@@ -64,7 +64,7 @@ def start_ranks(options: Options, choice: ModelChoice, record: bool, abandoned: 
         raise
 
 
-def follow(options: Options, choice: ModelChoice | None = None) -> None:
+def serve_if_secondary_node(options: Options, choice: ModelChoice | None = None) -> None:
     """On the first machine, return at once. On any other, run its ranks until the driver shuts down, and then exit."""
     site = Layout.of(options).site
     if site.number == 0:

@@ -80,7 +80,8 @@ class Call:
     def outputs(self) -> Generator[Output, None, None]:
         """Submit the jobs now, and return a generator of their results as they come."""
 
-        def follow() -> Generator[Output | None, None, None]:
+        def receive_outputs() -> Generator[Output | None, None, None]:
+            """Submit the jobs, yield None once they are accepted, and then yield their results."""
             inbox: SimpleQueue[Message] = SimpleQueue()
             try:
                 self._submit(inbox.put).result()
@@ -90,7 +91,7 @@ class Call:
             finally:
                 self.abandon()
 
-        outputs = follow()
+        outputs = receive_outputs()
         next(outputs)  # only a generator that has started runs its `finally`
         return cast(Generator[Output, None, None], outputs)
 
@@ -103,7 +104,8 @@ class Call:
             with suppress(RuntimeError):  # the event loop has closed
                 event_loop.call_soon_threadsafe(inbox.put_nowait, message)
 
-        async def follow() -> AsyncGenerator[Output | None, None]:
+        async def receive_outputs() -> AsyncGenerator[Output | None, None]:
+            """Submit the jobs, yield None once they are accepted, and then yield their results."""
             try:
                 await asyncio.wrap_future(self._submit(deliver))
                 yield None
@@ -122,7 +124,7 @@ class Call:
             finally:
                 self.abandon()
 
-        outputs = follow()
+        outputs = receive_outputs()
         await anext(outputs)  # only a generator that has started runs its `finally`
         return cast(AsyncGenerator[Output, None], outputs)
 

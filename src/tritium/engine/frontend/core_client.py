@@ -1,4 +1,4 @@
-"""Everything that the frontend asks of the core. No other module of the frontend or the server calls into it.
+"""Everything that the frontend asks of the core. No other module of the frontend or the server calls the core.
 
 Each method takes plain values or jobs, and returns a future of plain values. So a core in another process needs only
 another class with these methods.
@@ -29,7 +29,7 @@ class CoreClient:
         return self._thread.stopped
 
     def ping(self) -> Future[None]:
-        """Ask for nothing, to learn whether the core still takes calls."""
+        """Send an empty call, which raises if the core has stopped."""
         return self._thread.call(lambda core: None)
 
     def submit(self, jobs: list[Job]) -> Future[None]:

@@ -33,7 +33,7 @@ def open_movers(
     layers = list(runner.kv_cache.layers)
     if canary:
         layers += canary.layers
-    device_pages = num_pages[: runner.limits.own_groups]  # an encoder's keys and values stay on the device
+    device_pages = num_pages[: runner.limits.growing_groups]  # an encoder's keys and values stay on the device
     page_bytes = [host_page_bytes(layers, group) for group in range(len(device_pages))]
     # A page id means the same on every rank, so all take the size of the smallest pool.
     num_host_pages = runner.kernels.ranks.least(host_pages(options, device_pages, page_bytes))

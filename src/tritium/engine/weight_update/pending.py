@@ -9,8 +9,8 @@ from tritium.engine.weight_update.matching import Match
 from tritium.engine.weight_update.staging import Staging
 from tritium.models.loading.stored import Stored
 
-# What names the weights in the keys of stored KV pages: one entry for the target, and one for any drafter. It is empty
-# unless pages leave the process.
+# The hashes that identify the weights in the keys of stored KV pages: one entry for the target, and one for any
+# drafter. It is empty unless pages leave the process.
 WeightsIdentity = list[Any]
 
 
@@ -18,7 +18,7 @@ class PendingUpdate:
     """Stages an update's tensors, and works out the identity that the weights will have."""
 
     def __init__(self, matches: list[Match], old_identity: WeightsIdentity) -> None:
-        """`matches` has the target's, and any for its prediction head."""
+        """`matches` says where the tensors go: in the target model and, if any are its, in the prediction head."""
         self.matches = matches
         self.slots = {name: slots for match in matches for name, slots in match.slots.items()}
         self.staging = Staging()
@@ -28,14 +28,15 @@ class PendingUpdate:
 
     @property
     def touches_experts(self) -> bool:
+        """Whether the update changes any expert's weights."""
         return any("experts." in slot.name for slots in self.slots.values() for slot in slots)
 
     def take_stored(self, tensor: Stored) -> None:
-        """Stage a tensor of a checkpoint. One that is in memory already belongs to this update, and is not copied."""
+        """Stage a tensor of a checkpoint. If it is in memory, this update owns it, so it is not copied."""
         self.staging.take(tensor, self.slots.get(tensor.name, []), is_borrowed=tensor.loaded is not None)
 
     def take_tensor(self, name: str, values: Tensor, is_borrowed: bool) -> None:
-        """Stage a tensor that a caller or a trainer has sent."""
+        """Stage a tensor from a caller or a trainer. If it `is_borrowed`, it will not change, so it is not copied."""
         self.staging.take(Stored(name, tuple(values.shape), loaded=values), self.slots.get(name, []), is_borrowed)
         if self.old_identity and name in self.slots:
             self.tensor_hashes[name] = hash_tensor(values)

@@ -16,7 +16,7 @@ from tritium.batch.tables import Shape, Step
 from tritium.compiler.buckets import Buckets
 from tritium.compiler.streams import Stream
 from tritium.engine.worker.compilations import Compilations
-from tritium.engine.worker.interface import DEPTH, Result
+from tritium.engine.worker.interface import MAX_IN_FLIGHT, Result
 from tritium.engine.worker.readout import read_out, upload
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.language import cdiv
@@ -110,7 +110,7 @@ class PlainDecoding:
         self.gather = kernels.bind(gather_rows)
         self.sampler = bind_sampler(kernels)
         self.mask = kernels.bind(mask_logits)
-        self.host_tokens = cycle([stream.staging(self.limits.rows) for _ in range(DEPTH)])
+        self.host_tokens = cycle([stream.staging(self.limits.rows) for _ in range(MAX_IN_FLIGHT)])
 
     def shape_of(self, plan: Plan) -> Shape:
         """Return the smallest bucket that holds the plan, or the size that it was agreed to run at."""

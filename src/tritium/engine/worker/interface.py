@@ -19,7 +19,7 @@ from tritium.messaging import Local
 from tritium.models.model import Model
 
 # How many steps may be in flight: one runs while the next is planned. Each has its own host buffers.
-DEPTH = 2
+MAX_IN_FLIGHT = 2
 
 
 class DraftTokens(NamedTuple):
@@ -31,7 +31,7 @@ class DraftTokens(NamedTuple):
 
 @dataclass
 class Result:
-    """What one step produced. Only `plan` may be read before `landed` has passed."""
+    """The outputs of one step. Only `plan` may be read before the event `landed` says that they are on the host."""
 
     plan: Local[Plan]
     shape: Shape  # the padded size at which the step ran
@@ -58,7 +58,7 @@ class StepRunner(Protocol):
     stream: Stream
 
     def launch(self, plan: Plan, allocators: Sequence[PageAllocator]) -> Result:
-        """Queue a step's forward pass. `finish` must follow, and at most `DEPTH` steps may be unsettled."""
+        """Queue a step's forward pass. `finish` must follow, and at most `MAX_IN_FLIGHT` steps may be unsettled."""
 
     def finish(self, result: Result) -> None:
         """Queue the step's sampling, under `result.masks` if it has any, and the copies back to the host."""

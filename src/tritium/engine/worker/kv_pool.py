@@ -8,7 +8,7 @@ import torch
 
 from tritium.batch.tables import Shape
 from tritium.engine.config.layout import Layout
-from tritium.engine.config.options import LEAST_STATES, Options
+from tritium.engine.config.options import MIN_STATES, Options
 from tritium.engine.worker.layer_runner import EAGER
 from tritium.engine.worker.readout import SLICE_LOGITS
 from tritium.engine.worker.runner import Runner
@@ -108,7 +108,7 @@ def _page_bounds(options: Options, runner: Runner, memory: _Memory) -> list[_Bou
         if group in limits.recurrent:
             num_states = _count_states(options, runner, memory)
             bounds.append(_Bounds(num_states, num_states))
-        elif group >= limits.own_groups:  # a cross-attention cache holds at least the encoder's longest output
+        elif group >= limits.growing_groups:  # a cross-attention cache holds at least the encoder's longest output
             source_pages = cdiv(limits.source_len, limits.page_size)
             bounds.append(_Bounds(source_pages, 2 * limits.rows * source_pages))
         elif window:  # a window straddles one more page, and two steps' tokens are in flight
@@ -132,8 +132,8 @@ def _count_states(options: Options, runner: Runner, memory: _Memory) -> int:
     other_groups_bytes = requested_pages * (sum(page_bytes) - state_bytes)
     max_bytes = min(memory.budget // 2, memory.available - other_groups_bytes)
     max_requests = min(requested_pages or limits.rows, limits.rows)
-    num_states = min(max_bytes // max(state_bytes, 1), 4 * max_requests + LEAST_STATES)
-    return max(num_states, LEAST_STATES)
+    num_states = min(max_bytes // max(state_bytes, 1), 4 * max_requests + MIN_STATES)
+    return max(num_states, MIN_STATES)
 
 
 def _requested_pages(max_total_tokens: int, runner: Runner, memory: _Memory, bounds: list[_Bounds]) -> list[int]:

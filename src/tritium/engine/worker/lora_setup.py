@@ -2,7 +2,7 @@
 
 from tritium.batch.limits import Limits
 from tritium.batch.tables import aligned
-from tritium.engine.config.options import MOST_LORA_RANK, Options
+from tritium.engine.config.options import MAX_LORA_RANK, Options
 from tritium.errors import located
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import ModelChoice
@@ -48,7 +48,7 @@ class LoRASetup:
         if self.options.max_lora_rank:
             return self.options.max_lora_rank
         largest = max(pair.rank for folder in self.folders for pair in folder.pairs.values())
-        return min(largest, MOST_LORA_RANK)
+        return min(largest, MAX_LORA_RANK)
 
     def _slotted(self, model: Decoder, targets: dict[str, Target]) -> frozenset[str]:
         """Return the short names of the targets that get slots. `all` covers whatever the first adapters need too."""

@@ -56,7 +56,7 @@ class Runner:
         self.attention = attention
         self.layer_runner = layer_runner
         self.decoding = decoding
-        self.replays = 0
+        self.replays = 0  # of graphs, for the statistics
 
     def launch(self, plan: Plan, allocators: Sequence[PageAllocator]) -> Result:
         """Queue a step's uploads and its forward pass."""
@@ -99,7 +99,10 @@ class Runner:
         }
 
     def _execute(self, result: Result, layouts: Layouts, mode: RunMode) -> None:
-        """On the stream: replay the step's graph if it has one, else run its forward pass eagerly."""
+        """On the stream: replay the step's graph if it has one, else run its forward pass eagerly.
+
+        On a pipeline stage, the *carry* (the hidden states and residual) is received before and sent on after.
+        """
         shape = result.shape
         if self.attention.preparers:
             self.attention.prepare(layouts)

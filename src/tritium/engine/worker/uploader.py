@@ -11,7 +11,7 @@ from tritium.batch.lowering import Lowering
 from tritium.batch.request import ADAPTER, Plan
 from tritium.compiler.streams import Stream
 from tritium.engine.worker.compilations import Compilations
-from tritium.engine.worker.interface import DEPTH
+from tritium.engine.worker.interface import MAX_IN_FLIGHT
 from tritium.engine.worker.readout import upload
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.step.scatter import scatter_rows
@@ -37,7 +37,7 @@ class Uploader:
         self.lowering = lowering
         self.caches = caches
         self.compilations = compilations
-        self.host_packets = cycle([stream.staging(len(lowering.packet)) for _ in range(DEPTH)])
+        self.host_packets = cycle([stream.staging(len(lowering.packet)) for _ in range(MAX_IN_FLIGHT)])
 
     def upload(self, plan: Plan) -> None:
         """Queue the packet, declared inputs, adapters' weights and encoder features of a plan."""
@@ -90,4 +90,4 @@ class Uploader:
         if self.model.lora_slots:
             self.model.lora_slots.begin_encoded(adapter_slot, len(encoded))
         with self.compilations.noting():
-            self.model.remember(encoded, index, self.caches)
+            self.model.cache_encoder_output(encoded, index, self.caches)

@@ -118,6 +118,7 @@ class ChatHandler:
             opening = ""  # the grammar leaves no room for reasoning
 
         def make_parser() -> ReplyParser | None:
+            """Return a parser for one reply's reasoning and tool calls, or None if the reply is taken as it is."""
             if not (request.separate_reasoning or tools):
                 return None
             return chat_format.parser(

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Response
 
 import tritium
-from tritium.engine.config.options import shown
+from tritium.engine.config.options import redacted
 from tritium.server.service import Service, ServiceDep
 from tritium.server.wire import StrictJsonRoute, json_response
 
@@ -67,7 +67,7 @@ async def model_info(service: ServiceDep) -> Response:
 @router.get("/get_server_info")
 async def server_info(service: ServiceDep) -> Response:
     """Return every option but the secret ones, and the engine's statistics."""
-    body = shown(asdict(service.engine.options)) | asdict(service.options)
+    body = redacted(asdict(service.engine.options)) | asdict(service.options)
     del body["api_key"], body["admin_api_key"]
     body["served_model_name"] = service.name
     body["version"] = tritium.__version__

@@ -10,7 +10,7 @@ from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.engine.frontend.output_processor import Logprob
 from tritium.errors import InputError
 
-LEAST_LOGPROB = -9999.0  # JSON has no infinity
+MIN_LOGPROB = -9999.0  # JSON has no infinity
 Columns = dict[str, list[Any]]
 
 
@@ -23,7 +23,7 @@ def chat_logprobs(input_processor: InputProcessor, meta_info: Any, start: int) -
         if "\ufffd" in text:  # a part of a character
             with suppress(InputError):
                 token_bytes = input_processor.grammars.tokenizer.decode_bytes([token])
-        return {"token": text, "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(token_bytes)}
+        return {"token": text, "logprob": max(logprob, MIN_LOGPROB), "bytes": list(token_bytes)}
 
     sampled = meta_info["output_token_logprobs"]
     tops = meta_info.get("output_top_logprobs")
@@ -59,7 +59,7 @@ class CompletionLogprobs:
                     columns["token_logprobs"].append(None)
                     columns["top_logprobs"].append(None)
                 else:
-                    columns["token_logprobs"].append(max(logprob, LEAST_LOGPROB))
+                    columns["token_logprobs"].append(max(logprob, MIN_LOGPROB))
                     columns["top_logprobs"].append(_by_text(tops[position] if tops else [], token, label))
         return columns
 
@@ -100,5 +100,5 @@ def _by_text(top: list[Logprob], chosen: int, label: str) -> dict[str, float]:
     logprobs: dict[str, float] = {}
     for logprob, token, text in top:
         if logprob is not None:
-            logprobs.setdefault(label if token == chosen else text or "", max(logprob, LEAST_LOGPROB))
+            logprobs.setdefault(label if token == chosen else text or "", max(logprob, MIN_LOGPROB))
     return logprobs

@@ -21,8 +21,11 @@ _SPLIT_TOKENS = 512
 _MIN_OVERLAP_TOKENS = 32
 
 
-def agree(plans: Sequence[Plan | None], options: Options, chunk: int) -> list[Plan]:
-    """Return the plan that each group runs, with its size. A group without a plan gets one of padding."""
+def align_plans(plans: Sequence[Plan | None], options: Options, chunk: int) -> list[Plan]:
+    """Return the plan that each group runs, with its size. A group without a plan gets one of padding.
+
+    `plans` has one for each attention group. `chunk` is the most prompt tokens in a step.
+    """
     busy_plans = [plan for plan in plans if plan]
     max_tokens = max(plan.tokens for plan in busy_plans)
     drafts = {plan.draft for plan in busy_plans}
@@ -45,7 +48,7 @@ def agree(plans: Sequence[Plan | None], options: Options, chunk: int) -> list[Pl
 
 
 def step_forms(plan: Plan) -> list[str]:
-    """Return the keys of the statistic `step_forms` under which an agreed plan counts."""
+    """Return the keys of the statistic `step_forms` under which an aligned plan counts."""
     forms = ["padded" if plan.group_tokens is None else "packed"]
     if plan.num_micro_batches > 1:
         forms.append("halves")
@@ -63,10 +66,12 @@ def _packed(plans: Sequence[Plan | None], is_split: bool) -> list[Plan]:
 
 
 def _sized(plan: Plan, size: Shape, is_split: bool) -> Plan:
+    """Return the plan with its size set, and marked to run as two micro-batches if `is_split`."""
     return replace(plan, size=size, is_eager=plan.is_eager or is_split, num_micro_batches=2 if is_split else 1)
 
 
 def _unpadded_size(plan: Plan | None, is_split: bool) -> Shape:
+    """Return the smallest shape that a plan can run at. A group without a plan runs one token of padding."""
     num_tokens = plan.tokens if plan else 1
     num_requests = len(plan.rows) if plan else 1
     if is_split:

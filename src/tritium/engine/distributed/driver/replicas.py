@@ -17,7 +17,7 @@ from tritium.batch.request import Plan
 from tritium.engine.config.options import Options
 from tritium.engine.core.stages.encoders import EncoderRun
 from tritium.engine.distributed.commands import CheckCanary, GetStats, Ready, RebalanceExperts, RunEncoder
-from tritium.engine.distributed.driver.agreement import agree, step_forms
+from tritium.engine.distributed.driver.agreement import align_plans, step_forms
 from tritium.engine.distributed.driver.kv_tiers import RemoteStore, RemoteTransfers
 from tritium.engine.distributed.driver.remote_runner import RemoteRunner
 from tritium.engine.distributed.driver.weight_updates import on_every_rank
@@ -48,7 +48,7 @@ class Lockstep:
     def align(self, plans: Sequence[Plan | None]) -> list[Plan | None]:
         """Return the groups' plans at the sizes that their collectives need. A group without one is sent padding."""
         self._rebalance_experts_if_due()
-        agreed_plans = agree(plans, self.options, self.runners[0].limits.chunk_size)
+        agreed_plans = align_plans(plans, self.options, self.runners[0].limits.chunk_size)
         self.step_forms.update(step_forms(agreed_plans[0]))
         self.num_steps += 1
 

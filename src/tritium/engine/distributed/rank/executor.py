@@ -48,7 +48,7 @@ from tritium.engine.kv_transfer.movers import open_movers
 from tritium.engine.weight_update.api import in_thread
 from tritium.engine.weight_update.commands import Commit, Release
 from tritium.engine.weight_update.worker import WeightUpdateWorker
-from tritium.engine.worker.interface import DEPTH, Result
+from tritium.engine.worker.interface import MAX_IN_FLIGHT, Result
 from tritium.engine.worker.kv_canary import CanaryTags
 from tritium.engine.worker.runner import Runner
 from tritium.errors import InputError
@@ -91,7 +91,7 @@ class Executor:
         self.answers_steps = ranks.attention.rank == 0
         self.is_last_stage = ranks.pipeline.is_last
         self.plans = PlanReceiver(self._find_features, self.is_last_stage)
-        self.step_slots = threading.Semaphore(DEPTH)  # the runner has host buffers for so many steps
+        self.step_slots = threading.Semaphore(MAX_IN_FLIGHT)  # the runner has host buffers for so many steps
         self.unmasked_step: _LaunchedStep | None = None  # it awaits its grammar masks
 
         self.features: dict[str, Tensor] = {}  # of media items, by `feature_name`

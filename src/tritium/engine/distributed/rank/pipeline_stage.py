@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tritium.batch.tables import aligned
-from tritium.engine.worker.interface import DEPTH
+from tritium.engine.worker.interface import MAX_IN_FLIGHT
 from tritium.kernels.distributed.collectives import Group
 from tritium.models.model import Carry
 
@@ -74,7 +74,7 @@ class PipelineStage:
         """Start sending the carry to the next stage, and wait for the sends of older steps."""
         # The buffers are cloned, since the next step may run before the next stage has taken this one's carry.
         self.sends_in_flight.append([self._send(buffer[:num_tokens].clone()) for buffer in self.outgoing_buffers])
-        if len(self.sends_in_flight) > DEPTH:
+        if len(self.sends_in_flight) > MAX_IN_FLIGHT:
             for oldest in self.sends_in_flight.popleft():
                 oldest.work.wait()
 

@@ -64,7 +64,9 @@ class Transcriber:
     def windows(self, sources: MediaSources) -> list[Media]:
         """Load a request's audio, and return the windows of it that are not silent."""
         if sources.keys() != {"audio"} or len(sources["audio"]) != 1:
-            raise InputError("this model transcribes: give each prompt one sound, in audio_data, and no other media")
+            raise InputError(
+                "this model transcribes: give each prompt one audio clip, in audio_data, and no other media"
+            )
         processor = self.media_loader.processor
         with located("the audio"):
             samples = self.media_loader.load_audio(sources["audio"][0])
@@ -231,6 +233,7 @@ class Transcription(Job):
     def _make_request(
         self, window: Media, tokens: np.ndarray, params: SamplingParams, readout: Readout | None
     ) -> Request:
+        """Return the request that decodes one window of the audio from these prompt tokens."""
         return Request(
             tokens=tokens,
             params=params,

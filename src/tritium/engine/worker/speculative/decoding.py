@@ -28,7 +28,7 @@ from tritium.batch.tables import Shape, Step
 from tritium.compiler.buckets import sizes
 from tritium.compiler.graphs import Graph
 from tritium.engine.worker.decoding import Lowered, Outputs, PlainDecoding
-from tritium.engine.worker.interface import DEPTH, Result
+from tritium.engine.worker.interface import MAX_IN_FLIGHT, Result
 from tritium.engine.worker.kv_cache import KVCache
 from tritium.engine.worker.models import Models
 from tritium.engine.worker.readout import read_out_runs
@@ -113,8 +113,8 @@ class SpeculativeDecoding:
         num_outputs = max_tokens if self.model.is_last else 0
         self.hidden = torch.zeros(num_outputs, self.model.hidden_size, dtype=kernels.dtype, device=kernels.device)
         self.logits = self.hidden.new_zeros(num_outputs, limits.vocab_size)
-        self.host_tokens = cycle([self.stream.staging(max_tokens) for _ in range(DEPTH)])
-        self.host_confidence = cycle([self.stream.staging(limits.rows) for _ in range(DEPTH)])
+        self.host_tokens = cycle([self.stream.staging(max_tokens) for _ in range(MAX_IN_FLIGHT)])
+        self.host_confidence = cycle([self.stream.staging(limits.rows) for _ in range(MAX_IN_FLIGHT)])
 
         # For each shape of draft, the numbers of requests to which a pass is padded.
         self.request_buckets = {
