@@ -22,7 +22,7 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.fallback.transformers_model import build_network, load_network
 from tritium.models.loading.checkpoint import Checkpoint
-from tritium.models.loading.loader import building, load_embedder, load_model, pack_weights
+from tritium.models.loading.loader import kernels_for_scheme, load_embedder, load_model, pack_weights
 from tritium.models.loading.random_weights import load_random
 from tritium.models.loading.vocabulary import narrow_vocabulary
 from tritium.models.model import Model
@@ -74,7 +74,7 @@ class ModelChoice:
     def _build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
         """Build this rank's model, fill its weights, and pack them for their kernels."""
         setup = ModelSetup(
-            self.task, limits.max_len, limits.step_tokens, self.pooling, lends_embeddings=limits.lookahead > 0
+            self.task, limits.max_len, limits.step_tokens, self.pooling, drafter_reads_embeddings=limits.lookahead > 0
         )
         scheme = self.checkpoint.scheme
         reads_weights = kernels.device.type != "meta" and seed is None
@@ -85,8 +85,7 @@ class ModelChoice:
         elif reads_weights:
             model = load_model(self.family, self.checkpoint, self.config, kernels, setup)
         else:
-            with building(kernels, scheme, {}):
-                model = self.family(self.config, kernels, setup)
+            model = self.family(self.config, kernels_for_scheme(kernels, scheme, {}), setup)
 
         if reads_weights:
             load_embedder(model, self.checkpoint)
@@ -96,7 +95,7 @@ class ModelChoice:
             narrow_vocabulary(model, kernels, self.config.dtype or torch.bfloat16)
             model.quantisation = str(scheme)
             model.count_weights(kernels)
-        model.keep_stage(kernels)
+        model.drop_other_stages(kernels)
         pack_weights(model)
         return model
 

@@ -3,8 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -51,8 +50,7 @@ def load_model(
         is_copy = torch.equal(stored[HEAD].read((rows,)), stored[EMBEDDING].read((rows,)))
         config.tie_word_embeddings = is_copy
         config.get_text_config().tie_word_embeddings = is_copy
-    with building(kernels, checkpoint.scheme, stored):
-        model = family(config, kernels, setup)
+    model = family(config, kernels_for_scheme(kernels, checkpoint.scheme, stored), setup)
     load_tensors(model, checkpoint, kernels, stored)
     return model
 
@@ -73,18 +71,12 @@ def checkpoint_tensors(checkpoint: Checkpoint) -> list[Stored]:
     return tensors
 
 
-@contextmanager
-def building(kernels: Kernels, scheme: Scheme | None, stored: Mapping[str, Stored]) -> Iterator[None]:
-    """Within this context, layers are built as a scheme needs them. `load_tensors` or `load_random` then fills them."""
+def kernels_for_scheme(kernels: Kernels, scheme: Scheme | None, stored: Mapping[str, Stored]) -> Kernels:
+    """Return the kernels that build layers as a scheme needs them, for `load_tensors` or `load_random` to fill."""
     fuses_shared_experts = kernels.fuses_shared_experts
-    kernels.defers_weights = scheme is not None
-    if scheme and not scheme.is_at_load:
-        kernels.fuses_shared_experts = fuses_shared_experts and _shared_experts_are_like_routed(scheme, stored)
-    try:
-        yield
-    finally:
-        kernels.fuses_shared_experts = fuses_shared_experts
-        kernels.defers_weights = False
+    if fuses_shared_experts and scheme and not scheme.is_at_load:
+        fuses_shared_experts = _shared_experts_are_like_routed(scheme, stored)
+    return kernels.with_settings(defers_weights=scheme is not None, fuses_shared_experts=fuses_shared_experts)
 
 
 def load_tensors(model: Decoder, checkpoint: Checkpoint, kernels: Kernels, stored: Mapping[str, Stored]) -> None:
@@ -105,7 +97,7 @@ def load_embedder(model: Model, checkpoint: Checkpoint) -> None:
     """Fill an embedder's Dense modules. sentence-transformers keeps each one's weights in a folder of its own."""
     if model.embedder is None:
         return
-    stages = [stage for stage in model.pooling.stages if stage]
+    stages = [stage for stage in model.pooling.stages if stage]  # the Dense modules after pooling
     for stage, linear in zip(stages, model.embedder.dense, strict=False):
         assert isinstance(linear, Linear)
         assignments = match_dense_module(linear, stored_tensors(checkpoint.weight_files(stage.folder)))
@@ -164,6 +156,7 @@ def without_zero_biases(scheme: Scheme | None, unused: list[str], tensors: Itera
 
 
 def _fill_parameter(slot: Slot, tensor: Stored) -> None:
+    """Copy this rank's part of a tensor into a plain parameter, such as a norm's weight."""
     if not slot.is_local:
         return
     read = tensor.read if slot.target.is_floating_point() else tensor.raw
@@ -182,6 +175,6 @@ def _shared_experts_are_like_routed(scheme: Scheme, stored: Mapping[str, Stored]
 
 
 def _stored_forms(stored: Mapping[str, Stored], module: str) -> set[str | None]:
-    """Return the forms of the projections within modules of this name. An unquantised one gives None."""
+    """Return the quantisation formats of the projections in modules of this name. An unquantised one gives None."""
     projections = [tensor for name, tensor in stored.items() if re.search(rf"\.{module}\..*proj", name)]
     return {tensor.dtype if tensor.read_matrix else None for tensor in projections}

@@ -43,17 +43,14 @@ class Feature(Enum):
     FALLBACK = "a model that runs through transformers"
     ENCODER_DECODER = "an encoder-decoder"
     ENCODES_ONLY = "a model that only encodes"
-    WHOLE_PROMPTS = "a model that reads prompts whole"
+    WHOLE_PROMPTS = "a model that reads prompts whole"  # without chunked prefill; see `Limits.whole_prompts`
     BIDIRECTIONAL = "tokens that attend to later ones"
     RECURRENT = "recurrent layers"
     SPARSE_ATTENTION = "sparse or compressed attention"
-    COMPRESSED_CACHE = "a cache that pools tokens"
-    MLA_ON_CPU = "latent attention on a CPU"
-    HYPER_CONNECTIONS_ON_CPU = "hyper-connections on a CPU"
 
 
 class RefusedPair(NamedTuple):
-    """Two features, and what in their mechanisms keeps them apart."""
+    """Two features, and the reason that they cannot work together."""
 
     first: Feature
     second: Feature
@@ -78,8 +75,6 @@ REFUSED_PAIRS = [
         F.DETERMINISTIC, F.RELAXED_ACCEPTANCE, "the output depends on the drafts, whose length follows the batch"
     ),
     RefusedPair(F.DETERMINISTIC, F.RECURRENT, "the order of a recurrence's sums follows the prefill chunks"),
-    RefusedPair(F.DETERMINISTIC, F.MLA_ON_CPU, "it runs on torch there, whose sums depend on the batch"),
-    RefusedPair(F.DETERMINISTIC, F.HYPER_CONNECTIONS_ON_CPU, "they run on torch there, whose sums depend on the batch"),
     RefusedPair(
         F.DETERMINISTIC, F.EXPERT_BALANCING, "a rank adds up its own experts, and which those are follows the load"
     ),
@@ -91,17 +86,7 @@ REFUSED_PAIRS = [
     RefusedPair(F.DRAFT_MODEL, F.ENCODER_DECODER, "a request has one encoder's output, and the drafter needs its own"),
     RefusedPair(F.HIERARCHICAL_CACHE, F.NO_RADIX_CACHE, _KEYED_PAGES),
     RefusedPair(F.HIERARCHICAL_CACHE, F.WHOLE_PROMPTS, "such a model reuses no prefix"),
-    RefusedPair(F.DISAGGREGATION, F.NO_RADIX_CACHE, _KEYED_PAGES),
     RefusedPair(F.DISAGGREGATION, F.ENCODES_ONLY, "there is no decode to hand over"),
-    RefusedPair(
-        F.DISAGGREGATION,
-        F.ENCODER_DECODER,
-        "its prefill is the encoder, whose output the decode side must keep for a retraction and so compute itself",
-    ),
-    RefusedPair(F.KV_CANARY, F.RECURRENT, "the canary tags a slot for each token, and a state has none"),
-    RefusedPair(
-        F.KV_CANARY, F.COMPRESSED_CACHE, "the canary tags a slot for each token, and an entry stands for several"
-    ),
     RefusedPair(
         F.TWO_BATCH_OVERLAP, F.FLASHINFER, "FlashInfer plans a whole step on the host, and it is cut on the device"
     ),
@@ -130,7 +115,7 @@ def refused_pair(features: Iterable[Feature]) -> RefusedPair | None:
 def check_compatible(features: Iterable[Feature], spellings: Mapping[Feature, str] | None = None) -> None:
     """Raise `InputError` if two of these features cannot work together.
 
-    `spellings` has the way in which the user asked for a feature, such as "tp_size=2", where that says more.
+    `spellings` gives the message the user's own words for a feature, such as "tp_size=2", in place of its name.
     """
     pair = refused_pair(features)
     if pair is None:

@@ -14,8 +14,9 @@ import torch
 import tritium
 from support import HIDDEN, assert_oracle, assert_same, fixed, prompt_of, save_tiny, tiers_of
 from support.drafts import save_twin
-from support.handover import ROOMS, THREADS, paired
-from support.media import marks, picture
+from support.handover import ROOMS, THREADS, Pair, paired
+from support.hybrids import save_hybrid
+from support.media import WHISPER_BANNED, assert_matches, marks, network, picture, sound, whisper_inputs
 from support.server import HELLO, Site, free_port, process, serving, until
 from tritium.engine.kv_transfer import link, transfers
 from tritium.engine.kv_transfer.protocol import Abort, Hello
@@ -43,6 +44,57 @@ def test_the_decode_side_computes_only_the_last_page_and_gets_each_page_once(tin
     assert [each["tokens"] for each in pair.prefill.step_records()] == [16, 16, 10, 2]
     sent, got = (engine.stats()["cache_tiers"]["peer"] for engine in pair.engines)
     assert (got["hit_tokens"], got["bytes_read"], got["errors"]) == (40, sent["bytes_written"], 0)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3Next"])
+def test_without_a_prefix_cache_pages_move_but_are_neither_shared_nor_kept(tiny, tmp_path, family):
+    path = tiny if family == "Llama" else save_hybrid(tmp_path, family)
+    with paired(path, disable_radix_cache=True) as pair:
+        for _ in range(2):
+            results, _ = pair.generate(None, fixed(9), input_ids=[PROMPT] * 2, return_logprob=True)
+            for result in results:
+                assert_oracle(path, PROMPT, result)
+                assert result["meta_info"]["cached_tokens"] == 0
+        pair.assert_free()
+        for engine in pair.engines:
+            stats = engine.stats()
+            assert stats["pages_cached"] == stats["cache_tiers"]["host"]["pages_cached"] == 0
+        assert sum(record["tokens"] for record in pair.prefill.step_records()) == 4 * len(PROMPT)
+        assert pair.decode.stats()["cache_tiers"]["peer"]["hit_tokens"] == 4 * 40
+
+
+def test_one_side_alone_may_be_without_a_prefix_cache(tiny, pair):
+    options = {"device": "cpu", "page_size": 4, "max_total_tokens": 256, "enable_kv_canary": True}
+    with tritium.Engine(tiny, disaggregation_mode="decode", disable_radix_cache=True, **options) as decode:
+        mixed = Pair(pair.prefill, decode)
+        for cached in 0, 40:
+            result, _ = mixed.generate(None, fixed(9), input_ids=PROMPT, return_logprob=True)
+            assert_oracle(tiny, PROMPT, result)
+            assert result["meta_info"]["cached_tokens"] == cached
+        assert decode.stats()["cache_tiers"]["peer"]["hit_tokens"] == 2 * 40
+
+
+def test_an_encoder_decoder_goes_on_from_the_peers_first_token(tiny_family):
+    path = tiny_family("T5")
+    with paired(path, logprobs_mode="raw") as pair:
+        result, first = pair.generate(None, fixed(6), input_ids=PROMPT, return_logprob=True)
+        assert [record["tokens"] for record in pair.decode.step_records()] == [2, 1, 1, 1, 1]
+    assert first["output_ids"] == result["output_ids"][:1]
+    start = torch.tensor([[network(path).generation_config.decoder_start_token_id]])
+    assert_matches(path, {"input_ids": torch.tensor([PROMPT]), "decoder_input_ids": start}, result)
+
+
+@pytest.mark.parametrize("language", [None, "de"])
+def test_a_transcription_hands_over_its_first_request(tiny_family, language):
+    path = tiny_family("Whisper")
+    params = fixed(6, language=language) if language else fixed(6)
+    with paired(path, logprobs_mode="raw", max_total_tokens=2048) as pair:
+        result, first = pair.generate(None, params, audio_data=sound(0), return_logprob=True)
+        assert pair.prefill.stats()["steps"] == 1
+        assert pair.decode.stats()["steps"] == (5 if language else 6)
+    assert first["output_ids"] == (result["output_ids"][:1] if language else [])
+    prompt = language and "<|startoftranscript|><|de|><|transcribe|><|notimestamps|>"
+    assert_matches(path, whisper_inputs(path, sound(0), prompt), result, WHISPER_BANNED)
 
 
 def test_every_kind_of_request_equals_one_engine_s(engine, pair):

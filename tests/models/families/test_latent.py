@@ -68,7 +68,7 @@ def test_triton_kernels_absorb_in_graphs_and_expand_a_long_prefix_outside_them(d
         assert_all(deepseek, bench, [prompt_of(30)], 2)
         assert "_latent_attention" in names and "_expanded_attention" not in names
         replays = bench.core.stats()["graph_replays"]
-        monkeypatch.setattr(latent, "GRAPH_WORTH", 1)
+        monkeypatch.setattr(latent, "MIN_SAVING_WITHOUT_GRAPH", 1)
         _, result = assert_all(deepseek, bench, [prompt_of(29), prompt_of(28) + prompt_of(25, 1)], 2)
     stats = bench.core.stats()
     assert result["meta_info"]["cached_tokens"] == 28 and names.count("_expanded_attention") == 2 * 3
@@ -123,8 +123,3 @@ def test_deepseek_v3_keeps_a_latent_and_a_rotated_key_for_a_token_and_decode_rea
 def test_sizes_that_latent_attention_cannot_have_are_refused(deepseek, changes, message):
     with pytest.raises(InputError, match=message):
         Bench(deepseek, json_model_override_args=json.dumps(changes))
-
-
-def test_deterministic_inference_is_refused_with_the_cpus_own_kernels(deepseek):
-    with pytest.raises(InputError, match="enable_deterministic_inference"):
-        Bench(deepseek, enable_deterministic_inference=True)
