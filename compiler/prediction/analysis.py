@@ -4,17 +4,17 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from math import log2, prod
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from tritium.compiler.ahead_of_time import Build, build
 from tritium.compiler.prediction.dataflow import Access, Dataflow, access_of, dot_flops
-from tritium.compiler.prediction.facts import LaunchFacts, Part
+from tritium.compiler.prediction.facts import Code, LaunchFacts, Part
 from tritium.compiler.prediction.ir import Region, element_bytes, parse_kernel
 from tritium.compiler.prediction.programs import Section, follow_programs
 from tritium.compiler.prediction.sass import Listing, Loop, read_listing
@@ -48,7 +48,10 @@ class _Kernel(NamedTuple):
 
 
 def analyse(launch: Launch, target: Target = TARGETS["sm_90"]) -> LaunchFacts:
-    """Return the facts about a launch of any Triton kernel. Integer tensors on the CPU are read, and no others."""
+    """Return the facts about a launch of any Triton kernel.
+
+    Integer tensors on the CPU are read, and so are small float32 ones from which the kernel loads single settings.
+    """
     return analyse_fully(launch, target).facts
 
 
@@ -200,19 +203,28 @@ def _join(sections: list[Section], listing: Listing) -> tuple[Part, ...]:
         if mismatch <= _MAX_MISMATCH and section not in partners and loop_number not in partners.values():
             partners[section] = loop_number
 
-    parts = {outermost: Part(listing.outside_loops, outermost.num_warps, 0, outermost.runs, outermost.l2_bytes)}
+    parts = [_part(outermost, listing.outside_loops, 1, partners)]
     for section in written_loops:
         if section in partners:
             loop = listing.loops[partners[section]]
-            unrolled = _unroll_factor(section, loop)
-            passes = section.runs / unrolled
-            parts[section] = Part(loop.code, section.num_warps, section.role, passes, section.l2_bytes, unrolled)
-        else:
-            host = section
-            while host not in parts:
-                host = host.parent or outermost
-            parts[host] = replace(parts[host], l2_bytes=parts[host].l2_bytes + section.l2_bytes)
-    return tuple(parts.values())
+            parts.append(_part(section, loop.code, _unroll_factor(section, loop), partners))
+    return tuple(parts)
+
+
+def _part(section: Section, code: Code, unrolled: int, paired: Collection[Section]) -> Part:
+    """Return a section's part, which takes in the inner loops that are not `paired` with loops of the SASS."""
+    work = section.work
+    weight = section.weight
+    l2_bytes = section.l2_bytes
+    absorbed = [inner for inner in section.inner if inner not in paired]
+    while absorbed:
+        inner = absorbed.pop()
+        copies = np.max(inner.runs / np.maximum(np.ceil(section.runs), 1))
+        work = work + inner.work
+        weight += copies * inner.weight
+        l2_bytes = l2_bytes + inner.l2_bytes
+        absorbed += [innermost for innermost in inner.inner if innermost not in paired]
+    return Part(code, section.num_warps, section.role, work / weight / unrolled, l2_bytes, unrolled)
 
 
 def kind_of(sections: list[Section], dataflow: Dataflow, listing: Listing) -> str:

@@ -58,6 +58,13 @@ def dot_flops(operation: Operation) -> int:
     return 2 * operation.size * operation.types[0].shape[-1]
 
 
+def is_readable_load(operation: Operation) -> bool:
+    """Return whether this loads integers, or a single float32, which is a setting such as a temperature."""
+    if operation.name != "tt.load":
+        return False
+    return operation.pointee.startswith("i") or (operation.pointee == "f32" and not operation.shape)
+
+
 def is_opaque_copy(operation: Operation) -> bool:
     """Return whether this is inline assembly that only moves its operand, to hide the value from the compiler."""
     return operation.name == "tt.elementwise_inline_asm" and operation.text.startswith(' "mov.b32 $0, $1;"')
@@ -119,8 +126,12 @@ class Dataflow:
     def _add_sources(self, operation: Operation) -> None:
         name = operation.name
         regions = operation.regions
-        loads_integers = name == "tt.load" and operation.pointee.startswith("i")
-        if name in ARITHMETIC or name == "tt.make_tensor_descriptor" or loads_integers or is_opaque_copy(operation):
+        if (
+            name in ARITHMETIC
+            or name == "tt.make_tensor_descriptor"
+            or is_readable_load(operation)
+            or is_opaque_copy(operation)
+        ):
             for result in operation.results:
                 self.sources[result] += operation.operands
         elif name == "scf.for":

@@ -15,7 +15,16 @@ import numpy as np
 from torch import Tensor
 
 from tritium.compiler.prediction import tiles
-from tritium.compiler.prediction.dataflow import LOOPS, Access, Dataflow, Step, access_of, dot_flops, is_opaque_copy
+from tritium.compiler.prediction.dataflow import (
+    LOOPS,
+    Access,
+    Dataflow,
+    Step,
+    access_of,
+    dot_flops,
+    is_opaque_copy,
+    is_readable_load,
+)
 from tritium.compiler.prediction.ir import Block, Operation, Region, element_bytes
 from tritium.compiler.prediction.tiles import UNKNOWN, Array, Tile
 from tritium.compiler.prediction.traffic import Memory
@@ -25,6 +34,7 @@ _MAX_INDICES = 1 << 21  # programs that are followed, times the longest axis of 
 _NUM_RUNS = 16  # of neighbouring programs, when not all are followed
 _VISITED_TRIPS = 8
 _VISITED_INNER_TRIPS = 3
+_VISITED_BRANCHING_TRIPS = 32  # of a loop that may skip most of its trips, as one over a sliding window does
 _MAX_EXACT_TRIPS = 64  # of a loop whose trips each depend on the one before
 _GUESSED_TRIPS = 4
 _FREE_OPERATIONS = ("arith.constant", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans")
@@ -55,7 +65,12 @@ class Section:
     @property
     def runs(self) -> Array:
         """How often each program ran it. A run that skips a branch or exits early counts as a fraction."""
-        return self.work / max(sum(map(_weight, self.operations)), 1)
+        return self.work / self.weight
+
+    @property
+    def weight(self) -> float:
+        """The work of one run that skips nothing."""
+        return max(sum(map(_weight, self.operations)), 1)
 
 
 class Trace(NamedTuple):
@@ -152,7 +167,7 @@ class _Follower:
     def _argument(self, value: Any) -> Tile | Descriptor:
         if isinstance(value, Tensor):
             return tiles.uniform(self.memory.address_of(value))
-        if isinstance(value, int):
+        if isinstance(value, int | float):
             return tiles.uniform(value)
         if hasattr(value, "block_shape"):
             shape = [tiles.uniform(size) for size in value.shape]
@@ -257,8 +272,7 @@ class _Follower:
             self.assumptions["masks that depend on computed values are true"] = None
         section.l2_bytes += self.memory.touch(addresses, mask, access.shape, access.element, repeats, access.is_store)
 
-        is_needed = operation.name == "tt.load" and operation.results[0] in self.dataflow.needed
-        if is_needed and access.element.startswith("i"):
+        if is_readable_load(operation) and operation.results[0] in self.dataflow.needed:
             loaded = self.memory.read(addresses, access.element, repeats)
             if access.mask:
                 has_other = len(operation.operands) > 2
@@ -305,8 +319,11 @@ class _Follower:
             self._assign(loop.results, carried)
             return
 
-        is_inner = section.parent is not self.sections[None]
-        num_visits = _VISITED_INNER_TRIPS if is_inner else _VISITED_TRIPS
+        num_visits = _VISITED_TRIPS
+        if section.parent is not self.sections[None]:
+            num_visits = _VISITED_INNER_TRIPS
+        elif any(operation.name == "scf.if" for operation in section.operations):
+            num_visits = _VISITED_BRANCHING_TRIPS
         # The last trip stands only for itself, since its tile is often partly masked.
         visits = np.unique(np.linspace(0, max_trips - 1, num_visits).astype(int)).tolist() if max_trips else []
         for trip, next_visit in zip(visits, [*visits[1:], max_trips], strict=False):

@@ -47,7 +47,7 @@ class Tile(NamedTuple):
 UNKNOWN = Tile((), exact=False)
 
 
-def uniform(value: int | bool, rank: int = 0) -> Tile:
+def uniform(value: float, rank: int = 0) -> Tile:
     """Return a tile that has one value in every place and program."""
     return Tile((np.full((1,) * (rank + 1), value),))
 
@@ -165,6 +165,8 @@ _REDUCERS: dict[str, np.ufunc] = {
 
 
 def _constant(operation: Operation) -> Tile:
+    if decimal := re.match(r" (-?\d+\.\S+) : f32$", operation.text):
+        return uniform(float(decimal[1]))
     match = re.match(r" (?:dense<)?(true|false|-?\d+)>?(?: : (?:tensor<[\dx]*)?i\d+.*)?$", operation.text)
     if not match:
         return UNKNOWN
@@ -223,11 +225,15 @@ def _transpose(operation: Operation, tile: Tile) -> Tile:
 
 def _compare(operation: Operation, left: Tile, right: Tile) -> Tile:
     predicate = operation.text.split(",")[0][-2:]
-    return elementwise(_COMPARISONS[predicate], left, right)
+    return elementwise(_COMPARISONS[predicate], left, right) if predicate in _COMPARISONS else UNKNOWN
 
 
 def _binary(operation: Operation, *tiles: Tile) -> Tile:
     return elementwise(_BINARY[operation.name], *tiles)
+
+
+def _bitcast(operation: Operation, tile: Tile) -> Tile:
+    return tile if "!tt.ptr" in operation.text else UNKNOWN
 
 
 def _unchanged(operation: Operation, tile: Tile) -> Tile:
@@ -237,7 +243,7 @@ def _unchanged(operation: Operation, tile: Tile) -> Tile:
 # The operations that only compute, by name. Each function takes the operation and its operands' values.
 ARITHMETIC: dict[str, Callable[..., Tile]] = {
     **dict.fromkeys(_BINARY, _binary),
-    **dict.fromkeys(("tt.broadcast", "tt.bitcast", "tt.int_to_ptr", "tt.ptr_to_int"), _unchanged),
+    **dict.fromkeys(("tt.broadcast", "tt.int_to_ptr", "tt.ptr_to_int"), _unchanged),
     **dict.fromkeys(("ttg.convert_layout", "arith.trunci", "arith.index_cast"), _unchanged),
     "arith.constant": _constant,
     "arith.addi": lambda operation, left, right: combine(left, right),
@@ -245,6 +251,7 @@ ARITHMETIC: dict[str, Callable[..., Tile]] = {
     "arith.muli": _multiply,
     "arith.andi": _and,
     "arith.cmpi": _compare,
+    "arith.cmpf": _compare,  # of settings such as a temperature; no float is ever computed
     "arith.select": _select,
     "arith.extsi": _extend,
     "arith.extui": _extend,
@@ -253,6 +260,7 @@ ARITHMETIC: dict[str, Callable[..., Tile]] = {
     "tt.splat": lambda operation, tile: tile.map(lambda part: _per_program(part, len(operation.shape) + 1)),
     "tt.unsplat": lambda operation, tile: tile.map(np.ravel),
     "tt.expand_dims": lambda operation, tile: tile.map(lambda p: np.expand_dims(p, operation.attribute("axis") + 1)),
+    "tt.bitcast": _bitcast,
     "tt.reshape": _reshape,
     "tt.trans": _transpose,
     "tt.reduce": _reduce,

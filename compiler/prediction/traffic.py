@@ -12,6 +12,7 @@ from torch import Tensor
 from tritium.compiler.prediction.facts import Reuse
 from tritium.compiler.prediction.ir import element_bytes
 from tritium.compiler.prediction.tiles import UNKNOWN, Array, Tile, count_true, elementwise
+from tritium.kernels.runtime.registry import MAX_SETTINGS
 
 _ADDRESS_BITS = 50  # storage number n starts at address n << 50; number 0 is memory that no argument names
 _SECTOR_BYTES = 32  # the least that L2 delivers
@@ -55,20 +56,20 @@ class Memory:
         return (number << _ADDRESS_BITS) + int(tensor.storage_offset()) * tensor.element_size()
 
     def read(self, addresses: Tile, element: str, running: Array) -> Tile:
-        """Return the integers at these addresses, if their tensor has real values."""
+        """Return the numbers at these addresses, if their tensor has real values."""
         number = self._storage_number(addresses, int(running.argmax()))
         tensor = self.tensors.get(number)
-        if tensor is None or tensor.device.type != "cpu" or tensor.is_floating_point():
+        if tensor is None or tensor.device.type != "cpu" or storage_id(tensor) in self.unwritten:
             return UNKNOWN
-        if storage_id(tensor) in self.unwritten:
+        if tensor.is_floating_point() and (element != "f32" or tensor.numel() > MAX_SETTINGS):
             return UNKNOWN
         size = element_bytes(element)
         raw = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
-        values = raw[: len(raw) // size * size].view(f"i{size}")
+        values = raw[: len(raw) // size * size].view(f"{element[0]}{size}")
         if not len(values):
             return UNKNOWN
         start = number << _ADDRESS_BITS
-        dtype = bool if element == "i1" else np.int64
+        dtype = {"i1": bool, "f32": np.float32}.get(element, np.int64)
         return elementwise(lambda array: values.take((array - start) // size, mode="clip").astype(dtype), addresses)
 
     def touch(
@@ -99,13 +100,11 @@ class Memory:
 
     def reuse(self) -> Reuse:
         """Return the bytes that the whole launch touches for the first time, and how soon it touches them again."""
-        scale = self.num_programs / len(self.programs)
         distinct_bytes = 0.0
         repeated_bytes = np.zeros(_NUM_DISTANCES)
         for (number, _), touches in self.touches.items():
-            first_bytes, again_bytes = _first_and_repeated(touches)
-            first_bytes *= scale
-            repeated_bytes += again_bytes * scale
+            first_bytes, again_bytes = self._first_and_repeated(touches)
+            repeated_bytes += again_bytes
             capacity = self.tensors[number].untyped_storage().nbytes() if number in self.tensors else first_bytes
             if first_bytes > capacity:
                 # Tiles that look different overlap, as gathered rows do. The launch sweeps the tensor several times.
@@ -113,6 +112,29 @@ class Memory:
                 repeated_bytes[_distance_class(np.array(programs_per_sweep))] += first_bytes - capacity
             distinct_bytes += min(first_bytes, capacity)
         return Reuse(distinct_bytes, repeated_bytes)
+
+    def _first_and_repeated(self, touches: list[_Touch]) -> tuple[float, Array]:
+        """Return the bytes of one tensor's distinct tiles, and the bytes touched again in each class of distance."""
+        tile_ids, programs, num_bytes = (np.concatenate(column) for column in zip(*touches, strict=True))
+        order = np.lexsort((programs, tile_ids))
+        tile_ids = tile_ids[order]
+        programs = programs[order]
+        num_bytes = num_bytes[order]
+        is_repeat = np.append(False, tile_ids[1:] == tile_ids[:-1])
+        firsts = np.flatnonzero(~is_repeat)
+
+        # A tile that only one run of programs touches has its likes in the runs that are not followed.
+        # One that several runs touch is taken to be the same for all.
+        scale = self.num_programs / len(self.programs)
+        runs = (self.programs - np.arange(len(self.programs)))[np.searchsorted(self.programs, programs)]
+        is_shared = np.maximum.reduceat(runs, firsts) > runs[firsts]
+        first_bytes = float((np.maximum.reduceat(num_bytes, firsts) * np.where(is_shared, 1, scale)).sum())
+
+        distances = np.diff(programs, prepend=0)[is_repeat]
+        repeated = np.bincount(_distance_class(distances), num_bytes[is_repeat], _NUM_DISTANCES).astype(float)
+        if repeated.any():
+            repeated *= max(scale * num_bytes.sum() - first_bytes, 0) / repeated.sum()
+        return first_bytes, repeated
 
     def _storage_number(self, addresses: Tile, program: int) -> int:
         address = sum(int(_of_program(part, program).flat[0]) for part in addresses.parts)
@@ -149,19 +171,3 @@ def _bytes_per_element(
 
 def _distance_class(distances: Array) -> Array:
     return np.rint(np.log2(np.maximum(distances, 1))).astype(int)
-
-
-def _first_and_repeated(touches: list[_Touch]) -> tuple[float, Array]:
-    """Return the bytes of one tensor's distinct tiles, and the bytes touched again in each class of distance."""
-    tile_ids, programs, num_bytes = (np.concatenate(column) for column in zip(*touches, strict=True))
-    order = np.lexsort((programs, tile_ids))
-    tile_ids = tile_ids[order]
-    num_bytes = num_bytes[order]
-    is_repeat = np.append(False, tile_ids[1:] == tile_ids[:-1])
-    first_bytes = float(np.maximum.reduceat(num_bytes, np.flatnonzero(~is_repeat)).sum())
-
-    distances = np.diff(programs[order], prepend=0)[is_repeat]
-    repeated = np.bincount(_distance_class(distances), num_bytes[is_repeat], _NUM_DISTANCES).astype(float)
-    if repeated.any():
-        repeated *= (num_bytes.sum() - first_bytes) / repeated.sum()
-    return first_bytes, repeated

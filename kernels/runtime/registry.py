@@ -27,6 +27,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Absolute and relative error that an implementation may have against the reference, by the model's dtype.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+# A floating-point tensor up to this size may hold settings that a kernel branches on, so it is never left unfilled.
+MAX_SETTINGS = 1 << 15
 
 
 class Cost(NamedTuple):
@@ -80,7 +82,7 @@ class Inputs:
     dtype: torch.dtype
     full_size: bool  # shapes of real models, too slow for the interpreter
     seed: int = 0
-    shapes_only: bool = False  # only shapes and integers matter, so floating-point tensors are left unfilled
+    shapes_only: bool = False  # only shapes and integers matter, so large floating-point tensors are left unfilled
     context: int = 1024  # tokens of a typical request
     shared: int = 0  # tokens that all requests begin with
     mixed: bool = False  # `realize` should make a step with requests of different lengths, and with padding
@@ -94,7 +96,9 @@ class Inputs:
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Return standard normal values, by default in the model's dtype."""
         empty = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-        return empty if self.shapes_only else empty.normal_(generator=self.generator)
+        if not self.shapes_only:
+            return empty.normal_(generator=self.generator)
+        return empty.fill_(1) if empty.numel() <= MAX_SETTINGS else empty
 
     def below(self, high: int, *shape: int) -> Tensor:
         """Return random int32 values from 0 up to, but not including, `high`."""

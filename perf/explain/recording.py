@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -56,8 +57,8 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.target = target
         self.kernels: list[Recorded] = []
-        # The outputs of skipped work, by `storage_id`. They are kept, so that no other tensor gets their id.
-        self.unwritten: dict[int, Tensor] = {}
+        # The outputs of skipped work, by `storage_id`. A weak reference keeps the id from being used again.
+        self.unwritten: dict[int, StorageWeakRef] = {}
 
     def add_launch(self, launch: Launch) -> None:
         with _disable_current_modes():
@@ -97,8 +98,7 @@ class _Recorder(TorchDispatchMode):
 
     def _skip_writing(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            if not tensor.is_floating_point():
-                self.unwritten[storage_id(tensor)] = tensor
+            self.unwritten[storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage())
 
     def _skip(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Return outputs of the right shapes for a torch call. Integers are zero, which is a valid index."""
