@@ -1,1 +1,1 @@
-"""Requests, scheduling, pages, the prefix cache and lowering."""
+"""The batch of each step: requests, the scheduler, the KV cache's pages, and kernel arguments (lowering)."""

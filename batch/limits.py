@@ -1,4 +1,8 @@
-"""The sizes that an engine fixes at start, and from which every table and buffer follows."""
+"""The sizes that an engine fixes at start, and from which every table and buffer follows.
+
+A *row* is a running request's line in the engine's tables. A *cache group* is a set of layers that share a page table.
+A *KV slot* is one token's place in a page. A *span* is a run of consecutive media tokens in a prompt.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -76,7 +80,10 @@ class Limits:
 
     @property
     def admitted_tokens(self) -> int:
-        """The most tokens that the requests admitted in one step bring, cached ones included. It bounds the packet."""
+        """The most tokens that the requests admitted in one step bring, cached ones included.
+
+        This bounds the size of a step's copy to the device; see batch/lowering.py.
+        """
         return min(max(self.max_len, 1 << 18), self.rows * self.max_len)
 
     def within(self, num_pages: Sequence[int]) -> "Limits":

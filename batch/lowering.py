@@ -6,7 +6,9 @@ So a step needs one small copy, and the host builds no tensor for each token. Th
     entries    4 words for each table row: row, query start, query length, whether it samples
     patches    2 words each: an address in `Tables.arena`, and its new value
 
-Only the patches that are used are copied. The *tables* and the *declared* buffers are those of batch/tables.py.
+Only the patches that are used are copied. The *tables* hold each running request's state on the device.
+A *declared buffer* is an extra input that a model asks for by name, such as `input_embeds`. Both are in tables.py.
+An *entry* is one request's part of the step, and a *patch* is a write of one word to the tables.
 """
 
 from collections.abc import Iterator, Sequence

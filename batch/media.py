@@ -1,4 +1,7 @@
-"""An image, a video or audio in a request, and the table of spans from which the device computes M-RoPE positions."""
+"""An image, a video or audio in a request, and the table of spans from which the device computes M-RoPE positions.
+
+A *span* is a run of consecutive media tokens in a prompt.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -38,7 +41,7 @@ class Media:
     # For M-RoPE: a frame's height and width in tokens, and the positions between frames. The defaults count as text.
     grid: tuple[int, int] = (1, 1)
     time_step: float = 1.0
-    # [tokens, width] for each declared buffer that the encoder fills, while the request runs.
+    # The encoder's outputs [tokens, width] while the request runs, by the name of the model's input that each fills.
     features: Local[dict[str, Tensor]] = field(default_factory=dict)
 
 

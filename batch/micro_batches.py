@@ -1,4 +1,4 @@
-"""Planners that stand before the scheduler, for steps that do not hold every running request.
+"""Wrappers around the scheduler that plan steps for a subset of the running requests.
 
 Each wraps a function that plans as `Scheduler.plan` does, so that they can be stacked.
 """
@@ -13,21 +13,21 @@ from tritium.batch.request import PageWrites, Plan
 from tritium.batch.scheduler import Scheduler
 from tritium.kernels.runtime.language import cdiv
 
-_MAX_PARTS = 8  # of a split prefill, which it has if it is a full chunk
+_MAX_PARTS = 8  # a full prefill chunk is split into this many parts, and a shorter one into fewer
 
 
 class PlanStep(Protocol):
     """A function that plans the next step."""
 
     def __call__(self, chosen: np.ndarray | bool = True, prompts: bool = True) -> Plan | None:
-        """See `Scheduler.plan`."""
+        """Return the next step, in which only `chosen` rows decode. Without `prompts`, it has no prefill."""
 
 
 class PipelinePlanner:
     """Plans the micro-batches of pipeline parallelism.
 
     Only the last stage samples, so a decoding row is in one step at a time, and its tokens reach the other stages in
-    its next packet. A step takes one stage's share of the rows, those that have waited longest, so that every stage
+    its next packet. A step takes 1 / num_stages of the rows, those that have waited longest, so that every stage
     has work. But the stages cannot overlap a pass that verifies drafts, so after one of those a step takes all rows.
     """
 
@@ -74,7 +74,7 @@ class PipelinePlanner:
 
 
 class SplitPrefillPlanner:
-    """`enable_pdmux`: decode steps alternate with the parts of a prefill, each of which runs a few of the layers."""
+    """Plans for `enable_pdmux`: decode steps alternate with parts of a prefill, each of which runs a few layers."""
 
     def __init__(self, scheduler: Scheduler, plan_step: PlanStep, num_layers: int) -> None:
         self.scheduler = scheduler
@@ -119,7 +119,8 @@ class SplitPrefillPlanner:
         self._mark_partly_written(self._page_keys(plan))
 
     def _count_parts(self, plan: Plan) -> int:
-        # Decode steps would overwrite the declared outputs, and a mask must come with the step that samples.
+        """Return the number of parts into which a prefill is split."""
+        # Decode steps would overwrite outputs such as `routed_experts`, and a grammar's mask must come with sampling.
         readouts = [span.request.readout for span in plan.spans]
         if len(plan.grammar_entries) or any(readout and readout.outputs for readout in readouts):
             return 1
@@ -135,7 +136,7 @@ class SplitPrefillPlanner:
         return keys
 
     def _mark_partly_written(self, keys: set[bytes]) -> None:
-        """Pages enter the prefix cache when they are planned. These must not leave the device before the last part."""
+        """Keep these pages from being saved to the host: they are in the prefix cache, but some layers lack them."""
         for allocator in self.scheduler.growing:
             allocator.partly_written = keys
 

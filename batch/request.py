@@ -1,6 +1,9 @@
 """The two records that pass between the parts of an engine: a `Request` to generate, and the `Plan` of a step.
 
 Both are sent to other processes. A field that is marked `Local` stays behind.
+
+A *declared buffer* is an extra input or output that a model asks for by name, such as `input_embeds`. An *adapter slot*
+is a place on the device for one LoRA adapter. A *KV slot* is one token's place in a page.
 """
 
 from collections.abc import Sequence
@@ -82,7 +85,7 @@ class Request:
     row: Local[int | None] = None  # its table row, while it runs
     shares_pages: Local[bool] = True  # false on a second try after an overflow, which bypasses the prefix cache
     takes_drafts: Local[bool] = True  # false on a second try after an overflow in a step with drafts
-    tally: Local[np.ndarray | None] = None  # its counts of drafted and accepted tokens, saved when it leaves its row
+    tally: Local[np.ndarray | None] = None  # its counts of drafted and accepted tokens; see `draft_length.totals`
     page_keys: Local[list[bytes]] = field(default_factory=list)  # the prefix cache's keys, as far as computed
     page_scope: Local[bytes] = b""  # a prefix that makes its keys private; see batch/cache/tiers/private.py
 
@@ -115,7 +118,10 @@ class Request:
 
 
 class Span(NamedTuple):
-    """The positions that one entry of a plan covers. Only a request with inputs, media or a readout has spans."""
+    """The range of token positions that one request runs in a step.
+
+    Only a request with extra inputs, media or a readout has one. It is unrelated to `Request.spans`, the media runs.
+    """
 
     request: Local[Request]  # a rank has it from the request's admission
     entry: int

@@ -6,6 +6,9 @@ last one still runs, so the scheduler counts both the tokens that it has *planne
 
 Running requests are rows of arrays, so a step costs the same few array operations however many there are. Python
 touches a request only when it starts, ends or is streamed.
+
+A request is *retracted* (preempted, in vLLM's terms) when it goes back to the queue to free its pages. A *slot* is one
+token's place in the KV cache. A request's *source* is what an encoder-decoder's encoder reads.
 """
 
 from collections.abc import Callable, Sequence
@@ -74,7 +77,7 @@ class Scheduler:
         self.failed = np.zeros(num_rows, bool)  # its pages may hold NaN, so they must leave the prefix cache
         self.had_cache_hit = np.zeros(num_rows, bool)
         self.watched = np.zeros(num_rows, bool)  # `settle` reports every token, not only the last
-        self.needs_span = np.zeros(num_rows, bool)  # has declared inputs, media or a readout
+        self.needs_span = np.zeros(num_rows, bool)  # gets a `Span`: it has extra inputs, media or a readout
         self.has_grammar = np.zeros(num_rows, bool)  # samples under a grammar's mask
         self.takes_drafts = np.zeros(num_rows, bool)
 
@@ -330,7 +333,7 @@ class Scheduler:
         )
 
     def _span(self, row: int, entry: int, num_tokens: int) -> Span:
-        """Return the span of a row's last `num_tokens` planned positions, and note that they are being read out."""
+        """Return the `Span` of a row's last `num_tokens` planned positions, and advance `unread_from` past them."""
         request = self.requests[row]
         stop = int(self.planned[row])
         span = Span(request, entry, stop - int(num_tokens), stop, request.unread_from)
@@ -446,7 +449,7 @@ class Scheduler:
     # The phases of `settle`, in order.
 
     def _append_accepted_drafts(self, plan: Plan, runs: np.ndarray) -> np.ndarray:
-        """Append each row's run of tokens [entries, depth + 1], except the last that its request wants.
+        """Append each row's new tokens, `runs` [entries, depth + 1], up to but not including the last that it keeps.
 
         Return those last tokens [entries], which are then handled as the tokens of any other step.
         """

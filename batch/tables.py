@@ -66,7 +66,7 @@ class Tables:
         self.mrope_deltas = views["mrope_deltas"]  # a token's M-RoPE position minus its index
         self.ints = views["ints"]  # sampling parameters; kernels/sampling/op.py names the columns
         self.floats = views["floats"].view(torch.float32)
-        self.spans = views["spans"]  # see `span_table`
+        self.spans = views["spans"]  # where each prompt's runs of media tokens lie; see `span_table`
         self.span_counts = views["span_counts"]
         self.values = {name: views[f"values.{name}"] for name in values}
         for group in limits.recurrent:  # its columns without a page must not look like padding
@@ -98,9 +98,11 @@ class Shape(NamedTuple):
 
 
 class Step(NamedTuple):
-    """All that a model needs to know of one forward pass, as views of static buffers.
+    """The description of one forward pass that a model gets, as views of static buffers.
 
     The op `lower` fills the first eight. Both tokens and requests include padding, which has slot -1 and length 0.
+
+    This is SGLang's `ForwardBatch`. A *slot* is one token's place in the KV cache, as in vLLM's `slot_mapping`.
     """
 
     input_ids: Tensor  # [tokens]
@@ -114,7 +116,7 @@ class Step(NamedTuple):
     page_ids: Tensor  # [cache groups, table rows, pages]
     inputs: dict[str, Tensor]  # [tokens, ...] or [requests] for each declared buffer
     uniform: bool  # every request has one token
-    ahead: Tensor | None = None  # [tokens]: how many later tokens belong to the same media span
+    ahead: Tensor | None = None  # [tokens]: how many later tokens belong to the same image or other media item
     tree: Tensor | None = None  # [tokens, nodes]: attention's mask for a tree of drafts
     offset: int = 0  # where its tokens begin, if it is a micro-batch of a larger step
     tokens: Tensor | None = None  # [table rows, context]: the table, which has every token but draft tokens

@@ -1,6 +1,8 @@
 """Resolves a checkpoint to the class that runs it and to its task, and builds the model.
 
 The class is native, a plugin's, or the fallback on transformers' code. The task is to generate, embed or classify.
+
+A *family* is the class that runs an architecture. A checkpoint's *scheme* is its parsed `quantization_config`.
 """
 
 import inspect

@@ -1,6 +1,6 @@
 """The base class of every native model: `embed`, `layers` and `head`.
 
-What passes from layer to layer is the *carry*, a tuple of tensors with a row for each token. Usually it is the hidden
+The *carry* is the tuple of tensors that passes from layer to layer, with a row for each token: usually the hidden
 states and the residual.
 """
 
@@ -67,7 +67,7 @@ class Decoder(Model):
         self.logit_cap: float | None = None
         self.build(config, kernels)
 
-        self.ranks = kernels.ranks.attention  # they split the vocabulary
+        self.ranks = kernels.ranks.attention  # the tensor-parallel ranks, which split the vocabulary
         self._choose_stage(kernels.ranks, self.layer_count(config))
         is_tied = self.task == "generate" and config.tie_word_embeddings
         last_stage_embeds = self.is_last and (is_tied or setup.drafter_reads_embeddings)
@@ -78,13 +78,13 @@ class Decoder(Model):
         cached_layers = self._find_cached_layers()
         self._index_caches(cached_layers)
         self._build_rotary_tables(config, kernels, setup.max_len, cached_layers)
-        self.added_inputs: dict[int, str] = {}  # by layer: a declared buffer to add to the residual stream after it
+        self.added_inputs: dict[int, str] = {}  # by layer: the `step.inputs` entry to add to its output
         if not self.own_layers:
             self.to("meta")
         self.count_weights(kernels)
         self._declare_routing(kernels.device, aligned(setup.step_tokens))
 
-    # What a family overrides.
+    # The methods that a family overrides.
 
     @classmethod
     def layer_count(cls, config: Any) -> int:
@@ -92,7 +92,7 @@ class Decoder(Model):
         return config.num_hidden_layers
 
     def build(self, config: Any, kernels: Kernels) -> None:
-        """Build what lies outside the layers and the head."""
+        """Build the modules outside the layers and the head: the embedding and the final norm."""
         self.embed_tokens = Embedding(kernels, config.vocab_size, config.hidden_size)
         self.norm = self.make_norm(config, kernels, config.hidden_size)
 

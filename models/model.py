@@ -15,7 +15,7 @@ from tritium.models.layers.rope import longest_context
 from tritium.models.pooling import Embedder, PoolingConfig, pool
 from tritium.models.setup import ModelSetup, Task
 
-Carry = tuple[Tensor, ...]  # what passes from layer to layer. Each tensor has a row for each token
+Carry = tuple[Tensor, ...]  # the tensors that pass from layer to layer, usually (hidden, residual), each [tokens, ...]
 # Calls one layer with (carry, context, cache). Alternatives to `run_layer` compile it, or record its output.
 RunLayer = Callable[[nn.Module, Carry, Context, Any], Carry]
 
@@ -64,13 +64,13 @@ class Model(nn.Module):
     two_way: ClassVar[bool] = False  # whether its tokens attend to later ones
     capturable: ClassVar[bool] = True  # whether CUDA graphs and torch.compile can hold its layers
     towers: ClassVar[tuple[str, ...]] = ()  # the names of its encoder's modules, which run apart from steps
-    spans: ClassVar[int] = 0  # the media spans that a request may have, if its positions or mask depend on them
+    spans: ClassVar[int] = 0  # the most runs of media tokens in a prompt, if positions or the mask depend on them
 
     layer_groups: Sequence[CacheGroup]  # one for each cache on this pipeline stage
-    all_stage_groups: Sequence[CacheGroup] = ()  # those of all stages of a pipeline, which share the page tables
+    all_stage_groups: Sequence[CacheGroup] = ()  # the groups of all pipeline stages, which share the page tables
     # A model that is not a `Decoder` counts as one layer.
     num_layers = 1
-    own_layers = range(1)  # those on this pipeline stage
+    own_layers = range(1)  # the indices of the layers on this pipeline stage
     is_last = True  # whether this stage has the last layer and the head
 
     def __init__(self, config: Any, kernels: Kernels, setup: ModelSetup) -> None:
@@ -85,13 +85,13 @@ class Model(nn.Module):
 
         self.inputs: list[TokenInput] = []  # declared buffers with a value for each token
         self.values: list[str] = []  # declared buffers with an integer for each request
-        self.features: list[str] = []  # the names of what its encoder gives
+        self.features: list[str] = []  # the names of its encoder's outputs
         self.outputs: dict[str, Tensor] = {}  # declared buffers [step tokens, ...] that requests may ask for
 
         self.expert_load: Tensor | None = None  # [mixtures, experts]: the tokens that each expert has got
         self.switch_len = 0  # the length past which LongRoPE uses other angles, if it has that
         self.weight_bytes = 0
-        self.quantisation = ""  # the name of its weights' format, if they are quantised
+        self.quantisation = ""  # the quantisation method and type, if its weights are quantised
         self.lora_slots: LoRASlots | None = None
         self.embedder = None if self.task == "classify" else Embedder(kernels, setup.pooling)
 

@@ -39,7 +39,7 @@ class PoolingConfig(NamedTuple):
 
     modes: tuple[str, ...] = ("lasttoken",)
     stages: tuple[Dense | None, ...] = (None,)  # what follows pooling; None normalises to unit length
-    declared: bool = False  # by the checkpoint, which is then an embedder
+    declared: bool = False  # whether the checkpoint declares this pooling, and so is an embedding model
     max_tokens: int | None = None
     lower_case: bool = False
     prompt: str = ""  # goes before every text

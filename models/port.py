@@ -34,7 +34,7 @@ _IRRELEVANT_FIELDS = re.compile(
 # A family whose config has one of these fields is no starting point for a model without it, however many tensors fit.
 _MECHANISMS = ("kv_lora_rank", "index_topk", "linear_num_key_heads", "mamba_n_heads", "hc_mult", "zero_expert_num")
 _FAMILIES = "tritium.models.families."
-# What a generated file may import, by module.
+# The names that a generated file may import, by module.
 _IMPORTS = {
     "collections.abc": ["Sequence"],
     "functools": ["partial"],

@@ -1,4 +1,9 @@
-"""Allocates the KV pages of one cache group. A page belongs to the free list, the radix cache or one request's row."""
+"""Allocates the KV pages of one cache group. A page belongs to the free list, the radix cache or one request's row.
+
+A *cache group* is a set of layers with one kind of cache, which share a page table. A *row* is a running request's line
+of that table. A page's *key* is its hash in the prefix cache. A step has *settled* once the scheduler has taken in its
+sampled tokens.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,7 +25,7 @@ class LowerTier(Protocol):
     """The cache tier below the device. It is told about pages while the radix tree still has them."""
 
     def on_release(self, keys: Sequence[bytes]) -> None:
-        """Handle the pages of a request that has left its row. Those still in its sliding window stay cached."""
+        """Handle the pages of a request that has left its row. Pages in its sliding window stay cached."""
 
     def on_evict(self, keys: Sequence[bytes]) -> None:
         """Handle pages that are about to be evicted from the device."""
@@ -47,7 +52,8 @@ class PageAllocator:
         self.page_size = page_size
         self.window = window
         self.unchunked_len = unchunked_len
-        self.reach = cdiv((window - 1) if window else max_len, page_size)  # earlier pages that a page's tokens see
+        visible_len = window - 1 if window else max_len
+        self.reach = cdiv(visible_len, page_size)  # how many earlier pages the tokens of a page attend to
 
         self.free = np.arange(num_pages, dtype=np.int32)[::-1].copy()  # a stack, so that a small load stays compact
         self.num_free = num_pages
@@ -57,7 +63,7 @@ class PageAllocator:
 
         self.table = np.zeros((num_rows, cdiv(max_len, page_size)), np.int32)
         self.first = np.zeros(num_rows, np.int64)  # each row's first column that still has a page
-        self.counts = np.zeros(num_rows, np.int64)  # each row's columns, with those that have left its window
+        self.counts = np.zeros(num_rows, np.int64)  # each row's number of columns, counted from column 0
         self.shared: list[list[bytes]] = [[] for _ in range(num_rows)]  # the keys of each row's shared columns
         self.num_shared = np.zeros(num_rows, np.int64)
 
@@ -216,7 +222,7 @@ class PageAllocator:
             raise LeakError("the tree's locks differ from what rows hold")
 
     def _holdings(self, row: int) -> tuple[list[bytes], list[int]]:
-        """Return the keys that a row has locked, and all of its pages, beginning with those of the keys."""
+        """Return the keys that a row has locked, and all of its page ids, with the locked pages first."""
         first = self.first[row]
         return self.shared[row][first:], self.table[row, first : self.counts[row]].tolist()
 

@@ -1,8 +1,11 @@
-"""Allocates the states of recurrent layers, as pages. A page holds the state after the last token written in its span.
+"""Allocates the states of recurrent layers, such as Mamba's, as pages.
 
 A row's page table is sparse. It has the column that its next step starts from, and the last two columns of each step in
-flight. A page whose span is complete never changes again. It is a snapshot of the state at a page boundary, which the
+flight. A page whose positions have all run never changes. It is a *snapshot* of the state at a page boundary, which the
 prefix cache and the tiers treat as any other page.
+
+Each column of the table covers `page_size` token positions, and its page holds the state after the last of them that
+has run. A step has *settled* once the scheduler has taken in its sampled tokens.
 """
 
 from collections.abc import Sequence
@@ -45,7 +48,7 @@ class StateAllocator(PageAllocator):
         self.branch_len = np.zeros(limits.rows, np.int64)  # where the prompt branches off from cached ones, or 0
         # Whether a row's first column is a snapshot that the row itself does not need.
         self.has_spare_snapshot = np.zeros(limits.rows, bool)
-        # A chunk ended inside such a page, and the next chunk skipped its boundary. So it is no snapshot.
+        # Marks the pages that are no snapshot: a chunk ended inside them, and the next chunk skipped their boundary.
         self.is_incomplete = np.zeros_like(self.table, bool)
         self.locked: list[dict[int, bytes]] = [{} for _ in range(limits.rows)]  # each row's locked keys, by column
         self.unwritten: dict[bytes, int] = {}  # snapshots of steps that have not settled, and their rows
@@ -94,7 +97,7 @@ class StateAllocator(PageAllocator):
         return writes
 
     def slide(self, rows: np.ndarray, lengths: np.ndarray) -> None:
-        """Free the states of settled steps, but for each row's current state and the snapshot before it."""
+        """Free the states of settled steps, except each row's current state and the snapshot before it."""
         current_columns = (lengths - 1) // self.page_size
         for i in np.flatnonzero(self.num_shared[rows]).tolist():  # only while a row passes over its prompt
             self._unlock_before(int(rows[i]), int(lengths[i]), int(current_columns[i]))

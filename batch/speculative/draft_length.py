@@ -2,6 +2,9 @@
 
 Acceptance is measured. Time is estimated from the step's size and never read from a clock, so that the same requests
 always run as the same steps.
+
+A *tally* is an array of counters: the number of drafted tokens, then a histogram of how many verified drafts had 0, 1,
+... tokens accepted. A draft's *root* is the request's newest token, and a *slot* is one token's place in the KV cache.
 """
 
 from collections.abc import Sequence
@@ -36,15 +39,15 @@ class DraftCandidates(NamedTuple):
 
 
 class DraftTotals(NamedTuple):
-    """The sums of a tally."""
+    """The totals of speculative decoding for one request, or for all of them."""
 
     num_verified: int  # how often a request's drafts were verified
-    num_drafted: int  # tokens
-    num_accepted: int
+    num_drafted: int  # draft tokens proposed
+    num_accepted: int  # draft tokens accepted
 
 
 def totals(tally: np.ndarray) -> DraftTotals:
-    """Sum up a tally: the drafted tokens, then how many verified drafts had 0, 1, ... tokens accepted."""
+    """Return the totals of a tally: an array of the drafted tokens, then a histogram of accepted lengths."""
     histogram = tally[1:]
     num_accepted = histogram @ np.arange(len(histogram))
     return DraftTotals(int(histogram.sum()), int(tally[0]), int(num_accepted))

@@ -1,4 +1,7 @@
-"""Steps over draft tokens. They are lowered on the device alone, since the host knows neither tokens nor lengths."""
+"""Builds the kernel arguments (a `Step`) for draft tokens on the device, since the host does not know them.
+
+A *node* is one token of a draft's chain or tree, and its *root* is the request's newest token.
+"""
 
 import torch
 from torch import Tensor
@@ -16,7 +19,7 @@ class NodeLowering:
     """
 
     def __init__(self, limits: Limits, kernels: Kernels, tables: Tables, inputs: dict[str, Tensor]) -> None:
-        """`inputs` are the runner's declared buffers, which hold only padding in a decode step."""
+        """`inputs` are the model's extra input buffers by name, which hold only padding in a decode step."""
         assert limits.draft
         self.tables = tables
         self.page_size = limits.page_size
@@ -46,5 +49,5 @@ class NodeLowering:
         return step._replace(rows=root.rows, inputs=root.inputs | step.inputs, tree=tree, nodes=node_ids)
 
     def slots(self, num_tokens: int) -> Tensor:
-        """Return the slots [groups, tokens] of the step that was expanded last."""
+        """Return the KV slots [groups, tokens] of the step that was expanded last."""
         return self.buffers.slots[:, :num_tokens]

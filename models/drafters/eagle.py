@@ -3,6 +3,9 @@
 A head takes the target's *features* at a position and the token after it. It predicts the features at the next
 position, and from those the token after next. For EAGLE the features are the final hidden states. For EAGLE3 they are a
 projection of three layers' outputs.
+
+A layer's *carry* is the pair (hidden states, residual) that it passes on. The *taps* are the target's layers whose
+outputs EAGLE3 reads, which vLLM and SGLang call auxiliary hidden states.
 """
 
 from collections.abc import Mapping
@@ -98,6 +101,7 @@ class Eagle(Decoder):
         self.fc = Linear(kernels, 2 * config.hidden_size, config.hidden_size, "fc.bias" in self.stored_names)
 
     def build_embedding(self, config: Any, kernels: Kernels) -> None:
+        """Build the head's embedding if the checkpoint has one, and otherwise use the target's."""
         if "embed_tokens.weight" in self.stored_names:
             self.embed_tokens = Embedding(kernels, config.vocab_size, config.hidden_size)
         else:
@@ -109,6 +113,7 @@ class Eagle(Decoder):
         vars(self)[name] = part
 
     def check_hidden_size(self) -> None:
+        """Raise unless the head's hidden size equals the target's."""
         if self.hidden_size != self.target.hidden_size:
             raise InputError(f"its hidden_size is {self.hidden_size}, and the target's {self.target.hidden_size}")
 

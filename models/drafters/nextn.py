@@ -108,6 +108,7 @@ class NextN(Eagle):
         return hidden, torch.zeros_like(hidden)
 
     def finish(self, carry: Carry) -> Tensor:
+        """Return the normalised hidden states, given the tuple of tensors (the carry) that the layer returned."""
         hidden, residual, *_ = carry  # a layer with an indexer also carries its selection of keys
         normalised, _ = self.norm(hidden, residual)
         return normalised

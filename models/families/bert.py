@@ -35,7 +35,7 @@ class PostNormLayer(nn.Module):
         self.mlp_norm = LayerNorm(kernels, hidden_size, config.layer_norm_eps)
 
     def forward(self, hidden: Tensor, context: Context, cache: Cache) -> tuple[Tensor]:
-        """Return the next hidden states [tokens, hidden], which are the whole carry."""
+        """Return the next hidden states [tokens, hidden], as a tuple of one: there is no separate residual."""
         attended = self.self_attn(hidden, context, cache)
         hidden, _ = self.attn_norm(attended, hidden)
         hidden, _ = self.mlp_norm(self.mlp(hidden, context), hidden)

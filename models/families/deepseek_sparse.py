@@ -13,7 +13,7 @@ from tritium.models.families.llama import PreNormLayer
 class SparseLayer(PreNormLayer):
     """A pre-norm layer that may take a selection of keys from the layer before it, and pass one to the next.
 
-    Between two layers that share a selection [tokens, top_k], it is the third tensor of the carry.
+    Between two layers that share a selection [tokens, top_k], it is passed after `hidden` and `residual`.
     """
 
     def forward(self, hidden: Tensor, residual: Tensor, *rest: Any) -> Any:

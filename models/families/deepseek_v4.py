@@ -89,7 +89,7 @@ class DeepseekV4(Decoder):
         )
 
     def embed(self, step: Step) -> tuple[Tensor, ...]:
-        """Return the first carry, in which every residual stream starts as the token's embedding."""
+        """Return the first layer's inputs, in which every residual stream starts as the token's embedding."""
         hidden = self.embed_tokens(step.input_ids, step.inputs.get("input_embeds"))
         streams = hidden[:, None].expand(-1, self.num_streams, -1)
         return HyperLayer.carry_of(streams)

@@ -24,7 +24,7 @@ class Qwen2Audio(Multimodal, Qwen2):
     multi_modal_projector: nn.Module
 
     def encode(self, **inputs: Tensor) -> Sequence[Tensor]:
-        """Return the embeddings [tokens, hidden] of one clip. Those of its padding come last: the caller drops them."""
+        """Return the embeddings [tokens, hidden] of one clip. The caller drops the padding's rows at the end."""
         frame_mask = inputs["feature_attention_mask"]  # [1, mel frames]
         # The encoder's convolutions halve the number of frames.
         num_positions = frame_mask.shape[1] // 2

@@ -32,7 +32,7 @@ class DistanceBias(nn.Module):
         self.weight = parameter(kernels, config.num_heads, self.max_distance + 1)
 
     def slots(self, name: str) -> Iterator[Slot]:
-        """Yield how the stored table [buckets, heads] fills this one."""
+        """Yield the loader's rule (a `Slot`) for filling this table from the stored one [buckets, heads]."""
         from transformers.models.t5.modeling_t5 import T5Attention
 
         relative_positions = -torch.arange(self.max_distance + 1)

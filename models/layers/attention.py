@@ -1,4 +1,8 @@
-"""Self-attention and cross-attention over the paged KV cache. Model files need not know of batches or pages."""
+"""Self-attention and cross-attention over the paged KV cache. Model files need not know of batches or pages.
+
+A `Share` is one rank's slice of an axis. A `Slot` is the loader's rule for filling a parameter from a checkpoint's
+tensor; it is unrelated to `context.slots`, the tokens' places in the KV cache.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -117,7 +121,7 @@ def layer_window(config: Any, index: int) -> int | None:
 class Attention(CachedLayer, ScaledCacheLayer):
     """Multi-head or grouped-query self-attention, with the sizes of the config. Tensor parallelism splits the heads.
 
-    docs/port-a-model.md describes the keywords, but for two. With `two_way_spans`, the tokens of one image attend to
+    docs/port-a-model.md describes all keywords except two. With `two_way_spans`, the tokens of one image attend to
     each other in both directions. `distance_bias` is T5's relative position bias, with a row for each head.
     """
 

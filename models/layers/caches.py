@@ -72,7 +72,7 @@ class CacheGroup:
         raise NotImplementedError
 
     def hint(self, kernels: Kernels, query_lens: np.ndarray, seq_lens: np.ndarray, has_graph: bool) -> Any:
-        """Return what the group's layers should know of a ragged step's lengths, as `Context.hint`.
+        """Return a `Context.hint`: host-side facts about the lengths of a step with prefill, for choosing kernels.
 
         The lengths of decoding requests may be too high. A step with a hint runs outside graphs and compiled layers, so
         None is the usual answer.
@@ -86,7 +86,7 @@ class CacheGroup:
     def movable(self, cache: Pools) -> Iterator[Pools]:
         """Yield the pools in which a draft tree's accepted tokens must be moved together.
 
-        They are those with a slot for each token, in the (keys, values) pairs that `compact_cache` takes.
+        These pools have a row for each token, and come as the (keys, values) pairs that `compact_cache` takes.
         """
         for pool in cache:
             as_one_head = pool.flatten(2)[:, :, None]
@@ -112,7 +112,7 @@ class CacheGroup:
 
 @dataclass(frozen=True)
 class States(CacheGroup):
-    """The cache of a recurrent layer. A page holds the state after the last token that was written in its span.
+    """The cache of a recurrent layer. Each page covers `page_size` positions, and holds the latest state among them.
 
     A step over positions [s, e) starts from column (s - 1) // page_size, or from zeros. It writes its last state to
     column c = (e - 1) // page_size and, if it began before that column, the state at the edge to column c - 1. Other
@@ -141,7 +141,7 @@ class Context(NamedTuple):
     """A step as one `CachedLayer` sees it."""
 
     cos_sin: Tensor | None  # [tokens, rotated dimensions]
-    slots: Tensor  # [tokens], negative for padding
+    slots: Tensor  # [tokens]: each token's place in the KV cache (vLLM's `slot_mapping`), negative for padding
     page_ids: Tensor  # [table rows, pages]
     rows: Tensor  # [requests]: their rows of `page_ids`
     query_starts: Tensor  # [requests + 1]

@@ -5,6 +5,8 @@ each of which pools a group of earlier tokens: to all entries, or to those that 
 
 A compressor's only state is the raw (not yet pooled) rows of its latest tokens, which are paged as a window's keys are.
 So prefix hits and rejected draft tokens need no special handling.
+
+A `Share` is one rank's slice of an axis. A `Slot` is the loader's rule for filling a parameter from a checkpoint.
 """
 
 from collections.abc import Iterator
@@ -39,7 +41,7 @@ class RecentRows(CacheGroup):
 
     width: int
     tokens: int  # the size of the window
-    heads: int = 0  # that attend to the rows. A compressor's raw rows have none, and are read once
+    heads: int = 0  # the heads that attend to the rows; 0 for a compressor's raw rows, which are read once
     fp8: bool = False  # never for raw rows
     takes_trees: ClassVar[bool] = False
 

@@ -26,7 +26,7 @@ def rank_slice_len(num_tokens: int, group: Group) -> int:
 
 
 class GroupExchange:
-    """The collectives around a sharded MLP: gather every group's tokens, then sum the ranks' outputs for one's own.
+    """The collectives around a sharded MLP: gather all groups' tokens, then sum the outputs for this group's.
 
     A padded step uses an all-gather and a reduce-scatter. In a packed step each group puts its tokens in their place
     among zeros, and both are all-reduces. With one attention group only tensor parallelism's all-reduce is left.

@@ -24,7 +24,7 @@ class Embedding(WeightLayer):
         self.matrix = self._make_table(kernels)
         self.group = Group()  # the ranks that split the rows
         self.gather = kernels.bind(gather_rows)
-        self.scale = torch.tensor(scale, dtype=kernels.dtype).item()  # transformers rounds it too
+        self.scale = torch.tensor(scale, dtype=kernels.dtype).item()  # rounded to the dtype, as in transformers
         self.dtype = kernels.dtype  # a quantised model's table may be narrower
 
     def shard(self, kernels: Kernels) -> None:
@@ -37,6 +37,7 @@ class Embedding(WeightLayer):
         self.matrix = self._make_table(kernels)
 
     def slots(self, name: str) -> Iterator[WeightSlot]:
+        """Yield the loader's rule (a `WeightSlot`) for reading this rank's rows of the table."""
         shape = self.rows.whole, self.columns.whole
         yield WeightSlot(f"{name}.weight", shape, self.matrix, Placement(self.rows.stored, self.columns.stored))
 

@@ -1,4 +1,8 @@
-"""Dispatch and combine for a mixture of experts: how tokens reach experts on other ranks, and how results return."""
+"""Dispatch and combine for a mixture of experts: how tokens reach experts on other ranks, and how results return.
+
+A *block* is the set of experts on one expert-parallel rank. A token's LoRA *slot* is the number of its adapter on the
+device.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

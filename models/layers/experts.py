@@ -1,4 +1,9 @@
-"""The experts of a mixture: their weights, the layouts in which checkpoints store them, and their grouped products."""
+"""The experts of a mixture: their weights, the layouts in which checkpoints store them, and their grouped products.
+
+An expert's *units* are the channels of its intermediate size. A `Share` is one rank's slice of an axis. A `Slot` or
+`WeightSlot` is the loader's rule for filling a parameter from a checkpoint's tensor. `token_slots` are unrelated: they
+number each token's LoRA adapter.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,7 +28,7 @@ from tritium.models.weights.weight import WeightSlot
 
 
 class ExpertsAdapter(Protocol):
-    """What routes tokens to the LoRA adapters that are attached to the experts' weights."""
+    """The interface that routes tokens to the LoRA adapters attached to the experts' weights."""
 
     def token_slots(self, num_tokens: int) -> Tensor:
         """Return each token's adapter slot, as float32 [tokens, 1]."""
@@ -71,16 +76,15 @@ class Experts(nn.Module):
         num_blocks = ranks.expert_blocks
         ranks_per_block = ranks.stage.size // num_blocks
         block, rank_in_block = divmod(ranks.stage.rank, ranks_per_block)
-        self.own = Share.of(Group(block, num_blocks), count, "experts")
+        self.own = Share.of(Group(block, num_blocks), count, "experts")  # this rank's routed experts
         self.units = Share.of(Group(rank_in_block, ranks_per_block), width, "units of an expert")
         self.may_move = ranks.moves_experts
 
-        # Among blocks, the one whose sum has a token's shared term would depend on the batch.
+        # Under expert parallelism, the batch decides which rank adds a fused shared expert, and so how sums round.
         may_fuse = kernels.fuses_shared_experts and not clamp and not (kernels.deterministic and num_blocks > 1)
         self.fused = shared // width if may_fuse and shared % width == 0 else 0
-        self.exchange = (ExpertParallelExchange if num_blocks > 1 else TensorParallelExchange)(
-            kernels, count, self.fused
-        )
+        exchange_class = ExpertParallelExchange if num_blocks > 1 else TensorParallelExchange
+        self.exchange = exchange_class(kernels, count, self.fused)
 
         self.num_local = self.own.size + self.fused
         channels = Share.all(hidden)
@@ -138,7 +142,7 @@ class Experts(nn.Module):
         yield from self._shared_slots(f"{name.removesuffix('experts')}shared_experts")
 
     def _stacked_slots(self, name: str) -> Iterator[WeightSlot]:
-        """gate_up_proj is [experts, 2 * width, hidden], with the gate first; down_proj is [experts, hidden, width]."""
+        """Yield the slots of gate_up_proj [experts, 2 * width, hidden] and down_proj [experts, hidden, width]."""
         units = self.units
         channels = slice(0, self.hidden)
         gate_up_shape = self.count, 2 * units.whole, self.hidden
@@ -149,7 +153,7 @@ class Experts(nn.Module):
         yield WeightSlot(f"{name}.down_proj", (self.count, self.hidden, units.whole), self.down_proj, placement)
 
     def _separate_slots(self, name: str) -> Iterator[WeightSlot]:
-        """Other ranks' experts get slots too, so that every rank checks the whole checkpoint."""
+        """Yield the slots of experts stored one by one. Other ranks' experts get slots too, to be checked."""
         for expert in range(self.count):
             local_expert = expert - self.own.start
             is_local = 0 <= local_expert < self.own.size
@@ -157,7 +161,7 @@ class Experts(nn.Module):
                 yield slot if is_local else slot._replace(placement=None)
 
     def _shared_slots(self, name: str) -> Iterator[WeightSlot]:
-        """Each fused expert is a run of the shared MLP's units, and lies after this rank's routed experts."""
+        """Yield the slots that cut the shared MLP into fused experts, which follow this rank's routed ones."""
         shares = fused_shares(*[self.units] * self.fused)
         for local_expert, units in enumerate(shares, self.own.size):
             yield from self._mlp_slots(name, units, local_expert)
@@ -172,7 +176,7 @@ class Experts(nn.Module):
         yield WeightSlot(f"{name}.down_proj.weight", (self.hidden, units.whole), self.down_proj, placement)
 
     def _interleaved_slots(self, name: str) -> Iterator[Slot | WeightSlot]:
-        """GPT-OSS has gate_up_proj as [experts, hidden, 2 * width] and down_proj as [experts, width, hidden]."""
+        """Yield GPT-OSS's slots: gate_up_proj [experts, hidden, 2 * width] and down_proj [experts, width, hidden]."""
         assert self.gate_up_proj_bias is not None and self.down_proj_bias is not None
         width = self.units.whole
         experts = self.own.stored

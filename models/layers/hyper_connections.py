@@ -1,7 +1,8 @@
 """Manifold-constrained hyper-connections (mHC), in which the residual is several streams.
 
-The carry between layers is the streams [tokens, streams, hidden], the last block's output [tokens, hidden], and the
-gains [tokens, streams] and mix [tokens, streams, streams] with which that output is still to be written into them.
+The *carry* is the tuple of tensors that passes between layers. Here it has the streams [tokens, streams, hidden], the
+last block's output [tokens, hidden], and the gains [tokens, streams] and mix [tokens, streams, streams] with which
+that output is still to be written into the streams.
 Each write thus fuses with the next read, as an ordinary model's residual add fuses with the next norm.
 """
 

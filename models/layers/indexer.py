@@ -18,7 +18,7 @@ from tritium.models.model import Model
 from tritium.models.weights.slots import parameter
 
 # The buffer of selections is kept up to this size even without `enable_return_indexer_topk`.
-_UNASKED_LOG_BYTES = 256 << 20
+_MAX_DEFAULT_LOG_BYTES = 256 << 20
 _NORM_EPS = 1e-6
 
 
@@ -66,7 +66,7 @@ def declare_selections(model: Model, tokens: int, device: torch.device, at_any_s
 
     top_k = selectors[0].count
     log_bytes = torch.int32.itemsize * len(selectors) * tokens * top_k
-    if at_any_size or log_bytes <= _UNASKED_LOG_BYTES:
+    if at_any_size or log_bytes <= _MAX_DEFAULT_LOG_BYTES:
         log = torch.zeros(len(selectors), tokens, top_k, dtype=torch.int32, device=device)
         for selector, layer_log in zip(selectors, log, strict=True):
             selector.log = layer_log

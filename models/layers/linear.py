@@ -1,4 +1,8 @@
-"""The linear layer."""
+"""The linear layer, which covers vLLM's column-parallel, row-parallel and merged linear layers.
+
+A `Share` is one rank's slice of an axis. A `Slot` or `WeightSlot` is the loader's rule for filling a parameter from a
+checkpoint's tensor.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -112,6 +116,7 @@ class Linear(WeightLayer):
         return self.matrix.multiply(x, self.bias)
 
     def _row_runs(self, name: str) -> list[_RowRun]:
+        """Return the layer's runs of rows in order, each with the checkpoint's module that fills it."""
         runs = []
         first_row = 0
         for module, shares in zip(self.part_names(name), self.pieces, strict=True):
@@ -124,7 +129,7 @@ class Linear(WeightLayer):
 class WideLinear(Linear):
     """A linear layer whose results are float32 whatever the model's dtype, as some routers need.
 
-    It must not be `quantisable`.
+    Build it with `quantisable=False`.
     """
 
     def pack(self) -> None:

@@ -2,6 +2,8 @@
 
 Attention has two forms. The absorbed form multiplies the key and value weights into the query and the output, and reads
 the latents as they are; it suits decode. The expanded form makes each head's keys and values; it suits long prefills.
+
+A `Share` is one rank's slice of an axis. A step's *hint* is the host's choice of where the expanded form begins.
 """
 
 import math
@@ -142,6 +144,7 @@ class _UpProjection(nn.Module):
         self.rows = heads.times(expanded_dim)
 
     def slots(self, name: str) -> Iterator[Slot]:
+        """Yield the loader's rule (a `Slot`) for reading this rank's heads of the weight."""
         stored_shape = self.rows.whole, self.weight.shape[2]
         yield Slot(f"{name}.weight", self.weight, stored_shape, region=(self.rows.stored,))
 

@@ -1,4 +1,4 @@
-"""The dense MLPs. Under tensor parallelism each rank has a share of the units between their two products."""
+"""The dense MLPs. Under tensor parallelism each rank has a slice (a `Share`) of the intermediate size."""
 
 from typing import Any
 
@@ -100,7 +100,7 @@ class GatedMLP(nn.Module):
         return self.group_exchange.scatter(self._own_part(self.group_exchange.gather(x)), x.shape[0])
 
     def _own_part(self, x: Tensor) -> Tensor:
-        """Return this rank's term of the result, from its share of the units."""
+        """Return this rank's partial sum of the result, from its slice of the intermediate size."""
         # Compiled layers take any number of tokens, so they do not branch on it.
         if self.fused_gate_up and not torch.compiler.is_compiling():
             gate_up_proj = self.gate_up_proj

@@ -32,7 +32,7 @@ class MoE(nn.Module):
     """
 
     # This layer's parts of the model's buffers, which the model sets.
-    load: Tensor  # [experts]: the tokens that each expert has had
+    load: Tensor  # [experts]: the number of tokens routed to each expert so far
     log: Tensor  # [step tokens, top_k]: the experts of the step's tokens
 
     def __init__(
@@ -99,7 +99,7 @@ class MoE(nn.Module):
         return self.route(logits, context.slots, self.load, log, self.normalise, *scalar_rule, *tensors)
 
     def slots(self, name: str) -> Iterator[Slot]:
-        """Yield the slots of the router's parameters other than its product's."""
+        """Yield the loader's rules (each a `Slot`) for the router's correction bias and its table of token ids."""
         if self.correction is not None:
             yield Slot(f"{name}.gate.e_score_correction_bias", self.correction, self.correction.shape)
         if self.table is not None:

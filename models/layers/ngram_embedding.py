@@ -86,7 +86,7 @@ class NgramEmbedding(nn.Module):
         return NgramEmbedding(kernels, ngrams, config.hidden_size) if ngrams else None
 
     def slots(self, name: str) -> Iterator[Slot]:
-        """Yield where each projection, and this rank's rows of each table, are in a checkpoint."""
+        """Yield the loader's rules (each a `Slot`) for the projections and for this rank's rows of each table."""
         projections = self.projections.chunk(self.num_tables, 1)
         table_start = -self.rows.start  # counted from this rank's first row
         for i, (num_rows, projection) in enumerate(zip(self.ngrams.sizes, projections, strict=True)):

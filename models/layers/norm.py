@@ -26,6 +26,7 @@ class RMSNorm(nn.Module):
         self.add_norm = kernels.bind(add_rms_norm)
 
     def slots(self, name: str) -> Iterator[Slot]:
+        """Yield the loader's rule (a `Slot`) for the weight, which adds `offset` to the stored values."""
         yield Slot(f"{name}.weight", self.weight, self.weight.shape, lambda stored: stored.float() + self.offset)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:

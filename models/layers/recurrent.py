@@ -1,6 +1,9 @@
 """The recurrent layers: Gated DeltaNet and Mamba-2.
 
 Each is an input projection, a short causal convolution, a recurrence, a gated norm and an output projection.
+
+A `Share` is one rank's slice of an axis. A `Slot` is the loader's rule for filling a parameter from a checkpoint. A
+`Heads` that is called `whole` has the layer's sizes before tensor parallelism splits them.
 """
 
 from collections.abc import Callable, Iterator, Sequence

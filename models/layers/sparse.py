@@ -77,7 +77,7 @@ class SparseAttention(LatentAttention):
         caches: Sequence[Pools],
         selected: Any,
     ) -> tuple[Tensor, Any]:
-        """Attend for this rank's share of the tokens, and gather the output and the selection of all ranks."""
+        """Attend for this rank's part of the tokens, and gather the output and the selection of all ranks."""
         local = split(contexts)
         local_x = local.select(x)
         scratch_caches = local.scratch_caches(caches)

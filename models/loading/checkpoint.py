@@ -87,7 +87,7 @@ class Checkpoint:
 
     @property
     def scheme(self) -> Scheme | None:
-        """How the weights are quantised, or are to be quantised at load."""
+        """The parsed `quantization_config`: how the weights are quantised, or are to be quantised at load."""
         with located(self.name):
             return read_scheme(self.settings, self.modelopt_config)
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tritium.errors import InputError
 from tritium.models.loading.stored import Stored
 
-# The first form is that of compressed-tensors and ModelOpt, and the second that of older FP8 checkpoints.
+# compressed-tensors and ModelOpt write `k_scale`, and older FP8 checkpoints write `k_proj.output_scale`.
 _NAME = re.compile(r"\.(?:(k|v|kv)_scale|(k|v)_proj\.output_scale)$")
 
 
@@ -42,7 +42,7 @@ def is_kv_scale(name: str) -> bool:
 
 
 def load_kv_scales(model: nn.Module, stored: Mapping[str, Stored]) -> None:
-    """Give each attention layer its scales. `stored` goes by the model's own names."""
+    """Give each attention layer its scales. The keys of `stored` are the model's names for the tensors."""
     modules = dict(model.named_modules())
     scales_by_layer: defaultdict[ScaledCacheLayer, dict[str, float]] = defaultdict(dict)
     for name, tensor in stored.items():
@@ -81,7 +81,7 @@ def _owner(modules: Mapping[str, nn.Module], name: str) -> ScaledCacheLayer | No
 
 
 def _read_scale(tensor: Stored) -> float:
-    """Return the scale. Of scales for each head it takes the largest, with which no head saturates."""
+    """Return the scale. If each head has its own, return the largest, so that no head saturates."""
     scale = float(tensor.read().max())
     if not 0 < scale < math.inf:
         raise InputError(f"tensor {tensor.name} must be a positive scale for kv_cache_dtype='fp8', got {scale}")

@@ -1,4 +1,8 @@
-"""Builds a model and fills it from safetensors. Every parameter must be filled and every tensor used."""
+"""Builds a model and fills it from safetensors. Every parameter must be filled and every tensor used.
+
+A *slot* is the rule for filling a part of a parameter from one tensor. A `Scheme` is the checkpoint's parsed
+`quantization_config`, and a quantised weight's *codes* are its stored low-bit values.
+"""
 
 import logging
 import re
@@ -166,7 +170,7 @@ def _fill_parameter(slot: Slot, tensor: Stored) -> None:
 def _shared_experts_are_like_routed(scheme: Scheme, stored: Mapping[str, Stored]) -> bool:
     """Return whether shared experts are quantised as the routed ones are, so that one product can have both."""
     if stored:
-        return _stored_forms(stored, "experts") == _stored_forms(stored, "shared_experts")
+        return _stored_quant_types(stored, "experts") == _stored_quant_types(stored, "shared_experts")
     # Without tensors, ask the scheme about typical names, at a width that every group size divides.
     num_inputs = 1 << 20
     routed_form = scheme.form("layers.9.mlp.experts.0.up_proj", num_inputs, True)
@@ -174,7 +178,7 @@ def _shared_experts_are_like_routed(scheme: Scheme, stored: Mapping[str, Stored]
     return all(scheme.form(name, num_inputs, False) == routed_form for name in shared_names)
 
 
-def _stored_forms(stored: Mapping[str, Stored], module: str) -> set[str | None]:
-    """Return the quantisation formats of the projections in modules of this name. An unquantised one gives None."""
+def _stored_quant_types(stored: Mapping[str, Stored], module: str) -> set[str | None]:
+    """Return how the projections in modules of this name are quantised. An unquantised one gives None."""
     projections = [tensor for name, tensor in stored.items() if re.search(rf"\.{module}\..*proj", name)]
     return {tensor.dtype if tensor.read_matrix else None for tensor in projections}

@@ -1,4 +1,7 @@
-"""Matches a checkpoint's tensors to a model's slots by name and shape, for loading and for weight updates alike."""
+"""Matches a checkpoint's tensors to a model's slots by name and shape, for loading and for weight updates alike.
+
+A *slot* is the rule for filling a part of a parameter from one tensor, as a `weight_loader` is in vLLM.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -29,7 +32,7 @@ class Assignment(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """What keeps a checkpoint's tensors from filling a model."""
+    """The mismatches between a checkpoint's tensors and a model. All fields are empty if they fit."""
 
     missing: list[str]
     unused: list[str]
@@ -51,7 +54,7 @@ class Fit(NamedTuple):
 
 
 def match_tensors(model: Decoder, stored: Mapping[str, Stored]) -> tuple[list[Assignment], Fit]:
-    """Return the tensor for each slot, and what does not fit. `stored` goes by the model's own names.
+    """Return the tensor for each slot, and what does not fit. `stored` is keyed by the model's names.
 
     A tied weight has a slot under the name of the tensor that it follows.
     """
@@ -134,7 +137,7 @@ def _without_ignored(model: Decoder, stored: Mapping[str, Stored]) -> dict[str, 
 
 
 def _model_slots(model: nn.Module, stored_names: Collection[str]) -> Iterator[AnySlot]:
-    """Yield every slot of a model, but for the embedder's, whose tensors lie in files of their own."""
+    """Yield every slot of a model except the embedder's, whose tensors lie in files of their own."""
     seen: set[Tensor] = set()  # so that a parameter which several modules share is filled once
     for name, module in layers_of(model):
         if name.startswith("embedder."):

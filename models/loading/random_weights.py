@@ -18,7 +18,7 @@ from tritium.models.weights.weight import Weight
 
 
 def load_random(model: Model, scheme: Scheme | None, kernels: Kernels, seed: int, dtype: torch.dtype | None) -> None:
-    """Give a model random values, rounded to the checkpoint's `dtype`. On the meta device only formats are settled."""
+    """Give a model random values, rounded to the checkpoint's `dtype`. On the meta device, only set their types."""
     record_ties(model)
     if scheme and isinstance(model, Decoder):
         _load_random_codes(model, scheme, kernels, seed)
@@ -27,7 +27,7 @@ def load_random(model: Model, scheme: Scheme | None, kernels: Kernels, seed: int
 
 
 def _load_random_codes(model: Decoder, scheme: Scheme, kernels: Kernels, seed: int) -> None:
-    """Give each deferred weight the form that the config declares for it."""
+    """Give each unallocated weight random quantised values, of the type (`Form`) that the config declares."""
     is_meta = kernels.device.type == "meta"
     # The meta device has no generator, so that is made on the CPU.
     inputs = Inputs(torch.device("cpu") if is_meta else kernels.device, kernels.dtype, True, seed, is_meta)

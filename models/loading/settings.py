@@ -65,7 +65,7 @@ def check_sizes(config: Any, path: Path) -> None:
 
 
 def _implied_value(config: Any, name: str, default: Any) -> Any:
-    """A size that a config lacks follows from its other sizes, not from another model's."""
+    """Return the value for a field that a config lacks. Head sizes follow from its other sizes, not from `default`."""
     if name == "head_dim":
         return config.hidden_size // config.num_attention_heads
     if name == "num_key_value_heads":

@@ -1,4 +1,8 @@
-"""The adapters that are attached to a model's weights. Each holds one weight's matrices for all slots."""
+"""The adapters that are attached to a model's weights. Each holds one weight's matrices for all slots.
+
+A *slot* is the room on the device for one adapter. A `Share` is one tensor-parallel rank's slice of an axis. `down` and
+`up` are PEFT's `lora_A` and `lora_B`, and `ranks` holds LoRA ranks.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -1,6 +1,6 @@
 """Adapters on the encoder of an encoder-decoder.
 
-The encoder runs for one request at a time, before that request has a slot. So the adapter's matrices travel with the
+The encoder runs for one request at a time, before its adapter is on the device. So the matrices travel with the
 encoder's other inputs, and plain torch applies them.
 """
 

@@ -1,4 +1,4 @@
-"""Groups the rows that an adapted layer multiplies by their adapter's slot.
+"""Sorts the rows that a layer multiplies by their adapter's *slot*, its numbered place on the device.
 
 A request's slot is in `Step.inputs`. Before the layers run, `TokenGroupings.fill` derives from it a `Grouping` of the
 step's tokens, which all linear layers share. Groupings lie in static buffers, as the rest of a `Step` does, so that
@@ -29,7 +29,7 @@ class Rows(Enum):
     """Which tokens the rows of a linear layer's input are."""
 
     STEP = auto()  # the tokens of this attention group's step
-    GATHERED = auto()  # those of all attention groups, at an MLP that they share
+    GATHERED = auto()  # the tokens of all attention groups, at an MLP that they share
     CONTEXT_PARALLEL = auto()  # this rank's part of the step's tokens, in attention that splits them
     ENCODED = auto()  # one request's encoder output, from which cross-attention makes its keys and values
 

@@ -1,4 +1,4 @@
-"""Room on the device for several adapters at once, so that the requests of one step can each have their own."""
+"""LoRA *slots*: room on the device for several adapters, so that the requests of a step can each have their own."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager

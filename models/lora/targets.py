@@ -1,4 +1,7 @@
-"""The weights of a model that adapters can change, and the loading of an adapter onto them."""
+"""The weights of a model that adapters can change, and the loading of an adapter onto them.
+
+A *slot* is the room on the device for one adapter. A *pair* is the `lora_A` and `lora_B` of one weight.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -126,7 +129,7 @@ def destination_of(name: str, pair: Pair, targets: Mapping[str, Target]) -> Dest
 
 @dataclass(frozen=True)
 class SlotLayout:
-    """What an engine's slots have room for. It holds no tensors, so the frontend can keep it to load adapters."""
+    """The targets and the rank that an engine's slots have room for. It has no tensors, so the frontend keeps it."""
 
     targets: Mapping[str, Target]
     slotted: frozenset[str]  # the short names of the targets that have slots

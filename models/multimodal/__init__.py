@@ -1,1 +1,1 @@
-"""What models with an image, audio or text encoder share: their base classes, and the processors of their inputs."""
+"""The base classes of models with an image, audio or text encoder, and the processors of their inputs."""

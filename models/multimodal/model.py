@@ -110,8 +110,8 @@ class EncoderDecoder(Multimodal):
         super().__init__(config, kernels, setup)
         self.features = ["encoded"]
         self.values = ["encoder_lens"]
-        own_modules = [module for index in self.own_layers for module in self.layers[index].modules()]
-        self.cross_attentions = [module for module in own_modules if isinstance(module, CrossAttention)]
+        stage_modules = [module for index in self.own_layers for module in self.layers[index].modules()]
+        self.cross_attentions = [module for module in stage_modules if isinstance(module, CrossAttention)]
         self.layer_groups = [*self.layer_groups, *(attention.group for attention in self.cross_attentions)]
 
     def reads_features(self, config: Any) -> bool:
@@ -119,7 +119,7 @@ class EncoderDecoder(Multimodal):
         return True
 
     def cache_encoder_output(self, encoded: Tensor, slots: Tensor, caches: Sequence[Pools]) -> None:
-        """Write every layer's keys and values for the encoder's output [tokens, hidden] to `slots` [tokens]."""
+        """Write every layer's keys and values for the encoder's output [tokens, hidden] to KV `slots` [tokens]."""
         cross_caches = caches[len(self.own_layers) :]
         for attention, cache in zip(self.cross_attentions, cross_caches, strict=True):
             attention.cache_encoder_output(encoded, slots, Cache(*cache))

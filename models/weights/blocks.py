@@ -1,6 +1,9 @@
 """Cuts a checkpoint's tensors into blocks: runs of a weight's rows, for one expert, in the weight's own layout.
 
 Whatever a checkpoint's layout is (fused, stacked, transposed or interleaved), a format only ever sees blocks.
+
+A *format* is the way in which a weight lies in memory. A `Form` is a quantisation type, such as int4 in groups of 128,
+and *codes* are the quantised values.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,7 +32,7 @@ class Source(Protocol):
 
     @property
     def read_matrix(self) -> MatrixReader | None:
-        """None unless the tensor is stored quantised."""
+        """The function that decodes the tensor, or None unless it is stored quantised."""
 
     @property
     def transposed(self) -> bool:

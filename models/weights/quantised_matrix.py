@@ -30,6 +30,7 @@ class QuantisedMatrix(NamedTuple):
 
     @property
     def form(self) -> Form:
+        """The quantisation type: the kind of the codes, the group size, and whether there are zero points."""
         return Form(self.kind, self.group_size, self.zeros is not None)
 
     def pack(self) -> PackedMatrix:

@@ -1,4 +1,7 @@
-"""Quantisation at load: rounds a matrix of floats to the nearest codes, without calibration."""
+"""Quantisation at load: rounds a matrix of floats to the nearest codes, without calibration.
+
+The *codes* are the quantised values. A `Form` is the quantisation type, such as int4 in groups of 128.
+"""
 
 import torch
 from einops import rearrange

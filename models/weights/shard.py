@@ -1,4 +1,4 @@
-"""Which part of a weight each rank holds under tensor and expert parallelism."""
+"""`Share` is one rank's slice of one axis, and `Shard` its part of a whole weight, in distributed inference."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,7 @@
-"""Plain parameters, such as biases and the scales of norms, and the slots through which a checkpoint fills them."""
+"""Plain parameters, such as biases and the scales of norms, and the slots through which a checkpoint fills them.
+
+A *slot* here is a loading rule, as a `weight_loader` is in vLLM. It is unrelated to KV slots and to LoRA slots.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

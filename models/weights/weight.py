@@ -1,4 +1,8 @@
-"""The weight of a matrix product: an object that knows its shard and its format, and can load and multiply."""
+"""The weight of a matrix product: an object that knows its shard and its format, and can load and multiply.
+
+Its *format* is the way in which it lies in memory: plain, packed or quantised. A `Form` is a quantisation type, such as
+int4 in groups of 128. A `Block` is a run of its rows, as read from a checkpoint.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple

@@ -100,7 +100,7 @@ class PageReservation:
         return pages
 
     def reserve(self) -> list[Page]:
-        """Return empty pages for the keys that are not cached, as far as there is room. Each must go to `land`."""
+        """Return empty pages for the uncached keys, as far as there is room. Pass each to `land` afterwards."""
         self.hold()
         for group, tier in enumerate(self.groups):
             missing = [(group, key) for key in self.needed[group] if not tier.has(key)]
@@ -110,7 +110,7 @@ class PageReservation:
     def land(self, pages: Sequence[Page], filled: Container[tuple[int, bytes]]) -> None:
         """Take back reserved pages, once nothing writes to them any more.
 
-        Those whose (group, key) is in `filled` enter the host's cache, even after `release`. The others are freed.
+        A page whose (group, key) is in `filled` enters the host's cache, even after `release`. The others are freed.
         """
         for group, key, _ in pages:
             tier = self.groups[group]

@@ -21,7 +21,7 @@ class PageMoves:
     saves: list[tuple[int, int]] = field(default_factory=list)  # (device page, host page)
     loads: dict[int, int] = field(default_factory=dict)  # from a device page to its host page
     locked: Local[list[list[bytes]]] = field(default_factory=list)  # keys that stay locked until the copies have ended
-    backups: Local[list[list[bytes]]] = field(default_factory=list)  # likewise, and then they are written to storage
+    backups: Local[list[list[bytes]]] = field(default_factory=list)  # locked keys to write to storage once copied
     discarded: Local[list[bytes]] = field(default_factory=list)  # keys that must be deleted from storage
     is_awaited: bool = False  # the next step reads or overwrites a page that these or earlier copies touch
 
@@ -44,7 +44,7 @@ class HostTier:
         self.tree = RadixTree()
         self.free = list(reversed(range(len(memory))))
         self.moves = PageMoves()
-        self.being_saved: Counter[int] = Counter()  # device pages
+        self.being_saved: Counter[int] = Counter()  # the number of unfinished saves of each device page
         self.reused: set[bytes] = set()  # keys that a second request has hit on the device
         self.unsaved = 0  # pages for which the host pool had no room
 
@@ -123,7 +123,7 @@ class HostTier:
         self.being_saved -= Counter(device_page for device_page, _ in moves.saves)
         for keys in moves.locked:
             self.tree.unlock(keys)
-        self.free += self.tree.forget(moves.discarded)  # those that their own loads had kept locked
+        self.free += self.tree.forget(moves.discarded)  # discarded pages that a load had kept locked
 
     def flush(self) -> None:
         """Free every cached host page that is not locked."""

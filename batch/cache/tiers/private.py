@@ -1,4 +1,4 @@
-"""Pages that move between tiers without a prefix cache, as a hand-over with `disable_radix_cache` needs.
+"""Moves pages between tiers for prefill-decode disaggregation when `disable_radix_cache` is set.
 
 Pages move by their keys, so such a request does get keys. Each is the usual key behind the request's `page_scope`, a
 random prefix that no other request has. So no request finds another's pages.

@@ -17,10 +17,10 @@ from tritium.batch.cache.tiers.storage import Storage
 
 _log = logging.getLogger("tritium")
 _BATCH_BYTES = 8 << 20
-_NUM_FINDERS = 4
-_NUM_READERS = 16  # a disk needs many reads at once to reach its rate
-_REST_SECONDS = 5  # how long storage is left alone after a timeout
-_PATIENCE_SECONDS = 10  # at shutdown, how long to wait for the next write to end
+_NUM_LOOKUP_THREADS = 4
+_NUM_READ_THREADS = 16  # a disk needs many reads at once to reach its rate
+_BACKOFF_SECONDS = 5  # how long storage is left alone after a timeout
+_SHUTDOWN_WAIT_SECONDS = 10  # at shutdown, how long to wait for the next write to end
 
 Result = TypeVar("Result")
 Pairs = set[tuple[int, bytes]]  # (group, key)
@@ -29,7 +29,7 @@ Pairs = set[tuple[int, bytes]]  # (group, key)
 class _Threads:
     """A thread pool that, unlike an executor, still takes work while Python exits.
 
-    That is when an engine may write its last pages.
+    An engine may write its last pages at exit.
     """
 
     def __init__(self, count: int) -> None:
@@ -59,8 +59,8 @@ class Store:
     def __init__(self, storage: Storage, namespace: bytes) -> None:
         self.storage = storage
         self.namespace = namespace
-        self.finders = _Threads(_NUM_FINDERS)
-        self.readers = _Threads(_NUM_READERS)
+        self.finders = _Threads(_NUM_LOOKUP_THREADS)
+        self.readers = _Threads(_NUM_READ_THREADS)
         self.writer = _Threads(1)
         self.counts = Counter[str]()
         self.lock = threading.Lock()
@@ -104,8 +104,8 @@ class Store:
             _log.warning("KV storage failed, so what it lacks is computed: %s", error)
 
     def rest(self) -> None:
-        """Leave storage alone for a few seconds."""
-        self.rests_until = time.monotonic() + _REST_SECONDS
+        """Back off: leave storage alone for a few seconds."""
+        self.rests_until = time.monotonic() + _BACKOFF_SECONDS
 
     def finish(self, write: Future[None]) -> None:
         """Wait for a write, as long as writing makes progress."""
@@ -115,10 +115,12 @@ class Store:
             if progress == last_progress:
                 break
             last_progress = progress
-            wait([write], _PATIENCE_SECONDS)
+            wait([write], _SHUTDOWN_WAIT_SECONDS)
         if not write.done():
             self.rests_until = float("inf")
-            _log.warning("KV storage wrote nothing for %g seconds, so the last pages are not stored", _PATIENCE_SECONDS)
+            _log.warning(
+                "KV storage wrote nothing for %g seconds, so the last pages are not stored", _SHUTDOWN_WAIT_SECONDS
+            )
 
     def close(self) -> None:
         """Stop the threads once they have done their queued work."""
@@ -182,6 +184,7 @@ class Store:
 
     @contextmanager
     def _catching_errors(self) -> Iterator[None]:
+        """Count and log any error of the block with `fail`, instead of raising it."""
         try:
             yield
         except Exception as error:

@@ -15,7 +15,7 @@ _CODES_PER_WORD = 8
 
 
 class AWQLayout(Layout):
-    """4-bit codes with zeros, packed along the outputs."""
+    """AWQ's 4-bit values (codes) and their zero points, packed along the outputs."""
 
     @classmethod
     def find(cls, scheme: Scheme, codes: Stored, tensors: Mapping[str, Stored]) -> TensorNames | None:

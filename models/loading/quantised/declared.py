@@ -1,4 +1,8 @@
-"""The forms that a config declares for a model's weights, for where no quantised tensor says so."""
+"""Finds how each weight is quantised from the config alone, for random weights and for quantising at load.
+
+A `Scheme` is the parsed `quantization_config`. A `Form` is one weight's quantisation type, such as int4 in groups of
+128. A *deferred* weight has no memory yet, because its type is still to be decided.
+"""
 
 from tritium.kernels.linear.quantised import Form
 from tritium.models.decoder import Decoder

@@ -1,4 +1,7 @@
-"""GPTQ's layout: `qweight` [words, outputs], `scales` [groups, outputs], `qzeros` [groups, words] and `g_idx`."""
+"""GPTQ's layout: `qweight` [words, outputs], `scales` [groups, outputs], `qzeros` [groups, words] and `g_idx`.
+
+The *codes* are the stored low-bit values, the *zeros* their zero points, and a *word* is an int32 of several codes.
+"""
 
 from collections.abc import Mapping
 
@@ -38,11 +41,11 @@ class GPTQLayout(Layout):
         if bits not in _ONES:
             raise ValueError(f"its codes have {bits} bits")
         scales = read("scales").t()
-        # The first format subtracts one from each zero of a whole word, so a zero of 0 borrows from its neighbour.
+        # GPTQ v1 subtracts one from each zero of a whole word, so a zero of 0 borrows from its neighbour.
         stored_zeros = unpack_words(read("zeros") + self.scheme.zero_offset * _ONES[bits], bits).t()
         codes, zeros = from_unsigned(unpack_words(read("codes").t(), bits), stored_zeros, bits)
         if bits == 4 and self.scheme.dense and self.scheme.dense.has_zeros:
-            # All weights of an asymmetric scheme keep their zeros, so that they have one form.
+            # All weights of an asymmetric checkpoint keep their zeros, so that they have one quantisation type.
             zeros = stored_zeros.view(torch.int8)
         group_size = self.block_size(COLUMNS, num_inputs, scales.shape[1])
         return self.in_activation_order(QuantisedMatrix(f"int{bits}", codes, scales, zeros, group_size), read)

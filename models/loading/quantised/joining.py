@@ -1,4 +1,8 @@
-"""Joins the codes, scales and zeros of each quantised weight into one `Stored`, under the weight's usual name."""
+"""Joins the codes, scales and zeros of each quantised weight into one `Stored`, under the weight's usual name.
+
+The *codes* are the stored low-bit values, and the *zeros* their zero points. A `Scheme` is the parsed
+`quantization_config`, and a `Layout` decodes the tensors of one quantisation method.
+"""
 
 import re
 from collections.abc import Iterable
@@ -20,7 +24,7 @@ from tritium.models.loading.quantised.schemes import Scheme
 from tritium.models.loading.stored import Stored
 from tritium.models.weights.quantised_matrix import QuantisedMatrix
 
-# The first that recognises a tensor as codes decodes its weight.
+# The first layout that recognises a tensor as codes decodes its weight.
 LAYOUTS: tuple[type[Layout], ...] = AWQLayout, GPTQLayout, ScaledLayout
 # These are for quantising activations, which keep their own types here. The cache's scales are among the matches.
 _UNUSED = re.compile(r"[._]((input|output|activation|[qkv]|kv|prob)_(scale|zero_point)|input_scale_ub)$")
@@ -62,16 +66,16 @@ def _as_stored(name: str, layout: Layout) -> Stored:
     with reading(f"the quantised tensor {codes.name}"):
         shape = layout.shape()
 
-    # Shared experts are fused with the routed ones only if this is equal for both.
+    # Shared experts are fused with the routed ones only if `quant_type` is equal for both.
     num_groups = layout.num_groups(shape)
     group_size = cdiv(shape[-1], num_groups) if num_groups > 1 else 0
     codes_per_element = prod(shape) // prod(codes.shape)
-    form = codes.dtype, codes_per_element, group_size, layout.parts["scales"].dtype, "zeros" in layout.parts
+    quant_type = codes.dtype, codes_per_element, group_size, layout.parts["scales"].dtype, "zeros" in layout.parts
 
     is_transposed = len(codes.shape) == 4  # as GPT-OSS has its experts when they are not quantised
     stored_shape = (shape[0], shape[2], shape[1]) if is_transposed else shape
     read_matrix = partial(_read_matrix, layout, shape[-2], shape[-1])
-    return Stored(name, stored_shape, dtype=str(form), read_matrix=read_matrix, transposed=is_transposed)
+    return Stored(name, stored_shape, dtype=str(quant_type), read_matrix=read_matrix, transposed=is_transposed)
 
 
 def _read_matrix(
@@ -92,7 +96,7 @@ def _read_matrix(
 
 
 def _check_matrix(matrix: QuantisedMatrix, num_outputs: int, num_inputs: int) -> None:
-    """The kernels trust these sizes, and have no code for NaN."""
+    """Raise if the sizes disagree or a value is NaN or infinite, since the kernels check neither."""
     scales_shape = num_outputs, matrix.form.groups(num_inputs)
     codes_fit = matrix.codes.shape == (num_outputs, num_inputs)
     zeros_fit = matrix.zeros is None or matrix.zeros.shape == scales_shape

@@ -1,4 +1,8 @@
-"""What every checkpoint layout of a quantised weight offers, and the steps of decoding that layouts share."""
+"""`Layout`, the base class of the ways in which checkpoints store a quantised weight, and shared decoding steps.
+
+The *codes* are the stored low-bit values, and the *zeros* their zero points. A `Scheme` is the parsed
+`quantization_config`.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Reads `quantization_config` into a `Scheme`, with a function for each `quant_method`."""
+"""Reads `quantization_config` into a `Scheme`, with a function for each `quant_method`.
+
+A `Scheme` describes the whole model. Each `Form` in it is the quantisation type of some weights, such as int4 in groups
+of 128. The word "format" here is only the configs' own field of that name.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -121,12 +125,14 @@ def _block_shape(value: Any, field: str) -> tuple[int, int]:
 
 
 def _at_load(config: Config) -> Scheme:
+    """Read the settings that the option `quantization` writes, for a checkpoint of floats."""
     kind = _one_of(config, "quantising at load", "kind", *AT_LOAD_KINDS)
     form = Form(kind, _AT_LOAD_GROUP_SIZE, has_zeros=True) if kind == "int4" else Form(kind)
     return Scheme(AT_LOAD, form, form)
 
 
 def _fp8(config: Config) -> Scheme:
+    """Read FP8 settings, with a scale for each block if there is a `weight_block_size`."""
     _one_of(config, "fp8", "fmt", *_E4M3_NAMES)
     method = config["quant_method"].lower()
     if not config.get("weight_block_size"):
@@ -147,6 +153,7 @@ def _modelopt(config: Config) -> Scheme:
 
 
 def _awq(config: Config) -> Scheme:
+    """Read AWQ's settings. Only the 4-bit GEMM version with zero points is supported."""
     _one_of(config, "awq", "bits", 4)
     _one_of(config, "awq", "version", "gemm")
     _one_of(config, "awq", "format", "gemm")
@@ -156,7 +163,7 @@ def _awq(config: Config) -> Scheme:
 
 
 def _gptq(config: Config) -> Scheme:
-    """Read GPTQ's settings. Its first format stores each zero less one, and `gptq_v2` stores it as it is."""
+    """Read GPTQ's settings. Version 1 stores each zero point less one, and `gptq_v2` stores it as it is."""
     bits = _one_of(config, "gptq", "bits", 4, 8)
     _one_of(config, "gptq", "pack_dtype", "int32")
     _one_of(config, "gptq", "is_marlin_format", False)
@@ -198,7 +205,7 @@ def _compressed_tensors(config: Config) -> Scheme:
 
 
 def _mxfp4(config: Config) -> Scheme:
-    """GPT-OSS has only its experts quantised."""
+    """Return MXFP4 for the experts alone, as GPT-OSS has it."""
     return Scheme("mxfp4", None, _MXFP4)
 
 

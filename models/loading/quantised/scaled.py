@@ -1,4 +1,8 @@
-"""The layout of FP8, compressed-tensors, ModelOpt and MXFP4: codes along the inputs, and a scale for each block."""
+"""The layout of FP8, compressed-tensors, ModelOpt and MXFP4: codes along the inputs, and a scale for each block.
+
+The *codes* are the stored low-bit values, and the *zeros* their zero points. A *block* is a rectangle of the weight
+with one scale.
+"""
 
 from collections.abc import Mapping
 
@@ -46,8 +50,9 @@ class ScaledLayout(Layout):
         scale_names = f"{weight}_scale_inv", f"{weight}_scale", f"{module}.scale"
         required = {"scales": next((name for name in scale_names if name in tensors), f"{weight}_scale")}
         optional = {"zeros": f"{weight}_zero_point", "groups": f"{weight}_g_idx"}
-        # Words do not show how many codes they hold.
-        (required if codes.dtype == "I32" else optional)["shape"] = f"{weight}_shape"
+        # Packed int32 words do not show how many codes they hold, so they need the tensor of the shape.
+        shape_roles = required if codes.dtype == "I32" else optional
+        shape_roles["shape"] = f"{weight}_shape"
         return TensorNames(weight, required, optional)
 
     def shape(self) -> tuple[int, ...]:
@@ -92,12 +97,12 @@ class ScaledLayout(Layout):
 
     @property
     def _is_fp4(self) -> bool:
-        """DeepSeek V4's config says fp8, and its FP4 experts are stored as int8."""
+        """Whether the codes are FP4. DeepSeek V4's config says fp8, but stores its FP4 experts as int8."""
         dtype = self.parts["codes"].dtype
         return dtype == "U8" or (dtype == "I8" and self.scheme.method == "fp8")
 
     def _decode_scales(self, scales: Tensor) -> Tensor:
-        """Return the scales as floats [row blocks, column blocks]. One of a single byte is a power of two."""
+        """Return the scales as floats [row blocks, column blocks]. A one-byte scale is a power of two."""
         if scales.element_size() == 1:
             if scales.dtype not in (torch.uint8, torch.float8_e8m0fnu):
                 name = self.parts["scales"].name

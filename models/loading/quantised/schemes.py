@@ -1,4 +1,8 @@
-"""What a config says of a model's quantisation. It names the method; the tensors say which modules it applies to."""
+"""`Scheme`, the parsed `quantization_config` of a whole model, like vLLM's `QuantizationConfig`.
+
+The config names the method, and the checkpoint's tensors say which modules it applies to. A `Form` is one weight's
+quantisation type, such as int4 in groups of 128.
+"""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +14,7 @@ from tritium.kernels.linear.quantised import Form
 
 AT_LOAD = "at_load"  # the method of the option `quantization`, for a checkpoint of floats
 QUANTISATION_FIELDS = "quantization_config", "compression_config"  # the second is compressed-tensors' older name
-# What may precede our name for a module in a config's list of skipped modules.
+# The prefixes that may precede our name for a module in a config's list of skipped modules.
 _PREFIXES = "", "model.", "model.language_model.", "language_model.model."
 
 
@@ -53,7 +57,7 @@ class Scheme(NamedTuple):
     experts: Form | None
     skipped: SkippedModules = SkippedModules()
     blocks: tuple[tuple[int, int], ...] = ()  # the numbers of rows and columns that may share a scale
-    zero_offset: int = 0  # by which GPTQ's stored zeros are short
+    zero_offset: int = 0  # added to each stored zero point: 1 for GPTQ v1, which stores them less one
 
     @property
     def is_at_load(self) -> bool:

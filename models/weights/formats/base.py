@@ -1,4 +1,7 @@
-"""`WeightFormat`, the base class of the formats in which a weight can lie in memory."""
+"""`WeightFormat`, the base class of the formats in which a weight can lie in memory.
+
+A `Block` is a run of a weight's rows, as read from a checkpoint or an update.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

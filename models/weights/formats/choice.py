@@ -1,4 +1,8 @@
-"""Chooses the format of a deferred weight from the blocks that a checkpoint gives it."""
+"""Chooses the format of a deferred weight from the blocks that a checkpoint gives it.
+
+A *format* is the way in which a weight lies in memory, and a *deferred* weight has none yet. A `Block` is a run of a
+weight's rows.
+"""
 
 from collections.abc import Iterable
 

@@ -6,7 +6,7 @@ from tritium.models.weights.slots import frozen
 
 
 class Deferred(WeightFormat):
-    """Takes no memory, because only the checkpoint's tensors say which format the weight will have."""
+    """A placeholder that takes no memory, until the checkpoint's tensors say how the weight is quantised."""
 
     def __init__(self, kernels: Kernels, shape: tuple[int, ...]) -> None:
         super().__init__(kernels, shape)

@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 1024  # so that a comparison needs little memory
 
 
 class Narrow(Quantised):
-    """16-bit floats, which the quantised op reads as codes with a scale of one. Only a CPU's vocabulary is kept so."""
+    """16-bit floats, which the quantised op reads with a scale of one. Only a CPU's embedding and head use it."""
 
     def __init__(self, kernels: Kernels, values: Tensor) -> None:
         """values [outputs, inputs] is float16 or bfloat16."""

@@ -1,4 +1,8 @@
-"""Weight-only quantisation: codes of 4 or 8 bits with scales and zeros, which the kernels decode as they multiply."""
+"""Weight-only quantisation: codes of 4 or 8 bits with scales and zeros, which the kernels decode as they multiply.
+
+The *codes* are the quantised values, and the *zeros* their zero points. A `Form` is the quantisation type: the kind of
+code, the group size, and whether there are zeros.
+"""
 
 from typing import Any
 

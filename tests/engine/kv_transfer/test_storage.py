@@ -323,7 +323,7 @@ def test_the_loop_never_waits_on_storage_and_a_request_can_be_aborted_in_a_trans
 
 
 def test_storage_that_does_not_answer_is_left_alone_for_a_while(tiny, tmp_path, stall, monkeypatch):
-    monkeypatch.setattr(store, "_REST_SECONDS", 600)
+    monkeypatch.setattr(store, "_BACKOFF_SECONDS", 600)
     with start(tiny, tmp_path, hicache_prefetch_timeout=0.05) as engine:
         freed, stalled = stall("exists")
         engine.generate(None, fixed(1), input_ids=PROMPT)
@@ -346,7 +346,7 @@ def test_requests_behind_a_late_read_do_not_wait_for_their_own(tiny, tmp_path, s
 
 
 def test_shutdown_gives_up_on_a_write_that_hangs(tiny, tmp_path, stall, monkeypatch, caplog):
-    monkeypatch.setattr(store, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(store, "_SHUTDOWN_WAIT_SECONDS", 0.1)
     freed, stalled = stall("set")
     with start(tiny, tmp_path) as engine:
         engine.generate(None, fixed(1), input_ids=PROMPT)
