@@ -31,7 +31,7 @@ class Buckets:
         }
 
     def shape(self, tokens: int, uniform: bool) -> Shape:
-        """Return the shape of the bucket for so many tokens."""
+        """Return the shape of the bucket that has this number of tokens."""
         return Shape(tokens, min(tokens, self.rows), uniform)
 
     def __contains__(self, shape: Shape) -> bool:

@@ -23,6 +23,7 @@ class CudaGraph(Generic[Outputs]):
             self.outputs = function()
 
     def replay(self) -> Outputs:
+        """Launch the captured work again, and return the same output tensors."""
         self.graph.replay()
         return self.outputs
 
@@ -74,6 +75,7 @@ def _own_cublas_workspace() -> Iterator[None]:
 
 
 def _capture_and_destroy_a_graph() -> None:
+    """Capture a trivial graph and destroy it, only for the side effects on torch's state."""
     operand = torch.empty(1, device="cuda")
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")

@@ -64,13 +64,17 @@ class _Recorder(TorchDispatchMode):
         return self.record(function, args, kwargs or {})
 
     def record(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call a function, keep the call for replays, and return its outputs."""
         outputs = function(*args, **kwargs)
         self.calls.append((function, args, kwargs, outputs))
         return outputs
 
 
 def call_whole(function: Callable[..., Any], *args: Any) -> Any:
-    """Call compiled code. Dynamo does not run under a dispatch mode, so a recording keeps it as one call."""
+    """Call a function that torch.compile has compiled.
+
+    Dynamo does not run under a dispatch mode, so a `RecordedGraph` keeps the function as one call, not op by op.
+    """
     recorder = _get_current_dispatch_mode()
     if not isinstance(recorder, _Recorder):
         return function(*args)

@@ -1,4 +1,7 @@
-"""The CPU's counterpart of a CUDA graph: a step's native kernels run back to back, without the Python in between."""
+"""The CPU's counterpart of a CUDA graph: a step's native kernels run back to back, without the Python in between.
+
+A native kernel is one of tritium's C++ kernels for the CPU.
+"""
 
 import math
 from collections import defaultdict
@@ -104,7 +107,7 @@ class _Recorder(TorchDispatchMode):
         self.free = defaultdict(list, {length: buffers[::-1] for length, buffers in pool.items()})
 
     def add(self, words: bytes, is_small: bool) -> None:
-        """Record the launch of a native kernel, whose packed arguments are `words`."""
+        """Record the launch of a native kernel, whose arguments are packed into the bytes `words`."""
         self.calls.append((words, is_small))
 
     def empty(self, shape: Sequence[int]) -> Tensor:
@@ -163,6 +166,7 @@ class _Recorder(TorchDispatchMode):
         return outputs
 
     def _move_to_pool(self, tensor: Tensor) -> Tensor:
+        """Return a pooled copy of a contiguous float32 tensor, and any other tensor as it is."""
         fits = tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.numel()
         return self.empty(tensor.shape).copy_(tensor) if fits else tensor
 

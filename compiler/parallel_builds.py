@@ -18,7 +18,7 @@ _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.
 class _ZeroedOutputs(TorchFunctionMode):
     """Fills new tensors with zeros.
 
-    torch's own ops still run on the outputs of the kernels that do not. A zero is a valid index and count, where
+    The kernels are skipped, but torch's own ops still read their outputs. A zero is a valid index and count, where
     leftover memory could trip an assertion on the device, which ends CUDA for the whole process.
     """
 

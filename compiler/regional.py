@@ -13,15 +13,16 @@ from tritium.compiler.graphs import call_whole
 
 
 def _call(layer: Any, carry: Any, context: Any, cache: Any) -> Any:
+    """Run one layer. `carry` is the tuple of tensors that each layer hands to the next, such as the residual."""
     return layer(*carry, context, cache)
 
 
-def _holds_writes_back(cache: Any) -> bool:
+def _defers_writes(cache: Any) -> bool:
     """Return whether a layer's cache has a list to which it adds Python callbacks (see `CacheGroup.tentative`).
 
     Compiled code cannot return those, so a recurrent layer verifies drafts uncompiled.
     """
-    return any(isinstance(part, list) or (isinstance(part, tuple) and _holds_writes_back(part)) for part in cache)
+    return any(isinstance(part, list) or (isinstance(part, tuple) and _defers_writes(part)) for part in cache)
 
 
 @cache
@@ -35,12 +36,12 @@ def _keep_the_fake_cuda_guard_alive() -> None:
         return
     is_set = threading.Event()
 
-    def own_it() -> None:
+    def hold_guard() -> None:
         torch._C._ensureCUDADeviceGuardSet()
         is_set.set()
         threading.Event().wait()
 
-    threading.Thread(target=own_it, name="tritium-device-guard", daemon=True).start()
+    threading.Thread(target=hold_guard, name="tritium-device-guard", daemon=True).start()
     is_set.wait()
 
 
@@ -56,7 +57,7 @@ class CompiledLayers:
         self.compiled_for_trees = self._new_function()
 
     def __call__(self, layer: Any, carry: tuple[Tensor, ...], context: Any, cache: Any) -> tuple[Tensor, ...]:
-        if _holds_writes_back(cache):
+        if _defers_writes(cache):
             return _call(layer, carry, context, cache)
 
         per_token = [*carry, context.positions, context.input_ids, context.ahead]
@@ -73,10 +74,12 @@ class CompiledLayers:
         return call_whole(self.compiled_for_trees, layer, carry, context, cache)
 
     def _new_function(self) -> Callable[..., Any]:
+        """Return a compiled copy of `_call`, with a compilation cache of its own."""
         # Dynamo keeps compiled code, and its limit on recompiling, by code object: each function gets its own.
         function = FunctionType(_call.__code__.replace(), _call.__globals__)
         return torch.compile(function, backend=self._compile, fullgraph=True, dynamic=False)
 
     def _compile(self, graph: Any, inputs: Any) -> Callable[..., Any]:
+        """Count a compilation, and pass it to the real backend."""
         self.compilations += 1
         return self.backend(graph, inputs)

@@ -22,7 +22,7 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
     def wait(self) -> None:
-        """Make the current stream wait for this event. It is called as work on that stream."""
+        """Make the current stream wait for this event. Call it through that stream's `run`."""
 
     def elapsed_time(self, end: Any, /) -> float: ...
 
@@ -35,20 +35,24 @@ class HostEvent:
         self.time: float | None = None
 
     def record(self) -> None:
+        """Mark the event as passed, at the current time."""
         self.time = time.perf_counter()
 
     def query(self) -> bool:
+        """Return whether the event has passed, without waiting."""
         if self.time is None:
             self.advance(False)
         return self.time is not None
 
     def synchronize(self) -> None:
+        """Run the stream's queued work until the event has passed."""
         while self.time is None:
             self.advance(True)
 
     wait = synchronize
 
     def elapsed_time(self, end: Event, /) -> float:
+        """Return the milliseconds from this event to `end`."""
         assert isinstance(end, HostEvent) and end.time is not None and self.time is not None
         return (end.time - self.time) * 1000
 
@@ -119,7 +123,7 @@ class _SideStream(Stream):
 
 
 class DeferredStream(Stream):
-    """A stream for tests that runs nothing until the host waits, but for a seeded amount of work when it polls.
+    """A stream for tests that puts work off until the host waits. A poll runs a seeded, random amount of it.
 
     The sources of copies are read only then, which exposes a host buffer that is reused too early.
     """

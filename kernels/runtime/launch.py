@@ -20,10 +20,11 @@ class Launch:
 
     @property
     def name(self) -> str:
+        """The name of the kernel's function."""
         return str(self.kernel.fn.__name__)
 
     def variant(self) -> Hashable:
-        """Return what Triton specialises on. Launches that differ in it need a compilation each."""
+        """Return the facts that Triton specialises a kernel on. Each distinct variant needs its own compilation."""
         facts: list[Hashable] = []
         for parameter, value in zip(self.kernel.params, self.args, strict=False):
             if isinstance(value, Tensor):

@@ -1,4 +1,4 @@
-"""What an implementation is made of: the source that its tuning entries depend on, and its Triton kernels."""
+"""Finds an op implementation's Triton kernels, and hashes its source so that stale tuning entries are noticed."""
 
 import ast
 import inspect
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from tritium.kernels.runtime.language import is_kernel, tl
 
 _OUR_KERNELS = "tritium.kernels."
-# What launches every kernel. A change there says nothing about which configuration is best.
-_MACHINERY = "tritium.kernels.runtime.", "tritium.kernels.native.library"
+# The modules that launch every kernel. A change there says nothing about which configuration is best.
+_LAUNCH_MODULES = "tritium.kernels.runtime.", "tritium.kernels.native.library"
 
 
 class Source(NamedTuple):
@@ -55,7 +55,7 @@ def read_source(root: Callable[..., Any]) -> Source:
 
 
 def _look_up(name: str, definition: Any) -> Any:
-    """Return what a global `name` or a helper's `module.name` means inside a definition, or None."""
+    """Return the value of a global `name` or of a helper's `module.name`, as a definition sees it, or None."""
     scope = getattr(definition, "__globals__", None) or getattr(inspect.getmodule(definition), "__dict__", {})
     owner, _, attribute = name.partition(".")
     value = scope.get(owner)
@@ -83,17 +83,17 @@ def _undecorated(value: Any) -> Any:
 def _is_helper(value: Any, definition: Any) -> bool:
     """Return whether a function, class or module counts as a part of the definition that uses it.
 
-    For our kernels that is anything under `kernels/` but the machinery. For a plugin's it is anything in its folder.
+    For our kernels that is anything under `kernels/` but `_LAUNCH_MODULES`. For a plugin's it is its whole folder.
     """
     if not (inspect.isfunction(value) or inspect.isclass(value) or inspect.ismodule(value)):
         return False
     module = value.__name__ if inspect.ismodule(value) else value.__module__
-    user = definition.__module__
-    if module == user:
+    using_module = definition.__module__
+    if module == using_module:
         return True
-    if user.startswith(_OUR_KERNELS):
-        return module.startswith(_OUR_KERNELS) and not module.startswith(_MACHINERY)
-    return _folder(module) is not None and _folder(module) == _folder(user)
+    if using_module.startswith(_OUR_KERNELS):
+        return module.startswith(_OUR_KERNELS) and not module.startswith(_LAUNCH_MODULES)
+    return _folder(module) is not None and _folder(module) == _folder(using_module)
 
 
 def _folder(module: str) -> str | None:

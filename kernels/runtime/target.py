@@ -16,7 +16,7 @@ class Target:
     name: str
     capability: int  # 90 for sm_90; 0 for a CPU
     multiprocessors: int
-    shared_bytes: int  # the most that one program may use
+    shared_bytes: int  # the shared memory that one program may use
 
     @staticmethod
     def of(device: torch.device) -> "Target":

@@ -16,7 +16,7 @@ from tritium.perf.check.faults import Site, current_site
 from tritium.perf.check.findings import Findings
 from tritium.perf.check.inspector import Inspector
 
-_REPEATS = 3
+_REPEATS = 3  # roundings of one sum at the same place that make it an accumulator
 
 
 class History(NamedTuple):
@@ -37,18 +37,18 @@ class AccumulatorInspector(Inspector):
 
     def __init__(self, launch: Launch, findings: Findings) -> None:
         super().__init__(launch, findings)
-        # A sum may also be kept in memory. Both are by the first address of a tile.
+        # A sum may also be kept in memory. Both dicts are keyed by the first address of a tile.
         self.stored: dict[int, dict[str, Any]] = {}
         self.atomic_additions = Counter[int]()
 
     def cast_impl(self, source: Any, kind: Any) -> Any:
-        return self._marked(super().cast_impl(source, kind), _history(source), adds=False)
+        return self._with_history(super().cast_impl(source, kind), _history(source), adds=False)
 
     def binary_op(self, left: Any, right: Any, function: Callable[..., Array]) -> Any:
         result = super().binary_op(left, right, function)
         if result.data.dtype.kind != "f" or function not in (np.add, np.subtract, np.multiply, np.divide):
             return result
-        return self._marked(result, _history(left, right), adds=function in (np.add, np.subtract))
+        return self._with_history(result, _history(left, right), adds=function in (np.add, np.subtract))
 
     def create_select(self, condition: Any, left: Any, right: Any) -> Any:
         result = super().create_select(condition, left, right)
@@ -57,10 +57,10 @@ class AccumulatorInspector(Inspector):
         return result
 
     def create_fma(self, x: Any, y: Any, addend: Any) -> Any:
-        return self._marked(super().create_fma(x, y, addend), _history(x, y, addend), adds=True)
+        return self._with_history(super().create_fma(x, y, addend), _history(x, y, addend), adds=True)
 
     def create_dot(self, a: Any, b: Any, addend: Any, *options: Any) -> Any:
-        return self._marked(super().create_dot(a, b, addend, *options), _history(addend), adds=True)
+        return self._with_history(super().create_dot(a, b, addend, *options), _history(addend), adds=True)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *hints: Any) -> None:
         self.stored[int(pointers.data.flat[0])] = value.attr
@@ -80,11 +80,11 @@ class AccumulatorInspector(Inspector):
         return super().create_atomic_rmw(operation, pointers, value, *rest)
 
     def on_narrow_sum(self, addends: Array, axis: int | None) -> None:
-        """Zeros do not count, because a masked sum is also how a kernel picks one element."""
+        """Report a 16-bit sum of many terms. Zeros do not count, since a masked sum is also how a kernel picks one."""
         if np.max(np.count_nonzero(addends, axis)) > _REPEATS:
             self.findings.narrow_sums.append(current_site())
 
-    def _marked(self, tile: Any, history: History | None, adds: bool) -> Any:
+    def _with_history(self, tile: Any, history: History | None, adds: bool) -> Any:
         """Give a result the history of its operands, and one more rounding if it is a sum in a narrow type."""
         if history and adds:
             history = History(history.roundings, has_grown=True)

@@ -48,7 +48,7 @@ def assert_matches(op: Op, dtype: torch.dtype, outputs: Any, sample: Sample, ref
 
 
 def results(outputs: Any, sample: Sample, expected: Any, reference_sample: Sample) -> list[tuple[str, Tensor, Tensor]]:
-    """Return each tensor that two runs leave behind: its name, the first run's and the second's."""
+    """Return the outputs and tensor arguments of two runs, each as (name, the first run's, the second run's)."""
     pairs = [("output", *pair) for pair in zip(tree_leaves(outputs), tree_leaves(expected), strict=True)]
     pairs += [(f"argument {i}", *pair) for i, pair in enumerate(zip(sample.args, reference_sample.args, strict=True))]
     return [(name, got, want) for name, got, want in pairs if isinstance(want, Tensor)]

@@ -1,4 +1,7 @@
-"""The check that every value of every axis of a tuning space gives the right answer."""
+"""The check that every value of every axis of a tuning space gives the right answer.
+
+An axis is one tuning parameter, such as a block size, and a configuration has one value of each axis.
+"""
 
 import math
 from collections.abc import Hashable
@@ -16,21 +19,24 @@ from tritium.perf.check.faults import Fault, Kind
 from tritium.perf.check.findings import TooCostly
 from tritium.perf.check.trials import Case, Outcome, attempt, configured
 
-_CHECK_BUDGET = 60_000  # units of `Findings.work`, of which a second has about 20,000
+_CHECK_BUDGET = 60_000  # units of `Findings.work`, about 20,000 of which take a second
 _SMALL_SPACE = 8  # a space of up to this many configurations is tried whole
 
 
 def covering(space: Space) -> list[Config]:
-    """Return a few configurations that have every value of every axis between them.
+    """Return a few configurations in which every value of every axis occurs at least once.
 
-    The axes are staggered, so that two block sizes with the same values differ, in both directions.
+    The axes are staggered, so that of two block sizes with the same values, each is sometimes the larger.
     """
     lengths = [len(values) for values in space.axes.values()]
     if math.prod(lengths) <= _SMALL_SPACE:
         return list(space)
     return [
-        {name: values[(turn + place) % len(values)] for place, (name, values) in enumerate(space.axes.items())}
-        for turn in range(max(lengths))
+        {
+            name: values[(config_index + axis_index) % len(values)]
+            for axis_index, (name, values) in enumerate(space.axes.items())
+        }
+        for config_index in range(max(lengths))
     ]
 
 
@@ -43,7 +49,7 @@ def check_configurations(op: Op, implementation: Implementation, dtype: torch.dt
     # The samples with the most work come first: they are the likeliest to span several blocks.
     outcomes.sort(key=lambda outcome: -outcome.findings.work)
     trials = [ConfigurationTrials(outcome.case, implementation) for outcome in outcomes]
-    note = take_turns(trials, covering(implementation.space), _CHECK_BUDGET)
+    note = run_round_robin(trials, covering(implementation.space), _CHECK_BUDGET)
 
     # Neither the budget nor a combination that is refused may hide a value.
     values = [(name, value) for name, axis in implementation.axes.items() for value in axis]
@@ -59,20 +65,23 @@ def check_configurations(op: Op, implementation: Implementation, dtype: torch.dt
     return f"{len(values)} values of {len(implementation.axes)} axes; {note}"
 
 
-def take_turns(trials: list["ConfigurationTrials"], configs: list[Config], budget: float) -> str:
-    """Pair every case with every configuration, in rounds that each spread over both, until the budget is spent."""
+def run_round_robin(trials: list["ConfigurationTrials"], configs: list[Config], budget: float) -> str:
+    """Run each case with each configuration until the budget is spent, and return a note on how many pairs ran.
+
+    Each round gives every case a different configuration, so that an early stop still covers many of both.
+    """
     pairs = [
-        (trial, configs[(place + turn) % len(configs)])
-        for turn in range(len(configs))
-        for place, trial in enumerate(trials)
+        (trial, configs[(trial_index + round_index) % len(configs)])
+        for round_index in range(len(configs))
+        for trial_index, trial in enumerate(trials)
     ]
-    done = 0
+    num_done = 0
     for trial, config in pairs:
-        if done >= len(configs) and sum(trial.work for trial in trials) > budget:
+        if num_done >= len(configs) and sum(trial.work for trial in trials) > budget:
             break
         trial.run(config)
-        done += 1
-    return f"{done} of {len(pairs)} pairs of a sample and a configuration"
+        num_done += 1
+    return f"{num_done} of {len(pairs)} pairs of a sample and a configuration"
 
 
 class ConfigurationTrials:
@@ -83,16 +92,20 @@ class ConfigurationTrials:
         self.implementation = implementation
         self.budget = budget
         self.default = implementation.configure(INTERPRETER, *case.sample.args[: case.op.required])
-        self.seen = {self._effect(self.default)}
-        self.covered = set(self.default.items())  # the values that have been right
+        self.seen_effects = {self._effect(self.default)}
+        self.covered = set(self.default.items())  # the (axis, value) pairs that have given right results
         self.outcomes: list[Outcome] = []
         self.work = 0.0
 
     def run(self, config: Config) -> Exception | None:
-        """Raise a `Fault` if the configuration is wrong. If it refuses the case, as `tune` allows, return why."""
+        """Run a configuration, and raise a `Fault` if its results are wrong.
+
+        An implementation may refuse a configuration for a case, as `tritium tune` allows. Its exception is then
+        returned.
+        """
         try:
             effect = self._effect(config)
-            if effect in self.seen:
+            if effect in self.seen_effects:
                 self.covered |= set(config.items())
                 return None
             outcome = self._attempt(config)
@@ -106,7 +119,7 @@ class ConfigurationTrials:
         if outcome.mismatch:
             blamed = _text(self._blame(config))
             raise Fault(Kind.CONFIGURATION, f"the default is right, but not {blamed}, on {outcome.mismatch}")
-        self.seen.add(effect)
+        self.seen_effects.add(effect)
         self.covered |= set(config.items())
         self.work += outcome.findings.work
         self.outcomes.append(outcome)
@@ -118,17 +131,19 @@ class ConfigurationTrials:
     def _effect(self, config: Config) -> Hashable:
         """Return what the interpreter would see of a configuration, which leaves out options like `num_warps`."""
         binding = Binding(self.case.op, configured(self.implementation, config), INTERPRETER)
-        found = launches(binding, deepcopy(self.case.sample)) if self.implementation.source.kernels else []
-        options = {name for launch in found for name in launch.constants if name not in launch.kernel.arg_names}
+        kernel_launches = launches(binding, deepcopy(self.case.sample)) if self.implementation.source.kernels else []
+        options = {
+            name for launch in kernel_launches for name in launch.constants if name not in launch.kernel.arg_names
+        }
         facts: list[Any] = [{name: value for name, value in sorted(config.items()) if name not in options}]
-        for launch in found:
+        for launch in kernel_launches:
             arguments = dict(zip(launch.kernel.arg_names, launch.args, strict=False)) | launch.constants
             numbers = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
             facts.append((launch.grid, [pair for pair in sorted(numbers.items()) if pair[0] not in options]))
         return repr(facts)
 
     def _blame(self, config: Config) -> Config:
-        """Return those values of a wrong configuration without which it would be right."""
+        """Return the part of a wrong configuration that causes the mismatch, by resetting one value at a time."""
         blamed = {name: value for name, value in config.items() if value != self.default.get(name)}
         for name in list(blamed):
             rest = {other: value for other, value in blamed.items() if other != name}

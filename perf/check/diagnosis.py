@@ -1,4 +1,4 @@
-"""Runs an implementation on the op's own samples, and says what the ones that it gets wrong have in common."""
+"""Runs an implementation on its op's small samples, and diagnoses a fault from what the failing samples share."""
 
 import torch
 
@@ -6,7 +6,8 @@ from tritium.kernels.runtime.registry import Implementation, Op
 from tritium.perf.check.faults import Fault, Kind
 from tritium.perf.check.trials import Case, Outcome, attempt, cpu_dtypes, is_fp8, own_samples
 
-ALONE = {torch.bfloat16: Kind.BFLOAT16, torch.float16: Kind.FLOAT16}
+# The kind of fault for an implementation that is right in float32, and wrong in this dtype.
+FAULT_KIND_BY_DTYPE = {torch.bfloat16: Kind.BFLOAT16, torch.float16: Kind.FLOAT16}
 
 
 def right_outcomes(op: Op, implementation: Implementation, dtype: torch.dtype) -> list[Outcome]:
@@ -18,8 +19,8 @@ def right_outcomes(op: Op, implementation: Implementation, dtype: torch.dtype) -
     right = [outcome for outcome in outcomes if not outcome.mismatch]
     mismatch = wrong[0].mismatch
 
-    if dtype in ALONE and _is_right_in_float32(op, implementation):
-        raise Fault(ALONE[dtype], mismatch)
+    if dtype in FAULT_KIND_BY_DTYPE and _is_right_in_float32(op, implementation):
+        raise Fault(FAULT_KIND_BY_DTYPE[dtype], mismatch)
     for loop in wrong[0].findings.trips:
         fails_later = all(outcome.findings.trips.get(loop, 0) > 1 for outcome in wrong)
         right_trips = {outcome.findings.trips.get(loop, 0) for outcome in right}
@@ -33,6 +34,7 @@ def right_outcomes(op: Op, implementation: Implementation, dtype: torch.dtype) -
 
 
 def _outcomes(op: Op, implementation: Implementation, dtype: torch.dtype) -> list[Outcome]:
+    """Run the implementation on each small sample that it takes."""
     outcomes = []
     for sample in own_samples(op, implementation, dtype):
         try:
@@ -51,7 +53,7 @@ def _is_right_in_float32(op: Op, implementation: Implementation) -> bool:
 
 
 def _is_right_widened(case: Case, implementation: Implementation) -> bool:
-    """Return whether it gets the case right when its FP8 arguments hold the same values in the model's dtype."""
+    """Return whether the implementation gets the case right once its FP8 arguments are cast to the model's dtype."""
     args = tuple(value.to(case.dtype) if is_fp8(value) else value for value in case.sample.args)
     try:
         return not attempt(Case(case.op, case.sample._replace(args=args), case.dtype), implementation).mismatch

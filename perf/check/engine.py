@@ -31,14 +31,14 @@ _SMALL_POOL = {"max_total_tokens": 56}  # so small that requests are retracted
 
 
 class _Run(NamedTuple):
-    """What an engine made of the fixed requests."""
+    """The results of `_run_requests` on one engine."""
 
     outputs: list[list[tuple[float | None, int]]]  # each request's (logprob, token) pairs
     stats: dict[str, Any]
 
 
 def engine_checks(device: torch.device) -> Iterator[Check]:
-    """Yield the checks of the engine. Those of deferred streams and the meta device always run on the CPU."""
+    """Yield the checks of the engine. The checks of deferred streams and of the meta device always run on the CPU."""
     if HAS_TRITON:
         yield Check("engine replay against eager torch", partial(_check_against_eager, device, "triton", None))
     cpu = torch.device("cpu")

@@ -25,7 +25,7 @@ class Kind(StrEnum):
 
 
 class Fault(AssertionError):
-    """What a check raises. Its message starts with its kind."""
+    """The error that a check raises. Its message starts with its kind."""
 
     def __init__(self, kind: Kind, detail: str) -> None:
         super().__init__(kind, detail)

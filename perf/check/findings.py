@@ -1,4 +1,4 @@
-"""What the interpreter notes while it runs a call for `check`."""
+"""The record that the interpreter keeps while it runs a call for `tritium check`."""
 
 import math
 from dataclasses import dataclass, field
@@ -14,15 +14,15 @@ class TooCostly(Exception):
 
 @dataclass
 class Findings:
-    """What the launches of one call did."""
+    """The cost, grids, loops and suspect sums that were seen in the launches of one call."""
 
-    budget: float = math.inf
+    budget: float = math.inf  # the limit on `work`
     work: int = 0  # operations, weighted by their sizes: a measure of time that is the same on every machine
-    programs: dict[tuple[str, int], int] = field(default_factory=dict)  # the most along each axis of each kernel's grid
-    trips: dict[Site, int] = field(default_factory=dict)  # the most of each loop
-    narrow_sums: list[Site] = field(default_factory=list)
+    programs: dict[tuple[str, int], int] = field(default_factory=dict)  # the largest grid size, by (kernel, axis)
+    trips: dict[Site, int] = field(default_factory=dict)  # the largest number of iterations of each loop
+    narrow_sums: list[Site] = field(default_factory=list)  # where a running sum is kept in 16 bits or fewer
     has_atomics: bool = False
-    max_loads: int = 0  # by one program at one place in the source, which shows a loop of any kind
+    max_loads: int = 0  # how often one program has run the same load, which reveals a loop of any kind
 
     @property
     def may_have_long_sums(self) -> bool:
@@ -31,6 +31,7 @@ class Findings:
         return max_trips > 2 or self.max_loads > 2 or self.has_atomics
 
     def spend(self, elements: int) -> None:
+        """Count one operation on this many elements, and raise `TooCostly` if that exceeds the budget."""
         self.work += 1 + elements // _ELEMENTS_PER_UNIT
         if self.work > self.budget:
             raise TooCostly

@@ -2,6 +2,9 @@
 
 Axes of equal length are taken to mean the same thing, and grow together. The reference decides whether that was right:
 if it raises, the sample is dropped.
+
+An op may have a `realize` function, which makes valid arguments for any shapes. An op without one has its sample's
+values resampled.
 """
 
 import math
@@ -23,30 +26,34 @@ class Growth(NamedTuple):
     """One way to enlarge a sample."""
 
     size: int  # the length of the axes that grow; 0 for the length of the requests that `realize` makes
-    numbers: frozenset[int] = frozenset()  # the places of integer arguments that grow too, if they have that value
-    with_multiples: bool = False  # so do axes that are a multiple of it, like one that holds a gate and an up part
+    numbers: frozenset[int] = frozenset()  # the indices of integer arguments that grow too, if they equal `size`
+    with_multiples: bool = False  # multiples of `size` grow too, such as the axis of a fused gate and up projection
 
     @property
     def start(self) -> int:
+        """The length before growing."""
         return self.size or _CONTEXT
 
     def covers(self, length: int) -> bool:
+        """Return whether an axis of this length grows."""
         if not self.size or length <= 0:
             return False
         return length % self.size == 0 if self.with_multiples else length == self.size
 
     def shape(self, tensor: Tensor, factor: int) -> list[int]:
+        """Return a tensor's shape after growing by `factor`."""
         return [length * factor if self.covers(length) else length for length in tensor.shape]
 
-    def number(self, place: int, value: Any, factor: int) -> Any:
-        return value * factor if place in self.numbers and self.covers(value) else value
+    def number(self, arg_index: int, value: Any, factor: int) -> Any:
+        """Return the value, after growing by `factor`, of the non-tensor argument at `arg_index`."""
+        return value * factor if arg_index in self.numbers and self.covers(value) else value
 
 
 class GrownCase(Case):
     """A grown sample, compared with a tolerance of its own, because the op's holds only for the op's own sizes.
 
-    It is wider, since a mistake about blocks is gross. It is relative to a tensor's typical value, since sums grow with
-    their length and softmax weights shrink.
+    The tolerance is wider, since a mistake about blocks causes a large error. It is relative to a tensor's typical
+    value, since sums grow with their length and softmax weights shrink.
     """
 
     def compare(self, outputs: Any, ran: Sample) -> None:
@@ -70,25 +77,25 @@ def _typical(values: Tensor) -> float:
 
 
 def sizes_of(sample: Sample) -> list[int]:
-    """Return the distinct lengths of a sample's axes. One is left out: it may be there only to be broadcast."""
+    """Return the distinct lengths of a sample's axes, except 1, which may be there only to be broadcast."""
     return sorted({length for tensor in _tensors(sample) for length in tensor.shape if length > 1})
 
 
 def size_arguments(samples: list[Sample]) -> frozenset[int]:
-    """Return the places of the integer arguments that equal the length of one and the same axis in every sample."""
+    """Return the indices of the integer arguments that equal the length of one and the same axis in every sample."""
 
     def matches(sample: Sample) -> set[tuple[int, int, int]]:
         """Return (integer argument, tensor argument, axis) wherever the integer equals that axis's length."""
         return {
-            (place, owner, axis)
-            for place, number in enumerate(sample.args)
-            for owner, tensor in enumerate(sample.args)
+            (arg_index, tensor_index, axis)
+            for arg_index, number in enumerate(sample.args)
+            for tensor_index, tensor in enumerate(sample.args)
             if type(number) is int and isinstance(tensor, Tensor)
             for axis, length in enumerate(tensor.shape)
             if length == number
         }
 
-    return frozenset(place for place, _, _ in set.intersection(*map(matches, samples)))
+    return frozenset(arg_index for arg_index, _, _ in set.intersection(*map(matches, samples)))
 
 
 def growths(op: Op, sample: Sample, numbers: frozenset[int]) -> Iterator[list[Growth]]:
@@ -102,7 +109,7 @@ def growths(op: Op, sample: Sample, numbers: frozenset[int]) -> Iterator[list[Gr
 
 def grow(op: Op, sample: Sample, dtype: torch.dtype, growth: Growth, factor: int) -> Sample:
     """Return the larger sample, or raise if it cannot be made."""
-    if op.realize is not random_like:  # it knows the rules of the op's integers, such as that slots differ
+    if op.realize is not random_like:  # `realize` knows the rules of the op's integers, such as that slots differ
         grown = _realized(op, sample, dtype, growth, factor)
     else:
         grown = _resampled(op, sample, growth, factor)
@@ -115,21 +122,23 @@ def _tensors(sample: Sample) -> list[Tensor]:
 
 
 def _realized(op: Op, sample: Sample, dtype: torch.dtype, growth: Growth, factor: int) -> Sample:
+    """Grow a sample by giving the op's `realize` meta tensors of the larger shapes."""
     traced = [
         torch.empty(growth.shape(value, factor), dtype=value.dtype, device="meta")
         if isinstance(value, Tensor)
-        else growth.number(place, value, factor)
-        for place, value in enumerate(sample.args)
+        else growth.number(arg_index, value, factor)
+        for arg_index, value in enumerate(sample.args)
     ]
     context = _CONTEXT if growth.size else _CONTEXT * factor
     return op.realize(Inputs(CPU, dtype, full_size=False, context=context), *traced)
 
 
 def _resampled(op: Op, sample: Sample, growth: Growth, factor: int) -> Sample:
+    """Grow a sample by filling larger tensors with values sampled from its own."""
     args = []
-    for place, value in enumerate(sample.args):
+    for arg_index, value in enumerate(sample.args):
         if not isinstance(value, Tensor):
-            args.append(growth.number(place, value, factor))
+            args.append(growth.number(arg_index, value, factor))
         elif value.is_floating_point():
             args.append(_grown_floats(value, growth, factor))
         else:
@@ -137,7 +146,7 @@ def _resampled(op: Op, sample: Sample, growth: Growth, factor: int) -> Sample:
     return Sample(sample.name, tuple(args), sample.layout)
 
 
-def _drawn(tensor: Tensor, growth: Growth, factor: int) -> Tensor:
+def _with_sampled_slices(tensor: Tensor, growth: Growth, factor: int) -> Tensor:
     """Fill each axis that grows with the tensor's own slices in a random order, which is the same for every tensor."""
     for axis, length in enumerate(tensor.shape):
         if growth.covers(length):
@@ -147,10 +156,13 @@ def _drawn(tensor: Tensor, growth: Growth, factor: int) -> Tensor:
 
 
 def _grown_floats(tensor: Tensor, growth: Growth, factor: int) -> Tensor:
-    """Values keep their signs and their range. They rise along the axis, so a later block holds a new maximum."""
+    """Return a grown float tensor whose values keep their signs and their range.
+
+    They rise along each grown axis, so that a later block holds a new maximum.
+    """
     if growth.shape(tensor, factor) == list(tensor.shape):
         return tensor
-    values = _drawn(tensor.float(), growth, factor)
+    values = _with_sampled_slices(tensor.float(), growth, factor)
     values *= torch.empty_like(values).uniform_(0.75, 1.0, generator=torch.Generator().manual_seed(0))
     for axis, length in enumerate(tensor.shape):
         if growth.covers(length):
@@ -159,6 +171,7 @@ def _grown_floats(tensor: Tensor, growth: Growth, factor: int) -> Tensor:
 
 
 def _grown_integers(op: Op, sample: Sample, tensor: Tensor, growth: Growth, factor: int) -> Tensor:
+    """Return a grown integer tensor, or raise if its values may follow rules that resampling would break."""
     if tensor.numel() and tensor.element_size() >= 4 and _points_into(sample, tensor, growth.size):
         # Indices, lengths and offsets all stay valid when they are multiplied.
         tensor = torch.where(tensor > 0, tensor * factor, tensor)
@@ -170,10 +183,10 @@ def _grown_integers(op: Op, sample: Sample, tensor: Tensor, growth: Growth, fact
     is_sorted = bool((flat.diff() >= 0).all())
     if not is_packed and (is_sorted or not has_repeats or op.mutates):
         raise ValueError("only `realize` can make more of these integers")
-    return _drawn(tensor, growth, factor)
+    return _with_sampled_slices(tensor, growth, factor)
 
 
 def _points_into(sample: Sample, integers: Tensor, size: int) -> bool:
-    """Return whether the integers can only be places along an axis of this size."""
+    """Return whether the integers can only be indices along an axis of this size."""
     largest = int(integers.max())
     return largest == size or [length for length in sizes_of(sample) if length >= largest] == [size]

@@ -24,7 +24,7 @@ class Inspector(Memory):
         super().__init__(launch)
         self.findings = findings
         self.races = Races(self.spans)
-        self.loads = Counter[Site]()  # by the current program
+        self.loads = Counter[Site]()  # how often the current program has run each load
 
     def run(self, capability: int, max_programs: int | None = None) -> None:
         """Run the launch's programs, or only the first `max_programs` of them."""
@@ -40,11 +40,13 @@ class Inspector(Memory):
             raise
 
     def set_grid_idx(self, *program: int) -> None:
+        """Begin the program with these ids."""
         super().set_grid_idx(*program)
         self.races.begin(program)
         self.loads.clear()
 
     def trips(self, counts: range) -> Iterable[int]:
+        """Note the number of a loop's iterations, and let all of them run."""
         site = current_site()
         self.findings.trips[site] = max(self.findings.trips.get(site, 0), len(counts))
         return counts
@@ -54,6 +56,7 @@ class Inspector(Memory):
         return super().binary_op(left, right, function)
 
     def locate(self, pointers: Any, mask: Any) -> Access | None:
+        """Count the work of an access, and turn one that is out of bounds into a `Fault`."""
         self.findings.spend(16 * pointers.data.size)
         try:
             return super().locate(pointers, mask)
@@ -77,6 +80,7 @@ class Inspector(Memory):
         self.races.store(access, bits)
 
     def on_atomic(self, access: Access, ordering: Any) -> None:
+        """Check an atomic for races, by its memory ordering."""
         self.findings.has_atomics = True
         both = ordering == ir.MEM_SEMANTIC.ACQUIRE_RELEASE
         acquires = both or ordering == ir.MEM_SEMANTIC.ACQUIRE

@@ -14,8 +14,8 @@ from tritium.perf.check.trials import Case, attempt, cpu_dtypes, own_samples
 _PEAK = 1000.0  # real models have such outliers; its square overflows float16, and its exponential float32
 
 
-class LoudCase(Case):
-    """Only finiteness is compared, because large inputs magnify rounding by a factor that depends on the op."""
+class LargeValuesCase(Case):
+    """A case with large inputs. Only finiteness is compared, since they magnify rounding by an unknown factor."""
 
     def compare(self, outputs: Any, ran: Sample) -> None:
         """Raise if a result has overflowed where the reference's has not. Accuracy is not compared."""
@@ -40,7 +40,7 @@ def check_large_values(op: Op, implementation: Implementation) -> str:
         if first.dtype not in (dtype, torch.float32) or not (peak := _peak(first)):
             continue
         first.mul_(max(_PEAK / peak, 1.0))
-        if mismatch := attempt(LoudCase(op, sample, dtype), implementation).mismatch:
+        if mismatch := attempt(LargeValuesCase(op, sample, dtype), implementation).mismatch:
             right_outcomes(op, implementation, dtype)  # it raises if the size of the values is not to blame
             raise Fault(Kind.LARGE_VALUES, f"with {dtype_name(dtype)} inputs of up to {_PEAK:.0f}, on {mismatch}")
         count += 1
@@ -50,5 +50,6 @@ def check_large_values(op: Op, implementation: Implementation) -> str:
 
 
 def _peak(values: Tensor) -> float:
+    """Return the largest finite magnitude, or 0 if there is none."""
     finite = values[values.isfinite()]
     return float(finite.abs().max()) if finite.numel() else 0.0

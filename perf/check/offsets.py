@@ -1,8 +1,8 @@
 """The check that no offset overflows 32 bits when there are millions of tokens, and every index is in the millions.
 
-Tensors of that size are only imagined. A few programs of each launch run without memory: a load of floats gives zeros,
-a load of integers gives large ones, and a store does nothing. An integer that wraps is marked, and must not reach an
-address.
+Tensors of that size are only simulated, on the meta device. A few programs of each launch run without memory: a load of
+floats gives zeros, a load of integers gives large values, and a store does nothing. An integer that wraps is marked,
+and must not reach an address.
 """
 
 from collections.abc import Callable, Iterable
@@ -29,21 +29,21 @@ from tritium.perf.check.faults import Fault, Kind, Site, current_site
 from tritium.perf.check.findings import Findings
 from tritium.perf.check.trials import CPU, cpu_dtypes
 
-_ROWS = 3 << 20  # of a step or a pool: rows of 683 elements or more then need 64 bits
+_ROWS = 3 << 20  # tokens of a step, or slots of a KV pool: rows of 683 elements or more then need 64 bits
 _MAX_ROWS = 3 << 26
 _LONG_ROW = 8192  # integers in rows of this length are data, such as packed weights
-_ADDRESS_BITS = 52  # of each imagined tensor
-_BUDGET = 5000  # units of `Findings.work` for one program, which may loop for ever on imagined values
-_CARRYING = (np.add, np.subtract, np.multiply, np.left_shift)
+_ADDRESS_BITS = 52  # each simulated tensor gets an address range of this many bits
+_BUDGET = 5000  # units of `Findings.work` for one program, which may loop for ever on simulated values
+_WRAPPING_OPS = (np.add, np.subtract, np.multiply, np.left_shift)  # these can wrap, and pass a wrapped value on
 
 
 def check_offsets(op: Op, implementation: Implementation) -> str:
-    """Run the kernels on imagined tensors with millions of rows, and raise a `Fault` if an offset wraps."""
+    """Run the kernels on simulated tensors with millions of rows, and raise a `Fault` if an offset wraps."""
     dtype = cpu_dtypes(implementation)[-1]
     small = list(op.samples(Inputs(CPU, dtype, full_size=False)))
     full = list(op.samples(Inputs(CPU, dtype, full_size=True, shapes_only=True)))
     per_token = _per_token_arguments(op, small + full)
-    rows = _rows_to_imagine(small + full)
+    rows = _rows_to_simulate(small + full)
 
     if not any(isinstance(value, Tensor) and _holds_data(value) for sample in small + full for value in sample.args):
         return "its arguments are only tables of indices"
@@ -52,40 +52,42 @@ def check_offsets(op: Op, implementation: Implementation) -> str:
     seen = set()
     takes_long_steps = False
     for sample in small + full:
-        own = _launches(op, implementation, _imagined(sample, set(), rows))
-        long = _launches(op, implementation, _imagined(sample, per_token, rows))
-        takes_long_steps |= bool(long)
-        for launch in long + (own or _launches(op, implementation, sample)):
+        short_launches = _launches(op, implementation, _on_meta_device(sample, set(), rows))
+        long_launches = _launches(op, implementation, _on_meta_device(sample, per_token, rows))
+        takes_long_steps |= bool(long_launches)
+        for launch in long_launches + (short_launches or _launches(op, implementation, sample)):
             identity = (launch.variant(), launch.grid)
             if identity not in seen:
                 seen.add(identity)
-                accesses |= _Imagination(launch, rows).run(sample.name)
+                accesses |= _OffsetSimulator(launch, rows).run(sample.name)
     tokens = f"{rows:,} tokens and " if takes_long_steps else "the samples' tokens (it takes no more), and "
     return f"{len(accesses)} loads and stores, with {tokens}indices of {rows:,}"
 
 
 def _per_token_arguments(op: Op, samples: list[Sample]) -> set[int]:
-    """Return the places of the arguments that have a row for each token in every sample, or that count them."""
+    """Return the indices of the arguments that have a row for each token in every sample, or that count them."""
 
-    def lengths(place: int) -> list[Any]:
-        values = [sample.args[place] if place < len(sample.args) else None for sample in samples]
+    def lengths(arg_index: int) -> list[Any]:
+        """Return an argument's number of rows in each sample, or its value where it has no rows."""
+        values = [sample.args[arg_index] if arg_index < len(sample.args) else None for sample in samples]
         return [len(value) if isinstance(value, Tensor) and value.ndim else value for value in values]
 
     def agree(first: list[Any], second: list[Any]) -> bool:
+        """Return whether two results of `lengths` are the same integers, wherever the first has a value."""
         pairs = [(a, b) for a, b in zip(first, second, strict=True) if a is not None]
         return bool(pairs) and all(type(a) is int and a == b for a, b in pairs)
 
-    places = range(max((len(sample.args) for sample in samples), default=0))
-    classes = [op.key(*sample.args).tokens for sample in samples]
+    arg_indices = range(max((len(sample.args) for sample in samples), default=0))
+    token_classes = [op.key(*sample.args).tokens for sample in samples]
     tokens = lengths(0)
-    for place in places:
-        if [type(length) is int and next_power_of_2(length) for length in lengths(place)] == classes:
-            tokens = lengths(place)
+    for arg_index in arg_indices:
+        if [type(length) is int and next_power_of_2(length) for length in lengths(arg_index)] == token_classes:
+            tokens = lengths(arg_index)
             break
-    return {place for place in places if agree(lengths(place), tokens)}
+    return {arg_index for arg_index in arg_indices if agree(lengths(arg_index), tokens)}
 
 
-def _rows_to_imagine(samples: list[Sample]) -> int:
+def _rows_to_simulate(samples: list[Sample]) -> int:
     """Return `_ROWS`, or more if the samples are all so narrow that this many rows could not overflow."""
     tensors = [value for sample in samples for value in sample.args if isinstance(value, Tensor)]
     widest = max((tensor.shape[1:].numel() for tensor in tensors if _holds_data(tensor)), default=1)
@@ -96,33 +98,33 @@ def _rows_to_imagine(samples: list[Sample]) -> int:
 
 
 def _holds_data(tensor: Tensor) -> bool:
-    """Return whether it may ever have 2**31 elements. A table of indices has only a short row for each request."""
+    """Return whether a tensor may reach 2**31 elements. A table of indices has only a short row for each request."""
     return tensor.dtype not in (torch.int32, torch.int64) or tensor.shape[1:].numel() >= _LONG_ROW
 
 
-def _imagined(sample: Sample, per_token: set[int], rows: int) -> Sample:
-    """Return the sample on the meta device, with a little more than `rows` tokens in the arguments at these places."""
+def _on_meta_device(sample: Sample, per_token: set[int], rows: int) -> Sample:
+    """Return the sample on the meta device, with a little more than `rows` tokens in the `per_token` arguments."""
     tokens = rows + 2048
     args: list[Any] = []
-    for place, value in enumerate(sample.args):
+    for arg_index, value in enumerate(sample.args):
         if isinstance(value, Tensor):
-            shape = (tokens, *value.shape[1:]) if place in per_token else value.shape
+            shape = (tokens, *value.shape[1:]) if arg_index in per_token else value.shape
             args.append(torch.empty(shape, dtype=value.dtype, device="meta"))
         else:
-            args.append(tokens if place in per_token and value is not None else value)
+            args.append(tokens if arg_index in per_token and value is not None else value)
     return sample._replace(args=tuple(args))
 
 
 def _launches(op: Op, implementation: Implementation, sample: Sample) -> list[Launch]:
     """Return the last launch of each variant, since a launcher may cut a long step into thousands."""
     try:
-        found = launches(Binding(op, implementation, INTERPRETER), sample)
-        return list({launch.variant(): launch for launch in found}.values())
+        all_launches = launches(Binding(op, implementation, INTERPRETER), sample)
+        return list({launch.variant(): launch for launch in all_launches}.values())
     except Exception:  # it refuses the size, or reads a tensor's values on the host
         return []
 
 
-class _Imagination(Memory):
+class _OffsetSimulator(Memory):
     """Interprets one launch on huge tensors that do not exist, and follows integers that wrap at 32 bits."""
 
     def __init__(self, launch: Launch, rows: int) -> None:
@@ -144,16 +146,18 @@ class _Imagination(Memory):
         return self.accesses
 
     def address_of(self, name: str) -> int:
+        """Return a made-up address, in the middle of a range that belongs to this argument alone."""
         return (2 * self.names.index(name) + 1) << (_ADDRESS_BITS - 1)
 
     def trips(self, counts: range) -> Iterable[int]:
+        """Run only the first and the last iteration of a loop."""
         return counts if len(counts) <= 2 else (counts[0], counts[-1])
 
     def binary_op(self, left: Any, right: Any, function: Callable[..., Array]) -> Any:
         """Compute the operation, and mark a result that has wrapped or that comes from a wrapped value."""
         self.findings.spend(left.data.size)
         result = super().binary_op(left, right, function)
-        if result.data.dtype.kind not in "iu" or function not in _CARRYING:
+        if result.data.dtype.kind not in "iu" or function not in _WRAPPING_OPS:
             return result  # a remainder or a mask ends the mark, as in a hash that is meant to wrap
         result.attr = left.attr | right.attr
         if result.data.itemsize == 4 and "wrapped" not in result.attr:
@@ -195,13 +199,16 @@ class _Imagination(Memory):
         return super().create_descriptor_store(descriptor, value, indices)
 
     def create_masked_load(self, pointers: Any, *rest: Any, **hints: Any) -> Any:
-        """Integers rise by one from each element to the next, so that as offsets they leave no request empty."""
+        """Check the addresses, and return zeros, or large values for 32-bit and 64-bit integers.
+
+        The integers rise by one from element to element, so that as offsets they leave no request empty.
+        """
         self._examine(pointers)
         kind = pointers.get_element_ty()
         if not kind.is_int() or kind.int_bitwidth < 32:
             return tile_of(np.zeros(pointers.data.shape, np.float32), kind)
-        places = pointers.data // (kind.int_bitwidth // 8)
-        return tile_of(self.rows + places % 1024, kind)
+        element_indices = pointers.data // (kind.int_bitwidth // 8)
+        return tile_of(self.rows + element_indices % 1024, kind)
 
     def create_masked_store(self, pointers: Any, *rest: Any) -> None:
         self._examine(pointers)
@@ -215,6 +222,7 @@ class _Imagination(Memory):
         return expected
 
     def _examine(self, pointers: Any) -> None:
+        """Note that an access was reached, and raise a `Fault` if its addresses have wrapped."""
         self.accesses.add(current_site())
         self._assert_not_wrapped(pointers)
 

@@ -77,7 +77,7 @@ def stress_checks(op: Op) -> Iterator[Check]:
 
 
 def _check_offsets(op: Op, implementation: Implementation) -> str:
-    from tritium.perf.check.offsets import check_offsets  # it needs Triton
+    from tritium.perf.check.offsets import check_offsets  # this import needs Triton
 
     return check_offsets(op, implementation)
 
@@ -92,7 +92,7 @@ def build_checks(op: Op, target: Target) -> Iterator[Check]:
 
 def _check_builds(op: Op, implementation: Implementation, target: Target) -> str:
     """Build each variant that the full-size samples launch. Raise if one needs too much shared memory, or spills."""
-    from tritium.compiler.ahead_of_time import Build, build  # it needs Triton
+    from tritium.compiler.ahead_of_time import Build, build  # this import needs Triton
 
     binding = Binding(op, implementation, target)
     builds: dict[Hashable, Build] = {}

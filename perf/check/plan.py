@@ -1,4 +1,7 @@
-"""Which checks `tritium check` runs, and in which order: the defaults, the whole engine, then the candidates."""
+"""Lists the checks of `tritium check` in order: the defaults, the whole engine, then the candidates.
+
+A default is an implementation that an engine runs with default options. Every other one is a candidate.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
@@ -80,12 +83,14 @@ def default_names(op: Op, kernels: Kernels) -> set[str]:
 
 
 def _default_kernels(place: Place) -> Kernels:
+    """Return the choice of kernels that an engine with default options would make for a device or a target."""
     if isinstance(place, Target):
         return Kernels(torch.device("cuda"), torch.bfloat16, target=place)
     return Kernels(place, torch.bfloat16 if place.type == "cuda" else torch.float32)
 
 
 def _checks(op_name: str, place: Place) -> Iterable[Check]:
+    """Return the checks of one op, or of the engine, for a device or a target."""
     if isinstance(place, Target):
         return build_checks(ops[op_name], place)
     if op_name == ENGINE:

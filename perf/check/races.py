@@ -28,7 +28,10 @@ class Event(NamedTuple):
 
 
 class Region:
-    """The times of a stretch of memory, which arguments that overlap share. Zero means never."""
+    """When each cell of a stretch of memory was written and read. Zero means never.
+
+    Arguments that overlap share a region.
+    """
 
     def __init__(self, start: int, stop: int) -> None:
         self.start = start
@@ -49,6 +52,7 @@ class Region:
 
 
 def _regions(spans: list[Span]) -> dict[str, Region]:
+    """Return each argument's region, by the argument's name."""
     regions = {}
     latest = None
     for span in sorted(spans, key=lambda span: span.start):
@@ -60,24 +64,26 @@ def _regions(spans: list[Span]) -> dict[str, Region]:
 
 
 class Races:
-    """Is told of every access of one launch, and raises a `Fault` at the first that races."""
+    """A race detector. It is told of every access of one launch, and raises a `Fault` at the first that races."""
 
     def __init__(self, spans: list[Span]) -> None:
         self.regions = _regions(spans)
         self.events: dict[int, Event] = {}  # by time
         self.now = 0
         self.changed: set[Region] = set()
-        # Programs that an atomic has ordered before later ones, each with the time up to which it has.
+        # The programs that have released an atomic, each with the time up to which its accesses are thus ordered.
         self.released: dict[int, dict[tuple[int, ...], int]] = {}  # by the atomic's address
         self.begin((0, 0, 0))
 
     def begin(self, program: tuple[int, ...]) -> None:
+        """Start a new program, which has acquired nothing yet."""
         self.program = program
         self.began_at = self.now
         self.barrier_at = self.now
         self.acquired: dict[tuple[int, ...], int] = {}
 
     def barrier(self) -> None:
+        """Record a barrier, which orders the running program's earlier accesses before its later ones."""
         self.barrier_at = self.now
 
     def load(self, access: Access) -> None:
@@ -93,7 +99,7 @@ class Races:
         region.times[LAST_READ][cells] = self.now
 
     def store(self, access: Access, bits: Array) -> None:
-        """A store of the value that is already there races with nothing before it."""
+        """Record a store, and raise if it races. Storing the value that is already there races with nothing earlier."""
         region, cells = self._record(access)
         changing = cells[_changes(access, bits)]
         self._refuse_other_programs(access, "writes", changing, WRITE, ATOMIC, FIRST_READ, LAST_READ)
@@ -105,7 +111,10 @@ class Races:
         self.changed.add(region)
 
     def atomic(self, access: Access, acquires: bool, releases: bool) -> None:
-        """An atomic on a single address may be a lock or a counter, which orders the programs that pass it."""
+        """Record an atomic, and raise if it races with a plain access.
+
+        An atomic on a single address may be a lock or a counter, which orders the programs that pass it.
+        """
         region, cells = self._record(access)
         if len(cells) == 1:
             passed = self.released.setdefault(int(access.addresses[0]), {})
@@ -118,6 +127,7 @@ class Races:
         self.changed.add(region)
 
     def _record(self, access: Access) -> tuple[Region, Array]:
+        """Advance the clock and log an access. Return its region, and the cells that it touches."""
         self.now += 1
         tile = (*access.tile.shape, int(access.tile.flat[0]))
         self.events[self.now] = Event(self.program, current_site(), tile)
@@ -125,6 +135,7 @@ class Races:
         return region, region.cells(access)
 
     def _refuse_other_programs(self, access: Access, verb: str, cells: Array, *rows: int) -> None:
+        """Raise a `Fault` if another program touched the cells in a way that `rows` lists, and no atomic orders it."""
         for row in rows:
             times = self.regions[access.span.name].times[row][cells]
             if not times.any():

@@ -1,4 +1,7 @@
-"""The check of an implementation on samples that are grown until they span several blocks."""
+"""The check of an implementation on samples that are grown until they span several blocks.
+
+Growing multiplies one of a sample's sizes by a factor (see `growth`). A loop repeats if it runs at least twice.
+"""
 
 import math
 import time
@@ -13,8 +16,8 @@ from tritium.kernels.runtime.launch import Launch
 from tritium.kernels.runtime.registry import Implementation, Op, Sample
 from tritium.kernels.runtime.target import INTERPRETER
 from tritium.perf.check.calls import launches
-from tritium.perf.check.configurations import ConfigurationTrials, covering, take_turns
-from tritium.perf.check.diagnosis import ALONE, right_outcomes
+from tritium.perf.check.configurations import ConfigurationTrials, covering, run_round_robin
+from tritium.perf.check.diagnosis import FAULT_KIND_BY_DTYPE, right_outcomes
 from tritium.perf.check.faults import Fault, Kind, Site
 from tritium.perf.check.findings import TooCostly
 from tritium.perf.check.growth import GrownCase, Growth, grow, growths, size_arguments, sizes_of
@@ -32,13 +35,13 @@ from tritium.perf.check.trials import (
 _MIN_BLOCK = 4096  # a launcher may cap its block at a size that no small sample shows
 _LARGEST_BLOCK = 32768
 _MAX_ELEMENTS = 1 << 21  # in all the tensors of a grown sample
-_MAX_SECONDS = 0.1  # to make one: a `realize` may need time and memory as the square of a size
-# In units of `Findings.work`, of which a second has about 20,000.
+_MAX_SECONDS = 0.1  # to make one sample: an op's `realize` may take time and memory quadratic in a size
+# In units of `Findings.work`, about 20,000 of which take a second.
 _SAMPLE_BUDGET = 6000
 _GROWTH_BUDGET = 60_000  # once it is spent, no further small sample is grown
 _LOOP_BUDGET = 300_000  # for a sample on which a loop at last repeats
 _TWO_SIZES_BUDGET = 30_000  # for all the samples in which two sizes are grown
-_CHECK_BUDGET = 130_000  # what growing leaves of it goes to other configurations
+_CHECK_BUDGET = 130_000  # for the whole check; the part that growing leaves goes to other configurations
 
 
 class Grown(NamedTuple):
@@ -50,6 +53,7 @@ class Grown(NamedTuple):
 
 
 def check_sizes(op: Op, implementation: Implementation) -> str:
+    """Run an implementation on grown samples. Raise a `Fault` if one is wrong, else return a note on what ran."""
     return _SizeCheck(op, implementation).run()
 
 
@@ -74,7 +78,7 @@ class _SizeCheck:
         outcomes = right_outcomes(self.op, self.implementation, self.dtypes[0])
         if not outcomes:
             return "no sample is of a size that it runs"
-        self._note(outcomes)
+        self._record_coverage(outcomes)
         long_outcomes = self._try_long_samples()
         numbers = size_arguments([outcome.case.sample for outcome in outcomes])
         representatives = _representatives(outcomes)
@@ -85,9 +89,9 @@ class _SizeCheck:
             grown = [self._grow(index, base, ways) for ways in growths(self.op, base.case.sample, numbers)]
             self._grow_in_pairs(base, [single for single in grown if single and single.growth.size])
 
-        pairs = take_turns(self.trials, self.configs, _CHECK_BUDGET - self.work)
+        pairs = run_round_robin(self.trials, self.configs, _CHECK_BUDGET - self.work)
         for trial in self.trials:
-            self._note(trial.outcomes)
+            self._record_coverage(trial.outcomes)
         for index in representatives:
             for ways in growths(self.op, outcomes[index].case.sample, numbers):
                 if self._has_short_loop(outcomes[index]):
@@ -112,14 +116,15 @@ class _SizeCheck:
         An odd factor leaves a last block that is partly full. A power of two is for a kernel that needs one.
         """
         budget = _SAMPLE_BUDGET + min(2 * base.findings.work, _SAMPLE_BUDGET)
-        max_programs = self._programs(base.case.sample) * budget // max(base.findings.work, 1)
+        max_programs = self._count_programs(base.case.sample) * budget // max(base.findings.work, 1)
         for growth, remainder in product(ways, (1, 0)):
-            ladder = self._ladder(base.case, growth, remainder, max_programs)
-            while ladder:
-                grown = ladder.pop()
+            candidates = self._grown_samples(base.case, growth, remainder, max_programs)
+            while candidates:
+                grown = candidates.pop()
                 if _fingerprint(grown.sample) in self.fingerprints:
                     return None
-                if not ladder and self.work < _GROWTH_BUDGET:  # the last chance, for a sample that is costly already
+                # The last candidate gets a larger budget, in case the small sample is costly already.
+                if not candidates and self.work < _GROWTH_BUDGET:
                     budget = max(budget, 4 * base.findings.work)
                 try:
                     outcome = attempt(GrownCase(self.op, grown.sample, base.case.dtype), self.implementation, budget)
@@ -127,9 +132,9 @@ class _SizeCheck:
                     raise
                 except TooCostly:
                     self.work += budget
-                    if not ladder:
+                    if not candidates:
                         return None
-                    ladder = ladder[:-1] or ladder
+                    candidates = candidates[:-1] or candidates
                     continue
                 except Exception:  # the reference or the implementation refuses it
                     continue
@@ -141,8 +146,8 @@ class _SizeCheck:
 
     def _grow_in_pairs(self, base: Outcome, singles: list[Grown]) -> None:
         """Check samples with several tiles along two sizes at once, where a wrong split of a program's id shows."""
-        programs = self._programs(base.case.sample)
-        tiled = [single for single in singles if self._programs(single.sample) > programs]
+        programs = self._count_programs(base.case.sample)
+        tiled = [single for single in singles if self._count_programs(single.sample) > programs]
         for first, second in combinations(tiled, 2):
             budget = _TWO_SIZES_BUDGET - self.two_sizes_work
             if budget < 4 * base.findings.work:  # two tiles along each size
@@ -169,8 +174,8 @@ class _SizeCheck:
         Equal counts would hide a kernel that takes one for the other. The first size must be the larger, so that it
         cannot grow to the length of the second.
         """
-        first = self._least_with_more_programs(case, first, self._programs(case.sample))
-        second = self._least_with_more_programs(case, second, self._programs(first.sample))
+        first = self._least_with_more_programs(case, first, self._count_programs(case.sample))
+        second = self._least_with_more_programs(case, second, self._count_programs(first.sample))
         return grow(self.op, first.sample, case.dtype, second.growth, second.factor)
 
     def _least_with_more_programs(self, case: Case, largest: Grown, programs: int) -> Grown:
@@ -179,7 +184,7 @@ class _SizeCheck:
         power = 2
         while (factor := power + remainder) < largest.factor:
             sample = grow(self.op, case.sample, case.dtype, largest.growth, factor)
-            if self._programs(sample) > programs:
+            if self._count_programs(sample) > programs:
                 return Grown(largest.growth, factor, sample)
             power *= 2
         return largest
@@ -187,7 +192,7 @@ class _SizeCheck:
     def _grow_until_a_loop_repeats(self, index: int, base: Outcome, ways: list[Growth]) -> None:
         """Spend more on a loop that needs it, as a persistent kernel's does. The first program shows if it repeats."""
         for growth, remainder in product(ways, (1, 0)):
-            for grown in self._ladder(base.case, growth, remainder, _LOOP_BUDGET):
+            for grown in self._grown_samples(base.case, growth, remainder, _LOOP_BUDGET):
                 try:
                     trips = first_program_trips(self.op, self.implementation, grown.sample, 2 * _SAMPLE_BUDGET)
                     if not any(count > 1 and self.trips.get(loop, 0) < 2 for loop, count in trips.items()):
@@ -207,33 +212,36 @@ class _SizeCheck:
         if outcome.mismatch:
             raise Fault(Kind.LATER_BLOCK, f"it is right on the op's samples, but not on {outcome.mismatch}")
         self.trials.append(ConfigurationTrials(outcome.case, self.implementation, 2 * budget))
-        self._note([outcome])
+        self._record_coverage([outcome])
 
-    def _ladder(self, case: Case, growth: Growth, remainder: int, max_programs: int) -> list[Grown]:
-        """Return ever larger samples, up to the goal or to what the interpreter can afford."""
-        ladder: list[Grown] = []
+    def _grown_samples(self, case: Case, growth: Growth, remainder: int, max_programs: int) -> list[Grown]:
+        """Return ever larger samples, until one spans two of the largest blocks or the interpreter can afford no more.
+
+        Each factor is a power of two plus `remainder`.
+        """
+        candidates: list[Grown] = []
         goal = 2 * self._largest_block(case.sample)
         power = 2
-        while not ladder or growth.start * ladder[-1].factor <= goal:
+        while not candidates or growth.start * candidates[-1].factor <= goal:
             began = time.thread_time()
             try:
                 sample = grow(self.op, case.sample, case.dtype, growth, power + remainder)
-                programs = self._programs(sample)
+                programs = self._count_programs(sample)
             except Exception:  # `realize` or the implementation refuses the size
                 break
             elements = sum(value.numel() for value in sample.args if isinstance(value, Tensor))
-            if not programs or elements > _MAX_ELEMENTS or (ladder and programs > max_programs):
+            if not programs or elements > _MAX_ELEMENTS or (candidates and programs > max_programs):
                 break
-            if ladder and _fingerprint(sample) == _fingerprint(ladder[-1].sample):  # `realize` ignores this size
-                return ladder[:1]
-            ladder.append(Grown(growth, power + remainder, sample))
-            if len(ladder) > 2 and time.thread_time() - began > _MAX_SECONDS:
+            if candidates and _fingerprint(sample) == _fingerprint(candidates[-1].sample):
+                return candidates[:1]  # `realize` ignores this size
+            candidates.append(Grown(growth, power + remainder, sample))
+            if len(candidates) > 2 and time.thread_time() - began > _MAX_SECONDS:
                 break
             power *= 4
-        return ladder
+        return candidates
 
     def _try_long_samples(self) -> list[Outcome]:
-        """Run the samples that the op gives only with `make.long`."""
+        """Run the samples that the op yields only when `Inputs.long` is set."""
         dtype = self.dtypes[0]
         long_outcomes = []
         for sample in own_samples(self.op, self.implementation, dtype, long=True):
@@ -243,7 +251,7 @@ class _SizeCheck:
             if outcome.mismatch:
                 raise Fault(Kind.LATER_BLOCK, f"it is right on the small samples, but not on {outcome.mismatch}")
             long_outcomes.append(outcome)
-        self._note(long_outcomes)
+        self._record_coverage(long_outcomes)
         return long_outcomes
 
     def _assert_loops_repeat(self, outcomes: list[Outcome]) -> None:
@@ -251,8 +259,8 @@ class _SizeCheck:
         for outcome in sorted(outcomes, key=lambda outcome: outcome.findings.work):
             if self._has_short_loop(outcome):
                 trial = ConfigurationTrials(outcome.case, self.implementation, _GROWTH_BUDGET)
-                take_turns([trial], self.configs, math.inf)
-                self._note(trial.outcomes)
+                run_round_robin([trial], self.configs, math.inf)
+                self._record_coverage(trial.outcomes)
         if loops := [loop for loop, trips in self.trips.items() if trips < 2]:
             raise Fault(
                 Kind.UNCHECKED_LOOP,
@@ -261,12 +269,14 @@ class _SizeCheck:
             )
 
     def _has_short_loop(self, outcome: Outcome) -> bool:
+        """Return whether the run entered a loop that no sample has made repeat yet."""
         return any(self.trips[loop] < 2 for loop in outcome.findings.trips)
 
     def _launches(self, sample: Sample) -> list[Launch]:
         return launches(Binding(self.op, self.implementation, INTERPRETER), deepcopy(sample))
 
-    def _programs(self, sample: Sample) -> int:
+    def _count_programs(self, sample: Sample) -> int:
+        """Return the number of programs in all of a sample's launches."""
         return sum(math.prod(launch.grid) for launch in self._launches(sample))
 
     def _largest_block(self, sample: Sample) -> int:
@@ -284,11 +294,12 @@ class _SizeCheck:
             case = GrownCase(self.op, grow(self.op, small, dtype, grown.growth, grown.factor), dtype)
             outcome = attempt(case, self.implementation)
             if outcome.mismatch:
-                raise Fault(ALONE[dtype], outcome.mismatch)
+                raise Fault(FAULT_KIND_BY_DTYPE[dtype], outcome.mismatch)
             if outcome.findings.narrow_sums and may_match_by_chance(case):
                 raise accumulator_fault(case, outcome.findings.narrow_sums[0])
 
-    def _note(self, outcomes: list[Outcome]) -> None:
+    def _record_coverage(self, outcomes: list[Outcome]) -> None:
+        """Add the samples, work, loop iterations and grid sizes of these runs to the totals."""
         for outcome in outcomes:
             self.fingerprints.add(_fingerprint(outcome.case.sample))
             self.work += outcome.findings.work
@@ -299,7 +310,7 @@ class _SizeCheck:
 
 
 def _fingerprint(sample: Sample) -> str:
-    """Return what tells grown samples apart: their shapes, and their integers, some of which are lengths."""
+    """Return a key that tells grown samples apart, by their shapes and their integers, some of which are lengths."""
     facts: list[object] = []
     for value in sample.args:
         if not isinstance(value, Tensor):
@@ -310,7 +321,7 @@ def _fingerprint(sample: Sample) -> str:
 
 
 def _representatives(outcomes: list[Outcome]) -> list[int]:
-    """Return the places of a few samples that have every kernel, loop and dtype between them.
+    """Return the indices of a few samples that together cover every kernel, loop and dtype.
 
     Samples with more distinct sizes come first, since their axes can be told apart.
     """

@@ -1,4 +1,4 @@
-"""One run of an implementation on a CPU, with its kernels under inspection, and what became of it."""
+"""Runs an implementation once on a CPU, with its kernels under the `Inspector`, and reports the outcome."""
 
 import math
 from contextlib import suppress
@@ -26,21 +26,22 @@ _FEW_RESULTS = 100
 
 
 class Case:
-    """A sample, and what the reference makes of it. Each run gets a copy of the sample."""
+    """A sample with the reference's results on it. Each run gets a copy of the sample."""
 
     def __init__(self, op: Op, sample: Sample, dtype: torch.dtype) -> None:
         self.op = op
         self.sample = sample
         self.dtype = dtype
-        self.after = deepcopy(sample)
+        self.after = deepcopy(sample)  # the arguments as the reference leaves them, since an op may write to them
         self.expected = op(*self.after.args)
 
     @property
     def has_fp8(self) -> bool:
+        """Whether any argument or output is in FP8."""
         return any(map(is_fp8, tree_leaves((self.sample.args, self.expected))))
 
     def compare(self, outputs: Any, ran: Sample) -> None:
-        """Raise an AssertionError unless a run's outputs and arguments are right."""
+        """Raise an AssertionError unless a run's outputs, and its arguments afterwards in `ran`, are right."""
         assert_equal_runs(outputs, ran, self.expected, self.after, self.op.tolerances[self.dtype])
 
 
@@ -53,10 +54,12 @@ class Outcome(NamedTuple):
 
 
 def is_fp8(value: object) -> bool:
+    """Return whether a value is a tensor of 8-bit floats."""
     return isinstance(value, Tensor) and value.is_floating_point() and value.element_size() == 1
 
 
 def cpu_dtypes(implementation: Implementation) -> list[torch.dtype]:
+    """Return the dtypes in which the implementation can run on a CPU."""
     return [dtype for dtype in DTYPES if not why_not(implementation, CPU, dtype)]
 
 
@@ -68,8 +71,9 @@ def own_samples(op: Op, implementation: Implementation, dtype: torch.dtype, long
 
 
 def configured(implementation: Implementation, config: Config) -> Implementation:
+    """Return a copy of the implementation that always uses this configuration."""
     fixed = replace(implementation, default=lambda *_: dict(config))
-    vars(fixed)["source"] = implementation.source  # the same, and slow to read
+    vars(fixed)["source"] = implementation.source  # this fills the cached property, which is slow to compute
     return fixed
 
 
@@ -99,6 +103,7 @@ def attempt(case: Case, implementation: Implementation, budget: float = math.inf
 
 
 def accumulator_fault(case: Case, site: Site) -> Fault:
+    """Return the fault for a running sum that is rounded to a narrow dtype at `site`."""
     return Fault(
         Kind.ACCUMULATOR,
         f"{site} rounds a running sum to fewer than 32 bits at each step, and the reference "
@@ -109,7 +114,7 @@ def accumulator_fault(case: Case, site: Site) -> Fault:
 def may_match_by_chance(case: Case) -> bool:
     """Return whether the reference has only a few results, and gives the same ones when it computes in float32.
 
-    A kernel that equals them to the bit has then not shown that the op means a narrow sum.
+    A bit-exact match is then no evidence that the op is meant to accumulate in 16 bits.
     """
     expected = [value for value in tree_leaves(case.expected) if isinstance(value, Tensor)]
     if not 0 < sum(value.numel() for value in expected) < _FEW_RESULTS:
@@ -132,7 +137,8 @@ def first_program_trips(op: Op, implementation: Implementation, sample: Sample, 
 
 
 def _inspect(launch: Launch, findings: Findings, dtype: torch.dtype) -> object:
-    # It needs Triton, which an op without kernels does not.
+    """Interpret a launch under inspection, and return its variant as `Launch.run` does."""
+    # This import needs Triton, and an op without kernels is checked without it.
     from tritium.perf.check.accumulators import AccumulatorInspector
 
     # Kernels may branch on the GPU's generation, so float16 stands for one without FP8 instructions.
@@ -141,7 +147,7 @@ def _inspect(launch: Launch, findings: Findings, dtype: torch.dtype) -> object:
 
 
 def _rounds_like_the_reference(case: Case, outputs: Any, ran: Sample) -> bool:
-    """Return whether nearly every value equals the reference's to the bit, as where the op means a narrow sum."""
+    """Return whether nearly every value equals the reference's to the bit, which excuses a 16-bit accumulator."""
     for _, got, want in results(outputs, ran, case.expected, case.after):
         if got.shape != want.shape:
             return False

@@ -21,13 +21,13 @@ def run_in_workers(
     checks: Sequence[PlannedCheck], plugins: Sequence[str], num_workers: int, timeout: float
 ) -> Iterator[Outcome]:
     """Yield each check's outcome as soon as it is known. A check that takes over `timeout` seconds fails."""
-    crowded_out = []
+    out_of_memory = []
     for check, outcome in _run_at_once(checks, plugins, num_workers, timeout):
         if num_workers > 1 and outcome.verdict == "FAIL" and "out of memory" in outcome.note:
-            crowded_out.append(check)  # the other workers may have held the memory, so it runs again alone
+            out_of_memory.append(check)  # the other workers may have held the memory, so it runs again alone
         else:
             yield outcome
-    for _, outcome in _run_at_once(crowded_out, plugins, 1, timeout):
+    for _, outcome in _run_at_once(out_of_memory, plugins, 1, timeout):
         yield outcome
 
 
@@ -63,6 +63,7 @@ def _run_at_once(
 
 
 def _run_on(worker: Worker, check: PlannedCheck, timeout: float) -> Outcome:
+    """Run a check on a worker. After a failure the worker's process is closed."""
     if check.why_skipped is not None:
         return Outcome("skip", check.name, check.why_skipped)
     try:
@@ -77,6 +78,7 @@ def _run_on(worker: Worker, check: PlannedCheck, timeout: float) -> Outcome:
 
 @torch.inference_mode(False)  # a check behaves as it does in the command's own process
 def _run_inside_worker(check: PlannedCheck) -> Outcome:
+    """Run a check in the worker's process, and leave its GPU ready for the next."""
     if not isinstance(check.place, torch.device) or check.place.type != "cuda":
         return check.run()
     _use_stream(check.place)

@@ -1,4 +1,7 @@
-"""What `verify` needs for a model with an encoder, from its config alone: a tiny tower, and random media for it."""
+"""Makes a tiny encoder and random media for it from a model's config alone, so that `verify` can run the model.
+
+A tower is a multimodal model's vision or audio encoder.
+"""
 
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -10,9 +13,9 @@ from torch import Tensor
 from tritium.batch.media import Media, Part
 
 _TEXT_TOKEN = 7  # an ordinary token, to put between two items
-_SECONDS_A_FRAME = 0.8
+_SECONDS_PER_FRAME = 0.8
 
-# A tower's config gets those of these sizes that it has a field for.
+# Each of these sizes is set only if the tower's config has a field of that name.
 _TINY_TOWER = {
     "depth": 2,
     "num_heads": 2,
@@ -135,8 +138,8 @@ class _MediaMaker:
         image_grid = torch.tensor([[1, 2 * merge, 3 * merge]])
         frame_grid = torch.tensor([[1, 3 * merge, 2 * merge]])
 
-        tokens_per_second = getattr(vision, "tokens_per_second", 1 / _SECONDS_A_FRAME)
-        time_step = float(np.float32(tokens_per_second) * np.float32(_SECONDS_A_FRAME))
+        tokens_per_second = getattr(vision, "tokens_per_second", 1 / _SECONDS_PER_FRAME)
+        time_step = float(np.float32(tokens_per_second) * np.float32(_SECONDS_PER_FRAME))
         frames = [{"pixel_values": frame, "grid": frame_grid} for frame in video]
         items = [
             self._item("image", [{"pixel_values": image, "grid": image_grid}], num_tokens, grid=(2, 3)),
@@ -150,7 +153,7 @@ class _MediaMaker:
             "video_grid_thw": frame_grid * torch.tensor([num_frames, 1, 1]),
         }
         if hasattr(vision, "tokens_per_second"):
-            inputs["second_per_grid_ts"] = torch.tensor([_SECONDS_A_FRAME])
+            inputs["second_per_grid_ts"] = torch.tensor([_SECONDS_PER_FRAME])
 
         image_ids = [self.config.image_token_id] * num_tokens
         frame_ids = [self.config.video_token_id] * num_tokens
@@ -173,10 +176,11 @@ class _MediaMaker:
         return MediaExample(ids, [self._item("image", [part], num_tokens)], inputs)
 
     def _noise(self, *shape: int) -> Tensor:
+        """Return uniform random values from -1 to 1."""
         return torch.rand(shape, generator=self.generator) * 2 - 1
 
-    def _item(self, modality: str, parts: list[dict[str, Tensor]], tokens_a_part: int, **layout: Any) -> Media:
+    def _item(self, modality: str, parts: list[dict[str, Tensor]], tokens_per_part: int, **layout: Any) -> Media:
         """Return an item for the engine. Each of `parts` has the encoder's inputs for one part, such as a frame."""
         digest = sha256(f"{modality}{self.variant}".encode()).digest()
-        loaded = [Part(inputs, 16, tokens_a_part) for inputs in parts]
-        return Media(modality, digest, tokens_a_part * len(parts), lambda: loaded, **layout)
+        loaded = [Part(inputs, 16, tokens_per_part) for inputs in parts]
+        return Media(modality, digest, tokens_per_part * len(parts), lambda: loaded, **layout)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class Routing(NamedTuple):
-    """What a router gives a module of experts."""
+    """The experts that a router has chosen for each token, and their weights."""
 
     experts: Tensor  # [tokens, k]
     weights: Tensor  # [tokens, k]
@@ -74,6 +74,7 @@ class ModuleRecorder:
         return value
 
     def _keep(self, key: str, value: Any) -> None:
+        """Store a copy of a value under `key`, if it is a tensor with a row for each token."""
         tensor = by_token(value, self.num_tokens)
         if tensor is None:
             return
@@ -87,7 +88,7 @@ class ModuleRecorder:
 def _as_in_later_releases(module: Any, args: tuple[Any, ...], output: Any) -> Any:
     """Return a module's output, with two differences of LongCat in transformers 5.17 undone.
 
-    There its router gives no logits, and its experts add the identity experts themselves.
+    There its router gives no logits, and its experts module also adds the identity experts, which return their input.
     """
     kind = type(module).__name__
     if kind == "LongcatFlashTopkRouter" and len(output) == 2:

@@ -81,7 +81,8 @@ class Probe:
         self.model = model
         self.tensors = reference.tensors
         self.chunks: list[Chunk] = []
-        # Without this, only tokens, routing and selections are the reference's, since a near tie may fall either way.
+        # Whether modules' inputs and outputs are replaced by the reference's. Tokens, routing and the keys that sparse
+        # attention selects are always replaced, since a near tie may fall either way.
         self.substitutes = True
 
         self.findings: list[Finding] = []
@@ -125,9 +126,13 @@ class Probe:
         if isinstance(self.model, Decoder):
             return modules
 
-        # In a fallback model, everything but attention is transformers' own code.
+        # In a model that runs through transformers, everything but attention is transformers' own code.
         attention_modules: Any = self.model.attention_modules
-        routed = {name for name, theirs in self.reference_names.items() if f"short/{theirs}/experts" in self.tensors}
+        routed = {
+            name
+            for name, reference_name in self.reference_names.items()
+            if f"short/{reference_name}/experts" in self.tensors
+        }
         return {
             name: module
             for name, module in modules.items()
@@ -346,6 +351,7 @@ def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def _hint_for(module: nn.Module | None) -> str:
+    """Return advice on what to check in a module of this kind, or an empty string."""
     for kind, hint in _HINTS.items():
         if isinstance(module, kind):
             return hint
@@ -364,7 +370,11 @@ def _in_loaded_order(output: Tensor, pieces: list[Share]) -> Tensor:
 
 
 def _in_tritium_form(module: Experts, expected: Routing, actual: Routing) -> Routing:
-    """Return the reference's routing with identity experts marked, and the shared experts, which it has apart."""
+    """Return the reference's routing as tritium's `Experts` takes it.
+
+    Identity experts, which return their input, become `NO_EXPERT`. The shared experts, which the reference runs as a
+    separate module, are appended from `actual`.
+    """
     routed_experts = expected.experts.where(expected.experts < module.count, NO_EXPERT)
     first_shared = actual.experts.shape[1] - module.fused
     experts = torch.cat([routed_experts.to(actual.experts), actual.experts[:, first_shared:]], 1)
@@ -373,6 +383,7 @@ def _in_tritium_form(module: Experts, expected: Routing, actual: Routing) -> Rou
 
 
 def _without_identity_weights(routing: Routing) -> Routing:
+    """Return the routing with a weight of 0 for each identity expert."""
     return Routing(routing.experts, routing.weights.where(routing.experts >= 0, 0))
 
 
@@ -381,12 +392,15 @@ def _is_float_tensor(value: object) -> bool:
 
 
 def _leading_terms(values: Sequence[Any]) -> list[Tensor]:
-    """Return the terms of the residual stream. A carry's integers, such as a selection, come after them."""
+    """Return the float tensors at the start of `values`, which add up to the residual stream.
+
+    Integer tensors that a layer hands on, such as the keys that sparse attention selected, come after them.
+    """
     return list(takewhile(_is_float_tensor, values))
 
 
 def _sum_terms(module: Any, terms: list[Tensor]) -> Tensor:
-    """Return the residual stream that the terms make up. A layer whose carry is no plain sum has `residual_of`."""
+    """Return the residual stream that the terms make up. A layer in which that is no plain sum has `residual_of`."""
     if hasattr(module, "residual_of"):
         return module.residual_of(terms)
     return sum(terms[1:], terms[0])

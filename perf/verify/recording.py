@@ -28,10 +28,10 @@ from tritium.perf.verify.media import MediaExample, media_example, shrink_tower
 from tritium.perf.verify.module_io import ModuleRecorder
 from tritium.perf.verify.reference import Reference
 
-_NUM_SCORED_TOKENS = 384  # of the vocabulary, at each position
+_NUM_SCORED_TOKENS = 384  # how many of the vocabulary's logprobs are kept at each position
 
-# A few random sequences bring a real model to a tipping point, where transformers' own float32 results are over 1e-3
-# from float64's. So sequences are sampled again while noise of about three roundings moves a result by over half that.
+# On a few random sequences a real model is ill-conditioned: transformers' own float32 results are over 1e-3 from its
+# float64 ones. So sequences are sampled again if `_NOISE`, about three float32 roundings, moves a result by half that.
 _MAX_ATTEMPTS = 4
 _NOISE = 3e-7
 _MAX_SENSITIVITY = 5e-4

@@ -38,13 +38,13 @@ _FIXED_OPTIONS = (
 
 @dataclass
 class Verdict:
-    """What `verify` ran and found. The fields' names are those of the JSON report."""
+    """The report of one run of `verify`. The fields' names are those of the JSON report."""
 
     architecture: str
     origin: str
     reference: str
     tiny: bool
-    scenarios: list[str] = field(default_factory=list)  # those that ran
+    scenarios: list[str] = field(default_factory=list)  # the names of the scenarios that ran
     modules: dict[str, float] = field(default_factory=dict)  # each module's largest error
     result_error: float | None = None
     differences: list[Finding] = field(default_factory=list)  # in the order in which they arose
@@ -52,6 +52,7 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
+        """Whether every module was compared, and none differed."""
         return not self.differences and not self.not_compared
 
 

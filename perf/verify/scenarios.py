@@ -1,4 +1,4 @@
-"""Runs the reference's sequences through a real engine, in scenarios that cross each of the engine's boundaries."""
+"""Runs the reference's sequences through a real engine, in scenarios such as chunked prefill and a prefix hit."""
 
 import time
 import traceback
@@ -36,7 +36,7 @@ class _Submission(NamedTuple):
 
 
 class ProbedEngine:
-    """An eager float32 engine with small steps and pages, whose model has a probe on it."""
+    """An eager float32 engine with small steps and pages, whose model is hooked by a `Probe`."""
 
     def __init__(self, choice: ModelChoice, reference: Reference, options: dict[str, Any]) -> None:
         self.reference = reference
@@ -71,7 +71,7 @@ class ProbedEngine:
         self._plans: list[Plan] = []  # the steps of the latest batch
 
     def run_scenarios(self) -> Iterator[str]:
-        """Run each scenario, and then yield its name. A scenario that fails to cross its boundary is a finding too."""
+        """Run each scenario, and then yield its name. A scenario that fails to use its feature is a finding too."""
         generates = self.task == "generate"
         then_decode = ", then decode" if generates else ""
         self._run_batch(["short"])
@@ -122,10 +122,10 @@ class ProbedEngine:
         self._plans.append(plan)
         return self._runner_launch(plan, allocators)
 
-    def _expect(self, happened: bool, otherwise: str) -> None:
+    def _expect(self, happened: bool, failure_message: str) -> None:
         """Add a finding if something that a scenario relies on did not happen, unless a finding explains it."""
         if not happened and not self.probe.findings:
-            self.probe.findings.append(Finding("the model", f"it could not be verified: {otherwise}"))
+            self.probe.findings.append(Finding("the model", f"it could not be verified: {failure_message}"))
 
     def _run_batch(self, names: list[str], prefix_hit: bool = False) -> None:
         """Run these sequences together, and check their results. Only `prefix_hit` keeps the prefix cache."""

@@ -108,12 +108,14 @@ def _table_rows(results: list[SweepResult], outcome: Outcome) -> list[str]:
 
 
 def _start_worker(plugins: Sequence[str]) -> None:
+    """Set up a worker process of the sweep."""
     torch.set_num_threads(1)
     load_plugins(plugins)
     gc.freeze()  # each model is followed by a garbage collection, which can then skip the libraries' objects
 
 
 def _sweep_one(architecture: str, model_type: str) -> SweepResult:
+    """Verify one architecture in a temporary folder. A refusal becomes its result."""
     with tempfile.TemporaryDirectory() as folder, quietly():
         try:
             return _verify_default_config(architecture, model_type, Path(folder))

@@ -10,7 +10,7 @@ from tritium.errors import InputError
 
 PRIVATE_FILE_MODE = 0o600
 PRIVATE_FOLDER_MODE = 0o700
-_OPENING_BYTES = 4096  # of a file, by which its kind is recognised
+_OPENING_BYTES = 4096  # how much of a file's start is read to recognise its kind
 
 
 def check_writable(path: Path) -> None:
@@ -37,7 +37,10 @@ def opens_with(path: Path, pattern: bytes) -> bool:
 
 
 def check_replaceable(path: Path, kind: str, opening: bytes) -> None:
-    """Refuse a file with content, unless it is an earlier output of this kind, which begins like `opening`."""
+    """Refuse a file with content, unless its start matches the regular expression `opening`.
+
+    Such a file is an earlier output of the same command. `kind` names that output in the error.
+    """
     check_writable(path)
     if has_content(path) and not opens_with(path, opening):
         raise InputError(f"that would overwrite {path}, which is not {kind}; remove it or choose another name")

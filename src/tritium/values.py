@@ -63,6 +63,7 @@ def token_ids(field: str, value: Any, vocab_size: int) -> list[int]:
 
 
 def _describe_range(low: float, high: float) -> str:
+    """Return the words for a range in an error, with a leading space, or nothing if it has no bounds."""
     if math.isinf(high):
         return "" if math.isinf(low) else f" of at least {low}"
     return f" from {low} to {high}"

@@ -1,4 +1,8 @@
-"""The interpreter's arithmetic, where Triton's own differs from a GPU's."""
+"""The interpreter's arithmetic, where Triton's own differs from a GPU's.
+
+A tile is a block of values inside a kernel, which Triton calls a tensor, and `kind` is always a Triton type. The
+`create_*` and `get_*` methods override those of Triton's builder.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -23,7 +27,7 @@ def tile_of(values: Array, kind: Any) -> Any:
 class Arithmetic(InterpreterBuilder):
     """Carries out the operations that Triton's front end asks for, on numpy arrays.
 
-    A subclass may put marks in a tile's `attr`. They stay with the tile when only its shape or its type changes.
+    A subclass may note facts in a tile's `attr` dict. They stay with the tile when only its shape or type changes.
     """
 
     def __init__(self) -> None:
@@ -46,7 +50,7 @@ class Arithmetic(InterpreterBuilder):
         return counts
 
     def on_narrow_sum(self, addends: Array, axis: int | None) -> None:
-        """Called when a tile of 16-bit floats is summed in its own type."""
+        """Do nothing. Subclasses use this hook to see each tile of 16-bit floats that is summed in its own type."""
 
     def create_addptr(self, pointers: Any, offsets: Any) -> Any:
         width = max(pointers.dtype.element_ty.primitive_bitwidth // 8, 1)
@@ -76,6 +80,7 @@ class Arithmetic(InterpreterBuilder):
         return tile_of(np.array([value]), tl.bfloat16)
 
     def cast_impl(self, source: Any, kind: Any) -> Any:
+        """Convert a tile to another type, keeping its `attr`."""
         tile = tile_of(source.data, kind.scalar)
         tile.attr = source.attr
         return tile

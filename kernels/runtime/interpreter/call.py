@@ -1,4 +1,4 @@
-"""What the interpreter reads of a kernel's launch."""
+"""The interface through which the interpreter reads a kernel's launch."""
 
 from typing import Any, Protocol
 

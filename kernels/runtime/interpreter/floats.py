@@ -16,11 +16,11 @@ class Format(NamedTuple):
     """The precision and range of a narrow floating-point type."""
 
     mantissa_bits: int
-    min_exponent: int  # of the smallest normal value
-    largest: float  # finite value
+    min_exponent: int  # the exponent of the smallest normal value
+    largest: float  # the largest finite value
 
 
-# By Triton's names for the types.
+# The keys are Triton's names for the types.
 FORMATS = {
     "fp16": Format(10, -14, 65504.0),
     "bf16": Format(7, -126, 2.0**127 * (2 - 2**-7)),
@@ -42,10 +42,10 @@ def round_to(values: Array, name: str, toward_zero: bool = False) -> Array:
     if name == "fp16" and not toward_zero:
         return values.astype(np.float16).astype(np.float32)
 
-    kind = FORMATS[name]
-    clipped = np.clip(values, -kind.largest, kind.largest).astype(np.float64)
-    exponent = np.maximum(np.frexp(clipped)[1] - 1, kind.min_exponent)
-    spacing = np.ldexp(1.0, exponent - kind.mantissa_bits)
+    float_format = FORMATS[name]
+    clipped = np.clip(values, -float_format.largest, float_format.largest).astype(np.float64)
+    exponent = np.maximum(np.frexp(clipped)[1] - 1, float_format.min_exponent)
+    spacing = np.ldexp(1.0, exponent - float_format.mantissa_bits)
     steps = np.trunc(clipped / spacing) if toward_zero else np.rint(clipped / spacing)
     rounded = (steps * spacing).astype(np.float32)
     return rounded if name.startswith("fp8") else np.where(np.isinf(values), values, rounded)

@@ -22,7 +22,7 @@ from tritium.kernels.runtime.interpreter.reductions import Reduction, Scan
 
 Change = tuple[Any, str, Any]  # an object, one of its attributes, and the value
 _ABSENT = object()
-_MAX_CASES = 1 << 16
+_MAX_CACHE_ENTRIES = 1 << 16
 
 
 @contextmanager
@@ -58,7 +58,7 @@ def language() -> list[Change]:
         *((owner, name, value) for (owner, name), value in values.items()),
         (interpreter, "ReduceOps", Reduction),
         (interpreter, "ScanOps", Scan),
-        # It would refuse a tile of bfloat16 that is held as float32.
+        # Triton's check would refuse a tile of bfloat16 that is held as float32.
         (interpreter.TensorHandle, "__post_init__", lambda self: None),
         # Launches run one after another here, so a dependent launch has nothing to wait for.
         (cuda, "gdc_wait", lambda: None),
@@ -66,12 +66,13 @@ def language() -> list[Change]:
         (interpreter, "_get_np_dtype", array_dtype),
         (tl.block_type, "__init__", _init_block_type),
         (tl.tensor, "__init__", _init_tensor),
-        (semantic, "binary_op_type_checking_impl", _remembering(semantic.binary_op_type_checking_impl)),
-        (semantic, "broadcast_impl_value", _remembering(semantic.broadcast_impl_value)),
+        (semantic, "binary_op_type_checking_impl", _with_cache(semantic.binary_op_type_checking_impl)),
+        (semantic, "broadcast_impl_value", _with_cache(semantic.broadcast_impl_value)),
     ]
 
 
 def _patch_builtin(owner: Any, name: str, member: Callable[..., Any], builder: Any, scope: Any) -> None:
+    """Replace a builtin of the language by a function that passes it the interpreter's `_semantic`."""
     function = getattr(member, "__wrapped__", member)  # its wrapper only checks for this keyword
 
     def call(*args: Any, **keywords: Any) -> Any:
@@ -81,10 +82,10 @@ def _patch_builtin(owner: Any, name: str, member: Callable[..., Any], builder: A
     scope.set_attr(owner, name, call)
 
 
-# Triton's own versions decide each case the first time. A type's name says all about it.
-_own_array_dtype = interpreter._get_np_dtype
-_own_block_type = tl.block_type.__init__
-_own_tensor = tl.tensor.__init__
+# Triton's own functions compute each result once. It is then cached by the type's name, which identifies the type.
+_triton_array_dtype = interpreter._get_np_dtype
+_triton_init_block_type = tl.block_type.__init__
+_triton_init_tensor = tl.tensor.__init__
 _array_dtypes: dict[str, Any] = {}
 _block_types: dict[tuple[Any, ...], dict[str, Any]] = {}
 _tensors: dict[str, dict[str, Any]] = {}
@@ -93,49 +94,52 @@ _tensors: dict[str, dict[str, Any]] = {}
 def array_dtype(kind: Any) -> Any:
     """Return the numpy type that holds a tile of a Triton type."""
     if kind.name not in _array_dtypes:
-        _array_dtypes[kind.name] = np.dtype(np.float32) if kind.scalar.name in BITS else _own_array_dtype(kind)
+        _array_dtypes[kind.name] = np.dtype(np.float32) if kind.scalar.name in BITS else _triton_array_dtype(kind)
     return _array_dtypes[kind.name]
 
 
 def _init_block_type(self: Any, element_ty: Any, shape: Any) -> None:
+    """Stand in for `tl.block_type.__init__`. Equal types share the fields that Triton computed for the first."""
     sizes = [size.value if isinstance(size, tl.constexpr) else size for size in getattr(shape, "values", shape)]
     key = type(shape), element_ty.name, *(size if type(size) is int else None for size in sizes)
     if (fields := _block_types.get(key)) is None:
-        _own_block_type(self, element_ty, shape)
+        _triton_init_block_type(self, element_ty, shape)
         fields = _block_types[key] = vars(self)
     self.__dict__ = fields
 
 
 def _init_tensor(self: Any, handle: Any, type: Any) -> None:
+    """Stand in for `tl.tensor.__init__`, copying the fields that Triton computed for the type's first tensor."""
     if (fields := _tensors.get(type.name)) is None:
-        _own_tensor(self, None, type)
+        _triton_init_tensor(self, None, type)
         fields = _tensors[type.name] = dict(vars(self))
     self.__dict__.update(fields, handle=handle)
 
 
-def _remembering(original: Callable[..., Any]) -> Callable[..., Any]:
+def _with_cache(original: Callable[..., Any]) -> Callable[..., Any]:
     """Return a cached version of a function that brings two operands to a common type or shape."""
     known: dict[tuple[Any, ...], list[tuple[Any, tuple[int, ...], Any]]] = {}
 
     def convert(lhs: Any, rhs: Any, *flags: Any, **named: Any) -> Any:
         """Convert the operands as the last such pair was converted, or else by Triton's own rules."""
-        key = _kind(lhs), _kind(rhs), *flags, *named.items()
+        key = _cache_key(lhs), _cache_key(rhs), *flags, *named.items()
         if targets := known.get(key):
             return _converted(lhs, *targets[0]), _converted(rhs, *targets[1])
         operands = original(lhs, rhs, *flags, **named)
-        if len(known) < _MAX_CASES:
+        if len(known) < _MAX_CACHE_ENTRIES:
             known[key] = [(tile.type, tile.handle.data.shape, array_dtype(tile.dtype)) for tile in operands]
         return operands
 
     return convert
 
 
-def _kind(operand: Any) -> Any:
-    """A number's type depends on its value."""
+def _cache_key(operand: Any) -> Any:
+    """Return a tile's type name, or a Python number with its class, since its Triton type depends on its value."""
     return operand.type.name if isinstance(operand, tl.tensor) else (type(operand), operand)
 
 
 def _converted(operand: Any, kind: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Return a tile or a number as a tile of the Triton type `kind`, held in a numpy array of `shape` and `dtype`."""
     is_tensor = isinstance(operand, tl.tensor)
     if is_tensor and operand.type.name == kind.name:
         return operand

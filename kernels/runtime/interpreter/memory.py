@@ -36,13 +36,14 @@ class Span(NamedTuple):
 
     @staticmethod
     def of(name: str, tensor: Tensor) -> "Span":
+        """Return the addresses from a tensor's first element to just past its last."""
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         elements = last + 1 if tensor.numel() else 0
         return Span(name, tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size())
 
 
 class Access(NamedTuple):
-    """The lanes of a load, store or atomic that its mask lets through."""
+    """The lanes of a load, store or atomic that its mask lets through. A lane is one element of the tile."""
 
     span: Span
     tile: Array  # every lane's address
@@ -52,7 +53,7 @@ class Access(NamedTuple):
 
 
 class Memory(Arithmetic):
-    """Runs the programs of one launch."""
+    """The interpreter's builder for one launch. It adds checked and counted memory accesses to the arithmetic."""
 
     def __init__(self, launch: KernelCall) -> None:
         super().__init__()
@@ -62,6 +63,7 @@ class Memory(Arithmetic):
         self.spans = [Span.of(name, value) for name, value in self.arguments.items() if isinstance(value, Tensor)]
 
     def address_of(self, name: str) -> int:
+        """Return the address of the tensor argument with this name."""
         return int(self.arguments[name].data_ptr())
 
     def locate(self, pointers: Any, mask: Any) -> Access | None:
@@ -81,13 +83,15 @@ class Memory(Arithmetic):
         raise OutOfBounds(f"{self.launch.name} reached outside its arguments")
 
     def on_load(self, access: Access, is_volatile: bool) -> None:
+        """Count the bytes of a load. Subclasses override the `on_*` hooks to watch accesses."""
         self.traffic.loaded[access.span.name] += access.addresses.size * access.width
 
     def on_store(self, access: Access, bits: Array) -> None:
+        """Count the bytes of a store. `bits` are the values as memory will hold them."""
         self.traffic.stored[access.span.name] += access.addresses.size * access.width
 
     def on_atomic(self, access: Access, ordering: Any) -> None:
-        """Atomics are not counted as traffic."""
+        """Do nothing, since atomics are not counted as traffic."""
 
     def create_masked_load(
         self, pointers: Any, mask: Any, other: Any, cache_modifier: Any, eviction_policy: Any, is_volatile: bool
@@ -103,6 +107,7 @@ class Memory(Arithmetic):
         return TensorHandle(decode(native.load(pointers.data, mask.data, fallback, dtype), kind.name), kind)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *hints: Any) -> None:
+        """Check, report and apply a store. Narrow floats are encoded to their bits."""
         name = pointers.get_element_ty().name
         bits = encode(value.data, name) if name in BITS else value.data
         if access := self.locate(pointers, mask):
@@ -117,7 +122,9 @@ class Memory(Arithmetic):
             return super().create_atomic_rmw(operation, pointers, value, mask, ordering, scope)
         before = np.zeros(pointers.data.shape, value.data.dtype)
         if access:
-            before[access.active] = _add_halves(access.addresses, value.data[access.active], value.dtype.scalar.name)
+            before[access.active] = _atomic_add_16_bit(
+                access.addresses, value.data[access.active], value.dtype.scalar.name
+            )
         return TensorHandle(before, value.dtype.scalar)
 
     def create_atomic_cas(self, pointers: Any, expected: Any, value: Any, ordering: Any, scope: Any) -> Any:
@@ -132,17 +139,17 @@ class Memory(Arithmetic):
         return TensorHandle(decode(before.data, kind.name), kind)
 
 
-def _add_halves(addresses: Array, addends: Array, name: str) -> Array:
+def _atomic_add_16_bit(addresses: Array, addends: Array, name: str) -> Array:
     """Add 16-bit floats to memory, and return what each lane found. Lanes that share an address take turns."""
     before = np.empty(len(addresses), np.float32)
     waiting = np.arange(len(addresses))
     while waiting.size:
-        targets, firsts = np.unique(addresses[waiting], return_index=True)
-        lanes = waiting[firsts]
-        every = np.ones(len(lanes), bool)
-        bits = native.load(targets, every, np.zeros(len(lanes), np.uint16), np.dtype(np.uint16))
+        targets, first_indices = np.unique(addresses[waiting], return_index=True)
+        lanes = waiting[first_indices]
+        full_mask = np.ones(len(lanes), bool)
+        bits = native.load(targets, full_mask, np.zeros(len(lanes), np.uint16), np.dtype(np.uint16))
         before[lanes] = decode(bits, name) if name == "bf16" else bits.view(np.float16)
         sums = round_to(before[lanes] + addends[lanes], name)
-        native.store(targets, encode(sums, name) if name == "bf16" else sums.astype(np.float16), every)
-        waiting = np.delete(waiting, firsts)
+        native.store(targets, encode(sums, name) if name == "bf16" else sums.astype(np.float16), full_mask)
+        waiting = np.delete(waiting, first_indices)
     return before

@@ -1,7 +1,7 @@
 """A short cut for the commonest operators on tiles, which take most of the interpreter's time.
 
-Triton's front end checks and converts both operands at every operation. For wide types the outcome depends on their
-types alone, so the front end decides the first time, and after that the builder is called directly.
+Triton's front end checks and converts both operands at every operation. For 32-bit and 64-bit operands the outcome
+depends on their types alone, so the front end decides the first time, and after that the builder is called directly.
 """
 
 from collections.abc import Callable
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
 
 def shortened(operator: str, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Return a faster equal of `original`, which is the tile's method for one of the `OPERATORS`."""
+    """Return a faster equivalent of `original`, which is the tile's method for one of the `OPERATORS`."""
     plans: dict[tuple[str, str], Plan | None] = {}
 
     def apply(left: Any, right: Any) -> Any:
@@ -88,7 +88,7 @@ def _plan(operator: str, left: Any, right: Any, result: Any) -> Plan | None:
 
 
 def shortened_indexing(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Return a faster equal of `original`, which adds axes to a tile, as in `tile[:, None]`."""
+    """Return a faster equivalent of `original`, which adds axes to a tile, as in `tile[:, None]`."""
     results: dict[tuple[str, str], tuple[Any, tuple[int, ...]]] = {}
 
     def index(tile: Any, slices: Any) -> Any:

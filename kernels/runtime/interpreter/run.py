@@ -1,4 +1,4 @@
-"""Runs a launch's programs one after another, beside compiled kernels in one process."""
+"""Runs a launch's programs one after another. Compiled kernels can still be used in the same process."""
 
 import inspect
 import threading
@@ -21,7 +21,7 @@ from tritium.kernels.runtime.interpreter.rewriting import rewritten
 # The interpreter patches `triton.language` for the whole process, so nothing else may use it meanwhile.
 LANGUAGE_LOCK = threading.RLock()
 
-Program = tuple[int, ...]  # a place in a grid of three axes
+Program = tuple[int, ...]  # a program's ids along the three axes of the grid
 
 
 def interpret(launch: KernelCall, capability: int = 90) -> Traffic:
@@ -35,6 +35,7 @@ def interpret(launch: KernelCall, capability: int = 90) -> Traffic:
 
 
 def grid_of(launch: KernelCall) -> tuple[int, ...]:
+    """Return a launch's grid, padded with ones to three axes."""
     return (*launch.grid, 1, 1)[:3]
 
 
@@ -82,4 +83,5 @@ def _arguments(memory: Memory) -> dict[str, Any]:
 
 
 def _call_device_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Interpret a Triton function that a kernel calls."""
     return rewritten(function.fn)(*args, **kwargs)

@@ -89,6 +89,7 @@ def check(
 
 
 def _check_flags(only: str | None, jobs: int | None, timeout: float | None) -> None:
+    """Refuse bad values of the flags that can be checked before torch is imported."""
     if only is not None and only not in _PHASES:
         raise unknown_name("value of --only", only, _PHASES)
     if jobs is not None:

@@ -64,6 +64,7 @@ def _option_parameter(field: Field[Any]) -> inspect.Parameter:
 
 
 def _keyword_parameter(name: str, value_type: Any, flag: Any) -> inspect.Parameter:
+    """Return a keyword-only parameter for typer, which is None unless the user gives its flag."""
     annotation: Any = Annotated[value_type | None, flag]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

@@ -153,6 +153,7 @@ def _check_output(output: Path | None, resume: bool, overwrite: bool, inputs: li
 
 
 def _parse_params(text: str) -> dict[str, Any]:
+    """Return the JSON object of `--sampling-params`."""
     try:
         params = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -255,6 +256,7 @@ def _write_results(
         return written
 
     def write(result: "Output") -> None:
+        """Write a result's line, unless an interrupt aborted its request."""
         reason = result["meta_info"]["finish_reason"] or {}
         if interrupts and reason["type"] == "abort":
             return

@@ -1,4 +1,4 @@
-"""`tritium models`: which architectures run, and how. `port` and `verify` take their model as it does."""
+"""`tritium models`: says which architectures run, and how. `port` and `verify` share its model argument."""
 
 from fnmatch import fnmatch
 from pathlib import Path
@@ -17,7 +17,7 @@ from tritium.plugins import load_plugins
 
 ModelArgument = Annotated[str | None, typer.Argument(help="A Hugging Face hub name or a folder.", metavar="[M]")]
 _TASK_VERBS = {"generate": "generates text", "embed": "embeds", "classify": "classifies"}
-# How the page that a sweep writes begins.
+# This matches the start of a page that a sweep wrote, which may be overwritten.
 _SWEEP_OPENING = rb"# (Model a|A)rchitectures\s+Every causal language model of transformers"
 
 
@@ -34,7 +34,7 @@ def models(
 ) -> None:
     """List the registry; or say whether M runs natively, by a plugin, through transformers or not at all.
 
-    It goes by the config, and reads no weights.
+    Only the model's config is read, not its weights.
     """
     has_model = bool(name or options.get("model_path"))
     has_sweep_flags = output or filter != "*"

@@ -15,11 +15,11 @@ _RESULT_KEYS = ("text", "output_ids", "meta_info", "index")
 
 
 class ExpectedResult(NamedTuple):
-    """What is known of a result before it is computed. It shows whether a saved result belongs to this input."""
+    """The facts about a result that are known in advance. They show whether a saved result belongs to this input."""
 
     request_id: str
     prompt_tokens: int
-    extras: Mapping[str, Any]
+    extras: Mapping[str, Any]  # other keys of the prompt's line, such as an id, which its result repeats
 
 
 def format_result(result: Mapping[str, Any], extras: Mapping[str, Any]) -> str:

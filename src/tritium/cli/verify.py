@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tritium.perf.verify.probe import Finding
     from tritium.perf.verify.run import Verdict
 
-# How the files that this command writes begin: a report in JSON or as text, and a saved reference.
+# These match the start of this command's own files, which may be overwritten: a JSON or text report, and a reference.
 _REPORT_OPENING = (
     rb'\{\s*"format": \d+,\s*"passed": \w+,\s*"architecture"' rb"|\S+ \([^\n]*\) against [^\n]*\n(  ran  |PASS|FAIL)"
 )

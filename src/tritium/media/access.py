@@ -1,4 +1,4 @@
-"""Which files and addresses a request's media may name. A server sets these rules; a program's own calls have none."""
+"""Rules for which files and addresses a request's media may name. A server sets them; the offline engine has none."""
 
 import socket
 from contextlib import suppress

@@ -13,8 +13,8 @@ from tritium.media.images import as_array
 
 _MAX_AMPLITUDE = 16  # mixing and resampling overshoot 1; integers that were only cast go far beyond
 _MAX_CHANNELS = 8
-_HOPS_PER_SECOND = 50  # at which the energy is measured to find a pause
-_PAUSE_HOPS = 10
+_HOPS_PER_SECOND = 50  # a hop is a short window whose energy is measured to find a pause
+_PAUSE_HOPS = 10  # the length of a pause
 
 
 def decode_audio(source: Any, rate: int) -> np.ndarray:
@@ -119,6 +119,7 @@ def _to_mono_floats(array: np.ndarray) -> np.ndarray:
 
 
 def _resample_to_mono(frames: Iterable[Any], rate: int) -> np.ndarray:
+    """Return the samples [time] of PyAV frames at this rate, with their channels averaged."""
     pieces = [np.zeros(0, np.float32)]
     num_samples = 0
     for frame in _resample(frames, rate):

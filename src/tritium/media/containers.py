@@ -13,7 +13,7 @@ MAX_SECONDS = 4 * 3600
 _FORMATS = "mov,matroska,avi,flv,mpegts,mpeg,asf,gif,apng,ogg,wav,w64,aiff,caf,au,flac,mp3,aac,ac3,amr"
 # FFmpeg estimates the duration of these formats from the file's size.
 _FORMATS_WITHOUT_DURATION = ("aac", "ac3", "amr", "mp3")
-# What may be missing from a declared duration: encoders pad and trim.
+# A whole file may be this much shorter than its declared duration, because encoders pad and trim.
 _SLACK_SECONDS = 0.3
 _UNKNOWN_RIFF_SIZE = 0x7FFF0000  # a size from here on stands for "unknown"
 _XING_HEADER = re.compile(rb"(?:Xing|Info)\0\0\0.{5}(.{4})", re.DOTALL)  # its group is the stream's size in bytes
@@ -80,6 +80,7 @@ def _check_riff_size(data: bytes) -> None:
 
 
 def _can_decode(stream: Any, kind: str) -> bool:
+    """Return whether a stream is of this kind, has a decoder, and is not cover art."""
     if stream.type != kind or not stream.codec_context:
         return False
     is_cover_art = stream.disposition & stream.disposition.attached_pic

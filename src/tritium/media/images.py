@@ -16,7 +16,7 @@ MAX_PIXELS = 1 << 27
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 # Pillow stretches greys of 2 and 4 bits to 8 bits by these factors.
 _GREY_STEPS: dict[Any, int] = {"L;2": 85, "L;4": 17}
-# What makes an image upright, by its EXIF orientation.
+# The transposition that makes an image upright, for each EXIF orientation.
 _EXIF_TRANSPOSES: dict[Any, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,

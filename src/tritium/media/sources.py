@@ -16,8 +16,8 @@ from tritium.errors import InputError
 from tritium.media.access import current_access
 
 MAX_BYTES = {"image": 128 << 20, "video": 2 << 30, "audio": 2 << 30}
-SILENT_SECONDS = 30  # for which a download may pause
-DOWNLOAD_SECONDS = 600
+SILENT_SECONDS = 30  # how long a download may pause
+DOWNLOAD_SECONDS = 600  # how long a whole download may take
 
 _BASE64_TEXT = re.compile(r"[A-Za-z0-9+/=\s]+")
 _COMMON_ROOT_FOLDER = re.compile("/(home|Users|tmp|mnt|data|var|srv|opt|root|media)/")

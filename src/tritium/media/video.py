@@ -19,8 +19,8 @@ MAX_FILE_FRAMES = 1 << 20
 MAX_LISTED_FRAMES = 2048
 _KEYS = ("video", "fps", "max_pixels")
 _DEFAULT_SAMPLED_FPS = 2.0
-_ASSUMED_FPS = 24.0  # of listed frames, and of a file without an even rate
-_MAX_DRIFT_SECONDS = 0.25  # of a frame from where an even rate would put it
+_ASSUMED_FPS = 24.0  # the rate of a list of frames, and of a file whose frame rate varies
+_MAX_DRIFT_SECONDS = 0.25  # how far a frame may be from where a constant rate would put it
 
 
 class Video:
@@ -29,7 +29,7 @@ class Video:
     The source may also be a dict with either under `video`, and the settings `fps` and `max_pixels`.
     """
 
-    count: int  # frames, at even times
+    count: int  # the number of frames, at a constant rate of `fps`
     fps: float
     size: tuple[int, int]  # width and height
     sampled_fps: float | None  # the frames to take from each second; None takes all
@@ -68,7 +68,7 @@ class Video:
         if self._listed_frames:
             yield from (self._listed_frames[index] for index in indices)
             return
-        repeats = Counter(self._stored_index[list(indices)].tolist())  # of each stored frame that is still to come
+        repeats = Counter(self._stored_index[list(indices)].tolist())  # how often to yield each stored frame
         num_decoded = 0
         with open_stream(self._file, "video") as (container, stream):
             stream.thread_type = "SLICE"  # threads for whole frames swallow errors

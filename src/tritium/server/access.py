@@ -1,7 +1,7 @@
-"""Who may use the server: its keys, the names that it answers to, and the web pages that may call it.
+"""Access control: the server's API keys, the host names that it answers to, and the web pages that may call it.
 
-Listening on loopback does not keep strangers out. A web page can point its own name at 127.0.0.1 (DNS rebinding), and
-a reverse proxy connects from loopback on behalf of anyone. Only a request's headers tell these from a local program.
+Listening on loopback does not keep strangers out. A web page can point its own name at 127.0.0.1 (DNS rebinding), and a
+reverse proxy connects from loopback on behalf of anyone. Only a request's headers tell these from a local program.
 """
 
 from hmac import compare_digest
@@ -77,11 +77,12 @@ def _may_be_proxied(request: Request, options: ServerOptions) -> bool:
 
 
 def _has_key(headers: Headers, key: str | None) -> bool:
+    """Return whether the request carries this key, as a bearer token or in `x-api-key`."""
     if not key:
         return False
     bearer_token = headers.get("authorization", "").partition(" ")[2]
-    offers = (bearer_token, headers.get("x-api-key", ""))
-    return any(compare_digest(offer.encode("latin-1"), key.encode()) for offer in offers)
+    sent_keys = (bearer_token, headers.get("x-api-key", ""))
+    return any(compare_digest(sent_key.encode("latin-1"), key.encode()) for sent_key in sent_keys)
 
 
 def _is_allowed_host(name: str, options: ServerOptions) -> bool:
@@ -89,6 +90,7 @@ def _is_allowed_host(name: str, options: ServerOptions) -> bool:
 
 
 def _is_allowed_origin(origin: str, options: ServerOptions) -> bool:
+    """Return whether a web page's origin is listed, or has one of the server's own host names."""
     listed = allowed_origins(options)
     if "*" in listed or origin.lower() in listed:
         return True

@@ -66,6 +66,7 @@ def make_app(service: Service) -> FastAPI:
 
 
 async def _respond_to_failure(request: Request, error: Exception) -> Response:
+    """Return the error response for one of the `_EXPECTED_FAILURES`."""
     path = request.scope["path"]
     if isinstance(error, HTTPException):
         return error_response(path, error.status_code, error.detail, error.headers)

@@ -32,6 +32,7 @@ class Guard:
                 await self._run_route(scope, outcome, receive, send)
 
     def _check_headers(self, scope: Scope) -> Refusal | None:
+        """Return the refusal for a request that lacks access, comes during shutdown or declares too large a body."""
         headers = Headers(scope=scope)
         refusal = access_refusal(self.service, scope["path"], headers)
         if refusal:

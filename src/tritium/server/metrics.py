@@ -22,6 +22,7 @@ _GAUGES = {
     "accept_length": ("spec_accept_length", "Tokens that a step with drafts gives a request."),
     "accept_rate": ("spec_accept_rate", "The share of the draft tokens that were accepted."),
 }
+# A tier is a level of the hierarchical KV cache, such as host memory or storage.
 _TIER_COUNTERS = {
     "hit_tokens": "Prompt tokens whose pages came from the tier.",
     "bytes_read": "Bytes read from the tier.",
@@ -79,6 +80,7 @@ class Metrics:
             yield family
 
     def _add(self, metric_class: Any, name: str, description: str, **settings: Any) -> Any:
+        """Register a metric under SGLang's prefix, and return it labelled with the model's name."""
         metric = metric_class(f"sglang:{name}", description, ["model_name"], registry=self.registry, **settings)
         return metric.labels(self.model_name)
 

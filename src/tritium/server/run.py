@@ -23,7 +23,7 @@ from tritium.server.app import make_app
 from tritium.server.options import ServerOptions
 from tritium.server.service import Service
 
-DRAIN_SECONDS = 300  # that open requests have to finish after a signal
+DRAIN_SECONDS = 300  # how long open requests have to finish after a signal
 _FAILED_DRAIN_SECONDS = 5  # likewise, after the engine has failed
 _ERROR_SECONDS = 5  # after the drain, for sending errors to the requests that are still open
 # Longer than clients and gateways keep an idle connection, so that they are the ones to close it.
@@ -73,6 +73,7 @@ class Server(uvicorn.Server):
             print(f"tritium is ready at http://{host}:{port}", file=sys.stderr, flush=True)
 
     def _drain(self, seconds: float) -> None:
+        """Refuse new requests, and give the open ones at most this many seconds."""
         self.service.draining = True
         self.drain_deadline = min(self.drain_deadline, time.monotonic() + seconds)
 

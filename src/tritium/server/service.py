@@ -34,10 +34,10 @@ OutputFilter = Callable[[AsyncIterator[Output]], AsyncIterator[Output]]
 
 @dataclass
 class RequestScope:
-    """What one HTTP request holds until it ends."""
+    """The resources that one HTTP request holds until it ends."""
 
     started: float = field(default_factory=time.perf_counter)
-    num_reserved: int = 0  # places in the queue
+    num_reserved: int = 0  # places in the queue: one for each sample of each prompt
     cleanups: list[Callable[[], object]] = field(default_factory=list)
 
 
@@ -197,6 +197,7 @@ class Service:
             yield output
 
     def _record_finished(self, meta_info: MetaInfo, finish_type: str, seconds: float) -> None:
+        """Count a finished request in the metrics, and log it."""
         self.metrics.count_request(meta_info, seconds)
         _log.info(
             "%.80a: %d prompt tokens, %d cached, %d new, %s after %.2f s",
@@ -215,7 +216,7 @@ async def in_order(outputs: AsyncIterator[Output]) -> list[Output]:
 
 
 def check_not_aborted(output: Output) -> None:
-    """Raise if a request was aborted. It is for a format that has no way to say that a result was cut off."""
+    """Raise if a request was aborted. Routes call this if their format cannot say that a result was cut off."""
     reason = output["meta_info"]["finish_reason"]
     if reason and reason["type"] == "abort":
         raise EngineError(reason["message"])
@@ -229,6 +230,7 @@ def _count_samples(prompt: AnyArguments) -> int:
 
 
 def _media_access(options: ServerOptions) -> MediaAccess:
+    """Return the rules for media that the server's options set."""
     folder = None
     if options.allowed_local_media_path:
         folder = Path(options.allowed_local_media_path).expanduser().resolve()

@@ -89,6 +89,7 @@ def event_stream(path: str, events: AsyncIterator[Mapping[str, Any]], named: boo
     """Return a stream of server-sent events. With `named`, each bears its type as its name, and no [DONE] follows."""
 
     def encoded(event: Mapping[str, Any]) -> bytes:
+        """Return an event as the bytes of one server-sent event."""
         name = b"event: %s\n" % event.get("type", "error").encode() if named else b""
         return b"%sdata: %s\n\n" % (name, to_json(event, inf_nan_mode="null"))
 

@@ -15,7 +15,7 @@ ParserFactory = Callable[[], ReplyParser | None]
 
 
 class Delta(NamedTuple):
-    """What is new in one choice."""
+    """The reasoning, content and tool calls that one output of the engine adds to a choice."""
 
     reasoning: str
     content: str
@@ -54,18 +54,25 @@ def _new_call_id() -> str:
 
 
 async def blocks(deltas: AsyncIterator[Delta]) -> AsyncIterator[tuple[str, Any]]:
-    """One choice as blocks: ("open", kind), ("more", text) and ("close", whole text); then each call; then the end."""
-    kind, text, calls = "", "", []
+    """Yield one choice as a series of (event, value) pairs.
+
+    Each run of "reasoning" or "content" is a block, which gives ("open", its kind), ("more", new text) for each piece,
+    and ("close", its whole text). Then comes ("call", tool call) for each call, and last ("end", the final delta).
+    """
+    kind = ""  # of the open block
+    text = ""
+    calls = []
     async for delta in deltas:
-        for own_kind, more in (("reasoning", delta.reasoning), ("content", delta.content)):
-            if more and own_kind != kind:
+        for delta_kind, new_text in (("reasoning", delta.reasoning), ("content", delta.content)):
+            if new_text and delta_kind != kind:
                 if kind:
                     yield "close", text
-                kind, text = own_kind, ""
+                kind = delta_kind
+                text = ""
                 yield "open", kind
-            if more:
-                text += more
-                yield "more", more
+            if new_text:
+                text += new_text
+                yield "more", new_text
         calls += delta.calls
     if kind:
         yield "close", text

@@ -36,8 +36,8 @@ class StartedReply(NamedTuple):
 class ChatHandler:
     """Serves the chat requests of all three chat APIs.
 
-    A prompt's *opening* is its end, where the reply opens. A template may begin the reasoning there, or close it, and
-    both the parser and a grammar must know which.
+    `opening` is the last part of a prompt, with which the chat template opens the assistant's reply. It may begin the
+    reasoning, as `<think>` does, or close it, and both the parser and a grammar must know which.
     """
 
     def __init__(self, service: Service) -> None:
@@ -186,6 +186,7 @@ class ChatHandler:
 
 
 async def _handler_of(request: Request) -> ChatHandler:
+    """Return the application's chat handler."""
     return request.app.state.chat
 
 

@@ -68,6 +68,7 @@ def write_tools_as_text(messages: list[dict[str, Any]], tools: list[dict[str, An
 
 
 def _append_line(message: dict[str, Any], line: str) -> None:
+    """Add a line of text to the end of a message's content, which becomes a list of parts."""
     parts = message.get("content") or []
     if isinstance(parts, str):
         parts = [{"type": "text", "text": parts}]

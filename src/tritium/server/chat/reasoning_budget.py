@@ -13,7 +13,8 @@ from tritium.engine.frontend.restartable_call import RestartableCall
 from tritium.server.chat.formats import ChatFormat
 from tritium.server.chat.replies import Reply
 
-# It is appended to a text to see which part of the reply the next token would join. No marker begins with it.
+# This character is appended to a text to see whether the next token would be reasoning or content.
+# No tag of a chat format begins with it.
 _PROBE = "\N{HORIZONTAL ELLIPSIS}"
 
 
@@ -46,7 +47,7 @@ class ReasoningBudget:
 
     async def enforce(self, outputs: AsyncIterator[Output]) -> AsyncIterator[Output]:
         """Pass the call's outputs on, and from the budget on those of the generation that replaces it."""
-        earlier_ids: list[int] = []  # what the generations that were cut have written
+        earlier_ids: list[int] = []  # the output of the generations that were aborted at the budget
         earlier_text = ""
         first_meta: MetaInfo | None = None  # its counts hold, since the later generations' prompts contain output
         num_checked = 0
@@ -81,10 +82,12 @@ class ReasoningBudget:
             yield Output(text=text, output_ids=ids, meta_info=meta_info, index=0)
 
     def _parse_with_probe(self, ids: list[int]) -> Reply:
+        """Parse the text of `ids` with `_PROBE` appended, which lands in the part of the reply that is still open."""
         parse = self.chat_format.parser(self.opening, {}, None)
         assert parse
         return parse(self._decode(ids) + _PROBE, False)
 
     def _decode(self, ids: list[int]) -> str:
+        """Return the text of the reply's tokens."""
         detokenizer = Detokenizer(self.tokenizer, self.request.prompt_ids, self.request.params.skip_special_tokens)
         return detokenizer.finish(ids)

@@ -20,7 +20,7 @@ class Function(BaseModel):
     parameters: dict[str, Any] | None = None
 
     def arguments_schema(self) -> dict[str, Any]:
-        """Return the JSON schema of a call's arguments. As in a signature, unnamed arguments are barred."""
+        """Return the JSON schema of a call's arguments. A plain signature allows no arguments but those it lists."""
         parameters = self.parameters or {}
         schema: dict[str, Any] = {"type": "object"}
         if parameters.keys() <= _SIGNATURE_KEYWORDS:
@@ -118,7 +118,7 @@ class TranslatedRequest(RequestBody):
     chat_template_kwargs: dict[str, Any] = {}
 
     def chat_request(self, **translated: Any) -> ChatRequest:
-        """Return the chat request with these fields, and with every field of the chat route's that came besides."""
+        """Return a `ChatRequest` with the `translated` fields, and any other chat fields that the client sent."""
         shared = self.model_dump(include=set(TranslatedRequest.model_fields))
         chat_fields = ChatRequest.model_fields.keys() - self.unsupported.keys()
         extras = {name: value for name, value in (self.model_extra or {}).items() if name in chat_fields}

@@ -58,7 +58,7 @@ class ToolUseBlock(BaseModel):
 
 
 class ToolResultBlock(BaseModel):
-    """What a tool call returned."""
+    """The result of a tool call."""
 
     type: Literal["tool_result"]
     tool_use_id: str
@@ -244,34 +244,39 @@ async def count_tokens(request: MessagesRequest, chat: ChatDep) -> Response:
 
 async def _events(message: dict[str, Any], deltas: AsyncIterator[Delta]) -> AsyncIterator[dict[str, Any]]:
     """Yield the events of Anthropic's stream, and fill `message` in on the way."""
-    content, field = message["content"], ""
+    content = message["content"]
+    field = ""  # the key under which the open block holds its text
 
     def event(kind: str, **fields: Any) -> dict[str, Any]:
+        """Return an event about the latest content block."""
         return {"type": f"content_block_{kind}", "index": len(content) - 1, **fields}
 
     yield {"type": "message_start", "message": message}
-    async for what, value in blocks(deltas):
-        if what == "open":
+    async for block_event, value in blocks(deltas):
+        if block_event == "open":
             field = "thinking" if value == "reasoning" else "text"
             content.append({"type": field, field: ""} | ({"signature": ""} if field == "thinking" else {}))
             yield event("start", content_block=content[-1])
-        elif what == "more":
+        elif block_event == "more":
             yield event("delta", delta={"type": f"{field}_delta", field: value})
-        elif what == "close":
+        elif block_event == "close":
             content[-1][field] = value
             yield event("stop")
-        elif what == "call":
+        elif block_event == "call":
             content.append({"type": "tool_use", "id": value["id"], "name": value["function"]["name"], "input": {}})
             yield event("start", content_block=content[-1])
             yield event("delta", delta={"type": "input_json_delta", "partial_json": value["function"]["arguments"]})
             content[-1]["input"] = json.loads(value["function"]["arguments"])
             yield event("stop")
     check_not_aborted(value.output)
-    meta = value.output["meta_info"]
+    meta_info = value.output["meta_info"]
     ending = {"stop_reason": _STOP_REASONS[value.finish_reason], "stop_sequence": None}
-    if isinstance(matched := meta["finish_reason"].get("matched"), str):
+    if isinstance(matched := meta_info["finish_reason"].get("matched"), str):
         ending = {"stop_reason": "stop_sequence", "stop_sequence": matched}
-    usage = {"input_tokens": meta["prompt_tokens"] - meta["cached_tokens"], "output_tokens": meta["completion_tokens"]}
-    message |= ending | {"usage": usage | {"cache_read_input_tokens": meta["cached_tokens"]}}
+    usage = {
+        "input_tokens": meta_info["prompt_tokens"] - meta_info["cached_tokens"],
+        "output_tokens": meta_info["completion_tokens"],
+    }
+    message |= ending | {"usage": usage | {"cache_read_input_tokens": meta_info["cached_tokens"]}}
     yield {"type": "message_delta", "delta": ending, "usage": message["usage"]}
     yield {"type": "message_stop"}

@@ -45,6 +45,7 @@ def finish_fields(finish_reason: str | None, meta_info: MetaInfo) -> dict[str, A
 async def _chunks(
     request: GenerationRequest, header: dict[str, Any], choices: AsyncIterator[Choice]
 ) -> AsyncIterator[dict[str, Any]]:
+    """Yield a stream's chunk for each choice, and then one with the usage if the request asks for it."""
     finished = []
     async for choice in choices:
         if choice.body["finish_reason"]:

@@ -18,6 +18,7 @@ def chat_logprobs(input_processor: InputProcessor, meta_info: Any, start: int) -
     """Return the logprobs of a chat choice's output tokens from `start` on."""
 
     def describe(logprob: float, token: int, text: str | None) -> dict[str, Any]:
+        """Return OpenAI's entry for one token."""
         text = text or ""
         token_bytes = text.encode()
         if "\ufffd" in text:  # a part of a character

@@ -57,6 +57,7 @@ async def _probe(engine: Engine) -> None:
 
 
 def _smallest_request(model: ModelInfo) -> AnyArguments:
+    """Return the cheapest request that the model accepts."""
     if model.task != "generate":
         return EncodeArguments(input_ids=[0])
     silence = np.zeros(160, np.float32) if model.transcribes else None

@@ -150,6 +150,7 @@ def _add_to_reply(message: dict[str, Any], item: InputItem) -> None:
 
 
 def _chat_content(content: Content) -> str | list[dict[str, Any]]:
+    """Return an item's text and images as a chat message holds them."""
     if isinstance(content, str):
         return content
     parts: list[dict[str, Any]] = []
@@ -189,54 +190,60 @@ async def _events(
     service: Service, response: dict[str, Any], deltas: AsyncIterator[Delta]
 ) -> AsyncIterator[dict[str, Any]]:
     """Yield the events of the Responses stream, and fill `response` in on the way."""
-    output, numbers, part = response["output"], count(), dict[str, Any]()
+    output = response["output"]
+    sequence_numbers = count()
+    part: dict[str, Any] = {}  # the open content part, without its text
 
     def event(kind: str, **fields: Any) -> dict[str, Any]:
+        """Return the next event, which is about the whole response or else about its latest item."""
         place = {} if "response" in fields else {"output_index": len(output) - 1, "item_id": output[-1]["id"]}
-        return {"type": f"response.{kind}", "sequence_number": next(numbers), **place, **fields}
+        return {"type": f"response.{kind}", "sequence_number": next(sequence_numbers), **place, **fields}
 
     def added(kind: str, **fields: Any) -> dict[str, Any]:
+        """Add an item to the output, and return the event that announces it."""
         output.append({"id": f"item_{uuid.uuid4().hex}", "type": kind, "status": "in_progress", **fields})
         return event("output_item.added", item=output[-1])
 
     def done(**fields: Any) -> dict[str, Any]:
+        """Complete the latest item with these fields, and return the event that says so."""
         output[-1] |= {"status": "completed", **fields}
         return event("output_item.done", item=output[-1])
 
     yield event("created", response=response)
     yield event("in_progress", response=response)
-    async for what, value in blocks(deltas):
-        if what == "open":
+    async for block_event, value in blocks(deltas):
+        if block_event == "open":
             is_text = value == "content"
             part = {"type": "output_text", "annotations": []} if is_text else {"type": "reasoning_text"}
             yield added("message", role="assistant", content=[]) if is_text else added(value, summary=[], content=[])
             yield event("content_part.added", content_index=0, part=part | {"text": ""})
-        elif what == "more":
+        elif block_event == "more":
             yield event(f"{part['type']}.delta", content_index=0, delta=value, logprobs=[])
-        elif what == "close":
+        elif block_event == "close":
             yield event(f"{part['type']}.done", content_index=0, text=value, logprobs=[])
             yield event("content_part.done", content_index=0, part=part | {"text": value})
             yield done(content=[part | {"text": value}])
-        elif what == "call":
+        elif block_event == "call":
             name, arguments = value["function"].values()
             yield added("function_call", call_id=value["id"], name=name, arguments="")
             yield event("function_call_arguments.delta", delta=arguments)
             yield event("function_call_arguments.done", name=name, arguments=arguments)
             yield done(arguments=arguments)
     check_not_aborted(value.output)
-    meta, was_cut = value.output["meta_info"], value.finish_reason == "length"
-    text = "".join(each["content"][0]["text"] for each in output if each["type"] == "reasoning")
-    thought = (
-        await service.run_in_pool(lambda: service.input_processor.prompt_tokenizer.tokenize(text, False))
-        if text
+    meta_info = value.output["meta_info"]
+    was_cut = value.finish_reason == "length"
+    reasoning_text = "".join(item["content"][0]["text"] for item in output if item["type"] == "reasoning")
+    reasoning_ids = (
+        await service.run_in_pool(lambda: service.input_processor.prompt_tokenizer.tokenize(reasoning_text, False))
+        if reasoning_text
         else []
     )
     response["usage"] = {
-        "input_tokens": meta["prompt_tokens"],
-        "input_tokens_details": {"cached_tokens": meta["cached_tokens"], "cache_write_tokens": 0},
-        "output_tokens": meta["completion_tokens"],
-        "output_tokens_details": {"reasoning_tokens": min(len(thought), meta["completion_tokens"])},
-        "total_tokens": meta["prompt_tokens"] + meta["completion_tokens"],
+        "input_tokens": meta_info["prompt_tokens"],
+        "input_tokens_details": {"cached_tokens": meta_info["cached_tokens"], "cache_write_tokens": 0},
+        "output_tokens": meta_info["completion_tokens"],
+        "output_tokens_details": {"reasoning_tokens": min(len(reasoning_ids), meta_info["completion_tokens"])},
+        "total_tokens": meta_info["prompt_tokens"] + meta_info["completion_tokens"],
     }
     response["status"] = "incomplete" if was_cut else "completed"
     response["incomplete_details"] = {"reason": "max_output_tokens"} if was_cut else None

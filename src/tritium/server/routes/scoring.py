@@ -81,6 +81,7 @@ async def score(request: ScoreRequest, service: ServiceDep) -> Response:
 
 
 def _shared_arguments(service: Service, request: ModelPoolingRequest) -> dict[str, Any]:
+    """Return the engine's arguments that all prompts of a request have in common."""
     return {
         "rid": uuid.uuid4().hex,
         "lora_path": service.adapter_for(request.model, request.lora_path),

@@ -63,7 +63,7 @@ async def transcriptions(
 
 
 async def _events(outputs: AsyncIterator[Output]) -> AsyncIterator[dict[str, Any]]:
-    """Yield an event for each new piece of text, and last one with the whole text."""
+    """Yield an event for each new piece of text, and then a final one with the whole text."""
     text = ""
     async for output in outputs:
         new_text = output["text"].strip()[len(text) :]
