@@ -20,8 +20,7 @@ from tritium.engine.core.hooks.canary import Canary
 from tritium.engine.core.hooks.draft_feedback import DraftFeedback
 from tritium.engine.core.hooks.grammar_masks import GrammarMasks
 from tritium.engine.core.job_table import JobTable
-from tritium.engine.core.planning import Planner, choose_planner
-from tritium.engine.core.replica import Replica
+from tritium.engine.core.replica import Planner, Replica
 from tritium.engine.core.stages.adapters import AdapterSlots, AdapterStage
 from tritium.engine.core.stages.encoders import EncoderStage
 from tritium.engine.core.step_hook import StepHook
@@ -32,6 +31,7 @@ from tritium.engine.distributed.launch import start_ranks
 from tritium.engine.kv_transfer.prefetch import Prefetcher
 from tritium.engine.kv_transfer.stage import PageStage
 from tritium.engine.kv_transfer.tiers import CacheTiers
+from tritium.engine.planning import choose_planner
 from tritium.engine.replica_workers import ReplicaWorker, Workers, start_local_worker
 from tritium.engine.stats import summarize
 from tritium.engine.weight_update.updater import Updater

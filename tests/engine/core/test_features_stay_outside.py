@@ -1,4 +1,4 @@
-"""The core's loop reaches features only through admission stages and step hooks."""
+"""The core reaches features only through admission stages and step hooks."""
 
 import re
 from pathlib import Path
@@ -7,10 +7,12 @@ import pytest
 
 from tritium.engine import core
 
-FEATURES = r"tier|encoder|adapter|lora|canary|grammar|guide|mask|draft|hand-?over|disaggregat|updater|kv_transfer"
+FEATURES = (
+    r"tier|encoder|adapter|lora|canary|grammar|guide|mask|draft|hand-?over|disaggregat|updater|kv_transfer"
+    r"|pipeline|pdmux|speculat|\broom|\btally"
+)
 
 
-@pytest.mark.parametrize("name", ["engine_core", "replica", "job_table", "step_log", "thread"])
-def test_the_files_of_the_loop_name_no_feature(name):
-    source = (Path(core.__file__).parent / f"{name}.py").read_text()
-    assert not re.findall(FEATURES, source, re.IGNORECASE)
+@pytest.mark.parametrize("path", sorted(Path(core.__file__).parent.glob("*.py")), ids=lambda path: path.stem)
+def test_the_files_of_the_core_name_no_feature(path):
+    assert not re.findall(FEATURES, path.read_text(), re.IGNORECASE)

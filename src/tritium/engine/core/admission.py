@@ -1,8 +1,8 @@
 """The interface of an admission stage: something that a request may have to wait for before it is scheduled.
 
 A request passes a replica's stages in order, and then joins the scheduler's queue. To add a stage, subclass
-`AdmissionStage` in engine/core/stages/, and list it in `build_stages` in engine/builder.py. The `AdapterStage` of
-stages/adapters.py is a short one to copy.
+`AdmissionStage` in engine/core/stages/, and list it in `build_stages` in engine/builder.py. That package's
+docstring names a short one to copy.
 """
 
 from abc import ABC, abstractmethod

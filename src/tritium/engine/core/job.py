@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tritium.batch.request import Request
 from tritium.engine.core.stop_strings import StopMatch, StopSearch
 from tritium.engine.worker.readout import Piece
@@ -18,19 +16,6 @@ class Update(NamedTuple):
     pieces: list[Piece]  # logprobs, hidden states and the like
     finish_reason: dict[str, Any] | None
     text: str | None  # the whole text, if a stop string cut it
-
-
-class Room(NamedTuple):
-    """Where the prefill and decode sides of a disaggregated request meet: SGLang's `bootstrap_room`."""
-
-    number: int
-    host: str  # the prefill engine's
-    port: int
-    ordinal: int = 0  # among a call's jobs with the same number
-
-    @property
-    def name(self) -> str:
-        return f"{self.number}/{self.ordinal}"
 
 
 def abort_reason(message: str, status_code: int | None = None) -> dict[str, Any]:
@@ -53,7 +38,8 @@ class Job:
         self.request = request
         self.names = names  # every request id that aborts it: its call's, its prompt's, and last its own
         self.stream = stream
-        self.room: Room | None = None
+        # Records that features keep with the job, each under its own class. The core never reads them.
+        self.attachments: dict[type, Any] = {}
         self.ends_with_request = False  # any further requests are another engine's to run
 
         # What the caller asked for. The request's own fields change as it runs.
@@ -61,13 +47,12 @@ class Job:
         self.params = request.params
         self.readout = request.readout
         source = request.source
-        self.reads_text = source is not None and source.modality == "text"  # the user's prompt goes to an encoder
+        self.reads_text = source is not None and source.modality == "text"  # the user's prompt is the source, as in T5
         self.prompt_tokens = source.tokens if source and self.reads_text else request.prompt_len
 
         self.pieces: list[Piece] = []  # logprobs, hidden states and the like that have not been sent yet
         self.kept_pieces = 0  # how many of those are from earlier requests, and so stay if this one starts over
         self.num_sent = 0  # output tokens
-        self.tally: np.ndarray | None = None  # its counts of drafted and accepted tokens, once a request has ended
         self.withheld_by: object = None  # the admission stage that keeps its updates back, unless it is aborted
 
         self.stop_search = StopSearch(tokenizer, self.prompt, self.params) if self.params.stop else None

@@ -18,8 +18,8 @@ def deliver_pieces(result: Result, sampled: np.ndarray, jobs: Mapping[Request, J
         entry = piece.span.entry
         if request.row != plan.rows[entry]:  # the request has ended since the step was launched
             continue
-        if plan.draft:
-            num_accepted = int((sampled[entry] >= 0).sum())
-            jobs[request].pieces.append(piece.kept(num_accepted))
+        if sampled.ndim == 2:  # a row may get several tokens; its unused columns are negative
+            num_tokens = int((sampled[entry] >= 0).sum())
+            jobs[request].pieces.append(piece.kept(num_tokens))
         elif not (plan.logit_lens[entry] and sampled[entry] == NO_TOKEN):
             jobs[request].pieces.append(piece.kept())

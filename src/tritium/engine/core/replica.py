@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from tritium.batch.cache.pages import LeakError
 from tritium.batch.request import Plan, Request
@@ -11,13 +11,20 @@ from tritium.batch.scheduler import Scheduler
 from tritium.engine.core.admission import AdmissionStage, StageOutcome
 from tritium.engine.core.job import Job, abort_reason
 from tritium.engine.core.job_table import JobTable
-from tritium.engine.core.planning import Planner
 from tritium.engine.core.readouts import deliver_pieces
 from tritium.engine.core.step_hook import StepHook
 from tritium.engine.core.step_log import StepLog, StepRecord
 from tritium.engine.worker.interface import Result, StepRunner
 
 Stage = TypeVar("Stage", bound=AdmissionStage)
+
+
+class Planner(NamedTuple):
+    """The function that plans a replica's next step, and how far it may run ahead of the device."""
+
+    plan: Callable[[], Plan | None]
+    depth: int  # the most steps that may be in flight
+    plans_ahead: bool = True  # a row may be planned before its last token has settled
 
 
 class Replica:

@@ -35,7 +35,7 @@ class TokenTrace:
             device_seconds += record.device_seconds
             for admission in plan.admissions:
                 seed_of_row[admission.row] = admission.request.seed
-            tokens_per_row = (sampled >= 0).sum(1) if plan.draft else plan.logit_lens
+            tokens_per_row = (sampled >= 0).sum(1) if sampled.ndim == 2 else plan.logit_lens
             for row in plan.rows.repeat(tokens_per_row).tolist():
                 if row in seed_of_row:
                     by_seed[seed_of_row[row]].append(record.settled_at)

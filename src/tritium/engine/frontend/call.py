@@ -21,6 +21,7 @@ from tritium.engine.frontend.result_sizes import (
     count_prompt_logprobs,
     logprobs_per_position,
 )
+from tritium.engine.kv_transfer.room import Room
 from tritium.errors import EngineError, InputError
 
 Message = Update | BaseException  # what the core delivers to a call
@@ -163,9 +164,10 @@ def _number_bootstrap_rooms(jobs: list[Job]) -> None:
     """Number the jobs that share a bootstrap room, so that the prefill and the decode side pair them in order."""
     num_seen = Counter[int]()
     for job in jobs:
-        if job.room:
-            job.room = job.room._replace(ordinal=num_seen[job.room.number])
-            num_seen[job.room.number] += 1
+        room: Room | None = job.attachments.get(Room)
+        if room:
+            job.attachments[Room] = room._replace(ordinal=num_seen[room.number])
+            num_seen[room.number] += 1
 
 
 def _is_large(message: Message) -> bool:

@@ -17,7 +17,7 @@ from tritium.batch.params import GRAMMARS, SamplingParams, parse_params
 from tritium.batch.request import Readout, Request
 from tritium.engine.config.options import Options
 from tritium.engine.core.engine_core import EngineCore
-from tritium.engine.core.job import Job, Room
+from tritium.engine.core.job import Job
 from tritium.engine.frontend.arguments import AnyArguments, Arguments, EncodeArguments
 from tritium.engine.frontend.detokenizer import TokenTexts
 from tritium.engine.frontend.grammars import Grammars
@@ -30,6 +30,7 @@ from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 from tritium.engine.frontend.prompt.transcription import Transcription
 from tritium.engine.frontend.readout_arguments import parse_readout
 from tritium.engine.frontend.result_sizes import check_result_sizes
+from tritium.engine.kv_transfer.room import Room
 from tritium.errors import EngineError, InputError, located
 from tritium.kernels.step.mrope import DELTA
 from tritium.models.choice import ModelChoice
@@ -163,7 +164,8 @@ class InputProcessor:
                 job = Transcription(self.reader.transcriber, windows, request, names, self.tokenizer, stream)
             else:
                 job = Job(request, names, self.tokenizer, stream)
-            job.room = room
+            if room:
+                job.attachments[Room] = room
             if room and request.readout and self.options.disaggregation_mode == "prefill":
                 job.readout = replace(request.readout, prompt_start=None)  # the decode side reports those logprobs
             jobs.append(job)

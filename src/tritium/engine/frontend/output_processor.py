@@ -6,6 +6,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 
 from tritium.batch.speculative.draft_length import totals
+from tritium.engine.core.hooks.draft_feedback import DraftCounts
 from tritium.engine.core.job import Job, Update
 from tritium.engine.frontend.detokenizer import Detokenizer
 from tritium.engine.frontend.stops import PartialStop
@@ -83,8 +84,8 @@ class OutputProcessor:
         }
         for name, entries in self.meta_lists.items():
             meta_info[name] = entries[: self._reported_length(name, num_tokens)]
-        if update.finish_reason and job.tally is not None:
-            meta_info |= _speculation_figures(job.tally)
+        if update.finish_reason and DraftCounts in job.attachments:
+            meta_info |= _speculation_figures(job.attachments[DraftCounts].tally)
 
         output: Any = {
             "text": self._text(update),

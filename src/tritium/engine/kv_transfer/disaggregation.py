@@ -26,12 +26,13 @@ from tritium.batch.cache.tiers.private import new_scope, unscoped
 from tritium.batch.request import Request
 from tritium.engine.config.options import Options
 from tritium.engine.core.admission import StageOutcome
-from tritium.engine.core.job import Job, Room
+from tritium.engine.core.job import Job
 from tritium.engine.kv_transfer.flows import Condition, Flow
 from tritium.engine.kv_transfer.identity import peer_identity, peer_namespace
 from tritium.engine.kv_transfer.link import Exchange, Link, LinkError
 from tritium.engine.kv_transfer.prefetch import Prefetcher
 from tritium.engine.kv_transfer.protocol import KVPage, PagesNeeded, PrefillOutput, Received
+from tritium.engine.kv_transfer.room import Room
 from tritium.engine.kv_transfer.tiers import CacheTiers
 
 Value = TypeVar("Value")
@@ -52,10 +53,8 @@ class Handover:
 
     def __call__(self, job: Job) -> Flow[None]:
         """Take a job through its hand-over. If that fails, tell the peer why, and abort the job."""
-        room = job.room
-        assert room
         # Of a job with several requests, such as a transcription, the first is handed over. Decode runs the others.
-        job.room = None
+        room: Room = job.attachments.pop(Room)
         job.ends_with_request = self.is_prefill
         if self.tiers.has_private_pages:
             job.request.page_scope = new_scope()

@@ -15,7 +15,6 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from tritium.engine.core.job import Room
 from tritium.engine.kv_transfer.protocol import (
     MAX_BYTES_TO_DECODE,
     MAX_BYTES_TO_PREFILL,
@@ -25,6 +24,7 @@ from tritium.engine.kv_transfer.protocol import (
     Hello,
     PeerMessage,
 )
+from tritium.engine.kv_transfer.room import Room
 from tritium.errors import InputError
 from tritium.messaging import MessageError, VersionError
 

@@ -9,6 +9,7 @@ from tritium.engine.core.admission import AdmissionStage, StageOutcome
 from tritium.engine.core.job import Job
 from tritium.engine.kv_transfer.flows import Flow
 from tritium.engine.kv_transfer.prefetch import Prefetcher
+from tritium.engine.kv_transfer.room import Room
 from tritium.engine.kv_transfer.tiers import CacheTiers, PendingRequest
 
 
@@ -27,7 +28,7 @@ class PageStage(AdmissionStage):
         """Start a request's flow. One that has neither a peer nor storage to wait for moves on at once."""
         request = job.request
         self.tiers.pending[request] = PendingRequest()
-        if self.handover and job.room:
+        if self.handover and Room in job.attachments:
             self.tiers.flows.run(request, self.handover(job))
         elif self.tiers.store:
             self.tiers.flows.run(request, self._prefetch(request))

@@ -1,11 +1,19 @@
 """The step hook that keeps the books of speculative decoding."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tritium.batch.speculative.draft_length import DraftLengthPolicy, totals
 from tritium.engine.core.job import Job
 from tritium.engine.core.step_hook import StepHook
 from tritium.engine.worker.interface import Result
+
+
+class DraftCounts(NamedTuple):
+    """The counts of a job's ended requests, which it keeps in `Job.attachments`."""
+
+    tally: np.ndarray  # the number of draft tokens, then how many drafts had 0, 1, ... tokens accepted
 
 
 class DraftFeedback(StepHook):
@@ -21,8 +29,11 @@ class DraftFeedback(StepHook):
     def release(self, job: Job) -> None:
         """Add the request's tally to its job's, since a job may run several requests."""
         tally = job.request.tally
-        if tally is not None:
-            job.tally = tally if job.tally is None else job.tally + tally
+        if tally is None:
+            return
+        if DraftCounts in job.attachments:
+            tally = tally + job.attachments[DraftCounts].tally
+        job.attachments[DraftCounts] = DraftCounts(tally)
 
     def stats(self) -> dict[str, Any]:
         """Return counts that add up over replicas. `accept_length` is derived from their sums."""

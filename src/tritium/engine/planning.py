@@ -1,23 +1,15 @@
 """Chooses the planners that wrap a replica's scheduler, and how many of its steps may be in flight."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from tritium.batch.micro_batches import PipelinePlanner, PlanStep, SplitPrefillPlanner
 from tritium.batch.request import Plan
 from tritium.batch.scheduler import Scheduler
 from tritium.batch.speculative.passes import PassPlanner
 from tritium.engine.config.options import Options
+from tritium.engine.core.replica import Planner
 from tritium.engine.worker.interface import MAX_IN_FLIGHT
 from tritium.models.model import Model
-
-
-class Planner(NamedTuple):
-    """How a replica gets its next step."""
-
-    plan: Callable[[], Plan | None]
-    depth: int  # the most steps that may be in flight
-    plans_ahead: bool = True  # a row may be planned before its last token has settled
 
 
 def choose_planner(options: Options, scheduler: Scheduler, model: Model) -> Planner:
