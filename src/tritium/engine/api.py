@@ -224,7 +224,7 @@ class Engine:
 
     @property
     def model_info(self) -> ModelInfo:
-        """What the model can do, and how large a request may be."""
+        """The model's task, its modalities and its limits on a request's size."""
         return self.input_processor.model_info
 
     @property
@@ -271,7 +271,7 @@ class Engine:
         *,
         abort_all_requests: bool = False,
     ) -> tuple[bool, str]:
-        """Replace some weights or all. Each is whole, under its name in a checkpoint or in transformers' model."""
+        """Replace some weights or all. Each tensor is unsharded, and named as in a checkpoint or in transformers."""
         return self._weight_updates.update_weights_from_tensor(
             named_tensors, load_format, flush_cache, abort_all_requests=abort_all_requests
         )
@@ -335,11 +335,11 @@ class Engine:
         await asyncio.wrap_future(self._core.abort_all("aborted by abort_request"))
 
     def fail_open_requests(self, message: str) -> None:
-        """Raise an `EngineError` with this message in the caller of every open request. It does not wait."""
+        """Raise an `EngineError` with this message in the caller of every open request. Return without waiting."""
         self._core.fail_all(message)
 
     def flush_cache(self) -> bool:
-        """Forget cached prefixes and media. What running requests use stays, and the answer is then False.
+        """Drop cached prefixes and media. Return False if running requests have kept some of them.
 
         Storage keeps its pages, and first gets those that are on their way to it.
         """
@@ -360,7 +360,7 @@ class Engine:
 
     @property
     def stop_reason(self) -> str | None:
-        """Why the engine has shut down or failed, or None while it runs."""
+        """The reason why the engine has shut down or failed, or None while it runs."""
         return self._core.stop_reason
 
     def stats(self) -> dict[str, Any]:

@@ -39,7 +39,7 @@ from tritium.engine.worker.interface import StepRunner
 from tritium.engine.worker.speculative.decoding import draft_policy_for
 from tritium.models.choice import ModelChoice
 
-if TYPE_CHECKING:  # it needs aiohttp, which only a disaggregated engine imports
+if TYPE_CHECKING:  # this module needs aiohttp, which only a disaggregated engine imports
     from tritium.engine.kv_transfer.link import Exchange
 
 
@@ -51,7 +51,7 @@ class EngineParts(NamedTuple):
 
 
 class SharedParts(NamedTuple):
-    """What the replicas of an engine have in common."""
+    """The objects that all replicas of an engine share."""
 
     job_table: JobTable
     step_log: StepLog

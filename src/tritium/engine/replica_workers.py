@@ -1,4 +1,4 @@
-"""The workers that an engine's replicas run on, as the builder sees them, and the case of one device in this process.
+"""Defines `Workers`, the devices that an engine's replicas run on, and implements it for one device in this process.
 
 engine/distributed/driver/replicas.py has the other case, in which the workers are ranks.
 """

@@ -116,7 +116,7 @@ class _ArrayWriter:
         self.num_bytes = 0
 
     def describe(self, value: Any) -> Any:
-        """Return what msgpack should write for a value that it does not know."""
+        """Return the msgpack form of an array, a tensor or a long integer."""
         # If a library has not been imported, the value cannot be one of its arrays.
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.ndarray):

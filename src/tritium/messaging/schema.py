@@ -44,13 +44,13 @@ class MessageError(ValueError):
 
 
 class Schema(NamedTuple):
-    """How the values of one type hint cross between processes."""
+    """The functions that flatten the values of one type hint for sending, and rebuild them on arrival."""
 
     description: str  # names every field and type, so that two versions of a message can be told apart
     flatten: Callable[[Any], Any] | None  # None if msgpack can take a value as it is
     rebuild: Callable[[Any], Any]  # raises `MessageError` if what arrived does not fit
     ready_types: frozenset[type] = frozenset()  # a value that arrives as one of these needs no `rebuild`
-    is_leaf: bool = False  # every value does, as a scalar or an array does
+    is_leaf: bool = False  # no valid value needs `rebuild`, as with a scalar or an array
 
 
 def derive_schema(hint: Any) -> Schema:

@@ -1,4 +1,4 @@
-"""Which features an engine's options switch on, and which traits its model has, for the compatibility table."""
+"""Lists the features that options switch on and the traits that a model has, for the compatibility table."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from tritium.engine.config.options import Options
 if TYPE_CHECKING:  # options are checked before torch is imported
     from tritium.models.choice import ModelChoice
 
-_SIZES = Feature.TENSOR_PARALLEL, Feature.PIPELINE_PARALLEL, Feature.DATA_PARALLEL, Feature.EXPERT_PARALLEL
+_PARALLEL_FEATURES = Feature.TENSOR_PARALLEL, Feature.PIPELINE_PARALLEL, Feature.DATA_PARALLEL, Feature.EXPERT_PARALLEL
 
 
 def option_features(options: Options) -> set[Feature]:
@@ -61,6 +61,6 @@ def model_features(choice: "ModelChoice") -> set[Feature]:
 
 def check_features(options: Options, traits: Iterable[Feature] = ()) -> None:
     """Raise `InputError` if the options exclude each other, or one of them excludes a trait of the model."""
-    spellings = {feature: f"{feature.value}={getattr(options, feature.value)}" for feature in _SIZES}
+    spellings = {feature: f"{feature.value}={getattr(options, feature.value)}" for feature in _PARALLEL_FEATURES}
     spellings[Feature.LORA] = "LoRA (lora_paths, enable_lora)"
     check_compatible(option_features(options).union(traits), spellings)

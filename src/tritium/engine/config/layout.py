@@ -1,4 +1,7 @@
-"""Where each rank is in a distributed engine, and which ranks this process starts."""
+"""Says where each rank is in a distributed engine, and which ranks this process starts.
+
+A *site* is one process that the user starts: a machine of `nnodes`, or a process of torchrun.
+"""
 
 import os
 import re
@@ -84,7 +87,10 @@ class Layout(NamedTuple):
         return max(num_cores // self.ranks_on_a_machine, 1)
 
     def teams(self) -> list[list[list[int]]]:
-        """Return, for each replica and each of its attention groups, the ranks that one scheduler drives."""
+        """Return, for each replica and each of its attention groups, the ranks that one scheduler drives.
+
+        Each such list of ranks is a *team*: one attention group in every pipeline stage.
+        """
         teams = []
         for replica_start in range(0, self.size, self.replica_size):
             group_starts = range(replica_start, replica_start + self.stage_size, self.attention_size)

@@ -1,4 +1,4 @@
-"""How an option is declared as a dataclass field, and how one value is checked against its declaration."""
+"""Declares an option as a dataclass field, and checks a value against that declaration."""
 
 import json
 import os

@@ -26,7 +26,7 @@ class StageOutcome(NamedTuple):
 
 
 class AdmissionStage(ABC):
-    """Keeps requests from the scheduler until what they need is there.
+    """Keeps requests from the scheduler until a resource that they need is ready.
 
     A stage belongs to one replica, and runs on the core's thread. It never blocks that thread: slow work runs
     elsewhere, and sets the core's `wakeup` event when it is done. Only the first three methods must be written.

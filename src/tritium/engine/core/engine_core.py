@@ -1,6 +1,9 @@
 """The engine's core: one loop that plans, launches and settles the steps of every replica.
 
-It knows no feature. engine/builder.py gives each replica its admission stages, its step hooks and its runner.
+The loop knows no feature. engine/builder.py gives each replica its admission stages, its step hooks and its runner.
+
+To *settle* a step is to give its sampled tokens to the scheduler, as vLLM's `update_from_output` does. A *job* is one
+sample of one prompt, from its submission to its last token.
 """
 
 import threading
@@ -21,7 +24,7 @@ _IDLE_WAIT_SECONDS = 0.002  # the longest wait while nothing can run; calls are 
 
 
 class WorkerSignals(Protocol):
-    """How the devices or ranks, and the threads of the stages, get the attention of the core."""
+    """The signals with which devices, ranks and the stages' threads wake the core or make it fail."""
 
     wakeup: threading.Event  # set by any thread that has finished something the core may be waiting for
     lost: Future[None]  # fails once the engine cannot go on; any thread may fail it
@@ -116,7 +119,7 @@ class EngineCore:
 
     @property
     def idle(self) -> bool:
-        """Whether `step` has nothing to do. Held jobs do not count."""
+        """Whether `step` has nothing to do. Jobs that wait because of `hold` do not count."""
         return all(replica.idle for replica in self.replicas)
 
     # Jobs.
@@ -212,7 +215,7 @@ class EngineCore:
         self.step_log.observer = observer
 
     def stats(self) -> dict[str, Any]:
-        """Return what `Engine.stats` returns."""
+        """Return the statistics of `Engine.stats`, summed over the replicas."""
         stats = self.summarize([replica.stats() for replica in self.replicas])
         stats["waiting_requests"] += len(self.job_table.held)
         return stats

@@ -1,4 +1,7 @@
-"""A `Job`, which produces one sample of one prompt, and the `Update`s that it sends to the caller's thread."""
+"""A `Job`, which produces one sample of one prompt, and the `Update`s that it sends to the caller's thread.
+
+A *piece* holds one request's logprobs, hidden states or the like, for the positions of one step.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -77,7 +80,7 @@ class Job:
         return False
 
     def prepare_retry(self) -> None:
-        """Drop what was read out of a failed request, if it has no output yet and so will be read out again."""
+        """Drop a failed request's pieces if it has no output yet, since the retry computes them again."""
         if len(self.request.tokens) == self.request.prompt_len:
             del self.pieces[self.kept_pieces :]
 

@@ -1,4 +1,4 @@
-"""The engine-wide books of jobs: which request ids are taken, and whether new jobs may start."""
+"""The engine-wide table of jobs: which request ids are taken, and whether new jobs may start."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,8 @@
-"""Hands what a step read out of the model, such as logprobs and hidden states, to the jobs that asked for it."""
+"""Hands a step's logprobs, hidden states and other extra outputs to the jobs that asked for them.
+
+A *piece* holds one request's logprobs, hidden states or the like, for the positions of one step. An *entry* is one
+request's place in a step's plan, and a *row* its lasting place in the scheduler's tables.
+"""
 
 from collections.abc import Mapping
 
@@ -11,7 +15,7 @@ from tritium.kernels.sampling.op import NO_TOKEN
 
 
 def deliver_pieces(result: Result, sampled: np.ndarray, jobs: Mapping[Request, Job]) -> None:
-    """Add each piece of a step that has landed to its job. `sampled` is `result.sampled` as an array."""
+    """Add each piece of a finished step to its job. `sampled` is `result.sampled` as an array."""
     plan = result.plan
     for piece in result.pieces:
         request = piece.span.request

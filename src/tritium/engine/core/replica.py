@@ -123,7 +123,8 @@ class Replica:
         plan = result.plan
         seconds = result.started.elapsed_time(result.landed) / 1000
         self.device_seconds += seconds
-        if plan.part[0] < plan.part[1]:  # part i of n of a split prefill: only the last part samples
+        part, num_parts = plan.part
+        if part < num_parts:  # only the last part of a split prefill samples
             return
 
         sampled = result.sampled.numpy()
@@ -235,7 +236,7 @@ class Replica:
         return not self.jobs and not self.scheduler.requests and all(stage.idle for stage in self.stages)
 
     def flush(self, device_only: bool = False, except_stage: AdmissionStage | None = None) -> None:
-        """Drop what the stages and the prefix cache keep for no running request."""
+        """Drop everything in the stages' caches and the prefix cache that no running request uses."""
         self.drain()
         for stage in self.stages:
             if stage is not except_stage:

@@ -1,4 +1,8 @@
-"""The interface through which a feature does work around each step."""
+"""The interface through which a feature does work around each step.
+
+A step has *landed* once its results are on the host. To *settle* a step is to give its sampled tokens to the scheduler,
+as vLLM's `update_from_output` does.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -9,7 +13,7 @@ from tritium.engine.worker.interface import Result
 
 
 class ReplicaControl(Protocol):
-    """What a step hook may ask of the replica that calls it."""
+    """The methods of a replica that its step hooks may call."""
 
     @property
     def jobs(self) -> Mapping[Request, Job]:

@@ -1,4 +1,7 @@
-"""The record of the latest steps, for `Engine.step_records` and for benchmarks."""
+"""The record of the latest steps, for `Engine.step_records` and for benchmarks.
+
+To *settle* a step is to give its sampled tokens to the scheduler, as vLLM's `update_from_output` does.
+"""
 
 from collections import deque
 from collections.abc import Callable

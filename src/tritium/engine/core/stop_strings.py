@@ -1,6 +1,6 @@
 """The search for stop strings, which is the only place where the core's thread handles text.
 
-It runs there so that a request ends in the step that completes its stop string.
+The search runs there so that a request ends in the step that completes its stop string.
 """
 
 from typing import Any, NamedTuple

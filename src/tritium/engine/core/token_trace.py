@@ -1,4 +1,7 @@
-"""Records when each token reaches the host, so that a benchmark has latencies without the cost of streaming."""
+"""Records when each token reaches the host, so that a benchmark has latencies without the cost of streaming.
+
+To *settle* a step is to give its sampled tokens to the scheduler, as vLLM's `update_from_output` does.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -10,7 +13,7 @@ from tritium.engine.core.step_log import StepRecord
 
 
 class TokenTimes(NamedTuple):
-    """What a trace measured."""
+    """The token times and the device time that a trace has measured."""
 
     by_seed: dict[int, list[float]]  # `time.perf_counter` for each output token, by its request's sampling seed
     device_seconds: float

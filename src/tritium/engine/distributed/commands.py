@@ -1,4 +1,4 @@
-"""The commands that the driver sends to ranks, and what ranks send back.
+"""The commands that the driver sends to ranks, and the answers that ranks send back.
 
 To add a command, declare it here, list it in `AnyCommand` (and a new type of answer in `AnyAnswer`), and give it a case
 in `Executor.execute`.
@@ -28,12 +28,12 @@ class Command(Generic[Answer]):
 
     @property
     def is_ordered(self) -> bool:
-        """Whether it runs in order with the steps. One that touches nothing that a step uses need not wait."""
+        """Whether the command runs in order with the steps. It need not if it touches nothing that a step uses."""
         return True
 
 
 class StepOutput(NamedTuple):
-    """What one pipeline stage produced in a step."""
+    """One pipeline stage's result of a step, and the time that it took."""
 
     result: Result
     milliseconds: float
@@ -75,7 +75,7 @@ class RunEncoder(Command[str | None]):
 
 @dataclass(frozen=True)
 class MovePages(Command[None]):
-    """Copy KV pages between the device and the host's pool. The answer comes once the copies have landed."""
+    """Copy KV pages between the device and the host's pool. The answer comes once the copies have finished."""
 
     batch: list[PageMoves]  # by cache group
 
@@ -89,7 +89,7 @@ class HostPage(NamedTuple):
 
 
 class StorageStatus(NamedTuple):
-    """What a rank's store did for a command, and how it fares."""
+    """The outcome of a storage command on one rank, and the state of that rank's storage client."""
 
     succeeded: set[tuple[int, bytes]]  # the (group, key) of each page that was found or read
     counts: dict[str, int]  # the store's counters since it was opened
@@ -159,7 +159,7 @@ class GetStats(Command[dict[str, Any]]):
 
 
 class UpdateOutcome(NamedTuple):
-    """What one command of a weight update returned, or why it was refused."""
+    """The return value of one command of a weight update, or the reason why it was refused."""
 
     value: Any = None
     failure: str | None = None
@@ -211,14 +211,14 @@ class Reply(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """What a rank says of itself once it has loaded its weights and allocated its pools."""
+    """The report that a rank sends once it has loaded its weights and allocated its pools."""
 
     num_pages: list[int]  # on the device, by cache group
     host_pages: list[int]  # in the host's pool, by cache group
     host_page_bytes: list[int]
     identity: dict[str, Any] | None  # of the model, if its KV pages may leave the device
     has_store: bool
-    code_in_use: list[str]  # see `code_in_use`
+    code_in_use: list[str]  # its model class, and the kernels from outside tritium
 
 
 class Heartbeat(NamedTuple):

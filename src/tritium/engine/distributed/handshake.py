@@ -14,7 +14,7 @@ _MAX_HELLO_BYTES = 1 << 20
 
 
 class NodeConfig(NamedTuple):
-    """What a machine needs to start its ranks."""
+    """The settings with which a machine starts its ranks."""
 
     options: Options
     on_gpu: bool
@@ -46,7 +46,7 @@ class Welcome(NamedTuple):
 
 
 class Shutdown(NamedTuple):
-    """The end of a machine's ranks. Without an error, the engine has shut down in order."""
+    """The message that a machine's ranks end. Without an error, the engine has shut down in order."""
 
     error: str | None = None
     is_input_error: bool = False

@@ -1,4 +1,7 @@
-"""Starts the ranks of a distributed engine: as their driver on the first machine, and as a follower on any other."""
+"""Starts the ranks of a distributed engine: as their driver on the first machine, and as a follower on any other.
+
+A *site* is one process that the user starts: a machine of `nnodes`, or a process of torchrun.
+"""
 
 import json
 import os

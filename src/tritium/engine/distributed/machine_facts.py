@@ -1,4 +1,7 @@
-"""What all machines of a distributed engine must agree on. The driver compares it when a machine joins."""
+"""Lists the *facts* that all machines must agree on: the version, the options, the config and the weights.
+
+The driver compares them when a machine joins.
+"""
 
 import json
 import os
@@ -27,7 +30,7 @@ _LOCAL_OPTIONS = {
     "hicache_storage_url",
     "node_rank",
     "dist_init_addr",
-    # What changes nothing that a rank computes.
+    # Options that change nothing that a rank computes.
     "dist_timeout",
     "watchdog_timeout",
     "chat_template",

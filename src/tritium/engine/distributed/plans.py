@@ -1,7 +1,9 @@
-"""Plans on their way to a rank.
+"""Prepares a step's plan for sending to a rank, and completes it there.
 
 A plan's encoding is derived from its type. A request crosses only once, with its admission, so the rank remembers it
 for the spans of later steps.
+
+A *span* is the range of a request's positions that one step covers.
 """
 
 from collections.abc import Callable
@@ -33,7 +35,7 @@ def plan_to_send(plan: Plan) -> Plan:
 
 
 class PlanReceiver:
-    """Fills in what a plan leaves behind when it is sent: the request of each span, and the features of media."""
+    """Restores the parts of a plan that are not sent: the request of each span, and the features of media."""
 
     def __init__(self, find_features: Callable[[str], dict[str, Tensor]], is_last_stage: bool) -> None:
         self.find_features = find_features

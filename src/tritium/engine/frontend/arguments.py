@@ -89,9 +89,9 @@ class SplitCall(NamedTuple, Generic[Kind]):
 
 def split_call(keywords: Mapping[str, Any], kind: type[Kind]) -> SplitCall[Kind]:
     """Split a call's keywords by prompt. A list has an entry for each prompt, and any other value goes to all."""
-    known: list[str] = [field.name for field in fields(kind) if field.name != "batch_rid"]
-    for name in keywords.keys() - known:
-        raise unknown_name("argument", name, [*known, "stream"])
+    known_names: list[str] = [field.name for field in fields(kind) if field.name != "batch_rid"]
+    for name in keywords.keys() - known_names:
+        raise unknown_name("argument", name, [*known_names, "stream"])
     arguments = {name: value for name, value in keywords.items() if value is not None}
     media = {name: arguments.pop(name) for name in _MEDIA_ARGUMENTS if name in arguments}
 

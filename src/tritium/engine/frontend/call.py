@@ -1,4 +1,8 @@
-"""Follows the jobs of one call from their submission to their last update, for a thread or for an event loop."""
+"""Follows the jobs of one call from their submission to their last update, for a thread or for an event loop.
+
+A *job* is one sample of one prompt, from its submission to its last token. A *piece* holds one request's logprobs,
+hidden states or the like, for the positions of one step.
+"""
 
 import asyncio
 from collections import Counter
@@ -33,7 +37,7 @@ _LARGE_UPDATE = 1 << 14
 
 
 class PreparedRequest(NamedTuple):
-    """What is known of one sample of one prompt before it runs."""
+    """The id, prompt and sampling parameters of one job, before it runs."""
 
     request_id: str
     prompt_ids: np.ndarray
@@ -74,7 +78,7 @@ class Call:
         self._unfinished = {job: self._unfinished[job] for job in self.jobs}
 
     def limit_result_sizes(self) -> None:
-        """Hold all the jobs together to one prompt's limits: now for their prompts, and later for their outputs."""
+        """Apply the limits on result size to all jobs together: now to their prompts, and later to their outputs."""
         check_result_sizes(self.jobs, self.input_processor.result_widths)
         self._num_logprobs = sum(map(count_prompt_logprobs, self.jobs))
 
@@ -130,7 +134,7 @@ class Call:
         return cast(AsyncGenerator[Output, None], outputs)
 
     def abandon(self) -> None:
-        """Abort the jobs that have not finished. It does not wait, so a signal handler or an event loop may call it."""
+        """Abort the unfinished jobs without waiting, so that a signal handler or an event loop may call it."""
         jobs = list(self._unfinished)
         if jobs:
             with suppress(EngineError):

@@ -2,6 +2,8 @@
 
 Each method takes plain values or jobs, and returns a future of plain values. So a core in another process needs only
 another class with these methods.
+
+A *job* is one sample of one prompt, from its submission to its last token.
 """
 
 from concurrent.futures import Future
@@ -25,7 +27,7 @@ class CoreClient:
 
     @property
     def stop_reason(self) -> str | None:
-        """Why the core takes no more calls, or None while it runs."""
+        """The reason why the core takes no more calls, or None while it runs."""
         return self._thread.stopped
 
     def ping(self) -> Future[None]:
@@ -85,6 +87,6 @@ class CoreClient:
         return self._thread.call(evict)
 
     def trace(self, trace: TokenTrace | None) -> Future[None]:
-        """Add every step that settles from here on to `trace`. None ends the tracing."""
+        """Add every step that finishes from here on to `trace`. None ends the tracing."""
         watcher = trace.add_step if trace else None
         return self._thread.call(lambda core: core.watch_steps(watcher))

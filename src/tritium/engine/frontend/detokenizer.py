@@ -10,7 +10,7 @@ import numpy as np
 _PARTIAL = "\ufffd"  # what the bytes of an unfinished character decode to
 _CONTEXT_TOKENS = 8  # enough for a whole character and an unfinished one, at a byte for each token
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-_LATER_BYTE_TOKEN = re.compile(r"<0x[89AB][0-9A-F]>")  # in UTF-8, these never begin a character
+_CONTINUATION_BYTE_TOKEN = re.compile(r"<0x[89AB][0-9A-F]>")  # in UTF-8, these never begin a character
 
 
 class TokenTexts:
@@ -43,11 +43,11 @@ class Detokenizer:
         methods = (getattr(type(tokenizer), name, None) for name in ("decode", "_decode"))
         owners = [getattr(method, "__qualname__", "") for method in methods]
         self.is_plain = owners == ["PreTrainedTokenizerBase.decode", "TokenizersBackend._decode"]
-        self.ids = self._context(prompt) if tokenizer is not None else []
+        self.ids = self._prompt_context(prompt) if tokenizer is not None else []
         self.context_len = len(self.ids)
         self.window_start = 0
-        self.settled_len = len(self.ids)
-        self.settled = ""  # the text of the output's tokens before `settled_len`
+        self.num_final_ids = len(self.ids)
+        self.final_text = ""  # the text of the output's tokens before `num_final_ids`
         self.stable = ""  # the text that no later token can change, which a stream may send
         self.in_byte_run = False
 
@@ -55,61 +55,61 @@ class Detokenizer:
         """Return all the text so far, short of a character that is still unfinished."""
         self.ids += ids
         for token in ids:
-            if _BYTE_TOKEN.fullmatch(self._piece(token)):
+            if _BYTE_TOKEN.fullmatch(self._token_name(token)):
                 self.in_byte_run = True
             elif self.in_byte_run and self._decode([token]):  # a token that is skipped does not end a run
                 self.in_byte_run = False
 
-        fresh = self._after(self.window_start, self.settled_len)
-        text = self.settled + fresh.rstrip(_PARTIAL)
+        new_text = self._text_after(self.window_start, self.num_final_ids)
+        text = self.final_text + new_text.rstrip(_PARTIAL)
         if self.in_byte_run:  # with byte fallback, one invalid byte turns its whole run into U+FFFD
             return text
         self.stable = text
-        if fresh and not fresh.endswith(_PARTIAL):
-            self.settled = text
-            self.window_start = self.settled_len
-            self.settled_len = len(self.ids)
+        if new_text and not new_text.endswith(_PARTIAL):
+            self.final_text = text
+            self.window_start = self.num_final_ids
+            self.num_final_ids = len(self.ids)
         return text
 
     def finish(self, ids: Sequence[int]) -> str:
         """Return the whole text from one decoding, so that it does not depend on how the tokens arrived."""
         self.ids += ids
-        return self._after(0, self.context_len)
+        return self._text_after(0, self.context_len)
 
-    def _context(self, prompt: np.ndarray) -> list[int]:
+    def _prompt_context(self, prompt: np.ndarray) -> list[int]:
         """Return an end of the prompt that begins with a whole character, and has some text if the prompt has."""
         length = _CONTEXT_TOKENS
         while True:
             context = [token for token in prompt[-length:].tolist() if token >= 0]
             if length >= len(prompt):
                 return context
-            context = list(dropwhile(self._is_later_byte, context))
+            context = list(dropwhile(self._is_continuation_byte, context))
             if self._decode(context):
                 return context
             length *= 4
 
-    def _after(self, start: int, known: int) -> str:
-        """Return what the tokens from `known` on add to the text of those from `start` to `known`."""
+    def _text_after(self, start: int, first_new: int) -> str:
+        """Return the text that the tokens from `first_new` on add to that of the tokens from `start` to there."""
         text = self._decode(self.ids[start:])
-        before = self._decode(self.ids[start:known])
+        before = self._decode(self.ids[start:first_new])
         if text.startswith(before):
             return text[len(before) :]
         shared_len = next((i for i, character in enumerate(before) if text[i : i + 1] != character))
         rest = text[shared_len:]
         if rest.startswith(_PARTIAL):  # an invalid byte has spoilt the prompt's last characters too
-            return self._decode(self.ids[known:])
-        last = known - 1
-        if not _BYTE_TOKEN.fullmatch(self._piece(self.ids[last])):
+            return self._decode(self.ids[first_new:])
+        last = first_new - 1
+        if not _BYTE_TOKEN.fullmatch(self._token_name(self.ids[last])):
             return rest
         # The prompt ends within a character, which had spoilt the whole characters of its run of bytes.
-        while last > start and self._is_later_byte(self.ids[last]):
+        while last > start and self._is_continuation_byte(self.ids[last]):
             last -= 1
         return text[len(self._decode(self.ids[start:last])) :]
 
-    def _is_later_byte(self, token: int) -> bool:
-        return bool(_LATER_BYTE_TOKEN.fullmatch(self._piece(token)))
+    def _is_continuation_byte(self, token: int) -> bool:
+        return bool(_CONTINUATION_BYTE_TOKEN.fullmatch(self._token_name(token)))
 
-    def _piece(self, token: int) -> str:
+    def _token_name(self, token: int) -> str:
         """Return a token's name in the vocabulary, if the tokenizer is of a kind that may have byte fallback."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         return "" if backend is None else backend.id_to_token(token) or ""

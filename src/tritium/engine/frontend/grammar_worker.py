@@ -73,7 +73,7 @@ class Release(NamedTuple):
 
 
 class Done(NamedTuple):
-    """A tokenizer has loaded, or a grammar has compiled."""
+    """The reply that a tokenizer has loaded, or that a grammar has compiled."""
 
 
 class Masks(NamedTuple):
@@ -84,7 +84,7 @@ class Masks(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """Why a tokenizer, a grammar or a mask has failed."""
+    """The reply that a tokenizer, a grammar or a mask has failed, with the reason."""
 
     error: str
 
@@ -133,7 +133,7 @@ class SchemaChecks:
         self.validators = {name: _validator(json.loads(schema)) for name, schema in comments}
 
     def restrict(self, matcher: Any, mask: bytes) -> bytes | None:
-        """Return the mask that is left, or None if the answer violates a schema for good."""
+        """Return the mask without tokens that would end an invalid answer, or None if it cannot become valid."""
         if not self.validators or not matcher.is_accepting():
             return mask
         ended = matcher.deep_copy()

@@ -41,10 +41,10 @@ from tritium.engine.frontend.json_schemas import json_rule
 from tritium.errors import EngineError, InputError
 from tritium.messaging import Channel, Codec, Message, start_child
 
-_KEPT_GRAMMARS = 64  # so many of the latest used keep their processes
-_PINNED_GRAMMARS = 16  # and so many more, of those that are slow to compile
+_KEPT_GRAMMARS = 64  # the most recently used grammars, which keep their processes
+_PINNED_GRAMMARS = 16  # further grammars that keep theirs, since they are slow to compile
 _QUICK_COMPILE_SECONDS = 0.1
-_LIMITS = f"{GRAMMAR_BYTES >> 20} MiB of memory, or a chain of rules or references that overflows the stack"
+_OTHER_LIMITS_TEXT = f"{GRAMMAR_BYTES >> 20} MiB of memory, or a chain of rules or references that overflows the stack"
 
 
 def _send(connection: Channel, codec: Codec[Message], message: Message) -> None:
@@ -80,10 +80,10 @@ class ForkServer:
 
     def fork(self) -> Channel:
         """Return a connection to a new process, which ends when the connection is dropped."""
-        ours, theirs = socket.socketpair()
-        connection = Channel(ours)
-        with theirs:
-            socket.send_fds(self.control.socket, [b"."], [theirs.fileno()])
+        engine_end, grammar_end = socket.socketpair()
+        connection = Channel(engine_end)
+        with grammar_end:
+            socket.send_fds(self.control.socket, [b"."], [grammar_end.fileno()])
         return connection
 
     @staticmethod
@@ -145,7 +145,7 @@ class MaskRequest(NamedTuple):
 
 
 def fill_masks(requests: Sequence[MaskRequest]) -> dict[GrammarMatcher, str]:
-    """Write each request's masks, and return the reasons of those that have none. Grammars work in parallel."""
+    """Write each request's masks, and return an error for each matcher that failed. Grammars work in parallel."""
     failures: dict[GrammarMatcher, str] = {}
     batches: dict[Channel, list[MaskRequest]] = {}
     for request in requests:
@@ -173,7 +173,7 @@ def fill_masks(requests: Sequence[MaskRequest]) -> dict[GrammarMatcher, str]:
             else:
                 matcher.grammar.has_crashed = True
                 failures[matcher] = (
-                    f"its grammar failed: a mask needs more than {MASK_SECONDS} s of CPU time, {_LIMITS}"
+                    f"its grammar failed: a mask needs more than {MASK_SECONDS} s of CPU time, {_OTHER_LIMITS_TEXT}"
                 )
     return failures
 
@@ -230,7 +230,7 @@ class Grammars:
     def connect(self, grammar: Grammar) -> Channel:
         """Return the connection to a grammar's process, which is started if there is none."""
         if grammar.has_crashed:
-            raise InputError(f"an earlier mask needed more than {MASK_SECONDS} s of CPU time, {_LIMITS}")
+            raise InputError(f"an earlier mask needed more than {MASK_SECONDS} s of CPU time, {_OTHER_LIMITS_TEXT}")
         connection = grammar.connection() if grammar.connection else None
         if connection is None:
             connection = self._compile(grammar)
@@ -262,7 +262,9 @@ class Grammars:
         _send(connection, COMPILE, Compile(kind, text))
         answer = _receive(connection)
         if answer is None:
-            raise InputError(f"{kind} is too complex: it needs more than {COMPILE_SECONDS} s of CPU time, {_LIMITS}")
+            raise InputError(
+                f"{kind} is too complex: it needs more than {COMPILE_SECONDS} s of CPU time, {_OTHER_LIMITS_TEXT}"
+            )
         if isinstance(answer, Failed):
             raise InputError(f"{kind} is not valid: {answer.error[:300]}")
         grammar.connection = weakref.ref(connection)

@@ -1,4 +1,9 @@
-"""Turns a prompt's arguments into jobs. Whatever passes here can run to its end without harming another request."""
+"""Turns a prompt's arguments into jobs. Whatever passes here can run to its end without harming another request.
+
+A *job* is one sample of one prompt, from its submission to its last token. A *declared input* is a tensor that a model
+takes besides token ids, such as `input_embeds`. A *declared output* is a per-token tensor that a model offers besides
+its logits, such as `routed_experts`.
+"""
 
 import random
 import re
@@ -43,7 +48,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class MediaSpans(NamedTuple):
-    """Where a prompt's media lie, for a model with M-RoPE."""
+    """The token ranges and grids of a prompt's media, for a model with M-RoPE."""
 
     table: np.ndarray | None  # the `span_table`, or None if the model or the prompt has no use for one
     extra_positions: int  # how far a video's positions run ahead of its tokens, which uses up context
@@ -52,7 +57,7 @@ class MediaSpans(NamedTuple):
 class InputProcessor:
     """Checks and tokenizes requests on their callers' threads. It is built on the core's thread, once.
 
-    It keeps only facts about the model, because a stream that outlives its engine must not keep the weights alive.
+    Only facts about the model are kept, since a stream that outlives its engine must not keep the weights alive.
     """
 
     def __init__(self, options: Options, choice: ModelChoice, core: EngineCore) -> None:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 
 class ModelInfo(NamedTuple):
-    """What a loaded model can do, and how large a request may be."""
+    """A loaded model's task, its modalities and its limits on a request's size."""
 
     task: str  # generate, embed or classify
     max_len: int  # tokens in a prompt and its output together
     vocab_size: int
-    modalities: tuple[str, ...]  # those of image, video and audio that it takes
+    modalities: tuple[str, ...]  # which of image, video and audio it takes
     transcribes: bool
     has_chat_template: bool

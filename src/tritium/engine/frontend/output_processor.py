@@ -1,4 +1,8 @@
-"""Assembles what `generate` returns from a job's updates, on the caller's thread."""
+"""Assembles the results of `generate` from a job's updates, on the caller's thread.
+
+A *piece* holds one request's logprobs, hidden states or the like, for the positions of one step. A *declared output* is
+a per-token tensor that a model offers besides its logits, such as `routed_experts`.
+"""
 
 from collections.abc import Callable
 from typing import Any, NotRequired, TypedDict
@@ -165,14 +169,14 @@ class OutputProcessor:
             entries.append(triples[0] if kind == "token" else triples)
 
 
-def _speculation_figures(tally: np.ndarray) -> dict[str, Any]:
+def _speculation_figures(draft_counts: np.ndarray) -> dict[str, Any]:
     """Return the keys of `meta_info` that say how many of a request's draft tokens were accepted."""
-    verified, drafted, accepted = totals(tally)
+    verified, drafted, accepted = totals(draft_counts)
     return {
         "spec_verify_ct": verified,
         "spec_draft_token_num": drafted,
         "spec_accept_token_num": accepted,
         "spec_accept_length": 1 + accepted / max(verified, 1),
         "spec_accept_rate": accepted / max(drafted, 1),
-        "spec_accept_histogram": tally[1:].tolist(),
+        "spec_accept_histogram": draft_counts[1:].tolist(),
     }

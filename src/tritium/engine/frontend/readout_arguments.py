@@ -1,4 +1,7 @@
-"""Checks the arguments that ask for more than tokens: logprobs, hidden states and a model's declared outputs."""
+"""Checks the arguments that ask for more than tokens: logprobs, hidden states and a model's declared outputs.
+
+A *declared output* is a per-token tensor that a model offers besides its logits, such as `routed_experts`.
+"""
 
 from collections.abc import Mapping
 
@@ -23,7 +26,7 @@ def parse_readout(
     output_widths: Mapping[str, int],
     logprobs_mode: str,
 ) -> Readout | None:
-    """Return what a request wants besides its tokens, or None if it wants nothing.
+    """Return the `Readout` that lists a request's extra outputs, or None if it asks for none.
 
     `output_widths` has the values that one token gives, for each output that the model declares.
     """

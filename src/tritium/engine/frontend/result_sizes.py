@@ -1,4 +1,7 @@
-"""Limits on how much a request may ask to have in its results, all its samples and prompts together."""
+"""Limits on how much a request may ask to have in its results, all its samples and prompts together.
+
+A *declared output* is a per-token tensor that a model offers besides its logits, such as `routed_experts`.
+"""
 
 from collections.abc import Mapping, Sequence
 

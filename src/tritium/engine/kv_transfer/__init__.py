@@ -1,1 +1,1 @@
-"""Pages on the move: to host memory, to storage, and from a prefill server to a decode server."""
+"""Moves KV pages to host memory, to storage, and from a prefill server to a decode server."""

@@ -2,11 +2,14 @@
 
 1. Decode says which model and which prompt it has. Prefill checks that both are its own.
 2. Decode reserves host pages, and names those that it lacks. Only then does prefill begin.
-3. Prefill sends the first token, what was read out with it, and the pages.
+3. Prefill sends the first token, its logprobs and other extra outputs, and the pages.
 4. Decode goes on as a retracted request would, with a prefix hit on those pages.
 
 Each replica has a `Handover`, and all of an engine's share its `Exchange`. So the two sides may route a request to any
 of their replicas.
+
+A *hand-over* is this transfer for one request. A *flow* is a generator that yields whenever its request must wait; see
+kv_transfer/flows.py. The *facts* are the values that both sides must agree on.
 """
 
 from collections.abc import Callable, Coroutine, Sequence
@@ -36,7 +39,7 @@ from tritium.engine.kv_transfer.room import Room
 from tritium.engine.kv_transfer.tiers import CacheTiers
 
 Value = TypeVar("Value")
-# What must be undone once the link has closed, and so no longer touches any page.
+# The functions that free a hand-over's pages once its link has closed and cannot touch them.
 Cleanups = list[Callable[[], None]]
 
 
@@ -91,7 +94,7 @@ class Handover:
         cleanups.append(reservation.release)
         pages = reservation.hold()
         yield from tiers.wait_for_copies()
-        pages = [_as_peers_name_it(page) for page in pages]
+        pages = [_with_shared_key(page) for page in pages]
         page_names = [(page.group, page.key) for page in pages]
         first_tokens = request.tokens[request.prompt_len :].tolist()
         output = PrefillOutput(first_tokens, request.cached_tokens or 0, list(job.pieces), page_names)
@@ -130,11 +133,11 @@ class Handover:
         depth_before = tiers.hierarchy.depth(keys)
         pages = reservation.reserve()
         filled: set[tuple[int, bytes]] = set()
-        land_pages = partial(reservation.land, pages, filled)
-        cleanups.append(land_pages)
+        commit_pages = partial(reservation.land, pages, filled)
+        cleanups.append(commit_pages)
         output = yield from self._await(link, self._receive_prefill(link, request, keys, pages, filled))
-        cleanups.remove(land_pages)
-        land_pages()
+        cleanups.remove(commit_pages)
+        commit_pages()
         tiers.note_gain(request, "peer", tiers.hierarchy.depth(keys) - depth_before)
 
         _continue_from(job, output)
@@ -216,7 +219,7 @@ class Handover:
         for page_name in output.pages:
             page = awaited_pages.pop(page_name)
             message = await link.receive(KVPage)
-            if self.tiers.transfers.import_page(page_namespace, _as_peers_name_it(page), message.encoded):
+            if self.tiers.transfers.import_page(page_namespace, _with_shared_key(page), message.encoded):
                 filled.add((page.group, page.key))
             self.counts["bytes_read"] += len(message.encoded)
         self.counts["errors"] += len(pages) - len(filled)  # this side computes them itself
@@ -228,7 +231,7 @@ class Handover:
         return output
 
 
-def _as_peers_name_it(page: Page) -> Page:
+def _with_shared_key(page: Page) -> Page:
     """Return a host page under the key that both sides compute for it."""
     return page._replace(key=unscoped(page.key))
 

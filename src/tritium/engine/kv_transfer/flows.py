@@ -1,7 +1,7 @@
 """Runs the requests that wait for KV pages as generators on the core's thread, so that nothing there blocks.
 
-A flow reads as sequential code. To wait, it yields a condition, and is resumed once that is true. To pass its request
-on or to fail it, it yields a `StageOutcome`, and goes on at once.
+Such a generator is a *flow*. It reads as sequential code. To wait, it yields a condition, and is resumed once
+that is true. To pass its request on or to fail it, it yields a `StageOutcome`, and goes on at once.
 """
 
 import threading

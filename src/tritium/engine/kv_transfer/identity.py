@@ -63,7 +63,7 @@ def page_identity(options: Options, runner: Runner, sources: Sequence[ModelChoic
 
 
 def namespace(identity: dict[str, Any]) -> bytes:
-    """Return what the names of stored pages with this identity begin with."""
+    """Return the prefix of the names of stored pages with this identity."""
     return bytes.fromhex(digest(identity))
 
 

@@ -2,6 +2,9 @@
 
 All of them run on one thread with an event loop, since thousands of requests may wait for their peers at once. A
 WebSocket brings the framing and the heartbeats that such a loop needs. Each of its messages is one of `protocol`'s.
+
+A *room* is SGLang's `bootstrap_room`: the id by which a request's two sides find each other. The *facts* are the values
+that both sides must agree on.
 """
 
 import asyncio
@@ -121,7 +124,7 @@ class Link:
         self.running: Future[Any] | None = None
 
     def is_interrupted(self) -> bool:
-        """Return whether a message has come. Ask at a time when the peer has nothing to say, unless it gives up."""
+        """Return whether a message has come. Call this only while the peer would send nothing but an abort."""
         return self.wire.incoming.done()
 
     def run(self, work: Coroutine[Any, Any, Value]) -> Future[Value]:
@@ -278,7 +281,7 @@ class Exchange:
         return socket
 
     async def _wait_for_prefill(self, wire: Wire, hello: Hello) -> str | None:
-        """Offer a connection to its room's request, and wait until that is done with it. Return why it never was."""
+        """Offer a connection to its room's request, and wait until that has used it. Return an error if none came."""
         arrival = self._enter(hello.room)
         if arrival.done():
             return _ROOM_TAKEN

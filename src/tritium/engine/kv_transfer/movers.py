@@ -1,4 +1,4 @@
-"""Opens what moves one device's KV pages: to the host's pools, and from there to storage."""
+"""Opens the objects that move one device's KV pages: to the host's pools, and from there to storage."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,7 @@
-"""Reads a request's prefix from storage into the host's pools, before the scheduler sees the request."""
+"""Reads a request's prefix from storage into the host's pools, before the scheduler sees the request.
+
+A *flow* is a generator that yields whenever its request must wait; see kv_transfer/flows.py.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -16,7 +19,7 @@ _TOKENS_PER_TIMEOUT = 4096  # a read may take `hicache_prefetch_timeout` for eac
 
 
 class Prefetcher:
-    """Lengthens prefix hits with pages from storage. What has not come by the deadline is left to be computed."""
+    """Lengthens prefix hits with pages from storage. Pages that miss the deadline are computed instead."""
 
     def __init__(self, options: Options, tiers: CacheTiers) -> None:
         self.tiers = tiers
@@ -25,7 +28,7 @@ class Prefetcher:
         self.num_late_reads = 0
 
     def prefetch(self, request: Request) -> Flow[None]:
-        """Read what storage adds to a request's prefix hit, if that is enough to be worth it."""
+        """Read the pages that storage adds to a request's prefix hit, if there are enough to be worth it."""
         tiers = self.tiers
         store = tiers.store
         if store is None or store.is_resting:
@@ -87,9 +90,9 @@ class Prefetcher:
         finally:
             for pages, read in batches:
                 read.cancel()
-                flows.clean_up_after(read, partial(_land, reservation, pages, read))
+                flows.clean_up_after(read, partial(_commit_read, reservation, pages, read))
 
 
-def _land(reservation: PageReservation, pages: Sequence[Page], read: Future[Pairs]) -> None:
+def _commit_read(reservation: PageReservation, pages: Sequence[Page], read: Future[Pairs]) -> None:
     """Give a reservation the pages of a read that has ended or was cancelled."""
     reservation.land(pages, () if read.cancelled() else read.result())

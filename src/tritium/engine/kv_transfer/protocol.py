@@ -1,4 +1,7 @@
-"""The messages between a decode engine and a prefill engine for one request, in the order in which they are sent."""
+"""The messages between a decode engine and a prefill engine for one request, in the order in which they are sent.
+
+A *room* is SGLang's `bootstrap_room`: the id by which a request's two sides find each other.
+"""
 
 from typing import Any, NamedTuple
 
@@ -39,7 +42,7 @@ class KVPage(NamedTuple):
 
 
 class Received(NamedTuple):
-    """Decode has everything."""
+    """Decode confirms that it has the output and all pages."""
 
 
 class Abort(NamedTuple):

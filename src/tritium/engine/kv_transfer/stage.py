@@ -1,4 +1,7 @@
-"""The admission stage in which a request waits for KV pages from storage or from a disaggregated peer."""
+"""The admission stage in which a request waits for KV pages from storage or from a disaggregated peer.
+
+A *flow* is a generator that yields whenever its request must wait; see kv_transfer/flows.py.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import Future

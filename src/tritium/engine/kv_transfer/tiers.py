@@ -1,6 +1,9 @@
 """One replica's KV cache tiers below the device: the host's pools and storage, and the copies between them.
 
 batch/cache/tiers/ decides which pages move. This module starts those moves between steps, and notices when they end.
+
+A *flow* is a generator that yields whenever its request must wait; see kv_transfer/flows.py. A copy has *landed* once
+it has finished.
 """
 
 import threading
@@ -33,7 +36,7 @@ _COUNTERS = ("hit_tokens", "bytes_read", "bytes_written", "errors")
 
 @dataclass
 class PendingRequest:
-    """What the tiers keep for a request until the scheduler first admits it."""
+    """The tiers' state for a request, until the scheduler first admits it."""
 
     reservation: PageReservation | None = None  # the host pages that are held for it
     gained_pages: Counter[str] = field(default_factory=Counter)  # by which each tier has lengthened its prefix hit

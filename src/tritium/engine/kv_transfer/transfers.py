@@ -1,4 +1,7 @@
-"""Copies KV pages between the device and the host's pools, a layer at a time, on a stream of their own."""
+"""Copies KV pages between the device and the host's pools, a layer at a time, on a stream of their own.
+
+A copy has *landed* once it has finished.
+"""
 
 import mmap
 from collections import Counter, deque
@@ -202,7 +205,7 @@ class Transfers:
         return _PageIds(upload(device_ids, any_pool, torch.int32), upload(host_ids, any_pool, torch.int32), to_host)
 
     def _warm_up(self) -> None:
-        """Compile every copy. That harms nothing: a device pool's last page is spare, and the host's are empty."""
+        """Compile every copy kernel. This is safe: a device pool's last page is spare, and host pages are empty."""
         with self.runner.compilations.dry_running():
             for layer in self.layers:
                 for pair in layer.pairs:

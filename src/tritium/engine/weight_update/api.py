@@ -52,7 +52,7 @@ class WeightUpdates:
         *,
         abort_all_requests: bool = False,
     ) -> Outcome:
-        """Replace some weights or all. Each is whole, under its name in a checkpoint or in transformers' model."""
+        """Replace some weights or all. Each tensor is unsharded, and named as in a checkpoint or in transformers."""
         abort_requests = check_options(abort_all_requests, load_format, flush_cache)
         tensors = check_named_tensors(named_tensors)
         for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:

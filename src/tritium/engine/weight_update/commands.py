@@ -1,4 +1,7 @@
-"""What the `Updater` asks of each device's `WeightUpdateWorker`. These are plain records, so they can go to a rank."""
+"""The commands that the `Updater` sends to each device's `WeightUpdateWorker`, as records that can go to a rank.
+
+To *stage* a tensor is to check it and keep it in host memory until the update is committed.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

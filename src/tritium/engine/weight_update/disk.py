@@ -1,4 +1,7 @@
-"""Opens a checkpoint that is to replace the running one, and checks that only its weights differ."""
+"""Opens a checkpoint that is to replace the running one, and checks that only its weights differ.
+
+The new checkpoint is called the *successor*.
+"""
 
 import re
 from collections.abc import Iterator
@@ -31,7 +34,7 @@ _INERT_FIELDS = re.compile(
 
 
 class FileVersion(NamedTuple):
-    """What changes when a file is written or replaced."""
+    """The metadata that changes when a file is written or replaced."""
 
     inode: int
     size: int
@@ -89,7 +92,7 @@ def file_versions(paths: list[Path]) -> list[FileVersion]:
 
 
 def _check_quantisation(running: Checkpoint, successor: Checkpoint) -> None:
-    """Both must be stored quantised, or neither. Each weight later checks that its own format stays the same."""
+    """Raise unless both checkpoints are stored quantised, or neither. Each weight later checks its own format."""
     running_scheme = _stored_scheme(running)
     new_scheme = _stored_scheme(successor)
     if new_scheme and not running_scheme:

@@ -1,4 +1,8 @@
-"""Finds the slots of the running model that an update's tensors fill. It changes no weight, so steps can go on."""
+"""Finds the slots of the running model that an update's tensors fill. No weight changes, so steps can go on.
+
+A `Slot` says which part of a checkpoint's tensor fills which part of a parameter. A tensor's *own name* is its name in
+tritium's model, which may differ from the checkpoint's.
+"""
 
 import re
 from collections import defaultdict
@@ -17,7 +21,7 @@ from tritium.models.weights.slots import Slot
 
 
 class Match(NamedTuple):
-    """Where an update's tensors go in one model."""
+    """The slots that an update's tensors fill in one model."""
 
     slots: dict[str, list[AnySlot]]  # by a tensor's name as given. The names of a tied weight share one list
     missing: list[str]  # the model's tensors that the update lacks
@@ -66,9 +70,11 @@ def _match_decoder(model: Decoder, tensors: list[Stored], rename: Callable[[str]
 
     misshapen = dict(fit.misshapen)
     for tensor in tensors:
-        other = stored[own_names[tensor.name]]
-        if tensor.shape != other.shape:
-            problem = f"has shape {list(tensor.shape)}, but is one weight with {other.name}, {list(other.shape)}"
+        tied_tensor = stored[own_names[tensor.name]]
+        if tensor.shape != tied_tensor.shape:
+            problem = (
+                f"has shape {list(tensor.shape)}, but is one weight with {tied_tensor.name}, {list(tied_tensor.shape)}"
+            )
             misshapen[tensor.name] = problem
     _require_fit(without_zero_biases(scheme, fit.unused, tensors), misshapen)
 

@@ -1,4 +1,4 @@
-"""A place in the torch.distributed group whose rank 0, a trainer, broadcasts weights. It is not the default group."""
+"""Joins the torch.distributed group in which a trainer, as rank 0, broadcasts weights. It is not the default group."""
 
 import socket
 import time

@@ -33,7 +33,7 @@ class _SizedStorage(NamedTuple):
 
 
 class ReleasableMemory:
-    """The storages of some tensors. If their contents are kept, a GPU's wait in host memory and a CPU's in a file."""
+    """The storages of some tensors. Kept contents are saved to host memory from a GPU, and to a file from a CPU."""
 
     def __init__(self, tensors: Iterable[Tensor], keeps_contents: bool) -> None:
         """Save the contents if they are to be kept. Nothing is freed yet."""
@@ -101,7 +101,7 @@ class MemoryRelease:
         self.released: dict[str, ReleasableMemory] = {}
 
     def prepare(self, tags: list[str]) -> None:
-        """Do the part of a release that can fail. It frees nothing."""
+        """Do the part of a release that can fail. Nothing is freed yet."""
         self.runner.stream.record().synchronize()
         try:
             if "weights" in tags:

@@ -1,4 +1,7 @@
-"""A weight update on one device, from its first tensor until it is committed or discarded."""
+"""A weight update on one device, from its first tensor until it is committed or discarded.
+
+A `Slot` says which part of a checkpoint's tensor fills which part of a parameter.
+"""
 
 from typing import Any
 

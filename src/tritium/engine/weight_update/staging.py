@@ -1,4 +1,8 @@
-"""One device's part of an update. All that can fail happens before `write`, and changes nothing that a step reads."""
+"""One device's part of an update. All that can fail happens before `write`, and changes nothing that a step reads.
+
+A `Slot` says which part of a checkpoint's tensor fills which part of a parameter. A `Block` is a part of a `Weight`'s
+matrix, with its new values.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -48,7 +52,7 @@ class _CheckedTensor(NamedTuple):
         return values
 
     def _check_range(self, values: Tensor) -> None:
-        """Refuse the values of a run that has diverged. Infinity is taken: some models keep bounds as weights."""
+        """Refuse the values of diverged training. Infinity is allowed: some models keep bounds as weights."""
         extremes = torch.stack([values.amin(), values.amax()])
         if extremes.isnan().any():
             raise InputError(f"tensor {self.name} has NaN")
@@ -57,7 +61,7 @@ class _CheckedTensor(NamedTuple):
 
 
 class _TensorParts(NamedTuple):
-    """What this rank keeps of one tensor."""
+    """This rank's shards of one tensor."""
 
     name: str
     slots: list[AnySlot]  # held, so that its id is not given to another list

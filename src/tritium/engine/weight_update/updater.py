@@ -43,7 +43,7 @@ OnAllDevices = Callable[[UpdateCommand], list[Any]]
 
 
 class Updater:
-    """The steps of each kind of update and release. Its methods run on neither the core's thread nor a rank's."""
+    """Runs the phases of each update and release. Its methods run on neither the core's thread nor a rank's."""
 
     def __init__(self, on_all_devices: OnAllDevices, num_devices: int, on_gpu: bool, is_fallback: bool) -> None:
         self.on_all_devices = on_all_devices

@@ -1,4 +1,8 @@
-"""Tells attention implementations that plan on the host, such as FlashInfer, the lengths and pages of each step."""
+"""Tells attention implementations that plan on the host, such as FlashInfer, the lengths and pages of each step.
+
+A `Layout` is a snapshot of those lengths and pages. A *hint* is what a cache group derives from the lengths to choose
+its kernels. A *ragged* step is one whose requests may have several tokens each, as in prefill.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,7 +35,7 @@ class AttentionPlanner:
         # With draft tokens in flight, the host has only upper bounds of the lengths.
         self.knows_lengths = lowering.limits.draft is None
 
-        # What each cache group wants to be called with before a step, if it has a layer on this device.
+        # The function that takes each cache group's layout before a step, if the group has a layer on this device.
         self.preparers: dict[int, Callable[[Layout | None], None]] = {}
         all_groups = [(model, group) for model in kv_cache.models for group in model.groups]
         for number, (model, group) in enumerate(all_groups):
@@ -40,7 +44,7 @@ class AttentionPlanner:
                 self.preparers[number] = preparer
 
     def hints(self, plan: Plan, shape: Shape, has_graph: bool) -> Hints:
-        """Return what the cache groups want their layers to know of a ragged step's lengths."""
+        """Return each cache group's hint for a ragged step."""
         if shape.draft or not len(plan.rows):
             return ()
         hints = tuple(group.hint(self.kernels, plan.query_lens, plan.seq_lens, has_graph) for group in self.groups)

@@ -37,7 +37,7 @@ class Compilations:
 
     @contextmanager
     def dry_running(self) -> Iterator[None]:
-        """Like `noting`, for launches whose results nobody reads."""
+        """Return a context like that of `noting`, for launches whose results nobody reads."""
         # The interpreter has nothing to compile, so there it is enough to note each variant.
         skipping = nullcontext() if self.device.type == "cuda" else divert(Launch.variant)
         with skipping, self.noting():

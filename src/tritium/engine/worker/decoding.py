@@ -1,4 +1,9 @@
-"""How a step's tokens are chosen: the `Decoding` part of the runner, and its plain form, one token for each row."""
+"""Chooses a step's tokens: the `Decoding` part of the runner, and its plain form, one token for each row.
+
+The *packet* is a step's plan, packed into one integer buffer for a single copy to the device. To *lower* it is to
+expand it there into positions, cache slots and the other tensors that the layers read. A *ragged* step is one whose
+requests may have several tokens each, as in prefill.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -45,10 +50,10 @@ class Decoding(Protocol):
         """Queue the work that comes after the step's uploads and before its graph."""
 
     def lower(self, shape: Shape) -> Lowered:
-        """Expand the packet that was uploaded last into what the layers read."""
+        """Expand the packet that was uploaded last into the tensors that the layers read."""
 
     def sample(self, lowered: Lowered, hidden: Tensor) -> Any:
-        """Go on from the final hidden states as far as a graph can. The runner keeps this as `Result.outputs`."""
+        """Do the part of sampling that a graph can hold. The runner keeps the return value as `Result.outputs`."""
 
     def finish(self, result: Result) -> None:
         """Set the result's host tensors, and queue the work that fills them from `Result.outputs`."""
@@ -80,7 +85,7 @@ class Samples(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """What a step's graph leaves. A ragged step's ends at the hidden states, since few of its tokens need logits."""
+    """The outputs of a step's graph. A ragged step has no samples yet, since few of its tokens need logits."""
 
     step: Step
     hidden: Tensor  # [tokens, hidden]

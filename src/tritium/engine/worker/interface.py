@@ -1,4 +1,8 @@
-"""What the core sees of a worker: the `StepRunner` protocol, and the `Result` of a step."""
+"""The core's interface to a worker: the `StepRunner` protocol, and the `Result` of a step.
+
+An *entry* is one request's place in a step's plan, and a *row* its lasting place in the scheduler's tables. A *node* is
+one token of a chain or tree of draft tokens. A draft's *root* is the request's newest token.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -58,7 +62,7 @@ class StepRunner(Protocol):
     stream: Stream
 
     def launch(self, plan: Plan, allocators: Sequence[PageAllocator]) -> Result:
-        """Queue a step's forward pass. `finish` must follow, and at most `MAX_IN_FLIGHT` steps may be unsettled."""
+        """Queue a step's forward pass. `finish` must follow, and at most `MAX_IN_FLIGHT` steps may be in flight."""
 
     def finish(self, result: Result) -> None:
         """Queue the step's sampling, under `result.masks` if it has any, and the copies back to the host."""

@@ -39,7 +39,7 @@ class SlotReads(NamedTuple):
 
 
 class CanaryCheck(NamedTuple):
-    """All that a step has read."""
+    """The request to check every slot that a step has read."""
 
     reads: list[SlotReads]
     shape: Shape
@@ -52,8 +52,8 @@ class CanaryFault(NamedTuple):
     description: str
 
 
-class _Located(NamedTuple):
-    """`SlotReads` on the device."""
+class _DeviceReads(NamedTuple):
+    """A `SlotReads` with its slot ids and expected tags, as tensors on the device."""
 
     reads: SlotReads
     slots: Tensor  # [positions]
@@ -101,7 +101,7 @@ class CanaryTags:
     def _holds_states(self, group: int) -> bool:
         return isinstance(self.groups[group], States)
 
-    def _locate(self, reads: SlotReads) -> _Located:
+    def _locate(self, reads: SlotReads) -> _DeviceReads:
         """Find the slots in the device's page table, and compute the tags that they should have."""
         token_ids = torch.tensor(reads.tokens, device=self.device).long()
         positions = torch.arange(len(token_ids), device=self.device)
@@ -116,7 +116,7 @@ class CanaryTags:
         page_ids = page_table[read_positions // self.page_size].long()
         num_pages, slots_per_page, _ = self.tags[reads.group].shape
         slots = page_ids.clamp(0, num_pages - 1) * slots_per_page + read_positions % slots_per_page
-        return _Located(reads, slots, expected, reads.first_written - reads.first_read)
+        return _DeviceReads(reads, slots, expected, reads.first_written - reads.first_read)
 
     def _state_positions(self, reads: SlotReads) -> list[int]:
         """Return the position of the state that a step started from, if any, and of those that it wrote.
@@ -157,7 +157,7 @@ class CanaryTags:
                 checksums = checksums * _MIXER + _mix(words, word_indices).sum(1)
         return checksums
 
-    def _find_wrong_first_state(self, located: _Located) -> str | None:
+    def _find_wrong_first_state(self, located: _DeviceReads) -> str | None:
         """Return a description if a step of a recurrent group started from another state than its row's latest.
 
         If the step has updated that state in place, its values are gone, and only whose state it was can be compared.
@@ -169,7 +169,7 @@ class CanaryTags:
         num_words = _CHECKSUM if is_overwritten else _TAG_WORDS
         return self._find_mismatch(reads.group, slots[:num_old], expected[:num_old], num_words)
 
-    def _find_stray_write(self, located: _Located, shape: Shape) -> str | None:
+    def _find_stray_write(self, located: _DeviceReads, shape: Shape) -> str | None:
         """Return a description if the step wrote to other slots than the page table gives."""
         reads = located.reads
         if reads.query_start is None:

@@ -76,7 +76,7 @@ def _measure_memory(options: Options, runner: Runner) -> _Memory:
 
 
 def _gpu_memory(runner: Runner) -> tuple[int, int]:
-    """Return the bytes left once the largest step, the graphs and a slice of logprobs have theirs; and all bytes."""
+    """Return the GPU's free bytes after reserving for the largest step, graphs and logprobs, and its total bytes."""
     limits = runner.limits
     device = runner.kernels.device
     warm_up = WarmUp(runner, mode=EAGER)
@@ -101,7 +101,7 @@ def _gpu_memory(runner: Runner) -> tuple[int, int]:
 
 
 def _page_bounds(options: Options, runner: Runner, memory: _Memory) -> list[_Bounds]:
-    """Return each group's bounds. It can use at most every row at full length, and as much again for prefixes."""
+    """Return each group's bounds. The upper one holds every row at full length, and as much again for prefixes."""
     limits = runner.limits
     bounds = []
     for group, window in enumerate(limits.windows):

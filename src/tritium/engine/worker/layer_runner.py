@@ -23,13 +23,13 @@ from tritium.models.model import Carry, LayerStack, RunLayer, run_layer
 
 
 class RunMode(NamedTuple):
-    """How a step's layers run, where that differs from what its graph captured."""
+    """The settings of a step whose layers run differently from its captured graph."""
 
     is_eager: bool = False  # the layers run uncompiled
     hints: Hints = ()
     gates: Sequence[Event] = ()  # for each cache, a copy that its layer waits for
     part: tuple[int, int] = WHOLE  # see `Plan.part`
-    resumes: bool = False  # an earlier part has lowered the step
+    resumes: bool = False  # an earlier part has built the step's tensors
     group_tokens: tuple[int, ...] | None = None  # see `Step.group_tokens`
     num_micro_batches: int = 1
 

@@ -1,4 +1,7 @@
-"""Decides from the options and the adapters of `lora_paths` which slots a model gets."""
+"""Decides from the options and the adapters of `lora_paths` which slots a model gets.
+
+A *slot* is the device memory for one adapter's weights.
+"""
 
 from tritium.batch.limits import Limits
 from tritium.batch.tables import aligned
@@ -26,7 +29,7 @@ class LoRASetup:
         for name, path in options.adapter_paths().items():
             with located(f"adapter {name!r}"):
                 self.folders.append(AdapterFolder(path, choice.family.own_name))
-        # What has slots, by the names of `lora_target_modules`. If it is empty, the adapters decide.
+        # The modules that get slots, by the names of `lora_target_modules`. If it is empty, the adapters decide.
         self.target_modules = options.lora_target_modules or (() if self.folders else ("all",))
 
     @property
@@ -40,7 +43,7 @@ class LoRASetup:
         """Allocate the slots of a loaded model."""
         assert isinstance(model, Decoder)
         targets = targets_of(model)
-        layout = SlotLayout(targets, self._slotted(model, targets), self._max_rank(), model.dtype)
+        layout = SlotLayout(targets, self._slotted_targets(model, targets), self._max_rank(), model.dtype)
         max_tokens = aligned(max(limits.step_tokens, limits.source_len))
         model.lora_slots = DeviceSlots(model, kernels, layout, self.options.max_loras_per_batch, max_tokens)
 
@@ -50,7 +53,7 @@ class LoRASetup:
         largest = max(pair.rank for folder in self.folders for pair in folder.pairs.values())
         return min(largest, MAX_LORA_RANK)
 
-    def _slotted(self, model: Decoder, targets: dict[str, Target]) -> frozenset[str]:
+    def _slotted_targets(self, model: Decoder, targets: dict[str, Target]) -> frozenset[str]:
         """Return the short names of the targets that get slots. `all` covers whatever the first adapters need too."""
         slotted = expand_target_modules(model, self.target_modules)
         if self.target_modules and "all" not in self.target_modules:

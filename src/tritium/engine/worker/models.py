@@ -70,7 +70,7 @@ def choose_limits(options: Options, choice: ModelChoice, device: torch.device) -
     elif choice.whole_prompts:
         chunk = max(chunk, max_len)
     chunk = min(chunk, num_rows * max_len)
-    two_way_span = family.two_way_span(config)  # such a span is never cut
+    two_way_span = family.two_way_span(config)  # tokens that attend both ways are never cut into chunks
 
     return Limits(
         num_rows,

@@ -1,4 +1,9 @@
-"""Logprobs, hidden states, embeddings and declared outputs, computed after a step for the requests that asked."""
+"""Logprobs, hidden states, embeddings and declared outputs, computed after a step for the requests that asked.
+
+A *declared output* is a per-token tensor that a model offers besides its logits, such as `routed_experts`. A *span* is
+the range of a request's positions that one step covers. An *entry* is one request's place in a step's plan, and a *row*
+its lasting place in the scheduler's tables. A step has *landed* once its results are on the host.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +23,7 @@ SLICE_LOGITS = 1 << 24
 
 
 class Piece(NamedTuple):
-    """What one request asked for, at consecutive positions. Its host tensors are valid once the step has landed.
+    """One request's extra outputs at consecutive positions. Its host tensors are valid once the step has landed.
 
     | `kind` | `tensors` |
     | --- | --- |
@@ -45,7 +50,7 @@ class Piece(NamedTuple):
 
 
 class _Scoring(NamedTuple):
-    """How a request's output tokens are scored. Requests that agree on it are scored together."""
+    """A request's settings for output logprobs. Requests with equal settings are scored together."""
 
     top_k: int
     token_ids: tuple[int, ...]
@@ -75,7 +80,7 @@ def read_out(
     model: Model,
     tables: Tables,
 ) -> Iterator[Piece]:
-    """Yield what the requests of a step without drafts asked for.
+    """Yield the pieces that requests asked for, after a step without draft tokens.
 
     hidden [tokens, hidden], logits [entries, vocab] and sampled [entries] are the step's. masked_logits
     [grammar entries, vocab] are the logits of the entries with a grammar, under its mask.
@@ -128,10 +133,12 @@ def read_out_runs(
     model: Model,
     tables: Tables,
 ) -> Iterator[Piece]:
-    """Yield what the requests of a pass that verified drafts asked for.
+    """Yield the pieces that requests asked for, after a pass that verified draft tokens.
 
     hidden and both logits have a row for each node. runs and path [entries, depth + 1] are the sampled tokens and their
     nodes. Each piece has all depth + 1 positions, since the host does not know yet where a run ends.
+
+    A *run* is the tokens that one verify pass gives a request: its accepted draft tokens, then the target's own.
     """
     scored_spans: dict[_Scoring, list[Span]] = defaultdict(list)
     for span in plan.spans:

@@ -1,6 +1,9 @@
 """Runs a step on one device: upload, lower, layers, sample, copy back.
 
 There is one `Runner`. What differs between engines is in the parts that it is given, which `assembly.py` chooses.
+
+The *packet* is a step's plan, packed into one integer buffer for a single copy to the device. To *lower* it is to
+expand it there into positions, cache slots and the other tensors that the layers read.
 """
 
 from collections.abc import Hashable, Sequence

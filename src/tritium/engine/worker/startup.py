@@ -1,4 +1,7 @@
-"""From options to a runner that is ready: the models, the KV cache, compilation and graphs."""
+"""Starts a runner from the options: loads the models, allocates the KV cache, compiles and captures graphs.
+
+A *ragged* step is one whose requests may have several tokens each, as in prefill.
+"""
 
 import logging
 from typing import Any, NamedTuple

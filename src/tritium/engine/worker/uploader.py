@@ -1,4 +1,8 @@
-"""Brings to the device what a step needs from the host: its packet, and what is too large for the packet."""
+"""Copies a step's inputs from the host to the device: its packet, and the tensors too large for that.
+
+The *packet* is a step's plan, packed into one integer buffer for a single copy to the device. A *declared input* is a
+tensor that a model takes besides token ids, such as `input_embeds`.
+"""
 
 from functools import partial
 from itertools import cycle
@@ -79,7 +83,7 @@ class Uploader:
                 self.stream.run(partial(self._cache_encoder_output, encoded, slots, adapter_slot))
 
     def _scatter_features(self, features: Tensor, places: np.ndarray, buffer: Tensor) -> None:
-        """Write features [tokens, hidden] of images or audio to their places [tokens] in a declared buffer."""
+        """Write features [tokens, hidden] of images or audio to their places [tokens] in a declared input's buffer."""
         index = upload(places, features, torch.int32)
         with self.compilations.noting():
             self.kernels.bind(scatter_rows)(features, index, buffer)

@@ -1,6 +1,9 @@
 """Before a runner serves: dry runs, which compile all that any step can need, and the capture of graphs.
 
 Kernels are specialised by *shape class*: sizes that round up to the same power of two share their code.
+
+A *ragged* step is one whose requests may have several tokens each, as in prefill. A *bucket* is a padded step size that
+gets a graph.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +23,7 @@ Capture = Callable[[Callable[[], Any]], Graph[Any]]
 
 
 class WarmUp:
-    """Runs steps of padding alone on a runner. They launch what real steps launch, and write nowhere real."""
+    """Runs steps that hold only padding. They launch the kernels of real steps, and change no request's state."""
 
     def __init__(self, runner: Runner, buckets: Buckets | None = None, mode: RunMode = AS_CAPTURED) -> None:
         """By default, the steps have the runner's own buckets and run as its graphs will."""
@@ -82,7 +85,8 @@ class WarmUp:
         limits = self.limits
         self._dry_run_unbucketed(shape_classes(limits.step_tokens)[1:], uniform=False)
         self._dry_run_unbucketed(shape_classes(limits.rows), uniform=True)
-        if hints := self.runner.attention.dry_run_hints():
+        hints = self.runner.attention.dry_run_hints()
+        if hints:
             largest = self.buckets.shape(limits.step_tokens, uniform=False)
             self.dry_run(largest, RunMode(is_eager=True, hints=hints))
 

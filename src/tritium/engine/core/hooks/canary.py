@@ -1,7 +1,10 @@
-"""The core's half of `enable_kv_canary`: after each step, every slot that it read must still match its tag.
+"""The core's half of `enable_kv_canary`: after each step, every KV slot that it read must still match its tag.
 
 The core says what the slots should hold, from the scheduler's copy of each request. The workers keep the tags and
 compare: see engine/worker/kv_canary.py.
+
+A *tag* records which token and position a slot was written for. An *entry* is one request's place in a step's plan, and
+a *row* its lasting place in the scheduler's tables.
 """
 
 import logging
@@ -49,7 +52,7 @@ class Canary(StepHook):
         return {"canary_faults": self.num_faults}
 
     def _list_reads(self, result: Result) -> Iterator[SlotReads]:
-        """Yield what each row of a step has read in each cache group."""
+        """Yield the slots that each row of a step has read in each cache group."""
         plan = result.plan
         scheduler = self.scheduler
         # A step with drafts moves its accepted tokens afterwards. Between the parts of a split prefill, other steps
@@ -81,6 +84,6 @@ class Canary(StepHook):
         stop = int(plan.seq_lens[entry]) - (plan.draft.depth if plan.draft else 0)
         tokens = self.scheduler.tokens[plan.rows[entry], :stop]
         if plan.draft:
-            run = result.sampled[entry].numpy()
-            tokens = np.append(tokens, run[run >= 0][:-1])  # the last one was sampled, but has not been an input yet
+            new_tokens = result.sampled[entry].numpy()
+            tokens = np.append(tokens, new_tokens[new_tokens >= 0][:-1])  # the last has not been an input yet
         return stop - int(plan.query_lens[entry]), tokens

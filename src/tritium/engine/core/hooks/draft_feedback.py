@@ -1,4 +1,4 @@
-"""The step hook that keeps the books of speculative decoding."""
+"""The step hook that collects the acceptance statistics of speculative decoding."""
 
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ class DraftFeedback(StepHook):
             self.policy.expect(result.plan.rows, result.confidence.numpy())
 
     def release(self, job: Job) -> None:
-        """Add the request's tally to its job's, since a job may run several requests."""
+        """Add the request's draft counts to its job's, since a job may run several requests."""
         tally = job.request.tally
         if tally is None:
             return

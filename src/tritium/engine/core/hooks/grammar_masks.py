@@ -1,4 +1,8 @@
-"""The step hook that gives each request with a grammar the mask of the tokens that may come next."""
+"""The step hook that gives each request with a grammar the mask of the tokens that may come next.
+
+To *settle* a step is to give its sampled tokens to the scheduler, as vLLM's `update_from_output` does. An *entry* is
+one request's place in a step's plan, and a *row* its lasting place in the scheduler's tables.
+"""
 
 import numpy as np
 

@@ -14,7 +14,7 @@ OnReady = Callable[[Request], object]
 
 @dataclass
 class _Slot:
-    """Room for one adapter's weights on the device."""
+    """The device memory for one adapter's weights."""
 
     number: int  # counted from 1, since 0 stands for the base model
     users: set[Request] = field(default_factory=set)
@@ -22,7 +22,7 @@ class _Slot:
 
 
 class AdapterSlots:
-    """Assigns the `max_loras_per_batch` slots to adapters, which go by their digests.
+    """Assigns the `max_loras_per_batch` slots to adapters, which are identified by the digests of their weights.
 
     A request holds its adapter's slot until it ends. Adapters get slots in the order in which they began to wait. One
     slot closes for each waiting adapter, so a wait lasts no longer than the requests that were already let in.

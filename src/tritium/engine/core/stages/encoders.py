@@ -1,4 +1,7 @@
-"""The admission stage in which images, video, audio and an encoder-decoder's input become features."""
+"""The admission stage in which images, video, audio and an encoder-decoder's input become features.
+
+*Features* are the encoder's outputs. A `Part` is the share of a media item that is encoded at once.
+"""
 
 import threading
 from collections import OrderedDict, deque
@@ -24,7 +27,7 @@ _PREPROCESSING_THREADS = 2
 
 
 class FeatureKey(NamedTuple):
-    """What a media item's features are cached under."""
+    """The cache key of a media item's features."""
 
     salt: str | None
     digest: bytes

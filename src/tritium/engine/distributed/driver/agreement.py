@@ -51,7 +51,7 @@ def step_forms(plan: Plan) -> list[str]:
     """Return the keys of the statistic `step_forms` under which an aligned plan counts."""
     forms = ["padded" if plan.group_tokens is None else "packed"]
     if plan.num_micro_batches > 1:
-        forms.append("halves")
+        forms.append("halves")  # the statistic's name for two micro-batches
     return forms
 
 

@@ -32,7 +32,7 @@ _SHARD_SIZE = np.dtype("<u8")
 
 
 class _AllAnswered(HostEvent):
-    """An event that has passed once some ranks have all answered."""
+    """An event that completes once all the ranks that were asked have answered."""
 
     def __init__(self, answers: list[Future[Any]]) -> None:
         self.answers = answers
@@ -95,7 +95,7 @@ class RemoteTransfers(Transfers):
 
 
 class RemoteStore(Store):
-    """A store whose threads wait for the ranks' stores, where an ordinary one's would wait for storage."""
+    """The driver's `Store`, which forwards each lookup, read and write to the stores of the ranks."""
 
     def __init__(self, runner: RemoteRunner, page_bytes: int) -> None:
         super().__init__(None, b"")  # type: ignore[arg-type]

@@ -1,4 +1,9 @@
-"""The runner of a replica whose steps run on ranks."""
+"""The runner of a replica whose steps run on ranks.
+
+A *piece* holds one request's logprobs, hidden states or the like, for the positions of one step. A *span* is the range
+of a request's positions that one step covers. A *declared output* is a per-token tensor that a model offers besides its
+logits, such as `routed_experts`.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -19,7 +24,7 @@ from tritium.messaging import sent_fields
 
 
 class _RemoteStep(HostEvent):
-    """Stands for both events of a step that runs on ranks. It has passed once each pipeline stage has answered."""
+    """The start and end event of a step that runs on ranks. It completes once each pipeline stage has answered."""
 
     def __init__(self, answers: list[Future[StepOutput]]) -> None:
         self.answers = answers  # by stage
@@ -50,16 +55,16 @@ class _RemoteStep(HostEvent):
 def _merge_pieces(plan: Plan, stages: list[Result]) -> list[Piece]:
     """Return the last stage's pieces, with the plan's spans and with the declared outputs of every stage."""
     # A stage fills its own layers' part of a declared output, and leaves zeros in the rest.
-    earlier: dict[tuple[int, str], Any] = {}
+    earlier_sums: dict[tuple[int, str], Any] = {}
     for stage in stages[:-1]:
         for piece in stage.pieces:
             key = (piece.span.entry, piece.kind)
-            earlier[key] = earlier.get(key, 0) + piece.tensors[0]
+            earlier_sums[key] = earlier_sums.get(key, 0) + piece.tensors[0]
     spans = {span.entry: span for span in plan.spans}
     pieces = []
     for piece in stages[-1].pieces:
         key = (piece.span.entry, piece.kind)
-        tensors = (piece.tensors[0] + earlier[key],) if key in earlier else piece.tensors
+        tensors = (piece.tensors[0] + earlier_sums[key],) if key in earlier_sums else piece.tensors
         pieces.append(piece._replace(span=spans[piece.span.entry], tensors=tensors))
     return pieces
 

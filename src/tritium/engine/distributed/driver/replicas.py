@@ -72,7 +72,7 @@ class Lockstep:
 
 
 class RankWorkers:
-    """The `Workers` of an engine with several devices. `ready` has what each rank said of itself at start."""
+    """The `Workers` of an engine with several devices. `ready` has each rank's report from its start."""
 
     def __init__(
         self, options: Options, pool: WorkerPool, models: Models, kernels: Kernels, ready: Sequence[Ready]
@@ -86,7 +86,7 @@ class RankWorkers:
 
         self.locksteps: list[Lockstep] = []
         groups = []
-        for ranks_by_group in pool.layout.teams():
+        for ranks_by_group in pool.layout.teams():  # the ranks of each attention group
             runners = [RemoteRunner(models, kernels, pool, ranks) for ranks in ranks_by_group]
             lockstep = Lockstep(options, pool, runners)
             self.locksteps.append(lockstep)
@@ -158,7 +158,7 @@ def _check_canary_on_ranks(runner: RemoteRunner, check: CanaryCheck) -> list[Can
 
 
 def _remote_page_movers(runner: RemoteRunner, ready: Sequence[Ready]) -> PageMovers | None:
-    """Return movers for the ranks that said `ready`, or None if their pages never leave the device."""
+    """Return the KV page movers for the ranks with these reports, or None if pages never leave the device."""
     first = ready[0]
     if first.identity is None:
         return None

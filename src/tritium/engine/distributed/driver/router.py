@@ -7,7 +7,7 @@ from tritium.batch.cache.tiers.host import HostTier
 from tritium.batch.request import Request
 from tritium.engine.core.replica import Replica
 
-# What each open request of a replica costs a newcomer, in tokens: a share of its prompt, and at least a few.
+# The cost in tokens of each open request on a replica: this share of the new request's prompt, and at least a few.
 _LOAD_SHARE = 1 / 8
 _MIN_LOAD_TOKENS = 4
 
@@ -16,7 +16,7 @@ class Router:
     """Sends each request to the replica where it costs least.
 
     A hit on the whole prompt outweighs eight more open requests. Without any hit, the replica with the fewest gets the
-    request, and equals take turns.
+    request, and ties go round-robin.
     """
 
     def __init__(self, replicas: Sequence[Replica]) -> None:
@@ -48,9 +48,8 @@ class Router:
         """Return how many leading keys a replica has on its device or host, or is about to compute."""
         replica = self.replicas[index]
         promised_pages = self.promised_pages[index]
-        allocator = max(
-            replica.scheduler.growing, key=lambda allocator: allocator.reach
-        )  # the group that keeps the most
+        # The cache group that keeps the longest prefixes decides.
+        allocator = max(replica.scheduler.growing, key=lambda allocator: allocator.reach)
         host_tier = allocator.lower_tier if isinstance(allocator.lower_tier, HostTier) else None
         for num_hit, key in enumerate(keys):
             is_cached = host_tier.has(key) if host_tier else key in allocator.tree.pages

@@ -73,7 +73,7 @@ class WorkerPool:
         self.closed = threading.Event()
 
     def assemble(self, listener: socket.socket, node: Node, config: NodeConfig) -> list[Ready]:
-        """Wait until every rank has joined and loaded, and return what each says of itself."""
+        """Wait until every rank has joined and loaded, and return each one's report."""
         store_port = self._open_store(listener)
         threading.Thread(target=self._watch, name="tritium-watchdog", daemon=True).start()
         listener.settimeout(_TICK_SECONDS)
@@ -177,8 +177,8 @@ class WorkerPool:
         self.node_channels.append(channel)  # first, so that `close` tells it of an error below
         for name, value in facts.items():
             if hello.facts.get(name) != value:
-                theirs = f"machine {hello.node_rank} has {name}={hello.facts.get(name)!r}"
-                raise InputError(f"{theirs}, and machine 0 has {value!r}")
+                their_value = f"machine {hello.node_rank} has {name}={hello.facts.get(name)!r}"
+                raise InputError(f"{their_value}, and machine 0 has {value!r}")
         if hello.node_rank in self.node_ranks:
             raise InputError(f"two machines have node_rank={hello.node_rank}")
         self.node_ranks.add(hello.node_rank)

@@ -1,4 +1,7 @@
-"""What a rank does for each of the driver's commands. The driver makes every decision, and a rank only executes."""
+"""Executes the driver's commands on one rank. The driver makes every decision, and a rank only executes.
+
+A step has *landed* once its results are on the host.
+"""
 
 import os
 import threading
@@ -120,7 +123,7 @@ class Executor:
         start_thread(partial(self._send_deferred, self.copy_replies))
 
     def describe(self, code_in_use: list[str]) -> Ready:
-        """Return what the driver must know of this rank before it plans a step."""
+        """Return this rank's report, which the driver needs before it plans a step."""
         pools = self.transfers.pools if self.transfers else []
         return Ready(
             num_pages=self.num_pages,

@@ -1,5 +1,6 @@
 """Expert-parallel load balancing (`enable_eplb`): experts change ranks, so that each gets about as many tokens.
 
+A *block* is the experts of one expert-parallel group of ranks.
 An expert's *place* is its index among the experts of all blocks. With n experts in a block, the expert at place p is
 number p % n of block p // n. At start, each expert's place is its id.
 """
@@ -22,7 +23,7 @@ _MIN_GAIN = 0.02  # of the mean load; below that, a swap follows noise
 def balanced_places(places: np.ndarray, load: np.ndarray, num_blocks: int) -> np.ndarray:
     """Return new places [experts] for experts with this load [experts].
 
-    It swaps two experts for as long as that relieves the busiest block, so that few move.
+    Pairs of experts are swapped for as long as that relieves the busiest block, so that few move.
     """
     places = places.copy()
     block_size = len(places) // num_blocks

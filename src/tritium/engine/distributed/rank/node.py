@@ -1,7 +1,7 @@
 """The supervisor of one machine's ranks: a process that forks them and outlives them.
 
-It kills them all when one ends, when the driver hangs up, or when the process that started it is gone. So no rank is
-left behind, even one that is stopped or waits in a collective.
+The supervisor kills them all when one ends, when the driver hangs up, or when the process that started it is gone.
+So no rank is left behind, even one that is stopped or waits in a collective.
 """
 
 import gc

@@ -1,4 +1,7 @@
-"""Pipeline parallelism on one rank: how the carry comes from the stage before, and goes to the stage after."""
+"""Pipeline parallelism on one rank: receives the carry from the stage before, and sends it to the next.
+
+The *carry* is the tuple of tensors that passes from layer to layer, such as the hidden states and the residual.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence

@@ -1,6 +1,8 @@
 """`enable_two_batch_overlap`: a step runs as two micro-batches, and each computes while the other communicates.
 
 The first micro-batch always leads, so a request that is cut in two finds the keys of its earlier tokens.
+
+The *carry* is the tuple of tensors that passes from layer to layer, such as the hidden states and the residual.
 """
 
 from collections.abc import Collection, Sequence
@@ -25,7 +27,7 @@ class TwoBatchOverlap:
     def __init__(self, stack: LayerStack, interleaver: Interleaver, per_request_inputs: Collection[str]) -> None:
         self.stack = stack
         self.interleaver = interleaver
-        self.per_request_inputs = per_request_inputs  # the declared buffers that have no token axis
+        self.per_request_inputs = per_request_inputs  # the model's extra inputs that have no token axis
 
     def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
         """Run the layers on each micro-batch, and join the two carries."""

@@ -1,4 +1,7 @@
-"""The process of one rank. It joins its process groups, loads its shard, and executes the driver's commands."""
+"""The process of one rank. It joins its process groups, loads its shard, and executes the driver's commands.
+
+A *site* is one process that the user starts: a machine of `nnodes`, or a process of torchrun.
+"""
 
 import os
 import threading

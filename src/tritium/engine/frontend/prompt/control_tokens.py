@@ -1,4 +1,4 @@
-"""Keeps what a conversation says apart from the control tokens that its chat template writes.
+"""Keeps the text of messages from being read as the control tokens that a chat template writes.
 
 A template gives one string, in which a tokenizer cannot tell a message's `<|im_end|>` from the template's own. So
 messages are escaped before they are rendered: the first character of each control token becomes a number that no
@@ -156,7 +156,7 @@ class ControlTokens:
     def _alias_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
         """A tokenizer that knows each tag only by an alias, and the real id for each of its added tokens.
 
-        It reads a prompt whole. Encoding the text between tags piece by piece would give each piece a word mark.
+        It reads a prompt whole. Encoding the text between tags piece by piece would start each piece with a space.
         """
         backend = self.tokenizer.backend_tokenizer
         tokenizer = Tokenizer(backend.model)

@@ -1,4 +1,7 @@
-"""Reads the prompt of a request to generate: its tokens, and the embeddings, media or encoder input beside them."""
+"""Reads the prompt of a request to generate: its tokens, and the embeddings, media or encoder input beside them.
+
+A *declared input* is a tensor that a model takes besides token ids, such as `input_embeds`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,10 +32,10 @@ class PromptInputs(NamedTuple):
     """Everything that the model reads before it generates."""
 
     tokens: np.ndarray  # the decoder's prompt
-    token_inputs: dict[str, Tensor]  # [tokens, ...] for each declared buffer that the request fills
+    token_inputs: dict[str, Tensor]  # [tokens, ...] for each extra input of the model, such as `input_embeds`
     media: Sequence[Media] = ()
     encoder_input: Media | None = None  # the text that an encoder-decoder's encoder reads
-    audio_windows: Sequence[Media] = ()  # the pieces of the audio to transcribe
+    audio_windows: Sequence[Media] = ()  # the segments of the audio to transcribe
 
 
 class InputReader:

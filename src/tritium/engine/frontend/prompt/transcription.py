@@ -25,9 +25,9 @@ from tritium.models.lora.encoder import with_adapter
 UNKNOWN_LANGUAGE = -1  # stands in a prompt until the language has been detected
 _ENGLISH_ONLY_VOCAB_SIZE = 51864
 _LANGUAGE_BIAS = 1000.0  # enough that only a language's token can be sampled
-_FAINT = 10 ** (-50 / 20)  # of the loudest sample
-_INAUDIBLE = 10 ** (-80 / 20)  # likewise
-_STEADY = 10 ** (10 / 20)  # the most that the level of mere noise rises above its lowest tenth
+_FAINT_AMPLITUDE = 10 ** (-50 / 20)  # as a share of the loudest sample's
+_INAUDIBLE_AMPLITUDE = 10 ** (-80 / 20)  # likewise
+_MAX_NOISE_RISE = 10 ** (10 / 20)  # the most that the level of mere noise rises above its lowest tenth
 
 
 class Transcriber:
@@ -70,14 +70,14 @@ class Transcriber:
         processor = self.media_loader.processor
         with located("the audio"):
             samples = self.media_loader.load_audio(sources["audio"][0])
-            pieces = split_at_pauses(samples, processor.max_samples, processor.sampling_rate)
+            segments = split_at_pauses(samples, processor.max_samples, processor.sampling_rate)
         # In silence, Whisper hallucinates words of any language.
-        loudest = max(np.abs(piece).max() for piece in pieces)
-        audible = [piece for piece in pieces if not _is_silent(piece, loudest, processor.sampling_rate)]
-        return [self._window(piece) for piece in audible or pieces[:1]]
+        loudest = max(np.abs(segment).max() for segment in segments)
+        audible = [segment for segment in segments if not _is_silent(segment, loudest, processor.sampling_rate)]
+        return [self._window(segment) for segment in audible or segments[:1]]
 
     def prompt(self, text: Any, ids: Any, language: Any, task: Any) -> list[int]:
-        """Return the decoder's prompt. A user's is what was said before the audio, unless it has the start token."""
+        """Return the decoder's prompt. A user's prompt counts as earlier speech, unless it has the start token."""
         if ids is None:
             text = values.text("prompt", "" if text is None else text).strip()
             if text and not text.startswith("<|"):
@@ -228,7 +228,7 @@ class Transcription(Job):
                 if has_stopped:  # the end of a window is not the end of the text, so its stop token is dropped
                     self.earlier_ids.pop()
                     if readout:
-                        self.pieces.pop()
+                        self.pieces.pop()  # the stop token's logprobs
 
     def _make_request(
         self, window: Media, tokens: np.ndarray, params: SamplingParams, readout: Readout | None
@@ -254,13 +254,13 @@ class Transcription(Job):
 def _is_silent(samples: np.ndarray, loudest: float, rate: int) -> bool:
     """Return whether a window is faint and steady. Speech is not steady, however loud the rest of the audio is."""
     peak = np.abs(samples).max()
-    if peak > _FAINT * loudest:
+    if peak > _FAINT_AMPLITUDE * loudest:
         return False
-    if peak <= _INAUDIBLE * loudest:
+    if peak <= _INAUDIBLE_AMPLITUDE * loudest:
         return True
     frames = np.array_split(samples, max(len(samples) * 20 // rate, 1))  # of 50 ms
     levels = [frame.std() for frame in frames]
-    return bool(max(levels) <= _STEADY * np.percentile(levels, 10))
+    return bool(max(levels) <= _MAX_NOISE_RISE * np.percentile(levels, 10))
 
 
 def _language_ids(vocabulary: Mapping[str, int]) -> dict[str, int]:

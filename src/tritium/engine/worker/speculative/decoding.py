@@ -10,6 +10,11 @@ A verify pass starts from the packet of an ordinary decode step, whose tokens ar
 Usually all four are one graph. If a request has a grammar, the host must see the draft tokens to compute their masks.
 The pass then runs *in phases*, as three graphs: propose, verify, and accept with commit. The host works on the masks
 while the device verifies. With pipeline parallelism every pass runs in phases; see `pipeline.py`.
+
+The *packet* is a step's plan, packed into one integer buffer for a single copy to the device. To *lower* it is to
+expand it there into positions, cache slots and the other tensors that the layers read. A *run* is the tokens that one
+verify pass gives a request: its accepted draft tokens, then the target's own. The *walk* is phase 3's way from the root
+down the accepted nodes.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence

@@ -1,4 +1,7 @@
-"""The draft tokens of a verify pass with a grammar: out to the host, and back as a mask for each node."""
+"""Sends a verify pass's draft tokens to the host, and applies the grammar masks that come back.
+
+A *node* is one token of a draft. See decoding.py for the phases of a pass.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,8 @@
-"""The interface of a drafter: the part of speculative decoding that proposes tokens."""
+"""The interface of a drafter: the part of speculative decoding that proposes tokens.
+
+A *run* is the tokens that one verify pass gives a request: its accepted draft tokens, then the target's own. A
+*confidence class* is a small integer by which a drafter says how likely its next draft token is to be accepted.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -21,7 +25,7 @@ class Proposal(NamedTuple):
 
 
 class Accepted(NamedTuple):
-    """What the walk down each request's draft found. Both are [requests, depth + 1]."""
+    """The outcome of verifying each request's draft. Both tensors are [requests, depth + 1]."""
 
     runs: Tensor  # the sampled tokens: the accepted draft tokens, then the target's own, then NOT_REACHED
     path: Tensor  # the node at which each was sampled, as an index among the pass's tokens
@@ -43,7 +47,7 @@ class Drafter(ABC):
         self.confidence = torch.zeros(limits.rows, dtype=torch.int32, device=kernels.device)
 
     def watch(self, target: LayerStack) -> LayerStack:
-        """Return what the runner runs in place of the target, so that a drafter can keep what it needs of each pass."""
+        """Return the target, or a wrapper of it that saves the hidden states which the drafter needs."""
         return target
 
     @abstractmethod

@@ -1,4 +1,8 @@
-"""The drafter for EAGLE, EAGLE3 and NEXTN heads, which read the target's hidden states (their *features*)."""
+"""The drafter for EAGLE, EAGLE3 and NEXTN heads, which read the target's hidden states (their *features*).
+
+A *tapped* layer is one whose output the head reads. The *carry* is the tuple of tensors that passes from layer to
+layer, such as the hidden states and the residual. A draft's *root* is the request's newest token.
+"""
 
 from collections.abc import Sequence
 from typing import Any

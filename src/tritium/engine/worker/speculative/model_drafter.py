@@ -2,6 +2,10 @@
 
 A draft model's cache groups come after the target's in every table. So its pages are shared, retracted and freed along
 with the target's, and the scheduler needs to know nothing of it.
+
+A draft's *root* is the request's newest token. A *run* is the tokens that one verify pass gives a request: its accepted
+draft tokens, then the target's own. A *declared input* is a tensor that a model takes besides token ids, such as
+`input_embeds`.
 """
 
 from abc import abstractmethod

@@ -1,4 +1,8 @@
-"""The NGRAM drafter, which needs no model: it looks each request's newest tokens up among its earlier ones."""
+"""The NGRAM drafter, which needs no model: it looks each request's newest tokens up among its earlier ones.
+
+A draft's *root* is the request's newest token. A *confidence class* tells the draft length policy how likely a draft is
+to be accepted.
+"""
 
 import torch
 from torch import Tensor

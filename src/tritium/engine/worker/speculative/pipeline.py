@@ -3,6 +3,8 @@
 Only the last stage has the drafter and the sampler. So a verify pass always runs in phases, and the last stage tells
 the others twice what it found: the drafts before they verify them, and the accepted tokens before they commit those.
 The stages therefore take a verify pass one after another, and do not overlap it with other steps.
+
+The *carry* is the tuple of tensors that passes from layer to layer, such as the hidden states and the residual.
 """
 
 import torch

@@ -16,7 +16,7 @@ _MAX_BOOST = 24.0
 
 
 class Thresholds(NamedTuple):
-    """How much more readily draft tokens are accepted. With both at 1, acceptance is exact."""
+    """The two thresholds of relaxed acceptance. With both at 1, acceptance is exact."""
 
     single: float  # a draft token that is at least this probable is accepted
     accumulated: float  # the probability of accepting one of a node's children is divided by this

@@ -1,4 +1,4 @@
-"""From the `speculative_*` options to the shapes of drafts and the draft model.
+"""Turns the `speculative_*` options into the shapes of drafts and the draft model.
 
 Whatever can be checked without weights is checked here, before they load.
 """
