@@ -31,6 +31,6 @@ def cached_tokens(path, storage):
 def test_earlier_pages_miss_only_where_the_epsilon_changed(tmp_path, monkeypatch, family, epsilon, expected):
     path = save_sparse(tmp_path / "model", family, rms_norm_eps=epsilon)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(identity, "_later_facts", lambda runner: {})
+        earlier_release.setattr(identity, "_facts_since_version_1", lambda runner: {})
         cached_tokens(path, tmp_path / "pages")
     assert cached_tokens(path, tmp_path / "pages") == expected

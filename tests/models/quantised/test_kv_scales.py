@@ -116,7 +116,7 @@ def cached_tokens(path, storage, **options):
 def test_earlier_pages_miss_only_where_scales_apply(llama, tmp_path, monkeypatch, scales, options, is_affected):
     path = with_scales(llama, tmp_path / "model", scales)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(identity, "_later_facts", lambda runner: {})
+        earlier_release.setattr(identity, "_facts_since_version_1", lambda runner: {})
         cached_tokens(path, tmp_path / "pages", **options)
 
     assert cached_tokens(path, tmp_path / "pages", **options) == (0 if is_affected else 20)

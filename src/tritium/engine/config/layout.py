@@ -86,16 +86,16 @@ class Layout(NamedTuple):
         num_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         return max(num_cores // self.ranks_on_a_machine, 1)
 
-    def teams(self) -> list[list[list[int]]]:
+    def ranks_by_scheduler(self) -> list[list[list[int]]]:
         """Return, for each replica and each of its attention groups, the ranks that one scheduler drives.
 
-        Each such list of ranks is a *team*: one attention group in every pipeline stage.
+        Each such list is one attention group in every pipeline stage.
         """
-        teams = []
+        replicas = []
         for replica_start in range(0, self.size, self.replica_size):
             group_starts = range(replica_start, replica_start + self.stage_size, self.attention_size)
-            teams.append([self._attention_group_in_every_stage(start) for start in group_starts])
-        return teams
+            replicas.append([self._attention_group_in_every_stage(start) for start in group_starts])
+        return replicas
 
     def groups(self, rank: int) -> dict[str, range]:
         """Return the members of each process group that a rank is in."""

@@ -59,7 +59,7 @@ def page_identity(options: Options, runner: Runner, sources: Sequence[ModelChoic
     }
     if runner.kernels.fp8_cache:  # other engines have no such key, and so keep their namespace
         identity["kv_cache_dtype"] = "fp8"
-    return identity | _later_facts(runner)
+    return identity | _facts_since_version_1(runner)
 
 
 def namespace(identity: dict[str, Any]) -> bytes:
@@ -111,7 +111,7 @@ def _hash_file(path: Path | str) -> str:
         return file_digest(file, xxh3_128).hexdigest()
 
 
-def _later_facts(runner: Runner) -> dict[str, Any]:
+def _facts_since_version_1(runner: Runner) -> dict[str, Any]:
     """Return the settings that earlier releases ignored, so that the pages which those stored without them miss.
 
     An engine that has none of them gets no fact, and so keeps its namespace.

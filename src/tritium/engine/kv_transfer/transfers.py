@@ -186,7 +186,7 @@ class Transfers:
                     group_ids.append(self._upload_ids(loads[group], to_host=False))
 
         def copy_layer(layer: _LayerPools) -> None:
-            with self.runner.compilations.noting():
+            with self.runner.compilations.counting():
                 for pair in layer.pairs:
                     for ids in ids_by_group[layer.group]:
                         self.copy(pair.device, ids.on_device, pair.host, ids.on_host, ids.to_host)

@@ -31,14 +31,14 @@ class Compilations:
         """Count all that has been compiled so far as part of the engine's start."""
         self.at_start = self.total
 
-    def noting(self) -> AbstractContextManager[None]:
+    def counting(self) -> AbstractContextManager[None]:
         """Return a context in which the variant of each Triton launch is noted."""
         return observe(lambda launch, variant: self.variants.add(variant))
 
     @contextmanager
     def dry_running(self) -> Iterator[None]:
-        """Return a context like that of `noting`, for launches whose results nobody reads."""
+        """Return a context like that of `counting`, for launches whose results nobody reads."""
         # The interpreter has nothing to compile, so there it is enough to note each variant.
         skipping = nullcontext() if self.device.type == "cuda" else divert(Launch.variant)
-        with skipping, self.noting():
+        with skipping, self.counting():
             yield

@@ -199,18 +199,18 @@ class PlainDecoding:
         result.outputs = None
         if samples is None:
             # Only a plan's last entry can be a chunk that does not sample.
-            with self.compilations.noting():
+            with self.compilations.counting():
                 samples = self.sample_rows(step, hidden, int(plan.logit_lens.sum()))
         logits, tokens = samples
 
         masked_logits = None
         if result.masks is not None and self.model.is_last:
-            with self.compilations.noting():
+            with self.compilations.counting():
                 masked_logits = self._sample_under_masks(plan, samples, result.masks[:, 0])
 
         result.sampled[: len(tokens)].copy_(tokens[: len(plan.rows)], non_blocking=True)
         if plan.spans:
-            with self.compilations.noting():
+            with self.compilations.counting():
                 result.pieces += read_out(plan, hidden, logits, masked_logits, tokens, self.model, self.lowering.tables)
 
     def _sample_under_masks(self, plan: Plan, samples: Samples, masks: np.ndarray) -> Tensor:

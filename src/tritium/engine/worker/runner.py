@@ -113,7 +113,7 @@ class Runner:
             self.layer_runner.receive_carry(shape, mode)
 
         graph = self.graphs.get(shape) if mode is AS_CAPTURED else None
-        with self.compilations.noting():
+        with self.compilations.counting():
             if graph:
                 self.replays += 1
                 result.outputs = graph.replay()

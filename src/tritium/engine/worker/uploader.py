@@ -85,7 +85,7 @@ class Uploader:
     def _scatter_features(self, features: Tensor, places: np.ndarray, buffer: Tensor) -> None:
         """Write features [tokens, hidden] of images or audio to their places [tokens] in a declared input's buffer."""
         index = upload(places, features, torch.int32)
-        with self.compilations.noting():
+        with self.compilations.counting():
             self.kernels.bind(scatter_rows)(features, index, buffer)
 
     def _cache_encoder_output(self, encoded: Tensor, slots: np.ndarray, adapter_slot: int = 0) -> None:
@@ -93,5 +93,5 @@ class Uploader:
         index = upload(slots, encoded, torch.int32)
         if self.model.lora_slots:
             self.model.lora_slots.begin_encoded(adapter_slot, len(encoded))
-        with self.compilations.noting():
+        with self.compilations.counting():
             self.model.cache_encoder_output(encoded, index, self.caches)

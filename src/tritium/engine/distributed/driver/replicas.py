@@ -86,7 +86,7 @@ class RankWorkers:
 
         self.locksteps: list[Lockstep] = []
         groups = []
-        for ranks_by_group in pool.layout.teams():  # the ranks of each attention group
+        for ranks_by_group in pool.layout.ranks_by_scheduler():  # the ranks of each attention group
             runners = [RemoteRunner(models, kernels, pool, ranks) for ranks in ranks_by_group]
             lockstep = Lockstep(options, pool, runners)
             self.locksteps.append(lockstep)

@@ -323,7 +323,7 @@ class SpeculativeDecoding:
     def _replay_or_run(self, phase: Callable[[Shape], Any], shape: Shape) -> Any:
         """Replay a phase's graph if it has one, or else run it."""
         graph = self.graphs.get((phase.__name__, shape))
-        with self.compilations.noting():
+        with self.compilations.counting():
             # A graph holds the commits of the verify graph that it was captured after, not those of an eager pass.
             if graph and not self.pending_commits:
                 return graph.replay()
@@ -340,7 +340,7 @@ class SpeculativeDecoding:
         if result.plan.part == WHOLE:
             self._replay_or_run(self._follow_phase, result.shape)
         else:  # other steps have rewritten the static buffers, which the graph would read
-            with self.compilations.noting():
+            with self.compilations.counting():
                 self.drafter.follow(outputs.step)
         self._download_confidence(result)
 
@@ -354,7 +354,7 @@ class SpeculativeDecoding:
             assert result.masks is not None
             if _wants_raw_logprobs(plan):
                 raw_logits = self.logits[: plan.tokens].clone()
-            with self.compilations.noting():
+            with self.compilations.counting():
                 self.draft_buffers.apply_masks(self.logits, plan.grammar_entries, result.masks)
         if result.shape.in_phases:
             accepted = self._accept_and_share(result.shape)
