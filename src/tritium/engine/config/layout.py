@@ -1,4 +1,7 @@
-"""Where each rank is in a distributed engine, and which ranks this process starts."""
+"""Says where each rank is in a distributed engine, and which ranks this process starts.
+
+A *site* is one process that the user starts: a machine of `nnodes`, or a process of torchrun.
+"""
 
 import os
 import re
@@ -83,13 +86,16 @@ class Layout(NamedTuple):
         num_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         return max(num_cores // self.ranks_on_a_machine, 1)
 
-    def teams(self) -> list[list[list[int]]]:
-        """Return, for each replica and each of its attention groups, the ranks that one scheduler drives."""
-        teams = []
+    def ranks_by_scheduler(self) -> list[list[list[int]]]:
+        """Return, for each replica and each of its attention groups, the ranks that one scheduler drives.
+
+        Each such list is one attention group in every pipeline stage.
+        """
+        replicas = []
         for replica_start in range(0, self.size, self.replica_size):
             group_starts = range(replica_start, replica_start + self.stage_size, self.attention_size)
-            teams.append([self._attention_group_in_every_stage(start) for start in group_starts])
-        return teams
+            replicas.append([self._attention_group_in_every_stage(start) for start in group_starts])
+        return replicas
 
     def groups(self, rank: int) -> dict[str, range]:
         """Return the members of each process group that a rank is in."""

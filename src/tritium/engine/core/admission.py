@@ -1,8 +1,8 @@
 """The interface of an admission stage: something that a request may have to wait for before it is scheduled.
 
 A request passes a replica's stages in order, and then joins the scheduler's queue. To add a stage, subclass
-`AdmissionStage` in engine/core/stages/, and list it in `build_stages` in engine/builder.py. The `AdapterStage` of
-stages/adapters.py is a short one to copy.
+`AdmissionStage` in engine/core/stages/, and list it in `build_stages` in engine/builder.py. That package's
+docstring names a short one to copy.
 """
 
 from abc import ABC, abstractmethod
@@ -26,7 +26,7 @@ class StageOutcome(NamedTuple):
 
 
 class AdmissionStage(ABC):
-    """Keeps requests from the scheduler until what they need is there.
+    """Keeps requests from the scheduler until a resource that they need is ready.
 
     A stage belongs to one replica, and runs on the core's thread. It never blocks that thread: slow work runs
     elsewhere, and sets the core's `wakeup` event when it is done. Only the first three methods must be written.

@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from tritium.batch.cache.pages import LeakError
 from tritium.batch.request import Plan, Request
@@ -11,13 +11,20 @@ from tritium.batch.scheduler import Scheduler
 from tritium.engine.core.admission import AdmissionStage, StageOutcome
 from tritium.engine.core.job import Job, abort_reason
 from tritium.engine.core.job_table import JobTable
-from tritium.engine.core.planning import Planner
 from tritium.engine.core.readouts import deliver_pieces
 from tritium.engine.core.step_hook import StepHook
 from tritium.engine.core.step_log import StepLog, StepRecord
 from tritium.engine.worker.interface import Result, StepRunner
 
 Stage = TypeVar("Stage", bound=AdmissionStage)
+
+
+class Planner(NamedTuple):
+    """The function that plans a replica's next step, and how far it may run ahead of the device."""
+
+    plan: Callable[[], Plan | None]
+    depth: int  # the most steps that may be in flight
+    plans_ahead: bool = True  # a row may be planned before its last token has settled
 
 
 class Replica:
@@ -116,7 +123,8 @@ class Replica:
         plan = result.plan
         seconds = result.started.elapsed_time(result.landed) / 1000
         self.device_seconds += seconds
-        if plan.part[0] < plan.part[1]:  # part i of n of a split prefill: only the last part samples
+        part, num_parts = plan.part
+        if part < num_parts:  # only the last part of a split prefill samples
             return
 
         sampled = result.sampled.numpy()
@@ -228,7 +236,7 @@ class Replica:
         return not self.jobs and not self.scheduler.requests and all(stage.idle for stage in self.stages)
 
     def flush(self, device_only: bool = False, except_stage: AdmissionStage | None = None) -> None:
-        """Drop what the stages and the prefix cache keep for no running request."""
+        """Drop everything in the stages' caches and the prefix cache that no running request uses."""
         self.drain()
         for stage in self.stages:
             if stage is not except_stage:

@@ -1,4 +1,9 @@
-"""Turns a prompt's arguments into jobs. Whatever passes here can run to its end without harming another request."""
+"""Turns a prompt's arguments into jobs. Whatever passes here can run to its end without harming another request.
+
+A *job* is one sample of one prompt, from its submission to its last token. A *declared input* is a tensor that a model
+takes besides token ids, such as `input_embeds`. A *declared output* is a per-token tensor that a model offers besides
+its logits, such as `routed_experts`.
+"""
 
 import random
 import re
@@ -17,7 +22,7 @@ from tritium.batch.params import GRAMMARS, SamplingParams, parse_params
 from tritium.batch.request import Readout, Request
 from tritium.engine.config.options import Options
 from tritium.engine.core.engine_core import EngineCore
-from tritium.engine.core.job import Job, Room
+from tritium.engine.core.job import Job
 from tritium.engine.frontend.arguments import AnyArguments, Arguments, EncodeArguments
 from tritium.engine.frontend.detokenizer import TokenTexts
 from tritium.engine.frontend.grammars import Grammars
@@ -30,6 +35,7 @@ from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 from tritium.engine.frontend.prompt.transcription import Transcription
 from tritium.engine.frontend.readout_arguments import parse_readout
 from tritium.engine.frontend.result_sizes import check_result_sizes
+from tritium.engine.kv_transfer.room import Room
 from tritium.errors import EngineError, InputError, located
 from tritium.kernels.step.mrope import DELTA
 from tritium.models.choice import ModelChoice
@@ -42,7 +48,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class MediaSpans(NamedTuple):
-    """Where a prompt's media lie, for a model with M-RoPE."""
+    """The token ranges and grids of a prompt's media, for a model with M-RoPE."""
 
     table: np.ndarray | None  # the `span_table`, or None if the model or the prompt has no use for one
     extra_positions: int  # how far a video's positions run ahead of its tokens, which uses up context
@@ -51,7 +57,7 @@ class MediaSpans(NamedTuple):
 class InputProcessor:
     """Checks and tokenizes requests on their callers' threads. It is built on the core's thread, once.
 
-    It keeps only facts about the model, because a stream that outlives its engine must not keep the weights alive.
+    Only facts about the model are kept, since a stream that outlives its engine must not keep the weights alive.
     """
 
     def __init__(self, options: Options, choice: ModelChoice, core: EngineCore) -> None:
@@ -163,7 +169,8 @@ class InputProcessor:
                 job = Transcription(self.reader.transcriber, windows, request, names, self.tokenizer, stream)
             else:
                 job = Job(request, names, self.tokenizer, stream)
-            job.room = room
+            if room:
+                job.attachments[Room] = room
             if room and request.readout and self.options.disaggregation_mode == "prefill":
                 job.readout = replace(request.readout, prompt_start=None)  # the decode side reports those logprobs
             jobs.append(job)

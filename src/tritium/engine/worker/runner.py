@@ -1,6 +1,9 @@
 """Runs a step on one device: upload, lower, layers, sample, copy back.
 
 There is one `Runner`. What differs between engines is in the parts that it is given, which `assembly.py` chooses.
+
+The *packet* is a step's plan, packed into one integer buffer for a single copy to the device. To *lower* it is to
+expand it there into positions, cache slots and the other tensors that the layers read.
 """
 
 from collections.abc import Hashable, Sequence
@@ -110,7 +113,7 @@ class Runner:
             self.layer_runner.receive_carry(shape, mode)
 
         graph = self.graphs.get(shape) if mode is AS_CAPTURED else None
-        with self.compilations.noting():
+        with self.compilations.counting():
             if graph:
                 self.replays += 1
                 result.outputs = graph.replay()
