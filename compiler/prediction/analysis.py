@@ -4,6 +4,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from math import log2, prod
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from tritium.compiler.ahead_of_time import Build, build
 from tritium.compiler.prediction.dataflow import Access, Dataflow, access_of, dot_flops
-from tritium.compiler.prediction.facts import Code, LaunchFacts, Part
+from tritium.compiler.prediction.facts import LaunchFacts, Part
 from tritium.compiler.prediction.ir import Region, element_bytes, parse_kernel
 from tritium.compiler.prediction.programs import Section, follow_programs
 from tritium.compiler.prediction.sass import Listing, Loop, read_listing
@@ -24,6 +25,8 @@ from tritium.kernels.runtime.target import TARGETS, Target
 
 _WARP_SIZE = 32
 _MAX_MISMATCH = 4  # see `_mismatch`
+_MAX_SHORT_SHARE = 0.7  # of a section's code; a pass that skips less counts as a fraction of a full one
+_NEGLIGIBLE_PASSES = 1e-6
 
 
 class CannotRun(InputError):
@@ -173,15 +176,16 @@ def _unroll_factor(section: Section, loop: Loop) -> int:
 def _mismatch(section: Section, loop: Loop) -> int:
     """Return how unlike a loop of the IR and a loop of the SASS are. 0 means that nothing tells them apart."""
     unrolled = _unroll_factor(section, loop)
-    mismatch = 0.0
+    mismatch = 0
     for (written, built), penalty in zip(_amounts(section, loop), (5, 3, 2), strict=True):
         if written and built:
-            mismatch += min(abs(log2(built / written / unrolled)), 2)
+            # Threads that repeat each other's loads or products can double an amount, so that much means nothing.
+            mismatch += min(int(abs(log2(built / written / unrolled)) / 1.5), 2)
         elif written or built:
             mismatch += penalty
     mismatch += _has_exponentials(section) != loop.has_exponentials
     mismatch += bool(section.inner) != loop.has_inner_loops
-    return int(mismatch)
+    return mismatch
 
 
 def _join(sections: list[Section], listing: Listing) -> tuple[Part, ...]:
@@ -203,35 +207,53 @@ def _join(sections: list[Section], listing: Listing) -> tuple[Part, ...]:
         if mismatch <= _MAX_MISMATCH and section not in partners and loop_number not in partners.values():
             partners[section] = loop_number
 
-    parts = [_part(outermost, listing.outside_loops, 1, partners)]
+    parts = _parts(outermost, listing.outside_loops, 1, partners)
     for section in written_loops:
         if section in partners:
             loop = listing.loops[partners[section]]
-            parts.append(_part(section, loop.code, _unroll_factor(section, loop), partners))
+            parts += _parts(section, loop, _unroll_factor(section, loop), partners)
     return tuple(parts)
 
 
-def _part(section: Section, code: Code, unrolled: int, paired: Collection[Section]) -> Part:
-    """Return a section's part, which takes in the inner loops that are not `paired` with loops of the SASS."""
+def _parts(section: Section, loop: Loop, unrolled: int, paired: Collection[Section]) -> list[Part]:
+    """Return a section's part, and a second one for the passes that skip much of it, if there are any.
+
+    They take in the inner loops that are not `paired` with loops of the SASS.
+    """
     work = section.work
     weight = section.weight
     l2_bytes = section.l2_bytes
     absorbed = [inner for inner in section.inner if inner not in paired]
     while absorbed:
         inner = absorbed.pop()
-        copies = np.max(inner.runs / np.maximum(np.ceil(section.runs), 1))
+        copies = np.max(inner.runs / np.maximum(section.entries, 1))
         work = work + inner.work
         weight += copies * inner.weight
         l2_bytes = l2_bytes + inner.l2_bytes
         absorbed += [innermost for innermost in inner.inner if innermost not in paired]
-    return Part(code, section.num_warps, section.role, work / weight / unrolled, l2_bytes, unrolled)
+
+    part = Part(loop.code, section.num_warps, section.role, work / weight / unrolled, l2_bytes, unrolled)
+    part = replace(part, is_loop=section.parent is not None)
+    short_weight = section.weight - section.skippable_weight
+    short_share = sum(loop.short_code.instructions.values()) / max(sum(loop.code.instructions.values()), 1)
+    if unrolled > 1 or max(short_weight / weight, short_share) > _MAX_SHORT_SHARE:
+        return [part]
+    # A pass that takes some branches and not others counts partly as a full one, and partly as a short one.
+    full_passes = np.clip((work - section.entries * short_weight) / (weight - short_weight), 0, section.entries)
+    short_passes = section.entries - full_passes
+    if short_passes.max() < _NEGLIGIBLE_PASSES:
+        return [part]
+    full_bytes = l2_bytes * (full_passes > 0)
+    return [
+        replace(part, passes=full_passes, l2_bytes=full_bytes),
+        replace(part, code=loop.short_code, passes=short_passes, l2_bytes=l2_bytes - full_bytes),
+    ]
 
 
 def kind_of(sections: list[Section], dataflow: Dataflow, listing: Listing) -> str:
     """Return the kind of a kernel, under which its held-out error is filed. It depends on the code, not on its name."""
     busiest = max(sections, key=lambda section: section.flops.sum())
-    codes = [listing.outside_loops, *(loop.code for loop in listing.loops)]
-    if not busiest.flops.any() or not any(code.flops for code in codes):
+    if not busiest.flops.any() or not any(loop.code.flops for loop in (listing.outside_loops, *listing.loops)):
         return "streaming"
 
     loads = _accesses(busiest, is_store=False)

@@ -39,6 +39,7 @@ class Part:
     passes: NDArray[Any]  # through `code`, which holds several trips if the loop was unrolled
     l2_bytes: NDArray[Any]  # moved between the multiprocessor and L2
     unrolled: int = 1
+    is_loop: bool = True
 
 
 class Reuse(NamedTuple):
@@ -82,5 +83,5 @@ class LaunchFacts:
     @property
     def inner_loop(self) -> Part | None:
         """The loop that issues the most instructions."""
-        loops = [part for part in self.parts[1:] if part.passes.any()]
+        loops = [part for part in self.parts if part.is_loop and part.passes.any()]
         return max(loops, key=lambda part: part.passes.sum() * sum(part.code.instructions.values()), default=None)

@@ -57,6 +57,8 @@ class Section:
     operations: list[Operation]
     num_warps: int
     role: int  # which group of specialised warps runs it; 0 without specialisation
+    skippable_weight: float  # the `_weight` of the largest piece that a branch or an early return can skip
+    entries: Array  # how often it began
     work: Array  # the `_weight` of all the operations that ran
     l2_bytes: Array
     flops: Array
@@ -142,6 +144,7 @@ class _Follower:
     def run(self, body: Region, arguments: Sequence[Any], num_warps: int) -> Trace:
         self._add_sections(None, [body], None, num_warps, role=0)
         self._assign(body.arguments, [self._argument(argument) for argument in arguments])
+        self.sections[None].entries += 1
         self._function(body, self.sections[None])
         return Trace(list(self.sections.values()), self.memory, list(self.assumptions))
 
@@ -150,8 +153,11 @@ class _Follower:
     ) -> None:
         """Make the section of a loop, or of the whole function, and those of the loops in it."""
         operations = [operation for region in regions for operation in _outside_loops(region)]
-        work, l2_bytes, flops = np.zeros((3, len(self.memory.programs)))
-        section = Section(parent, operations, num_warps, role, work, l2_bytes, flops)
+        branches = [branch for operation in operations if operation.name == "scf.if" for branch in operation.regions]
+        branches.append(Region(regions[-1].blocks[1:]))  # what follows the first early return
+        skippable_weight = max(sum(map(_weight, _outside_loops(branch))) for branch in branches)
+        entries, work, l2_bytes, flops = np.zeros((4, len(self.memory.programs)))
+        section = Section(parent, operations, num_warps, role, skippable_weight, entries, work, l2_bytes, flops)
         self.sections[loop] = section
         if parent:
             parent.inner.append(section)
@@ -306,6 +312,7 @@ class _Follower:
         trips = self._count_trips(start, stop, step) * (repeats > 0)
         max_trips = int(trips.max())
         section = self.sections[loop]
+        section.entries += repeats * trips
         body = loop.regions[0]
         names = body.arguments[1:]
         needed = [position for position, name in enumerate(names) if name in self.dataflow.needed]
@@ -363,6 +370,7 @@ class _Follower:
             repeats = repeats * condition.whole()
             if not repeats.any():
                 break
+            section.entries += repeats
             carried = self._merge(test.arguments, repeats > 0, self._region(body, passed, section, repeats), carried)
         else:
             self.assumptions[f"a `while` loop ends after {_MAX_EXACT_TRIPS} trips"] = None

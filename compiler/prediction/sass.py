@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from tritium.compiler.prediction.banks import FirstWarp
 from tritium.compiler.prediction.facts import Code
 
 KINDS = {
@@ -26,6 +28,7 @@ _OTHER_LATENCY = 18
 _GLOBAL_LOADS = ("LDG", "LD", "ATOMG", "ATOM")
 _NO_SCOREBOARD = 7
 _WARP_SIZE = 32
+_BANK_ROW_BYTES = 128  # even a narrower access to shared memory takes as long as this one
 _STEADY_PASSES = 12  # divisible by the usual depths of a pipeline
 _INSTRUCTION = re.compile(
     r"^(?P<label>\.L\w+):"
@@ -45,12 +48,14 @@ class Instruction(NamedTuple):
     stall_clocks: int  # before the warp's next instruction
     sets: int  # the scoreboard that its result releases
     awaits: tuple[int, ...]  # the scoreboards that it waits for
+    conflicts: float = 1  # the factor by which conflicts between banks lengthen its access to shared memory
 
 
 class Loop(NamedTuple):
-    """A loop of the machine code. `code` leaves out its inner loops."""
+    """A loop of the machine code, or the whole kernel, without the loops in it."""
 
     code: Code
+    short_code: Code  # without the largest piece that a branch or an exit can skip
     has_inner_loops: bool
     has_exponentials: bool
 
@@ -58,7 +63,7 @@ class Loop(NamedTuple):
 class Listing(NamedTuple):
     """A kernel's machine code, divided at its loops."""
 
-    outside_loops: Code
+    outside_loops: Loop
     loops: list[Loop]  # in the order of their addresses
 
 
@@ -71,19 +76,34 @@ def read_listing(text: str, ring_depth: int) -> Listing:
     def instructions_in(numbers: set[int]) -> list[Instruction]:
         return [instruction for number in sorted(numbers) for instruction in blocks[number]]
 
+    def describe(body: set[int], ends: set[int], is_loop: bool) -> Loop:
+        inner = [other for other in bodies if other < body]
+        numbers = body.difference(*inner)
+        skippable = max(
+            (piece & numbers for piece in _skippable_pieces(successors, body, ends)),
+            key=lambda piece: sum(len(blocks[number]) for number in piece),
+            default=set(),
+        )
+        instructions = instructions_in(numbers)
+        depth = ring_depth if is_loop else 1
+        code = _summarise(instructions, depth, is_loop)
+        short_code = _summarise(instructions_in(numbers - skippable), depth, is_loop) if skippable else code
+        has_exponentials = any(instruction.name.startswith("MUFU.EX2") for instruction in instructions)
+        return Loop(code, short_code, bool(inner), has_exponentials)
+
     loops = []
     for body in bodies:
-        inner = [other for other in bodies if other < body]
-        instructions = instructions_in(body.difference(*inner))
-        has_exponentials = any(instruction.name.startswith("MUFU.EX2") for instruction in instructions)
-        loops.append(Loop(_summarise(instructions, ring_depth, is_loop=True), bool(inner), has_exponentials))
-    return Listing(_summarise(instructions_in(reachable.difference(*bodies)), 1, is_loop=False), loops)
+        latches = {number for number in body if min(body) in successors[number]}
+        loops.append(describe(body, latches, is_loop=True))
+    exits = {number for number in reachable if blocks[number] and blocks[number][-1].opcode == "EXIT"}
+    return Listing(describe(reachable, exits, is_loop=False), loops)
 
 
 def _basic_blocks(text: str) -> tuple[list[list[Instruction]], list[list[int]]]:
     """Return the straight runs of instructions, and for each the numbers of those that can follow it."""
     blocks: list[list[Instruction]] = [[]]
     labels = {}
+    warp = FirstWarp()
     for match in _INSTRUCTION.finditer(text):
         if match["label"]:
             blocks.append([])
@@ -99,7 +119,9 @@ def _basic_blocks(text: str) -> tuple[list[list[Instruction]], list[list[int]]]:
             sets=control >> 5 & 7,
             awaits=tuple(scoreboard for scoreboard in range(6) if control >> 11 + scoreboard & 1),
         )
-        blocks[-1].append(instruction)
+        thread_bytes = _warp_bytes(instruction) // _WARP_SIZE
+        conflicts = warp.execute(instruction.name, instruction.operands, bool(instruction.predicate), thread_bytes)
+        blocks[-1].append(instruction._replace(conflicts=conflicts))
         if instruction.opcode in ("BRA", "BRX", "EXIT", "RET"):
             blocks.append([])
 
@@ -141,6 +163,15 @@ def _natural_loops(successors: list[list[int]], reachable: set[int]) -> list[set
         for latch in set(latches) - bypassing:
             bodies[header] |= {header} | _reachable(predecessors, latch, without=header)
     return list(bodies.values())
+
+
+def _skippable_pieces(successors: list[list[int]], body: set[int], ends: set[int]) -> Iterator[set[int]]:
+    """Yield each set of blocks that a pass through `body` can leave out, and still reach one of its `ends`."""
+    edges = [[target for target in targets if target in body] for targets in successors]
+    for number in body:
+        reached = _reachable(edges, min(body), without=number)
+        if reached & ends:
+            yield body - reached
 
 
 def _only_polls(blocks: list[list[Instruction]], body: set[int]) -> bool:
@@ -188,7 +219,7 @@ def _summarise(instructions: list[Instruction], ring_depth: int, is_loop: bool) 
         if kind == "tensor":
             _count_product(instruction, totals)
         elif kind == "shared":
-            totals["shared_bytes"] += max(_warp_bytes(instruction), 128)  # even a narrow access takes a clock
+            totals["shared_bytes"] += instruction.conflicts * max(_warp_bytes(instruction), _BANK_ROW_BYTES)
         elif kind == "spill":
             totals["spill_load_bytes" if opcode == "LDL" else "spill_store_bytes"] += _warp_bytes(instruction)
         elif kind == "global" and not opcode.startswith("UTMA"):
