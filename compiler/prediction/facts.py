@@ -23,6 +23,7 @@ class Code:
     store_bytes: float
     spill_load_bytes: float
     spill_store_bytes: float
+    spill_round_trips: float  # waits for spilled registers, one after another
     chain_clocks: float  # that a lone warp takes, without its waits for global memory, barriers and `wgmma`
     overlapped: float  # the share of those clocks during which a `wgmma` is in flight
     wgmma_drains: int  # waits until no `wgmma` is in flight

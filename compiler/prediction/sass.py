@@ -250,6 +250,7 @@ def _summarise(instructions: list[Instruction], ring_depth: int, is_loop: bool) 
         store_bytes=totals["store_bytes"],
         spill_load_bytes=totals["spill_load_bytes"],
         spill_store_bytes=totals["spill_store_bytes"],
+        spill_round_trips=_count_spill_round_trips(instructions),
         chain_clocks=warp.counted_clocks,
         overlapped=warp.overlapped_clocks / max(warp.counted_clocks, 1),
         wgmma_drains=warp.drains,
@@ -292,6 +293,17 @@ class _LoneWarp:
             elif instruction.name.startswith("WARPGROUP.DEPBAR") and not _allowed_in_flight(instruction):
                 self.drains += self.wgmma_in_flight
                 self.wgmma_in_flight = False
+
+
+def _count_spill_round_trips(instructions: list[Instruction]) -> int:
+    """Return the longest chain of loads of spilled registers in which each waits for the one before."""
+    now = 0
+    arrivals = [0] * (_NO_SCOREBOARD + 1)
+    for instruction in instructions:
+        now = max([now, *(arrivals[scoreboard] for scoreboard in instruction.awaits)])
+        if instruction.opcode == "LDL":
+            arrivals[instruction.sets] = now + 1
+    return now
 
 
 def _count_round_trips(instructions: list[Instruction], num_passes: int) -> float:

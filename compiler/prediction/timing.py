@@ -24,6 +24,7 @@ _WARP_SIZE = 32
 _SCHEDULERS = 4  # in an SM; each has its own arithmetic pipes and tensor core
 _REGISTER_GRANULE = 8
 _RESERVED_SHARED_BYTES = 1024  # for each program
+_DEFAULT_SHARED_BYTES = 48 * 1024
 _MAX_SCHEDULED = 1 << 13  # a larger grid takes proportionally longer
 
 
@@ -150,7 +151,7 @@ def _pipe_clocks(code: Code, num_warps: int, chip: Chip) -> dict[str, float]:
     }
 
 
-def _pass_clocks(part: Part, pipes: dict[str, float], chip: Chip) -> tuple[float, float]:
+def _pass_clocks(part: Part, pipes: dict[str, float], spill_miss_share: float, chip: Chip) -> tuple[float, float]:
     """Return the clocks of one pass if memory took no time, and those of them that delay its next loads."""
     code = part.code
     operand_clocks = part.num_warps * code.operand_bytes / chip.shared_bytes_per_clock
@@ -159,6 +160,7 @@ def _pass_clocks(part: Part, pipes: dict[str, float], chip: Chip) -> tuple[float
     chain_clocks = chip.chain_factor * code.chain_clocks
     shared_clocks = pipes["shared memory"] - operand_clocks
     warp_clocks = soft_max(chip.sharpness, chain_clocks, pipes["issue"], shared_clocks, mma_clocks)
+    warp_clocks += spill_miss_share * code.spill_round_trips * chip.l2_latency_clocks
     warp_clocks += chip.barrier_clocks * code.instructions.get("barrier", 0)
 
     # The warps of a program run in step, so only what they do while a wgmma is in flight overlaps with it.
@@ -168,12 +170,20 @@ def _pass_clocks(part: Part, pipes: dict[str, float], chip: Chip) -> tuple[float
     return clocks, clocks if code.wgmma_drains else warp_clocks
 
 
+def _spill_miss_share(facts: LaunchFacts, chip: Chip, resident: int) -> float:
+    """Return the share of spilled registers that L1 has no room for, so that they come back from L2."""
+    if not facts.spilled_bytes:
+        return 0
+    # Triton asks for all the shared memory that an SM can have if a kernel needs more than CUDA's default limit.
+    carved_out = chip.shared_bytes if facts.shared_bytes > _DEFAULT_SHARED_BYTES else resident * facts.shared_bytes
+    frames_bytes = resident * facts.num_warps * _WARP_SIZE * facts.spilled_bytes
+    return max(1 - (chip.l1_bytes - carved_out) / frames_bytes, 0)
+
+
 def _time_programs(facts: LaunchFacts, chip: Chip, resident: int, dram_share: float) -> _Programs:
     # A tile arrives with its slowest line, so a few misses in L2 already cost much of DRAM's latency.
     latency = chip.l2_latency_clocks + (chip.dram_latency_clocks - chip.l2_latency_clocks) * dram_share**0.5
-    frames_bytes = resident * facts.num_warps * _WARP_SIZE * facts.spilled_bytes
-    free_l1_bytes = chip.l1_bytes - resident * facts.shared_bytes
-    spill_miss_share = max(1 - free_l1_bytes / frames_bytes, 0) if frames_bytes else 0
+    spill_miss_share = _spill_miss_share(facts, chip, resident)
 
     zeros = np.zeros(len(facts.parts[0].passes))
     role_clocks: defaultdict[int, Array] = defaultdict(lambda: zeros)
@@ -183,7 +193,7 @@ def _time_programs(facts: LaunchFacts, chip: Chip, resident: int, dram_share: fl
     for part in facts.parts:
         code = part.code
         pipes = _pipe_clocks(code, part.num_warps, chip)
-        clocks, blocking_clocks = _pass_clocks(part, pipes, chip)
+        clocks, blocking_clocks = _pass_clocks(part, pipes, spill_miss_share, chip)
         spill_bytes = code.spill_store_bytes + spill_miss_share * code.spill_load_bytes  # L1 writes through
         moved_bytes = part.l2_bytes + part.passes * part.num_warps * spill_bytes
         transfer_clocks = moved_bytes / chip.port_bytes_per_clock

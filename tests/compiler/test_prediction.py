@@ -11,6 +11,7 @@ import triton.language as tl
 
 from tritium.compiler.prediction.analysis import CannotRun, analyse
 from tritium.compiler.prediction.chip import FITTED, H100
+from tritium.compiler.prediction.sass import read_listing
 from tritium.compiler.prediction.timing import time_launch
 from tritium.kernels.attention.op import attention, attention_sample
 from tritium.kernels.runtime.launch import Launch, launch
@@ -54,7 +55,8 @@ def test_trips_and_bytes_are_counted_for_each_program():
     assert trips(facts.inner_loop) == [3, 0, 501, 1]
     assert facts.inner_loop.l2_bytes.tolist() == [4 * length for length in lengths]
     assert facts.distinct_bytes == 4 * (sum(lengths) + 4 + 3 + 3)
-    assert facts.parts[0].passes[1] < 0.2 < 0.8 < facts.parts[0].passes[0]
+    whole, early_exit, _ = facts.parts
+    assert (trips(whole), trips(early_exit)) == ([1, 0, 1, 1], [0, 1, 0, 0])
     assert (facts.kind, facts.assumptions) == ("streaming", ())
     assert time_launch(pickle.loads(pickle.dumps(facts))) == time_launch(facts)
 
@@ -181,3 +183,54 @@ def test_the_loops_of_prefill_attention_are_paired_with_their_machine_code(name)
     assert built_flops * facts.num_programs == pytest.approx(facts.flops, rel=0.05)
     assert facts.flops == pytest.approx(cost.flops, rel=0.05)
     assert prediction.roofline_us < prediction.us < 3 * prediction.roofline_us
+
+
+def listing(*instructions):
+    """Return the text that nvdisasm prints for instructions that neither stall nor wait."""
+    lines = [f"/*{16 * index:04x}*/ {text} ;\n /* 0x000fe20000000000 */" for index, text in enumerate(instructions)]
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("stride", "access", "clocks"),
+    [
+        (4, "STS [R1], R2", 1),
+        (128, "STS [R1+0x40], R2", 32),
+        (0, "LDS R2, [R1]", 1),
+        (16, "LDS.128 R4, [R1+UR4]", 4),
+        (128, "LDSM.16.M88.4 R4, [R1]", 32),
+        (128, "STS [R9], R2", 1),  # an address that cannot be worked out
+    ],
+)
+def test_conflicts_between_banks_lengthen_an_access(stride, access, clocks):
+    text = listing("S2R R0, SR_TID.X", f"IMAD R1, R0, {stride:#x}, RZ", access, "EXIT")
+    assert read_listing(text, 1).outside_loops.code.shared_bytes == 128 * clocks
+
+
+@triton.jit
+def sum_twice(x, indices, out, first_trips, second_trips, BLOCK: tl.constexpr):
+    """Two loops that are nearly alike. The second skips its work on most trips."""
+    total = tl.zeros([BLOCK], tl.float32)
+    for trip in range(first_trips):
+        total += tl.exp(tl.load(x + tl.load(indices + trip) + tl.arange(0, BLOCK)))
+    for trip in range(second_trips):
+        if trip < 3:
+            total = tl.softmax(total + tl.load(x + trip * BLOCK + tl.arange(0, BLOCK)))
+    tl.store(out + tl.arange(0, BLOCK), total)
+
+
+def test_a_trip_that_skips_its_work_runs_only_the_rest_of_the_loop():
+    args = (torch.empty(1 << 20), torch.zeros(8, dtype=torch.int32), torch.empty(4096), 7, 30)
+    _, first, full, short = analyse(Launch(sum_twice, (1,), args, {"BLOCK": 4096})).parts
+    assert (trips(first), trips(full), trips(short)) == ([7], [3], [27])
+    assert "barrier" in full.code.instructions and "barrier" not in first.code.instructions
+    assert (full.code.round_trips, short.code.round_trips) == (1, 0)
+
+
+def test_spills_cost_time_and_more_of_it_once_they_overflow_l1():
+    facts = analyse(summing([256 * BLOCK] * 132))
+    loop = facts.inner_loop
+    code = replace(loop.code, spill_load_bytes=1024, spill_store_bytes=1024, spill_round_trips=4)
+    parts = tuple(replace(part, code=code) if part is loop else part for part in facts.parts)
+    small, large = (time_launch(replace(facts, parts=parts, spilled_bytes=size)).us for size in (32, 4096))
+    assert time_launch(facts).us < small < 0.8 * large
