@@ -115,7 +115,7 @@ def _choose_programs(num_programs: int, max_programs: int) -> Array:
 
 def _weight(operation: Operation) -> float:
     """Return a rough measure of an operation's instructions. It only divides a section's code between its branches."""
-    if operation.name in _FREE_OPERATIONS or operation.name.startswith(("scf.", "cf.")):
+    if operation.name in _FREE_OPERATIONS or operation.name.startswith(("scf.", "cf.", "tt.return")):
         return 0
     return max(operation.size, dot_flops(operation) / 64, 128)
 

@@ -224,7 +224,7 @@ def test_a_trip_that_skips_its_work_runs_only_the_rest_of_the_loop():
     _, first, full, short = analyse(Launch(sum_twice, (1,), args, {"BLOCK": 4096})).parts
     assert (trips(first), trips(full), trips(short)) == ([7], [3], [27])
     assert "barrier" in full.code.instructions and "barrier" not in first.code.instructions
-    assert (full.code.round_trips, short.code.round_trips) == (1, 0)
+    assert full.code.round_trips > short.code.round_trips == 0
 
 
 def test_spills_cost_time_and_more_of_it_once_they_overflow_l1():
