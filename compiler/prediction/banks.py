@@ -34,6 +34,10 @@ def _logic(first: Lanes, second: Lanes, third: Lanes, table: Lanes) -> Lanes:
     return result
 
 
+def _select(if_true: Lanes, if_false: Lanes, condition: Lanes) -> Lanes:
+    return np.where(condition, if_true, if_false)
+
+
 def _signed(value: Lanes, bits: Lanes | int = 32) -> Lanes:
     sign = np.left_shift(1, bits - 1)
     return ((value & 2 * sign - 1) ^ sign) - sign
@@ -54,7 +58,7 @@ _ARITHMETIC: dict[str, Callable[..., Lanes]] = {
     "SHF.R.S32.HI": lambda low, shift, high: _signed(high) >> shift,
     "SGXT": _signed,
     "SGXT.U32": lambda value, bits: value & (1 << bits) - 1,
-    "SEL": lambda if_true, if_false, condition: np.where(condition, if_true, if_false),
+    "SEL": _select,
     "LOP3.LUT": lambda first, second, third, table, _: _logic(first, second, third, table),
 }
 
