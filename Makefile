@@ -6,6 +6,7 @@ PROMPT ?= Why is the sky blue? Answer in two sentences.
 MARKERS ?= not slow
 OUT ?= results
 BASELINE := perf/baselines/counters.json
+PREDICTED_BASELINE := perf/baselines/predicted.json
 
 READY := $(VENV)/.ready
 BIN := $(VENV)/bin
@@ -13,7 +14,7 @@ OLDEST := VENV=.venv-oldest PINS=requirements/oldest.txt
 FLASHINFER := .venv-oldest/flashinfer
 GPU_TEST_FILES = $(shell grep -rl --include='test_*.py' mark.gpu tests | sort)
 
-.PHONY: setup run test test-all test-oldest test-cuda lint counters accept-counters gpu
+.PHONY: setup run test test-all test-oldest test-cuda lint counters accept-counters predicted accept-predicted gpu
 
 setup: $(READY)
 
@@ -30,7 +31,7 @@ run: $(READY)
 export PROMPT
 
 # Only a profiler reads a kernel's line numbers, and Triton builds faster without them.
-test test-cuda counters accept-counters: export TRITON_DISABLE_LINE_INFO = 1
+test test-cuda counters accept-counters predicted accept-predicted: export TRITON_DISABLE_LINE_INFO = 1
 
 # Two tests run at once, so a thread that spins while it waits would take the other's core.
 test test-cuda: export OMP_WAIT_POLICY = passive
@@ -75,6 +76,14 @@ counters: $(READY) | $(OUT)
 
 accept-counters: $(READY)
 	$(BIN)/tritium bench counters --output $(BASELINE) > /dev/null
+
+predicted: $(READY) | $(OUT)
+	$(BIN)/tritium bench predicted --output $(OUT)/predicted.json > /dev/null
+	$(BIN)/tritium compare $(PREDICTED_BASELINE) $(OUT)/predicted.json || { echo "If that is meant: make accept-predicted"; exit 1; }
+
+accept-predicted: $(READY)
+	$(BIN)/tritium bench predicted --output $(PREDICTED_BASELINE) > /dev/null
+	$(BIN)/python -m tritium.perf.predicted.table $(PREDICTED_BASELINE) docs/performance.md
 
 $(OUT):
 	mkdir -p $@

@@ -45,7 +45,14 @@ class ModelSpec:
     the first rank's, with the layers of every stage unless it is given its `pipeline`.
     """
 
-    def __init__(self, options: dict[str, Any], target: Target | None = None, pipeline: Group | None = None) -> None:
+    def __init__(
+        self,
+        options: dict[str, Any],
+        target: Target | None = None,
+        pipeline: Group | None = None,
+        device_name: str | None = None,
+    ) -> None:
+        """With a `target`, tuning tables are read only if there is a `device_name` to find them by."""
         self.options = parse_options(options)
         choice = open_model(self.options)
         self.checkpoint = choice.checkpoint
@@ -61,6 +68,7 @@ class ModelSpec:
             target,
         )
         kernels.device = torch.device("meta")
+        kernels.device_name = device_name or kernels.device_name
         kernels.stored_dtype = stored_dtype(self.config)
         self.models = meta_models(self.options, choice, kernels, pipeline)
         self.kernels = self.models.kernels

@@ -48,7 +48,7 @@ def measure(task: Task) -> Report:
     if task["contender"] == "kernels":
         from tritium.perf.bench.kernels import time_once
 
-        return {"metrics": time_once(task["options"], task["pattern"], lambda line: None).metrics}
+        return {"metrics": time_once(task["options"], task["globs"], lambda line: None).metrics}
     if task["contender"] == "restore":
         from tritium.perf.bench.restore import run_once
 

@@ -6,7 +6,6 @@ than two runs do, and a comparison would take the difference for a regression.
 
 import tempfile
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from tritium.engine.worker.startup import stored_dtype
 from tritium.errors import EngineError, InputError
 from tritium.kernels.runtime.registry import dtype_name
 from tritium.kernels.runtime.tuning import device_name
+from tritium.perf import filters
 from tritium.perf.bench import engine_metrics, images, lora
 from tritium.perf.bench.engine_metrics import output_digests, runs_of
 from tritium.perf.bench.fresh_process import Report, Task, TimedRequest, TimedWorkload, run_fresh
@@ -53,7 +53,7 @@ _FEATURE_OPTION_PREFIXES = (
 def bench_engine(
     options: dict[str, Any],
     names: Sequence[str],
-    pattern: str,
+    globs: filters.Globs,
     repeats: int,
     peer: str | None,
     profile: Path | None,
@@ -78,7 +78,7 @@ def bench_engine(
             raise InputError("the workload adapters runs alone, and makes its own lora_paths")
         with tempfile.TemporaryDirectory() as folder:
             with_adapters = options | {"lora_paths": lora.write_adapters(model_spec.model, Path(folder))}
-            results = bench_engine(with_adapters, ["batch"], pattern, repeats, peer, profile, log, times_startup)
+            results = bench_engine(with_adapters, ["batch"], globs, repeats, peer, profile, log, times_startup)
         results.options["lora_paths"] = f"{lora.NUM_ADAPTERS} random ones of rank {lora.RANK}"
         return results
     if model_spec.options.lora_paths and (peer not in (None, "auto", "plain") or profile):
@@ -93,21 +93,23 @@ def bench_engine(
         recorded_options = {"model_path": DEFAULT_MODEL} | options
         return Results("engine", _environment(model_spec), recorded_options, {"restore": description}, metrics)
 
-    names = _select_workloads(model_spec, names, pattern)
+    names = _select_workloads(model_spec, names, globs)
     peer = _choose_peer(model_spec, engine_options, peer)
-    benchmark = _TextBenchmark(model_spec, options, engine_options, peer, profile, times_startup)
+    recorded_options = dict(options)
+    if filters.recorded(globs) != filters.EVERYTHING:
+        recorded_options["filter"] = filters.recorded(globs)
+    benchmark = _TextBenchmark(model_spec, recorded_options, engine_options, peer, profile, times_startup)
     for workload in load_workloads(names, model_spec.limits.vocab_size):
         benchmark.add_workload(workload)
     return benchmark.run(repeats, log, save)
 
 
-def _select_workloads(model_spec: ModelSpec, names: Sequence[str], pattern: str) -> list[str]:
+def _select_workloads(model_spec: ModelSpec, names: Sequence[str], globs: filters.Globs) -> list[str]:
     """Return the names that match `--filter`, out of those given or else the model's default ones."""
     default_names = ("single", "batch", "prefix") if model_spec.model.task == "generate" else ("sentences",)
-    selected = [name for name in names or default_names if fnmatch(name, pattern)]
-    if not selected:
-        raise InputError(f"--filter {pattern!r} matches no workload")
-    return selected
+    candidates = names or default_names
+    filters.check_each_matches(globs, candidates, "workload")
+    return [name for name in candidates if filters.is_selected(name, globs)]
 
 
 def _choose_peer(model_spec: ModelSpec, engine_options: dict[str, Any], peer: str | None) -> str | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from fnmatch import fnmatch
 from functools import lru_cache, partial
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
@@ -24,6 +23,7 @@ from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost, Inputs, Op, Sample
 from tritium.kernels.runtime.tuning import device_name, tables_for
+from tritium.perf import filters
 from tritium.perf.bench.fresh_process import run_fresh
 from tritium.perf.check.ops import bound_call
 from tritium.perf.results import Metric, Results, hardware, library_versions, merged
@@ -32,6 +32,7 @@ from tritium.perf.timing import Rotation, Timer, interleaved
 from tritium.plugins import load_plugins
 
 _ROUNDS = 11
+_WHAT_A_GLOB_MATCHES = "op or op/implementation that can be timed here"
 # Query heads, KV heads and head size of Llama 3 8B, and the page size.
 _ATTENTION_DIMS = (32, 8, 128, 16)
 _MAX_CACHED_TOKENS = 1 << 21  # 8 GiB of keys and values
@@ -53,18 +54,22 @@ class AttentionTimes(NamedTuple):
 
 
 def bench_kernels(
-    options: dict[str, Any], pattern: str, repeats: int, log: Callable[[str], None], save: Callable[[Results], None]
+    options: dict[str, Any],
+    globs: filters.Globs,
+    repeats: int,
+    log: Callable[[str], None],
+    save: Callable[[Results], None],
 ) -> Results:
-    """Time what matches `pattern`, which is a glob over "op" or "op/implementation".
+    """Time what matches any of the globs, which are over "op" or "op/implementation".
 
     Rounds in one process share its luck, so each repeat is a process and gives one sample. `save` gets the first
     repeat's results so far, after each op.
     """
-    results = time_once(options, pattern, log, save)
+    results = time_once(options, globs, log, save)
     torch.cuda.empty_cache()
     runs = [results.metrics]
     for _ in range(repeats - 1):
-        report = run_fresh("kernels", {"options": options, "pattern": pattern})
+        report = run_fresh("kernels", {"options": options, "globs": globs})
         runs.append([Metric(*fields) for fields in report["metrics"]])
     results.metrics = merged(runs)
     return results
@@ -72,7 +77,7 @@ def bench_kernels(
 
 def time_once(
     options: dict[str, Any],
-    pattern: str,
+    globs: filters.Globs,
     log: Callable[[str], None],
     save: Callable[[Results], None] = lambda results: None,
 ) -> Results:
@@ -90,26 +95,36 @@ def time_once(
         dtype = "bfloat16" if device.type == "cuda" else "float32"
     kernels = Kernels(device, getattr(torch, dtype), tuning_dir=options.get("tuning_dir"))
     environment = hardware(device_name(device)) | library_versions()
-    results = Results("kernels", environment, options | {"dtype": dtype}, {"filter": pattern, "dtype": dtype}, [])
+    workload = {"filter": filters.recorded(globs), "dtype": dtype}
+    results = Results("kernels", environment, options | {"dtype": dtype}, workload, [])
+    timeable = [f"{op.name}/{name}" for op in ops.values() for name in _timeable_names(op, kernels)]
+    filters.check_each_matches(globs, [*ops, *timeable], _WHAT_A_GLOB_MATCHES)
 
     ceilings = measure_ceilings(device, kernels.dtype)
     for op in ops.values():
-        if metrics := _time_op(op, kernels, ceilings, pattern, log):
+        if metrics := _time_op(op, kernels, ceilings, globs, log):
             results.metrics += metrics
             save(results)
     if not results.metrics:
-        raise InputError(f"--filter {pattern!r} matches no op or op/implementation that can be timed here")
+        raise InputError(f"--filter {filters.recorded(globs)!r} matches no {_WHAT_A_GLOB_MATCHES}")
     return results
 
 
-@torch.no_grad()
-def _time_op(op: Op, kernels: Kernels, ceilings: Ceilings, pattern: str, log: Callable[[str], None]) -> list[Metric]:
-    """Return the metrics of the op's implementations that match the pattern, on each of its samples."""
-    tables = tables_for(op.name, kernels.device_name or "", kernels.tuning_dir)
+def _timeable_names(op: Op, kernels: Kernels) -> list[str]:
+    """Return the names of the op's implementations that can be timed here, and of its peers."""
     names = [name for name, implementation in op.implementations.items() if kernels.can_time(implementation)]
-    if op is attention:
-        names += PEERS
-    names = [name for name in names if fnmatch(op.name, pattern) or fnmatch(f"{op.name}/{name}", pattern)]
+    return [*names, *PEERS] if op is attention else names
+
+
+@torch.no_grad()
+def _time_op(
+    op: Op, kernels: Kernels, ceilings: Ceilings, globs: filters.Globs, log: Callable[[str], None]
+) -> list[Metric]:
+    """Return the metrics of the op's implementations that match a glob, on each of its samples."""
+    tables = tables_for(op.name, kernels.device_name or "", kernels.tuning_dir)
+    names = _timeable_names(op, kernels)
+    if not filters.is_selected(op.name, globs):
+        names = [name for name in names if filters.is_selected(f"{op.name}/{name}", globs)]
     if not names:
         return []
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tritium.errors import InputError
+from tritium.perf.compare.coverage import common_workload, covers, filter_of
 from tritium.perf.results import Results, read_results
 
 MAX_HISTORY = 200  # only the latest results of a folder count
@@ -42,8 +43,10 @@ def why_not_comparable(base: Results, head: Results) -> str | None:
     """Return the reason why two results cannot be compared, or None if they can."""
     if base.suite != head.suite:
         return f"they are of different suites, {base.suite[:80]!r} and {head.suite[:80]!r}"
-    for difference in _differences("workload", base.workload, head.workload):
+    for difference in _differences("workload", common_workload(base, head), common_workload(head, base)):
         return f"they ran different workloads: {_describe(difference)}"
+    if not any(covers(head, metric.name, base) for metric in base.metrics):
+        return "the base has no metric within the head's --filter"
 
     # Exact counters are the same on any hardware.
     timed_names = {metric.name for metric in base.metrics if not metric.exact}
@@ -63,10 +66,13 @@ def check_comparable(base: Results, head: Results) -> None:
 
 def differences(base: Results, head: Results) -> list[Difference]:
     """Return what differs in the two runs' environments, options and observations."""
+    observed = list(_differences("observed", base.observed, head.observed))
+    if filter_of(base) != filter_of(head):  # a run observes nothing of what it skips
+        observed = [difference for difference in observed if None not in (difference.base, difference.head)]
     return [
         *_differences("environment", base.environment, head.environment),
         *_differences("options", base.options, head.options),
-        *_differences("observed", base.observed, head.observed),
+        *observed,
     ]
 
 

@@ -91,6 +91,8 @@ def _cells(row: Row, escape: Callable[[Any], str] = _printable) -> list[str]:
         verdict += " (control)"
     elif row.verdict in ("slower", "missing") and not row.fails:
         verdict += " (accepted)"
+    elif row.verdict == "changed":
+        verdict += " (information)"
     digits = 10 if row.exact else 4
     base = "" if row.base is None else f"{row.base:.{digits}g}"
     head = "" if row.head is None else f"{row.head:.{digits}g}"
@@ -111,7 +113,7 @@ def _text(comparison: Comparison) -> str:
     """Return the report for a terminal."""
     rows = _failures_first(comparison)
     if len(rows) > _MAX_UNABRIDGED_ROWS:
-        rows = [row for row in rows if not (row.exact and row.verdict == "same")]
+        rows = [row for row in rows if not (row.exact and row.verdict == "same" and not row.change)]
 
     sides = f"{_printable(comparison.base)} -> {_printable(comparison.head)}"
     lines = [f"Comparing {_printable(comparison.suite)}: {sides}", ""]

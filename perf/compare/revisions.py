@@ -42,14 +42,15 @@ def run_revisions(
     suite: str,
     rounds: int,
     workloads: Sequence[str],
-    pattern: str,
+    globs: Sequence[str],
     options: dict[str, Any],
     log: Callable[[str], None],
 ) -> list[Results]:
     """Return the results of the base and of the head, with one sample for each round. Every run is a fresh process."""
     checkout = Path(_git("rev-parse", "--show-toplevel").stdout.strip())
     workload_flags = [f"--workload={_absolute_if_exists(workload)}" for workload in workloads]
-    arguments = ["bench", suite, f"--filter={pattern}", *workload_flags, "--repeats=1", "--peer=none"]
+    filter_flags = [f"--filter={glob}" for glob in globs]
+    arguments = ["bench", suite, *filter_flags, *workload_flags, "--repeats=1", "--peer=none"]
     runs: list[list[Results]] = [[], []]
     with tempfile.TemporaryDirectory(prefix="tritium-compare-") as scratch:
         revisions = [

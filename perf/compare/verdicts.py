@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 
 from scipy import stats
 
+from tritium.perf.compare.conventions import Convention, convention_for
+from tritium.perf.compare.coverage import covers
 from tritium.perf.compare.history import shift_in_history
 from tritium.perf.compare.matching import Difference, differences
 from tritium.perf.compare.shifts import (
@@ -29,7 +31,8 @@ _SIZE_UNITS = re.compile(r"[KMGT]?i?B|bytes?|tokens|requests", re.IGNORECASE)
 # A shift is a logarithm. It is capped here, so that its exponential cannot overflow.
 _MAX_SHIFT = 50
 
-Verdict = Literal["slower", "missing", "faster", "inconclusive", "new", "same"]  # in the order of a report
+# In the order of a report. "changed" is for a metric that is only information.
+Verdict = Literal["slower", "missing", "faster", "inconclusive", "changed", "new", "same"]
 
 
 class Rules(NamedTuple):
@@ -38,18 +41,15 @@ class Rules(NamedTuple):
     thresholds: Sequence[tuple[str | None, float]] = ()  # (glob, percent); None stands for all noisy metrics
     accepted: Sequence[str] = ()  # globs of the metrics that may be slower or missing
 
-    def threshold(self, metric: Metric) -> float:
-        """Return the change that counts for a metric, in percent.
-
-        The last glob that matches wins. Without one, an exact metric gets no leeway.
-        """
-        by_name = [percent for glob, percent in self.thresholds if glob is not None and matches(metric.name, glob)]
-        if by_name:
-            return by_name[-1]
+    def convention(self, suite: str, metric: Metric) -> Convention:
+        """Return how a metric is judged. The last glob that matches it sets the change that counts."""
         if metric.exact:
-            return 0.0
-        for_all = [percent for glob, percent in self.thresholds if glob is None]
-        return for_all[-1] if for_all else DEFAULT_THRESHOLD
+            convention = convention_for(suite, metric.name)
+        else:
+            for_all = [percent for glob, percent in self.thresholds if glob is None]
+            convention = Convention(for_all[-1] if for_all else DEFAULT_THRESHOLD)
+        by_name = [percent for glob, percent in self.thresholds if glob is not None and matches(metric.name, glob)]
+        return convention._replace(percent=by_name[-1], units=0) if by_name else convention
 
 
 def matches(name: str, glob: str) -> bool:
@@ -105,22 +105,23 @@ class Comparison:
 def compare(past: Sequence[Results], head: Results, rules: Rules, paired: bool = False) -> Comparison:
     """Compare `head` with `past`, which is oldest first.
 
-    The last past result is the base: it decides which metrics must exist, and exact counters are compared with it
-    alone. `paired` says that the two sides' samples were taken in alternating rounds.
+    The last past result is the base: it decides which metrics must exist. `paired` says that the two sides' samples
+    were taken in alternating rounds.
     """
     base = past[-1]
     past_metrics = [_by_name(results) for results in past]
-    base_metrics = past_metrics[-1]
+    base_metrics, num_skipped = _expected_metrics(past, head)
     head_metrics = _by_name(head)
 
     rows = []
     noisy_rows = []
     for name, metric in (base_metrics | head_metrics).items():
-        row = Row(name, metric.unit, metric.better, metric.exact, metric.control, rules.threshold(metric))
+        convention = rules.convention(head.suite, metric)
+        row = Row(name, metric.unit, metric.better, metric.exact, metric.control, convention.percent)
         row.accepted = any(matches(name, glob) for glob in rules.accepted)
         rows.append(row)
         if name not in head_metrics:
-            row.verdict = "missing"
+            row.verdict = "changed" if convention.is_information else "missing"
             row.base = median(metric.samples)
         elif name not in base_metrics:
             row.verdict = "new"
@@ -130,7 +131,9 @@ def compare(past: Sequence[Results], head: Results, rules: Rules, paired: bool =
             row.control = base_metrics[name].control
             row.notes.append("its unit, direction, `exact` or `control` differs, so this is another metric")
         elif metric.exact:
-            _judge_exact(row, base_metrics[name], metric)
+            earlier = [metrics[name] for metrics in past_metrics if name in metrics]
+            earlier = [past_metric for past_metric in earlier if _is_same_kind(past_metric, metric)]
+            _judge_exact(row, _reference(earlier, convention), metric, convention)
         else:
             labels = []
             for results, metrics in zip([*past, head], [*past_metrics, head_metrics], strict=True):
@@ -142,12 +145,33 @@ def compare(past: Sequence[Results], head: Results, rules: Rules, paired: bool =
 
     _judge_noisy(noisy_rows)
     notes = _discount_slower_machine(noisy_rows) + _advice(rows, rules)
+    if num_skipped:
+        notes.append(f"{num_skipped} of the base's metrics are outside the head's --filter, and were not compared.")
+    if num_unfiltered := sum(row.verdict == "new" and not covers(base, row.name, head) for row in rows):
+        notes.append(f"{num_unfiltered} of the head's metrics are outside the base's --filter, and were not compared.")
     base_label = _label(base) if len(past) == 1 else f"{len(past)} results up to {_label(base)}"
     return Comparison(head.suite, base_label, _label(head), rows, differences(base, head), notes)
 
 
 def _by_name(results: Results) -> dict[str, Metric]:
     return {metric.name: metric for metric in results.metrics}
+
+
+def _expected_metrics(past: Sequence[Results], head: Results) -> tuple[dict[str, Metric], int]:
+    """Return the past's metrics that the head should have, by name, and the number that its filter leaves out.
+
+    They are the last result's, and those of earlier results that the filters of all later ones left out.
+    """
+    latest: dict[str, tuple[Metric, Results]] = {}
+    for results in past:
+        latest = {name: entry for name, entry in latest.items() if not covers(results, name, entry[1])}
+        latest |= {metric.name: (metric, results) for metric in results.metrics}
+    head_names = {metric.name for metric in head.metrics}
+    expected = {}
+    for name, (metric, results) in latest.items():
+        if name in head_names or covers(head, name, results):
+            expected[name] = metric
+    return expected, len(latest) - len(expected)
 
 
 def _is_same_kind(a: Metric, b: Metric) -> bool:
@@ -171,21 +195,49 @@ def _advice(rows: list[Row], rules: Rules) -> list[str]:
     return notes
 
 
-def _judge_exact(row: Row, base: Metric, head: Metric) -> None:
+def _worst_sample(metric: Metric) -> float:
+    return max(metric.samples) if metric.better == "lower" else min(metric.samples)
+
+
+def _has_moved(base: Metric, head: Metric, convention: Convention) -> bool:
+    """Return whether an exact metric has changed by more than its leeway."""
+    before = _worst_sample(base)
+    leeway = max(abs(before) * convention.percent / 100, convention.units)
+    return abs(_worst_sample(head) - before) > leeway
+
+
+def _reference(history: Sequence[Metric], convention: Convention) -> Metric:
+    """Return the past value of an exact metric that the head is held to: the last that moved by more than the leeway.
+
+    If it were simply the last one, a series of small steps would never count.
+    """
+    reference = history[0]
+    for metric in history[1:]:
+        if _has_moved(reference, metric, convention) or _worst_sample(metric) == _worst_sample(reference):
+            reference = metric
+    return reference
+
+
+def _judge_exact(row: Row, base: Metric, head: Metric, convention: Convention) -> None:
     """Fill in the row of an exact counter, from the worst sample of each side."""
-    worst = max if row.better == "lower" else min
-    before = worst(base.samples)
-    after = worst(head.samples)
+    before = _worst_sample(base)
+    after = _worst_sample(head)
     row.base = before
     row.head = after
     if before:
         row.change = 100 * (after - before) / abs(before)
     elif not after:
         row.change = 0.0
-    if abs(after - before) > abs(before) * row.threshold / 100:
-        is_worse = after > before if row.better == "lower" else after < before
+    if not _has_moved(base, head, convention):
+        return
+    has_risen = after > before
+    is_information = convention.rise_is_information if has_risen else convention.fall_is_information
+    is_worse = has_risen == (row.better == "lower")
+    if is_information:
+        row.verdict = "changed"
+    else:
         row.verdict = "slower" if is_worse else "faster"
-        row.notes += _changed_parts(base, head)
+    row.notes += _changed_parts(base, head)
 
 
 def _changed_parts(base: Metric, head: Metric) -> list[str]:

@@ -1,12 +1,11 @@
 """Runs the sections of `tritium bench counters` that a filter selects, and collects their metrics."""
 
-import re
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from tritium.errors import InputError
 from tritium.kernels.runtime.target import find_target
+from tritium.perf import filters
 from tritium.perf.bench.workloads import describe, load_workloads, with_model
 from tritium.perf.counters.device import CountingDevice
 from tritium.perf.counters.ranks import rank_counters
@@ -26,9 +25,9 @@ _REFUSED_OPTIONS = (
 
 
 def bench_counters(
-    options: dict[str, Any], workloads: Sequence[str], pattern: str, log: Callable[[str], None]
+    options: dict[str, Any], workloads: Sequence[str], globs: filters.Globs, log: Callable[[str], None]
 ) -> Results:
-    """Return the counters whose names match the glob `pattern`. Sections that it cannot match do not run."""
+    """Return the counters whose names match any of the globs. Sections that they cannot match do not run."""
     _check_options(options)
     target = find_target("sm_90")
     from tritium.perf.counters.kernels import build_counters, byte_counters  # these import Triton
@@ -38,7 +37,7 @@ def bench_counters(
 
     def start_section(section: str) -> bool:
         """Return whether the section should run, and log its name if so."""
-        if not _may_match(pattern, section):
+        if not any(filters.may_match(glob, f"{section}.") for glob in filters.as_list(globs)):
             return False
         log(f"counting {section}")
         return True
@@ -81,11 +80,11 @@ def bench_counters(
     if start_section(target.name):
         metrics += build_counters(step_launches, target)
 
-    metrics = [metric for metric in metrics if fnmatchcase(metric.name, pattern)]
-    if not metrics:
-        raise InputError(f"--filter {pattern!r} matches no counter; try 'step.*' or 'bytes.attention*'")
+    names = [metric.name for metric in metrics]
+    filters.check_each_matches(globs, names, "counter; try 'step.*' or 'bytes.attention*'")
+    metrics = [metric for metric in metrics if filters.is_selected(metric.name, globs)]
     descriptions = {name: describe(model_spec.description, requests) for name, requests in requests_by_workload.items()}
-    recorded_options = {"model_path": DEFAULT_MODEL} | options | {"filter": pattern}
+    recorded_options = {"model_path": DEFAULT_MODEL} | options | {"filter": filters.recorded(globs)}
     details = {"kernels": model_spec.kernels.chosen()}
     return Results("counters", library_versions(), recorded_options, descriptions, metrics, details)
 
@@ -99,12 +98,3 @@ def _check_options(options: dict[str, Any]) -> None:
             )
     if options.get("pp_size", 1) != 1:
         raise InputError("the counters follow one rank through whole steps: no pp_size; `ranks.*` has a pipeline's")
-
-
-def _may_match(pattern: str, section: str) -> bool:
-    """Return whether the glob could match a metric whose name starts with "SECTION.", judging by how it begins."""
-    if leading_class := re.match(r"\[.+?\]", pattern):
-        return fnmatchcase(section[0], leading_class[0])
-    literal_start = re.split(r"[*?\[]", pattern)[0]
-    section_start = f"{section}."
-    return literal_start.startswith(section_start) or section_start.startswith(literal_start)

@@ -44,6 +44,7 @@ class Catalog:
         first = [defaults, Part("generation", 165, self.generation), Part("decode", 160, self.decode)]
         rest = [
             Part("tests", 540, self.tests),
+            Part("predictions", 300, self.predictions),
             Part("sanitizer", 420, self.sanitizer),
             Part("small", 420, self.small),
             Part("ncu", 360, self.ncu),
@@ -98,6 +99,11 @@ class Catalog:
         """One start serves both batch sizes, and it builds no kernel or graph for a larger batch."""
         workloads = ("--workload", "single", "--workload", "batch64", "--max-running-requests", "64")
         yield self._bench(folder / f"{_LLAMA_8B}.json", _LLAMA_8B, *workloads, "--peer", "none", *_ONCE)
+        # The benchmark has just built these steps' kernels, so timing them one by one takes little more.
+        yield self._predictions(folder, "step.llama_8b_batch_*", seconds=20)
+
+    def predictions(self, folder: Path) -> Iterator[Command]:
+        yield self._predictions(folder, "*", seconds=260)
 
     def sanitizer(self, folder: Path) -> Iterator[Command]:
         """Yield a trial of compute-sanitizer on one kernel, and then its three tools on every default kernel."""
@@ -184,6 +190,11 @@ class Catalog:
     def _bench(self, output: Path, model: str, *arguments: str) -> Command:
         engine = ("--device", self.device, "--model", self._model(model))
         return Command([*_TRITIUM, "bench", "engine", *engine, *arguments, "--output", output])
+
+    def _predictions(self, folder: Path, cases: str, seconds: int) -> Command:
+        program = [sys.executable, "-m", "tritium.perf.gpu_run.predictions", "--device", self.device]
+        selection = ["--filter", "gemm.bf16.tokens_1" if self.tiny else cases, "--seconds", str(seconds)]
+        return Command([*program, *selection, "--output", folder / "predictions.json"])
 
     def _require_cuda(self) -> Iterator[Command]:
         """Without a GPU, pytest would skip every test and succeed."""

@@ -23,6 +23,7 @@ _METRICS = (
     "*.host_share",
     "startup*",
     "attention.*_vs_*",
+    "prediction.*",
 )
 _MAX_FAILURES = 8
 _MAX_LINE_LENGTH = 200

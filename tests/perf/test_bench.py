@@ -152,3 +152,12 @@ def test_bench_kernels_saves_its_results_after_each_op():
 
     time_once({"device": "cpu"}, "add_*_norm/torch", print, save)
     assert [len(ops) for ops in saved] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("command", "valid_glob"),
+    [("bench engine --model tiny", "single"), ("bench kernels", "silu_gate"), ("models --sweep", "Llama*")],
+)
+def test_every_glob_of_a_repeated_filter_must_match(capsys, command, valid_glob):
+    assert run([*command.split(), "--device", "cpu", "--filter", "nothing*", "--filter", valid_glob]) == 2
+    assert "'nothing*' matches no" in capsys.readouterr().err

@@ -108,6 +108,93 @@ def test_verdicts(check, base, head, flags, verdict, status):
     assert (got, report["metrics"][0]["verdict"], report["passed"]) == (status, verdict, not status)
 
 
+def exact(suite, values, **fields):
+    return results(*(count(value, name) for name, value in values.items()), suite=suite, **fields)
+
+
+def verdicts_of(report):
+    return {metric["name"]: metric["verdict"] for metric in report["metrics"]}
+
+
+@pytest.mark.parametrize(
+    ("suite", "name", "base", "head", "flags", "verdict"),
+    [
+        ("counters", "host.python_calls_at_8", 159, 160, [], "same"),
+        ("counters", "host.python_calls_at_8", 159, 160, ["--threshold", "host.*=0"], "slower"),
+        ("counters", "host.python_calls_at_8", 159, 168, [], "slower"),
+        ("counters", "host.python_calls_at_8", 159, 140, [], "faster"),
+        ("counters", "host.streaming.python_calls_for_each", 10, 11, [], "same"),
+        ("counters", "host.streaming.python_calls_for_each", 10, 12, [], "slower"),
+        ("counters", "host.python_lines_for_each_request", 0, 1, [], "slower"),
+        ("counters", "step.launches_in_graphs", 325, 326, [], "slower"),
+        ("counters", "sm_90.decode_1/_attention.shared_bytes", 72192, 20480, [], "changed"),
+        ("counters", "sm_90.decode_1/_attention.registers", 117, 168, [], "changed"),
+        ("counters", "sm_90.decode_1/_attention.spilled_bytes", 16, 0, [], "changed"),
+        ("counters", "sm_90.decode_1/_attention.spilled_bytes", 0, 16, [], "slower"),
+        ("predicted", "moe.bf16.tokens_1.predicted_us", 100, 101, [], "same"),
+        ("predicted", "moe.bf16.tokens_1.predicted_us", 100, 103, [], "slower"),
+        ("predicted", "attention.decode.uneven.vs_even", 0.9, 0.5, [], "changed"),
+        ("another tool's", "host.python_calls_at_8", 159, 160, [], "slower"),
+    ],
+)
+def test_verdicts_of_tritium_s_own_exact_metrics(check, suite, name, base, head, flags, verdict):
+    status, report = check(exact(suite, {name: base}), exact(suite, {name: head}), *flags)
+    assert verdicts_of(report) == {name: verdict}
+    assert status == (verdict == "slower")
+
+
+def test_small_steps_of_a_counter_add_up_in_a_history():
+    runs = [exact("counters", {"host.python_calls_at_8": calls}) for calls in range(160, 171)]
+    failed_at = [index for index in range(1, len(runs)) if compare(runs[:index], runs[index], Rules()).failed]
+    assert failed_at == [9]
+
+
+FULL_COUNTERS = exact("counters", {"step.syncs": 0, "step.replays": 1, "work.steps": 9}, options={"filter": "*"})
+
+
+@pytest.mark.parametrize(
+    ("globs", "values", "verdicts"),
+    [
+        ("step.syncs", {"step.syncs": 0}, ["same"]),
+        ("step.syncs", {"step.syncs": 1}, ["slower"]),
+        (["step.syncs", "work.*"], {"step.syncs": 0, "work.steps": 9}, ["same", "same"]),
+        ("step.*", {"step.syncs": 0}, ["missing", "same"]),
+        ("*", {"step.syncs": 0}, ["missing", "missing", "same"]),
+        ([7], {"step.syncs": 0}, ["missing", "missing", "same"]),
+    ],
+)
+def test_a_filtered_run_is_held_to_the_part_of_the_baseline_that_it_selects(check, globs, values, verdicts):
+    status, report = check(FULL_COUNTERS, exact("counters", values, options={"filter": globs}))
+    assert list(verdicts_of(report).values()) == verdicts
+    assert status == (set(verdicts) != {"same"})
+    assert any("outside the head's --filter" in note for note in report["notes"]) == (len(verdicts) < 3)
+
+
+def test_a_filter_that_leaves_nothing_to_compare_is_refused(check):
+    status, error = check(FULL_COUNTERS, exact("counters", {"bytes.x": 1}, options={"filter": "bytes.*"}))
+    assert status == 2 and "no metric within the head's --filter" in error
+
+
+def test_a_filtered_run_in_a_history_hides_nothing():
+    filtered = exact("counters", {"step.syncs": 0}, options={"filter": "step.syncs"})
+    head = exact("counters", {"step.syncs": 0, "work.steps": 10})
+    rows = compare([FULL_COUNTERS, filtered], head, Rules()).rows
+    assert {row.name: row.verdict for row in rows if row.fails} == {"step.replays": "missing", "work.steps": "slower"}
+
+
+def test_filtered_timings_compare_with_full_ones(check):
+    names = ["norm/torch/1x8.time", "norm/torch/2x8.time", "norm/mine/1x8.time", "attention.decode_vs_roofline"]
+    base = results(*(timing(name=name) for name in names), suite="kernels", workload={"filter": "*"})
+    head = results(timing(name=names[0]), suite="kernels", workload={"filter": "norm/torch"})
+    assert verdicts_of(check(base, head)[1]) == {names[0]: "same", names[1]: "missing"}
+
+    base = results(timing(name="single.time"), timing(name="batch.time"), workload={"single": 1, "batch": 32})
+    head = results(timing(2, "single.time"), workload={"single": 1}, options={"filter": "s*"})
+    assert verdicts_of(check(base, head)[1]) == {"single.time": "slower"}
+    head.options = {}
+    assert check(base, head)[0] == 2
+
+
 @pytest.mark.parametrize(("own", "verdict"), [(1.2, "inconclusive"), (1.5, "slower")])
 def test_a_slower_machine_excuses_only_its_own_share(check, own, verdict):
     base, head = (results(timing(a), timing(b, "ceiling", control=True)) for a, b in ((1, 1), (own, 1.2)))

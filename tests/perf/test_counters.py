@@ -192,6 +192,26 @@ def test_a_lost_feature_is_named(pattern, option, named):
     assert named in failures(pattern, lambda: None, **{option: True})
 
 
+def test_repeated_filters_add_up(tmp_path):
+    flags = ["--filter", "step.syncs", "--filter", "step.replays", "--output", str(tmp_path / "head.json")]
+    assert run(["bench", "counters", "--model", "tiny", "--workload", "single", *flags]) == 0
+    head = read_results(tmp_path / "head.json")
+    comparison = compare([clean("step.*")], head, Rules())
+    assert {row.name: row.verdict for row in comparison.rows} == {"step.replays": "same", "step.syncs": "same"}
+
+
+def test_one_more_call_in_a_step_passes_and_twenty_fail(monkeypatch):
+    base = clean("host.*")
+    with monkeypatch.context() as patched:
+        original = Runner.finish
+        patched.setattr(Runner, "finish", lambda runner, result: original(runner, result))
+        comparison = compare([base], counters("host.python_calls_*"), Rules())
+    assert [row.head - row.base for row in comparison.rows] == [1, 1] and not comparison.failed
+
+    plant = before(monkeypatch, Runner, "finish", lambda *_: [len("") for _ in range(20)])
+    assert "host.python_calls_at_8" in failures("host.*", plant)
+
+
 def test_tokens_computed_show_what_the_prefix_cache_saves():
     def computed(**options):
         results = bench_counters({"model_path": "tiny", **options}, ["prefix"], "work.prefix.tokens_computed", print)
@@ -205,6 +225,7 @@ def test_tokens_computed_show_what_the_prefix_cache_saves():
     ("flags", "message"),
     [
         (["--filter", "nothing*"], "matches no counter"),
+        (["--filter", "step.syncs", "--filter", "nothing*"], "'nothing*' matches no counter"),
         (["--kernel-backend", "torch"], "no kernel_backend"),
         (["--max-running-requests", "4"], "max_running_requests=256"),
         (["--profile", "somewhere"], "engine suite"),

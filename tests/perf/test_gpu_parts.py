@@ -102,6 +102,7 @@ def test_a_part_runs_on_the_tiny_model_with_only_a_gpu_image_s_packages(tmp_path
     status, records = make(f"gpu-{part}", tmp_path, bare_image)
     assert status == 0
     assert any(headline in line for line in records[part]["headlines"])
+    assert any("prediction.median_error" in line for line in records[part]["headlines"]) == (part == "decode")
 
 
 @pytest.mark.slow

@@ -13,27 +13,33 @@ from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log
 from tritium.errors import InputError, unknown_name
 from tritium.files import check_not_an_input, check_writable, has_content, make_folder, opens_with
+from tritium.perf.filters import EVERYTHING
 from tritium.perf.results import Metric, Results, read_results, write_results
 
-SUITES = {"engine": 3, "kernels": 3, "counters": 1, "serving": 3, "host": 7}  # with their default repeats
+# With their default repeats.
+SUITES = {"engine": 3, "kernels": 3, "counters": 1, "predicted": 1, "serving": 3, "host": 7}
+EXACT_SUITES = ("counters", "predicted")  # these give the same figures in every run
 _PEERS = ("auto", "generate", "continuous", "sentence-transformers", "plain", "none")
 
 Workloads = Annotated[
     list[str] | None,
     typer.Option(help="A file, or a name such as single, batch, prefix, edit or pictures; may be repeated."),
 ]
-Filter = Annotated[str, typer.Option(help="A glob over workloads, over op and op/implementation, or over counters.")]
+Filter = Annotated[
+    list[str] | None,
+    typer.Option(help="A glob over workloads, over op and op/implementation, or over metrics; may be repeated."),
+]
 
 
 @with_engine_options
 def bench(
-    suite: Annotated[str, typer.Argument(help="engine, serving, kernels, host or counters")],
+    suite: Annotated[str, typer.Argument(help="engine, serving, kernels, host, counters or predicted")],
     output: Annotated[Path | None, typer.Option(help="The result file, in JSON.")] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an --output or --plot that this suite did not write.")
     ] = False,
     workload: Workloads = None,
-    filter: Filter = "*",
+    filter: Filter = None,
     repeats: Annotated[int | None, typer.Option(help="Timed runs; 3 by default, or 7 for host.")] = None,
     peer: Annotated[str, typer.Option(help="What runs beside us.", metavar="|".join(_PEERS))] = "auto",
     profile: Annotated[Path | None, typer.Option(help="A folder for a Perfetto trace of each workload.")] = None,
@@ -48,7 +54,7 @@ def bench(
     *,
     options: dict[str, Any],
 ) -> None:
-    """Time workloads or single kernels beside their peers, or count exactly what a step costs."""
+    """Time workloads or single kernels beside their peers, count exactly what a step costs, or predict its time."""
     if suite not in SUITES:
         raise unknown_name("suite", suite, SUITES)
     if peer not in _PEERS:
@@ -58,9 +64,10 @@ def bench(
         raise InputError("--profile is for the engine suite")
     if skip_startup and suite != "engine":
         raise InputError("--skip-startup is for the engine suite")
-    if workload and suite == "kernels":
-        raise InputError("--workload is not for the kernels suite, which has its own shapes")
-    if suite == "host" and (workload or options or filter != "*"):
+    if workload and suite in ("kernels", "predicted"):
+        raise InputError(f"--workload is not for the {suite} suite, which has its own shapes")
+    globs = filter or [EVERYTHING]
+    if suite == "host" and (workload or options or globs != [EVERYTHING]):
         raise InputError("the host suite has its own loads and no model: it takes only --repeats and --output")
     if (url or rate or plot) and suite != "serving":
         raise InputError("--url, --rate and --plot are for the serving suite")
@@ -80,11 +87,15 @@ def bench(
     if suite == "kernels":
         from tritium.perf.bench.kernels import bench_kernels
 
-        results = bench_kernels(options, filter, repeats, log, save)
+        results = bench_kernels(options, globs, repeats, log, save)
     elif suite == "counters":
         from tritium.perf.counters.suite import bench_counters
 
-        results = bench_counters(options, workloads or ("batch", "prefix"), filter, log)
+        results = bench_counters(options, workloads or ("batch", "prefix"), globs, log)
+    elif suite == "predicted":
+        from tritium.perf.predicted.suite import bench_predicted
+
+        results = bench_predicted(options, globs, log)
     elif suite == "host":
         from tritium.perf.bench.host import bench_host
 
@@ -97,7 +108,7 @@ def bench(
         from tritium.perf.bench.engine import bench_engine
 
         peer_name = None if peer == "none" else peer
-        results = bench_engine(options, workloads, filter, repeats, peer_name, profile, log, not skip_startup, save)
+        results = bench_engine(options, workloads, globs, repeats, peer_name, profile, log, not skip_startup, save)
 
     if output:
         write_results(output, results)
@@ -152,7 +163,7 @@ def _print_metrics(metrics: list[Metric], suite: str) -> None:
             unit = metric.unit.replace("ratio", "of roofline")
             lines[kernel] = lines.get(kernel, "") + f"  {middle:>10.4g} {unit}"
             continue
-        digits = 7 if suite == "counters" else 4
+        digits = 7 if suite in EXACT_SUITES else 4
         lines[metric.name] = f"  {middle:>10.{digits}g} {metric.unit}"
         if len(metric.samples) > 1:
             lines[metric.name] += f"  ({min(metric.samples):.4g} to {max(metric.samples):.4g})"

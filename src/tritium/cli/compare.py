@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tritium import values
-from tritium.cli.bench import SUITES, Filter, Workloads, suite_of
+from tritium.cli.bench import EXACT_SUITES, SUITES, Filter, Workloads, suite_of
 from tritium.cli.flags import with_engine_options
 from tritium.cli.progress import log
 from tritium.engine.config.option_fields import check_options
 from tritium.engine.config.options import Options
 from tritium.errors import InputError, unknown_name
 from tritium.files import check_not_an_input, check_replaceable, check_writable, has_content, write_whole
+from tritium.perf.filters import EVERYTHING
 from tritium.perf.results import read_results
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def compare(
     base: Annotated[str, typer.Argument(help="A result file, a folder of past results, or a git revision.")],
     head: Annotated[str, typer.Argument(help="A result file, a git revision, or . for the working tree.")],
     suite: Annotated[
-        str | None, typer.Option(help="What revisions run: counters (default), engine or kernels.")
+        str | None, typer.Option(help="What revisions run: counters (default), predicted, engine or kernels.")
     ] = None,
     threshold: Annotated[
         list[str] | None,
@@ -51,7 +52,7 @@ def compare(
     output: Annotated[list[Path] | None, typer.Option(help="A file for the report; may be repeated.")] = None,
     repeats: Annotated[int | None, typer.Option(help=f"Timed runs of each revision; {_ROUNDS} by default.")] = None,
     workload: Workloads = None,
-    filter: Filter = "*",
+    filter: Filter = None,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -59,6 +60,7 @@ def compare(
     if format not in (None, *_FORMATS):
         raise unknown_name("format", format, _FORMATS)
     workloads = workload or []
+    globs = filter or []
     format_of_suffix = {suffix: name for name, suffix in _FORMATS.items()}
     reports = {path: format or format_of_suffix.get(path.suffix.lower(), "text") for path in output or ()}
     for path in reports:
@@ -72,8 +74,8 @@ def compare(
     rules = Rules(thresholds, accept or ())
     try:
         if _are_revisions(base, head):
-            comparison = _compare_revisions(base, head, rules, suite or "counters", repeats, workloads, filter, options)
-        elif options or repeats or workloads or filter != "*":
+            comparison = _compare_revisions(base, head, rules, suite or "counters", repeats, workloads, globs, options)
+        elif options or repeats or workloads or set(globs) - {EVERYTHING}:
             raise InputError("options for running a benchmark are for git revisions; these results exist already")
         else:
             comparison = _compare_files(Path(base), Path(head), rules, suite)
@@ -158,7 +160,7 @@ def _compare_revisions(
     suite: str,
     repeats: int | None,
     workloads: list[str],
-    pattern: str,
+    globs: list[str],
     options: dict[str, Any],
 ) -> "Comparison":
     """Benchmark two revisions in alternating rounds, and compare the pairs of runs."""
@@ -166,13 +168,13 @@ def _compare_revisions(
 
     if suite not in SUITES:
         raise unknown_name("suite", suite, SUITES)
-    if suite == "counters":  # they are exact
+    if suite in EXACT_SUITES:
         num_rounds = 1
     else:
         num_rounds = values.integer("repeats", _ROUNDS if repeats is None else repeats, 2, 10000)
     checked_options = check_options(options, Options)
     base_results, head_results = revisions.run_revisions(
-        (base, head), suite, num_rounds, workloads, pattern, checked_options, log
+        (base, head), suite, num_rounds, workloads, globs, checked_options, log
     )
     matching.check_comparable(base_results, head_results)
     return verdicts.compare([base_results], head_results, rules, paired=True)

@@ -1,6 +1,5 @@
 """`tritium models`: says which architectures run, and how. `port` and `verify` share its model argument."""
 
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +12,7 @@ from tritium.engine.config.options import Options
 from tritium.engine.config.validation import parse_options
 from tritium.errors import InputError
 from tritium.files import check_replaceable, write_whole
+from tritium.perf import filters
 from tritium.plugins import load_plugins
 
 ModelArgument = Annotated[str | None, typer.Argument(help="A Hugging Face hub name or a folder.", metavar="[M]")]
@@ -27,7 +27,9 @@ def models(
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Verify every causal model of transformers at tiny size.")
     ] = False,
-    filter: Annotated[str, typer.Option(help="A glob over the architectures of the sweep.")] = "*",
+    filter: Annotated[
+        list[str] | None, typer.Option(help="A glob over the architectures of the sweep; may be repeated.")
+    ] = None,
     output: Annotated[Path | None, typer.Option(help="Where the sweep's table goes, as Markdown.")] = None,
     *,
     options: dict[str, Any],
@@ -37,13 +39,14 @@ def models(
     Only the model's config is read, not its weights.
     """
     has_model = bool(name or options.get("model_path"))
-    has_sweep_flags = output or filter != "*"
+    globs = filter or [filters.EVERYTHING]
+    has_sweep_flags = output or globs != [filters.EVERYTHING]
     if (sweep and has_model) or (not sweep and has_sweep_flags):
         raise InputError("--sweep takes no model, and --output and --filter are for --sweep")
     plugins = check_options(options, Options).get("plugins", ())
     load_plugins(plugins)
     if sweep:
-        raise typer.Exit(_sweep(filter, output, plugins))
+        raise typer.Exit(_sweep(globs, output, plugins))
     if has_model:
         raise typer.Exit(_explain(options_with_model(name, options)))
     _list_registry()
@@ -107,15 +110,15 @@ def _explain(options: dict[str, Any]) -> int:
     return 0
 
 
-def _sweep(pattern: str, output: Path | None, plugins: tuple[str, ...]) -> int:
-    """Verify each architecture that matches the glob, and return 1 if any differs from transformers."""
+def _sweep(globs: list[str], output: Path | None, plugins: tuple[str, ...]) -> int:
+    """Verify each architecture that matches a glob, and return 1 if any differs from transformers."""
     from tritium.perf.verify.sweep import architectures, as_markdown, sweep
 
     if output:
         check_replaceable(output, "the page of an earlier sweep", _SWEEP_OPENING)
-    selected = {name: kind for name, kind in architectures().items() if fnmatch(name, pattern)}
-    if not selected:
-        raise InputError(f"--filter {pattern!r} matches no architecture")
+    known = architectures()
+    filters.check_each_matches(globs, known, "architecture")
+    selected = {name: kind for name, kind in known.items() if filters.is_selected(name, globs)}
 
     results = []
     with progress_bar("sweeping", len(selected)) as advance:

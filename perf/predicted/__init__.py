@@ -1,0 +1,1 @@
+"""`tritium bench predicted`: the times of fixed cases on an H100, predicted without one."""
