@@ -12,8 +12,9 @@ from tritium.kernels.native.library import GRAPH_TOKENS, recording
 from tritium.kernels.runtime.launch import route
 from tritium.kernels.runtime.registry import Config, Implementation, Key, Op, Space, bindings
 from tritium.kernels.runtime.target import Target
-from tritium.kernels.runtime.tuning import Table
+from tritium.kernels.runtime.tuning import PREDICTED, Table
 
+MEASURED_ORIGINS = ("user", "shipped")
 _handles = count()
 # A table's entry also serves sizes within this factor of its own.
 _NEAR_FACTOR = 4
@@ -28,7 +29,7 @@ class Choice(NamedTuple):
 
     implementation: Implementation
     config: Config | None  # None until the implementation's default rule has seen the arguments
-    origin: str  # user, shipped, stale or default
+    origin: str  # user, shipped, predicted, stale or default
 
 
 class Binding:
@@ -53,7 +54,9 @@ class Binding:
         self.family = family
         self.candidates = {candidate.name: candidate for candidate in (default, *rivals)}
         self.tunable = len(self.candidates) > 1 or default.space is not None
-        self.tabled = self._choices_in(tables or {})
+        measured_tables = dict(tables or {})
+        self.predicted = self._predicted_choices_in(measured_tables.pop(PREDICTED, {}))
+        self.tabled = self._choices_in(measured_tables)
         self.reachable = self._reachable_implementations()
 
         self.functions: dict[str, Any] = {}
@@ -122,11 +125,19 @@ class Binding:
         return Key.of(self.family, len(args[0])) if self.family else self.op.key(*args)
 
     def choose(self, key: Key | None) -> Choice:
-        """Return the key's own table entry, else the nearest one of its family that can serve it, else the default."""
+        """Return the key's own measured entry, else the nearest that can serve it, else its prediction or the default.
+
+        A prediction serves only its own key, since its gain was weighed against the model's error at that size alone.
+        """
         if key is None:
             return Choice(self.default, None, "default")
-        if key in self.tabled:
-            return self.tabled[key]
+        measured = self._measured_choices(key)
+        if key in self.predicted and not any(choice.origin in MEASURED_ORIGINS for choice in measured):
+            return self.predicted[key]
+        return measured[0] if measured else Choice(self.default, None, "default")
+
+    def _measured_choices(self, key: Key) -> list[Choice]:
+        """Return the choices of the measured entries that can serve a key, the nearest in size first."""
         neighbours = []
         for other, choice in self.tabled.items():
             distance = max(other.tokens / key.tokens, key.tokens / other.tokens)
@@ -134,12 +145,9 @@ class Binding:
             keeps_cuda_graphs = set(choice.implementation.captures) >= set(self.default.captures)
             keeps_native_graphs = not self.leaves_native_graph(choice.implementation, key)
             can_run = other.family == key.family and choice.implementation.serves(self.target, key)
-            if can_run and is_near and keeps_cuda_graphs and keeps_native_graphs:
+            if other == key or (can_run and is_near and keeps_cuda_graphs and keeps_native_graphs):
                 neighbours.append((distance, other))
-        if not neighbours:
-            return Choice(self.default, None, "default")
-        _, nearest = min(neighbours)
-        return self.tabled[nearest]
+        return [self.tabled[other] for _, other in sorted(neighbours)]
 
     def leaves_native_graph(self, rival: Implementation, key: Key) -> bool:
         """Return whether a rival would put Python into a native graph, a cost that its own timing does not show."""
@@ -202,6 +210,7 @@ class Binding:
             reachable = [self.choose(key).implementation for key in keys]
         else:
             reachable = [self.default, *(choice.implementation for choice in self.tabled.values())]
+            reachable += [self.choose(key).implementation for key in self.predicted]
         return {implementation.name: implementation for implementation in reachable}
 
     def _choices_in(self, tables: Mapping[str, Table]) -> dict[Key, Choice]:
@@ -226,3 +235,22 @@ class Binding:
                 else:
                     fallbacks[key] = Choice(self.default, None, "stale")
         return fallbacks | usable
+
+    def _predicted_choices_in(self, table: Table) -> dict[Key, Choice]:
+        """Return a choice for each key whose prediction applies to this binding, or has gone stale."""
+        choices = {}
+        for key, choice in self._choices_in({PREDICTED: table}).items():
+            entry = table[key]
+            if choice.origin == "default":
+                continue
+            if choice.origin == "stale":
+                choices[key] = choice
+            elif entry.default != self.default.name:
+                continue  # its gain was over a default that does not run here
+            elif entry.time_us == entry.default_time_us:  # the default stayed, so its own rule configures it
+                choices[key] = Choice(self.default, None, PREDICTED)
+            elif choice.config is None:  # the winner's own rule may give a configuration that passed no gate
+                choices[key] = Choice(self.default, None, "stale")
+            else:
+                choices[key] = choice
+        return choices

@@ -23,7 +23,7 @@ from tritium.kernels.runtime.language import HAS_TRITON
 from tritium.kernels.runtime.registry import Implementation, Op
 from tritium.kernels.runtime.target import Target
 from tritium.kernels.runtime.token_by_token import batch_invariant
-from tritium.kernels.runtime.tuning import Table, device_name, table_path, tables_for
+from tritium.kernels.runtime.tuning import PREDICTED, Table, device_name, table_path, tables_for
 
 _log = logging.getLogger("tritium")
 _ATTENTIONS = ("attention", "latent_attention", "expanded_attention")  # what `attention_backend` governs
@@ -41,7 +41,8 @@ def _warn_if_tuned_elsewhere(tuning_dir: Path, device: str) -> None:
     device_folder = table_path(tuning_dir, device, "").parent
     if device_folder.exists():
         return
-    other_devices = sorted({path.parent.name for path in tuning_dir.glob("*/*.json")})
+    tables = [*tuning_dir.glob("*/*.json"), *tuning_dir.glob(f"*/{PREDICTED}/*.json")]
+    other_devices = sorted({path.relative_to(tuning_dir).parts[0] for path in tables})
     if other_devices:
         message = "%s has tables for %s, but none for this device, %s"
         _log.warning(message, tuning_dir, ", ".join(other_devices), device_folder.name)

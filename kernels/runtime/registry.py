@@ -60,18 +60,39 @@ class Key(NamedTuple):
 
 
 class Space:
-    """The configurations that an implementation can run with: every combination of the given values."""
+    """The configurations that an implementation can run with: every combination of the given values.
+
+    `where` leaves out the combinations that break a constraint between the axes.
+    """
 
     def __init__(self, **axes: Sequence[int]) -> None:
         self.axes = axes
+        self.constraints: tuple[Callable[[Config], bool], ...] = ()
+
+    def where(self, constraint: Callable[[Config], bool]) -> "Space":
+        """Return the part of this space in which `constraint(config)` is true. This space stays as it is."""
+        narrowed = Space(**self.axes)
+        narrowed.constraints = (*self.constraints, constraint)
+        try:
+            first_config = next(iter(narrowed), None)
+        except KeyError as error:
+            raise InputError(f"a constraint reads {error}, and the space's axes are {', '.join(self.axes)}") from None
+        if first_config is None:
+            raise InputError(f"no combination of {', '.join(self.axes)} meets the space's constraints")
+        return narrowed
 
     def __contains__(self, config: Config) -> bool:
         if config.keys() != self.axes.keys():
             return False
-        return all(value in self.axes[name] for name, value in config.items())
+        return all(value in self.axes[name] for name, value in config.items()) and self.allows(config)
 
     def __iter__(self) -> Iterator[Config]:
-        return (dict(zip(self.axes, values, strict=True)) for values in product(*self.axes.values()))
+        combinations = (dict(zip(self.axes, values, strict=True)) for values in product(*self.axes.values()))
+        return filter(self.allows, combinations)
+
+    def allows(self, config: Config) -> bool:
+        """Return whether a configuration meets every constraint. Its values need not be those of the axes."""
+        return all(constraint(config) for constraint in self.constraints)
 
 
 @dataclass

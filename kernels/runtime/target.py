@@ -8,6 +8,9 @@ import torch
 from tritium.errors import InputError, unknown_name
 from tritium.kernels.runtime.language import HAS_TRITON
 
+# The most that a thread may spill: 128 registers, half as many as it can have. Up to here a spill is only a cost.
+MAX_SPILLED_BYTES = 512
+
 
 @dataclass(frozen=True)
 class Target:

@@ -1,6 +1,7 @@
 """Tuning tables: for one device and op, the measured best implementation and configuration of each shape class.
 
 A *shape class* is a `Key`: the calls that are alike enough, in dtype, widths and number of tokens, to share a choice.
+Tables of predicted bests have the same format, and lie in a folder of their own inside the device's.
 """
 
 import json
@@ -20,6 +21,8 @@ from tritium.kernels.runtime.registry import Key
 
 FORMAT = 1
 MAX_TABLE_BYTES = 16 << 20
+PREDICTED = "predicted"  # the origin of a predicted entry, and the name of the folder that holds such tables
+H100_SXM = "NVIDIA H100 80GB HBM3"  # as CUDA names it
 
 
 class Entry(NamedTuple):
@@ -54,6 +57,12 @@ def table_path(folder: Path, device: str, op: str) -> Path:
     """Return where a tuning folder keeps the table of one device and op."""
     device_folder = re.sub(r"[^A-Za-z0-9.]+", "-", device).strip("-").lower()
     return folder / device_folder / f"{op}.json"
+
+
+def predicted_table_path(folder: Path, device: str, op: str) -> Path:
+    """Return where a tuning folder keeps the predicted bests of one device and op."""
+    measured_path = table_path(folder, device, op)
+    return measured_path.parent / PREDICTED / measured_path.name
 
 
 def shipped_folder() -> Path:
@@ -98,7 +107,22 @@ def write_table(path: Path, table: Table, about: Mapping[str, Any]) -> None:
     write_whole(path, "\n".join(["{", *head, ' "entries": {', rows, " }", "}", ""]))
 
 
+def write_entry(path: Path, key: Key, entry: Entry, about: Mapping[str, Any]) -> bool:
+    """Put one entry in a table, unless it is there already. Return whether the table changed."""
+    table = read_table(path)
+    is_new = table.get(key) != entry
+    if is_new:
+        write_table(path, table | {key: entry}, about)
+    return is_new
+
+
 def tables_for(op: str, device: str, user_folder: Path | None) -> dict[str, Table]:
-    """Return an op's tables by origin, in order of precedence: "user", then "shipped"."""
+    """Return an op's tables by origin, in order of precedence: "user", "shipped", then "predicted"."""
     folders = {"user": user_folder, "shipped": shipped_folder()}
-    return {origin: read_table(table_path(folder, device, op)) for origin, folder in folders.items() if folder}
+    tables = {}
+    predicted: Table = {}
+    for origin, folder in folders.items():
+        if folder:
+            tables[origin] = read_table(table_path(folder, device, op))
+            predicted = read_table(predicted_table_path(folder, device, op)) | predicted
+    return tables | {PREDICTED: predicted}

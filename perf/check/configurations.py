@@ -26,18 +26,36 @@ _SMALL_SPACE = 8  # a space of up to this many configurations is tried whole
 def covering(space: Space) -> list[Config]:
     """Return a few configurations in which every value of every axis occurs at least once.
 
-    The axes are staggered, so that of two block sizes with the same values, each is sometimes the larger.
+    The axes are staggered, so that of two block sizes with the same values, each is sometimes the larger. A
+    combination that breaks a constraint gives way to the nearest ones that do not.
     """
+    allowed = list(space)
+    if len(allowed) <= _SMALL_SPACE:
+        return allowed
     lengths = [len(values) for values in space.axes.values()]
-    if math.prod(lengths) <= _SMALL_SPACE:
-        return list(space)
-    return [
+    staggered: list[Config] = [
         {
             name: values[(config_index + axis_index) % len(values)]
             for axis_index, (name, values) in enumerate(space.axes.items())
         }
         for config_index in range(max(lengths))
     ]
+    configs = [config for config in staggered if space.allows(config)]
+    for combination in staggered:
+        for name, value in combination.items():
+            is_covered = any(config[name] == value for config in configs)
+            if not is_covered and (nearest := _nearest_with(space, combination, name, value)):
+                configs.append(nearest)
+    return configs
+
+
+def _nearest_with(space: Space, base: Config, name: str, value: int) -> Config | None:
+    """Return the allowed configuration with this value that is most like `base`, or None if none has the value."""
+    changed = {**base, name: value}
+    if space.allows(changed):
+        return changed
+    with_value = [config for config in space if config[name] == value]
+    return min(with_value, key=lambda config: len(config.items() - base.items()), default=None)
 
 
 def check_configurations(op: Op, implementation: Implementation, dtype: torch.dtype) -> str:
@@ -46,6 +64,11 @@ def check_configurations(op: Op, implementation: Implementation, dtype: torch.dt
     outcomes = right_outcomes(op, implementation, dtype)
     if not outcomes:
         return "no sample is of a size that it runs"
+    for outcome in outcomes:
+        sample = outcome.case.sample
+        default = implementation.configure(INTERPRETER, *sample.args[: op.required])
+        if not implementation.space.allows(default):
+            raise Fault(Kind.CONFIGURATION, f"the default, {_text(default)}, breaks a constraint on {sample.name}")
     # The samples with the most work come first: they are the likeliest to span several blocks.
     outcomes.sort(key=lambda outcome: -outcome.findings.work)
     trials = [ConfigurationTrials(outcome.case, implementation) for outcome in outcomes]
@@ -57,7 +80,10 @@ def check_configurations(op: Op, implementation: Implementation, dtype: torch.dt
         if any((name, value) in trial.covered for trial in trials):
             continue
         for trial in reversed(trials):
-            refusal = trial.run({**trial.default, name: value})
+            config = _nearest_with(implementation.space, trial.default, name, value)
+            if config is None:
+                raise Fault(Kind.CONFIGURATION, f"the space's constraints allow {name}={value} in no configuration")
+            refusal = trial.run(config)
             if not refusal:
                 break
         else:
@@ -147,8 +173,11 @@ class ConfigurationTrials:
         blamed = {name: value for name, value in config.items() if value != self.default.get(name)}
         for name in list(blamed):
             rest = {other: value for other, value in blamed.items() if other != name}
+            milder = {**self.default, **rest}
+            if self.implementation.space and not self.implementation.space.allows(milder):
+                continue
             try:
-                if self._attempt({**self.default, **rest}).mismatch:
+                if self._attempt(milder).mismatch:
                     blamed = rest
             except Exception:  # this combination does not run, so the value stays among the suspects
                 continue

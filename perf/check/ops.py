@@ -9,7 +9,7 @@ import torch
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import why_not
 from tritium.kernels.runtime.registry import Implementation, Inputs, Op, dtype_name
-from tritium.kernels.runtime.target import Target
+from tritium.kernels.runtime.target import MAX_SPILLED_BYTES, Target
 from tritium.perf.check.calls import assert_equal_runs, assert_matches, bound_call, launches, on_poisoned_memory, takes
 from tritium.perf.check.configurations import check_configurations
 from tritium.perf.check.large_values import check_large_values
@@ -91,7 +91,7 @@ def build_checks(op: Op, target: Target) -> Iterator[Check]:
 
 
 def _check_builds(op: Op, implementation: Implementation, target: Target) -> str:
-    """Build each variant that the full-size samples launch. Raise if one needs too much shared memory, or spills."""
+    """Build each variant that the full-size samples launch. Raise if one needs too much memory, shared or spilled."""
     from tritium.compiler.ahead_of_time import Build, build  # this import needs Triton
 
     binding = Binding(op, implementation, target)
@@ -108,8 +108,8 @@ def _check_builds(op: Op, implementation: Implementation, target: Target) -> str
                 raise AssertionError(
                     f"{where} needs {built.shared_bytes} bytes of shared memory, of {target.shared_bytes}"
                 )
-            if built.spilled_bytes and target.name == "sm_90":
-                raise AssertionError(f"{where} spills {built.spilled_bytes} bytes a thread")
+            if built.spilled_bytes > MAX_SPILLED_BYTES and target.name == "sm_90":
+                raise AssertionError(f"{where} spills {built.spilled_bytes} bytes a thread, over {MAX_SPILLED_BYTES}")
 
     if not builds:
         return "no builds: it is for another GPU"

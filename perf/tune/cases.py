@@ -19,6 +19,7 @@ from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
 from tritium.batch.tables import Shape
+from tritium.compiler.buckets import Buckets
 from tritium.engine.worker.startup import choose_buckets, stored_dtype
 from tritium.engine.worker.warm_up import WarmUp
 from tritium.kernels.catalog import ops
@@ -215,11 +216,16 @@ class _CallTracer(TorchDispatchMode):
 
 
 @torch.inference_mode()
-def find_tasks(model_spec: ModelSpec, requests: Requests) -> list[Task]:
-    """Return a task for every key that this engine can use, and for the samples of plugin ops that it never calls."""
+def find_tasks(model_spec: ModelSpec, requests: Requests, unpadded: bool = False) -> list[Task]:
+    """Return a task for every key that this engine can use, and for the samples of plugin ops that it never calls.
+
+    `unpadded` adds the keys of small steps that run only without graphs, since a graph pads them to a larger key.
+    """
     finder = _TaskFinder(model_spec, requests)
     with finder.tracer:
-        finder.trace_every_key()
+        finder.trace_every_key(finder.buckets)
+        if unpadded:
+            finder.trace_every_key(Buckets(model_spec.limits, 0, 0))
         finder.mark_graph_kinds()
         finder.add_odd_sizes()
         finder.count_workload_calls()
@@ -244,9 +250,9 @@ class _TaskFinder:
         self.tracer = _CallTracer()
         self.tasks: dict[tuple[str, Key], Task] = {}
 
-    def trace_every_key(self) -> None:
-        """Add a task for each call that the engine's warm-up makes."""
-        for _ in self.warm_up.dry_run_all():
+    def trace_every_key(self, buckets: Buckets) -> None:
+        """Add a task for each call that the engine's warm-up makes with these buckets."""
+        for _ in WarmUp(self.warm_up.runner, buckets).dry_run_all():
             pass
         for call in self.tracer.take():
             self._task_for(*call)

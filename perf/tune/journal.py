@@ -13,6 +13,9 @@ _REQUIRED_FIELDS = {
     "build": {"candidate", "verdict"},
     "trial": {"candidate", "verdict", "time_us"},
     "final": {"considered", "winner", "default", "time_us", "default_time_us"},
+    # The next two are in `predictions.jsonl`.
+    "prediction": {"candidate", "verdict"},
+    "gate": {"candidate", "verdict"},
 }
 
 Record = dict[str, Any]  # one line of the file

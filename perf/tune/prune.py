@@ -1,9 +1,7 @@
 """Compiles Triton candidates in parallel, and drops those that are not worth timing. This needs no GPU."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from queue import SimpleQueue
 
 from tritium.kernels.runtime.target import Target
 from tritium.perf.tune import trials
@@ -11,9 +9,9 @@ from tritium.perf.tune.cases import Candidate, Case, Task
 from tritium.perf.tune.journal import Record
 from tritium.perf.tune.resume import TrialLog
 from tritium.perf.tune.trials import Rejected
-from tritium.perf.tune.worker import Worker
+from tritium.perf.tune.worker import Worker, WorkerPool
 
-_BUILD_TIMEOUT_SECONDS = 600
+BUILD_TIMEOUT_SECONDS = 600
 
 
 def has_triton_kernels(task: Task, candidate: Candidate) -> bool:
@@ -24,9 +22,9 @@ def has_triton_kernels(task: Task, candidate: Candidate) -> bool:
 class Pruner:
     """Builds candidates for one target in a pool of worker processes."""
 
-    def __init__(self, target: Target, workers: Sequence[Worker], trial_log: TrialLog) -> None:
+    def __init__(self, target: Target, pool: WorkerPool, trial_log: TrialLog) -> None:
         self.target = target
-        self.workers = workers
+        self.pool = pool
         self.trial_log = trial_log
 
     def survivors(
@@ -34,7 +32,7 @@ class Pruner:
     ) -> list[Candidate]:
         """Return the candidates that are worth timing.
 
-        A candidate is dropped if it does not build, spills registers, overflows shared memory or makes exactly the
+        A candidate is dropped if it does not build, spills too much, overflows shared memory or makes exactly the
         launches that an earlier one makes. The default stays even if its build fails.
 
         With `warm_cache`, candidates that passed on another machine are built here too, so that no trial waits for
@@ -58,28 +56,17 @@ class Pruner:
 
     def _build_all(self, case: Case, candidates: list[Candidate], builds: dict[str, Record]) -> None:
         """Build the candidates, and add the results that are new to `builds` and to the journal."""
-        idle_workers = SimpleQueue[Worker]()
-        for worker in self.workers:
-            idle_workers.put(worker)
-        threads = ThreadPoolExecutor(len(self.workers))
-        try:
-            results = threads.map(partial(self._build, idle_workers, case), candidates)
-            for candidate, result in zip(candidates, results, strict=True):
-                if candidate.id not in builds:
-                    builds[candidate.id] = self.trial_log.record_build(case, candidate, result)
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        for candidate, result in self.pool.map(partial(self._build, case), candidates):
+            if candidate.id not in builds:
+                builds[candidate.id] = self.trial_log.record_build(case, candidate, result)
 
-    def _build(self, idle_workers: SimpleQueue[Worker], case: Case, candidate: Candidate) -> dict[str, str]:
-        """Build one candidate in an idle worker, and return the fields of its journal record."""
-        worker = idle_workers.get()
+    def _build(self, case: Case, worker: Worker, candidate: Candidate) -> dict[str, str]:
+        """Build one candidate, and return the fields of its journal record."""
         try:
             launch_digest = worker.call(
-                _BUILD_TIMEOUT_SECONDS, trials.build, case, candidate, self.target, restart_after_failure=False
+                BUILD_TIMEOUT_SECONDS, trials.build, case, candidate, self.target, restart_after_failure=False
             )
-            return {"verdict": "ok", "launches": launch_digest}
         except Rejected as rejection:
             verdict, reason = rejection.args
             return {"verdict": verdict, "reason": reason}
-        finally:
-            idle_workers.put(worker)
+        return {"verdict": "ok", "launches": launch_digest}

@@ -55,6 +55,7 @@ def write_report(folder: Path, title: str, results: Sequence[Tuned], gain: str) 
         op_table(results),
         "![Each key's share of the roofline](report.png)",
         f"End to end: {gain}",
+        "The plot of each key's search is in the folder `searches`, beside the tables.",
         _key_table(results),
     ]
     path = folder / "report.md"

@@ -1,8 +1,10 @@
 """Records a run's builds, trials and finals in the journal, and decides which earlier ones still hold."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tritium.kernels.runtime.target import MAX_SPILLED_BYTES
 from tritium.perf.tune.cases import Candidate, Case, Task
 from tritium.perf.tune.journal import Journal, Record
 from tritium.perf.tune.trials import Rejected
@@ -74,6 +76,9 @@ class TrialLog:
             return Progress(times, None, list(candidates_by_id.values()))
         outcome = Outcome(last_final["winner"], last_final["time_us"], last_final["default_time_us"])
         considered_ids = set(last_final["considered"]) - retried_ids
+        if last_final.get("max_spilled_bytes", 0) < MAX_SPILLED_BYTES:
+            builds = self.journal.find("build", self.build_setting, str(task.case))
+            considered_ids -= {build["candidate"] for build in builds if _refuses_small_spill(build)}
         new_candidates = [candidate for candidate in candidates_by_id.values() if candidate.id not in considered_ids]
         return Progress(times, outcome, new_candidates)
 
@@ -89,7 +94,7 @@ class TrialLog:
 
     def record_build(self, case: Case, candidate: Candidate, result: dict[str, str]) -> Record:
         """Store the result of building a candidate, and return the record."""
-        return self.journal.append("build", self.build_setting, str(case), **_describe(candidate), **result)
+        return self.journal.append("build", self.build_setting, str(case), **describe(candidate), **result)
 
     def record_time(self, task: Task, candidate: Candidate, time_us: float) -> None:
         """Store a successful trial."""
@@ -104,17 +109,30 @@ class TrialLog:
     def record_final(self, task: Task, default: Candidate, considered_ids: list[str], outcome: Outcome) -> None:
         """Store which of the considered candidates won."""
         fields = {"default": default.id, "considered": considered_ids, **outcome._asdict()}
-        self.journal.append("final", self.timing_setting, task.timed_as, **fields)
+        self.journal.append("final", self.timing_setting, task.timed_as, **fields, max_spilled_bytes=MAX_SPILLED_BYTES)
 
     def _record_trial(self, task: Task, candidate: Candidate, **fields: Any) -> None:
-        self.journal.append("trial", self.timing_setting, task.timed_as, **_describe(candidate), **fields)
+        self.journal.append("trial", self.timing_setting, task.timed_as, **describe(candidate), **fields)
 
     def _still_holds(self, record: Record) -> bool:
-        """Return False for a failure that may have been the machine's fault: too little time or memory."""
+        """Return False for a failure that may come from too little time or memory, or from a lower limit on spills."""
         if record["verdict"] == "hung":
             return record.get("timeout", 0) >= self.trial_timeout
-        reason = record.get("reason", "")
-        return not any(sign in reason for sign in _OUT_OF_MEMORY_SIGNS)
+        return not ran_out_of_memory(record) and not _refuses_small_spill(record)
+
+
+def ran_out_of_memory(record: Record) -> bool:
+    """Return whether a record is of a failure that the machine's memory may be to blame for."""
+    reason = record.get("reason", "")
+    return any(sign in reason for sign in _OUT_OF_MEMORY_SIGNS)
+
+
+def _refuses_small_spill(record: Record) -> bool:
+    """Return whether a build was dropped for a spill within the limit, as in the journal of an older release."""
+    if record["verdict"] != "spills":
+        return False
+    size = re.search(r"spills (\d+) bytes", record.get("reason", ""))
+    return size is not None and int(size[1]) <= MAX_SPILLED_BYTES
 
 
 def microseconds(seconds: float) -> float:
@@ -122,5 +140,6 @@ def microseconds(seconds: float) -> float:
     return float(f"{seconds * 1e6:.4g}")
 
 
-def _describe(candidate: Candidate) -> dict[str, Any]:
+def describe(candidate: Candidate) -> dict[str, Any]:
+    """Return the fields that name a candidate in a journal's record."""
     return {"candidate": candidate.id, "implementation": candidate.implementation, "config": dict(candidate.config)}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from statistics import median
 
 import numpy as np
@@ -18,36 +19,68 @@ MIN_WINS = 12
 COSTLY_MARGIN = 0.10
 # However small a quarter of the pool is, this many are tried besides the first ones.
 _MIN_EXPLORED = 8
-# The prediction treats every candidate that is over twice as slow as the best, or that fails, alike.
+# Candidates that are built in parallel. It is fixed, so that the result does not depend on the machine's cores.
+_BATCH_SIZE = 6
+# The estimate treats every candidate that is over twice as slow as the best, or that fails, alike.
 _MAX_LOG_SLOWDOWN = math.log(2)
 
 
 def explore(
-    pool: Sequence[Candidate], first: Sequence[Candidate], times: Mapping[Candidate, float | None]
+    pool: Sequence[Candidate],
+    first: Sequence[Candidate],
+    times: Mapping[Candidate, float | None],
+    predicted_us: Mapping[Candidate, float] | None = None,
 ) -> Iterator[Candidate]:
     """Yield the candidates in `first`, then the most promising ones in the pool, until a quarter of it has been tried.
+
+    Candidates that have a time in `predicted_us` go in that order. Among the others, the times so far decide.
 
     The caller enters each candidate's time in `times`, or None for a failure, before it asks for the next. The order
     depends only on those times, so a resumed run goes on where the last one stopped.
     """
-    for candidate in first:
+    predicted_us = predicted_us or {}
+    ranked = [candidate for candidate in pool if candidate in predicted_us and candidate not in first]
+    ranked.sort(key=predicted_us.__getitem__)
+    for candidate in (*first, *ranked[: max(len(ranked) // 4, _MIN_EXPLORED)]):
         if candidate not in times:
             yield candidate
+    unranked = [candidate for candidate in pool if candidate not in predicted_us or candidate in first]
+    yield from _explore_by_times(unranked, first, times)
 
+
+def _explore_by_times(
+    pool: Sequence[Candidate], first: Sequence[Candidate], times: Mapping[Candidate, float | None]
+) -> Iterator[Candidate]:
+    """Yield the candidates that the times so far make most promising. Those in `first` have been tried."""
     max_trials = max(len(pool) // 4, min(len(pool), len(first) + _MIN_EXPLORED))
     while True:
         untried = [candidate for candidate in pool if candidate not in times]
         num_tried = len(pool) - len(untried)
         if num_tried >= max_trials:
             return
-        mean, std = _predict(times, untried)
+        mean, std = _estimate(times, untried)
         # Favour uncertain candidates at first, and those close to the best at the end.
         optimism = 3 * (1 - num_tried / max_trials)
         yield untried[int(np.argmin(mean - optimism * std))]
 
 
-def _predict(times: Mapping[Candidate, float | None], untried: list[Candidate]) -> tuple[np.ndarray, np.ndarray]:
-    """Predict the log of each untried candidate's slowdown against the best so far, with a Gaussian process.
+def next_batch(pool: Sequence[Candidate], times: Mapping[Candidate, float | None]) -> list[Candidate]:
+    """Return the next few candidates to try side by side, or none once a quarter of the pool has been tried.
+
+    Each is picked as if those before it had come out as expected, which keeps the batch from crowding in one place.
+    """
+    best_time = min(filter(None, times.values()), default=1.0)
+    believed = dict(times)
+    batch = []
+    for candidate in islice(_explore_by_times(pool, [], believed), _BATCH_SIZE):
+        log_slowdown, _ = _estimate(believed, [candidate])
+        believed[candidate] = best_time * math.exp(log_slowdown[0])
+        batch.append(candidate)
+    return batch
+
+
+def _estimate(times: Mapping[Candidate, float | None], untried: list[Candidate]) -> tuple[np.ndarray, np.ndarray]:
+    """Estimate the log of each untried candidate's slowdown against the best so far, with a Gaussian process.
 
     Return the mean and the standard deviation, both [num_untried].
     """

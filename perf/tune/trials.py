@@ -15,7 +15,7 @@ from tritium.kernels.catalog import ops
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.launch import observe
 from tritium.kernels.runtime.registry import Inputs, Sample
-from tritium.kernels.runtime.target import Target
+from tritium.kernels.runtime.target import MAX_SPILLED_BYTES, Target
 from tritium.perf.check.ops import assert_equal_runs, bound_call, launches, on_poisoned_memory, takes
 from tritium.perf.timing import Rotation, Timer, cloned, interleaved
 from tritium.perf.tune.cases import Candidate, Case
@@ -46,7 +46,7 @@ def build(case: Case, candidate: Candidate, target: Target) -> str:
     from tritium.compiler.ahead_of_time import build as build_launch
 
     launch_descriptions = []
-    for launch in launches(_bind(case, candidate, target), _meta_sample(case)):
+    for launch in launches(bind(case, candidate, target), meta_sample(case)):
         variant = (launch.kernel, launch.variant())
         if variant not in _resources_by_variant:
             built = build_launch(launch, target)
@@ -55,7 +55,7 @@ def build(case: Case, candidate: Candidate, target: Target) -> str:
         if shared_bytes > target.shared_bytes:
             reason = f"{launch.name} needs {shared_bytes} bytes of shared memory, of {target.shared_bytes}"
             raise Rejected("too large", reason)
-        if spilled_bytes:
+        if spilled_bytes > MAX_SPILLED_BYTES:
             raise Rejected("spills", f"{launch.name} spills {spilled_bytes} bytes a thread")
         scalar_args = [arg for arg in launch.args if not isinstance(arg, torch.Tensor)]
         launch_descriptions.append((launch.variant(), launch.grid, scalar_args))
@@ -91,11 +91,11 @@ def check_winner(case: Case, odd_case: Case | None, device: torch.device, candid
     if not op.implementations[candidate.implementation].external:
         samples += op.samples(Inputs(device, case.dtype, full_size=False, stored_dtype=case.stored_dtype))
     for sample in samples:
-        if takes(_bind(case, candidate, Target.of(device)), sample):
+        if takes(bind(case, candidate, Target.of(device)), sample):
             _check(case, device, candidate, sample, _run_reference(case, sample))
 
 
-def _bind(case: Case, candidate: Candidate, target: Target) -> Binding:
+def bind(case: Case, candidate: Candidate, target: Target) -> Binding:
     """Return a binding that always runs the candidate's implementation with the candidate's configuration."""
     op = ops[case.op]
     implementation = op.implementations[candidate.implementation]
@@ -104,7 +104,8 @@ def _bind(case: Case, candidate: Candidate, target: Target) -> Binding:
 
 
 @lru_cache(1)
-def _meta_sample(case: Case) -> Sample:
+def meta_sample(case: Case) -> Sample:
+    """Return the case's inputs with only their shapes and their integers."""
     return case.sample(torch.device("cpu"), meta=True)
 
 
@@ -118,7 +119,7 @@ def _check(case: Case, device: torch.device, candidate: Candidate, sample: Sampl
     """Run the candidate on a copy of the sample, and raise `Rejected` unless it does what the reference did."""
     copy = cloned(sample)
     triton_launches = []
-    call = bound_call(_bind(case, candidate, Target.of(device)), copy)
+    call = bound_call(bind(case, candidate, Target.of(device)), copy)
     with observe(lambda launch, _: triton_launches.append(launch)):
         outputs = on_poisoned_memory(call)
     if triton_launches and device.type == "cpu":
@@ -151,7 +152,7 @@ class _Fixture:
     def timer(self, candidate: Candidate) -> Timer:
         """Return the candidate's timer. Only as many are kept as a final needs, since each may hold a CUDA graph."""
         if candidate not in self.timers:
-            binding = _bind(self.case, candidate, Target.of(self.device))
+            binding = bind(self.case, candidate, Target.of(self.device))
             capture = self.sample.kind in binding.default.captures
             timer = Timer(self.rotation, partial(bound_call, binding), capture)
             self.timers = dict(list(self.timers.items())[-FINALISTS:])

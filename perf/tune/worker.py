@@ -5,18 +5,26 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import torch
+from filelock import FileLock, Timeout
 
 from tritium.perf.tune.trials import Rejected
 from tritium.plugins import load_plugins
 
 _MAX_REASON_CHARS = 300
+_MAX_POOL_WORKERS = 32
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 # The first comparison imports much of torch. Done here, in the fork server, it costs a fresh worker nothing.
 torch.testing.assert_close(torch.ones(1), torch.ones(1))
@@ -71,6 +79,12 @@ class Worker:
             self.pipe.close()
             self.process = None
 
+    def stop(self) -> None:
+        """Kill the child process from any thread, and keep it from starting again."""
+        self.deadline = 0
+        if process := self.process:
+            process.kill()  # another thread may be waiting for it, and will then clean up
+
     def _start(self) -> BaseProcess:
         # The fork server imports torch once, so that a fresh worker takes milliseconds.
         context = multiprocessing.get_context("forkserver")
@@ -81,6 +95,53 @@ class Worker:
         self.process = process
         child_pipe.close()
         return process
+
+
+class WorkerPool:
+    """A worker for each core, for jobs that time nothing."""
+
+    def __init__(self, plugins: Sequence[str], deadline: float) -> None:
+        num_workers = min(os.cpu_count() or 1, _MAX_POOL_WORKERS)
+        self.workers = [Worker(plugins, deadline) for _ in range(num_workers)]
+
+    def map(self, run: Callable[[Worker, Job], Result], jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
+        """Call `run` with an idle worker for each job, in parallel. Yield each job with its result, in order."""
+        idle_workers = SimpleQueue[Worker]()
+        for worker in self.workers:
+            idle_workers.put(worker)
+
+        def run_when_idle(job: Job) -> Result:
+            worker = idle_workers.get()
+            try:
+                return run(worker, job)
+            finally:
+                idle_workers.put(worker)
+
+        threads = ThreadPoolExecutor(len(self.workers))
+        try:
+            yield from zip(jobs, threads.map(run_when_idle, jobs), strict=True)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def stop(self) -> None:
+        """Kill the workers, and keep them from starting again."""
+        for worker in self.workers:
+            worker.stop()
+
+
+@contextmanager
+def folder_lock(folder: Path, deadline: float) -> Iterator[None]:
+    """Hold a tuning folder, so that runs which share it neither repeat nor disturb each other's work."""
+    lock = FileLock(folder / ".lock")
+    seconds_left = deadline - time.monotonic()
+    try:
+        lock.acquire(timeout=max(min(seconds_left, 1e9), 0))
+    except Timeout:
+        raise OutOfTime from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _serve(pipe: Connection, plugins: Sequence[str], num_threads: int) -> None:

@@ -11,13 +11,13 @@ import pytest
 import torch
 import triton
 
-from tritium.compiler.ahead_of_time import _AbsentDriver, build
+from tritium.compiler.ahead_of_time import Build, _AbsentDriver, build
 from tritium.compiler.parallel_builds import only_compiling
 from tritium.kernels.attention.op import attention, attention_sample
 from tritium.kernels.catalog import ops
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.registry import Inputs
-from tritium.kernels.runtime.target import TARGETS, Target
+from tritium.kernels.runtime.target import MAX_SPILLED_BYTES, TARGETS, Target
 from tritium.perf.check.ops import build_checks, launches
 
 WITH_KERNELS = [name for name, op in ops.items() if name == "linear" or "triton" in op.implementations]
@@ -34,7 +34,7 @@ BUILDS = [
 
 
 @pytest.mark.parametrize(("name", "target"), BUILDS)
-def test_each_kernel_builds_within_shared_memory_and_without_spills_on_sm_90(name, target):
+def test_each_kernel_builds_within_shared_memory_and_the_limit_on_spills(name, target):
     op = copy.copy(ops[name])
     # Its variants take minutes. They are built for sm_90 and for sm_89, which has the least shared memory.
     if name == "attention" and target in ("sm_80", "sm_100"):
@@ -45,6 +45,16 @@ def test_each_kernel_builds_within_shared_memory_and_without_spills_on_sm_90(nam
 def test_too_much_shared_memory_fails_the_check():
     with pytest.raises(AssertionError, match="bytes of shared memory"):
         next(build_checks(ops["sample"], Target("sm_90", 90, 132, 64))).run()
+
+
+def test_only_a_spill_over_the_limit_fails_the_check(monkeypatch):
+    def check_with(spilled_bytes):
+        monkeypatch.setattr("tritium.compiler.ahead_of_time.build", lambda *_: Build("k", 255, spilled_bytes, 0, b""))
+        return next(build_checks(ops["silu_gate"], TARGETS["sm_90"])).run()
+
+    assert f"{MAX_SPILLED_BYTES} spilled" in check_with(MAX_SPILLED_BYTES)
+    with pytest.raises(AssertionError, match=f"spills {MAX_SPILLED_BYTES + 8} bytes"):
+        check_with(MAX_SPILLED_BYTES + 8)
 
 
 def first_launch(query_lens, seq_lens, dtype=torch.bfloat16, target="sm_90"):

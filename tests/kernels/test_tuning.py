@@ -12,10 +12,11 @@ from tritium.kernels.catalog import ops
 from tritium.kernels.native import library
 from tritium.kernels.runtime import source, tuning
 from tritium.kernels.runtime.binding import Binding
-from tritium.kernels.runtime.registry import Key, Space
+from tritium.kernels.runtime.registry import Implementation, Key, Space
 from tritium.kernels.runtime.source import read_source
 from tritium.kernels.runtime.target import INTERPRETER
-from tritium.kernels.runtime.tuning import Entry, device_name, read_table, table_path, write_table
+from tritium.kernels.runtime.tuning import Entry, device_name, predicted_table_path, read_table, table_path, write_table
+from tritium.perf.check.configurations import check_configurations
 
 HERE = device_name(torch.device("cpu"))
 
@@ -50,6 +51,66 @@ def test_a_key_takes_the_users_entry_then_the_shipped_one_then_its_nearest_then_
     assert origins == {1: "stale", 32: "default", 64: "user", 1 << 20: "user"}
 
 
+def test_a_prediction_serves_its_own_key_loses_to_any_measured_entry_and_goes_stale():
+    op = ops["linear"]
+    cublas, tiled = op.implementations["torch"], op.implementations["tiled"]
+    config = next(iter(tiled.space))
+    winner = entry("linear", "tiled", **config)
+    kept = entry("linear", "torch")._replace(default_time_us=1.0)
+    predicted = {
+        "alone": winner, "exact": winner, "borrowed": winner, "measured stale": winner, "kept": kept,
+        "edited": winner._replace(source="edited"), "left the space": winner._replace(config=config | {"BLOCK_M": 1}),
+        "another default": winner._replace(default="onednn"),
+    }  # fmt: skip
+    tables = {
+        "user": {Key("exact", 8): kept, Key("measured stale", 8): kept._replace(source="edited")},
+        "shipped": {Key("borrowed", 32): kept},
+        "predicted": {Key(family, 8): prediction for family, prediction in predicted.items()},
+    }
+    binding = Binding(op, cublas, INTERPRETER, [tiled], tables)
+    chosen = {family: binding.choose(Key(family, 8)) for family in predicted}
+    assert {family: (choice.origin, choice.implementation.name) for family, choice in chosen.items()} == {
+        "alone": ("predicted", "tiled"), "exact": ("user", "torch"), "borrowed": ("shipped", "torch"),
+        "measured stale": ("predicted", "tiled"), "kept": ("predicted", "torch"), "edited": ("stale", "torch"),
+        "left the space": ("stale", "torch"), "another default": ("default", "torch"),
+    }  # fmt: skip
+    assert chosen["alone"].config == config and "tiled" in binding.functions
+    assert binding.choose(Key("alone", 16)).origin == "default"
+    assert Binding(op, cublas, INTERPRETER, (), tables).choose(Key("alone", 8)).origin == "default"
+
+
+def test_a_space_leaves_out_what_breaks_its_constraints():
+    whole = Space(M=(64, 16), N=(64, 16, 32))
+    space = whole.where(lambda config: config["M"] * config["N"] <= 1024).where(lambda config: config["N"] != 32)
+    assert list(space) == [{"M": 64, "N": 16}, {"M": 16, "N": 64}, {"M": 16, "N": 16}]
+    assert {"M": 64, "N": 64} in whole and {"M": 64, "N": 64} not in space and {"M": 16} not in space
+    with pytest.raises(tritium.InputError, match="no combination of M, N"):
+        space.where(lambda config: config["M"] > 64)
+    with pytest.raises(tritium.InputError, match="reads 'K'"):
+        space.where(lambda config: config["K"] > 1)
+
+
+def test_check_tries_every_value_of_a_constrained_space_and_nothing_outside_it():
+    op = ops["silu_gate"]
+    space = Space(a=range(4), b=range(4), c=range(3)).where(lambda config: config["a"] + config["b"] == 3)
+    tried = []
+
+    def launch(gate_up, config):
+        tried.append(config)
+        return op(gate_up)
+
+    check_configurations(op, Implementation("mine", launch, space), torch.float32)
+    assert all(config in space for config in tried)
+    assert len({pair for config in tried for pair in config.items()}) == 4 + 4 + 3
+
+    outside = Implementation("mine", launch, space, default=lambda *_: {"a": 0, "b": 0, "c": 0})
+    with pytest.raises(AssertionError, match="the default, a=0 b=0 c=0, breaks a constraint"):
+        check_configurations(op, outside, torch.float32)
+    with pytest.raises(AssertionError, match="allow c=2 in no configuration"):
+        narrowed = space.where(lambda config: config["c"] < 2)
+        check_configurations(op, Implementation("mine", launch, narrowed), torch.float32)
+
+
 def test_no_key_borrows_a_winner_that_is_not_on_offer_or_would_cost_it_its_graph():
     op = ops["attention"]
     triton, eager = op.implementations["triton"], op.implementations["torch"]
@@ -69,8 +130,9 @@ def test_a_step_with_a_native_graph_borrows_no_torch_kernel():
     assert [binding.choose(Key("f", n)).implementation.name for n in (64, 128, 256)] == ["native", "torch", "torch"]
 
 
-def test_tables_for_other_devices_only_get_a_warning(tiny, tmp_path, caplog):
-    write_table(table_path(tmp_path, "Another GPU", "linear"), {}, {})
+@pytest.mark.parametrize("path_of", [table_path, predicted_table_path])
+def test_tables_for_other_devices_only_get_a_warning(tiny, tmp_path, caplog, path_of):
+    write_table(path_of(tmp_path, "Another GPU", "linear"), {}, {})
     tritium.Engine(tiny, device="cpu", tuning_dir=tmp_path).shutdown()
     assert "tables for another-gpu, but none for this device" in caplog.text
 
@@ -182,7 +244,7 @@ def test_a_table_of_format_1_opens_whole_and_is_written_back_the_same(tmp_path):
 
 
 def test_shipped_tables_are_not_stale():
-    paths = list(tuning.shipped_folder().glob("*/*.json"))
+    paths = list(tuning.shipped_folder().rglob("*.json"))
     assert paths
     for path in paths:
         for key, each in read_table(path).items():

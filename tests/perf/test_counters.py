@@ -17,6 +17,7 @@ from tritium.engine.worker.decoding import PlainDecoding
 from tritium.engine.worker.runner import Runner
 from tritium.kernels.attention.op import attention
 from tritium.kernels.attention.triton_kernels import launch_attention
+from tritium.kernels.runtime.target import MAX_SPILLED_BYTES
 from tritium.models.layers.mlp import GatedMLP
 from tritium.perf.compare.report import render
 from tritium.perf.compare.verdicts import Rules, compare
@@ -61,8 +62,10 @@ def test_the_committed_baseline_meets_the_bars():
     assert values["step.launches_in_a_layer"] <= 10
     assert 1 <= values["bytes.attention/triton.decode_kv_loaded"] <= 1.05
     assert values["host.python_calls_at_256"] == values["host.python_calls_at_8"] > 0
-    zeros = [name for name in values if name.endswith(("spilled_bytes", "compilations", "breaks", "each_request"))]
-    assert len(zeros) > 20 and not any(values[name] for name in zeros)
+    zeros = [name for name in values if name.endswith(("compilations", "breaks", "each_request"))]
+    spills = [value for name, value in values.items() if name.endswith("spilled_bytes")]
+    assert zeros and not any(values[name] for name in zeros)
+    assert len(spills) > 20 and max(spills) <= MAX_SPILLED_BYTES
 
 
 @pytest.mark.parametrize(("algorithm", "topk"), [("NGRAM", 1), ("STANDALONE", 1), ("EAGLE3", 2)])

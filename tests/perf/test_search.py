@@ -68,6 +68,30 @@ def test_a_resumed_search_goes_on_exactly_where_it_stopped():
     assert list(times) == list(whole)
 
 
+def test_predicted_candidates_are_measured_in_that_order_and_the_others_are_still_searched():
+    costs = surface(0)
+    default = GRID[0]
+    predicted_us = {candidate: cost for candidate, cost in list(costs.items())[:200] if cost}
+    times = {}
+    for candidate in search.explore(GRID, [default], times, predicted_us):
+        times[candidate] = costs[candidate]
+    ranked = sorted(predicted_us.keys() - {default}, key=predicted_us.get)
+    num_ranked = len(ranked) // 4
+    assert list(times)[: 1 + num_ranked] == [default, *ranked[:num_ranked]]
+    others = list(times)[1 + num_ranked :]
+    assert others and predicted_us.keys().isdisjoint(others)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_search_in_batches_builds_a_quarter_of_the_grid_and_ends_near_its_best(seed):
+    costs = surface(seed)
+    times = {GRID[0]: costs[GRID[0]]}
+    while batch := search.next_batch(GRID, times):
+        times |= {candidate: costs[candidate] for candidate in batch}
+    assert len(times) <= len(GRID) / 4
+    assert min(filter(None, times.values())) <= 1.1 * min(filter(None, costs.values()))
+
+
 @pytest.mark.parametrize(("time", "plain", "costly"), [(0.98, 0, 0), (0.95, 1, 0), (0.85, 1, 1)])
 def test_a_winner_must_gain_more_if_it_needs_another_copy_of_the_weights(time, plain, costly):
     samples = [[1.0] * search.ROUNDS, [time] * search.ROUNDS]

@@ -180,6 +180,7 @@ def test_after_a_run_the_engine_has_no_untuned_key(tiny, tmp_path, capsys):
     assert status == ("the workload is slower" in err) and "End-to-end gain" in out
     assert journal(tmp_path, "final")[0]["case"] == "linear float32 48->160 tokens=1"  # twice in each of two layers
     assert "of roofline" in (tmp_path / "report.md").read_text() and (tmp_path / "report.png").stat().st_size
+    assert len(list(tmp_path.glob("*/searches/*.png"))) == len(journal(tmp_path, "final"))
     assert run([*arguments, "--dry-run"]) == 0
     assert (
         run([*arguments, "--dry-run", "--dtype", "float16"]) == run([*arguments, "--dry-run", "--page-size", "8"]) == 1

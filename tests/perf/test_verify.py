@@ -17,6 +17,7 @@ import tritium.layers
 from support import assert_oracle, fixed, prompt_of, save_tiny
 from support.hybrids import HYBRIDS
 from tritium.cli.main import run
+from tritium.kernels.runtime.target import MAX_SPILLED_BYTES
 from tritium.models import port, registry
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.perf.counters.suite import bench_counters
@@ -134,8 +135,10 @@ def test_a_native_family_meets_the_counters_bars_at_full_width(tmp_path, archite
         kinds = "copies_to_device", "replays", "launches_outside_graphs", "syncs"
         assert [values[f"step.{kind}"] for kind in kinds] == [1, 1, 0, 0]
         assert values["host.python_lines_for_each_request"] == 0
-    zeros = {name: values[name] for name in values if name.endswith(("spilled_bytes", "compilations", "breaks"))}
-    assert len(zeros) > 10 and not {name: value for name, value in zeros.items() if value}
+    zeros = {name: values[name] for name in values if name.endswith(("compilations", "breaks"))}
+    spills = [value for name, value in values.items() if name.endswith("spilled_bytes")]
+    assert not {name: value for name, value in zeros.items() if value}
+    assert len(spills) > 10 and max(spills) <= MAX_SPILLED_BYTES
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`tritium tune`: lists, prunes or times the kernel candidates for a model's shapes."""
+"""`tritium tune`: lists, prunes, predicts or times the kernel candidates for a model's shapes."""
 
 import math
 import os
@@ -21,7 +21,8 @@ from tritium.files import make_folder
 
 if TYPE_CHECKING:
     from tritium.perf.model_spec import ModelSpec
-    from tritium.perf.tune.cases import Task
+    from tritium.perf.tune.cases import Case, Task
+    from tritium.perf.tune.predicted_run import PredictedTuner
     from tritium.perf.tune.run import Tuner
 
 # Kept back from the budget for writing the report and leaving.
@@ -48,7 +49,12 @@ def tune(
     budget: Annotated[float | None, typer.Option(help="Seconds for the whole run. Run again to go on.")] = None,
     workload: Annotated[str | None, typer.Option(help="Its costliest shapes go first. Default: batch.")] = None,
     target: Annotated[str | None, typer.Option(help="Only build and prune, for this GPU, such as sm_90.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List keys as tuned, stale or missing.")] = False,
+    predict: Annotated[
+        bool, typer.Option("--predict", help="Choose by predicted time, for an H100 SXM that need not be present.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List keys as tuned, predicted, stale or missing.")
+    ] = False,
     trial_timeout: Annotated[
         float | None, typer.Option(help="Seconds until a candidate counts as hung: 30 on a CPU, 300 on a GPU.")
     ] = None,
@@ -61,7 +67,7 @@ def tune(
         deadline = time.monotonic() + values.number("budget", budget, 0, 1e7, above=True) - _CLOSING_SECONDS
     if trial_timeout is not None:
         values.number("trial-timeout", trial_timeout, 0, 1e5, above=True)
-    if dry_run and target:
+    if dry_run and target and not predict:
         raise InputError("--dry-run lists this device's tables, and --target is for a GPU that is absent; give one")
     if output and Path(options.get("tuning_dir", output)) != output:
         raise InputError("tune reads and writes the tables in --output; leave --tuning-dir out")
@@ -70,8 +76,10 @@ def tune(
     if output and output.exists() and not output.is_dir():
         raise InputError(f"--output {output} is not a folder")
 
+    from tritium.compiler.prediction.chip import chip_for
     from tritium.kernels.catalog import ops
     from tritium.kernels.runtime.target import find_target
+    from tritium.kernels.runtime.tuning import H100_SXM
     from tritium.perf.bench.workloads import with_model
     from tritium.perf.model_spec import ModelSpec
     from tritium.perf.tune.cases import find_tasks
@@ -80,13 +88,19 @@ def tune(
     options = with_model(options)
     if output and output.exists():
         options = options | {"tuning_dir": str(output)}
-    model_spec = ModelSpec(options, find_target(target) if target else None)
+    if predict:
+        predicted_target = find_target(target or "sm_90")
+        chip_for(predicted_target)  # refuses a target without a time model
+        model_spec = ModelSpec(options, predicted_target, device_name=H100_SXM)
+    else:
+        model_spec = ModelSpec(options, find_target(target) if target else None)
     if not any(fnmatch(name, op) for name in ops):
         raise unknown_name("op", op, ops)
     if any(binding.default.interpreted_on(model_spec.device) for binding in model_spec.kernels.bound.values()):
         raise InputError("Triton is interpreted on a CPU, and its timings mean nothing; use --target sm_90 to prune")
     requests = workload_requests(model_spec, workload)
-    tasks = [task for task in find_tasks(model_spec, requests) if fnmatch(task.case.op, op)]
+    # No key borrows a prediction, so even those that seldom run need their own.
+    tasks = [task for task in find_tasks(model_spec, requests, unpadded=predict) if fnmatch(task.case.op, op)]
     if not tasks:
         raise InputError(f"no op that matches {op!r} has anything to choose from on this device with these options")
     if dry_run:
@@ -97,6 +111,8 @@ def tune(
 
     assert output
     make_folder(output)
+    if predict:
+        raise typer.Exit(1 if _predict_tasks(tasks, model_spec, output, deadline) else 0)
     if not target:
         check_report_files(output)
     default_timeout = 30 if model_spec.device.type == "cpu" else 300
@@ -137,30 +153,32 @@ def _list_tasks(tasks: list["Task"]) -> int:
     """Print each key's state and the configuration that it uses. Return 1 unless all are tuned."""
     num_tuned = 0
     for task in tasks:
-        table_entry = task.binding.tabled.get(task.case.key)
-        if not table_entry or table_entry.origin == "default":
-            state = "missing"
-        elif table_entry.origin == "stale":
-            state = "stale"
+        key = task.case.key
+        table_entry = task.binding.tabled.get(key)
+        chosen = task.binding.choose(key)
+        if table_entry and table_entry.origin != "default":
+            state = "stale" if table_entry.origin == "stale" else "tuned"
+        elif chosen is task.binding.predicted.get(key):
+            state = chosen.origin  # predicted, or stale
         else:
-            state = "tuned"
+            state = "missing"
+        if state == "tuned":
             num_tuned += 1
 
-        chosen = task.binding.choose(task.case.key)
         if chosen.origin in ("default", "stale"):
             origin = "default"
-        elif table_entry:
+        elif table_entry or chosen.origin == "predicted":
             origin = chosen.origin
         else:
             origin = f"nearest {chosen.origin} entry"
         settings = [f"{axis}={value}" for axis, value in (chosen.config or {}).items()]
         configuration = " ".join([chosen.implementation.name, *settings])
-        print(f"{state:<8}{task.case}: {configuration} ({origin})")
+        print(f"{state:<7} {task.case}: {configuration} ({origin})")
     print(f"{num_tuned} of {len(tasks)} keys are tuned")
     return 0 if num_tuned == len(tasks) else 1
 
 
-def _run_tasks(tuner: "Tuner", tasks: list["Task"], work: Callable[["Task"], T]) -> TaskResults[T]:
+def _run_tasks(tuner: "Tuner | PredictedTuner", tasks: list["Task"], work: Callable[["Task"], T]) -> TaskResults[T]:
     """Call `work` for each task as far as the budget goes, and then close the tuner."""
     from tritium.perf.tune.trials import Rejected
     from tritium.perf.tune.worker import OutOfTime
@@ -191,6 +209,43 @@ def _prune_tasks(tuner: "Tuner", tasks: list["Task"]) -> int:
     return num_failed
 
 
+def _predict_tasks(tasks: list["Task"], model_spec: "ModelSpec", folder: Path, deadline: float) -> int:
+    """Write and print each key's predicted best, the costliest keys first. Return the number of failures."""
+    from tritium.compiler.prediction.chip import chip_for
+    from tritium.compiler.prediction.timing import peak_flops_per_us
+    from tritium.perf.roofline import Ceilings
+    from tritium.perf.tune.plots import check_plot_file
+    from tritium.perf.tune.predicted_run import PredictedTuner
+
+    tuner = PredictedTuner(model_spec, folder, deadline, log)
+    for task in tasks:
+        check_plot_file(tuner.plot_path(task))
+    chip = chip_for(model_spec.kernels.target)
+    ceilings = Ceilings(chip.dram_bytes_per_us * 1e6, peak_flops_per_us(chip, eight_bits=False) * 1e6)
+    roofline_us = {task.case: ceilings.seconds(task.cost()) * 1e6 for task in tasks}
+    finished, num_failed = _run_tasks(tuner, _costliest_first(tasks, roofline_us), tuner.tune)
+
+    for task, entry in finished:
+        settings = [f"{axis}={value}" for axis, value in entry.config.items()]
+        if entry.default_time_us is None:
+            comparison = "the default is wrong"
+        elif entry.default_time_us == entry.time_us:
+            comparison = "the default stays"
+        else:
+            comparison = f"the default: {entry.default_time_us:.1f} us"
+        choice = " ".join([entry.implementation, *settings])
+        print(f"{task.case}: {choice}: predicted {entry.time_us:.1f} us ({comparison})")
+    print(f"{len(finished)} of {len(tasks)} keys are predicted for an {chip.name}; nothing was measured")
+    if finished:
+        print(f"Use the tables with --tuning-dir {folder}")
+    return num_failed
+
+
+def _costliest_first(tasks: list["Task"], roofline_us: dict["Case", float]) -> list["Task"]:
+    """Return the tasks by their share of the workload's least time. Those that it never calls follow, small first."""
+    return sorted(tasks, key=lambda task: (-task.calls * roofline_us[task.case], roofline_us[task.case]))
+
+
 def _tune_tasks(
     tuner: "Tuner",
     tasks: list["Task"],
@@ -203,13 +258,15 @@ def _tune_tasks(
     import torch
 
     from tritium.perf.roofline import measure_ceilings
+    from tritium.perf.tune.plots import check_plot_file
     from tritium.perf.tune.report import Tuned, op_table, write_report
 
+    for task in tasks:
+        check_plot_file(tuner.plot_path(task))
     ceilings = measure_ceilings(model_spec.device, model_spec.dtype)
     torch.cuda.empty_cache()
     roofline_us = {task.case: ceilings.seconds(task.cost()) * 1e6 for task in tasks}
-    tasks = sorted(tasks, key=lambda task: (-task.calls * roofline_us[task.case], roofline_us[task.case]))
-    finished, num_failed = _run_tasks(tuner, tasks, tuner.tune)
+    finished, num_failed = _run_tasks(tuner, _costliest_first(tasks, roofline_us), tuner.tune)
     results = [Tuned(task, entry, roofline_us[task.case]) for task, entry in finished]
     if not results:
         return num_failed
