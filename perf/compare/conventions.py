@@ -14,6 +14,7 @@ class Convention(NamedTuple):
     units: float = 0.0  # and so does a change of at most this many of the metric's units
     rise_is_information: bool = False  # a rise is reported, but as neither slower nor faster
     fall_is_information: bool = False
+    harmless_up_to: float | None = None  # a rise that ends at or below this value is information too
 
     @property
     def is_information(self) -> bool:
@@ -32,7 +33,8 @@ _CONVENTIONS = {
         # A kernel with one pipeline stage or tiny tiles uses less of these, and is much slower.
         "sm_*.registers": _INFORMATION,
         "sm_*.shared_bytes": _INFORMATION,
-        "sm_*.spilled_bytes": Convention(fall_is_information=True),
+        # A small spill is a cost in the predicted time. The limit is `MAX_SPILLED_BYTES`, whose module needs torch.
+        "sm_*.spilled_bytes": Convention(fall_is_information=True, harmless_up_to=512),
     },
     "predicted": {
         "*.predicted_us": Convention(percent=2),

@@ -232,6 +232,8 @@ def _judge_exact(row: Row, base: Metric, head: Metric, convention: Convention) -
         return
     has_risen = after > before
     is_information = convention.rise_is_information if has_risen else convention.fall_is_information
+    if convention.harmless_up_to is not None and has_risen and after <= convention.harmless_up_to:
+        is_information = True
     is_worse = has_risen == (row.better == "lower")
     if is_information:
         row.verdict = "changed"

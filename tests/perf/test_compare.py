@@ -10,6 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tritium.cli.main import run
+from tritium.kernels.runtime.target import MAX_SPILLED_BYTES
 from tritium.perf.compare.verdicts import Rules, compare
 from tritium.perf.results import Metric, Results, read_results, write_results
 
@@ -130,7 +131,8 @@ def verdicts_of(report):
         ("counters", "sm_90.decode_1/_attention.shared_bytes", 72192, 20480, [], "changed"),
         ("counters", "sm_90.decode_1/_attention.registers", 117, 168, [], "changed"),
         ("counters", "sm_90.decode_1/_attention.spilled_bytes", 16, 0, [], "changed"),
-        ("counters", "sm_90.decode_1/_attention.spilled_bytes", 0, 16, [], "slower"),
+        ("counters", "sm_90.decode_1/_attention.spilled_bytes", 0, MAX_SPILLED_BYTES, [], "changed"),
+        ("counters", "sm_90.decode_1/_attention.spilled_bytes", 0, MAX_SPILLED_BYTES + 8, [], "slower"),
         ("predicted", "moe.bf16.tokens_1.predicted_us", 100, 101, [], "same"),
         ("predicted", "moe.bf16.tokens_1.predicted_us", 100, 103, [], "slower"),
         ("predicted", "attention.decode.uneven.vs_even", 0.9, 0.5, [], "changed"),
