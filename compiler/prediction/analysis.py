@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tritium.compiler.ahead_of_time import Build, build
 from tritium.compiler.prediction.dataflow import Access, Dataflow, access_of, dot_flops
-from tritium.compiler.prediction.facts import LaunchFacts, Part
+from tritium.compiler.prediction.facts import Code, LaunchFacts, Part
 from tritium.compiler.prediction.ir import Region, element_bytes, parse_kernel
 from tritium.compiler.prediction.programs import Section, follow_programs
 from tritium.compiler.prediction.sass import Listing, Loop, read_listing
@@ -188,6 +188,12 @@ def _mismatch(section: Section, loop: Loop) -> int:
     return mismatch
 
 
+def _with_l1_hits(code: Code, miss_share: float) -> Code:
+    """Return a loop's code when only this share of its loads of single values has to wait for L2 or DRAM."""
+    round_trips = code.tile_round_trips + miss_share * (code.round_trips - code.tile_round_trips)
+    return replace(code, round_trips=round_trips)
+
+
 def _join(sections: list[Section], listing: Listing) -> tuple[Part, ...]:
     """Pair each loop of the IR with the loop of the SASS that is most like it. Loops that are alike pair up in order.
 
@@ -211,6 +217,7 @@ def _join(sections: list[Section], listing: Listing) -> tuple[Part, ...]:
     for section in written_loops:
         if section in partners:
             loop = listing.loops[partners[section]]
+            loop = loop._replace(code=_with_l1_hits(loop.code, section.vector_miss_share))
             parts += _parts(section, loop, _unroll_factor(section, loop), partners)
     return tuple(parts)
 

@@ -28,6 +28,7 @@ class Code:
     overlapped: float  # the share of those clocks during which a `wgmma` is in flight
     wgmma_drains: int  # waits until no `wgmma` is in flight
     round_trips: float  # waits for global memory, one after another; 1/n with n passes' loads in flight
+    tile_round_trips: float = 0.0  # the same if its few loads of single values, such as scales, took no time
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Reuse(NamedTuple):
 
     distinct_bytes: float
     repeated_bytes: NDArray[Any]  # entry i: bytes that a program about 2**i programs earlier has touched too
+    line_fill: float = 1.0  # the share of each cache line that one load asks for, over the distinct bytes
 
 
 @dataclass(frozen=True)

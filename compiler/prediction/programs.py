@@ -27,7 +27,7 @@ from tritium.compiler.prediction.dataflow import (
 )
 from tritium.compiler.prediction.ir import Block, Operation, Region, element_bytes
 from tritium.compiler.prediction.tiles import UNKNOWN, Array, Tile
-from tritium.compiler.prediction.traffic import Memory
+from tritium.compiler.prediction.traffic import SECTOR_BYTES, Memory, first_address
 
 _MAX_PROGRAMS = 1 << 14
 _MAX_INDICES = 1 << 21  # programs that are followed, times the longest axis of an index tile
@@ -63,6 +63,19 @@ class Section:
     l2_bytes: Array
     flops: Array
     inner: list["Section"] = field(default_factory=list)
+    # For each load of a scalar or a vector: its first address on each visited trip, in one program.
+    vector_addresses: dict[Operation, dict[int, int]] = field(default_factory=dict)
+    trip: int = 0  # the one being visited
+
+    @property
+    def vector_miss_share(self) -> float:
+        """The share of trips on which a load of a scalar or a vector leaves the sector that L1 has from the last."""
+        shares = []
+        for addresses in self.vector_addresses.values():
+            first, last = min(addresses), max(addresses)
+            step_bytes = abs(addresses[last] - addresses[first]) / (last - first) if last > first else SECTOR_BYTES
+            shares.append(min(step_bytes / SECTOR_BYTES, 1))
+        return max(shares, default=1)
 
     @property
     def runs(self) -> Array:
@@ -277,6 +290,9 @@ class _Follower:
         if not mask.exact:
             self.assumptions["masks that depend on computed values are true"] = None
         section.l2_bytes += self.memory.touch(addresses, mask, access.shape, access.element, repeats, access.is_store)
+        if not access.is_store and sum(size > 1 for size in access.shape) <= 1:
+            visit = section.trip if addresses.exact else 0
+            section.vector_addresses.setdefault(operation, {})[visit] = first_address(addresses, int(repeats.argmax()))
 
         if is_readable_load(operation) and operation.results[0] in self.dataflow.needed:
             loaded = self.memory.read(addresses, access.element, repeats)
@@ -320,6 +336,7 @@ class _Follower:
 
         if None in steps.values() and max_trips <= _MAX_EXACT_TRIPS:
             for trip in range(max_trips):
+                section.trip = trip
                 counter = tiles.combine(start, tiles.scale(step, trip))
                 yielded = self._region(body, [counter, *carried], section, repeats * (trip < trips))
                 carried = self._merge(names, (trip < trips) | (repeats == 0), yielded, carried)
@@ -334,6 +351,7 @@ class _Follower:
         # The last trip stands only for itself, since its tile is often partly masked.
         visits = np.unique(np.linspace(0, max_trips - 1, num_visits).astype(int)).tolist() if max_trips else []
         for trip, next_visit in zip(visits, [*visits[1:], max_trips], strict=False):
+            section.trip = trip
             counter = tiles.combine(start, tiles.scale(step, trip))
             values = self._advance(carried, steps, trip) if trip else carried
             self._region(body, [counter, *values], section, repeats * np.clip(trips - trip, 0, next_visit - trip))

@@ -30,6 +30,7 @@ _NO_SCOREBOARD = 7
 _WARP_SIZE = 32
 _BANK_ROW_BYTES = 128  # even a narrower access to shared memory takes as long as this one
 _STEADY_PASSES = 12  # divisible by the usual depths of a pipeline
+_MAX_VALUE_LOADS = 12
 _INSTRUCTION = re.compile(
     r"^(?P<label>\.L\w+):"
     r"|/\*[0-9a-f]{4,}\*/\s+(?P<predicate>@\S+)?\s*(?P<name>[A-Z][\w.]*)(?P<operands>[^;]*);"
@@ -226,18 +227,11 @@ def _summarise(instructions: list[Instruction], ring_depth: int, is_loop: bool) 
             totals["load_bytes" if opcode.startswith("LD") else "store_bytes"] += _warp_bytes(instruction)
 
     # A loop is timed in its steady state, when earlier passes have left loads and products in flight.
-    num_passes = _STEADY_PASSES if is_loop else 1
     warp = _LoneWarp()
     if is_loop:
         warp.run(instructions)
         warp.start_counting()
     warp.run(instructions)
-    round_trips = _count_round_trips(instructions, 2 * num_passes if is_loop else 1)
-    if is_loop:
-        round_trips -= _count_round_trips(instructions, num_passes)
-    round_trips /= num_passes
-    if any("TRYWAIT" in instruction.name for instruction in instructions):
-        round_trips = max(round_trips, 1 / ring_depth)
 
     return Code(
         instructions=dict(counts),
@@ -254,8 +248,30 @@ def _summarise(instructions: list[Instruction], ring_depth: int, is_loop: bool) 
         chain_clocks=warp.counted_clocks,
         overlapped=warp.overlapped_clocks / max(warp.counted_clocks, 1),
         wgmma_drains=warp.drains,
-        round_trips=round_trips,
+        round_trips=_round_trips_per_pass(instructions, ring_depth, is_loop),
+        tile_round_trips=_round_trips_per_pass(_without_value_loads(instructions), ring_depth, is_loop),
     )
+
+
+def _round_trips_per_pass(instructions: list[Instruction], ring_depth: int, is_loop: bool) -> float:
+    if is_loop:
+        first_passes = _count_round_trips(instructions, _STEADY_PASSES)
+        round_trips = (_count_round_trips(instructions, 2 * _STEADY_PASSES) - first_passes) / _STEADY_PASSES
+    else:
+        round_trips = _count_round_trips(instructions, 1)
+    if any("TRYWAIT" in instruction.name for instruction in instructions):
+        return max(round_trips, 1 / ring_depth)
+    return round_trips
+
+
+def _without_value_loads(instructions: list[Instruction]) -> list[Instruction]:
+    """Leave out the loads of up to 8 bytes a thread, unless there are so many that they must be a tile's."""
+    others = [
+        instruction
+        for instruction in instructions
+        if instruction.opcode != "LDG" or _warp_bytes(instruction) > 8 * _WARP_SIZE
+    ]
+    return others if len(instructions) - len(others) <= _MAX_VALUE_LOADS else instructions
 
 
 def _allowed_in_flight(wait: Instruction) -> int:

@@ -67,14 +67,15 @@ def time_launch(facts: LaunchFacts, chip: Chip = H100) -> Timing:
     dram_bytes = _dram_bytes(facts, chip, slots)
     dram_share = min(dram_bytes / max(facts.requested_bytes, 1), 1)
     programs = _time_programs(facts, chip, resident, dram_share)
-    schedule = _run(programs, facts.num_programs, dram_bytes, slots, chip)
+    byte_cost = 1 + chip.partial_line_cost * (1 / facts.reuse.line_fill - 1)
+    schedule = _run(programs, facts.num_programs, dram_bytes, byte_cost, slots, chip)
 
     def spread_us(clocks: Array) -> float:
         return float(clocks.mean()) * facts.num_programs / chip.multiprocessors / chip.clocks_per_us
 
     limits_us = {
-        "memory": dram_bytes / chip.dram_bytes_per_us,
-        "l2": float(programs.l2_bytes.mean()) * facts.num_programs / chip.l2_bytes_per_us,
+        "memory": byte_cost * dram_bytes / chip.dram_bytes_per_us,
+        "l2": byte_cost * float(programs.l2_bytes.mean()) * facts.num_programs / chip.l2_bytes_per_us,
         **{pipe: spread_us(clocks) for pipe, clocks in programs.pipe_clocks.items() if pipe != "port"},
     }
     flops_per_us = peak_flops_per_us(chip, eight_bits=facts.kind.endswith("fp8"))
@@ -112,7 +113,8 @@ def peak_flops_per_us(chip: Chip, eight_bits: bool) -> float:
 
 def _dram_bytes(facts: LaunchFacts, chip: Chip, slots: int) -> float:
     """Return the distinct bytes, plus those that have left L2 by the time that another program wants them."""
-    distinct_bytes, repeated_bytes = facts.reuse
+    distinct_bytes = facts.reuse.distinct_bytes
+    repeated_bytes = facts.reuse.repeated_bytes
     distances = 2.0 ** np.arange(len(repeated_bytes))
     # Programs of one wave run in step and share their reads. A byte must last in L2 only to reach a later wave.
     crosses_waves = np.minimum(distances / slots, 1) if facts.num_programs > slots else np.zeros_like(distances)
@@ -233,8 +235,13 @@ def _start_times(durations: Array, slots: int) -> Array:
     return np.concatenate([np.zeros(slots), later_starts])
 
 
-def _run(programs: _Programs, num_programs: int, dram_bytes: float, slots: int, chip: Chip) -> _Schedule:
-    """Schedule the programs as if each ran alone, then stretch each interval by the contention in it."""
+def _run(
+    programs: _Programs, num_programs: int, dram_bytes: float, byte_cost: float, slots: int, chip: Chip
+) -> _Schedule:
+    """Schedule the programs as if each ran alone, then stretch each interval by the contention in it.
+
+    `byte_cost` is what a byte costs L2 and DRAM, relative to one of a whole cache line.
+    """
     num_followed = len(programs.alone_clocks)
     num_scheduled = min(num_programs, max(_MAX_SCHEDULED, num_followed, 8 * slots))
     chosen = np.arange(num_scheduled) * num_followed // num_scheduled
@@ -257,7 +264,7 @@ def _run(programs: _Programs, num_programs: int, dram_bytes: float, slots: int, 
     # A program's own use of the SM is part of its time alone, so only the others' can slow it.
     sm_slowdown = (1 - sm_use**sharpness + (neighbours * sm_use) ** sharpness) ** (1 / sharpness)
 
-    l2_bytes_per_us = sum_of_running(programs.l2_bytes[chosen] / durations) * chip.clocks_per_us
+    l2_bytes_per_us = byte_cost * sum_of_running(programs.l2_bytes[chosen] / durations) * chip.clocks_per_us
     dram_share = dram_bytes / max(float(programs.l2_bytes.mean()) * num_programs, 1)
     l2_use = l2_bytes_per_us / chip.l2_bytes_per_us
     dram_use = l2_bytes_per_us * dram_share / chip.dram_bytes_per_us

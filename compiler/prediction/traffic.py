@@ -15,7 +15,8 @@ from tritium.compiler.prediction.tiles import UNKNOWN, Array, Tile, count_true, 
 from tritium.kernels.runtime.registry import MAX_SETTINGS
 
 _ADDRESS_BITS = 50  # storage number n starts at address n << 50; number 0 is memory that no argument names
-_SECTOR_BYTES = 32  # the least that L2 delivers
+SECTOR_BYTES = 32  # the least that L2 delivers
+_LINE_BYTES = 128
 _HASH_FACTOR = 0x9E3779B97F4A7C1
 _NUM_DISTANCES = 32
 
@@ -31,6 +32,7 @@ class _Touch(NamedTuple):
     tile_ids: Array  # equal for programs that touch the same tile
     programs: Array
     num_bytes: Array
+    line_fill: float  # the share of the sectors in its cache lines that it asks for
 
 
 class Memory:
@@ -82,15 +84,16 @@ class Memory:
             return num_elements
         size = element_bytes(element)
         if addresses.exact:
-            useful_bytes, moved_bytes = _bytes_per_element(addresses, mask, shape, size, fullest)
+            useful_bytes, moved_bytes, line_fill = _bytes_per_element(addresses, mask, shape, size, fullest)
             tile_ids = np.broadcast_to(_tile_ids(addresses), num_elements.shape)
         else:
             useful_bytes = size
-            moved_bytes = max(size, _SECTOR_BYTES / prod(shape))
+            moved_bytes = max(size, SECTOR_BYTES / prod(shape))
+            line_fill = 1.0
             tile_ids = self.random.integers(1 << 62, size=len(num_elements))
 
         active = num_elements > 0
-        touch = _Touch(tile_ids[active], self.programs[active], num_elements[active] * useful_bytes)
+        touch = _Touch(tile_ids[active], self.programs[active], num_elements[active] * useful_bytes, line_fill)
         self.touches[self._storage_number(addresses, fullest), is_store].append(touch)
         return num_elements * moved_bytes
 
@@ -101,8 +104,9 @@ class Memory:
     def reuse(self) -> Reuse:
         """Return the bytes that the whole launch touches for the first time, and how soon it touches them again."""
         distinct_bytes = 0.0
+        line_bytes = 0.0
         repeated_bytes = np.zeros(_NUM_DISTANCES)
-        for (number, _), touches in self.touches.items():
+        for (number, is_store), touches in self.touches.items():
             first_bytes, again_bytes = self._first_and_repeated(touches)
             repeated_bytes += again_bytes
             capacity = self.tensors[number].untyped_storage().nbytes() if number in self.tensors else first_bytes
@@ -111,11 +115,16 @@ class Memory:
                 programs_per_sweep = self.num_programs * capacity / first_bytes
                 repeated_bytes[_distance_class(np.array(programs_per_sweep))] += first_bytes - capacity
             distinct_bytes += min(first_bytes, capacity)
-        return Reuse(distinct_bytes, repeated_bytes)
+            largest = max(touches, key=lambda touch: touch.num_bytes.sum())
+            line_fill = 1.0 if is_store else largest.line_fill  # L2 gathers stores before it writes them
+            line_bytes += min(first_bytes, capacity) / line_fill
+        return Reuse(distinct_bytes, repeated_bytes, distinct_bytes / line_bytes if line_bytes else 1.0)
 
     def _first_and_repeated(self, touches: list[_Touch]) -> tuple[float, Array]:
         """Return the bytes of one tensor's distinct tiles, and the bytes touched again in each class of distance."""
-        tile_ids, programs, num_bytes = (np.concatenate(column) for column in zip(*touches, strict=True))
+        tile_ids = np.concatenate([touch.tile_ids for touch in touches])
+        programs = np.concatenate([touch.programs for touch in touches])
+        num_bytes = np.concatenate([touch.num_bytes for touch in touches])
         order = np.lexsort((programs, tile_ids))
         tile_ids = tile_ids[order]
         programs = programs[order]
@@ -137,8 +146,12 @@ class Memory:
         return first_bytes, repeated
 
     def _storage_number(self, addresses: Tile, program: int) -> int:
-        address = sum(int(_of_program(part, program).flat[0]) for part in addresses.parts)
-        return (address + (1 << _ADDRESS_BITS - 1)) >> _ADDRESS_BITS
+        return (first_address(addresses, program) + (1 << _ADDRESS_BITS - 1)) >> _ADDRESS_BITS
+
+
+def first_address(addresses: Tile, program: int) -> int:
+    """Return the address of the first element of one program's tile."""
+    return sum(int(_of_program(part, program).flat[0]) for part in addresses.parts)
 
 
 def _of_program(part: Array, program: int) -> Array:
@@ -155,18 +168,20 @@ def _tile_ids(addresses: Tile) -> Array:
 
 def _bytes_per_element(
     addresses: Tile, mask: Tile, shape: tuple[int, ...], size: int, program: int
-) -> tuple[float, float]:
+) -> tuple[float, float, float]:
     """Return the distinct bytes, and the bytes of whole sectors, for each unmasked element of one program's tile.
 
-    Repeated addresses lower both. Scattered ones raise the second.
+    Repeated addresses lower both. Scattered ones raise the second. The third value is the tile's `line_fill`.
     """
     tile = np.broadcast_to(addresses.map(lambda part: _of_program(part, program)).whole(), (1, *shape))
     if mask.parts:
         tile = tile[np.broadcast_to(mask.map(lambda part: _of_program(part, program)).whole(), tile.shape)]
     ordered = np.sort(tile, axis=None)
     num_distinct = 1 + np.count_nonzero(np.diff(ordered))
-    num_sectors = 1 + np.count_nonzero(np.diff(ordered // _SECTOR_BYTES))
-    return float(num_distinct * size / tile.size), float(num_sectors * _SECTOR_BYTES / tile.size)
+    num_sectors = 1 + np.count_nonzero(np.diff(ordered // SECTOR_BYTES))
+    num_lines = 1 + np.count_nonzero(np.diff(ordered // _LINE_BYTES))
+    moved_bytes = float(num_sectors * SECTOR_BYTES)
+    return float(num_distinct * size / tile.size), moved_bytes / tile.size, moved_bytes / int(num_lines * _LINE_BYTES)
 
 
 def _distance_class(distances: Array) -> Array:

@@ -12,12 +12,13 @@ from tritium.perf.explain.validation.split import CUBLAS
 
 RANGES = {
     "dram_bytes_per_us": (2.8e6, 3.35e6),
+    "partial_line_cost": (0.1, 1),
     "l2_bytes_per_us": (4e6, 14e6),
     "l2_capacity_bytes": (15e6, 52e6),
     "port_bytes_per_clock": (32, 75),
     "dram_latency_clocks": (450, 1200),
     "l2_latency_clocks": (200, 550),
-    "wgmma_efficiency": (0.65, 1),
+    "wgmma_efficiency": (0.8, 1),  # at least what cuBLAS attains with the same instructions
     "mma_efficiency": (0.5, 0.75),
     "issue_efficiency": (0.7, 1.13),  # the clock rises by up to 13% under a light load
     "chain_factor": (0.7, 1.8),
@@ -95,7 +96,7 @@ def fit_constants(names: tuple[str, ...], rows: list[Row], start: Constants) -> 
         loss="soft_l1",
         f_scale=_OUTLIER_ERROR,
         diff_step=0.01,
-        ftol=3e-3,
-        max_nfev=15,
+        ftol=1e-2,
+        max_nfev=8,
     )
     return start.with_values({name: float(f"{value:.3g}") for name, value in values_at(result.x).items()})
