@@ -24,25 +24,25 @@ class Chip:
     tensor_flops_per_clock: float = 4096.0  # in 16 bits
 
     # What kernels attain. These are the ones in `FITTED`.
-    dram_bytes_per_us: float = 2.91e6
-    partial_line_cost: float = 0.376  # what L2 and DRAM lose on each byte of a cache line that a load leaves out
-    l2_bytes_per_us: float = 9.26e6  # for all SMs together
-    l2_capacity_bytes: float = 29.8e6  # less than its size, since each half of L2 keeps copies of the other's lines
-    port_bytes_per_clock: float = 74.9  # between one SM and L2
-    dram_latency_clocks: float = 783.0
-    l2_latency_clocks: float = 257.0
-    wgmma_efficiency: float = 0.85  # the share of the peak; it includes the lower clock under a heavy load
-    mma_efficiency: float = 0.613  # the same for `mma.sync`
-    issue_efficiency: float = 0.856
-    chain_factor: float = 1.48  # a lone warp's real clocks, over those that its SASS encodes
-    wgmma_latency_clocks: float = 147.0  # from the end of the last product until the warps go on
-    barrier_clocks: float = 58.7
-    program_clocks: float = 323.0  # to start a program and to retire it
-    launch_us: float = 0.866  # between two kernels of a CUDA graph
-    sharpness: float = 5.64  # of `timing.soft_max`: the higher, the better two limits overlap
+    dram_bytes_per_us: float = 3.03e6
+    partial_line_cost: float = 0.389  # what L2 and DRAM lose on each byte of a cache line that a load leaves out
+    l2_bytes_per_us: float = 9.84e6  # for all SMs together
+    l2_capacity_bytes: float = 28.3e6  # less than its size, since each half of L2 keeps copies of the other's lines
+    port_bytes_per_clock: float = 75.0  # between one SM and L2
+    dram_latency_clocks: float = 813.0
+    l2_latency_clocks: float = 340.0
+    wgmma_efficiency: float = 0.887  # the share of the peak; it includes the lower clock under a heavy load
+    mma_efficiency: float = 0.618  # the same for `mma.sync`
+    issue_efficiency: float = 0.703
+    chain_factor: float = 0.816  # a lone warp's real clocks, over those that its SASS encodes
+    wgmma_latency_clocks: float = 93.6  # from the end of the last product until the warps go on
+    barrier_clocks: float = 60.0
+    program_clocks: float = 429.0  # to start a program and to retire it
+    launch_us: float = 0.937  # between two kernels of a CUDA graph
+    sharpness: float = 3.55  # of `timing.soft_max`: the higher, the better two limits overlap
 
     # A roofline for the kernels of cuBLAS and torch.
-    library_launch_us: float = 3.87
+    library_launch_us: float = 3.89
     library_bytes_per_us: float = 2.89e6
     library_flops_per_us: float = 770e6  # in 16 bits
     library_sharpness: float = 3.04

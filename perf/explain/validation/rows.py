@@ -20,8 +20,8 @@ _MATMULS_PER_REPLAY = 6  # each has its own operands
 class Overheads:
     """Fitted costs that are part of NVIDIA's timings but of no Triton kernel. No other prediction uses them."""
 
-    replay_us: float = 1.02  # between two replays of a graph, beyond the gap between two of its kernels
-    routing_us: float = 2.42  # of a CUDA kernel that chooses experts or sorts tokens, beyond its launch
+    replay_us: float = 0.967  # between two replays of a graph, beyond the gap between two of its kernels
+    routing_us: float = 2.48  # of a CUDA kernel that chooses experts or sorts tokens, beyond its launch
 
 
 @dataclass(frozen=True)
