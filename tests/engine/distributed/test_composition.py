@@ -66,7 +66,10 @@ def test_whisper_in_a_pipeline_with_split_prefill_and_two_batch_overlap(tiny_fam
         while len(plans) < 3:  # until it decodes
             driver.step()
         jobs.append(submit(1, 3))
-        driver.finish()
+        with torch.inference_mode():
+            while not driver.core.idle:
+                driver.step()
+                driver.core.drain()  # or the ranks' speed would decide whether a decode is ready between the parts
         stats = driver.core.stats()
     finally:
         driver.core.close()
