@@ -57,9 +57,9 @@ def generate(
     lora_path: Annotated[str | None, typer.Option(help="The adapter to use, by its name in --lora-paths.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="Default: the checkpoint's, or 128.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the checkpoint's.")] = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int | None = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample among this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample among the likeliest tokens up to this sum.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="A stop string; may be repeated.")] = None,
     sampling_params: Annotated[str, typer.Option(help="Any sampling parameters, as a JSON object.")] = "{}",
     return_logprob: Annotated[
