@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from tritium.errors import InputError
 from tritium.kernels.catalog import ops
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.registry import Implementation, Inputs, Op, Sample
@@ -44,7 +45,11 @@ def subjects_of_samples(selection: Selection, target: Target) -> Iterator[Subjec
 
 def subjects_of_model(selection: Selection, model_spec: ModelSpec, requests: Requests) -> Iterator[Subject]:
     """Yield the chosen implementations on each key of a model. Contexts are as long as the requests' on average."""
-    for task in find_tasks(model_spec, requests):
+    tasks = find_tasks(model_spec, requests)
+    op_names = sorted({task.case.op for task in tasks})
+    if not any(fnmatch(name, selection.op) for name in op_names):
+        raise InputError(f"this model has no keys for --op {selection.op!r}; it has keys for {', '.join(op_names)}")
+    for task in tasks:
         case = task.case
         if fnmatch(case.op, selection.op) and fnmatch(str(case.key), selection.sample):
             sample = case.sample(_CPU, meta=True)._replace(name=str(case.key))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritium.compiler.prediction.digest import time_model_digest
 from tritium.engine.config.option_fields import check_options
 from tritium.engine.config.options import Options
 from tritium.errors import InputError, located
@@ -75,7 +76,8 @@ def bench_predicted(options: dict[str, Any], globs: filters.Globs, log: Callable
     metrics = [metric for metric in metrics if filters.is_selected(metric.name, globs)]
     recorded_options = options | {"filter": filters.recorded(globs)}
     workload = {"predicted_for": DEVICE_NAME}
-    return Results("predicted", library_versions(), recorded_options, workload, metrics, {"kernels": kernels})
+    environment = library_versions() | {"time_model": time_model_digest()}
+    return Results("predicted", environment, recorded_options, workload, metrics, {"kernels": kernels})
 
 
 def shapes_only() -> Inputs:

@@ -4,13 +4,12 @@ import math
 import time
 from collections.abc import Sequence
 from functools import partial
-from hashlib import sha256
 from pathlib import Path
 
 import torch
 
-from tritium.compiler import prediction
 from tritium.compiler.prediction.chip import chip_for
+from tritium.compiler.prediction.digest import time_model_digest
 from tritium.errors import InputError
 from tritium.kernels.runtime.target import MAX_SPILLED_BYTES, Target
 from tritium.perf.check.calls import launches
@@ -47,7 +46,7 @@ class Predictor:
         self.target = target
         self.pool = pool
         self.journal = Journal(folder / "predictions.jsonl")
-        self.setting = f"{target.name}, triton {library_versions().get('triton')}, model {_model_digest()}"
+        self.setting = f"{target.name}, triton {library_versions().get('triton')}, model {time_model_digest()}"
 
     def predict(
         self,
@@ -105,12 +104,6 @@ class Predictor:
             verdict, reason = rejection.args
             return {"verdict": verdict, "reason": reason}
         return fields
-
-
-def _model_digest() -> str:
-    """Return a digest of the time model's code and constants, so that a change to them leads to new predictions."""
-    sources = sorted(Path(prediction.__file__).parent.glob("*.py"))
-    return sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:8]
 
 
 def _predict(case: Case, candidate: Candidate, target: Target, only_plain: bool) -> Record:

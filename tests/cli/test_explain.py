@@ -64,6 +64,12 @@ def test_a_models_keys_with_cublas_beside_triton(capsys):
 
 
 @pytest.mark.slow
+def test_an_op_that_the_model_never_calls_is_refused_with_those_that_it_does(capsys):
+    assert run(["explain", "--model", "tiny", "--op", "accept"]) == 2
+    assert "it has keys for add_rms_norm, attention" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 @pytest.mark.sweep(sample=8)
 @pytest.mark.parametrize("name", [name for name, op in ops.items() if "triton" in op.implementations])
 def test_every_op_can_be_explained(capsys, name):
@@ -83,7 +89,7 @@ def test_a_kernel_that_cannot_start_is_reported_and_fails_the_command(capsys):
         (["--op", "nothing"], "nothing"),
         (["--format", "xml"], "xml"),
         (["--set", "num_stages"], "--set takes an axis"),
-        (["--op", "rms_norm", "--set", "stages=2"], "has the axes stages"),
+        (["--op", "rms_norm", "--set", "stages=2"], "unknown axis 'stages'"),
         (["--page-size", "64"], "--page-size needs --model"),
     ],
 )

@@ -95,6 +95,14 @@ def test_predictions_repeat_exactly():
     assert predicted("moe.bf16.tokens_8192").metrics == clean("moe.bf16.tokens_8192").metrics
 
 
+def test_a_comparison_says_when_the_time_model_has_changed(monkeypatch, tmp_path, capsys):
+    base = clean("gemm.bf16.tokens_1")
+    monkeypatch.setattr("tritium.perf.predicted.suite.time_model_digest", lambda: "refitted")
+    status, report = report_of(base, predicted("gemm.bf16.tokens_1"), tmp_path, capsys)
+    assert status == 0
+    assert "environment.time_model" in json.dumps(report)
+
+
 @pytest.mark.slow
 def test_a_tuning_table_for_an_h100_decides_what_is_predicted(tmp_path, capsys):
     config = {"programs": 1, "BLOCK_M": 16, "BLOCK_N": 64, "num_warps": 4, "num_stages": 5}  # keys are never split

@@ -56,7 +56,9 @@ def explain(
 
     objects: list[dict[str, Any]] = []
     num_failed = 0
+    known_axes: set[str] = set()
     for subject in _subjects(Selection(op, implementation, sample), gpu, workload, options):
+        known_axes.update(subject.implementation.axes)
         if not overrides.keys() <= subject.implementation.axes.keys():
             continue
         if not objects and not num_failed:
@@ -75,6 +77,8 @@ def explain(
             print(report.as_text(subject, prediction), end="\n\n", flush=True)
 
     if not objects and not num_failed:
+        if known_axes and (unknown_axes := overrides.keys() - known_axes):
+            raise unknown_name("axis", min(unknown_axes), known_axes)
         with_axes = f", and has the axes {', '.join(overrides)}" if overrides else ""
         raise InputError(
             f"no Triton implementation matches --op {op!r} --implementation {implementation!r} --sample {sample!r}"
