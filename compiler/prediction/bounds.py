@@ -20,10 +20,13 @@ ADVICE = {
     "first, or choose tiles whose grid fills the last wave.",
     "too few programs": "The grid leaves multiprocessors without work. Try smaller tiles, or split the inner loop "
     "between programs.",
-    "launch": "The kernel is so short that starting it takes most of the time. Fuse it with a neighbour.",
+    "launch": "The kernel is so short that starting it and its first loads take most of the time. Fuse it with a "
+    "neighbour.",
     "library": "This is a library's kernel, which is predicted from its bytes and operations alone.",
 }
 _SATURATED = 0.7  # a resource that is busy for this share of the time is the bound
+_TIED = 0.95
+_SHORT = 2  # a kernel that takes less than this many of the shortest launches only waits for a few loads
 
 
 class Symptoms(NamedTuple):
@@ -41,7 +44,9 @@ class Symptoms(NamedTuple):
 def find_bound(symptoms: Symptoms) -> str:
     """Return the key of `ADVICE` that fits best."""
     resource = max(symptoms.limits_us, key=symptoms.limits_us.__getitem__)
-    if symptoms.busy_us < symptoms.launch_us:
+    if symptoms.limits_us["tensor cores"] >= _TIED * symptoms.limits_us[resource]:
+        resource = "tensor cores"  # relieving the other resource would gain nothing
+    if symptoms.busy_us < _SHORT * symptoms.launch_us:
         return "launch"
     is_saturated = symptoms.limits_us[resource] >= _SATURATED * symptoms.busy_us
     if symptoms.spill_share > 0.1 and not (is_saturated and resource in ("memory", "tensor cores")):

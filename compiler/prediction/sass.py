@@ -31,6 +31,8 @@ _WARP_SIZE = 32
 _BANK_ROW_BYTES = 128  # even a narrower access to shared memory takes as long as this one
 _STEADY_PASSES = 12  # divisible by the usual depths of a pipeline
 _MAX_VALUE_LOADS = 12
+_LINE_BYTES = 128
+_ADDRESS = re.compile(r"\[(?P<register>R\d+)\.64(?:\+(?P<offset>-?0x[0-9a-f]+))?\]")
 _INSTRUCTION = re.compile(
     r"^(?P<label>\.L\w+):"
     r"|/\*[0-9a-f]{4,}\*/\s+(?P<predicate>@\S+)?\s*(?P<name>[A-Z][\w.]*)(?P<operands>[^;]*);"
@@ -226,6 +228,8 @@ def _summarise(instructions: list[Instruction], ring_depth: int, is_loop: bool) 
         elif kind == "global" and not opcode.startswith("UTMA"):
             totals["load_bytes" if opcode.startswith("LD") else "store_bytes"] += _warp_bytes(instruction)
 
+    missing_l1 = list(_without_repeated_lines(instructions))
+
     # A loop is timed in its steady state, when earlier passes have left loads and products in flight.
     warp = _LoneWarp()
     if is_loop:
@@ -248,8 +252,8 @@ def _summarise(instructions: list[Instruction], ring_depth: int, is_loop: bool) 
         chain_clocks=warp.counted_clocks,
         overlapped=warp.overlapped_clocks / max(warp.counted_clocks, 1),
         wgmma_drains=warp.drains,
-        round_trips=_round_trips_per_pass(instructions, ring_depth, is_loop),
-        tile_round_trips=_round_trips_per_pass(_without_value_loads(instructions), ring_depth, is_loop),
+        round_trips=_round_trips_per_pass(missing_l1, ring_depth, is_loop),
+        tile_round_trips=_round_trips_per_pass(_without_value_loads(missing_l1), ring_depth, is_loop),
     )
 
 
@@ -262,6 +266,21 @@ def _round_trips_per_pass(instructions: list[Instruction], ring_depth: int, is_l
     if any("TRYWAIT" in instruction.name for instruction in instructions):
         return max(round_trips, 1 / ring_depth)
     return round_trips
+
+
+def _without_repeated_lines(instructions: list[Instruction]) -> Iterator[Instruction]:
+    """Yield the instructions, with a plain move for each load from a cache line that an earlier one brought to L1."""
+    loaded_lines: defaultdict[str, set[int]] = defaultdict(set)  # by address register, until that changes
+    for instruction in instructions:
+        address = _ADDRESS.search(instruction.operands) if instruction.opcode == "LDG" else None
+        if address:
+            line = int(address["offset"] or "0", 16) // _LINE_BYTES
+            if line in loaded_lines[address["register"]]:
+                instruction = instruction._replace(opcode="MOV")
+            loaded_lines[address["register"]].add(line)
+        destination, _, _ = instruction.operands.partition(",")
+        loaded_lines.pop(destination.strip(), None)
+        yield instruction
 
 
 def _without_value_loads(instructions: list[Instruction]) -> list[Instruction]:

@@ -86,7 +86,7 @@ def time_launch(facts: LaunchFacts, chip: Chip = H100) -> Timing:
     loop = facts.inner_loop or facts.parts[0]
     symptoms = Symptoms(
         busy_us=busy_us,
-        launch_us=chip.launch_us + (chip.program_clocks + chip.dram_latency_clocks) / chip.clocks_per_us,
+        launch_us=least_us(0, chip),
         limits_us=limits_us,
         programs_per_sm=float(is_working.mean()) * facts.num_programs / chip.multiprocessors,
         tail_share=schedule.tail_share,
@@ -103,6 +103,12 @@ def time_launch(facts: LaunchFacts, chip: Chip = H100) -> Timing:
         resident=resident,
         waves=facts.num_programs / slots,
     )
+
+
+def least_us(roofline_us: float, chip: Chip) -> float:
+    """Return a time that no kernel is predicted to beat: its launch, and then its roofline or a single load."""
+    one_load_us = (chip.program_clocks + chip.dram_latency_clocks) / chip.clocks_per_us
+    return chip.launch_us + max(roofline_us, one_load_us)
 
 
 def peak_flops_per_us(chip: Chip, eight_bits: bool) -> float:

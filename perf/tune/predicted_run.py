@@ -63,7 +63,7 @@ class PredictedTuner:
             if baseline["verdict"] != "ok":
                 raise Rejected(baseline["verdict"], f"its default, {default}, has no prediction: {baseline['reason']}")
             is_default_right = self._is_default_right(task, default)
-            records = self._search(task, candidates)
+            records = self._search(task, candidates) if can_be_beaten(baseline) or not is_default_right else {}
             winner = self._choose(task, records, default if is_default_right else None, baseline)
 
             times_us = {candidate: record["time_us"] for candidate, record in (records | {default: baseline}).items()}
@@ -171,6 +171,13 @@ class PredictedTuner:
             fields = {"verdict": verdict, "reason": reason}
         journal.append("gate", setting, name, **describe(candidate), **fields)
         return fields["verdict"]
+
+
+def can_be_beaten(baseline: Record) -> bool:
+    """Return whether even a perfect kernel would gain more than the error. If not, a search would waste its builds."""
+    is_library = baseline["kernel_kind"].startswith("library")
+    rival_kind = "matmul" if is_library else baseline["kernel_kind"]
+    return gains_beyond_error({"time_us": baseline["least_us"], "kernel_kind": rival_kind}, baseline)
 
 
 def gains_beyond_error(record: Record, baseline: Record) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from tritium.compiler.prediction.chip import chip_for
 from tritium.compiler.prediction.digest import time_model_digest
+from tritium.compiler.prediction.timing import least_us
 from tritium.errors import InputError
 from tritium.kernels.runtime.target import MAX_SPILLED_BYTES, Target
 from tritium.perf.check.calls import launches
@@ -38,8 +39,9 @@ def has_time_model(target: Target) -> bool:
 class Predictor:
     """Predicts times for one target. The caller holds the folder's lock.
 
-    A prediction's record has a `verdict`. If that is "ok", it also has `time_us`, the `kernel_kind` under which the
-    model's error is filed, and a `caveat`: why only a measurement may choose the candidate, or "".
+    A prediction's record has a `verdict`. If that is "ok", it also has `time_us`, the `least_us` that any kernel
+    would take for the work, the `kernel_kind` under which the model's error is filed, and a `caveat`: why only a
+    measurement may choose the candidate, or "".
     """
 
     def __init__(self, folder: Path, target: Target, pool: WorkerPool) -> None:
@@ -131,4 +133,10 @@ def _predict(case: Case, candidate: Candidate, target: Target, only_plain: bool)
         if built.spilled_bytes > MAX_SPILLED_BYTES:
             caveats.append(f"it spills {built.spilled_bytes} bytes a thread")
     caveat = next(filter(None, caveats), "")
-    return {"verdict": "ok", "time_us": microseconds(call.us / 1e6), "kernel_kind": call.kind, "caveat": caveat}
+    return {
+        "verdict": "ok",
+        "time_us": microseconds(call.us / 1e6),
+        "least_us": microseconds(least_us(call.roofline_us, chip_for(target)) / 1e6),
+        "kernel_kind": call.kind,
+        "caveat": caveat,
+    }

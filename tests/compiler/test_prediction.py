@@ -207,6 +207,17 @@ def test_conflicts_between_banks_lengthen_an_access(stride, access, clocks):
     assert read_listing(text, 1).outside_loops.code.shared_bytes == 128 * clocks
 
 
+@pytest.mark.parametrize(
+    ("between", "offset", "round_trips"),
+    [("NOP", "+0x78", 1), ("NOP", "+0x80", 2), ("IADD3 R2, R2, 0x400, RZ", "", 2)],
+)
+def test_a_cache_line_that_was_just_loaded_costs_no_second_round_trip(between, offset, round_trips):
+    loads = "LDG.E.64 R4, desc[UR6][R2.64]", between, f"LDG.E.64 R4, desc[UR6][R2.64{offset}]"
+    sets_and_awaits_scoreboard_0 = "0x001e220000000000"
+    text = listing(*loads, "EXIT").replace("0x000fe20000000000", sets_and_awaits_scoreboard_0)
+    assert read_listing(text, 1).outside_loops.code.round_trips == round_trips
+
+
 @triton.jit
 def sum_twice(x, indices, out, first_trips, second_trips, BLOCK: tl.constexpr):
     """Two loops that are nearly alike. The second skips its work on most trips."""

@@ -137,6 +137,12 @@ def test_a_gain_must_exceed_the_error_of_both_predictions(monkeypatch, kernel_ki
     assert predicted_run.gains_beyond_error(rival, {"time_us": 100, "kernel_kind": "known"}) == wins
 
 
+@pytest.mark.parametrize(("least_us", "is_searched"), [(80, True), (85, False)])
+def test_a_default_within_the_error_of_its_roofline_needs_no_search(monkeypatch, least_us, is_searched):
+    monkeypatch.setattr(predicted_run, "held_out_error", {"known": HeldOutError(0.1, 0.3, 50)}.get)
+    assert predicted_run.can_be_beaten({"time_us": 100, "least_us": least_us, "kernel_kind": "known"}) == is_searched
+
+
 @triton.jit
 def ordered(flag, HOW: tl.constexpr):
     if HOW == "barrier":

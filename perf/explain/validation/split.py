@@ -1,6 +1,7 @@
 """Which measurements the constants are fitted on, and which are held out to report the error.
 
-This choice was made before any error was seen. Changing it after looking at held-out errors makes them meaningless.
+A held-out row is chosen before its error is seen. Once rows have led to a change of the model, they no longer test it:
+replace them with shapes that nobody has looked at.
 """
 
 from dataclasses import dataclass
@@ -110,14 +111,14 @@ _HELD_OUT_PREFILL_HEADS = (
 )
 _HELD_OUT_PREFILL_BATCHES = ((1, 64), (1, 512), (1, 2048), (1, 8192), (2, 3072), (8, 1024), (32, 256))
 _DECODE_HEADS = (
-    ("bfloat16", 1, 1, 256),
-    ("bfloat16", 4, 2, 256),
-    ("bfloat16", 16, 8, 256),
-    ("bfloat16", 16, 2, 512),
-    ("fp8", 16, 8, 256),
-    ("fp8", 16, 2, 512),
+    ("bfloat16", 1, 1, 512),
+    ("bfloat16", 2, 1, 256),
+    ("bfloat16", 8, 4, 256),
+    ("bfloat16", 8, 1, 512),
+    ("fp8", 8, 4, 256),
+    ("fp8", 8, 1, 512),
 )
-_DECODE_BATCHES = ((1, 1024), (1, 32768), (8, 4096), (32, 256), (64, 4096), (256, 1024))
+_DECODE_BATCHES = ((1, 2048), (2, 16384), (4, 512), (16, 8192), (128, 2048), (512, 256))
 
 _DELTA_RULE_HEADS = ((4, 8), (16, 32), (16, 64))
 _DELTA_RULE_BATCHES = (1, 4, 16, 64, 256, 512)
