@@ -1,6 +1,6 @@
 """Wrappers around the scheduler that plan steps for a subset of the running requests.
 
-Each wraps a function that plans as `Scheduler.plan` does, so that they can be stacked.
+`PipelinePlanner` is called as `Scheduler.plan` is, so `SplitPrefillPlanner` can wrap either of them.
 """
 
 from collections import deque
@@ -20,7 +20,10 @@ class PlanStep(Protocol):
     """A function that plans the next step."""
 
     def __call__(self, chosen: np.ndarray | bool = True, prompts: bool = True) -> Plan | None:
-        """Return the next step, in which only `chosen` rows decode. Without `prompts`, it has no prefill."""
+        """Return the next step, in which only `chosen` rows decode. Without `prompts`, it has no prefill.
+
+        `chosen` is a mask of shape [table rows], or one boolean for all rows.
+        """
 
 
 class PipelinePlanner:
@@ -34,7 +37,7 @@ class PipelinePlanner:
     def __init__(self, scheduler: Scheduler, num_stages: int) -> None:
         self.scheduler = scheduler
         self.num_stages = num_stages
-        self.tickets = np.arange(scheduler.limits.rows)  # a row's place in the queue, to whose end it goes when it runs
+        self.tickets = np.arange(scheduler.limits.rows)  # the rows with the lowest values decode next
         self.drafting_rows = np.zeros(0, np.int64)  # of the last step that decoded, if it had drafts
 
     def __call__(self, chosen: np.ndarray | bool = True, prompts: bool = True) -> Plan | None:
@@ -61,7 +64,7 @@ class PipelinePlanner:
         return 0 if is_verifying[self.drafting_rows].any() else len(is_decoding)
 
     def _newest_tokens(self, plan: Plan) -> PageWrites:
-        """Return the tokens that each of a plan's decoding rows may have got in its last step, with their places."""
+        """Return (rows, positions, tokens) for what each decoding row of a plan may have sampled in its last step."""
         scheduler = self.scheduler
         rows = plan.rows[plan.seq_lens > scheduler.prefill_len[plan.rows]]
         draft = scheduler.limits.draft
@@ -74,7 +77,10 @@ class PipelinePlanner:
 
 
 class SplitPrefillPlanner:
-    """Plans for `enable_pdmux`: decode steps alternate with parts of a prefill, each of which runs a few layers."""
+    """Plans prefill-decode multiplexing (`enable_pdmux`).
+
+    Decode steps alternate with the parts of a prefill, each of which runs a few layers.
+    """
 
     def __init__(self, scheduler: Scheduler, plan_step: PlanStep, num_layers: int) -> None:
         self.scheduler = scheduler
@@ -85,7 +91,7 @@ class SplitPrefillPlanner:
 
     def __call__(self) -> Plan | None:
         is_decoding = _decoding_rows(self.scheduler)
-        if self.parts:  # the scheduler counts these prompts as done
+        if self.parts:  # the scheduler counts these prompts as prefilled, but they cannot decode before the last part
             is_decoding[self.parts[0].rows] = False
         else:
             self._mark_partly_written(set())
@@ -93,7 +99,7 @@ class SplitPrefillPlanner:
         if self.is_prefills_turn or not is_decoding.any():
             self.is_prefills_turn = False
             if not self.parts:
-                self._begin_prefill(is_alone=not is_decoding.any())
+                self._begin_prefill(nothing_decodes=not is_decoding.any())
             if self.parts:
                 return self.parts.popleft()
 
@@ -106,12 +112,12 @@ class SplitPrefillPlanner:
         # No prefill begins here: if decoding lacks pages, the steps in flight must end for a request to be retracted.
         return None
 
-    def _begin_prefill(self, is_alone: bool) -> None:
-        """Plan a step of prompts alone, and queue its parts."""
-        plan = self.plan_step(False)
+    def _begin_prefill(self, nothing_decodes: bool) -> None:
+        """Plan a step of prompts alone, and queue its parts. It is not split if no row is decoding."""
+        plan = self.plan_step(False)  # no row is chosen to decode
         if plan is None:
             return
-        num_parts = 1 if is_alone else self._count_parts(plan)
+        num_parts = 1 if nothing_decodes else self._count_parts(plan)
         if num_parts == 1:
             self.parts.append(plan)
             return

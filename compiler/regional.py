@@ -1,4 +1,4 @@
-"""torch.compile for one layer at a time: layers of a kind share their compiled code."""
+"""Regional compilation, which is torch.compile for one layer at a time: layers of a kind share their compiled code."""
 
 import threading
 from collections.abc import Callable
@@ -52,7 +52,7 @@ class CompiledLayers:
         _keep_the_fake_cuda_guard_alive()
         self.compilations = 0
         self.backend = torch._dynamo.lookup_backend(backend)
-        # Steps that verify a tree of drafts have graphs of their own, which must not use up the others' limit.
+        # Steps that verify a tree of drafts compile separately, so as not to use up the others' recompile limit.
         self.compiled = self._new_function()
         self.compiled_for_trees = self._new_function()
 
@@ -60,6 +60,7 @@ class CompiledLayers:
         if _defers_writes(cache):
             return _call(layer, carry, context, cache)
 
+        # `ahead` counts the later tokens of a token's media item. `others` has the contexts of a layer's other caches.
         per_token = [*carry, context.positions, context.input_ids, context.ahead]
         for cache_context in (context, *context.others):
             per_token += cache_context.cos_sin, cache_context.slots

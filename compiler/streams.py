@@ -1,6 +1,7 @@
 """The streams through which all device work goes.
 
-There is CUDA's, a CPU's that runs work at once, and one for tests that runs work as late as a GPU might.
+`Stream` is for a CPU, and runs work at once. `CudaStream` is for a GPU. `DeferredStream` is for tests, and runs work as
+late as a GPU might.
 """
 
 import random
@@ -28,7 +29,10 @@ class Event(Protocol):
 
 
 class HostEvent:
-    """An event of a stream on the CPU. `advance` runs the stream's queued work, and is told whether the host waits."""
+    """An event of a stream on the CPU.
+
+    `advance(wait)` runs some of the stream's queued work. `wait` is True for `synchronize`, and False for `query`.
+    """
 
     def __init__(self, advance: Callable[[bool], None] = lambda wait: None) -> None:
         self.advance = advance
@@ -61,7 +65,7 @@ class Stream:
     """A CPU's stream, and the base of the others. Its work has finished when the call that queues it returns."""
 
     def staging(self, count: int) -> Tensor:
-        """Return a host buffer of `count` int32 words that copies can use without waiting."""
+        """Return a host buffer of `count` int32 words for asynchronous copies. On CUDA it is pinned."""
         return torch.zeros(count, dtype=torch.int32)
 
     def run(self, work: Callable[[], object]) -> None:

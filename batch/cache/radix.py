@@ -20,13 +20,15 @@ def page_keys(request: Request, tokens: np.ndarray, page_size: int, lookahead: i
     """Return the keys of the full pages of `tokens`, and remember them in `request.page_keys`.
 
     `tokens` begins with the request's prompt. A page counts only if `lookahead` more tokens follow it, since its
-    contents depend on them. Everything that changes a page's contents must go into its key, at full width.
+    contents depend on them: that is 1 with an EAGLE head, else 0. Everything that changes a page's contents must go
+    into its key, without being truncated.
     """
     keys = request.page_keys
     num_pages = max(len(tokens) - lookahead, 0) // page_size
     if keys:
         parent_key = keys[-1]
     else:
+        # `switch_offset` tells LongRoPE's two sets of angles apart. `source` is an encoder-decoder's encoder input.
         root: tuple[object, ...] = (request.salt, request.switch_offset)
         if request.lora_weights:
             root += (request.lora_weights.digest,)
@@ -39,7 +41,7 @@ def page_keys(request: Request, tokens: np.ndarray, page_size: int, lookahead: i
         for name, values in request.inputs.items():
             digest.update(name.encode() + values[start:stop].view(torch.uint8).numpy().tobytes())
         for item in request.media:
-            if item.places[0] < stop and start <= item.places[-1]:  # the item overlaps this page
+            if item.places[0] < stop and start <= item.places[-1]:  # the item's token positions overlap this page
                 digest.update(item.digest + item.places[:1].tobytes())
         parent_key = digest.digest()
         keys.append(parent_key)

@@ -22,9 +22,12 @@ from tritium.models.lora.targets import SlotLayout, decoder_linears, encoder_lin
 
 
 class DeviceSlots:
-    """A model's `lora_slots`. Creating it attaches an adapter to each weight that the layout gives slots.
+    """The device memory for a model's LoRA adapters, which the model keeps as `lora_slots`.
 
-    Slots are numbered from 1. Every rank of a replica has the same adapter under the same number.
+    `layout` says which weights can be adapted, and up to which LoRA rank. Creating this attaches an adapter to each.
+
+    Slots are numbered from 1, since 0 means no adapter. Every rank of a replica has the same adapter under the same
+    number.
     """
 
     def __init__(self, model: Decoder, kernels: Kernels, layout: SlotLayout, num_slots: int, max_tokens: int) -> None:
@@ -36,7 +39,7 @@ class DeviceSlots:
         self._adapt_linears(model)
         self._adapt_experts(model)
         self.encoder_adapter = EncoderAdapter(encoder_linears(model))
-        model.values.append(ADAPTER)
+        model.values.append(ADAPTER)  # declares a buffer on the device that holds each request's slot
         model.weight_bytes += sum(adapter.nbytes for adapter in self.linear_adapters)
         model.weight_bytes += sum(adapter.nbytes for adapter in self.experts_adapters.values())
 
@@ -66,11 +69,11 @@ class DeviceSlots:
 
     def _adapt_linears(self, model: Decoder) -> None:
         """Attach an adapter to each of this pipeline stage's linear layers that has a part with slots."""
-        special_rows = _special_rows(model)
+        non_step_rows = _non_step_rows(model)
         for name, linear in decoder_linears(model).items():
             has_slots = any(map(self.layout.has_room_for, linear.part_names(name)))
             if has_slots and _layer_index(name) in model.own_layers:
-                rows = special_rows.get(linear, Rows.STEP)
+                rows = non_step_rows.get(linear, Rows.STEP)
                 adapter = LinearAdapter(name, linear, self.groupings, rows, self.layout.max_rank)
                 linear.matrix.attach_adapter(adapter)
                 self.linear_adapters.append(adapter)
@@ -92,8 +95,8 @@ def _layer_index(name: str) -> int:
     return int(name.split(".")[1])
 
 
-def _special_rows(model: Decoder) -> dict[Linear, Rows]:
-    """Return the linear layers whose input is not simply the step's tokens, each with what it is."""
+def _non_step_rows(model: Decoder) -> dict[Linear, Rows]:
+    """Return the linear layers whose input is not simply the step's tokens, each with the tokens it takes."""
     rows: dict[Linear, Rows] = {}
     for module in model.layers.modules():
         if isinstance(module, MLP | GatedMLP) and module.group_exchange.is_shared:

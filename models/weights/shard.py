@@ -6,11 +6,11 @@ from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group
 from tritium.kernels.runtime.language import cdiv
 
-_PADDING_MULTIPLE = 8
+_PADDING_MULTIPLE = 8  # each rank's share of a padded axis is a multiple of this
 
 
 class Indivisible(InputError):
-    """Raised when the ranks of a layout cannot split the model evenly."""
+    """Raised when the ranks of a parallel group cannot split the model evenly."""
 
 
 class Share(NamedTuple):
@@ -62,7 +62,10 @@ class Share(NamedTuple):
 
 
 def fused_shares(*shares: Share) -> list[Share]:
-    """Return the same shares for a checkpoint that stores their axes one after another in one tensor."""
+    """Return the same shares for a checkpoint that stores their axes one after another in one tensor.
+
+    An example is a fused `qkv_proj`, in which the key share starts after all ranks' queries.
+    """
     whole = sum(share.whole for share in shares)
     fused = []
     offset = 0

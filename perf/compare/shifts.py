@@ -19,7 +19,10 @@ BETTER = -1
 
 
 class Shift(NamedTuple):
-    """An estimate of a metric's change. The results at indices `[base_start, change_start)` are its baseline."""
+    """An estimate of a metric's change.
+
+    Of the compared results, oldest first, those at indices `[base_start, change_start)` are its baseline.
+    """
 
     size: float
     error: float  # the standard error of `size`
@@ -54,6 +57,7 @@ def to_shift_scale(runs: Sequence[Sequence[float]], better: str) -> list[np.ndar
     """Return the runs' samples on a scale where a difference is a relative change, and higher is worse.
 
     That is their logarithm. If a sample is zero or negative, it is their share of the first run's mean instead.
+    `better` is the metric's good direction: "lower" or "higher".
     """
     sign = 1 if better == "lower" else -1
     arrays = [np.array(run, float) for run in runs]
@@ -64,7 +68,7 @@ def to_shift_scale(runs: Sequence[Sequence[float]], better: str) -> list[np.ndar
 
 
 def shift_between(base: np.ndarray, head: np.ndarray, paired: bool = False) -> Shift | None:
-    """Estimate the shift from `base` to `head`. Return None if a side has only one sample.
+    """Estimate the shift from the old samples, `base`, to the new, `head`. Return None if a side has only one.
 
     This is Welch's t-test, or the paired t-test for samples that were taken in alternating rounds.
     """

@@ -1,7 +1,11 @@
-"""What a candidate must pass before a prediction alone may choose it. These functions run in a worker process.
+"""The checks that a kernel configuration must pass to be chosen by its predicted time, without a run on a GPU.
 
-It must be plain Triton, since nothing but a GPU shows whether other kernels order their accesses rightly. It must also
-be right in the interpreter, in exactly the configuration that would run.
+A candidate must be *plain Triton*: no Gluon, dependent launch, hand-written barrier or wait for another program. Only a
+GPU shows whether other kernels order their accesses rightly. It must also be right in the interpreter, in exactly the
+configuration that would run. These functions run in a worker process.
+
+A *key* stands for the calls of an op that share one tuned choice. `case` is such a call. `odd_case` is the smallest
+with the same key, which is no multiple of any tile and so tests partial tiles.
 """
 
 import re
@@ -87,14 +91,14 @@ def check_default(case: Case, odd_case: Case | None, default: Candidate) -> None
 
 def _interpret_if_small(case: Case, odd_case: Case | None, candidate: Candidate) -> None:
     op = ops[case.op]
-    for size in filter(None, (odd_case, case)):
-        args = trials.meta_sample(size).args
+    for sized_case in filter(None, (odd_case, case)):
+        args = trials.meta_sample(sized_case).args
         input_bytes = sum(arg.nbytes for arg in args if isinstance(arg, Tensor))
         if input_bytes > _MAX_INPUT_BYTES or op.cost(*args).flops > _MAX_FLOPS:
             continue
-        expected = check_trials.Case(op, size.sample(check_trials.CPU), case.dtype)
+        check_case = check_trials.Case(op, sized_case.sample(check_trials.CPU), case.dtype)
         with suppress(TooCostly):
-            if mismatch := check_trials.attempt(expected, _pinned(case, candidate), _MAX_WORK).mismatch:
+            if mismatch := check_trials.attempt(check_case, _pinned(case, candidate), _MAX_WORK).mismatch:
                 raise Rejected("wrong", mismatch)
 
 

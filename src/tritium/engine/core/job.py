@@ -43,19 +43,20 @@ class Job:
         self.stream = stream
         # Records that features keep with the job, each under its own class. The core never reads them.
         self.attachments: dict[type, Any] = {}
-        self.ends_with_request = False  # any further requests are another engine's to run
+        # Whether the job ends with its current request. A prefill server sets it: the decode server runs any others.
+        self.ends_with_request = False
 
         # What the caller asked for. The request's own fields change as it runs.
         self.prompt = request.tokens
         self.params = request.params
-        self.readout = request.readout
-        source = request.source
+        self.readout = request.readout  # which logprobs, hidden states and the like to return
+        source = request.source  # the input of an encoder-decoder's encoder
         self.reads_text = source is not None and source.modality == "text"  # the user's prompt is the source, as in T5
         self.prompt_tokens = source.tokens if source and self.reads_text else request.prompt_len
 
         self.pieces: list[Piece] = []  # logprobs, hidden states and the like that have not been sent yet
         self.kept_pieces = 0  # how many of those are from earlier requests, and so stay if this one starts over
-        self.num_sent = 0  # output tokens
+        self.num_sent = 0  # how many output tokens the caller has been sent
         self.withheld_by: object = None  # the admission stage that keeps its updates back, unless it is aborted
 
         self.stop_search = StopSearch(tokenizer, self.prompt, self.params) if self.params.stop else None

@@ -1,6 +1,7 @@
 """Reads a request's prefix from storage into the host's pools, before the scheduler sees the request.
 
-A *flow* is a generator that yields whenever its request must wait; see kv_transfer/flows.py.
+A *flow* is a generator that yields whenever its request must wait; see kv_transfer/flows.py. A prefix's *depth* is
+how many of its leading pages are cached. A store *rests*, and is not asked, for a while after it has timed out.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from tritium.engine.kv_transfer.flows import Flow
 from tritium.engine.kv_transfer.tiers import CacheTiers
 from tritium.kernels.runtime.language import cdiv
 
-_TOKENS_PER_TIMEOUT = 4096  # a read may take `hicache_prefetch_timeout` for each so many tokens
+_TOKENS_PER_TIMEOUT = 4096  # `hicache_prefetch_timeout` is the time allowed for reading this many tokens
 
 
 class Prefetcher:
@@ -40,7 +41,8 @@ class Prefetcher:
         if not self._is_worth_reading(keys):
             return
 
-        # One request reads at a time, so those that share a prefix read it once. If it is late, those behind give up.
+        # Requests read one at a time, in the order of `claim_queue`, so those that share a prefix read it once.
+        # If a read misses its deadline, the requests behind it give up theirs.
         num_late_before = self.num_late_reads
 
         def gives_up() -> bool:
@@ -94,5 +96,5 @@ class Prefetcher:
 
 
 def _commit_read(reservation: PageReservation, pages: Sequence[Page], read: Future[Pairs]) -> None:
-    """Give a reservation the pages of a read that has ended or was cancelled."""
+    """Put the pages that a read has filled in the host's cache, and free the other pages reserved for it."""
     reservation.land(pages, () if read.cancelled() else read.result())
