@@ -11,6 +11,9 @@ from torch import Tensor
 
 from tritium.compiler.graphs import call_whole
 
+# Each kind of layer compiles once for each form of step. Features add forms, and soon pass torch's limit of 8.
+_MAX_VARIANTS = 128
+
 
 def _call(layer: Any, carry: Any, context: Any, cache: Any) -> Any:
     """Run one layer. `carry` is the tuple of tensors that each layer hands to the next, such as the residual."""
@@ -52,9 +55,10 @@ class CompiledLayers:
         _keep_the_fake_cuda_guard_alive()
         self.compilations = 0
         self.backend = torch._dynamo.lookup_backend(backend)
-        # Steps that verify a tree of drafts compile separately, so as not to use up the others' recompile limit.
-        self.compiled = self._new_function()
-        self.compiled_for_trees = self._new_function()
+        # Dynamo keeps compiled code, and its limit on recompiling, by code object, so each engine gets its own.
+        function = FunctionType(_call.__code__.replace(), _call.__globals__)
+        compiled = torch.compile(function, backend=self._compile, fullgraph=True, dynamic=False)
+        self.compiled = torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS)(compiled)
 
     def __call__(self, layer: Any, carry: tuple[Tensor, ...], context: Any, cache: Any) -> tuple[Tensor, ...]:
         if _defers_writes(cache):
@@ -69,16 +73,9 @@ class CompiledLayers:
             if tensor is not None:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
-        if context.tree is None:
-            return call_whole(self.compiled, layer, carry, context, cache)
-        torch._dynamo.maybe_mark_dynamic(context.tree, (0, 1))
-        return call_whole(self.compiled_for_trees, layer, carry, context, cache)
-
-    def _new_function(self) -> Callable[..., Any]:
-        """Return a compiled copy of `_call`, with a compilation cache of its own."""
-        # Dynamo keeps compiled code, and its limit on recompiling, by code object: each function gets its own.
-        function = FunctionType(_call.__code__.replace(), _call.__globals__)
-        return torch.compile(function, backend=self._compile, fullgraph=True, dynamic=False)
+        if context.tree is not None:
+            torch._dynamo.maybe_mark_dynamic(context.tree, (0, 1))
+        return call_whole(self.compiled, layer, carry, context, cache)
 
     def _compile(self, graph: Any, inputs: Any) -> Callable[..., Any]:
         """Count a compilation, and pass it to the real backend."""

@@ -44,7 +44,8 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
     # Storage answers at once, so that an example always runs the same way.
     monkeypatch.setattr(_Threads, "submit", lambda _, work: (future := Future(), future.set_result(work()))[0])
-    kinds = {"drafts": list(drafters.values()), "tiers": [{}, {}, drafters["eagle tree"]]}
+    often_right = [drafters["standalone tree"], drafters["standalone"]]
+    kinds = {"drafts": [*often_right, *drafters.values()], "tiers": [{}, {}, drafters["eagle tree"]]}
     kinds["nothing"] = [{}, {"enable_pdmux": True}]
     happened, has_tiers = Counter(), feature in ("tiers", "states")
     below = TIERS if has_tiers else st.just({})

@@ -278,16 +278,28 @@ def run_case(case, folder_of):
         assert_equals_oracle(oracle, prompt, result, is_greedy=result is not results[-1], is_fp8=F.FP8_CACHE in case)
 
 
+def compiles_on_many_ranks(case):
+    return F.TORCH_COMPILE in case and num_ranks_of(case) > 1
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("case", OPTION_CASES, ids=name_of)
+@pytest.mark.parametrize("case", [case for case in OPTION_CASES if not compiles_on_many_ranks(case)], ids=name_of)
 def test_options_that_are_not_refused_work_together(case, folder_of):
     run_case(case, folder_of)
 
 
 @pytest.mark.slow
 @pytest.mark.sweep(sample=3)
-@pytest.mark.parametrize("case", MODEL_CASES, ids=name_of)
+@pytest.mark.parametrize("case", [case for case in MODEL_CASES if not compiles_on_many_ranks(case)], ids=name_of)
 def test_options_that_are_not_refused_work_with_each_kind_of_model(case, folder_of):
+    run_case(case, folder_of)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep(sample=0)
+@pytest.mark.parametrize("case", list(filter(compiles_on_many_ranks, OPTION_CASES + MODEL_CASES)), ids=name_of)
+def test_options_that_are_not_refused_work_together_with_compiled_ranks(case, folder_of):
+    """Every rank compiles its layers, which takes minutes on two cores. So only `make test-all` runs these."""
     run_case(case, folder_of)
 
 

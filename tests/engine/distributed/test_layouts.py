@@ -28,10 +28,11 @@ def test_a_pipeline_with_uneven_stages_and_tied_weights(dense):
 
         def watch(core):
             core.watch_steps(lambda *_: depths.append(1 + len(core.replicas[0].in_flight)))
+            return core.replicas[0].planner.depth
 
-        engine._loop.call(watch).result()
+        assert engine._loop.call(watch).result() == 3
         first, last = weights(assert_answers(engine, dense))
-    assert max(depths) == 3
+    assert max(depths) in (2, 3)  # a third step starts only if the host is quicker than the ranks
     layer = sum(each.nbytes for each in reference(dense).model.layers[0].parameters())
     assert first - last == layer
 

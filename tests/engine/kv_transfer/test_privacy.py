@@ -24,7 +24,7 @@ def mode(path):
 
 
 def test_every_file_and_folder_of_a_store_is_private(tmp_path):
-    FileStorage(tmp_path / "cache" / "kv", 1 << 20).set(["ab" * 32], [b"page"], used=1)
+    FileStorage(tmp_path / "cache" / "kv", 1 << 20).set(["ab" * 32], [b"page"], used_at=1)
     created = list(tmp_path.rglob("*"))
     assert any(path.suffix == ".kv" for path in created)
     for path in created:
