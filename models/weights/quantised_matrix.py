@@ -1,7 +1,7 @@
 """A quantised matrix on its way from a checkpoint to a weight. Every checkpoint layout is decoded into this."""
 
 from math import gcd
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,16 @@ class PackedMatrix(NamedTuple):
     zeros: Tensor | None  # [groups, outputs], int8
 
 
+class FP8Activations(NamedTuple):
+    """A checkpoint's declaration that a matrix's inputs are rounded to FP8, as `input / scale`."""
+
+    # The inputs that share a scale: all of them (static), a token's, or each 128 of a token's (both dynamic).
+    per: Literal["tensor", "token", "block"]
+    scale: float | None = None  # the static scale, which only "tensor" has
+
+
 class QuantisedMatrix(NamedTuple):
-    """The matrix `(code - zero) * scale`, with a byte for every code, so that rows and columns are easy to select."""
+    """The matrix `(code - zero) * scale * output_scale`, with a byte for every code, so that it is easy to slice."""
 
     kind: str  # of the codes: int8, int4, fp8 or fp4
     codes: Tensor  # [outputs, inputs], uint8
@@ -27,6 +35,8 @@ class QuantisedMatrix(NamedTuple):
     zeros: Tensor | None = None  # [outputs, groups], int8
     group_size: int = 0  # the inputs that share a scale; 0 is all of them
     input_order: Tensor | None = None  # [inputs]: the input that each column takes, if they are in activation order
+    output_scales: Tensor | None = None  # [outputs], float32: a second scale, such as NVFP4's global one
+    activations: FP8Activations | None = None  # None leaves the inputs in the model's dtype
 
     @property
     def form(self) -> Form:
@@ -41,14 +51,18 @@ class QuantisedMatrix(NamedTuple):
 
     def dequantise(self) -> Tensor:
         """Return the matrix [outputs, inputs] in float32, with the inputs in their usual order."""
-        values = dequantise(*self.pack(), self.kind, self.group_size)
+        packed = self.pack()
+        values = dequantise(packed.codes, packed.scales.float(), packed.zeros, self.kind, self.group_size)
+        if self.output_scales is not None:
+            values = values * self.output_scales[:, None]
         if self.input_order is None:
             return values
         return values[:, self.input_order.argsort()]
 
     def select_rows(self, rows: slice | Tensor) -> "QuantisedMatrix":
         zeros = None if self.zeros is None else self.zeros[rows]
-        return self._replace(codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
+        output_scales = None if self.output_scales is None else self.output_scales[rows]
+        return self._replace(codes=self.codes[rows], scales=self.scales[rows], zeros=zeros, output_scales=output_scales)
 
     def select_columns(self, columns: slice) -> "QuantisedMatrix":
         """Return some of the columns. If they begin within a group, groups become smaller and repeat their scales."""
@@ -70,7 +84,10 @@ class QuantisedMatrix(NamedTuple):
         scales = self.scales.to("cpu", copy=True)
         zeros = None if self.zeros is None else self.zeros.to("cpu", copy=True)
         input_order = None if self.input_order is None else self.input_order.cpu()
-        return self._replace(codes=codes, scales=scales, zeros=zeros, input_order=input_order)
+        output_scales = None if self.output_scales is None else self.output_scales.to("cpu", copy=True)
+        return self._replace(
+            codes=codes, scales=scales, zeros=zeros, input_order=input_order, output_scales=output_scales
+        )
 
 
 def group_size_within(group_size: int, start: int, stop: int) -> int:
