@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritium.kernels.linear.quantised import BITS, expert_outputs, quantised_experts, quantised_linear
+from tritium.kernels.linear.quantised import BITS, quantised_experts, quantised_linear
+from tritium.kernels.linear.quantised.op import expert_outputs
 from tritium.kernels.moe.expert_linear import find_pairs, gated
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.runtime.launch import launch
@@ -55,7 +56,11 @@ def _tile(
 
 
 @jit()
-def _finish(acc: tl.tensor, scales: tl.tensor, bias: tl.tensor, rows: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+def _finish(
+    acc: tl.tensor, scales: tl.tensor, output_scales: tl.tensor, bias: tl.tensor, rows: tl.tensor, GROUP: tl.constexpr
+) -> tl.tensor:
+    if output_scales is not None:
+        acc *= tl.load(output_scales + rows)[:, None]
     if not GROUP:
         acc *= tl.load(scales + rows).to(tl.float32)[:, None]
     if bias is not None:
@@ -66,6 +71,7 @@ def _finish(acc: tl.tensor, scales: tl.tensor, bias: tl.tensor, rows: tl.tensor,
 @jit("num_tokens")
 def _quantised_linear(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    output_scales: tl.tensor,
     num_tokens: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
     STEP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -79,14 +85,17 @@ def _quantised_linear(
         own = tl.load(x + tokens * INPUTS + inputs, mask=(tokens < num_tokens) & (inputs < INPUTS), other=0.0)
         weights = _tile(codes, scales, zeros, rows, base, OUTPUTS, INPUTS, KIND, GROUP, STEP, BLOCK_N, BLOCK_K)
         acc = tl.dot(weights.to(own.dtype), own, acc, input_precision="ieee")
-    result, mask = _finish(acc, scales, bias, rows, GROUP), (tokens < num_tokens) & (columns < OUTPUTS)[:, None]
+    result, mask = (
+        _finish(acc, scales, output_scales, bias, rows, GROUP),
+        (tokens < num_tokens) & (columns < OUTPUTS)[:, None],
+    )
     tl.store(out + tokens * OUTPUTS + columns[:, None], result.to(out.dtype.element_ty), mask=mask)
 
 
 @jit()
 def _quantised_experts(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, bias: tl.tensor, order: tl.tensor,
-    starts: tl.tensor, out: tl.tensor, limit: tl.tensor, alpha: tl.tensor,
+    starts: tl.tensor, out: tl.tensor, limit: tl.tensor, alpha: tl.tensor, output_scales: tl.tensor,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, ROW: tl.constexpr, GROUPS: tl.constexpr, SHARING: tl.constexpr,
     GATE: tl.constexpr, LIMITED: tl.constexpr, BLOCK_E: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, STEP: tl.constexpr,
@@ -111,6 +120,8 @@ def _quantised_experts(
         zeros += first * GROUPS
     if bias is not None:
         bias += first
+    if output_scales is not None:
+        output_scales += first
     acc, up = tl.zeros([BLOCK_N, BLOCK_M], tl.float32), tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     for base in range(0, INPUTS, BLOCK_K):
         inputs = base + tl.arange(0, BLOCK_K)[:, None]
@@ -120,9 +131,9 @@ def _quantised_experts(
         if GATE != "":
             ups = _tile(codes, scales, zeros, rows + WIDTH, base, OUTPUTS, INPUTS, KIND, GROUP, STEP, BLOCK_N, BLOCK_K)
             up = tl.dot(ups.to(own.dtype), own, up, input_precision="ieee")
-    acc = _finish(acc, scales, bias, rows, GROUP)
+    acc = _finish(acc, scales, output_scales, bias, rows, GROUP)
     if GATE != "":
-        acc = gated(acc, _finish(up, scales, bias, rows + WIDTH, GROUP), limit, alpha, GATE, LIMITED)
+        acc = gated(acc, _finish(up, scales, output_scales, bias, rows + WIDTH, GROUP), limit, alpha, GATE, LIMITED)
     tl.store(target, acc.to(out.dtype.element_ty), mask=mask)
 
 
@@ -166,12 +177,13 @@ _SPACE = Space(
 @quantised_linear.implementation("triton", space=_SPACE, default=_default, invariant=_invariant)
 def _linear(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, kind: str, group: int,
-    config: Config,
+    config: Config, output_scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     out, tokens = x.new_empty(*x.shape[:-1], len(codes)), x.numel() // x.shape[-1]
     launch(
         _quantised_linear, (cdiv(tokens, config["BLOCK_M"]) * cdiv(len(codes), config["BLOCK_N"]),),
-        x.contiguous(), codes, scales, zeros, bias, out, tokens, **_constants(x, codes, kind, group, config),
+        x.contiguous(), codes, scales, zeros, bias, out, output_scales, tokens,
+        **_constants(x, codes, kind, group, config),
     )  # fmt: skip
     return out
 
@@ -179,13 +191,13 @@ def _linear(
 @quantised_experts.implementation("triton", space=_SPACE, default=_for_experts, invariant=_invariant)
 def _experts(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, kind: str, group: int,
-    order: Tensor, starts: Tensor, gate: str, limit: float, alpha: float, config: Config,
+    order: Tensor, starts: Tensor, gate: str, limit: float, alpha: float, config: Config, output_scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     out, experts = expert_outputs(x, codes, order, gate), len(codes)
     tiles = min(len(order) // config["BLOCK_M"] + experts + 1, len(order))
     launch(
         _quantised_experts, (tiles * cdiv(out.shape[2], config["BLOCK_N"]),), x, codes, scales, zeros, bias, order,
-        starts, out, float(limit), float(alpha), EXPERTS=experts, WIDTH=out.shape[2], ROW=codes.shape[2],
+        starts, out, float(limit), float(alpha), output_scales, EXPERTS=experts, WIDTH=out.shape[2], ROW=codes.shape[2],
         GROUPS=scales.shape[1], SHARING=out.shape[1] // x.shape[1], GATE=gate, LIMITED=limit > 0,
         BLOCK_E=next_power_of_2(experts + 1), **_constants(x, codes, kind, group, config),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-// Products with quantised weights, read as quantised.py lays them out. A sum runs along a row, lane by lane.
+// Products with quantised weights, read as linear/quantised/layout.py lays them out. A sum runs along a row, lane by lane.
 //
 // Weights are decoded in registers, unless that costs much and many tokens share them. Both give the same bits.
 #pragma once
@@ -6,7 +6,7 @@
 
 namespace quantised {
 enum Kind { INT8, FP8, INT4, FP4, PLAIN_BFLOAT16, PLAIN_FLOAT16, DECODED };
-enum ScaleType { SCALE_BFLOAT16, SCALE_FLOAT16, SCALE_FLOAT32 };
+enum ScaleType { SCALE_BFLOAT16, SCALE_FLOAT16, SCALE_FLOAT32, SCALE_FP8 };
 constexpr int ROWS = LANES == 16 ? 4 : 3, TOKENS = LANES == 16 ? 6 : 4;  // whose sums fill the registers
 constexpr Int CHUNK = 4 * ROWS, INPUT_BYTES = 256 << 10;  // rows of one piece of work; inputs that stay in the cache
 typedef int8_t Bytes __attribute__((vector_size(LANES)));
@@ -15,7 +15,8 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 // For experts, `order`, `starts` and `sharing` are as in linear.h.
 struct Product {
-    const float *x; const uint8_t *codes; const void *scales; const int8_t *zeros; const float *bias; float *out;
+    const float *x; const uint8_t *codes; const void *scales; const int8_t *zeros; const float *output_scales, *bias;
+    float *out;
     const int32_t *order, *starts;
     Int kind, scale_type, group, tokens, outputs, inputs, experts, sharing;
 
@@ -27,6 +28,7 @@ struct Product {
 
     float scale(Int place) const {
         if (scale_type == SCALE_FLOAT32) return ((const float *)scales)[place];
+        if (scale_type == SCALE_FP8) return 256 * _cvtsh_ss(((const int8_t *)scales)[place] * 128 & 0xbf80);
         uint32_t bits = ((const uint16_t *)scales)[place];
         if (scale_type == SCALE_FLOAT16) return _cvtsh_ss(bits);
         float found;
@@ -142,6 +144,7 @@ static void multiply(const Tile &t, const float *decoded) {
     asm("" : "+m"(found));  // the registers are for `sums`
     for (int r = 0; r < ROWS && t.column + r < a.outputs; r++) {
         float scale = a.scales_weights() ? 1 : a.scale(t.matrix * a.outputs + t.column + r) * (a.kind == FP8 ? 256 : 1);
+        if (a.output_scales) scale *= a.output_scales[t.matrix * a.outputs + t.column + r];
         float bias = a.bias ? a.bias[t.matrix * a.outputs + t.column + r] : 0;
         for (int i = 0; i < COUNT; i++) {
             if (KIND == DECODED && whole < padded)

@@ -7,15 +7,7 @@ import torch
 from torch import Tensor
 
 from tritium.errors import InputError
-from tritium.kernels.linear.quantised import BITS, Form, dequantise, join_halves
-
-
-class PackedMatrix(NamedTuple):
-    """A quantised matrix in the layout of the op `quantised_linear`."""
-
-    codes: Tensor  # [outputs, bytes], uint8
-    scales: Tensor  # [groups, outputs]
-    zeros: Tensor | None  # [groups, outputs], int8
+from tritium.kernels.linear.quantised import BITS, Form, PackedMatrix, dequantise, pack_nibbles
 
 
 class FP8Activations(NamedTuple):
@@ -40,14 +32,14 @@ class QuantisedMatrix(NamedTuple):
 
     @property
     def form(self) -> Form:
-        """The quantisation type: the kind of the codes, the group size, and whether there are zero points."""
-        return Form(self.kind, self.group_size, self.zeros is not None)
+        """The quantisation type: the kind of the codes, the group size, and which optional tensors there are."""
+        return Form(self.kind, self.group_size, self.zeros is not None, self.output_scales is not None)
 
     def pack(self) -> PackedMatrix:
         """Return the tensors as the kernels read them."""
-        codes = join_halves(self.codes) if BITS[self.kind] == 4 else self.codes
+        codes = pack_nibbles(self.codes) if BITS[self.kind] == 4 else self.codes
         zeros = None if self.zeros is None else self.zeros.t()
-        return PackedMatrix(codes, self.scales.t(), zeros)
+        return PackedMatrix(codes, self.scales.t(), zeros, self.output_scales)
 
     def dequantise(self) -> Tensor:
         """Return the matrix [outputs, inputs] in float32, with the inputs in their usual order."""

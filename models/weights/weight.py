@@ -20,7 +20,7 @@ from tritium.models.weights.formats.choice import load_dense, load_experts
 from tritium.models.weights.formats.deferred import Deferred
 from tritium.models.weights.formats.quantised import Quantised
 from tritium.models.weights.formats.unquantised import Unquantised
-from tritium.models.weights.quantised_matrix import PackedMatrix, group_size_within
+from tritium.models.weights.quantised_matrix import group_size_within
 from tritium.models.weights.rounding import SCALE_DTYPES
 from tritium.models.weights.shard import Shard
 from tritium.models.weights.slots import Slot, parameter
@@ -119,10 +119,10 @@ class Weight(nn.Module):
         columns = self.shard.columns
         group_size = group_size_within(form.group or columns.whole, columns.start, columns.start + columns.size)
         form = form._replace(group=group_size)
-        codes, scales, zeros = random_weight(inputs, form, *self.shape)
+        tensors = random_weight(inputs, form, *self.shape)
         if self.quantise_to is not None:
-            scales = scales.to(SCALE_DTYPES[form.kind])
-        self.format = Quantised(self.kernels, form, PackedMatrix(codes, scales, zeros))
+            tensors = tensors._replace(scales=tensors.scales.to(SCALE_DTYPES[form.kind]))
+        self.format = Quantised(self.kernels, form, tensors)
 
     def pack(self, family_of: Callable[[Tensor], str]) -> None:
         """Let the format take a faster layout after loading. `family_of` gives the tuning key for a plain weight."""

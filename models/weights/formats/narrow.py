@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tritium.kernels.linear.quantised import Form
+from tritium.kernels.linear.quantised import Form, PackedMatrix
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.weights.blocks import Block
 from tritium.models.weights.formats.base import Copy, StagedUpdate
 from tritium.models.weights.formats.quantised import Quantised
 from tritium.models.weights.formats.unquantised import Unquantised, float_copy
-from tritium.models.weights.quantised_matrix import PackedMatrix
 
 _ROWS_AT_ONCE = 1024  # so that a comparison needs little memory
 

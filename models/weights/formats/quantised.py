@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from tritium.errors import InputError
-from tritium.kernels.linear.quantised import BITS, Form, quantised_experts, quantised_linear
+from tritium.kernels.linear.quantised import BITS, Form, PackedMatrix, quantised_experts, quantised_linear
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.weights.blocks import Block, describe_quantised
 from tritium.models.weights.formats.base import Copy, WeightFormat
-from tritium.models.weights.quantised_matrix import PackedMatrix, QuantisedMatrix
+from tritium.models.weights.quantised_matrix import QuantisedMatrix
 from tritium.models.weights.slots import frozen
 
 
@@ -30,6 +30,7 @@ class Quantised(WeightFormat):
         self.codes = frozen(codes)
         self.scales = frozen(tensors.scales)
         self.zeros = None if tensors.zeros is None else frozen(tensors.zeros)
+        self.output_scales = None if tensors.output_scales is None else frozen(tensors.output_scales)
         self.input_order = None if input_order is None else frozen(input_order)
         self.product = kernels.bind(quantised_experts if codes.ndim == 3 else quantised_linear)
 
@@ -43,12 +44,15 @@ class Quantised(WeightFormat):
         codes = like.codes.new_zeros(*experts, num_outputs, num_inputs * BITS[like.kind] // 8)
         scales = like.scales.new_zeros(*experts, num_groups, num_outputs)
         zeros = None if like.zeros is None else like.zeros.new_zeros(scales.shape)
-        return Quantised(kernels, like.form, PackedMatrix(codes, scales, zeros), like.input_order)
+        output_scales = None if like.output_scales is None else like.output_scales.new_zeros(*experts, num_outputs)
+        return Quantised(kernels, like.form, PackedMatrix(codes, scales, zeros, output_scales), like.input_order)
 
     def multiply(self, x: Tensor, bias: Tensor | None, *routing: Any) -> Tensor:
         if self.input_order is not None:
             x = x.index_select(-1, self.input_order)
-        return self.product(x, self.codes, self.scales, self.zeros, bias, self.form.kind, self.form.group, *routing)
+        form = self.form
+        weight = (self.codes, self.scales, self.zeros)
+        return self.product(x, *weight, bias, form.kind, form.group, *routing, self.output_scales)
 
     def holds(self, block: Block) -> bool:
         matrix = block.values
@@ -59,7 +63,7 @@ class Quantised(WeightFormat):
         return torch.equal(matrix.input_order.cpu(), self.input_order.cpu())
 
     def copies(self, block: Block) -> list[Copy]:
-        """Pack the block as the kernels read it, and return a copy for its codes, its scales and any zeros."""
+        """Pack the block as the kernels read it, and return a copy for each of its tensors."""
         assert isinstance(block.values, QuantisedMatrix)
         packed = block.values.pack()
         copies = [
@@ -68,6 +72,8 @@ class Quantised(WeightFormat):
         ]
         if self.zeros is not None and packed.zeros is not None:
             copies.append(Copy(block.of_expert(self.zeros)[:, block.rows], packed.zeros))
+        if self.output_scales is not None and packed.output_scales is not None:
+            copies.append(Copy(block.of_expert(self.output_scales)[block.rows], packed.output_scales))
         return copies
 
     def describe(self) -> str:
