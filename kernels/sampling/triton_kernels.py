@@ -2,8 +2,8 @@
 
 `_summarise_blocks` spreads a request's vocabulary over many programs, and leaves a summary of each block. For a request
 without filters (top-k, top-p, min-p), `_choose_token` then only picks the best block. For one with filters it takes a
-lower bound from the summaries, lists the few candidate tokens above it, and finds the exact thresholds among those by a
-search on the floats' bits.
+lower bound from the summaries, lists the few candidate tokens above it, and finds the exact thresholds among those. It
+reads only those groups of tokens whose highest score reaches the bound.
 """
 
 import torch
@@ -36,6 +36,8 @@ WIDTH = tl.constexpr(sampling.SETTINGS_WIDTH)
 
 NEVER = tl.constexpr(float("-inf"))  # the score of a token that cannot be sampled
 TILE = tl.constexpr(512)  # the candidates that are read at a time
+FEW = tl.constexpr(128)  # so few scores are each compared with every other, which needs only one pass
+GROUP = tl.constexpr(64)  # the neighbouring tokens that are read or skipped together
 
 
 @jit()
@@ -70,11 +72,12 @@ def _has_filters(ints: tl.tensor, floats: tl.tensor) -> tl.tensor:
 def _summarise_blocks(
     logits: tl.tensor, rows: tl.tensor, lengths: tl.tensor, all_ints: tl.tensor, all_floats: tl.tensor,
     history: tl.tensor, bias: tl.tensor, all_scores: tl.tensor, peaks: tl.tensor, masses: tl.tensor, winners: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+    group_peaks: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program turns BLOCK logits of one request into scores, and stores the highest in peaks [requests, blocks].
 
-    With filters, it stores the scores in all_scores [requests, vocab], and the sum of exp(score - peak) in `masses`.
+    With filters, it stores the scores in all_scores [requests, vocab], the highest of each GROUP in `group_peaks`, and
+    the sum of exp(score - peak) in `masses`.
     Without, the scores include the noise, and it stores the token that has the peak in `winners`.
     """
     request = tl.program_id(0).to(tl.int64)
@@ -109,7 +112,10 @@ def _summarise_blocks(
 
     summary = request * tl.num_programs(1) + block
     if _has_filters(ints, floats):
-        peak = tl.max(scores, 0)
+        num_groups: tl.constexpr = BLOCK // GROUP
+        own_group_peaks = tl.max(scores.reshape(num_groups, GROUP), 1)
+        tl.store(group_peaks + summary * num_groups + tl.arange(0, num_groups), own_group_peaks)
+        peak = tl.max(own_group_peaks, 0)
         tl.store(all_scores + request * VOCAB + ids, scores, mask=in_vocab)
         mass = tl.sum(tl.where(scores > NEVER, tl.exp(scores - peak), 0.0), 0)
         tl.store(masses + summary, mass)
@@ -129,13 +135,20 @@ def _float_of_rank(rank: tl.tensor) -> tl.tensor:
 
 
 @jit()
+def _threshold_of_few(scores: tl.tensor, weights: tl.tensor, goal: tl.tensor) -> tl.tensor:
+    """Return the highest of a few scores that, as a threshold, keeps at least `goal` of their weights."""
+    kept = tl.sum(tl.where(scores[None, :] >= scores[:, None], weights[None, :], 0.0), 1)
+    return tl.max(tl.where(kept >= goal, scores, NEVER), 0)
+
+
+@jit()
 def _search_threshold(
     scores: tl.tensor, ids: tl.tensor, count: tl.tensor, peak: tl.tensor, goal: tl.tensor, BY_MASS: tl.constexpr
 ) -> tl.tensor:
     """Return the highest threshold that keeps at least `goal` scores, or with BY_MASS that much of exp(score - peak).
 
-    The scores are `scores[ids[:count]]`, or `scores[:count]` if `ids` is None. Each of 8 passes over them tries 16
-    pivots, and so settles the next 4 bits of the threshold's rank among all floats.
+    The scores are `scores[ids[:count]]`. Each of 8 passes over them tries 16 pivots, and so settles the next 4 bits of
+    the threshold's rank among all floats.
     """
     rank = tl.zeros([], tl.uint32)
     digits = tl.arange(0, 16).to(tl.uint32)
@@ -145,9 +158,7 @@ def _search_threshold(
         kept = tl.zeros([16], tl.float32)
         for base in range(0, count, TILE):
             lanes = base + tl.arange(0, TILE)
-            offsets = lanes
-            if ids is not None:
-                offsets = tl.load(ids + lanes, mask=lanes < count, other=0)
+            offsets = tl.load(ids + lanes, mask=lanes < count, other=0)
             tile = tl.load(scores + offsets, mask=lanes < count, other=NEVER)
             weights = tl.exp(tile - peak) if BY_MASS else (lanes < count).to(tl.float32)
             kept += tl.sum(tl.where(tile[None, :] >= pivots[:, None], weights[None, :], 0.0), 1)
@@ -168,10 +179,69 @@ def _load_candidates(
 
 
 @jit()
+def _list_candidates(
+    scores: tl.tensor, group_peaks: tl.tensor, group_list: tl.tensor, candidates: tl.tensor, bound: tl.tensor,
+    VOCAB: tl.constexpr, BLOCK_G: tl.constexpr, SCAN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Write the ids of the tokens that reach `bound` to `candidates`, in ascending order, and return their number.
+
+    `group_list` is scratch memory for the groups that have such a token. SCAN tokens are read at a time.
+    """
+    groups = tl.arange(0, BLOCK_G)
+    highest = tl.load(group_peaks + groups, mask=groups * GROUP < VOCAB, other=NEVER)
+    has_candidate = ((highest >= bound) & (highest > NEVER)).to(tl.int32)
+    tl.store(group_list + tl.cumsum(has_candidate, 0) - 1, groups, mask=has_candidate != 0)
+    num_listed = tl.sum(has_candidate, 0)
+    tl.debug_barrier()  # other warps read the list
+
+    count = 0
+    for base in range(0, num_listed, SCAN // GROUP):
+        places = base + tl.arange(0, SCAN // GROUP)
+        listed_groups = tl.load(group_list + places, mask=places < num_listed, other=BLOCK_G)
+        ids = (listed_groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]).reshape(SCAN)
+        scanned_scores = tl.load(scores + ids, mask=ids < VOCAB, other=NEVER)
+        is_candidate = ((scanned_scores >= bound) & (scanned_scores > NEVER)).to(tl.int32)
+        tl.store(candidates + count + tl.cumsum(is_candidate, 0) - 1, ids, mask=is_candidate != 0)
+        count += tl.sum(is_candidate, 0)
+    tl.debug_barrier()
+    return count
+
+
+@jit()
+def _exact_threshold(
+    scores: tl.tensor, candidates: tl.tensor, count: tl.tensor, bound: tl.tensor, peak: tl.tensor,
+    total_mass: tl.tensor, top_k: tl.tensor, top_p: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Return the lowest score that top-k and top-p keep. Top-p is a share of the mass that top-k has kept."""
+    threshold = bound
+    if count <= FEW:
+        lanes = tl.arange(0, FEW)
+        ids = tl.load(candidates + lanes, mask=lanes < count, other=0)
+        few_scores = tl.load(scores + ids, mask=lanes < count, other=NEVER)
+        masses = tl.exp(few_scores - peak)
+        if top_k > 0:
+            threshold = _threshold_of_few(few_scores, (lanes < count).to(tl.float32), top_k)
+            total_mass = tl.sum(tl.where(few_scores >= threshold, masses, 0.0), 0)
+        if top_p < 1:
+            threshold = tl.maximum(threshold, _threshold_of_few(few_scores, masses, top_p * total_mass))
+    else:
+        if top_k > 0:
+            threshold = _search_threshold(scores, candidates, count, peak, top_k, False)
+            total_mass = 0.0
+            for base in range(0, count, TILE):
+                _, kept_scores = _load_candidates(scores, candidates, base, count, threshold)
+                total_mass += tl.sum(tl.exp(kept_scores - peak), 0)
+        if top_p < 1:
+            top_p_threshold = _search_threshold(scores, candidates, count, peak, top_p * total_mass, True)
+            threshold = tl.maximum(threshold, top_p_threshold)
+    return threshold
+
+
+@jit()
 def _sample_filtered(
-    scores: tl.tensor, candidates: tl.tensor, peaks: tl.tensor, peak: tl.tensor, total_mass: tl.tensor,
-    ints: tl.tensor, floats: tl.tensor, output_index: tl.tensor,
-    VOCAB: tl.constexpr, NUM_BLOCKS: tl.constexpr, SCAN: tl.constexpr,
+    scores: tl.tensor, group_peaks: tl.tensor, group_list: tl.tensor, candidates: tl.tensor, block_peaks: tl.tensor,
+    peak: tl.tensor, total_mass: tl.tensor, ints: tl.tensor, floats: tl.tensor, output_index: tl.tensor,
+    VOCAB: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, SCAN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return a request's token under top-k, top-p and min-p. candidates [vocab] is scratch memory for token ids."""
     top_k = tl.load(ints + TOP_K)
@@ -179,34 +249,19 @@ def _sample_filtered(
     min_p_threshold = peak + tl.log(tl.load(floats + MIN_P))
 
     # 1. A cheap lower bound of the threshold.
-    if top_k > 0:  # k blocks each have a score that is at least their k-th highest peak
-        threshold = _search_threshold(peaks, None, NUM_BLOCKS, peak, top_k, False)
+    if top_k > 0:  # k parts of the vocabulary each have a score that is at least their k-th highest peak
+        num_parts: tl.constexpr = FEW if BLOCK_B > FEW else BLOCK_B
+        part_peaks = tl.max(block_peaks.reshape(BLOCK_B // num_parts, num_parts), 0)
+        bound = _threshold_of_few(part_peaks, tl.full([num_parts], 1.0, tl.float32), top_k)
     else:  # all the tokens below the second bound together have a probability of less than 1 - top_p
-        threshold = tl.maximum(min_p_threshold, peak + tl.log((1 - top_p) / VOCAB))
+        bound = tl.maximum(min_p_threshold, peak + tl.log((1 - top_p) / VOCAB))
 
-    # 2. List the tokens that reach it.
-    count = 0
-    for base in range(0, VOCAB, SCAN):
-        scanned_ids = base + tl.arange(0, SCAN)
-        scanned_scores = tl.load(scores + scanned_ids, mask=scanned_ids < VOCAB, other=NEVER)
-        is_candidate = ((scanned_scores >= threshold) & (scanned_scores > NEVER)).to(tl.int32)
-        tl.store(candidates + count + tl.cumsum(is_candidate, 0) - 1, scanned_ids, mask=is_candidate != 0)
-        count += tl.sum(is_candidate, 0)
-    tl.debug_barrier()  # other warps read the list
-
-    # 3. The exact threshold. Top-p is a share of the mass that top-k has kept.
-    if top_k > 0:
-        threshold = _search_threshold(scores, candidates, count, peak, top_k, False)
-        total_mass = 0.0
-        for base in range(0, count, TILE):
-            _, kept_scores = _load_candidates(scores, candidates, base, count, threshold)
-            total_mass += tl.sum(tl.exp(kept_scores - peak), 0)
-    if top_p < 1:
-        top_p_threshold = _search_threshold(scores, candidates, count, peak, top_p * total_mass, True)
-        threshold = tl.maximum(threshold, top_p_threshold)
+    # 2. The tokens that reach it, and the exact threshold among them.
+    count = _list_candidates(scores, group_peaks, group_list, candidates, bound, VOCAB, BLOCK_G, SCAN)
+    threshold = _exact_threshold(scores, candidates, count, bound, peak, total_mass, top_k, top_p)
     threshold = tl.maximum(threshold, min_p_threshold)
 
-    # 4. Gumbel-max over the candidates that are left. A tie goes to the lowest id.
+    # 3. Gumbel-max over the candidates that are left. A tie goes to the lowest id.
     best_score = tl.full([], NEVER, tl.float32)
     token = tl.full([], NO_TOKEN, tl.int32)
     for base in range(0, count, TILE):
@@ -223,8 +278,9 @@ def _sample_filtered(
 def _choose_token(
     rows: tl.tensor, lengths: tl.tensor, tokens: tl.tensor, all_ints: tl.tensor, all_floats: tl.tensor,
     history: tl.tensor, all_scores: tl.tensor, candidates: tl.tensor, peaks: tl.tensor, masses: tl.tensor,
-    winners: tl.tensor, sampled: tl.tensor, tokens_stride: tl.tensor,
-    VOCAB: tl.constexpr, NUM_BLOCKS: tl.constexpr, BLOCK_B: tl.constexpr, SCAN: tl.constexpr,
+    winners: tl.tensor, group_peaks: tl.tensor, group_lists: tl.tensor, sampled: tl.tensor, tokens_stride: tl.tensor,
+    VOCAB: tl.constexpr, NUM_BLOCKS: tl.constexpr, NUM_GROUPS: tl.constexpr,
+    BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, SCAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program chooses one request's token from its blocks' summaries, and appends it to the request's row."""
     request = tl.program_id(0).to(tl.int64)
@@ -243,9 +299,11 @@ def _choose_token(
                 block_masses = tl.load(masses + first_summary + blocks, mask=blocks < NUM_BLOCKS, other=0.0)
                 total_mass = tl.sum(block_masses * tl.exp(block_peaks - peak), 0)
                 output_index = length - tl.load(ints + PROMPT_LEN)
+                first_group = request * NUM_GROUPS
                 token = _sample_filtered(
-                    all_scores + request * VOCAB, candidates + request * VOCAB, peaks + first_summary, peak, total_mass,
-                    ints, floats, output_index, VOCAB, NUM_BLOCKS, SCAN,
+                    all_scores + request * VOCAB, group_peaks + first_group, group_lists + first_group,
+                    candidates + request * VOCAB, block_peaks, peak, total_mass, ints, floats, output_index,
+                    VOCAB, BLOCK_B, BLOCK_G, SCAN,
                 )  # fmt: skip
             else:
                 best_block = tl.min(tl.where(block_peaks == peak, blocks, BLOCK_B), 0)
@@ -271,15 +329,18 @@ def _launch(
     peaks = floats.new_empty(num_requests, num_blocks)
     masses = floats.new_empty(num_requests, num_blocks)
     winners = ints.new_empty(num_requests, num_blocks)
+    num_groups = num_blocks * config["BLOCK"] // GROUP.value
+    group_peaks = floats.new_empty(num_requests, num_groups)
+    group_lists = ints.new_empty(num_requests, num_groups)
     launch(
         _summarise_blocks, (num_requests, num_blocks), logits, rows, lengths, ints, floats, history, bias,
-        scores, peaks, masses, winners, VOCAB=vocab, BLOCK=config["BLOCK"], num_warps=4,
+        scores, peaks, masses, winners, group_peaks, VOCAB=vocab, BLOCK=config["BLOCK"], num_warps=4,
     )  # fmt: skip
-    scan = min(512 * config["num_warps"], next_power_of_2(vocab))
+    scan = min(256 * config["num_warps"], next_power_of_2(max(vocab, GROUP.value)))
     launch(
         _choose_token, (num_requests,), rows, lengths, tokens, ints, floats, history,
-        scores, candidates, peaks, masses, winners, sampled, tokens.stride(0),
-        VOCAB=vocab, NUM_BLOCKS=num_blocks, BLOCK_B=next_power_of_2(num_blocks), SCAN=scan,
-        num_warps=config["num_warps"],
+        scores, candidates, peaks, masses, winners, group_peaks, group_lists, sampled, tokens.stride(0),
+        VOCAB=vocab, NUM_BLOCKS=num_blocks, NUM_GROUPS=num_groups, BLOCK_B=next_power_of_2(num_blocks),
+        BLOCK_G=next_power_of_2(num_groups), SCAN=scan, num_warps=config["num_warps"],
     )  # fmt: skip
     return sampled

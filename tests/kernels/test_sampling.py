@@ -74,3 +74,10 @@ def test_draws_follow_the_distribution_that_transformers_samples_from(settings, 
 )
 def test_ties_infinities_and_extreme_filters_draw_as_the_reference_does(name, logits, settings):
     assert draw(name, logits, 3, **settings).tolist() == draw("reference", logits, 3, **settings).tolist()
+
+
+@pytest.mark.parametrize("top_k", [20, 127], ids=["few candidates", "many candidates"])
+def test_a_vocabulary_of_qwen_s_size_draws_as_the_reference_does(top_k):
+    logits = torch.randn(151936, generator=torch.Generator().manual_seed(top_k))
+    settings = {"temperature": 5.0, "top_k": top_k, "top_p": 0.9}
+    assert draw("triton", logits, 2, **settings).tolist() == draw("reference", logits, 2, **settings).tolist()
