@@ -66,6 +66,7 @@ class ModelSpec:
             self.options.attention_backend,
             self.options.tuning_dir,
             target,
+            deterministic=self.options.enable_deterministic_inference,
         )
         kernels.device = torch.device("meta")
         kernels.device_name = device_name or kernels.device_name

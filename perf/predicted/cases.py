@@ -71,6 +71,7 @@ class Step(NamedTuple):
     model: str
     seq_lens: tuple[int, ...]
     is_prefill: bool = False
+    is_deterministic: bool = False
 
 
 Subject = Gemm | Attention | LatentDecode | Mixture | Step
@@ -86,6 +87,7 @@ class Case(NamedTuple):
     published_us: float | None = None
     shows_roofline: bool = False  # it has the metric `vs_roofline`
     even_subject: Subject | None = None  # an even batch with as many keys, for the metric `vs_even`
+    fastest_subject: Subject | None = None  # the same step without deterministic inference, for `vs_fastest`
 
     @property
     def prefix(self) -> str:
@@ -94,7 +96,12 @@ class Case(NamedTuple):
 
     @property
     def metric_names(self) -> list[str]:
-        has_ratio = {"published": self.published_us, "roofline": self.shows_roofline, "even": self.even_subject}
+        has_ratio = {
+            "published": self.published_us,
+            "roofline": self.shows_roofline,
+            "even": self.even_subject,
+            "fastest": self.fastest_subject,
+        }
         ratios = [f"{self.prefix}.vs_{name}" for name in has_ratio if has_ratio[name]]
         return [f"{self.prefix}.predicted_us", *ratios]
 
@@ -187,8 +194,23 @@ def _latent_cases() -> Iterator[Case]:
 
 
 def _step_cases() -> Iterator[Case]:
+    """Yield the steps of two large models, then those that stand for the engine benchmark's other aims."""
+
+    def step_case(name: str, description: str, step: Step) -> Case:
+        return Case("step", name, description, step, shows_roofline=True)
+
     for name, (model, title) in _STEP_MODELS.items():
         for num_requests in (1, 64):
             subject = Step(model, (_K,) * num_requests)
-            yield Case("step", f"{name}_batch_{num_requests}", f"{title}, decode {num_requests} x 1k", subject)
-        yield Case("step", f"{name}_prefill_8k", f"{title}, prefill 8k", Step(model, (8 * _K,), is_prefill=True))
+            yield step_case(f"{name}_batch_{num_requests}", f"{title}, decode {num_requests} x 1k", subject)
+        yield step_case(f"{name}_prefill_8k", f"{title}, prefill 8k", Step(model, (8 * _K,), is_prefill=True))
+
+    yield step_case("llama_1b_short", "Llama-3.2-1B, decode 1 x 96", Step("llama-3.2-1b", (96,)))
+    offline_lens = tuple(range(200, 1480, 5))  # about those of the workload `offline`, halfway through
+    yield step_case("qwen3_600m_offline", "Qwen3-0.6B, decode 256 x 200 to 1,475", Step("qwen3-0.6b", offline_lens))
+    yield step_case("qwen3_8b_offline", "Qwen3-8B, decode 256 x 200 to 1,475", Step("qwen3-8b", offline_lens))
+
+    fastest = Step("llama-3.1-8b", (_K,) * 64)
+    description = "Llama-3.1-8B, decode 64 x 1k, deterministic"
+    deterministic = fastest._replace(is_deterministic=True)
+    yield Case("step", "llama_8b_deterministic", description, deterministic, fastest_subject=fastest)

@@ -17,7 +17,7 @@ from tritium.kernels.runtime.target import Target, find_target
 from tritium.perf import filters
 from tritium.perf.check.calls import takes
 from tritium.perf.explain.calls import CallPrediction, predict_call, predict_work
-from tritium.perf.predicted.cases import DEVICE_NAME, Case, all_cases
+from tritium.perf.predicted.cases import DEVICE_NAME, Case, Step, all_cases
 from tritium.perf.predicted.tracing import OpCall, Work
 from tritium.perf.predicted.work import DTYPE, WorkFinder
 from tritium.perf.results import Metric, Results, library_versions
@@ -98,16 +98,20 @@ def predict_op_call(call: OpCall, target: Target) -> PredictedCall:
 
 def _case_metrics(case: Case, finder: WorkFinder, kernels: dict[str, str]) -> Iterator[Metric]:
     """Yield a case's time, and each time that it is compared with divided by it."""
-    total = _predict_total(finder.find(case.subject), finder.target, kernels)
+    label_prefix = "deterministic " if case.fastest_subject else ""  # its keys are also those of the fastest mode
+    total = _predict_total(finder.find(case.subject), finder.target, kernels, label_prefix)
     yield _time_metric(f"{case.prefix}.predicted_us", total)
 
     other_times = {}
     if case.published_us:
         other_times["published"] = case.published_us
     if case.shows_roofline:
-        other_times["roofline"] = total.roofline_us
+        subject = case.subject
+        other_times["roofline"] = finder.step_roofline_us(subject) if isinstance(subject, Step) else total.roofline_us
     if case.even_subject:
         other_times["even"] = _predict_total(finder.find(case.even_subject), finder.target, kernels).us
+    if case.fastest_subject:
+        other_times["fastest"] = _predict_total(finder.find(case.fastest_subject), finder.target, kernels).us
     for name, other_us in other_times.items():
         yield Metric(f"{case.prefix}.vs_{name}", "x", "higher", [round(other_us / total.us, 4)], exact=True)
 

@@ -11,7 +11,7 @@ from tritium.perf.results import Results, read_results
 
 START = "<!-- `make accept-predicted` writes the tables from here -->\n"
 END = "<!-- to here. -->\n"
-_OTHER_RATIOS = {"vs_roofline": "of the roofline", "vs_even": "of an even batch"}
+_OTHER_RATIOS = {"vs_roofline": "of the roofline", "vs_even": "of an even batch", "vs_fastest": "of the fastest mode"}
 
 
 def render_tables(results: Results) -> str:
@@ -21,14 +21,14 @@ def render_tables(results: Results) -> str:
         "| Family | Case | Published, µs | Predicted, µs | Published ÷ predicted |",
         "| --- | --- | --- | --- | --- |",
     ]
-    step_lines = ["| Step | Predicted, ms |", "| --- | --- |"]
+    step_lines = ["| Step | Predicted, ms | Speed |", "| --- | --- | --- |"]
     for family, cases in groupby(all_cases(), key=lambda case: case.family):
         if family != "step":
             kernel_lines += _family_rows(family, list(cases), values)
             continue
         for case in cases:
             milliseconds = values[f"{case.prefix}.predicted_us"] / 1000
-            step_lines.append(_row(_description(case), _rounded(milliseconds)))
+            step_lines.append(_row(_description(case), f"{milliseconds:.2f}", _other_ratio(case, values)))
     return "\n".join(["", *kernel_lines, "", *step_lines, "", ""])
 
 
@@ -44,19 +44,24 @@ def _family_rows(family: str, cases: list[Case], values: dict[str, float]) -> li
     ratios = []
     for case in cases:
         published = "none"
-        ratio = ""
+        ratio = f"({_other_ratio(case, values)})"
         if case.published_us:
             ratios.append(values[f"{case.prefix}.vs_published"])
             published = _rounded(case.published_us)
             ratio = f"{ratios[-1]:.2f}"
-        for suffix, words in _OTHER_RATIOS.items():
-            if f"{case.prefix}.{suffix}" in values:
-                ratio = f"({values[f'{case.prefix}.{suffix}']:.2f} {words})"
         predicted = _rounded(values[f"{case.prefix}.predicted_us"])
         rows.append(_row("" if rows else f"`{family}`", _description(case), published, predicted, ratio))
     if ratios:
         rows.append(_row("", "Geometric mean", "", "", f"**{geometric_mean(ratios):.2f}**"))
     return rows
+
+
+def _other_ratio(case: Case, values: dict[str, float]) -> str:
+    """Return in words the ratio that a case has in place of one to a published time."""
+    for suffix, words in _OTHER_RATIOS.items():
+        if ratio := values.get(f"{case.prefix}.{suffix}"):
+            return f"{ratio:.2f} {words}"
+    return ""
 
 
 def _description(case: Case) -> str:

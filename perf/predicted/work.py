@@ -1,11 +1,12 @@
 """Turns a case into the calls that an engine would make for it, with the engine's own layers and dispatch."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tritium.compiler.prediction.chip import chip_for
 from tritium.engine.worker.decoding import PlainDecoding
 from tritium.engine.worker.runner import Runner
 from tritium.engine.worker.startup import choose_buckets
@@ -35,6 +36,7 @@ from tritium.perf.predicted.cases import (
     WeightFormat,
 )
 from tritium.perf.predicted.tracing import Lengths, OpCall, Work, trace
+from tritium.perf.roofline import ideal_steps
 
 DTYPE = torch.bfloat16
 _META = torch.device("meta")
@@ -51,6 +53,13 @@ class _GivenLogits(nn.Module):
         return self.logits
 
 
+class _Model(NamedTuple):
+    """A model on the meta device, and the runner of its steps."""
+
+    spec: ModelSpec
+    runner: Runner
+
+
 class WorkFinder:
     """Finds the work of each case on an H100. `options` are the engine's `plugins` and `tuning_dir`."""
 
@@ -60,7 +69,7 @@ class WorkFinder:
         self.kernels = Kernels(torch.device("cuda"), DTYPE, tuning_dir=options.get("tuning_dir"), target=target)
         self.kernels.device = _META
         self.kernels.device_name = DEVICE_NAME
-        self.runners: dict[str, Runner] = {}  # by model
+        self.models: dict[tuple[str, bool], _Model] = {}  # by name, and by whether it is deterministic
 
     @torch.inference_mode()
     def find(self, subject: Subject) -> Work:
@@ -117,7 +126,7 @@ class WorkFinder:
         return trace(partial(layer, x, context))
 
     def _step(self, step: Step) -> Work:
-        runner = self._runner(step.model)
+        runner = self._model(step).runner
         lengths = Lengths.of(step.seq_lens, step.is_prefill)
         num_requests = len(step.seq_lens)
         shape = runner.buckets.fit(sum(lengths.query_lens), num_requests)
@@ -130,11 +139,24 @@ class WorkFinder:
 
         return trace(run_step, lengths)
 
-    def _runner(self, model: str) -> Runner:
-        if model not in self.runners:
-            spec = ModelSpec(with_model(self.options | {"model_path": model}), self.target, device_name=DEVICE_NAME)
-            self.runners[model] = spec.runner(buckets=choose_buckets(spec.options, spec.limits, spec.device))
-        return self.runners[model]
+    def step_roofline_us(self, step: Step) -> float:
+        """Return the least time for a step's weights, cache and FLOPs, at the rates of a large copy and product."""
+        spec = self._model(step).spec
+        # A decode step is the second of requests that share no prefix.
+        num_steps = 1 if step.is_prefill else 2
+        requests = [([number] * (length - num_steps + 1), num_steps) for number, length in enumerate(step.seq_lens)]
+        cost = ideal_steps(spec.model, spec.config, requests, DTYPE.itemsize)[-1]
+        chip = chip_for(self.target)
+        return max(cost.bytes / chip.dram_bytes_per_us, cost.flops / chip.library_flops_per_us)
+
+    def _model(self, step: Step) -> _Model:
+        key = step.model, step.is_deterministic
+        if key not in self.models:
+            options = self.options | {"model_path": step.model, "enable_deterministic_inference": step.is_deterministic}
+            spec = ModelSpec(with_model(options), self.target, device_name=DEVICE_NAME)
+            runner = spec.runner(buckets=choose_buckets(spec.options, spec.limits, spec.device))
+            self.models[key] = _Model(spec, runner)
+        return self.models[key]
 
     def _kernels_for(self, weights: WeightFormat) -> Kernels:
         return self.kernels.with_settings(defers_weights=weights.form is not None)

@@ -86,6 +86,7 @@ def tune(
 
     context.with_resource(_threads_of_one_rank(Layout.of(parse_options(options))))
     options = with_model(options)
+    options.pop("enable_deterministic_inference", None)  # such an engine reads no table
     if output and output.exists():
         options = options | {"tuning_dir": str(output)}
     if predict:
