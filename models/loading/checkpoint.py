@@ -12,7 +12,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from tritium.errors import InputError, located, unknown_name
 from tritium.models.loading.files import INDEX, SINGLE_FILE, ModelFiles, reading
 from tritium.models.loading.overrides import apply_overrides, check_overrides
-from tritium.models.loading.quantised.methods import AT_LOAD_KINDS, MODELOPT_FILE, read_scheme
+from tritium.models.loading.quantised.methods import AT_LOAD_KINDS, MODELOPT_FILE, canonical_method, read_scheme
 from tritium.models.loading.quantised.schemes import AT_LOAD, Scheme
 from tritium.models.loading.settings import add_missing_fields, check_sizes, config_arguments, settle_model_type
 from tritium.models.loading.tokenizer import load_tokenizer
@@ -95,8 +95,7 @@ class Checkpoint:
         """Apply the option `quantization`. It becomes a part of the settings, and so of the names of KV pages."""
         scheme = self.scheme
         if scheme is not None:
-            stored_kinds = [form.kind for form in (scheme.dense, scheme.experts) if form]
-            if kind != scheme.method and kind not in stored_kinds:
+            if canonical_method(kind) != scheme.method and kind not in scheme.kinds:
                 raise InputError(f"{self.name} is already quantised ({scheme}), so quantization={kind!r} cannot apply")
             return
         if kind not in AT_LOAD_KINDS:

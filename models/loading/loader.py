@@ -70,7 +70,7 @@ def checkpoint_tensors(checkpoint: Checkpoint) -> list[Stored]:
         return tensors
 
     tensors = join_quantised(scheme, tensors)
-    if (scheme.dense or scheme.experts) and not any(tensor.read_matrix for tensor in tensors):
+    if scheme.forms and not any(tensor.read_matrix for tensor in tensors):
         _log.warning("the config of %s says %s, but none of its weights is quantised", checkpoint.name, scheme)
     return tensors
 
@@ -171,11 +171,7 @@ def _shared_experts_are_like_routed(scheme: Scheme, stored: Mapping[str, Stored]
     """Return whether shared experts are quantised as the routed ones are, so that one product can have both."""
     if stored:
         return _stored_quant_types(stored, "experts") == _stored_quant_types(stored, "shared_experts")
-    # Without tensors, ask the scheme about typical names, at a width that every group size divides.
-    num_inputs = 1 << 20
-    routed_form = scheme.form("layers.9.mlp.experts.0.up_proj", num_inputs, True)
-    shared_names = "layers.9.mlp.shared_expert.up_proj", "layers.9.mlp.shared_experts.up_proj"
-    return all(scheme.form(name, num_inputs, False) == routed_form for name in shared_names)
+    return scheme.shared_experts_are_like_routed()
 
 
 def _stored_quant_types(stored: Mapping[str, Stored], module: str) -> set[str | None]:

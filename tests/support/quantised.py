@@ -11,12 +11,18 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from support import save_tiny
+import tritium
+from support import fixed, save_tiny
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.loading.loader import checkpoint_tensors
+from tritium.models.weights.weight import Weight
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "mlp_only_layers": [1]}
 PACKED = Path(__file__).parents[1] / "models" / "quantised" / "packed"
+MODELOPT = PACKED.with_name("modelopt")
 GROUP = 32
+INPUT_SCALE = 0.03125  # of every static layer that `save_compressed` writes
 # The files in PACKED: each one's quantization_config.
 PACKINGS = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "GEMM", "zero_point": True},
@@ -87,7 +93,7 @@ def save_fp8(folder, path, block, pattern=r"_proj(_with_mqa)?\.weight$", scale_f
 def save_compressed(folder, path, preset, ignore=("lm_head", "re:.*gate$"), **changes):
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model, scheme = (
         transformers.AutoModelForCausalLM.from_pretrained(path),
@@ -99,7 +105,12 @@ def save_compressed(folder, path, preset, ignore=("lm_head", "re:.*gate$"), **ch
     for layer in layers.values():
         rows, columns = (*layer.weight_scale.shape, 1)[:2]
         blocks = layer.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
-        scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+        if hasattr(layer, "weight_global_scale"):
+            layer.weight_global_scale.data = generate_gparam(blocks.min(), blocks.max())
+        if hasattr(layer, "input_scale"):
+            layer.input_scale.data.fill_(INPUT_SCALE)
+        global_scale = getattr(layer, "weight_global_scale", None)
+        scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, global_scale)
         layer.weight_scale.data = scales.view(layer.weight_scale.shape)
         layer.weight_zero_point.data = zeros.view(layer.weight_zero_point.shape)
     compressor = ModelCompressor.from_pretrained_model(model)
@@ -126,3 +137,46 @@ def save_mxfp4(folder):
             quantised |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
             floats[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     return pair(folder, path, quantised, floats, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+
+
+def save_modelopt_source(folder):
+    """Write the model that ModelOpt quantised. Its first layer has experts, and its second a dense MLP."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return save_tiny(folder, "Qwen3Moe", **sizes, **MOE | {"moe_intermediate_size": 32})
+
+
+def probe(weight):
+    """Return a weight's product with a fixed vector, which stands for the weight in less room."""
+    return weight.float() @ torch.arange(weight.shape[1]).float().cos()
+
+
+def save_modelopt_sample(folder, name):
+    """Complete a sample that ModelOpt wrote. Its twin has our own decoding, which a test compares with ModelOpt's."""
+    plain = save_modelopt_source(folder / "plain")
+    written = {key: tensor for key, tensor in tensors_of(MODELOPT / name).items() if not key.endswith(".probe")}
+    settings = json.loads((MODELOPT / name / "quantization_config.json").read_text())
+    path = copy_with(plain, folder / "quantised", tensors_of(plain) | written, quantization_config=settings)
+    shutil.copy(MODELOPT / name / "hf_quant_config.json", path)
+    floats = {key: matrix.dequantise() for key, matrix in matrices_of(path).items()}
+    return path, copy_with(plain, folder / "twin", tensors_of(plain) | floats)
+
+
+def matrices_of(path):
+    """Return each quantised weight of a checkpoint, as the loader decodes it."""
+    quantised = [tensor for tensor in checkpoint_tensors(Checkpoint(path)) if tensor.read_matrix]
+    return {tensor.name: tensor.read_matrix(None, torch.device("cpu")) for tensor in quantised}
+
+
+def forms_of(bench):
+    """Return the form of each quantised weight of a running model."""
+    weights = {name: module for name, module in bench.core.runner.model.named_modules() if isinstance(module, Weight)}
+    forms = {name: getattr(weight.format, "form", None) for name, weight in weights.items()}
+    return {name: form for name, form in forms.items() if form is not None and form.kind != "plain"}
+
+
+def cached_tokens(path, storage, prompt, **options):
+    """Return how many of a prompt's tokens a new engine finds in stored pages. It then stores its own."""
+    options |= {"device": "cpu", "page_size": 4, "max_total_tokens": 64, "hicache_prefetch_threshold": 1}
+    options |= {"enable_hierarchical_cache": True, "hicache_storage_url": storage, "hicache_prefetch_timeout": 60}
+    with tritium.Engine(path, **options) as engine:
+        return engine.generate(None, fixed(1), input_ids=prompt)["meta_info"]["cached_tokens"]

@@ -15,8 +15,10 @@ from tritium.models.weights.weight import Weight
 def declared_forms(model: Decoder, scheme: Scheme) -> list[tuple[Weight, Form | None]]:
     """Return each of this rank's deferred weights with its form, or with None if it stays unquantised.
 
-    Only the decoder's layers get a form. Heads and encoders are quantised only if a checkpoint's tensors are.
+    The decoder's layers get a form, and so does a head that the config names. Anything else is quantised only if a
+    checkpoint's tensors are.
     """
+    scheme = scheme.renamed(model.own_name)
     forms = []
     for name, module in model.named_modules():
         weights: list[Weight]
@@ -32,7 +34,7 @@ def declared_forms(model: Decoder, scheme: Scheme) -> list[tuple[Weight, Form | 
             if not weight.is_deferred or weight.is_elsewhere:
                 continue
             form = None
-            if name.startswith("layers."):
+            if name.startswith("layers.") or (name == "lm_head" and scheme.rule(name)):
                 form = scheme.form(stored_name, weight.shard.columns.whole, isinstance(module, Experts))
             forms.append((weight, form))
     return forms

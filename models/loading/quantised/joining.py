@@ -26,19 +26,17 @@ from tritium.models.weights.quantised_matrix import QuantisedMatrix
 
 # The first layout that recognises a tensor as codes decodes its weight.
 LAYOUTS: tuple[type[Layout], ...] = AWQLayout, GPTQLayout, ScaledLayout
-# These are for quantising activations, which keep their own types here. The cache's scales are among the matches.
-_UNUSED = re.compile(r"[._]((input|output|activation|[qkv]|kv|prob)_(scale|zero_point)|input_scale_ub)$")
+# Scales for activations that no layout takes are of no use. The cache's scales are among the matches.
+_UNUSED = re.compile(r"[._]((input|output|activation|[qkv]|kv|prob)_(scale|zero_point)|input_(scale_ub|global_scale))$")
 _E4M3_NAN = 0x7F  # with either sign
 
 
 def join_quantised(scheme: Scheme, tensors: Iterable[Stored]) -> list[Stored]:
     """Return all tensors, with those of each quantised weight as one."""
-    remaining = {
-        tensor.name: tensor for tensor in tensors if is_kv_scale(tensor.name) or not _UNUSED.search(tensor.name)
-    }
+    remaining = {tensor.name: tensor for tensor in tensors}
     weights = []
     for tensor in list(remaining.values()):
-        if tensor.name not in remaining:  # it was a part of an earlier weight
+        if tensor.name not in remaining or _is_scale(tensor.name):  # it is a part of another weight
             continue
         for layout_class in LAYOUTS:
             names = layout_class.find(scheme, tensor, remaining)
@@ -46,7 +44,13 @@ def join_quantised(scheme: Scheme, tensors: Iterable[Stored]) -> list[Stored]:
                 layout = layout_class(scheme, _take_parts(tensor, names, remaining))
                 weights.append(_as_stored(names.weight, layout))
                 break
-    return [*remaining.values(), *weights]
+    others = [tensor for name, tensor in remaining.items() if is_kv_scale(name) or not _UNUSED.search(name)]
+    return [*others, *weights]
+
+
+def _is_scale(name: str) -> bool:
+    """Return whether a tensor holds scales or zeros, which may be of the same dtype as codes."""
+    return name.endswith(("_scale", "_scale_inv", ".scale", "_zero_point"))
 
 
 def _take_parts(codes: Stored, names: TensorNames, remaining: dict[str, Stored]) -> dict[str, Stored]:
@@ -102,8 +106,13 @@ def _check_matrix(matrix: QuantisedMatrix, num_outputs: int, num_inputs: int) ->
     zeros_fit = matrix.zeros is None or matrix.zeros.shape == scales_shape
     if not codes_fit or not zeros_fit or matrix.scales.shape != scales_shape:
         raise ValueError(f"its codes, scales and zeros do not fit a weight of shape {[num_outputs, num_inputs]}")
-    if matrix.scales.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise ValueError(f"its scales are {matrix.scales.dtype}")
+    float_scales = matrix.scales
+    if matrix.output_scales is not None:  # NVFP4, whose other scales are E4M3
+        if (matrix.scales.view(torch.uint8) >= _E4M3_NAN).any():
+            raise ValueError("it has a scale that is NaN or negative")
+        float_scales = matrix.output_scales
+    if float_scales.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"its scales are {float_scales.dtype}")
     has_nan_codes = matrix.kind == "fp8" and bool((matrix.codes & _E4M3_NAN == _E4M3_NAN).any())
-    if has_nan_codes or not matrix.scales.isfinite().all():
+    if has_nan_codes or not float_scales.isfinite().all():
         raise ValueError("it holds NaN or infinity")

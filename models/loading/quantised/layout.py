@@ -24,7 +24,7 @@ COLUMNS = 1
 
 @dataclass(frozen=True)
 class TensorNames:
-    """The names of one quantised weight's tensors, by their role: codes, scales, zeros, groups or shape."""
+    """The names of one quantised weight's tensors, by their role, such as codes, scales or zeros."""
 
     weight: str  # what the weight is called when it is not quantised
     required: dict[str, str]

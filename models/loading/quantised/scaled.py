@@ -1,9 +1,10 @@
 """The layout of FP8, compressed-tensors, ModelOpt and MXFP4: codes along the inputs, and a scale for each block.
 
 The *codes* are the stored low-bit values, and the *zeros* their zero points. A *block* is a rectangle of the weight
-with one scale.
+with one scale. NVFP4's scales are FP8, so it has a *global* scale for the whole weight too.
 """
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -21,9 +22,9 @@ from tritium.models.loading.quantised.layout import (
     from_unsigned,
     unpack_words,
 )
-from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.loading.quantised.schemes import NVFP4, PER_TOKEN, Scheme
 from tritium.models.loading.stored import Stored
-from tritium.models.weights.quantised_matrix import QuantisedMatrix
+from tritium.models.weights.quantised_matrix import FP8Activations, QuantisedMatrix
 
 _BYTE_CODE_DTYPES = "F8_E4M3", "F8_E5M2", "I8"
 _MXFP4_GROUP_SIZE = 32
@@ -37,19 +38,28 @@ class ScaledLayout(Layout):
 
     @classmethod
     def find(cls, scheme: Scheme, codes: Stored, tensors: Mapping[str, Stored]) -> TensorNames | None:
-        """Recognise codes by the suffix `_blocks` or `_packed`, or by a dtype of one byte."""
+        """Recognise codes by the suffix `_blocks` or `_packed`, by a dtype of one byte, or by NVFP4's scales."""
         if codes.name.endswith("_blocks") and len(codes.shape) == 4:
             weight = codes.name.removesuffix("_blocks")
             return TensorNames(weight, {"scales": f"{weight}_scales"}, {})
 
-        holds_codes = codes.name.endswith("_packed") or codes.dtype in _BYTE_CODE_DTYPES
+        weight = codes.name.removesuffix("_packed")
+        is_packed = weight != codes.name
+        is_nvfp4 = f"{weight}_scale" in tensors and tensors[f"{weight}_scale"].dtype == "F8_E4M3"
+        holds_codes = is_packed or is_nvfp4 or codes.dtype in _BYTE_CODE_DTYPES
         if not holds_codes or len(codes.shape) not in (2, 3):
             return None
-        weight = codes.name.removesuffix("_packed")
         module = codes.name.rpartition(".")[0]
         scale_names = f"{weight}_scale_inv", f"{weight}_scale", f"{module}.scale"
         required = {"scales": next((name for name in scale_names if name in tensors), f"{weight}_scale")}
         optional = {"zeros": f"{weight}_zero_point", "groups": f"{weight}_g_idx"}
+        if is_nvfp4 and is_packed:  # as compressed-tensors has it
+            required["inverse global scale"] = f"{weight}_global_scale"
+        elif is_nvfp4:  # as ModelOpt has it
+            required["global scale"] = f"{weight}_scale_2"
+        stem = f"{module}." if len(codes.shape) == 2 else f"{weight}_"
+        is_input_scale = f"{stem}input_scale" in tensors
+        optional["input scale"] = f"{stem}input_scale" if is_input_scale else f"{stem}activation_scale"
         # Packed int32 words do not show how many codes they hold, so they need the tensor of the shape.
         shape_roles = required if codes.dtype == "I32" else optional
         shape_roles["shape"] = f"{weight}_shape"
@@ -88,11 +98,16 @@ class ScaledLayout(Layout):
         block_rows = self.block_size(ROWS, num_outputs, len(scales)) or num_outputs
         blocks = torch.arange(num_outputs, device=scales.device) // block_rows
         zeros = None if matrix.zeros is None else matrix.zeros.to(torch.int8).reshape(scales.shape)[blocks]
-        if matrix.kind == "fp4" and num_inputs > _MXFP4_GROUP_SIZE:
+        output_scales = self._decode_global_scale(read, num_outputs)
+        if output_scales is not None:
+            group_size = NVFP4.group if num_inputs > NVFP4.group else 0
+        elif matrix.kind == "fp4" and num_inputs > _MXFP4_GROUP_SIZE:
             group_size = _MXFP4_GROUP_SIZE
         else:
             group_size = self.block_size(COLUMNS, num_inputs, scales.shape[1])
-        matrix = matrix._replace(scales=scales[blocks], zeros=zeros, group_size=group_size)
+        matrix = matrix._replace(scales=scales[blocks], zeros=zeros, group_size=group_size, output_scales=output_scales)
+        if matrix.kind == "fp8":
+            matrix = matrix._replace(activations=self._decode_activations(read))
         return self.in_activation_order(matrix, read)
 
     @property
@@ -102,13 +117,35 @@ class ScaledLayout(Layout):
         return dtype == "U8" or (dtype == "I8" and self.scheme.method == "fp8")
 
     def _decode_scales(self, scales: Tensor) -> Tensor:
-        """Return the scales as floats [row blocks, column blocks]. A one-byte scale is a power of two."""
-        if scales.element_size() == 1:
+        """Return the scales as floats [row blocks, column blocks]. A one-byte scale is NVFP4's or a power of two."""
+        is_nvfp4 = self._is_fp4 and scales.dtype == torch.float8_e4m3fn
+        if scales.element_size() == 1 and not is_nvfp4:
             if scales.dtype not in (torch.uint8, torch.float8_e8m0fnu):
                 name = self.parts["scales"].name
-                raise InputError(f"tensor {name} is {scales.dtype}, as in NVFP4, which is not supported")
+                raise InputError(f"tensor {name} is {scales.dtype}, which is not supported as a scale of these codes")
             scales = scales.view(torch.float8_e8m0fnu).to(torch.bfloat16)
         return scales if scales.ndim == 2 else scales.reshape(-1, 1)
+
+    def _decode_global_scale(self, read: ReadPart, num_outputs: int) -> Tensor | None:
+        """Return NVFP4's global scale for each of the outputs, or None if the weight has none."""
+        if "global scale" in self.parts:
+            scale = read("global scale").float()
+        elif "inverse global scale" in self.parts:
+            scale = read("inverse global scale").float().reciprocal()
+        else:
+            return None
+        if scale.numel() != 1:
+            raise ValueError(f"its global scale must be one number, and has the shape {list(scale.shape)}")
+        return scale.reshape(1).repeat(num_outputs)
+
+    def _decode_activations(self, read: ReadPart) -> FP8Activations | None:
+        """Return how the inputs of an FP8 weight are rounded, with the checkpoint's scale if that is static."""
+        declared = self.scheme.activations_if_fp8(self.parts["codes"].name.rpartition(".")[0])
+        if declared is None or declared.per != "tensor":
+            return declared
+        scale = float(read("input scale").max()) if "input scale" in self.parts else 0.0
+        # An expert that no token reached during calibration has no usable scale, and a dynamic one is always right.
+        return declared._replace(scale=scale) if 0 < scale < math.inf else PER_TOKEN
 
     def _decode_floats(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantisedMatrix:
         """Return FP8 or FP4 codes with the scales of their blocks."""

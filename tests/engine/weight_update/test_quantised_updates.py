@@ -20,8 +20,7 @@ from tritium.models.weights.rounding import quantise
 PROMPT = prompt_of(21)
 K_PROJ = "model.layers.0.self_attn.k_proj.weight"
 EXPERT = "model.layers.0.mlp.experts.2.up_proj.weight"
-# No row of these models is longer than a group of int4.
-FORMS = {"int8": Form("int8"), "fp8": Form("fp8"), "int4": Form("int4", 0, True)}
+FORMS = {"int8": Form("int8"), "fp8": Form("fp8"), "int4": Form("int4", 32)}
 needs_native = pytest.mark.skipif(bool(library.unsupported(torch.device("cpu"), torch.float32)), reason="C++ kernels")
 
 
@@ -198,16 +197,13 @@ def test_scales_of_the_kv_cache_refuse_an_update(tmp_path, old):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {"ep_size": 2, "enable_eplb": True, "eplb_rebalance_num_iterations": 2}])
 def test_ranks_quantise_their_shares(tmp_path, layout):
-    """The second rank's columns of down_proj begin in the middle of a group of 128."""
-    sizes = SIZES | MOE | {"intermediate_size": 384, "num_experts": 8}
+    """The second rank's columns of down_proj begin in the middle of a group of 32."""
+    sizes = SIZES | MOE | {"intermediate_size": 96, "num_experts": 8}
     old = save_tiny(tmp_path / "old", "Qwen3Moe", **sizes)
     new = save_trained(tmp_path / "new", old)
 
     def rounded(path):
-        weights = projections(tensors_of(path))
-        forms = {name: Form("int4", 128 if w.shape[1] == 384 else 0, True) for name, w in weights.items()}
-        floats = {name: quantise(w, forms[name]).dequantise() for name, w in weights.items()}
-        return save_changed(f"{path} rounded", path, floats)
+        return save_rounded(f"{path} rounded", path, "int4")
 
     with ranked(old, tp_size=2, quantization="int4", load_format="dummy", **layout) as engine:
         engine.update_weights_from_tensor(tensors_of(old))

@@ -182,15 +182,16 @@ def test_mxfp4_experts(tmp_path, backend):
 
 
 @pytest.mark.parametrize(
-    ("kind", "form", "error"), [("int8", Form("int8"), 0.01), ("fp8", Form("fp8"), 0.04), ("int4", None, 0.12)]
+    ("kind", "form", "error"),
+    [("int8", Form("int8"), 0.01), ("fp8", Form("fp8"), 0.04), ("int4", Form("int4", 32), 0.09)],
 )
 def test_weights_are_quantised_at_load(tmp_path, moe, kind, form, error):
     floats = {}
     for name, weight in projections(tensors_of(moe)).items():
-        floats[name] = quantise(weight, form or Form("int4", 0, True)).dequantise()
+        floats[name] = quantise(weight, form).dequantise()
         assert 0 < (floats[name] - weight).norm() / weight.norm() < error
     twin = copy_with(moe, tmp_path, tensors_of(moe) | floats)
-    assert forms_if_equal(moe, twin, quantization=kind, record=True) == {str(form or "int4 zeros")}
+    assert forms_if_equal(moe, twin, quantization=kind, record=True) == {str(form)}
 
 
 def test_transposed_weights_are_quantised_by_their_outputs(tmp_path):
@@ -269,7 +270,7 @@ def test_tune_knows_the_keys_that_run(tmp_path, moe, capsys):
         ({"quant_method": "gptq", "bits": 3}, "bits=3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
         ({"quant_method": "fp8", "weight_block_size": [0, 1]}, "weight_block_size"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "marlin-24"),
         ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transform_config"),
     ],

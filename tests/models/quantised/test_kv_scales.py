@@ -11,7 +11,7 @@ from support import Bench, assert_oracle, fixed, prompt_of, reference, save_tiny
 from support.fp8 import assert_rounded
 from support.latent import save_deepseek
 from support.media import network, save_family
-from support.quantised import copy_with, tensors_of
+from support.quantised import cached_tokens, copy_with, tensors_of
 from tritium import InputError
 from tritium.engine.kv_transfer import identity
 
@@ -102,13 +102,6 @@ def test_a_wide_cache_ignores_the_scales_and_an_8_bit_one_refuses_a_zero(llama, 
         Bench(path, **FP8)
 
 
-def cached_tokens(path, storage, **options):
-    options |= {"device": "cpu", "page_size": 4, "max_total_tokens": 64, "hicache_prefetch_threshold": 1}
-    options |= {"enable_hierarchical_cache": True, "hicache_storage_url": storage, "hicache_prefetch_timeout": 60}
-    with tritium.Engine(path, **options) as engine:
-        return engine.generate(None, fixed(1), input_ids=PROMPT)["meta_info"]["cached_tokens"]
-
-
 @pytest.mark.parametrize(
     ("scales", "options", "is_affected"),
     [(SCALES, FP8, True), (SCALES, {}, False), ([(1.0, 1.0)] * 2, FP8, False)],
@@ -117,7 +110,7 @@ def test_earlier_pages_miss_only_where_scales_apply(llama, tmp_path, monkeypatch
     path = with_scales(llama, tmp_path / "model", scales)
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(identity, "_facts_since_version_1", lambda runner: {})
-        cached_tokens(path, tmp_path / "pages", **options)
+        cached_tokens(path, tmp_path / "pages", PROMPT, **options)
 
-    assert cached_tokens(path, tmp_path / "pages", **options) == (0 if is_affected else 20)
-    assert cached_tokens(path, tmp_path / "pages", **options) == 20
+    assert cached_tokens(path, tmp_path / "pages", PROMPT, **options) == (0 if is_affected else 20)
+    assert cached_tokens(path, tmp_path / "pages", PROMPT, **options) == 20

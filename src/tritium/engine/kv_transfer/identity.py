@@ -25,6 +25,8 @@ from tritium.models.layers.caches import Pools
 from tritium.models.layers.mla import LATENT_NORM_EPS, LatentAttention
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.kv_scales import has_kv_scales
+from tritium.models.weights.rounding import INT4_ROUNDING
+from tritium.models.weights.weight import Weight
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _IRRELEVANT_SETTINGS = {"_name_or_path", "transformers_version"}
@@ -120,6 +122,9 @@ def _facts_since_version_1(runner: Runner) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     if any(has_kv_scales(model) for model in models):
         facts["k_scale and v_scale"] = True  # their values are among the weights
+    weights = [weight for model in models for weight in model.modules() if isinstance(weight, Weight)]
+    if any(weight.quantise_to and weight.quantise_to.kind == "int4" for weight in weights):
+        facts["int4 rounding"] = INT4_ROUNDING
     latent_layers = [layer for model in models for layer in model.modules() if isinstance(layer, LatentAttention)]
     epsilons = {layer.kv_a_layernorm.eps for layer in latent_layers} - {LATENT_NORM_EPS}
     if epsilons:
