@@ -18,6 +18,7 @@ import tritium.kernels.layers.ngram_embedding
 import tritium.kernels.layers.norm
 import tritium.kernels.layers.rotary
 import tritium.kernels.linear.gemv
+import tritium.kernels.linear.normed
 import tritium.kernels.linear.op
 import tritium.kernels.linear.quantised_triton
 import tritium.kernels.linear.triton_kernels

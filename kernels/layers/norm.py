@@ -99,15 +99,16 @@ def _norm(
     tl.store(normed + offsets, scaled.to(summed.dtype), mask=mask)
 
 
-def _default(target: Target, x: Tensor, *_: object) -> Config:
+def default_norm_config(target: Target, x: Tensor, *_: object) -> Config:
+    """Return the untuned configuration for the rows of x."""
     width = next_power_of_2(x.shape[1])
     return {"BLOCK_T": max(1024 // width, 1), "num_warps": min(max(width // 512, 4), 16)}
 
 
-_SPACE = Space(BLOCK_T=(1, 2, 4), num_warps=(2, 4, 8, 16))
+NORM_SPACE = Space(BLOCK_T=(1, 2, 4), num_warps=(2, 4, 8, 16))
 
 
-@add_layer_norm.implementation("triton", space=_SPACE, default=_default)
+@add_layer_norm.implementation("triton", space=NORM_SPACE, default=default_norm_config)
 def _launch(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, config: Config) -> Any:
     """Launch any of the three norms. Return the normalised rows and the sum, which is None without a residual."""
     tokens, hidden = x.shape
@@ -121,12 +122,15 @@ def _launch(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | N
     return normed, total
 
 
-@add_rms_norm.implementation("triton", space=_SPACE, default=_default)
-def _launch_add_rms(x: Tensor, residual: Tensor, weight: Tensor, eps: float, config: Config) -> tuple[Tensor, Tensor]:
+@add_rms_norm.implementation("triton", space=NORM_SPACE, default=default_norm_config)
+def launch_add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, config: Config
+) -> tuple[Tensor, Tensor]:
+    """Run `add_rms_norm` in Triton, with a configuration from NORM_SPACE."""
     return _launch(x, residual, weight, None, eps, config)
 
 
-@rms_norm.implementation("triton", space=_SPACE, default=_default)
+@rms_norm.implementation("triton", space=NORM_SPACE, default=default_norm_config)
 def _launch_rms(x: Tensor, weight: Tensor, eps: float, config: Config) -> Tensor:
     normed, _ = _launch(x, None, weight, None, eps, config)
     return normed

@@ -22,16 +22,15 @@ from tritium.kernels.runtime.registry import Config, Cost, Inputs, Key, Sample, 
 from tritium.kernels.runtime.target import Target
 
 
-def _family(
-    qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
-    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
-) -> str:  # fmt: skip
-    """Return a call's key family without its dtype, such as "32/8x128 normed"."""
-    heads, kv_heads, dim, rotary_dim = _sizes(qkv, cos_sin, k_cache)
+def rotary_family(
+    qkv_width: int, cos_sin: Tensor | None, k_cache: Tensor, normed: bool, interleaved: bool, fp8: bool
+) -> str:
+    """Return a key family without its dtype, such as "32/8x128 normed"."""
+    heads, kv_heads, dim, rotary_dim = head_sizes(qkv_width, cos_sin, k_cache)
     family = f"{heads}/{kv_heads}x{dim}"
     if rotary_dim != dim:
         family += f" turned={rotary_dim}"
-    if q_norm is not None:
+    if normed:
         family += " normed"
     if interleaved:
         family += " interleaved"
@@ -40,15 +39,22 @@ def _family(
     return family
 
 
-def _sizes(qkv: Tensor, cos_sin: Tensor | None, k_cache: Tensor) -> tuple[int, int, int, int]:
+def _family(
+    qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
+    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
+) -> str:  # fmt: skip
+    return rotary_family(qkv.shape[1], cos_sin, k_cache, q_norm is not None, interleaved, fp8)
+
+
+def head_sizes(qkv_width: int, cos_sin: Tensor | None, k_cache: Tensor) -> tuple[int, int, int, int]:
     """Return the number of query heads and of KV heads, a head's size, and how many of its dimensions rotate."""
     kv_heads, dim = k_cache.shape[2:]
-    heads = qkv.shape[1] // dim - 2 * kv_heads
+    heads = qkv_width // dim - 2 * kv_heads
     rotary_dim = 0 if cos_sin is None else cos_sin.shape[1]
     return heads, kv_heads, dim, rotary_dim
 
 
-def _sample(
+def rotary_sample(
     make: Inputs, tokens: int, heads: int, kv_heads: int, dim: int, rotary_dim: int,
     norm_dtype: torch.dtype | None = None, interleaved: bool = False, fp8: bool = False,
 ) -> Sample:  # fmt: skip
@@ -81,20 +87,20 @@ def _sample(
 def _samples(make: Inputs) -> Iterator[Sample]:
     """Yield calls with whole, partial and no rotation, with and without QK-norm, interleaved, and with an FP8 cache."""
     if make.full_size:
-        yield _sample(make, 1, 32, 8, 128, rotary_dim=128)
-        yield _sample(make, 512, 16, 8, 128, rotary_dim=128, norm_dtype=make.dtype)
-        yield _sample(make, 64, 9, 3, 64, rotary_dim=64)
-        yield _sample(make, 64, 24, 8, 128, rotary_dim=96)
-        yield _sample(make, 64, 12, 12, 64, rotary_dim=0)
-        yield _sample(make, 64, 32, 2, 128, rotary_dim=64, norm_dtype=torch.float32, interleaved=True)
-        yield _sample(make, 64, 32, 8, 128, rotary_dim=128, fp8=True)
+        yield rotary_sample(make, 1, 32, 8, 128, rotary_dim=128)
+        yield rotary_sample(make, 512, 16, 8, 128, rotary_dim=128, norm_dtype=make.dtype)
+        yield rotary_sample(make, 64, 9, 3, 64, rotary_dim=64)
+        yield rotary_sample(make, 64, 24, 8, 128, rotary_dim=96)
+        yield rotary_sample(make, 64, 12, 12, 64, rotary_dim=0)
+        yield rotary_sample(make, 64, 32, 2, 128, rotary_dim=64, norm_dtype=torch.float32, interleaved=True)
+        yield rotary_sample(make, 64, 32, 8, 128, rotary_dim=128, fp8=True)
     else:
-        yield _sample(make, 1, 4, 2, 16, rotary_dim=16)
-        yield _sample(make, 7, 9, 3, 24, rotary_dim=24, norm_dtype=make.dtype)
-        yield _sample(make, 5, 2, 2, 16, rotary_dim=0)
-        yield _sample(make, 5, 2, 1, 24, rotary_dim=8)
-        yield _sample(make, 5, 2, 1, 16, rotary_dim=12, norm_dtype=torch.float32, interleaved=True)
-        yield _sample(make, 7, 4, 2, 24, rotary_dim=16, norm_dtype=make.dtype, fp8=True)
+        yield rotary_sample(make, 1, 4, 2, 16, rotary_dim=16)
+        yield rotary_sample(make, 7, 9, 3, 24, rotary_dim=24, norm_dtype=make.dtype)
+        yield rotary_sample(make, 5, 2, 2, 16, rotary_dim=0)
+        yield rotary_sample(make, 5, 2, 1, 24, rotary_dim=8)
+        yield rotary_sample(make, 5, 2, 1, 16, rotary_dim=12, norm_dtype=torch.float32, interleaved=True)
+        yield rotary_sample(make, 7, 4, 2, 24, rotary_dim=16, norm_dtype=make.dtype, fp8=True)
 
 
 def _realize(
@@ -102,7 +108,7 @@ def _realize(
     q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
 ) -> Sample:  # fmt: skip
     norm_dtype = None if q_norm is None else q_norm.dtype
-    return _sample(make, len(qkv), *_sizes(qkv, cos_sin, k_cache), norm_dtype, interleaved, fp8)
+    return rotary_sample(make, len(qkv), *head_sizes(qkv.shape[1], cos_sin, k_cache), norm_dtype, interleaved, fp8)
 
 
 def _cost(qkv: Tensor, cos_sin: Tensor | None, *_: Any) -> Cost:
@@ -182,16 +188,7 @@ def _rotary_cache(
     is_query = heads < HEADS
     is_value = heads >= HEADS + KV_HEADS
 
-    # The dimensions that do not rotate are paired too, and get an angle of zero.
-    if INTERLEAVED:
-        x_dims = 2 * pairs
-        y_dims = 2 * pairs + 1
-    elif ROTARY_DIM % DIM == 0:  # all of them rotate, or none
-        x_dims = pairs
-        y_dims = pairs + DIM // 2
-    else:
-        x_dims = tl.where(pairs < ROTARY_DIM // 2, pairs, pairs + ROTARY_DIM // 2)
-        y_dims = tl.where(pairs < ROTARY_DIM // 2, pairs + ROTARY_DIM // 2, pairs + DIM // 2)
+    x_dims, y_dims = pair_dims(pairs, DIM, ROTARY_DIM, INTERLEAVED)
     source = qkv + rows.to(tl.int64) * DIM
     x_in = tl.load(source + x_dims, mask=mask, other=0.0)
     y_in = tl.load(source + y_dims, mask=mask, other=0.0)
@@ -230,6 +227,22 @@ def _rotary_cache(
 
 
 @jit()
+def pair_dims(pairs: tl.tensor, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr) -> Any:
+    """Return the two dimensions of a head that each of these pairs is made of."""
+    # The dimensions that do not rotate are paired too, and get an angle of zero.
+    if INTERLEAVED:
+        x_dims = 2 * pairs
+        y_dims = 2 * pairs + 1
+    elif ROTARY_DIM % DIM == 0:  # all of them rotate, or none
+        x_dims = pairs
+        y_dims = pairs + DIM // 2
+    else:
+        x_dims = tl.where(pairs < ROTARY_DIM // 2, pairs, pairs + ROTARY_DIM // 2)
+        y_dims = tl.where(pairs < ROTARY_DIM // 2, pairs + ROTARY_DIM // 2, pairs + DIM // 2)
+    return x_dims, y_dims
+
+
+@jit()
 def _times_norm_weight(
     unit: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, is_query: tl.tensor, dims: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
@@ -243,14 +256,14 @@ def _default(target: Target, qkv: Tensor, cos_sin: Tensor | None, slots: Tensor,
 
 
 @rotary_cache.implementation("triton", space=Space(BLOCK=(8, 16, 32, 64), num_warps=(2, 4, 8)), default=_default)
-def _launch(
+def launch_rotary_cache(
     qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
     q_norm: Tensor | None, k_norm: Tensor | None, eps: float, config: Config,
     interleaved: bool = False, fp8: bool = False,
 ) -> Tensor:  # fmt: skip
     """Launch a program for every BLOCK heads in `qkv`."""
     tokens = len(qkv)
-    heads, kv_heads, dim, rotary_dim = _sizes(qkv, cos_sin, k_cache)
+    heads, kv_heads, dim, rotary_dim = head_sizes(qkv.shape[1], cos_sin, k_cache)
     q = qkv.new_empty(tokens, heads, dim)
     if fp8:
         k_cache = as_bytes(k_cache)

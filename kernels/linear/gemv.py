@@ -1,13 +1,20 @@
-"""A matrix product for a few tokens (GEMV), without tensor cores. A program holds whole weight rows in registers.
+"""Matrix products for a few tokens (GEMV), without tensor cores. A program holds whole weight rows in registers.
 
-The kernel has no loop over the inputs, so all its loads are in flight at once. With DEPENDENT (CUDA's programmatic
-dependent launch) they start while the kernel before it ends. Only the weight may be read that early.
+The kernels have no loop over the inputs, so all their loads are in flight at once. With DEPENDENT (CUDA's programmatic
+dependent launch) they start while the kernel before them ends. Only the weight may be read that early.
+
+Every program reads a whole row of x, so it can also add the residual and normalise while its weights arrive. That is
+how the ops of normed.py become one launch. Values are rounded wherever the separate kernels round them.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from tritium.kernels.attention.fp8_cache import as_bytes, narrow
+from tritium.kernels.layers.rotary import head_sizes, pair_dims
+from tritium.kernels.linear.normed import normed_linear, normed_qkv
 from tritium.kernels.linear.op import linear
 from tritium.kernels.linear.triton_kernels import gated_linear
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
@@ -15,92 +22,257 @@ from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config, Key, Space
 from tritium.kernels.runtime.target import Target
 
-_MAX_TOKENS = 8
+MAX_TOKENS = 8
 _MAX_INPUTS = 32768
+
+
+@jit()
+def _load_rows(
+    weight: tl.tensor, rows: tl.tensor, is_row: tl.tensor, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Return these rows of the weight, as [rows, BLOCK_K]."""
+    inputs = tl.arange(0, BLOCK_K)[None, :]
+    pointers = weight + rows.to(tl.int64)[:, None] * INPUTS + inputs
+    return tl.load(pointers, mask=is_row[:, None] & (inputs < INPUTS), other=0.0, eviction_policy="evict_first")
+
+
+@jit()
+def _load_input(
+    x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, total: tl.tensor, eps: tl.tensor, token: tl.tensor,
+    INPUTS: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return a token's row of x as [1, BLOCK_K] in float32 or, with a residual, the RMSNorm of their sum.
+
+    The first program stores that sum in `total`.
+    """
+    inputs = tl.arange(0, BLOCK_K)[None, :]
+    offsets = token * INPUTS + inputs
+    row = tl.load(x + offsets, mask=inputs < INPUTS, other=0.0)
+    if residual is not None:
+        scale = tl.load(norm_weight + inputs, mask=inputs < INPUTS, other=0.0)
+        row += tl.load(residual + offsets, mask=inputs < INPUTS, other=0.0)
+        tl.store(total + offsets, row, mask=(inputs < INPUTS) & (tl.program_id(0) == 0))
+        values = row.to(tl.float32)
+        unit = values * tl.rsqrt(tl.sum(values * values, 1) / INPUTS + eps)[:, None]
+        row = (unit.to(scale.dtype) * scale).to(row.dtype)
+    return row.to(tl.float32)
+
+
+@jit()
+def _products(
+    weight_rows: tl.tensor, x_row: tl.tensor, bias: tl.tensor, rows: tl.tensor, is_row: tl.tensor
+) -> tl.tensor:
+    """Return each weight row times x_row, plus its bias, rounded to the weight's dtype."""
+    sums = tl.sum(weight_rows.to(tl.float32) * x_row, 1)
+    if bias is not None:
+        sums += tl.load(bias + rows, mask=is_row, other=0.0)
+    return sums.to(weight_rows.dtype)
 
 
 @jit("num_tokens")
 def _linear_rows(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, num_tokens: tl.tensor,
+    x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    out: tl.tensor, total: tl.tensor, num_tokens: tl.tensor, eps: tl.tensor,
     INPUTS: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr, DEPENDENT: tl.constexpr,
-    SINGLE: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
+    SINGLE: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program loads ROWS rows of the weight, and computes those columns of out [tokens, WIDTH] for every token.
+    """One program computes COLUMNS columns of out [tokens, WIDTH], for every token.
 
     If GATED, the weight has WIDTH rows for the gate and then WIDTH rows for `up`. SINGLE says that there is one token.
     """
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()
-    columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    inputs = tl.arange(0, BLOCK_K)[None, :]
-    weight_pointers = weight + columns.to(tl.int64)[:, None] * INPUTS + inputs
-    weight_mask = (columns < WIDTH)[:, None] & (inputs < INPUTS)
-    rows = tl.load(weight_pointers, mask=weight_mask, other=0.0, eviction_policy="evict_first")
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    is_column = columns < WIDTH
+    rows = _load_rows(weight, columns, is_column, INPUTS, BLOCK_K)
     if GATED:
-        up_rows = tl.load(weight_pointers + WIDTH * INPUTS, mask=weight_mask, other=0.0, eviction_policy="evict_first")
+        up_rows = _load_rows(weight, WIDTH + columns, is_column, INPUTS, BLOCK_K)
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
 
     # SINGLE compiles the loop away. A real loop keeps the rows in float32, which takes twice the registers.
     for token in range(1 if SINGLE else num_tokens):
-        x_row = tl.load(x + token * INPUTS + inputs, mask=inputs < INPUTS, other=0.0).to(tl.float32)
-        acc = tl.sum(rows.to(tl.float32) * x_row, 1)
-        if bias is not None:
-            acc += tl.load(bias + columns, mask=columns < WIDTH, other=0.0)
-        result = acc.to(out.dtype.element_ty)
-        if GATED:  # rounded at the same points as a product followed by `silu_gate`
-            up = tl.sum(up_rows.to(tl.float32) * x_row, 1)
-            if bias is not None:
-                up += tl.load(bias + WIDTH + columns, mask=columns < WIDTH, other=0.0)
+        x_row = _load_input(x, residual, norm_weight, total, eps, token, INPUTS, BLOCK_K)
+        result = _products(rows, x_row, bias, columns, is_column)
+        if GATED:
+            up = _products(up_rows, x_row, bias, WIDTH + columns, is_column)
             gate = result.to(tl.float32)
-            result = (gate / (1.0 + tl.exp(-gate))).to(result.dtype) * up.to(result.dtype)
-        tl.store(out + token * WIDTH + columns, result, mask=columns < WIDTH)
+            result = (gate / (1.0 + tl.exp(-gate))).to(up.dtype) * up
+        tl.store(out + token * WIDTH + columns, result, mask=is_column)
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, config: Config, gated: bool) -> Tensor:
-    """Launch the kernel, with as many rows and warps to a program as the configuration's two sizes come to."""
+@jit("num_tokens")
+def _qkv_rows(
+    x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    cos_sin: tl.tensor, slots: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
+    q_out: tl.tensor, total: tl.tensor, num_tokens: tl.tensor, eps: tl.tensor,
+    INPUTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr,
+    INTERLEAVED: tl.constexpr, DEPENDENT: tl.constexpr, SINGLE: tl.constexpr, COLUMNS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program computes COLUMNS pairs of dimensions that rotate together, of queries, keys or values."""
+    if DEPENDENT:
+        tl.extra.cuda.gdc_launch_dependents()
+    indices = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    heads = indices // (DIM // 2)
+    pairs = indices % (DIM // 2)
+    is_pair = heads < HEADS + 2 * KV_HEADS
+    is_query = heads < HEADS
+    is_value = is_pair & (heads >= HEADS + KV_HEADS)
+    is_key = is_pair & ~is_query & ~is_value
+    first_dims, second_dims = pair_dims(pairs, DIM, ROTARY_DIM, INTERLEAVED)
+    first_columns = heads * DIM + first_dims
+    second_columns = heads * DIM + second_dims
+    first_rows = _load_rows(weight, first_columns, is_pair, INPUTS, BLOCK_K)
+    second_rows = _load_rows(weight, second_columns, is_pair, INPUTS, BLOCK_K)
+    if DEPENDENT:
+        tl.extra.cuda.gdc_wait()
+
+    for token in range(1 if SINGLE else num_tokens):
+        slot = tl.load(slots + token).to(tl.int64)
+        if cos_sin is not None:
+            rotates = (is_query | is_key) & (pairs < ROTARY_DIM // 2)
+            cos = tl.load(cos_sin + token * ROTARY_DIM + pairs, mask=rotates, other=1.0)
+            sin = tl.load(cos_sin + token * ROTARY_DIM + ROTARY_DIM // 2 + pairs, mask=rotates, other=0.0)
+        x_row = _load_input(x, residual, norm_weight, total, eps, token, INPUTS, BLOCK_K)
+        first = _products(first_rows, x_row, bias, first_columns, is_pair)
+        second = _products(second_rows, x_row, bias, second_columns, is_pair)
+        if cos_sin is not None:
+            rotated_first = (first * cos - second * sin).to(first.dtype)
+            rotated_second = (second * cos + first * sin).to(first.dtype)
+            first = tl.where(rotates, rotated_first, first)
+            second = tl.where(rotates, rotated_second, second)
+
+        q_row = q_out + token * HEADS * DIM
+        tl.store(q_row + first_columns, first, mask=is_query)
+        tl.store(q_row + second_columns, second, mask=is_query)
+        k_row = k_cache + (slot * KV_HEADS - HEADS) * DIM
+        tl.store(k_row + first_columns, narrow(first, k_cache), mask=is_key & (slot >= 0))
+        tl.store(k_row + second_columns, narrow(second, k_cache), mask=is_key & (slot >= 0))
+        v_row = v_cache + (slot * KV_HEADS - HEADS - KV_HEADS) * DIM
+        tl.store(v_row + first_columns, narrow(first, v_cache), mask=is_value & (slot >= 0))
+        tl.store(v_row + second_columns, narrow(second, v_cache), mask=is_value & (slot >= 0))
+
+
+def _plan(weight: Tensor, tokens: int, rows_per_column: int, config: Config) -> tuple[tuple[int], dict[str, Any]]:
+    """Return the grid and the constants, with as many rows and warps to a program as the configuration comes to."""
     outputs, inputs = weight.shape
-    rows_per_column = 2 if gated else 1
-    width = outputs // rows_per_column
-    tokens = x.numel() // inputs
-    out = x.new_empty(*x.shape[:-1], width)
-
     block_k = next_power_of_2(inputs)
     weights_per_column = block_k * rows_per_column
-    rows = max(config["a_program"] // weights_per_column, 1)
+    columns = max(config["a_program"] // weights_per_column, 1)
     weights_per_warp = 32 * config["a_thread"]
-    num_warps = min(max(rows * weights_per_column // weights_per_warp, 1), 32)
-    options = {"launch_pdl": True} if config["DEPENDENT"] else {}
+    constants = {
+        "INPUTS": inputs,
+        "DEPENDENT": config["DEPENDENT"],
+        "SINGLE": tokens == 1,
+        "COLUMNS": columns,
+        "BLOCK_K": block_k,
+        "num_warps": min(max(columns * weights_per_column // weights_per_warp, 1), 32),
+    }
+    if config["DEPENDENT"]:
+        constants["launch_pdl"] = True
+    num_programs = cdiv(outputs // rows_per_column, columns) if tokens else 0
+    return (num_programs,), constants
+
+
+def _multiply(
+    x: Tensor, residual: Tensor | None, norm_weight: Tensor | None, eps: float,
+    weight: Tensor, bias: Tensor | None, gated: bool, config: Config,
+) -> tuple[Tensor, Any]:  # fmt: skip
+    """Launch the product. Return it, and the sum of x and the residual, which is None without a residual."""
+    rows_per_column = 2 if gated else 1
+    width = len(weight) // rows_per_column
+    tokens = x.numel() // weight.shape[1]
+    out = x.new_empty(*x.shape[:-1], width)
+    total = None if residual is None else torch.empty_like(x)
+    grid, constants = _plan(weight, tokens, rows_per_column, config)
     launch(
-        _linear_rows, (cdiv(width, rows),), x.contiguous(), weight, bias, out, tokens,
-        INPUTS=inputs, WIDTH=width, GATED=gated, DEPENDENT=config["DEPENDENT"], SINGLE=tokens == 1,
-        ROWS=rows, BLOCK_K=block_k, num_warps=num_warps, **options,
+        _linear_rows, grid, x.contiguous(), residual, norm_weight, weight, bias, out, total, tokens, eps,
+        WIDTH=width, GATED=gated, **constants,
     )  # fmt: skip
-    return out
+    return out, total
 
 
-def _default(target: Target, *_: Any) -> Config:
-    return {"a_program": 16384, "a_thread": 64, "DEPENDENT": int(target.capability >= 90)}
+class _Product(NamedTuple):
+    """The sizes in a key whose family begins like "bfloat16 4096->6144"."""
+
+    inputs: int
+    outputs: int
+    element_bytes: int
+
+    @staticmethod
+    def of(key: Key) -> "_Product":
+        dtype, shape, *_ = key.family.split()
+        inputs, outputs = shape.split("->")
+        return _Product(int(inputs), int(outputs), getattr(torch, dtype).itemsize)
+
+    @property
+    def megabytes(self) -> float:
+        return self.inputs * self.outputs * self.element_bytes / 1e6
 
 
 def _serves(target: Target, key: Key) -> bool:
-    """Return whether a key has few enough tokens and inputs. Its family reads like "bfloat16 4096->6144"."""
-    if key.tokens > _MAX_TOKENS:
-        return False
-    shape = key.family.split()[1]
-    inputs, _, _ = shape.partition("->")
-    return int(inputs) <= _MAX_INPUTS
+    return key.tokens <= MAX_TOKENS and _Product.of(key).inputs <= _MAX_INPUTS
+
+
+def _default(target: Target, weight: Tensor) -> Config:
+    """Return smaller programs for a weight that would otherwise give a multiprocessor fewer than two."""
+    if weight.numel() < 2 * 16384 * target.multiprocessors:
+        return {"a_program": 8192, "a_thread": 64, "DEPENDENT": 0}
+    return {"a_program": 16384, "a_thread": 128, "DEPENDENT": 0}
+
+
+def _default_of_plain(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None) -> Config:
+    return _default(target, weight)
+
+
+def _default_of_normed(
+    target: Target, x: Tensor, residual: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, *_: Any
+) -> Config:
+    return _default(target, weight)
 
 
 # `a_program` is the number of weights that one program holds, and `a_thread` the number that one thread holds.
 _SPACE = Space(a_program=(8192, 16384, 32768), a_thread=(32, 64, 128), DEPENDENT=(0, 1))
 
 
-@linear.implementation("rows", space=_SPACE, default=_default, serves=_serves)
+@linear.implementation("rows", space=_SPACE, default=_default_of_plain, serves=_serves)
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, config: Config) -> Tensor:
-    return _multiply(x, weight, bias, config, gated=False)
+    out, _ = _multiply(x, None, None, 0.0, weight, bias, False, config)
+    return out
 
 
-@gated_linear.implementation("rows", space=_SPACE, default=_default, serves=_serves)
-def _fused(x: Tensor, weight: Tensor, bias: Tensor | None, config: Config) -> Tensor:
-    return _multiply(x, weight, bias, config, gated=True)
+@gated_linear.implementation("rows", space=_SPACE, default=_default_of_plain, serves=_serves)
+def _gated(x: Tensor, weight: Tensor, bias: Tensor | None, config: Config) -> Tensor:
+    out, _ = _multiply(x, None, None, 0.0, weight, bias, True, config)
+    return out
+
+
+@normed_linear.implementation("rows", space=_SPACE, default=_default_of_normed, serves=_serves)
+def _normed(
+    x: Tensor, residual: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, bias: Tensor | None, gated: bool,
+    config: Config,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    return _multiply(x, residual, norm_weight, eps, weight, bias, gated, config)
+
+
+@normed_qkv.implementation("rows", space=_SPACE, default=_default_of_normed, serves=_serves)
+def _qkv(
+    x: Tensor, residual: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, bias: Tensor | None,
+    cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor, config: Config,
+    interleaved: bool = False, fp8: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    tokens = len(x)
+    heads, kv_heads, dim, rotary_dim = head_sizes(len(weight), cos_sin, k_cache)
+    q = x.new_empty(tokens, heads, dim)
+    total = torch.empty_like(x)
+    if fp8:
+        k_cache = as_bytes(k_cache)
+        v_cache = as_bytes(v_cache)
+    grid, constants = _plan(weight, tokens, 2, config)
+    launch(
+        _qkv_rows, grid, x, residual, norm_weight, weight, bias, cos_sin, slots, k_cache, v_cache,
+        q, total, tokens, eps,
+        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, ROTARY_DIM=rotary_dim, INTERLEAVED=interleaved, **constants,
+    )  # fmt: skip
+    return q, total

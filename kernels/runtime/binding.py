@@ -68,7 +68,8 @@ class Binding:
         needs_preparing = any(hasattr(function, "prepare") for function in self.functions.values())
         self.prepare: Callable[[Any], None] | None = self._prepare if needs_preparing else None
         # torch.compile traces into this function if there is one, and otherwise sees the opaque custom op.
-        self.inlined = default.function if default.traceable and list(self.reachable) == [default.name] else None
+        is_untuned = list(self.reachable) == [default.name] or not (self.tabled or self.predicted)
+        self.inlined = default.function if default.traceable and is_untuned else None
 
         self.choices: dict[Key | None, Choice] = {}  # for the keys that have run
         self.latest: Implementation | None = None  # what the last call ran
@@ -133,8 +134,19 @@ class Binding:
             return Choice(self.default, None, "default")
         measured = self._measured_choices(key)
         if key in self.predicted and not any(choice.origin in MEASURED_ORIGINS for choice in measured):
-            return self.predicted[key]
-        return measured[0] if measured else Choice(self.default, None, "default")
+            choice = self.predicted[key]
+        else:
+            choice = measured[0] if measured else Choice(self.default, None, "default")
+        if choice.origin in ("default", "stale"):
+            return choice._replace(implementation=self.default_for(key))
+        return choice
+
+    def default_for(self, key: Key) -> Implementation:
+        """Return the implementation that runs a key without a table: the default, unless a size rule displaces it."""
+        for candidate in self.candidates.values():
+            if candidate.displaces and candidate.displaces(self.target, key):
+                return candidate
+        return self.default
 
     def _measured_choices(self, key: Key) -> list[Choice]:
         """Return the choices of the measured entries that can serve a key, the nearest in size first."""
@@ -211,6 +223,7 @@ class Binding:
         else:
             reachable = [self.default, *(choice.implementation for choice in self.tabled.values())]
             reachable += [self.choose(key).implementation for key in self.predicted]
+            reachable += [candidate for candidate in self.candidates.values() if candidate.displaces]
         return {implementation.name: implementation for implementation in reachable}
 
     def _choices_in(self, tables: Mapping[str, Table]) -> dict[Key, Choice]:
@@ -222,9 +235,10 @@ class Binding:
                 if self.family not in (None, key.family):
                     continue
                 winner = self.op.implementations.get(entry.implementation)
+                default_names = {self.default.name, self.default_for(key).name}
                 if not winner or entry.source != winner.source.digest:
                     fallbacks[key] = Choice(self.default, None, "stale")
-                elif winner.name not in self.candidates or self.default.name not in (entry.default, winner.name):
+                elif winner.name not in self.candidates or not default_names & {entry.default, winner.name}:
                     # The winner is not a candidate here, or it was never timed against this default.
                     fallbacks.setdefault(key, Choice(self.default, None, "default"))
                 elif entry.config in (winner.space or Space()):
@@ -245,10 +259,10 @@ class Binding:
                 continue
             if choice.origin == "stale":
                 choices[key] = choice
-            elif entry.default != self.default.name:
+            elif entry.default != self.default_for(key).name:
                 continue  # its gain was over a default that does not run here
             elif entry.time_us == entry.default_time_us:  # the default stayed, so its own rule configures it
-                choices[key] = Choice(self.default, None, PREDICTED)
+                choices[key] = Choice(self.default_for(key), None, PREDICTED)
             elif choice.config is None:  # the winner's own rule may give a configuration that passed no gate
                 choices[key] = Choice(self.default, None, "stale")
             else:

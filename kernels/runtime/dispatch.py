@@ -91,6 +91,11 @@ class Kernels:
         self.tables: dict[str, dict[str, Table]] = {}  # by op, then by origin
         self.bound: dict[tuple[str, Hashable], Binding] = {}  # by op and scope
 
+    @property
+    def fuses_products(self) -> bool:
+        """Whether steps of few tokens call the ops that join a matrix product with its neighbours."""
+        return self.runs_on.type == "cuda" and self.backend == "auto" and not self.deterministic
+
     def with_settings(self, **settings: Any) -> Self:
         """Return a view in which some class attributes, such as `ranks`, differ. It shares the bindings and tables."""
         view = copy.copy(self)

@@ -176,6 +176,8 @@ class Implementation:
     # Replaces `default` under deterministic inference: a configuration whose sums do not depend on the batch.
     invariant: Callable[..., Config] | None = None
     serves: Callable[[Target, Key], bool] = lambda target, key: True  # the keys that it can run, or is worth timing on
+    # A size rule: the keys for which it takes the default's place, because its predicted gain exceeds the error.
+    displaces: Callable[[Target, Key], bool] | None = None
 
     @property
     def axes(self) -> Mapping[str, Sequence[int]]:

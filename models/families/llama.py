@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tritium import register_model
-from tritium.layers import Attention, Cache, Context, Decoder, GatedMLP, Kernels, Rotary
+from tritium.layers import Attention, Cache, Context, Decoder, GatedMLP, Kernels, Rotary, norm_then
 
 
 class PreNormLayer(nn.Module):
@@ -23,10 +23,8 @@ class PreNormLayer(nn.Module):
 
     def forward(self, hidden: Tensor, residual: Tensor, context: Context, cache: Cache) -> tuple[Tensor, Tensor]:
         """Return the MLP's output and the residual stream."""
-        hidden, residual = self.input_layernorm(hidden, residual)
-        hidden = self.self_attn(hidden, context, cache)
-        hidden, residual = self.post_attention_layernorm(hidden, residual)
-        return self.mlp(hidden, context), residual
+        hidden, residual = norm_then(self.input_layernorm, self.self_attn, hidden, residual, context, cache)
+        return norm_then(self.post_attention_layernorm, self.mlp, hidden, residual, context)
 
 
 class PreNormDecoder(Decoder):

@@ -15,15 +15,17 @@ from tritium.errors import InputError
 from tritium.kernels.attention.fp8_cache import FP8, to_fp8
 from tritium.kernels.attention.op import PLAIN, Layout, Variant, attention, attention_key
 from tritium.kernels.layers.rotary import rotary_cache
+from tritium.kernels.linear.normed import normed_qkv
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
 from tritium.kernels.step.scatter import scatter_rows
 from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools, check_fp8
-from tritium.models.layers.linear import Linear
+from tritium.models.layers.linear import Linear, takes_norm
 from tritium.models.layers.norm import RMSNorm
 from tritium.models.layers.rope import Rotary
 from tritium.models.loading.kv_scales import KVScales, ScaledCacheLayer
+from tritium.models.weights.formats.base import NormInputs
 from tritium.models.weights.shard import Share, fused_shares
 from tritium.models.weights.slots import Slot, parameter
 
@@ -194,6 +196,8 @@ class Attention(CachedLayer, ScaledCacheLayer):
 
         is_interleaved = bool(rotary and rotary.interleaved)
         self.rotate_and_cache, self.rotary_args = self.group.bind_writer(kernels, is_interleaved)
+        # From the norm before this block to the cache write, for steps of few tokens.
+        self.normed_qkv = kernels.bind(normed_qkv) if kernels.fuses_products else None
         self.attend = self.group.bind(kernels)
 
     def slots(self, name: str) -> Iterator[Slot]:
@@ -226,16 +230,37 @@ class Attention(CachedLayer, ScaledCacheLayer):
 
     def attend_heads(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
         """Return the output of this rank's heads before `o_proj`, as [tokens, heads * head_dim]."""
-        layout = context.page_ids, context.rows, context.query_starts, context.seq_lens, context.uniform
+        return self._attend(self._write_cache(self.qkv_proj(x), context, cache), context, cache)
+
+    def takes_norm(self, x: Tensor) -> bool:
+        """Return whether `forward_with_norm` should replace the norm of x [tokens, hidden] and `forward`."""
+        return takes_norm(self.qkv_proj, x)
+
+    def forward_with_norm(self, norm: NormInputs, context: Context, cache: Cache) -> tuple[Tensor, Tensor]:
+        """Return `forward` of the normalised sum, and the sum. The QKV product does the add and the norm."""
+        projection = self.qkv_proj
+        only_rotates = self.q_norm is None and self.key_scale == 1 and self.kv_scales is None
+        if self.normed_qkv is not None and only_rotates and projection.matrix.is_plain:
+            cache_args = context.cos_sin, context.slots, *cache, *self.rotary_args
+            q, total = self.normed_qkv(*norm, projection.weight, projection.bias, *cache_args)
+        else:
+            qkv, total = projection.matrix.format.multiply_normed(norm, projection.bias, gated=False)
+            q = self._write_cache(qkv, context, cache)
+        return self.ranks.all_reduce(self.o_proj(self._attend(q, context, cache))), total
+
+    def _write_cache(self, qkv: Tensor, context: Context, cache: Cache) -> Tensor:
+        """Cache the keys and values in the QKV product, and return its rotated queries [tokens, heads, head_dim]."""
         norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
         if self.q_norm is not None and self.k_norm is not None:
             norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
-        qkv = self.qkv_proj(x)
         if self.key_scale != 1:
             qkv[:, self.key_columns].mul_(self.key_scale)
         if self.kv_scales is not None:
             qkv.mul_(self.qkv_scales)
-        q = self.rotate_and_cache(qkv, context.cos_sin, context.slots, *cache, *norms, *self.rotary_args)
+        return self.rotate_and_cache(qkv, context.cos_sin, context.slots, *cache, *norms, *self.rotary_args)
+
+    def _attend(self, q: Tensor, context: Context, cache: Cache) -> Tensor:
+        layout = context.page_ids, context.rows, context.query_starts, context.seq_lens, context.uniform
         extras = self.group.extras(self.sinks, context.ahead, *self.distance_bias, context.tree)
         attended = self.attend(q, *cache, *layout, self.group.scale, *extras).flatten(1)
         if self.kv_scales is not None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from tritium.kernels.linear.op import linear_family
 from tritium.kernels.linear.triton_kernels import wide_linear
 from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.layers.stock import is_stock
 from tritium.models.weights.blocks import Placement
 from tritium.models.weights.formats.unquantised import Unquantised
 from tritium.models.weights.shard import Shard, Share
@@ -124,6 +125,16 @@ class Linear(WeightLayer):
                 runs.append(_RowRun(module, share, first_row))
                 first_row += share.size
         return runs
+
+
+def takes_norm(layer: Linear, x: Tensor) -> bool:
+    """Return whether a layer's format may be handed the norm of x. It then bypasses `forward` and any adapter."""
+    return is_stock(layer, Linear) and layer.matrix.format.takes_norm(x) and layer.matrix.adapter is None
+
+
+def takes_gate(layer: Linear, gate_up: Tensor) -> bool:
+    """Return whether a layer's format may be handed `silu_gate`. It then bypasses `forward` and any adapter."""
+    return is_stock(layer, Linear) and layer.matrix.format.takes_gate(gate_up) and layer.matrix.adapter is None
 
 
 class WideLinear(Linear):

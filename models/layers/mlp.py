@@ -11,7 +11,8 @@ from tritium.kernels.layers.gated_activation import silu_gate
 from tritium.kernels.linear.triton_kernels import gated_linear
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.dp_attention import GroupExchange
-from tritium.models.layers.linear import Linear
+from tritium.models.layers.linear import Linear, takes_gate, takes_norm
+from tritium.models.weights.formats.base import NormInputs
 from tritium.models.weights.shard import Share, fused_shares
 
 # From transformers' names for activations to the kernels' names.
@@ -86,9 +87,8 @@ class GatedMLP(nn.Module):
         if not is_plain_silu:
             self.gate_arguments = (kind, True, limit) if limit else (kind, True)
 
-        is_tuned_gpu = kernels.runs_on.type == "cuda" and kernels.backend == "auto" and not kernels.deterministic
         # The first product and the gate in one launch, for steps of few tokens.
-        self.fused_gate_up = kernels.bind(gated_linear) if is_plain_silu and is_tuned_gpu else None
+        self.fused_gate_up = kernels.bind(gated_linear) if is_plain_silu and kernels.fuses_products else None
 
     @property
     def how(self) -> tuple[Any, ...]:
@@ -99,6 +99,18 @@ class GatedMLP(nn.Module):
         """Map x [tokens, hidden] to [tokens, hidden]. The context lets a layer call an MLP and a `MoE` alike."""
         return self.group_exchange.scatter(self._own_part(self.group_exchange.gather(x)), x.shape[0])
 
+    def takes_norm(self, x: Tensor) -> bool:
+        """Return whether `forward_with_norm` should replace the norm of x [tokens, hidden] and `forward`."""
+        return takes_norm(self.gate_up_proj, x) and not self.group_exchange.is_shared
+
+    def forward_with_norm(self, norm: NormInputs, context: Any = None) -> tuple[Tensor, Tensor]:
+        """Return `forward` of the normalised sum, and the sum. The first product does the add and the norm."""
+        first = self.gate_up_proj
+        gated = not self.gate_arguments and not takes_gate(self.down_proj, norm.x)
+        inner, total = first.matrix.format.multiply_normed(norm, first.bias, gated)
+        out = self.down_proj(inner) if gated else self._gate_and_project(inner)
+        return self.group_exchange.scatter(out, total.shape[0]), total
+
     def _own_part(self, x: Tensor) -> Tensor:
         """Return this rank's partial sum of the result, from its slice of the intermediate size."""
         # Compiled layers take any number of tokens, so they do not branch on it.
@@ -106,4 +118,9 @@ class GatedMLP(nn.Module):
             gate_up_proj = self.gate_up_proj
             if len(x) <= _MAX_FUSED_TOKENS and gate_up_proj.matrix.is_plain:
                 return self.down_proj(self.fused_gate_up(x, gate_up_proj.weight, gate_up_proj.bias))
-        return self.down_proj(self.gate(self.gate_up_proj(x), *self.gate_arguments))
+        return self._gate_and_project(self.gate_up_proj(x))
+
+    def _gate_and_project(self, gate_up: Tensor) -> Tensor:
+        if not self.gate_arguments and takes_gate(self.down_proj, gate_up):
+            return self.down_proj.matrix.format.multiply_gated(gate_up, self.down_proj.bias)
+        return self.down_proj(self.gate(gate_up, *self.gate_arguments))

@@ -126,6 +126,11 @@ class Task:
     calls: int = 0  # how often the workload makes this call
     odd: Case | None = None  # the smallest size with the same key, which is no multiple of any tile
 
+    @property
+    def default(self) -> Implementation:
+        """The implementation that the engine uses for this case without a tuning table."""
+        return self.binding.default_for(self.case.key)
+
     @cached_property
     def depends_on_context(self) -> bool:
         """Whether the op's work grows with the context length, as attention's does."""
@@ -162,7 +167,7 @@ class Task:
         """Return every configuration of every implementation that may serve this case."""
         required_args = self.case.sample(_CPU, meta=True).args[: self.binding.op.required]
         candidates = Candidates(heuristic=[], others=[])
-        for implementation in self.binding.candidates.values():
+        for implementation in sorted(self.binding.candidates.values(), key=lambda rival: rival is not self.default):
             if not self._may_use(implementation):
                 continue
             name = implementation.name

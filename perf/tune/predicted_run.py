@@ -149,7 +149,7 @@ class PredictedTuner:
 
     def _is_default_right(self, task: Task, default: Candidate) -> bool:
         """Return False for a plugin's default that the interpreter shows to be wrong. Our own are checked in CI."""
-        is_built_in = task.binding.default.function.__module__.startswith("tritium.")
+        is_built_in = task.default.function.__module__.startswith("tritium.")
         if is_built_in or not has_triton_kernels(task, default):
             return True
         case = task.case

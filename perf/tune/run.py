@@ -137,7 +137,7 @@ class Tuner:
         """
         if self.predictor is None:
             return {}
-        default_name = task.binding.default.name
+        default_name = task.default.name
         predictable = [
             candidate
             for candidate in pool

@@ -16,6 +16,7 @@ from tritium.models.layers.mlp import MLP, GatedMLP
 from tritium.models.layers.moe import MoE
 from tritium.models.layers.ngram_embedding import NgramEmbedding
 from tritium.models.layers.norm import LayerNorm, RMSNorm
+from tritium.models.layers.pre_norm import norm_then
 from tritium.models.layers.recurrent import GatedDeltaNet, Mamba2
 from tritium.models.layers.rope import Rotary
 from tritium.models.layers.sparse import SparseAttention
@@ -50,5 +51,6 @@ __all__ = [
     "Step",
     "TokenInput",
     "layer_window",
+    "norm_then",
     "parameter",
 ]

@@ -33,6 +33,15 @@ class StagedUpdate(NamedTuple):
     replace: Callable[[], "WeightFormat"] | None = None
 
 
+class NormInputs(NamedTuple):
+    """The arguments of an `add_rms_norm` that has not run yet, for a product that does it on the way."""
+
+    x: Tensor
+    residual: Tensor
+    weight: Tensor
+    eps: float
+
+
 class WeightFormat(nn.Module):
     """The tensors that hold one weight's values, and the op that multiplies by them.
 
@@ -49,6 +58,22 @@ class WeightFormat(nn.Module):
 
     def multiply(self, x: Tensor, bias: Tensor | None, *routing: Any) -> Tensor:
         """Return x times the weight, plus the bias. `routing` is the rest of `expert_linear`'s arguments."""
+        raise NotImplementedError
+
+    def takes_norm(self, x: Tensor) -> bool:
+        """Return whether `multiply_normed` should replace the norm of x [tokens, inputs] and `multiply`."""
+        return False
+
+    def multiply_normed(self, norm: NormInputs, bias: Tensor | None, gated: bool) -> tuple[Tensor, Tensor]:
+        """Return the product with the normalised sum, through `silu_gate` if `gated`, and the sum itself."""
+        raise NotImplementedError
+
+    def takes_gate(self, gate_up: Tensor) -> bool:
+        """Return whether `multiply_gated` should replace `silu_gate` and `multiply`. Only len(gate_up) may matter."""
+        return False
+
+    def multiply_gated(self, gate_up: Tensor, bias: Tensor | None) -> Tensor:
+        """Return the product with `silu_gate` of gate_up [tokens, 2 * inputs]."""
         raise NotImplementedError
 
     def holds(self, block: Block) -> bool:

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tritium.kernels.linear.gemv import MAX_TOKENS
+from tritium.kernels.linear.normed import normed_linear
 from tritium.kernels.linear.op import linear
 from tritium.kernels.moe.expert_linear import expert_linear
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.weights.blocks import Block
-from tritium.models.weights.formats.base import Copy, StagedUpdate, WeightFormat
+from tritium.models.weights.formats.base import Copy, NormInputs, StagedUpdate, WeightFormat
 from tritium.models.weights.slots import frozen
 
 
@@ -22,9 +25,18 @@ class Unquantised(WeightFormat):
         super().__init__(kernels, tuple(values.shape))
         self.values = frozen(values)
         self.product = product or kernels.bind(expert_linear if values.ndim == 3 else linear)
+        self.normed_product = kernels.bind(normed_linear) if kernels.fuses_products else None
 
     def multiply(self, x: Tensor, bias: Tensor | None, *routing: Any) -> Tensor:
         return self.product(x, self.values, bias, *routing)
+
+    def takes_norm(self, x: Tensor) -> bool:
+        # Compiled layers take any number of tokens, so they do not branch on it.
+        return self.normed_product is not None and not torch.compiler.is_compiling() and len(x) <= MAX_TOKENS
+
+    def multiply_normed(self, norm: NormInputs, bias: Tensor | None, gated: bool) -> tuple[Tensor, Tensor]:
+        assert self.normed_product is not None
+        return self.normed_product(*norm, self.values, bias, gated)
 
     def holds(self, block: Block) -> bool:
         return isinstance(block.values, Tensor)
@@ -52,6 +64,9 @@ class Packed(Unquantised):
     The binding holds those layouts, under the address of `values`. Unless an implementation reads the plain tensor
     too, `values` is only a placeholder.
     """
+
+    def takes_norm(self, x: Tensor) -> bool:
+        return False
 
     def pack(self, family: str) -> WeightFormat:
         return self
