@@ -7,7 +7,7 @@ Every program reads a whole row of x, so it can also add the residual and normal
 how the ops of normed.py become one launch. Values are rounded wherever the separate kernels round them.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,14 +15,15 @@ from torch import Tensor
 from tritium.kernels.attention.fp8_cache import as_bytes, narrow
 from tritium.kernels.layers.rotary import head_sizes, pair_dims
 from tritium.kernels.linear.normed import normed_linear, normed_qkv
-from tritium.kernels.linear.op import linear
+from tritium.kernels.linear.op import WeightSize, linear
+from tritium.kernels.linear.size_rules import normed_gains, plain_gains, qkv_gains
 from tritium.kernels.linear.triton_kernels import gated_linear
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config, Key, Space
 from tritium.kernels.runtime.target import Target
 
-MAX_TOKENS = 8
+_MAX_TOKENS = 8
 _MAX_INPUTS = 32768
 
 
@@ -193,62 +194,42 @@ def _multiply(
     return out, total
 
 
-class _Product(NamedTuple):
-    """The sizes in a key whose family begins like "bfloat16 4096->6144"."""
-
-    inputs: int
-    outputs: int
-    element_bytes: int
-
-    @staticmethod
-    def of(key: Key) -> "_Product":
-        dtype, shape, *_ = key.family.split()
-        inputs, outputs = shape.split("->")
-        return _Product(int(inputs), int(outputs), getattr(torch, dtype).itemsize)
-
-    @property
-    def megabytes(self) -> float:
-        return self.inputs * self.outputs * self.element_bytes / 1e6
-
-
 def _serves(target: Target, key: Key) -> bool:
-    return key.tokens <= MAX_TOKENS and _Product.of(key).inputs <= _MAX_INPUTS
+    return key.tokens <= _MAX_TOKENS and WeightSize.of(key).inputs <= _MAX_INPUTS
 
 
-def _default(target: Target, weight: Tensor) -> Config:
-    """Return smaller programs for a weight that would otherwise give a multiprocessor fewer than two."""
-    if weight.numel() < 2 * 16384 * target.multiprocessors:
-        return {"a_program": 8192, "a_thread": 64, "DEPENDENT": 0}
-    return {"a_program": 16384, "a_thread": 128, "DEPENDENT": 0}
+def _default(target: Target, *_: Any) -> Config:
+    """Return many small programs. With few loads to a thread, the compiler issues them all at once."""
+    return {"a_program": 4096, "a_thread": 32, "DEPENDENT": 0}
 
 
-def _default_of_plain(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None) -> Config:
-    return _default(target, weight)
-
-
-def _default_of_normed(
+def _normed_default(
     target: Target, x: Tensor, residual: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, *_: Any
 ) -> Config:
-    return _default(target, weight)
+    """Return programs of about eight rows, since each repeats the norm, unless the GPU would then have too few."""
+    a_program = 32768 if weight.shape[1] > 2048 else 16384
+    if weight.numel() < 2 * a_program * target.multiprocessors:
+        return {"a_program": a_program // 2, "a_thread": 64, "DEPENDENT": 0}
+    return {"a_program": a_program, "a_thread": 128, "DEPENDENT": 0}
 
 
 # `a_program` is the number of weights that one program holds, and `a_thread` the number that one thread holds.
-_SPACE = Space(a_program=(8192, 16384, 32768), a_thread=(32, 64, 128), DEPENDENT=(0, 1))
+_SPACE = Space(a_program=(4096, 8192, 16384, 32768), a_thread=(32, 64, 128), DEPENDENT=(0, 1))
 
 
-@linear.implementation("rows", space=_SPACE, default=_default_of_plain, serves=_serves)
+@linear.implementation("rows", space=_SPACE, default=_default, serves=_serves, displaces=plain_gains)
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, config: Config) -> Tensor:
     out, _ = _multiply(x, None, None, 0.0, weight, bias, False, config)
     return out
 
 
-@gated_linear.implementation("rows", space=_SPACE, default=_default_of_plain, serves=_serves)
+@gated_linear.implementation("rows", space=_SPACE, default=_default, serves=_serves, displaces=plain_gains)
 def _gated(x: Tensor, weight: Tensor, bias: Tensor | None, config: Config) -> Tensor:
     out, _ = _multiply(x, None, None, 0.0, weight, bias, True, config)
     return out
 
 
-@normed_linear.implementation("rows", space=_SPACE, default=_default_of_normed, serves=_serves)
+@normed_linear.implementation("rows", space=_SPACE, default=_normed_default, serves=_serves, displaces=normed_gains)
 def _normed(
     x: Tensor, residual: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, bias: Tensor | None, gated: bool,
     config: Config,
@@ -256,7 +237,7 @@ def _normed(
     return _multiply(x, residual, norm_weight, eps, weight, bias, gated, config)
 
 
-@normed_qkv.implementation("rows", space=_SPACE, default=_default_of_normed, serves=_serves)
+@normed_qkv.implementation("rows", space=_SPACE, default=_normed_default, serves=_serves, displaces=qkv_gains)
 def _qkv(
     x: Tensor, residual: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, bias: Tensor | None,
     cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor, config: Config,

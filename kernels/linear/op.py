@@ -5,7 +5,7 @@ out = x @ weight.T + bias
 
 import platform
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +33,25 @@ def _samples(make: Inputs) -> Iterator[Sample]:
 def linear_family(weight: Tensor, bias: Tensor | None) -> str:
     """Return the key family of a layer, such as "bfloat16 4096->6144 bias"."""
     return f"{dtype_name(weight.dtype)} {weight.shape[1]}->{len(weight)}{'' if bias is None else ' bias'}"
+
+
+class WeightSize(NamedTuple):
+    """The size of the weight in a key whose family begins as `linear_family` does."""
+
+    inputs: int
+    outputs: int
+    element_bytes: int
+
+    @staticmethod
+    def of(key: Key) -> "WeightSize":
+        """Read the size from a key."""
+        dtype, shape, *_ = key.family.split()
+        inputs, outputs = shape.split("->")
+        return WeightSize(int(inputs), int(outputs), getattr(torch, dtype).itemsize)
+
+    @property
+    def megabytes(self) -> float:
+        return self.inputs * self.outputs * self.element_bytes / 1e6
 
 
 def _cost(x: Tensor, weight: Tensor, bias: Tensor | None) -> Cost:

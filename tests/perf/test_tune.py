@@ -216,7 +216,8 @@ def test_tracing_for_a_gpu_finds_every_key_of_the_triton_path(tiny):
         engine.generate(["a" * 50, "b", "c"], fixed(2))
         traced = find_tasks(ModelSpec(options | {"kernel_backend": "triton"}, TARGETS["sm_90"]), [([1] * 9, 4)])
         assert engine.stats()["tuning"].keys() == {str(task.case) for task in traced}
-    assert {task.case.op for task in tasks} - {task.case.op for task in traced} == {"linear", "gated_linear"}
+    products = {"linear", "gated_linear", "normed_linear", "normed_qkv"}
+    assert {task.case.op for task in tasks} - {task.case.op for task in traced} == products
     for task in tasks:
         assert task.binding.op.key(*task.case.sample(torch.device("cpu")).args) == task.case.key
         for other in filter(None, (task.odd, task.long)):

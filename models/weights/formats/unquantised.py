@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritium.kernels.linear.gemv import MAX_TOKENS
 from tritium.kernels.linear.normed import normed_linear
 from tritium.kernels.linear.op import linear
 from tritium.kernels.moe.expert_linear import expert_linear
@@ -15,6 +14,9 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.weights.blocks import Block
 from tritium.models.weights.formats.base import Copy, NormInputs, StagedUpdate, WeightFormat
 from tritium.models.weights.slots import frozen
+
+# A product that does the norm repeats it in every program, for each token. With more tokens a launch is cheaper.
+_MAX_NORMED_TOKENS = 4
 
 
 class Unquantised(WeightFormat):
@@ -32,7 +34,7 @@ class Unquantised(WeightFormat):
 
     def takes_norm(self, x: Tensor) -> bool:
         # Compiled layers take any number of tokens, so they do not branch on it.
-        return self.normed_product is not None and not torch.compiler.is_compiling() and len(x) <= MAX_TOKENS
+        return self.normed_product is not None and not torch.compiler.is_compiling() and len(x) <= _MAX_NORMED_TOKENS
 
     def multiply_normed(self, norm: NormInputs, bias: Tensor | None, gated: bool) -> tuple[Tensor, Tensor]:
         assert self.normed_product is not None

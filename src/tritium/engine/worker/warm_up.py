@@ -115,12 +115,15 @@ class WarmUp:
             self.dry_run(self.buckets.shape(num_tokens, uniform=False), mode)
 
     def dry_run_head(self, num_tokens: int) -> None:
-        """Compute the logits of so many positions, as prompt logprobs do."""
+        """Compute the logits of so many positions, as prompt logprobs do, or pool so many prompts."""
         runner = self.runner
         model = runner.model
-        if model.generates:
-            with runner.compilations.dry_running():
-                model.head(torch.zeros(num_tokens, model.hidden_size, dtype=model.dtype, device=runner.kernels.device))
+        hidden = torch.zeros(num_tokens, model.hidden_size, dtype=model.dtype, device=runner.kernels.device)
+        with runner.compilations.dry_running():
+            if model.generates:
+                model.head(hidden)
+            elif model.task != "generate" and runner.kernels.ranks.pipeline.is_last and hidden.is_cuda:
+                model.pool(hidden, hidden.new_ones(num_tokens, dtype=torch.int32))
 
     def dry_run_sampling(self, row_counts: Sequence[int]) -> None:
         """Sample so many rows of a ragged step."""
