@@ -27,9 +27,10 @@ import tritium.kernels.mla.flashinfer_backend
 import tritium.kernels.mla.head_linear
 import tritium.kernels.mla.prefill
 import tritium.kernels.mla.triton_kernels
+import tritium.kernels.moe.combine
 import tritium.kernels.moe.expert_linear
 import tritium.kernels.moe.grouping
-import tritium.kernels.moe.router
+import tritium.kernels.moe.router_triton
 import tritium.kernels.native.lora
 import tritium.kernels.native.ops
 import tritium.kernels.native.quantised

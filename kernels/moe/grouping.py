@@ -1,4 +1,4 @@
-"""The steps around the experts' matrix products: group the tokens by expert, and then sum each token's results.
+"""Groups a step's tokens by expert, so that each expert's weights are read once.
 
 A *pair* is a token with one of its k choices, numbered token * k + choice. A padding token's pairs go to no expert.
 """
@@ -15,132 +15,174 @@ from tritium.kernels.runtime.registry import Config, Cost, Inputs, Key, Sample, 
 NO_EXPERT = -1
 
 
-def _sizes(make: Inputs) -> list[tuple[int, int, int]]:
-    """(tokens, experts, choices)"""
-    return [(1, 128, 8), (2048, 32, 4)] if make.full_size else [(1, 4, 2), (37, 6, 3)]
-
-
 def random_routing(make: Inputs, tokens: int, experts: int, top_k: int) -> Tensor:
+    """Return random expert ids [tokens, top_k], which differ within a token. Every 16th token is padding."""
     ids = make.below(1 << 20, tokens, experts).argsort(dim=1, stable=True)[:, :top_k].int().contiguous()
     ids[3::16] = NO_EXPERT
     return ids
 
 
-def _group_sample(make: Inputs, tokens: int, experts: int, top_k: int) -> Sample:
+def _sample(make: Inputs, tokens: int, experts: int, top_k: int) -> Sample:
     return Sample(f"{tokens}x{top_k} of {experts}", (random_routing(make, tokens, experts, top_k), experts))
 
 
+def _samples(make: Inputs) -> Iterator[Sample]:
+    sizes = [(1, 128, 8), (2048, 32, 4)] if make.full_size else [(1, 4, 2), (37, 6, 3)]
+    for tokens, experts, top_k in sizes:
+        yield _sample(make, tokens, experts, top_k)
+
+
 @op(
-    samples=lambda make: (_group_sample(make, *sizes) for sizes in _sizes(make)),
+    samples=_samples,
     cost=lambda ids, experts: Cost(2 * ids.nbytes, 0),
     key=lambda ids, experts: Key.of(f"{ids.shape[1]} of {experts}", len(ids)),
-    realize=lambda make, ids, experts: _group_sample(make, len(ids), experts, ids.shape[1]),
+    realize=lambda make, ids, experts: _sample(make, len(ids), experts, ids.shape[1]),
 )
 def group_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """The pairs of ids [tokens, k] in a stable order by expert [pairs], and where each expert's begin [experts + 2].
+    """Return the pairs of ids [tokens, k] in a stable order by expert, and where each expert's begin in that order.
 
-    Padding comes last, as if it were one more expert's.
+    The results are `order` [pairs] and `starts` [experts + 2]. Padding comes last, as if it were one more expert's.
     """
     ordered, order = ids.where(ids >= 0, experts).flatten().sort(stable=True)
     bounds = torch.arange(experts + 2, dtype=ids.dtype, device=ids.device)
     return order.int(), torch.searchsorted(ordered, bounds, out_int32=True)
 
 
-@jit("num_pairs")
-def _group_by_expert(
-    ids: tl.tensor, order: tl.tensor, starts: tl.tensor, num_pairs: tl.tensor,
-    EXPERTS: tl.constexpr, BLOCK: tl.constexpr
+@jit()
+def group_in_one_program(
+    ids: tl.tensor, pairs: tl.tensor, exists: tl.tensor, order: tl.tensor, starts: tl.tensor, num_pairs: tl.tensor,
+    EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
-    # One program an expert: it counts the pairs before its own, then lists its own. No atomics, so the order is fixed.
-    expert, place = tl.program_id(0), 0
-    for base in range(0, num_pairs, BLOCK):
-        pairs = base + tl.arange(0, BLOCK)
-        owners = tl.load(ids + pairs, mask=pairs < num_pairs, other=-1)
-        place += tl.sum(((owners >= 0) & (owners < expert)).to(tl.int32), 0)
-    tl.store(starts + expert, place)
-    tl.store(starts + expert + 1, num_pairs, mask=expert == EXPERTS)
-    for base in range(0, num_pairs, BLOCK):
-        pairs = base + tl.arange(0, BLOCK)
-        owners = tl.load(ids + pairs, mask=pairs < num_pairs, other=-2)
-        own = (owners == tl.where(expert == EXPERTS, -1, expert)).to(tl.int32)
-        tl.store(order + place + tl.cumsum(own, 0) - 1, pairs, mask=own != 0)
-        place += tl.sum(own, 0)
+    """Store the results of `group_by_expert` for a few pairs, by comparing each with all the others.
 
+    ids, pairs and exists are vectors: the experts, the pairs' numbers in ascending order, and which lanes are pairs.
+    """
+    num_lanes: tl.constexpr = ids.shape[0]
+    owners = tl.where(exists, tl.where(ids < 0, EXPERTS, ids), EXPERTS + 1)
+    keys = owners * num_lanes + tl.arange(0, num_lanes)
+    places = tl.sum((keys[:, None] < keys[None, :]).to(tl.int32), 0)
+    tl.store(order + places, pairs, mask=exists)
 
-@group_by_expert.implementation("triton", space=Space(BLOCK=(1024, 256, 4096), num_warps=(4, 8)))
-def _launch_group(ids: Tensor, experts: int, config: Config) -> tuple[Tensor, Tensor]:
-    order, starts = ids.new_empty(ids.numel()), ids.new_empty(experts + 2)
-    launch(_group_by_expert, (experts + 1,), ids, order, starts, len(order), EXPERTS=experts, **config)
-    return order, starts
-
-
-def _combine_samples(make: Inputs) -> Iterator[Sample]:
-    for tokens, _, top_k in _sizes(make):
-        hidden = 2048 if make.full_size else 40
-        weights = make.normal(tokens, top_k, dtype=torch.float32)
-        yield Sample(f"{tokens}x{top_k}x{hidden}", (make.normal(tokens, top_k, hidden), weights))
-
-
-@op(samples=_combine_samples, cost=lambda x, weights: Cost(x.nbytes + x[:, 0].nbytes, 2 * x.numel()))
-def combine_experts(outputs: Tensor, weights: Tensor) -> Tensor:
-    """Each token's outputs [tokens, k, hidden] summed in float32 by its weights [tokens, k]."""
-    return (outputs * weights[:, :, None]).sum(1).to(outputs.dtype)
-
-
-@jit("num_tokens")
-def _combine_experts(
-    outputs: tl.tensor, weights: tl.tensor, out: tl.tensor, num_tokens: tl.tensor,
-    TOP_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    flat = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tokens, total = flat // HIDDEN, tl.zeros([BLOCK], tl.float32)
-    for choice in tl.static_range(TOP_K):
-        source = outputs + flat + (tokens * (TOP_K - 1) + choice) * HIDDEN
-        weight = tl.load(weights + tokens * TOP_K + choice, mask=tokens < num_tokens, other=0.0)
-        total += weight * tl.load(source, mask=tokens < num_tokens, other=0.0)
-    tl.store(out + flat, total.to(out.dtype.element_ty), mask=tokens < num_tokens)
-
-
-@combine_experts.implementation("triton", space=Space(BLOCK=(1024, 512, 2048), num_warps=(4, 8)))
-def _launch_combine(outputs: Tensor, weights: Tensor, config: Config) -> Tensor:
-    tokens, top_k, hidden = outputs.shape
-    out = outputs.new_empty(tokens, hidden)
-    grid = (cdiv(out.numel(), config["BLOCK"]),)
-    launch(_combine_experts, grid, outputs, weights, out, tokens, TOP_K=top_k, HIDDEN=hidden, **config)
-    return out
-
-
-def _identity_samples(make: Inputs) -> Iterator[Sample]:
-    for tokens, hidden, top_k in [(2048, 6144, 12)] if make.full_size else [(1, 40, 2), (3, 1100, 3)]:
-        choices = make.below(3, tokens, top_k) - 1, make.normal(tokens, top_k, dtype=torch.float32)
-        yield Sample(f"{tokens}x{top_k}x{hidden}", (make.normal(tokens, hidden), make.normal(tokens, hidden), *choices))
-
-
-@op(samples=_identity_samples, cost=lambda total, *_: Cost(3 * total.nbytes, 2 * total.numel()))
-def add_identity_experts(total: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """total [tokens, hidden], plus x times the sum of those weights [tokens, k] whose ids are NO_EXPERT."""
-    return (total + x * weights.where(ids == NO_EXPERT, 0).sum(1, keepdim=True)).to(total.dtype)
+    experts = tl.arange(0, BLOCK_E)
+    ends = tl.sum((owners[:, None] <= experts[None, :]).to(tl.int32), 0)
+    tl.store(starts, 0)
+    tl.store(starts + 1 + experts, ends, mask=experts < EXPERTS)
+    tl.store(starts + 1 + EXPERTS, num_pairs)
 
 
 @jit()
-def _add_identity_experts(
-    total: tl.tensor, x: tl.tensor, ids: tl.tensor, weights: tl.tensor, out: tl.tensor,
-    TOP_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr,
+def _load_owners(ids: tl.tensor, pairs: tl.tensor, num_pairs: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """Return the pairs' experts: EXPERTS for padding, and one more for a pair that does not exist."""
+    experts = tl.load(ids + pairs, mask=pairs < num_pairs, other=EXPERTS + 1)
+    return tl.where(experts < 0, EXPERTS, experts)
+
+
+@jit("num_pairs")
+def _group_one_block(
+    ids: tl.tensor, order: tl.tensor, starts: tl.tensor, num_pairs: tl.tensor,
+    EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, choices = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_K)
-    passes = tl.load(ids + token * TOP_K + choices, mask=choices < TOP_K, other=0) < 0
-    weight = tl.sum(tl.load(weights + token * TOP_K + choices, mask=passes, other=0.0), 0)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places, mask = token * HIDDEN + columns, columns < HIDDEN
-    result = tl.load(total + places, mask=mask, other=0.0) + weight * tl.load(x + places, mask=mask, other=0.0)
-    tl.store(out + places, result.to(out.dtype.element_ty), mask=mask)
+    """One program counts the pairs before its expert's, and then lists its own. All pairs fit in one block."""
+    expert = tl.program_id(0)
+    pairs = tl.arange(0, BLOCK)
+    owners = _load_owners(ids, pairs, num_pairs, EXPERTS)
+    start = tl.sum((owners < expert).to(tl.int32), 0)
+    tl.store(starts + expert, start)
+    tl.store(starts + expert + 1, num_pairs, mask=expert == EXPERTS)
+    is_own = owners == expert
+    tl.store(order + start + tl.cumsum(is_own.to(tl.int32), 0) - 1, pairs, mask=is_own)
 
 
-@add_identity_experts.implementation("triton", space=Space(BLOCK=(1024, 512, 2048), num_warps=(4, 8)))
-def _launch_identities(total: Tensor, x: Tensor, ids: Tensor, weights: Tensor, config: Config) -> Tensor:
-    (tokens, hidden), top_k, out = total.shape, ids.shape[1], torch.empty_like(total)
+@jit("num_pairs")
+def _count_chunk(
+    ids: tl.tensor, chunk_ends: tl.tensor, num_pairs: tl.tensor,
+    EXPERTS: tl.constexpr, CHUNK: tl.constexpr, BLOCK_E: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fill chunk_ends [chunks, EXPERTS] with the number of each chunk's pairs that go to each expert or a lower one."""
+    chunk = tl.program_id(0)
+    experts = tl.program_id(1) * BLOCK_E + tl.arange(0, BLOCK_E)
+    owners = _load_owners(ids, chunk * CHUNK + tl.arange(0, CHUNK), num_pairs, EXPERTS)
+    ends = tl.sum((owners[:, None] <= experts[None, :]).to(tl.int32), 0)
+    tl.store(chunk_ends + chunk.to(tl.int64) * EXPERTS + experts, ends, mask=experts < EXPERTS)
+
+
+@jit("num_pairs")
+def _scan_chunks(
+    chunk_ends: tl.tensor, chunk_offsets: tl.tensor, starts: tl.tensor, num_pairs: tl.tensor,
+    EXPERTS: tl.constexpr, CHUNK: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program finds where its expert's pairs start, and how many of them come before each chunk."""
+    expert = tl.program_id(0)
+    num_chunks = tl.cdiv(num_pairs, CHUNK)
+    start = 0
+    num_own = 0
+    for first_chunk in range(0, num_chunks, BLOCK_C):
+        chunks = first_chunk + tl.arange(0, BLOCK_C).to(tl.int64)
+        exists = chunks < num_chunks
+        begins = tl.load(chunk_ends + chunks * EXPERTS + expert - 1, mask=exists & (expert > 0), other=0)
+        # Padding ends with its chunk. That is too many for the last chunk, on which no offset depends.
+        ends = tl.load(chunk_ends + chunks * EXPERTS + expert, mask=exists & (expert < EXPERTS), other=CHUNK)
+        counts = ends - begins
+        offsets = num_own + tl.cumsum(counts, 0) - counts
+        tl.store(chunk_offsets + chunks * (EXPERTS + 1) + expert, offsets, mask=exists)
+        start += tl.sum(begins, 0)
+        num_own += tl.sum(counts, 0)
+    tl.store(starts + expert, start)
+    tl.store(starts + expert + 1, num_pairs, mask=expert == EXPERTS)
+
+
+@jit("num_pairs")
+def _place_chunk(
+    ids: tl.tensor, chunk_offsets: tl.tensor, starts: tl.tensor, order: tl.tensor, num_pairs: tl.tensor,
+    EXPERTS: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program stores each pair of a chunk after those of its expert in earlier chunks, and earlier in its own."""
+    chunk = tl.program_id(0)
+    lanes = tl.arange(0, CHUNK)
+    pairs = chunk * CHUNK + lanes
+    exists = pairs < num_pairs
+    owners = _load_owners(ids, pairs, num_pairs, EXPERTS)
+    places = tl.load(starts + owners, mask=exists, other=0)
+    places += tl.load(chunk_offsets + chunk.to(tl.int64) * (EXPERTS + 1) + owners, mask=exists, other=0)
+    precedes = (owners[:, None] == owners[None, :]) & (lanes[:, None] < lanes[None, :])
+    tl.store(order + places + tl.sum(precedes.to(tl.int32), 0), pairs, mask=exists)
+
+
+def default_grouping(ids: Tensor) -> Config:
+    """Return the untuned configuration for ids [tokens, k]."""
+    max_pairs = next_power_of_2(len(ids)) * ids.shape[1]
+    if 1024 < max_pairs <= 4096:
+        return {"BLOCK": next_power_of_2(max_pairs), "CHUNK": 128, "num_warps": 16}
+    return {"BLOCK": 1024, "CHUNK": 128, "num_warps": 8}
+
+
+@group_by_expert.implementation(
+    "triton",
+    space=Space(BLOCK=(1024, 64, 2048, 4096), CHUNK=(128, 64), num_warps=(8, 16)),
+    default=lambda target, ids, experts: default_grouping(ids),
+)
+def launch_grouping(ids: Tensor, experts: int, config: Config) -> tuple[Tensor, Tensor]:
+    """Sort by counting, without atomics: in one launch up to BLOCK pairs, and otherwise by chunks, in three."""
+    num_pairs = ids.numel()
+    order = ids.new_empty(num_pairs)
+    starts = ids.new_empty(experts + 2)
+    # Steps with one tuning key must share their builds, so the largest of them decides.
+    if next_power_of_2(len(ids)) * ids.shape[1] <= config["BLOCK"]:
+        launch(
+            _group_one_block, (experts + 1,), ids, order, starts, num_pairs,
+            EXPERTS=experts, BLOCK=config["BLOCK"], num_warps=config["num_warps"],
+        )  # fmt: skip
+        return order, starts
+
+    sizes = {"EXPERTS": experts, "CHUNK": config["CHUNK"]}
+    num_chunks = cdiv(num_pairs, config["CHUNK"])
+    chunk_ends = ids.new_empty(num_chunks, experts)
+    chunk_offsets = ids.new_empty(num_chunks, experts + 1)
+    block_e = min(next_power_of_2(experts), 128)
+    launch(_count_chunk, (num_chunks, cdiv(experts, block_e)), ids, chunk_ends, num_pairs, BLOCK_E=block_e, **sizes)
     launch(
-        _add_identity_experts, (tokens, cdiv(hidden, config["BLOCK"])), total, x, ids, weights, out,
-        TOP_K=top_k, HIDDEN=hidden, BLOCK_K=next_power_of_2(top_k), **config,
+        _scan_chunks, (experts + 1,), chunk_ends, chunk_offsets, starts, num_pairs,
+        BLOCK_C=config["BLOCK"] // 2, num_warps=config["num_warps"], **sizes,
     )  # fmt: skip
-    return out
+    launch(_place_chunk, (num_chunks,), ids, chunk_offsets, starts, order, num_pairs, **sizes)
+    return order, starts

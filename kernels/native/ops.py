@@ -17,8 +17,8 @@ from tritium.kernels.layers.gated_activation import silu_gate
 from tritium.kernels.layers.norm import add_layer_norm, add_rms_norm, rms_norm
 from tritium.kernels.layers.rotary import rotary_cache
 from tritium.kernels.linear.op import linear
+from tritium.kernels.moe.combine import combine_experts
 from tritium.kernels.moe.expert_linear import expert_linear
-from tritium.kernels.moe.grouping import combine_experts
 from tritium.kernels.native.library import call, empty, loaded, unsupported
 from tritium.kernels.runtime.language import cdiv
 from tritium.kernels.runtime.registry import Op

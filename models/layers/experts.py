@@ -15,8 +15,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from tritium.kernels.distributed.collectives import Group
+from tritium.kernels.moe.combine import combine_experts
 from tritium.kernels.moe.expert_linear import expert_family
-from tritium.kernels.moe.grouping import combine_experts, group_by_expert
+from tritium.kernels.moe.grouping import group_by_expert
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.expert_exchange import ExpertParallelExchange, TensorParallelExchange
 from tritium.models.layers.mlp import activation_kind
@@ -96,17 +97,25 @@ class Experts(nn.Module):
         self.combine = kernels.bind(combine_experts)
         self.adapter: ExpertsAdapter | None = None
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    @property
+    def keeps_routing(self) -> bool:
+        """Whether this rank runs exactly the tokens and experts that its router chose, so the router can group them."""
+        return isinstance(self.exchange, TensorParallelExchange) and not self.exchange.group_exchange.is_shared
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, *grouping: Tensor) -> Tensor:
         """Return the weighted sum [tokens, hidden] of each token's experts.
 
-        x is [tokens, hidden]; ids and weights are [tokens, k + fused].
+        x is [tokens, hidden]; ids and weights are [tokens, k + fused]. With `keeps_routing`, the caller may add their
+        `grouping`: the `order` and `starts` of `group_by_expert`.
         """
         token_slots = None if self.adapter is None else self.adapter.token_slots(x.shape[0])
-        return self.exchange(self._run_local_experts, x, ids, weights, token_slots)
+        return self.exchange(partial(self._run_local_experts, grouping), x, ids, weights, token_slots)
 
-    def _run_local_experts(self, x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None) -> Tensor:
+    def _run_local_experts(
+        self, grouping: tuple[Tensor, ...], x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None
+    ) -> Tensor:
         """Return this rank's term of the sum, for the tokens that reach it. The ids count this rank's experts."""
-        routing = tuple(self.group(ids, self.num_local))
+        routing = grouping or tuple(self.group(ids, self.num_local))
         if self.adapter is not None and token_slots is not None:
             routing += self.adapter.group(ids, token_slots)
         inner = self.gate_up_proj.multiply(x[:, None], self.gate_up_proj_bias, *routing)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tritium.errors import InputError, unknown_name
-from tritium.kernels.moe.grouping import add_identity_experts
-from tritium.kernels.moe.router import SCORES, Rule, route_experts
+from tritium.kernels.moe.combine import add_identity_experts
+from tritium.kernels.moe.router import SCORES, Rule, route_and_group, route_experts
+from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.caches import Context
 from tritium.models.layers.experts import Experts
@@ -75,13 +76,16 @@ class MoE(nn.Module):
         if experts.shared and not experts.fused:
             self.shared_experts = GatedMLP(kernels, experts.hidden, experts.shared, experts.act, limit=experts.limit)
         self.route = kernels.bind(route_experts)
+        self.fused_route: Binding | None = None
+        if experts.keeps_routing and self.route.default.name == "triton":
+            self.fused_route = kernels.bind(route_and_group)
         self.add_identities = kernels.bind(add_identity_experts) if identities else None
 
     def forward(self, x: Tensor, context: Context, token_ids: Tensor | None = None) -> Tensor:
         """Map x [tokens, hidden] to [tokens, hidden]. A router with a `table` needs token_ids [tokens]."""
         logits = self.gate(x)
-        ids, weights = self._choose_experts(logits, context, token_ids)
-        total = self.experts(x, ids, weights)
+        ids, weights, *grouping = self._choose_experts(logits, context, token_ids)
+        total = self.experts(x, ids, weights, *grouping)
         if self.add_identities:
             total = self.add_identities(total, x, ids, weights)
         if self.shared_experts is None:
@@ -90,13 +94,17 @@ class MoE(nn.Module):
             return total + self.shared_experts(x)
         return total.addcmul(self.shared_experts(x), logits[:, self.count :].sigmoid().to(x.dtype))
 
-    def _choose_experts(self, logits: Tensor, context: Context, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return each token's expert ids and their weights, both [tokens, top_k + fused], and record the choice."""
+    def _choose_experts(self, logits: Tensor, context: Context, token_ids: Tensor | None) -> tuple[Tensor, ...]:
+        """Return each token's expert ids and their weights, both [tokens, top_k + fused], and record the choice.
+
+        Their grouping by expert follows, if the router makes it.
+        """
         assert self.table is None or token_ids is not None
         log = self.log[context.offset :] if context.offset else self.log
         scalar_rule = self.rule[:-3]  # the rule's last three fields are the tensors that follow
         tensors = self.correction, self.table, None if self.table is None else token_ids
-        return self.route(logits, context.slots, self.load, log, self.normalise, *scalar_rule, *tensors)
+        route = self.fused_route or self.route
+        return route(logits, context.slots, self.load, log, self.normalise, *scalar_rule, *tensors)
 
     def slots(self, name: str) -> Iterator[Slot]:
         """Yield the loader's rules (each a `Slot`) for the router's correction bias and its table of token ids."""

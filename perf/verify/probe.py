@@ -148,6 +148,8 @@ class Probe:
                 continue
             if isinstance(module, GatedMLP):
                 module.fused_gate_up = None  # the fused op would bypass the hooks of the first product
+            if isinstance(module, MoE):
+                module.fused_route = None  # its grouping would not follow the substituted routing
             module.register_forward_pre_hook(partial(self._on_enter, name), with_kwargs=True)
             module.register_forward_hook(partial(self._on_leave, name))
 
