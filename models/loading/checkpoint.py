@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from safetensors import safe_open
 from transformers import CONFIG_MAPPING
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -15,6 +14,7 @@ from tritium.models.loading.overrides import apply_overrides, check_overrides
 from tritium.models.loading.quantised.methods import AT_LOAD_KINDS, MODELOPT_FILE, canonical_method, read_scheme
 from tritium.models.loading.quantised.schemes import AT_LOAD, Scheme
 from tritium.models.loading.settings import add_missing_fields, check_sizes, config_arguments, settle_model_type
+from tritium.models.loading.tensor_file import TensorFile
 from tritium.models.loading.tokenizer import load_tokenizer
 from tritium.models.loading.versions import require_release
 
@@ -222,8 +222,7 @@ class Checkpoint:
         path = self.folder / self._single_file()
         if not path.exists():
             return None
-        with reading(f"{path}, which may be cut short"), safe_open(path, "pt") as file:
-            return list(file.keys())
+        return list(TensorFile(path).read_header())
 
     def only_pickle(self) -> Path | None:
         """Return the path of pytorch_model.bin if the checkpoint has that file and no safetensors."""

@@ -7,7 +7,7 @@ A *slot* is the rule for filling a part of a parameter from one tensor. A `Schem
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,15 +23,18 @@ from tritium.models.loading.matching import EMBEDDING, HEAD, Assignment, Fit, ma
 from tritium.models.loading.quantised.declared import quantise_at_load
 from tritium.models.loading.quantised.joining import join_quantised
 from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.loading.read_ahead import ReadAhead
 from tritium.models.loading.stored import Stored, stored_tensors
+from tritium.models.loading.tensor_file import Extent
 from tritium.models.model import Model
 from tritium.models.setup import ModelSetup
-from tritium.models.weights.blocks import Placement, Source
+from tritium.models.weights.blocks import Placement, float_regions, matrix_parts
 from tritium.models.weights.shard import Share
 from tritium.models.weights.slots import Slot
 from tritium.models.weights.weight import Weight
 
 _log = logging.getLogger("tritium")
+_ROWS_COMPARED_AT_ONCE = 1024
 
 
 class Misfit(InputError):
@@ -51,7 +54,7 @@ def load_model(
     if declares_tie and EMBEDDING in stored and HEAD in stored:
         # A stored head is a copy, or it was trained apart; transformers then unties it too.
         rows = Share.padded(kernels.ranks.attention, stored[HEAD].shape[0]).stored
-        is_copy = torch.equal(stored[HEAD].read((rows,)), stored[EMBEDDING].read((rows,)))
+        is_copy = _have_equal_rows(stored[HEAD], stored[EMBEDDING], rows)
         config.tie_word_embeddings = is_copy
         config.get_text_config().tie_word_embeddings = is_copy
     model = family(config, kernels_for_scheme(kernels, checkpoint.scheme, stored), setup)
@@ -120,18 +123,27 @@ def match_dense_module(linear: Linear, tensors: Iterable[Stored]) -> list[Assign
 
 
 def fill(assignments: Iterable[Assignment]) -> None:
-    """Read this rank's part of each tensor into its slot."""
-    sources: defaultdict[Weight, list[tuple[Source, Placement]]] = defaultdict(list)
+    """Read this rank's part of each tensor into its slot, while other threads read the parts that come next."""
+    parameters: list[tuple[Slot, Stored]] = []
+    sources: defaultdict[Weight, list[tuple[Stored, Placement]]] = defaultdict(list)
     for slot, tensor in assignments:
         if isinstance(slot, Slot):
-            _fill_parameter(slot, tensor)
+            if slot.is_local:
+                parameters.append((slot, tensor))
         elif slot.weight.tied_name is None and not slot.weight.is_elsewhere:
             # A weight is loaded even if this rank has nothing to read for it, since that gives it its format.
             weight_sources = sources[slot.weight]
             if slot.placement is not None and slot.is_local:
                 weight_sources.append((tensor, slot.placement))
-    for weight, weight_sources in sources.items():
-        weight.load(weight_sources)
+
+    devices = [slot.target.device for slot, _ in parameters] + [weight.kernels.device for weight in sources]
+    if not devices:  # the model is wholly on another pipeline stage
+        return
+    with ReadAhead(_planned_reads(parameters, sources), devices[0]) as reader:
+        for slot, tensor in parameters:
+            _fill_parameter(slot, tensor._replace(fetch=reader.take))
+        for weight, weight_sources in sources.items():
+            weight.load([(tensor._replace(fetch=reader.take), placement) for tensor, placement in weight_sources])
 
 
 def pack_weights(model: Model) -> None:
@@ -159,10 +171,33 @@ def without_zero_biases(scheme: Scheme | None, unused: list[str], tensors: Itera
     return [name for name in unused if name not in biases or biases[name].raw().any()]
 
 
+def _planned_reads(
+    parameters: list[tuple[Slot, Stored]], sources: Mapping[Weight, list[tuple[Stored, Placement]]]
+) -> Iterator[Extent]:
+    """Yield the extents of files that `fill` will ask for, in its order."""
+    for slot, tensor in parameters:
+        yield from tensor.extents(slot.region)
+    for weight, weight_sources in sources.items():
+        for tensor, placement in weight_sources:
+            if tensor.quantised is None:
+                for region in float_regions(placement, has_whole_rows=weight.quantise_to is not None):
+                    yield from tensor.extents(region)
+            elif weight.is_quantisable:  # the few that are dequantised are read on the spot
+                for part in matrix_parts(placement):
+                    yield from tensor.quantised.extents(part)
+
+
+def _have_equal_rows(first: Stored, second: Stored, rows: slice) -> bool:
+    """Compare some rows of two tensors, a few at a time, and read no further than the first that differ."""
+    for start in range(rows.start, rows.stop, _ROWS_COMPARED_AT_ONCE):
+        region = (slice(start, min(start + _ROWS_COMPARED_AT_ONCE, rows.stop)),)
+        if not torch.equal(first.read(region), second.read(region)):
+            return False
+    return True
+
+
 def _fill_parameter(slot: Slot, tensor: Stored) -> None:
     """Copy this rank's part of a tensor into a plain parameter, such as a norm's weight."""
-    if not slot.is_local:
-        return
     read = tensor.read if slot.target.is_floating_point() else tensor.raw
     slot.target.copy_(slot.convert(read(slot.region)).reshape(slot.target.shape))
 

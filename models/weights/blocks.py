@@ -18,10 +18,20 @@ from tritium.kernels.linear.quantised import Form
 from tritium.models.weights.quantised_matrix import QuantisedMatrix
 from tritium.models.weights.rounding import quantise
 
-# Returns a stored quantised matrix, from the number of an expert (None unless the tensor is stacked) and a device.
-MatrixReader = Callable[[int | None, torch.device], QuantisedMatrix]
 # Rounding takes several float32 copies, and an update does it on the device while steps run, so it goes in chunks.
 _CHUNK_ELEMENTS = 1 << 22
+
+
+class MatrixPart(NamedTuple):
+    """Some rows and columns of a stored quantised matrix."""
+
+    expert: int | None  # None unless the tensor stacks experts
+    rows: slice
+    columns: slice
+
+
+# Returns a part of a stored quantised matrix on a device.
+MatrixReader = Callable[[MatrixPart, torch.device], QuantisedMatrix]
 
 
 class Source(Protocol):
@@ -113,11 +123,27 @@ def read_quantised(source: Source, placement: Placement, device: torch.device) -
                 "this model stores its weights transposed, which is not supported in this quantised format"
             )
         for stored_expert, expert in _experts(placement):
-            matrix = source.read_matrix(stored_expert, device)
-            matrix = matrix.select_rows(placement.rows).select_columns(placement.columns)
+            matrix = source.read_matrix(MatrixPart(stored_expert, placement.rows, placement.columns), device)
             if placement.interleaved:
                 matrix = matrix.select_rows(_gate_rows_first(len(matrix.codes), device))
             yield Block(source.name, expert, placement.first_row, matrix)
+
+
+def float_regions(placement: Placement, has_whole_rows: bool) -> list[tuple[slice, ...]]:
+    """Return the regions that `read_floats` asks for or, if `has_whole_rows`, that `read_and_quantise` does."""
+    columns = slice(None) if has_whole_rows else placement.columns
+    return [_region(placement, stored_expert, columns) for stored_expert, _ in _experts(placement)]
+
+
+def matrix_parts(placement: Placement) -> list[MatrixPart]:
+    """Return the parts that `read_quantised` asks for."""
+    return [MatrixPart(stored_expert, placement.rows, placement.columns) for stored_expert, _ in _experts(placement)]
+
+
+def _region(placement: Placement, stored_expert: int | None, columns: slice) -> tuple[slice, ...]:
+    """Return where the placement's rows of one matrix lie in a tensor of floats."""
+    region = (columns, placement.rows) if placement.transposed else (placement.rows, columns)
+    return region if stored_expert is None else (slice(stored_expert, stored_expert + 1), *region)
 
 
 def _experts(placement: Placement) -> list[tuple[int | None, int | None]]:
@@ -130,11 +156,9 @@ def _experts(placement: Placement) -> list[tuple[int | None, int | None]]:
 
 def _read_matrix_of_floats(source: Source, placement: Placement, stored_expert: int | None, columns: slice) -> Tensor:
     """Return the placement's rows of one stored matrix as [rows, columns], in the weight's order."""
-    region = (columns, placement.rows) if placement.transposed else (placement.rows, columns)
-    if stored_expert is None:
-        values = source.read(region)
-    else:
-        values = source.read((slice(stored_expert, stored_expert + 1), *region))[0]
+    values = source.read(_region(placement, stored_expert, columns))
+    if stored_expert is not None:
+        values = values[0]
     if placement.transposed:
         values = values.t()
     if placement.interleaved:

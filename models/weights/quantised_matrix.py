@@ -9,6 +9,8 @@ from torch import Tensor
 from tritium.errors import InputError
 from tritium.kernels.linear.quantised import BITS, Form, PackedMatrix, dequantise, pack_nibbles
 
+SPLIT_ORDER_REFUSAL = "ranks cannot split a weight in activation order (desc_act, actorder); use pp_size"
+
 
 class FP8Activations(NamedTuple):
     """A checkpoint's declaration that a matrix's inputs are rounded to FP8, as `input / scale`."""
@@ -61,7 +63,7 @@ class QuantisedMatrix(NamedTuple):
         num_inputs = self.codes.shape[1]
         start, stop, _ = columns.indices(num_inputs)
         if self.input_order is not None and stop - start < num_inputs:
-            raise InputError("ranks cannot split a weight in activation order (desc_act, actorder); use pp_size")
+            raise InputError(SPLIT_ORDER_REFUSAL)
 
         old_size = self.group_size or num_inputs
         new_size = group_size_within(old_size, start, stop)

@@ -15,6 +15,7 @@ import tritium
 from support import fixed, save_tiny
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.loader import checkpoint_tensors
+from tritium.models.weights.blocks import MatrixPart
 from tritium.models.weights.weight import Weight
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -164,7 +165,8 @@ def save_modelopt_sample(folder, name):
 def matrices_of(path):
     """Return each quantised weight of a checkpoint, as the loader decodes it."""
     quantised = [tensor for tensor in checkpoint_tensors(Checkpoint(path)) if tensor.read_matrix]
-    return {tensor.name: tensor.read_matrix(None, torch.device("cpu")) for tensor in quantised}
+    whole = MatrixPart(None, slice(None), slice(None))
+    return {tensor.name: tensor.read_matrix(whole, torch.device("cpu")) for tensor in quantised}
 
 
 def forms_of(bench):

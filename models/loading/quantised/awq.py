@@ -6,8 +6,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from tritium.models.loading.quantised.layout import COLUMNS, Layout, ReadPart, TensorNames, unpack_words
+from tritium.models.loading.quantised.layout import Layout, ReadPart, TensorNames, unpack_words
 from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.loading.quantised.window import COLUMNS, ROWS, AxesByRole, Axis
 from tritium.models.loading.stored import Stored
 from tritium.models.weights.quantised_matrix import QuantisedMatrix
 
@@ -32,6 +33,11 @@ class AWQLayout(Layout):
     def num_groups(self, shape: tuple[int, ...]) -> int:
         scales_shape = self.parts["scales"].shape
         return scales_shape[0] if scales_shape else 1
+
+    def axes(self, num_outputs: int, num_inputs: int) -> AxesByRole:
+        groups = Axis(COLUMNS, self.block_size(COLUMNS, num_inputs, self.num_groups(self.shape())))
+        words = Axis(ROWS, _CODES_PER_WORD)
+        return {"codes": (Axis(COLUMNS, 1), words), "scales": (groups, Axis(ROWS, 1)), "zeros": (groups, words)}
 
     def decode(self, read: ReadPart, num_outputs: int, num_inputs: int) -> QuantisedMatrix:
         codes = _unpack(read("codes"))

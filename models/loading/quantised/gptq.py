@@ -7,8 +7,9 @@ from collections.abc import Mapping
 
 import torch
 
-from tritium.models.loading.quantised.layout import COLUMNS, Layout, ReadPart, TensorNames, from_unsigned, unpack_words
+from tritium.models.loading.quantised.layout import Layout, ReadPart, TensorNames, from_unsigned, unpack_words
 from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.loading.quantised.window import COLUMNS, ROWS, AxesByRole, Axis
 from tritium.models.loading.stored import Stored
 from tritium.models.weights.quantised_matrix import QuantisedMatrix
 
@@ -35,9 +36,19 @@ class GPTQLayout(Layout):
     def num_groups(self, shape: tuple[int, ...]) -> int:
         return self.parts["scales"].shape[0]
 
+    def axes(self, num_outputs: int, num_inputs: int) -> AxesByRole:
+        codes_per_word = num_inputs // self.parts["codes"].shape[0]
+        groups = Axis(COLUMNS, self.block_size(COLUMNS, num_inputs, self.num_groups(self.shape())))
+        return {
+            "codes": (Axis(COLUMNS, codes_per_word), Axis(ROWS, 1)),
+            "scales": (groups, Axis(ROWS, 1)),
+            "zeros": (groups, Axis(ROWS, codes_per_word)),
+            "groups": (Axis(COLUMNS, 1),),
+        }
+
     def decode(self, read: ReadPart, num_outputs: int, num_inputs: int) -> QuantisedMatrix:
         """Unpack the codes and zeros, and sort the columns if they are in activation order."""
-        bits = 32 * self.parts["codes"].shape[0] // num_inputs
+        bits = 32 * len(read("codes")) // num_inputs
         if bits not in _ONES:
             raise ValueError(f"its codes have {bits} bits")
         scales = read("scales").t()

@@ -6,7 +6,6 @@ The *codes* are the stored low-bit values, and the *zeros* their zero points. A 
 
 import re
 from collections.abc import Iterable
-from functools import partial
 from math import prod
 
 import torch
@@ -21,7 +20,10 @@ from tritium.models.loading.quantised.gptq import GPTQLayout
 from tritium.models.loading.quantised.layout import Layout, TensorNames
 from tritium.models.loading.quantised.scaled import ScaledLayout
 from tritium.models.loading.quantised.schemes import Scheme
-from tritium.models.loading.stored import Stored
+from tritium.models.loading.quantised.window import COLUMNS, ROWS, Window, axes_fit
+from tritium.models.loading.stored import Fetch, Stored
+from tritium.models.loading.tensor_file import Extent
+from tritium.models.weights.blocks import MatrixPart
 from tritium.models.weights.quantised_matrix import QuantisedMatrix
 
 # The first layout that recognises a tensor as codes decodes its weight.
@@ -78,25 +80,76 @@ def _as_stored(name: str, layout: Layout) -> Stored:
 
     is_transposed = len(codes.shape) == 4  # as GPT-OSS has its experts when they are not quantised
     stored_shape = (shape[0], shape[2], shape[1]) if is_transposed else shape
-    read_matrix = partial(_read_matrix, layout, shape[-2], shape[-1])
-    return Stored(name, stored_shape, dtype=str(quant_type), read_matrix=read_matrix, transposed=is_transposed)
+    tensors = JoinedTensors(layout, (shape[-2], shape[-1]))
+    return Stored(name, stored_shape, dtype=str(quant_type), quantised=tensors, transposed=is_transposed)
 
 
-def _read_matrix(
-    layout: Layout, num_outputs: int, num_inputs: int, expert: int | None, device: torch.device
-) -> QuantisedMatrix:
-    """Read, decode and check a weight, or one of its stacked experts."""
+class JoinedTensors:
+    """The tensors of one quantised weight, of which only the `Window` around the wanted part is read."""
 
-    def read_part(role: str) -> Tensor:
-        part = layout.parts[role]
-        if expert is None or not part.shape:  # a scalar serves all experts
-            return part.raw().to(device)
-        return part.raw((slice(expert, expert + 1),))[0].to(device)
+    def __init__(self, layout: Layout, shape: tuple[int, int]) -> None:
+        """`shape` is [outputs, inputs], of the weight or of each of its stacked experts."""
+        self.layout = layout
+        self.shape = shape
+        self.parts = {role: tensor for role, tensor in layout.parts.items() if role != "shape"}
 
-    with reading(f"the quantised tensor {layout.parts['codes'].name}"):
-        matrix = layout.decode(read_part, num_outputs, num_inputs)
-        _check_matrix(matrix, num_outputs, num_inputs)
-    return matrix
+    def extents(self, part: MatrixPart) -> list[Extent]:
+        """Return what `read` fetches for a part, in its order."""
+        regions = self._regions(self._window(part), part.expert)
+        return [extent for role, region in regions.items() for extent in self.parts[role].extents(region)]
+
+    def read(self, fetch: Fetch, part: MatrixPart, device: torch.device) -> QuantisedMatrix:
+        """Read, decode and check a part of the weight."""
+        window = self._window(part)
+        layout = self.layout.within(window) if window.axes else self.layout
+        with reading(f"the quantised tensor {self.parts['codes'].name}"):
+            regions = self._regions(window, part.expert)
+            values = {role: self.parts[role]._replace(fetch=fetch).raw(region) for role, region in regions.items()}
+
+            def read_part(role: str) -> Tensor:
+                tensor = values[role][0] if self._is_stacked(role, part.expert) else values[role]
+                return tensor.to(device)
+
+            matrix = layout.decode(read_part, len(window.rows), len(window.columns))
+            _check_matrix(matrix, len(window.rows), len(window.columns))
+        matrix = matrix.select_rows(_relative(part.rows, self.shape[ROWS], window.rows))
+        return matrix.select_columns(_relative(part.columns, self.shape[COLUMNS], window.columns))
+
+    def _window(self, part: MatrixPart) -> Window:
+        """Return the window around a part. If the tensors' shapes are odd, `decode` gets them whole, to judge them."""
+        all_rows = range(self.shape[ROWS])
+        all_columns = range(self.shape[COLUMNS])
+        whole = Window(all_rows, all_columns, {})
+        rows = all_rows[part.rows]
+        columns = all_columns[part.columns]
+        if rows == all_rows and columns == all_columns:
+            return whole
+        try:
+            axes = {role: axes for role, axes in self.layout.axes(*self.shape).items() if role in self.parts}
+        except ValueError:
+            return whole
+        first_axis = 0 if part.expert is None else 1
+        if not axes or not all(axes_fit(axes[role], self.parts[role].shape[first_axis:], self.shape) for role in axes):
+            return whole
+        return Window.around(rows, columns, self.shape, axes)
+
+    def _regions(self, window: Window, expert: int | None) -> dict[str, tuple[slice, ...]]:
+        """Return the part to read of each tensor, by its role."""
+        regions = {role: window.region(role) for role in self.parts}
+        for role, region in regions.items():
+            if expert is not None and self._is_stacked(role, expert):
+                regions[role] = slice(expert, expert + 1), *region
+        return regions
+
+    def _is_stacked(self, role: str, expert: int | None) -> bool:
+        """Return whether a tensor's first axis counts experts. A scalar serves all of them."""
+        return expert is not None and len(self.parts[role].shape) > 0
+
+
+def _relative(wanted: slice, size: int, window: range) -> slice:
+    """Return a slice of an axis of `size`, counted from the start of the window that holds it."""
+    start, stop, _ = wanted.indices(size)
+    return slice(start - window.start, stop - window.start)
 
 
 def _check_matrix(matrix: QuantisedMatrix, num_outputs: int, num_inputs: int) -> None:

@@ -4,22 +4,23 @@ The *codes* are the stored low-bit values, and the *zeros* their zero points. A 
 `quantization_config`.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from tritium.errors import InputError
 from tritium.kernels.linear.quantised import split_bytes
 from tritium.kernels.runtime.language import cdiv
 from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.loading.quantised.window import COLUMNS, ROWS, AxesByRole, Window
 from tritium.models.loading.stored import Stored
-from tritium.models.weights.quantised_matrix import QuantisedMatrix
+from tritium.models.weights.quantised_matrix import SPLIT_ORDER_REFUSAL, QuantisedMatrix
 
 # Returns one of a weight's tensors, or one expert's part of it, by its role.
 ReadPart = Callable[[str], Tensor]
-ROWS = 0
-COLUMNS = 1
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Layout:
         """`parts` has the weight's tensors by their role."""
         self.scheme = scheme
         self.parts = parts
+        self.window: Window | None = None  # the part that `decode` is given, unless that is the whole weight
 
     @classmethod
     def find(cls, scheme: Scheme, codes: Stored, tensors: Mapping[str, Stored]) -> TensorNames | None:
@@ -56,10 +58,22 @@ class Layout:
         """Return the weight, or one expert's, from the tensors that `read` gives."""
         raise NotImplementedError
 
+    def axes(self, num_outputs: int, num_inputs: int) -> AxesByRole:
+        """Return what the axes of the weight's tensors run along. Without any, every rank reads the weight whole."""
+        return {}
+
+    def within(self, window: Window) -> "Layout":
+        """Return the layout that decodes only a window of the weight, from the window's parts of its tensors."""
+        layout = copy.copy(self)
+        layout.window = window
+        return layout
+
     def block_size(self, axis: int, size: int, num_scales: int) -> int:
         """Return how many of `size` ROWS or COLUMNS share each of `num_scales` scales, or 0 if all share one."""
         if num_scales <= 1:
             return 0
+        if self.window is not None:
+            return self.window.block_size(axis)
         for block in self.scheme.blocks:
             # With a size that the config declares, the last block may be partial.
             if block[axis] and cdiv(size, block[axis]) == num_scales:
@@ -75,9 +89,13 @@ class Layout:
         groups = read("groups").long()
         num_inputs = matrix.codes.shape[1]
         usual_groups = torch.arange(num_inputs, device=groups.device) // (matrix.group_size or num_inputs)
+        if self.window is not None and self.window.block_size(COLUMNS):
+            usual_groups += self.window.columns.start // self.window.block_size(COLUMNS)
         is_unset = bool((groups == -1).all())
         if is_unset or torch.equal(groups, usual_groups):
             return matrix
+        if self.window is not None and self.window.cuts_columns:
+            raise InputError(SPLIT_ORDER_REFUSAL)
         sorted_groups, input_order = groups.sort(stable=True)
         if not torch.equal(sorted_groups, usual_groups):
             raise ValueError("its g_idx does not give each group as many inputs")

@@ -14,8 +14,6 @@ from tritium.errors import InputError
 from tritium.kernels.linear.quantised import split_bytes
 from tritium.kernels.runtime.language import cdiv
 from tritium.models.loading.quantised.layout import (
-    COLUMNS,
-    ROWS,
     Layout,
     ReadPart,
     TensorNames,
@@ -23,6 +21,7 @@ from tritium.models.loading.quantised.layout import (
     unpack_words,
 )
 from tritium.models.loading.quantised.schemes import NVFP4, PER_TOKEN, Scheme
+from tritium.models.loading.quantised.window import COLUMNS, ROWS, AxesByRole, Axis
 from tritium.models.loading.stored import Stored
 from tritium.models.weights.quantised_matrix import FP8Activations, QuantisedMatrix
 
@@ -78,6 +77,25 @@ class ScaledLayout(Layout):
     def num_groups(self, shape: tuple[int, ...]) -> int:
         scales_shape = self.parts["scales"].shape
         return scales_shape[-1] if len(scales_shape) >= len(shape) else 1
+
+    def axes(self, num_outputs: int, num_inputs: int) -> AxesByRole:
+        codes = self.parts["codes"]
+        num_stack_axes = 1 if len(codes.shape) > 2 else 0
+        if codes.dtype == "I32":
+            codes_per_entry = 8 if codes.shape[-1] == cdiv(num_inputs, 8) else 4
+        else:
+            codes_per_entry = num_inputs // codes.shape[num_stack_axes + 1]
+        axes = {"codes": (Axis(ROWS, 1), Axis(COLUMNS, codes_per_entry)), "groups": (Axis(COLUMNS, 1),)}
+
+        scales_shape = self.parts["scales"].shape[num_stack_axes:]
+        if len(scales_shape) > 2:
+            return {}
+        sizes = num_outputs, num_inputs
+        blocks = [Axis(axis, self.block_size(axis, sizes[axis], count)) for axis, count in enumerate(scales_shape)]
+        zero_blocks = list(blocks)
+        if blocks and "zeros" in self.parts and self.parts["zeros"].dtype == "I32":  # packed along the outputs
+            zero_blocks[ROWS] = Axis(ROWS, blocks[ROWS].span * codes_per_entry)
+        return axes | {"scales": tuple(blocks), "zeros": tuple(zero_blocks)}
 
     def decode(self, read: ReadPart, num_outputs: int, num_inputs: int) -> QuantisedMatrix:
         """Unpack the codes by their dtype, and give each row the scales and zeros of its blocks."""
