@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.distributed.interleaver import Interleaver
+from tritium.kernels.distributed.symmetric_memory import SymmetricAllReduce
 
 NAMESPACE = "tritium_ranks"
 # An op takes only tensors and numbers, so it gets its group as a handle into this table.
@@ -43,6 +44,7 @@ class Group:
         self.backend = backend
         self.before_wait = before_wait
         self.deterministic = deterministic
+        self.symmetric: SymmetricAllReduce | None = None  # takes the small all-reduces from the backend
         self.handle = next(_handles)
         groups[self.handle] = self
 
@@ -143,7 +145,12 @@ def _wait(group: int, work: Any) -> None:
 
 
 def _all_reduce(x: Tensor, group: int) -> None:
-    if x.numel():
+    if not x.numel():
+        return
+    symmetric = groups[group].symmetric
+    if symmetric is not None and symmetric.accepts(x):
+        symmetric.all_reduce(x)
+    else:
         _wait(group, groups[group].backend.allreduce([x]))
 
 

@@ -47,6 +47,11 @@ class Interleaver:
         second_result = self._second_thread.submit(copy_context().run, take_turns, second, second_turn, first_turn)
         return take_turns(first, first_turn, second_turn), second_result.result()
 
+    @property
+    def is_taking_turns(self) -> bool:
+        """Whether this thread runs one of two functions, neither of which has ended."""
+        return threading.get_ident() in self._turns
+
     def switch(self) -> None:
         """Let the other function run until its next collective. Outside `run`, do nothing."""
         if turns := self._turns.get(threading.get_ident()):

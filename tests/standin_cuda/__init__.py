@@ -7,6 +7,7 @@
 | native/memory.cpp, native/streams.cpp | device memory, pinned memory, streams, events and graphs |
 | native/launches.cpp | an H100's properties and limits, the driver's launches, and cuBLAS |
 | native/nccl.cpp | NCCL |
+| symmetric_memory.py | the allocator and the all-reduce kernels of torch's symmetric memory |
 | native/aten.cpp | the values of torch's kernels |
 | triton_launches.py | the values of Triton's kernels |
 """
@@ -42,13 +43,14 @@ def install():
 
     import torch
 
-    from standin_cuda import triton_launches
+    from standin_cuda import symmetric_memory, triton_launches
 
     # torch's other kernels for convolutions and attention stand in for cuDNN's.
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
     library("aten.so").standin_install_aten()
     triton_launches.install()
+    symmetric_memory.install()
 
 
 def take_faults():

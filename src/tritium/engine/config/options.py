@@ -205,6 +205,9 @@ class Options:
     enable_two_batch_overlap: bool = option(
         False, "Run long steps as two micro-batches: one communicates while the other computes."
     )
+    enable_torch_symm_mem: bool = option(
+        False, "Run small all-reduces through torch's symmetric memory instead of NCCL."
+    )
     enable_prefill_cp: bool = option(False, "In sparse attention, split a step's tokens over ranks instead of heads.")
     enable_pdmux: bool = option(False, "Run a long prefill a few layers at a time, between decode steps.")
     nnodes: int = option(1, "The number of machines. Each runs the same number of ranks.", low=1, high=MAX_RANKS)

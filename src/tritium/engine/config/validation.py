@@ -15,6 +15,7 @@ _NEEDED_SIZES = {
     "enable_dp_attention": "dp_size",
     "enable_eplb": "ep_size",
     "enable_two_batch_overlap": "tp_size",
+    "enable_torch_symm_mem": "tp_size",
     "enable_prefill_cp": "tp_size",
 }
 

@@ -3,6 +3,7 @@
 A *site* is one process that the user starts: a machine of `nnodes`, or a process of torchrun.
 """
 
+import logging
 import os
 import threading
 import time
@@ -23,13 +24,16 @@ from tritium.engine.config.resolve import open_model
 from tritium.engine.distributed.commands import CALLS, REPORTS, AnyAnswer, Call, Failure, Heartbeat, Reply
 from tritium.engine.distributed.handshake import HELLO, NodeConfig, RankHello
 from tritium.engine.distributed.rank.executor import Executor
-from tritium.engine.worker.startup import start_runner
+from tritium.engine.worker.startup import choose_dtype, start_runner
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group, Ranks
 from tritium.kernels.distributed.interleaver import Interleaver
+from tritium.kernels.distributed.symmetric_memory import Unavailable, join_symmetric_memory
 from tritium.kernels.runtime.registry import ops
 from tritium.messaging import Channel
 from tritium.models.choice import ModelChoice
+
+_log = logging.getLogger("tritium")
 
 _COLLECTIVE_TIMEOUT = timedelta(days=7)  # the driver's watchdog decides how long a rank may wait for another
 _HEARTBEAT_SECONDS = 1
@@ -76,8 +80,13 @@ class Worker:
     def _load_and_serve(self) -> None:
         options = self.config.options
         options = replace(options, device=device_of(options, self.rank) if self.config.on_gpu else "cpu")
-        ranks = _join_groups(options, self.rank, self.driver, self.store_port)
+        driver_host = self.driver.socket.getpeername()[0]
+        local_host = self.driver.socket.getsockname()[0]  # gloo listens on the interface that reaches the driver
+        store = dist.TCPStore(driver_host, self.store_port, timeout=timedelta(seconds=options.dist_timeout))
+        ranks = _join_groups(options, self.rank, store, local_host)
         choice = open_model(options)
+        if options.enable_torch_symm_mem:
+            _use_symmetric_memory(options, choice, ranks, store)
         runner, num_pages, identity = start_runner(options, choice, None, self.config.record, ranks)
         executor = Executor(options, choice, runner, num_pages, identity, self._start_thread)
         self.driver.send(REPORTS, executor.describe(code_in_use(choice)))
@@ -128,14 +137,11 @@ class Worker:
             os._exit(1)
 
 
-def _join_groups(options: Options, rank: int, driver: Channel, store_port: int) -> Ranks:
+def _join_groups(options: Options, rank: int, store: dist.Store, local_host: str) -> Ranks:
     """Join the rank's process groups. None of them is torch's default group."""
     on_gpu = options.device != "cpu"
     if on_gpu:
         torch.cuda.set_device(options.device)
-    driver_host = driver.socket.getpeername()[0]
-    local_host = driver.socket.getsockname()[0]  # gloo listens on the interface that reaches the driver
-    store = dist.TCPStore(driver_host, store_port, timeout=timedelta(seconds=options.dist_timeout))
 
     interleaver = Interleaver()
     joined: dict[tuple[range, bool], Group] = {}  # roles with the same members share one group
@@ -158,6 +164,27 @@ def _join_groups(options: Options, rank: int, driver: Channel, store_port: int) 
         splits_tokens=options.enable_prefill_cp,
         interleaver=interleaver,
     )
+
+
+def _use_symmetric_memory(options: Options, choice: ModelChoice, ranks: Ranks, store: dist.Store) -> None:
+    """Give symmetric memory to the groups that add the layers' outputs. Where that fails, log why and go on."""
+    device = torch.device(options.device)
+    dtype = choose_dtype(options, choice.config, device)
+    members = Layout.of(options).groups(ranks.world.rank)
+    groups = {members["attention"]: ranks.attention, members["stage"]: ranks.stage}  # the two may be one
+    for group_members, group in groups.items():
+        if group.size == 1:
+            continue
+        name = f"tritium-{group_members.start}-to-{group_members[-1]}"
+        try:
+            if group.deterministic:
+                raise Unavailable("enable_deterministic_inference adds the ranks' terms itself")
+            group_store = dist.PrefixStore(name, store)
+            group.symmetric = join_symmetric_memory(name, group.backend, group_store, device, dtype, ranks.interleaver)
+        except Unavailable as reason:
+            if group.rank == 0:
+                message = "enable_torch_symm_mem has no effect on ranks %d to %d: %s"
+                _log.warning(message, group_members.start, group_members[-1], reason)
 
 
 def _open_backend(store: dist.Store, members: range, rank: int, uses_nccl: bool, local_host: str) -> Any:
