@@ -3,6 +3,7 @@
 An `Extent` says where a part of a tensor lies in a file. It is read in *pieces* of at most `PIECE_BYTES`.
 """
 
+import mmap
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,7 @@ _NUM_THREADS = 8
 PIECES_AHEAD = 16
 # There are more buffers than pieces, so that a buffer's copy to the GPU has usually ended before its next turn.
 NUM_PINNED_BUFFERS = 24
+_OWN_PAGES_BYTES = 128 << 10
 
 
 class _PinnedBuffer(NamedTuple):
@@ -87,12 +89,19 @@ class ReadAhead:
     def _start_reads(self, plan: Iterable[Extent]) -> Iterator[_Read]:
         """Hand the plan's next piece to a thread, each time that this generator is advanced."""
         for extent in plan:
-            values = torch.empty(extent.shape, dtype=extent.dtype, device=self.device)
+            values = self._allocate(extent)
             for piece, target in extent.pieces_of(values):
                 buffer = self._next_buffer() if values.is_cuda else None
                 on_host = target if buffer is None else buffer.memory[: len(target)]
                 done = self._threads.submit(extent.file.read_into, piece, on_host.numpy())
                 yield _Read(extent, values, target, buffer, done)
+
+    def _allocate(self, extent: Extent) -> Tensor:
+        """Return room for an extent. On a CPU a large one gets pages of its own, since the heap keeps what is freed."""
+        if self.device.type != "cpu" or extent.nbytes < _OWN_PAGES_BYTES:
+            return torch.empty(extent.shape, dtype=extent.dtype, device=self.device)
+        pages = mmap.mmap(-1, extent.nbytes, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(pages, dtype=extent.dtype).view(extent.shape)
 
     def _next_buffer(self) -> _PinnedBuffer:
         """Return a new buffer or, once there are enough, the least recently used one when the GPU is done with it."""

@@ -33,6 +33,7 @@ def test_small_sums_replay_in_a_graph_and_ranks_fall_back_together(tmp_path):
     torch.multiprocessing.spawn(run_rank, (str(tmp_path / "store"),), nprocs=2)
 
 
+@pytest.mark.sweep(sample=0)
 def test_an_engine_answers_as_transformers_does_without_nccl_s_all_reduce(tiny, tmp_path):
     plugin = tmp_path / "no_nccl.py"
     plugin.write_text(NO_NCCL.replace("CALLER", str(os.getpid())))

@@ -80,6 +80,22 @@ def test_reading_stays_a_bounded_number_of_pieces_ahead(tmp_path):
     assert len(list(plan)) == len(extents) - 2 - PIECES_AHEAD and len(reads.on_the_spot) == 1
 
 
+def resident_mib(field):
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status[field].split()[0]) >> 10
+
+
+@pytest.mark.parametrize("region", [(), (ALL, slice(0, 512))], ids=["whole", "columns"])
+def test_what_has_been_read_does_not_pile_up_in_memory(tmp_path, region):
+    tensors = saved(tmp_path, {f"{number:02}": torch.full((256, 1024), float(number)) for number in range(96)})
+    plan = [tensor.extents(region)[0] for tensor in tensors.values()]  # of up to 1 MiB each
+    before = resident_mib("VmRSS")
+    with ReadAhead(plan, CPU) as reader:
+        for number, extent in enumerate(plan):
+            assert reader.take(extent)[-1, -1] == number
+            assert resident_mib("VmRSS") - before < 2 * PIECES_AHEAD
+
+
 @pytest.mark.parametrize("options", [{}, {"quantization": "int8"}])
 def test_each_file_is_opened_once_read_once_by_other_threads_and_closed(tmp_path, options):
     path = Path(save_tiny(tmp_path, "Qwen3Moe", shard_size="200KB", **SIZES, **MOE))
