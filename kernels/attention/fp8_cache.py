@@ -3,6 +3,8 @@
 Triton kernels get such a cache as bytes, because before sm_89 the compiler refuses the type.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,14 @@ def to_fp8(x: Tensor) -> Tensor:
 def as_bytes(cache: Tensor) -> Tensor:
     """Return the view of an FP8 cache that Triton kernels take."""
     return cache.view(torch.uint8)
+
+
+def as_pairs(cache: Tensor) -> Tensor:
+    """Return the view of an FP8 cache in which an element is two neighbouring values of a head.
+
+    A product with values needs their tile transposed, and a GPU's `ldmatrix` transposes only 16-bit elements.
+    """
+    return cache.view(torch.int16)
 
 
 def assert_same_fp8(got: Tensor, want: Tensor, tolerance: float, name: str) -> None:
@@ -69,3 +79,27 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
             bits = bits ^ ((bits + 0x80) & 0x4000)
             x = (bits.to(tl.float16, bitcast=True) * 256.0).to(dtype)
     return x
+
+
+@jit()
+def widen_pairs(pairs: tl.tensor, dtype: tl.constexpr) -> Any:
+    """Convert elements of `as_pairs` to `dtype`, exactly. Return the first values of the pairs, and the second."""
+    return widen(pairs.to(tl.uint8), dtype), widen((pairs >> 8).to(tl.uint8), dtype)
+
+
+@jit()
+def narrow_queries(queries: tl.tensor) -> Any:
+    """Return queries [rows, dim] in the dtype in which they multiply FP8 keys, and the factor [rows] for their scores.
+
+    A GPU widens two FP8 values to float16 in one instruction, and to bfloat16 in four. So bfloat16 queries become
+    float16. Each row is divided by a power of two first, so that it errs by at most 2**-25 of its largest value.
+    """
+    factors = tl.full([queries.shape[0]], 1.0, tl.float32)
+    if queries.dtype == tl.bfloat16:
+        wide = queries.to(tl.float32)
+        largest = tl.minimum(tl.maximum(tl.max(tl.abs(wide), 1), 2.0**-100), 2.0**126)
+        exponents = largest.to(tl.int32, bitcast=True) & 0x7F800000
+        factors = exponents.to(tl.float32, bitcast=True)
+        inverses = ((254 << 23) - exponents).to(tl.float32, bitcast=True)
+        queries = (wide * inverses[:, None]).to(tl.float16)
+    return queries, factors

@@ -253,7 +253,8 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield attention_sample(make, [1, 1000], [700, 1500], (32, 8, 128, 16), variant=Variant(fp8=True))
     elif make.long:  # more requests than a program searches at a time
         yield attention_sample(make, [2] + [1] * 259, [3] * 260, (1, 1, 16, 4))
-        yield attention_sample(make, [1], [150], (4, 1, 64, 16))  # and more heads than it merges at a time
+        yield attention_sample(make, [3], [150], (4, 1, 64, 16))  # more heads than it merges at a time
+        yield attention_sample(make, [1] * 33, [3] * 32 + [900], (1, 1, 16, 4))  # more lengths than a warp holds
     else:
         yield attention_sample(make, [1], [300], (4, 1, 16, 16))
         yield attention_sample(make, [1, 1, 1], [1, 64, 65], (6, 2, 24, 1), padding=1)
@@ -261,6 +262,7 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield attention_sample(make, [3], [270], (2, 1, 16, 4), padding=1)
         yield attention_sample(make, [1, 70, 5], [33, 70, 133], (6, 2, 16, 4), padding=3)
         yield attention_sample(make, [1, 1], [200, 3], (2, 1, 16, 4), 1, Variant(70, sinks=True))
+        yield attention_sample(make, [1, 1], [3, 300], (2, 1, 16, 4), 1, Variant(260, 1.5, sinks=True, bias=True))
         yield attention_sample(make, [1, 40], [20, 190], (2, 1, 16, 4), 2, Variant(130, 1.5, sinks=True))
         yield attention_sample(make, [1, 70, 5], [1, 70, 5], (2, 2, 16, 4), 2, Variant(two_way=True))
         yield attention_sample(make, [1, 6], [70, 3], (2, 2, 16, 4), 1, Variant(two_way=True))

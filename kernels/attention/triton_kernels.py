@@ -5,6 +5,8 @@ depends on the step's shape alone, so it can be captured: a program finds its re
 surplus programs exit. When a step has too few tiles to fill the GPU, each request's keys are split between
 programs, and a second kernel merges the parts by their log-sum-exp.
 
+Decode steps run in decode.py, unless `programs` is 1: that forbids splits, and gives decode the same sums as prefill.
+
 `row_max`, `row_sum` and `acc` are FlashAttention's m, l and unnormalised output. The softmax runs in base 2.
 """
 
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritium.kernels.attention.decode import launch_decode
 from tritium.kernels.attention.fp8_cache import as_bytes, widen
 from tritium.kernels.attention.op import attention
 from tritium.kernels.layers.activation import tanh
@@ -321,6 +324,10 @@ def _choose_config(target: Target, q: Tensor, k_cache: Tensor, uniform: bool) ->
         programs = target.multiprocessors
     block_m = max(block_m, next_power_of_2(group_size))
     block_n = 64 if row_bytes <= 256 and has_tensor_cores else 32
+    key_bytes = row_bytes // q.element_size() * k_cache.element_size()
+    if uniform and has_tensor_cores and key_bytes <= 128 and block_m == 16 and target.capability:
+        block_n = 128  # small keys need a longer tile to keep as many bytes in flight
+        row_bytes = key_bytes
     # Page ids take every other pipeline stage, so five stages keep two tiles of keys and values in flight.
     # Shared memory then holds the queries and up to three such pairs.
     stages = 5 if (2 * block_m + 6 * block_n) * row_bytes <= target.shared_bytes else 3
@@ -363,6 +370,11 @@ def launch_attention(
     num_requests = len(rows)
     group_size = heads // kv_heads
     constants = dict(config)
+    has_pairs = not fp8 or head_dim % 2 == 0
+    if uniform and config["programs"] > 1 and has_pairs:
+        return launch_decode(
+            q, k_cache, v_cache, page_ids, rows, seq_lens, scale, config, window, soft_cap, sinks, bias, fp8
+        )
 
     tokens_per_block = 1 if uniform else config["BLOCK_M"] // group_size
     num_blocks = num_requests if uniform else num_tokens // tokens_per_block + num_requests + 1

@@ -101,7 +101,7 @@ def test_decoding_keeps_tensor_cores_and_16_byte_loads_and_converts_in_hardware_
     sample = attention_sample(make, [1], [4000], (32, 8, 128, 16), variant=Variant(fp8=True))
     binding = Binding(attention, attention.implementations["triton"], TARGETS[target])
     instructions = build(launches(binding, sample)[0], TARGETS[target]).instructions()
-    assert {"HMMA.16816.F32.BF16", "LDGSTS.E.BYPASS.128"} <= instructions
+    assert {"HMMA.16816.F32", "LDSM.16.MT88.4", "LDGSTS.E.BYPASS.128"} <= instructions
     assert any("E4M3" in name for name in instructions) == (target == "sm_90")
 
 
