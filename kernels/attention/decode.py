@@ -175,7 +175,7 @@ def _decode(
         if begins_here & (request_end <= share_end):
             tl.store(out + token_offset + head_offsets, acc.to(out.dtype.element_ty), mask=mask)
         elif parts is not None:
-            part_row = (2 * worker + begins_here.to(tl.int32)) * (KV_HEADS * GROUP)
+            part_row = (2 * worker + tl.where(begins_here, 1, 0)) * (KV_HEADS * GROUP)
             tl.store(parts + part_row * DIM + head_offsets, acc, mask=mask)
             tl.store(lse + part_row + heads, row_max + tl.log2(row_sum), mask=offs_m < GROUP)
         request_start = request_end

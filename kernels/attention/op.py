@@ -254,6 +254,8 @@ def _samples(make: Inputs) -> Iterator[Sample]:
     elif make.long:  # more requests than a program searches at a time
         yield attention_sample(make, [2] + [1] * 259, [3] * 260, (1, 1, 16, 4))
         yield attention_sample(make, [3], [150], (4, 1, 64, 16))  # more heads than it merges at a time
+        yield attention_sample(make, [2], [1200], (1, 1, 16, 1))  # more pages than it compares at a time
+        yield attention_sample(make, [1], [2200], (1, 1, 16, 4))  # more parts than it merges at a time
         yield attention_sample(make, [1] * 33, [3] * 32 + [900], (1, 1, 16, 4))  # more lengths than a warp holds
     else:
         yield attention_sample(make, [1], [300], (4, 1, 16, 16))

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.attention.decode import launch_decode
-from tritium.kernels.attention.fp8_cache import as_bytes, widen
+from tritium.kernels.attention.fp8_cache import as_bytes, narrow_queries, widen
 from tritium.kernels.attention.op import attention
 from tritium.kernels.layers.activation import tanh
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
@@ -29,6 +29,46 @@ _MAX_SPLITS = 64
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MERGED_SPLITS = tl.constexpr(16)  # parts that the merge reads at a time
 _SEARCHED_REQUESTS = tl.constexpr(256)  # offsets that a program compares at a time
+_SEARCHED_PAGES = tl.constexpr(512)  # and page ids
+
+
+@jit()
+def _load_tile(
+    head: tl.tensor, tiles: tl.tensor, head_column: tl.tensor, page_table: tl.tensor, tile: tl.tensor,
+    key_mask: tl.tensor, SLOT_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Load one tile [WIDTH, BLOCK_D] of keys or values. `attend_tiles` describes the arguments."""
+    first_key = tl.cast(tile * WIDTH, tl.uint32)  # which divides by a shift
+    offs_n = tl.arange(0, WIDTH)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    if tiles is not None:
+        first_slot = tl.load(page_table + first_key // PAGE_SIZE) * PAGE_SIZE + (first_key % PAGE_SIZE).to(tl.int32)
+        values = tiles.load([first_slot, head_column])
+    else:
+        if WIDTH % PAGE_SIZE == 0:  # the places within pages are the same in every tile, and leave the loop
+            page_ptrs = page_table + tile * (WIDTH // PAGE_SIZE) + offs_n // PAGE_SIZE
+            in_page = offs_n % PAGE_SIZE
+        else:
+            page_ptrs = page_table + (first_key + offs_n) // PAGE_SIZE
+            in_page = ((first_key + offs_n) % PAGE_SIZE).to(tl.int32)
+        pages = tl.load(page_ptrs) if key_mask is None else tl.load(page_ptrs, mask=key_mask, other=0)
+        ptrs = head + (in_page[:, None] * SLOT_STRIDE + offs_d)
+        ptrs += pages.to(tl.int64)[:, None] * (PAGE_SIZE * SLOT_STRIDE)
+        if key_mask is not None:
+            # Slots past the request or before its window may hold anything, NaN included, so they are never loaded.
+            values = tl.load(ptrs, mask=key_mask[:, None] & (offs_d < DIM), other=0.0)
+        elif DIM != BLOCK_D:
+            values = tl.load(ptrs, mask=offs_d < DIM, other=0.0)
+        else:
+            values = tl.load(ptrs)
+    return values
+
+
+@jit()
+def _add_values(acc: tl.tensor, rescale: tl.tensor, probs: tl.tensor, v: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return `acc`, rescaled to a tile's new row maxima, plus that tile's weighted values."""
+    return tl.dot(probs.to(dtype), widen(v, dtype), acc * rescale[:, None], input_precision="ieee")
 
 
 @jit()
@@ -41,7 +81,7 @@ def attend_tiles(
     SLOT_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
     k_tiles: tl.tensor = None, v_tiles: tl.tensor = None, head_column: tl.tensor = 0,
-    tree: tl.tensor = None, tree_root: tl.tensor = 0,
+    tree: tl.tensor = None, tree_root: tl.tensor = 0, OVERLAP: tl.constexpr = False,
 ) -> Any:  # fmt: skip
     """Advance the online softmax over key tiles [first_tile, end_tile), and return `acc`, `row_max` and `row_sum`.
 
@@ -50,42 +90,53 @@ def attend_tiles(
     `page_table` to the request's row. Without MASKED, every key of every tile must be visible to every row.
 
     With a soft cap, scores go through tanh(scores * cap_scale) before `scale`.
-    With the TMA descriptors `k_tiles` and `v_tiles`, a tile lies within a page and is fetched from `head_column` on.
-    `tree` points to each row's distances to the keys from `tree_root` on.
+    With the TMA descriptors `k_tiles` and `v_tiles`, a tile's slots are consecutive, and it is fetched from
+    `head_column` on. `tree` points to each row's distances to the keys from `tree_root` on.
+
+    With OVERLAP, which excludes MASKED, a tile's product with the values is put off until the next tile's scores are
+    there. The tensor cores then work on it during that tile's softmax, as in FlashAttention-3. The sums are the same.
     """
-    # A tree's mask takes registers for each score, so its tiles are read in pieces.
-    WIDTH: tl.constexpr = BLOCK_N if tree is None else min(BLOCK_N, 32)
-    offs_d = tl.arange(0, BLOCK_D)[None, :]
-    for tile in range(first_tile * (BLOCK_N // WIDTH), end_tile * (BLOCK_N // WIDTH)):
-        offs_n = tile * WIDTH + tl.arange(0, WIDTH)
-        key_mask = offs_n < num_keys
-        if WINDOW:
-            key_mask = key_mask & (offs_n >= window_start)
-        page_ptrs = page_table + offs_n // PAGE_SIZE
-        pages = tl.load(page_ptrs, mask=key_mask, other=0) if MASKED else tl.load(page_ptrs)
-        slots = pages.to(tl.int64) * PAGE_SIZE + offs_n % PAGE_SIZE
-        offsets = slots[:, None] * SLOT_STRIDE + offs_d
-        if k_tiles is not None:
-            page = tl.load(page_table + tile * BLOCK_N // PAGE_SIZE)
-            first_slot = page * PAGE_SIZE + tile * BLOCK_N % PAGE_SIZE
-            k = k_tiles.load([first_slot, head_column])
-            v = v_tiles.load([first_slot, head_column])
-        elif MASKED or DIM != BLOCK_D:
-            # Slots past the request or before its window may hold anything, NaN included, so they are never loaded.
-            mask = key_mask[:, None] & (offs_d < DIM)
-            k = tl.load(k_head + offsets, mask=mask, other=0.0)
-            v = tl.load(v_head + offsets, mask=mask, other=0.0)
+    # Masks, a tree's most of all, and a bias take registers for each score, so their tiles are read in pieces.
+    MAX_WIDTH: tl.constexpr = 32 if tree is not None else 64 if MASKED or bias is not None else BLOCK_N
+    WIDTH: tl.constexpr = min(BLOCK_N, MAX_WIDTH)
+    first_tile *= BLOCK_N // WIDTH
+    end_tile *= BLOCK_N // WIDTH
+    if MASKED and WIDTH < BLOCK_N:
+        end_tile = tl.minimum(end_tile, (num_keys + WIDTH - 1) // WIDTH)
+
+    scales = tl.zeros([q.shape[0]], tl.float32) + scale
+    if k_head.dtype.element_ty == tl.uint8:
+        q, query_scales = narrow_queries(q)
+        if cap_scale is None:
+            scales *= query_scales
         else:
-            k = tl.load(k_head + offsets)
-            v = tl.load(v_head + offsets)
+            cap_scale *= query_scales[:, None]
+    probs = tl.zeros([q.shape[0], WIDTH], tl.float32)
+    rescale = tl.full([q.shape[0]], 1.0, tl.float32)
+    for tile in range(first_tile, end_tile):
+        offs_n = tile * WIDTH + tl.arange(0, WIDTH)
+        key_mask: tl.tensor = None
+        if MASKED:
+            key_mask = offs_n < num_keys
+            if WINDOW:
+                key_mask = key_mask & (offs_n >= window_start)
+        v_tile = tl.maximum(tile - 1, first_tile) if OVERLAP else tile
+        k = _load_tile(
+            k_head, k_tiles, head_column, page_table, tile, key_mask, SLOT_STRIDE, PAGE_SIZE, DIM, BLOCK_D, WIDTH
+        )
+        v = _load_tile(
+            v_head, v_tiles, head_column, page_table, v_tile, key_mask, SLOT_STRIDE, PAGE_SIZE, DIM, BLOCK_D, WIDTH
+        )
 
         scores = tl.dot(q, tl.trans(widen(k, q.dtype)), input_precision="ieee")
+        if OVERLAP:
+            acc = _add_values(acc, rescale, probs, v, q.dtype)
         if cap_scale is not None:
             scores = tanh(scores * cap_scale)
         if bias is not None:
             bias_columns = tl.minimum(tl.maximum(positions[:, None] - offs_n[None, :], 0), DISTANCES - 1)
             biases = tl.load(bias + heads[:, None] * DISTANCES + bias_columns).to(tl.float32)
-            scores += biases * (_LOG2_E / scale)
+            scores += biases * (_LOG2_E / scales[:, None])
         if MASKED:
             visible = offs_n[None, :] <= last_visible[:, None]
             distances = positions[:, None] - offs_n[None, :]
@@ -98,13 +149,39 @@ def attend_tiles(
                 visible = visible & (distances < WINDOW)
             scores = tl.where(visible, scores, float("-inf"))
 
-        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
-        probs = tl.exp2(scores * scale - new_max[:, None])
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scales)
+        probs = tl.exp2(scores * scales[:, None] - new_max[:, None])
         rescale = tl.exp2(row_max - new_max)
         row_sum = row_sum * rescale + tl.sum(probs, 1)
-        acc = tl.dot(probs.to(q.dtype), widen(v, q.dtype), acc * rescale[:, None], input_precision="ieee")
         row_max = new_max
+        if not OVERLAP:
+            acc = _add_values(acc, rescale, probs, v, q.dtype)
+    if OVERLAP:  # noqa: SIM102 (this test is made at compile time)
+        if first_tile < end_tile:
+            last_v = _load_tile(
+                v_head, v_tiles, head_column, page_table, end_tile - 1, None,
+                SLOT_STRIDE, PAGE_SIZE, DIM, BLOCK_D, WIDTH,
+            )  # fmt: skip
+            acc = _add_values(acc, rescale, probs, last_v, q.dtype)
     return acc, row_max, row_sum
+
+
+@jit()
+def _find_scattered_tile(
+    page_table: tl.tensor, first_tile: tl.tensor, end_tile: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """Return the first of the tiles [first_tile, end_tile) whose slots are not consecutive, or else `end_tile`."""
+    scattered_tile = end_tile
+    if PAGE_SIZE % BLOCK_N != 0:
+        end_page = (end_tile * BLOCK_N + PAGE_SIZE - 1) // PAGE_SIZE
+        for base in range(first_tile * BLOCK_N // PAGE_SIZE + 1, end_page, _SEARCHED_PAGES):
+            columns = base + tl.arange(0, _SEARCHED_PAGES)
+            starts_mid_tile = (columns < end_page) & (columns * PAGE_SIZE % BLOCK_N != 0)
+            pages = tl.load(page_table + columns, mask=starts_mid_tile, other=1)
+            previous_pages = tl.load(page_table + columns - 1, mask=starts_mid_tile, other=0)
+            tiles = tl.where(pages == previous_pages + 1, end_tile, columns * PAGE_SIZE // BLOCK_N)
+            scattered_tile = tl.minimum(scattered_tile, tl.min(tiles, 0))
+    return scattered_tile
 
 
 @jit()
@@ -229,17 +306,29 @@ def _attention(
         has_sink = (split == num_splits - 1) & (first_tile < end_tile)
         row_max = tl.where(has_sink, tl.maximum(sink, row_max), row_max)
         row_sum = tl.where(has_sink, 1.0, row_sum)
+    # Only Hopper's products run in the background. Smaller tiles leave room for a second program, which overlaps too.
+    IS_HOPPER: tl.constexpr = tl.target_info.cuda_capability_geq(9, 0) and not tl.target_info.cuda_capability_geq(10, 0)
+    OVERLAP: tl.constexpr = IS_HOPPER and BLOCK_M >= 128 and k_cache.dtype.element_ty != tl.uint8
     if WINDOW:
         acc, row_max, row_sum = attend_tiles(
             acc, row_max, row_sum, queries, k_head, v_head, page_table, first_tile, unmasked_tile, num_keys, positions,
             scale, window_start, cap_scale, last_visible, bias, heads, DISTANCES, WINDOW,
             KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True, None, None, 0, tree, tree_root,
         )  # fmt: skip
-    acc, row_max, row_sum = attend_tiles(
-        acc, row_max, row_sum, queries, k_head, v_head, page_table, unmasked_tile, diagonal_tile, num_keys, positions,
-        scale, window_start, cap_scale, last_visible, bias, heads, DISTANCES, WINDOW,
-        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, False, k_tiles, v_tiles, kv_head * DIM,
-    )  # fmt: skip
+    if k_tiles is not None:
+        scattered_tile = _find_scattered_tile(page_table, unmasked_tile, diagonal_tile, PAGE_SIZE, BLOCK_N)
+        acc, row_max, row_sum = attend_tiles(
+            acc, row_max, row_sum, queries, k_head, v_head, page_table, unmasked_tile, scattered_tile, num_keys,
+            positions, scale, window_start, cap_scale, last_visible, bias, heads, DISTANCES, WINDOW,
+            KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, False, k_tiles, v_tiles, kv_head * DIM, OVERLAP=OVERLAP,
+        )  # fmt: skip
+        unmasked_tile = scattered_tile
+    if k_tiles is None or PAGE_SIZE % BLOCK_N != 0:
+        acc, row_max, row_sum = attend_tiles(
+            acc, row_max, row_sum, queries, k_head, v_head, page_table, unmasked_tile, diagonal_tile, num_keys,
+            positions, scale, window_start, cap_scale, last_visible, bias, heads, DISTANCES, WINDOW,
+            KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, False, OVERLAP=OVERLAP,
+        )  # fmt: skip
     acc, row_max, row_sum = attend_tiles(
         acc, row_max, row_sum, queries, k_head, v_head, page_table, diagonal_tile, end_tile, num_keys, positions,
         scale, window_start, cap_scale, last_visible, bias, heads, DISTANCES, WINDOW,
@@ -308,29 +397,39 @@ def _choose_config(target: Target, q: Tensor, k_cache: Tensor, uniform: bool) ->
     """Choose tile sizes by the number of query rows, the size of a head and the GPU's shared memory."""
     num_tokens = next_power_of_2(len(q))
     group_size = q.shape[1] // k_cache.shape[2]
-    row_bytes = max(next_power_of_2(q.shape[2]), 16) * q.element_size()
+    block_d = max(next_power_of_2(q.shape[2]), 16)
+    row_bytes = block_d * q.element_size()
     has_tensor_cores = q.dtype != torch.float32 or not target.capability
+    is_hopper = target.capability == 90
+    # On Hopper two small programs share a multiprocessor, which hides the start of each: that suits short prompts.
+    is_short = num_tokens <= 1024 if is_hopper else num_tokens * group_size <= 256
+
+    block_n = 64 if row_bytes <= 256 and has_tensor_cores else 32
+    programs = target.multiprocessors
     if uniform or not has_tensor_cores:
         block_m = 16
         num_warps = 4
         programs = 2 * target.multiprocessors
-    elif num_tokens * group_size <= 256 or row_bytes > 256:
+        key_bytes = block_d * k_cache.element_size()
+        if target.capability and has_tensor_cores and key_bytes <= 128 and group_size <= block_m:
+            block_n = 128  # small keys need a longer tile to keep as many bytes in flight
+            row_bytes = key_bytes
+    elif is_short or row_bytes > 256:
         block_m = 64
         num_warps = 4 if row_bytes <= 256 else 8
-        programs = target.multiprocessors
     else:
         block_m = 128
         num_warps = 8
-        programs = target.multiprocessors
+        if is_hopper and group_size <= block_m:
+            block_n = 128
     block_m = max(block_m, next_power_of_2(group_size))
-    block_n = 64 if row_bytes <= 256 and has_tensor_cores else 32
-    key_bytes = row_bytes // q.element_size() * k_cache.element_size()
-    if uniform and has_tensor_cores and key_bytes <= 128 and block_m == 16 and target.capability:
-        block_n = 128  # small keys need a longer tile to keep as many bytes in flight
-        row_bytes = key_bytes
+
     # Page ids take every other pipeline stage, so five stages keep two tiles of keys and values in flight.
     # Shared memory then holds the queries and up to three such pairs.
-    stages = 5 if (2 * block_m + 6 * block_n) * row_bytes <= target.shared_bytes else 3
+    num_rows = 2 * block_m + 6 * block_n
+    if is_hopper and block_m == block_n == 128:
+        num_rows -= block_m  # this tile fits only without the margin
+    stages = 5 if num_rows * row_bytes <= target.shared_bytes else 3
     return {"programs": programs, "BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": num_warps, "num_stages": stages}
 
 
@@ -418,21 +517,20 @@ def _launch_tma(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float, config: Config,
 ) -> Tensor:  # fmt: skip
-    """Run the same kernel with unmasked tiles fetched by TMA. Shapes that TMA cannot fetch load as usual.
+    """Run the same kernel with unmasked tiles fetched by TMA, up to the first whose pages are not consecutive.
 
-    A tile is at most a page, so this pays only with pages of 64 tokens or more.
+    Decode steps, and heads of a size that TMA cannot fetch, load as usual.
     """
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    page_size, _, head_dim = k_cache.shape[1:]
+    head_dim = k_cache.shape[3]
     k_tiles = None
     v_tiles = None
-    if page_size % 16 == 0 and head_dim in (16, 32, 64, 128, 256):
-        block_n = math.gcd(config["BLOCK_N"], page_size)
-        config = {**config, "BLOCK_N": block_n}
+    if not uniform and head_dim in (16, 32, 64, 128, 256):
         # A descriptor sees a cache as [slots, kv_heads * head_dim].
-        k_tiles = TensorDescriptor.from_tensor(k_cache.flatten(2).flatten(0, 1), [block_n, head_dim])
-        v_tiles = TensorDescriptor.from_tensor(v_cache.flatten(2).flatten(0, 1), [block_n, head_dim])
+        tile_shape = [config["BLOCK_N"], head_dim]
+        k_tiles = TensorDescriptor.from_tensor(k_cache.flatten(2).flatten(0, 1), tile_shape)
+        v_tiles = TensorDescriptor.from_tensor(v_cache.flatten(2).flatten(0, 1), tile_shape)
     return launch_attention(
         q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, uniform, scale, config,
         k_tiles=k_tiles, v_tiles=v_tiles,

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritium.compiler.prediction.analysis import analyse
-from tritium.kernels.attention.op import Variant, attention, attention_sample
+from tritium.kernels.attention.op import PLAIN, Variant, attention, attention_sample
+from tritium.kernels.attention.triton_kernels import launch_attention
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.registry import Inputs
 from tritium.kernels.runtime.target import INTERPRETER, TARGETS
@@ -22,7 +24,7 @@ def configured(name="triton", **config):
     return Binding(attention, implementation, INTERPRETER)
 
 
-def launches_on_an_h100(query_lens, seq_lens, variant=Variant()):  # noqa: B008
+def launches_on_an_h100(query_lens, seq_lens, variant=PLAIN):
     make = Inputs(CPU, torch.bfloat16, full_size=True, shapes_only=True)
     sample = attention_sample(make, query_lens, seq_lens, LLAMA_SHAPE, variant=variant)
     return launches(Binding(attention, attention.implementations["triton"], TARGETS["sm_90"]), sample)
@@ -81,3 +83,36 @@ def test_queries_beyond_the_range_of_float16_multiply_an_fp8_cache(factor):
     sample = sample._replace(args=(q * factor, *step, scale / (factor or 1), *sample.args[9:]))
     binding = configured(BLOCK_M=16, BLOCK_N=32, programs=2)
     assert_matches(attention, torch.bfloat16, bound_call(binding, sample)(), sample, sample)
+
+
+@pytest.mark.parametrize("variant", [Variant(), Variant(200, 2.0, sinks=True, bias=True)], ids=["plain", "window"])
+def test_overlapping_the_softmax_with_a_product_changes_no_bit(variant):
+    """Tiles of 128 rows overlap them, and tiles of 64 rows do not."""
+    sample = attention_sample(Inputs(CPU, torch.float32, full_size=False), [20, 5], [270, 5], (2, 1, 16, 4), 1, variant)
+    plain, overlapped = (bound_call(configured(BLOCK_M=rows, BLOCK_N=32, programs=1), sample)() for rows in (64, 128))
+    assert_matches(attention, torch.float32, overlapped, sample, sample)
+    assert overlapped.equal(plain)
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 16, 48, 64])
+def test_tma_fetches_the_tiles_of_consecutive_pages_of_any_size(page_size):
+    """The first six tiles get consecutive pages, and only the descriptors have their values."""
+    sample = attention_sample(Inputs(CPU, torch.float32, full_size=False), [3], [330], (2, 1, 16, page_size))
+    _, k_cache, v_cache, page_ids, rows = sample.args[:5]
+    leading_pages = page_ids[rows[0], : 200 // page_size].tolist()
+    old_ids = torch.tensor(leading_pages + [page for page in range(len(k_cache)) if page not in leading_pages][::-1])
+    k_cache.copy_(k_cache[old_ids])
+    v_cache.copy_(v_cache[old_ids])
+    page_ids.copy_(old_ids.argsort()[page_ids])
+
+    caches = []
+    descriptors = []
+    for cache in k_cache, v_cache:  # pointers reach the first copy, and descriptors the second
+        copies = torch.stack([cache, cache])
+        copies[0].view(-1, 16)[:192] = torch.nan
+        caches.append(copies.flatten(0, 1))
+        descriptors.append(TensorDescriptor.from_tensor(copies[1].view(-1, 16), [32, 16]))
+    config = {"BLOCK_M": 128, "BLOCK_N": 32, "programs": 1}
+    k_tiles, v_tiles = descriptors
+    out = launch_attention(sample.args[0], *caches, *sample.args[3:], config, k_tiles=k_tiles, v_tiles=v_tiles)
+    torch.testing.assert_close(out, attention(*sample.args))
