@@ -24,6 +24,7 @@ from tritium.kernels.runtime.registry import Config, Key, Space
 from tritium.kernels.runtime.target import Target
 
 _MAX_TOKENS = 8
+_MAX_TOKENS_PER_PASS = 4
 _MAX_INPUTS = 32768
 
 
@@ -31,40 +32,41 @@ _MAX_INPUTS = 32768
 def _load_rows(
     weight: tl.tensor, rows: tl.tensor, is_row: tl.tensor, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """Return these rows of the weight, as [rows, BLOCK_K]."""
-    inputs = tl.arange(0, BLOCK_K)[None, :]
-    pointers = weight + rows.to(tl.int64)[:, None] * INPUTS + inputs
-    return tl.load(pointers, mask=is_row[:, None] & (inputs < INPUTS), other=0.0, eviction_policy="evict_first")
+    """Return the weight's rows [1, columns] as [1, columns, BLOCK_K]."""
+    inputs = tl.arange(0, BLOCK_K)[None, None, :]
+    pointers = weight + rows.to(tl.int64)[:, :, None] * INPUTS + inputs
+    return tl.load(pointers, mask=is_row[:, :, None] & (inputs < INPUTS), other=0.0, eviction_policy="evict_first")
 
 
 @jit()
 def _load_input(
-    x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, total: tl.tensor, eps: tl.tensor, token: tl.tensor,
-    INPUTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, total: tl.tensor, eps: tl.tensor,
+    tokens: tl.tensor, is_token: tl.tensor, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Return a token's row of x as [1, BLOCK_K] in float32 or, with a residual, the RMSNorm of their sum.
+    """Return the rows of x for tokens [TOKENS, 1], as [TOKENS, 1, BLOCK_K] in float32.
 
-    The first program stores that sum in `total`.
+    With a residual, return the RMSNorm of their sum instead. The first program stores that sum in `total`.
     """
-    inputs = tl.arange(0, BLOCK_K)[None, :]
-    offsets = token * INPUTS + inputs
-    row = tl.load(x + offsets, mask=inputs < INPUTS, other=0.0)
+    inputs = tl.arange(0, BLOCK_K)[None, None, :]
+    offsets = tokens[:, :, None] * INPUTS + inputs
+    mask = is_token[:, :, None] & (inputs < INPUTS)
+    rows = tl.load(x + offsets, mask=mask, other=0.0)
     if residual is not None:
         scale = tl.load(norm_weight + inputs, mask=inputs < INPUTS, other=0.0)
-        row += tl.load(residual + offsets, mask=inputs < INPUTS, other=0.0)
-        tl.store(total + offsets, row, mask=(inputs < INPUTS) & (tl.program_id(0) == 0))
-        values = row.to(tl.float32)
-        unit = values * tl.rsqrt(tl.sum(values * values, 1) / INPUTS + eps)[:, None]
-        row = (unit.to(scale.dtype) * scale).to(row.dtype)
-    return row.to(tl.float32)
+        rows += tl.load(residual + offsets, mask=mask, other=0.0)
+        tl.store(total + offsets, rows, mask=mask & (tl.program_id(0) == 0))
+        values = rows.to(tl.float32)
+        unit = values * tl.rsqrt(tl.sum(values * values, 2) / INPUTS + eps)[:, :, None]
+        rows = (unit.to(scale.dtype) * scale).to(rows.dtype)
+    return rows.to(tl.float32)
 
 
 @jit()
 def _products(
-    weight_rows: tl.tensor, x_row: tl.tensor, bias: tl.tensor, rows: tl.tensor, is_row: tl.tensor
+    weight_rows: tl.tensor, x_rows: tl.tensor, bias: tl.tensor, rows: tl.tensor, is_row: tl.tensor
 ) -> tl.tensor:
-    """Return each weight row times x_row, plus its bias, rounded to the weight's dtype."""
-    sums = tl.sum(weight_rows.to(tl.float32) * x_row, 1)
+    """Return each row of x times each row of the weight, plus its bias, as [TOKENS, columns] in the weight's dtype."""
+    sums = tl.sum(weight_rows.to(tl.float32) * x_rows, 2)
     if bias is not None:
         sums += tl.load(bias + rows, mask=is_row, other=0.0)
     return sums.to(weight_rows.dtype)
@@ -75,15 +77,15 @@ def _linear_rows(
     x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     out: tl.tensor, total: tl.tensor, num_tokens: tl.tensor, eps: tl.tensor,
     INPUTS: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr, DEPENDENT: tl.constexpr,
-    SINGLE: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
+    TOKENS: tl.constexpr, ONE_PASS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program computes COLUMNS columns of out [tokens, WIDTH], for every token.
+    """One program computes COLUMNS columns of out [tokens, WIDTH] for every token, TOKENS of them at a time.
 
-    If GATED, the weight has WIDTH rows for the gate and then WIDTH rows for `up`. SINGLE says that there is one token.
+    If GATED, the weight has WIDTH rows for the gate and then WIDTH rows for `up`.
     """
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_column = columns < WIDTH
     rows = _load_rows(weight, columns, is_column, INPUTS, BLOCK_K)
     if GATED:
@@ -91,15 +93,17 @@ def _linear_rows(
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
 
-    # SINGLE compiles the loop away. A real loop keeps the rows in float32, which takes twice the registers.
-    for token in range(1 if SINGLE else num_tokens):
-        x_row = _load_input(x, residual, norm_weight, total, eps, token, INPUTS, BLOCK_K)
-        result = _products(rows, x_row, bias, columns, is_column)
+    # ONE_PASS compiles the loop away. A real loop keeps the rows in float32, which takes twice the registers.
+    for first_token in range(0, TOKENS if ONE_PASS else num_tokens, TOKENS):
+        tokens = first_token + tl.arange(0, TOKENS)[:, None]
+        is_token = tokens < num_tokens
+        x_rows = _load_input(x, residual, norm_weight, total, eps, tokens, is_token, INPUTS, BLOCK_K)
+        result = _products(rows, x_rows, bias, columns, is_column)
         if GATED:
-            up = _products(up_rows, x_row, bias, WIDTH + columns, is_column)
+            up = _products(up_rows, x_rows, bias, WIDTH + columns, is_column)
             gate = result.to(tl.float32)
             result = (gate / (1.0 + tl.exp(-gate))).to(up.dtype) * up
-        tl.store(out + token * WIDTH + columns, result, mask=is_column)
+        tl.store(out + tokens * WIDTH + columns, result, mask=is_token & is_column)
 
 
 @jit("num_tokens")
@@ -108,13 +112,13 @@ def _qkv_rows(
     cos_sin: tl.tensor, slots: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
     q_out: tl.tensor, total: tl.tensor, num_tokens: tl.tensor, eps: tl.tensor,
     INPUTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr,
-    INTERLEAVED: tl.constexpr, DEPENDENT: tl.constexpr, SINGLE: tl.constexpr, COLUMNS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    INTERLEAVED: tl.constexpr, DEPENDENT: tl.constexpr,
+    TOKENS: tl.constexpr, ONE_PASS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program computes COLUMNS pairs of dimensions that rotate together, of queries, keys or values."""
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()
-    indices = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    indices = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     heads = indices // (DIM // 2)
     pairs = indices % (DIM // 2)
     is_pair = heads < HEADS + 2 * KV_HEADS
@@ -129,30 +133,32 @@ def _qkv_rows(
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
 
-    for token in range(1 if SINGLE else num_tokens):
-        slot = tl.load(slots + token).to(tl.int64)
+    for first_token in range(0, TOKENS if ONE_PASS else num_tokens, TOKENS):
+        tokens = first_token + tl.arange(0, TOKENS)[:, None]
+        is_token = tokens < num_tokens
+        slot = tl.load(slots + tokens, mask=is_token, other=-1).to(tl.int64)
         if cos_sin is not None:
-            rotates = (is_query | is_key) & (pairs < ROTARY_DIM // 2)
-            cos = tl.load(cos_sin + token * ROTARY_DIM + pairs, mask=rotates, other=1.0)
-            sin = tl.load(cos_sin + token * ROTARY_DIM + ROTARY_DIM // 2 + pairs, mask=rotates, other=0.0)
-        x_row = _load_input(x, residual, norm_weight, total, eps, token, INPUTS, BLOCK_K)
-        first = _products(first_rows, x_row, bias, first_columns, is_pair)
-        second = _products(second_rows, x_row, bias, second_columns, is_pair)
+            rotates = is_token & (is_query | is_key) & (pairs < ROTARY_DIM // 2)
+            cos = tl.load(cos_sin + tokens * ROTARY_DIM + pairs, mask=rotates, other=1.0)
+            sin = tl.load(cos_sin + tokens * ROTARY_DIM + ROTARY_DIM // 2 + pairs, mask=rotates, other=0.0)
+        x_rows = _load_input(x, residual, norm_weight, total, eps, tokens, is_token, INPUTS, BLOCK_K)
+        first = _products(first_rows, x_rows, bias, first_columns, is_pair)
+        second = _products(second_rows, x_rows, bias, second_columns, is_pair)
         if cos_sin is not None:
             rotated_first = (first * cos - second * sin).to(first.dtype)
             rotated_second = (second * cos + first * sin).to(first.dtype)
             first = tl.where(rotates, rotated_first, first)
             second = tl.where(rotates, rotated_second, second)
 
-        q_row = q_out + token * HEADS * DIM
-        tl.store(q_row + first_columns, first, mask=is_query)
-        tl.store(q_row + second_columns, second, mask=is_query)
-        k_row = k_cache + (slot * KV_HEADS - HEADS) * DIM
-        tl.store(k_row + first_columns, narrow(first, k_cache), mask=is_key & (slot >= 0))
-        tl.store(k_row + second_columns, narrow(second, k_cache), mask=is_key & (slot >= 0))
-        v_row = v_cache + (slot * KV_HEADS - HEADS - KV_HEADS) * DIM
-        tl.store(v_row + first_columns, narrow(first, v_cache), mask=is_value & (slot >= 0))
-        tl.store(v_row + second_columns, narrow(second, v_cache), mask=is_value & (slot >= 0))
+        q_rows = q_out + tokens * HEADS * DIM
+        tl.store(q_rows + first_columns, first, mask=is_query & is_token)
+        tl.store(q_rows + second_columns, second, mask=is_query & is_token)
+        k_rows = k_cache + (slot * KV_HEADS - HEADS) * DIM
+        tl.store(k_rows + first_columns, narrow(first, k_cache), mask=is_key & (slot >= 0))
+        tl.store(k_rows + second_columns, narrow(second, k_cache), mask=is_key & (slot >= 0))
+        v_rows = v_cache + (slot * KV_HEADS - HEADS - KV_HEADS) * DIM
+        tl.store(v_rows + first_columns, narrow(first, v_cache), mask=is_value & (slot >= 0))
+        tl.store(v_rows + second_columns, narrow(second, v_cache), mask=is_value & (slot >= 0))
 
 
 def _plan(weight: Tensor, tokens: int, rows_per_column: int, config: Config) -> tuple[tuple[int], dict[str, Any]]:
@@ -162,10 +168,12 @@ def _plan(weight: Tensor, tokens: int, rows_per_column: int, config: Config) -> 
     weights_per_column = block_k * rows_per_column
     columns = max(config["a_program"] // weights_per_column, 1)
     weights_per_warp = 32 * config["a_thread"]
+    tokens_per_pass = min(next_power_of_2(tokens), _MAX_TOKENS_PER_PASS)
     constants = {
         "INPUTS": inputs,
         "DEPENDENT": config["DEPENDENT"],
-        "SINGLE": tokens == 1,
+        "TOKENS": tokens_per_pass,
+        "ONE_PASS": tokens <= tokens_per_pass,
         "COLUMNS": columns,
         "BLOCK_K": block_k,
         "num_warps": min(max(columns * weights_per_column // weights_per_warp, 1), 32),
@@ -198,8 +206,10 @@ def _serves(target: Target, key: Key) -> bool:
     return key.tokens <= _MAX_TOKENS and WeightSize.of(key).inputs <= _MAX_INPUTS
 
 
-def _default(target: Target, *_: Any) -> Config:
+def _default(target: Target, x: Tensor, *_: Any) -> Config:
     """Return many small programs. With few loads to a thread, the compiler issues them all at once."""
+    if len(x) > 1:  # more rows then share each program's work on x
+        return {"a_program": 8192, "a_thread": 64, "DEPENDENT": 0}
     return {"a_program": 4096, "a_thread": 32, "DEPENDENT": 0}
 
 

@@ -56,7 +56,7 @@ def _linear_samples(make: Inputs) -> Iterator[Sample]:
         yield _linear_sample(make, 4, 1024, 4096, bias=True, norm_dtype=torch.float32)
     else:
         yield _linear_sample(make, 1, 32, 48, gated=True)
-        yield _linear_sample(make, 3, 40, 24, bias=True, norm_dtype=torch.float32)
+        yield _linear_sample(make, 5, 40, 24, bias=True, norm_dtype=torch.float32)
 
 
 def _linear_key(

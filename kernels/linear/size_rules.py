@@ -22,11 +22,21 @@ class Limit(NamedTuple):
     min_inputs: int = 0
 
 
-PLAIN = (Limit(1, 8192, 9), Limit(1, 8192, 21, min_inputs=1024), Limit(2, 8192, 9))
-NORMED = (Limit(1, 5120, 34), Limit(1, 5120, 51, min_inputs=1536), Limit(2, 2048, 9))
-# A gate is one more launch to save.
-NORMED_AND_GATED = (*NORMED, Limit(1, 2048, 68, min_inputs=1536))
-QKV = (Limit(1, 5120, 34), Limit(1, 5120, 68, min_inputs=1536))
+PLAIN = (
+    Limit(tokens=1, max_inputs=8192, max_megabytes=9),
+    Limit(tokens=1, min_inputs=1024, max_inputs=4096, max_megabytes=21),
+    Limit(tokens=2, min_inputs=768, max_inputs=4096, max_megabytes=9),
+    Limit(tokens=4, min_inputs=768, max_inputs=2048, max_megabytes=9),
+)
+NORMED = (
+    Limit(tokens=1, max_inputs=5120, max_megabytes=34),
+    Limit(tokens=1, min_inputs=1536, max_inputs=5120, max_megabytes=51),
+    Limit(tokens=2, min_inputs=768, max_inputs=2048, max_megabytes=26),
+    Limit(tokens=4, min_inputs=768, max_inputs=1024, max_megabytes=13),
+)
+# A gate, or a rotary embedding, is one more launch to save.
+NORMED_AND_GATED = (*NORMED, Limit(tokens=1, min_inputs=1536, max_inputs=2048, max_megabytes=68))
+QKV = (*NORMED, Limit(tokens=1, min_inputs=1536, max_inputs=5120, max_megabytes=68))
 
 
 def plain_gains(target: Target, key: Key) -> bool:

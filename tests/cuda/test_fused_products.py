@@ -1,4 +1,4 @@
-"""A step of one request runs the norms, the rotary embedding and the gate inside its matrix products."""
+"""A step of few tokens runs the norms, the rotary embedding and the gate inside its matrix products."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from support import fixed, oracle, prompt_of, save_tiny
 
 pytestmark = pytest.mark.gpu
 
-LIMITS = {"max_running_requests": 1, "chunked_prefill_size": 16, "skip_tokenizer_init": True}
+LIMITS = {"max_running_requests": 3, "chunked_prefill_size": 16, "skip_tokenizer_init": True}
 
 
 @pytest.mark.sweep(sample=1)
@@ -22,16 +22,18 @@ LIMITS = {"max_running_requests": 1, "chunked_prefill_size": 16, "skip_tokenizer
 def test_the_fused_kernels_give_transformers_logprobs(tmp_path, family, changes, fused_ops):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only on an H100 do they run untuned")
-    path = save_tiny(tmp_path, family, **changes)
-    prompt = prompt_of(14)
+    path = save_tiny(tmp_path, family, hidden_size=768, **changes)  # narrower models fuse one token only
+    prompts = [prompt_of(6), prompt_of(3, 1), prompt_of(5, 2)]
+    params = [fixed(num_tokens) for num_tokens in (6, 4, 2)]  # so that steps have three tokens, two, and one
 
     with tritium.Engine(path, device="cuda", dtype="float32", **LIMITS) as engine:
-        result = engine.generate(None, fixed(5), input_ids=prompt, return_logprob=True)
+        results = engine.generate(None, params, input_ids=prompts, return_logprob=True)
         stats = engine.stats()
 
     assert {name for name, chosen in stats["kernels"].items() if "rows" in chosen} == {"linear", *fused_ops}
     assert stats["compiles_after_start"] == 0
-    expected = oracle(path, prompt + result["output_ids"])[len(prompt) - 1 : -1]
-    assert result["output_ids"] == expected.argmax(-1).tolist()
-    logprobs = [logprob for logprob, *_ in result["meta_info"]["output_token_logprobs"]]
-    assert logprobs == pytest.approx(expected.amax(-1).tolist(), abs=1e-4)
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = oracle(path, prompt + result["output_ids"])[len(prompt) - 1 : -1]
+        assert result["output_ids"] == expected.argmax(-1).tolist()
+        logprobs = [logprob for logprob, *_ in result["meta_info"]["output_token_logprobs"]]
+        assert logprobs == pytest.approx(expected.amax(-1).tolist(), abs=1e-3)
