@@ -26,17 +26,21 @@ PLAIN = (
     Limit(tokens=1, max_inputs=8192, max_megabytes=9),
     Limit(tokens=1, min_inputs=1024, max_inputs=4096, max_megabytes=21),
     Limit(tokens=2, min_inputs=768, max_inputs=4096, max_megabytes=9),
-    Limit(tokens=4, min_inputs=768, max_inputs=2048, max_megabytes=9),
+    Limit(tokens=4, min_inputs=1024, max_inputs=2048, max_megabytes=9),
 )
-NORMED = (
+_NORMED_UP_TO_TWO_TOKENS = (
     Limit(tokens=1, max_inputs=5120, max_megabytes=34),
     Limit(tokens=1, min_inputs=1536, max_inputs=5120, max_megabytes=51),
     Limit(tokens=2, min_inputs=768, max_inputs=2048, max_megabytes=26),
-    Limit(tokens=4, min_inputs=768, max_inputs=1024, max_megabytes=13),
 )
+NORMED = (*_NORMED_UP_TO_TWO_TOKENS, Limit(tokens=4, min_inputs=768, max_inputs=1024, max_megabytes=13))
 # A gate, or a rotary embedding, is one more launch to save.
 NORMED_AND_GATED = (*NORMED, Limit(tokens=1, min_inputs=1536, max_inputs=2048, max_megabytes=68))
-QKV = (*NORMED, Limit(tokens=1, min_inputs=1536, max_inputs=5120, max_megabytes=68))
+QKV = (
+    *_NORMED_UP_TO_TWO_TOKENS,
+    Limit(tokens=1, min_inputs=1536, max_inputs=5120, max_megabytes=68),
+    Limit(tokens=4, min_inputs=768, max_inputs=1024, max_megabytes=7),
+)
 
 
 def plain_gains(target: Target, key: Key) -> bool:

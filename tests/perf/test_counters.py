@@ -59,7 +59,7 @@ def test_the_committed_baseline_meets_the_bars():
     values = {metric.name: metric.samples[0] for metric in read_results(BASELINE).metrics}
     kinds = "copies_to_device", "replays", "launches_outside_graphs", "syncs"
     assert [values[f"step.{kind}"] for kind in kinds] == [1, 1, 0, 0]
-    assert values["step.launches_in_a_layer"] <= 10
+    assert values["step.launches_in_a_layer"] <= 8
     assert 1 <= values["bytes.attention/triton.decode_kv_loaded"] <= 1.05
     assert values["host.python_calls_at_256"] == values["host.python_calls_at_8"] > 0
     zeros = [name for name in values if name.endswith(("compilations", "breaks", "each_request"))]
