@@ -7,10 +7,13 @@ from tritium.kernels.catalog import ops
 from tritium.kernels.linear import size_rules
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.kernels.runtime.registry import Inputs, Key
+from tritium.kernels.runtime.registry import Key
 from tritium.kernels.runtime.target import TARGETS
 from tritium.kernels.runtime.tuning import Entry
 from tritium.perf.explain.calls import predict_call
+from tritium.perf.predicted.cases import Step
+from tritium.perf.predicted.suite import shapes_only
+from tritium.perf.predicted.work import WorkFinder
 from tritium.perf.tune.predicted_run import gains_beyond_error
 
 H100 = TARGETS["sm_90"]
@@ -47,8 +50,7 @@ def sample_of(name, tokens, inputs, outputs):
     if name == "normed_qkv":
         cache = empty(4, 16, 4, 128)
         args += [empty(tokens, 128), empty(tokens), cache, cache]
-    make = Inputs(torch.device("cpu"), torch.bfloat16, full_size=True, shapes_only=True)
-    return ops[name.split()[0]].realize(make, x, *args)
+    return ops[name.split()[0]].realize(shapes_only(), x, *args)
 
 
 def chosen_and_gains(name, tokens, inputs, outputs):
@@ -78,6 +80,17 @@ def test_the_largest_products_within_the_limits_gain_beyond_the_error(product):
 )
 def test_llama_8b_keeps_cublas_where_the_gain_is_within_the_error(product):
     assert chosen_and_gains(*product) == (False, False)
+
+
+@pytest.mark.slow
+def test_a_layer_of_llama_1b_is_attention_and_four_products():
+    chosen = []
+    for call in WorkFinder(H100, {}).find(Step("llama-3.2-1b", (96,))).op_calls:
+        if call.count >= 16:  # the number of layers
+            op = call.binding.op
+            key = op.key(*call.make_sample(shapes_only()).args)
+            chosen.append(f"{op.name}/{call.binding.choose(key).implementation.name}")
+    assert chosen == ["normed_qkv/rows", "attention/triton", "linear/rows", "normed_linear/rows", "linear/torch"]
 
 
 def test_a_size_rule_gives_way_to_a_table_and_returns_when_that_is_stale():
