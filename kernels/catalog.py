@@ -28,6 +28,7 @@ import tritium.kernels.mla.head_linear
 import tritium.kernels.mla.prefill
 import tritium.kernels.mla.triton_kernels
 import tritium.kernels.moe.combine
+import tritium.kernels.moe.combined_linear
 import tritium.kernels.moe.expert_linear
 import tritium.kernels.moe.grouping
 import tritium.kernels.moe.router_triton

@@ -23,6 +23,7 @@ from tritium.models.layers.embedding import Embedding
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.moe import MoE
 from tritium.models.layers.norm import RMSNorm
+from tritium.models.layers.pre_norm import defers_combine
 from tritium.models.layers.rope import Rotary, column_axes, cos_sin_table, switch_length
 from tritium.models.layers.running_step import running
 from tritium.models.model import Carry, Model, RunLayer, run_layer
@@ -154,7 +155,12 @@ class Decoder(Model):
                 views = self.cache_views[index]
                 first = self.first_caches[index]
                 cache = caches[first] if len(views) == 1 else tuple(caches[first : first + len(views)])
-                carry = run(modules[index], carry, contexts[views], cache)
+                context = contexts[views]
+                # Any other `run` may read or compile the carry, as may whatever follows the last of these layers.
+                is_unseen = run is run_layer and index + 1 in layers and index not in self.added_inputs
+                if is_unseen and defers_combine(modules[index], modules[index + 1]):
+                    context = context._replace(defers_combine=True)
+                carry = run(modules[index], carry, context, cache)
                 if index in self.added_inputs:
                     carry = carry[0] + step.inputs[self.added_inputs[index]], *carry[1:]
         return carry

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from tritium.kernels.layers.norm import add_rms_norm
 from tritium.kernels.moe.grouping import NO_EXPERT
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.runtime.launch import launch
@@ -65,6 +66,61 @@ def _launch_combine(outputs: Tensor, weights: Tensor, config: Config) -> Tensor:
     grid = (tokens, cdiv(hidden, config["BLOCK"]))
     launch(_combine_experts, grid, outputs, weights, out, TOP_K=top_k, HIDDEN=hidden, **config)
     return out
+
+
+def _norm_samples(make: Inputs) -> Iterator[Sample]:
+    """Yield the samples of `combine_experts` with a norm. The second has a float32 weight."""
+    for sample, dtype in zip(_combine_samples(make), (make.dtype, torch.float32), strict=True):
+        tokens, _, hidden = sample.args[0].shape
+        norm_args = make.normal(tokens, hidden), make.normal(hidden, dtype=dtype), 1e-5
+        yield Sample(sample.name, (*sample.args, *norm_args))
+
+
+@op(samples=_norm_samples, cost=lambda x, _, residual, *rest: Cost(x.nbytes + 3 * residual.nbytes, 3 * x.numel()))
+def combine_add_rms_norm(
+    outputs: Tensor, weights: Tensor, residual: Tensor, norm_weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Return `add_rms_norm` of the result of `combine_experts` and residual [tokens, hidden]."""
+    return add_rms_norm(combine_experts(outputs, weights), residual, norm_weight, eps)
+
+
+@jit()
+def _combine_add_rms_norm(
+    outputs: tl.tensor, weights: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, normed: tl.tensor,
+    total: tl.tensor, eps: tl.tensor,
+    TOP_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_H: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program takes one token, and rounds wherever the separate ops do."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK_H)
+    mask = columns < HIDDEN
+    offsets = token * HIDDEN + columns
+    scale = tl.load(norm_weight + columns, mask=mask)
+    summed = tl.load(residual + offsets, mask=mask, other=0.0)
+    summed += _weighted_sum(outputs, weights, token, columns, TOP_K, HIDDEN)
+    tl.store(total + offsets, summed, mask=mask)
+
+    values = summed.to(tl.float32)
+    unit = values * tl.rsqrt(tl.sum(values * values, 0) / HIDDEN + eps)
+    tl.store(normed + offsets, (unit.to(scale.dtype) * scale).to(summed.dtype), mask=mask)
+
+
+def _norm_default(target: Target, outputs: Tensor, *_: object) -> Config:
+    return {"num_warps": min(max(next_power_of_2(outputs.shape[2]) // 128, 4), 16)}
+
+
+@combine_add_rms_norm.implementation("triton", space=Space(num_warps=(8, 4, 16, 32)), default=_norm_default)
+def _launch_norm(
+    outputs: Tensor, weights: Tensor, residual: Tensor, norm_weight: Tensor, eps: float, config: Config
+) -> tuple[Tensor, Tensor]:
+    tokens, top_k, hidden = outputs.shape
+    normed = torch.empty_like(residual)
+    total = torch.empty_like(residual)
+    launch(
+        _combine_add_rms_norm, (tokens,), outputs, weights, residual, norm_weight, normed, total, eps,
+        TOP_K=top_k, HIDDEN=hidden, BLOCK_H=next_power_of_2(hidden), **config,
+    )  # fmt: skip
+    return normed, total
 
 
 def _identity_samples(make: Inputs) -> Iterator[Sample]:

@@ -16,6 +16,8 @@ class SparseLayer(PreNormLayer):
     Between two layers that share a selection [tokens, top_k], it is passed after `hidden` and `residual`.
     """
 
+    hands_mlp_to_norm = True
+
     def forward(self, hidden: Tensor, residual: Tensor, *rest: Any) -> Any:
         """Return the MLP's output, the residual stream, and the selection if the next layer needs it."""
         *selection, context, cache = rest

@@ -15,6 +15,8 @@ class PreNormLayer(nn.Module):
     [tokens, hidden]: the output of the latest block, and the residual stream that this output is still to join.
     """
 
+    hands_mlp_to_norm = True
+
     def __init__(self, norms: list[nn.Module], attention: Attention, mlp: nn.Module) -> None:
         super().__init__()
         self.input_layernorm, self.post_attention_layernorm = norms

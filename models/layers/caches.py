@@ -156,3 +156,4 @@ class Context(NamedTuple):
     hint: Any = None  # see `CacheGroup.hint`
     input_ids: Tensor | None = None  # [tokens]
     others: tuple[Any, ...] = ()  # the contexts of the layer's later `CachedLayer`s
+    defers_combine: bool = False  # the layer's `MoE` may leave the sum of its experts to the next layer's norm

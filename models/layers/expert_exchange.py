@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tritium.kernels.distributed.shards import address_experts, pad_rows
@@ -139,6 +140,16 @@ class ExpertParallelExchange:
         rows = is_needed.nonzero()[:, 0]
         received_x = stage.all_to_all(x[rows % len(x)], send_counts, receive_counts)
         received_packed = stage.all_to_all(packed[rows], send_counts, receive_counts)
-        outputs = run_experts(received_x, *_unpack_routing(received_packed)) if len(received_x) else received_x
+        outputs = self._run_received(run_experts, received_x, received_packed)
         returned = stage.all_to_all(outputs, receive_counts, send_counts)
         return x.new_zeros(len(packed), x.shape[1]).index_copy_(0, rows, returned)
+
+    def _run_received(self, run_experts: RunExperts, x: Tensor, packed: Tensor) -> Tensor:
+        """Run the experts on any number of tokens. Fewer than a padded step has would need kernels of their own."""
+        if not len(x):
+            return x
+        num_missing = self.stage.size * rank_slice_len(1, self.attention) - len(x)
+        if num_missing <= 0:
+            return run_experts(x, *_unpack_routing(packed))
+        padding = (0, 0, 0, num_missing)  # a row of zeros names no expert
+        return run_experts(F.pad(x, padding), *_unpack_routing(F.pad(packed, padding)))[: len(x)]

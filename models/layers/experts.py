@@ -15,11 +15,13 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from tritium.kernels.distributed.collectives import Group
-from tritium.kernels.moe.combine import combine_experts
+from tritium.kernels.moe.combine import combine_add_rms_norm, combine_experts
+from tritium.kernels.moe.combined_linear import combined_expert_linear, is_worth_combining
 from tritium.kernels.moe.expert_linear import expert_family
 from tritium.kernels.moe.grouping import group_by_expert
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.expert_exchange import ExpertParallelExchange, TensorParallelExchange
+from tritium.models.layers.expert_outputs import ExpertOutputs
 from tritium.models.layers.mlp import activation_kind
 from tritium.models.weights.blocks import Placement
 from tritium.models.weights.expert_weight import ExpertWeight, Gate
@@ -95,6 +97,10 @@ class Experts(nn.Module):
         self.down_proj_bias = parameter(kernels, self.num_local, hidden) if clamp else None
         self.group = kernels.bind(group_by_expert)
         self.combine = kernels.bind(combine_experts)
+        fuses_sum = kernels.fuses_products and self.keeps_routing
+        self.combined_product = kernels.bind(combined_expert_linear) if fuses_sum else None
+        # With several ranks, their sums are added up before any norm.
+        self.combine_and_norm = kernels.bind(combine_add_rms_norm) if fuses_sum and ranks.stage.size == 1 else None
         self.adapter: ExpertsAdapter | None = None
 
     @property
@@ -108,19 +114,39 @@ class Experts(nn.Module):
         x is [tokens, hidden]; ids and weights are [tokens, k + fused]. With `keeps_routing`, the caller may add their
         `grouping`: the `order` and `starts` of `group_by_expert`.
         """
-        token_slots = None if self.adapter is None else self.adapter.token_slots(x.shape[0])
-        return self.exchange(partial(self._run_local_experts, grouping), x, ids, weights, token_slots)
+        return self.exchange(partial(self._run_local_experts, grouping), x, ids, weights, self._token_slots(x))
+
+    def forward_uncombined(self, x: Tensor, ids: Tensor, weights: Tensor, *grouping: Tensor) -> Tensor | ExpertOutputs:
+        """As `forward`, but leave the sum to the caller if it would take a launch. This needs `combine_and_norm`."""
+        assert self.combine_and_norm is not None
+        outputs = self._multiply(grouping, x, ids, weights, self._token_slots(x))
+        return outputs if outputs.ndim == 2 else ExpertOutputs(outputs, weights, self.combine, self.combine_and_norm)
+
+    def _token_slots(self, x: Tensor) -> Tensor | None:
+        return None if self.adapter is None else self.adapter.token_slots(x.shape[0])
 
     def _run_local_experts(
         self, grouping: tuple[Tensor, ...], x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None
     ) -> Tensor:
         """Return this rank's term of the sum, for the tokens that reach it. The ids count this rank's experts."""
+        outputs = self._multiply(grouping, x, ids, weights, token_slots)
+        return outputs if outputs.ndim == 2 else self.combine(outputs, weights)
+
+    def _multiply(
+        self, grouping: tuple[Tensor, ...], x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None
+    ) -> Tensor:
+        """Return the experts' outputs [tokens, k, hidden] or, if the second product sums them, [tokens, hidden]."""
         routing = grouping or tuple(self.group(ids, self.num_local))
         if self.adapter is not None and token_slots is not None:
             routing += self.adapter.group(ids, token_slots)
         inner = self.gate_up_proj.multiply(x[:, None], self.gate_up_proj_bias, *routing)
-        outputs = self.down_proj.multiply(inner, self.down_proj_bias, *routing)
-        return self.combine(outputs, weights)
+
+        # Compiled layers take any number of tokens, so they do not branch on it.
+        if self.combined_product is not None and not torch.compiler.is_compiling() and self.down_proj.is_plain:
+            down_weight = self.down_proj.format.as_tensor()
+            if is_worth_combining(inner, down_weight):
+                return self.combined_product(inner, down_weight, self.down_proj_bias, ids, weights)
+        return self.down_proj.multiply(inner, self.down_proj_bias, *routing)
 
     def pack(self, top_k: int) -> None:
         """Let the weights take a faster layout, once they are loaded. Experts that may change ranks stay plain."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -80,11 +81,18 @@ class MoE(nn.Module):
         if experts.keeps_routing and self.route.default.name == "triton":
             self.fused_route = kernels.bind(route_and_group)
         self.add_identities = kernels.bind(add_identity_experts) if identities else None
+        adds_nothing = self.shared_experts is None and not identities
+        self.can_defer_combine = adds_nothing and experts.combine_and_norm is not None
 
-    def forward(self, x: Tensor, context: Context, token_ids: Tensor | None = None) -> Tensor:
-        """Map x [tokens, hidden] to [tokens, hidden]. A router with a `table` needs token_ids [tokens]."""
+    def forward(self, x: Tensor, context: Context, token_ids: Tensor | None = None) -> Any:
+        """Map x [tokens, hidden] to [tokens, hidden]. A router with a `table` needs token_ids [tokens].
+
+        If the context says `defers_combine`, the result may be `ExpertOutputs` instead.
+        """
         logits = self.gate(x)
         ids, weights, *grouping = self._choose_experts(logits, context, token_ids)
+        if self.can_defer_combine and context.defers_combine:
+            return self.experts.forward_uncombined(x, ids, weights, *grouping)
         total = self.experts(x, ids, weights, *grouping)
         if self.add_identities:
             total = self.add_identities(total, x, ids, weights)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tritium.kernels.layers.norm import add_layer_norm, add_rms_norm, rms_norm
 from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.layers.expert_outputs import ExpertOutputs
 from tritium.models.weights.slots import Slot, parameter
 
 
@@ -29,8 +30,11 @@ class RMSNorm(nn.Module):
         """Yield the loader's rule (a `Slot`) for the weight, which adds `offset` to the stored values."""
         yield Slot(f"{name}.weight", self.weight, self.weight.shape, lambda stored: stored.float() + self.offset)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor | ExpertOutputs, residual: Tensor | None = None) -> Any:
         """Return x [tokens, width] normalised or, with a residual, their sum normalised and their sum."""
+        if isinstance(x, ExpertOutputs):
+            assert residual is not None
+            return x.add_rms_norm(residual, self.weight, self.eps)
         if residual is None:
             return self.norm(x, self.weight, self.eps)
         return self.add_norm(x, residual, self.weight, self.eps)
