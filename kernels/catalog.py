@@ -31,6 +31,7 @@ import tritium.kernels.moe.combine
 import tritium.kernels.moe.combined_linear
 import tritium.kernels.moe.expert_linear
 import tritium.kernels.moe.grouping
+import tritium.kernels.moe.router_logits
 import tritium.kernels.moe.router_triton
 import tritium.kernels.native.lora
 import tritium.kernels.native.ops

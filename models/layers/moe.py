@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tritium.errors import InputError, unknown_name
+from tritium.kernels.moe import router_logits
 from tritium.kernels.moe.combine import add_identity_experts
 from tritium.kernels.moe.router import SCORES, Rule, route_and_group, route_experts
 from tritium.kernels.runtime.binding import Binding
@@ -16,6 +17,8 @@ from tritium.models.layers.caches import Context
 from tritium.models.layers.experts import Experts
 from tritium.models.layers.linear import Linear, WideLinear
 from tritium.models.layers.mlp import GatedMLP
+from tritium.models.layers.stock import is_stock
+from tritium.models.weights.formats.base import NormInputs
 from tritium.models.weights.slots import Slot, parameter
 
 _UNGROUPED = 1, 1, 1
@@ -76,6 +79,7 @@ class MoE(nn.Module):
         self.shared_experts = None
         if experts.shared and not experts.fused:
             self.shared_experts = GatedMLP(kernels, experts.hidden, experts.shared, experts.act, limit=experts.limit)
+        self.normed_logits = kernels.bind(router_logits.normed_router_logits) if kernels.fuses_products else None
         self.route = kernels.bind(route_experts)
         self.fused_route: Binding | None = None
         if experts.keeps_routing and self.route.default.name == "triton":
@@ -89,7 +93,23 @@ class MoE(nn.Module):
 
         If the context says `defers_combine`, the result may be `ExpertOutputs` instead.
         """
-        logits = self.gate(x)
+        return self._mix(x, self.gate(x), context, token_ids)
+
+    def takes_norm(self, x: Tensor) -> bool:
+        """Return whether `forward_with_norm` should replace the norm of x [tokens, hidden] and `forward`."""
+        # Compiled layers take any number of tokens, so they do not branch on it.
+        if self.normed_logits is None or torch.compiler.is_compiling() or len(x) > router_logits.MAX_TOKENS:
+            return False
+        return is_stock(self.gate, Linear) and self.gate.matrix.is_plain
+
+    def forward_with_norm(self, norm: NormInputs, context: Context) -> tuple[Any, Tensor]:
+        """Return `forward` of the normalised sum, and the sum. The router's product does the add and the norm."""
+        assert self.normed_logits is not None
+        x, total, logits = self.normed_logits(*norm, self.gate.weight, self.gate.bias)
+        return self._mix(x, logits, context, None), total
+
+    def _mix(self, x: Tensor, logits: Tensor, context: Context, token_ids: Tensor | None) -> Any:
+        """Return the result of `forward`, given the router's logits [tokens, experts]."""
         ids, weights, *grouping = self._choose_experts(logits, context, token_ids)
         if self.can_defer_combine and context.defers_combine:
             return self.experts.forward_uncombined(x, ids, weights, *grouping)

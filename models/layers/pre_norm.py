@@ -21,14 +21,14 @@ def norm_then(
     if _can_fuse(norm, block, residual):
         if isinstance(hidden, ExpertOutputs):
             hidden = hidden.as_tensor()
-        assert isinstance(norm, RMSNorm) and isinstance(block, Attention | GatedMLP)
+        assert isinstance(norm, RMSNorm) and isinstance(block, Attention | GatedMLP | MoE)
         return block.forward_with_norm(NormInputs(hidden, residual, norm.weight, norm.eps), *args)
     normed, residual = norm(hidden, residual)
     return block(normed, *args), residual
 
 
 def _can_fuse(norm: nn.Module, block: Any, residual: Any) -> bool:
-    if type(block) not in (Attention, GatedMLP) or residual is None:
+    if type(block) not in (Attention, GatedMLP, MoE) or residual is None:
         return False
     return block.takes_norm(residual) and is_stock(block, type(block)) and is_stock(norm, RMSNorm)
 

@@ -46,14 +46,15 @@ def test_expert_load_counts_real_tokens_and_no_padding(moe, backend):
     assert stats["graph_replays"] == stats["steps"] and stats["kernels"]["expert_linear"] == backend
 
 
-def test_the_experts_sum_joins_their_product_or_the_next_norm(tmp_path, monkeypatch):
+def test_the_norm_before_the_experts_and_the_sum_after_them_are_fused(tmp_path, monkeypatch):
     monkeypatch.setattr(Kernels, "fuses_products", True)  # as on a GPU
     sizes = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "num_hidden_layers": 2}
     path = save_tiny(tmp_path, "Qwen3Moe", **sizes)
     bench = Bench(path, kernel_backend="triton", chunked_prefill_size=8)
     prompt = prompt_of(11)  # steps of 8, 3 and 1 tokens each take another path
     assert_oracle(path, prompt, bench.run([prompt], fixed(2))[0])
-    assert {"combine_add_rms_norm", "combined_expert_linear"} <= bench.core.stats()["kernels"].keys()
+    fused_ops = {"normed_router_logits", "combine_add_rms_norm", "combined_expert_linear"}
+    assert fused_ops <= bench.core.stats()["kernels"].keys()
 
 
 def test_experts_load_stacked_too(moe, tmp_path):
