@@ -401,8 +401,9 @@ def _choose_config(target: Target, q: Tensor, k_cache: Tensor, uniform: bool) ->
     row_bytes = block_d * q.element_size()
     has_tensor_cores = q.dtype != torch.float32 or not target.capability
     is_hopper = target.capability == 90
-    # On Hopper two small programs share a multiprocessor, which hides the start of each: that suits short prompts.
-    is_short = num_tokens <= 1024 if is_hopper else num_tokens * group_size <= 256
+    # On Hopper small programs share a multiprocessor and hide each other's waits. That suits short prompts, and small
+    # heads, which have more softmax for each product.
+    is_small = (num_tokens <= 1024 or row_bytes <= 128) if is_hopper else num_tokens * group_size <= 256
 
     block_n = 64 if row_bytes <= 256 and has_tensor_cores else 32
     programs = target.multiprocessors
@@ -414,7 +415,7 @@ def _choose_config(target: Target, q: Tensor, k_cache: Tensor, uniform: bool) ->
         if target.capability and has_tensor_cores and key_bytes <= 128 and group_size <= block_m:
             block_n = 128  # small keys need a longer tile to keep as many bytes in flight
             row_bytes = key_bytes
-    elif is_short or row_bytes > 256:
+    elif is_small or row_bytes > 256:
         block_m = 64
         num_warps = 4 if row_bytes <= 256 else 8
     else:

@@ -66,7 +66,7 @@ def first_launch(query_lens, seq_lens, dtype=torch.bfloat16, target="sm_90"):
 
 @pytest.mark.parametrize(("query_len", "product"), [(1, "HMMA"), (1024, "HGMMA")])
 def test_attention_uses_tensor_cores_and_16_byte_loads_and_fills_an_h100(query_len, product):
-    launch = first_launch([query_len], [1024])
+    launch = first_launch([query_len], [2048])
     instructions = build(launch, TARGETS["sm_90"]).instructions()
     assert any(name.startswith(product) for name in instructions)
     assert "LDGSTS.E.BYPASS.128" in instructions
