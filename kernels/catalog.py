@@ -20,7 +20,8 @@ import tritium.kernels.layers.rotary
 import tritium.kernels.linear.gemv
 import tritium.kernels.linear.normed
 import tritium.kernels.linear.op
-import tritium.kernels.linear.quantised_triton
+import tritium.kernels.linear.quantised.dense
+import tritium.kernels.linear.quantised.experts
 import tritium.kernels.linear.triton_kernels
 import tritium.kernels.mla.cache_write
 import tritium.kernels.mla.flashinfer_backend

@@ -126,7 +126,7 @@ def _count_weights(model: Model, weight_size: int) -> _Weights:
             continue
         for weight in module.parameters(recurse=False):
             if isinstance(module, Quantised):
-                bytes_by_ndim[weight.ndim] += weight.nbytes
+                bytes_by_ndim[module.codes.ndim] += weight.nbytes
                 if weight is module.codes:  # scales are read, but are no parameters of the product
                     params_by_ndim[weight.ndim] += 8 * weight.nbytes // BITS[module.form.kind]
             else:

@@ -9,6 +9,7 @@ enum Kind { INT8, FP8, INT4, FP4, PLAIN_BFLOAT16, PLAIN_FLOAT16, DECODED };
 enum ScaleType { SCALE_BFLOAT16, SCALE_FLOAT16, SCALE_FLOAT32, SCALE_FP8 };
 constexpr int ROWS = LANES == 16 ? 4 : 3, TOKENS = LANES == 16 ? 6 : 4;  // whose sums fill the registers
 constexpr Int CHUNK = 4 * ROWS, INPUT_BYTES = 256 << 10;  // rows of one piece of work; inputs that stay in the cache
+constexpr int NIBBLE_RUN = 16;  // four-bit codes that one step of a sum takes from one load
 typedef int8_t Bytes __attribute__((vector_size(LANES)));
 typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
@@ -24,7 +25,12 @@ struct Product {
     Int bytes(Int count) const { return kind >= PLAIN_BFLOAT16 ? 2 * count : kind >= INT4 ? count / 2 : count; }
     // A scale that the whole row shares comes after the sum.
     bool scales_weights() const { return group || zeros || kind == INT4 || kind == FP4; }
-    bool is_aligned() const { return inputs % LANES == 0 && group % LANES == 0; }
+    // Four-bit codes in the order of `pack_nibbles`: of each 32, 16-bit word i has i, i + 8, i + 16 and i + 24.
+    bool is_interleaved() const { return (kind == INT4 || kind == FP4) && inputs % 32 == 0; }
+    bool is_aligned() const {
+        if (kind == INT4 || kind == FP4) return is_interleaved() && group % NIBBLE_RUN == 0;
+        return inputs % LANES == 0 && group % LANES == 0;
+    }
 
     float scale(Int place) const {
         if (scale_type == SCALE_FLOAT32) return ((const float *)scales)[place];
@@ -60,8 +66,17 @@ template <class Vector> INLINE Ints widen(Vector x) { return __builtin_convertve
 INLINE Shorts shorts(Bytes x) { return (Shorts)_mm256_cvtepi8_epi16((__m128i)x); }
 #endif
 
+// The eight words of 32 interleaved codes, repeated to fill the lanes.
+INLINE Halves read_words(const uint8_t *block) {
+#if LANES == 8
+    return read<Halves>(block);
+#else
+    return (Halves)_mm256_broadcastsi128_si256(read<__m128i>(block));
+#endif
+}
+
 static const int32_t LANE[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-static const float INTEGERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+static const float INTEGERS[16] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
 static const float E2M1[16] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
 
 INLINE float total(Floats x) {
@@ -75,18 +90,26 @@ template <int KIND, bool SCALED> struct Decoder {
 
     inline __attribute__((always_inline)) void start(const Product &a, Int place) {
         if (!SCALED) return;
-        float scale = a.scale(place), zero = a.zeros ? a.zeros[place] : KIND == INT4 ? 8 : 0;
-        const float *table = KIND == INT4 ? INTEGERS : E2M1;
-        if (KIND == INT4 || KIND == FP4) low = (load(table) - zero) * scale, high = (load(table + 16 - LANES) - zero) * scale;
-        else low = all(zero), high = all(KIND == FP8 ? 256 * scale : scale);
+        float scale = a.scale(place);
+        if (KIND == INT4 || KIND == FP4) {
+            const float *table = KIND == INT4 ? INTEGERS : E2M1;
+            low = load(table), high = load(table + 16 - LANES);
+            if (KIND == INT4 && a.zeros) {
+                float zero = a.zeros[place] - 8;
+                low -= zero, high -= zero;
+            }
+            low *= scale, high *= scale;
+        } else {
+            low = all(a.zeros ? a.zeros[place] : 0), high = all(KIND == FP8 ? 256 * scale : scale);
+        }
     }
 
-    inline __attribute__((always_inline)) Floats operator()(const uint8_t *row, Int k) const {
+    // The weights from input `k + skip`. A constant `skip` within a run lets two calls share their load.
+    inline __attribute__((always_inline)) Floats operator()(const uint8_t *row, Int k, int skip = 0) const {
         if (KIND == DECODED) return load((const float *)row + k);
         if (KIND == INT4 || KIND == FP4) {
-            Ints lanes = read<Ints>(LANE), words = read<int32_t>(row + offset<KIND>(k)) + Ints{};
-            if (LANES == 16) words = lanes < 8 ? words : read<int32_t>(row + offset<KIND>(k) + 4) + Ints{};
-            Ints codes = words >> (lanes & 7) * 4;
+            Ints shifts = (read<Ints>(LANE) >> 3 << 2) + (int32_t)(k >> 1 & 12);
+            Ints codes = widen(read_words(row + (k >> 5 << 4))) >> shifts >> skip / 2;
             return LANES == 16 ? __builtin_shuffle(low, codes) : __builtin_shuffle(low, high, codes);
         }
         Floats x;
@@ -113,6 +136,7 @@ struct Tile {
 template <int KIND, bool SCALED, int COUNT>
 static void multiply(const Tile &t, const float *decoded) {
     const Product &a = t.a;
+    constexpr int RUN = KIND == INT4 || KIND == FP4 ? NIBBLE_RUN : LANES;
     const Int whole = a.inputs / LANES * LANES, padded = cdiv(a.inputs, LANES) * LANES;
     const Int span = SCALED && a.group ? a.group : whole, ahead = ROWS * a.bytes(a.inputs);
     const uint8_t *rows[ROWS];
@@ -125,17 +149,19 @@ static void multiply(const Tile &t, const float *decoded) {
     for (Int start = 0, place = 0; start < whole; start += span, place += a.outputs) {
         Decoder<KIND, SCALED> decode[ROWS];
         if (SCALED) UNROLLED for (int r = 0; r < ROWS; r++) decode[r].start(a, places[r] + place);
-        for (Int k = start, stop = min(start + span, whole); k < stop; k += LANES) {
-            Floats weights[ROWS];
+        for (Int k = start, stop = min(start + span, whole); k < stop; k += RUN) {
             if (KIND != DECODED) __builtin_prefetch(rows[0] + 2 * ahead + ROWS * offset<KIND>(k));
             if (KIND == PLAIN_BFLOAT16 || KIND == PLAIN_FLOAT16) __builtin_prefetch(rows[0] + 2 * ahead + 2 * ROWS * k + 64);
-            UNROLLED for (int r = 0; r < ROWS; r++) weights[r] = decode[r](rows[r], k);
-            UNROLLED for (int i = 0; i < COUNT; i++) {
-                Floats x = load(t.x[i] + k);
+            UNROLLED for (int skip = 0; skip < RUN; skip += LANES) {
+                Floats weights[ROWS];
+                UNROLLED for (int r = 0; r < ROWS; r++) weights[r] = decode[r](rows[r], k, skip);
+                UNROLLED for (int i = 0; i < COUNT; i++) {
+                    Floats x = load(t.x[i] + k + skip);
 #if LANES == 8 || defined __AVX512F__
-                asm("" : "+v"(x));  // or it is loaded again for each row
+                    asm("" : "+v"(x));  // or it is loaded again for each row
 #endif
-                UNROLLED for (int r = 0; r < ROWS; r++) sums[i][r] = fma(x, weights[r], sums[i][r]);
+                    UNROLLED for (int r = 0; r < ROWS; r++) sums[i][r] = fma(x, weights[r], sums[i][r]);
+                }
             }
         }
     }
@@ -154,7 +180,20 @@ static void multiply(const Tile &t, const float *decoded) {
     }
 }
 
-// Groups that end within a vector are taken one at a time, from a copy that can be read past its end.
+// Copies the codes of one vector from input k, as if they began a row. `to` holds zeros, and can be read past their end.
+static void copy_codes(const Product &a, const uint8_t *row, Int k, uint8_t *to) {
+    const Int count = min(LANES, a.inputs - k);
+    if (a.kind != INT4 && a.kind != FP4) {
+        memcpy(to, row + a.bytes(k), a.bytes(count));
+        return;
+    }
+    for (Int i = 0; i < count; i++) {  // they are not interleaved, and the copy is
+        int code = row[(k + i) / 2] >> i % 2 * 4 & 15;
+        to[i % 8 * 2] |= code << i / 8 * 4;
+    }
+}
+
+// Groups that end within a vector are taken one at a time.
 template <int KIND, bool SCALED>
 static void decode_rows(const Tile &t, float *to) {
     const Product &a = t.a;
@@ -172,8 +211,8 @@ static void decode_rows(const Tile &t, float *to) {
                 store(to + k, decode(row, k));
             } else for (Int k = start / LANES * LANES; k < stop; k += LANES) {
                 uint8_t copy[2 * LANES] = {};
-                memcpy(copy, row + a.bytes(k), a.bytes(min(LANES, inputs - k)));
-                Floats weights = decode(copy, 0);
+                if (!a.is_interleaved()) copy_codes(a, row, k, copy);
+                Floats weights = a.is_interleaved() ? decode(row, k) : decode(copy, 0);
                 for (Int i = max(k, start); i < min(k + LANES, stop); i++) to[i] = weights[i - k];
             }
         }

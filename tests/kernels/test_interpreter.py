@@ -132,3 +132,26 @@ def test_atomic_additions_round_one_by_one(dtype, total):
 def test_an_atomic_outside_the_arguments_is_refused():
     with pytest.raises(Exception, match="outside its arguments"):
         run(count, torch.zeros(1))
+
+
+@triton.jit
+def assembly(a, b, c, out, TEXT: tl.constexpr, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)
+    operands = [tl.load(a + at), tl.load(b + at), tl.load(c + at)]
+    tl.store(out + at, tl.inline_asm_elementwise(TEXT, "=r,r,r,r", operands, out.dtype.element_ty, True, 2))
+
+
+@pytest.mark.parametrize(("dtype", "suffix"), [(torch.bfloat16, "bf16x2"), (torch.float16, "f16x2")])
+def test_inline_assembly_multiplies_and_adds_pairs_with_one_rounding(dtype, suffix):
+    a, b = normal(1024).to(dtype), normal(1024, seed=1).to(dtype)
+    c = -(a * b)  # so that only the product's rounding error is left, which float32 holds exactly
+    out = torch.empty_like(a)
+    run(assembly, a, b, c, out, TEXT=f"fma.rn.{suffix} $0, $1, $2, $3;", SIZE=1024)
+    assert out.any()
+    assert_same(out, (a.float() * b.float() + c.float()).to(dtype))
+
+
+def test_an_instruction_that_is_not_emulated_is_named():
+    x = torch.ones(2, dtype=torch.float16)
+    with pytest.raises(Exception, match=r"no PTX instruction prmt\.b32"):
+        run(assembly, x, x, x, x, TEXT="prmt.b32 $0, $1, $2, $3;", SIZE=2)

@@ -10,6 +10,7 @@ floats, which a float32 model reads without widening them in memory.
 from typing import NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from tritium.kernels.runtime.language import cdiv
@@ -57,14 +58,28 @@ def split_bytes(packed: Tensor) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
 
 
+def is_interleaved(inputs: int) -> bool:
+    """Return whether rows of this many 4-bit codes are stored in the order that is fast to unpack."""
+    return inputs % 32 == 0
+
+
 def pack_nibbles(codes: Tensor) -> Tensor:
-    """Return 4-bit codes [..., inputs] two to a byte, the low half first."""
+    """Return 4-bit codes [..., inputs] two to a byte, the low half first.
+
+    If they are interleaved, each 32 codes make eight 16-bit words, and word i holds codes i, i + 8, i + 16 and i + 24.
+    One shift and one mask then take neighbouring codes out of neighbouring words: two on a GPU, and eight on a CPU.
+    """
+    if is_interleaved(codes.shape[-1]):
+        codes = rearrange(codes, "... (block nibble word) -> ... (block word nibble)", nibble=4, word=8)
     return codes[..., ::2] | codes[..., 1::2] << 4
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
     """Return the codes [..., inputs] that `pack_nibbles` packed."""
-    return split_bytes(packed)
+    codes = split_bytes(packed)
+    if is_interleaved(codes.shape[-1]):
+        return rearrange(codes, "... (block word nibble) -> ... (block nibble word)", nibble=4, word=8)
+    return codes
 
 
 def dequantise(codes: Tensor, scales: Tensor, zeros: Tensor | None, kind: str, group: int) -> Tensor:

@@ -101,13 +101,14 @@ def _linear_samples(make: Inputs) -> Iterator[Sample]:
         yield linear_sample(make, _NVFP4, 16, 4096, 4096)
     else:
         yield linear_sample(make, Form("int4", 32, True), 1, 96, 27)
+        yield linear_sample(make, Form("int4", 128, True), 2, 512, 24, bias=True)
         yield linear_sample(make, Form("int4", 12), 5, 40, 24, bias=True)
-        yield linear_sample(make, Form("int8"), 2, 48, 21, bias=True)
+        yield linear_sample(make, Form("int8"), 2, 64, 21, bias=True)
         yield linear_sample(make, Form("int8", 16, True), 19, 32, 16)
         yield linear_sample(make, Form("fp8", 128), 3, 304, 10)
         yield linear_sample(make, Form("fp8"), 7, 44, 10)
         yield linear_sample(make, Form("fp4", 32), 9, 64, 16)
-        yield linear_sample(make, _NVFP4, 3, 96, 20, bias=True)
+        yield linear_sample(make, _NVFP4, 3, 128, 20, bias=True)
         yield linear_sample(make, Form("plain"), 1, 48, 9)
 
 
@@ -165,6 +166,7 @@ def _expert_samples(make: Inputs) -> Iterator[Sample]:
         yield expert_sample(make, Form("int4", 24, True), 21, 3, (3, 24, 72), True, Gate())
         yield expert_sample(make, Form("fp4", 32), 9, 2, (3, 76, 64), True, Gate("clamped", 1.0, 1.702))
         yield expert_sample(make, Form("int8"), 2, 1, (2, 32, 32), False, Gate("silu", 0.5))
+        yield expert_sample(make, Form("int4", 128, True), 2, 2, (3, 32, 256), False, Gate("silu"))
         yield expert_sample(make, _NVFP4, 3, 2, (3, 48, 32), True, Gate("silu"))
 
 

@@ -6,6 +6,7 @@ A tile is a block of values inside a kernel, which Triton calls a tensor, and `k
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from tritium.kernels.runtime.interpreter.floats import BITS, FORMATS, Array, decode, encode, round_to
 from tritium.kernels.runtime.interpreter.language import array_dtype
+from tritium.kernels.runtime.interpreter.ptx import run_assembly
 
 
 def tile_of(values: Array, kind: Any) -> Any:
@@ -104,6 +106,17 @@ class Arithmetic(InterpreterBuilder):
         if name in BITS:
             return TensorHandle(decode(bits.view(BITS[name]), name), kind.scalar)
         return TensorHandle(bits.view(array_dtype(kind.scalar)), kind.scalar)
+
+    def create_inline_asm(
+        self, text: str, constraints: str, tiles: list[Any], kinds: list[Any], is_pure: bool, pack: int
+    ) -> Any:
+        """Run inline PTX on the bits of some tiles. Triton takes the results from `get_result`."""
+        inputs = [encode(tile.data, tile.dtype.name) if tile.dtype.name in BITS else tile.data for tile in tiles]
+        results = []
+        for registers, kind in zip(run_assembly(text, constraints, inputs, pack), kinds, strict=True):
+            result = self.create_bitcast(TensorHandle(registers, tl.uint32), kind)
+            results.append(self.create_reshape(result, inputs[0].shape, False))
+        return SimpleNamespace(get_result=results.__getitem__)
 
     def binary_op(self, left: Any, right: Any, function: Callable[..., Array]) -> Any:
         """Apply an elementwise function to two tiles, and round the result to their type."""
