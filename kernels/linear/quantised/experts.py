@@ -8,6 +8,7 @@ from torch import Tensor
 from tritium.kernels.linear.quantised.layout import PackedMatrix
 from tritium.kernels.linear.quantised.op import Call, expert_outputs, quantised_experts
 from tritium.kernels.linear.quantised.product import (
+    MANY_TOKENS,
     clamp_rows,
     finish_sums,
     kernel_tensors,
@@ -80,9 +81,16 @@ def _quantised_experts(
 
 def _default(target: Target, *args: Any) -> Config:
     call = Call.of(*args)
-    pairs_each = next_power_of_2(next_power_of_2(len(call.x)) * call.top_k // call.shape[0])
-    # From 128 pairs for each expert on, the widest tile is best, since there is never a lack of programs.
-    return tile_for(target, call.x.dtype, call.form.kind, pairs_each if pairs_each < 128 else 1024)
+    experts, outputs, _ = call.shape
+    max_pairs = next_power_of_2(len(call.x)) * call.top_k
+    pairs_each = next_power_of_2(max_pairs // experts)
+    if pairs_each >= 128:  # there are programs enough for the largest tile
+        return tile_for(target, call.x.dtype, call.form.kind, MANY_TOKENS)
+    config = tile_for(target, call.x.dtype, call.form.kind, pairs_each)
+    num_wide_programs = min(max_pairs, experts) * cdiv(outputs, 128)
+    if config["BLOCK_N"] == 64 and target.capability == 90 and num_wide_programs >= 8 * target.multiprocessors:
+        return config | {"BLOCK_N": 128, "num_stages": 3}  # half as many programs look for their pairs
+    return config
 
 
 def _invariant(target: Target, x: Tensor, *_: Any) -> Config:

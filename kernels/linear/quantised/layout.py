@@ -49,7 +49,7 @@ class PackedMatrix(NamedTuple):
 
     codes: Tensor  # [outputs, bytes], uint8; see `pack_nibbles` for the order of 4-bit codes
     scales: Tensor  # [groups, outputs], in float32, float16, bfloat16 or float8_e4m3fn
-    zeros: Tensor | None  # [groups, outputs], int8; None means 8 for "int4", and else 0
+    zeros: Tensor | None  # [groups, outputs], int8, for integer codes; None means 8 for "int4", and else 0
     output_scales: Tensor | None = None  # [outputs], float32; a product applies them after its sum
 
 

@@ -16,6 +16,8 @@ from tritium.kernels.runtime.language import jit, tl
 from tritium.kernels.runtime.registry import Config
 from tritium.kernels.runtime.target import Target
 
+MANY_TOKENS = 512  # from here on, tensor cores are the limit
+
 
 def tile_config(block_m: int, block_n: int, block_k: int, num_warps: int, num_stages: int) -> dict[str, int]:
     """Return the configuration for tiles of `block_m` tokens, `block_n` outputs and `block_k` inputs."""
@@ -31,7 +33,7 @@ def tile_for(target: Target, dtype: torch.dtype, kind: str, tokens: int) -> dict
         return tile_config(16, 64, 8 * 128 // BITS[kind], num_warps=4, num_stages=4)
     if target.capability != 90:  # others have less shared memory, or no products that overlap with decoding
         return tile_config(min(tokens, 128), 128, 64, num_warps=8, num_stages=3)
-    if tokens <= 256:
+    if tokens < MANY_TOKENS:
         return tile_config(min(tokens, 128), 128, 128, num_warps=8, num_stages=4)
     return tile_config(128, 256 if BITS[kind] == 4 else 128, 64, num_warps=8, num_stages=4)
 
@@ -62,12 +64,9 @@ def weight_constants(
             return False
         return values_per_thread * table.element_size() < 4
 
-    constants = {"OUTPUTS": outputs, "INPUTS": inputs, "ROW_ELEMENTS": codes.shape[-1], "KIND": kind, "GROUP": group}
-    return constants | {
-        "STEP": step,
-        "SCALE_WORDS": loads_words(weight.scales),
-        "ZERO_WORDS": loads_words(weight.zeros),
-    }
+    sizes = {"OUTPUTS": outputs, "INPUTS": inputs, "ROW_ELEMENTS": codes.shape[-1]}
+    word_loads = {"SCALE_WORDS": loads_words(weight.scales), "ZERO_WORDS": loads_words(weight.zeros)}
+    return {**sizes, "KIND": kind, "GROUP": group, "STEP": step, **word_loads}
 
 
 @jit()
@@ -115,7 +114,7 @@ def _load_by_group(
 def _word_shifts(table: tl.tensor, places: tl.tensor) -> tl.tensor:
     """Return the bit at which each row's value begins in its 32-bit word of a table.
 
-    Triton prefetches a load only if each thread takes 4 bytes or more, and any other load stalls every step of the loop.
+    Triton prefetches a load only if each thread takes 4 bytes or more, and any other load stalls each step of a loop.
     So a small tile of scales or zeros is loaded as the words that its values lie in.
     """
     width: tl.constexpr = table.dtype.element_ty.primitive_bitwidth

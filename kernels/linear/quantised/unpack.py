@@ -109,5 +109,6 @@ def unpack(
             offsets = bits_of((-128.0 if DTYPE.is_bf16() else -1024.0) - zeros, DTYPE)
         bits = fma_pairs(bits, _literal(0x3F80, 0x3C00, DTYPE), offsets, DTYPE)  # times 1
     else:
+        tl.static_assert(zeros is None)
         bits = multiply_pairs(bits, _literal(0x7E80, 0x7400, DTYPE), DTYPE)  # times 2**126 and 2**14
     return bits
