@@ -9,6 +9,7 @@ import transformers
 import standin_cuda
 import tritium
 from support import SMOLLM, fixed, oracle, prompt_of, save_tiny
+from support.quantised import save_mxfp4, save_packed
 from tritium.cli.main import run
 
 pytestmark = pytest.mark.gpu
@@ -77,6 +78,19 @@ def test_a_tiny_model(tmp_path, family):
     prompts = [prompt_of(21), prompt_of(5, 1), prompt_of(12, 2)]
     limits = {"max_running_requests": 4, "chunked_prefill_size": 32, "skip_tokenizer_init": True}
     assert_engine_is_near(str(tmp_path / "bf16"), prompts, 6, **limits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["int4", "mxfp4"])
+def test_a_tiny_model_with_4_bit_weights(tmp_path, kind):
+    path, dequantised = save_packed(tmp_path, "awq") if kind == "int4" else save_mxfp4(tmp_path)
+    prompts = [prompt_of(11), prompt_of(5, 1)]
+    limits = {"max_running_requests": 2, "chunked_prefill_size": 16, "skip_tokenizer_init": True}
+    with tritium.Engine(path, device="cuda", dtype="bfloat16", **limits) as engine:
+        results = engine.generate(None, fixed(4), input_ids=prompts, return_logprob=True, top_logprobs_num=TOP)
+        assert engine.stats()["kernels"]["quantised_linear" if kind == "int4" else "quantised_experts"] == "triton"
+        assert_default_path(engine.stats())
+    assert_as_near_as_transformers(dequantised, prompts, results)
 
 
 @pytest.mark.real_gpu
