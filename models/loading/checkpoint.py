@@ -212,7 +212,7 @@ class Checkpoint:
                     f"{self.name} has no {name}. Weights are read from safetensors only, since a pickle can run code: "
                     "convert one that you trust with transformers' from_pretrained and save_pretrained"
                 )
-        return [self.folder / name for name in names]
+        return [self.files.watch(self.folder / name) for name in names]
 
     def tensor_names(self) -> list[str] | None:
         """Return the names of all tensors, or None if they cannot be known without a download of weights."""
@@ -229,7 +229,7 @@ class Checkpoint:
         if (self.folder / INDEX).exists() or self.files.path(self._single_file()).exists():
             return None
         path = self.files.path("pytorch_model.bin")
-        return path if path.exists() else None
+        return self.files.watch(path) if path.exists() else None
 
     def _named_weights(self) -> str | None:
         """Return the file of weights, or the index, that the config names in place of the usual ones."""

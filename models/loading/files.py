@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.utils import cached_file
 
@@ -38,11 +38,26 @@ def list_names(names: Iterable[str]) -> str:
     return f"{shown} and {num_hidden} more" if num_hidden > 0 else shown
 
 
+class FileVersion(NamedTuple):
+    """The metadata that changes when a file is written or replaced."""
+
+    inode: int
+    size: int
+    modified_ns: int
+
+    @staticmethod
+    def of(path: Path) -> "FileVersion":
+        with reading(path):
+            stat = path.stat()
+        return FileVersion(stat.st_ino, stat.st_size, stat.st_mtime_ns)
+
+
 class ModelFiles:
     """The files of one model. Those on the hub are downloaded when they are first asked for."""
 
     def __init__(self, model_path: str, revision: str | None) -> None:
         self.name = model_path
+        self._first_versions: dict[Path, FileVersion] = {}
         folder = Path(model_path).expanduser()
         self.is_local = folder.is_dir()
         # For the hub, the cache's folder is named after the commit, so that every file comes from the same one.
@@ -57,6 +72,17 @@ class ModelFiles:
             with reading(f"{name} of {self.name} from the Hugging Face hub"):
                 cached_file(self.name, name, revision=self.folder.name, _raise_exceptions_for_missing_entries=False)
         return self.folder / name
+
+    def watch(self, path: Path) -> Path:
+        """Return `path`, and remember the version that the file has the first time, for `require_unchanged`."""
+        self._first_versions.setdefault(path, FileVersion.of(path))
+        return path
+
+    def require_unchanged(self) -> None:
+        """Raise if a watched file has been written or replaced, since what was read may then mix two models."""
+        for path, version in self._first_versions.items():
+            if FileVersion.of(path) != version:
+                raise InputError(f"the files of {self.name} changed while they were read: {path.name}")
 
     def json_object(self, name: str) -> dict[str, Any]:
         """Return the contents of a JSON file that is in the folder already, and must hold an object."""

@@ -98,6 +98,7 @@ def load_tensors(model: Decoder, checkpoint: Checkpoint, kernels: Kernels, store
     fill(assignments)
     if kernels.fp8_cache:
         load_kv_scales(model, stored)
+    checkpoint.files.require_unchanged()
 
 
 def load_embedder(model: Model, checkpoint: Checkpoint) -> None:

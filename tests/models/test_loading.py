@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ import tritium
 from support import save_tiny
 from support.loading import load_rank, recorded_reads
 from support.quantised import MOE, SIZES, save_compressed, save_fp8, save_mxfp4, save_packed
-from tritium.models.loading import tensor_file
+from tritium.engine.worker import startup
+from tritium.models.loading import loader, tensor_file
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.loader import checkpoint_tensors
 from tritium.models.loading.read_ahead import PIECES_AHEAD, ReadAhead
@@ -106,6 +108,24 @@ def test_each_file_is_opened_once_read_once_by_other_threads_and_closed(tmp_path
     assert not reads.on_the_spot
     open_files = {os.path.realpath(link) for link in Path("/proc/self/fd").glob("*")}
     assert not open_files & {str(file.resolve()) for file in files}
+
+
+@pytest.mark.parametrize("phase", ["loading", "warm-up"])
+def test_weights_that_are_replaced_during_the_start_are_refused(tmp_path, monkeypatch, phase):
+    """After loading it matters only to stored pages, which are named after the files as they are at the end."""
+    weights = Path(save_tiny(tmp_path / "model", **SIZES), "model.safetensors")
+    module, name = (loader, "fill") if phase == "loading" else (startup, "_warm_up")
+    run_phase = getattr(module, name)
+
+    def replace_and_run(*arguments):
+        os.replace(shutil.copy(weights, tmp_path / "next"), weights)
+        run_phase(*arguments)
+
+    monkeypatch.setattr(module, name, replace_and_run)
+    storage = {"enable_hierarchical_cache": True, "hicache_storage_url": tmp_path / "pages"}
+    options = storage if phase == "warm-up" else {}
+    with pytest.raises(tritium.InputError, match=r"changed while they were read: model\.safetensors"):
+        tritium.Engine(weights.parent, device="cpu", max_total_tokens=256, **options)
 
 
 def compressed(preset, **changes):

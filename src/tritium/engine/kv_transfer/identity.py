@@ -97,7 +97,9 @@ def hash_weights(checkpoint: Checkpoint) -> list[str]:
     """Return a hash of each of a checkpoint's weight files."""
     pickle = checkpoint.only_pickle()
     paths = [pickle] if pickle else checkpoint.weight_files()
-    return [_hash_file(path) for path in paths]
+    hashes = [_hash_file(path) for path in paths]
+    checkpoint.files.require_unchanged()  # or the pages of the loaded weights would be named after other weights
+    return hashes
 
 
 def hash_tensor(tensor: Tensor) -> str:

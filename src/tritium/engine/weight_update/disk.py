@@ -6,7 +6,7 @@ The new checkpoint is called the *successor*.
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,7 +15,6 @@ from tritium.models.choice import ModelChoice
 from tritium.models.decoder import Decoder
 from tritium.models.fallback.transformers_model import load_network
 from tritium.models.loading.checkpoint import Checkpoint
-from tritium.models.loading.files import reading
 from tritium.models.loading.kv_scales import is_kv_scale
 from tritium.models.loading.loader import checkpoint_tensors
 from tritium.models.loading.quantised.schemes import Scheme
@@ -31,14 +30,6 @@ _INERT_FIELDS = re.compile(
     r"_name_or_path|transformers_version|(torch_)?dtype|use_cache|(bos|eos|pad)_token_id|tie_word_embeddings"
     r"|initializer_range|.*dropout.*|.*_pdrop|output_router_logits|router_aux_loss_coef|gradient_checkpointing"
 )
-
-
-class FileVersion(NamedTuple):
-    """The metadata that changes when a file is written or replaced."""
-
-    inode: int
-    size: int
-    modified_ns: int
 
 
 def open_successor(choice: ModelChoice, model_path: str) -> Checkpoint:
@@ -83,12 +74,6 @@ def successor_tensors(
     if has_fp8_cache and any((scale.read() != 1).any() for scale in kv_scales):
         raise InputError(KV_SCALES_REFUSAL)
     return [tensor for tensor in tensors if not is_kv_scale(tensor.name)]
-
-
-def file_versions(paths: list[Path]) -> list[FileVersion]:
-    """Return the version of each file, so that a caller can tell whether they changed while it read them."""
-    with reading(paths[0].parent):
-        return [FileVersion(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
 
 
 def _check_quantisation(running: Checkpoint, successor: Checkpoint) -> None:

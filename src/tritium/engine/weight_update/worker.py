@@ -24,7 +24,7 @@ from tritium.engine.weight_update.commands import (
     TensorSpec,
     UpdateCommand,
 )
-from tritium.engine.weight_update.disk import KV_SCALES_REFUSAL, file_versions, open_successor, successor_tensors
+from tritium.engine.weight_update.disk import KV_SCALES_REFUSAL, open_successor, successor_tensors
 from tritium.engine.weight_update.matching import Matcher
 from tritium.engine.weight_update.member import Member
 from tritium.engine.weight_update.memory_release import MemoryRelease, trim_heap
@@ -172,8 +172,6 @@ class WeightUpdateWorker:
     def _stage_checkpoint(self, model_path: str) -> None:
         """Stage a whole checkpoint, which must have every tensor of the model."""
         checkpoint = open_successor(self.choice, model_path)
-        paths = checkpoint.weight_files()
-        versions_before = file_versions(paths)
         kernels = self.runner.kernels
         tensors = successor_tensors(self.choice, checkpoint, kernels.dtype, kernels.fp8_cache)
         pending = self._begin(tensors, checkpoint.scheme)
@@ -189,8 +187,7 @@ class WeightUpdateWorker:
             self._stage_embedder(pending, checkpoint)
             if self.weights_identity:
                 pending.file_hashes = hash_weights(checkpoint)
-        if file_versions(paths) != versions_before:
-            raise InputError(f"the files of {model_path} changed while they were read")
+        checkpoint.files.require_unchanged()
 
     def _stage_embedder(self, pending: PendingUpdate, checkpoint: Checkpoint) -> None:
         """Stage an embedder's Dense modules. sentence-transformers keeps each one's weights in a folder of its own."""
