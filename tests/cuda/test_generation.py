@@ -81,6 +81,7 @@ def test_a_tiny_model(tmp_path, family):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("kind", ["int4", "mxfp4"])
 def test_a_tiny_model_with_4_bit_weights(tmp_path, kind):
     path, dequantised = save_packed(tmp_path, "awq") if kind == "int4" else save_mxfp4(tmp_path)
