@@ -165,8 +165,13 @@ class Eagle(Decoder):
         """Whether its logits come from the target's output layer."""
         return "draft_head" not in self._modules
 
-    def condense(self, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
-        """Return the features [tokens, hidden], from the target's final hidden states and the outputs of `taps`."""
+    @property
+    def feature_width(self) -> int:
+        """The width of the features that it reads, and of those that `finish` returns."""
+        return self.hidden_size
+
+    def condense(self, carry: Carry, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
+        """Return the features, from the target's last carry, its final hidden states and the outputs of `taps`."""
         return hidden
 
 
@@ -200,7 +205,7 @@ class Eagle3(Eagle):
     def head(self, hidden: Tensor) -> Tensor:
         return self.draft_head(self.norm(hidden))
 
-    def condense(self, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
+    def condense(self, carry: Carry, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
         return self.fc(torch.cat(tapped, 1))
 
 

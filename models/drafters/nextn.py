@@ -2,6 +2,7 @@
 
 Its input is the normalised embedding of a token, followed by the target's final hidden state before that token. At the
 later levels of a draft, its own normalised output stands in for that state. Of several stored heads, the first runs.
+DeepSeek V4's head differs, since that model has several residual streams.
 """
 
 import copy
@@ -16,14 +17,13 @@ from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.drafters.eagle import Eagle
+from tritium.models.layers.hyper_connections import HyperHead, HyperLayer
 from tritium.models.layers.linear import Linear
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.loader import checkpoint_tensors
 from tritium.models.loading.matching import head_prefixes
 from tritium.models.loading.stored import Stored
 from tritium.models.model import Carry, Model
-
-_MODEL_TYPES = "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "qwen3_next", "qwen3_5", "qwen3_5_moe"
 
 
 class NextN(Eagle):
@@ -42,16 +42,20 @@ class NextN(Eagle):
         r"^layers\.[1-9]",  # further heads
     )
 
-    @staticmethod
-    def config_for(family: type[Model], config: Any) -> Any:
-        """Return the head's config: the target's, with one layer that has attention, any experts and any indexer."""
-        if family.model_type.removesuffix("_text") not in _MODEL_TYPES:
-            raise InputError(
-                f"NEXTN runs the prediction heads of {', '.join(_MODEL_TYPES)}, and this model is {config.model_type}"
-            )
+    @classmethod
+    def config_for(cls, family: type[Model], config: Any) -> Any:
+        """Return the head's config: the target's, with one layer."""
         config = copy.deepcopy(family.text_config(config))
+        for name, value in cls.layer_settings(config).items():
+            if getattr(config, name, None) is not None:
+                setattr(config, name, value)
+        return config
+
+    @staticmethod
+    def layer_settings(config: Any) -> dict[str, Any]:
+        """Return the config's fields for one layer that has attention, any experts and any indexer."""
         layer_types = getattr(config, "layer_types", None) or ()
-        changes = {
+        return {
             "num_hidden_layers": 1,
             "first_k_dense_replace": 0,
             "mlp_only_layers": [],
@@ -60,10 +64,6 @@ class NextN(Eagle):
             "mlp_layer_types": ["sparse"],
             "indexer_types": ["full"],
         }
-        for name, value in changes.items():
-            if getattr(config, name, None) is not None:
-                setattr(config, name, value)
-        return config
 
     @staticmethod
     def prefix_in(checkpoint: Checkpoint, names: Iterable[str]) -> str:
@@ -112,3 +112,81 @@ class NextN(Eagle):
         hidden, residual, *_ = carry  # a layer with an indexer also carries its selection of keys
         normalised, _ = self.norm(hidden, residual)
         return normalised
+
+
+class HyperNextN(NextN):
+    """DeepSeek V4's head. Its features are all residual streams before they are merged, [tokens, streams * hidden].
+
+    Each stream is normalised and projected on its own, and the projected embedding is added to each. The layer has the
+    sliding window alone, and a learned router. The head merges its streams only for the logits.
+    """
+
+    # The checkpoint stores the first head as `mtp.0`.
+    renames: ClassVar[Mapping[str, str]] = {
+        r"^0\.emb\.tok_emb\.": "embed_tokens.",
+        r"^0\.hc_head_": "hc_head.",
+        r"^0\.(?=([eh]_proj|[eh]?norm|head)\.)": "",
+        r"^0\.": "layers.0.",
+    }
+    ignores: tuple[str, ...] = (
+        r"^head\.",  # a copy of lm_head
+        r"^[1-9]",  # further heads
+    )
+
+    @staticmethod
+    def layer_settings(config: Any) -> dict[str, Any]:
+        return {"num_hidden_layers": 1, "layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]}
+
+    def build(self, config: Any, kernels: Kernels) -> None:
+        self.num_streams = config.hc_mult
+        self.build_embedding(config, kernels)
+        self.enorm = self.target.make_norm(config, kernels, self.hidden_size)
+        self.hnorm = self.target.make_norm(config, kernels, self.hidden_size)
+        self.e_proj = Linear(kernels, self.hidden_size, self.hidden_size)
+        self.h_proj = Linear(kernels, self.hidden_size, self.hidden_size)
+        self.hc_head = HyperHead(config, kernels)
+        self.norm = self.target.make_norm(config, kernels, self.hidden_size)
+
+    @property
+    def feature_width(self) -> int:
+        return self.num_streams * self.hidden_size
+
+    def condense(self, carry: Carry, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
+        return self.finish(carry)
+
+    def embed(self, step: Step) -> Carry:
+        embedded = self.embed_tokens(step.input_ids, step.inputs["input_embeds"])
+        from_token = self.e_proj(self.enorm(embedded))
+        stream_rows = step.inputs["features"].reshape(-1, self.hidden_size)
+        from_streams = self.h_proj(self.hnorm(stream_rows)).unflatten(0, (-1, self.num_streams))
+        return HyperLayer.carry_of(from_streams + from_token[:, None])
+
+    def finish(self, carry: Carry) -> Tensor:
+        """Return the streams after the layer, side by side."""
+        return HyperLayer.residual_of(carry).flatten(1)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """Return the logits for features [count, streams * hidden]."""
+        carry = HyperLayer.carry_of(hidden.unflatten(1, (self.num_streams, -1)))
+        return self.target.head(self.norm(self.hc_head(carry)))
+
+
+_HEADS: dict[str, type[NextN]] = {
+    "deepseek_v3": NextN,
+    "deepseek_v32": NextN,
+    "deepseek_v4": HyperNextN,
+    "glm_moe_dsa": NextN,
+    "qwen3_next": NextN,
+    "qwen3_5": NextN,
+    "qwen3_5_moe": NextN,
+}
+
+
+def prediction_head_of(family: type[Model], config: Any) -> type[NextN]:
+    """Return the class of a model's prediction head. Raise if its family has none."""
+    head = _HEADS.get(family.model_type.removesuffix("_text"))
+    if head is None:
+        raise InputError(
+            f"NEXTN runs the prediction heads of {', '.join(_HEADS)}, and this model is {config.model_type}"
+        )
+    return head

@@ -46,10 +46,11 @@ class EagleDrafter(ModelDrafter):
         self.head = model
         self.vocabulary = model.vocabulary
         self.scatter = kernels.bind(scatter_rows)
+        width = model.feature_width
         # The features of each token of the target's last pass.
-        self.features = torch.zeros(limits.step_tokens, model.hidden_size, dtype=kernels.dtype, device=kernels.device)
+        self.features = torch.zeros(limits.step_tokens, width, dtype=kernels.dtype, device=kernels.device)
         # The head's last output for each table row. Padding writes to one more row.
-        self.last_hidden = self.features.new_zeros(limits.rows + 1, model.hidden_size)
+        self.last_hidden = self.features.new_zeros(limits.rows + 1, width)
 
     def watch(self, target: LayerStack) -> LayerStack:
         return TappedTarget(target, self.head, self.features)
@@ -122,7 +123,7 @@ class TappedTarget:
         """Return the target's final hidden states, and store the features that the head makes of the pass."""
         carry, tapped = _split_carry(carry, len(self.head.taps))
         hidden = self.target.finish(carry)
-        self.features[: len(hidden)] = self.head.condense(hidden, tapped)
+        self.features[: len(hidden)] = self.head.condense(carry, hidden, tapped)
         return hidden
 
 

@@ -14,7 +14,7 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import ModelChoice, choose_model
 from tritium.models.decoder import Decoder
 from tritium.models.drafters.eagle import Eagle, Eagle3, load_head
-from tritium.models.drafters.nextn import NextN
+from tritium.models.drafters.nextn import NextN, prediction_head_of
 from tritium.models.layers.caches import States
 from tritium.models.layers.rope import switch_length
 from tritium.models.loading.checkpoint import Checkpoint
@@ -64,7 +64,10 @@ class Speculation:
             assert isinstance(target, Decoder)
             # Past LongRoPE's threshold, positions are higher by that much.
             setup = ModelSetup("embed", limits.max_len + target.switch_len, limits.step_tokens)
-            return load_head(_HEADS[self.algorithm], self.source, self.head_config, target, kernels, setup, seed)
+            family = _HEADS[self.algorithm]
+            if family is NextN:
+                family = prediction_head_of(type(target), self.head_config)
+            return load_head(family, self.source, self.head_config, target, kernels, setup, seed)
 
 
 def _load_standalone(choice: ModelChoice, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
@@ -152,7 +155,7 @@ def _open_draft_model(options: Options, target: ModelChoice) -> tuple[ModelChoic
 
 def _open_nextn(options: Options, target: ModelChoice) -> tuple[Checkpoint, Any]:
     """Return the checkpoint that holds the target's own prediction head, and the head's config."""
-    config = NextN.config_for(target.family, target.config)
+    config = prediction_head_of(target.family, target.config).config_for(target.family, target.config)
     path = options.speculative_draft_model_path
     with located(_PATH_OPTION if path else None):
         checkpoint = Checkpoint(path, trust_remote_code=options.trust_remote_code) if path else target.checkpoint
