@@ -191,13 +191,14 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield latent_sample(make, [1] * 16, [700] * 16, (128, 576, 512, 16), mask=Mask(fp8=True))
     elif make.long:  # more requests than a program searches at a time
         yield latent_sample(make, [2] + [1] * 259, [3] * 260, (1, 24, 16, 4))
-        yield latent_sample(make, [1], [150], (4, 72, 64, 16))  # and more heads than it merges at a time
+        yield latent_sample(make, [1], [150], (64, 24, 16, 16))  # and enough heads for the widest tile
     else:
         yield latent_sample(make, [1], [150], (4, 24, 16, 16))
         yield latent_sample(make, [1, 9], [33, 70], (3, 40, 24, 4), padding=1)
         yield latent_sample(make, [1, 1], [140, 2], (2, 16, 16, 3), 1, Mask(90, 4, sinks=True))
         yield latent_sample(make, [3], [70], (2, 24, 16, 4), 1, Mask(selected=40, tree=True))
         yield latent_sample(make, [1, 3], [70, 5], (2, 24, 16, 4), 1, Mask(fp8=True))
+        yield latent_sample(make, [1, 1], [3, 140], (2, 24, 16, 4), padding=1)  # one request is whole, and one split
 
 
 def _realize(

@@ -2,49 +2,163 @@
 
 A tile's rows are the heads of one token, or of a few. A tile of entries is loaded once, to serve as keys and as
 values. An entry is read in two parts, the value and the rest, because DeepSeek's width of 576 is no power of two. The
-grid, the split keys and the names are as in attention/triton_kernels.py.
+grid and the names are as in attention/triton_kernels.py, and splits.py shares out a request's entries.
+
+A softmax subtracts a *shift* from a row's scores before it takes their exponentials. The online softmax shifts by the
+running maximum, so for every tile the warps must agree on a new one and rescale their sums. Tiles of 64 heads are bound
+by the multiprocessor, so this costs them time. With FIXED_SHIFT the shift stays at the first tile's maximum, much as in
+FlashDecoding++. That loses no precision, since bfloat16 has the exponents of float32. If a later score is about 55 or
+more above the shift, the program starts again with the online softmax.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tritium.kernels.attention.fp8_cache import as_bytes, widen
-from tritium.kernels.attention.triton_kernels import find_block, merge_splits
+from tritium.kernels.attention.triton_kernels import find_block
 from tritium.kernels.mla.op import empty_outputs, latent_attention
+from tritium.kernels.mla.splits import Splits, find_split, merge_parts
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config, Space
 from tritium.kernels.runtime.target import Target
 
-_MAX_SPLITS = 64
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_MAX_ROW_SUM = tl.constexpr(2.0**80)  # times any plausible value, it is still far from float32's limit
 
 
-@jit("num_tokens", "num_requests", "num_nodes")
+class _Queries(NamedTuple):
+    """A program's tile of queries."""
+
+    value_part: tl.tensor  # [BLOCK_M, BLOCK_V]: the columns that meet an entry's value
+    rest: tl.tensor  # [BLOCK_M, BLOCK_R]
+    scale: tl.tensor  # of the scores, to base 2
+    positions: tl.tensor  # [BLOCK_M], or [1] if all rows are one token's
+    tree_root: tl.tensor  # the position of a draft tree's root
+    first_masked_tile: tl.tensor  # every query sees the whole of each tile before this one
+
+
+class _Entries(NamedTuple):
+    """The entries that a program may load: those of one request, from `first` up to `end`."""
+
+    cache: tl.tensor
+    page_table: tl.tensor
+    first: tl.tensor
+    end: tl.tensor
+
+
+@jit()
+def _locate(
+    entries: _Entries, tile: tl.tensor, entry_ids: tl.tensor, entry_mask: tl.tensor,
+    WIDTH: tl.constexpr, PAGE_SIZE: tl.constexpr, RATIO: tl.constexpr, CONSECUTIVE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return pointers [BLOCK_N, 1] to a tile's entries. The divisions are unsigned, which takes fewer instructions."""
+    if CONSECUTIVE and RATIO == 1 and (BLOCK_N % PAGE_SIZE == 0 or PAGE_SIZE % BLOCK_N == 0):
+        # The same as below, in a form from which the compiler sees which entries share a page.
+        tile_start = tile.to(tl.uint32) * BLOCK_N
+        page_indices = (tile_start // PAGE_SIZE).to(tl.int32) + tl.arange(0, BLOCK_N) // PAGE_SIZE
+        page_mask = page_indices * PAGE_SIZE < entries.end
+        in_page = tile_start % PAGE_SIZE + tl.arange(0, BLOCK_N) % PAGE_SIZE
+    else:
+        entry_positions = (entry_ids * RATIO + RATIO - 1).to(tl.uint32)
+        page_indices = entry_positions // PAGE_SIZE
+        page_mask = entry_mask
+        in_page = entry_positions % PAGE_SIZE // RATIO
+    pages = tl.load(entries.page_table + page_indices, mask=page_mask, other=0)
+    page_ptrs = entries.cache + pages.to(tl.int64) * ((PAGE_SIZE + RATIO - 1) // RATIO * WIDTH)
+    return (page_ptrs + in_page.to(tl.int32) * WIDTH)[:, None]
+
+
+@jit()
+def _score_tile(
+    tile: tl.tensor, queries: _Queries, entries: _Entries, selected: tl.tensor, tree: tl.tensor,
+    WIDTH: tl.constexpr, VALUE: tl.constexpr, PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, RATIO: tl.constexpr,
+    SELECTED: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Load a tile of entries. Return its masked scores [BLOCK_M, BLOCK_N] and its values [BLOCK_N, BLOCK_V]."""
+    entry_ids = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    if selected is not None:
+        entry_ids = tl.load(selected + entry_ids, mask=entry_ids < SELECTED, other=-1)
+    # An entry past the request or before its window may hold anything, NaN included, so it is never loaded.
+    entry_mask = entry_ids < entries.end
+    if WINDOW or selected is not None:
+        entry_mask = entry_mask & (entry_ids >= entries.first)
+    entry_ptrs = _locate(entries, tile, entry_ids, entry_mask, WIDTH, PAGE_SIZE, RATIO, selected is None, BLOCK_N)
+    offs_v = tl.arange(0, queries.value_part.shape[1])[None, :]
+    v = tl.load(entry_ptrs + offs_v, mask=entry_mask[:, None] & (offs_v < VALUE), other=0.0)
+    v = widen(v, queries.value_part.dtype)
+
+    # Where one product feeds another, the compiler has each group of four warps compute all of the first. Scaling the
+    # two parts apart, and the branch below, hide that from it, so each group computes half of the scores.
+    scores = tl.dot(queries.value_part, tl.trans(v), input_precision="ieee") * queries.scale
+    if WIDTH > VALUE:
+        offs_rest = VALUE + tl.arange(0, queries.rest.shape[1])[None, :]
+        k_rest = tl.load(entry_ptrs + offs_rest, mask=entry_mask[:, None] & (offs_rest < WIDTH), other=0.0)
+        k_rest = widen(k_rest, v.dtype)
+        scores += tl.dot(queries.rest, tl.trans(k_rest), input_precision="ieee") * queries.scale
+    if tile >= queries.first_masked_tile:
+        entry_positions = entry_ids * RATIO + RATIO - 1
+        distances = queries.positions[:, None] - entry_positions[None, :]
+        if tree is not None:
+            nodes = (entry_positions - queries.tree_root)[None, :]
+            is_node = entry_mask[None, :] & (nodes >= 0)
+            distances = tl.where(is_node, tl.load(tree[:, None] + nodes, mask=is_node, other=0), distances)
+        visible = entry_mask[None, :] & (distances >= 0)
+        if WINDOW:
+            visible = visible & (distances < WINDOW)
+        scores = tl.where(visible, scores, float("-inf"))
+    return scores, v
+
+
+@jit()
+def _store(
+    out: tl.tensor, lse: tl.tensor, out_rows: tl.tensor, values: tl.tensor, log_sums: tl.tensor, row_mask: tl.tensor,
+    VALUE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store a tile's values [BLOCK_M, BLOCK_V] and their log-sum-exp [BLOCK_M], as a result or as a part."""
+    offs_v = tl.arange(0, values.shape[1])[None, :]
+    mask = row_mask[:, None] & (offs_v < VALUE)
+    tl.store(lse + out_rows, log_sums, mask=row_mask)
+    tl.store(out + out_rows[:, None] * VALUE + offs_v, values.to(out.dtype.element_ty), mask=mask)
+
+
+@jit("num_tokens", "num_requests", "num_nodes", "num_workers")
 def _latent_attention(
     q: tl.tensor, cache: tl.tensor, page_ids: tl.tensor, rows: tl.tensor, query_starts: tl.tensor,
-    seq_lens: tl.tensor, out: tl.tensor, lse: tl.tensor, selected: tl.tensor, tree: tl.tensor, sinks: tl.tensor,
-    scale: tl.tensor, num_tokens: tl.tensor, num_requests: tl.tensor, num_nodes: tl.tensor, pages_stride: tl.tensor,
+    seq_lens: tl.tensor, out: tl.tensor, lse: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
+    selected: tl.tensor, tree: tl.tensor, sinks: tl.tensor, scale: tl.tensor, num_tokens: tl.tensor,
+    num_requests: tl.tensor, num_nodes: tl.tensor, num_workers: tl.tensor, pages_stride: tl.tensor,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE: tl.constexpr, PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr,
-    RATIO: tl.constexpr, SELECTED: tl.constexpr, UNIFORM: tl.constexpr, SPLIT: tl.constexpr, TOKENS: tl.constexpr,
+    RATIO: tl.constexpr, SELECTED: tl.constexpr, UNIFORM: tl.constexpr, TOKENS: tl.constexpr,
+    FIXED_SHIFT: tl.constexpr, BLOCK_REQUESTS: tl.constexpr,
     BLOCK_V: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program attends from a block of TOKENS queries, for up to BLOCK_M heads, over one split of the entries.
 
-    The grid is (blocks * groups of heads, splits). Programs that read the same entries are neighbours, so all but the
-    first find them in the L2 cache. With SPLIT, `out` and `lse` have an axis of splits, and `lse` is in base 2.
+    The grid is (blocks * groups of heads, even splits). Programs that read the same entries are neighbours, so all but
+    the first find them in the L2 cache. With BLOCK_REQUESTS, the splits are by length and each is a block.
     """
     # Find the block's tokens.
     GROUP: tl.constexpr = min(HEADS, BLOCK_M)  # heads in a tile
     NUM_GROUPS: tl.constexpr = (HEADS + GROUP - 1) // GROUP
     block = tl.program_id(0) // NUM_GROUPS
+    split = tl.program_id(1)
+    num_splits = tl.num_programs(1)
     if UNIFORM:  # a block is one request and its one token
         first_token = block
+        if BLOCK_REQUESTS:
+            first_token, split, num_splits = find_split(
+                block, tl.arange(0, BLOCK_REQUESTS), seq_lens, num_requests, num_workers, BLOCK_N * RATIO
+            )
+            if first_token >= num_requests:
+                return
         num_queries = 1
-        seq_len = tl.load(seq_lens + block)
-        row = tl.load(rows + block)
+        seq_len = tl.load(seq_lens + first_token)
+        row = tl.load(rows + first_token)
         first_position = seq_len - 1
     else:
         block = tl.num_programs(0) // NUM_GROUPS - 1 - block
@@ -67,6 +181,7 @@ def _latent_attention(
     value_mask = row_mask[:, None] & (offs_v < VALUE)
     q_ptrs = q + q_rows[:, None] * WIDTH
     q_value = tl.load(q_ptrs + offs_v, mask=value_mask, other=0.0)
+    q_rest = q_value  # unused unless an entry has a rest
     if WIDTH > VALUE:
         q_rest = tl.load(q_ptrs + offs_rest, mask=row_mask[:, None] & (offs_rest < WIDTH), other=0.0)
 
@@ -74,9 +189,9 @@ def _latent_attention(
     positions = first_position + token_offsets
     min_position = first_position
     first_entry = 0
+    tree_root = seq_len - num_nodes
     if tree is not None:
         tree += (first_token + token_offsets) * num_nodes
-        tree_root = seq_len - num_nodes
         positions = tree_root + tl.load(tree)  # a node's distance to the root is its depth
         min_position = tl.minimum(first_position, tree_root + 1)
     if WINDOW:
@@ -89,74 +204,76 @@ def _latent_attention(
     else:
         skipped_tiles = first_entry // BLOCK_N
         num_tiles = (num_entries + BLOCK_N - 1) // BLOCK_N - skipped_tiles
-    split = tl.program_id(1)
-    num_splits = tl.num_programs(1)
     first_tile = skipped_tiles + split * num_tiles // num_splits
     end_tile = skipped_tiles + (split + 1) * num_tiles // num_splits
 
-    acc = tl.zeros([BLOCK_M, BLOCK_V], tl.float32)
-    # A finite start keeps a row that sees nothing free of NaN.
-    row_max = tl.full([BLOCK_M], -1e30, tl.float32)
-    row_sum = tl.zeros([BLOCK_M], tl.float32)
-    if sinks is not None:
-        sink = tl.load(sinks + heads, mask=row_mask, other=0.0).to(tl.float32) * _LOG2_E
-        has_sink = (split == 0) & (seq_len > 0)
-        row_max = tl.where(has_sink, tl.maximum(sink, row_max), row_max)
-        row_sum = tl.where(has_sink, 1.0, row_sum)
+    # A split without entries masks one whole tile. If the loop could be skipped, the assembler would have each product
+    # on the tensor cores wait for the one before.
+    num_entries = tl.where(first_tile < end_tile, num_entries, 0)
+    end_tile = tl.maximum(end_tile, first_tile + 1)
+    tl.assume(first_tile < end_tile)
     first_masked_tile = 0
     if selected is None and tree is None and not WINDOW:
-        first_masked_tile = (first_position + 1) // RATIO // BLOCK_N
-    page_table = page_ids + row.to(tl.int64) * pages_stride
+        first_masked_tile = tl.minimum((first_position + 1) // RATIO, num_entries) // BLOCK_N
+    queries = _Queries(q_value, q_rest, scale, positions, tree_root, first_masked_tile)
+    entries = _Entries(cache, page_ids + row.to(tl.int64) * pages_stride, first_entry, num_entries)
+
+    # A finite start keeps a row that sees nothing free of NaN.
+    shift = tl.full([BLOCK_M], -1e30, tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + heads, mask=row_mask, other=0.0).to(tl.float32) * _LOG2_E
+        sink = tl.where((split == 0) & (seq_len > 0), sink, float("-inf"))
+        shift = tl.maximum(sink, shift)
+    acc = tl.zeros([BLOCK_M, BLOCK_V], tl.float32)
+    sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)  # by column, so that warps add theirs up only at the end
+
+    if FIXED_SHIFT:
+        first_scores, _ = _score_tile(
+            first_tile, queries, entries, selected, tree, WIDTH, VALUE, PAGE_SIZE, WINDOW, RATIO, SELECTED, BLOCK_N
+        )
+        shift = tl.maximum(shift, tl.max(first_scores, 1))
+        for tile in range(first_tile, end_tile):
+            scores, v = _score_tile(
+                tile, queries, entries, selected, tree, WIDTH, VALUE, PAGE_SIZE, WINDOW, RATIO, SELECTED, BLOCK_N
+            )
+            probs = tl.exp2(scores - shift[:, None])
+            sums += probs
+            acc = tl.dot(probs.to(v.dtype), v, acc, input_precision="ieee")
+        is_in_range = tl.max(tl.sum(sums, 1), 0) < _MAX_ROW_SUM
+        acc = tl.where(is_in_range, acc, 0.0)
+        sums = tl.where(is_in_range, sums, 0.0)
+        end_tile = tl.where(is_in_range, first_tile, end_tile)  # which leaves nothing for the online softmax
+
     for tile in range(first_tile, end_tile):
-        entry_ids = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-        if selected is not None:
-            entry_ids = tl.load(selected + entry_ids, mask=entry_ids < SELECTED, other=-1)
-        # An entry past the request or before its window may hold anything, NaN included, so it is never loaded.
-        entry_mask = (entry_ids >= first_entry) & (entry_ids < num_entries)
-        entry_positions = entry_ids * RATIO + RATIO - 1
-        pages = tl.load(page_table + entry_positions // PAGE_SIZE, mask=entry_mask, other=0).to(tl.int64)
-        slots = pages * ((PAGE_SIZE + RATIO - 1) // RATIO) + entry_positions % PAGE_SIZE // RATIO
-        entry_ptrs = cache + slots[:, None] * WIDTH
-        v = tl.load(entry_ptrs + offs_v, mask=entry_mask[:, None] & (offs_v < VALUE), other=0.0)
-        v = widen(v, q_value.dtype)
+        scores, v = _score_tile(
+            tile, queries, entries, selected, tree, WIDTH, VALUE, PAGE_SIZE, WINDOW, RATIO, SELECTED, BLOCK_N
+        )
+        new_shift = tl.maximum(shift, tl.max(scores, 1))
+        probs = tl.exp2(scores - new_shift[:, None])
+        rescale = tl.exp2(shift - new_shift)[:, None]
+        sums = sums * rescale + probs
+        acc = tl.dot(probs.to(v.dtype), v, acc * rescale, input_precision="ieee")
+        shift = new_shift
 
-        # Where one product feeds another, the compiler has each group of four warps compute all of the first. Scaling
-        # the two parts apart, and the branch below, hide that from it, so each group computes half of the scores.
-        scores = tl.dot(q_value, tl.trans(v), input_precision="ieee") * scale
-        if WIDTH > VALUE:
-            k_rest = tl.load(entry_ptrs + offs_rest, mask=entry_mask[:, None] & (offs_rest < WIDTH), other=0.0)
-            k_rest = widen(k_rest, q_value.dtype)
-            scores += tl.dot(q_rest, tl.trans(k_rest), input_precision="ieee") * scale
-        if tile >= first_masked_tile:
-            distances = positions[:, None] - entry_positions[None, :]
-            if tree is not None:
-                is_node = (entry_mask & (entry_positions >= tree_root))[None, :]
-                node_distances = tl.load(tree[:, None] + (entry_positions - tree_root)[None, :], mask=is_node, other=0)
-                distances = tl.where(is_node, node_distances, distances)
-            visible = entry_mask[None, :] & (distances >= 0)
-            if WINDOW:
-                visible = visible & (distances < WINDOW)
-            scores = tl.where(visible, scores, float("-inf"))
-
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        probs = tl.exp2(scores - new_max[:, None])
-        rescale = tl.exp2(row_max - new_max)
-        row_sum = row_sum * rescale + tl.sum(probs, 1)
-        acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
-        row_max = new_max
-
+    row_sum = tl.sum(sums, 1)
+    if sinks is not None:
+        row_sum += tl.exp2(sink - shift)
     acc = acc * (1.0 / tl.where(row_sum == 0, 1.0, row_sum))[:, None]
-    log2_sum = row_max + tl.log2(row_sum)
+    log2_sum = shift + tl.log2(row_sum)
     # Not from `q_rows`, which would hold registers through the loop, and wide tiles have none to spare.
-    out_rows = ((first_token + token_offsets).to(tl.int64) * num_splits * HEADS + split) + heads * num_splits
-    tl.store(lse + out_rows, log2_sum if SPLIT else log2_sum / _LOG2_E, mask=row_mask)
-    if SPLIT:
-        row_mask = row_mask & (row_sum > 0)
-    out_mask = row_mask[:, None] & (offs_v < VALUE)
-    tl.store(out + out_rows[:, None] * VALUE + offs_v, acc.to(out.dtype.element_ty), mask=out_mask)
+    tokens = (first_token + token_offsets).to(tl.int64)
+    if BLOCK_REQUESTS:
+        if num_splits == 1:
+            _store(out, lse, tokens * HEADS + heads, acc, log2_sum / _LOG2_E, row_mask, VALUE)
+        else:
+            _store(parts, part_lse, block.to(tl.int64) * HEADS + heads, acc, log2_sum, row_mask, VALUE)
+    elif parts is None:
+        _store(out, lse, tokens * HEADS + heads, acc, log2_sum / _LOG2_E, row_mask, VALUE)
+    else:
+        _store(parts, part_lse, (tokens * num_splits + split) * HEADS + heads, acc, log2_sum, row_mask, VALUE)
 
 
-def _choose_config(target: Target, q: Tensor, uniform: bool) -> Config:
+def _choose_config(target: Target, q: Tensor, cache: Tensor, uniform: bool) -> Config:
     """Choose between wide tiles and narrow ones.
 
     Wide tiles read an entry once for 64 heads. Narrow ones fill the GPU with fewer splits, whose parts are large.
@@ -168,6 +285,9 @@ def _choose_config(target: Target, q: Tensor, uniform: bool) -> Config:
     is_wide = target.capability >= 90 and row_bytes <= 1152 and num_rows >= 64 and num_tokens * num_rows >= 1024
     block_m = 64 if is_wide else 16
     block_n = 32 if 80 * row_bytes <= target.shared_bytes else 16
+    num_stages = 5 if (block_m + 4 * block_n) * row_bytes <= target.shared_bytes else 2
+    if cache.element_size() == 1 and 192 * row_bytes <= target.shared_bytes:
+        block_n = 64  # FP8 entries leave room for longer tiles, for which the queries are read half as often
     # Two narrow programs fit on a multiprocessor, but more splits pay only if the heads are few.
     programs_per_multiprocessor = 2 if heads <= 16 and not is_wide else 1
     return {
@@ -175,7 +295,7 @@ def _choose_config(target: Target, q: Tensor, uniform: bool) -> Config:
         "BLOCK_M": block_m,
         "BLOCK_N": block_n,
         "num_warps": 8 if is_wide else 4,
-        "num_stages": 5 if (block_m + 4 * block_n) * row_bytes <= target.shared_bytes else 2,
+        "num_stages": num_stages,
     }
 
 
@@ -183,12 +303,12 @@ def _default(
     target: Target, q: Tensor, cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor,
     uniform: bool, *_: Any,
 ) -> Config:  # fmt: skip
-    return _choose_config(target, q, uniform)
+    return _choose_config(target, q, cache, uniform)
 
 
-def _invariant(target: Target, q: Tensor, *_: Any) -> Config:
+def _invariant(target: Target, q: Tensor, cache: Tensor, *_: Any) -> Config:
     """Return the batch-invariant configuration: one tile shape for decode and prefill, and no split keys."""
-    return {**_choose_config(target, q[:1], uniform=True), "programs": 1}
+    return {**_choose_config(target, q[:1], cache, uniform=True), "programs": 1}
 
 
 _SPACE = Space(
@@ -214,38 +334,36 @@ def launch_latent_attention(
         tokens_per_block = 1
     else:
         tokens_per_block = max(config["BLOCK_M"] // heads, 1)
+    # float16 has too few exponents for a fixed shift, and a window too few tiles to pay for finding one.
+    constants["FIXED_SHIFT"] = constants["BLOCK_M"] >= 64 and q.dtype != torch.float16 and not window
     if num_selected and config.get("num_stages", 0) > 3:
         constants["num_stages"] += 2  # the selection is loaded before the page ids, and takes stages too
     num_blocks = num_requests if uniform else num_tokens // tokens_per_block + num_requests + 1
     num_head_groups = cdiv(heads, constants["BLOCK_M"])
 
-    # The splits follow the tuning key's number of tokens, not the step's, so that all steps of a key run one variant.
-    unsplit_programs = num_head_groups * cdiv(next_power_of_2(num_tokens), tokens_per_block)
-    num_splits = min(max(constants.pop("programs") // unsplit_programs, 1), _MAX_SPLITS)
+    num_workers = constants.pop("programs") // num_head_groups
     max_entries = num_selected or cdiv(window, ratio)
-    if max_entries:
-        num_splits = min(num_splits, cdiv(max_entries, config["BLOCK_N"]))
+    if uniform and not max_entries:
+        splits = Splits.by_length(num_workers, num_requests)
+    else:
+        full_blocks = cdiv(next_power_of_2(num_tokens), tokens_per_block)
+        splits = Splits.even(num_workers, full_blocks, cdiv(max_entries, config["BLOCK_N"]))
 
     out, lse = empty_outputs(q, value_width)
-    parts = out
-    part_lse = lse
-    if num_splits > 1:
-        parts = lse.new_empty(num_tokens, heads, num_splits, value_width)
-        part_lse = lse.new_empty(num_tokens, heads, num_splits)
+    parts = splits.allocate_parts(out)
     if fp8:
         cache = as_bytes(cache)
     if selected is not None:
         selected = selected.contiguous()
     num_nodes = 0 if tree is None else tree.shape[1]
-    grid = (num_blocks * num_head_groups, num_splits)
+    grid = ((num_blocks + splits.num_workers) * num_head_groups, splits.per_token)
     launch(
-        _latent_attention, grid, q, cache, page_ids, rows, query_starts, seq_lens, parts, part_lse,
-        selected, tree, sinks, scale * math.log2(math.e), num_tokens, num_requests, num_nodes, page_ids.stride(0),
-        HEADS=heads, WIDTH=width, VALUE=value_width, PAGE_SIZE=page_size, WINDOW=window, RATIO=ratio,
-        SELECTED=num_selected, UNIFORM=uniform, SPLIT=num_splits > 1, TOKENS=tokens_per_block,
-        BLOCK_V=max(next_power_of_2(value_width), 16), BLOCK_R=max(next_power_of_2(width - value_width), 16),
-        **constants,
+        _latent_attention, grid, q, cache, page_ids, rows, query_starts, seq_lens, out, lse, *parts,
+        selected, tree, sinks, scale * math.log2(math.e), num_tokens, num_requests, num_nodes, splits.num_workers,
+        page_ids.stride(0), HEADS=heads, WIDTH=width, VALUE=value_width, PAGE_SIZE=page_size, WINDOW=window,
+        RATIO=ratio, SELECTED=num_selected, UNIFORM=uniform, TOKENS=tokens_per_block,
+        BLOCK_REQUESTS=splits.block_requests, BLOCK_V=max(next_power_of_2(value_width), 16),
+        BLOCK_R=max(next_power_of_2(width - value_width), 16), **constants,
     )  # fmt: skip
-    if num_splits > 1:
-        merge_splits(parts, part_lse, out, lse)
+    merge_parts(splits, parts, out, lse, seq_lens, config["BLOCK_N"] * ratio)
     return out, lse

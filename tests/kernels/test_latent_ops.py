@@ -38,7 +38,7 @@ def test_latent_attention_is_right_for_any_layout_mask_and_configuration(seed):
     ratio = 1 if is_tree else rng.choice([1, 4, 7])
     mask = Mask(rng.choice([0, 0, 2, 17, 33]), ratio, rng.choice([0, 0, 5, 20]), is_tree, rng.random() < 0.5)
     args = latent_sample(small(seed), query_lens, seq_lens, shape, rng.randint(0, 1), mask).args
-    binding = triton(BLOCK_M=16, BLOCK_N=16, programs=rng.choice([1, 8]))
+    binding = triton(BLOCK_M=64 if seed % 2 else 16, BLOCK_N=16, programs=rng.choice([1, 8]))
     assert_close(on_poisoned_memory(lambda: binding(*args)), latent_attention(*args))
 
 
@@ -71,7 +71,33 @@ def test_decode_loads_each_entry_that_it_sees_once_and_no_other(selected):
     sample = latent_sample(small(), [1, 1], [70, 33], (4, 24, 16, 16), 1, Mask(selected=selected))
     launch = launches(triton(BLOCK_M=16, BLOCK_N=16, programs=8), sample)[0]
     seen = int(((sample.args[12] >= 0) & (sample.args[12] < sample.args[5][:, None])).sum()) if selected else 103
-    assert launch.grid[1] == 2 and interpret(launch).loaded["cache"] == seen * 24 * 4
+    assert interpret(launch).loaded["cache"] == seen * 24 * 4
+
+
+@pytest.mark.parametrize(
+    ("seq_lens", "programs"),
+    [([20, 300, 1, 90], 12), ([1100], 40), ([2100], 70), ([40, 40, 40], 2)],
+    ids=["uneven", "34 splits", "66 splits", "more requests than workers"],
+)
+def test_decode_is_right_however_the_lengths_share_out_the_workers(seq_lens, programs):
+    args = latent_sample(small(), [1] * len(seq_lens), seq_lens, (1, 88, 80, 16), 1, Mask(sinks=True)).args
+    binding = triton(BLOCK_M=16, BLOCK_N=16, programs=programs)
+    assert_close(on_poisoned_memory(lambda: binding(*args)), latent_attention(*args))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("gap", [-200, 50, 70, 200])
+def test_wide_tiles_are_right_when_a_late_score_is_far_from_the_first_tile_s(dtype, gap):
+    """A gap of 50 fits under the fixed shift, 70 does not, and 200 overflows float32."""
+    make = Inputs(torch.device("cpu"), dtype, full_size=False)
+    args = latent_sample(make, [1], [40], (64, 24, 16, 16), mask=Mask(sinks=True)).args
+    q, cache, page_ids, rows = args[:4]
+    q[..., -1] = 0
+    q[0, 5, -1] = 24**0.5
+    cache[page_ids[rows[0], 2], :2, -1] = gap
+    got = triton(BLOCK_M=64, BLOCK_N=16, programs=1)(*args)
+    tolerance = 1e-4 if dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(got, latent_attention(*args), atol=tolerance, rtol=tolerance)
 
 
 def test_offsets_into_the_pool_of_latents_pass_2_to_the_31():
