@@ -60,6 +60,7 @@ from tritium.kernels.runtime.language import HAS_TRITON
 from tritium.kernels.runtime.registry import Cost, Key, Sample, Space, op, ops
 
 if HAS_TRITON:
-    import tritium.kernels.attention.hopper  # noqa: F401
+    import tritium.kernels.attention.hopper
+    import tritium.kernels.mla.hopper  # noqa: F401
 
 __all__ = ["Cost", "Key", "Sample", "Space", "op", "ops"]

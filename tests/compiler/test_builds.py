@@ -82,6 +82,7 @@ def test_attention_uses_tensor_cores_and_16_byte_loads_and_fills_an_h100(query_l
         ("gated_linear", "fused", 0, ["HMMA", "LDGSTS.E.BYPASS.128"]),
         ("attention", "tma", 2, ["HGMMA", "UTMALDG"]),
         ("attention", "hopper", 3, ["HGMMA", "LDGSTS.E.BYPASS.128", "USETMAXREG"]),
+        ("latent_attention", "hopper", 1, ["HGMMA", "LDGSTS.E.BYPASS.128", "USETMAXREG"]),
         ("linear", "rows", 0, ["LDG.E.EF.128"]),
         ("normed_qkv", "rows", 0, ["LDG.E.EF.128"]),
     ],

@@ -1,4 +1,4 @@
-"""Runs the Gluon that kernels/attention/hopper.py uses on a CPU, with a thread for each warp group.
+"""Runs the Gluon that the kernels in hopper.py files use on a CPU, with a thread for each warp group.
 
 It shows wrong maths, masks and indices, a tile that is given back too early, and a deadlock. It knows nothing of
 layouts, registers or the order of accesses within a group.
@@ -7,13 +7,14 @@ layouts, registers or the order of accesses within a group.
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import numpy as np
 import torch
 
-from tritium.kernels.runtime.language import is_kernel
+from tritium.kernels.runtime.language import is_kernel, tl
 
 
 class Block(np.ndarray):
@@ -45,7 +46,7 @@ class Pointer:
         values[mask] = self.memory[places]
         return block(values)
 
-    def store(self, values, mask):
+    def store(self, values, mask=True):
         places, mask = self.places(mask)
         self.memory[places] = values[mask]
 
@@ -91,7 +92,8 @@ def _multiply(a, b, acc, use_acc=True, is_async=False):
 
     def product():
         a_values = a.values if isinstance(a, Shared) else a
-        return block(a_values.astype(np.float32) @ b.values.astype(np.float32) + (acc if use_acc else 0))
+        earlier = acc.result if isinstance(acc, SimpleNamespace) else acc
+        return block(a_values.astype(np.float32) @ b.values.astype(np.float32) + (earlier if use_acc else 0))
 
     if not is_async:
         return product()
@@ -111,16 +113,25 @@ def _wait_for_products(left, deps):
 def _specialise(roles, warps, registers):
     def play(role):
         _group.pending = []
-        role[0](*role[1])
+        with np.errstate(divide="ignore"):  # a row that sees nothing has the logarithm of 0
+            role[0](*role[1])
 
     with ThreadPoolExecutor(len(roles)) as pool:
         list(pool.map(play, roles))
 
 
-def emulate(module, launch):
-    gl = MagicMock(int32=np.int32, int64=np.int64, float32=np.float32, static_range=range, warp_specialize=_specialise)
+def _python_twins(module):
+    """Return the plain functions and numbers behind a module's kernels and constants."""
+    twins = {name: value.fn for name, value in vars(module).items() if is_kernel(value)}
+    return twins | {name: value.value for name, value in vars(module).items() if isinstance(value, tl.constexpr)}
+
+
+def emulate(module, launch, shared_module=None):
+    """Run a launch of a Gluon kernel of `module`, which may call the Triton functions of `shared_module`."""
+    gl = MagicMock(int32=np.int32, uint32=np.uint32, int64=np.int64, float32=np.float32)
+    gl.static_range, gl.warp_specialize = range, _specialise
     gl.load, gl.store, gl.num_programs = Pointer.load, Pointer.store, lambda axis: launch.grid[axis]
-    for name in "maximum", "minimum", "where", "exp2", "max", "sum", "zeros_like":
+    for name in "maximum", "minimum", "where", "exp2", "log2", "max", "sum", "cumsum", "zeros_like":
         setattr(gl, name, lambda *args, name=name: block(getattr(np, name)(*args)))
     gl.arange, gl.cdiv = lambda start, stop, layout: block(range(start, stop)), lambda a, b: (a + b - 1) // b
     gl.full = lambda shape, value, dtype, layout: block(np.full(shape, value, dtype))
@@ -131,14 +142,17 @@ def emulate(module, launch):
     )
     copies = MagicMock(mbarrier_arrive=lambda barrier, increment_count: barrier.arrive(128))
     copies.async_copy_global_to_shared = lambda tile, sources, mask, **_: tile.store(sources.load(mask))
-    twins = {name: each.fn for name, each in vars(module).items() if is_kernel(each)}
+    twins = _python_twins(module)
     twins |= dict.fromkeys(("_sync_threads", "fence_async_shared", "_copy_layout"), lambda *_: None)
-    twins |= {"gl": gl, "async_copy": copies, "_ROWS": module._ROWS.value}
+    twins |= {"gl": gl, "async_copy": copies}
     twins["mbarrier"] = MagicMock(init=Shared.init, arrive=Shared.arrive, wait=Shared.wait)
     twins |= {"warpgroup_mma": _multiply, "warpgroup_mma_wait": _wait_for_products}
     args = [Pointer(each.view(-1).numpy()) if isinstance(each, torch.Tensor) else each for each in launch.args]
     constants = {name: value for name, value in launch.constants.items() if name.isupper()}
-    with patch.multiple(module, **twins):
+    with ExitStack() as patches:
+        patches.enter_context(patch.multiple(module, **twins))
+        if shared_module:
+            patches.enter_context(patch.multiple(shared_module, tl=gl, **_python_twins(shared_module)))
         for program in range(launch.grid[0]):
             gl.program_id = lambda axis, program=program: block(program)
             launch.kernel.fn(*args, **constants)
