@@ -10,6 +10,10 @@ import tritium.kernels.attention.torch_sdpa
 import tritium.kernels.attention.triton_kernels
 import tritium.kernels.distributed.context_parallel
 import tritium.kernels.distributed.shards
+import tritium.kernels.fp8.experts
+import tritium.kernels.fp8.fused
+import tritium.kernels.fp8.gemv
+import tritium.kernels.fp8.linear
 import tritium.kernels.layers.activation
 import tritium.kernels.layers.gated_activation
 import tritium.kernels.layers.gated_norm

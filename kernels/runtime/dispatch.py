@@ -58,6 +58,7 @@ class Kernels:
     fuses_shared_experts = True  # shared experts join the routed experts' product, where their widths allow
     defers_weights = False  # layers that are built with it get their weights, quantised, from the loader
     fp8_cache = False  # layers that are built with it keep their keys and values in 8 bits
+    fp8_activations = False  # FP8 weights that declare FP8 activations get them
     ranks = Ranks()  # layers that are built with it take this rank's share
 
     def __init__(

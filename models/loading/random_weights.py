@@ -33,8 +33,8 @@ def _load_random_codes(model: Decoder, scheme: Scheme, kernels: Kernels, seed: i
     inputs = Inputs(torch.device("cpu") if is_meta else kernels.device, kernels.dtype, True, seed, is_meta)
     inputs.device = kernels.device
     quantise_at_load(model, scheme)
-    for weight, form in declared_forms(model, scheme):
-        weight.load_random(form, inputs)
+    for weight, form, activations in declared_forms(model, scheme):
+        weight.load_random(form, inputs, activations)
 
 
 def _randomise_floats(model: Model, device: torch.device, seed: int, stored_dtype: torch.dtype) -> None:

@@ -16,11 +16,10 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Inputs
 from tritium.models.weights.blocks import Block, Placement, Source, read_and_quantise, read_floats, read_quantised
 from tritium.models.weights.formats.base import StagedUpdate, WeightFormat
-from tritium.models.weights.formats.choice import load_dense, load_experts
+from tritium.models.weights.formats.choice import load_dense, load_experts, random_format
 from tritium.models.weights.formats.deferred import Deferred
-from tritium.models.weights.formats.quantised import Quantised
 from tritium.models.weights.formats.unquantised import Unquantised
-from tritium.models.weights.quantised_matrix import group_size_within
+from tritium.models.weights.quantised_matrix import FP8Activations, group_size_within
 from tritium.models.weights.rounding import SCALE_DTYPES
 from tritium.models.weights.shard import Shard
 from tritium.models.weights.slots import Slot, parameter
@@ -110,7 +109,7 @@ class Weight(nn.Module):
         else:
             self.format = load_experts(self.kernels, self.shape, blocks)
 
-    def load_random(self, form: Form | None, inputs: Inputs) -> None:
+    def load_random(self, form: Form | None, inputs: Inputs, activations: FP8Activations | None = None) -> None:
         """Give a deferred weight random codes of a form or, without one, floats that are left unfilled."""
         if form is None:
             self._allocate_floats()
@@ -122,7 +121,7 @@ class Weight(nn.Module):
         tensors = random_weight(inputs, form, *self.shape)
         if self.quantise_to is not None:
             tensors = tensors._replace(scales=tensors.scales.to(SCALE_DTYPES[form.kind]))
-        self.format = Quantised(self.kernels, form, tensors)
+        self.format = random_format(self.kernels, self.shard, form, tensors, activations)
 
     def pack(self, family_of: Callable[[Tensor], str]) -> None:
         """Let the format take a faster layout after loading. `family_of` gives the tuning key for a plain weight."""

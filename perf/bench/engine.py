@@ -46,6 +46,7 @@ _FEATURE_OPTION_PREFIXES = (
     "max_lora",
     "max_loaded_loras",
     "quantization",
+    "activation_dtype",
     "kv_cache_dtype",
 )
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from tritium.kernels.linear.quantised import Form
+from tritium.models.weights.quantised_matrix import FP8Activations
 
 DEVICE_NAME = "NVIDIA H100 80GB HBM3"  # what an H100 SXM calls itself, and so what its tuning tables are filed under
 EXPERT_LOAD = "power_law_1.01"
@@ -22,6 +23,7 @@ class WeightFormat(NamedTuple):
 
     form: Form | None = None  # None is bfloat16
     scale_dtype: torch.dtype = torch.bfloat16
+    activations: FP8Activations | None = None
 
 
 class Gemm(NamedTuple):
@@ -108,8 +110,8 @@ class Case(NamedTuple):
 
 _FORMATS = {
     "bf16": WeightFormat(),
-    "fp8": WeightFormat(Form("fp8"), torch.float32),
-    "fp8_block": WeightFormat(Form("fp8", 128), torch.float32),
+    "fp8": WeightFormat(Form("fp8"), torch.float32, FP8Activations("token")),
+    "fp8_block": WeightFormat(Form("fp8", 128), torch.float32, FP8Activations("block")),
     "int4": WeightFormat(Form("int4", 128, has_zeros=True)),
     "mxfp4": WeightFormat(Form("fp4", 32)),
 }

@@ -159,7 +159,7 @@ class WorkFinder:
         return self.models[key]
 
     def _kernels_for(self, weights: WeightFormat) -> Kernels:
-        return self.kernels.with_settings(defers_weights=weights.form is not None)
+        return self.kernels.with_settings(defers_weights=weights.form is not None, fp8_activations=True)
 
 
 def _settle_formats(layer: nn.Module, weights: WeightFormat) -> None:
@@ -168,6 +168,6 @@ def _settle_formats(layer: nn.Module, weights: WeightFormat) -> None:
     inputs.device = _META  # which has no generator, so that is made on the CPU
     for weight in list(layer.modules()):
         if isinstance(weight, Weight) and weight.is_deferred:
-            weight.load_random(weights.form, inputs)
+            weight.load_random(weights.form, inputs, weights.activations)
             assert isinstance(weight.format, Quantised)
             weight.format.scales = frozen(weight.format.scales.to(weights.scale_dtype))

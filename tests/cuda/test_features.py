@@ -46,7 +46,7 @@ def test_supplied_embeddings(tiny):
         {"model_impl": "transformers"},
         {"quantization": "int8"},
         {"quantization": "int4"},
-        {"quantization": "fp8"},
+        {"quantization": "fp8", "activation_dtype": "model"},
         {"enable_pdmux": True},
         {"enable_kv_canary": True},
         {"disable_overlap_schedule": True},

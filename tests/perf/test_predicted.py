@@ -128,13 +128,13 @@ def test_a_plugin_s_kernel_is_predicted_on_its_op_s_samples(tmp_path):
 def test_a_mixture_runs_from_its_logits_on_skewed_loads():
     calls = work_of("moe.fp8_block.tokens_8192").op_calls
     names = [call.binding.op.name for call in calls]
-    assert names == ["route_and_group", "quantised_experts", "quantised_experts", "combine_experts"]
+    assert names == ["route_and_group", *["quantise_fp8", "fp8_experts"] * 2, "combine_experts"]
 
-    args = calls[1].make_sample(shapes_only()).args
-    *loads, padding = args[8].diff().tolist()
+    args = calls[2].make_sample(shapes_only()).args
+    *loads, padding = args[9].diff().tolist()
     assert sum(loads) == 8 * 8192 and padding == 0
     assert max(loads) > 4 * sum(loads) / len(loads)
-    assert args[2].dtype == torch.float32  # the scales of an FP8 checkpoint
+    assert args[3].dtype == torch.float32  # the scales of an FP8 checkpoint
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,26 @@ A `Scheme` is the parsed `quantization_config`. A `Form` is one weight's quantis
 128. A *deferred* weight has no memory yet, because its type is still to be decided.
 """
 
+from typing import NamedTuple
+
 from tritium.kernels.linear.quantised import Form
 from tritium.models.decoder import Decoder
 from tritium.models.layers.experts import Experts
 from tritium.models.layers.linear import Linear
 from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.weights.quantised_matrix import FP8Activations
 from tritium.models.weights.weight import Weight
 
 
-def declared_forms(model: Decoder, scheme: Scheme) -> list[tuple[Weight, Form | None]]:
+class Declared(NamedTuple):
+    """What a config says of one weight."""
+
+    weight: Weight
+    form: Form | None = None
+    activations: FP8Activations | None = None
+
+
+def declared_forms(model: Decoder, scheme: Scheme) -> list[Declared]:
     """Return each of this rank's deferred weights with its form, or with None if it stays unquantised.
 
     The decoder's layers get a form, and so does a head that the config names. Anything else is quantised only if a
@@ -33,15 +44,17 @@ def declared_forms(model: Decoder, scheme: Scheme) -> list[tuple[Weight, Form | 
         for weight in weights:
             if not weight.is_deferred or weight.is_elsewhere:
                 continue
-            form = None
+            declared = Declared(weight)
             if name.startswith("layers.") or (name == "lm_head" and scheme.rule(name)):
-                form = scheme.form(stored_name, weight.shard.columns.whole, isinstance(module, Experts))
-            forms.append((weight, form))
+                is_expert = isinstance(module, Experts)
+                form = scheme.form(stored_name, weight.shard.columns.whole, is_expert)
+                declared = Declared(weight, form, scheme.activations(stored_name, is_expert))
+            forms.append(declared)
     return forms
 
 
 def quantise_at_load(model: Decoder, scheme: Scheme) -> None:
     """If the scheme quantises at load, tell each weight what to round to, both when it is loaded and in updates."""
     if scheme.is_at_load:
-        for weight, form in declared_forms(model, scheme):
-            weight.quantise_to = form
+        for declared in declared_forms(model, scheme):
+            declared.weight.quantise_to = declared.form

@@ -101,6 +101,12 @@ class Scheme(NamedTuple):
     def kinds(self) -> set[str]:
         return {form.kind for form in self.forms}
 
+    @property
+    def has_fp8_activations(self) -> bool:
+        """Whether the config declares FP8 activations for any FP8 weights."""
+        has_fp8_weights = any(form and form.kind == "fp8" for form in (self.dense, self.experts))
+        return bool(has_fp8_weights and self.fp8_activations) or any(rule.fp8_activations for rule in self.rules)
+
     def __str__(self) -> str:
         return f"{self.method.replace('_', ' ')} {' + '.join(map(str, self.forms)) or 'for the KV cache'}"
 

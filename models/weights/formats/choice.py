@@ -9,12 +9,16 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from tritium.errors import InputError, located
+from tritium.kernels.linear.quantised import Form, PackedMatrix
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.weights.blocks import Block
 from tritium.models.weights.formats.base import WeightFormat
 from tritium.models.weights.formats.mixed import Mixed
 from tritium.models.weights.formats.quantised import Quantised
 from tritium.models.weights.formats.unquantised import Unquantised
+from tritium.models.weights.formats.w8a8 import W8A8
+from tritium.models.weights.quantised_matrix import FP8Activations
+from tritium.models.weights.shard import Shard
 from tritium.models.weights.slots import parameter
 
 
@@ -23,7 +27,25 @@ def allocate_format(kernels: Kernels, shape: tuple[int, ...], block: Block | Non
     if block is None or isinstance(block.values, Tensor):
         return Unquantised(kernels, parameter(kernels, *shape).zero_())
     with located(block.name):
-        return Quantised.allocate(kernels, shape, block.values)
+        weight = Quantised.allocate(kernels, shape, block.values)
+    activations = block.values.activations
+    if activations and block.values.input_order is None and _rounds_activations(kernels, weight.form, shape[-1]):
+        return W8A8(kernels, weight.form, PackedMatrix(weight.codes, weight.scales, None), activations)
+    return weight
+
+
+def random_format(
+    kernels: Kernels, shard: Shard, form: Form, tensors: PackedMatrix, activations: FP8Activations | None
+) -> WeightFormat:
+    """Return random quantised values in the format that a checkpoint's would get."""
+    if activations and _rounds_activations(kernels, form, shard.columns.size):
+        return W8A8.of_random(kernels, form, tensors, activations, shard)
+    return Quantised(kernels, form, tensors)
+
+
+def _rounds_activations(kernels: Kernels, form: Form, num_inputs: int) -> bool:
+    """Return whether a weight that declares FP8 activations gets them."""
+    return kernels.fp8_activations and W8A8.can_hold(form, num_inputs)
 
 
 def load_experts(kernels: Kernels, shape: tuple[int, ...], blocks: Iterable[Block]) -> WeightFormat:

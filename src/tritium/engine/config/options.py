@@ -29,6 +29,11 @@ class Options:
         choices=("auto", "float32", "float16", "bfloat16"),
     )
     quantization: str | None = option(None, "Quantise the weights at load. A quantised checkpoint needs no option.")
+    activation_dtype: str = option(
+        "auto",
+        "The type of FP8 weights' inputs. auto is fp8 from sm_89 on, if the quantisation has that; model is `dtype`.",
+        choices=("auto", "model", "fp8"),
+    )
     kv_cache_dtype: str = option(
         "auto",
         "The type of the KV cache. auto is `dtype`; fp8 keeps keys and values in 8 bits.",

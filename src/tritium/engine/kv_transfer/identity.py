@@ -25,6 +25,7 @@ from tritium.models.layers.caches import Pools
 from tritium.models.layers.mla import LATENT_NORM_EPS, LatentAttention
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.kv_scales import has_kv_scales
+from tritium.models.weights.formats.w8a8 import W8A8
 from tritium.models.weights.rounding import INT4_ROUNDING
 from tritium.models.weights.weight import Weight
 
@@ -61,6 +62,8 @@ def page_identity(options: Options, runner: Runner, sources: Sequence[ModelChoic
     }
     if runner.kernels.fp8_cache:  # other engines have no such key, and so keep their namespace
         identity["kv_cache_dtype"] = "fp8"
+    if _rounds_activations(runner, sources):
+        identity["activation_dtype"] = "fp8"
     return identity | _facts_since_version_1(runner)
 
 
@@ -113,6 +116,16 @@ def hash_tensor(tensor: Tensor) -> str:
 def _hash_file(path: Path | str) -> str:
     with open(path, "rb") as file:
         return file_digest(file, xxh3_128).hexdigest()
+
+
+def _rounds_activations(runner: Runner, sources: Sequence[ModelChoice | Checkpoint]) -> bool:
+    """Return whether any product before a page rounds its inputs to FP8."""
+    kernels = runner.kernels
+    if kernels.fp8_activations and kernels.ranks.pipeline.size > 1:  # only the config tells of the other stages
+        scheme = sources[0].checkpoint.scheme if isinstance(sources[0], ModelChoice) else None
+        if scheme and scheme.has_fp8_activations:
+            return True
+    return any(isinstance(module, W8A8) for model in runner.models.all for module in model.modules())
 
 
 def _facts_since_version_1(runner: Runner) -> dict[str, Any]:

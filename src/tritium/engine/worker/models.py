@@ -14,6 +14,7 @@ from tritium.engine.worker.lora_setup import LoRASetup
 from tritium.engine.worker.speculative.settings import Speculation
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Ranks
+from tritium.kernels.fp8.quantise import has_fp8_products
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import ModelChoice
 from tritium.models.layers.caches import CacheGroup, States
@@ -85,6 +86,22 @@ def choose_limits(options: Options, choice: ModelChoice, device: torch.device) -
     )
 
 
+def _uses_fp8_activations(options: Options, kernels: Kernels) -> bool:
+    """Return whether weights that declare FP8 activations get them. A CPU has them only on request, to measure them."""
+    is_fast = has_fp8_products(kernels.target)
+    if options.activation_dtype != "fp8":
+        return options.activation_dtype == "auto" and is_fast
+    is_gpu = kernels.runs_on.type == "cuda"
+    if is_gpu and not is_fast:
+        raise InputError(f"activation_dtype='fp8' needs sm_89 or later, and this GPU is {kernels.target.name}")
+    if not is_gpu and kernels.deterministic and kernels.backend == "auto":
+        raise InputError(
+            "enable_deterministic_inference cannot be honoured: on a CPU, activation_dtype='fp8' runs on torch's "
+            "products, whose sums depend on the batch"
+        )
+    return True
+
+
 def build_models(options: Options, choice: ModelChoice, kernels: Kernels, seed: int | None) -> Models:
     """Build and load this rank's share of the target and of any drafter. With a `seed`, the weights are random."""
     limits = choose_limits(options, choice, kernels.runs_on)
@@ -95,6 +112,7 @@ def build_models(options: Options, choice: ModelChoice, kernels: Kernels, seed: 
         drafts=speculation is not None,
         fuses_shared_experts=not options.disable_shared_experts_fusion,
         fp8_cache=options.kv_cache_dtype == "fp8",
+        fp8_activations=_uses_fp8_activations(options, kernels),
     )
 
     lora = LoRASetup(options, choice) if options.has_lora else None
