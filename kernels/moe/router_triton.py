@@ -17,6 +17,8 @@ _INT32_MIN = tl.constexpr(-(2**31))
 # With more tokens, or more comparisons of a pair with a pair or an expert, one program is slower than a second launch.
 _MAX_FUSED_TOKENS = 8
 _MAX_FUSED_COMPARISONS = 1 << 15
+# Triton spreads a wider row of logits over a program's warps, which then meet at a barrier for every choice.
+_MAX_WIDTH_OF_SHARED_PROGRAM = 128
 
 
 @jit()
@@ -192,22 +194,33 @@ def _launch(
     return ids, weights
 
 
-_BLOCK_T = (4, 2, 8)
+def _default(target: Target, logits: Tensor, *_: Any) -> Config:
+    return {"BLOCK_T": 4 if logits.shape[1] <= _MAX_WIDTH_OF_SHARED_PROGRAM else 1}
 
 
-@route_experts.implementation("triton", space=Space(BLOCK_T=_BLOCK_T))
+_BLOCK_T = (4, 1, 8)
+
+
+@route_experts.implementation("triton", space=Space(BLOCK_T=_BLOCK_T), default=_default)
 def _launch_route(
     logits: Tensor, slots: Tensor, load: Tensor, log: Tensor, normalise: bool, config: Config, **optional: Any
 ) -> tuple[Tensor, Tensor]:
     return _launch(logits, slots, load, log, normalise, Rule(**optional), config["BLOCK_T"])
 
 
-def _invariant(target: Target, *_: Any) -> Config:
+def _fused_default(target: Target, logits: Tensor, *_: Any) -> Config:
+    suits_one_program = len(logits) == 1 or logits.shape[1] <= _MAX_WIDTH_OF_SHARED_PROGRAM
+    return {**_default(target, logits), "fuses": int(suits_one_program)}
+
+
+def _invariant(target: Target, logits: Tensor, *_: Any) -> Config:
     """Never fuse, so that the same build sums a token's scores in every batch."""
-    return {"BLOCK_T": _BLOCK_T[0], "fuses": 0}
+    return {**_default(target, logits), "fuses": 0}
 
 
-@route_and_group.implementation("triton", space=Space(BLOCK_T=_BLOCK_T, fuses=(1, 0)), invariant=_invariant)
+@route_and_group.implementation(
+    "triton", space=Space(BLOCK_T=_BLOCK_T, fuses=(1, 0)), default=_fused_default, invariant=_invariant
+)
 def _launch_route_and_group(
     logits: Tensor, slots: Tensor, load: Tensor, log: Tensor, normalise: bool, config: Config, **optional: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
