@@ -113,19 +113,6 @@ def expert_products(
 
 
 @jit()
-def find_pairs(
-    starts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's expert, and how many of its pairs earlier tiles have. EXPERTS is padding, and a higher one nothing."""
-    groups = tl.arange(0, BLOCK_E)
-    begins = tl.load(starts + groups, mask=groups <= EXPERTS, other=0)
-    ends = tl.load(starts + groups + 1, mask=groups <= EXPERTS, other=0)
-    tiles = (ends - begins + BLOCK_M - 1) // BLOCK_M
-    before = tl.cumsum(tiles, 0) <= tile
-    return tl.sum(before.to(tl.int32), 0), (tile - tl.sum(tl.where(before, tiles, 0), 0)) * BLOCK_M
-
-
-@jit()
 def gated(
     opened: tl.tensor, up: tl.tensor, limit: tl.tensor, alpha: tl.tensor, GATE: tl.constexpr, LIMITED: tl.constexpr
 ) -> tl.tensor:
