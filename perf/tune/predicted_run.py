@@ -176,7 +176,8 @@ class PredictedTuner:
 def can_be_beaten(baseline: Record) -> bool:
     """Return whether even a perfect kernel would gain more than the error. If not, a search would waste its builds."""
     is_library = baseline["kernel_kind"].startswith("library")
-    rival_kind = "matmul" if is_library else baseline["kernel_kind"]
+    # Of the kinds of kernel that can replace cuBLAS, the one without tensor cores has the smaller error.
+    rival_kind = "streaming" if is_library else baseline["kernel_kind"]
     return gains_beyond_error({"time_us": baseline["least_us"], "kernel_kind": rival_kind}, baseline)
 
 
