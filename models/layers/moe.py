@@ -82,7 +82,8 @@ class MoE(nn.Module):
         self.normed_logits = kernels.bind(router_logits.normed_router_logits) if kernels.fuses_products else None
         self.route = kernels.bind(route_experts)
         self.fused_route: Binding | None = None
-        if experts.keeps_routing and self.route.default.name == "triton":
+        takes_grouping = type(experts).forward is Experts.forward  # a subclass's may take only ids and weights
+        if takes_grouping and experts.keeps_routing and self.route.default.name == "triton":
             self.fused_route = kernels.bind(route_and_group)
         self.add_identities = kernels.bind(add_identity_experts) if identities else None
         adds_nothing = self.shared_experts is None and not identities
@@ -102,11 +103,13 @@ class MoE(nn.Module):
             return False
         return is_stock(self.gate, Linear) and self.gate.matrix.is_plain
 
-    def forward_with_norm(self, norm: NormInputs, context: Context) -> tuple[Any, Tensor]:
+    def forward_with_norm(
+        self, norm: NormInputs, context: Context, token_ids: Tensor | None = None
+    ) -> tuple[Any, Tensor]:
         """Return `forward` of the normalised sum, and the sum. The router's product does the add and the norm."""
         assert self.normed_logits is not None
         x, total, logits = self.normed_logits(*norm, self.gate.weight, self.gate.bias)
-        return self._mix(x, logits, context, None), total
+        return self._mix(x, logits, context, token_ids), total
 
     def _mix(self, x: Tensor, logits: Tensor, context: Context, token_ids: Tensor | None) -> Any:
         """Return the result of `forward`, given the router's logits [tokens, experts]."""

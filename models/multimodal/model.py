@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModel
 from transformers.initialization import no_init_weights
@@ -139,6 +140,9 @@ class _BatchedLinear(Linear):
     """A `Linear` that takes any number of leading axes, as `nn.Linear` does."""
 
     def forward(self, x: Tensor) -> Tensor:
+        # No warm-up runs a tower, so a GPU's kernels for a few rows would be compiled while a request waits.
+        if self.matrix.kernels.fuses_products and self.matrix.is_plain:
+            return F.linear(x, self.weight, self.bias)
         rows = x.reshape(-1, x.shape[-1])
         return super().forward(rows).unflatten(0, x.shape[:-1])
 

@@ -5,6 +5,8 @@ import torch
 
 import tritium
 from support import fixed, oracle, prompt_of, save_tiny
+from tritium.kernels.runtime.launch import observe
+from tritium.layers import Linear
 
 pytestmark = pytest.mark.gpu
 
@@ -37,3 +39,15 @@ def test_the_fused_kernels_give_transformers_logprobs(tmp_path, family, changes,
         assert result["output_ids"] == expected.argmax(-1).tolist()
         logprobs = [logprob for logprob, *_ in result["meta_info"]["output_token_logprobs"]]
         assert logprobs == pytest.approx(expected.amax(-1).tolist(), abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep(sample=1)
+def test_an_encoder_compiles_no_product_for_a_short_input(tiny_family):
+    launched = []
+    with tritium.Engine(tiny_family("T5"), device="cuda", dtype="float32", **LIMITS) as engine:
+        model = engine._loop.call(lambda core: core.runner.model).result()
+        layer = next(module for module in model.encoder.modules() if isinstance(module, Linear))
+        with observe(lambda launch, _: launched.append(launch.name)):
+            layer(torch.ones(1, 1, layer.weight.shape[1], device="cuda"))
+    assert launched == []

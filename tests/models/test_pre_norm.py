@@ -1,11 +1,13 @@
 """A norm moves into the next product only if nothing that the user added would be skipped."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.target import TARGETS
-from tritium.layers import GatedMLP, RMSNorm, norm_then
+from tritium.layers import Experts, GatedMLP, MoE, RMSNorm, norm_then
 from tritium.perf.predicted.tracing import trace
 
 
@@ -22,9 +24,21 @@ CHANGES = {
 }
 
 
-def first_op(num_tokens, change=None):
+class OwnExperts(Experts):
+    """A user's experts, which know nothing of the router's grouping."""
+
+    def forward(self, x, ids, weights):
+        return 2 * super().forward(x, ids, weights)
+
+
+def absent_h100():
     kernels = Kernels(torch.device("cuda"), torch.bfloat16, target=TARGETS["sm_90"])
     kernels.device = torch.device("meta")
+    return kernels
+
+
+def first_op(num_tokens, change=None):
+    kernels = absent_h100()
     norm = RMSNorm(kernels, 64, 1e-5)
     mlp = GatedMLP(kernels, 64, 128, "silu")
     if change:
@@ -40,3 +54,19 @@ def test_only_a_step_of_few_tokens_hands_the_norm_to_the_product():
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_norm_runs_by_itself_with(change):
     assert first_op(1, CHANGES[change]) == "add_rms_norm"
+
+
+@pytest.mark.parametrize(("experts_class", "router"), [(Experts, "route_and_group"), (OwnExperts, "route_experts")])
+def test_a_fused_mixture_takes_token_ids_and_a_user_s_experts(experts_class, router):
+    kernels = absent_h100()
+    norm = RMSNorm(kernels, 64, 1e-5)
+    moe = MoE(kernels, experts_class(kernels, 4, 64, 32, "silu"), 2, table=50)
+    moe.load = torch.empty(4, dtype=torch.int64, device="meta")
+    moe.log = torch.empty(1, 2, dtype=torch.int32, device="meta")
+    x = torch.empty(1, 64, dtype=torch.bfloat16, device="meta")
+    ids = torch.empty(1, dtype=torch.int32, device="meta")
+    context = SimpleNamespace(slots=ids, offset=0, defers_combine=False)
+
+    calls = trace(lambda: norm_then(norm, moe, x, x, context, ids)).op_calls
+
+    assert [call.binding.op.name for call in calls[:2]] == ["normed_router_logits", router]
