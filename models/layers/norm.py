@@ -1,4 +1,7 @@
-"""RMSNorm and LayerNorm, each fused with the residual addition before it."""
+"""RMSNorm and LayerNorm, each fused with the residual addition before it.
+
+Their kernels take no strides, so inputs such as a few columns of a fused product are made contiguous here.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -34,10 +37,11 @@ class RMSNorm(nn.Module):
         """Return x [tokens, width] normalised or, with a residual, their sum normalised and their sum."""
         if isinstance(x, ExpertOutputs):
             assert residual is not None
-            return x.add_rms_norm(residual, self.weight, self.eps)
+            return x.add_rms_norm(residual.contiguous(), self.weight, self.eps)
+        x = x.contiguous()
         if residual is None:
             return self.norm(x, self.weight, self.eps)
-        return self.add_norm(x, residual, self.weight, self.eps)
+        return self.add_norm(x, residual.contiguous(), self.weight, self.eps)
 
 
 class LayerNorm(nn.Module):
@@ -52,7 +56,8 @@ class LayerNorm(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """Return x [tokens, width] normalised or, with a residual, their sum normalised and their sum."""
+        x = x.contiguous()
         if residual is None:
             normalised, _ = self.add_norm(x, torch.zeros_like(x), self.weight, self.bias, self.eps)
             return normalised
-        return self.add_norm(x, residual, self.weight, self.bias, self.eps)
+        return self.add_norm(x, residual.contiguous(), self.weight, self.bias, self.eps)

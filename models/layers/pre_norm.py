@@ -22,7 +22,8 @@ def norm_then(
         if isinstance(hidden, ExpertOutputs):
             hidden = hidden.as_tensor()
         assert isinstance(norm, RMSNorm) and isinstance(block, Attention | GatedMLP | MoE)
-        return block.forward_with_norm(NormInputs(hidden, residual, norm.weight, norm.eps), *args)
+        inputs = NormInputs(hidden.contiguous(), residual.contiguous(), norm.weight, norm.eps)
+        return block.forward_with_norm(inputs, *args)
     normed, residual = norm(hidden, residual)
     return block(normed, *args), residual
 

@@ -7,7 +7,7 @@ import torch
 
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.target import TARGETS
-from tritium.layers import Experts, GatedMLP, MoE, RMSNorm, norm_then
+from tritium.layers import Experts, GatedMLP, LayerNorm, MoE, RMSNorm, norm_then
 from tritium.perf.predicted.tracing import trace
 
 
@@ -70,3 +70,21 @@ def test_a_fused_mixture_takes_token_ids_and_a_user_s_experts(experts_class, rou
     calls = trace(lambda: norm_then(norm, moe, x, x, context, ids)).op_calls
 
     assert [call.binding.op.name for call in calls[:2]] == ["normed_router_logits", router]
+
+
+@pytest.mark.parametrize("norm_class", [RMSNorm, LayerNorm])
+@pytest.mark.parametrize("num_inputs", [1, 2])
+def test_triton_s_norms_take_columns_of_a_wider_tensor(norm_class, num_inputs):
+    norm = norm_class(Kernels(torch.device("cpu"), torch.float32, "triton"), 16, 1e-5)
+    for weight in norm.parameters():
+        weight.fill_(1)
+    inputs = torch.randn(3, 32, generator=torch.Generator().manual_seed(0)).chunk(2, 1)[:num_inputs]
+    torch.testing.assert_close(norm(*inputs), norm(*(x.contiguous() for x in inputs)))
+
+
+def test_a_fused_norm_gets_contiguous_rows():
+    kernels = absent_h100()
+    mlp = GatedMLP(kernels, 64, 128, "silu")
+    mlp.forward_with_norm = lambda norm: (norm.x, norm.residual)
+    rows = norm_then(RMSNorm(kernels, 64, 1e-5), mlp, *torch.empty(2, 128, device="meta").chunk(2, 1))
+    assert all(x.is_contiguous() for x in rows)
