@@ -282,7 +282,9 @@ def _choose_config(target: Target, q: Tensor, cache: Tensor, uniform: bool) -> C
     heads = q.shape[1]
     num_rows = heads if uniform else heads * num_tokens  # that may read the same entries
     row_bytes = q.shape[2] * q.element_size()
-    is_wide = target.capability >= 90 and row_bytes <= 1152 and num_rows >= 64 and num_tokens * num_rows >= 1024
+    # Some GPUs after sm_90, such as sm_120, have less than half of its shared memory.
+    has_room = target.capability >= 90 and row_bytes <= 1152 and 192 * row_bytes <= target.shared_bytes
+    is_wide = has_room and num_rows >= 64 and num_tokens * num_rows >= 1024
     block_m = 64 if is_wide else 16
     block_n = 32 if 80 * row_bytes <= target.shared_bytes else 16
     num_stages = 5 if (block_m + 4 * block_n) * row_bytes <= target.shared_bytes else 2
@@ -335,7 +337,8 @@ def launch_latent_attention(
     else:
         tokens_per_block = max(config["BLOCK_M"] // heads, 1)
     # float16 has too few exponents for a fixed shift, and a window too few tiles to pay for finding one.
-    constants["FIXED_SHIFT"] = constants["BLOCK_M"] >= 64 and q.dtype != torch.float16 and not window
+    suits_fixed_shift = constants["BLOCK_M"] >= 64 and q.dtype != torch.float16 and not window
+    constants["FIXED_SHIFT"] = suits_fixed_shift and not (fp8 and num_selected)  # where its extra loop would spill
     if num_selected and config.get("num_stages", 0) > 3:
         constants["num_stages"] += 2  # the selection is loaded before the page ids, and takes stages too
     num_blocks = num_requests if uniform else num_tokens // tokens_per_block + num_requests + 1

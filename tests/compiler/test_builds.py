@@ -15,6 +15,7 @@ from tritium.compiler.ahead_of_time import Build, _AbsentDriver, build
 from tritium.compiler.parallel_builds import only_compiling
 from tritium.kernels.attention.op import attention, attention_sample
 from tritium.kernels.catalog import ops
+from tritium.kernels.mla.op import Mask, latent_attention, latent_sample
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.registry import Inputs
 from tritium.kernels.runtime.target import MAX_SPILLED_BYTES, TARGETS, Target
@@ -102,6 +103,21 @@ def test_products_use_the_instructions_that_they_are_meant_to_and_fill_an_h100(n
 def test_attention_builds_in_the_other_dtypes_for_the_smallest_shared_memory(dtype, query_len):
     built = build(first_launch([query_len], [1024], dtype, "sm_89"), TARGETS["sm_89"])
     assert built.shared_bytes <= TARGETS["sm_89"].shared_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "mask"),
+    [(Target("sm_120", 120, 170, 99 * 1024), Mask()), (TARGETS["sm_90"], Mask(selected=2048, fp8=True))],
+    ids=["little shared memory", "few spare registers"],
+)
+def test_latent_attention_with_many_heads_fits(target, mask):
+    make = Inputs(torch.device("cpu"), torch.bfloat16, full_size=True, shapes_only=True)
+    sample = latent_sample(make, [1] * 16, [70] * 16, (128, 576, 512, 16), mask=mask)
+    binding = Binding(latent_attention, latent_attention.implementations["triton"], target)
+    built = build(launches(binding, sample)[0], target)
+    assert built.shared_bytes <= target.shared_bytes
+    assert built.spilled_bytes <= MAX_SPILLED_BYTES
 
 
 def test_kernels_compile_on_other_threads_and_do_not_run(monkeypatch):
