@@ -15,9 +15,10 @@ from tritium.compiler.ahead_of_time import Build, _AbsentDriver, build
 from tritium.compiler.parallel_builds import only_compiling
 from tritium.kernels.attention.op import attention, attention_sample
 from tritium.kernels.catalog import ops
+from tritium.kernels.linear.quantised.layout import Form, random_weight
 from tritium.kernels.mla.op import Mask, latent_attention, latent_sample
 from tritium.kernels.runtime.binding import Binding
-from tritium.kernels.runtime.registry import Inputs
+from tritium.kernels.runtime.registry import Inputs, Sample
 from tritium.kernels.runtime.target import MAX_SPILLED_BYTES, TARGETS, Target
 from tritium.perf.check.ops import build_checks, launches
 
@@ -118,6 +119,17 @@ def test_latent_attention_with_many_heads_fits(target, mask):
     built = build(launches(binding, sample)[0], target)
     assert built.shared_bytes <= target.shared_bytes
     assert built.spilled_bytes <= MAX_SPILLED_BYTES
+
+
+@pytest.mark.slow
+def test_a_4_bit_product_in_slices_fits_the_smallest_shared_memory():
+    make = Inputs(torch.device("cpu"), torch.bfloat16, full_size=True, shapes_only=True)
+    codes, scales, zeros, _ = random_weight(make, Form("int4", 32, has_zeros=True), 4096, 4096)
+    sample = Sample("8 tokens", (make.normal(8, 4096), codes, scales, zeros, None, "int4", 32))
+    op = ops["quantised_linear"]
+    target = TARGETS["sm_89"]
+    launch = launches(Binding(op, op.implementations["triton"], target), sample)[0]
+    assert build(launch, target).shared_bytes <= target.shared_bytes
 
 
 def test_kernels_compile_on_other_threads_and_do_not_run(monkeypatch):

@@ -32,6 +32,7 @@ from tritium.kernels.runtime.target import Target
 
 _SUM_BLOCK = 512
 _MIN_SPLIT_INPUTS = 1024  # a shorter split saves less time than the second kernel takes
+_ROOM_FOR_WIDE_SLICES = 128 * 1024  # bytes of shared memory, which sm_86 and sm_89 lack
 _UNDIVIDED = {"SPLITS": 1, "SLICES": 1}
 _PART_ALIGNMENT = 32  # inputs: a block of interleaved codes
 
@@ -117,6 +118,8 @@ def _default(target: Target, *args: Any) -> Config:
 
     if tokens <= 8 and call.x.dtype != torch.float32:
         slices = _parts_to_fill(num_slots, num_tiles, inputs // config["BLOCK_K"])
+        if slices * tokens > 16 and target.shared_bytes < _ROOM_FOR_WIDE_SLICES:
+            config["num_stages"] -= 1
         return config | {"SLICES": slices, "BLOCK_M": max(tokens, 16 // slices), "BLOCK_N": 64 // slices}
     return config | {"SPLITS": _parts_to_fill(num_slots, num_tiles, inputs // _MIN_SPLIT_INPUTS)}
 
