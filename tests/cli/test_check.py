@@ -124,7 +124,7 @@ def implementations(checks):
 def test_on_a_gpu_the_defaults_are_the_triton_kernels_that_need_no_tuning():
     phases = plan_checks(["attention", "linear", "silu_gate"], [TARGETS["sm_90"]])
     assert list(phases) == ["defaults", "candidates"]
-    assert implementations(phases["defaults"]) == {"attention triton", "silu_gate triton"}
+    assert implementations(phases["defaults"]) == {"attention triton", "linear rows", "silu_gate triton"}
     assert {"attention hopper", "attention tma", "linear tiled"} <= implementations(phases["candidates"])
 
 

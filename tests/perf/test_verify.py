@@ -141,6 +141,10 @@ def test_a_native_family_meets_the_counters_bars_at_full_width(tmp_path, archite
     assert len(spills) > 10 and max(spills) <= MAX_SPILLED_BYTES
 
 
+MLP_HALF = "return norm_then(self.post_attention_layernorm, self.mlp, hidden, residual, context)"
+SEPARATE_NORM = "hidden, residual = self.post_attention_layernorm(hidden, residual);"
+
+
 @pytest.mark.parametrize(
     ("architecture", "right", "wrong", "module"),
     [
@@ -156,9 +160,9 @@ def test_a_native_family_meets_the_counters_bars_at_full_width(tmp_path, archite
         ("Qwen2ForCausalLM", "layer_window(config, index)", "None", "model.layers.2.self_attn"),
         ("Gemma2ForCausalLM", "config.final_logit_softcapping", "None", "lm_head"),
         ("Gemma2ForCausalLM", "config.attn_logit_softcapping", "None", "model.layers.0.self_attn"),
-        ("LlamaForCausalLM", "context), residual\n", "context), residual * 1.01\n", "model.layers.0"),
-        ("LlamaForCausalLM", "self.mlp(hidden, context)", "self.mlp(hidden) * (1 + context.uniform)", "model.layers.0"),
-        ("LlamaForCausalLM", "self.mlp(hidden, context)", "self.mlp(hidden).nothing", "model.layers.0"),
+        ("LlamaForCausalLM", MLP_HALF, f"{SEPARATE_NORM} return self.mlp(hidden, context), residual * 1.01", "model.layers.0"),  # noqa: E501
+        ("LlamaForCausalLM", MLP_HALF, f"{SEPARATE_NORM} return self.mlp(hidden) * (1 + context.uniform), residual", "model.layers.0"),  # noqa: E501
+        ("LlamaForCausalLM", MLP_HALF, f"{SEPARATE_NORM} return self.mlp(hidden).nothing, residual", "model.layers.0"),
     ],
 )  # fmt: skip
 def test_a_planted_fault_is_located(tmp_path, capsys, architecture, right, wrong, module):

@@ -50,7 +50,7 @@ class Job:
         self.prompt = request.tokens
         self.params = request.params
         self.readout = request.readout  # which logprobs, hidden states and the like to return
-        source = request.source  # the input of an encoder-decoder's encoder
+        source = request.source  # the text or audio that a sequence-to-sequence model reads
         self.reads_text = source is not None and source.modality == "text"  # the user's prompt is the source, as in T5
         self.prompt_tokens = source.tokens if source and self.reads_text else request.prompt_len
 
