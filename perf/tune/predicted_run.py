@@ -63,7 +63,7 @@ class PredictedTuner:
             if baseline["verdict"] != "ok":
                 raise Rejected(baseline["verdict"], f"its default, {default}, has no prediction: {baseline['reason']}")
             is_default_right = self._is_default_right(task, default)
-            records = self._search(task, candidates) if can_be_beaten(baseline) or not is_default_right else {}
+            records = self._search(task, candidates, baseline if is_default_right else None)
             winner = self._choose(task, records, default if is_default_right else None, baseline)
 
             times_us = {candidate: record["time_us"] for candidate, record in (records | {default: baseline}).items()}
@@ -79,9 +79,14 @@ class PredictedTuner:
                 plot_search(self.plot_path(task), Search(case, default, winner, {}, times_us))
             return entry
 
-    def _search(self, task: Task, candidates: Candidates) -> dict[Candidate, Record]:
-        """Predict the promising configurations of each Triton implementation. Return those that may be chosen."""
+    def _search(self, task: Task, candidates: Candidates, baseline: Record | None) -> dict[Candidate, Record]:
+        """Predict the promising configurations of each Triton implementation. Return those that may be chosen.
+
+        `baseline` is the prediction to beat, or None if any right candidate will do.
+        """
         eligible: dict[Candidate, Record] = {}
+        if baseline and not any(can_be_beaten(baseline, kind) for kind in _likely_rival_kinds(baseline)):
+            return eligible
         for start in candidates.heuristic:
             if not has_triton_kernels(task, start):
                 continue
@@ -93,8 +98,15 @@ class PredictedTuner:
                 if candidate.implementation == start.implementation and dict(candidate.config) in space
             ]
             first = [candidate for candidate in pool if len(pool) <= _SMALL_SPACE or candidate == start]
+            if baseline and len(pool) > _SMALL_SPACE and not self._could_win(task, start, baseline):
+                continue
             eligible |= self._search_pool(task, pool, first)
         return eligible
+
+    def _could_win(self, task: Task, start: Candidate, baseline: Record) -> bool:
+        """Return whether a perfect kernel of this candidate's kind would beat the baseline. That costs one build."""
+        record = self.predictor.predict(task, [start])[start]
+        return record["verdict"] != "ok" or can_be_beaten(baseline, record["kernel_kind"])
 
     def _search_pool(self, task: Task, pool: list[Candidate], first: list[Candidate]) -> dict[Candidate, Record]:
         """Search as `tune` does, with predicted times for trials. A large pool is too slow to build whole."""
@@ -173,11 +185,14 @@ class PredictedTuner:
         return fields["verdict"]
 
 
-def can_be_beaten(baseline: Record) -> bool:
-    """Return whether even a perfect kernel would gain more than the error. If not, a search would waste its builds."""
-    is_library = baseline["kernel_kind"].startswith("library")
-    # Of the kinds of kernel that can replace cuBLAS, the one without tensor cores has the smaller error.
-    rival_kind = "streaming" if is_library else baseline["kernel_kind"]
+def _likely_rival_kinds(baseline: Record) -> tuple[str, ...]:
+    """Return the kinds that a default's rivals have: its own, or for cuBLAS those with and without tensor cores."""
+    kind = baseline["kernel_kind"]
+    return ("matmul", "streaming") if kind.startswith("library") else (kind,)
+
+
+def can_be_beaten(baseline: Record, rival_kind: str) -> bool:
+    """Return whether a perfect kernel of a kind would gain more than the error. If not, a search would waste builds."""
     return gains_beyond_error({"time_us": baseline["least_us"], "kernel_kind": rival_kind}, baseline)
 
 

@@ -140,7 +140,9 @@ def test_a_gain_must_exceed_the_error_of_both_predictions(monkeypatch, kernel_ki
 @pytest.mark.parametrize(("least_us", "is_searched"), [(80, True), (85, False)])
 def test_a_default_within_the_error_of_its_roofline_needs_no_search(monkeypatch, least_us, is_searched):
     monkeypatch.setattr(predicted_run, "held_out_error", {"known": HeldOutError(0.1, 0.3, 50)}.get)
-    assert predicted_run.can_be_beaten({"time_us": 100, "least_us": least_us, "kernel_kind": "known"}) == is_searched
+    baseline = {"time_us": 100, "least_us": least_us, "kernel_kind": "known"}
+    assert predicted_run.can_be_beaten(baseline, "known") == is_searched
+    assert not predicted_run.can_be_beaten(baseline, "unvalidated")
 
 
 @triton.jit
