@@ -6,7 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from tritium.models.loading.quantised.layout import Layout, ReadPart, TensorNames, unpack_words
+from tritium.models.loading.quantised.layout import Layout, ReadPart, TensorNames, qweight_names, unpack_words
 from tritium.models.loading.quantised.schemes import Scheme
 from tritium.models.loading.quantised.window import COLUMNS, ROWS, AxesByRole, Axis
 from tritium.models.loading.stored import Stored
@@ -20,11 +20,7 @@ class AWQLayout(Layout):
 
     @classmethod
     def find(cls, scheme: Scheme, codes: Stored, tensors: Mapping[str, Stored]) -> TensorNames | None:
-        module, _, leaf = codes.name.rpartition(".")
-        if scheme.method != "awq" or leaf != "qweight" or len(codes.shape) != 2:
-            return None
-        required = {"scales": f"{module}.scales", "zeros": f"{module}.qzeros"}
-        return TensorNames(f"{module}.weight", required, {"groups": f"{module}.g_idx"})
+        return qweight_names(codes) if scheme.method == "awq" else None
 
     def shape(self) -> tuple[int, ...]:
         num_inputs, num_words = self.parts["codes"].shape

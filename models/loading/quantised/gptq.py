@@ -7,7 +7,14 @@ from collections.abc import Mapping
 
 import torch
 
-from tritium.models.loading.quantised.layout import Layout, ReadPart, TensorNames, from_unsigned, unpack_words
+from tritium.models.loading.quantised.layout import (
+    Layout,
+    ReadPart,
+    TensorNames,
+    from_unsigned,
+    qweight_names,
+    unpack_words,
+)
 from tritium.models.loading.quantised.schemes import Scheme
 from tritium.models.loading.quantised.window import COLUMNS, ROWS, AxesByRole, Axis
 from tritium.models.loading.stored import Stored
@@ -22,11 +29,7 @@ class GPTQLayout(Layout):
 
     @classmethod
     def find(cls, scheme: Scheme, codes: Stored, tensors: Mapping[str, Stored]) -> TensorNames | None:
-        module, _, leaf = codes.name.rpartition(".")
-        if scheme.method != "gptq" or leaf != "qweight" or len(codes.shape) != 2:
-            return None
-        required = {"scales": f"{module}.scales", "zeros": f"{module}.qzeros"}
-        return TensorNames(f"{module}.weight", required, {"groups": f"{module}.g_idx"})
+        return qweight_names(codes) if scheme.method == "gptq" else None
 
     def shape(self) -> tuple[int, ...]:
         num_words, num_outputs = self.parts["codes"].shape

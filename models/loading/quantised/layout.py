@@ -120,3 +120,12 @@ def from_unsigned(codes: Tensor, zeros: Tensor | None, bits: int) -> tuple[Tenso
         codes = codes ^ midpoint
         zeros = None if zeros is None else zeros ^ midpoint
     return codes, None if zeros is None else zeros.view(torch.int8)
+
+
+def qweight_names(codes: Stored) -> TensorNames | None:
+    """Return the names of a matrix's tensors as AWQ and GPTQ both store them, or None if `codes` is no `qweight`."""
+    module, _, leaf = codes.name.rpartition(".")
+    if leaf != "qweight" or len(codes.shape) != 2:
+        return None
+    required = {"scales": f"{module}.scales", "zeros": f"{module}.qzeros"}
+    return TensorNames(f"{module}.weight", required, {"groups": f"{module}.g_idx"})
