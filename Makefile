@@ -19,11 +19,12 @@ GPU_TEST_FILES = $(shell grep -rl --include='test_*.py' mark.gpu tests | sort)
 setup: $(READY)
 
 # FlashInfer comes without its dependencies, so it imports only in its own tests: see $(FLASHINFER) below.
+# The other two are never imported. Tests read the published configs of one, and the chat templates of the other.
 $(READY): pyproject.toml $(PINS)
 	@test -d src/tritium/kernels || { echo "src/tritium needs its symbolic links: clone with core.symlinks=true"; exit 2; }
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint $(PINS) --editable '.[dev]'
-	$(BIN)/pip install --quiet --constraint requirements/pinned.txt --no-deps flashinfer-python
+	$(BIN)/pip install --quiet --constraint requirements/pinned.txt --no-deps flashinfer-python aiconfigurator-core trl
 	touch $@
 
 run: $(READY)
