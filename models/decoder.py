@@ -18,13 +18,13 @@ from tritium.kernels.distributed.collectives import Ranks
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.step.gather import gather_rows
 from tritium.kernels.step.mrope import mrope_angles
+from tritium.models.layers.attention.rope import Rotary, column_axes, cos_sin_table, switch_length
 from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pools
 from tritium.models.layers.embedding import Embedding
 from tritium.models.layers.linear import Linear
-from tritium.models.layers.moe import MoE
+from tritium.models.layers.moe.mixture import MoE
 from tritium.models.layers.norm import RMSNorm
 from tritium.models.layers.pre_norm import defers_combine
-from tritium.models.layers.rope import Rotary, column_axes, cos_sin_table, switch_length
 from tritium.models.layers.running_step import running
 from tritium.models.model import Carry, Model, RunLayer, run_layer
 from tritium.models.setup import ModelSetup

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from tritium.batch.request import LoRAWeights
 from tritium.batch.tables import Step, TokenInput
 from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.layers.attention.rope import longest_context
 from tritium.models.layers.caches import CacheGroup, Context, Pools
-from tritium.models.layers.rope import longest_context
 from tritium.models.pooling import Embedder, PoolingConfig, pool
 from tritium.models.setup import ModelSetup, Task
 

@@ -19,13 +19,13 @@ from tritium.batch.tables import Step
 from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
-from tritium.models.layers.attention import Attention, Cache
+from tritium.models.layers.attention.rope import Rotary
+from tritium.models.layers.attention.standard import Attention, Cache
 from tritium.models.layers.caches import Context
 from tritium.models.layers.embedding import Embedding
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.mlp import GatedMLP
 from tritium.models.layers.norm import RMSNorm
-from tritium.models.layers.rope import Rotary
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.files import reading
 from tritium.models.loading.loader import checkpoint_tensors, kernels_for_scheme, load_tensors, pack_weights

@@ -14,7 +14,7 @@ from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.fallback.model import Fallback
 from tritium.models.fallback.transformers_model import quietly
-from tritium.models.layers.attention import Cache
+from tritium.models.layers.attention.standard import Cache
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.setup import ModelSetup
 from tritium.models.tiny import tiny_network

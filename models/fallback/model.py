@@ -21,9 +21,9 @@ from tritium.errors import InputError
 from tritium.kernels.attention.op import Variant
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.fallback.transformers_model import quietly
-from tritium.models.layers.attention import KeysAndValues
+from tritium.models.layers.attention.rope import longest_context, switch_length
+from tritium.models.layers.attention.standard import KeysAndValues
 from tritium.models.layers.caches import Pools
-from tritium.models.layers.rope import longest_context, switch_length
 from tritium.models.model import Model, RunLayer, run_layer
 from tritium.models.setup import ModelSetup
 

@@ -5,22 +5,29 @@ The registry imports the modules that are listed here. Among families that fit a
 """
 
 NAMES = (
-    "llama",
-    "mistral",
-    "qwen",
-    "gemma",
-    "phi3",
-    "smollm3",
-    "gpt2",
-    "gpt_oss",
-    "deepseek",
-    "deepseek_sparse",
-    "longcat",
-    "bert",
-    "mamba_hybrids",
-    "qwen_hybrids",
-    "deepseek_v4",
+    "dense.llama",
+    "dense.mistral",
+    "dense.qwen",
+    "dense.gemma",
+    "dense.phi3",
+    "dense.smollm3",
+    "dense.gpt2",
+    "mixtures.gpt_oss",
+    "mixtures.deepseek",
+    "mixtures.deepseek_sparse",
+    "mixtures.longcat",
+    "encoders.bert",
+    "hybrids.mamba",
+    "hybrids.qwen3_next",
+    "mixtures.deepseek_v4",
 )
 
 # Multimodal models and encoder-decoders.
-WITH_ENCODERS = ("qwen_vl", "smolvlm", "gemma_vision", "qwen_audio", "whisper", "t5")
+WITH_ENCODERS = (
+    "multimodal.qwen_vl",
+    "multimodal.smolvlm",
+    "multimodal.gemma3",
+    "multimodal.qwen_audio",
+    "encoders.whisper",
+    "encoders.t5",
+)

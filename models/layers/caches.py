@@ -13,7 +13,7 @@ from tritium.errors import InputError
 from tritium.kernels.attention.op import Layout
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
-from tritium.models.layers.rope import Rotary
+from tritium.models.layers.attention.rope import Rotary
 
 # The tensors of one layer's cache, each [pages + 1, ...]. The last page is spare: padding may be written there.
 Pools = tuple[Tensor, ...]

@@ -10,7 +10,7 @@ from tritium.kernels.layers.activation import ACTIVATIONS, activation
 from tritium.kernels.layers.gated_activation import silu_gate
 from tritium.kernels.linear.triton_kernels import gated_linear
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.dp_attention import GroupExchange
+from tritium.models.layers.attention.dp_attention import GroupExchange
 from tritium.models.layers.linear import Linear, takes_gate, takes_norm
 from tritium.models.weights.formats.base import NormInputs
 from tritium.models.weights.shard import Share, fused_shares

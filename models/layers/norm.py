@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tritium.kernels.layers.norm import add_layer_norm, add_rms_norm, rms_norm
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.expert_outputs import ExpertOutputs
+from tritium.models.layers.moe.outputs import ExpertOutputs
 from tritium.models.weights.slots import Slot, parameter
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tritium.models.layers.attention import Attention
-from tritium.models.layers.expert_outputs import ExpertOutputs
-from tritium.models.layers.experts import Experts
+from tritium.models.layers.attention.standard import Attention
 from tritium.models.layers.mlp import GatedMLP
-from tritium.models.layers.moe import MoE
+from tritium.models.layers.moe.experts import Experts
+from tritium.models.layers.moe.mixture import MoE
+from tritium.models.layers.moe.outputs import ExpertOutputs
 from tritium.models.layers.norm import RMSNorm
 from tritium.models.layers.stock import is_stock
 from tritium.models.weights.formats.base import NormInputs

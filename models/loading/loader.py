@@ -16,7 +16,7 @@ from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.layers.linear import Linear
-from tritium.models.layers.moe import MoE
+from tritium.models.layers.moe.mixture import MoE
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.kv_scales import is_kv_scale, load_kv_scales
 from tritium.models.loading.matching import EMBEDDING, HEAD, Assignment, Fit, match_tensors

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tritium.models.decoder import Decoder
-from tritium.models.layers.experts import Experts
+from tritium.models.layers.moe.experts import Experts
 from tritium.models.loading.files import list_names
 from tritium.models.loading.stored import Stored
 from tritium.models.weights.formats.base import WeightFormat

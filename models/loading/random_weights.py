@@ -7,7 +7,7 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Inputs
 from tritium.models.decoder import Decoder
 from tritium.models.layers.linear import Linear
-from tritium.models.layers.moe import MoE
+from tritium.models.layers.moe.mixture import MoE
 from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.loading.matching import layers_of, record_ties
 from tritium.models.loading.quantised.declared import declared_forms, quantise_at_load

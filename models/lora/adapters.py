@@ -13,8 +13,8 @@ from torch import Tensor
 from tritium.errors import InputError
 from tritium.kernels.linear.lora import add_lora
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.experts import Experts
 from tritium.models.layers.linear import Linear
+from tritium.models.layers.moe.experts import Experts
 from tritium.models.layers.running_step import running_step
 from tritium.models.lora.grouping import Rows, TokenGroupings, running_micro_batch
 from tritium.models.weights.shard import Share

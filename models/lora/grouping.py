@@ -19,7 +19,7 @@ from tritium.batch.tables import Step
 from tritium.kernels.distributed.context_parallel import deal_tokens
 from tritium.kernels.moe.grouping import NO_EXPERT, group_by_expert
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.dp_attention import GroupExchange
+from tritium.models.layers.attention.dp_attention import GroupExchange
 from tritium.models.layers.running_step import running_step
 
 _NUM_MICRO_BATCHES = 2

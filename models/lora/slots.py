@@ -10,11 +10,11 @@ from tritium.batch.tables import Step
 from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
-from tritium.models.layers.attention import CrossAttention
-from tritium.models.layers.experts import Experts
+from tritium.models.layers.attention.sparse import SparseAttention
+from tritium.models.layers.attention.standard import CrossAttention
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.mlp import MLP, GatedMLP
-from tritium.models.layers.sparse import SparseAttention
+from tritium.models.layers.moe.experts import Experts
 from tritium.models.lora.adapters import ExpertsAdapter, LinearAdapter, Upload
 from tritium.models.lora.encoder import EncoderAdapter
 from tritium.models.lora.grouping import Rows, TokenGroupings

@@ -14,8 +14,8 @@ import torch
 from tritium.batch.request import LoRAWeights
 from tritium.errors import InputError, unknown_name
 from tritium.models.decoder import Decoder
-from tritium.models.layers.experts import Experts
 from tritium.models.layers.linear import Linear
+from tritium.models.layers.moe.experts import Experts
 from tritium.models.lora.peft_files import AdapterFolder, Matrices, Pair
 
 _ONE_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.(?P<expert_id>[0-9]{1,9})\.(?P<projection>\w+)")

@@ -19,7 +19,7 @@ from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.fallback.transformers_model import quietly
-from tritium.models.layers.attention import Cache, CrossAttention
+from tritium.models.layers.attention.standard import Cache, CrossAttention
 from tritium.models.layers.caches import Pools
 from tritium.models.layers.linear import Linear
 from tritium.models.loading.files import reading

@@ -16,9 +16,9 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Inputs
 from tritium.kernels.runtime.target import Target
 from tritium.models.layers.caches import Context
-from tritium.models.layers.experts import Experts
 from tritium.models.layers.linear import Linear
-from tritium.models.layers.moe import MoE
+from tritium.models.layers.moe.experts import Experts
+from tritium.models.layers.moe.mixture import MoE
 from tritium.models.weights.formats.quantised import Quantised
 from tritium.models.weights.slots import frozen
 from tritium.models.weights.weight import Weight

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from tritium.kernels.moe.grouping import NO_EXPERT
 from tritium.models.decoder import Decoder
-from tritium.models.layers.attention import Attention, CrossAttention
-from tritium.models.layers.compressed import CompressedAttention
+from tritium.models.layers.attention.compressed import CompressedAttention
+from tritium.models.layers.attention.indexer import Selector
+from tritium.models.layers.attention.standard import Attention, CrossAttention
 from tritium.models.layers.embedding import Embedding
-from tritium.models.layers.experts import Experts
-from tritium.models.layers.indexer import Selector
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.mlp import MLP, GatedMLP
-from tritium.models.layers.moe import MoE
+from tritium.models.layers.moe.experts import Experts
+from tritium.models.layers.moe.mixture import MoE
 from tritium.models.layers.ngram_embedding import NgramEmbedding
 from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.layers.recurrent import GatedNorm, Recurrent

@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves
 from tritium.errors import InputError
 from tritium.models.fallback.ngram_reference import PlainNgrams
 from tritium.models.fallback.transformers_model import Kind, correct_latent_norms, load_network, quietly
+from tritium.models.layers.attention.rope import longest_context, switch_length
 from tritium.models.layers.ngram_embedding import Ngrams
-from tritium.models.layers.rope import longest_context, switch_length
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.files import reading
 from tritium.models.registry import find_family

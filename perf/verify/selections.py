@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.sparse.indexer import entry_places
-from tritium.models.layers.indexer import Selector
+from tritium.models.layers.attention.indexer import Selector
 
 _UNUSED = 2**31 - 1  # sorts after every entry
 

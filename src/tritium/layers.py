@@ -3,23 +3,23 @@
 from tritium.batch.tables import Step, TokenInput
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
-from tritium.models.layers.attention import Attention, Cache, layer_window
+from tritium.models.layers.attention.compressed import CompressedAttention
+from tritium.models.layers.attention.gated import GatedAttention
+from tritium.models.layers.attention.mla import LatentAttention
+from tritium.models.layers.attention.rope import Rotary
+from tritium.models.layers.attention.sparse import SparseAttention
+from tritium.models.layers.attention.standard import Attention, Cache, layer_window
 from tritium.models.layers.caches import Context
-from tritium.models.layers.compressed import CompressedAttention
 from tritium.models.layers.embedding import Embedding
-from tritium.models.layers.experts import Experts
-from tritium.models.layers.gated_attention import GatedAttention
 from tritium.models.layers.hyper_connections import HyperHead, HyperLayer
 from tritium.models.layers.linear import Linear
-from tritium.models.layers.mla import LatentAttention
 from tritium.models.layers.mlp import MLP, GatedMLP
-from tritium.models.layers.moe import MoE
+from tritium.models.layers.moe.experts import Experts
+from tritium.models.layers.moe.mixture import MoE
 from tritium.models.layers.ngram_embedding import NgramEmbedding
 from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.layers.pre_norm import norm_then
 from tritium.models.layers.recurrent import GatedDeltaNet, Mamba2
-from tritium.models.layers.rope import Rotary
-from tritium.models.layers.sparse import SparseAttention
 from tritium.models.pooling import PoolingConfig
 from tritium.models.weights.slots import parameter
 

@@ -4,7 +4,7 @@ import pytest
 
 import tritium
 from tritium.models import registry
-from tritium.models.families.llama import Llama
+from tritium.models.families.dense.llama import Llama
 
 
 def test_a_model_that_overrides_forward_is_refused_since_the_engine_would_skip_it(tiny, monkeypatch):

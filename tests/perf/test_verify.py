@@ -185,16 +185,36 @@ def test_a_fault_that_only_graphs_show_is_found(tmp_path, monkeypatch):
     ("name", "target", "wrong", "module"),
     [
         ("Qwen2VL", "models.decoder.column_axes", lambda r, d: torch.zeros(r.dim).int(), "layers.0.self_attn"),
-        ("Qwen3VL", "models.families.qwen_vl.Qwen3VL.encode", lambda m, **_: torch.ones(3, 99, 512), "embed_tokens"),
+        (
+            "Qwen3VL",
+            "models.families.multimodal.qwen_vl.Qwen3VL.encode",
+            lambda m, **_: torch.ones(3, 99, 512),
+            "embed_tokens",
+        ),
         (
             "Gemma3",
             "models.decoder.Decoder.shared_context",
             lambda m, step: {"ahead": step.ahead * 0},
             "layers.0.self_attn",
         ),
-        ("Qwen2Audio", "models.families.qwen_audio.padding_mask", lambda v, t: 0.0 * v[:, None, None], "embed_tokens"),
-        ("Whisper", "models.families.whisper.Whisper.encode", lambda m, **_: torch.ones(1, 30, 32), "0.encoder_attn"),
-        ("T5", "models.families.t5.T5.encode", lambda m, **_: torch.ones(1, 30, 32), "0.layer.1.EncDecAttention"),
+        (
+            "Qwen2Audio",
+            "models.families.multimodal.qwen_audio.padding_mask",
+            lambda v, t: 0.0 * v[:, None, None],
+            "embed_tokens",
+        ),
+        (
+            "Whisper",
+            "models.families.encoders.whisper.Whisper.encode",
+            lambda m, **_: torch.ones(1, 30, 32),
+            "0.encoder_attn",
+        ),
+        (
+            "T5",
+            "models.families.encoders.t5.T5.encode",
+            lambda m, **_: torch.ones(1, 30, 32),
+            "0.layer.1.EncDecAttention",
+        ),
     ],
 )
 def test_a_fault_that_only_media_shows_is_located(tmp_path, monkeypatch, name, target, wrong, module):

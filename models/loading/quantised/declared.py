@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tritium.kernels.linear.quantised import Form
 from tritium.models.decoder import Decoder
-from tritium.models.layers.experts import Experts
 from tritium.models.layers.linear import Linear
+from tritium.models.layers.moe.experts import Experts
 from tritium.models.loading.quantised.schemes import Scheme
 from tritium.models.weights.quantised_matrix import FP8Activations
 from tritium.models.weights.weight import Weight

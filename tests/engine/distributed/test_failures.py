@@ -70,7 +70,7 @@ def test_what_only_a_rank_finds_wrong_reaches_the_caller(dense, tmp_path):
 
 HANGING = """
 import pathlib, time, tritium
-from tritium.models.families.qwen import Qwen2
+from tritium.models.families.dense.qwen import Qwen2
 
 @tritium.register_model("Qwen2ForCausalLM")
 class Hanging(Qwen2):

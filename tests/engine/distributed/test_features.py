@@ -20,7 +20,7 @@ from tritium.cli.main import run
 from tritium.compiler.regional import CompiledLayers
 from tritium.engine.worker.warm_up import WarmUp
 from tritium.models import registry
-from tritium.models.families.llama import Llama
+from tritium.models.families.dense.llama import Llama
 from tritium.perf.driver import Driver
 from tritium.perf.model_spec import ModelSpec
 from tritium.perf.tune.run import Tuner

@@ -7,7 +7,7 @@ from support import Bench, assert_oracle, fixed, prompt_of
 from support.drafts import draft_at_random
 from support.hybrids import save_hybrid
 from support.v4 import save_v4
-from tritium.models.layers.compressed import Entries
+from tritium.models.layers.attention.compressed import Entries
 
 PAGE_SIZE = 4
 

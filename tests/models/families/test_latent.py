@@ -13,8 +13,8 @@ from tritium.kernels.mla import prefill as latent_expanded
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.launch import observe
 from tritium.kernels.runtime.target import TARGETS
-from tritium.models.layers import mla as latent
-from tritium.models.layers.mla import Expansion, Latents
+from tritium.models.layers.attention import mla as latent
+from tritium.models.layers.attention.mla import Expansion, Latents
 from tritium.perf.counters.latent import latent_counters
 
 CHUNK = 24  # keys

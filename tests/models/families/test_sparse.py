@@ -64,7 +64,7 @@ def test_selections_are_refused_without_an_indexer_or_a_buffer(engine, tiny, glm
         engine.generate("a", **ASKED)
     with pytest.raises(InputError, match="enable_return_indexer_topk needs a native model with an indexer"):
         Bench(tiny, enable_return_indexer_topk=True)
-    monkeypatch.setattr("tritium.models.layers.indexer._MAX_DEFAULT_LOG_BYTES", 0)
+    monkeypatch.setattr("tritium.models.layers.attention.indexer._MAX_DEFAULT_LOG_BYTES", 0)
     with pytest.raises(InputError, match="enable_return_indexer_topk at start"):
         Bench(glm).run([[1]], fixed(1), **ASKED)
     monkeypatch.setattr("tritium.engine.frontend.readout_arguments.MAX_OUTPUTS", 2 * TOP_K * 3)

@@ -20,9 +20,9 @@ from tritium.engine.worker.runner import Runner
 from tritium.kernels.distributed.collectives import Ranks
 from tritium.kernels.runtime.registry import dtype_name
 from tritium.models.choice import ModelChoice
-from tritium.models.layers.attention import Cache
+from tritium.models.layers.attention.mla import LATENT_NORM_EPS, LatentAttention
+from tritium.models.layers.attention.standard import Cache
 from tritium.models.layers.caches import Pools
-from tritium.models.layers.mla import LATENT_NORM_EPS, LatentAttention
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.kv_scales import has_kv_scales
 from tritium.models.weights.formats.w8a8 import W8A8

@@ -17,8 +17,8 @@ from tritium.kernels.distributed.collectives import Ranks
 from tritium.kernels.fp8.quantise import has_fp8_products
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import ModelChoice
+from tritium.models.layers.attention.indexer import declare_selections
 from tritium.models.layers.caches import CacheGroup, States
-from tritium.models.layers.indexer import declare_selections
 from tritium.models.model import Model
 
 # The default `chunked_prefill_size`.

@@ -11,7 +11,7 @@ from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group, Ranks
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import ModelChoice
-from tritium.models.layers.sparse import splits_tokens
+from tritium.models.layers.attention.sparse import splits_tokens
 from tritium.models.weights.shard import Indivisible
 
 _MAX_SUGGESTED_TP_SIZE = 64

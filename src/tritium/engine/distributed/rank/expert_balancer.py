@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.expert_exchange import ExpertParallelExchange
-from tritium.models.layers.experts import Experts
-from tritium.models.layers.moe import MoE
+from tritium.models.layers.moe.exchange import ExpertParallelExchange
+from tritium.models.layers.moe.experts import Experts
+from tritium.models.layers.moe.mixture import MoE
 from tritium.models.model import Model
 
 _MIN_GAIN = 0.02  # of the mean load; below that, a swap follows noise

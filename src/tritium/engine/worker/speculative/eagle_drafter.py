@@ -18,7 +18,7 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.speculative.accept import NOT_REACHED
 from tritium.kernels.step.scatter import scatter_rows
 from tritium.models.drafters.eagle import Eagle
-from tritium.models.layers.attention import Cache
+from tritium.models.layers.attention.standard import Cache
 from tritium.models.layers.caches import Context, Pools
 from tritium.models.model import Carry, LayerStack, Model, RunLayer
 

@@ -15,8 +15,8 @@ from tritium.models.choice import ModelChoice, choose_model
 from tritium.models.decoder import Decoder
 from tritium.models.drafters.eagle import Eagle, Eagle3, load_head
 from tritium.models.drafters.nextn import NextN, prediction_head_of
+from tritium.models.layers.attention.rope import switch_length
 from tritium.models.layers.caches import States
-from tritium.models.layers.rope import switch_length
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.model import Model
 from tritium.models.setup import ModelSetup

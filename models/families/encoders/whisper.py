@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tritium import register_model
 from tritium.layers import MLP, Attention, Cache, Context, Embedding, Kernels, LayerNorm, Step
-from tritium.models.layers.attention import CrossAttention
+from tritium.models.layers.attention.standard import CrossAttention
 from tritium.models.multimodal.model import EncoderDecoder
 from tritium.models.multimodal.processors import WhisperProcessor
 

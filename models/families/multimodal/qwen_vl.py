@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from tritium import register_model
 from tritium.batch.media import MAX_SPANS
 from tritium.layers import Attention, Kernels, Rotary, TokenInput, layer_window
-from tritium.models.families.llama import PreNormDecoder
-from tritium.models.families.qwen_hybrids import Qwen35, Qwen35Moe
+from tritium.models.families.dense.llama import PreNormDecoder
+from tritium.models.families.hybrids.qwen3_next import Qwen35, Qwen35Moe
 from tritium.models.multimodal.model import Multimodal
 from tritium.models.multimodal.qwen_vl_processors import Qwen2VLProcessor, Qwen3VLProcessor
 from tritium.models.setup import ModelSetup

@@ -11,9 +11,9 @@ from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
 from tritium.kernels.sparse.index_keys import index_cache
 from tritium.kernels.sparse.indexer import select_entries
+from tritium.models.layers.attention.rope import Rotary
 from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools
 from tritium.models.layers.linear import Linear
-from tritium.models.layers.rope import Rotary
 from tritium.models.model import Model
 from tritium.models.weights.slots import parameter
 

@@ -14,9 +14,9 @@ from tritium.kernels.moe.router import SCORES, Rule, route_and_group, route_expe
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.caches import Context
-from tritium.models.layers.experts import Experts
 from tritium.models.layers.linear import Linear, WideLinear
 from tritium.models.layers.mlp import GatedMLP
+from tritium.models.layers.moe.experts import Experts
 from tritium.models.layers.stock import is_stock
 from tritium.models.weights.formats.base import NormInputs
 from tritium.models.weights.slots import Slot, parameter

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tritium.kernels.layers.gated_norm import gated_rms_norm
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.attention import Attention, Cache
+from tritium.models.layers.attention.standard import Attention, Cache
 from tritium.models.layers.caches import Context
 from tritium.models.layers.linear import Linear
 from tritium.models.weights.shard import Share

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.layers.attention.context_parallel import ContextParallelSplit, with_whole_heads
+from tritium.models.layers.attention.indexer import Indexer
+from tritium.models.layers.attention.mla import LATENT_NORM_EPS, LatentAttention
 from tritium.models.layers.caches import Context, Pools
-from tritium.models.layers.context_parallel import ContextParallelSplit, with_whole_heads
-from tritium.models.layers.indexer import Indexer
-from tritium.models.layers.mla import LATENT_NORM_EPS, LatentAttention
 
 
 class SparseAttention(LatentAttention):

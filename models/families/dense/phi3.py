@@ -6,7 +6,7 @@ from torch import nn
 
 from tritium import register_model
 from tritium.layers import Attention, GatedMLP, Kernels, Rotary
-from tritium.models.families.llama import PreNormDecoder
+from tritium.models.families.dense.llama import PreNormDecoder
 
 
 @register_model("Phi3ForCausalLM")

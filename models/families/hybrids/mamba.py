@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tritium import InputError, register_model
 from tritium.layers import Attention, Context, GatedMLP, Kernels, Mamba2, Rotary, Step
-from tritium.models.families.llama import PreNormDecoder
+from tritium.models.families.dense.llama import PreNormDecoder
 
 
 class MixerLayer(nn.Module):

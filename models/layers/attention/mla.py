@@ -25,10 +25,10 @@ from tritium.kernels.mla.prefill import expanded_attention
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
+from tritium.models.layers.attention.rope import Rotary
 from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools, check_fp8
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.norm import RMSNorm
-from tritium.models.layers.rope import Rotary
 from tritium.models.loading.kv_scales import KVScales, ScaledCacheLayer
 from tritium.models.weights.shard import Share
 from tritium.models.weights.slots import Slot, parameter

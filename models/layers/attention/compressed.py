@@ -26,11 +26,11 @@ from tritium.kernels.runtime.language import cdiv
 from tritium.kernels.runtime.registry import Cost
 from tritium.kernels.sparse.compression import compress_rows
 from tritium.kernels.sparse.shared_kv import store_shared_rows, turn_heads, turn_heads_back
+from tritium.models.layers.attention.indexer import Selector
+from tritium.models.layers.attention.rope import Rotary, switch_length
 from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools, check_fp8
-from tritium.models.layers.indexer import Selector
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.norm import RMSNorm
-from tritium.models.layers.rope import Rotary, switch_length
 from tritium.models.weights.shard import Share
 from tritium.models.weights.slots import Slot, parameter
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from tritium import InputError, register_model
 from tritium.layers import Experts, GatedAttention, GatedDeltaNet, Kernels, MoE, RMSNorm, Rotary
-from tritium.models.families.llama import PreNormDecoder
-from tritium.models.families.mamba_hybrids import MixerLayer
+from tritium.models.families.dense.llama import PreNormDecoder
+from tritium.models.families.hybrids.mamba import MixerLayer
 
 
 @register_model("Qwen3_5ForCausalLM")

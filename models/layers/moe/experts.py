@@ -20,9 +20,9 @@ from tritium.kernels.moe.combined_linear import combined_expert_linear, is_worth
 from tritium.kernels.moe.expert_linear import expert_family
 from tritium.kernels.moe.grouping import group_by_expert
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.expert_exchange import ExpertParallelExchange, TensorParallelExchange
-from tritium.models.layers.expert_outputs import ExpertOutputs
 from tritium.models.layers.mlp import activation_kind
+from tritium.models.layers.moe.exchange import ExpertParallelExchange, TensorParallelExchange
+from tritium.models.layers.moe.outputs import ExpertOutputs
 from tritium.models.weights.blocks import Placement
 from tritium.models.weights.expert_weight import ExpertWeight, Gate
 from tritium.models.weights.shard import Shard, Share, fused_shares

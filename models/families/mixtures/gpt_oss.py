@@ -6,7 +6,7 @@ from torch import nn
 
 from tritium import register_model
 from tritium.layers import Attention, Experts, Kernels, MoE, layer_window
-from tritium.models.families.llama import PreNormDecoder
+from tritium.models.families.dense.llama import PreNormDecoder
 
 
 @register_model("GptOssForCausalLM")

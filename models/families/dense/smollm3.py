@@ -4,7 +4,7 @@ from typing import Any
 
 from tritium import register_model
 from tritium.layers import Attention, Kernels, Rotary, layer_window
-from tritium.models.families.llama import Llama
+from tritium.models.families.dense.llama import Llama
 
 
 @register_model("SmolLM3ForCausalLM")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tritium.kernels.distributed.shards import address_experts, pad_rows
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.layers.dp_attention import GroupExchange, packed_group_tokens, rank_slice_len
+from tritium.models.layers.attention.dp_attention import GroupExchange, packed_group_tokens, rank_slice_len
 
 # Runs this rank's experts. It takes x [tokens, hidden] and the fields of a `_Routing`, and returns [tokens, hidden].
 RunExperts = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]

@@ -6,7 +6,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from tritium import register_model
-from tritium.models.families.llama import Llama
+from tritium.models.families.dense.llama import Llama
 from tritium.models.multimodal.model import Multimodal
 from tritium.models.multimodal.processors import Idefics3Processor
 

@@ -20,10 +20,10 @@ from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
 from tritium.kernels.step.scatter import scatter_rows
+from tritium.models.layers.attention.rope import Rotary
 from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools, check_fp8
 from tritium.models.layers.linear import Linear, takes_norm
 from tritium.models.layers.norm import RMSNorm
-from tritium.models.layers.rope import Rotary
 from tritium.models.loading.kv_scales import KVScales, ScaledCacheLayer
 from tritium.models.weights.formats.base import NormInputs
 from tritium.models.weights.shard import Share, fused_shares

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from tritium import register_model
 from tritium.layers import MLP, Attention, Embedding, Kernels, LayerNorm, Step
-from tritium.models.families.llama import PreNormDecoder
+from tritium.models.families.dense.llama import PreNormDecoder
 
 
 @register_model("GPT2LMHeadModel")

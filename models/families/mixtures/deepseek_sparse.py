@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from tritium import InputError, register_model
 from tritium.layers import GatedMLP, Kernels, SparseAttention
-from tritium.models.families.deepseek import DeepseekV3
-from tritium.models.families.llama import PreNormLayer
+from tritium.models.families.dense.llama import PreNormLayer
+from tritium.models.families.mixtures.deepseek import DeepseekV3
 
 
 class SparseLayer(PreNormLayer):

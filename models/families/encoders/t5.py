@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from tritium import register_model
 from tritium.layers import MLP, Attention, GatedMLP, Kernels, RMSNorm, parameter
-from tritium.models.families.whisper import CrossAttentionLayer
-from tritium.models.layers.attention import CrossAttention
+from tritium.models.families.encoders.whisper import CrossAttentionLayer
+from tritium.models.layers.attention.standard import CrossAttention
 from tritium.models.multimodal.model import EncoderDecoder
 from tritium.models.weights.slots import Slot
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from tritium import InputError, register_model
 from tritium.layers import Experts, GatedMLP, Kernels, LatentAttention, MoE, Rotary
-from tritium.models.families.llama import PreNormDecoder
+from tritium.models.families.dense.llama import PreNormDecoder
 
 
 @register_model("DeepseekV3ForCausalLM")

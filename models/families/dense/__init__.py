@@ -1,0 +1,1 @@
+"""Decoders with attention and an MLP in each layer. Some files also have the family's mixture of experts."""

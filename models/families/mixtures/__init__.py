@@ -1,0 +1,1 @@
+"""Families that are published only as mixtures of experts."""

@@ -1,0 +1,1 @@
+"""Decoders that also read images, video or audio."""
