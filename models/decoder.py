@@ -38,6 +38,10 @@ class _CacheView(NamedTuple):
     rotary: Rotary | None
 
 
+# What a layer without a cache sees. Any group serves, since the slots of each tell which tokens are padding.
+_VIEW_WITHOUT_CACHE = _CacheView(0, None)
+
+
 def is_elsewhere(module: nn.Module, kernels: Kernels) -> bool:
     """Return whether a module belongs to another pipeline stage.
 
@@ -196,7 +200,7 @@ class Decoder(Model):
 
         contexts = {}
         for views in set(self.cache_views):
-            first, *others = map(context_of, views)
+            first, *others = map(context_of, views or [_VIEW_WITHOUT_CACHE])
             contexts[views] = first._replace(others=tuple(others))
         return contexts
 
@@ -259,12 +263,17 @@ class Decoder(Model):
                 self.lm_head.to("meta")
 
     def _find_cached_layers(self) -> list[list[CachedLayer]]:
-        """Return, for each layer, its modules that have a cache."""
+        """Return, for each layer, its modules that have a cache. A layer that is only an MLP has none."""
         cached_layers = []
         for layer in self.layers:
             cached_layers.append([module for module in layer.modules() if isinstance(module, CachedLayer)])
-        if not all(cached_layers):
-            raise InputError(f"each layer of {type(self).__name__} needs a cache, as tritium.layers.Attention has")
+        if not any(cached_layers):
+            raise InputError(f"some layer of {type(self).__name__} needs a cache, as tritium.layers.Attention has")
+        if self.own_layers and not any(cached_layers[index] for index in self.own_layers):
+            raise Indivisible(
+                f"each pipeline stage needs a layer with a cache, and the one that begins at layer "
+                f"{self.own_layers.start} has none"
+            )
         return cached_layers
 
     def _index_caches(self, cached_layers: list[list[CachedLayer]]) -> None:

@@ -127,7 +127,7 @@ class ExpertsAdapter:
         self.projections: list[ExpertProjectionAdapter] = []
         # Any fused shared experts come after the routed ones. Their ranks stay 0.
         slots_shape = (experts.num_local, groupings.num_slots)
-        for weight, parts in ((experts.gate_up_proj, ("gate_proj", "up_proj")), (experts.down_proj, ("down_proj",))):
+        for weight, parts in ((experts.gate_up_proj, experts.first_projections), (experts.down_proj, ("down_proj",))):
             if slotted.isdisjoint(f"experts.{part}" for part in parts):
                 continue
             row_shares = {f"{name}.{part}": [share] for part, share in zip(parts, weight.shard.rows, strict=True)}

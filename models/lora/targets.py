@@ -64,7 +64,7 @@ def targets_of(model: Decoder) -> dict[str, Target]:
     for name, experts in routed_experts(model).items():
         hidden_size = experts.hidden
         width = experts.units.whole
-        sizes = {"gate_proj": (hidden_size, width), "up_proj": (hidden_size, width), "down_proj": (width, hidden_size)}
+        sizes = dict.fromkeys(experts.first_projections, (hidden_size, width)) | {"down_proj": (width, hidden_size)}
         for projection, (inputs, outputs) in sizes.items():
             targets[f"{name}.{projection}"] = Target(
                 "experts", f"experts.{projection}", inputs, outputs, experts.count, is_interleaved=bool(experts.clamp)
@@ -88,9 +88,11 @@ def expand_target_modules(model: Decoder, names: Iterable[str]) -> set[str]:
         meanings["all"] |= parts
     for part in meanings["all"]:
         meanings[part] = {part}
-    if routed_experts(model):
-        meanings["experts"] = {"experts.gate_proj", "experts.up_proj", "experts.down_proj"}
-        meanings["experts.gate_up_proj"] = {"experts.gate_proj", "experts.up_proj"}
+    for experts in routed_experts(model).values():
+        first_projections = {f"experts.{projection}" for projection in experts.first_projections}
+        meanings["experts"] = first_projections | {"experts.down_proj"}
+        if experts.gated:
+            meanings["experts.gate_up_proj"] = first_projections
         meanings |= {projection: {projection} for projection in meanings["experts"]}
 
     short_names: set[str] = set()

@@ -26,7 +26,7 @@ from tritium.models.layers.moe.experts import Experts
 from tritium.models.layers.moe.mixture import MoE
 from tritium.models.layers.ngram_embedding import NgramEmbedding
 from tritium.models.layers.norm import LayerNorm, RMSNorm
-from tritium.models.layers.recurrent import GatedNorm, Recurrent
+from tritium.models.layers.recurrent.base import GatedNorm, Recurrent
 from tritium.models.model import Model
 from tritium.models.weights.shard import Share
 from tritium.models.weights.weight import Weight

@@ -19,7 +19,8 @@ from tritium.models.layers.moe.mixture import MoE
 from tritium.models.layers.ngram_embedding import NgramEmbedding
 from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.layers.pre_norm import norm_then
-from tritium.models.layers.recurrent import GatedDeltaNet, Mamba2
+from tritium.models.layers.recurrent.delta_net import GatedDeltaNet
+from tritium.models.layers.recurrent.mamba import Mamba2
 from tritium.models.pooling import PoolingConfig
 from tritium.models.weights.slots import parameter
 

@@ -14,7 +14,9 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group
+from tritium.kernels.layers.activation import activation
 from tritium.kernels.moe.combine import combine_add_rms_norm, combine_experts
 from tritium.kernels.moe.combined_linear import combined_expert_linear, is_worth_combining
 from tritium.kernels.moe.expert_linear import expert_family
@@ -44,7 +46,11 @@ class ExpertsAdapter(Protocol):
 
 
 class Experts(nn.Module):
-    """`count` gated MLPs, which a checkpoint has one by one (`3.gate_proj.weight`) or stacked (`gate_up_proj`).
+    """`count` MLPs, which a checkpoint has one by one (`3.gate_proj.weight`) or stacked (`gate_up_proj`).
+
+    Without `gated`, an expert is `down_proj(act(up_proj(x)))`, and `gate_up_proj` holds the up projection alone.
+    With `latent`, the routed experts take and return vectors of that size, which their `MoE` projects from and to
+    `hidden`.
 
     `clamp` is the (limit, alpha) of GPT-OSS's gate. Its experts also have biases, and are stored transposed, with the
     gate's and the up projection's columns interleaved. `limit` is that of the op `activation`.
@@ -64,15 +70,25 @@ class Experts(nn.Module):
         *,
         limit: float = 0.0,
         shared: int = 0,
+        gated: bool = True,
+        latent: int | None = None,
     ) -> None:
         super().__init__()
+        if not gated and (clamp or limit):
+            raise InputError("experts without a gate take no clamp and no limit")
         self.count = count
-        self.hidden = hidden
+        self.model_hidden = hidden  # the size of the router's and the shared MLP's input
+        self.hidden = latent or hidden  # the size of a routed expert's input and output
+        self.is_latent = bool(latent)
+        self.gated = gated
+        self.first_projections = ("gate_proj", "up_proj") if gated else ("up_proj",)  # the parts of `gate_up_proj`
         self.act = act
         self.clamp = clamp
         self.limit = float(limit or 0)
         self.shared = shared
         gate = Gate("clamped", *map(float, clamp)) if clamp else Gate(activation_kind(act), self.limit)
+        self.kind = gate.kind
+        self.activate = None if gated else kernels.bind(activation)
 
         # Expert parallelism splits the experts into blocks, and the ranks of a block split each expert's units.
         ranks = kernels.ranks
@@ -85,16 +101,17 @@ class Experts(nn.Module):
 
         # Under expert parallelism, the batch decides which rank adds a fused shared expert, and so how sums round.
         may_fuse = kernels.fuses_shared_experts and not clamp and not (kernels.deterministic and num_blocks > 1)
-        self.fused = shared // width if may_fuse and shared % width == 0 else 0
+        self.fused = shared // width if may_fuse and not latent and shared % width == 0 else 0
         exchange_class = ExpertParallelExchange if num_blocks > 1 else TensorParallelExchange
         self.exchange = exchange_class(kernels, count, self.fused)
 
         self.num_local = self.own.size + self.fused
-        channels = Share.all(hidden)
-        self.gate_up_proj = ExpertWeight(kernels, Shard((self.units, self.units), channels, self.num_local), gate)
+        channels = Share.all(self.hidden)
+        first_shard = Shard((self.units,) * len(self.first_projections), channels, self.num_local)
+        self.gate_up_proj = ExpertWeight(kernels, first_shard, gate if gated else None)
         self.down_proj = ExpertWeight(kernels, Shard((channels,), self.units, self.num_local))
         self.gate_up_proj_bias = parameter(kernels, self.num_local, 2 * self.units.size) if clamp else None
-        self.down_proj_bias = parameter(kernels, self.num_local, hidden) if clamp else None
+        self.down_proj_bias = parameter(kernels, self.num_local, self.hidden) if clamp else None
         self.group = kernels.bind(group_by_expert)
         self.combine = kernels.bind(combine_experts)
         fuses_sum = kernels.fuses_products and self.keeps_routing
@@ -140,6 +157,8 @@ class Experts(nn.Module):
         if self.adapter is not None and token_slots is not None:
             routing += self.adapter.group(ids, token_slots)
         inner = self.gate_up_proj.multiply(x[:, None], self.gate_up_proj_bias, *routing)
+        if self.activate is not None:
+            inner = self.activate(inner.flatten(0, 1), self.kind, False).view(inner.shape)
 
         # Compiled layers take any number of tokens, so they do not branch on it.
         if self.combined_product is not None and not torch.compiler.is_compiling() and self.down_proj.is_plain:
@@ -177,13 +196,16 @@ class Experts(nn.Module):
         yield from self._shared_slots(f"{name.removesuffix('experts')}shared_experts")
 
     def _stacked_slots(self, name: str) -> Iterator[WeightSlot]:
-        """Yield the slots of gate_up_proj [experts, 2 * width, hidden] and down_proj [experts, hidden, width]."""
+        """Yield the slots of gate_up_proj [experts, 2 * width, hidden] and down_proj [experts, hidden, width].
+
+        Experts without a gate have up_proj [experts, width, hidden] in place of the first.
+        """
         units = self.units
         channels = slice(0, self.hidden)
-        gate_up_shape = self.count, 2 * units.whole, self.hidden
-        for first_row, rows in zip((0, units.size), fused_shares(units, units), strict=True):
-            placement = Placement(rows.stored, channels, first_row, experts=self.own.stored)
-            yield WeightSlot(f"{name}.gate_up_proj", gate_up_shape, self.gate_up_proj, placement)
+        first_name = f"{name}.gate_up_proj" if self.gated else f"{name}.up_proj"
+        for part, rows in enumerate(fused_shares(*self.gate_up_proj.shard.rows)):
+            placement = Placement(rows.stored, channels, part * units.size, experts=self.own.stored)
+            yield WeightSlot(first_name, (self.count, rows.whole, self.hidden), self.gate_up_proj, placement)
         placement = Placement(channels, units.stored, experts=self.own.stored)
         yield WeightSlot(f"{name}.down_proj", (self.count, self.hidden, units.whole), self.down_proj, placement)
 
@@ -202,10 +224,10 @@ class Experts(nn.Module):
             yield from self._mlp_slots(name, units, local_expert)
 
     def _mlp_slots(self, name: str, units: Share, local_expert: int) -> Iterator[WeightSlot]:
-        """Yield the slots that fill one expert from some units of a gated MLP."""
+        """Yield the slots that fill one expert from some units of an MLP."""
         channels = slice(0, self.hidden)
-        for projection, first_row in ("gate_proj", 0), ("up_proj", units.size):
-            placement = Placement(units.stored, channels, first_row, local_expert)
+        for part, projection in enumerate(self.first_projections):
+            placement = Placement(units.stored, channels, part * units.size, local_expert)
             yield WeightSlot(f"{name}.{projection}.weight", (units.whole, self.hidden), self.gate_up_proj, placement)
         placement = Placement(channels, units.stored, first_expert=local_expert)
         yield WeightSlot(f"{name}.down_proj.weight", (self.hidden, units.whole), self.down_proj, placement)

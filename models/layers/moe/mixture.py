@@ -15,7 +15,7 @@ from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.caches import Context
 from tritium.models.layers.linear import Linear, WideLinear
-from tritium.models.layers.mlp import GatedMLP
+from tritium.models.layers.mlp import MLP, GatedMLP
 from tritium.models.layers.moe.experts import Experts
 from tritium.models.layers.stock import is_stock
 from tritium.models.weights.formats.base import NormInputs
@@ -34,6 +34,8 @@ class MoE(nn.Module):
     - `table`: the length of `gate.tid2eid`, which names the experts of each token id.
     - `identities`: the number of further experts that return their input.
     - `shared_gate`: the sigmoid of `shared_expert_gate` weighs the shared experts.
+
+    Latent experts lie between `fc1_latent_proj` and `fc2_latent_proj`. The router and the shared experts do not.
     """
 
     # This layer's parts of the model's buffers, which the model sets.
@@ -72,13 +74,13 @@ class MoE(nn.Module):
         router_outputs = {"gate": self.count, "shared_expert_gate": 1} if shared_gate else self.count
         is_wide = (float32 or shared_gate) and kernels.dtype != torch.float32
         router_class = WideLinear if is_wide else Linear
-        self.gate = router_class(kernels, experts.hidden, router_outputs, bias, quantisable=False)
+        self.gate = router_class(kernels, experts.model_hidden, router_outputs, bias, quantisable=False)
         self.experts = experts
         self.correction = parameter(kernels, self.count, dtype=torch.float32) if corrected else None
         self.table = parameter(kernels, table, top_k, dtype=torch.int32) if table else None
-        self.shared_experts = None
-        if experts.shared and not experts.fused:
-            self.shared_experts = GatedMLP(kernels, experts.hidden, experts.shared, experts.act, limit=experts.limit)
+        self.shared_experts = _unfused_shared_experts(kernels, experts)
+        self.fc1_latent_proj = Linear(kernels, experts.model_hidden, experts.hidden) if experts.is_latent else None
+        self.fc2_latent_proj = Linear(kernels, experts.hidden, experts.model_hidden) if experts.is_latent else None
         self.normed_logits = kernels.bind(router_logits.normed_router_logits) if kernels.fuses_products else None
         self.route = kernels.bind(route_experts)
         self.fused_route: Binding | None = None
@@ -86,7 +88,7 @@ class MoE(nn.Module):
         if takes_grouping and experts.keeps_routing and self.route.default.name == "triton":
             self.fused_route = kernels.bind(route_and_group)
         self.add_identities = kernels.bind(add_identity_experts) if identities else None
-        adds_nothing = self.shared_experts is None and not identities
+        adds_nothing = self.shared_experts is None and not identities and not experts.is_latent
         self.can_defer_combine = adds_nothing and experts.combine_and_norm is not None
 
     def forward(self, x: Tensor, context: Context, token_ids: Tensor | None = None) -> Any:
@@ -116,7 +118,10 @@ class MoE(nn.Module):
         ids, weights, *grouping = self._choose_experts(logits, context, token_ids)
         if self.can_defer_combine and context.defers_combine:
             return self.experts.forward_uncombined(x, ids, weights, *grouping)
-        total = self.experts(x, ids, weights, *grouping)
+        if self.fc1_latent_proj is None or self.fc2_latent_proj is None:
+            total = self.experts(x, ids, weights, *grouping)
+        else:
+            total = self.fc2_latent_proj(self.experts(self.fc1_latent_proj(x), ids, weights, *grouping))
         if self.add_identities:
             total = self.add_identities(total, x, ids, weights)
         if self.shared_experts is None:
@@ -167,3 +172,12 @@ class MoE(nn.Module):
                 f"{self.count} experts"
             )
         return num_groups, num_kept, num_best
+
+
+def _unfused_shared_experts(kernels: Kernels, experts: Experts) -> MLP | GatedMLP | None:
+    """Build the MLP that every token takes, unless there is none or it is among the routed experts."""
+    if not experts.shared or experts.fused:
+        return None
+    if not experts.gated:
+        return MLP(kernels, experts.model_hidden, experts.shared, experts.act)
+    return GatedMLP(kernels, experts.model_hidden, experts.shared, experts.act, limit=experts.limit)

@@ -180,7 +180,8 @@ def _gated(run: RunLayer, gates: Sequence[Event]) -> RunLayer:
     events = iter(gates)
 
     def wait_and_run(layer: nn.Module, carry: Carry, context: Context, cache: Any) -> Carry:
-        for event in islice(events, 1 + len(context.others)):
+        num_caches = 1 + len(context.others) if cache else 0
+        for event in islice(events, num_caches):
             event.wait()
         return run(layer, carry, context, cache)
 

@@ -1,4 +1,4 @@
-"""The recurrent layers: Gated DeltaNet and Mamba-2.
+"""The parts that recurrent layers, such as Gated DeltaNet and Mamba-2, have in common.
 
 Each is an input projection, a short causal convolution, a recurrence, a gated norm and an output projection.
 
@@ -23,7 +23,6 @@ from tritium.kernels.recurrent.states import MAX_NODES, StateLayout
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
 from tritium.models.layers.caches import CachedLayer, Context, Pool, Pools, States
-from tritium.models.layers.linear import Linear
 from tritium.models.layers.mlp import activation_kind
 from tritium.models.weights.shard import Share, fused_shares
 from tritium.models.weights.slots import Slot, parameter
@@ -108,17 +107,19 @@ class GatedNorm(nn.Module):
 
 
 class Recurrent(CachedLayer):
-    """The base of both recurrent layers. Ranks split the heads, and the key heads too if there are enough."""
+    """The base of the recurrent layers. Ranks split the heads, and the key heads too if there are enough."""
 
     conv1d: Convolution
     dt_limits: tuple[float, ...] = (0.0, float("inf"))  # the time step is clamped to this range
 
-    def __init__(self, config: Any, kernels: Kernels, whole: Heads, conv_size: int) -> None:
+    def __init__(self, config: Any, kernels: Kernels, whole: Heads, conv_size: int, act: str | None = None) -> None:
+        """`act` is the convolution's activation, if the config does not call it `hidden_act`."""
         super().__init__()
         if kernels.deterministic:
             check_compatible([Feature.DETERMINISTIC, Feature.RECURRENT])
-        if activation_kind(config.hidden_act) != "silu":
-            raise InputError(f"recurrent layers need hidden_act='silu', got {config.hidden_act!r}")
+        act = act or config.hidden_act
+        if activation_kind(act) != "silu":
+            raise InputError(f"recurrent layers need hidden_act='silu', got {act!r}")
         smallest_size = min(whole.count, whole.key_heads, whole.key_dim, whole.value_dim)
         if smallest_size < 1 or whole.count % whole.key_heads or conv_size < 2:
             raise InputError(
@@ -171,133 +172,3 @@ class Recurrent(CachedLayer):
         accepted = layout._replace(writes=True, tree=None, path=path)
         self.convolve(*conv_args, *accepted)
         self.recur(*recurrence_args, *accepted)
-
-
-class GatedDeltaNet(Recurrent):
-    """Linear attention by the gated delta rule, as in Qwen3-Next.
-
-    With `interleaved`, the checkpoint has `in_proj_qkvz` and `in_proj_ba`, each ordered by key head. Otherwise it has
-    `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`.
-    """
-
-    def __init__(self, config: Any, kernels: Kernels, *, interleaved: bool = False) -> None:
-        whole = Heads(
-            count=config.linear_num_value_heads,
-            key_heads=config.linear_num_key_heads,
-            key_dim=config.linear_key_head_dim,
-            value_dim=config.linear_value_head_dim,
-            delta=True,
-        )
-        super().__init__(config, kernels, whole, config.linear_conv_kernel_dim)
-        qkv_channels = self.key_channels, self.key_channels, self.value_channels
-        projections: dict[str, Any]
-        if interleaved:
-            projections = {
-                "in_proj_qkvz": self._interleaved_rows([whole.key_dim] * 2, [whole.value_dim] * 2),
-                "in_proj_ba": self._interleaved_rows([], [1, 1]),
-            }
-        else:
-            projections = {
-                "in_proj_qkv": fused_shares(*qkv_channels),
-                "in_proj_z": self.value_channels,
-                "in_proj_b": self.heads,
-                "in_proj_a": self.heads,
-            }
-        self.in_proj = Linear(kernels, config.hidden_size, projections)
-        qkv_width = sum(share.size for share in qkv_channels)
-        self.widths = [qkv_width, self.value_channels.size, self.heads.size, self.heads.size]
-
-        self.conv1d = Convolution(kernels, qkv_channels, self.group.conv_size, bias=False)
-        self.norm = GatedNorm(
-            kernels, Share.all(whole.value_dim), whole.value_dim, config.rms_norm_eps, gate_first=False
-        )
-        self.out_proj = Linear(kernels, self.value_channels, config.hidden_size)
-
-    def split(self, convolved: Tensor) -> Sequence[Tensor]:
-        return convolved.split(self.group.heads.widths, 1)
-
-    def forward(self, x: Tensor, context: Context, cache: Pools) -> Tensor:
-        """Advance the states by the step's tokens. x and the result are [tokens, hidden]."""
-        qkv, gate, betas, dt = self.in_proj(x).split(self.widths, 1)
-        mixed = self.mix(qkv, dt, betas, context, cache)
-        return self.ranks.all_reduce(self.out_proj(self.norm(mixed, gate)))
-
-    def _interleaved_rows(self, key_head_widths: list[int], value_head_widths: list[int]) -> list[Share]:
-        """Return this rank's rows, field by field, of a weight that stores all fields of a key head together.
-
-        The first fields have so many rows for each key head, and the later ones for each value head.
-        """
-        heads_per_key_head = self.heads.whole // self.key_heads.whole
-        local_heads_per_key_head = self.heads.size // self.key_heads.size
-        value_heads = Share(self.heads.start % heads_per_key_head, local_heads_per_key_head, heads_per_key_head)
-        fields = [Share.all(width) for width in key_head_widths]
-        fields += [value_heads.times(width) for width in value_head_widths]
-
-        rows = []
-        for field in fused_shares(*fields):  # `field.whole` is the rows of one key head
-            for key_head in range(self.key_heads.whole)[self.key_heads.stored]:
-                start = key_head * field.whole + field.start
-                rows.append(Share(start, field.size, field.whole * self.key_heads.whole))
-        return rows
-
-
-class Mamba2(Recurrent):
-    """A Mamba-2 layer. Its C, B and x play the parts of queries, keys and values.
-
-    `in_scale` multiplies the layer's input, and `scales` multiply z, x, B, C and dt after the input projection.
-    """
-
-    def __init__(
-        self,
-        config: Any,
-        kernels: Kernels,
-        *,
-        norm: bool = True,
-        gate_first: bool = True,
-        out_bias: bool = False,
-        in_scale: float = 1.0,
-        scales: Sequence[float] = (1.0,) * 5,
-    ) -> None:
-        whole = Heads(
-            count=config.mamba_n_heads,
-            key_heads=config.mamba_n_groups,
-            key_dim=config.mamba_d_state,
-            value_dim=config.mamba_d_head,
-            delta=False,
-        )
-        super().__init__(config, kernels, whole, config.mamba_d_conv)
-        xbc_channels = self.value_channels, self.key_channels, self.key_channels
-        fields = fused_shares(self.value_channels, *xbc_channels, self.heads)  # z, x, B, C and dt
-        self.in_proj = Linear(kernels, config.hidden_size, fields, config.mamba_proj_bias)
-        xbc_width = sum(share.size for share in xbc_channels)
-        self.widths = [self.value_channels.size, xbc_width, self.heads.size]
-
-        self.conv1d = Convolution(kernels, xbc_channels, self.group.conv_size, config.mamba_conv_bias)
-        group_size = self.value_channels.whole // whole.key_heads
-        eps = config.rms_norm_eps if norm else 0.0
-        self.norm = GatedNorm(kernels, self.value_channels, group_size, eps, gate_first) if norm else None
-        self.apply_gate = kernels.bind(gated_rms_norm)
-        self.out_proj = Linear(kernels, self.value_channels, config.hidden_size, out_bias)
-        self.dt_limits = tuple(map(float, config.time_step_limit or self.dt_limits))
-
-        self.in_scale = in_scale
-        column_scales: list[float] = []
-        for scale, field in zip(scales, fields, strict=True):
-            column_scales += [scale] * field.size
-        self.scales = torch.tensor(column_scales, device=kernels.device) if set(scales) != {1} else None
-
-    def split(self, convolved: Tensor) -> Sequence[Tensor]:
-        return convolved.split(self.group.heads.widths[::-1], 1)[::-1]  # the channels are in the order x, B, C
-
-    def forward(self, x: Tensor, context: Context, cache: Pools) -> Tensor:
-        """Advance the states by the step's tokens. x and the result are [tokens, hidden]."""
-        projected = self.in_proj(x if self.in_scale == 1 else x * self.in_scale)
-        if self.scales is not None:
-            projected.mul_(self.scales)
-        gate, xbc, dt = projected.split(self.widths, 1)
-        mixed = self.mix(xbc, dt, None, context, cache)
-        if self.norm is None:
-            gated = self.apply_gate(mixed, gate, None, None, self.group.heads.value_dim, 0.0, False, False)
-        else:
-            gated = self.norm(mixed, gate)
-        return self.ranks.all_reduce(self.out_proj(gated))
