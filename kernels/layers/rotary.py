@@ -42,8 +42,10 @@ def rotary_family(
 def _family(
     qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
     q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
+    v_norm: Tensor | None = None,
 ) -> str:  # fmt: skip
-    return rotary_family(qkv.shape[1], cos_sin, k_cache, q_norm is not None, interleaved, fp8)
+    family = rotary_family(qkv.shape[1], cos_sin, k_cache, q_norm is not None, interleaved, fp8)
+    return family if v_norm is None else f"{family} v_norm"
 
 
 def head_sizes(qkv_width: int, cos_sin: Tensor | None, k_cache: Tensor) -> tuple[int, int, int, int]:
@@ -56,7 +58,7 @@ def head_sizes(qkv_width: int, cos_sin: Tensor | None, k_cache: Tensor) -> tuple
 
 def rotary_sample(
     make: Inputs, tokens: int, heads: int, kv_heads: int, dim: int, rotary_dim: int,
-    norm_dtype: torch.dtype | None = None, interleaved: bool = False, fp8: bool = False,
+    norm_dtype: torch.dtype | None = None, interleaved: bool = False, fp8: bool = False, v_norm: bool = False,
 ) -> Sample:  # fmt: skip
     """Return a call with pages of 4, in which every 16th token is padding. With a `norm_dtype` it has QK-norm."""
     num_pages = cdiv(tokens, 4) + 2
@@ -75,11 +77,13 @@ def rotary_sample(
     k_cache[-1] = 0
     v_cache[-1] = 0
 
-    optional = [True] if interleaved else []
+    optional: list[Any] = [True] if interleaved else []
     if fp8:
         k_cache = to_fp8(k_cache)
         v_cache = to_fp8(v_cache)
         optional = [interleaved, True]
+    if v_norm:
+        optional = [interleaved, fp8, make.normal(dim, dtype=norm_dtype)]
     args: tuple[Any, ...] = (qkv, cos_sin, slots, k_cache, v_cache, q_norm, k_norm, 1e-6, *optional)
     return Sample(f"{tokens}x{_family(*args)}", args)
 
@@ -94,6 +98,7 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield rotary_sample(make, 64, 12, 12, 64, rotary_dim=0)
         yield rotary_sample(make, 64, 32, 2, 128, rotary_dim=64, norm_dtype=torch.float32, interleaved=True)
         yield rotary_sample(make, 64, 32, 8, 128, rotary_dim=128, fp8=True)
+        yield rotary_sample(make, 64, 16, 2, 512, rotary_dim=512, norm_dtype=torch.float32, v_norm=True)
     else:
         yield rotary_sample(make, 1, 4, 2, 16, rotary_dim=16)
         yield rotary_sample(make, 7, 9, 3, 24, rotary_dim=24, norm_dtype=make.dtype)
@@ -101,14 +106,17 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield rotary_sample(make, 5, 2, 1, 24, rotary_dim=8)
         yield rotary_sample(make, 5, 2, 1, 16, rotary_dim=12, norm_dtype=torch.float32, interleaved=True)
         yield rotary_sample(make, 7, 4, 2, 24, rotary_dim=16, norm_dtype=make.dtype, fp8=True)
+        yield rotary_sample(make, 5, 4, 2, 24, rotary_dim=24, norm_dtype=torch.float32, v_norm=True)
 
 
 def _realize(
     make: Inputs, qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
     q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
+    v_norm: Tensor | None = None,
 ) -> Sample:  # fmt: skip
     norm_dtype = None if q_norm is None else q_norm.dtype
-    return rotary_sample(make, len(qkv), *head_sizes(qkv.shape[1], cos_sin, k_cache), norm_dtype, interleaved, fp8)
+    sizes = head_sizes(qkv.shape[1], cos_sin, k_cache)
+    return rotary_sample(make, len(qkv), *sizes, norm_dtype, interleaved, fp8, v_norm is not None)
 
 
 def _cost(qkv: Tensor, cos_sin: Tensor | None, *_: Any) -> Cost:
@@ -122,11 +130,12 @@ def _cost(qkv: Tensor, cos_sin: Tensor | None, *_: Any) -> Cost:
     mutates=("k_cache", "v_cache"),
     key=lambda qkv, *args: Key.of(f"{dtype_name(qkv.dtype)} {_family(qkv, *args)}", len(qkv)),
     realize=_realize,
-    optional=("interleaved", "fp8"),
+    optional=("interleaved", "fp8", "v_norm"),
 )
 def rotary_cache(
     qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
     q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
+    v_norm: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Rotate the queries and keys, store keys and values at `slots`, and return the queries [tokens, heads, dim].
 
@@ -137,6 +146,7 @@ def rotary_cache(
     q_norm, k_norm: [dim]; the weights of an RMSNorm that comes before the rotation
     interleaved: a dimension pairs with its neighbour, and not with the one `rotary_dim / 2` further on
     fp8: the caches are float8_e4m3fn
+    v_norm: [dim]; the weight of an RMSNorm of the values. It needs `q_norm`, and has its dtype
     """
     kv_heads, dim = k_cache.shape[2:]
     all_heads = qkv.unflatten(1, (-1, dim))
@@ -146,6 +156,8 @@ def rotary_cache(
         q = normalised(qk[:, :-kv_heads], q_norm, eps)
         k = normalised(qk[:, -kv_heads:], k_norm, eps)
         qk = torch.cat([q, k], 1)
+    if v_norm is not None:
+        v = normalised(v, v_norm, eps)
 
     if cos_sin is not None:
         rotary_dim = cos_sin.shape[1]
@@ -170,7 +182,7 @@ def rotary_cache(
 @jit("num_tokens")
 def _rotary_cache(
     qkv: tl.tensor, cos_sin: tl.tensor, slots: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
-    q_norm: tl.tensor, k_norm: tl.tensor, q_out: tl.tensor, num_tokens: tl.tensor, eps: tl.tensor,
+    q_norm: tl.tensor, k_norm: tl.tensor, v_norm: tl.tensor, q_out: tl.tensor, num_tokens: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -198,6 +210,11 @@ def _rotary_cache(
     y = y_in.to(tl.float32)
     if q_norm is not None:  # the result is rounded to the model's dtype, as in the reference
         inverse_rms = tl.rsqrt(tl.sum(x * x + y * y, 1) / DIM + eps)[:, None]
+        if v_norm is not None:  # only the values are stored from `x_in` and `y_in`
+            x_weight = tl.load(v_norm + x_dims, mask=is_pair)
+            y_weight = tl.load(v_norm + y_dims, mask=is_pair)
+            x_in = ((x * inverse_rms).to(x_weight.dtype) * x_weight).to(x_in.dtype)
+            y_in = ((y * inverse_rms).to(y_weight.dtype) * y_weight).to(y_in.dtype)
         x = _times_norm_weight(x * inverse_rms, q_norm, k_norm, is_query, x_dims, is_pair).to(x_in.dtype).to(tl.float32)
         y = _times_norm_weight(y * inverse_rms, q_norm, k_norm, is_query, y_dims, is_pair).to(x_in.dtype).to(tl.float32)
     if cos_sin is not None:
@@ -259,7 +276,7 @@ def _default(target: Target, qkv: Tensor, cos_sin: Tensor | None, slots: Tensor,
 def launch_rotary_cache(
     qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
     q_norm: Tensor | None, k_norm: Tensor | None, eps: float, config: Config,
-    interleaved: bool = False, fp8: bool = False,
+    interleaved: bool = False, fp8: bool = False, v_norm: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Launch a program for every BLOCK heads in `qkv`."""
     tokens = len(qkv)
@@ -270,7 +287,7 @@ def launch_rotary_cache(
         v_cache = as_bytes(v_cache)
     grid = (cdiv(qkv.numel() // dim, config["BLOCK"]),)
     launch(
-        _rotary_cache, grid, qkv, cos_sin, slots, k_cache, v_cache, q_norm, k_norm, q, tokens, eps,
+        _rotary_cache, grid, qkv, cos_sin, slots, k_cache, v_cache, q_norm, k_norm, v_norm, q, tokens, eps,
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, ROTARY_DIM=rotary_dim, INTERLEAVED=interleaved,
         BLOCK_D=next_power_of_2(dim // 2), **config,
     )  # fmt: skip

@@ -175,6 +175,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _rotary_cache(
     qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
     q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
+    v_norm: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Run `rotary_cache`, after checking that there is a slot for each token."""
     tokens, width = qkv.shape
@@ -184,9 +185,8 @@ def _rotary_cache(
     if slots.shape[0] != tokens:
         raise ValueError(f"attention got {tokens} tokens in a step of {len(slots)}")
     q = empty(tokens, heads, dim)
-    q_norm = _checked_or_none(q_norm, dim)
-    k_norm = _checked_or_none(k_norm, dim)
-    tensors = (_checked(qkv, width), _checked_or_none(cos_sin, rotary_dim), slots, k_cache, v_cache, q_norm, k_norm, q)
+    norms = [_checked_or_none(weight, dim) for weight in (q_norm, k_norm, v_norm)]
+    tensors = (_checked(qkv, width), _checked_or_none(cos_sin, rotary_dim), slots, k_cache, v_cache, *norms, q)
     sizes = (tokens, heads, kv_heads, dim, rotary_dim, interleaved, fp8)
     call("rotary_cache", 8 * tokens * width, tensors, sizes, (eps,))
     return q

@@ -79,7 +79,7 @@ KERNEL(combine, Combine) {
 }
 
 struct Rotary {
-    const float *qkv, *cos_sin; const int32_t *slots; void *k, *v; const float *q_norm, *k_norm; float *q;
+    const float *qkv, *cos_sin; const int32_t *slots; void *k, *v; const float *q_norm, *k_norm, *v_norm; float *q;
     Int tokens, heads, kv_heads, dim, turned, interleaved, fp8; double eps;
 };
 
@@ -107,7 +107,8 @@ KERNEL(rotary_cache, Rotary) {
         void *cache = is_value ? a.v : a.k;
         Int place = (is_query ? token * a.heads + head : slot * a.kv_heads + (head - a.heads) % a.kv_heads) * a.dim;
         float *to = is_query ? a.q + place : a.fp8 ? staged : (float *)cache + place;
-        if (a.q_norm && !is_value) normalise(a.qkv + item * a.dim, is_query ? a.q_norm : a.k_norm, nullptr, to, a.dim, a.eps);
+        const float *norm = is_query ? a.q_norm : is_value ? a.v_norm : a.k_norm;
+        if (norm) normalise(a.qkv + item * a.dim, norm, nullptr, to, a.dim, a.eps);
         else memcpy(to, a.qkv + item * a.dim, 4 * a.dim);
         if (!is_value && half) turn(to, a.cos_sin + token * a.turned, half, a.interleaved);
         if (to == staged) narrow(staged, (uint8_t *)cache + place, a.dim);
