@@ -29,6 +29,7 @@ _HEADS = 4
 # Upper limits for config fields, by a regular expression for the field's name.
 _THRESHOLDS = {
     "sliding_window(_size)?": WINDOW,
+    "attention_chunk_size": WINDOW,
     "original_max_position_embeddings": ROPE_THRESHOLD,
     "floor_scale": 16,
     "index_topk": 8,

@@ -31,21 +31,30 @@ _MERGED_VALUES = 4096  # that a program of the merge reads at a time
 
 
 @jit()
-def _count_tiles(seq_len: tl.tensor, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+def _chunk_start(seq_len: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    """Return the first position of the chunk that a request's last token is in."""
+    return tl.maximum(seq_len - 1, 0) // WINDOW * WINDOW
+
+
+@jit()
+def _count_tiles(seq_len: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
     """Return a request's number of tiles. A padding request has one, so that some worker writes its zeros."""
-    num_keys = tl.minimum(seq_len, WINDOW) if WINDOW else seq_len
+    if CHUNKED:
+        num_keys = seq_len - _chunk_start(seq_len, WINDOW)
+    else:
+        num_keys = tl.minimum(seq_len, WINDOW) if WINDOW else seq_len
     return (tl.maximum(num_keys, 1) + BLOCK_N - 1) // BLOCK_N
 
 
 @jit()
 def _line_up_tiles(
     seq_lens: tl.tensor, num_requests: tl.tensor, num_workers: tl.tensor,
-    WINDOW: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr,
+    WINDOW: tl.constexpr, CHUNKED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> Any:  # fmt: skip
     """Return each request's number of tiles [BLOCK_R], their sum, and the number of tiles in a share."""
     requests = tl.arange(0, BLOCK_R)
     lens = tl.load(seq_lens + requests, mask=requests < num_requests, other=0)
-    tile_counts = tl.where(requests < num_requests, _count_tiles(lens, WINDOW, BLOCK_N), 0)
+    tile_counts = tl.where(requests < num_requests, _count_tiles(lens, WINDOW, CHUNKED, BLOCK_N), 0)
     total_tiles = tl.sum(tile_counts, 0)
     return tile_counts, total_tiles, (total_tiles + num_workers - 1) // num_workers
 
@@ -112,7 +121,7 @@ def _attend_keys(
 def _decode(
     q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, page_ids: tl.tensor, rows: tl.tensor, seq_lens: tl.tensor,
     out: tl.tensor, parts: tl.tensor, lse: tl.tensor, scale: tl.tensor, num_requests: tl.tensor, num_workers: tl.tensor,
-    pages_stride: tl.tensor, cap_scale: tl.tensor, sinks: tl.tensor, bias: tl.tensor,
+    pages_stride: tl.tensor, cap_scale: tl.tensor, sinks: tl.tensor, bias: tl.tensor, CHUNKED: tl.constexpr,
     DISTANCES: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -130,7 +139,9 @@ def _decode(
         share_start = 0
         share_end = (WINDOW + BLOCK_N - 1) // BLOCK_N
     else:
-        tile_counts, total_tiles, share = _line_up_tiles(seq_lens, num_requests, num_workers, WINDOW, BLOCK_N, BLOCK_R)
+        tile_counts, total_tiles, share = _line_up_tiles(
+            seq_lens, num_requests, num_workers, WINDOW, CHUNKED, BLOCK_N, BLOCK_R
+        )
         share_start = worker * share
         if share_start >= total_tiles:
             return
@@ -154,9 +165,11 @@ def _decode(
         page_table = page_ids + tl.load(rows + request) * pages_stride
         queries = tl.load(q + token_offset + head_offsets, mask=mask, other=0.0)
 
-        request_end = request_start + _count_tiles(seq_len, WINDOW, BLOCK_N)
+        request_end = request_start + _count_tiles(seq_len, WINDOW, CHUNKED, BLOCK_N)
         begins_here = request_start >= share_start
         window_start = tl.maximum(seq_len - WINDOW, 0) if WINDOW else 0
+        if CHUNKED:
+            window_start = _chunk_start(seq_len, WINDOW)
         first_key = window_start + tl.maximum(share_start - request_start, 0) * BLOCK_N
         end_key = tl.minimum(window_start + (tl.minimum(share_end, request_end) - request_start) * BLOCK_N, seq_len)
 
@@ -185,13 +198,13 @@ def _decode(
 def _merge_shares(
     parts: tl.tensor, lse: tl.tensor, seq_lens: tl.tensor, out: tl.tensor, num_requests: tl.tensor,
     num_workers: tl.tensor, BY_WORKER: tl.constexpr, WINDOW: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, CHUNKED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program merges the parts of one head of one request, BLOCK_P at a time, if the request has any.
 
     The grid's first axis counts requests. With BY_WORKER it counts workers: at most one cut request begins in a share.
     """
-    tile_counts, _, share = _line_up_tiles(seq_lens, num_requests, num_workers, WINDOW, BLOCK_N, BLOCK_R)
+    tile_counts, _, share = _line_up_tiles(seq_lens, num_requests, num_workers, WINDOW, CHUNKED, BLOCK_N, BLOCK_R)
     requests = tl.arange(0, BLOCK_R)
     request = tl.program_id(0)
     if BY_WORKER:
@@ -229,7 +242,7 @@ def _merge_shares(
 
 def launch_decode(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, seq_lens: Tensor, scale: float,
-    config: Config, window: int, soft_cap: float, sinks: Tensor | None, bias: Tensor | None, fp8: bool,
+    config: Config, window: int, soft_cap: float, sinks: Tensor | None, bias: Tensor | None, fp8: bool, chunked: bool,
 ) -> Tensor:  # fmt: skip
     """Run `attention` for a step with one token a request, on about `config["programs"]` programs."""
     num_requests, heads, head_dim = q.shape
@@ -263,7 +276,7 @@ def launch_decode(
         _decode, (kv_heads, num_workers), q, k_cache, v_cache, page_ids, rows, seq_lens, out, parts, lse,
         log2_scale, num_requests, num_workers, page_ids.stride(0), cap_scale, sinks, bias,
         DISTANCES=0 if bias is None else bias.shape[1], WINDOW=window, KV_HEADS=kv_heads, GROUP=heads // kv_heads,
-        DIM=head_dim, PAGE_SIZE=page_size, BLOCK_R=block_r, BLOCK_D=block_d, **constants,
+        DIM=head_dim, PAGE_SIZE=page_size, BLOCK_R=block_r, BLOCK_D=block_d, CHUNKED=chunked, **constants,
     )  # fmt: skip
     if parts is None:
         return out
@@ -273,7 +286,7 @@ def launch_decode(
     grid = (num_workers if by_worker else num_requests, heads)
     launch(
         _merge_shares, grid, parts, lse, seq_lens, out, num_requests, num_workers,
-        BY_WORKER=by_worker, WINDOW=window, HEADS=heads, DIM=head_dim,
+        BY_WORKER=by_worker, WINDOW=window, CHUNKED=chunked, HEADS=heads, DIM=head_dim,
         BLOCK_R=block_r, BLOCK_N=config["BLOCK_N"], BLOCK_P=block_p, BLOCK_D=block_d, num_warps=1,
     )  # fmt: skip
     return out

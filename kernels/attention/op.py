@@ -50,6 +50,7 @@ class Variant(NamedTuple):
     bias: bool = False
     tree: bool = False
     fp8: bool = False
+    chunked: bool = False
 
     @staticmethod
     def of(*optional: Any) -> "Variant":
@@ -67,6 +68,15 @@ class Variant(NamedTuple):
 
 
 PLAIN = Variant()
+
+
+def window_start(position: int, window: int, chunked: bool = False) -> int:
+    """Return the first key that a query at `position` sees. A `window` of 0 stands for full attention."""
+    if not window:
+        return 0
+    if chunked:
+        return max(position, 0) // window * window
+    return max(position - window + 1, 0)
 
 
 def attention_key(dtype: torch.dtype, tokens: int, heads: int, k_cache: Tensor, uniform: bool, variant: Variant) -> Key:
@@ -95,11 +105,15 @@ def _cost(
     window = variant.window or int(seq_lens.max())
 
     def causal_pairs(lens: Tensor) -> Tensor:
+        if variant.chunked:
+            in_last_chunk = lens % window
+            return (lens // window * window * (window + 1) + in_last_chunk * (in_last_chunk + 1)) // 2
         within_window = lens.clamp(max=window)
         return within_window * (within_window + 1) // 2 + (lens - within_window) * window
 
     pairs = query_lens * seq_lens if variant.two_way else causal_pairs(seq_lens) - causal_pairs(prefix_lens)
-    keys_read = query_lens + prefix_lens.clamp(max=window - 1)
+    cached_keys_read = prefix_lens % window if variant.chunked else prefix_lens.clamp(max=window - 1)
+    keys_read = query_lens + cached_keys_read
     num_bytes = 2 * q.nbytes + 2 * int(keys_read.sum()) * k_cache[0, 0].nbytes
     return Cost(num_bytes, 4 * int(pairs.sum()) * q[0].numel())
 
@@ -167,6 +181,8 @@ def _optional_arguments(
     bias = make.normal(heads, 40) if variant.bias else None
     tree = random_tree_mask(make, query_lens, num_nodes, padding) if variant.tree else None
     arguments = (variant.window, variant.soft_cap, sinks, variant.two_way, ahead, bias, tree)
+    if variant.chunked:
+        return (*arguments, variant.fp8, True)
     return (*arguments, True) if variant.fp8 else arguments
 
 
@@ -193,7 +209,7 @@ def attention_sample(
     requests = zip(rows.tolist(), pages_by_request, query_lens, seq_lens, strict=True)
     for row, request_pages, query_len, seq_len in requests:
         min_position = min(seq_len - query_len, seq_len - num_nodes + 1)
-        first_page = max(min_position - variant.window + 1, 0) // page_size if variant.window else 0
+        first_page = window_start(min_position, variant.window, variant.chunked) // page_size
         page_ids[row, first_page : len(request_pages)] = request_pages[first_page:]
         if not make.shapes_only:
             last_page_len = (seq_len - 1) % page_size + 1
@@ -251,6 +267,8 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield attention_sample(make, [32] * 2, [3000, 70], (32, 8, 128, 16), variant=Variant(tree=True))
         yield attention_sample(make, [1], [4000], (32, 8, 128, 16), variant=Variant(fp8=True))
         yield attention_sample(make, [1, 1000], [700, 1500], (32, 8, 128, 16), variant=Variant(fp8=True))
+        yield attention_sample(make, [1, 1], [3000, 1025], (40, 8, 128, 16), variant=Variant(1024, chunked=True))
+        yield attention_sample(make, [1, 1000], [2048, 1500], (40, 8, 128, 16), variant=Variant(1024, chunked=True))
     elif make.long:  # more requests than a program searches at a time
         yield attention_sample(make, [2] + [1] * 259, [3] * 260, (1, 1, 16, 4))
         yield attention_sample(make, [3], [150], (4, 1, 64, 16))  # more heads than it merges at a time
@@ -274,6 +292,9 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         yield attention_sample(make, [12, 12], [70, 17], (4, 2, 16, 1), 2, Variant(3, tree=True))
         yield attention_sample(make, [1, 1], [140, 3], (4, 1, 16, 16), 1, Variant(fp8=True))
         yield attention_sample(make, [9], [80], (4, 2, 24, 4), 1, Variant(40, fp8=True))
+        yield attention_sample(make, [1, 1, 1], [400, 261, 260], (2, 1, 16, 4), 1, Variant(260, chunked=True))
+        yield attention_sample(make, [1, 40], [151, 310], (2, 1, 16, 4), 2, Variant(150, chunked=True))
+        yield attention_sample(make, [12, 12], [70, 17], (4, 2, 16, 1), 2, Variant(5, tree=True, chunked=True))
 
 
 class StepLengths(NamedTuple):
@@ -333,6 +354,7 @@ def attention(
     seq_lens: Tensor, uniform: bool, scale: float,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
     ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None, fp8: bool = False,
+    chunked: bool = False,
 ) -> Tensor:  # fmt: skip
     """Attend from each query to its request's cached keys, up to its own position. Padding tokens come out as zero.
 
@@ -356,6 +378,8 @@ def attention(
             before children. Of those a query sees only its ancestors: `tree` says how far above it each node is, or -1.
             A window counts along that path. Such a step is not uniform, and takes no `two_way`, `ahead` or `bias`.
         fp8: the caches are float8_e4m3fn. Otherwise they have the queries' dtype.
+        chunked: the window does not slide. The sequence is cut into chunks of `window` tokens, and a query sees the
+            keys from the start of its own chunk on (Llama 4's chunked attention).
     """
     page_size, kv_heads = k_cache.shape[1:3]
     group_size = q.shape[1] // kv_heads
@@ -365,7 +389,7 @@ def attention(
         query_len = stop - start
         prefix_len = seq_len - query_len
         tree_root = seq_len if tree is None else seq_len - tree.shape[1]
-        first_key = max(min(prefix_len, tree_root + 1) - window + 1, 0) if window else 0
+        first_key = window_start(min(prefix_len, tree_root + 1), window, chunked)
         query_positions = torch.arange(prefix_len, seq_len, device=q.device)
         key_positions = torch.arange(min(first_key, seq_len), seq_len, device=q.device)
 
@@ -376,6 +400,7 @@ def attention(
             to_prefix = tree_root + depths - key_positions
             to_nodes = tree[start:stop, (key_positions - tree_root).clamp(min=0)]
             distances = torch.where(key_positions < tree_root, to_prefix, to_nodes)
+            query_positions = tree_root + depths[:, 0]
 
         pages = page_ids[row, key_positions // page_size]
         offsets = key_positions % page_size
@@ -390,6 +415,8 @@ def attention(
         if not two_way:
             min_distance = 0 if ahead is None else -ahead[start:stop, None]
             is_visible = (distances >= min_distance) & (distances < (window or seq_len))
+            if chunked:
+                is_visible &= distances <= query_positions[:, None] % window
             scores = scores.where(is_visible, -torch.inf)
         if sinks is not None:
             sink_scores = sinks.float()[:, None, None].expand(-1, query_len, 1)

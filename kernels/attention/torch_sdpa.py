@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritium.kernels.attention.op import Layout, attention
+from tritium.kernels.attention.op import Layout, attention, window_start
 from tritium.kernels.runtime.registry import Config, Space
 
 # Requests are batched up to this many KiB of keys, so that what was gathered is still in the CPU's cache when read.
@@ -69,10 +69,11 @@ class TorchAttention:
         seq_lens: Tensor, uniform: bool, scale: float, config: Config,
         window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
         ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None, fp8: bool = False,
+        chunked: bool = False,
     ) -> Tensor:  # fmt: skip
         if tree is not None:  # a tree has few queries, so the reference is fast enough
             step = (page_ids, rows, query_starts, seq_lens, uniform, scale)
-            return attention(q, k_cache, v_cache, *step, window, soft_cap, sinks, False, None, None, tree, fp8)
+            return attention(q, k_cache, v_cache, *step, window, soft_cap, sinks, False, None, None, tree, fp8, chunked)
         heads = q.shape[1]
         kv_heads, head_dim = k_cache.shape[2:]
         is_fused = not soft_cap and sinks is None and bias is None
@@ -83,11 +84,12 @@ class TorchAttention:
             # A GPU may fall back to a kernel that keeps every head's scores.
             heads_with_scores = heads if q.is_cuda or not is_fused else 0
             keys_ahead = np.zeros(len(q), np.int64) if ahead is None else ahead.cpu().numpy()
-            runs = _cut_into_runs(rows, query_starts, seq_lens, window, two_way, keys_ahead, heads_with_scores)
+            runs = _cut_into_runs(rows, query_starts, seq_lens, window, chunked, two_way, keys_ahead, heads_with_scores)
             key_bytes = kv_heads * head_dim * q.element_size()
             groups = _group_runs(runs, max_keys=config["batch_kib"] * 1024 // key_bytes)
+            sliding_window = 0 if chunked else window  # a run lies within one chunk
             self.plan = [
-                _make_batch(group, q.dtype, k_cache, page_ids, window, two_way, keys_ahead) for group in groups
+                _make_batch(group, q.dtype, k_cache, page_ids, sliding_window, two_way, keys_ahead) for group in groups
             ]
 
         out = torch.zeros_like(q)
@@ -153,7 +155,7 @@ def _unfused_attention(
 
 
 def _cut_into_runs(
-    rows: Tensor, query_starts: Tensor, seq_lens: Tensor, window: int, two_way: bool, ahead: np.ndarray,
+    rows: Tensor, query_starts: Tensor, seq_lens: Tensor, window: int, chunked: bool, two_way: bool, ahead: np.ndarray,
     heads_with_scores: int,
 ) -> Iterator[_Run]:  # fmt: skip
     """Cut each request's queries into runs that read few keys outside their window, and whose masks and scores fit."""
@@ -172,14 +174,18 @@ def _cut_into_runs(
             run_len = min(run_len, _MAX_PAIRS // max(pairs_per_query, 1))
         run_len = max(run_len, 1)
 
-        for token in range(start, stop, run_len):
+        token = start
+        while token < stop:
             num_queries = min(run_len, stop - token)
             position = seq_len - (stop - token)
-            first_key = max(position - window + 1, 0) if window else 0
+            first_key = window_start(position, window, chunked)
+            if chunked:
+                num_queries = min(num_queries, first_key + window - position)
             end_key = position + num_queries + int(ahead[token + num_queries - 1])
             if two_way or end_key > seq_len:
                 end_key = seq_len
             yield _Run(num_queries, end_key - first_key, row, token, position, first_key)
+            token += num_queries
 
 
 def _group_runs(runs: Iterator[_Run], max_keys: int) -> list[list[_Run]]:

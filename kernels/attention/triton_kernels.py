@@ -81,7 +81,7 @@ def attend_tiles(
     SLOT_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
     k_tiles: tl.tensor = None, v_tiles: tl.tensor = None, head_column: tl.tensor = 0,
-    tree: tl.tensor = None, tree_root: tl.tensor = 0, OVERLAP: tl.constexpr = False,
+    tree: tl.tensor = None, tree_root: tl.tensor = 0, OVERLAP: tl.constexpr = False, CHUNKED: tl.constexpr = False,
 ) -> Any:  # fmt: skip
     """Advance the online softmax over key tiles [first_tile, end_tile), and return `acc`, `row_max` and `row_sum`.
 
@@ -91,7 +91,8 @@ def attend_tiles(
 
     With a soft cap, scores go through tanh(scores * cap_scale) before `scale`.
     With the TMA descriptors `k_tiles` and `v_tiles`, a tile's slots are consecutive, and it is fetched from
-    `head_column` on. `tree` points to each row's distances to the keys from `tree_root` on.
+    `head_column` on. `tree` points to each row's distances to the keys from `tree_root` on. With CHUNKED, a row's
+    window begins at the last multiple of WINDOW.
 
     With OVERLAP, which excludes MASKED, a tile's product with the values is put off until the next tile's scores are
     there. The tensor cores then work on it during that tile's softmax, as in FlashAttention-3. The sums are the same.
@@ -145,7 +146,9 @@ def attend_tiles(
                 node_distances = tl.load(tree[:, None] + (offs_n - tree_root)[None, :], mask=is_node, other=0)
                 distances = tl.where(is_node, node_distances, distances)
                 visible = visible & key_mask[None, :] & (distances >= 0)
-            if WINDOW:
+            if CHUNKED:
+                visible = visible & (distances <= (positions % WINDOW)[:, None])
+            elif WINDOW:
                 visible = visible & (distances < WINDOW)
             scores = tl.where(visible, scores, float("-inf"))
 
@@ -217,7 +220,7 @@ def _attention(
     cap_scale: tl.tensor, sinks: tl.tensor, ahead: tl.tensor, bias: tl.tensor, k_tiles: tl.tensor, v_tiles: tl.tensor,
     tree: tl.tensor, num_nodes: tl.tensor, DISTANCES: tl.constexpr, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, UNIFORM: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    CHUNKED: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program attends from one block of a request's queries, for one KV head, over one split of the keys.
 
@@ -276,7 +279,9 @@ def _attention(
         positions = tree_root + tl.load(tree)  # a node's distance to the root is its depth
         min_position = tl.minimum(first_position, tree_root + 1)
         last_common_key = tree_root
-    if WINDOW:
+    if CHUNKED:
+        window_start = tl.maximum(min_position, 0) // WINDOW * WINDOW
+    elif WINDOW:
         window_start = tl.maximum(min_position - WINDOW + 1, 0)
 
     # This split's tiles fall in three ranges: masked ones at the window's edge, unmasked ones, and the masked diagonal.
@@ -289,7 +294,11 @@ def _attention(
     if WINDOW:
         first_tile += window_start // BLOCK_N
         end_tile += window_start // BLOCK_N
-        unmasked_tile = (first_position + num_queries - WINDOW + BLOCK_N - 1) // BLOCK_N
+        if CHUNKED:
+            last_chunk_start = tl.maximum(first_position + num_queries - 1, 0) // WINDOW * WINDOW
+            unmasked_tile = (last_chunk_start + BLOCK_N - 1) // BLOCK_N
+        else:
+            unmasked_tile = (first_position + num_queries - WINDOW + BLOCK_N - 1) // BLOCK_N
         unmasked_tile = tl.minimum(tl.maximum(unmasked_tile, first_tile), end_tile)
     diagonal_tile = tl.minimum(tl.maximum((last_common_key + 1) // BLOCK_N, unmasked_tile), end_tile)
 
@@ -313,7 +322,7 @@ def _attention(
         acc, row_max, row_sum = attend_tiles(
             acc, row_max, row_sum, queries, k_head, v_head, page_table, first_tile, unmasked_tile, num_keys, positions,
             scale, window_start, cap_scale, last_visible, bias, heads, DISTANCES, WINDOW,
-            KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True, None, None, 0, tree, tree_root,
+            KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True, None, None, 0, tree, tree_root, CHUNKED=CHUNKED,
         )  # fmt: skip
     if k_tiles is not None:
         scattered_tile = _find_scattered_tile(page_table, unmasked_tile, diagonal_tile, PAGE_SIZE, BLOCK_N)
@@ -332,7 +341,7 @@ def _attention(
     acc, row_max, row_sum = attend_tiles(
         acc, row_max, row_sum, queries, k_head, v_head, page_table, diagonal_tile, end_tile, num_keys, positions,
         scale, window_start, cap_scale, last_visible, bias, heads, DISTANCES, WINDOW,
-        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True, None, None, 0, tree, tree_root,
+        KV_HEADS * DIM, PAGE_SIZE, DIM, BLOCK_D, BLOCK_N, True, None, None, 0, tree, tree_root, CHUNKED=CHUNKED,
     )  # fmt: skip
 
     acc = acc * (1.0 / tl.where(row_sum == 0, 1.0, row_sum))[:, None]
@@ -462,7 +471,7 @@ def launch_attention(
     seq_lens: Tensor, uniform: bool, scale: float, config: Config,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
     ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None, fp8: bool = False,
-    k_tiles: Any = None, v_tiles: Any = None,
+    chunked: bool = False, k_tiles: Any = None, v_tiles: Any = None,
 ) -> Tensor:  # fmt: skip
     """Run `attention` in Triton. `k_tiles` and `v_tiles` are TMA descriptors of the caches, if it is to use any."""
     num_tokens, heads, head_dim = q.shape
@@ -473,7 +482,7 @@ def launch_attention(
     has_pairs = not fp8 or head_dim % 2 == 0
     if uniform and config["programs"] > 1 and has_pairs:
         return launch_decode(
-            q, k_cache, v_cache, page_ids, rows, seq_lens, scale, config, window, soft_cap, sinks, bias, fp8
+            q, k_cache, v_cache, page_ids, rows, seq_lens, scale, config, window, soft_cap, sinks, bias, fp8, chunked
         )
 
     tokens_per_block = 1 if uniform else config["BLOCK_M"] // group_size
@@ -504,7 +513,7 @@ def launch_attention(
         log2_scale, num_tokens, num_requests, page_ids.stride(0),
         cap_scale, sinks, ahead, bias, k_tiles, v_tiles, tree, num_nodes,
         DISTANCES=0 if bias is None else bias.shape[1], WINDOW=window, TWO_WAY=two_way and not uniform,
-        KV_HEADS=kv_heads, GROUP=group_size, DIM=head_dim, PAGE_SIZE=page_size, UNIFORM=uniform,
+        KV_HEADS=kv_heads, GROUP=group_size, DIM=head_dim, PAGE_SIZE=page_size, UNIFORM=uniform, CHUNKED=chunked,
         BLOCK_D=max(next_power_of_2(head_dim), 16), **constants,
     )  # fmt: skip
     return out if lse is None else merge_splits(parts, lse, out)

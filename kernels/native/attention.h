@@ -12,10 +12,14 @@ constexpr Int KEY_BLOCK = 32, MOST_ROWS = 3 * LANES, MOST_HEADS = 16, RUN_BYTES 
 struct Attention {
     const float *q; const char *k, *v; const int32_t *page_ids, *rows, *query_starts, *seq_lens; float *out;
     const float *sinks; const int32_t *ahead; const float *bias; const int32_t *tree;
-    Int tokens, requests, heads, kv_heads, dim, page_size, pages_stride, window, two_way, distances, nodes, fp8;
+    Int tokens, requests, heads, kv_heads, dim, page_size, pages_stride, window, two_way, distances, nodes, fp8, chunked;
     double scale, soft_cap;
 
     Int head_bytes() const { return fp8 ? dim : 4 * dim; }
+    // The first key that a query sees. A chunk is a window that does not slide.
+    Int window_start(Int position) const {
+        return !window ? 0 : chunked ? position / window * window : max(position - window + 1, 0);
+    }
 };
 
 struct Row {
@@ -138,7 +142,7 @@ static void attend(const Attention &a, const Item &item, Int first_row, Int coun
                 for (Int r = 0; r < count; r++)
                     for (Int key = max(start, rows[r].root); key < min(end, rows[r].last_key + 1); key++) {
                         Int distance = rows[r].tree[key - rows[r].root];
-                        if (distance < 0 || (a.window && distance >= a.window))
+                        if (distance < 0 || (a.window && rows[r].position - distance < rows[r].first_key))
                             ((float *)scores[key - start])[r] = -__builtin_inff();
                     }
             for (int i = 0; i < VECTORS; i++) {
@@ -205,7 +209,7 @@ static Int list_rows(const Attention &a, Int kv_head, Int start, Int stop, Row *
         // A finite peak keeps a row that sees no key of a block free of NaN.
         float peak = a.sinks && !(a.sinks[head] < -1e30f) ? a.sinks[head] : -1e30f;
         rows[count++] = {a.q + place, a.out + place, a.page_ids + a.rows[request] * a.pages_stride, head, position,
-                         a.window ? max(position - a.window + 1, 0) : 0, last, peak, a.sinks ? 1.f : 0.f,
+                         a.window_start(position), last, peak, a.sinks ? 1.f : 0.f,
                          tree, length - a.nodes};
     }
     return count;

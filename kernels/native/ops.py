@@ -198,6 +198,7 @@ def _attention(
     seq_lens: Tensor, uniform: bool, scale: float,
     window: int = 0, soft_cap: float = 0.0, sinks: Tensor | None = None, two_way: bool = False,
     ahead: Tensor | None = None, bias: Tensor | None = None, tree: Tensor | None = None, fp8: bool = False,
+    chunked: bool = False,
 ) -> Tensor:  # fmt: skip
     """Run `attention`, in any of its variants, on the pages where they lie."""
     tokens, heads, _ = q.shape
@@ -210,7 +211,7 @@ def _attention(
     out = empty(*q.shape)
     tensors = (q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, sinks, ahead, bias, tree)
     sizes = (tokens, rows.shape[0], heads, kv_heads, dim, page_size, page_ids.stride(0))
-    variant = (window, two_way, bias_width, tree_nodes, fp8)
+    variant = (window, two_way, bias_width, tree_nodes, fp8, chunked)
     call("attention", 256 * q.numel(), tensors, (*sizes, *variant), (scale, soft_cap))
     return out
 

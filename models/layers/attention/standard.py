@@ -104,7 +104,7 @@ class KeysAndValues(CacheGroup):
             return ()
         variant = self.variant
         ahead = ahead if variant.ahead and tree is None else None
-        return variant.window, variant.soft_cap, sinks, variant.two_way, ahead, bias, tree, variant.fp8
+        return variant.window, variant.soft_cap, sinks, variant.two_way, ahead, bias, tree, variant.fp8, variant.chunked
 
 
 def head_size(config: Any) -> int:
@@ -139,6 +139,7 @@ class Attention(CachedLayer, ScaledCacheLayer):
         scale: float | None = None,
         key_scale: float = 1.0,
         window: int | None = None,
+        chunk: int | None = None,
         soft_cap: float | None = None,
         sinks: bool = False,
         two_way: bool = False,
@@ -154,6 +155,10 @@ class Attention(CachedLayer, ScaledCacheLayer):
         num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
         if num_heads % num_kv_heads:
             raise InputError(f"num_attention_heads={num_heads} is not a multiple of num_key_value_heads={num_kv_heads}")
+        if chunk is not None:
+            if window is not None:
+                raise InputError(f"attention takes a window or a chunk, and got window={window} and chunk={chunk}")
+            window = chunk  # a chunk is a window that does not slide
         if head_dim % 2 or (window is not None and (window < 1 or two_way)):
             raise InputError(
                 f"attention with heads of {head_dim}, window={window} and two_way={two_way} is not supported"
@@ -180,6 +185,7 @@ class Attention(CachedLayer, ScaledCacheLayer):
             two_way=two_way,
             ahead=two_way_spans,
             bias=distance_bias is not None,
+            chunked=chunk is not None,
         )
         self.group = KeysAndValues.of(kernels, self.heads.size, kv_heads.size, head_dim, scale, variant)
         self.rotary = None if rotary is None else rotary.of(config, head_dim)
