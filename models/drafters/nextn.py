@@ -175,6 +175,8 @@ _HEADS: dict[str, type[NextN]] = {
     "deepseek_v3": NextN,
     "deepseek_v32": NextN,
     "deepseek_v4": HyperNextN,
+    "glm4_moe": NextN,
+    "glm4_moe_lite": NextN,
     "glm_moe_dsa": NextN,
     "qwen3_next": NextN,
     "qwen3_5": NextN,

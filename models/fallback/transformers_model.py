@@ -89,8 +89,8 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Kind, dtype: torch.d
 
 
 def correct_latent_norms(network: Any) -> None:
-    """Give GLM-5's latent norms the epsilon of its config, which transformers does not pass to them."""
-    if network.config.model_type != "glm_moe_dsa":
+    """Give GLM's latent norms the epsilon of its config, which transformers does not pass to them."""
+    if network.config.model_type not in ("glm_moe_dsa", "glm4_moe_lite"):
         return
     for name, module in network.named_modules():
         if name.endswith((".q_a_layernorm", ".kv_a_layernorm")):

@@ -14,6 +14,7 @@ from tritium.models.loading.overrides import apply_overrides, check_overrides
 from tritium.models.loading.quantised.methods import AT_LOAD_KINDS, MODELOPT_FILE, canonical_method, read_scheme
 from tritium.models.loading.quantised.schemes import AT_LOAD, Scheme
 from tritium.models.loading.settings import add_missing_fields, check_sizes, config_arguments, settle_model_type
+from tritium.models.loading.spellings import respell
 from tritium.models.loading.tensor_file import TensorFile
 from tritium.models.loading.tokenizer import load_tokenizer
 from tritium.models.loading.versions import require_release
@@ -57,9 +58,11 @@ class Checkpoint:
         self.folder = self.files.folder
         self.local = self.files.is_local
         self.overrides = overrides or {}
-        # The contents of config.json, with the overrides in place.
+        # The contents of config.json, with the overrides in place, in the spellings of transformers' class.
         self.settings = apply_overrides(self.files.json_object("config.json"), self.overrides)
         settle_model_type(self.settings, self.folder / "config.json")
+        with located(model_path):
+            respell(self.settings)
         self.architecture: str = self.settings["architectures"][0]
         self.weights_folder: Path | None = None  # stands in for the checkpoint's own weights
         self.modelopt_config = self.optional_json(MODELOPT_FILE)

@@ -21,6 +21,7 @@ from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.kv_scales import is_kv_scale, load_kv_scales
 from tritium.models.loading.matching import EMBEDDING, HEAD, Assignment, Fit, match_tensors
 from tritium.models.loading.quantised.declared import quantise_at_load
+from tritium.models.loading.quantised.head_blocks import with_row_scales
 from tritium.models.loading.quantised.joining import join_quantised
 from tritium.models.loading.quantised.schemes import Scheme
 from tritium.models.loading.read_ahead import ReadAhead
@@ -72,7 +73,7 @@ def checkpoint_tensors(checkpoint: Checkpoint) -> list[Stored]:
                 raise InputError(f"{checkpoint.name} has quantised tensors ({tensor.name}), but no quantization_config")
         return tensors
 
-    tensors = join_quantised(scheme, tensors)
+    tensors = join_quantised(scheme, with_row_scales(checkpoint.settings, scheme, tensors))
     if scheme.forms and not any(tensor.read_matrix for tensor in tensors):
         _log.warning("the config of %s says %s, but none of its weights is quantised", checkpoint.name, scheme)
     return tensors

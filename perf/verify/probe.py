@@ -366,7 +366,7 @@ def _has_own_weights(module: nn.Module) -> bool:
 
 def _in_loaded_order(output: Tensor, pieces: list[Share]) -> Tensor:
     """Return the columns of the reference's output for the rows that a linear layer loaded, in the layer's order."""
-    if pieces[0].size == pieces[0].whole:
+    if len(pieces) == 1 and pieces[0].size == pieces[0].whole:
         return output
     return torch.cat([output[..., piece.stored] for piece in pieces], -1)
 

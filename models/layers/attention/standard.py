@@ -20,6 +20,7 @@ from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
 from tritium.kernels.step.scatter import scatter_rows
+from tritium.models.layers.attention.qk_norm import NormAcrossHeads
 from tritium.models.layers.attention.rope import Rotary
 from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools, check_fp8
 from tritium.models.layers.linear import Linear, takes_norm
@@ -120,6 +121,22 @@ def layer_window(config: Any, index: int) -> int | None:
     return config.sliding_window if layer_type == "sliding_attention" else None
 
 
+def _value_rows(kv_heads: Share, value_dim: int, head_dim: int) -> list[Share]:
+    """Return the rows of `v_proj` that make up this rank's values, at `head_dim` rows for each head.
+
+    The kernels take values as wide as keys, so a narrower head is filled up with copies of its first rows. The QKV
+    product then writes them in place, and attention's output drops them again.
+    """
+    if value_dim == head_dim:
+        return [kv_heads.times(head_dim)]
+    rows = []
+    for head in range(kv_heads.whole)[kv_heads.stored]:
+        head_rows = Share(head, 1, kv_heads.whole).times(value_dim)
+        for filled in range(0, head_dim, value_dim):
+            rows.append(head_rows._replace(size=min(value_dim, head_dim - filled)))
+    return rows
+
+
 class Attention(CachedLayer, ScaledCacheLayer):
     """Multi-head or grouped-query self-attention, with the sizes of the config. Tensor parallelism splits the heads.
 
@@ -133,11 +150,15 @@ class Attention(CachedLayer, ScaledCacheLayer):
         kernels: Kernels,
         *,
         rotary: Rotary | None = Rotary(),  # noqa: B008
+        num_kv_heads: int | None = None,
+        value_dim: int | None = None,
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm: Callable[[int], RMSNorm] | None = None,
+        norm_across_heads: bool = False,
         scale: float | None = None,
         key_scale: float = 1.0,
+        value_scale: float = 1.0,
         window: int | None = None,
         chunk: int | None = None,
         soft_cap: float | None = None,
@@ -152,7 +173,7 @@ class Attention(CachedLayer, ScaledCacheLayer):
         hidden_size = config.hidden_size
         head_dim = head_size(config)
         num_heads = config.num_attention_heads
-        num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
+        num_kv_heads = num_kv_heads or getattr(config, "num_key_value_heads", None) or num_heads
         if num_heads % num_kv_heads:
             raise InputError(f"num_attention_heads={num_heads} is not a multiple of num_key_value_heads={num_kv_heads}")
         if chunk is not None:
@@ -163,6 +184,9 @@ class Attention(CachedLayer, ScaledCacheLayer):
             raise InputError(
                 f"attention with heads of {head_dim}, window={window} and two_way={two_way} is not supported"
             )
+        self.value_dim = value_dim or head_dim
+        if not 0 < self.value_dim <= head_dim or (fused and self.value_dim != head_dim):
+            raise InputError(f"attention with keys of {head_dim}, values of {value_dim} and {fused=} is not supported")
 
         self.ranks = kernels.ranks.attention
         self.heads = Share.of(self.ranks, num_heads, "attention heads")
@@ -178,6 +202,7 @@ class Attention(CachedLayer, ScaledCacheLayer):
             scale *= key_scale
             key_scale = 1.0
         self.key_scale = key_scale
+        self.value_scale = value_scale
         variant = Variant(
             window=window or 0,
             soft_cap=float(soft_cap or 0),
@@ -190,12 +215,14 @@ class Attention(CachedLayer, ScaledCacheLayer):
         self.group = KeysAndValues.of(kernels, self.heads.size, kv_heads.size, head_dim, scale, variant)
         self.rotary = None if rotary is None else rotary.of(config, head_dim)
 
-        qkv_shares = {"q_proj": q_share, "k_proj": kv_share, "v_proj": kv_share}
-        qkv_outputs = fused_shares(*qkv_shares.values()) if fused else qkv_shares
+        value_rows = _value_rows(kv_heads, self.value_dim, head_dim)
+        qkv_shares = {"q_proj": [q_share], "k_proj": [kv_share], "v_proj": value_rows}
+        qkv_outputs = fused_shares(q_share, kv_share, kv_share) if fused else qkv_shares
         self.qkv_proj = Linear(kernels, hidden_size, qkv_outputs, qkv_bias, transposed=transposed)
-        self.o_proj = Linear(kernels, q_share, hidden_size, out_bias, transposed=transposed)
-        self.q_norm = qk_norm(head_dim) if qk_norm else None
-        self.k_norm = qk_norm(head_dim) if qk_norm else None
+        self.o_proj = Linear(kernels, self.heads.times(self.value_dim), hidden_size, out_bias, transposed=transposed)
+        self.q_norm = qk_norm(q_share.whole if norm_across_heads else head_dim) if qk_norm else None
+        self.k_norm = qk_norm(kv_share.whole if norm_across_heads else head_dim) if qk_norm else None
+        self.norm_across_heads = NormAcrossHeads(kernels, q_share, kv_share) if norm_across_heads else None
         self.sinks = parameter(kernels, self.heads.size) if sinks else None
         # Another module owns this weight. The tuple keeps torch from registering it here too.
         self.distance_bias = (None if distance_bias is None else distance_bias[self.heads.stored],)
@@ -222,7 +249,8 @@ class Attention(CachedLayer, ScaledCacheLayer):
         super().set_kv_scales(scales)
         keys = self.key_columns
         self.qkv_scales = scales.key.new_ones(keys.stop + self.group.kv_heads * self.group.head_dim)
-        self.qkv_scales[keys.stop :] = 1 / scales.value
+        self.qkv_scales[keys.stop :] = self.value_scale / scales.value
+        self.value_scale = 1.0  # the cache's scale was measured on values that had it
         if self.q_norm is not None and self.k_norm is not None:  # a norm would undo a factor that came before it
             self.q_norm.weight.mul_(scales.key)
             self.k_norm.weight.div_(scales.key)
@@ -235,7 +263,7 @@ class Attention(CachedLayer, ScaledCacheLayer):
         return self.ranks.all_reduce(self.o_proj(self.attend_heads(x, context, cache)))
 
     def attend_heads(self, x: Tensor, context: Context, cache: Cache) -> Tensor:
-        """Return the output of this rank's heads before `o_proj`, as [tokens, heads * head_dim]."""
+        """Return the output of this rank's heads before `o_proj`, as [tokens, heads * value_dim]."""
         return self._attend(self._write_cache(self.qkv_proj(x), context, cache), context, cache)
 
     def takes_norm(self, x: Tensor) -> bool:
@@ -256,19 +284,27 @@ class Attention(CachedLayer, ScaledCacheLayer):
 
     def _write_cache(self, qkv: Tensor, context: Context, cache: Cache) -> Tensor:
         """Cache the keys and values in the QKV product, and return its rotated queries [tokens, heads, head_dim]."""
-        norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
-        if self.q_norm is not None and self.k_norm is not None:
-            norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
         if self.key_scale != 1:
             qkv[:, self.key_columns].mul_(self.key_scale)
         if self.kv_scales is not None:
             qkv.mul_(self.qkv_scales)
+        norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
+        if self.q_norm is not None and self.k_norm is not None:
+            if self.norm_across_heads is None:
+                norms = self.q_norm.weight, self.k_norm.weight, self.q_norm.eps
+            else:
+                self.norm_across_heads(qkv, self.q_norm, self.k_norm)
         return self.rotate_and_cache(qkv, context.cos_sin, context.slots, *cache, *norms, *self.rotary_args)
 
     def _attend(self, q: Tensor, context: Context, cache: Cache) -> Tensor:
         layout = context.page_ids, context.rows, context.query_starts, context.seq_lens, context.uniform
         extras = self.group.extras(self.sinks, context.ahead, *self.distance_bias, context.tree)
-        attended = self.attend(q, *cache, *layout, self.group.scale, *extras).flatten(1)
+        attended = self.attend(q, *cache, *layout, self.group.scale, *extras)
+        if self.value_dim != self.group.head_dim:
+            attended = attended[..., : self.value_dim]
+        if self.value_scale != 1:  # attention is linear in the values
+            attended = attended * self.value_scale
+        attended = attended.flatten(1).contiguous()
         if self.kv_scales is not None:
             attended.mul_(self.kv_scales.value)
         return attended
