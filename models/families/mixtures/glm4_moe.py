@@ -33,7 +33,7 @@ class Glm4MoeLite(DeepseekV3):
 
     model_type = "glm4_moe_lite"
 
-    def make_attention(self, config: Any, kernels: Kernels, index: int) -> LatentAttention:
+    def make_attention(self, config: Any, kernels: Kernels, index: int) -> Any:
         """Build latent attention."""
         rotary = Rotary(interleaved=bool(config.rope_interleave))
         # SGLang and vLLM give the latents' norms the config's epsilon. transformers leaves them at DeepSeek's.
