@@ -4,7 +4,7 @@ A *slot* is the rule for filling a part of a parameter from one tensor, as a `we
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -68,7 +68,7 @@ def match_tensors(model: Decoder, stored: Mapping[str, Stored]) -> tuple[list[As
     assignments = []
     missing = []
     misshapen = {}
-    slots = list(_model_slots(model, tensors.keys()))
+    slots = list(_model_slots(model, tensors))
     for slot in slots:
         tensor = tensors.get(slot.name)
         if tensor is None:
@@ -77,7 +77,7 @@ def match_tensors(model: Decoder, stored: Mapping[str, Stored]) -> tuple[list[As
         elif tensor.shape != tuple(slot.shape):
             misshapen[tensor.name] = f"has shape {list(tensor.shape)}, but the config gives {list(slot.shape)}"
         else:
-            assignments.append(Assignment(slot, tensor))
+            assignments.append(Assignment(slot, _oriented_as(slot, tensor)))
 
     used_names = {slot.name for slot in slots}
     unused = [tensor.name for name, tensor in tensors.items() if name not in used_names]
@@ -136,7 +136,7 @@ def _without_ignored(model: Decoder, stored: Mapping[str, Stored]) -> dict[str, 
     return {name: tensor for name, tensor in stored.items() if not ignored.search(name)}
 
 
-def _model_slots(model: nn.Module, stored_names: Collection[str]) -> Iterator[AnySlot]:
+def _model_slots(model: nn.Module, stored: Mapping[str, Stored]) -> Iterator[AnySlot]:
     """Yield every slot of a model except the embedder's, whose tensors lie in files of their own."""
     seen: set[Tensor] = set()  # so that a parameter which several modules share is filled once
     for name, module in layers_of(model):
@@ -144,14 +144,46 @@ def _model_slots(model: nn.Module, stored_names: Collection[str]) -> Iterator[An
             continue
         parameters = dict(module.named_parameters(prefix=name, recurse=False))
         if isinstance(module, Experts):
-            is_stacked = f"{name}.gate_up_proj" in stored_names or f"{name}.down_proj" in stored_names
-            yield from module.slots(name, is_stacked)
+            is_stacked = f"{name}.gate_up_proj" in stored or f"{name}.down_proj" in stored
+            yield from _in_stored_orientation(list(module.slots(name, is_stacked)), stored)
         elif isinstance(module, WeightLayer):
             yield from _weight_layer_slots(name, module)
             seen.update(module.matrix.parameters())
         elif not seen.issuperset(parameters.values()):
             yield from _parameter_slots(name, module, parameters)
         seen.update(parameters.values())
+
+
+def _in_stored_orientation(slots: list[AnySlot], stored: Mapping[str, Stored]) -> list[AnySlot]:
+    """Return the slots of a layer's experts, transposed if the checkpoint stacks them as [experts, inputs, outputs].
+
+    Qwen3-VL-MoE is published so, and transformers saves it the other way. No config says which a checkpoint has. One
+    of the two projections may be square, but never both, so the shapes do.
+    """
+    transposed = [_transposed_if_stacked(slot) for slot in slots]
+    for usual, other in zip(slots, transposed, strict=True):
+        tensor = stored.get(usual.name)
+        if tensor is not None and tensor.shape == other.shape != usual.shape:
+            return transposed
+    return slots
+
+
+def _transposed_if_stacked(slot: AnySlot) -> AnySlot:
+    """Return a slot for [experts, inputs, outputs] in place of one for [experts, outputs, inputs]."""
+    if isinstance(slot, Slot) or slot.placement is None or slot.placement.experts is None or slot.placement.transposed:
+        return slot
+    num_experts, num_outputs, num_inputs = slot.shape
+    placement = slot.placement._replace(transposed=True)
+    return slot._replace(shape=(num_experts, num_inputs, num_outputs), placement=placement)
+
+
+def _oriented_as(slot: AnySlot, tensor: Stored) -> Stored:
+    """Return a tensor for its slot. Quantised experts that the slot takes as transposed must be decoded so."""
+    if isinstance(slot, Slot) or slot.placement is None or tensor.quantised is None or tensor.transposed:
+        return tensor
+    if slot.placement.experts is None or not slot.placement.transposed:
+        return tensor
+    return tensor._replace(quantised=tensor.quantised.transposed(), transposed=True)
 
 
 def _weight_layer_slots(name: str, layer: WeightLayer) -> Iterator[AnySlot]:

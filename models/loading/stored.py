@@ -26,6 +26,9 @@ class QuantisedTensors(Protocol):
     def read(self, fetch: Fetch, part: MatrixPart, device: torch.device) -> QuantisedMatrix:
         """Read, decode and check a part of the weight."""
 
+    def transposed(self) -> "QuantisedTensors":
+        """Return the weight that these tensors hold if they stack experts as [experts, inputs, outputs]."""
+
 
 class Stored(NamedTuple):
     """A tensor that can be read in parts: from a file, from memory, or from the tensors of one quantised weight."""

@@ -14,12 +14,16 @@ import transformers
 from PIL import Image
 
 from support import EOS, TOLERANCE, byte_tokenizer
+from tritium.engine.frontend.arguments import Arguments
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.multimodal.processors import load_without_video_processor
 from tritium.models.tiny import tiny_network
 from tritium.perf.verify.media import shrink_tower
 
 QWEN = ["Qwen2VL", "Qwen2_5_VL", "Qwen3VL"]
+# These take Qwen3-VL's processor. Only the first is in the lists of families that tests go through.
+LIKE_QWEN3_VL = ["Qwen3VL", "Qwen3VLMoe", "Qwen4", "Qwen4Moe", "Qwen4Exp"]
+_ALL_QWEN = [*QWEN, *LIKE_QWEN3_VL]
 SEEING = [*QWEN, "Idefics3", "SmolVLM", "Gemma3"]
 RATE = 16000
 WHISPER_BANNED = [*range(128), *range(256, 384)], [*range(257, 384)]
@@ -40,7 +44,7 @@ _SPECIAL += " ".join(f"<row_{row}_col_{column}>" for row in (1, 2) for column in
 
 
 def marks(family):
-    return _MARKS["Qwen" if family in QWEN else family]
+    return _MARKS["Qwen" if family in _ALL_QWEN else family]
 
 
 def save_family(folder, family, **changes):
@@ -50,7 +54,7 @@ def save_family(folder, family, **changes):
     architecture = f"{family}ForConditionalGeneration"
     kind = getattr(transformers, architecture).config_class
     kind(architectures=[architecture], **changes).save_pretrained(folder)
-    image_token = "<|image_pad|>" if family in QWEN else "<soft>" if family == "Gemma3" else "<image>"
+    image_token = "<|image_pad|>" if family in _ALL_QWEN else "<soft>" if family == "Gemma3" else "<image>"
     ids = {
         "image": image_token,
         "video": "<|video_pad|>",
@@ -70,10 +74,10 @@ def save_family(folder, family, **changes):
     network.save_pretrained(folder)
     generation = {"eos_token_id": EOS, "decoder_start_token_id": token("<|startoftranscript|>")}
     files = {"generation_config.json": generation}
-    if family in QWEN:
+    if family in _ALL_QWEN:
         sizes = {"patch_size": 4, "size": {"shortest_edge": 16 * 16, "longest_edge": 48 * 48}}
         files["preprocessor_config.json"] = {"image_processor_type": "Qwen2VLImageProcessor", **sizes}
-        video = {"shortest_edge": 16 * 16, "longest_edge": 32 * 32 * (6 if family == "Qwen3VL" else 1)}
+        video = {"shortest_edge": 16 * 16, "longest_edge": 32 * 32 * (6 if family in LIKE_QWEN3_VL else 1)}
         files["video_preprocessor_config.json"] = {
             "patch_size": 4,
             "size": video,
@@ -168,6 +172,7 @@ def network(path):
 @cache
 def processor(path):
     name = type(network(path)).__name__.removesuffix("ForConditionalGeneration").replace("SmolVLM", "Idefics3")
+    name = "Qwen3VL" if name in LIKE_QWEN3_VL else name
     kind = getattr(transformers, f"{name}Processor")
     is_hidden = name == "Idefics3" and hasattr(transformers.Idefics3ImageProcessorPil, "is_dummy")  # in release 5.17
     needs_torchvision = name in QWEN or is_hidden
@@ -177,7 +182,7 @@ def processor(path):
 def skip_without_a_reference_for_video(family):
     """Before Qwen3-VL, transformers 5.17 truncates a video's times, and goes on from a position inside a long one."""
     source = inspect.getsource(getattr(transformers, f"{family}Model"))
-    if family != "Qwen3VL" and "current_pos += max(grid_thw[1], grid_thw[2])" in source:
+    if family not in LIKE_QWEN3_VL and "current_pos += max(grid_thw[1], grid_thw[2])" in source:
         pytest.skip("this release of transformers has wrong positions for a video")
 
 
@@ -220,3 +225,25 @@ def plain(count):
 
 
 SPECIAL_BANNED = ([*range(257, 384)],) * 2
+
+
+def video_inputs(path, family, frames, indices, fps, total, size):
+    """What transformers' video processors give, which cannot be imported without torchvision."""
+    resized = np.stack([frames[i].resize(size, Image.Resampling.BICUBIC) for i in indices])
+    pixels, (columns, rows), steps = (torch.tensor(resized) / 255 - 0.4) / 0.3, np.array(size) // 8, len(indices) // 2
+    patches = pixels.view(steps, 2, rows, 2, 4, columns, 2, 4, 3).permute(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(-1, 96)
+    frame = "<|video_pad|>" * (rows * columns)
+    text = f"<|vision_start|>{frame * steps}<|vision_end|>"
+    if family in LIKE_QWEN3_VL:
+        times = np.reshape(indices, (-1, 2)).mean(1) / fps
+        text = "".join(f"<{time:.1f} seconds><|vision_start|>{frame}<|vision_end|>" for time in times)
+    ids = processor(path).tokenizer(f"See {text} Why?", return_tensors="pt")["input_ids"]
+    inputs = {"input_ids": ids, "mm_token_type_ids": 2 * (ids == network(path).config.video_token_id)}
+    inputs |= {"pixel_values_videos": patches, "video_grid_thw": torch.tensor([[steps, 2 * rows, 2 * columns]])}
+    seconds = torch.tensor([2 / (len(set(indices)) / total * fps)])
+    return inputs | ({"second_per_grid_ts": seconds} if family == "Qwen2_5_VL" else {})
+
+
+def submit(bench, prompt, params, **arguments):
+    (job,) = bench.input_processor.jobs(Arguments(prompt, params, return_logprob=True, **arguments), stream=False)
+    return bench.start(job)

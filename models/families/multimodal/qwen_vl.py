@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5: images and video at their own resolution.
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3-VL-MoE and Qwen3.5: images and video at their own resolution.
 
 They use M-RoPE, in which a token has a position on three axes: time, height and width. Each rotary frequency takes
 its angle from one of the axes, and the config's `mrope_section` says how many frequencies each axis gets.
@@ -14,6 +14,7 @@ from tritium import register_model
 from tritium.batch.media import MAX_SPANS
 from tritium.layers import Attention, Kernels, Rotary, TokenInput, layer_window
 from tritium.models.families.dense.llama import PreNormDecoder
+from tritium.models.families.dense.qwen import Qwen3Moe
 from tritium.models.families.hybrids.qwen3_next import Qwen35, Qwen35Moe
 from tritium.models.multimodal.model import Multimodal
 from tritium.models.multimodal.qwen_vl_processors import Qwen2VLProcessor, Qwen3VLProcessor
@@ -107,6 +108,24 @@ class Qwen3VL(Qwen2VL):
         """Return the embeddings and then the DeepStack features, each [tokens, hidden]."""
         outputs = self.visual(inputs["pixel_values"], grid_thw=inputs["grid"])
         return [outputs.pooler_output, *outputs.deepstack_features]
+
+
+@register_model("Qwen3VLMoeForConditionalGeneration")
+class Qwen3VLMoe(Qwen3VL, Qwen3Moe):
+    """Qwen3-VL with the mixtures of experts of Qwen3-MoE."""
+
+    model_type = "qwen3_vl_moe"
+
+    @classmethod
+    def text_config(cls, config: Any) -> Any:
+        """Return the config's text part, with the two settings that transformers does not take from it.
+
+        Published text parts lack `tie_word_embeddings`, whose default there is true, and have a head of their own.
+        """
+        text_config = super().text_config(config)
+        text_config.tie_word_embeddings = config.tie_word_embeddings
+        text_config.norm_topk_prob = True
+        return text_config
 
 
 @register_model("Qwen3_5ForConditionalGeneration")

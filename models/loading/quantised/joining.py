@@ -4,9 +4,11 @@ The *codes* are the stored low-bit values, and the *zeros* their zero points. A 
 `quantization_config`, and a `Layout` decodes the tensors of one quantisation method.
 """
 
+import copy
 import re
 from collections.abc import Iterable
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,7 +98,7 @@ class JoinedTensors:
     def extents(self, part: MatrixPart) -> list[Extent]:
         """Return what `read` fetches for a part, in its order."""
         regions = self._regions(self._window(part), part.expert)
-        return [extent for role, region in regions.items() for extent in self.parts[role].extents(region)]
+        return [extent for role, region in regions.items() for extent in self._extents(role, region)]
 
     def read(self, fetch: Fetch, part: MatrixPart, device: torch.device) -> QuantisedMatrix:
         """Read, decode and check a part of the weight."""
@@ -104,7 +106,7 @@ class JoinedTensors:
         layout = self.layout.within(window) if window.axes else self.layout
         with reading(f"the quantised tensor {self.parts['codes'].name}"):
             regions = self._regions(window, part.expert)
-            values = {role: self.parts[role]._replace(fetch=fetch).raw(region) for role, region in regions.items()}
+            values = {role: self._fetch(fetch, role, region) for role, region in regions.items()}
 
             def read_part(role: str) -> Tensor:
                 tensor = values[role][0] if self._is_stacked(role, part.expert) else values[role]
@@ -114,6 +116,19 @@ class JoinedTensors:
             _check_matrix(matrix, len(window.rows), len(window.columns))
         matrix = matrix.select_rows(_relative(part.rows, self.shape[ROWS], window.rows))
         return matrix.select_columns(_relative(part.columns, self.shape[COLUMNS], window.columns))
+
+    def transposed(self) -> "JoinedTensors":
+        """Return the weight that these tensors hold if they stack experts as [experts, inputs, outputs]."""
+        codes = self.parts["codes"]
+        if codes.dtype != "F8_E4M3":
+            raise InputError(f"tensor {codes.name} is stored transposed, which among quantised types only FP8 may be")
+        return _TransposedTensors(self)
+
+    def _extents(self, role: str, region: tuple[slice, ...]) -> list[Extent]:
+        return self.parts[role].extents(region)
+
+    def _fetch(self, fetch: Fetch, role: str, region: tuple[slice, ...]) -> Tensor:
+        return self.parts[role]._replace(fetch=fetch).raw(region)
 
     def _window(self, part: MatrixPart) -> Window:
         """Return the window around a part. If the tensors' shapes are odd, `decode` gets them whole, to judge them."""
@@ -144,6 +159,32 @@ class JoinedTensors:
     def _is_stacked(self, role: str, expert: int | None) -> bool:
         """Return whether a tensor's first axis counts experts. A scalar serves all of them."""
         return expert is not None and len(self.parts[role].shape) > 0
+
+
+class _TransposedTensors(JoinedTensors):
+    """Stacked experts whose codes and scales end in [inputs, outputs]. The layout sees them the usual way round."""
+
+    def __init__(self, stored: JoinedTensors) -> None:
+        self.stored = stored
+        layout = copy.copy(stored.layout)
+        layout.parts = {role: part._replace(shape=_swapped(part.shape)) for role, part in stored.layout.parts.items()}
+        super().__init__(layout, (stored.shape[COLUMNS], stored.shape[ROWS]))
+
+    def _extents(self, role: str, region: tuple[slice, ...]) -> list[Extent]:
+        return self.stored._extents(role, self._stored_region(role, region))
+
+    def _fetch(self, fetch: Fetch, role: str, region: tuple[slice, ...]) -> Tensor:
+        values = self.stored._fetch(fetch, role, self._stored_region(role, region))
+        return values.mT.contiguous() if values.ndim == 3 else values
+
+    def _stored_region(self, role: str, region: tuple[slice, ...]) -> tuple[slice, ...]:
+        whole_axes = [slice(None)] * (len(self.parts[role].shape) - len(region))
+        return _swapped((*region, *whole_axes))
+
+
+def _swapped(axes: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return a stack's shape or region with its last two axes swapped. Those of other tensors stay as they are."""
+    return (axes[0], axes[2], axes[1]) if len(axes) == 3 else axes
 
 
 def _relative(wanted: slice, size: int, window: range) -> slice:

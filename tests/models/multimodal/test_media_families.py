@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import tritium
 from support import Bench, fixed, prompt_of
@@ -19,20 +18,15 @@ from support.media import (
     picture,
     plain,
     processed,
-    processor,
     save_family,
     skip_without_a_reference_for_video,
     sound,
+    submit,
     video_file,
+    video_inputs,
     whisper_inputs,
 )  # fmt: skip
-from tritium.engine.frontend.arguments import Arguments
 from tritium.media.audio import split_at_pauses
-
-
-def submit(bench, prompt, params, **arguments):
-    (job,) = bench.input_processor.jobs(Arguments(prompt, params, return_logprob=True, **arguments), stream=False)
-    return bench.start(job)
 
 
 def run_roughly(bench, jobs):
@@ -114,23 +108,6 @@ def test_a_small_pool_still_runs_gemma_s_pictures_past_its_window(tmp_path):
     jobs = [submit(bench, text[i:], plain(5), image_data=[picture(0), picture(1)]) for i in range(3)]
     for i, result in enumerate(run_roughly(bench, jobs)):
         assert_matches(path, processed(path, text[i:], [picture(0), picture(1)]), result, SPECIAL_BANNED)
-
-
-def video_inputs(path, family, frames, indices, fps, total, size):
-    """What transformers' video processors give, which cannot be imported without torchvision."""
-    resized = np.stack([frames[i].resize(size, Image.Resampling.BICUBIC) for i in indices])
-    pixels, (columns, rows), steps = (torch.tensor(resized) / 255 - 0.4) / 0.3, np.array(size) // 8, len(indices) // 2
-    patches = pixels.view(steps, 2, rows, 2, 4, columns, 2, 4, 3).permute(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(-1, 96)
-    frame = "<|video_pad|>" * (rows * columns)
-    text = f"<|vision_start|>{frame * steps}<|vision_end|>"
-    if family == "Qwen3VL":
-        times = np.reshape(indices, (-1, 2)).mean(1) / fps
-        text = "".join(f"<{time:.1f} seconds><|vision_start|>{frame}<|vision_end|>" for time in times)
-    ids = processor(path).tokenizer(f"See {text} Why?", return_tensors="pt")["input_ids"]
-    inputs = {"input_ids": ids, "mm_token_type_ids": 2 * (ids == network(path).config.video_token_id)}
-    inputs |= {"pixel_values_videos": patches, "video_grid_thw": torch.tensor([[steps, 2 * rows, 2 * columns]])}
-    seconds = torch.tensor([2 / (len(set(indices)) / total * fps)])
-    return inputs | ({"second_per_grid_ts": seconds} if family == "Qwen2_5_VL" else {})
 
 
 @pytest.mark.parametrize("family", QWEN)
