@@ -25,6 +25,7 @@ ROPE_THRESHOLD = 64
 VOCAB = 384
 _MAX_PARAMETERS = 300_000_000
 _HEADS = 4
+_ROUTER_BIASES = "correction_bias", "expert_bias"  # buffers that take part in the choice of experts
 
 # Upper limits for config fields, by a regular expression for the field's name.
 _THRESHOLDS = {
@@ -42,11 +43,14 @@ _COUNTS = {
     "n_group|zero_expert_num|o_groups": 2,
     "heavily_compressed_attention": 10,  # tokens to an entry
     "topk_group": 1,
+    "mamba_num_heads": 8,
+    "n_groups": 2,  # of Mamba heads
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "num_kv_shared_layers": 2,
 }
 _WIDTHS = {
+    "moe_latent_size": 48,
     r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|dff|d_ff": 96,
     "(q|kv|o)_lora_rank|hidden_size_per_layer_input": 32,
 }
@@ -265,7 +269,7 @@ def _randomise(network: Any) -> None:
     Norms and biases change too. Otherwise a port could leave them out unnoticed.
     """
     generator = torch.Generator().manual_seed(0)
-    biases = [(name, buffer) for name, buffer in network.named_buffers() if name.endswith("correction_bias")]
+    biases = [(name, buffer) for name, buffer in network.named_buffers() if name.endswith(_ROUTER_BIASES)]
     for name, weight in [*network.named_parameters(), *biases]:
         if not weight.is_floating_point():
             continue

@@ -5,9 +5,12 @@ For one request, whose state is its tail, the last `taps - 1` inputs before the 
     inputs = torch.cat([tail, x])
     out = F.silu(sum(weight[tap] * inputs[tap : tap + len(x)] for tap in range(taps)) + bias)
     tail = inputs[1 - taps :]
+
+In LFM2 the convolution is a layer's whole token mixer, and a product with a gate takes the place of the SiLU.
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -33,13 +36,19 @@ from tritium.kernels.runtime.target import Target
 _MAX_NODES = tl.constexpr(MAX_NODES)
 
 
-def convolution_sample(make: Inputs, batch: SampleBatch, taps: int, channels: int, has_bias: bool) -> Sample:
-    """Make inputs for a step. The rows of x are strided."""
+def convolution_sample(
+    make: Inputs, batch: SampleBatch, taps: int, channels: int, has_bias: bool, has_gate: bool = False
+) -> Sample:
+    """Make inputs for a step. The rows of x and of the gate are strided."""
     tails, layout = batch.build(make, (taps - 1, channels), make.dtype)
     x = make.normal(batch.tokens, channels + 16)[:, :channels]
     weight = make.normal(taps, channels) / 2
     bias = make.normal(channels) if has_bias else None
-    return Sample(f"{batch.kind} {batch.tokens}x{channels}", (x, weight, bias, tails, *layout))
+    name = f"{batch.kind} {batch.tokens}x{channels}"
+    if not has_gate:
+        return Sample(name, (x, weight, bias, tails, *layout))
+    gate = make.normal(batch.tokens, 3 * channels)[:, :channels]
+    return Sample(f"{name} gated", (x, weight, bias, tails, *layout, gate))
 
 
 def _samples(make: Inputs) -> Iterator[Sample]:
@@ -51,38 +60,53 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         if make.full_size:
             channels = 8448 if has_bias else 8192
         yield convolution_sample(make, batch, 4, channels, has_bias)
+    for batch in islice(sample_batches(make), 2):
+        yield convolution_sample(make, batch, 3, 2048 if make.full_size else 24, False, has_gate=True)
 
 
-def _cost(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *layout: Any) -> Cost:
-    num_tokens, num_tails = StateLayout(*layout).traffic()
-    num_bytes = 2 * num_tokens * x[0].nbytes + num_tails * tails[0].nbytes + weight.nbytes
+def _layout_and_gate(args: tuple[Any, ...]) -> tuple[StateLayout, Tensor | None]:
+    """Split the arguments that follow `tails`. A call may leave out the gate."""
+    num_fields = len(StateLayout._fields)
+    return StateLayout(*args[:num_fields]), args[num_fields] if len(args) > num_fields else None
+
+
+def _cost(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *args: Any) -> Cost:
+    layout, gate = _layout_and_gate(args)
+    num_tokens, num_tails = layout.traffic()
+    rows_a_token = 2 if gate is None else 3
+    num_bytes = rows_a_token * num_tokens * x[0].nbytes + num_tails * tails[0].nbytes + weight.nbytes
     return Cost(num_bytes, 2 * num_tokens * weight.numel())
 
 
-def _key(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *layout: Any) -> Key:
-    return Key.of(f"{dtype_name(x.dtype)} {len(weight)}x{x.shape[1]} {StateLayout(*layout).kind}", len(x))
+def _key(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *args: Any) -> Key:
+    layout, gate = _layout_and_gate(args)
+    family = f"{dtype_name(x.dtype)} {len(weight)}x{x.shape[1]} {layout.kind}"
+    return Key.of(family if gate is None else f"{family} gated", len(x))
 
 
-def _realize(make: Inputs, x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *layout: Any) -> Sample:
-    batch = SampleBatch.like(make, len(x), StateLayout(*layout))
-    return convolution_sample(make, batch, len(weight), x.shape[1], bias is not None)
+def _realize(make: Inputs, x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *args: Any) -> Sample:
+    layout, gate = _layout_and_gate(args)
+    batch = SampleBatch.like(make, len(x), layout)
+    return convolution_sample(make, batch, len(weight), x.shape[1], bias is not None, gate is not None)
 
 
-def _fake(x: Tensor, *args: Any) -> Tensor:
-    path = args[-1]
-    return x.new_empty(x.shape[0] if path is None else 0, x.shape[1])
+def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *args: Any) -> Tensor:
+    layout, _ = _layout_and_gate(args)
+    return x.new_empty(x.shape[0] if layout.path is None else 0, x.shape[1])
 
 
-@op(samples=_samples, cost=_cost, mutates=("tails",), fake=_fake, key=_key, realize=_realize)
+@op(samples=_samples, cost=_cost, mutates=("tails",), fake=_fake, key=_key, realize=_realize, optional=("gate",))
 def causal_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor,
     page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool, page_size: int,
-    writes: bool, tree: Tensor | None, path: Tensor | None,
+    writes: bool, tree: Tensor | None, path: Tensor | None, gate: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Return SiLU of each channel's weighted sum over a token and those just before it. Padding comes out as zero.
 
     x [tokens, channels], whose rows may be strided; weight [taps, channels], the oldest tap first; bias [channels];
     tails [pages, taps - 1, channels]. kernels/recurrent/states.py explains the other arguments.
+
+    With gate [tokens, channels], whose rows may be strided, the sums are multiplied by it, and there is no SiLU.
     """
     runs = list(StateLayout(page_ids, rows, query_starts, seq_lens, uniform, page_size, writes, tree, path).runs())
     num_tokens, channels = x.shape
@@ -125,6 +149,9 @@ def causal_convolution(
         out[:num_real].addcmul_(inputs[tap_inputs], tap_weight)
     if bias is not None:
         out[:num_real] += bias
+    if gate is not None:
+        out[:num_real] *= gate[:num_real]
+        return out.to(x.dtype)
     return F.silu(out, inplace=True).to(x.dtype)
 
 
@@ -149,10 +176,10 @@ def _load_inputs(
 @jit("num_tokens", "num_requests", "width")
 def _causal_convolution(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, tails: tl.tensor, page_ids: tl.tensor, rows: tl.tensor,
-    query_starts: tl.tensor, seq_lens: tl.tensor, tree: tl.tensor, path: tl.tensor, out: tl.tensor,
+    query_starts: tl.tensor, seq_lens: tl.tensor, tree: tl.tensor, path: tl.tensor, gate: tl.tensor, out: tl.tensor,
     num_tokens: tl.tensor, num_requests: tl.tensor, width: tl.tensor, pages_stride: tl.tensor,
     CHANNELS: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr, PAGE_SIZE: tl.constexpr, WRITES: tl.constexpr,
-    BLOCK_TAIL: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
+    GATE_STRIDE: tl.constexpr, BLOCK_TAIL: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program convolves BLOCK_C channels of BLOCK_T tokens of one request.
 
@@ -201,7 +228,12 @@ def _causal_convolution(
         if bias is not None:
             acc += tl.load(bias + offs_c, mask=offs_c < CHANNELS).to(tl.float32)
         out_ptrs = out + (query_start + offs_t).to(tl.int64)[:, None] * CHANNELS + offs_c
-        activated = (acc * tl.sigmoid(acc)).to(out.dtype.element_ty)
+        if gate is None:
+            activated = (acc * tl.sigmoid(acc)).to(out.dtype.element_ty)
+        else:
+            gate_ptrs = gate + (query_start + offs_t).to(tl.int64)[:, None] * GATE_STRIDE + offs_c
+            gates = tl.load(gate_ptrs, mask=token_mask[:, None] & (offs_c < CHANNELS), other=0.0)
+            activated = (acc * gates.to(tl.float32)).to(out.dtype.element_ty)
         out_mask = token_mask[:, None] & (offs_c < CHANNELS)
         tl.store(out_ptrs, activated, mask=out_mask)
 
@@ -228,8 +260,9 @@ def _causal_convolution(
         tl.store(tail_ptrs + snapshot_page * tail_size, snapshot, mask=snapshot_mask)
 
 
-def _default(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *layout: Any) -> Config:
-    kind = StateLayout(*layout).kind
+def _default(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, *args: Any) -> Config:
+    layout, _ = _layout_and_gate(args)
+    kind = layout.kind
     if kind == "ragged":
         return {"BLOCK_T": 32, "BLOCK_C": 128, "num_warps": 8}
     return {"BLOCK_T": 8, "BLOCK_C": 512 if kind in ("decode", "commit") else 128, "num_warps": 4}
@@ -242,7 +275,7 @@ _SPACE = Space(BLOCK_T=(8, 16, 32), BLOCK_C=(128, 256, 512), num_warps=(4, 8))
 def _launch(
     x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor,
     page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool, page_size: int,
-    writes: bool, tree: Tensor | None, path: Tensor | None, config: Config,
+    writes: bool, tree: Tensor | None, path: Tensor | None, config: Config, gate: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Run `causal_convolution` in Triton."""
     num_tokens, channels = x.shape
@@ -260,9 +293,9 @@ def _launch(
     constants = {**config, "BLOCK_T": block_t}
     grid = (num_blocks, cdiv(channels, config["BLOCK_C"]))
     launch(
-        _causal_convolution, grid, x, weight, bias, tails, page_ids, rows, query_starts, seq_lens, tree, path,
+        _causal_convolution, grid, x, weight, bias, tails, page_ids, rows, query_starts, seq_lens, tree, path, gate,
         out if path is None else None, num_tokens, num_requests, width, page_ids.stride(0),
         CHANNELS=channels, STRIDE=x.stride(0), TAPS=taps, PAGE_SIZE=page_size, WRITES=writes,
-        BLOCK_TAIL=next_power_of_2(taps - 1), **constants,
+        GATE_STRIDE=0 if gate is None else gate.stride(0), BLOCK_TAIL=next_power_of_2(taps - 1), **constants,
     )  # fmt: skip
     return out

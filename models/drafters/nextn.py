@@ -171,6 +171,25 @@ class HyperNextN(NextN):
         return self.target.head(self.norm(self.hc_head(carry)))
 
 
+class NemotronNextN(NextN):
+    """Nemotron 3's head, which has a layer of attention and then a layer of experts.
+
+    The checkpoint keeps the head's projection and input norms in the first layer, and its final norm in the last.
+    """
+
+    renames: ClassVar[Mapping[str, str]] = {
+        r"^layers\.0\.(?=([eh]norm|eh_proj)\.)": "",
+        r"^layers\.\d+\.final_layernorm\.": "norm.",
+    }
+    ignores: tuple[str, ...] = ()
+
+    @staticmethod
+    def layer_settings(config: Any) -> dict[str, Any]:
+        if not {"mamba", "linear_attention"}.isdisjoint(config.mtp_layers_block_type):
+            raise InputError("a head with Mamba layers cannot draft: its state cannot take a rejected token back")
+        return {"layers_block_type": config.mtp_layers_block_type}
+
+
 _HEADS: dict[str, type[NextN]] = {
     "deepseek_v3": NextN,
     "deepseek_v32": NextN,
@@ -178,6 +197,7 @@ _HEADS: dict[str, type[NextN]] = {
     "glm4_moe": NextN,
     "glm4_moe_lite": NextN,
     "glm_moe_dsa": NextN,
+    "nemotron_h": NemotronNextN,
     "qwen3_next": NextN,
     "qwen3_5": NextN,
     "qwen3_5_moe": NextN,

@@ -21,6 +21,9 @@ NAMES = (
     "mixtures.mimo",
     "encoders.bert",
     "hybrids.mamba",
+    "hybrids.nemotron_h",
+    "hybrids.lfm2",
+    "hybrids.granite",
     "hybrids.qwen3_next",
     "mixtures.deepseek_v4",
 )

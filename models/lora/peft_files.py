@@ -24,7 +24,7 @@ from tritium.models.lora.peft_config import CONFIG, AdapterConfig
 WEIGHTS = "adapter_model.safetensors"
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 # The parameters that transformers' stacked experts may have, in the order in which PEFT wraps them.
-_EXPERT_PARAMETERS = ("gate_up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias")
+_EXPERT_PARAMETERS = ("gate_up_proj", "gate_up_proj_bias", "up_proj", "down_proj", "down_proj_bias")
 
 
 class Pair(NamedTuple):

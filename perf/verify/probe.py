@@ -27,6 +27,7 @@ from tritium.models.layers.moe.mixture import MoE
 from tritium.models.layers.ngram_embedding import NgramEmbedding
 from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.layers.recurrent.base import GatedNorm, Recurrent
+from tritium.models.layers.recurrent.short_convolution import ShortConvolution
 from tritium.models.model import Model
 from tritium.models.weights.shard import Share
 from tritium.models.weights.weight import Weight
@@ -42,6 +43,7 @@ HEADS = ("lm_head", "score", "embedder")
 _HINTS: dict[Any, str] = {
     Attention: "the rotary style and settings, the scale, the window, the soft cap, and the norms of queries and keys",
     Recurrent: "the order of the first product's parts, the convolution, the step's bias and limits, and the decay",
+    ShortConvolution: "the order of the first product's parts, and the size and bias of the convolution",
     GatedNorm: "the size of its groups, its epsilon, and whether the gate comes before the norm",
     CompressedAttention: "the rotary settings, the window, the sinks, the compressor, and the indexer's choice",
     (GatedMLP, MLP): "the activation, and which of the gate and up projections comes first",

@@ -21,6 +21,7 @@ from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.layers.pre_norm import norm_then
 from tritium.models.layers.recurrent.delta_net import GatedDeltaNet
 from tritium.models.layers.recurrent.mamba import Mamba2
+from tritium.models.layers.recurrent.short_convolution import ShortConvolution
 from tritium.models.pooling import PoolingConfig
 from tritium.models.weights.slots import parameter
 
@@ -48,6 +49,7 @@ __all__ = [
     "PoolingConfig",
     "RMSNorm",
     "Rotary",
+    "ShortConvolution",
     "SparseAttention",
     "Step",
     "TokenInput",

@@ -39,7 +39,6 @@ class Mamba2(Recurrent):
         in_bias: bool | None = None,
         conv_bias: bool | None = None,
         norm: bool = True,
-        norm_groups: int | None = None,
         gate_first: bool = True,
         out_bias: bool = False,
         in_scale: float = 1.0,
@@ -69,10 +68,7 @@ class Mamba2(Recurrent):
         self.conv1d = Convolution(kernels, xbc_channels, conv_size, setting("conv_bias", conv_bias, "mamba_conv_bias"))
         self.norm = None
         if norm:
-            norm_groups = norm_groups or whole.key_heads
-            if whole.key_heads % norm_groups:
-                raise InputError(f"Mamba2 cannot norm {whole.key_heads} groups of heads in {norm_groups} groups")
-            group_size = self.value_channels.whole // norm_groups
+            group_size = self.value_channels.whole // whole.key_heads
             eps = setting("eps", eps, "rms_norm_eps")
             self.norm = GatedNorm(kernels, self.value_channels, group_size, eps, gate_first)
         self.apply_gate = kernels.bind(gated_rms_norm)
