@@ -52,7 +52,7 @@ def config_only(folder, kind, **changes):
     ("kind", "changes", "reason"),
     [
         ("bloom", {}, "does not use transformers' attention interface"),
-        ("lfm2", {"full_attn_idxs": [1]}, "recurrent or convolutional"),
+        ("falcon_mamba", {}, "recurrent or convolutional"),
         ("doge", {}, "mask itself"),
         ("bert", {}, "neither causal nor a sliding window"),
         ("bart", {"is_encoder_decoder": False, "is_decoder": True}, "their place in a step"),

@@ -24,13 +24,14 @@ class PredictionHead(nn.Module):
         config = copy.deepcopy(self.targets[0].config)
         config.update({"num_hidden_layers": 1, "first_k_dense_replace": 0, "use_cache": False} | changes)
         self.body, hidden = transformers.AutoModel.from_config(config), config.hidden_size
-        self.enorm, self.hnorm = copy.deepcopy(self.body.norm), copy.deepcopy(self.body.norm)
+        final_norm = getattr(self.body, "norm", None) or self.body.norm_f
+        self.enorm, self.hnorm = copy.deepcopy(final_norm), copy.deepcopy(final_norm)
         self.eh_proj, generator = nn.Linear(2 * hidden, hidden, False), torch.Generator().manual_seed(2)
         for name, weight in self.state_dict().items():
             weight.normal_("norm" in name, 0.2, generator=generator)
 
     def forward(self, next_ids, hidden):
-        embedded = self.targets[0].model.embed_tokens(next_ids)
+        embedded = self.targets[0].get_input_embeddings()(next_ids)
         joined = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], -1))
         return self.body(inputs_embeds=joined).last_hidden_state
 
@@ -57,6 +58,8 @@ class PredictionHead(nn.Module):
 
     def tensors(self, index):
         """As they are published: DeepSeek's as layer `index`, with copies of what it shares; Qwen's as `mtp`."""
+        if self.targets[0].config.model_type == "nemotron_h":
+            return self.nemotron_tensors()
         own = {name.removeprefix("body."): each for name, each in self.state_dict().items() if "embed_" not in name}
         for name in [name for name in own if re.search(r"experts\.(gate_up|down)_proj$", name)]:
             parts, prefix = ("gate", "up") if "gate_up" in name else ("down",), name.rpartition(".")[0]
@@ -72,11 +75,25 @@ class PredictionHead(nn.Module):
         }
         return {f"model.layers.{index}.{name.removeprefix('layers.0.')}": each for name, each in own.items()}
 
+    def nemotron_tensors(self):
+        """Nemotron's are `mtp`, with the projection in the first layer and the final norm in the second."""
+        tensors = {"mtp.layers.1.final_layernorm.weight": self.body.norm_f.weight}
+        for name in "enorm", "hnorm", "eh_proj":
+            tensors[f"mtp.layers.0.{name}.weight"] = getattr(self, name).weight
+        for name, weight in self.body.layers.state_dict(prefix="mtp.layers.").items():
+            experts, _, projection = name.rpartition(".")
+            if experts.endswith(".experts"):
+                tensors |= {f"{experts}.{expert}.{projection}.weight": matrix for expert, matrix in enumerate(weight)}
+            else:
+                tensors[name] = weight
+        return tensors
+
     def save(self, folder, alone=False):
         """With the target, or alone as a model of one layer."""
         shutil.copytree(self.path, folder, dirs_exist_ok=True)
         file, config = Path(folder, "model.safetensors"), json.loads(Path(folder, "config.json").read_text())
-        tensors = self.tensors(0) if alone else load_file(file) | self.tensors(config["num_hidden_layers"])
+        num_layers = self.targets[0].config.num_hidden_layers
+        tensors = self.tensors(0) if alone else load_file(file) | self.tensors(num_layers)
         save_file({name: each.clone() for name, each in tensors.items()}, file)
         if alone:
             config |= {"num_hidden_layers": 1, "architectures": [config["architectures"][0] + "NextN"]}

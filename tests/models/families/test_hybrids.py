@@ -41,7 +41,9 @@ def test_a_hybrid_matches_transformers_under_chunks_retraction_and_prefix_hits(h
     assert [each["meta_info"]["cached_tokens"] for each in results] == [44, 44]
 
 
-@pytest.mark.parametrize(("family", "is_tree", "page_size"), [("Qwen3Next", True, 4), ("FalconH1", False, 1)])
+@pytest.mark.parametrize(
+    ("family", "is_tree", "page_size"), [("Qwen3Next", True, 4), ("FalconH1", False, 1), ("Lfm2", True, 4)]
+)
 def test_only_accepted_drafts_reach_the_state(hybrids, tiny, family, is_tree, page_size):
     path, prompts = hybrids[family], [prompt_of(length, length) for length in (9, 2, 20)]
     drafter = tree_drafter(tiny) if is_tree else {"speculative_algorithm": "NGRAM"}
@@ -95,6 +97,20 @@ def test_ranks_split_the_heads_and_a_norm_that_spans_them(tmp_path):
     path, prompts = save_hybrid(tmp_path, "Bamba"), [prompt_of(70), prompt_of(3, 1)]
     with ranked(path, tp_size=2, pp_size=2) as engine:
         assert_all(path, prompts, engine.generate(None, fixed(6), input_ids=prompts, return_logprob=True))
+
+
+@pytest.mark.slow
+def test_ranks_split_the_channels_of_a_short_convolution(hybrids):
+    path, prompts = hybrids["Lfm2"], [prompt_of(70), prompt_of(3, 1)]
+    with ranked(path, tp_size=2) as engine:
+        assert_all(path, prompts, engine.generate(None, fixed(6), input_ids=prompts, return_logprob=True))
+
+
+def test_a_short_convolution_runs_on_its_triton_kernel(hybrids):
+    path, prompts = hybrids["Lfm2"], [prompt_of(7), prompt_of(1)]
+    bench = Bench(path, kernel_backend="triton", chunked_prefill_size=6, disable_cuda_graph=True)
+    assert_all(path, prompts, bench.run(prompts, fixed(2)))
+    assert bench.core.stats()["kernels"]["causal_convolution"] == "triton"
 
 
 @pytest.mark.parametrize(
