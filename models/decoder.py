@@ -236,7 +236,13 @@ class Decoder(Model):
         self.is_last = ranks.pipeline.is_last
 
     def _place_embedding(self, kernels: Kernels, is_used: bool) -> None:
-        """Split the embedding table among the ranks, and drop it if this stage does not use it."""
+        """Split the embedding tables among the ranks, and drop them if this stage does not use them."""
+        per_layer_embedding = getattr(self, "embed_tokens_per_layer", None)
+        if isinstance(per_layer_embedding, Embedding):
+            per_layer_embedding.shard(kernels)
+            if not self.is_first:
+                per_layer_embedding.to("meta")
+
         embedding = getattr(self, "embed_tokens", None)
         if isinstance(embedding, Embedding):
             embedding.shard(kernels)
@@ -282,6 +288,9 @@ class Decoder(Model):
         layer_groups: list[CacheGroup] = []
         self.first_caches: dict[int, int] = {}
         for index in self.own_layers:
+            if any(module.cache_of is not None for module in cached_layers[index]):
+                self.first_caches[index] = self._shared_cache(index, cached_layers)
+                continue
             self.first_caches[index] = len(layer_groups)
             layer_groups += [module.group for module in cached_layers[index]]
         self.layer_groups = layer_groups
@@ -291,6 +300,19 @@ class Decoder(Model):
             tuple(_CacheView(groups.index(module.group), module.rotary) for module in modules)
             for modules in cached_layers
         ]
+
+    def _shared_cache(self, index: int, cached_layers: list[list[CachedLayer]]) -> int:
+        """Return where the cache that layer `index` reads, which is an earlier layer's, is in this stage's list."""
+        reader, *others = cached_layers[index]
+        source = reader.cache_of
+        is_earlier = source is not None and 0 <= source < index
+        if source is None or others or not is_earlier or [reader.group] != [own.group for own in cached_layers[source]]:
+            raise InputError(f"cache_of={source} in layer {index} must name an earlier layer with the same one cache")
+        if source not in self.own_layers:
+            raise Indivisible(
+                f"layer {index} reads the KV cache of layer {source}, so both must be on one stage"
+            )
+        return self.first_caches[source]
 
     def _build_rotary_tables(
         self, config: Any, kernels: Kernels, max_len: int, cached_layers: list[list[CachedLayer]]

@@ -71,6 +71,7 @@ class Model(nn.Module):
     # A model that is not a `Decoder` counts as one layer.
     num_layers = 1
     own_layers = range(1)  # the indices of the layers on this pipeline stage
+    reads_token_ids = False  # whether a token needs its id besides its embedding, so that users cannot supply those
     is_last = True  # whether this stage has the last layer and the head
 
     def __init__(self, config: Any, kernels: Kernels, setup: ModelSetup) -> None:

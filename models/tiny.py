@@ -25,7 +25,7 @@ ROPE_THRESHOLD = 64
 VOCAB = 384
 _MAX_PARAMETERS = 300_000_000
 _HEADS = 4
-_ROUTER_BIASES = "correction_bias", "expert_bias"  # buffers that take part in the choice of experts
+_LEARNED_BUFFERS = ("correction_bias", "expert_bias", "layer_scalar", "std_bias", "std_scale")
 
 # Upper limits for config fields, by a regular expression for the field's name.
 _THRESHOLDS = {
@@ -204,6 +204,9 @@ def _fewer_layers(checkpoint: Checkpoint, config: Any, task: Kind) -> Any:
             if _is_per_layer(value, len(kinds)):
                 text_settings[name] = value[:num_layers]
         text_settings[text_config.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = num_layers
+        for index in list(text_settings.get("per_layer_config") or ()):
+            if int(index) >= num_layers:
+                del text_settings["per_layer_config"][index]
 
         with suppress(Exception):
             shorter = _rebuilt(config, settings)
@@ -269,7 +272,7 @@ def _randomise(network: Any) -> None:
     Norms and biases change too. Otherwise a port could leave them out unnoticed.
     """
     generator = torch.Generator().manual_seed(0)
-    biases = [(name, buffer) for name, buffer in network.named_buffers() if name.endswith(_ROUTER_BIASES)]
+    biases = [(name, buffer) for name, buffer in network.named_buffers() if name.endswith(_LEARNED_BUFFERS)]
     for name, weight in [*network.named_parameters(), *biases]:
         if not weight.is_floating_point():
             continue

@@ -26,6 +26,7 @@ NAMES = (
     "hybrids.granite",
     "hybrids.qwen3_next",
     "mixtures.deepseek_v4",
+    "mixtures.gemma4",
 )
 
 # Multimodal models and encoder-decoders.
@@ -33,6 +34,7 @@ WITH_ENCODERS = (
     "multimodal.qwen_vl",
     "multimodal.smolvlm",
     "multimodal.gemma3",
+    "multimodal.gemma4",
     "multimodal.qwen_audio",
     "encoders.whisper",
     "encoders.t5",

@@ -134,6 +134,7 @@ class CachedLayer(nn.Module):
 
     group: Any  # a CacheGroup
     rotary: Rotary | None = None
+    cache_of: int | None = None  # the index of an earlier layer whose cache it reads, in place of one of its own
     angles: Tensor | None = None  # the model's table for `rotary`, for other positions than the step's
 
 

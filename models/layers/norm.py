@@ -18,12 +18,13 @@ from tritium.models.weights.slots import Slot, parameter
 class RMSNorm(nn.Module):
     """Root-mean-square normalisation.
 
-    The scale is the stored weight plus `offset`. With an offset, as in Gemma, the scale is kept in float32.
+    The scale is the stored weight plus `offset`. With an offset, as in Gemma, or with `float32`, the scale is kept in
+    float32, and the result is rounded only once.
     """
 
-    def __init__(self, kernels: Kernels, width: int, eps: float, *, offset: float = 0.0) -> None:
+    def __init__(self, kernels: Kernels, width: int, eps: float, *, offset: float = 0.0, float32: bool = False) -> None:
         super().__init__()
-        self.weight = parameter(kernels, width, dtype=torch.float32 if offset else None)
+        self.weight = parameter(kernels, width, dtype=torch.float32 if offset or float32 else None)
         self.eps = eps
         self.offset = offset
         self.norm = kernels.bind(rms_norm)
@@ -39,6 +40,8 @@ class RMSNorm(nn.Module):
             assert residual is not None
             return x.add_rms_norm(residual.contiguous(), self.weight, self.eps)
         x = x.contiguous()
+        if residual is None and x.ndim > 2:  # several vectors for each token
+            return self.norm(x.flatten(0, -2), self.weight, self.eps).view(x.shape)
         if residual is None:
             return self.norm(x, self.weight, self.eps)
         return self.add_norm(x, residual.contiguous(), self.weight, self.eps)

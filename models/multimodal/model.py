@@ -26,6 +26,7 @@ from tritium.models.loading.files import reading
 from tritium.models.model import Carry, RunLayer
 from tritium.models.multimodal.processors import Processor
 from tritium.models.setup import ModelSetup, Task
+from tritium.models.weights.slots import frozen
 
 
 class Multimodal(Decoder):
@@ -96,6 +97,7 @@ class Multimodal(Decoder):
         for name in self.towers:
             tower = self.tower(base, name)
             _replace_linear_layers(tower, kernels)
+            _make_stored_buffers_parameters(tower)
             self.add_module(name, tower if self.encodes else tower.to("meta"))
 
 
@@ -153,6 +155,15 @@ def _replace_linear_layers(tower: nn.Module, kernels: Kernels) -> None:
         if type(module) is nn.Linear:
             has_bias = module.bias is not None
             tower.set_submodule(name, _BatchedLinear(kernels, module.in_features, module.out_features, has_bias))
+
+
+def _make_stored_buffers_parameters(tower: nn.Module) -> None:
+    """Turn the buffers that checkpoints store into parameters, since the loader fills only those."""
+    stored_names = tower.state_dict().keys()
+    for name, buffer in list(tower.named_buffers()):
+        if name in stored_names:
+            owner, _, leaf = name.rpartition(".")
+            setattr(tower.get_submodule(owner), leaf, frozen(buffer))
 
 
 def padding_mask(is_valid: Tensor, dtype: torch.dtype) -> Tensor:

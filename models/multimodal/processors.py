@@ -44,7 +44,9 @@ class Processor:
         self.config = config
         self.max_len = max_len
         with reading(f"the processor of {checkpoint.name}"), quietly():
-            self.wrapped = load_without_video_processor(getattr(transformers, self.transformers_class), checkpoint)
+            self.wrapped = load_without_video_processor(
+                getattr(transformers, self.transformers_class), checkpoint, hears="audio" in self.modalities
+            )
         self.chat_template = self.wrapped.chat_template
 
     def placeholder(self, modality: str) -> str:
@@ -109,6 +111,34 @@ class Gemma3Processor(Processor):
         return Processed(text, parts)
 
 
+class Gemma4Processor(Processor):
+    """Resizes an image to a budget of patches, and keeps its aspect ratio."""
+
+    transformers_class = "Gemma4Processor"
+
+    def __init__(self, checkpoint: Checkpoint, config: Any, max_len: int) -> None:
+        if config.vision_config is None:
+            raise InputError(f"{checkpoint.name} has no vision encoder, and so takes only text")
+        super().__init__(checkpoint, config, max_len)
+        max_tokens = self.wrapped.image_processor.max_soft_tokens
+        planned_tokens = getattr(config, "vision_soft_tokens_per_image", 280)
+        if config.text_config.use_bidirectional_attention == "vision" and max_tokens > planned_tokens:
+            raise InputError(
+                f"its processor gives an image up to {max_tokens} tokens, and its config only {planned_tokens}; "
+                f"set vision_soft_tokens_per_image to {max_tokens} with json_model_override_args"
+            )
+
+    def image(self, image: Image.Image) -> Processed:
+        """Process an image into one part, without the patches that only pad it to the budget."""
+        text, outputs = self._process("image", images=[image])
+        positions = outputs["image_position_ids"]  # [1, patches, 2]
+        is_real = positions[0, :, 0] >= 0
+        inputs = {"pixel_values": outputs["pixel_values"][:, is_real], "pixel_position_ids": positions[:, is_real]}
+        num_patches = int(is_real.sum())
+        num_tokens = num_patches // self.config.vision_config.pooling_kernel_size**2
+        return Processed(text, [Part(inputs, cost=num_patches, tokens=num_tokens)])
+
+
 class AudioProcessor(Processor):
     """The base of the processors that turn audio into a mel spectrogram of a fixed length."""
 
@@ -160,9 +190,13 @@ class WhisperProcessor(AudioProcessor):
         return Processed("", [part])
 
 
-def load_without_video_processor(processor_class: Any, checkpoint: Checkpoint) -> Any:
-    """Load one of transformers' processors from its components, except the one for video, which needs torchvision."""
-    component_names = [name for name in processor_class.get_attributes() if name != "video_processor"]
+def load_without_video_processor(processor_class: Any, checkpoint: Checkpoint, hears: bool = True) -> Any:
+    """Load one of transformers' processors from its components, except the one for video, which needs torchvision.
+
+    Unless it `hears`, the one for audio is left out too.
+    """
+    left_out = {"video_processor"} if hears else {"video_processor", "feature_extractor", "audio_processor"}
+    component_names = [name for name in processor_class.get_attributes() if name not in left_out]
     source, commit = checkpoint.source()
     loaders = _component_loaders(processor_class)
     components = {
@@ -178,10 +212,14 @@ def load_without_video_processor(processor_class: Any, checkpoint: Checkpoint) -
         if name in accepted_names and stored_settings.get(name):
             settings[name] = stored_settings[name]
 
-    # The constructor demands every component that `get_attributes` lists, so a subclass lists fewer.
-    overrides = {"get_attributes": classmethod(lambda _: component_names)}
+    # The constructor demands every component and checks its class, so a subclass lets None pass.
+    absent = dict.fromkeys(left_out.intersection(processor_class.get_attributes()))
+    overrides = {"check_argument_for_proper_class": lambda *_: None}
     subclass = type(processor_class.__name__, (processor_class,), overrides)
-    return subclass(**components, **settings)
+    processor = subclass(**components, **absent, **settings)
+    for name in absent:
+        delattr(processor, name)
+    return processor
 
 
 def _component_loaders(processor_class: Any) -> dict[str, Any]:

@@ -20,6 +20,7 @@ _TINY_TOWER = {
     "depth": 2,
     "num_heads": 2,
     "num_attention_heads": 2,
+    "num_key_value_heads": 2,
     "hidden_size": 32,
     "embed_dim": 32,
     "patch_size": 4,
@@ -62,7 +63,7 @@ class MediaExample(NamedTuple):
 
         inputs = {"input_ids": ids[None], **self.inputs}
         is_gemma = config.model_type == "gemma3"
-        if self.items and (is_gemma or "image_grid_thw" in self.inputs):
+        if self.items and (is_gemma or self.inputs.keys() & {"image_grid_thw", "image_position_ids"}):
             token_types = torch.zeros_like(ids)
             token_types[ids == config.image_token_id] += 1
             token_types[ids == getattr(config, "video_token_id", -1)] += 2
@@ -73,6 +74,11 @@ class MediaExample(NamedTuple):
 
 def shrink_tower(settings: dict[str, Any]) -> None:
     """Make the encoder of a config tiny, in place. The config's text part must be tiny already."""
+    if settings.get("model_type") == "gemma4":
+        settings["audio_config"] = None  # it is never run
+        settings["vision_soft_tokens_per_image"] = 12
+        if not settings.get("vision_config"):
+            return
     tower = settings.get("vision_config") or settings.get("audio_config") or settings
     text_width = settings.get("text_config", {}).get("hidden_size")
     sizes: dict[str, Any] = {
@@ -92,6 +98,8 @@ def media_example(config: Any, variant: int) -> MediaExample:
     maker = _MediaMaker(config, variant)
     if hasattr(config, "relative_attention_num_buckets"):  # T5
         return maker.source_text()
+    if config.model_type == "gemma4":
+        return maker.pooled_patches() if config.vision_config else MediaExample([], [], {})
     if getattr(config, "audio_config", None) or config.is_encoder_decoder:
         return maker.audio()
     if getattr(config.vision_config, "spatial_merge_size", 0):  # Qwen-VL
@@ -160,6 +168,18 @@ class _MediaMaker:
         if self.config.model_type.startswith("qwen3"):  # it has text between a video's frames
             frame_ids.append(_TEXT_TOKEN)
         return MediaExample(image_ids + [_TEXT_TOKEN] + frame_ids * num_frames, items, inputs)
+
+    def pooled_patches(self) -> MediaExample:
+        """Return an image of four rows that has all the tokens that the config allows, as flattened patches with their positions."""
+        vision = self.config.vision_config
+        side = vision.pooling_kernel_size
+        num_columns = getattr(self.config, "vision_soft_tokens_per_image", 280) // 4
+        num_tokens = 4 * num_columns
+        positions = torch.cartesian_prod(torch.arange(4 * side), torch.arange(num_columns * side)).flip(1)[None]
+        pixels = self._noise(1, positions.shape[1], 3 * vision.patch_size**2)
+        item = self._item("image", [{"pixel_values": pixels, "pixel_position_ids": positions}], num_tokens)
+        inputs = {"pixel_values": pixels, "image_position_ids": positions}
+        return MediaExample([self.config.image_token_id] * num_tokens, [item], inputs)
 
     def square_image(self) -> MediaExample:
         """Return one image for an encoder that takes a fixed size."""

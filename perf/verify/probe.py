@@ -300,6 +300,9 @@ class Probe:
         if isinstance(module, Experts) and module.fused:
             # With the shared experts among them, the experts give the output of the whole mixture.
             part_names = self.call_stack[-1:]
+        if isinstance(module, MoE) and part_names[0] not in self.reference_names:
+            # The reference has its router and its experts loose in the layer.
+            part_names = [f"{part_names[0]}.experts"]
         outputs = []
         for part_name in part_names:
             output = self._expected(f"{self.reference_names.get(part_name)}/out")
@@ -398,9 +401,10 @@ def _is_float_tensor(value: object) -> bool:
 def _leading_terms(values: Sequence[Any]) -> list[Tensor]:
     """Return the float tensors at the start of `values`, which add up to the residual stream.
 
-    Integer tensors that a layer hands on, such as the keys that sparse attention selected, come after them.
+    What else a layer hands on comes after them: integers, such as the keys that sparse attention selected, or a tensor
+    with more axes than the first, such as Gemma 4's per-layer inputs.
     """
-    return list(takewhile(_is_float_tensor, values))
+    return list(takewhile(lambda value: _is_float_tensor(value) and value.ndim <= values[0].ndim, values))
 
 
 def _sum_terms(module: Any, terms: list[Tensor]) -> Tensor:

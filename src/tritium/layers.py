@@ -6,6 +6,7 @@ from tritium.models.decoder import Decoder
 from tritium.models.layers.attention.compressed import CompressedAttention
 from tritium.models.layers.attention.gated import GatedAttention
 from tritium.models.layers.attention.mla import LatentAttention
+from tritium.models.layers.attention.normed_values import NormedValueAttention
 from tritium.models.layers.attention.rope import Rotary
 from tritium.models.layers.attention.sparse import SparseAttention
 from tritium.models.layers.attention.standard import Attention, Cache, layer_window
@@ -16,6 +17,7 @@ from tritium.models.layers.linear import Linear
 from tritium.models.layers.mlp import MLP, GatedMLP
 from tritium.models.layers.moe.experts import Experts
 from tritium.models.layers.moe.mixture import MoE
+from tritium.models.layers.moe.stream_routed import StreamRoutedMoE
 from tritium.models.layers.ngram_embedding import NgramEmbedding
 from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.layers.pre_norm import norm_then
@@ -46,12 +48,14 @@ __all__ = [
     "Mamba2",
     "MoE",
     "NgramEmbedding",
+    "NormedValueAttention",
     "PoolingConfig",
     "RMSNorm",
     "Rotary",
     "ShortConvolution",
     "SparseAttention",
     "Step",
+    "StreamRoutedMoE",
     "TokenInput",
     "layer_window",
     "norm_then",

@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from tritium.errors import InputError, unknown_name
 
 # "dynamic" equals "default" up to max_position_embeddings, and the context never goes past that.
-_SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 
 
 class Rotary(NamedTuple):
@@ -89,6 +89,8 @@ def _cos_sin(config: Any, rotary: Rotary, length: int, device: torch.device) -> 
         scale = 1.0
     else:
         seq_len = length if rope_type == "longrope" else None
+        if rotary.layer_type and config.is_heterogeneous:  # each type of layer has its own size of head
+            config = config.per_layer_config[rotary.layer_type]
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, seq_len=seq_len, layer_type=rotary.layer_type)
     if 2 * len(frequencies) != rotary.dim:
         raise InputError(

@@ -46,6 +46,8 @@ class InputReader:
     ) -> None:
         self.tokenizer = tokenizer
         self._embeds_input = next((declared for declared in model.inputs if declared.name == "input_embeds"), None)
+        if model.reads_token_ids:
+            self._embeds_input = None
 
         self.media_loader: MediaLoader | None = None
         self._why_no_media = f"{choice.checkpoint.architecture} takes only text"

@@ -110,8 +110,8 @@ class TappedTarget:
 
         def run_and_tap(layer: nn.Module, carry: Carry, context: Context, cache: Cache) -> Carry:
             carry = run(layer, carry, context, cache)
-            # The residual stream is the sum of the carry's tensors, apart from an indexer's selection of keys.
-            terms = [tensor for tensor in carry if tensor.is_floating_point()]
+            # The residual stream is the sum of the carry's tensors, but for selected keys and per-layer inputs.
+            terms = [tensor for tensor in carry if tensor.is_floating_point() and tensor.ndim <= carry[0].ndim]
             for _ in range(self.head.taps.count(next(layer_indices))):
                 tapped.append(sum(terms[1:], terms[0]))
             return carry
