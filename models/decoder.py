@@ -309,9 +309,7 @@ class Decoder(Model):
         if source is None or others or not is_earlier or [reader.group] != [own.group for own in cached_layers[source]]:
             raise InputError(f"cache_of={source} in layer {index} must name an earlier layer with the same one cache")
         if source not in self.own_layers:
-            raise Indivisible(
-                f"layer {index} reads the KV cache of layer {source}, so both must be on one stage"
-            )
+            raise Indivisible(f"layer {index} reads the KV cache of layer {source}, so both must be on one stage")
         return self.first_caches[source]
 
     def _build_rotary_tables(

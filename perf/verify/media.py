@@ -170,7 +170,7 @@ class _MediaMaker:
         return MediaExample(image_ids + [_TEXT_TOKEN] + frame_ids * num_frames, items, inputs)
 
     def pooled_patches(self) -> MediaExample:
-        """Return an image of four rows that has all the tokens that the config allows, as flattened patches with their positions."""
+        """Return the patches and their positions for an image with as many tokens as the config allows."""
         vision = self.config.vision_config
         side = vision.pooling_kernel_size
         num_columns = getattr(self.config, "vision_soft_tokens_per_image", 280) // 4

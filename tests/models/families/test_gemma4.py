@@ -10,6 +10,8 @@ import transformers
 
 import tritium
 from support import CONTEXT, EOS, Bench, assert_oracle, byte_tokenizer, fixed, prompt_of
+from support.drafts import draft_at_random
+from support.lora import assert_mixed_batch, save_adapter
 from support.media import SPECIAL_BANNED, assert_matches, picture, plain
 from support.quantised import copy_with, forms_of, pair, tensors_of
 from tritium.engine.frontend.arguments import Arguments
@@ -92,6 +94,7 @@ def save_text_model(folder, kind):
 def save_vision_model(folder, kind):
     """The small models clip their encoder's products, and the large ones standardise its output."""
     tokenizer = byte_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
     tokenizer.add_tokens(list(TOKENS.values()), special_tokens=True)
     tokenizer.save_pretrained(folder)
     tokenizer_file = Path(folder, "tokenizer_config.json")
@@ -154,7 +157,10 @@ def test_images_equal_transformers(vision_models, kind):
         jobs += map(bench.start, bench.input_processor.jobs(arguments, stream=False))
     bench.finish()
     for (text, images), job in zip(cases, jobs, strict=True):
-        inputs = dict(processor(text=[text], images=[images] if images else None, return_tensors="pt"))
+        if images:
+            inputs = dict(processor(text=[text], images=[images], return_tensors="pt"))
+        else:
+            inputs = dict(processor.tokenizer([text], return_tensors="pt"))
         assert_matches(path, inputs, bench.results[job], SPECIAL_BANNED)
     assert bench.core.stats()["encoder_runs"] == 2
 
@@ -225,9 +231,18 @@ def test_nvfp4_experts_stored_one_by_one_equal_their_dequantised_twin(vision_mod
 @pytest.mark.parametrize("kind", ["experts", "small"])
 def test_a_model_accepts_all_of_its_own_drafts(text_models, kind):
     path = text_models[kind]
-    bench = assert_runs(path, speculative_algorithm="STANDALONE", speculative_draft_model_path=path)
+    bench = draft_at_random(Bench(path, speculative_algorithm="STANDALONE", speculative_draft_model_path=path), 0)
+    assert_oracle(path, PROMPTS[0], bench.run(PROMPTS[:1], fixed(12))[0])
     stats = bench.core.stats()
-    assert stats["draft_tokens_accepted"] > 0.8 * stats["draft_tokens"] > 0
+    assert stats["accepted_tokens"] == stats["drafted_tokens"] > 0
+
+
+@pytest.mark.parametrize("kind", ["dense", "small"])
+def test_an_adapter_equals_peft(text_models, tmp_path, kind):
+    path = text_models[kind]
+    projections = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    folders = {"adapter": save_adapter(tmp_path, path, target_modules=projections)}
+    assert_mixed_batch(Bench(path, lora_paths=folders), path, folders, PROMPTS, tokens=3)
 
 
 @pytest.mark.slow
