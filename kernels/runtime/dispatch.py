@@ -211,3 +211,10 @@ class Kernels:
             if rival is not default and is_offered and self.can_time(rival):
                 rivals.append(rival)
         return rivals
+
+
+def meta_kernels() -> Kernels:
+    """Return kernels with which a model can be built for its names, shapes and settings alone."""
+    kernels = Kernels(torch.device("cpu"), torch.float32, "torch")
+    kernels.device = torch.device("meta")
+    return kernels

@@ -24,6 +24,7 @@ from tritium.models.loading.files import reading
 from tritium.models.registry import find_family
 from tritium.models.setup import Task
 from tritium.models.tiny import ROPE_THRESHOLD, tiny_network, with_low_thresholds
+from tritium.perf.verify.layer_settings import record_attributes
 from tritium.perf.verify.media import MediaExample, media_example, shrink_tower
 from tritium.perf.verify.module_io import ModuleRecorder
 from tritium.perf.verify.reference import Reference
@@ -53,6 +54,7 @@ def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool, model_impl:
     with_media = has_towers and task == "generate" and model_impl != "transformers"
     kind: Kind = "whole" if with_media else task
 
+    real_config = config
     tensors = {}
     if tiny:
         config, network = tiny_network(checkpoint, config, kind, shrink_tower if has_towers else None)
@@ -75,7 +77,8 @@ def record_reference(checkpoint: Checkpoint, task: Task, tiny: bool, model_impl:
 
     modules = [key.split("/")[1] for key in tensors if key.startswith("short/") and key.endswith("/out")]
     source = _describe_source(checkpoint, config, network, is_renamed)
-    return Reference(source, task, tiny, checkpoint.settings, config.to_dict(), modules, tensors)
+    layer_settings = record_attributes(checkpoint, real_config, kind, network)
+    return Reference(source, task, tiny, checkpoint.settings, config.to_dict(), modules, tensors, layer_settings)
 
 
 class _Recording(NamedTuple):

@@ -44,6 +44,7 @@ class Reference:
     settings: dict[str, Any]  # the config as it ran
     modules: list[str]
     tensors: dict[str, Tensor]
+    layer_settings: dict[str, Any] | None = None  # from `record_attributes`; a saved reference may lack them
 
     def save(self, path: Path) -> None:
         """Write a safetensors file. A tensor that has several keys is stored once, under the first."""

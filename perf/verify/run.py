@@ -1,7 +1,7 @@
 """Verifies a model against a reference, and gives the verdict.
 
-There are three passes. The first compares each module alone, the second lets errors add up through the whole model,
-and the third compares decode under graphs with eager decode.
+There are four passes. The first compares each module alone, and the second lets errors add up through the whole model.
+The third compares each layer's settings at the real size, and the fourth decode under graphs with eager decode.
 """
 
 import gc
@@ -16,8 +16,10 @@ from torch import Tensor
 from tritium.engine.worker.runner import Runner
 from tritium.errors import InputError
 from tritium.models.choice import ModelChoice
+from tritium.models.decoder import Decoder
 from tritium.models.loading.loader import Misfit
 from tritium.perf.driver import Driver, fixed_length
+from tritium.perf.verify.layer_settings import compare_settings
 from tritium.perf.verify.probe import Finding
 from tritium.perf.verify.reference import Reference
 from tritium.perf.verify.scenarios import TINY_TOLERANCE, ProbedEngine
@@ -79,6 +81,7 @@ def verify(choice: ModelChoice, reference: Reference, options: dict[str, Any]) -
         raise InputError("the reference was made with media, which only a native file can take")
 
     verdict = Verdict(choice.checkpoint.architecture, choice.origin, reference.source, reference.tiny)
+    real_choice = choice
     with tempfile.TemporaryDirectory() as folder:
         choice = _as_the_reference_ran(choice, reference, Path(folder))
         try:
@@ -87,6 +90,12 @@ def verify(choice: ModelChoice, reference: Reference, options: dict[str, Any]) -
             verdict.differences = _weight_findings(misfit)
             return verdict
         _compare_modules(engine, verdict)
+
+        if verdict.passed and reference.layer_settings and isinstance(engine.probe.model, Decoder):
+            verdict.scenarios.append("each layer's settings, with the real config")
+            verdict.differences += compare_settings(
+                real_choice, engine.probe.model, choice.config, reference.layer_settings
+            )
 
         has_graphs = engine.probe.model.capturable and not options.get("disable_cuda_graph")
         decodes_plain_text = reference.task == "generate" and "short/media" not in reference.tensors

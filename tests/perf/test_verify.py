@@ -18,8 +18,9 @@ from support import assert_oracle, fixed, prompt_of, save_tiny
 from support.hybrids import HYBRIDS
 from tritium.cli.main import run
 from tritium.kernels.runtime.target import MAX_SPILLED_BYTES
-from tritium.models import port, registry
+from tritium.models import registry
 from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.port.source import Source
 from tritium.perf.counters.suite import bench_counters
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "my_model.py")
@@ -175,6 +176,24 @@ def test_a_planted_fault_is_located(tmp_path, capsys, architecture, right, wrong
     assert f"the first module that differs is {module}\n" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("architecture", "right", "wrong", "module", "what"),
+    [
+        ("MistralForCausalLM", "=config.sliding_window", "=min(config.sliding_window, 1024)", "0.self_attn", "1024, and transformers' is 4096"),  # noqa: E501
+        ("Qwen2ForCausalLM", "layer_window(config, index)", "layer_window(config, index % 8)", "8.self_attn", "window is None"),  # noqa: E501
+        ("MixtralForCausalLM", "config.num_experts_per_tok", "min(config.num_experts_per_tok, 3)", "0.mlp", "token is 3"),  # noqa: E501
+    ],
+)  # fmt: skip
+def test_a_setting_that_is_wrong_only_at_the_real_size_is_located(tmp_path, architecture, right, wrong, module, what):
+    path, plugin = config_only(tmp_path, architecture, num_experts_per_tok=4), tmp_path / "port.py"
+    assert run(["port", path, "--output", str(plugin)]) == 0 and right in plugin.read_text()
+    plugin.write_text(plugin.read_text().replace(right, wrong))
+    status, report = verify(path, "--tiny", "--plugin", plugin)
+    first = report["differences"][0]
+    assert (status, first["where"]) == (1, "with the real config")
+    assert first["module"].endswith(f"layers.{module}") and what in first["what"]
+
+
 def test_a_fault_that_only_graphs_show_is_found(tmp_path, monkeypatch):
     path = config_only(tmp_path, "LlamaForCausalLM")
     monkeypatch.setattr("tritium.compiler.native_graphs._replay", lambda parts, out: [parts[0](), out][1])
@@ -282,10 +301,26 @@ def test_a_port_has_no_mechanism_that_the_model_lacks_and_all_that_its_classes_u
     assert run(["models", str(tmp_path), "--plugin", plugin]) == 0
 
 
+@pytest.mark.parametrize("name", ["Glm", "StableLm", "Qwen2Moe"])
+def test_the_first_draft_of_a_model_that_differs_only_in_keywords_and_names_passes(tmp_path, name):
+    path, plugin = config_only(tmp_path, f"{name}ForCausalLM", num_hidden_layers=2), tmp_path / "port.py"
+    assert run(["port", path, "--output", str(plugin)]) == 0
+    assert verify(path, "--tiny", "--plugin", plugin)[1]["passed"]
+
+
+def test_a_port_starts_from_the_family_that_is_named(tmp_path, capsys):
+    path = config_only(tmp_path, "LlamaForCausalLM", num_hidden_layers=2)
+    for name in "Qwen3", "qwen3", "Qwen3ForCausalLM":
+        assert run(["port", path, "--from", name]) == 0
+        source, summary = capsys.readouterr()
+        assert "class LlamaPort(" in source and "starts from Qwen3." in summary and "qk_norm=None" in source
+    assert run(["port", path, "--from", "qwen33"]) == 2 and "did you mean 'qwen3'" in capsys.readouterr().err
+
+
 def test_the_port_of_every_family_defines_each_name_that_it_uses(tmp_path):
-    known = {each for each in registry.families().values() if registry.is_native(each) and not each.towers}
+    known = {each for each in registry.families().values() if registry.is_native(each)}
     for family in known:
-        (tmp_path / f"{family.__name__}.py").write_text(port._source("NewModel", port.Port(family, None, {}, False)))
+        (tmp_path / f"{family.__name__}.py").write_text(Source.of(family, "New").text("NewModel"))
     command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F821", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)
     assert len(known) > 20 and done.returncode == 0, done.stdout

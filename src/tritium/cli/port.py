@@ -17,6 +17,9 @@ from tritium.files import check_writable, has_content, write_whole
 def port(
     name: ModelArgument = None,
     output: Annotated[Path | None, typer.Option(help="The new model file. Default: stdout.")] = None,
+    family: Annotated[
+        str | None, typer.Option("--from", metavar="FAMILY", help="The native family to start from, such as qwen3_moe.")
+    ] = None,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -27,19 +30,21 @@ def port(
             raise InputError(f"{output} exists, and may hold your work; remove it or name another file")
 
     from tritium.engine.config.resolve import open_checkpoint
-    from tritium.models.port import port as make_port
+    from tritium.models.port.draft import draft_port
 
     checkpoint = open_checkpoint(parse_options(options_with_model(name, options)))
-    ported = make_port(checkpoint)
-    leftovers = ported.leftovers()
-    summary = [f"The nearest native family is {ported.family.__name__}."]
+    draft = draft_port(checkpoint, family)
+    source = draft.text(checkpoint.architecture)
+    leftovers = draft.leftovers()
+    summary = [f"{'The port starts from' if family else 'The nearest native family is'} {draft.family.__name__}."]
+    summary += [f"  changed: {edit}" for edit in draft.edits]
     summary.append("Could not place:" if leftovers else "All is placed.")
     summary += [f"  {line}" for line in leftovers]
 
     if output:
-        write_whole(output, ported.source)
+        write_whole(output, source)
         summary.append(f"Next: tritium verify {checkpoint.name} --plugin {output} --tiny")
         print("\n".join(summary))
     else:
-        print(ported.source, end="")
+        print(source, end="")
         log("\n".join(summary))
