@@ -5,6 +5,7 @@ from safetensors.torch import load_file, save_file
 
 from support import TOLERANCE, Bench, assert_oracle, fixed, prompt_of
 from support.drafts import draft_at_random, logit_errors
+from support.glm import save_glm, save_glm_flash
 from support.hybrids import save_hybrid
 from support.latent import save_deepseek
 from support.nextn import PredictionHead
@@ -51,6 +52,8 @@ def test_a_tree_s_logits_do_too_with_the_head_in_a_folder_of_its_own(head, tmp_p
     ("family", "save", "layer"),
     [
         ("GlmMoeDsa", save_sparse, {"indexer_types": ["full"], "mlp_layer_types": ["sparse"]}),
+        ("Glm4Moe", lambda folder, _: save_glm(folder, use_qk_norm=True, attention_bias=True), {}),
+        ("Glm4MoeLite", lambda folder, _: save_glm_flash(folder), {"mlp_layer_types": ["sparse"]}),
         ("Qwen3Next", save_hybrid, {"layer_types": ["full_attention"], "mlp_only_layers": []}),
     ],
 )
