@@ -202,7 +202,9 @@ class Attention(CachedLayer, ScaledCacheLayer):
             scale *= key_scale
             key_scale = 1.0
         self.key_scale = key_scale
-        self.value_scale = value_scale
+        # Attention is linear in the values, so their scale can wait for its output, unless they are rounded to 8 bits.
+        self.value_scale = value_scale if kernels.fp8_cache else 1.0
+        self.output_scale = 1.0 if kernels.fp8_cache else value_scale
         variant = Variant(
             window=window or 0,
             soft_cap=float(soft_cap or 0),
@@ -249,8 +251,7 @@ class Attention(CachedLayer, ScaledCacheLayer):
         super().set_kv_scales(scales)
         keys = self.key_columns
         self.qkv_scales = scales.key.new_ones(keys.stop + self.group.kv_heads * self.group.head_dim)
-        self.qkv_scales[keys.stop :] = self.value_scale / scales.value
-        self.value_scale = 1.0  # the cache's scale was measured on values that had it
+        self.qkv_scales[keys.stop :] = 1 / scales.value
         if self.q_norm is not None and self.k_norm is not None:  # a norm would undo a factor that came before it
             self.q_norm.weight.mul_(scales.key)
             self.k_norm.weight.div_(scales.key)
@@ -273,7 +274,7 @@ class Attention(CachedLayer, ScaledCacheLayer):
     def forward_with_norm(self, norm: NormInputs, context: Context, cache: Cache) -> tuple[Tensor, Tensor]:
         """Return `forward` of the normalised sum, and the sum. The QKV product does the add and the norm."""
         projection = self.qkv_proj
-        only_rotates = self.q_norm is None and self.key_scale == 1 and self.kv_scales is None
+        only_rotates = self.q_norm is None and self.key_scale == self.value_scale == 1 and self.kv_scales is None
         if self.normed_qkv is not None and only_rotates and projection.matrix.is_plain:
             cache_args = context.cos_sin, context.slots, *cache, *self.rotary_args
             q, total = self.normed_qkv(*norm, projection.weight, projection.bias, *cache_args)
@@ -286,6 +287,8 @@ class Attention(CachedLayer, ScaledCacheLayer):
         """Cache the keys and values in the QKV product, and return its rotated queries [tokens, heads, head_dim]."""
         if self.key_scale != 1:
             qkv[:, self.key_columns].mul_(self.key_scale)
+        if self.value_scale != 1:
+            qkv[:, self.key_columns.stop :].mul_(self.value_scale)
         if self.kv_scales is not None:
             qkv.mul_(self.qkv_scales)
         norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
@@ -302,8 +305,8 @@ class Attention(CachedLayer, ScaledCacheLayer):
         attended = self.attend(q, *cache, *layout, self.group.scale, *extras)
         if self.value_dim != self.group.head_dim:
             attended = attended[..., : self.value_dim]
-        if self.value_scale != 1:  # attention is linear in the values
-            attended = attended * self.value_scale
+        if self.output_scale != 1:
+            attended = attended * self.output_scale
         attended = attended.flatten(1).contiguous()
         if self.kv_scales is not None:
             attended.mul_(self.kv_scales.value)
