@@ -46,7 +46,7 @@ _COUNTS = {
     "mamba_num_heads": 8,
     "n_groups": 2,  # of Mamba heads
     "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
+    "linear_num_(value_)?heads": 4,
     "num_kv_shared_layers": 2,
 }
 _WIDTHS = {

@@ -9,6 +9,9 @@ For one head and one token:
     state = state + torch.outer(update, k)
     out = state @ q
 
+In Kimi Delta Attention, `steps` and `step_bias` have a value for each channel of a key, so each column of the state
+has a decay of its own.
+
 In Mamba's own names, q, k and v are C, B and x; `log_rates` is A_log, `step_bias` is dt_bias and `skip` is D. The
 reference, `recurrence`, computes the same a chunk of tokens at a time, with matrix products.
 """
@@ -25,6 +28,7 @@ from tritium.kernels.runtime.registry import Cost, Inputs, Key, Sample, dtype_na
 
 L2_NORM_EPS = 1e-6  # of the delta rule's normalised queries and keys
 _CHUNK = 64
+_CHANNEL_CHUNK = 16  # with a decay for each channel, every pair of a chunk's tokens takes key_dim exponentials
 
 
 class Heads(NamedTuple):
@@ -35,6 +39,7 @@ class Heads(NamedTuple):
     key_dim: int
     value_dim: int
     delta: bool  # the gated delta rule, not Mamba-2
+    channel_decay: bool = False  # the delta rule with a decay for each channel of a key, not one for the head
 
     @property
     def widths(self) -> list[int]:
@@ -49,6 +54,8 @@ class Heads(NamedTuple):
 
     def __str__(self) -> str:
         sizes = f"{self.count}/{self.key_heads}x{self.key_dim}x{self.value_dim}"
+        if self.channel_decay:
+            return f"{sizes} channel delta"
         return f"{sizes} delta" if self.delta else sizes
 
 
@@ -58,7 +65,9 @@ def describe_call(
 ) -> tuple[Heads, StateLayout]:  # fmt: skip
     """Read the sizes and the step's layout from the op's arguments."""
     num_heads, value_dim, key_dim = states.shape[1:]
-    return Heads(num_heads, k.shape[1] // key_dim, key_dim, value_dim, betas is not None), StateLayout(*layout)
+    channel_decay = steps.shape[1] != num_heads
+    heads = Heads(num_heads, k.shape[1] // key_dim, key_dim, value_dim, betas is not None, channel_decay)
+    return heads, StateLayout(*layout)
 
 
 def recurrence_sample(make: Inputs, batch: SampleBatch, heads: Heads) -> Sample:
@@ -69,6 +78,9 @@ def recurrence_sample(make: Inputs, batch: SampleBatch, heads: Heads) -> Sample:
     log_rates = make.normal(heads.count, dtype=torch.float32) - 2
     step_bias = make.normal(heads.count, dtype=torch.float32) - 1
     skip = make.normal(heads.count, dtype=torch.float32)
+    if heads.channel_decay:
+        steps = make.normal(batch.tokens, heads.count * heads.key_dim)
+        step_bias = 3 * make.normal(heads.count * heads.key_dim, dtype=torch.float32) - 2
     gates: tuple[Any, ...]
     if heads.delta:
         gates = (steps, betas, log_rates, step_bias, None, 0.0, torch.inf)
@@ -96,6 +108,12 @@ def _samples(make: Inputs) -> Iterator[Sample]:
     for heads in sizes[1:]:
         for batch in sample_batches(make)[:2]:
             yield recurrence_sample(make, batch, heads)
+    if make.long:  # more channels than are prepared at a time
+        yield recurrence_sample(make, SampleBatch("ragged", [5], [9], 4), Heads(1, 1, 40, 72, True, True))
+        return
+    kimi_linear = Heads(32, 32, 128, 128, True, True) if make.full_size else Heads(2, 2, 12, 8, True, True)
+    for batch in sample_batches(make):
+        yield recurrence_sample(make, batch, kimi_linear)
 
 
 def _key(q: Tensor, *args: Any) -> Key:
@@ -107,7 +125,10 @@ def _cost(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Cost:
     heads, layout = describe_call(q, k, v, *args)
     num_tokens, num_states = layout.traffic()
     state_bytes = 4 * heads.count * heads.value_dim * heads.key_dim
-    return Cost(2 * num_tokens * (k[0].nbytes + v[0].nbytes) + num_states * state_bytes, num_tokens * heads.flops)
+    token_bytes = 2 * (k[0].nbytes + v[0].nbytes)
+    if heads.channel_decay:
+        token_bytes += heads.count * heads.key_dim * k.element_size()
+    return Cost(num_tokens * token_bytes + num_states * state_bytes, num_tokens * heads.flops)
 
 
 def _realize(make: Inputs, q: Tensor, *args: Any) -> Sample:
@@ -135,6 +156,8 @@ def recurrence(
     q and k [tokens, key_heads * key_dim]; v and the output [tokens, heads * value_dim]; steps and betas
     [tokens, heads]. The inputs' rows may be strided. log_rates, step_bias and skip [heads], and states
     [pages, heads, value_dim, key_dim], are float32. kernels/recurrent/states.py explains the other arguments.
+
+    For the delta rule with a decay for each channel, steps is [tokens, heads * key_dim] and step_bias as wide.
     """
     num_heads, value_dim, key_dim = states.shape[1:]
     key_heads = k.shape[1] // key_dim
@@ -146,7 +169,9 @@ def recurrence(
     keys = _heads_first(k.float(), key_heads, 1)
     values = _heads_first(v.float(), *head_axes)
     dt = F.softplus(steps.float() + step_bias).clamp_(least_step, most_step)
-    log_decays = _heads_first(dt * -log_rates.exp(), *head_axes)
+    log_decays = _heads_first(dt, *head_axes) * -log_rates.exp().view(*head_axes, 1, 1)
+    has_channel_decay = log_decays.shape[3] > 1
+    chunk_len = _CHANNEL_CHUNK if has_channel_decay and tree is None else _CHUNK  # a tree is one chunk
     gains = _heads_first(dt if betas is None else betas.float().sigmoid(), *head_axes)
     if is_delta:
         queries = _l2_normalised(queries).mul_(key_dim**-0.5)
@@ -167,12 +192,15 @@ def recurrence(
             elif segment_start > 0 or page != run.source:
                 target.copy_(state)
             state = target
-            for start in range(segment_start, segment_end, _CHUNK):
-                tokens = run.tokens[start : min(start + _CHUNK, segment_end)]
+            for start in range(segment_start, segment_end, chunk_len):
+                tokens = run.tokens[start : min(start + chunk_len, segment_end)]
                 index = slice(tokens.start, tokens.stop) if isinstance(tokens, range) else tokens
                 chunk = [tensor[:, :, index] for tensor in (queries, keys, values, log_decays, gains)]
                 chunk_tree = None if tree is None else tree[index]
-                outputs[:, :, index] = _advance(state, is_delta, chunk_tree, *chunk)
+                if has_channel_decay:
+                    outputs[:, :, index] = _advance_with_channel_decay(state, chunk_tree, *chunk)
+                else:
+                    outputs[:, :, index] = _advance(state, is_delta, chunk_tree, *chunk)
             segment_start = segment_end
 
     if path is not None:
@@ -229,4 +257,30 @@ def _advance(
     out = decay_since_start * read_state(q) + (decay_between * (q @ k.mT)) @ updates
     state.mul_(decay_since_start[:, :, -1:])
     add_to_state(updates * decay_between[:, :, -1, :, None])
+    return out
+
+
+def _advance_with_channel_decay(
+    state: Tensor, tree: Tensor | None, q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor, gains: Tensor
+) -> Tensor:
+    """As `_advance` for the delta rule, with log_decays [key_heads, group, tokens, key_dim]."""
+    num_tokens = q.shape[2]
+    if num_tokens == 1:
+        state.mul_(log_decays.exp())
+        state.addcmul_((gains * (v - k @ state.mT)).mT, k)
+        return q @ state.mT
+
+    is_visible = q.new_ones(num_tokens, num_tokens, dtype=torch.bool).tril() if tree is None else tree >= 0
+    log_decay_sums = is_visible.double() @ log_decays.double()
+    # [key head, head, token, earlier token, channel]: the earlier token's key, as it has decayed by the later one.
+    log_decay_between = (log_decay_sums[:, :, :, None] - log_decay_sums[:, :, None]).float()
+    decayed_keys = log_decay_between.clamp_(max=0).exp_().mul_(k[:, :, None])
+    qk, kk = (decayed_keys @ torch.stack([q, k], -1)).where(is_visible[..., None], 0).unbind(-1)
+    decay_since_start = log_decay_sums.float().exp_()
+
+    errors = gains * (v - (k * decay_since_start) @ state.mT)
+    updates = torch.linalg.solve_triangular(gains * kk, errors, upper=False, unitriangular=True)
+    out = (q * decay_since_start) @ state.mT + qk @ updates
+    state.mul_(decay_since_start[:, :, -1:])
+    state.add_(updates.mT @ decayed_keys[:, :, -1])
     return out

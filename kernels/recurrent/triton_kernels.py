@@ -3,7 +3,8 @@
 A request with one token, or an accepted path of draft tokens, goes to `_step`, which reads and writes each state once.
 Longer requests are cut into chunks, one of which ends at the snapshot. `_prepare_chunks` does, for all chunks at once,
 what needs no state. `_scan_chunks` then walks them in order with its part of a state in registers, at three to five
-products a chunk. A tree of draft tokens is one chunk under its own mask.
+products a chunk. A tree of draft tokens is one chunk under its own mask. With a decay for each channel, the chunks go
+to the two kernels of channel_decay.py instead.
 """
 
 from typing import Any
@@ -11,14 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritium.kernels.recurrent.op import L2_NORM_EPS, describe_call, recurrence
+from tritium.kernels.recurrent.channel_decay import launch_channel_chunks
+from tritium.kernels.recurrent.chunk_math import NORM_EPS, invert_unit_lower, time_step
+from tritium.kernels.recurrent.op import describe_call, recurrence
 from tritium.kernels.recurrent.states import block_owner, longer_requests, page_before, request_extent
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config, Space
 from tritium.kernels.runtime.target import Target
 
-_L2_NORM_EPS = tl.constexpr(L2_NORM_EPS)
 _PREPARED_HEADS = 16  # by one program of `_prepare_chunks`
 _BLOCK_G = tl.constexpr(_PREPARED_HEADS)
 _SCANNED_REQUESTS = 8  # at a time: a ragged step has many requests of padding, and few long ones
@@ -29,15 +31,7 @@ def _gates(
     raw_dt: tl.tensor, log_rates: tl.tensor, step_bias: tl.tensor, head: tl.tensor, min_dt: tl.tensor, max_dt: tl.tensor
 ) -> Any:
     """Return the time step `dt`, and the logarithm of the decay."""
-    # softplus(x) is max(x, 0) + log(1 + z), with z = exp(-|x|).
-    x = raw_dt.to(tl.float32) + tl.load(step_bias + head)
-    z = tl.exp(-tl.abs(x))
-    # 1 + z would lose the digits of a short step, so there a series takes over.
-    is_small = z < 0.02
-    series = z * (1 - z * (0.5 - z * (1 / 3 - z / 4)))
-    log1p_z = tl.where(is_small, series, tl.log(1 + z))
-    softplus = tl.maximum(x, 0.0) + log1p_z
-    dt = tl.minimum(tl.maximum(softplus, min_dt), max_dt)
+    dt = time_step(raw_dt.to(tl.float32) + tl.load(step_bias + head), min_dt, max_dt)
     return dt, -dt * tl.exp(tl.load(log_rates + head))
 
 
@@ -48,7 +42,8 @@ def _step(
     rows: tl.tensor, query_starts: tl.tensor, seq_lens: tl.tensor, path: tl.tensor, out: tl.tensor, levels: tl.tensor,
     uniform: tl.tensor, pages_stride: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, STRIDE: tl.constexpr,
-    GATE_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    GATE_STRIDE: tl.constexpr, BETA_STRIDE: tl.constexpr, CHANNEL_DECAY: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program advances BLOCK_V rows of one head's state past a request's one token, or along its `path`.
 
@@ -80,21 +75,27 @@ def _step(
         token = (query_start if path is None else tl.load(path + request * levels + level)).to(tl.int64)
         key = tl.load(k + token * STRIDE + k_columns, mask=offs_k < KEY_DIM, other=0.0).to(tl.float32)
         value = tl.load(v + token * STRIDE + v_columns, mask=v_mask, other=0.0).to(tl.float32)
-        raw_dt = tl.load(steps + token * GATE_STRIDE + head)
-        dt, log_decay = _gates(raw_dt, log_rates, step_bias, head, min_dt, max_dt)
+        if CHANNEL_DECAY:
+            channels = head * KEY_DIM + offs_k
+            raw_dt = tl.load(steps + token * GATE_STRIDE + channels, mask=offs_k < KEY_DIM, other=0.0).to(tl.float32)
+            dt = time_step(raw_dt + tl.load(step_bias + channels, mask=offs_k < KEY_DIM, other=0.0), min_dt, max_dt)
+            log_decay = (-dt * tl.exp(tl.load(log_rates + head)))[None, :]
+        else:
+            raw_dt = tl.load(steps + token * GATE_STRIDE + head)
+            dt, log_decay = _gates(raw_dt, log_rates, step_bias, head, min_dt, max_dt)
         state *= tl.exp(log_decay)
         if betas is None:
             update = dt * value
         else:
-            key *= tl.rsqrt(tl.sum(key * key, 0) + _L2_NORM_EPS)
-            beta = tl.sigmoid(tl.load(betas + token * GATE_STRIDE + head).to(tl.float32))
+            key *= tl.rsqrt(tl.sum(key * key, 0) + NORM_EPS)
+            beta = tl.sigmoid(tl.load(betas + token * BETA_STRIDE + head).to(tl.float32))
             update = beta * (value - tl.sum(state * key[None, :], 1))
         state += update[:, None] * key[None, :]
 
         if path is None:
             query = tl.load(q + token * STRIDE + k_columns, mask=offs_k < KEY_DIM, other=0.0).to(tl.float32)
             if betas is not None:
-                query *= tl.rsqrt((tl.sum(query * query, 0) + _L2_NORM_EPS) * KEY_DIM)
+                query *= tl.rsqrt((tl.sum(query * query, 0) + NORM_EPS) * KEY_DIM)
             result = tl.sum(state * query[None, :], 1)
             if skip is not None:
                 result += tl.load(skip + head) * value
@@ -105,26 +106,6 @@ def _step(
             tl.store(states + snapshot_page * STATE_SIZE + state_offsets, state, mask=state_mask)
     tl.debug_barrier()  # the source has been read, and may be the target
     tl.store(target + state_offsets, state, mask=state_mask)
-
-
-@jit()
-def _invert_unit_lower(lower: tl.tensor, CHUNK: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
-    """Return the inverse of the identity plus `lower` [CHUNK, CHUNK], which is strictly lower triangular.
-
-    Each round joins the inverses of neighbouring diagonal blocks. Unlike a series of powers, this stays accurate when
-    keys repeat.
-    """
-    indices = tl.arange(0, CHUNK)
-    # A cell lies in a diagonal block of size n, a power of two, if this is below n.
-    index_xor = indices[:, None] ^ indices[None, :]
-    inverse = tl.where(index_xor == 0, 1.0, tl.where(index_xor == 1, -lower, 0.0))
-    block_size = tl.full([], 2, tl.int32)
-    while block_size < CHUNK:
-        off_diagonal = tl.where((index_xor >= block_size) & (index_xor < 2 * block_size), -lower, 0.0)
-        left = tl.dot(inverse, off_diagonal, input_precision=PRECISION)
-        inverse = tl.dot(left, inverse, inverse, input_precision=PRECISION)
-        block_size *= 2
-    return inverse
 
 
 @jit("num_tokens", "num_requests", "num_nodes")
@@ -198,8 +179,8 @@ def _prepare_chunks(
     if betas is None:
         tl.store(factor_ptrs + num_tokens, dt, mask=gate_mask)
     else:
-        query_scales = tl.rsqrt((tl.sum(queries.to(tl.float32) * queries.to(tl.float32), 1) + _L2_NORM_EPS) * KEY_DIM)
-        key_scales = tl.rsqrt(tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1) + _L2_NORM_EPS)
+        query_scales = tl.rsqrt((tl.sum(queries.to(tl.float32) * queries.to(tl.float32), 1) + NORM_EPS) * KEY_DIM)
+        key_scales = tl.rsqrt(tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1) + NORM_EPS)
         tl.store(factor_ptrs + num_tokens, key_scales[:, None], mask=gate_mask)
         tl.store(factor_ptrs + 2 * num_tokens, query_scales[:, None], mask=gate_mask)
         qk *= query_scales[:, None] * key_scales[None, :]
@@ -216,7 +197,7 @@ def _prepare_chunks(
             head_sums = tl.sum(tl.where(offs_g == head_in_block, log_decay_sums, 0.0), 1)
             beta = tl.sigmoid(tl.load(betas + tokens * GATE_STRIDE + head, mask=token_mask, other=0.0).to(tl.float32))
             decay_between = tl.exp(tl.minimum(head_sums[:, None] - head_sums[None, :], 0.0))
-            solver = _invert_unit_lower(beta[:, None] * decay_between * kk, CHUNK, PRECISION) * beta[None, :]
+            solver = invert_unit_lower(beta[:, None] * decay_between * kk, CHUNK, PRECISION) * beta[None, :]
             solver_ptrs = solvers + head * num_tokens * CHUNK + square_offsets
             tl.store(solver_ptrs, solver.to(queries.dtype), mask=token_mask[:, None])
 
@@ -323,7 +304,8 @@ def _default(target: Target, q: Tensor, *args: Any) -> Config:
     if layout.kind != "ragged" or not has_tensor_cores:  # a step of draft tokens has few
         return {"CHUNK": 16, "BLOCK_V": 16, "num_warps": num_warps, "num_stages": 1}
     # Two stages of queries, keys and smaller tiles take about 100 KiB.
-    stages = 2 if target.shared_bytes > 128 * 1024 else 1
+    # A decay for each channel adds a third tile of that size.
+    stages = 2 if target.shared_bytes > (192 if heads.channel_decay else 128) * 1024 else 1
     return {"CHUNK": 64 if heads.key_dim <= 128 else 32, "BLOCK_V": 32, "num_warps": num_warps, "num_stages": stages}
 
 
@@ -338,9 +320,11 @@ def _launch(
     writes: bool, tree: Tensor | None, path: Tensor | None, config: Config,
 ) -> Tensor:  # fmt: skip
     """Run `recurrence` in Triton."""
-    if not q.stride(0) == k.stride(0) == v.stride(0) or (betas is not None and betas.stride(0) != steps.stride(0)):
-        raise ValueError("q, k and v must be columns of one tensor, and so must steps and betas")
     num_heads, value_dim, key_dim = states.shape[1:]
+    has_channel_decay = steps.shape[1] != num_heads
+    beta_stride = steps.stride(0) if betas is None else betas.stride(0)
+    if not q.stride(0) == k.stride(0) == v.stride(0) or (beta_stride != steps.stride(0) and not has_channel_decay):
+        raise ValueError("q, k and v must be columns of one tensor, and so must a head's step and beta")
     key_heads = k.shape[1] // key_dim
     group_size = num_heads // key_heads
     num_tokens = len(q)
@@ -366,13 +350,21 @@ def _launch(
         launch(
             _step, grid, q, k, v, steps, betas, log_rates, step_bias, skip, least_step, most_step, states, page_ids,
             rows, query_starts, seq_lens, path, out if path is None else None, levels, int(uniform), page_ids.stride(0),
-            GATE_STRIDE=steps.stride(0), **sizes, **step_constants,
+            GATE_STRIDE=steps.stride(0), BETA_STRIDE=beta_stride, CHANNEL_DECAY=has_channel_decay, **sizes,
+            **step_constants,
         )  # fmt: skip
         if needs_no_chunks:
             return out
 
     num_nodes = 0 if tree is None else tree.shape[1]
     chunk = max(chunk, next_power_of_2(num_nodes))
+    requests_at_a_time = min(num_requests, _SCANNED_REQUESTS) if writes else num_requests
+    if has_channel_decay:
+        gates = steps, betas, log_rates, step_bias, skip, least_step, most_step
+        layout = page_ids, rows, query_starts, seq_lens, uniform, page_size, writes, tree, path
+        launch_channel_chunks((q, k, v, *gates, states, *layout), out, chunk, requests_at_a_time, constants)
+        return out
+
     is_delta = betas is not None
     scores = q.new_empty(key_heads, num_tokens, chunk)
     solvers = q.new_empty(num_heads, num_tokens, chunk) if is_delta else None
@@ -388,7 +380,6 @@ def _launch(
         num_warps=8 if chunk > 16 and is_delta else 4, num_stages=1,
     )  # fmt: skip
 
-    requests_at_a_time = min(num_requests, _SCANNED_REQUESTS) if writes else num_requests
     grid = (cdiv(value_dim, config["BLOCK_V"]), num_heads, requests_at_a_time)
     launch(
         _scan_chunks, grid, q, k, v, skip, states, page_ids, rows, query_starts, seq_lens, scores, solvers, factors,

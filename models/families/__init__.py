@@ -25,6 +25,7 @@ NAMES = (
     "hybrids.lfm2",
     "hybrids.granite",
     "hybrids.qwen3_next",
+    "hybrids.kimi_linear",
     "mixtures.deepseek_v4",
     "mixtures.gemma4",
 )
@@ -33,6 +34,7 @@ NAMES = (
 WITH_ENCODERS = (
     "multimodal.qwen_vl",
     "multimodal.smolvlm",
+    "multimodal.kimi_k25",
     "multimodal.gemma3",
     "multimodal.gemma4",
     "multimodal.qwen_audio",

@@ -5,15 +5,23 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import transformers
 from transformers import CONFIG_MAPPING
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from tritium.errors import InputError, located, unknown_name
 from tritium.models.loading.files import INDEX, SINGLE_FILE, ModelFiles, reading
+from tritium.models.loading.kimi_tokenizer import has_kimi_tokenizer, load_kimi_tokenizer
 from tritium.models.loading.overrides import apply_overrides, check_overrides
 from tritium.models.loading.quantised.methods import AT_LOAD_KINDS, MODELOPT_FILE, canonical_method, read_scheme
 from tritium.models.loading.quantised.schemes import AT_LOAD, Scheme
-from tritium.models.loading.settings import add_missing_fields, check_sizes, config_arguments, settle_model_type
+from tritium.models.loading.settings import (
+    MODEL_TYPE_ALIASES,
+    add_missing_fields,
+    check_sizes,
+    config_arguments,
+    settle_model_type,
+)
 from tritium.models.loading.spellings import respell
 from tritium.models.loading.tensor_file import TensorFile
 from tritium.models.loading.tokenizer import load_tokenizer
@@ -114,7 +122,12 @@ class Checkpoint:
     def has_code(self) -> bool:
         """Whether the model is defined by Python code in the checkpoint, and not by transformers."""
         has_config_class = "AutoConfig" in (self.settings.get("auto_map") or ())
-        return has_config_class and self.settings["model_type"] not in CONFIG_MAPPING
+        return has_config_class and self._model_type not in CONFIG_MAPPING
+
+    @property
+    def _model_type(self) -> str:
+        """The model type, under transformers' name for it if that is another."""
+        return MODEL_TYPE_ALIASES.get(self.settings["model_type"], self.settings["model_type"])
 
     @property
     def runs_code(self) -> bool:
@@ -127,15 +140,14 @@ class Checkpoint:
         `like` is the model type that supplies the class if transformers has none, and any fields that the class lacks.
         """
         path = self.folder / "config.json"
-        model_type = self.settings["model_type"]
-        arguments = config_arguments(self.settings)
+        model_type = self._model_type
         if not self.runs_code or like:
             require_release(like or model_type)
         if like and like not in CONFIG_MAPPING:
             raise unknown_name("`model_type` of the model file's class:", like, CONFIG_MAPPING.keys())
         with reading(path):
-            config = self._config_class(model_type, like).from_dict(arguments)
-            if like and like != config.model_type:
+            config = self._config_class(model_type, like).from_dict(config_arguments(self.settings))
+            if like and type(config) is not CONFIG_MAPPING[like]:
                 add_missing_fields(config, like)
         config.name_or_path = self.name
         check_sizes(config, path)
@@ -144,8 +156,13 @@ class Checkpoint:
         return config
 
     def _config_class(self, model_type: str, like: str) -> Any:
-        """Return the checkpoint's own config class if it may run, and else transformers'."""
-        if self.runs_code:
+        """Return the checkpoint's own config class if it may run, and else transformers'.
+
+        A model file for one of transformers' architectures always gets transformers' class. A checkpoint's own is then
+        an older copy of it, which lacks the fields that have been added or derived since.
+        """
+        has_newer_class = bool(like) and self.architecture in dir(transformers)
+        if self.runs_code and not has_newer_class:
             source, commit = self.source()
             return get_class_from_dynamic_module(self.settings["auto_map"]["AutoConfig"], source, revision=commit)
         if model_type in CONFIG_MAPPING:
@@ -190,9 +207,11 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         """Load the checkpoint's tokenizer, or return None if it has none."""
-        if self.local and not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
-            return None
         with reading(f"the tokenizer of {self.name}"):
+            if has_kimi_tokenizer(self.files):
+                return load_kimi_tokenizer(self.files)
+            if self.local and not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
+                return None
             source, commit = self.source()
             return load_tokenizer(source, commit, self.trust_remote_code, self.optional_json)
 

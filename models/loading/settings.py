@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING
 
 from tritium import values
 from tritium.errors import InputError
+from tritium.models.loading.kimi_configs import respell_kimi_k25, respell_kimi_linear
 from tritium.models.loading.quantised.schemes import QUANTISATION_FIELDS
 
 _SIZE_FIELDS = (
@@ -22,6 +23,10 @@ _SIZE_FIELDS = (
     "max_position_embeddings",
 )
 _LONGCAT_ARCHITECTURES = ["LongcatFlashForCausalLM"], ["LongcatFlashNgramForCausalLM"]
+# Model types that are one of transformers' under another name.
+MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
+# By model type: what translates the fields of published configs into those of transformers' class.
+_RESPELLINGS = {"kimi_k25": respell_kimi_k25, "kimi_linear": respell_kimi_linear}
 _SPECIAL_FLOATS = "Infinity", "-Infinity", "NaN"
 
 
@@ -43,6 +48,8 @@ def config_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings as a config class takes them. transformers is not told of any quantisation."""
     arguments: dict[str, Any] = _with_special_floats(copy.deepcopy(settings))
     del arguments["model_type"]
+    if settings["model_type"] in _RESPELLINGS:
+        _RESPELLINGS[settings["model_type"]](arguments)
     for part in arguments, arguments.get("text_config") or {}:
         for name in QUANTISATION_FIELDS:
             part.pop(name, None)

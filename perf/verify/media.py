@@ -32,6 +32,8 @@ _TINY_TOWER = {
     "num_decoder_layers": 2,
     "relative_attention_max_distance": 40,
     "window_size": 16,
+    "pos_emb_height": 5,
+    "pos_emb_width": 5,
     "encoder_layers": 2,
     "encoder_attention_heads": 2,
     "encoder_ffn_dim": 48,
@@ -39,7 +41,7 @@ _TINY_TOWER = {
     "decoder_attention_heads": 2,
     "decoder_ffn_dim": 48,
 }
-_TINY_PROJECTOR = {"mm_tokens_per_image": 16, "scale_factor": 2}
+_TINY_PROJECTOR = {"mm_tokens_per_image": 16, "scale_factor": 2, "projection_hidden_size": 32}
 
 
 class MediaExample(NamedTuple):
@@ -104,6 +106,8 @@ def media_example(config: Any, variant: int) -> MediaExample:
         return maker.audio()
     if getattr(config.vision_config, "spatial_merge_size", 0):  # Qwen-VL
         return maker.image_and_video()
+    if config.model_type == "kimi_k25":
+        return maker.two_patched_images()
     return maker.square_image()
 
 
@@ -180,6 +184,18 @@ class _MediaMaker:
         item = self._item("image", [{"pixel_values": pixels, "pixel_position_ids": positions}], num_tokens)
         inputs = {"pixel_values": pixels, "image_position_ids": positions}
         return MediaExample([self.config.image_token_id] * num_tokens, [item], inputs)
+
+    def two_patched_images(self) -> MediaExample:
+        """Return images of 2 x 3 and of 3 x 2 tokens, as Kimi's patches [patches, channels, height, width]."""
+        vision = self.config.vision_config
+        merge_height, merge_width = vision.merge_kernel_size
+        num_tokens = 6  # of each image
+        pixels = self._noise(2, num_tokens * merge_height * merge_width, 3, vision.patch_size, vision.patch_size)
+        grids = torch.tensor([[1, 2 * merge_height, 3 * merge_width], [1, 3 * merge_height, 2 * merge_width]])
+        parts = [{"pixel_values": patches, "grid": grid[None]} for patches, grid in zip(pixels, grids, strict=True)]
+        image_ids = [self.config.image_token_id] * num_tokens
+        inputs = {"pixel_values": pixels.flatten(0, 1), "image_grid_thw": grids}
+        return MediaExample([*image_ids, _TEXT_TOKEN, *image_ids], [self._item("image", parts, num_tokens)], inputs)
 
     def square_image(self) -> MediaExample:
         """Return one image for an encoder that takes a fixed size."""

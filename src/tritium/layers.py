@@ -22,6 +22,7 @@ from tritium.models.layers.ngram_embedding import NgramEmbedding
 from tritium.models.layers.norm import LayerNorm, RMSNorm
 from tritium.models.layers.pre_norm import norm_then
 from tritium.models.layers.recurrent.delta_net import GatedDeltaNet
+from tritium.models.layers.recurrent.kimi_delta import KimiDeltaAttention
 from tritium.models.layers.recurrent.mamba import Mamba2
 from tritium.models.layers.recurrent.short_convolution import ShortConvolution
 from tritium.models.pooling import PoolingConfig
@@ -42,6 +43,7 @@ __all__ = [
     "HyperHead",
     "HyperLayer",
     "Kernels",
+    "KimiDeltaAttention",
     "LatentAttention",
     "LayerNorm",
     "Linear",

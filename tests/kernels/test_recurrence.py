@@ -1,6 +1,6 @@
 """The ops of recurrent layers, against a loop over the tokens of whole sequences."""
 
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -24,11 +24,16 @@ def ints(values):
 class Layer:
     """One request. Every column has a page, so that a stray write shows."""
 
-    def __init__(self, delta, implementation):
+    def __init__(self, rule, implementation):
         torch.manual_seed(0)
-        self.heads = heads = Heads(2, 1, 16, 8, delta)
+        delta = rule != "mamba"
+        self.heads = heads = Heads(2, 1, 16, 8, delta, channel_decay=rule == "channel delta")
+        # A token has 48 channels to convolve, two betas, and a time step for each head or for each of its channels.
+        self.width = 50 + (32 if heads.channel_decay else 2)
+        # Kimi's steps have no limit, and some of these decay by more in one chunk than float32 can hold.
+        self.limits = (0.0, torch.inf) if heads.channel_decay else LIMITS
         self.weight, self.bias = torch.randn(4, 48) / 2, torch.randn(48) / 2
-        self.constants = torch.tensor([-4.0, 1.0]), torch.randn(2), None if delta else torch.randn(2)
+        self.constants = torch.tensor([-4.0, 1.0]), torch.randn(self.width - 50), None if delta else torch.randn(2)
         self.tails, self.states = torch.full((30, 3, 48), torch.nan), torch.full((30, 2, 8, 16), torch.nan)
         self.convolve, self.recur = (
             Binding(op, op.implementations[implementation], INTERPRETER) for op in (causal_convolution, recurrence)
@@ -42,7 +47,7 @@ class Layer:
         mixed = self.convolve(x[:, :48], self.weight, self.bias, self.tails, *tentative)
         if path is not None:
             self.convolve(x[:, :48], self.weight, self.bias, self.tails, *places)
-        gates = x[:, 48:50], x[:, 50:] if self.heads.delta else None, *self.constants, *LIMITS
+        gates = x[:, 50:], x[:, 48:50] if self.heads.delta else None, *self.constants, *self.limits
         return self.recur(*mixed.split(self.heads.widths, 1), *gates, self.states, *places)
 
     def loop(self, x):
@@ -51,11 +56,11 @@ class Layer:
         padded, state, outputs, states = F.pad(x[:, :48], (0, 0, 3, 0)), torch.zeros(2, 8, 16), [], []
         for i, token in enumerate(x):
             q, k, v = F.silu((padded[i : i + 4] * self.weight).sum(0) + self.bias).split(16)
-            v, step = v.view(2, 8), F.softplus(token[48:50] + step_bias).clamp(*LIMITS)[:, None]
-            state = state * torch.exp(-step * log_rates.exp()[:, None])[..., None]
+            v, step = v.view(2, 8), F.softplus(token[50:] + step_bias).clamp(*self.limits).view(2, -1)
+            state = state * torch.exp(-step * log_rates.exp()[:, None])[:, None]
             if self.heads.delta:
                 q, k = q / (q @ q + 1e-6).sqrt() / 4, k / (k @ k + 1e-6).sqrt()
-                state = state + (token[50:, None].sigmoid() * (v - state @ k))[..., None] * k
+                state = state + (token[48:50, None].sigmoid() * (v - state @ k))[..., None] * k
             else:
                 state = state + (step * v)[..., None] * k
             outputs.append((state @ q + (0 if skip is None else skip[:, None] * v)).flatten())
@@ -72,13 +77,13 @@ def assert_close(got, expected):
     torch.testing.assert_close(got, expected, atol=2e-5 * float(expected.abs().max()), rtol=0)
 
 
-@pytest.fixture(params=[(delta, name) for delta in (True, False) for name in ("torch", "triton")], ids=str)
+@pytest.fixture(params=list(product(("delta", "channel delta", "mamba"), ("torch", "triton"))), ids=str)
 def layer(request):
     return Layer(*request.param)
 
 
 def test_steps_of_any_length_continue_one_another_and_leave_a_snapshot(layer):
-    x = torch.randn(80, 52)
+    x = torch.randn(80, layer.width)
     x[10:70] = x[9]  # equal keys, on which a series for a chunk's inverse would blow up
     (outputs, states), cuts = layer.loop(x), [0, 2, 4, 5, 78, 80]
     assert_close(torch.cat([layer.step(x[a:b], a) for a, b in pairwise(cuts)]), outputs)
@@ -89,7 +94,8 @@ def test_steps_of_any_length_continue_one_another_and_leave_a_snapshot(layer):
 
 
 def test_drafts_follow_their_parents_and_only_the_accepted_path_is_committed(layer):
-    known, nodes, layer.tree = torch.randn(6, 52), torch.randn(7, 52), tree_distances([-1, 0, 0, 1, 2, 4, 4])
+    known, nodes = torch.randn(6, layer.width), torch.randn(7, layer.width)
+    layer.tree = tree_distances([-1, 0, 0, 1, 2, 4, 4])
     layer.step(known, 0)
     before = layer.states.clone()
     outputs = layer.step(nodes, 6, writes=False, tree=layer.tree)

@@ -149,13 +149,15 @@ class _UpProjection(nn.Module):
         yield Slot(f"{name}.weight", self.weight, stored_shape, region=(self.rows.stored,))
 
 
-def _softmax_scale(config: Any) -> float:
+def _softmax_scale(config: Any, rotary: Rotary | None) -> float:
     """Return the scale of the attention scores.
 
     With `mscale_all_dim`, YaRN's temperature applies to whole heads, in addition to its factor on the rotary angles.
     """
-    rope = config.rope_parameters
     scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    if rotary is None:
+        return scale
+    rope = config.rope_parameters
     if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
         return scale
     mscale = 1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))
@@ -179,6 +181,7 @@ class LatentAttention(CachedLayer, ScaledCacheLayer):
 
     `query_scale` multiplies the queries, and `latent_scale` the normalised latent. `eps` is that of the latents' norms,
     for which transformers does not read the config. With `selects`, `attend` takes a selection of tokens.
+    With `rotary=None` nothing is rotated, and the heads still share the last `qk_rope_head_dim` columns of a key.
     """
 
     def __init__(
@@ -186,7 +189,7 @@ class LatentAttention(CachedLayer, ScaledCacheLayer):
         config: Any,
         kernels: Kernels,
         *,
-        rotary: Rotary = Rotary(interleaved=True),  # noqa: B008
+        rotary: Rotary | None = Rotary(interleaved=True),  # noqa: B008
         query_scale: float = 1.0,
         latent_scale: float = 1.0,
         eps: float = LATENT_NORM_EPS,
@@ -205,11 +208,13 @@ class LatentAttention(CachedLayer, ScaledCacheLayer):
         check_fp8(kernels, latent_dim + rope_dim)
 
         expanded_dim = nope_dim + value_dim
-        scale = _softmax_scale(config) * query_scale
+        scale = _softmax_scale(config, rotary) * query_scale
         fp8 = kernels.fp8_cache
         self.group = Latents(heads.size, latent_dim, rope_dim, expanded_dim, scale, selects, kernels.dtype, fp8)
-        self.rotary = rotary._replace(dim=rope_dim)
-        self.interleaved = rotary.interleaved
+        self.rotary = None if rotary is None else rotary._replace(dim=rope_dim)
+        self.interleaved = rotary is not None and rotary.interleaved
+        # The cosines and sines of angles of zero, with which the ops leave their inputs as they are.
+        self.zero_angles = torch.tensor([1.0] * (rope_dim // 2) + [0.0] * (rope_dim // 2), device=kernels.device)
         self.nope_dim = nope_dim
         self.latent_scale = float(latent_scale)
 
@@ -241,6 +246,8 @@ class LatentAttention(CachedLayer, ScaledCacheLayer):
 
     def forward(self, x: Tensor, context: Context, cache: Pools) -> Tensor:
         """Cache the step's latents, and attend. x and the result are [tokens, hidden]."""
+        if self.rotary is None:
+            context = context._replace(cos_sin=self.zero_angles.repeat(x.shape[0], 1))
         return self.attend(self.store(x, context, cache), context, cache)
 
     def store(self, x: Tensor, context: Context, cache: Pools) -> Tensor:

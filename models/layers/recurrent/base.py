@@ -77,10 +77,13 @@ class Convolution(nn.Module):
 class GatedNorm(nn.Module):
     """Multiplies x by the SiLU of a gate, with an RMS norm over groups of `group_size` channels.
 
-    `channels` is this rank's share of the weight. With `gate_first`, the gate comes before the norm.
+    `channels` is this rank's share of the weight. With `gate_first`, the gate comes before the norm. With
+    `sigmoid`, the gate's sigmoid takes the place of its SiLU.
     """
 
-    def __init__(self, kernels: Kernels, channels: Share, group_size: int, eps: float, gate_first: bool) -> None:
+    def __init__(
+        self, kernels: Kernels, channels: Share, group_size: int, eps: float, gate_first: bool, sigmoid: bool = False
+    ) -> None:
         super().__init__()
         self.weight = parameter(kernels, channels.size)
         self.apply_gate = kernels.bind(gated_rms_norm)
@@ -88,6 +91,7 @@ class GatedNorm(nn.Module):
         self.group_size = group_size
         self.eps = eps
         self.gate_first = gate_first
+        self.sigmoid = sigmoid
         self.ranks = kernels.ranks.attention
 
     def slots(self, name: str) -> Iterator[Slot]:
@@ -98,12 +102,14 @@ class GatedNorm(nn.Module):
         local_size = min(self.group_size, self.channels.size)
         mean_squares = None
         if local_size < self.group_size:  # other ranks have the rest of the group
-            norm_input = self.apply_gate(x, gate, None, None, local_size, 0.0, False, False) if self.gate_first else x
+            norm_input = x
+            if self.gate_first:
+                norm_input = self.apply_gate(x, gate, None, None, local_size, 0.0, False, self.sigmoid)
             group = self.channels.start // self.group_size
             square_sums = x.new_zeros(self.channels.whole // self.group_size, x.shape[0], dtype=torch.float32)
             square_sums[group] = torch.linalg.vector_norm(norm_input, dim=1, dtype=torch.float32).square()
             mean_squares = self.ranks.all_reduce(square_sums)[group] / self.group_size
-        return self.apply_gate(x, gate, self.weight, mean_squares, local_size, self.eps, self.gate_first, False)
+        return self.apply_gate(x, gate, self.weight, mean_squares, local_size, self.eps, self.gate_first, self.sigmoid)
 
 
 class Recurrent(CachedLayer):
@@ -151,7 +157,7 @@ class Recurrent(CachedLayer):
         raise NotImplementedError
 
     def mix(self, x: Tensor, dt: Tensor, betas: Tensor | None, context: Context, cache: Any) -> Tensor:
-        """Run the convolution and the recurrence over x [tokens, channels]. dt and betas are [tokens, heads].
+        """Run the convolution and the recurrence over x [tokens, channels]. dt and betas are as in the op.
 
         While draft tokens are verified, no state is written. The layer leaves a commit that replays the accepted ones.
         """
