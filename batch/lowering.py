@@ -153,6 +153,12 @@ class Lowering:
 
     # On the device.
 
+    def plan_first_row(self, num_tokens: int) -> None:
+        """Make the packet that of a step which runs the first table row's next tokens, and samples nothing."""
+        counts, entries, _ = self._split_packet(self.packet)
+        counts.copy_(torch.tensor([1, num_tokens, 0, 0], dtype=torch.int32))
+        entries[0].copy_(torch.tensor([0, 0, num_tokens, 0], dtype=torch.int32))
+
     def expand(self, shape: Shape) -> Step:
         """Apply the packet that was copied last to the tables, fill the argument buffers, and return the step."""
         tables = self.tables

@@ -34,6 +34,10 @@ class Buckets:
         """Return the shape of the bucket that has this number of tokens."""
         return Shape(tokens, min(tokens, self.rows), uniform)
 
+    def clear(self) -> None:
+        """Drop every bucket, so that no step is padded."""
+        self.sizes = {True: [], False: []}
+
     def __contains__(self, shape: Shape) -> bool:
         return shape.tokens in self.sizes[shape.uniform]
 

@@ -1,12 +1,13 @@
 """The CPU's counterpart of a CUDA graph: a step's native kernels run back to back, without the Python in between.
 
-A native kernel is one of tritium's C++ kernels for the CPU.
+A native kernel is one of tritium's C++ kernels for the CPU. A graph also holds torch's ops, and the C++ kernels that
+Inductor has generated for a compiled layer.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
 from typing import Any, Generic, TypeVar
@@ -14,8 +15,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tritium.kernels.native.library import Recording, loaded, recording
@@ -68,6 +69,45 @@ class NativeGraph(Generic[Outputs]):
 def native_capturer() -> Callable[[Callable[[], Outputs]], NativeGraph[Outputs]]:
     """Return a function that makes native graphs, which share one pool of buffers."""
     return partial(NativeGraph, pool=defaultdict(list))
+
+
+@contextmanager
+def paused_recording() -> Iterator[None]:
+    """Hide the recorder of a native graph, if there is one, from Dynamo, which does not run under it."""
+    if recording.get() is None:
+        yield
+        return
+    with _pop_mode_temporarily(), _disable_current_modes():
+        yield
+
+
+def within_recording(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that resumes a paused recording for as long as `function` runs."""
+
+    def resume_and_call(*args: Any) -> Any:
+        recorder = recording.get()
+        with recorder if isinstance(recorder, _Recorder) else nullcontext():
+            return function(*args)
+
+    return resume_and_call
+
+
+def run_generated_kernel(kernel: Callable[..., None], *args: Any) -> None:
+    """Run one of Inductor's C++ kernels, which no dispatch mode sees, and add it to the graph being recorded."""
+    kernel(*args)
+    recorder = recording.get()
+    if isinstance(recorder, _Recorder):
+        with torch._C._DisableTorchDispatch():
+            recorder.calls.append(partial(kernel, *tree_map_only(Tensor, recorder.alias, args)))
+
+
+def generated_buffer(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return an uninitialised tensor for Inductor's code, from the pool of the graph that is being recorded."""
+    recorder = recording.get()
+    if recorder is None or dtype != torch.float32 or not math.prod(shape):
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    length = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return recorder.empty([length]).as_strided(shape, strides)
 
 
 def _replay(parts: list[Callable[[], None]], outputs: Outputs) -> Outputs:
@@ -131,8 +171,12 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function.namespace == "tritium":
-            function = bindings[args[-1]].run  # the last argument names the binding
+            binding = bindings[args[-1]]  # the last argument names the binding
+            function = binding.run
             args = args[:-1]
+            if binding.runs_natively(args):  # a compiled layer calls every op this way
+                with self:
+                    return function(*args)
             with _recording(None):
                 outputs = function(*args)
         else:
@@ -158,7 +202,7 @@ class _Recorder(TorchDispatchMode):
             Tensor, lambda tensor: self._move_to_pool(tensor) if is_new(tensor) else tensor, outputs
         )
         new_outputs = [leaf if is_new(leaf) else None for leaf in tree_leaves(outputs)]
-        call = tree_map_only(Tensor, self._alias, (args, kwargs, new_outputs))
+        call = tree_map_only(Tensor, self.alias, (args, kwargs, new_outputs))
         if getattr(function, "_opname", "") in _ALLOCATIONS:
             self.kept.append(call)
         else:
@@ -170,7 +214,7 @@ class _Recorder(TorchDispatchMode):
         fits = tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.numel()
         return self.empty(tensor.shape).copy_(tensor) if fits else tensor
 
-    def _alias(self, tensor: Tensor) -> Tensor:
+    def alias(self, tensor: Tensor) -> Tensor:
         """Return a tensor over the same memory that does not keep a pooled buffer from its next user."""
         if (buffer := self.buffers.get(_address(tensor))) is None:
             return tensor

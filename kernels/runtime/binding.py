@@ -84,14 +84,15 @@ class Binding:
             return self.inlined(*args) if self.inlined else self._call_opaque(args)
         # The custom op costs tens of microseconds, so a call goes through it only when something is tracing.
         if args[0].is_meta or (torch._C._len_torch_dispatch_stack() and (not self.inlined or recording.get())):
-            if not recording.get():
-                return self._call_opaque(args)
-            key = self._key(args) if self.tunable else None
-            if not self.choose(key).implementation.native:
+            if not (recording.get() and self.runs_natively(args)):
                 return self._call_opaque(args)
             with torch._C.DisableTorchFunction():  # a native graph records the C++ call itself
                 return self.run(*args)
         return self.run(*args)
+
+    def runs_natively(self, args: tuple[Any, ...]) -> bool:
+        """Return whether the implementation that is chosen for these arguments calls the CPU's C++ library."""
+        return self.choose(self._key(args) if self.tunable else None).implementation.native
 
     def _call_opaque(self, args: tuple[Any, ...]) -> Any:
         omitted_defaults = self.op.neutral[len(args) - self.op.required :]

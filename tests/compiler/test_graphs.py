@@ -7,6 +7,7 @@ import torch
 import standin_cuda
 import tritium
 from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
+from support.torch_layers import TorchLlama, plug_in, trace_only
 from tritium.batch.limits import Limits
 from tritium.batch.tables import Shape
 from tritium.compiler.buckets import Buckets
@@ -102,17 +103,18 @@ def _then_zeros(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["auto", "triton"])
-def test_compiled_layers_match_and_nothing_compiles_after_start(tiny_qwen3, backend):
-    options = {"kernel_backend": backend, "max_running_requests": 4, "chunked_prefill_size": 80}
-    with tritium.Engine(tiny_qwen3, device="cpu", enable_torch_compile=True, **options) as engine:
-        for length in range(1, 71, 1 if backend == "auto" else 23):
+def test_compiled_layers_on_the_triton_path_are_replayed_and_nothing_compiles_after_start(tiny, monkeypatch):
+    plug_in(monkeypatch, TorchLlama)
+    trace_only(monkeypatch)
+    options = {"kernel_backend": "triton", "max_running_requests": 4, "chunked_prefill_size": 80}
+    with tritium.Engine(tiny, device="cpu", enable_torch_compile=True, **options) as engine:
+        for length in 1, 70:
             prompts = [prompt_of(length + i, i) for i in range(1 + length % 4)]
             results = engine.generate(input_ids=prompts, sampling_params=fixed(2), return_logprob=True)
             for prompt, result in zip(prompts, results, strict=True):
-                assert_oracle(tiny_qwen3, prompt, result)
-        assert engine.stats()["compiles_after_start"] == 0
-        assert 0 < engine._loop.call(lambda core: core.runner.layer_runner.compiled_layers.compilations).result() <= 4
+                assert_oracle(tiny, prompt, result)
+        stats = engine.stats()
+    assert stats["compiled_layers"] == 2 and stats["graph_replays"] and stats["compiles_after_start"] == 0
 
 
 COMPILE_ON_A_THREAD_THEN_TRAIN = """
@@ -136,9 +138,7 @@ def test_a_backward_pass_works_after_the_thread_that_compiled_has_ended():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "options", [{}, {"disable_cuda_graph": True}, {"enable_torch_compile": True}, {"kernel_backend": "torch"}]
-)
+@pytest.mark.parametrize("options", [{}, {"disable_cuda_graph": True}, {"kernel_backend": "torch"}])
 def test_a_gpu_matches_transformers(tiny_qwen3, options):
     prompts = [prompt_of(30)[: 9 + i] + prompt_of(7 * i, i) for i in range(standin_cuda.sized(6, 3))]
     params = fixed(standin_cuda.sized(40, 14))
@@ -151,7 +151,7 @@ def test_a_gpu_matches_transformers(tiny_qwen3, options):
     for prompt, result in zip(prompts, results, strict=True):
         assert_oracle(tiny_qwen3, prompt, result)
     assert stats["retractions"] and stats["compiles_after_start"] == 0
-    assert bool(stats["graph_replays"]) == (not options or "enable_torch_compile" in options)
+    assert bool(stats["graph_replays"]) == (not options)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@
 | symmetric_memory.py | the allocator and the all-reduce kernels of torch's symmetric memory |
 | native/aten.cpp | the values of torch's kernels |
 | triton_launches.py | the values of Triton's kernels |
+| inductor_launches.py | the values of the Triton kernels that torch.compile generates |
 """
 
 import atexit

@@ -16,9 +16,10 @@ import triton
 from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from standin_cuda import library
+from standin_cuda import inductor_launches, library
 from tritium.engine.worker.compilations import Compilations
 from tritium.kernels.runtime.interpreter import LANGUAGE_LOCK, interpret
+from tritium.kernels.runtime.interpreter.language import changed
 from tritium.kernels.runtime.interpreter.memory import Span
 from tritium.kernels.runtime.launch import Launch
 
@@ -85,7 +86,8 @@ def converted(launch, convert):
 def run_launch(number):
     """Interpret a launch, on the device's thread. Return the address of a message if it fails."""
     try:
-        interpret(converted(launches[number], on_cpu))
+        with LANGUAGE_LOCK, changed(inductor_launches.LIBDEVICE):
+            interpret(converted(launches[number], on_cpu))
     except BaseException as error:
         failures.append(ctypes.create_string_buffer(repr(error).encode()))
         return ctypes.addressof(failures[-1])
@@ -114,18 +116,26 @@ def announce(launch):
     )
 
 
+@contextmanager
+def announcing(launch):
+    """Announce the launch that this block makes."""
+    announce(launch)
+    try:
+        yield
+    finally:
+        DRIVER.standin_next_launch(None, None, 0, None, ctypes.c_long(0))
+
+
 def with_values(run):
     @wraps(run)
     def run_with_values(kernel, *args, grid, warmup, **constants):
         # The interpreter replaces parts of Triton's language while it runs.
         with LANGUAGE_LOCK:
-            if not warmup:
-                named = dict(zip(kernel.arg_names, args, strict=False)) | constants
-                announce(Launch(kernel, tuple(grid(named) if callable(grid) else grid), args, constants))
-            try:
-                return run(kernel, *args, grid=grid, warmup=warmup, **constants)
-            finally:
-                DRIVER.standin_next_launch(None, None, 0, None, ctypes.c_long(0))
+            if warmup:
+                return run(kernel, *args, grid=grid, warmup=True, **constants)
+            named = dict(zip(kernel.arg_names, args, strict=False)) | constants
+            with announcing(Launch(kernel, tuple(grid(named) if callable(grid) else grid), args, constants)):
+                return run(kernel, *args, grid=grid, warmup=False, **constants)
 
     return run_with_values
 
@@ -167,3 +177,4 @@ def install():
     triton.JITFunction.run = with_values(triton.JITFunction.run)
     ASTSource.make_ir = holding_the_language(ASTSource.make_ir)
     Compilations.dry_running = skipping_values(Compilations.dry_running)
+    inductor_launches.install(announcing)

@@ -54,6 +54,8 @@ def _add_flags(option_classes: tuple[Any, ...], command: Command) -> Command:
 def _option_parameter(field: Field[Any]) -> inspect.Parameter:
     """Return the parameter from which typer makes an option's flag. A flag for a tuple may be repeated."""
     flags = [f"--{name.replace('_', '-')}" for name in spellings(field)]
+    if kind_of(field) is bool and field.default is None:  # it may be on without its flag
+        flags = [f"{flag}/--no-{flag.removeprefix('--')}" for flag in flags]
     help_text = field.metadata["help"]
     if field.default:
         help_text += f" Default: {field.default}."

@@ -10,7 +10,8 @@ from support.drafts import draft_at_random
 from support.handover import paired
 from support.media import WHISPER_BANNED, assert_matches, network, save_family, sound, whisper_inputs
 from support.ranks import SMALL, assert_answers, ranked
-from tritium.compiler.regional import CompiledLayers
+from support.torch_layers import TorchLlama, plug_in, trace_only
+from tritium.compiler.fused_layers import FusedLayers
 from tritium.compiler.streams import DeferredStream, Stream
 from tritium.engine.distributed.driver.remote_runner import RemoteRunner
 from tritium.engine.frontend.arguments import Arguments
@@ -122,13 +123,15 @@ def test_a_decode_engine_splits_the_prefill_of_a_prompt_s_last_page(tiny, plans)
 def test_drafts_are_verified_in_compiled_layers(tiny, drafters, monkeypatch):
     steps = []
 
-    def noting(compiled, layer, carry, context, cache, call=CompiledLayers.__call__):
+    def noting(compiled, layer, carry, context, cache, call=FusedLayers.__call__):
         steps.append((len(carry[0]), context.tree is not None))
         return call(compiled, layer, carry, context, cache)
 
-    monkeypatch.setattr(CompiledLayers, "__call__", noting)
-    monkeypatch.setattr(CompiledLayers.__init__, "__defaults__", ("aot_eager",))  # inductor takes a minute more
-    bench = draft_at_random(Bench(tiny, enable_torch_compile=True, **drafters["eagle3 tree"]), none=0)
+    monkeypatch.setattr(FusedLayers, "__call__", noting)
+    plug_in(monkeypatch, TorchLlama)
+    trace_only(monkeypatch, "aot_eager")
+    options = {"enable_torch_compile": True, "disable_cuda_graph": True}
+    bench = draft_at_random(Bench(tiny, **options, **drafters["eagle3 tree"]), none=0)
     steps.clear()
     prompts = [prompt_of(12, seed) for seed in range(3)]
     for prompt, result in zip(prompts, bench.run(prompts, [fixed(n) for n in (20, 30, 60)]), strict=True):

@@ -199,9 +199,9 @@ def test_attention_groups_need_no_more_compiled_graphs_than_one_rank(tiny):
     model_spec = ModelSpec({"model_path": tiny, **SMALL, **GROUPS})
     with torch.inference_mode():
         runner = model_spec.runner(compiled=CompiledLayers("eager"))
-        for tokens in 1, 2, 3, 4, 7:
+        for tokens in 2, 1, 3, 4, 7:
             WarmUp(runner).dry_run(Shape(tokens, tokens, uniform=True))
-    assert runner.layer_runner.compiled_layers.compilations == 2  # one token, and any more
+    assert runner.layer_runner.compiled_layers.compilations == 1
 
 
 @pytest.mark.slow

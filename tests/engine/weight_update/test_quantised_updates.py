@@ -9,6 +9,7 @@ import tritium
 from support import assert_oracle, fixed, prompt_of, reference, save_tiny
 from support.quantised import MOE, SIZES, copy_with, projections, save_compressed, save_fp8, save_mxfp4, save_packed
 from support.ranks import ranked
+from support.torch_layers import TorchNormQwen3Moe, plug_in, trace_only
 from support.updates import save_changed, save_trained, tensors_of, trained
 from tritium.engine import builder
 from tritium.errors import InputError
@@ -214,9 +215,11 @@ def test_ranks_quantise_their_shares(tmp_path, layout):
 
 
 @pytest.mark.slow
-def test_compiled_layers_take_the_new_codes_without_compiling_again(tmp_path, old, new):
+def test_compiled_layers_take_the_new_codes_without_compiling_again(tmp_path, old, new, monkeypatch):
+    plug_in(monkeypatch, TorchNormQwen3Moe, "Qwen3MoeForCausalLM")
+    trace_only(monkeypatch)
     options = {"enable_torch_compile": True, "max_running_requests": 1, "chunked_prefill_size": 32}
     with start(old, quantization="int8", **options) as engine:
         engine.update_weights_from_disk(new)
         assert_oracle(save_rounded(tmp_path / "rounded", new, "int8"), PROMPT, ask(engine))
-        assert not engine.stats()["compiles_after_start"]
+        assert engine.stats()["compiled_layers"] and not engine.stats()["compiles_after_start"]

@@ -33,7 +33,7 @@ def option_features(options: Options) -> set[Feature]:
         Feature.FP8_CACHE: options.kv_cache_dtype == "fp8",
         Feature.QUANTISATION: options.quantization is not None,
         Feature.LORA: options.has_lora,
-        Feature.TORCH_COMPILE: options.enable_torch_compile,
+        Feature.TORCH_COMPILE: bool(options.enable_torch_compile),
         Feature.DETERMINISTIC: options.enable_deterministic_inference,
         Feature.FLASHINFER: options.attention_backend == "flashinfer",
         Feature.TORCH_BACKEND: "torch" in (options.kernel_backend, options.attention_backend),

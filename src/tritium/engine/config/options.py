@@ -73,7 +73,11 @@ class Options:
         choices=("auto", "triton", "flashinfer", "torch"),
     )
     tuning_dir: str | None = option(None, "A folder of tuning tables, which win over the shipped ones.")
-    enable_torch_compile: bool = option(False, "Compile each kind of layer with torch.compile at start.")
+    enable_torch_compile: bool | None = option(
+        None,
+        "Fuse the torch code in a plugin's or transformers' layers with torch.compile at start. By default it is on "
+        "for a model that runs through transformers on a GPU; `--no-enable-torch-compile` turns it off.",
+    )
     enable_deterministic_inference: bool = option(False, "Make logprobs independent of batch, chunks and prefix hits.")
     logprobs_mode: str = option(
         "auto",

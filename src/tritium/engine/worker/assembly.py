@@ -48,7 +48,7 @@ def build_runner(
     decoding: Decoding = plain
     stack: LayerStack = model
     if models.speculation:
-        is_padded = needs_warm_up(kernels, buckets, compiled_layers)
+        is_padded = needs_warm_up(kernels, buckets)
         speculative = SpeculativeDecoding(plain, models, kernels, kv_cache, graphs, is_padded)
         decoding = speculative
         stack = speculative.drafter.watch(stack)
@@ -77,8 +77,8 @@ def build_runner(
     return runner
 
 
-def needs_warm_up(kernels: Kernels, buckets: Buckets, compiled_layers: CompiledLayers | None) -> bool:
-    """Return whether steps need anything compiled or captured. With a CPU's C++ kernels they do not."""
+def needs_warm_up(kernels: Kernels, buckets: Buckets) -> bool:
+    """Return whether steps need Triton kernels compiled, or graphs captured. With C++ kernels they do not."""
     device = kernels.runs_on
     is_interpreted = any(binding.default.interpreted_on(device) for binding in kernels.bound.values())
-    return device.type == "cuda" or is_interpreted or compiled_layers is not None or bool(buckets.shapes())
+    return device.type == "cuda" or is_interpreted or bool(buckets.shapes())

@@ -17,6 +17,8 @@ class Compilations:
         self.compiled_layers = compiled_layers
         self.variants: set[object] = set()
         self.at_start = 0
+        self.num_compiled_layers = 0  # the layers that run compiled
+        self.compile_seconds = 0.0  # what torch.compile added to the start
 
     @property
     def total(self) -> int:

@@ -95,6 +95,8 @@ class Runner:
         return {
             "graph_replays": self.replays,
             "compiles_after_start": self.compilations.after_start,
+            "compiled_layers": self.compilations.num_compiled_layers,
+            "compile_seconds": self.compilations.compile_seconds,
             "pool_bytes": self.kv_cache.num_bytes(num_pages),
             **self.models.stats(),
             "kernels": self.kernels.chosen(),

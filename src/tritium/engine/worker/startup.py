@@ -4,6 +4,7 @@ A *ragged* step is one whose requests may have several tokens each, as in prefil
 """
 
 import logging
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,20 +12,22 @@ import torch
 import tritium.kernels.catalog  # noqa: F401  (declares the implementations)
 from tritium.batch.limits import Limits
 from tritium.compiler.buckets import Buckets
+from tritium.compiler.fused_layers import FusedLayers, first_line
 from tritium.compiler.graphs import capturer
 from tritium.compiler.native_graphs import native_capturer
 from tritium.compiler.parallel_builds import only_compiling
-from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream, stream_for
 from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import choose_device
 from tritium.engine.kv_transfer.identity import page_identity
 from tritium.engine.kv_transfer.settings import check_storage
 from tritium.engine.worker.assembly import build_runner, needs_warm_up
+from tritium.engine.worker.compile_setup import compile_layers, fused_layers_for, give_up, report
 from tritium.engine.worker.kv_pool import pool_pages
 from tritium.engine.worker.layer_runner import EAGER
 from tritium.engine.worker.models import Models, build_models
 from tritium.engine.worker.runner import Runner
+from tritium.engine.worker.step_check import check_step, on_any_rank
 from tritium.engine.worker.warm_up import WarmUp
 from tritium.kernels.distributed.collectives import Ranks
 from tritium.kernels.native.library import GRAPH_TOKENS
@@ -73,15 +76,15 @@ def start_runner(
 
     limits = models.limits
     buckets = choose_buckets(options, limits, device, record) if models.capturable else Buckets(limits, 0, 0)
-    compiled_layers = CompiledLayers() if options.enable_torch_compile else None
-    runner = build_runner(options, models, stream, buckets, compiled_layers)
+    fused_layers = fused_layers_for(options, choice, models.kernels)
+    runner = build_runner(options, models, stream, buckets, fused_layers)
 
     has_triton_kernels = any(binding.default.source.kernels for binding in runner.kernels.bound.values())
     if device.type == "cuda" and has_triton_kernels:
         compile_kernels(runner)
     num_pages = pool_pages(options, runner)
     runner.kv_cache.allocate(num_pages)
-    _warm_up(options, runner)
+    _warm_up(options, runner, fused_layers, is_foreign=choice.origin == "transformers")
 
     if not has_tiers:
         return StartedRunner(runner, num_pages, None)
@@ -134,7 +137,7 @@ def _load_models(options: Options, choice: ModelChoice, device: torch.device, ra
     )
     if choice.origin == "transformers" and options.model_impl == "auto" and ranks.world.rank == 0:
         _log.warning(
-            "%s has no native file, so transformers' code runs it on tritium's attention, without CUDA graphs",
+            "%s has no native file, so transformers' code runs it on tritium's kernels",
             choice.checkpoint.architecture,
         )
     seed = (options.random_seed or 0) if options.load_format == "dummy" else None
@@ -144,23 +147,51 @@ def _load_models(options: Options, choice: ModelChoice, device: torch.device, ra
     return models
 
 
-def _warm_up(options: Options, runner: Runner) -> None:
-    """Compile all that a step can need, and give the runner its graphs."""
+def _warm_up(options: Options, runner: Runner, fused_layers: FusedLayers | None, is_foreign: bool) -> None:
+    """Compile all that a step can need, and give the runner its graphs.
+
+    A *foreign* model is one whose code comes from transformers. If it cannot be compiled or captured, it runs eagerly.
+    """
     kernels = runner.kernels
-    buckets = runner.buckets
-    compiled_layers = runner.layer_runner.compiled_layers
-    warm_up = WarmUp(runner)
-    if compiled_layers:
-        warm_up.dry_run(buckets.shape(1, uniform=True), EAGER)  # so that inlined ops count as having run
+    has_graphs = runner.models.capturable and not options.disable_cuda_graph
+    records_lazily = has_graphs and kernels.is_native and not needs_warm_up(kernels, runner.buckets)
+    with fused_layers.timed() if fused_layers else nullcontext():
+        if fused_layers:
+            compile_layers(runner, fused_layers)
+        needs_check = runner.layer_runner.compiled_layers or (is_foreign and runner.buckets.shapes())
+        fault = check_step(runner, records_lazily) if needs_check else None
+    if fault:
+        give_up(runner, fault, keeps_graphs=not is_foreign)
+        records_lazily &= not is_foreign
 
-    if needs_warm_up(kernels, buckets, compiled_layers):
-        warm_up.capture_graphs(capturer(kernels.device))
-    elif kernels.is_native and runner.models.capturable and not options.disable_cuda_graph:
+    if needs_warm_up(kernels, runner.buckets):
+        _capture_graphs(runner, may_fail=is_foreign)
+    elif records_lazily:
         max_tokens = min(options.cuda_graph_max_bs or GRAPH_TOKENS, GRAPH_TOKENS)
-        warm_up.record_lazily(max_tokens, native_capturer())
+        WarmUp(runner).record_lazily(max_tokens, native_capturer())
     if options.enable_dp_attention and runner.compilations.variants:
-        warm_up.dry_run_packed(options.dp_size)
+        WarmUp(runner).dry_run_packed(options.dp_size)
 
+    if fused_layers:
+        fused_layers.stop_compiling()
+        report(runner, fused_layers)
     runner.compilations.mark_started()
-    if buckets.shapes() and not runner.graphs:
+    if runner.buckets.shapes() and not runner.graphs:
         _log.warning("CUDA graphs are off: the torch implementations read lengths on the host")
+
+
+def _capture_graphs(runner: Runner, may_fail: bool) -> None:
+    """Dry-run and capture every shape. If that fails and `may_fail` is set, warm up again for eager steps."""
+    capture = capturer(runner.kernels.device)
+    if not (may_fail and runner.buckets.shapes()):
+        WarmUp(runner).capture_graphs(capture)
+        return
+
+    fault = None
+    try:
+        WarmUp(runner).capture_graphs(capture)
+    except RuntimeError as error:
+        fault = f"capturing its graphs failed ({first_line(error)})"
+    if fault := on_any_rank(runner, fault):
+        give_up(runner, fault, keeps_graphs=False)
+        WarmUp(runner).capture_graphs(capture)

@@ -59,6 +59,24 @@ class WarmUp:
             for key, work in runner.decoding.extra_graphs(shape).items():
                 runner.graphs[key] = record(work)
 
+    def dry_run_forms(self, num_tokens: int) -> None:
+        """Dry-run a small step of each form for which a layer is compiled: ragged, decode, and each shape of draft.
+
+        Inductor sizes its blocks for the first step of a form that it sees, which has up to `num_tokens`.
+        """
+        limits = self.limits
+        buckets = self.buckets
+        shapes = [
+            buckets.shape(min(num_tokens, limits.step_tokens), uniform=False),
+            buckets.shape(min(num_tokens, limits.rows), uniform=True),
+            buckets.shape(1, uniform=True),
+        ]
+        if not buckets.shapes():  # otherwise the dry runs before the captures have the remaining forms
+            shapes.append(Shape(min(2, limits.step_tokens), 1, uniform=False))
+            shapes += [shape for shape in self.runner.decoding.extra_shapes() if shape.requests <= 2]
+        for shape in shapes:
+            self.dry_run(shape)
+
     def reserve_workspaces(self) -> None:
         """Plan a step of each bucket and shape class, so that attention allocates the buffers that it keeps."""
         buckets = self.buckets
@@ -139,7 +157,7 @@ class WarmUp:
                 continue
             self.dry_run(self.buckets.shape(num_tokens, uniform))
             if compiles_layers and not uniform:
-                self.dry_run(Shape(num_tokens, 1, uniform))  # dynamo compiles a size of 1 apart
+                self.dry_run(Shape(num_tokens, 1, uniform))  # a layer's own code may treat a size of 1 apart
 
     def _can_capture(self, shape: Shape) -> bool:
         """Return whether a graph can hold the implementations that ran in the last dry run."""

@@ -1,0 +1,65 @@
+"""Inductor, torch.compile's code generator, with the settings that serving needs.
+
+On a GPU it writes Triton, which a CUDA graph captures like any launch. On a CPU it writes C++, whose calls are added
+to a native graph here.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, cast
+
+from torch import Tensor
+
+from tritium.compiler.native_graphs import generated_buffer, run_generated_kernel
+from tritium.kernels.native.library import recording
+
+Compiled = Callable[..., Any]
+
+_SETTINGS = {
+    # No kernel is chosen by timing. Tensor-parallel ranks then sum in the same order, and route tokens alike.
+    "deterministic": True,
+    "triton.autotune_pointwise": False,
+    # A fused kernel rounds where the eager code does, so pages of the KV cache mean the same either way.
+    "emulate_precision_casts": True,
+    # A norm stays one launch, however few tokens the first step has.
+    "split_reductions": False,
+    # The generated code is then one function, which is what `_recordable` takes.
+    "graph_partition": False,
+}
+
+
+def inductor(graph: Any, inputs: Any) -> Compiled:
+    """Compile a graph that Dynamo has traced. Inductor's caches on disk keep the result for later starts."""
+    from torch._functorch import config as autograd_config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    if any(isinstance(value, Tensor) and value.is_cuda for value in inputs):
+        return cast(Compiled, compile_fx(graph, inputs, config_patches=_SETTINGS))
+
+    def compile_recordably(*args: Any, **kwargs: Any) -> Any:
+        code: Any = compile_fx_inner(*args, **kwargs)
+        if hasattr(code, "current_callable"):  # a graph that computes nothing has no generated code
+            code.current_callable = _recordable(code.current_callable)
+        return code
+
+    # A hit in this outer cache would pass `compile_recordably` over. The cache of generated code lies within it.
+    with autograd_config.patch(enable_autograd_cache=False):
+        return cast(Compiled, compile_fx(graph, inputs, compile_recordably, _SETTINGS))
+
+
+def _recordable(call: Any) -> Callable[[list[Any]], Any]:
+    """Return a version of Inductor's generated function that a native graph can record.
+
+    That function allocates buffers and calls C++ kernels, past torch's dispatcher, through global names. While a graph
+    is being recorded, a copy of it runs in which those names mean the recorder's functions.
+    """
+    names = call.__globals__ | {"empty_strided_cpu": generated_buffer}
+    for name, value in call.__globals__.items():
+        if inspect.isbuiltin(value) and value.__name__ == "kernel":
+            names[name] = partial(run_generated_kernel, value)
+    recorded: Any = FunctionType(call.__code__, names)
+    if inspect.ismethod(call):
+        recorded = MethodType(recorded, call.__self__)
+    return lambda args: recorded(args) if recording.get() else call(args)

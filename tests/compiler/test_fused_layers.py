@@ -1,0 +1,102 @@
+"""torch.compile in an engine on a CPU. tests/cuda/test_compile.py has the same on a GPU."""
+
+import logging
+
+import pytest
+import torch
+
+from support import Bench, assert_oracle, fixed, prompt_of
+from support.torch_layers import StockLlama, TorchLlama, TorchMLP, plug_in, trace_only
+from tritium.batch.tables import Shape
+from tritium.kernels.native import library
+
+pytestmark = pytest.mark.skipif(isinstance(library.library(), str), reason="needs the C++ kernels")
+
+
+def generate(path, **options):
+    """Check prompts of several lengths and batch sizes against transformers, and return the engine."""
+    bench = Bench(path, **options)
+    for prompts in [prompt_of(1)], [prompt_of(70, 1)], [prompt_of(5 + 9 * seed, seed) for seed in range(2, 5)]:
+        results = bench.run(prompts, [fixed(4 + index) for index in range(len(prompts))])
+        for prompt, result in zip(prompts, results, strict=True):
+            assert_oracle(path, prompt, result)
+    return bench
+
+
+def replayed_calls(bench):
+    """Return how many calls from Python replay a decode step of one request."""
+    parts, _ = bench.core.runner.graphs[Shape(1, 1, uniform=True)].replay.args
+    return len(parts)
+
+
+def test_a_native_model_runs_exactly_as_without_the_option(tiny_qwen3, caplog):
+    plain = generate(tiny_qwen3)
+    with caplog.at_level(logging.INFO, "tritium"):
+        asked = generate(tiny_qwen3, enable_torch_compile=True)
+    assert "torch.compile is not used: Qwen3ForCausalLM" in caplog.text
+    assert replayed_calls(asked) == replayed_calls(plain)
+    assert asked.core.stats()["graph_replays"] == plain.core.stats()["graph_replays"] > 0
+    assert asked.core.stats()["compile_seconds"] == 0
+
+
+@pytest.mark.slow
+def test_a_plugin_with_nothing_to_fuse_runs_as_without_the_option(tiny, monkeypatch):
+    plug_in(monkeypatch, StockLlama)
+    bench = generate(tiny, enable_torch_compile=True)
+    stats = bench.core.stats()
+    assert bench.core.runner.layer_runner.compiled_layers is None
+    assert stats["graph_replays"] and not stats["compiled_layers"]
+
+
+@pytest.mark.slow
+def test_a_plugins_torch_code_is_fused_and_still_replayed(tiny, monkeypatch, caplog):
+    plug_in(monkeypatch, TorchLlama)
+    plain = generate(tiny)
+    with caplog.at_level(logging.INFO, "tritium"):
+        fused = generate(tiny, enable_torch_compile=True)
+    stats = fused.core.stats()
+    assert stats["graph_replays"] == plain.core.stats()["graph_replays"] > 0
+    assert stats["compiled_layers"] == 2 and stats["compiles_after_start"] == 0
+    assert f"torch.compile added {stats['compile_seconds']:.1f} s to the start, and 2 of 2 layers" in caplog.text
+    # In each layer, two norms of seven ops and an activation of two become three kernels.
+    assert replayed_calls(plain) - replayed_calls(fused) == 2 * (16 - 3)
+    assert fused.core.runner.layer_runner.compiled_layers.compilations == 2  # decode and ragged
+
+
+@pytest.mark.slow
+def test_a_layer_that_cannot_be_compiled_whole_runs_uncompiled(tiny, monkeypatch, caplog):
+    def activate(self, gate, up):
+        torch._dynamo.graph_break()
+        return gate * gate.sigmoid() * up
+
+    plug_in(monkeypatch, TorchLlama)
+    monkeypatch.setattr(TorchMLP, "activate", activate)
+    stats = generate(tiny, enable_torch_compile=True).core.stats()
+    [message] = [message for message in caplog.messages if "cannot be compiled whole" in message]
+    assert message.startswith("PreNormLayer") and "graph_break()" in message
+    assert stats["graph_replays"] and not stats["compiled_layers"]
+
+
+@pytest.mark.slow
+def test_compiled_code_that_computes_something_else_is_dropped_at_start(tiny, monkeypatch, caplog):
+    def wrong_backend(graph, inputs):
+        return lambda *args: [output * 1.001 for output in graph(*args)]
+
+    plug_in(monkeypatch, TorchLlama)
+    trace_only(monkeypatch, wrong_backend)
+    stats = generate(tiny, enable_torch_compile=True).core.stats()
+    assert "runs without torch.compile: compiled PreNormLayer differs from the eager one by 0.10%" in caplog.text
+    assert stats["graph_replays"] and not stats["compiled_layers"]
+
+
+@pytest.mark.slow
+def test_a_step_that_no_compiled_code_fits_runs_uncompiled_and_is_counted(tiny, monkeypatch, caplog):
+    def activate(self, gate, up):
+        return gate * gate.sigmoid() * up if len(gate) == 70 else torch.nn.functional.silu(gate) * up
+
+    plug_in(monkeypatch, TorchLlama)
+    trace_only(monkeypatch)
+    monkeypatch.setattr(TorchMLP, "activate", activate)
+    stats = generate(tiny, enable_torch_compile=True).core.stats()
+    assert "PreNormLayer was not compiled for a step like this one" in caplog.text
+    assert stats["compiled_layers"] == 2 and stats["compiles_after_start"] == 1
