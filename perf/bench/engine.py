@@ -119,6 +119,13 @@ def _choose_peer(model_spec: ModelSpec, engine_options: dict[str, Any], peer: st
     uses_features = _without_features(engine_options) != engine_options
     if peer == "plain" and not uses_features:
         raise InputError("the peer plain is the engine without speculation, tiers, adapters and quantisation: give one")
+    if peer == "native":
+        if model_spec.options.model_impl != "transformers":
+            raise InputError(
+                "the peer native runs beside the fallback: give --model-impl transformers"
+            )
+        ModelSpec(_natively(engine_options))  # this refuses a model that has no such file
+        return peer
     if peer == "auto":
         if uses_features:
             peer = "plain"
@@ -136,6 +143,10 @@ def _choose_peer(model_spec: ModelSpec, engine_options: dict[str, Any], peer: st
 
 def _without_features(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if not name.startswith(_FEATURE_OPTION_PREFIXES)}
+
+
+def _natively(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {"model_impl": "native", "enable_torch_compile": False}
 
 
 def _environment(model_spec: ModelSpec) -> dict[str, Any]:
@@ -170,7 +181,7 @@ class _TextBenchmark:
         self.user_options = user_options
         self.engine_options = engine_options
         self.peer = peer
-        self.peer_label = "plain" if peer == "plain" else "transformers"
+        self.peer_label = peer if peer in ("plain", "native") else "transformers"
         self.profile = profile
         self.times_startup = times_startup
         self.generates = model_spec.model.task == "generate"
@@ -213,7 +224,9 @@ class _TextBenchmark:
         device = self.model_spec.device
         task = _make_task(self.model_spec, self.engine_options, self.timed_workloads)
         startup_task: Task = task | {"workloads": {}}
-        times_cold_start = self.times_startup and device.type == "cuda"  # a CPU builds its kernels once, in seconds
+        # Without torch.compile, a CPU builds its kernels once, in seconds.
+        builds_kernels = device.type == "cuda" or self.model_spec.options.enable_torch_compile
+        times_cold_start = self.times_startup and builds_kernels
         if times_cold_start:
             log("filling the kernel caches")
             run_fresh(self.contender, startup_task)
@@ -248,6 +261,8 @@ class _TextBenchmark:
     def _run_peer(self, peer: str, task: Task) -> Report:
         if peer == "plain":
             return run_fresh(self.contender, task | {"options": _without_features(self.engine_options)})
+        if peer == "native":
+            return run_fresh(self.contender, task | {"options": _natively(self.engine_options)})
         return run_fresh(peer, task)
 
     def _results(self) -> Results:

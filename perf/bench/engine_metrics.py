@@ -36,6 +36,9 @@ def startup_metrics(
         seconds = [report["startup"] for report in tritium_reports]
         if seconds:
             yield Metric(name, "s", "lower", seconds)
+        compile_seconds = [report["stats"]["compile_seconds"] for report in tritium_reports]
+        if any(compile_seconds):
+            yield Metric(f"{name}_compile", "s", "lower", compile_seconds)
         if seconds and peer_seconds:
             ratios = [ours / peers for ours, peers in zip(seconds, peer_seconds, strict=False)]
             yield Metric(f"{name}_ratio", "x", "lower", ratios)

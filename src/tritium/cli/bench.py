@@ -19,7 +19,7 @@ from tritium.perf.results import Metric, Results, read_results, write_results
 # With their default repeats.
 SUITES = {"engine": 3, "kernels": 3, "counters": 1, "predicted": 1, "serving": 3, "host": 7}
 EXACT_SUITES = ("counters", "predicted")  # these give the same figures in every run
-_PEERS = ("auto", "generate", "continuous", "sentence-transformers", "plain", "none")
+_PEERS = ("auto", "generate", "continuous", "sentence-transformers", "plain", "native", "none")
 
 Workloads = Annotated[
     list[str] | None,

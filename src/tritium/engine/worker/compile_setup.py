@@ -21,7 +21,7 @@ def fused_layers_for(options: Options, choice: ModelChoice, kernels: Kernels) ->
     is_wanted = options.enable_torch_compile
     if is_wanted is None:
         is_wanted = on_gpu and choice.origin == "transformers" and not options.enable_deterministic_inference
-    if not is_wanted:
+    if not (is_wanted and choice.family.capturable):
         return None
 
     has_own_kernels = kernels.is_native or kernels.backend == "triton" or (on_gpu and kernels.backend == "auto")
