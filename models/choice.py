@@ -18,14 +18,20 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tritium.batch.limits import Limits
-from tritium.compatibility import Feature, check_compatible
 from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
-from tritium.models.fallback.transformers_model import build_network, load_network
+from tritium.models.fallback.transformers_model import build_network, converted_tensors, load_network
 from tritium.models.loading.checkpoint import Checkpoint
-from tritium.models.loading.loader import kernels_for_scheme, load_embedder, load_model, pack_weights
+from tritium.models.loading.loader import (
+    checkpoint_tensors,
+    kernels_for_scheme,
+    load_embedder,
+    load_model,
+    pack_weights,
+)
 from tritium.models.loading.random_weights import load_random
+from tritium.models.loading.stored import Stored
 from tritium.models.loading.vocabulary import narrow_vocabulary
 from tritium.models.model import Model
 from tritium.models.pooling import PoolingConfig, read_pooling
@@ -54,14 +60,25 @@ class ModelChoice:
     @property
     def origin(self) -> str:
         """Where the model's code comes from: "native", "plugin" or "transformers"."""
-        if not issubclass(self.family, Decoder):
+        if self.family.is_fallback:
             return "transformers"
+        assert issubclass(self.family, Decoder)
         return "native" if is_native(self.family) else "plugin"
 
     @property
     def whole_prompts(self) -> bool:
         """Whether a prompt must run in one step, as for bidirectional attention or pooling over all tokens."""
         return self.family.two_way or self.pooling.modes != ("lasttoken",)
+
+    def tensors(self, dtype: torch.dtype, checkpoint: Checkpoint | None = None) -> list[Stored]:
+        """Return the tensors that fill the model, from its own checkpoint or from another one of the same model."""
+        checkpoint = checkpoint or self.checkpoint
+        if not self.family.is_fallback:
+            return checkpoint_tensors(checkpoint)
+        if not issubclass(self.family, Decoder):
+            return converted_tensors(self.checkpoint, checkpoint, self.config, dtype)
+        family: Any = self.family
+        return family.tensors(checkpoint, self.config, dtype)
 
     def build(self, kernels: Kernels, limits: Limits, seed: int | None) -> Model:
         """Build the model and load its weights. With a `seed` they are random, and the meta device has none."""
@@ -83,9 +100,9 @@ class ModelChoice:
 
         model: Model
         if not issubclass(self.family, Decoder):
-            model = self._build_fallback(kernels, setup, seed)
+            model = self._build_whole(kernels, setup, seed)
         elif reads_weights:
-            model = load_model(self.family, self.checkpoint, self.config, kernels, setup)
+            model = load_model(self.family, self.checkpoint, self.config, kernels, setup, self.tensors(kernels.dtype))
         else:
             model = self.family(self.config, kernels_for_scheme(kernels, scheme, {}), setup)
 
@@ -99,9 +116,10 @@ class ModelChoice:
             model.count_weights(kernels)
         model.drop_other_stages(kernels)
         pack_weights(model)
+        model.after_loading(has_random_weights=not reads_weights)
         return model
 
-    def _build_fallback(self, kernels: Kernels, setup: ModelSetup, seed: int | None) -> Model:
+    def _build_whole(self, kernels: Kernels, setup: ModelSetup, seed: int | None) -> Model:
         """Build transformers' model, and wrap it so that it runs on paged attention."""
         checkpoint = self.checkpoint
         is_meta = kernels.device.type == "meta"
@@ -148,12 +166,9 @@ def choose_model(checkpoint: Checkpoint, impl: str = "auto", is_embedding: bool 
         if getattr(config.get_text_config(), "is_causal", True) is False and not family.two_way:
             raise InputError(f"{architecture} with is_causal=false, which attends both ways, is not supported")
     else:
-        from tritium.models.fallback.model import Fallback  # transformers' model code takes seconds to import
-
-        family = Fallback
-        config = _fallback_config(checkpoint, impl, named_task or "generate")
-    if checkpoint.scheme and not issubclass(family, Decoder):
-        check_compatible([Feature.QUANTISATION, Feature.FALLBACK], {Feature.QUANTISATION: "a quantised model"})
+        family, config = _choose_fallback(checkpoint, impl, named_task or "generate")
+    if checkpoint.scheme and family.losses.quantisation:
+        raise InputError(f"{architecture} cannot be quantised through transformers: {family.losses.quantisation}")
 
     task, pooling = choose_task(checkpoint, is_embedding or "generate" not in family.tasks)
     if task not in family.tasks and family.towers:
@@ -176,9 +191,9 @@ def _config_fits(architecture: str, config: Any) -> bool:
     return is_listed or isinstance(config, getattr(transformers, architecture).config_class)
 
 
-def _fallback_config(checkpoint: Checkpoint, impl: str, task: Task) -> Any:
-    """Return the config of a model that has no native file, after checking that the fallback can run it."""
-    from tritium.models.fallback.check import check_fallback
+def _choose_fallback(checkpoint: Checkpoint, impl: str, task: Task) -> tuple[type[Model], Any]:
+    """Return the class and the config of a model that has no native file, after checking that the class is right."""
+    from tritium.models.fallback.check import fallback_family  # transformers' model code takes seconds to import
 
     architecture = checkpoint.architecture
     advice = f"`tritium port {checkpoint.name} --output FILE` starts a model file"
@@ -199,7 +214,6 @@ def _fallback_config(checkpoint: Checkpoint, impl: str, task: Task) -> Any:
             raise InputError("it is not a decoder that generates text")
         if hasattr(transformers, architecture) and not _config_fits(architecture, config):
             raise InputError(f"its config is of another model_type, {config.model_type!r}")
-        check_fallback(checkpoint, config)
+        return fallback_family(checkpoint, config), config
     except InputError as error:
         raise Refusal(architecture, str(error), advice) from None
-    return config

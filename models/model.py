@@ -12,10 +12,12 @@ from tritium.batch.tables import Step, TokenInput
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.layers.attention.rope import longest_context
 from tritium.models.layers.caches import CacheGroup, Context, Pools
+from tritium.models.losses import Losses
 from tritium.models.pooling import Embedder, PoolingConfig, pool
 from tritium.models.setup import ModelSetup, Task
 
 Carry = tuple[Tensor, ...]  # the tensors that pass from layer to layer, usually (hidden, residual), each [tokens, ...]
+MAX_CARRY_LEN = 64  # the most tensors that a pipeline stage can send
 # Calls one layer with (carry, context, cache). Alternatives to `run_layer` compile it, or record its output.
 RunLayer = Callable[[nn.Module, Carry, Context, Any], Carry]
 
@@ -52,7 +54,7 @@ class LoRASlots(Protocol):
 
 
 class Model(nn.Module):
-    """The base class of all models. Native ones derive from `Decoder`.
+    """The base class of all models. Nearly all derive from `Decoder`.
 
     A *declared buffer* is a static tensor on the device that a model asks for by name. The engine allocates it, fills
     it from the requests or reads it out for them, and pads it.
@@ -63,6 +65,8 @@ class Model(nn.Module):
     default_pooling: ClassVar[PoolingConfig] = PoolingConfig()
     two_way: ClassVar[bool] = False  # whether its tokens attend to later ones
     capturable: ClassVar[bool] = True  # whether CUDA graphs and torch.compile can hold its layers
+    is_fallback: ClassVar[bool] = False  # whether its code is transformers'
+    losses: ClassVar[Losses] = Losses()
     towers: ClassVar[tuple[str, ...]] = ()  # the names of its encoder's modules, which run apart from steps
     spans: ClassVar[int] = 0  # the most runs of media tokens in a prompt, if positions or the mask depend on them
 
@@ -123,6 +127,9 @@ class Model(nn.Module):
 
     def drop_other_stages(self, kernels: Kernels) -> None:
         """Once loaded, drop what only other stages of a pipeline use."""
+
+    def after_loading(self, has_random_weights: bool) -> None:
+        """Finish the modules that the loader does not know."""
 
     def prepare(self, ids: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
         """Return the ids that run for a prompt, and the declared inputs that follow from them."""

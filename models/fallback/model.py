@@ -1,171 +1,230 @@
-"""Runs any decoder that uses transformers' attention interface on tritium's paged attention.
+"""A `Decoder` whose layers are transformers' code, traced, around tritium's blocks."""
 
-transformers' code sees a step as one sequence with the tokens' own positions, and keeps no cache. Only attention may
-look from one token to another. Each call to attention counts as a layer, and gets a paged KV cache.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
-from dataclasses import replace
-from typing import Any
-from unittest.mock import patch
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
 
-from tritium.batch.tables import Step
+from tritium.batch.tables import Step, TokenInput
 from tritium.errors import InputError
-from tritium.kernels.attention.op import Variant
 from tritium.kernels.runtime.dispatch import Kernels
-from tritium.models.fallback.transformers_model import quietly
-from tritium.models.layers.attention.rope import longest_context, switch_length
-from tritium.models.layers.attention.standard import KeysAndValues
-from tritium.models.layers.caches import Pools
-from tritium.models.model import Model, RunLayer, run_layer
+from tritium.models.decoder import Decoder
+from tritium.models.fallback.attention import longest_independent_context
+from tritium.models.fallback.blocks import PlainTensors
+from tritium.models.fallback.cutting import Cut, Wiring
+from tritium.models.fallback.names import Names
+from tritium.models.fallback.recorder import facts
+from tritium.models.fallback.sharding import shard_network
+from tritium.models.fallback.swapping import Swap
+from tritium.models.fallback.tracing import Parts, Trace, trace_network
+from tritium.models.fallback.transformers_model import DERIVED_TENSORS, build_network, converted_tensors
+from tritium.models.layers.caches import Context
+from tritium.models.layers.embedding import Embedding
+from tritium.models.layers.linear import Linear
+from tritium.models.layers.moe.experts import Experts
+from tritium.models.loading.checkpoint import Checkpoint
+from tritium.models.loading.loader import checkpoint_tensors
+from tritium.models.loading.stored import Stored
+from tritium.models.model import MAX_CARRY_LEN, Carry, RunLayer
 from tritium.models.setup import ModelSetup
-
-# transformers makes masks only for the second, which is used once, to learn what they would be.
-_RUNNING, _PROBING = "tritium", "tritium_probe"
-_UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_ids", "cache_position"}
-_attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
+from tritium.models.weights.shard import Share
 
 
-def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **more: Any) -> Any:
-    """The attention function that transformers calls. It forwards to the running model's.
+class Architecture(NamedTuple):
+    """What the tiny version of a model has shown about it."""
 
-    query, key and value are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim].
-    """
-    return _attend.get()(module, query, key, value, attention_mask, more), None
-
-
-def _mask(q_length: int | None = None, *, kv_length: int, mask_function: Any, **more: Any) -> Tensor:
-    """Return a placeholder mask that carries transformers' mask function, from which `_window` reads the window."""
-    mask: Any = torch.zeros(1, 1, kv_length, kv_length, dtype=more.get("dtype"), device=more.get("device"))
-    mask.rule = mask_function
-    return mask
+    checkpoint: Checkpoint  # it may bring the model's code
+    parts: Parts
+    names: Names
+    takes_embeddings: bool  # whether transformers' `inputs_embeds` stands for the embedding module's output alone
 
 
-AttentionInterface.register(_RUNNING, _attention)
-AttentionInterface.register(_PROBING, _attention)
-AttentionMaskInterface.register(_PROBING, _mask)
+class TracedLayer(nn.Module):
+    """The base class of a traced model's layers. Each kind of layer is a subclass with a generated `forward`."""
+
+    plain: PlainTensors
+    wiring: Wiring
 
 
-class _Finished(Exception):
-    """Raised to return the backbone's output early, since the head would compute logits for every token."""
+class _Functions(NamedTuple):
+    """The generated code outside the layers."""
+
+    embed: Callable[..., Carry]
+    finish: Callable[..., Carry]
+    head: Callable[..., Carry] | None
 
 
-class Fallback(Model):
-    """Wraps a transformers model so that the engine can run it as it runs a native one."""
+class Fallback(Decoder):
+    """The base class of traced models. `check.fallback_family` derives one for a checkpoint."""
 
-    tasks, capturable = ("generate", "embed"), False  # transformers' code may read tensors on the host
+    tasks = ("generate", "embed")
+    is_fallback = True
+    architecture: ClassVar[Architecture]
+    # These serve only the methods that `Decoder.__init__` calls, and are dropped afterwards.
+    _trace: Trace
+    _swap: Swap
+    _cut: Cut
+    _layer_classes: dict[Callable[..., Carry], type[TracedLayer]]
 
-    layer_groups: list[KeysAndValues]
+    def __init__(self, config: Any, kernels: Kernels, setup: ModelSetup) -> None:
+        checkpoint, parts, _, takes_embeddings = self.architecture
+        with torch.inference_mode(False):  # only other tensors count their changes in place, which the trace reads
+            network = build_network(checkpoint, config, "generate", kernels.dtype, torch.device("meta"))
+            splits = shard_network(network, parts.layers, kernels.ranks.attention)
+        trace = trace_network(network, parts, kernels.dtype, takes_embeddings)
+        swap = Swap(trace, kernels, splits, setup.max_len)
+        cut = Cut(trace, splits, self.own_name)
+        vars(self).update(_trace=trace, _swap=swap, _cut=cut, _layer_classes={})
+        super().__init__(config.get_text_config(), kernels, setup)
 
-    def __init__(self, config: Any, kernels: Kernels, setup: ModelSetup, network: Any) -> None:
-        super().__init__(config, kernels, setup)
-        self.network, self.layer_groups = network.requires_grad_(False), []
-        self.attention_modules: list[nn.Module] = []
-        self.weight_bytes = sum(weight.nbytes for weight in self.parameters())
-        self._probe(kernels, setup.max_len)
-        self.store, self.style = self.layer_groups[0].bind_writer(kernels)
-        self.readers = [(self.groups.index(group), group, group.bind(kernels)) for group in self.layer_groups]
+        self.hidden_size = facts(trace.hidden).value.shape[-1]
+        self.inputs = [declared for declared in self.inputs if declared.name != "input_embeds"]
+        if takes_embeddings:
+            self.inputs.append(TokenInput("input_embeds", (self.embed_tokens.columns.whole,), kernels.dtype))
+        self.top_k = swap.top_k
+        self.ignores = self._unread_patterns(network)
+        if kernels.ranks.pipeline.size > 1 and max(map(len, cut.carries.values())) > MAX_CARRY_LEN:
+            raise InputError(f"pipeline stages pass on at most {MAX_CARRY_LEN} tensors, and its layers need more")
+        output_shapes = [[facts(node).value.shape for node in cut.outputs(index)] for index in range(self.num_layers)]
+        self.has_one_stream = all(shapes == [facts(trace.hidden).value.shape] for shapes in output_shapes)
+        del self._trace, self._swap, self._cut, self._layer_classes
 
     @classmethod
     def longest(cls, config: Any) -> int:
-        """Return the context length. It ends where LongRoPE's long angles or chunked attention would begin.
+        return longest_independent_context(config)
 
-        Past either, what transformers computes for a token depends on the other tokens in the step.
-        """
-        text = config.get_text_config()
-        return min(filter(None, (longest_context(text), switch_length(text), getattr(text, "attention_chunk_size", 0))))
+    @classmethod
+    def text_config(cls, config: Any) -> Any:
+        return config.get_text_config()
 
-    def forward(self, step: Step, caches: Sequence[Pools], run: RunLayer = run_layer) -> Tensor:
-        """Run transformers' backbone on a step, and return the hidden states [tokens, hidden]."""
-        layers = zip(self.readers, caches, strict=True)
+    # Building.
 
-        def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, more: dict[str, Any]) -> Tensor:
-            (index, group, read), cache = next(layers)
-            heads = [F.pad(each[0].to(self.dtype), (0, group.head_dim - each.shape[-1])) for each in (q, k, v)]
-            qkv = torch.cat([each.transpose(0, 1) for each in heads], 1).flatten(1)
-            queries = self.store(qkv, None, step.slots[index], *cache, None, None, 0.0, *self.style)
-            layout = step.page_ids[index], step.rows, step.query_starts, step.seq_lens, step.uniform
-            out = read(queries, *cache, *layout, group.scale, *group.extras(more.get("s_aux"), tree=step.tree))
-            return out[None, ..., : v.shape[-1]].to(q.dtype).contiguous()
+    def layer_count(self, config: Any) -> int:  # type: ignore[override]
+        return self._trace.num_layers
 
-        def stop(module: nn.Module, args: Any, output: Any) -> None:
-            raise _Finished(output)
+    def build(self, config: Any, kernels: Kernels) -> None:
+        table = self._trace.network.get_submodule(self._trace.parts.embedding)
+        self.embed_tokens = Embedding(kernels, *table.weight.shape)
+        self.plain = PlainTensors(kernels)
+        self.functions = _Functions(
+            self._cut.embed(self.plain),
+            self._cut.finish(self.plain),
+            self._cut.head(self.plain) if self.task == "generate" else None,
+        )
 
-        try:
-            with _attending(attend), self.backbone[0].register_forward_hook(stop):
-                self._call(step.input_ids.long(), step.positions[0].long())
-        except _Finished as finished:
-            return finished.args[0][0][0]
-        raise AssertionError("the backbone did not run")
+    def make_layer(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
+        plain = PlainTensors(kernels)
+        function, wiring = self._cut.layer(index, plain)
+        if function not in self._layer_classes:  # torch.compile shares code among the modules of one class
+            self._layer_classes[function] = type("TracedLayer", (TracedLayer,), {"forward": function})
+        layer = self._layer_classes[function]()
+        layer.wiring = wiring
+        for name, make_block in self._swap.blocks[index + 1].items():
+            _add_block(layer, name, make_block())
+        layer.plain = plain
+        return layer
+
+    def _build_head(self, config: Any, kernels: Kernels, is_tied: bool) -> None:
+        if self.task != "generate":
+            return
+        head = self._trace.network.get_submodule(self._trace.parts.head)
+        self.vocabulary_share = Share.padded(self.ranks, head.out_features)
+        tied_to = self.embed_tokens.weight if is_tied else None
+        has_bias = head.bias is not None
+        self.lm_head = Linear(kernels, head.in_features, [self.vocabulary_share], has_bias, tied_to=tied_to)
+        if not self.is_last and not is_tied:
+            self.lm_head.to("meta")
+
+    def _unread_patterns(self, network: Any) -> tuple[str, ...]:
+        """Return patterns for the tensors that text never reaches, and those that transformers leaves unread too."""
+        read_modules = {"embed_tokens", "lm_head"}
+        read_tensors: set[str] = set()
+        for name, module in self.named_modules():
+            if isinstance(module, Linear):
+                read_modules.update(module.part_names(name))
+            elif isinstance(module, Experts):
+                read_modules.add(name)
+            elif isinstance(module, PlainTensors):
+                read_tensors.update(module.attributes)
+        own_names = {self.own_name(name) for name in network.state_dict()} - read_tensors
+        unread = [name for name in own_names if name.rpartition(".")[0] not in read_modules]
+
+        # transformers' patterns are for its own names, in which only the beginning differs.
+        layers_name = re.escape(self.architecture.parts.layers).replace(r"\.", r"\\?\.")
+        declared = network._keys_to_ignore_on_load_unexpected or ()
+        declared = [re.sub(rf"^\^?{layers_name}", "^layers", pattern) for pattern in declared]
+        return *(f"^{re.escape(name)}$" for name in unread), *declared, DERIVED_TENSORS.pattern
+
+    # Running.
+
+    def embed(self, step: Step) -> Carry:
+        supplied = step.inputs["input_embeds"] if self.architecture.takes_embeddings else None
+        return self.functions.embed(self, step.input_ids, step.positions[0], supplied)
+
+    def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
+        """Run some layers. `run` sees only the tensors of the carry that a layer reads, and those that it adds."""
+
+        def run_within_carry(layer: Any, carry: Carry, context: Context, cache: Any) -> Carry:
+            reads, next_carry = layer.wiring
+            outputs = run(layer, tuple(carry[place] for place in reads), context, cache)
+            available = *outputs, *carry
+            return tuple(available[place] for place in next_carry)
+
+        return super().run_layers(step, caches, run_within_carry, carry, layers)
+
+    def finish(self, carry: Carry) -> Tensor:
+        return self.functions.finish(self, *carry)[0]
 
     def head(self, hidden: Tensor) -> Tensor:
         """Return the logits of hidden states, by all that the model does after its backbone, scales and caps too."""
-        output = replace(self.template, last_hidden_state=hidden[None])
-        with patch.object(self.backbone[0], "forward", lambda *args, **kwargs: output):
-            ids = torch.zeros(len(hidden), dtype=torch.long, device=hidden.device)
-            return self._call(ids, ids).logits[0].to(self.dtype).contiguous()
+        assert self.functions.head is not None
+        return self.functions.head(self, hidden)[0].to(self.dtype)
 
-    def _call(self, ids: Tensor, positions: Tensor, **more: Any) -> Any:
-        return self.network(input_ids=ids[None], position_ids=positions[None], use_cache=False, **more)
+    def logits_of(self, hidden: Tensor) -> Tensor:
+        """Return the output layer's product with hidden [count, hidden]. The traced head calls it."""
+        return super().head(hidden)
 
-    def _probe(self, kernels: Kernels, max_len: int) -> None:
-        """Run a few tokens, to find the calls to attention and the backbone module that makes them."""
-        outputs: dict[nn.Module, Any] = {}
-        ids = torch.arange(3, device=kernels.device)
+    # Loading.
 
-        def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, more: dict[str, Any]) -> Tensor:
-            if (q.shape[0], q.shape[2], k.shape[2]) != (1, len(ids), len(ids)) or k.shape[1] != v.shape[1]:
-                raise InputError("its keys are not one for each token")
-            if extra := [name for name, value in more.items() if isinstance(value, Tensor) and name not in _UNDERSTOOD]:
-                raise InputError(f"its attention takes `{extra[0]}`")
-            variant = Variant.of(_window(mask, max_len), float(more.get("softcap") or 0), more.get("s_aux"))
-            scale, dim = more.get("scaling"), max(k.shape[-1], v.shape[-1])
-            scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-            self.layer_groups.append(KeysAndValues.of(kernels, q.shape[1], k.shape[1], dim + dim % 2, scale, variant))
-            self.attention_modules.append(module)
-            return q.new_zeros(1, len(ids), q.shape[1], v.shape[-1])
+    @classmethod
+    def own_name(cls, name: str) -> str:
+        return cls.architecture.names.own_name(name)
 
-        with quietly(), _attending(attend), ExitStack() as hooks, torch.no_grad():
-            for module in list(self.network.modules())[1:]:
-                hooks.enter_context(module.register_forward_hook(lambda own, _, out: outputs.__setitem__(own, out)))
-            self.network.set_attn_implementation(_PROBING)
-            self._call(ids + 5, ids, attention_mask=torch.ones_like(ids)[None])
-            self.network.set_attn_implementation(_RUNNING)
-        if not self.layer_groups:
-            raise InputError("it does not use transformers' attention interface")
-        # Outer modules finish last. In a list, since it is a part of the network already.
-        self.backbone = [module for module, output in outputs.items() if hasattr(output, "last_hidden_state")][-1:]
-        if not self.backbone:
-            raise InputError("it has no backbone that gives hidden states")
-        self.template = outputs[self.backbone[0]]
-        self.hidden_size = self.template.last_hidden_state.shape[-1]
+    @classmethod
+    def tensors(cls, checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> list[Stored]:
+        """Return a checkpoint's tensors. If transformers converts any as it loads them, it reads them all."""
+        tensors = checkpoint_tensors(checkpoint)
+        names = cls.architecture.names
+        converted = names.first_converted(tensor.name for tensor in tensors)
+        if converted is None:
+            # As in transformers, a checkpoint may have parts that the model lacks, but nothing more in its layers.
+            return [tensor for tensor in tensors if names.is_expected(tensor.name)]
+        if checkpoint.scheme and not checkpoint.scheme.is_at_load:
+            raise InputError(
+                f"transformers converts {converted} as it loads it, which cannot be done in a quantised checkpoint; "
+                "quantise the original at load instead"
+            )
+        return converted_tensors(cls.architecture.checkpoint, checkpoint, config, dtype)
 
-
-@contextmanager
-def _attending(attend: Callable[..., Tensor]) -> Iterator[None]:
-    """Route transformers' calls to attention to `attend` within this block."""
-    token = _attend.set(attend)
-    try:
-        yield
-    finally:
-        _attend.reset(token)
+    def after_loading(self, has_random_weights: bool) -> None:
+        """Let the experts' weights take a faster layout, and keep random weights from scaling activations away."""
+        for module in self.modules():
+            if has_random_weights and isinstance(module, PlainTensors):
+                module.fill_neutral()
+        for index in self.own_layers:
+            for name, module in self.layers[index].named_modules():
+                if isinstance(module, Experts):
+                    module.pack(self.top_k[name])
 
 
-def _window(mask: Any, max_len: int) -> int:
-    """Return the sliding window that a mask amounts to over the whole context, or 0 if it is plainly causal."""
-    if not hasattr(mask, "rule"):
-        raise InputError("it makes or changes its attention mask itself")
-    keys = torch.arange(max_len, device="cpu" if mask.is_meta else mask.device)
-    queries = keys[[0, *(min(3**power, max_len - 1) for power in range(14)), max_len - 1], None]
-    seen = mask.rule(keys[0], keys[0], queries, keys[None]).expand(len(queries), -1)
-    window = int(seen[-1].sum())
-    if not seen.equal((keys <= queries) & (keys > queries - window)):
-        raise InputError("its attention mask is neither causal nor a sliding window")
-    return window if window < max_len else 0
+def _add_block(layer: nn.Module, name: str, block: nn.Module) -> None:
+    """Give a layer a block under a dotted name, with empty modules on the way to it."""
+    *path, leaf = name.split(".")
+    parent = layer
+    for word in path:
+        if word not in parent._modules:
+            parent.add_module(word, nn.Module())
+        parent = parent.get_submodule(word)
+    parent.add_module(leaf, block)

@@ -15,13 +15,13 @@ from tritium.errors import InputError
 from tritium.models.fallback.ngram_reference import add_ngrams
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.files import list_names, reading
-from tritium.models.loading.stored import stored_tensors
+from tritium.models.loading.stored import Stored, stored_tensors
 from tritium.models.setup import Task
 
 # "whole" generates with its encoder, where "generate" may be the text model alone.
 Kind = Task | Literal["whole"]
 # Masks and frequencies, which older checkpoints store and the config implies.
-_DERIVED = re.compile(r"(inv_freq|masked_bias|att(n|ention)\.bias|causal_mask)$")
+DERIVED_TENSORS = re.compile(r"(inv_freq|masked_bias|position_ids|att(n|ention)\.bias|causal_mask)$")
 _AUTO_CLASSES = {
     "generate": "AutoModelForCausalLM",
     "embed": "AutoModel",
@@ -73,7 +73,8 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Kind, dtype: torch.d
         )
     # A tower that text never reaches may be left out, but nothing of the layers that run.
     stacks = tuple(f"{name}." for name, each in network.named_modules() if isinstance(each, torch.nn.ModuleList))
-    if unused := [name for name in found["unexpected_keys"] if name.startswith(stacks) and not _DERIVED.search(name)]:
+    unexpected = [name for name in found["unexpected_keys"] if not DERIVED_TENSORS.search(name)]
+    if unused := [name for name in unexpected if name.startswith(stacks)]:
         raise InputError(
             f"the tensors of {checkpoint.name} do not fit {type(network).__name__}; unused: {list_names(unused)}"
         )
@@ -86,6 +87,13 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Kind, dtype: torch.d
         with reading(f"the n-gram tables of {checkpoint.name}"):
             ngrams.load_state_dict({name: each.read().to(dtype) for name, each in stored.items() if name}, assign=True)
     return network.eval()
+
+
+def converted_tensors(model: Checkpoint, weights: Checkpoint, config: Any, dtype: torch.dtype) -> list[Stored]:
+    """Return the tensors of `weights` as transformers' model holds them. Only `model` may bring code that runs."""
+    with_these_weights = model.with_settings(model.settings, weights.weight_files()[0].parent)
+    network = load_network(with_these_weights, config, "generate", dtype)
+    return [Stored(name, tuple(values.shape), loaded=values) for name, values in network.state_dict().items()]
 
 
 def correct_latent_norms(network: Any) -> None:

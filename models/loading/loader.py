@@ -47,10 +47,17 @@ class Misfit(InputError):
 
 
 def load_model(
-    family: type[Decoder], checkpoint: Checkpoint, config: Any, kernels: Kernels, setup: ModelSetup
+    family: type[Decoder],
+    checkpoint: Checkpoint,
+    config: Any,
+    kernels: Kernels,
+    setup: ModelSetup,
+    tensors: list[Stored] | None = None,
 ) -> Decoder:
-    """Build a family's model and fill it from a checkpoint."""
-    stored = {family.own_name(tensor.name): tensor for tensor in checkpoint_tensors(checkpoint)}
+    """Build a family's model and fill it from a checkpoint, or from these of its tensors."""
+    if tensors is None:
+        tensors = checkpoint_tensors(checkpoint)
+    stored = {family.own_name(tensor.name): tensor for tensor in tensors}
     declares_tie = setup.task == "generate" and family.text_config(config).tie_word_embeddings
     if declares_tie and EMBEDDING in stored and HEAD in stored:
         # A stored head is a copy, or it was trained apart; transformers then unties it too.

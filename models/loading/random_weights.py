@@ -48,6 +48,8 @@ def _randomise_floats(model: Model, device: torch.device, seed: int, stored_dtyp
                 tensor.fill_(1 if tensor is module.weight else 0)
             elif isinstance(module, MoE) and not tensor.is_floating_point():
                 tensor.random_(module.count, generator=generator)
+            elif not tensor.is_floating_point():
+                tensor.zero_()
             elif not tensor.is_meta and tensor.ndim:  # a lone number, such as a bound, keeps its initial value
                 tensor.normal_(std=tensor.shape[-1] ** -0.5, generator=generator)
                 tensor.copy_(tensor.to(stored_dtype))

@@ -106,7 +106,7 @@ class Probe:
 
     def not_compared(self) -> list[str]:
         """Return the modules that have weights and ran, but had nothing in the reference to be compared with."""
-        if not isinstance(self.model, Decoder):
+        if self.model.is_fallback:
             return []
         uncompared = self.has_run - self.errors.keys()
         return [name for name, module in self.modules.items() if name in uncompared and _has_own_weights(module)]
@@ -125,10 +125,12 @@ class Probe:
             for name, module in self.model.named_modules()
             if name.partition(".")[0] not in HEADS and not outside_steps.search(name)
         }
-        if isinstance(self.model, Decoder):
+        if not self.model.is_fallback:
             return modules
+        if isinstance(self.model, Decoder):  # a traced model; all between its products is transformers' own code
+            return {name: own for name, own in modules.items() if isinstance(own, Linear | Experts) or not name}
 
-        # In a model that runs through transformers, everything but attention is transformers' own code.
+        # In transformers' own model object, only attention is tritium's.
         attention_modules: Any = self.model.attention_modules
         routed = {
             name

@@ -60,8 +60,6 @@ class RefusedPair(NamedTuple):
 F = Feature
 _HOST_LENGTHS = "FlashInfer plans each step on the host, and only the device knows how many draft tokens were accepted"
 _KEYED_PAGES = "pages move by their keys in the prefix cache"
-_FOREIGN_LAYERS = "transformers' code runs all layers in one call"
-_FOREIGN_WEIGHTS = "transformers' linear layers are not tritium's weight objects"
 
 REFUSED_PAIRS = [
     RefusedPair(F.DETERMINISTIC, F.TORCH_COMPILE, "the order of a compiled kernel's sums varies with the shape"),
@@ -81,7 +79,6 @@ REFUSED_PAIRS = [
     RefusedPair(F.SPECULATION, F.FLASHINFER, _HOST_LENGTHS),
     RefusedPair(F.SPECULATION, F.ENCODES_ONLY, "there are no output tokens to draft"),
     RefusedPair(F.DRAFT_TREES, F.SPARSE_ATTENTION, "its cache takes only chains of drafts"),
-    RefusedPair(F.DRAFT_HEAD, F.FALLBACK, "a head reads hidden states from between the layers of a native model file"),
     RefusedPair(F.DRAFT_HEAD, F.ENCODER_DECODER, "a head has no cross-attention to the encoder's output"),
     RefusedPair(F.DRAFT_MODEL, F.ENCODER_DECODER, "a request has one encoder's output, and the drafter needs its own"),
     RefusedPair(F.HIERARCHICAL_CACHE, F.NO_RADIX_CACHE, _KEYED_PAGES),
@@ -97,12 +94,7 @@ REFUSED_PAIRS = [
         F.DP_ATTENTION,
         "all groups must run the same layers in a step, and each splits its own prefill",
     ),
-    RefusedPair(F.LORA, F.FALLBACK, _FOREIGN_WEIGHTS),
-    RefusedPair(F.QUANTISATION, F.FALLBACK, _FOREIGN_WEIGHTS),
-    RefusedPair(F.TENSOR_PARALLEL, F.FALLBACK, _FOREIGN_WEIGHTS),
-    RefusedPair(F.PIPELINE_PARALLEL, F.FALLBACK, _FOREIGN_LAYERS),
-    RefusedPair(F.PD_MULTIPLEXING, F.FALLBACK, _FOREIGN_LAYERS),
-    RefusedPair(F.TORCH_COMPILE, F.FALLBACK, _FOREIGN_LAYERS),
+    RefusedPair(F.EXPERT_BALANCING, F.FALLBACK, "transformers' routers do not count the tokens of each expert"),
 ]
 
 

@@ -83,7 +83,7 @@ MODELS = {
 SUITED_MODELS = {
     F.EXPERT_PARALLEL: {"experts", "sparse", "hybrid"},
     F.PREFILL_CONTEXT_PARALLEL: {"sparse"},
-    F.DRAFT_HEAD: {"dense", "experts"},
+    F.DRAFT_HEAD: {"dense", "experts", "fallback"},
 }
 
 PROMPTS = [prompt_of(length, length) for length in (45, 3, 21, 9)]

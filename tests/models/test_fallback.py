@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 
 import tritium
@@ -66,14 +65,8 @@ def test_what_it_would_run_wrongly_is_refused_before_any_weight_is_read(tmp_path
 
 def test_native_alone_and_what_needs_it_are_refused(tmp_path):
     path = save_tiny(tmp_path, "Olmo2")
-    for options, message in (
-        ({"model_impl": "native"}, "no native file"),
-        ({"enable_torch_compile": True}, "through transformers"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            Bench(path, **options)
-    with pytest.raises(ValueError, match="input_embeds needs a native"):
-        Bench(path).submit(None, fixed(1), input_embeds=torch.zeros(2, 48))
+    with pytest.raises(ValueError, match="no native file"):
+        Bench(path, model_impl="native")
 
 
 def test_pickled_weights_are_never_loaded(tmp_path):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tritium.compatibility import Feature, check_compatible
 from tritium.engine.config.options import Options
+from tritium.errors import InputError
 
 if TYPE_CHECKING:  # options are checked before torch is imported
     from tritium.models.choice import ModelChoice
@@ -61,6 +62,29 @@ def model_features(choice: "ModelChoice") -> set[Feature]:
 
 def check_features(options: Options, traits: Iterable[Feature] = ()) -> None:
     """Raise `InputError` if the options exclude each other, or one of them excludes a trait of the model."""
+    check_compatible(option_features(options).union(traits), _spellings(options))
+
+
+def check_losses(options: Options, choice: "ModelChoice") -> None:
+    """Raise `InputError` if an option needs a feature that this model loses by running through transformers."""
+    losses = choice.family.losses
+    reasons = {
+        Feature.TENSOR_PARALLEL: losses.tensor_parallel,
+        Feature.PIPELINE_PARALLEL: losses.pipeline,
+        Feature.PD_MULTIPLEXING: losses.pipeline,
+        Feature.TORCH_COMPILE: losses.compilation,
+        Feature.LORA: losses.lora,
+        Feature.DRAFT_HEAD: losses.draft_heads,
+    }
+    features = option_features(options)
+    for feature, reason in reasons.items():
+        if reason and feature in features:
+            option = _spellings(options).get(feature, feature.value)
+            raise InputError(f"{option} excludes {choice.checkpoint.architecture} through transformers: {reason}")
+
+
+def _spellings(options: Options) -> dict[Feature, str]:
+    """Return the user's own words for the features whose names would not show what was asked."""
     spellings = {feature: f"{feature.value}={getattr(options, feature.value)}" for feature in _PARALLEL_FEATURES}
     spellings[Feature.LORA] = "LoRA (lora_paths, enable_lora)"
-    check_compatible(option_features(options).union(traits), spellings)
+    return spellings

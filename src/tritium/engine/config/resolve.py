@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from tritium.engine.config.features import check_features, model_features
+from tritium.engine.config.features import check_features, check_losses, model_features
 from tritium.engine.config.options import Options
 from tritium.errors import InputError
 from tritium.models.choice import ModelChoice, choose_model
@@ -25,6 +25,7 @@ def open_model(options: Options, checkpoint: Checkpoint | None = None) -> ModelC
     """Choose the model class and task for a checkpoint, and refuse options that this model cannot follow."""
     choice = choose_model(checkpoint or open_checkpoint(options), options.model_impl, options.is_embedding)
     check_features(options, model_features(choice))
+    check_losses(options, choice)
     return choice
 
 

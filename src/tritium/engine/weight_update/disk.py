@@ -12,11 +12,8 @@ import torch
 
 from tritium.errors import InputError
 from tritium.models.choice import ModelChoice
-from tritium.models.decoder import Decoder
-from tritium.models.fallback.transformers_model import load_network
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.kv_scales import is_kv_scale
-from tritium.models.loading.loader import checkpoint_tensors
 from tritium.models.loading.quantised.schemes import Scheme
 from tritium.models.loading.stored import Stored
 from tritium.models.lora.peft_config import CONFIG as ADAPTER_CONFIG
@@ -60,14 +57,7 @@ def successor_tensors(
     choice: ModelChoice, successor: Checkpoint, dtype: torch.dtype, has_fp8_cache: bool
 ) -> list[Stored]:
     """Return the tensors with which a checkpoint replaces the running model's."""
-    if not issubclass(choice.family, Decoder):
-        # Only transformers knows how its checkpoints' names become those of its modules.
-        running = choice.checkpoint
-        with_new_weights = running.with_settings(running.settings, successor.weight_files()[0].parent)
-        network = load_network(with_new_weights, choice.config, "generate", dtype)
-        return [Stored(name, tuple(values.shape), loaded=values) for name, values in network.state_dict().items()]
-
-    tensors = checkpoint_tensors(successor)
+    tensors = choice.tensors(dtype, successor)
     if _stored_scheme(successor) is None:
         return tensors
     kv_scales = [tensor for tensor in tensors if is_kv_scale(tensor.name)]

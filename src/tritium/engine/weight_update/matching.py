@@ -43,7 +43,7 @@ class Matcher:
         """
         model = self.model
         if not isinstance(model, Decoder):
-            return [_match_fallback(model, tensors)]
+            return [_match_whole(model, tensors)]
 
         # An update may have only some of a prediction head's tensors, so they are known by their prefix alone.
         num_heads = max(self.num_stored_heads, int(self.head is not None))
@@ -85,8 +85,8 @@ def _match_decoder(model: Decoder, tensors: list[Stored], rename: Callable[[str]
     return Match(slots, fit.missing)
 
 
-def _match_fallback(model: Any, tensors: list[Stored]) -> Match:
-    """Match tensors to a model that runs through transformers, by the names in its `state_dict`."""
+def _match_whole(model: Any, tensors: list[Stored]) -> Match:
+    """Match tensors to transformers' own model object, by the names in its `state_dict`."""
     weights = model.network.state_dict(keep_vars=True)
     unused = []
     misshapen = {}

@@ -12,6 +12,7 @@ from tritium.kernels.distributed.collectives import Group, Ranks
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import ModelChoice
 from tritium.models.layers.attention.sparse import splits_tokens
+from tritium.models.layers.moe.experts import Experts
 from tritium.models.weights.shard import Indivisible
 
 _MAX_SUGGESTED_TP_SIZE = 64
@@ -36,7 +37,7 @@ def meta_models(options: Options, choice: ModelChoice, kernels: Kernels, pipelin
     if options.pp_size > max(num_layers, 1):
         advice = f"pp_size can be 1 to its {num_layers} layers"
         raise InputError(f"pp_size={options.pp_size} does not fit this model: {advice}")
-    if options.ep_size > 1 and models.target.expert_load is None:
+    if options.ep_size > 1 and not any(isinstance(module, Experts) for module in models.target.modules()):
         raise InputError(f"ep_size={options.ep_size} needs a mixture of experts, and this model has none")
     if options.enable_prefill_cp and not splits_tokens(models.target):
         raise InputError("enable_prefill_cp needs a model with sparse attention, as deepseek_v32 and glm_moe_dsa have")

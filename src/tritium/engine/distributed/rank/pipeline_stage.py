@@ -13,12 +13,11 @@ from torch import Tensor
 from tritium.batch.tables import aligned
 from tritium.engine.worker.interface import MAX_IN_FLIGHT
 from tritium.kernels.distributed.collectives import Group
-from tritium.models.model import Carry
+from tritium.models.model import MAX_CARRY_LEN, Carry
 
 # At start, a stage describes its carry to the next in a table with a row for each tensor: the index of its dtype in
 # this tuple, the number of its axes after the token axis, and their sizes. Unused places hold -1.
 _DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int32, torch.int64, torch.uint8, torch.bool
-_MAX_TENSORS = 64
 _MAX_AXES = 8
 
 
@@ -42,7 +41,7 @@ class PipelineStage:
 
     def connect(self, dry_run: Callable[[], None]) -> None:
         """Learn the carry's shapes from the stage before, call `dry_run`, and tell the next stage what came out."""
-        table = torch.full((_MAX_TENSORS, 2 + _MAX_AXES), -1, device=self.device)
+        table = torch.full((MAX_CARRY_LEN, 2 + _MAX_AXES), -1, device=self.device)
         if self.pipeline.rank > 0:
             self._receive(table)
             for dtype_index, num_axes, *sizes in table.tolist():
