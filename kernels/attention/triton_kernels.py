@@ -424,6 +424,11 @@ def _choose_config(target: Target, q: Tensor, k_cache: Tensor, uniform: bool) ->
         if target.capability and has_tensor_cores and key_bytes <= 128 and group_size <= block_m:
             block_n = 128  # small keys need a longer tile to keep as many bytes in flight
             row_bytes = key_bytes
+    elif block_d > 256 and (k_cache.element_size() == 1 or not is_hopper):
+        # With heads this wide, widening FP8 keys spills registers, and other GPUs lack the shared memory.
+        block_m = 32
+        block_n = 16
+        num_warps = 8
     elif is_small or row_bytes > 256:
         block_m = 64
         num_warps = 4 if row_bytes <= 256 else 8

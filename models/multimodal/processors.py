@@ -17,9 +17,6 @@ from tritium.models.fallback.transformers_model import quietly
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.files import reading
 
-# The settings of a stored processor that change a prompt.
-_PROMPT_SETTINGS = ("chat_template", "image_seq_len", "image_seq_length")
-
 
 class Processed(NamedTuple):
     """One media item, ready for the prompt and for the encoder."""
@@ -44,10 +41,13 @@ class Processor:
         self.config = config
         self.max_len = max_len
         with reading(f"the processor of {checkpoint.name}"), quietly():
-            self.wrapped = load_without_video_processor(
-                getattr(transformers, self.transformers_class), checkpoint, hears="audio" in self.modalities
-            )
+            self.wrapped = self.load(checkpoint)
         self.chat_template = self.wrapped.chat_template
+
+    def load(self, checkpoint: Checkpoint) -> Any:
+        """Return transformers' processor."""
+        processor_class = getattr(transformers, self.transformers_class)
+        return load_without_video_processor(processor_class, checkpoint, hears="audio" in self.modalities)
 
     def placeholder(self, modality: str) -> str:
         """Return the token that marks an item's place in a prompt."""
@@ -111,10 +111,18 @@ class Gemma3Processor(Processor):
         return Processed(text, parts)
 
 
+class _Gemma4Components(NamedTuple):
+    """What images need of transformers' `Gemma4Processor`, which release 5.17 cannot import without torchvision."""
+
+    image_processor: Any
+    boi_token: str
+    image_token: str
+    eoi_token: str
+    chat_template: Any
+
+
 class Gemma4Processor(Processor):
     """Resizes an image to a budget of patches, and keeps its aspect ratio."""
-
-    transformers_class = "Gemma4Processor"
 
     def __init__(self, checkpoint: Checkpoint, config: Any, max_len: int) -> None:
         if config.vision_config is None:
@@ -128,14 +136,26 @@ class Gemma4Processor(Processor):
                 f"set vision_soft_tokens_per_image to {max_tokens} with json_model_override_args"
             )
 
+    def load(self, checkpoint: Checkpoint) -> _Gemma4Components:
+        """Return the image processor, the tokens that mark an image, and the chat template."""
+        from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+
+        source, commit = checkpoint.source()
+        image_processor = Gemma4ImageProcessorPil.from_pretrained(source, revision=commit or "main")
+        tokenizer = checkpoint.tokenizer()
+        marks = tokenizer.boi_token, tokenizer.image_token, tokenizer.eoi_token
+        settings = transformers.ProcessorMixin.get_processor_dict(source, revision=commit or "main")[0]
+        return _Gemma4Components(image_processor, *marks, settings.get("chat_template"))
+
     def image(self, image: Image.Image) -> Processed:
         """Process an image into one part, without the patches that only pad it to the budget."""
-        text, outputs = self._process("image", images=[image])
+        outputs = self.wrapped.image_processor([image], return_tensors="pt")
         positions = outputs["image_position_ids"]  # [1, patches, 2]
         is_real = positions[0, :, 0] >= 0
         inputs = {"pixel_values": outputs["pixel_values"][:, is_real], "pixel_position_ids": positions[:, is_real]}
         num_patches = int(is_real.sum())
         num_tokens = num_patches // self.config.vision_config.pooling_kernel_size**2
+        text = self.wrapped.boi_token + self.wrapped.image_token * num_tokens + self.wrapped.eoi_token
         return Processed(text, [Part(inputs, cost=num_patches, tokens=num_tokens)])
 
 
@@ -208,8 +228,8 @@ def load_without_video_processor(processor_class: Any, checkpoint: Checkpoint, h
     constructor = processor_class.__init__.__code__
     accepted_names = constructor.co_varnames[: constructor.co_argcount]
     settings = {}
-    for name in _PROMPT_SETTINGS:
-        if name in accepted_names and stored_settings.get(name):
+    for name in accepted_names:
+        if name not in processor_class.get_attributes() and stored_settings.get(name) is not None:
             settings[name] = stored_settings[name]
 
     # The constructor demands every component and checks its class, so a subclass lets None pass.

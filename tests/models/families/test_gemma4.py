@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 
 import tritium
 from support import CONTEXT, EOS, Bench, assert_oracle, byte_tokenizer, fixed, prompt_of
@@ -141,10 +142,24 @@ def test_chunks_prefix_hits_and_graphs_equal_transformers(text_models, kind):
     assert again["meta_info"]["cached_tokens"] and bench.core.stats()["graph_replays"]
 
 
+def transformers_inputs(path, text, images):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    if not images:
+        return dict(tokenizer([text], return_tensors="pt"))
+    try:
+        processor = load_without_video_processor(transformers.Gemma4Processor, Checkpoint(path), hears=False)
+        return dict(processor(text=[text], images=[images], return_tensors="pt"))
+    except ModuleNotFoundError:  # transformers 5.17 needs torchvision for it
+        inputs = dict(Gemma4ImageProcessorPil.from_pretrained(path)(images, return_tensors="pt"))
+    counts = iter(inputs.pop("num_soft_tokens_per_image").tolist())
+    text = re.sub(re.escape("<|image|>"), lambda match: f"<|image>{match[0] * next(counts)}<image|>", text)
+    ids = tokenizer([text], return_tensors="pt")["input_ids"]
+    return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == tokenizer.image_token_id).long()}
+
+
 @pytest.mark.parametrize("kind", ["experts", "small"])
 def test_images_equal_transformers(vision_models, kind):
     path = vision_models[kind]
-    processor = load_without_video_processor(transformers.Gemma4Processor, Checkpoint(path), hears=False)
     cases = [
         ("Look: <|image|> What is it?", [picture(0)]),
         ("<|image|><|image|>?", [picture(1, 20, 90), picture(0)]),
@@ -157,11 +172,7 @@ def test_images_equal_transformers(vision_models, kind):
         jobs += map(bench.start, bench.input_processor.jobs(arguments, stream=False))
     bench.finish()
     for (text, images), job in zip(cases, jobs, strict=True):
-        if images:
-            inputs = dict(processor(text=[text], images=[images], return_tensors="pt"))
-        else:
-            inputs = dict(processor.tokenizer([text], return_tensors="pt"))
-        assert_matches(path, inputs, bench.results[job], SPECIAL_BANNED)
+        assert_matches(path, transformers_inputs(path, text, images), bench.results[job], SPECIAL_BANNED)
     assert bench.core.stats()["encoder_runs"] == 2
 
 
