@@ -22,6 +22,7 @@ NAMES = (
     "encoders.bert",
     "hybrids.mamba",
     "hybrids.nemotron_h",
+    "hybrids.pure_mamba",
     "hybrids.lfm2",
     "hybrids.granite",
     "hybrids.qwen3_next",
