@@ -34,6 +34,7 @@ _THRESHOLDS = {
     "original_max_position_embeddings": ROPE_THRESHOLD,
     "floor_scale": 16,
     "index_topk": 8,
+    "time_step_limit": 1e38,  # transformers fails on Nemotron 3 Ultra's 1e308, which is beyond float32
 }
 _COUNTS = {
     "ngram_vocab_size_ratio": 2,
@@ -149,6 +150,9 @@ def _shrunk(config: Any, narrow: bool, adjust: Adjust | None) -> Any:
             sub_settings.pop("num_hidden_layers", None)
         if "mamba_n_heads" in sub_settings:
             _fewer_mamba_heads(sub_settings)
+        if sub_config.model_type == "mamba2":  # its heads must span `expand` times the hidden size
+            sub_settings["num_heads"] = _HEADS * sub_settings["expand"]
+            sub_settings["hidden_size"] = _HEADS * sub_settings["head_dim"]
     if adjust:
         adjust(settings)
     return _rebuilt(config, settings)

@@ -86,13 +86,16 @@ class ModuleRecorder:
 
 
 def _as_in_later_releases(module: Any, args: tuple[Any, ...], output: Any) -> Any:
-    """Return a module's output, with two differences of LongCat in transformers 5.17 undone.
+    """Return a module's output, with the differences of transformers 5.17 undone.
 
-    There its router gives no logits, and its experts module also adds the identity experts, which return their input.
+    There LongCat's router gives no logits, and its experts module also adds the identity experts, which return their
+    input. Granite's router gives its logits last.
     """
     kind = type(module).__name__
     if kind == "LongcatFlashTopkRouter" and len(output) == 2:
         return nn.functional.linear(args[0].flatten(0, -2).float(), module.classifier.weight.float())
+    if kind == "GraniteMoeHybridTopKRouter" and not output[0].is_floating_point():
+        return output[-1]
     if kind == "LongcatFlashExperts" and hasattr(module, "identity_expert"):
         hidden, experts, weights = args
         return module.forward(hidden, experts, weights.where(experts < module.num_routed_experts, 0))

@@ -1,6 +1,7 @@
 """Records a reference: runs transformers' model on a few random sequences, and keeps what each module computes."""
 
 import copy
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -109,7 +110,12 @@ class _ReferenceModel:
     def record(self, generator: torch.Generator) -> _Recording:
         """Sample a new set of sequences, and record each of them."""
         text_config = self.config.get_text_config()
-        context_len = self.family.longest(self.config) if self.family else longest_context(text_config)
+        if self.family:
+            context_len = self.family.longest(self.config)
+        elif hasattr(text_config, "max_position_embeddings"):
+            context_len = longest_context(text_config)
+        else:  # a purely recurrent model has no positions
+            context_len = sys.maxsize
         num_token_types = getattr(text_config, "type_vocab_size", 0)
         sequences = _random_sequences(text_config, context_len, generator)
 

@@ -63,6 +63,7 @@ WITH_ENCODERS = [
 SMALL = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 2}
 HYBRID = {f"{name}ForCausalLM": SMALL | HYBRIDS[name] for name in ("Qwen3Next", "Bamba", "FalconH1")}
 HYBRID |= {f"{name}ForCausalLM": SMALL | HYBRIDS[name] for name in ("NemotronH", "Lfm2", "Lfm2Moe", "GraniteMoeHybrid")}
+HYBRID["Mamba2ForCausalLM"] = {"num_hidden_layers": 3, "n_groups": 1, "chunk_size": 16}
 HYBRID["Qwen3_5MoeForConditionalGeneration"] = {"text_config": SMALL | HYBRIDS["Qwen3_5"]}
 OF_THE_SAME_PARTS = "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM", "Qwen3_5ForConditionalGeneration"
 OTHER_HEADS = ["BertForSequenceClassification", "XLMRobertaForSequenceClassification", "BertForMaskedLM"]

@@ -24,6 +24,7 @@ _GRANITE = {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shar
 _GRANITE |= {"embedding_multiplier": 3, "logits_scaling": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.1}
 HYBRIDS = {
     "NemotronH": NEMOTRON,
+    "Mamba2": {"num_heads": 6, "state_size": 16, "n_groups": 1, "chunk_size": 16, "use_bias": True},
     "Lfm2": _LFM2 | {"conv_bias": True, "block_multiple_of": 16, "block_ffn_dim_multiplier": 1.3},
     "Lfm2Moe": _LFM2 | _EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
     "GraniteMoeHybrid": _MAMBA | _GRANITE,

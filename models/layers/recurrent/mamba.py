@@ -1,5 +1,6 @@
 """Mamba-2, the selective state space layer."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,7 +74,10 @@ class Mamba2(Recurrent):
             self.norm = GatedNorm(kernels, self.value_channels, group_size, eps, gate_first)
         self.apply_gate = kernels.bind(gated_rms_norm)
         self.out_proj = Linear(kernels, self.value_channels, config.hidden_size, out_bias)
-        self.dt_limits = tuple(map(float, dt_limits or getattr(config, "time_step_limit", None) or self.dt_limits))
+        lowest_dt, highest_dt = dt_limits or getattr(config, "time_step_limit", None) or self.dt_limits
+        # JSON has no infinity, so some configs write 1e308, which does not fit the kernels' float32.
+        is_bounded = highest_dt < torch.finfo(torch.float32).max
+        self.dt_limits = float(lowest_dt), float(highest_dt) if is_bounded else math.inf
 
         self.in_scale = in_scale
         column_scales: list[float] = []

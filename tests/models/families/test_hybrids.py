@@ -33,7 +33,7 @@ def test_a_hybrid_matches_transformers_under_chunks_retraction_and_prefix_hits(h
     path, prompts = hybrids[family], [prompt_of(length, length) for length in (45, 1, 12, 23)]
     bench = Bench(path, chunked_prefill_size=18, max_total_tokens=112)
     assert_all(path, prompts, bench.run(prompts, fixed(20), logprob_start_len=0))
-    assert bench.core.stats()["retractions"]
+    assert bench.core.stats()["retractions"] or family == "Mamba2"  # without attention, no cache grows
     bench.run([prompts[0]], fixed(1))
     siblings = [[*prompts[0], 7, 8], [*prompts[0][:44], 9]]
     results = bench.run(siblings, fixed(5))

@@ -89,8 +89,9 @@ def test_the_published_names_and_the_stacked_ones_of_transformers_both_load(late
     assert_runs_as(latent, Bench(copy_with(latent, tmp_path, stacked)))
 
 
-def test_the_time_step_is_bounded_by_its_limit_and_not_by_its_initial_range(nano, tmp_path):
-    assert_runs_as(nano, Bench(nano, json_model_override_args={"time_step_min": 0.5, "time_step_max": 0.6}))
+def test_the_time_step_is_bounded_by_its_limit_and_not_by_its_initial_range(nano):
+    settings = {"time_step_min": 0.5, "time_step_max": 0.6, "time_step_limit": [0.0, 1e308]}  # the limit is Ultra's
+    assert_runs_as(nano, Bench(nano, json_model_override_args=settings))
     limited = Bench(nano, json_model_override_args={"time_step_limit": [0.5, 0.6]})
     with pytest.raises(AssertionError, match="position"):
         assert_runs_as(nano, limited)
