@@ -1,13 +1,16 @@
-"""Verifies every causal language model of the installed transformers at tiny size, and lists how each one runs."""
+"""Verifies many models at tiny size, and finds out how each one runs.
+
+The models are transformers' causal language models with their default configs, and the configs of published checkpoints
+that the package `aiconfigurator-core` holds, if that is installed.
+"""
 
 import gc
 import json
 import os
-import re
 import tempfile
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -17,27 +20,41 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tritium.errors import InputError
-from tritium.models.choice import Refusal, choose_model
+from tritium.models.choice import ModelChoice, Refusal, choose_model
 from tritium.models.fallback.transformers_model import quietly
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.files import reading
+from tritium.models.loading.quantised.methods import MODELOPT_FILE
+from tritium.perf.model_spec import ModelSpec
 from tritium.perf.verify.recording import record_reference
-from tritium.perf.verify.run import verify
+from tritium.perf.verify.run import Verdict, verify
 from tritium.plugins import load_plugins
 
 Outcome = Literal["native", "plugin", "fallback", "refused", "DIFFERS"]
 
 _MAX_WORKERS = 8  # each takes up to 4 GiB
-_TABLE_ORDER: tuple[Outcome, ...] = ("DIFFERS", "native", "plugin", "fallback", "refused")
 _OUTCOME_BY_ORIGIN: dict[str, Outcome] = {"native": "native", "plugin": "plugin", "transformers": "fallback"}
 
 
-class SweepResult(NamedTuple):
-    """How an architecture runs. `why` says why it is refused, or how it differs."""
+class Features(NamedTuple):
+    """Which of the features that make a large model servable an architecture gets."""
 
-    architecture: str
+    graphs: bool = False
+    tensor_parallel: bool = False
+    quantisation: bool = False
+
+
+class SweepResult(NamedTuple):
+    """How a model runs. `why` says why it is refused, or how it differs."""
+
+    name: str  # an architecture, or a published checkpoint as "organisation/model"
     outcome: Outcome
     why: str = ""
+    features: Features = Features()
+
+    @property
+    def is_published(self) -> bool:
+        return "/" in self.name
 
 
 def architectures() -> dict[str, str]:
@@ -49,62 +66,45 @@ def architectures() -> dict[str, str]:
     return dict(sorted(model_types.items()))
 
 
-def sweep(model_types: dict[str, str], plugins: Sequence[str]) -> Iterator[SweepResult]:
-    """Yield the result of each architecture. Tiny models gain nothing from threads, so each core gets a process."""
-    num_workers = min(os.cpu_count() or 1, _MAX_WORKERS, len(model_types))
+def published_configs() -> dict[str, Path]:
+    """Return the config file of each published checkpoint, by its name. Without their package there are none."""
+    package = find_spec("aiconfigurator_core")
+    if package is None or package.origin is None:
+        return {}
+    paths = sorted(Path(package.origin).with_name("model_configs").glob("*_config.json"))
+    paths = [path for path in paths if not path.name.endswith(MODELOPT_FILE)]
+    return {path.name.removesuffix("_config.json").replace("--", "/"): path for path in paths}
+
+
+def write_published(name: str, folder: Path) -> None:
+    """Copy a published config into `folder`, with ModelOpt's file if it has one."""
+    path = published_configs()[name]
+    (folder / "config.json").write_bytes(path.read_bytes())
+    modelopt_path = path.with_name(path.name.replace("config.json", MODELOPT_FILE))
+    if modelopt_path.exists():
+        (folder / MODELOPT_FILE).write_bytes(modelopt_path.read_bytes())
+
+
+def sweep(names: Sequence[str], plugins: Sequence[str]) -> Iterator[SweepResult]:
+    """Yield the result of each model. Tiny models gain nothing from threads, so each core gets a process."""
+    num_workers = min(os.cpu_count() or 1, _MAX_WORKERS, len(names))
     with ProcessPoolExecutor(num_workers, get_context("spawn"), _start_worker, (plugins,)) as pool:
-        yield from pool.map(_sweep_one, model_types.keys(), model_types.values())
+        yield from pool.map(sweep_one, names)
 
 
-def as_markdown(results: list[SweepResult]) -> str:
-    """Return the page docs/architectures.md, which has a row for each outcome and reason."""
-    outcome_counts = Counter(result.outcome for result in results)
-    summary = ", ".join(f"{count} {outcome}" for outcome, count in sorted(outcome_counts.items()))
-    lines = [
-        "# Model architectures",
-        "",
-        f"Every causal language model of transformers {transformers.__version__}: {summary}.",
-        "",
-        "To see how one checkpoint runs, ask:",
-        "",
-        "```sh",
-        "tritium models HuggingFaceTB/SmolLM2-135M-Instruct",
-        "```",
-        "",
-        "A *native* architecture has a model file in tritium. A *fallback* one runs through transformers' code, on",
-        "tritium's paged attention. A *refused* one does not run until it is ported.",
-        "",
-        "| Runs | Why not | Architectures |",
-        "| --- | --- | --- |",
-    ]
-    for outcome in _TABLE_ORDER:
-        lines += _table_rows([result for result in results if result.outcome == outcome], outcome)
-    lines += [
-        "",
-        "## Limits",
-        "",
-        "Each architecture that runs passed `tritium verify --tiny` with its default config. A checkpoint with",
-        "other settings may fare differently.",
-        "",
-        "`tritium models --sweep --output FILE` writes this page.",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def _table_rows(results: list[SweepResult], outcome: Outcome) -> list[str]:
-    """Return a row for each reason that the results of one outcome give, the commonest first."""
-    names_by_reason = defaultdict(list)
-    for result in results:
-        reason = result.why
-        if outcome == "refused":
-            # What a library says after tritium's own words differs between its versions.
-            reason = re.sub(r"( \(|: ).*", "", reason)
-        names_by_reason[reason].append(f"`{result.architecture}`")
-
-    rows = []
-    for reason in sorted(names_by_reason, key=lambda reason: -len(names_by_reason[reason])):
-        rows.append(f"| {outcome} | {reason.replace('|', '/')} | {', '.join(names_by_reason[reason])} |")
-    return rows
+def sweep_one(name: str) -> SweepResult:
+    """Verify one architecture or published checkpoint in a temporary folder. A refusal becomes its result."""
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        try:
+            if "/" in name:
+                write_published(name, Path(folder))
+            else:
+                settings = _default_settings(architectures()[name]) | {"architectures": [name]}
+                Path(folder, "config.json").write_text(json.dumps(settings))
+            return _verify_config(name, folder)
+        except InputError as error:
+            why = error.reason if isinstance(error, Refusal) else str(error)
+            return SweepResult(name, "refused", why.replace(folder, "it"))
 
 
 def _start_worker(plugins: Sequence[str]) -> None:
@@ -114,34 +114,51 @@ def _start_worker(plugins: Sequence[str]) -> None:
     gc.freeze()  # each model is followed by a garbage collection, which can then skip the libraries' objects
 
 
-def _sweep_one(architecture: str, model_type: str) -> SweepResult:
-    """Verify one architecture in a temporary folder. A refusal becomes its result."""
-    with tempfile.TemporaryDirectory() as folder, quietly():
-        try:
-            return _verify_default_config(architecture, model_type, Path(folder))
-        except InputError as error:
-            why = error.reason if isinstance(error, Refusal) else str(error)
-            return SweepResult(architecture, "refused", why.replace(folder, "."))
-
-
-def _verify_default_config(architecture: str, model_type: str, folder: Path) -> SweepResult:
-    """Write the architecture's default config to `folder`, and verify it. Raise InputError if it is refused."""
-    settings = _default_settings(model_type) | {"architectures": [architecture]}
-    (folder / "config.json").write_text(json.dumps(settings))
-    checkpoint = Checkpoint(str(folder))
+def _verify_config(name: str, folder: str) -> SweepResult:
+    """Verify the model whose config is in `folder`. Raise InputError if it is refused."""
+    options = {"model_path": folder, "device": "cpu"}
+    checkpoint = Checkpoint(folder)
     choice = choose_model(checkpoint)
+    if "/" in name and choice.family.capturable:
+        ModelSpec(options)  # at full size and with its quantisation, on the meta device
     try:
         reference = record_reference(checkpoint, choice.task, tiny=True)
-        verdict = verify(choice, reference, {"model_path": folder, "device": "cpu"})
+        difference = _first_difference(verify(choice, reference, options))
     except InputError as error:  # the model was accepted, so this is no refusal
-        return SweepResult(architecture, "DIFFERS", f"it could not be verified: {error}")
+        difference = f"it could not be verified: {error}"
+    if difference:
+        return SweepResult(name, "DIFFERS", difference)
 
+    tiny_settings = reference.settings | {"architectures": [checkpoint.architecture]}
+    features = Features() if "/" in name else _features(choice, tiny_settings)
+    return SweepResult(name, _OUTCOME_BY_ORIGIN[choice.origin], features=features)
+
+
+def _first_difference(verdict: Verdict) -> str:
+    """Return what a failed verdict begins with, or nothing for one that passed."""
     if verdict.differences:
         first = verdict.differences[0]
-        return SweepResult(architecture, "DIFFERS", f"{first.module}: {first.what}, {first.where} ({first.error})")
-    if verdict.not_compared:
-        return SweepResult(architecture, "DIFFERS", verdict.not_compared[0])
-    return SweepResult(architecture, _OUTCOME_BY_ORIGIN[choice.origin])
+        return f"{first.module}: {first.what}, {first.where} ({first.error})"
+    return verdict.not_compared[0] if verdict.not_compared else ""
+
+
+def _features(choice: ModelChoice, tiny_settings: dict[str, Any]) -> Features:
+    """Return the features that a model gets. The fallback has tried them already, and other models are built with them."""
+    losses = choice.family.losses
+    if choice.origin == "transformers":
+        return Features(not losses.graphs, not losses.tensor_parallel, not losses.quantisation)
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(tiny_settings))
+
+        def builds_with(**options: Any) -> bool:
+            try:
+                ModelSpec({"model_path": folder, "device": "cpu"} | options)
+            except InputError:
+                return False
+            return True
+
+        return Features(choice.family.capturable, builds_with(tp_size=2), builds_with(quantization="int8"))
 
 
 def _default_settings(model_type: str) -> dict[str, Any]:

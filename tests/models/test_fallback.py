@@ -115,7 +115,7 @@ def test_the_sweep_finds_no_model_that_differs_and_the_docs_have_its_table(tmp_p
 def test_a_sample_of_the_sweep_runs_as_the_docs_say(request):
     page, known = ARCHITECTURES_PAGE.read_text(), architectures()
     names = random.Random(request.config.getoption("--sweep-seed")).sample(list(known), 10)
-    for swept in sweep({name: known[name] for name in names}, ()):
+    for swept in sweep(names, ()):
         assert swept.outcome != "DIFFERS", swept
         if f"transformers {transformers.__version__}:" in page:
-            assert re.search(rf"^\| {swept.outcome} \|.*`{swept.architecture}`", page, re.MULTILINE), swept
+            assert re.search(rf"^\| {swept.outcome} \|.*`{swept.name}`", page, re.MULTILINE), swept

@@ -25,10 +25,10 @@ _SWEEP_OPENING = rb"# (Model a|A)rchitectures\s+Every causal language model of t
 def models(
     name: ModelArgument = None,
     sweep: Annotated[
-        bool, typer.Option("--sweep", help="Verify every causal model of transformers at tiny size.")
+        bool, typer.Option("--sweep", help="Verify transformers' models and published configs at tiny size.")
     ] = False,
     filter: Annotated[
-        list[str] | None, typer.Option(help="A glob over the architectures of the sweep; may be repeated.")
+        list[str] | None, typer.Option(help="A glob over the names of the sweep; may be repeated.")
     ] = None,
     output: Annotated[Path | None, typer.Option(help="Where the sweep's table goes, as Markdown.")] = None,
     *,
@@ -112,19 +112,20 @@ def _explain(options: dict[str, Any]) -> int:
 
 def _sweep(globs: list[str], output: Path | None, plugins: tuple[str, ...]) -> int:
     """Verify each architecture that matches a glob, and return 1 if any differs from transformers."""
-    from tritium.perf.verify.sweep import architectures, as_markdown, sweep
+    from tritium.perf.verify.sweep import architectures, published_configs, sweep
+    from tritium.perf.verify.sweep_page import as_markdown
 
     if output:
         check_replaceable(output, "the page of an earlier sweep", _SWEEP_OPENING)
-    known = architectures()
-    filters.check_each_matches(globs, known, "architecture")
-    selected = {name: kind for name, kind in known.items() if filters.is_selected(name, globs)}
+    known = [*architectures(), *published_configs()]
+    filters.check_each_matches(globs, known, "architecture or published config")
+    selected = [name for name in known if filters.is_selected(name, globs)]
 
     results = []
     with progress_bar("sweeping", len(selected)) as advance:
         for result in sweep(selected, plugins):
             reason = f": {result.why}" if result.why else ""
-            print(f"{result.outcome:<9}{result.architecture}{reason}", flush=True)
+            print(f"{result.outcome:<9}{result.name}{reason}", flush=True)
             results.append(result)
             advance(1)
     if output:
