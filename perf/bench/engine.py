@@ -121,9 +121,7 @@ def _choose_peer(model_spec: ModelSpec, engine_options: dict[str, Any], peer: st
         raise InputError("the peer plain is the engine without speculation, tiers, adapters and quantisation: give one")
     if peer == "native":
         if model_spec.options.model_impl != "transformers":
-            raise InputError(
-                "the peer native runs beside the fallback: give --model-impl transformers"
-            )
+            raise InputError("the peer native runs beside the fallback: give --model-impl transformers")
         ModelSpec(_natively(engine_options))  # this refuses a model that has no such file
         return peer
     if peer == "auto":

@@ -18,7 +18,7 @@ from tritium.errors import InputError
 from tritium.kernels.runtime.dispatch import meta_kernels
 from tritium.models.choice import ModelChoice
 from tritium.models.decoder import Decoder
-from tritium.models.fallback.transformers_model import Kind, build_network
+from tritium.models.fallback.transformers_model import Kind, build_network, correct_latent_norms
 from tritium.models.layers.attention.compressed import CompressedAttention
 from tritium.models.layers.attention.indexer import Selector
 from tritium.models.layers.attention.mla import LatentAttention
@@ -46,13 +46,24 @@ class _Setting(NamedTuple):
     layer_type: str | None = None  # the config's value holds only for layers of this type
 
 
+def _is_chunked(block: nn.Module) -> bool:
+    return isinstance(block, Attention) and block.group.variant.chunked
+
+
 _SETTINGS = (
     _Setting(
         "window",
         (Attention, CompressedAttention),
-        lambda block: block.group.window,
+        lambda block: 0 if _is_chunked(block) else block.group.window,
         ("sliding_window",),
         "sliding_attention",
+    ),
+    _Setting(
+        "chunk size",
+        Attention,
+        lambda block: block.group.window if _is_chunked(block) else 0,
+        ("attention_chunk_size",),
+        "chunked_attention",
     ),
     _Setting("scale", (Attention, LatentAttention), lambda block: block.group.scale, ("scaling",)),
     _Setting("soft cap", Attention, lambda block: block.group.variant.soft_cap, ("attn_logit_softcapping",)),
@@ -96,6 +107,7 @@ def record_attributes(
 ) -> dict[str, Attributes]:
     """Return the settings of the `network` that runs, and those of transformers' model for the real config."""
     real_network = build_network(checkpoint, real_config, kind, torch.float32, torch.device("meta"))
+    correct_latent_norms(real_network)
     return {"ran": _attributes_of(network), "real": _attributes_of(real_network)}
 
 

@@ -91,7 +91,8 @@ def verify(choice: ModelChoice, reference: Reference, options: dict[str, Any]) -
             return verdict
         _compare_modules(engine, verdict)
 
-        if verdict.passed and reference.layer_settings and isinstance(engine.probe.model, Decoder):
+        has_model_file = choice.origin != "transformers"
+        if verdict.passed and has_model_file and reference.layer_settings and isinstance(engine.probe.model, Decoder):
             verdict.scenarios.append("each layer's settings, with the real config")
             verdict.differences += compare_settings(
                 real_choice, engine.probe.model, choice.config, reference.layer_settings

@@ -143,7 +143,7 @@ def _first_difference(verdict: Verdict) -> str:
 
 
 def _features(choice: ModelChoice, tiny_settings: dict[str, Any]) -> Features:
-    """Return the features that a model gets. The fallback has tried them already, and other models are built with them."""
+    """Return the features that a model gets. The fallback knows its own, and other models are built with each."""
     losses = choice.family.losses
     if choice.origin == "transformers":
         return Features(not losses.graphs, not losses.tensor_parallel, not losses.quantisation)
