@@ -65,8 +65,11 @@ def test_scales_apply_under_each_of_their_names(llama, tmp_path, monkeypatch, na
     assert_rounded(llama, PROMPT, result)
 
 
-def test_scales_apply_after_the_norms_of_queries_and_keys(tmp_path, monkeypatch):
-    plain = save_tiny(tmp_path / "plain", "Qwen3")
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("Qwen3", {}), ("MiniMaxM2", {"num_local_experts": 4, "num_experts_per_tok": 2})]
+)
+def test_scales_apply_after_the_norms_of_queries_and_keys(tmp_path, monkeypatch, family, sizes):
+    plain = save_tiny(tmp_path / "plain", family, **sizes)
     with tritium.Engine(with_scales(plain, tmp_path / "scaled"), device="cpu", **FP8) as engine:
         result = engine.generate(None, fixed(5), input_ids=PROMPT, return_logprob=True)
     round_with_scales(monkeypatch, SCALES)
