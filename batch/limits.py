@@ -44,6 +44,7 @@ class Limits:
     page_size: int
     vocab_size: int
     windows: tuple[int, ...] = (0,)  # for each cache group, its sliding window in tokens; 0 is full attention
+    chunked: tuple[int, ...] = ()  # the cache groups whose window does not slide, but begins at multiples of its size
     recurrent: tuple[int, ...] = ()  # the cache groups whose pages hold recurrent states
     whole_prompts: bool = False  # a prompt runs in one step and is never cached, as for a model that attends both ways
     switch_len: int = 0  # LongRoPE's threshold: a longer sequence has other keys and values from its first token on

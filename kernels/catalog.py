@@ -21,6 +21,7 @@ import tritium.kernels.layers.hyper_connections
 import tritium.kernels.layers.ngram_embedding
 import tritium.kernels.layers.norm
 import tritium.kernels.layers.qk_norm
+import tritium.kernels.layers.query_temperature
 import tritium.kernels.layers.rotary
 import tritium.kernels.linear.gemv
 import tritium.kernels.linear.normed

@@ -247,6 +247,8 @@ def _layer_kinds(checkpoint: Checkpoint, config: Any, task: Kind) -> tuple[list[
     module_lists = (module for module in network.modules() if isinstance(module, nn.ModuleList))
     layers = next((modules for modules in module_lists if len(modules) == num_layers), ())
     per_layer_settings = [value for value in text_config.to_dict().values() if _is_per_layer(value, num_layers)]
+    all_layers = list(range(num_layers))  # such a list names layers, as Llama 4's `moe_layers` does
+    per_layer_settings = [values for values in per_layer_settings if values != all_layers]
 
     kinds = []
     for index, layer in enumerate(layers):

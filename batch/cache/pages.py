@@ -8,7 +8,7 @@ sampled tokens.
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -41,19 +41,28 @@ class PageAllocator:
     pages, which belong to the radix tree and which the row keeps locked. The pages after those are private to the row.
 
     With a sliding window, a row gives up the columns before `first[row]`. It keeps the pages that a token at its last
-    page boundary attends to, so that a later request can resume there.
+    page boundary attends to, so that a later request can resume there. With `chunked` attention, those begin at the
+    last multiple of the window.
     """
 
     def __init__(
-        self, num_pages: int, page_size: int, num_rows: int, max_len: int, window: int = 0, unchunked_len: int = 0
+        self,
+        num_pages: int,
+        page_size: int,
+        num_rows: int,
+        max_len: int,
+        window: int = 0,
+        unchunked_len: int = 0,
+        chunked: bool = False,
     ) -> None:
         """`unchunked_len` is the most tokens that may have to run in one prefill chunk."""
         self.num_pages = num_pages
         self.page_size = page_size
         self.window = window
+        self.chunked = chunked
         self.unchunked_len = unchunked_len
         visible_len = window - 1 if window else max_len
-        self.reach = cdiv(visible_len, page_size)  # how many earlier pages the tokens of a page attend to
+        self.reach = cdiv(visible_len, page_size)  # the most earlier pages that the tokens of a page attend to
 
         self.free = np.arange(num_pages, dtype=np.int32)[::-1].copy()  # a stack, so that a small load stays compact
         self.num_free = num_pages
@@ -72,6 +81,13 @@ class PageAllocator:
         """The number of pages that are free or can be evicted."""
         return self.num_free + len(self.tree.unlocked)
 
+    def first_visible(self, columns: Any) -> Any:
+        """Return the first column that the tokens of a column attend to, for one column or an array of them."""
+        if self.chunked:
+            chunk_starts = columns * self.page_size // self.window * self.window
+            return chunk_starts // self.page_size
+        return np.maximum(columns - self.reach, 0)
+
     def resumable(self, keys: Sequence[bytes]) -> np.ndarray:
         """Return, for each number of leading pages from 0 to `len(keys)`, whether a request can resume after them."""
         if not self.window:
@@ -79,9 +95,9 @@ class PageAllocator:
         return self.resumable_with([key in self.tree.pages for key in keys])
 
     def resumable_with(self, is_cached: Sequence[bool]) -> np.ndarray:
-        """Return the same as `resumable`, given whether each page is cached. No page within `reach` may be missing."""
+        """Return the same as `resumable`, given whether each page is cached. No visible page may be missing."""
         num_missing = np.logical_not([True, *is_cached]).cumsum()
-        window_starts = np.maximum(np.arange(len(num_missing)) - self.reach, 0)
+        window_starts = self.first_visible(np.arange(len(num_missing)))
         return num_missing == num_missing[window_starts]
 
     def room(self, row: int) -> int:
@@ -90,7 +106,7 @@ class PageAllocator:
 
     def share(self, row: int, keys: list[bytes]) -> None:
         """Start an empty row with the cached pages of a prefix hit, and lock them."""
-        first = max(len(keys) - self.reach, 0)
+        first = int(self.first_visible(len(keys)))
         self.table[row, first : len(keys)] = self.tree.lock(keys[first:])
         self.first[row] = first
         self.counts[row] = len(keys)
@@ -112,7 +128,7 @@ class PageAllocator:
         """Give up the pages that have left the window of rows whose steps have settled up to these lengths."""
         old_first = self.first[rows]
         num_shared = self.num_shared[rows]
-        self.first[rows] = new_first = np.maximum(lengths // self.page_size - self.reach, old_first)
+        self.first[rows] = new_first = np.maximum(self.first_visible(lengths // self.page_size), old_first)
         first_private = np.maximum(old_first, num_shared)
         self._free_pages(self.table[ranges(rows, first_private, np.maximum(new_first - first_private, 0))])
         # This loop runs only while a window passes over its prompt.

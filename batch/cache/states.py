@@ -27,7 +27,9 @@ def allocator_for(limits: Limits, group: int, num_pages: int) -> PageAllocator:
         return StateAllocator(num_pages, limits)
     max_len = limits.row_pages * limits.page_size
     unchunked_len = limits.max_len if limits.whole_prompts else limits.two_way_span
-    return PageAllocator(num_pages, limits.page_size, limits.rows, max_len, limits.windows[group], unchunked_len)
+    window = limits.windows[group]
+    chunked = group in limits.chunked
+    return PageAllocator(num_pages, limits.page_size, limits.rows, max_len, window, unchunked_len, chunked)
 
 
 class StateAllocator(PageAllocator):

@@ -48,6 +48,11 @@ class CacheGroup:
         return 0
 
     @property
+    def is_chunked(self) -> bool:
+        """Whether a request keeps only the tokens from the last multiple of `window` on."""
+        return False
+
+    @property
     def tokens_per_entry(self) -> int:
         """The number of tokens that one row of a page stands for. It is written with the last of them."""
         return 1

@@ -19,12 +19,26 @@ class RMSNorm(nn.Module):
     """Root-mean-square normalisation.
 
     The scale is the stored weight plus `offset`. With an offset, as in Gemma, or with `float32`, the scale is kept in
-    float32, and the result is rounded only once.
+    float32, and the result is rounded only once. Without `learned`, the checkpoint has no weight and the scale is one.
     """
 
-    def __init__(self, kernels: Kernels, width: int, eps: float, *, offset: float = 0.0, float32: bool = False) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        width: int,
+        eps: float,
+        *,
+        offset: float = 0.0,
+        float32: bool = False,
+        learned: bool = True,
+    ) -> None:
         super().__init__()
-        self.weight = parameter(kernels, width, dtype=torch.float32 if offset or float32 else None)
+        dtype = torch.float32 if offset or float32 else kernels.dtype
+        self.weight: Tensor
+        if learned:
+            self.weight = parameter(kernels, width, dtype=dtype)
+        else:
+            self.weight = torch.ones(width, dtype=dtype, device=kernels.device)
         self.eps = eps
         self.offset = offset
         self.norm = kernels.bind(rms_norm)

@@ -72,6 +72,23 @@ class Processor:
         return text, outputs
 
 
+class StandaloneProcessor(Processor):
+    """The base of the processors that wrap none of transformers', because its class needs torchvision.
+
+    It reads the stored settings: `settings` are the processor's, and `image_settings` the image processor's.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, config: Any, max_len: int) -> None:
+        self.config = config
+        self.max_len = max_len
+        source, commit = checkpoint.source()
+        with reading(f"the processor of {checkpoint.name}"), quietly():
+            self.settings = transformers.ProcessorMixin.get_processor_dict(source, revision=commit or "main")[0]
+            stored = self.settings.get("image_processor") or checkpoint.optional_json("preprocessor_config.json") or {}
+            self.image_settings = {name: value for name, value in stored.items() if value is not None}
+        self.chat_template = self.settings.get("chat_template")
+
+
 class Idefics3Processor(Processor):
     """Cuts an image into square tiles.
 

@@ -91,6 +91,11 @@ def shrink_tower(settings: dict[str, Any]) -> None:
     }
     if "embed_dim" in tower:
         sizes["hidden_size"] = text_width  # Qwen2-VL's name for the width of its output
+    if "pixel_shuffle_ratio" in tower:  # Llama 4's adapter takes the joined patches as its `intermediate_size`
+        sizes["intermediate_size"] = round(sizes["hidden_size"] / tower["pixel_shuffle_ratio"] ** 2)
+        sizes |= dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 48)
+    if tower.get("model_type") == "pixtral":
+        sizes["head_dim"] = sizes["hidden_size"] // sizes["num_attention_heads"]
     tower |= {name: size for name, size in sizes.items() if name in tower}
     settings |= {name: size for name, size in _TINY_PROJECTOR.items() if name in settings}
 
@@ -108,6 +113,8 @@ def media_example(config: Any, variant: int) -> MediaExample:
         return maker.image_and_video()
     if config.model_type == "kimi_k25":
         return maker.two_patched_images()
+    if config.vision_config.model_type == "pixtral":
+        return maker.image_in_rows()
     return maker.square_image()
 
 
@@ -197,12 +204,23 @@ class _MediaMaker:
         inputs = {"pixel_values": pixels.flatten(0, 1), "image_grid_thw": grids}
         return MediaExample([*image_ids, _TEXT_TOKEN, *image_ids], [self._item("image", parts, num_tokens)], inputs)
 
+    def image_in_rows(self) -> MediaExample:
+        """Return an image of 2 x 3 tokens for Pixtral, whose prompt has another token after each row."""
+        side = self.config.vision_config.patch_size * self.config.spatial_merge_size
+        pixels = self._noise(1, 3, 2 * side, 3 * side)
+        inputs = {"pixel_values": pixels, "image_sizes": torch.tensor([pixels.shape[2:]])}
+        row_ids = [self.config.image_token_id] * 3 + [_TEXT_TOKEN]
+        return MediaExample(row_ids * 2, [self._item("image", [{"pixel_values": pixels}], 6)], inputs)
+
     def square_image(self) -> MediaExample:
         """Return one image for an encoder that takes a fixed size."""
         vision = self.config.vision_config
         pixels = self._noise(1, 3, vision.image_size, vision.image_size)
         part = {"pixel_values": pixels}
         if num_tokens := getattr(self.config, "mm_tokens_per_image", 0):  # Gemma 3
+            inputs = {"pixel_values": pixels}
+        elif hasattr(vision, "pixel_shuffle_ratio"):  # Llama 4
+            num_tokens = round(vision.image_size // vision.patch_size * vision.pixel_shuffle_ratio) ** 2
             inputs = {"pixel_values": pixels}
         else:  # Idefics 3, whose images are made of tiles
             num_tokens = (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2

@@ -58,6 +58,15 @@ class ModuleRecorder:
     def leave(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         """Keep a module's output."""
         output = _as_in_later_releases(module, args, output)
+        kind = type(module).__name__
+        if kind == "Llama4Router":  # its experts get no routing: each runs on every token, times a score that may be 0
+            scores, output = output[:2]
+            experts = output.topk(module.top_k).indices
+            experts_path = f"{path.removesuffix('router')}experts"
+            self._keep(f"{experts_path}/experts", experts)
+            self._keep(f"{experts_path}/weights", scores.gather(1, experts))
+        elif kind == "Llama4TextExperts":
+            output = output.unflatten(0, (-1, self.num_tokens)).sum(0)
         self._keep(f"{path}/out", self._with_heads_joined(module, output))
 
     def recorded(self) -> dict[str, Tensor]:

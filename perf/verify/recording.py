@@ -123,6 +123,8 @@ class _ReferenceModel:
         for name, ids in sequences.items():
             tensors = {}
             media = MediaExample([], [], {})
+            if self.family:  # Mistral's image token lies among the ordinary ones
+                ids[ids == getattr(self.config, "image_token_id", None)] += 1
             if self.family and (name != "short" or self.config.is_encoder_decoder):
                 variant = 0 if name == "short" else 1
                 tensors["media"] = torch.tensor(variant)

@@ -9,7 +9,7 @@ from tritium.models.layers.attention.mla import LatentAttention
 from tritium.models.layers.attention.normed_values import NormedValueAttention
 from tritium.models.layers.attention.rope import Rotary
 from tritium.models.layers.attention.sparse import SparseAttention
-from tritium.models.layers.attention.standard import Attention, Cache, layer_window
+from tritium.models.layers.attention.standard import Attention, Cache, Temperature, layer_window
 from tritium.models.layers.caches import Context
 from tritium.models.layers.embedding import Embedding
 from tritium.models.layers.hyper_connections import HyperHead, HyperLayer
@@ -58,6 +58,7 @@ __all__ = [
     "SparseAttention",
     "Step",
     "StreamRoutedMoE",
+    "Temperature",
     "TokenInput",
     "layer_window",
     "norm_then",

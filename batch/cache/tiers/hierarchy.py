@@ -36,7 +36,7 @@ class Hierarchy:
 
     def needed(self, keys: Sequence[bytes]) -> list[Sequence[bytes]]:
         """Return, for each group, the keys whose pages a request reads if it resumes after the last key."""
-        return [keys[max(len(keys) - tier.allocator.reach, 0) :] for tier in self.groups]
+        return [keys[tier.allocator.first_visible(len(keys)) :] for tier in self.groups]
 
     def restore(self, keys: Sequence[bytes], length: int, spare: int) -> int:
         """Load the host pages that lengthen the device's prefix hit, and return by how many pages it grew.

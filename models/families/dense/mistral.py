@@ -1,11 +1,11 @@
-"""Mistral, Ministral and Mixtral."""
+"""Mistral, Ministral, Ministral 3 and Mixtral."""
 
 from typing import Any
 
 from torch import nn
 
 from tritium import register_model
-from tritium.layers import Attention, Experts, Kernels, MoE
+from tritium.layers import Attention, Experts, Kernels, MoE, Temperature
 from tritium.models.families.dense.llama import PreNormDecoder
 
 
@@ -21,6 +21,21 @@ class Mistral(PreNormDecoder):
         if layer_types and layer_types[index] == "full_attention":
             return Attention(config, kernels)
         return Attention(config, kernels, window=config.sliding_window)
+
+
+@register_model("Ministral3ForCausalLM")
+class Ministral3(PreNormDecoder):
+    """Ministral 3 and Devstral 2: Mistral whose queries grow once a sequence is longer than it was trained on."""
+
+    model_type = "ministral3"
+
+    def make_attention(self, config: Any, kernels: Kernels, index: int) -> Attention:
+        """Build attention with the temperature that the RoPE settings give, if they give one."""
+        rope = config.rope_parameters
+        temperature = None
+        if strength := rope.get("llama_4_scaling_beta"):
+            temperature = Temperature(rope.get("original_max_position_embeddings"), strength)
+        return Attention(config, kernels, window=config.sliding_window, temperature=temperature)
 
 
 @register_model("MixtralForCausalLM")

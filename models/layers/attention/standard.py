@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tritium.errors import InputError
 from tritium.kernels.attention.fp8_cache import FP8, to_fp8
 from tritium.kernels.attention.op import PLAIN, Layout, Variant, attention, attention_key
+from tritium.kernels.layers.query_temperature import scale_queries
 from tritium.kernels.layers.rotary import rotary_cache
 from tritium.kernels.linear.normed import normed_qkv
 from tritium.kernels.runtime.binding import Binding
@@ -36,6 +37,14 @@ class Cache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+
+
+class Temperature(NamedTuple):
+    """Attention temperature tuning: a query is scaled by `1 + strength * log(1 + (position + offset) // period)`."""
+
+    period: int
+    strength: float
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,10 @@ class KeysAndValues(CacheGroup):
     @property
     def window(self) -> int:
         return self.variant.window
+
+    @property
+    def is_chunked(self) -> bool:
+        return self.variant.chunked
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
         pool = Pool((page_size, self.kv_heads, self.head_dim), FP8 if self.variant.fp8 else dtype)
@@ -137,6 +150,14 @@ def _value_rows(kv_heads: Share, value_dim: int, head_dim: int) -> list[Share]:
     return rows
 
 
+def _checked_temperature(temperature: Temperature) -> Temperature:
+    """Return a temperature with the types that its op takes. Refuse one that would give a query no finite scale."""
+    period, strength, offset = temperature
+    if not period or period < 1 or period % 1 or offset < 0:
+        raise InputError(f"attention needs a whole, positive period and no negative offset, got {temperature}")
+    return Temperature(int(period), float(strength), int(offset))
+
+
 class Attention(CachedLayer, ScaledCacheLayer):
     """Multi-head or grouped-query self-attention, with the sizes of the config. Tensor parallelism splits the heads.
 
@@ -161,6 +182,7 @@ class Attention(CachedLayer, ScaledCacheLayer):
         value_scale: float = 1.0,
         window: int | None = None,
         chunk: int | None = None,
+        temperature: Temperature | None = None,
         soft_cap: float | None = None,
         sinks: bool = False,
         two_way: bool = False,
@@ -234,6 +256,8 @@ class Attention(CachedLayer, ScaledCacheLayer):
         # From the norm before this block to the cache write, for steps of few tokens.
         self.normed_qkv = kernels.bind(normed_qkv) if kernels.fuses_products else None
         self.attend = self.group.bind(kernels)
+        self.temperature = None if temperature is None else _checked_temperature(temperature)
+        self.scale_queries = None if temperature is None else kernels.bind(scale_queries)
 
     def slots(self, name: str) -> Iterator[Slot]:
         """Yield where this module's own parameters are in a checkpoint."""
@@ -300,6 +324,8 @@ class Attention(CachedLayer, ScaledCacheLayer):
         return self.rotate_and_cache(qkv, context.cos_sin, context.slots, *cache, *norms, *self.rotary_args)
 
     def _attend(self, q: Tensor, context: Context, cache: Cache) -> Tensor:
+        if self.scale_queries is not None and self.temperature is not None:
+            q = self.scale_queries(q, context.positions, *self.temperature)
         layout = context.page_ids, context.rows, context.query_starts, context.seq_lens, context.uniform
         extras = self.group.extras(self.sinks, context.ahead, *self.distance_bias, context.tree)
         attended = self.attend(q, *cache, *layout, self.group.scale, *extras)

@@ -52,6 +52,8 @@ class Experts(nn.Module):
     With `latent`, the routed experts take and return vectors of that size, which their `MoE` projects from and to
     `hidden`.
 
+    With `scales_input`, as in Llama 4, the router's weight multiplies an expert's input instead of its output.
+
     `clamp` is the (limit, alpha) of GPT-OSS's gate. Its experts also have biases, and are stored transposed, with the
     gate's and the up projection's columns interleaved. `limit` is that of the op `activation`.
 
@@ -72,10 +74,14 @@ class Experts(nn.Module):
         shared: int = 0,
         gated: bool = True,
         latent: int | None = None,
+        scales_input: bool = False,
     ) -> None:
         super().__init__()
         if not gated and (clamp or limit):
             raise InputError("experts without a gate take no clamp and no limit")
+        if scales_input and clamp:
+            raise InputError("experts whose input is scaled take no clamp")
+        self.scales_input = scales_input
         self.count = count
         self.model_hidden = hidden  # the size of the router's and the shared MLP's input
         self.hidden = latent or hidden  # the size of a routed expert's input and output
@@ -136,7 +142,8 @@ class Experts(nn.Module):
     def forward_uncombined(self, x: Tensor, ids: Tensor, weights: Tensor, *grouping: Tensor) -> Tensor | ExpertOutputs:
         """As `forward`, but leave the sum to the caller if it would take a launch. This needs `combine_and_norm`."""
         assert self.combine_and_norm is not None
-        outputs = self._multiply(grouping, x, ids, weights, self._token_slots(x))
+        inputs, weights = self._weigh(x, weights)
+        outputs = self._multiply(grouping, inputs, ids, weights, self._token_slots(x))
         return outputs if outputs.ndim == 2 else ExpertOutputs(outputs, weights, self.combine, self.combine_and_norm)
 
     def _token_slots(self, x: Tensor) -> Tensor | None:
@@ -146,17 +153,25 @@ class Experts(nn.Module):
         self, grouping: tuple[Tensor, ...], x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None
     ) -> Tensor:
         """Return this rank's term of the sum, for the tokens that reach it. The ids count this rank's experts."""
-        outputs = self._multiply(grouping, x, ids, weights, token_slots)
+        inputs, weights = self._weigh(x, weights)
+        outputs = self._multiply(grouping, inputs, ids, weights, token_slots)
         return outputs if outputs.ndim == 2 else self.combine(outputs, weights)
 
+    def _weigh(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the experts' inputs [tokens, 1 or k, hidden], and the weights [tokens, k] of their outputs."""
+        if not self.scales_input:
+            return x[:, None], weights
+        inputs = (x[:, None] * weights[:, :, None]).to(x.dtype)
+        return inputs, weights.ne(0).to(weights.dtype)
+
     def _multiply(
-        self, grouping: tuple[Tensor, ...], x: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None
+        self, grouping: tuple[Tensor, ...], inputs: Tensor, ids: Tensor, weights: Tensor, token_slots: Tensor | None
     ) -> Tensor:
         """Return the experts' outputs [tokens, k, hidden] or, if the second product sums them, [tokens, hidden]."""
         routing = grouping or tuple(self.group(ids, self.num_local))
         if self.adapter is not None and token_slots is not None:
             routing += self.adapter.group(ids, token_slots)
-        inner = self.gate_up_proj.multiply(x[:, None], self.gate_up_proj_bias, *routing)
+        inner = self.gate_up_proj.multiply(inputs, self.gate_up_proj_bias, *routing)
         if self.activate is not None:
             inner = self.activate(inner.flatten(0, 1), self.kind, False).view(inner.shape)
 

@@ -46,7 +46,7 @@ def join_quantised(scheme: Scheme, tensors: Iterable[Stored]) -> list[Stored]:
             names = layout_class.find(scheme, tensor, remaining)
             if names is not None:
                 layout = layout_class(scheme, _take_parts(tensor, names, remaining))
-                weights.append(_as_stored(names.weight, layout))
+                weights.append(_as_stored(names, layout))
                 break
     others = [tensor for name, tensor in remaining.items() if is_kv_scale(name) or not _UNUSED.search(name)]
     return [*others, *weights]
@@ -68,11 +68,16 @@ def _take_parts(codes: Stored, names: TensorNames, remaining: dict[str, Stored])
     return {role: remaining.pop(name) for role, name in names_by_role.items() if name in remaining}
 
 
-def _as_stored(name: str, layout: Layout) -> Stored:
+def _as_stored(names: TensorNames, layout: Layout) -> Stored:
     """Return a quantised weight as a tensor of the shape that it would have unquantised."""
     codes = layout.parts["codes"]
     with reading(f"the quantised tensor {codes.name}"):
         shape = layout.shape()
+        tensors = JoinedTensors(layout, (shape[-2], shape[-1]))
+        if names.transposed:
+            tensors = _TransposedTensors(tensors)
+            layout = tensors.layout
+            shape = layout.shape()
 
     # Shared experts are fused with the routed ones only if `quant_type` is equal for both.
     num_groups = layout.num_groups(shape)
@@ -80,10 +85,9 @@ def _as_stored(name: str, layout: Layout) -> Stored:
     codes_per_element = prod(shape) // prod(codes.shape)
     quant_type = codes.dtype, codes_per_element, group_size, layout.parts["scales"].dtype, "zeros" in layout.parts
 
-    is_transposed = len(codes.shape) == 4  # as GPT-OSS has its experts when they are not quantised
+    is_transposed = names.transposed or len(codes.shape) == 4  # as GPT-OSS's experts are when not quantised
     stored_shape = (shape[0], shape[2], shape[1]) if is_transposed else shape
-    tensors = JoinedTensors(layout, (shape[-2], shape[-1]))
-    return Stored(name, stored_shape, dtype=str(quant_type), quantised=tensors, transposed=is_transposed)
+    return Stored(names.weight, stored_shape, dtype=str(quant_type), quantised=tensors, transposed=is_transposed)
 
 
 class JoinedTensors:
@@ -157,8 +161,8 @@ class JoinedTensors:
         return regions
 
     def _is_stacked(self, role: str, expert: int | None) -> bool:
-        """Return whether a tensor's first axis counts experts. A scalar serves all of them."""
-        return expert is not None and len(self.parts[role].shape) > 0
+        """Return whether a tensor's first axis counts experts. A single number serves all of them."""
+        return expert is not None and prod(self.parts[role].shape) > 1
 
 
 class _TransposedTensors(JoinedTensors):
@@ -168,7 +172,8 @@ class _TransposedTensors(JoinedTensors):
         self.stored = stored
         layout = copy.copy(stored.layout)
         layout.parts = {role: part._replace(shape=_swapped(part.shape)) for role, part in stored.layout.parts.items()}
-        super().__init__(layout, (stored.shape[COLUMNS], stored.shape[ROWS]))
+        *_, num_outputs, num_inputs = layout.shape()
+        super().__init__(layout, (num_outputs, num_inputs))
 
     def _extents(self, role: str, region: tuple[slice, ...]) -> list[Extent]:
         return self.stored._extents(role, self._stored_region(role, region))

@@ -30,6 +30,7 @@ class TensorNames:
     weight: str  # what the weight is called when it is not quantised
     required: dict[str, str]
     optional: dict[str, str]
+    transposed: bool = False  # the names show that experts are stacked as [experts, inputs, outputs]
 
 
 class Layout:

@@ -32,7 +32,8 @@ _MXFP4_GROUP_SIZE = 32
 class ScaledLayout(Layout):
     """Codes [outputs, inputs], or packed into bytes or int32 words along the inputs, perhaps with experts stacked.
 
-    GPT-OSS's `_blocks` are [experts, outputs, groups, bytes].
+    GPT-OSS's `_blocks` are [experts, outputs, groups, bytes]. ModelOpt stacks Llama 4's experts transposed, and
+    puts `_weight` into the names of their scales.
     """
 
     @classmethod
@@ -44,25 +45,27 @@ class ScaledLayout(Layout):
 
         weight = codes.name.removesuffix("_packed")
         is_packed = weight != codes.name
-        is_nvfp4 = f"{weight}_scale" in tensors and tensors[f"{weight}_scale"].dtype == "F8_E4M3"
+        is_transposed = len(codes.shape) == 3 and f"{weight}_weight_scale" in tensors
+        scale = f"{weight}_weight_scale" if is_transposed else f"{weight}_scale"
+        is_nvfp4 = scale in tensors and tensors[scale].dtype == "F8_E4M3"
         holds_codes = is_packed or is_nvfp4 or codes.dtype in _BYTE_CODE_DTYPES
         if not holds_codes or len(codes.shape) not in (2, 3):
             return None
         module = codes.name.rpartition(".")[0]
-        scale_names = f"{weight}_scale_inv", f"{weight}_scale", f"{module}.scale"
-        required = {"scales": next((name for name in scale_names if name in tensors), f"{weight}_scale")}
+        scale_names = f"{weight}_scale_inv", scale, f"{module}.scale"
+        required = {"scales": next((name for name in scale_names if name in tensors), scale)}
         optional = {"zeros": f"{weight}_zero_point", "groups": f"{weight}_g_idx"}
         if is_nvfp4 and is_packed:  # as compressed-tensors has it
             required["inverse global scale"] = f"{weight}_global_scale"
         elif is_nvfp4:  # as ModelOpt has it
-            required["global scale"] = f"{weight}_scale_2"
+            required["global scale"] = f"{scale}_2"
         stem = f"{module}." if len(codes.shape) == 2 else f"{weight}_"
         is_input_scale = f"{stem}input_scale" in tensors
         optional["input scale"] = f"{stem}input_scale" if is_input_scale else f"{stem}activation_scale"
         # Packed int32 words do not show how many codes they hold, so they need the tensor of the shape.
         shape_roles = required if codes.dtype == "I32" else optional
         shape_roles["shape"] = f"{weight}_shape"
-        return TensorNames(weight, required, optional)
+        return TensorNames(weight, required, optional, is_transposed)
 
     def shape(self) -> tuple[int, ...]:
         """Return the shape of the codes, with the last axis counted in codes."""

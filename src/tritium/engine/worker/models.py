@@ -135,6 +135,7 @@ def build_models(options: Options, choice: ModelChoice, kernels: Kernels, seed: 
     limits = replace(
         limits,
         windows=tuple(group.window for group in groups),
+        chunked=tuple(number for number, group in enumerate(groups) if group.is_chunked),
         recurrent=tuple(number for number, group in enumerate(groups) if isinstance(group, States)),
         switch_len=model.switch_len,
     )

@@ -18,6 +18,7 @@ from tritium.batch.scheduler import Scheduler
 from tritium.engine.core.step_hook import ReplicaControl, StepHook
 from tritium.engine.worker.interface import Result
 from tritium.engine.worker.kv_canary import CanaryCheck, CanaryFault, SlotReads
+from tritium.kernels.attention.op import window_start
 
 _log = logging.getLogger("tritium")
 
@@ -69,7 +70,7 @@ class Canary(StepHook):
             first_written, tokens = self._written_tokens(result, entry)
             query_start = query_starts[entry] if lists_slots else None
             for group, allocator in enumerate(scheduler.growing):
-                first_read = max(first_written - allocator.window + 1, 0) if allocator.window else 0
+                first_read = window_start(first_written, allocator.window, allocator.chunked)
                 yield SlotReads(row, group, tokens, first_read, first_written, query_start)
 
             source = scheduler.requests[row].source

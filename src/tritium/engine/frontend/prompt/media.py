@@ -104,6 +104,9 @@ class MediaLoader:
             loaded[modality] = self._load_items(modality, modality_sources)
             if num_media_tokens != _count_tokens(loaded[modality]):
                 is_expanded = False
+            # An item of one token has as many as its placeholder, and only the text around that token tells them apart.
+            if num_media_tokens == len(modality_sources) and any(item.text not in text for item in loaded[modality]):
+                is_expanded = False
 
         if not is_expanded:
             prompt = self._expand_placeholders(text, loaded)
