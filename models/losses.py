@@ -10,6 +10,7 @@ _LABELS = {
     "quantisation": "quantisation",
     "lora": "LoRA",
     "draft_heads": "EAGLE heads",
+    "images": "images",
 }
 
 
@@ -23,6 +24,7 @@ class Losses(NamedTuple):
     quantisation: str = ""
     lora: str = ""
     draft_heads: str = ""
+    images: str = ""  # of a model that has an image encoder
 
     @staticmethod
     def everything(reason: str) -> "Losses":

@@ -21,12 +21,14 @@ from tritium.batch.tables import Step
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group, Ranks
 from tritium.kernels.runtime.dispatch import Kernels
+from tritium.models.fallback.image_check import image_towers
+from tritium.models.fallback.images import FallbackWithImages
 from tritium.models.fallback.model import Architecture, Fallback
 from tritium.models.fallback.names import Names
 from tritium.models.fallback.recorder import Untraceable
 from tritium.models.fallback.sharding import layer_plan
 from tritium.models.fallback.tracing import find_parts
-from tritium.models.fallback.transformers_model import quietly
+from tritium.models.fallback.transformers_model import is_only_multimodal, quietly
 from tritium.models.fallback.whole import WholeModel
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.loader import fill
@@ -70,19 +72,35 @@ def fallback_family(checkpoint: Checkpoint, config: Any) -> type[Model]:
         family, model = _check_traced(checkpoint, trial, whole, takes_embeddings)
     except Exception as error:
         reason = str(error) if isinstance(error, Untraceable) else f"its code cannot be traced ({_summary(error)})"
-        return type("WholeModel", (WholeModel,), {"losses": Losses.everything(reason)})
+        losses = Losses.everything(reason)._replace(images=reason if _has_vision(config) else "")
+        return type("WholeModel", (WholeModel,), {"losses": losses})
 
     _declare_tie(config, trial.network)
     family.losses = Losses(
         tensor_parallel=_why_not_sharded(family, trial),
         draft_heads="" if model.has_one_stream else "its layers pass on more than one residual stream",
     )
-    return family
+    return _with_images(family, config, trial) if _has_vision(config) else family
+
+
+def _has_vision(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
+def _with_images(family: type[Fallback], config: Any, trial: _Trial) -> type[Fallback]:
+    """Return the family with its image encoder, or as it is and with the reason that it takes only text."""
+    try:
+        towers = image_towers(family.architecture, config, trial.network)
+    except InputError as error:
+        family.losses = family.losses._replace(images=str(error))
+        return family
+    return type("Fallback", (FallbackWithImages, family), {"towers": towers})
 
 
 def _check_kind(checkpoint: Checkpoint, config: Any) -> None:
     """Refuse what the config and the model's class show to be beyond the fallback."""
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not checkpoint.runs_code:
+    generates = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or is_only_multimodal(config)
+    if not generates and not checkpoint.runs_code:
         raise InputError(f"transformers has no causal language model of type {config.model_type!r}")
     known = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type, ""), None)
     if known and not known._can_set_attn_implementation():

@@ -150,6 +150,7 @@ class Fallback(Decoder):
                 read_tensors.update(module.attributes)
         own_names = {self.own_name(name) for name in network.state_dict()} - read_tensors
         unread = [name for name in own_names if name.rpartition(".")[0] not in read_modules]
+        unread = [name for name in unread if name.partition(".")[0] not in self.towers]
 
         # transformers' patterns are for its own names, in which only the beginning differs.
         layers_name = re.escape(self.architecture.parts.layers).replace(r"\.", r"\\?\.")

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 from transformers.utils import logging
 
 from tritium.errors import InputError
@@ -105,8 +106,16 @@ def correct_latent_norms(network: Any) -> None:
             module.variance_epsilon = network.config.rms_norm_eps
 
 
+def is_only_multimodal(config: Any) -> bool:
+    """Return whether transformers has a vision-language model for a config, and no causal language model."""
+    is_causal_lm = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return not is_causal_lm and config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
 def _auto_class(task: Kind, config: Any) -> Any:
     """Return the `AutoModel` class for a task."""
+    if task == "generate" and is_only_multimodal(config):
+        return transformers.AutoModelForImageTextToText
     if task == "whole":
         is_spoken = hasattr(config, "num_mel_bins")
         name = "ImageTextToText" if hasattr(config, "vision_config") else "SpeechSeq2Seq" if is_spoken else "Seq2SeqLM"

@@ -70,8 +70,7 @@ class Multimodal(Decoder):
 
     def drop_text_layers(self, config: Any) -> None:
         """Change the config so that transformers builds no text layers."""
-        config.text_config.num_hidden_layers = 0
-        config.text_config.pad_token_id = None  # SmolVLM's default lies beyond its vocabulary in transformers 5.17
+        config.text_config = without_text_layers(config).text_config
 
     def tower(self, base: nn.Module, name: str) -> nn.Module:
         """Return the tower with this name from transformers' model."""
@@ -92,12 +91,10 @@ class Multimodal(Decoder):
         """Take the towers from transformers' model, which without its text layers is little more than them."""
         towers_config = copy.deepcopy(config)
         self.drop_text_layers(towers_config)
-        with reading("the encoder's config"), quietly(), no_init_weights(), kernels.device:
-            base = AutoModel.from_config(towers_config, dtype=kernels.dtype).eval().requires_grad_(False)
+        base = build_base_model(towers_config, kernels.dtype, kernels.device)
         for name in self.towers:
             tower = self.tower(base, name)
-            _replace_linear_layers(tower, kernels)
-            _make_stored_buffers_parameters(tower)
+            adopt_tower(tower, kernels)
             self.add_module(name, tower if self.encodes else tower.to("meta"))
 
 
@@ -138,6 +135,26 @@ class EncoderDecoder(Multimodal):
         return super().run_layers(step, cache_pairs, run, carry, layers)
 
 
+def without_text_layers(config: Any) -> Any:
+    """Return a copy of a multimodal config from which transformers builds no text layers."""
+    config = copy.deepcopy(config)
+    config.text_config.num_hidden_layers = 0
+    config.text_config.pad_token_id = None  # SmolVLM's default lies beyond its vocabulary in transformers 5.17
+    return config
+
+
+def build_base_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Build transformers' model without its head. Its weights are left unfilled."""
+    with reading("the encoder's config"), quietly(), no_init_weights(), device:
+        return AutoModel.from_config(config, dtype=dtype).eval().requires_grad_(False)
+
+
+def adopt_tower(tower: nn.Module, kernels: Kernels) -> None:
+    """Change one of transformers' modules so that it runs on our linear layers, and our loader can fill it."""
+    _replace_linear_layers(tower, kernels)
+    _make_stored_buffers_parameters(tower)
+
+
 class _BatchedLinear(Linear):
     """A `Linear` that takes any number of leading axes, as `nn.Linear` does."""
 
@@ -152,7 +169,7 @@ class _BatchedLinear(Linear):
 def _replace_linear_layers(tower: nn.Module, kernels: Kernels) -> None:
     """Put our `Linear` in place of torch's. Dispatch then packs the weights, which can double a CPU's speed."""
     for name, module in list(tower.named_modules()):
-        if type(module) is nn.Linear:
+        if name and type(module) is nn.Linear:
             has_bias = module.bias is not None
             tower.set_submodule(name, _BatchedLinear(kernels, module.in_features, module.out_features, has_bias))
 

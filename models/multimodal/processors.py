@@ -46,7 +46,10 @@ class Processor:
 
     def load(self, checkpoint: Checkpoint) -> Any:
         """Return transformers' processor."""
-        processor_class = getattr(transformers, self.transformers_class)
+        return self.load_class(getattr(transformers, self.transformers_class), checkpoint)
+
+    def load_class(self, processor_class: Any, checkpoint: Checkpoint) -> Any:
+        """Return a processor of this class, with the components that `modalities` need."""
         return load_without_video_processor(processor_class, checkpoint, hears="audio" in self.modalities)
 
     def placeholder(self, modality: str) -> str:

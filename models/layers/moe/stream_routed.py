@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tritium.kernels.layers.norm import rms_norm
 from tritium.kernels.runtime.dispatch import Kernels
+from tritium.kernels.step.gather import gather_rows
 from tritium.models.layers.caches import Context
 from tritium.models.layers.moe.experts import Experts
 from tritium.models.layers.moe.mixture import MoE
@@ -23,14 +24,16 @@ class StreamRoutedMoE(MoE):
         super().__init__(kernels, experts, top_k)
         self.eps = eps
         self.norm_weight = parameter(kernels, experts.hidden, dtype=torch.float32)
-        self.expert_scales = parameter(kernels, self.count, dtype=torch.float32)
+        self.expert_scales = parameter(kernels, self.count, 1, dtype=torch.float32)
         self.norm = kernels.bind(rms_norm)
+        self.gather = kernels.bind(gather_rows)
 
     def forward(self, x: Tensor, context: Context, stream: Tensor) -> Tensor:  # type: ignore[override]
         """Map x [tokens, hidden] to [tokens, hidden], by the experts that stream [tokens, hidden] is routed to."""
         logits = self.gate(self.norm(stream, self.norm_weight, self.eps))
         ids, weights, *grouping = self._choose_experts(logits, context, None)
-        return self.experts(x, ids, weights * self.expert_scales[ids], *grouping)
+        scales = self.gather(self.expert_scales, ids.flatten(), None).view_as(weights)
+        return self.experts(x, ids, weights * scales, *grouping)
 
     def slots(self, name: str) -> Iterator[Slot]:
         """Yield the loader's rules (each a `Slot`) for the norm's weight and the experts' scales."""

@@ -53,6 +53,8 @@ class InputReader:
         self._why_no_media = f"{choice.checkpoint.architecture} takes only text"
         if choice.origin == "transformers":
             self._why_no_media += " through transformers' code"
+        if choice.family.losses.images:
+            self._why_no_media += f": {choice.family.losses.images}"
         processor_class = getattr(choice.family, "processor", None)
         if processor_class and model.task == "generate":
             try:
