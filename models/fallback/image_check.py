@@ -43,8 +43,9 @@ def image_towers(architecture: Architecture, config: Any, network: Any) -> tuple
         raise InputError(f"{type(network).__name__} has no get_image_features")
     if not architecture.takes_embeddings:
         raise InputError("its language model needs token ids besides their embeddings")
-    for part in config, config.vision_config, config.get_text_config():
-        for name, value in part.to_dict().items():
+    settings = config.to_dict()
+    for part in settings, settings.get("vision_config"), settings.get("text_config"):
+        for name, value in part.items() if isinstance(part, dict) else ():
             if "deepstack" in name and value:  # a tiny model lacks the layers that it names
                 raise InputError(f"it adds deep-stacked features to later layers ({name})")
 

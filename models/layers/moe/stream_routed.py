@@ -32,7 +32,8 @@ class StreamRoutedMoE(MoE):
         """Map x [tokens, hidden] to [tokens, hidden], by the experts that stream [tokens, hidden] is routed to."""
         logits = self.gate(self.norm(stream, self.norm_weight, self.eps))
         ids, weights, *grouping = self._choose_experts(logits, context, None)
-        scales = self.gather(self.expert_scales, ids.flatten(), None).view_as(weights)
+        # Padding has no expert. Any value serves as its scale.
+        scales = self.gather(self.expert_scales, ids.flatten(), weights.view(-1, 1)).view_as(weights)
         return self.experts(x, ids, weights * scales, *grouping)
 
     def slots(self, name: str) -> Iterator[Slot]:

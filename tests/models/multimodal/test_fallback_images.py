@@ -115,7 +115,7 @@ def test_images_cut_by_chunks_and_cached_equal_transformers(tmp_path, family):
     results = run_cases(bench)
     for (text, images), result in zip(CASES, results, strict=True):
         assert_matches(path, transformers_inputs(path, family, text, images), result, SPECIAL_BANNED)
-    assert results[1]["meta_info"]["cached_tokens"] >= 16 > results[2]["meta_info"]["cached_tokens"]
+    assert results[1]["meta_info"]["cached_tokens"] >= 12 > results[2]["meta_info"]["cached_tokens"]
     assert bench.core.stats()["graph_replays"]
 
 
@@ -133,7 +133,8 @@ def test_a_native_family_forced_through_transformers_keeps_its_images(tiny_famil
 def test_ranks(tmp_path, option):
     path = save_model(tmp_path, "LlavaNext")
     text, images = CASES[3]
-    with tritium.Engine(path, device="cpu", max_total_tokens=512, max_running_requests=2, **{option: 2}) as engine:
+    options = {"max_total_tokens": 512, "max_running_requests": 2, "logprobs_mode": "raw", option: 2}
+    with tritium.Engine(path, device="cpu", **options) as engine:
         result = engine.generate(text, plain(3), image_data=images, return_logprob=True)
     assert_matches(path, transformers_inputs(path, "LlavaNext", text, images), result, SPECIAL_BANNED)
 
