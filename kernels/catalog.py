@@ -17,8 +17,10 @@ import tritium.kernels.fp8.linear
 import tritium.kernels.layers.activation
 import tritium.kernels.layers.gated_activation
 import tritium.kernels.layers.gated_norm
+import tritium.kernels.layers.gated_streams
 import tritium.kernels.layers.hyper_connections
 import tritium.kernels.layers.ngram_embedding
+import tritium.kernels.layers.ngram_heads
 import tritium.kernels.layers.norm
 import tritium.kernels.layers.qk_norm
 import tritium.kernels.layers.query_temperature
@@ -48,6 +50,8 @@ import tritium.kernels.recurrent.triton_kernels
 import tritium.kernels.sampling.grammar_mask
 import tritium.kernels.sampling.torch_sampler
 import tritium.kernels.sampling.triton_kernels
+import tritium.kernels.sparse.block_attention
+import tritium.kernels.sparse.block_keys
 import tritium.kernels.sparse.compression
 import tritium.kernels.sparse.index_keys
 import tritium.kernels.sparse.indexer_triton

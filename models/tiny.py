@@ -35,6 +35,8 @@ _THRESHOLDS = {
     "floor_scale": 16,
     "index_topk": 8,
     "time_step_limit": 1e38,  # transformers fails on Nemotron 3 Ultra's 1e308, which is beyond float32
+    "indexer_budget": 12,  # a multiple of every ratio that is left
+    "indexer_compress_ratio": 4,
 }
 _COUNTS = {
     "ngram_vocab_size_ratio": 2,
@@ -44,6 +46,7 @@ _COUNTS = {
     "n_group|zero_expert_num|o_groups": 2,
     "heavily_compressed_attention": 10,  # tokens to an entry
     "topk_group": 1,
+    "split_ngram_parts": 5,
     "mamba_num_heads": 8,
     "n_groups": 2,  # of Mamba heads
     "linear_num_key_heads": 2,

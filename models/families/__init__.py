@@ -30,11 +30,13 @@ NAMES = (
     "hybrids.kimi_linear",
     "mixtures.deepseek_v4",
     "mixtures.gemma4",
+    "hybrids.qwen4",
 )
 
 # Multimodal models and encoder-decoders.
 WITH_ENCODERS = (
     "multimodal.qwen_vl",
+    "multimodal.qwen4",
     "multimodal.smolvlm",
     "multimodal.kimi_k25",
     "multimodal.gemma3",

@@ -143,6 +143,14 @@ class CachedLayer(nn.Module):
     angles: Tensor | None = None  # the model's table for `rotary`, for other positions than the step's
 
 
+class CacheHolder(CachedLayer):
+    """A module without weights that gives its parent one more cache."""
+
+    def __init__(self, group: CacheGroup) -> None:
+        super().__init__()
+        self.group = group
+
+
 class Context(NamedTuple):
     """A step as one `CachedLayer` sees it."""
 

@@ -13,6 +13,8 @@ FIRST_RELEASES = {
     "qwen3_5_moe_text": "5.2",
     "deepseek_v4": "5.8",
     "deepseek_v32": "5.11",
+    # These came after 5.17, and have been run only with this release.
+    **dict.fromkeys(("qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"), "5.27"),
 }
 
 

@@ -50,7 +50,7 @@ class Qwen2VLProcessor(Processor):
         text, outputs = self._process("image", images=[image])
         _, patch_rows, patch_columns = outputs["image_grid_thw"][0].tolist()
         grid = (patch_rows // self.merge_size, patch_columns // self.merge_size)
-        return Processed(text, [self._part(outputs["pixel_values"], patch_rows, patch_columns)], grid)
+        return Processed(text, [self._part(outputs["pixel_values"], patch_rows, patch_columns, is_video=False)], grid)
 
     def video(self, video: Video) -> Processed:
         """Process a video into one part for each group of `frames_per_patch` frames."""
@@ -74,7 +74,7 @@ class Qwen2VLProcessor(Processor):
 
         frames = (frame.resize((width, height), Image.Resampling.BICUBIC) for frame in video.frames(frame_ids))
         parts = [
-            self._part(patches, token_rows * self.merge_size, token_columns * self.merge_size)
+            self._part(patches, token_rows * self.merge_size, token_columns * self.merge_size, is_video=True)
             for patches in self._video_patches(frames)
         ]
         text = self.video_text(frame_ids, video.fps, self.placeholder("video") * tokens_per_group)
@@ -136,10 +136,12 @@ class Qwen2VLProcessor(Processor):
             )
             yield rearrange(copies[0], "frames patches channels pixels -> patches (channels frames pixels)")
 
-    def _part(self, patches: Tensor, patch_rows: int, patch_columns: int) -> Part:
+    def _part(self, patches: Tensor, patch_rows: int, patch_columns: int, is_video: bool) -> Part:
         """Return the encoder's inputs for an image, or for one group of frames."""
         inputs = {"pixel_values": patches, "grid": torch.tensor([[1, patch_rows, patch_columns]])}
-        return Part(inputs, cost=len(patches), tokens=len(patches) // self.merge_size**2)
+        num_tokens = len(patches) // self.merge_size**2
+        inputs["is_video"] = torch.full((num_tokens,), is_video)
+        return Part(inputs, cost=len(patches), tokens=num_tokens)
 
 
 class Qwen3VLProcessor(Qwen2VLProcessor):

@@ -159,9 +159,11 @@ class _MediaMaker:
 
         tokens_per_second = getattr(vision, "tokens_per_second", 1 / _SECONDS_PER_FRAME)
         time_step = float(np.float32(tokens_per_second) * np.float32(_SECONDS_PER_FRAME))
-        frames = [{"pixel_values": frame, "grid": frame_grid} for frame in video]
+        is_video = torch.ones(num_tokens, dtype=torch.bool)
+        frames = [{"pixel_values": frame, "grid": frame_grid, "is_video": is_video} for frame in video]
+        image_part = {"pixel_values": image, "grid": image_grid, "is_video": ~is_video}
         items = [
-            self._item("image", [{"pixel_values": image, "grid": image_grid}], num_tokens, grid=(2, 3)),
+            self._item("image", [image_part], num_tokens, grid=(2, 3)),
             self._item("video", frames, num_tokens, grid=(3, 2), time_step=time_step),
         ]
 

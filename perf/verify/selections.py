@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.sparse.indexer import entry_places
+from tritium.models.layers.attention.block_sparse import BlockSelector
 from tritium.models.layers.attention.indexer import Selector
 
 _UNUSED = 2**31 - 1  # sorts after every entry
@@ -21,6 +22,8 @@ def as_selection(recorded: Tensor, start: int, selector: Selector) -> Tensor:
     That form is [tokens, selector.count], ascending and padded with -1. Some releases of transformers pad with entries
     that the token cannot see yet.
     """
+    if isinstance(selector, BlockSelector):  # the reference lists each block's tokens, and then a partial block's
+        recorded = recorded[:, : selector.count * selector.ratio : selector.ratio] // selector.ratio
     seq_lens = torch.arange(start + 1, start + 1 + len(recorded))
     num_visible = seq_lens[:, None] // selector.ratio
     entries = recorded.where((recorded >= 0) & (recorded < num_visible), _UNUSED)

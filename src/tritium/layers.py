@@ -3,6 +3,7 @@
 from tritium.batch.tables import Step, TokenInput
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
+from tritium.models.layers.attention.block_sparse import BlockSparseAttention
 from tritium.models.layers.attention.compressed import CompressedAttention
 from tritium.models.layers.attention.gated import GatedAttention
 from tritium.models.layers.attention.mla import LatentAttention
@@ -12,6 +13,7 @@ from tritium.models.layers.attention.sparse import SparseAttention
 from tritium.models.layers.attention.standard import Attention, Cache, Temperature, layer_window
 from tritium.models.layers.caches import Context
 from tritium.models.layers.embedding import Embedding
+from tritium.models.layers.gated_residual import GatedResidual, GatedResidualLayer, streams_carry
 from tritium.models.layers.hyper_connections import HyperHead, HyperLayer
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.mlp import MLP, GatedMLP
@@ -24,6 +26,7 @@ from tritium.models.layers.pre_norm import norm_then
 from tritium.models.layers.recurrent.delta_net import GatedDeltaNet
 from tritium.models.layers.recurrent.kimi_delta import KimiDeltaAttention
 from tritium.models.layers.recurrent.mamba import Mamba2
+from tritium.models.layers.recurrent.per_layer_ngrams import PerLayerNgrams
 from tritium.models.layers.recurrent.short_convolution import ShortConvolution
 from tritium.models.pooling import PoolingConfig
 from tritium.models.weights.slots import parameter
@@ -31,6 +34,7 @@ from tritium.models.weights.slots import parameter
 __all__ = [
     "MLP",
     "Attention",
+    "BlockSparseAttention",
     "Cache",
     "CompressedAttention",
     "Context",
@@ -40,6 +44,8 @@ __all__ = [
     "GatedAttention",
     "GatedDeltaNet",
     "GatedMLP",
+    "GatedResidual",
+    "GatedResidualLayer",
     "HyperHead",
     "HyperLayer",
     "Kernels",
@@ -51,6 +57,7 @@ __all__ = [
     "MoE",
     "NgramEmbedding",
     "NormedValueAttention",
+    "PerLayerNgrams",
     "PoolingConfig",
     "RMSNorm",
     "Rotary",
@@ -63,4 +70,5 @@ __all__ = [
     "layer_window",
     "norm_then",
     "parameter",
+    "streams_carry",
 ]

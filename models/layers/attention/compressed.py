@@ -28,7 +28,7 @@ from tritium.kernels.sparse.compression import compress_rows
 from tritium.kernels.sparse.shared_kv import store_shared_rows, turn_heads, turn_heads_back
 from tritium.models.layers.attention.indexer import Selector
 from tritium.models.layers.attention.rope import Rotary, switch_length
-from tritium.models.layers.caches import CachedLayer, CacheGroup, Context, Pool, Pools, check_fp8
+from tritium.models.layers.caches import CachedLayer, CacheGroup, CacheHolder, Context, Pool, Pools, check_fp8
 from tritium.models.layers.linear import Linear
 from tritium.models.layers.norm import RMSNorm
 from tritium.models.weights.shard import Share
@@ -111,14 +111,6 @@ class _PoolingWeights(nn.Module):
         self.kv_norm = RMSNorm(kernels, dim, config.rms_norm_eps)
 
 
-class _CacheHolder(CachedLayer):
-    """A module without weights that gives its parent one more cache."""
-
-    def __init__(self, group: CacheGroup) -> None:
-        super().__init__()
-        self.group = group
-
-
 class Compressor(_PoolingWeights):
     """Pools groups of tokens into entries. It has one cache for raw rows, and one for entries.
 
@@ -138,8 +130,8 @@ class Compressor(_PoolingWeights):
             self.projections["compressor.indexer.kv_proj"] = self.indexer.width
             self.projections["compressor.indexer.gate_proj"] = self.indexer.width
         pooled_tokens = 2 * ratio if indexing else ratio
-        self.raw = _CacheHolder(RecentRows(sum(self.projections.values()), pooled_tokens))
-        self.entries = _CacheHolder(entries)
+        self.raw = CacheHolder(RecentRows(sum(self.projections.values()), pooled_tokens))
+        self.entries = CacheHolder(entries)
         self.compress = kernels.bind(compress_rows, needs=("fp8",) if entries.fp8 else ())
 
     def add_entries(self, raw: Context, raw_cache: Tensor, slots: Tensor, pools: Pools, angles: Tensor | None) -> None:

@@ -17,10 +17,11 @@ class GatedDeltaNet(Recurrent):
     """Linear attention by the gated delta rule, as in Qwen3-Next.
 
     With `interleaved`, the checkpoint has `in_proj_qkvz` and `in_proj_ba`, each ordered by key head. Otherwise it has
-    `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`.
+    `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`. With `sigmoid_gate`, the output's gate has a sigmoid in
+    place of a SiLU.
     """
 
-    def __init__(self, config: Any, kernels: Kernels, *, interleaved: bool = False) -> None:
+    def __init__(self, config: Any, kernels: Kernels, *, interleaved: bool = False, sigmoid_gate: bool = False) -> None:
         whole = Heads(
             count=config.linear_num_value_heads,
             key_heads=config.linear_num_key_heads,
@@ -49,7 +50,12 @@ class GatedDeltaNet(Recurrent):
 
         self.conv1d = Convolution(kernels, qkv_channels, self.group.conv_size, bias=False)
         self.norm = GatedNorm(
-            kernels, Share.all(whole.value_dim), whole.value_dim, config.rms_norm_eps, gate_first=False
+            kernels,
+            Share.all(whole.value_dim),
+            whole.value_dim,
+            config.rms_norm_eps,
+            gate_first=False,
+            sigmoid=sigmoid_gate,
         )
         self.out_proj = Linear(kernels, self.value_channels, config.hidden_size)
 

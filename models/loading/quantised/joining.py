@@ -38,6 +38,7 @@ _E4M3_NAN = 0x7F  # with either sign
 def join_quantised(scheme: Scheme, tensors: Iterable[Stored]) -> list[Stored]:
     """Return all tensors, with those of each quantised weight as one."""
     remaining = {tensor.name: tensor for tensor in tensors}
+    _give_shards_their_table_scale(remaining)
     weights = []
     for tensor in list(remaining.values()):
         if tensor.name not in remaining or _is_scale(tensor.name):  # it is a part of another weight
@@ -50,6 +51,18 @@ def join_quantised(scheme: Scheme, tensors: Iterable[Stored]) -> list[Stored]:
                 break
     others = [tensor for name, tensor in remaining.items() if is_kv_scale(name) or not _UNUSED.search(name)]
     return [*others, *weights]
+
+
+def _give_shards_their_table_scale(tensors: dict[str, Stored]) -> None:
+    """Where an FP8 table is cut into `shard_N.weight` and has one `weight_scale`, list that scale for each shard."""
+    table_scales = set()
+    for name in list(tensors):
+        shard = re.fullmatch(r"(.*)\.shard_\d+\.weight", name)
+        if shard and (scale_name := f"{shard[1]}.weight_scale") in tensors:
+            tensors.setdefault(f"{name}_scale", tensors[scale_name])
+            table_scales.add(scale_name)
+    for scale_name in table_scales:
+        del tensors[scale_name]
 
 
 def _is_scale(name: str) -> bool:
