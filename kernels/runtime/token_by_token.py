@@ -18,6 +18,8 @@ from tritium.kernels.runtime.registry import Implementation, Op
 # By op, the arguments whose first axis is the step's tokens. The first of each is never None.
 _TOKEN_ARGUMENTS = {
     "add_identity_experts": ("total", "x", "ids", "weights"),
+    "block_sparse_attention": ("q", "selected"),
+    "cache_block_keys": ("projected", "cos_sin", "slots", "raw_slots"),
     "collapse_streams": ("streams", "x", "gains", "mix"),
     "compress_rows": ("positions", "slots"),
     "head_linear": ("x", "cos_sin"),
@@ -26,11 +28,14 @@ _TOKEN_ARGUMENTS = {
     "latent_cache": ("down", "cos_sin", "slots"),
     "merge_attention": ("out_a", "lse_a", "out_b", "lse_b"),
     "mix_streams": ("streams", "x", "gains", "mix"),
+    "read_streams": ("normed", "logits"),
     "route_experts": ("logits", "slots", "log", "token_ids"),
     "select_entries": ("q", "weights"),
     "store_shared_rows": ("projected", "cos_sin", "slots", "raw_slots"),
+    "stream_gates": ("logits",),
     "turn_heads": ("x", "cos_sin"),
     "turn_heads_back": ("x", "cos_sin"),
+    "write_streams": ("streams", "output", "gains"),
 }
 
 

@@ -178,7 +178,7 @@ class _MediaMaker:
 
         image_ids = [self.config.image_token_id] * num_tokens
         frame_ids = [self.config.video_token_id] * num_tokens
-        if self.config.model_type.startswith("qwen3"):  # it has text between a video's frames
+        if self.config.model_type.startswith(("qwen3", "qwen4")):  # it has text between a video's frames
             frame_ids.append(_TEXT_TOKEN)
         return MediaExample(image_ids + [_TEXT_TOKEN] + frame_ids * num_frames, items, inputs)
 

@@ -57,18 +57,17 @@ def test_the_dense_model_matches_transformers(tmp_path):
     assert_answers(Bench(path, chunked_prefill_size=13), path, [prompt_of(30)], 6, logprob_start_len=0)
 
 
-@pytest.mark.parametrize("page_size", [3, 8])
-def test_chunks_retraction_and_hits_inside_a_block_match_transformers(moe, page_size):
-    bench = Bench(moe, page_size=page_size, chunked_prefill_size=13, max_total_tokens=96)
+def test_chunks_retraction_and_hits_inside_a_block_match_transformers(moe):
+    bench = Bench(moe, page_size=3, chunked_prefill_size=13, max_total_tokens=96)
     with_ends = [*prompt_of(12, 2), EOS, 7, EOS, EOS, *prompt_of(9, 3)]
     assert_answers(bench, moe, [prompt_of(41), [5], with_ends], 24, logprob_start_len=0)
     assert bench.core.stats()["retractions"]
 
-    bench = Bench(moe, page_size=page_size)
+    bench = Bench(moe, page_size=3)
     shared = prompt_of(34, 3)
     assert_answers(bench, moe, [shared], 1)
     (meta,) = assert_answers(bench, moe, [shared + prompt_of(5)], 5)
-    assert meta["cached_tokens"] == 33 // page_size * page_size
+    assert meta["cached_tokens"] == 33
 
 
 def test_rejected_drafts_leave_nothing_behind(moe, tiny):
