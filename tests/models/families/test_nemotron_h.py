@@ -12,9 +12,11 @@ from support.drafts import draft_at_random, logit_errors
 from support.hybrids import save_hybrid
 from support.lora import assert_mixed_batch, save_adapter
 from support.nextn import PredictionHead
-from support.quantised import copy_with, forms_of, tensors_of
+from support.quantised import copy_with, forms_of, projections, tensors_of
 from support.ranks import ranked
 from tritium import InputError
+from tritium.kernels.linear.quantised import Form
+from tritium.models.weights.rounding import quantise
 
 PROMPTS = [prompt_of(21), prompt_of(3, 1)]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -112,6 +114,19 @@ def test_a_modelopt_checkpoint_equals_its_twin_and_random_weights_take_its_forms
     assert_runs_as(twin, bench)
     assert "layers.1.mixer.experts.gate_up_proj" in forms_of(bench)
     assert forms_of(Bench(path, load_format="dummy")) == forms_of(bench)
+
+
+@pytest.mark.parametrize(("kind", "group_size"), [("int8", 0), ("fp8", 0), ("int4", 16)])
+def test_experts_without_a_gate_are_quantised_at_load(tmp_path, kind, group_size):
+    """Every input size is 48 or 80 here, so that all of int4's groups are of 16."""
+    changes = {"head_dim": 8, "mamba_head_dim": 12, "moe_shared_expert_intermediate_size": 80}
+    path = save_hybrid(tmp_path / "plain", "NemotronH", **changes)
+    tensors = tensors_of(path)
+    for name, weight in projections(tensors).items():
+        tensors[name] = quantise(weight, Form(kind, group_size)).dequantise()
+    bench = Bench(path, quantization=kind)
+    assert_runs_as(copy_with(path, tmp_path / "twin", tensors), bench)
+    assert forms_of(bench)["layers.1.mixer.experts.gate_up_proj"].kind == kind
 
 
 @pytest.mark.slow
