@@ -44,6 +44,7 @@ _TOKENIZER_FILES = (
     "vocab.txt",
     "sentencepiece.bpe.model",
     "spiece.model",
+    "tekken.json",
 )
 
 Parsed = TypeVar("Parsed")

@@ -39,6 +39,13 @@ def _glm4_moe_lite(settings: Settings) -> None:
         settings["mlp_layer_types"] = ["dense" if index < num_dense else "sparse" for index in layers]
 
 
+def _llama4(settings: Settings) -> None:
+    """Llama 4's first class had 4 for `attn_temperature_tuning`, and saved it. Today's takes only a boolean."""
+    text_settings = settings.get("text_config") or settings
+    if isinstance(text_settings, dict) and isinstance(text_settings.get("attn_temperature_tuning"), int):
+        text_settings["attn_temperature_tuning"] = bool(text_settings["attn_temperature_tuning"])
+
+
 def _minimax_m2(settings: Settings) -> None:
     """MiniMax-M2 gives `rotary_dim`. transformers 5.17 ignores it, and would rotate whole heads."""
     attention = {"use_qk_norm": True, "qk_norm_type": "per_layer", "attention_bias": False, "sliding_window": None}
@@ -105,6 +112,8 @@ def _take_mimo_rope(settings: Settings) -> dict[str, Any]:
 
 _REWRITES: dict[str, Callable[[Settings], None]] = {
     "glm4_moe_lite": _glm4_moe_lite,
+    "llama4": _llama4,
+    "llama4_text": _llama4,
     "minimax_m2": _minimax_m2,
     "mimo_v2_flash": _mimo_v2_flash,
 }

@@ -23,6 +23,12 @@ def load_tokenizer(source: Any, revision: str | None, trust_remote_code: bool, r
     else:
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
 
+    if not config and read_json("tekken.json") is not None and read_json("tokenizer.json") is None:
+        # Mistral's own library begins every text with BOS. transformers converts the file without naming that token.
+        tokenizer.bos_token = "<s>"
+        tokenizer.eos_token = "</s>"
+        _set_add_bos_token(tokenizer, True)
+
     add_bos_token = config.get("add_bos_token")
     if declared_class in _CLASSES_WITH_BOS_FLAG and isinstance(add_bos_token, bool):
         _set_add_bos_token(tokenizer, add_bos_token)

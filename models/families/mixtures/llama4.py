@@ -42,7 +42,7 @@ class Llama4(PreNormDecoder):
         rope_type = config.rope_parameters["rope_type"]
         if rope_type in ("yarn", "longrope"):
             raise InputError(f"use_qk_norm is not supported with rope_type={rope_type!r}")
-        qk_norm = partial(RMSNorm, kernels, eps=config.rms_norm_eps, learned=False)
+        qk_norm = partial(RMSNorm, kernels, eps=config.rms_norm_eps, float32=True, learned=False)
         return attention(rotary=Rotary(interleaved=True), qk_norm=qk_norm)
 
     def make_mlp(self, config: Any, kernels: Kernels, index: int) -> nn.Module:

@@ -16,6 +16,7 @@ from support.lora import EXPERTS_ONLY, assert_mixed_batch, save_adapter, save_ad
 from support.quantised import MODELOPT, cached_tokens, copy_with, forms_of, pair, tensors_of
 from support.ranks import ranked
 from tritium import InputError
+from tritium.models.loading.checkpoint import Checkpoint
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -146,6 +147,11 @@ def test_an_adapter_for_each_expert_gets_the_scaled_input(llama4, tmp_path):
 def test_settings_that_it_would_misread_are_refused(llama4, tmp_path, changes, cause):
     with pytest.raises(InputError, match=cause):
         tritium.Engine(copy_with(llama4, tmp_path, tensors_of(llama4), **changes), device="cpu")
+
+
+def test_the_first_spelling_of_temperature_tuning_is_read(llama4, tmp_path):
+    path = copy_with(llama4, tmp_path, tensors_of(llama4), attn_temperature_tuning=4)
+    assert Checkpoint(path).config().attn_temperature_tuning is True
 
 
 def save_modelopt(folder, plain, sample):

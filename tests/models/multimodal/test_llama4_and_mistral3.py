@@ -1,5 +1,6 @@
 """Images in Llama 4 and Mistral 3, whose processors in transformers need torchvision, and Mistral's checkpoints."""
 
+import base64
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -153,3 +154,18 @@ def test_mistral_s_static_fp8_loads_beside_its_consolidated_file(mistral3, tmp_p
     assert len(matrices) == 14 and {matrix.activations.scale for matrix in matrices.values()} == {0.03125}
     (result,) = Bench(path).run([prompt_of(23)], plain(4))
     assert_matches(twin, {"input_ids": torch.tensor([prompt_of(23)])}, result, SPECIAL_BANNED)
+
+
+def test_a_folder_with_only_tekken_json_begins_a_text_with_bos(tmp_path):
+    Path(tmp_path, "config.json").write_text('{"architectures": ["A"], "model_type": "mistral3"}')
+    pieces = [*(bytes([byte]) for byte in range(256)), b"ab"]
+    special = ["<unk>", "<s>", "</s>", "[IMG]"]
+    tekken = {
+        "config": {"pattern": r"\p{L}+|.", "default_vocab_size": 261, "default_num_special_tokens": 4},
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(piece).decode()} for rank, piece in enumerate(pieces)],
+        "special_tokens": [{"rank": rank, "token_str": text, "is_control": True} for rank, text in enumerate(special)],
+    }
+    Path(tmp_path, "tekken.json").write_text(json.dumps(tekken))
+    tokenizer = Checkpoint(str(tmp_path)).tokenizer()
+    assert tokenizer.encode("ab[IMG]c") == [1, 4 + 256, 3, 4 + ord("c")]
+    assert tokenizer.eos_token_id == 2
