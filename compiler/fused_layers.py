@@ -49,7 +49,7 @@ class FusedLayers(CompiledLayers):
         super().__init__(backend)
         self.folds_launches = folds_launches
         self.kinds: dict[nn.Module, LayerKind] = {}  # of each layer that has run
-        self._kinds_by_structure: dict[str, LayerKind] = {}
+        self._kinds_by_structure: dict[tuple[type, str], LayerKind] = {}
         self._latest_saving = 0
         self._is_compiling = True
         self.seconds = time.perf_counter() - started  # what compiling has added to the start
@@ -87,7 +87,8 @@ class FusedLayers(CompiledLayers):
 
     def _kind_of(self, layer: nn.Module) -> LayerKind:
         if layer not in self.kinds:
-            self.kinds[layer] = self._kinds_by_structure.setdefault(repr(layer), LayerKind(type(layer).__name__))
+            structure = type(layer), repr(layer)
+            self.kinds[layer] = self._kinds_by_structure.setdefault(structure, LayerKind(type(layer).__name__))
         return self.kinds[layer]
 
     def _gains(self, kind: LayerKind, num_tokens: int) -> bool:
