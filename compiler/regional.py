@@ -66,8 +66,6 @@ class CompiledLayers:
         # Dynamo keeps compiled code, and its limit on recompiling, by code object, so each engine gets its own.
         self._function = FunctionType(_call_if_compiled.__code__.replace(), _call_if_compiled.__globals__)
         compiled = torch.compile(self._function, backend=self._compile, fullgraph=True, dynamic=False)
-        # Without this setting, a step of one token, or of one request, would need a graph of its own.
-        compiled = shapes_config.patch(backed_size_oblivious=True)(compiled)  # type: ignore[attr-defined]
         self._compiled = torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS)(compiled)
 
     def __call__(self, layer: Any, carry: Carry, context: Any, cache: Any) -> Carry:
@@ -82,7 +80,10 @@ class CompiledLayers:
         if defers_writes(cache):
             return None
         _mark_dynamic_axes(carry, context)
-        with paused_recording():
+        # This setting lets code that was traced for several requests serve one too. A step that is traced with a size
+        # of 1 does without it: torch then specialises on that size, and Inductor fuses as well as for any other.
+        is_general = min(len(carry[0]), len(context.rows)) > 1
+        with paused_recording(), shapes_config.patch(backed_size_oblivious=is_general):  # type: ignore[attr-defined]
             return call_whole(self._compiled, layer, carry, context, cache)
 
     def _compile(self, graph: Any, inputs: Any) -> Callable[..., Any]:

@@ -1,5 +1,7 @@
 """torch.compile on a GPU: Inductor's Triton kernels in our CUDA graphs, and the check of both at start."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -35,18 +37,13 @@ class LaunchLog(TorchDispatchMode):
     """Lists the kernels that compiled layers launch: Inductor's, torch's and tritium's."""
 
     def __init__(self, monkeypatch):
-        from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
         super().__init__()
-        self.names = []
-        self.is_on = False
-        self.autotuner = CachingAutotuner
-        self.monkeypatch = monkeypatch
+        self.names = None  # a list while a step is being logged
         monkeypatch.setattr(regional, "within_recording", self.watching)
 
     def watching(self, compiled):
         def call(*args):
-            if not self.is_on:
+            if self.names is None:
                 return compiled(*args)
             with self, observe(lambda launch, _: self.names.append(launch.name)):
                 return compiled(*args)
@@ -55,15 +52,15 @@ class LaunchLog(TorchDispatchMode):
 
     def of_one_step(self, engine, shape):
         """Return the names of the launches in all layers of a step."""
-        run = self.autotuner.run
+        from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-        def noting(kernel, *args, **keywords):
+        def noting(kernel, *args, run=CachingAutotuner.run, **keywords):
             self.names.append(kernel.inductor_meta["kernel_name"])
             return run(kernel, *args, **keywords)
 
-        self.monkeypatch.setattr(self.autotuner, "run", noting)
-        self.is_on = True
-        engine._loop.call(lambda core: WarmUp(core.runner).dry_run(shape)).result()
+        self.names = []
+        with patch.object(CachingAutotuner, "run", noting):
+            engine._loop.call(lambda core: WarmUp(core.runner).dry_run(shape)).result()
         return self.names
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -93,12 +90,13 @@ def test_the_fallback_is_compiled_and_captured_by_default(tmp_path, monkeypatch,
     log = LaunchLog(monkeypatch)
     with tritium.Engine(path, **FALLBACK) as engine:
         stats = generate(engine, path)
-        launches = log.of_one_step(engine, Shape(1, 1, uniform=True))
+        steps = [log.of_one_step(engine, Shape(size, size, uniform=True)) for size in (1, 2)]
     assert stats["compiled_layers"] == 2 and stats["compile_seconds"] > 0 and stats["compiles_after_start"] == 0
     assert stats["graph_replays"] == stats["steps"]
-    print(f"{len(launches) / 2:g} launches in a layer of {family}:", *launches[len(launches) // 2 :], sep="\n  ")
-    assert any(name.startswith("triton_") for name in launches)
-    assert len(launches) <= 2 * max_launches
+    for launches in steps:
+        print(f"{len(launches) / 2:g} launches in a layer of {family}:", *launches[len(launches) // 2 :], sep="\n  ")
+        assert any(name.startswith("triton_") for name in launches)
+        assert len(launches) <= 2 * max_launches
 
 
 def test_the_fallback_keeps_its_graphs_with_compiling_turned_off(tiny):
