@@ -65,8 +65,9 @@ class CompiledLayers:
         self.backend = torch._dynamo.lookup_backend(backend)
         # Dynamo keeps compiled code, and its limit on recompiling, by code object, so each engine gets its own.
         self._function = FunctionType(_call_if_compiled.__code__.replace(), _call_if_compiled.__globals__)
-        compiled = torch.compile(self._function, backend=self._compile, fullgraph=True, dynamic=False)
-        self._compiled = torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS)(compiled)
+        self._compiled = _with_settings(
+            torch.compile(self._function, backend=self._compile, fullgraph=True, dynamic=False)
+        )
 
     def __call__(self, layer: Any, carry: Carry, context: Any, cache: Any) -> Carry:
         return self._run_compiled(layer, carry, context, cache) or layer(*carry, context, cache)
@@ -80,16 +81,29 @@ class CompiledLayers:
         if defers_writes(cache):
             return None
         _mark_dynamic_axes(carry, context)
-        # This setting lets code that was traced for several requests serve one too. A step that is traced with a size
-        # of 1 does without it: torch then specialises on that size, and Inductor fuses as well as for any other.
-        is_general = min(len(carry[0]), len(context.rows)) > 1
-        with paused_recording(), shapes_config.patch(backed_size_oblivious=is_general):  # type: ignore[attr-defined]
+        with paused_recording():
             return call_whole(self._compiled, layer, carry, context, cache)
 
     def _compile(self, graph: Any, inputs: Any) -> Callable[..., Any]:
         """Count a compilation, and pass it to the real backend."""
         self.compilations += 1
         return within_recording(self.backend(graph, inputs))
+
+
+def _with_settings(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a compiled layer call that runs under the settings with which Dynamo should trace it."""
+
+    def call(layer: Any, carry: Carry, context: Any, cache: Any) -> Any:
+        # Size-oblivious code that was traced for several requests serves one too. A step that is traced with a size of
+        # 1 does without that: torch then specialises on the size, and Inductor fuses as well as for any other.
+        is_oblivious = min(len(carry[0]), len(context.rows)) > 1
+        with (
+            torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS),
+            shapes_config.patch(backed_size_oblivious=is_oblivious),  # type: ignore[attr-defined]
+        ):
+            return compiled(layer, carry, context, cache)
+
+    return call
 
 
 def _mark_dynamic_axes(carry: Carry, context: Any) -> None:

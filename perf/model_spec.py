@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tritium.compiler.buckets import Buckets
+from tritium.compiler.fused_layers import FusedLayers, first_line
 from tritium.compiler.regional import CompiledLayers
 from tritium.compiler.streams import Stream
 from tritium.engine.config.resolve import choose_device, open_model
@@ -82,6 +83,18 @@ class ModelSpec:
         """Return a runner with a KV cache of one page. By default it pads no step."""
         buckets = buckets or Buckets(self.limits, 0, 0)
         return build_runner(self.options, self.models, stream or Stream(), buckets, compiled)
+
+    @torch.inference_mode()
+    def compile_failures(self) -> list[str]:
+        """Trace a step's layers as an engine would, and return why any kind of them cannot be compiled whole."""
+        fused_layers = FusedLayers("eager")
+        runner = self.runner(compiled=fused_layers)
+        step = runner.lowering.expand(runner.buckets.shape(min(2, self.limits.step_tokens), uniform=False))
+        try:
+            self.model(step, runner.kv_cache.caches[0], fused_layers)
+        except RuntimeError as error:
+            return [f"its layers do not run without their tensors' values ({first_line(error)})"]
+        return [f"{kind.name} cannot be compiled whole ({kind.failure})" for kind in fused_layers.failures]
 
     @property
     def description(self) -> str:

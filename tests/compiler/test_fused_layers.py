@@ -8,6 +8,7 @@ import torch
 from support import Bench, assert_oracle, fixed, prompt_of
 from support.torch_layers import StockLlama, TorchLlama, TorchMLP, plug_in, trace_only
 from tritium.batch.tables import Shape
+from tritium.cli.main import run
 from tritium.kernels.native import library
 
 pytestmark = pytest.mark.skipif(isinstance(library.library(), str), reason="needs the C++ kernels")
@@ -64,7 +65,7 @@ def test_a_plugins_torch_code_is_fused_and_still_replayed(tiny, monkeypatch, cap
 
 
 @pytest.mark.slow
-def test_a_layer_that_cannot_be_compiled_whole_runs_uncompiled(tiny, monkeypatch, caplog):
+def test_a_layer_that_cannot_be_compiled_whole_runs_uncompiled(tiny, monkeypatch, caplog, capsys):
     def activate(self, gate, up):
         torch._dynamo.graph_break()
         return gate * gate.sigmoid() * up
@@ -75,6 +76,9 @@ def test_a_layer_that_cannot_be_compiled_whole_runs_uncompiled(tiny, monkeypatch
     [message] = [message for message in caplog.messages if "cannot be compiled whole" in message]
     assert message.startswith("PreNormLayer") and "graph_break()" in message
     assert stats["graph_replays"] and not stats["compiled_layers"]
+
+    assert run(["models", tiny]) == 0
+    assert "It loses compilation: PreNormLayer cannot be compiled whole" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -100,3 +104,22 @@ def test_a_step_that_no_compiled_code_fits_runs_uncompiled_and_is_counted(tiny, 
     stats = generate(tiny, enable_torch_compile=True).core.stats()
     assert "PreNormLayer was not compiled for a step like this one" in caplog.text
     assert stats["compiled_layers"] == 2 and stats["compiles_after_start"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [{"quantization": "int8"}, {"speculative_algorithm": "NGRAM", "max_running_requests": 2}],
+    ids=["quantised", "speculation"],
+)
+def test_the_compiled_fallback_gives_what_the_uncompiled_one_gives(tiny_qwen3, monkeypatch, options):
+    trace_only(monkeypatch)
+    prompts = [prompt_of(7) * 3, prompt_of(4, 1)]
+    logprobs = []
+    for is_compiled in False, True:
+        bench = Bench(tiny_qwen3, model_impl="transformers", enable_torch_compile=is_compiled, **options)
+        results = bench.run(prompts, [fixed(12), fixed(5)])
+        logprobs.append([entry[0] for result in results for entry in result["meta_info"]["output_token_logprobs"]])
+    assert logprobs[1] == pytest.approx(logprobs[0], abs=1e-4)
+    stats = bench.core.stats()
+    assert stats["compiled_layers"] == 2 and stats["graph_replays"] and stats["compiles_after_start"] == 0

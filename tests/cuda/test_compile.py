@@ -84,7 +84,7 @@ def test_a_plugins_torch_code_is_compiled_and_captured(tiny, monkeypatch):
     assert stats["graph_replays"] == stats["steps"]
 
 
-@pytest.mark.parametrize(("family", "max_launches"), [("Llama", 14), ("Qwen3Moe", 24)])
+@pytest.mark.parametrize(("family", "max_launches"), [("Llama", 14), ("Qwen3Moe", 20)])
 def test_the_fallback_is_compiled_and_captured_by_default(tmp_path, monkeypatch, family, max_launches):
     path = save_tiny(tmp_path, family, **EXPERTS if family == "Qwen3Moe" else {})
     log = LaunchLog(monkeypatch)

@@ -89,8 +89,8 @@ def _explain(options: dict[str, Any]) -> int:
     try:
         parsed = parse_options(options)
         choice = open_model(parsed)
-        if choice.family.capturable:  # building it shows any setting that its layers refuse
-            ModelSpec(options | {"device": "cpu"})
+        # Building it shows any setting that its layers refuse.
+        model_spec = ModelSpec(options | {"device": "cpu"}) if choice.family.capturable else None
     except Unreadable:
         raise
     except InputError as error:
@@ -107,6 +107,12 @@ def _explain(options: dict[str, Any]) -> int:
         how = "through transformers' code (it has no native file)"
     max_len = choice.family.longest(choice.config)
     print(f"{choice.checkpoint.architecture} runs {how}. It {_TASK_VERBS[choice.task]}, with up to {max_len} tokens.")
+
+    losses = choice.family.losses
+    if model_spec and choice.origin != "native" and (failures := model_spec.compile_failures()):
+        losses = losses._replace(compilation="; ".join(failures))
+    for sentence in losses.sentences():
+        print(sentence)
     return 0
 
 

@@ -192,7 +192,8 @@ def test_what_needs_one_rank_or_weights_is_refused(tiny, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_compiled_layers_hold_the_collectives(tiny):
-    drive(tiny, PROMPTS[:4], 4, enable_torch_compile=True, disable_cuda_graph=False, tp_size=2)
+    stats = drive(tiny, PROMPTS[:4], 4, enable_torch_compile=True, model_impl="transformers", tp_size=2)
+    assert stats["compiled_layers"] == 2
 
 
 def test_attention_groups_need_no_more_compiled_graphs_than_one_rank(tiny):

@@ -6,6 +6,7 @@ from tritium.compiler.fused_layers import FusedLayers
 from tritium.engine.config.options import Options
 from tritium.engine.worker.layer_runner import EAGER
 from tritium.engine.worker.runner import Runner
+from tritium.engine.worker.step_check import check_step
 from tritium.engine.worker.warm_up import WarmUp
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import ModelChoice
@@ -32,13 +33,19 @@ def fused_layers_for(options: Options, choice: ModelChoice, kernels: Kernels) ->
     return FusedLayers(folds_launches=kernels.fuses_products and choice.origin != "transformers")
 
 
-def compile_layers(runner: Runner, fused_layers: FusedLayers) -> None:
-    """Compile each kind of layer. If none gains by it, the runner goes on as if nothing had been compiled."""
+def compile_and_check(runner: Runner, fused_layers: FusedLayers, records_lazily: bool) -> str | None:
+    """Compile each kind of layer, and return what a trial step finds wrong with the result, if anything.
+
+    If no layer gains by it, the runner goes on as if nothing had been compiled.
+    """
     warm_up = WarmUp(runner)
-    warm_up.dry_run(runner.buckets.shape(1, uniform=True), EAGER)  # so that inlined ops count as having run
-    warm_up.dry_run_forms(_TYPICAL_TOKENS)
+    with fused_layers.timed():
+        warm_up.dry_run(runner.buckets.shape(1, uniform=True), EAGER)  # so that inlined ops count as having run
+        warm_up.dry_run_forms(_TYPICAL_TOKENS)
+        fault = check_step(runner, records_lazily)
     if not fused_layers.num_compiled:
         runner.layer_runner.compiled_layers = None
+    return fault
 
 
 def give_up(runner: Runner, fault: str, keeps_graphs: bool) -> None:

@@ -4,7 +4,6 @@ A *ragged* step is one whose requests may have several tokens each, as in prefil
 """
 
 import logging
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +21,7 @@ from tritium.engine.config.resolve import choose_device
 from tritium.engine.kv_transfer.identity import page_identity
 from tritium.engine.kv_transfer.settings import check_storage
 from tritium.engine.worker.assembly import build_runner, needs_warm_up
-from tritium.engine.worker.compile_setup import compile_layers, fused_layers_for, give_up, report
+from tritium.engine.worker.compile_setup import compile_and_check, fused_layers_for, give_up, report
 from tritium.engine.worker.kv_pool import pool_pages
 from tritium.engine.worker.layer_runner import EAGER
 from tritium.engine.worker.models import Models, build_models
@@ -136,10 +135,8 @@ def _load_models(options: Options, choice: ModelChoice, device: torch.device, ra
         deterministic=options.enable_deterministic_inference,
     )
     if choice.origin == "transformers" and options.model_impl == "auto" and ranks.world.rank == 0:
-        _log.warning(
-            "%s has no native file, so transformers' code runs it on tritium's kernels",
-            choice.checkpoint.architecture,
-        )
+        notice = f"{choice.checkpoint.architecture} has no native file, so transformers' code runs it."
+        _log.warning("%s", " ".join([notice, *choice.family.losses.sentences()]))
     seed = (options.random_seed or 0) if options.load_format == "dummy" else None
     models = build_models(options, choice, kernels.with_settings(ranks=ranks), seed)
     if models.target.capturable and not models.capturable:
@@ -155,11 +152,11 @@ def _warm_up(options: Options, runner: Runner, fused_layers: FusedLayers | None,
     kernels = runner.kernels
     has_graphs = runner.models.capturable and not options.disable_cuda_graph
     records_lazily = has_graphs and kernels.is_native and not needs_warm_up(kernels, runner.buckets)
-    with fused_layers.timed() if fused_layers else nullcontext():
-        if fused_layers:
-            compile_layers(runner, fused_layers)
-        needs_check = runner.layer_runner.compiled_layers or (is_foreign and runner.buckets.shapes())
-        fault = check_step(runner, records_lazily) if needs_check else None
+    fault = None
+    if fused_layers:
+        fault = compile_and_check(runner, fused_layers, records_lazily)
+    elif is_foreign and runner.buckets.shapes():
+        fault = check_step(runner, records_lazily)
     if fault:
         give_up(runner, fault, keeps_graphs=not is_foreign)
         records_lazily &= not is_foreign
