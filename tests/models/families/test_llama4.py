@@ -225,3 +225,14 @@ def test_ranks_split_quantised_experts(llama4, tmp_path, sample, layout):
     with ranked(path, **layout) as engine:
         result = engine.generate(None, fixed(6), input_ids=prompt_of(17), return_logprob=True)
     assert_oracle(twin, prompt_of(17), result)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_gpu_s_fused_products_scale_the_experts_inputs(tmp_path):
+    path = save_llama4(tmp_path, use_qk_norm=False)
+    limits = {"max_running_requests": 1, "chunked_prefill_size": 16, "max_total_tokens": 64}
+    with tritium.Engine(path, device="cuda", dtype="float32", **limits) as engine:
+        result = engine.generate(None, fixed(4), input_ids=prompt_of(CHUNK - 1), return_logprob=True)
+        assert engine.stats()["compiles_after_start"] == 0
+    assert_oracle(path, prompt_of(CHUNK - 1), result, tolerance=1e-3)
