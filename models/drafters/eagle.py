@@ -30,15 +30,17 @@ from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.files import reading
 from tritium.models.loading.loader import checkpoint_tensors, kernels_for_scheme, load_tensors, pack_weights
 from tritium.models.loading.random_weights import load_random
+from tritium.models.loading.speculators import TAPS_FIELD, TYPE_FIELD
 from tritium.models.loading.stored import Stored
 from tritium.models.model import Carry
 from tritium.models.setup import ModelSetup
 
-_TAPS_FIELD = "eagle_aux_hidden_state_layer_ids"
-
 
 class EagleLayer(nn.Module):
-    """A Llama layer with other input norms: none in EAGLE's first layer, and one for each of EAGLE3's two inputs."""
+    """A Llama layer with other input norms: none in EAGLE's first layer, and one for each of EAGLE3's two inputs.
+
+    With `norm_before_residual`, EAGLE3's residual starts from the normalised features.
+    """
 
     def __init__(
         self,
@@ -47,6 +49,7 @@ class EagleLayer(nn.Module):
         post_attention_layernorm: RMSNorm,
         attention: Attention,
         mlp: GatedMLP,
+        norm_before_residual: bool = False,
     ) -> None:
         super().__init__()
         self.input_layernorm = input_layernorm
@@ -54,11 +57,15 @@ class EagleLayer(nn.Module):
         self.post_attention_layernorm = post_attention_layernorm
         self.self_attn = attention
         self.mlp = mlp
+        self.norm_before_residual = norm_before_residual
 
     def forward(self, hidden: Tensor, residual: Tensor, context: Context, cache: Cache) -> Carry:
         """Return the next carry. EAGLE3's layer gets the embeddings as `hidden`, and the features as `residual`."""
         if self.input_layernorm and self.hidden_norm:
-            hidden = torch.cat([self.input_layernorm(hidden), self.hidden_norm(residual)], 1)
+            features = self.hidden_norm(residual)
+            hidden = torch.cat([self.input_layernorm(hidden), features], 1)
+            if self.norm_before_residual:
+                residual = features
         elif self.input_layernorm:
             hidden, residual = self.input_layernorm(hidden, residual)
         hidden = self.self_attn(hidden, context, cache)
@@ -129,7 +136,7 @@ class Eagle(Decoder):
         rotary = Rotary()
         if "mrope_section" in config.rope_parameters:  # the axes of M-RoPE are laid out as the target's
             target_rotary = next(iter(self.target.axes), rotary)
-            rotary = Rotary(axes=target_rotary.axes)
+            rotary = Rotary(partial=target_rotary.partial or _is_from_speculators(config), axes=target_rotary.axes)
         has_qkv_bias = is_stored("self_attn.q_proj.bias")
         attention = Attention(
             config,
@@ -138,16 +145,18 @@ class Eagle(Decoder):
             qk_norm=make_norm if is_stored("self_attn.q_norm.weight") else None,
             qkv_bias=has_qkv_bias,
             out_bias=is_stored("self_attn.o_proj.bias"),
+            window=_layer_window(config, index),
         )
 
-        has_two_inputs = bool(self.taps)  # EAGLE3 attends over the embedding and the features, side by side
+        has_two_inputs = bool(self.taps) and index == 0  # it attends over the embedding and the features, side by side
         if has_two_inputs:
             parts = dict(zip(attention.qkv_proj.parts, attention.qkv_proj.rows, strict=True))
             attention.qkv_proj = Linear(kernels, 2 * config.hidden_size, parts, has_qkv_bias)
         mlp = GatedMLP(kernels, config.hidden_size, config.intermediate_size, config.hidden_act)
         input_layernorm = make_norm() if index or has_two_inputs else None
         hidden_norm = make_norm() if has_two_inputs else None
-        return EagleLayer(input_layernorm, hidden_norm, make_norm(), attention, mlp)
+        norm_before_residual = _is_set(config, "norm_before_residual")
+        return EagleLayer(input_layernorm, hidden_norm, make_norm(), attention, mlp, norm_before_residual)
 
     def embed(self, step: Step) -> Carry:
         embedded = self.embed_tokens(step.input_ids, step.inputs["input_embeds"])
@@ -176,7 +185,11 @@ class Eagle(Decoder):
 
 
 class Eagle3(Eagle):
-    """An EAGLE3 head: one layer over a projection of several target layers' outputs. Its vocabulary may be smaller."""
+    """An EAGLE3 head: a layer over a projection of several target layers' outputs. Its vocabulary may be smaller.
+
+    Its config may ask for a norm before the projection: of all tapped outputs together (`norm_before_fc`) or of each
+    (`fc_norm`). With `norm_output`, the features that it predicts are those after its final norm.
+    """
 
     renames: ClassVar[Mapping[str, str]] = {**Eagle.renames, r"^lm_head\.": "draft_head."}
     ignores: tuple[str, ...] = ("^(d2t|t2d)$",)
@@ -186,13 +199,17 @@ class Eagle3(Eagle):
         if any(hasattr(layer, "residual_of") for layer in self.target.layers):
             raise InputError("EAGLE3 reads one residual stream, and the target has hyper-connections")
         self.taps = _tapped_layers(config, len(self.target.layers))
-        if config.num_hidden_layers != 1:
+        if config.num_hidden_layers != 1 and not _is_from_speculators(config):
             raise InputError(f"an EAGLE3 head has one layer, and its config says {config.num_hidden_layers}")
 
         self.build_embedding(config, kernels)
         tapped_width = len(self.taps) * self.target.hidden_size
         self.fc = Linear(kernels, tapped_width, self.hidden_size, "fc.bias" in self.stored_names)
-        self.norm = RMSNorm(kernels, config.hidden_size, config.rms_norm_eps)
+        self.input_norm = self.make_norm(config, kernels, tapped_width) if _is_set(config, "norm_before_fc") else None
+        normed_taps = self.taps if _is_set(config, "fc_norm") else ()
+        self.fc_norm = nn.ModuleList(self.make_norm(config, kernels, self.target.hidden_size) for _ in normed_taps)
+        self.norm = self.make_norm(config, kernels, config.hidden_size)
+        self.norms_output = _is_set(config, "norm_output")
         self.draft_vocab_size = getattr(config, "draft_vocab_size", None) or config.vocab_size
         if "draft_head.weight" in self.stored_names or self.draft_vocab_size != config.vocab_size:
             self.draft_head = Linear(kernels, config.hidden_size, self.draft_vocab_size)
@@ -202,20 +219,45 @@ class Eagle3(Eagle):
     def embed(self, step: Step) -> Carry:
         return self.embed_tokens(step.input_ids, step.inputs["input_embeds"]), step.inputs["features"]
 
+    def finish(self, carry: Carry) -> Tensor:
+        return self.norm(*carry)[0] if self.norms_output else carry[0] + carry[1]
+
     def head(self, hidden: Tensor) -> Tensor:
-        return self.draft_head(self.norm(hidden))
+        return self.draft_head(hidden if self.norms_output else self.norm(hidden))
 
     def condense(self, carry: Carry, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
-        return self.fc(torch.cat(tapped, 1))
+        if self.fc_norm:
+            tapped = [norm(output) for norm, output in zip(self.fc_norm, tapped, strict=True)]
+        joined = torch.cat(tapped, 1)
+        return self.fc(joined if self.input_norm is None else self.input_norm(joined))
+
+
+def _is_from_speculators(config: Any) -> bool:
+    return hasattr(config, TYPE_FIELD)
+
+
+def _is_set(config: Any, name: str) -> bool:
+    """Return one of a head's optional switches, which are off by default."""
+    value = getattr(config, name, None)
+    if value is not None and not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false, got {value!r}")
+    return bool(value)
+
+
+def _layer_window(config: Any, index: int) -> int | None:
+    """Return the sliding window of a head's layer. Only `speculators` trains heads by their `layer_types`."""
+    layer_types = getattr(config, "layer_types", None) or []
+    is_sliding = _is_from_speculators(config) and layer_types[index : index + 1] == ["sliding_attention"]
+    return getattr(config, "sliding_window", None) if is_sliding else None
 
 
 def _tapped_layers(config: Any, num_layers: int) -> tuple[int, ...]:
     """Return the indices of the target's layers whose outputs an EAGLE3 head reads, ascending."""
     eagle_config = getattr(config, "eagle_config", None) or {}
-    indices = eagle_config.get(_TAPS_FIELD) or [1, num_layers // 2 - 1, num_layers - 4]
+    indices = eagle_config.get(TAPS_FIELD) or [1, num_layers // 2 - 1, num_layers - 4]
     if not isinstance(indices, list):
         indices = [indices]
-    taps = sorted(values.integer(_TAPS_FIELD, index) for index in indices)
+    taps = sorted(values.integer(TAPS_FIELD, index) for index in indices)
     if taps[0] < 0 or taps[-1] >= num_layers:
         raise InputError(f"it reads the outputs of layers {taps}, and the target has {num_layers} layers")
     return tuple(taps)

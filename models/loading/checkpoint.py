@@ -22,6 +22,7 @@ from tritium.models.loading.settings import (
     config_arguments,
     settle_model_type,
 )
+from tritium.models.loading.speculators import flatten_speculators_config
 from tritium.models.loading.spellings import respell
 from tritium.models.loading.tensor_file import TensorFile
 from tritium.models.loading.tokenizer import load_tokenizer
@@ -69,6 +70,7 @@ class Checkpoint:
         self.overrides = overrides or {}
         # The contents of config.json, with the overrides in place, in the spellings of transformers' class.
         self.settings = apply_overrides(self.files.json_object("config.json"), self.overrides)
+        self.settings = flatten_speculators_config(self.settings)
         settle_model_type(self.settings, self.folder / "config.json")
         with located(model_path):
             respell(self.settings)

@@ -22,7 +22,7 @@ from tritium.perf.verify.media import shrink_tower
 
 QWEN = ["Qwen2VL", "Qwen2_5_VL", "Qwen3VL"]
 # These take Qwen3-VL's processor. Only the first is in the lists of families that tests go through.
-LIKE_QWEN3_VL = ["Qwen3VL", "Qwen3VLMoe", "Qwen4", "Qwen4Moe", "Qwen4Exp"]
+LIKE_QWEN3_VL = ["Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen4", "Qwen4Moe", "Qwen4Exp"]
 _ALL_QWEN = [*QWEN, *LIKE_QWEN3_VL]
 SEEING = [*QWEN, "Idefics3", "SmolVLM", "Gemma3"]
 RATE = 16000

@@ -3,12 +3,12 @@
 A `Share` is one rank's slice of an axis. A `Slot` is the loader's rule for filling a parameter from a checkpoint.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, count, islice
 from math import isqrt
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,15 +18,15 @@ from tritium.errors import InputError
 from tritium.kernels.distributed.shards import gather_shard
 from tritium.kernels.layers.ngram_heads import hash_ngram_heads
 from tritium.kernels.recurrent.convolution import causal_convolution
-from tritium.kernels.recurrent.states import MAX_NODES, StateLayout
+from tritium.kernels.recurrent.states import StateLayout
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.language import cdiv
-from tritium.kernels.runtime.registry import Cost
 from tritium.kernels.step.gather import gather_rows
 from tritium.models.layers.attention.compressed import RecentRows
-from tritium.models.layers.caches import CachedLayer, Context, Pool, Pools, States
+from tritium.models.layers.caches import CachedLayer, Context, Pool, Pools
 from tritium.models.layers.gated_residual import StreamNorm
 from tritium.models.layers.linear import Linear
+from tritium.models.layers.recurrent.short_convolution import ConvolutionStates
 from tritium.models.weights.shard import Share
 from tritium.models.weights.slots import Slot, frozen, parameter
 
@@ -40,25 +40,6 @@ class RecentIds(RecentRows):
 
     def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
         return super().pools(page_size, torch.float32)
-
-
-@dataclass(frozen=True)
-class DilatedTails(States):
-    """The state of a dilated convolution: its last inputs."""
-
-    span: int  # the tokens from its first tap to its last
-    channels: int
-    max_draft_nodes: ClassVar[int] = MAX_NODES
-
-    def pools(self, page_size: int, dtype: torch.dtype) -> tuple[Pool, ...]:
-        return (Pool((self.span - 1, self.channels), dtype),)
-
-    def cost(self, tokens: int, keys: int, pairs: int, requests: int, dtype: torch.dtype) -> Cost:
-        return Cost(2 * requests * self.page_bytes(1, dtype), 2 * tokens * self.span * self.channels)
-
-    def tentative(self, cache: Pools, commits: list[Callable[[Tensor], object]]) -> Any:
-        """Append the list of commits to the cache, which tells the layer to hold its writes back."""
-        return *cache, commits
 
 
 class HashedNgrams(CachedLayer):
@@ -143,8 +124,8 @@ class DilatedConvolution(CachedLayer):
         self.taps = taps
         self.dilation = dilation
         self.page_size = kernels.page_size
-        self.group = DilatedTails((taps - 1) * dilation + 1, channels)
-        self.weight = parameter(kernels, self.group.span, channels)
+        self.group = ConvolutionStates(channels, (taps - 1) * dilation + 1)
+        self.weight = parameter(kernels, self.group.conv_size, channels)
         self.run = kernels.bind(causal_convolution)
 
     def slots(self, name: str) -> Iterator[Slot]:

@@ -52,6 +52,7 @@ def assert_answers(bench, path, prompts, count, **arguments):
     return [result["meta_info"] for result in results]
 
 
+@pytest.mark.slow
 def test_the_dense_model_matches_transformers(tmp_path):
     path = save_tiny(tmp_path, "Qwen4", **DENSE)
     assert_answers(Bench(path, chunked_prefill_size=13), path, [prompt_of(30)], 6, logprob_start_len=0)
@@ -70,6 +71,7 @@ def test_chunks_retraction_and_hits_inside_a_block_match_transformers(moe):
     assert meta["cached_tokens"] == 33
 
 
+@pytest.mark.slow
 def test_rejected_drafts_leave_nothing_behind(moe, tiny):
     options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny, "speculative_num_steps": 5}
     metas = assert_answers(draft_at_random(Bench(moe, page_size=3, **options)), moe, [prompt_of(14)], 12)
@@ -83,6 +85,7 @@ def test_rejected_drafts_leave_nothing_behind(moe, tiny):
     assert result["meta_info"]["spec_accept_token_num"] > 8
 
 
+@pytest.mark.slow
 def test_media_tokens_have_their_placeholders_ids_in_ngrams_and_their_angles_in_blocks(tmp_path):
     rope = MOE["rope_parameters"] | {"mrope_section": [2, 1, 1]}
     path = save_family(tmp_path, "Qwen4Moe", text_config=MOE | {"hidden_size": 48, "rope_parameters": rope})
