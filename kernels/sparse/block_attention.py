@@ -31,7 +31,7 @@ class _Sizes(NamedTuple):
     kv_heads: int
     dim: int
     page_size: int
-    count: int  # of the blocks that a query selects
+    top_k: int  # the blocks that a query selects
     ratio: int  # tokens in a block
     fp8: bool = False
 
@@ -54,12 +54,12 @@ def _sample(make: Inputs, query_lens: Sequence[int], seq_lens: Sequence[int], si
 
     _, indices = paging.locate(num_tokens)
     num_blocks = (indices[:, None] + 1) // sizes.ratio
-    spacing = (num_blocks // sizes.count).clamp(min=1)
-    ranks = torch.arange(sizes.count, device=make.device)
-    selected = ranks * spacing + make.below(1 << 20, num_tokens, sizes.count) % spacing
+    spacing = (num_blocks // sizes.top_k).clamp(min=1)
+    ranks = torch.arange(sizes.top_k, device=make.device)
+    selected = ranks * spacing + make.below(1 << 20, num_tokens, sizes.top_k) % spacing
     selected = selected.where(ranks < num_blocks, -1).int()
     q = make.normal(num_tokens, sizes.heads, sizes.dim)
-    args = (q, *caches, selected, sizes.ratio, sizes.dim**-0.5, *paging)
+    args: tuple[Any, ...] = (q, *caches, selected, sizes.ratio, sizes.dim**-0.5, *paging)
     return Sample(f"{sum(query_lens)} of {len(seq_lens)}x{max(seq_lens)} {_key(*args).family}", args)
 
 
