@@ -43,11 +43,15 @@ def respell_kimi_k25(arguments: dict[str, Any]) -> None:
     _move_fields(arguments, arguments, {"media_placeholder_token_id": "image_token_id"})
     vision.pop("_attn_implementation", None)  # it asks for the flash-attn package
     vision.pop("model_type", None)  # it is empty
+    text = arguments.get("text_config") or {}
+    if text.get("model_type") == "kimi_k2":
+        text["model_type"] = "deepseek_v3"
 
 
 def respell_kimi_linear(arguments: dict[str, Any]) -> None:
     """Give the fields of a Kimi Linear config transformers' names, in place."""
     _require_variants(arguments, _LINEAR_VARIANTS)
+    arguments.pop("rope_scaling", None)  # no layer rotates, and transformers warns of the field
     delta_attention = arguments.pop("linear_attn_config", None) or {}
     _require_variants(delta_attention, _DELTA_ATTENTION_VARIANTS)
     for name, new_name in _DELTA_ATTENTION_FIELDS.items():

@@ -17,11 +17,15 @@ SIGNS = {
     "llama3": "ipython <|python_tag|>",
     "mistral": "[TOOL_CALLS] [THINK] [/THINK]",
     "mistral-args": "[TOOL_CALLS] [ARGS]",
+    "kimi": "<|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_argument_begin|> "
+    "<|tool_call_end|>",
     "gpt-oss": "<|channel|> <|message|> <|end|> <|start|> <|constrain|>",
 }
 SCHEMAS = {"f": {"properties": {"x": {"type": "string"}, "z": {"anyOf": [{"enum": ["12"]}]}}}, "g": {}}
 F, G = ("f", '{"x": "1"}'), ("g", '{"y": [2]}')
 HARMONY = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+KIMI_CALL = "<|tool_call_begin|>%s<|tool_call_argument_begin|>%s<|tool_call_end|>"
+KIMI_CALLS = KIMI_CALL % ("functions.f:0", F[1]) + KIMI_CALL % ("functions.g:1", G[1])
 DECLARED = {
     "start_anchor": "bot:",
     "fields": {
@@ -52,6 +56,8 @@ DECLARED = {
         ("gpt-oss", "", f"{HARMONY}<|channel|>final<|message|>So", ("Hm", "So", [])),
         ("gpt-oss", "", f'{HARMONY}<|channel|>commentary to=functions.f <|constrain|>json<|message|>{{"x":"1"}}', ("Hm", "", [F])),  # noqa: E501
         ("gpt-oss", "", f'{HARMONY} to=functions.f<|channel|>commentary json<|message|>{{"x":"1"}}', ("Hm", "", [F])),
+        ("kimi", "", f"A <|<|tool_calls_section_begin|>{KIMI_CALLS}<|tool_calls_section_end|>B", ("", "A <|B", [F, G])),
+        ("kimi", "", "<|tool_call_begin|>functions.f:0{", ("", "functions.f:0{", [])),
         ("declared", "bot:", '<a>Hm</a>So<b>{"name": "f", "arguments": {"x": "1"}}</b>', ("Hm", "So", [F])),
     ],
 )  # fmt: skip
@@ -76,7 +82,7 @@ def test_a_forced_call_or_schema_comes_back_parsed(tmp_path, form, are_tokens):
         byte_tokenizer(),
         SIGNS[form].split(),
     )
-    tokenizer.add_tokens(marks * are_tokens, special_tokens=form != "qwen")
+    tokenizer.add_tokens(marks * are_tokens, special_tokens=form not in ("qwen", "kimi"))
     tokenizer.add_tokens([f"<|{i}|>" for i in range(320 - len(tokenizer) - len(marks))], special_tokens=True)
     tokenizer.eos_token = tokenizer.convert_ids_to_tokens(300)  # in GPT-OSS, <|end|> ends only one message of a turn
     thinks, opens = form in ("qwen", "mistral") and are_tokens, marks[-2]

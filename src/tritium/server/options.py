@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tritium.engine.config.option_fields import option
 
-TOOL_FORMATS = ("auto", "qwen", "qwen25", "qwen3_coder", "hermes", "llama3", "mistral", "gpt-oss")
+TOOL_FORMATS = ("auto", "qwen", "qwen25", "qwen3_coder", "hermes", "llama3", "mistral", "gpt-oss", "kimi_k2")
 REASONING_FORMATS = ("auto", "qwen3", "deepseek-r1", "mistral", "gpt-oss", "none")
 
 

@@ -11,6 +11,7 @@ import tritium
 from support import Bench, assert_oracle, fixed, prompt_of
 from support.kimi import IDS, NUM_RANKS, TEXT, ranks, save_kimi_tokenizer
 from support.latent import save_deepseek
+from support.server import serving
 from tritium.models.loading.checkpoint import Checkpoint
 
 # Moonshot's pattern, written out.
@@ -82,6 +83,21 @@ def test_chat_grammars_and_streaming_work_with_it(kimi, encoding):
     assert prompt_ids == encoding.encode(prompt, allowed_special="all")
     assert whole["text"][:-3] == "世界龘🙂 " and whole["meta_info"]["finish_reason"]["type"] == "stop"
     assert streamed[-1] == whole["text"] and all(map(whole["text"].startswith, streamed))
+
+
+def test_the_model_sees_which_functions_it_called(kimi, encoding):
+    calls = [
+        {"id": f"random{name}", "type": "function", "function": {"name": name, "arguments": "{}"}} for name in "fg"
+    ]
+    messages = [{"role": "assistant", "tool_calls": calls}, {"role": "tool", "tool_call_id": "randomg", "content": "1"}]
+    with serving(kimi, json_model_override_args={"max_position_embeddings": 256}) as site:
+        usage = site.openai.chat.completions.create(model="m", messages=messages, max_tokens=1).usage
+    prompt = "<|im_user|>assistant<|im_middle|><|tool_calls_section_begin|>"
+    for call_id in "functions.f:0", "functions.g:1":
+        prompt += f"<|tool_call_begin|>{call_id}<|tool_call_argument_begin|>{{}}<|tool_call_end|>"
+    prompt += "<|tool_calls_section_end|><|im_end|><|im_user|>tool<|im_middle|>## Return of functions.g:1\n1<|im_end|>"
+    prompt += "<|im_assistant|>assistant<|im_middle|>"
+    assert usage.prompt_tokens == len(encoding.encode(prompt, allowed_special="all"))
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,7 @@ def test_it_matches_transformers_under_chunks_retraction_and_prefix_hits(path):
     assert [result["meta_info"]["cached_tokens"] for result in results] == [44, 44]
 
 
+@pytest.mark.slow
 def test_only_the_accepted_path_of_a_tree_of_drafts_reaches_the_state(path, tiny):
     shape = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 20}
     bench = draft_at_random(Bench(path, speculative_algorithm="STANDALONE", speculative_draft_model_path=tiny, **shape))
@@ -75,6 +76,7 @@ def test_adapters_reach_every_projection_of_delta_attention(path, tmp_path):
     assert_mixed_batch(Bench(path, lora_paths=folders), path, folders, [prompt_of(19), prompt_of(5, 1)], tokens=3)
 
 
+@pytest.mark.slow
 def test_an_fp8_checkpoint_equals_its_dequantised_twin(path, tmp_path):
     quantised, twin = save_fp8(tmp_path, path, None, r"(\.[qkvo]_proj|\.w[123])\.weight$")
     benches = Bench(quantised), Bench(twin)

@@ -141,6 +141,7 @@ def random_nvfp4(weight, generator):
     return stored, torch.cat([magnitudes, -magnitudes])[codes] * scales.repeat_interleave(16, 1) / 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "quantise"), [("moonshotai--Kimi-K2.5", random_int4), ("nvidia--Kimi-K2.6-NVFP4", random_nvfp4)]
 )

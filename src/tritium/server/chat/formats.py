@@ -12,14 +12,25 @@ from tritium.server.chat.replies import Reply, Schemas
 from tritium.server.options import ServerOptions
 
 # What gives a format away in a chat template. The first that is found counts.
-_TOOL_SIGNS = {"<|channel|>": "gpt-oss", "[TOOL_CALLS]": "mistral", "<tool_call>": "qwen", "ipython": "llama3"}
+_TOOL_SIGNS = {
+    "<|channel|>": "gpt-oss",
+    "[TOOL_CALLS]": "mistral",
+    "<|tool_calls_section_begin|>": "kimi_k2",
+    "<tool_call>": "qwen",
+    "ipython": "llama3",
+}
 _REASONING_SIGNS = {"<|channel|>": "gpt-oss", "[THINK]": "mistral", "<think>": "qwen3"}
 _THINKING = {
     "qwen3": ("<think>", "</think>"),
     "deepseek-r1": ("<think>", "</think>"),
     "mistral": ("[THINK]", "[/THINK]"),
 }
-_PARSERS = {"llama3": replies.parse_llama, "mistral": replies.parse_mistral, "gpt-oss": replies.parse_harmony}
+_PARSERS = {
+    "llama3": replies.parse_llama,
+    "mistral": replies.parse_mistral,
+    "gpt-oss": replies.parse_harmony,
+    "kimi_k2": replies.parse_kimi,
+}
 
 
 class ChatFormat:
@@ -101,7 +112,13 @@ class ChatFormat:
             before, after, between = "[TOOL_CALLS]%s[ARGS]", "", ""
         elif form == "mistral":
             begin, before, after, between, end = "[TOOL_CALLS][", '{"name": "%s", "arguments": ', "}", ", ", "]"
-        calls = [f"{self._literal(before % name)} arguments_{i} {self._literal(after)}" for i, name in enumerate(tools)]
+        elif form == "kimi_k2":
+            begin, end = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
+            before, after, between = "<|tool_call_begin|>functions.%s:", "<|tool_call_end|>", ""
+        headers = [self._literal(before % name) for name in tools]
+        if form == "kimi_k2":  # the name is followed by the call's number in the conversation
+            headers = [f"{header} /[0-9]{{1,4}}/ {self._literal('<|tool_call_argument_begin|>')}" for header in headers]
+        calls = [f"{header} arguments_{i} {self._literal(after)}" for i, header in enumerate(headers)]
         rules = [json_rule(f"arguments_{i}", schema) for i, schema in enumerate(tools.values())]
         more = f"({self._literal(between)} call)*" * several
         answer = f"{self._literal(begin)} call {more} {self._literal(end)}"

@@ -53,6 +53,24 @@ def template_message(message: Message, chat_format: ChatFormat) -> dict[str, Any
     return fields
 
 
+def name_calls_in_their_ids(messages: list[dict[str, Any]]) -> None:
+    """Give earlier tool calls, and their results, ids such as `functions.name:0`, numbered through the conversation.
+
+    Kimi's templates write a call's id and not its name, so the model would otherwise not see what it had called.
+    """
+    new_ids: dict[str, str] = {}
+    num_calls = 0
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            new_id = f"functions.{call['function']['name']}:{num_calls}"
+            new_ids[call["id"]] = new_id
+            call["id"] = new_id
+            num_calls += 1
+        answered_id = message.get("tool_call_id")
+        if isinstance(answered_id, str):
+            message["tool_call_id"] = new_ids.get(answered_id, answered_id)
+
+
 def write_tools_as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> None:
     """Write the tools and the earlier calls into the messages' text, for a template that knows nothing of tools."""
     for message in messages:

@@ -38,6 +38,8 @@ _TAGGED = re.compile(
     re.DOTALL,
 )
 _JSON = json.JSONDecoder(strict=False)  # models write line breaks in strings as they are
+_KIMI_SECTION_MARKS = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
+_KIMI_CALL = re.compile(r"\s*(?:functions\.)?([\w.-]+):\d+\s*<\|tool_call_argument_begin\|>(.*)", re.DOTALL)
 _LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -87,6 +89,25 @@ def parse_mistral(text: str, done: bool, tools: Schemas) -> Reply:
         calls = _call(named[1], own) if named else _json_calls(own)
         reply.calls += calls
         reply.content += after if calls else block
+    return reply
+
+
+def parse_kimi(text: str, done: bool, tools: Schemas) -> Reply:
+    """Read Kimi's calls. Each is between marks, with an id such as `functions.name:0` and then its JSON arguments."""
+    if not done:
+        text = before_partial_stop(text, [*_KIMI_SECTION_MARKS, "<|tool_call_begin|>"])
+    for mark in _KIMI_SECTION_MARKS:
+        text = text.replace(mark, "")
+    first, *blocks = text.split("<|tool_call_begin|>")
+    reply = Reply(content=first)
+    for number, block in enumerate(blocks, 1):
+        body, is_closed, after = block.partition("<|tool_call_end|>")
+        if number == len(blocks) and not (is_closed or done):
+            break
+        parts = _KIMI_CALL.fullmatch(body)
+        calls = _call(parts[1], parts[2]) if parts else []
+        reply.calls += calls
+        reply.content += after if calls else body + after
     return reply
 
 
