@@ -18,8 +18,6 @@ from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
 from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config
 
-_CHANNELS_AT_A_TIME = 32  # in `_prepare_channel_chunks`, whose tiles of them must fit in registers
-
 
 @jit()
 def _chain_products(
@@ -255,6 +253,10 @@ def launch_channel_chunks(
     decayed = q.new_empty(heads.count, num_tokens, 3, heads.key_dim)
     chunk_decays = q.new_empty(num_chunks, heads.count, heads.key_dim, dtype=torch.float32)
     block_k = max(next_power_of_2(heads.key_dim), 16)
+    # Several tiles of [chunk, BLOCK_C] must fit in registers.
+    is_light = chunk <= 32 and layout.tree is None and q.dtype != torch.float32
+    block_c = min(block_k, 64 if is_light else 32)
+    num_warps = 4 if is_light or chunk == 16 else 8
     sizes = {
         "HEADS": heads.count,
         "KEY_DIM": heads.key_dim,
@@ -269,8 +271,8 @@ def launch_channel_chunks(
         _prepare_channel_chunks, (num_chunks, heads.count), q, k, steps, betas, log_rates, step_bias, least_step,
         most_step, layout.query_starts, layout.seq_lens, layout.tree, squares, decayed, chunk_decays, out, num_tokens,
         num_requests, num_nodes, GROUP=heads.count // heads.key_heads, GATE_STRIDE=steps.stride(0),
-        BETA_STRIDE=betas.stride(0), BLOCK_C=min(block_k, _CHANNELS_AT_A_TIME), **sizes,
-        PRECISION="ieee" if q.dtype == torch.float32 else "tf32", num_warps=8 if chunk > 16 else 4, num_stages=1,
+        BETA_STRIDE=betas.stride(0), BLOCK_C=block_c, **sizes,
+        PRECISION="ieee" if q.dtype == torch.float32 else "tf32", num_warps=num_warps, num_stages=1,
     )  # fmt: skip
     grid = (cdiv(heads.value_dim, config["BLOCK_V"]), heads.count, requests_at_a_time)
     launch(

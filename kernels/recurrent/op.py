@@ -109,7 +109,7 @@ def _samples(make: Inputs) -> Iterator[Sample]:
         for batch in sample_batches(make)[:2]:
             yield recurrence_sample(make, batch, heads)
     if make.long:  # more channels than are prepared at a time
-        yield recurrence_sample(make, SampleBatch("ragged", [5], [9], 4), Heads(1, 1, 40, 72, True, True))
+        yield recurrence_sample(make, SampleBatch("ragged", [5], [9], 4), Heads(1, 1, 72, 72, True, True))
         return
     kimi_linear = Heads(32, 32, 128, 128, True, True) if make.full_size else Heads(2, 2, 12, 8, True, True)
     for batch in sample_batches(make):

@@ -304,9 +304,10 @@ def _default(target: Target, q: Tensor, *args: Any) -> Config:
     if layout.kind != "ragged" or not has_tensor_cores:  # a step of draft tokens has few
         return {"CHUNK": 16, "BLOCK_V": 16, "num_warps": num_warps, "num_stages": 1}
     # Two stages of queries, keys and smaller tiles take about 100 KiB.
-    # A decay for each channel adds a third tile of that size.
-    stages = 2 if target.shared_bytes > (192 if heads.channel_decay else 128) * 1024 else 1
-    return {"CHUNK": 64 if heads.key_dim <= 128 else 32, "BLOCK_V": 32, "num_warps": num_warps, "num_stages": stages}
+    stages = 2 if target.shared_bytes > 128 * 1024 else 1
+    # With a decay for each channel, most of the work is on a chunk's pairs of tokens, so shorter chunks win.
+    chunk = 64 if heads.key_dim <= 128 and not heads.channel_decay else 32
+    return {"CHUNK": chunk, "BLOCK_V": 32, "num_warps": num_warps, "num_stages": stages}
 
 
 _SPACE = Space(CHUNK=(16, 32, 64), BLOCK_V=(16, 32, 64), num_warps=(4, 8), num_stages=(1, 2, 3))
