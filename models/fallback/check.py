@@ -28,7 +28,7 @@ from tritium.models.fallback.names import Names
 from tritium.models.fallback.recorder import Untraceable
 from tritium.models.fallback.sharding import layer_plan
 from tritium.models.fallback.tracing import find_parts
-from tritium.models.fallback.transformers_model import is_only_multimodal, quietly
+from tritium.models.fallback.transformers_model import build_network, is_only_multimodal, quietly
 from tritium.models.fallback.whole import WholeModel
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.loader import fill
@@ -69,7 +69,7 @@ def fallback_family(checkpoint: Checkpoint, config: Any) -> type[Model]:
     trial, takes_embeddings = _make_trial(checkpoint, config)
     whole = _check_whole(trial)
     try:
-        family, model = _check_traced(checkpoint, trial, whole, takes_embeddings)
+        family, model = _check_traced(checkpoint, config, trial, whole, takes_embeddings)
     except Exception as error:
         reason = str(error) if isinstance(error, Untraceable) else f"its code cannot be traced ({_summary(error)})"
         losses = Losses.everything(reason)._replace(images=reason if _has_vision(config) else "")
@@ -157,11 +157,12 @@ def _check_whole(trial: _Trial) -> WholeModel:
 
 
 def _check_traced(
-    checkpoint: Checkpoint, trial: _Trial, whole: WholeModel, takes_embeddings: bool
+    checkpoint: Checkpoint, config: Any, trial: _Trial, whole: WholeModel, takes_embeddings: bool
 ) -> tuple[type[Fallback], Fallback]:
     """Return the class of the traced model and its tiny instance. Raise unless that is right."""
     parts = find_parts(trial.network, whole.attention_modules)
-    architecture = Architecture(checkpoint, parts, Names(trial.network, parts), takes_embeddings)
+    full_size = build_network(checkpoint, config, "generate", torch.float32, torch.device("meta"))
+    architecture = Architecture(checkpoint, parts, Names(full_size, parts), takes_embeddings)
     family: Any = type("Fallback", (Fallback,), {"architecture": architecture})
     model = _traced_model(family, trial, Ranks())
     if not trial.agrees(_in_steps(model, trial)):

@@ -15,7 +15,7 @@ from tritium.models.fallback.attention import longest_independent_context
 from tritium.models.fallback.blocks import PlainTensors
 from tritium.models.fallback.cutting import Cut, Wiring
 from tritium.models.fallback.names import Names
-from tritium.models.fallback.recorder import facts
+from tritium.models.fallback.recorder import LENGTHS, facts
 from tritium.models.fallback.sharding import shard_network
 from tritium.models.fallback.swapping import Swap
 from tritium.models.fallback.tracing import Parts, Trace, trace_network
@@ -33,7 +33,7 @@ from tritium.models.weights.shard import Share
 
 
 class Architecture(NamedTuple):
-    """What the tiny version of a model has shown about it."""
+    """What is known of a model before it is built."""
 
     checkpoint: Checkpoint  # it may bring the model's code
     parts: Parts
@@ -88,7 +88,8 @@ class Fallback(Decoder):
         if kernels.ranks.pipeline.size > 1 and max(map(len, cut.carries.values())) > MAX_CARRY_LEN:
             raise InputError(f"pipeline stages pass on at most {MAX_CARRY_LEN} tensors, and its layers need more")
         output_shapes = [[facts(node).value.shape for node in cut.outputs(index)] for index in range(self.num_layers)]
-        self.has_one_stream = all(shapes == [facts(trace.hidden).value.shape] for shapes in output_shapes)
+        stream_shape = 1, LENGTHS[0], config.get_text_config().hidden_size
+        self.has_one_stream = all(shapes == [stream_shape] for shapes in output_shapes)
         del self._trace, self._swap, self._cut, self._layer_classes
 
     @classmethod
@@ -148,15 +149,19 @@ class Fallback(Decoder):
                 read_modules.add(name)
             elif isinstance(module, PlainTensors):
                 read_tensors.update(module.attributes)
-        own_names = {self.own_name(name) for name in network.state_dict()} - read_tensors
-        unread = [name for name in own_names if name.rpartition(".")[0] not in read_modules]
-        unread = [name for name in unread if name.partition(".")[0] not in self.towers]
+        own_names = {self.own_name(name) for name in network.state_dict()}
+        read = {name for name in own_names if name in read_tensors or name.rpartition(".")[0] in read_modules}
+        read |= {name for name in own_names if name.partition(".")[0] in self.towers}
+        patterns = [f"^{re.escape(name)}$" for name in own_names - read]
 
         # transformers' patterns are for its own names, in which only the beginning differs.
         layers_name = re.escape(self.architecture.parts.layers).replace(r"\.", r"\\?\.")
-        declared = network._keys_to_ignore_on_load_unexpected or ()
-        declared = [re.sub(rf"^\^?{layers_name}", "^layers", pattern) for pattern in declared]
-        return *(f"^{re.escape(name)}$" for name in unread), *declared, DERIVED_TENSORS.pattern
+        for declared in [*(network._keys_to_ignore_on_load_unexpected or ()), DERIVED_TENSORS.pattern]:
+            pattern = re.sub(rf"^\^?{layers_name}", "^layers", declared)
+            # They hold only for tensors that the model lacks.
+            exceptions = "".join(f"(?!{re.escape(name)}$)" for name in read if re.search(pattern, name))
+            patterns.append(f"^{exceptions}.*?(?:{pattern})")
+        return tuple(patterns)
 
     # Running.
 

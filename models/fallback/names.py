@@ -22,7 +22,7 @@ _STATELESS_RENAMINGS = {"WeightRenaming", "PrefixChange"}
 
 
 class Names:
-    """The naming of one architecture. It holds for any number of layers, so it can be made from a tiny model."""
+    """The naming of one model. It holds for any number of layers, and so for the model's tiny version too."""
 
     def __init__(self, network: Any, parts: Parts) -> None:
         self.prefix = f"{network.base_model_prefix}."

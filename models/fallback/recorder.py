@@ -7,9 +7,10 @@ that differs between the two recordings follows the number of tokens, and become
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import MethodDescriptorType, WrapperDescriptorType
+from types import MethodDescriptorType
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
@@ -118,7 +119,9 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _as_argument(self, leaf: Any) -> Any:
-        return self.node_of(leaf) if isinstance(leaf, Tensor) else leaf
+        if isinstance(leaf, Tensor):
+            return self.node_of(leaf)
+        return leaf.item() if isinstance(leaf, np.generic) else leaf
 
 
 def _leaves(nested: Any) -> list[Any]:
@@ -143,7 +146,7 @@ def _as_call(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[str, 
             word = word[1:]
             args = args[::-1]
         return "call_function", getattr(operator, f"__{_OPERATOR_ALIASES.get(word, word)}__"), args
-    if isinstance(function, MethodDescriptorType | WrapperDescriptorType) or getattr(Tensor, name, None) is function:
+    if isinstance(function, MethodDescriptorType) or function.__module__ == "torch._tensor":
         return "call_method", name, args
     return "call_function", function, args
 

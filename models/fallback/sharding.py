@@ -66,7 +66,7 @@ def _linear_split(name: str, linear: nn.Linear, parent: Any, style: str | None, 
     leaf = name.rpartition(".")[2]
     rows = Share.all(linear.out_features)
     columns = Share.all(linear.in_features)
-    if style == "colwise":
+    if style in ("colwise", "unit_colwise"):
         return Split(_output_share(leaf, linear, parent, group), columns)
     if style == "rowwise":
         return Split(rows, Share.of(group, columns.whole, f"inputs of {leaf}"))

@@ -263,10 +263,10 @@ def _nearest_products(node: Node) -> set[Node]:
 def _experts_like(module: Any, kernels: Kernels) -> Callable[[], Experts]:
     """Return a constructor of the `Experts` that compute what one of transformers' experts modules does."""
     shapes = {name: weight.shape for name, weight in module.state_dict().items()}
-    is_plain = shapes.keys() == {"gate_up_proj", "down_proj"} and not module.is_transposed
+    is_plain = shapes.keys() == {"gate_up_proj", "down_proj"}
     is_clamped = shapes.keys() == {"gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"}
     if not is_plain and not (is_clamped and module.is_transposed):
-        raise Untraceable(f"its experts have a layout that tritium's grouped products lack ({', '.join(shapes)})")
+        raise Untraceable("its experts have a layout that tritium's grouped products lack")
 
     # The gate is recognised by its values, over a range that crosses any limit.
     gate = torch.linspace(-150, 150, 3001)[None]
@@ -281,6 +281,8 @@ def _experts_like(module: Any, kernels: Kernels) -> Callable[[], Experts]:
             return partial(Experts, kernels, count, hidden, width, "silu", (limit, alpha))
     else:
         count, hidden, width = shapes["down_proj"]
+        if module.is_transposed:  # the loader tells that from the tensors' shapes
+            hidden, width = width, hidden
         expected = module._apply_gate(torch.cat([gate, up], 1))
         for kind, activate in ACTIVATIONS.items():
             if _is_close(expected, activate(gate) * up):

@@ -40,7 +40,7 @@ from tritium.models import registry
         ({"tp_size": 2, "dist_init_addr": "nowhere"}, "must be HOST:PORT"),
         ({"pp_size": 3, "nnodes": 2, "dist_init_addr": "127.0.0.1:1"}, "2 machines .* cannot share the 3 ranks"),
         ({"tp": 2, "ep": 2, "enable_eplb": True, "enable_deterministic_inference": True}, "excludes enable_eplb"),
-        ({"tp_size": 2, "model_impl": "transformers"}, "tp_size=2 excludes a model that runs through"),
+        ({"tp_size": 3, "model_impl": "transformers"}, "3 ranks cannot split 4 attention heads"),
     ],
 )  # fmt: skip
 def test_a_layout_that_cannot_work_is_refused_before_any_process_starts(dense, monkeypatch, options, message):

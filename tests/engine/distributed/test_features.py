@@ -12,6 +12,7 @@ import torch
 import tritium
 from support import assert_oracle, fixed, prompt_of, save_tiny
 from support.drafts import draft_at_random
+from support.fallback import JET_MOE
 from support.media import SPECIAL_BANNED, assert_matches, marks, picture, plain, processed
 from support.ranks import PROMPTS, SMALL, assert_answers, assert_survives_aborts, descendants, pids_of, ranked
 from support.server import serving
@@ -183,9 +184,9 @@ def test_a_replica_that_waits_for_a_grammar_s_step_holds_no_other_up_and_ranks_o
 
 
 def test_what_needs_one_rank_or_weights_is_refused(tiny, tmp_path, capsys):
-    path = save_tiny(tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    path = save_tiny(tmp_path, "JetMoe", **JET_MOE)
     with pytest.raises(tritium.InputError, match="does not run without weights"):
-        tritium.Engine(path, model_impl="transformers", dp_size=2, **SMALL)
+        tritium.Engine(path, dp_size=2, **SMALL)
     assert run(["bench", "engine", "--model", tiny, "--workload", "restore", "--tp", "2"]) == 2
     assert "runs on one rank" in capsys.readouterr().err
 

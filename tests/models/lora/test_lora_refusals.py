@@ -127,7 +127,6 @@ LATER = {"enable_lora": True, "max_lora_rank": 4}
         ({"lora_paths": ["a=x", "a=y"]}, "got 'a' twice"),
         ({"lora_paths": {"a=b": "x"}}, "cannot have '='"),
         (LATER | {"lora_target_modules": ["lm_head"]}, "'lm_head'; choose from all, down_proj"),
-        (LATER | {"model_impl": "transformers"}, "excludes a model that runs through transformers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

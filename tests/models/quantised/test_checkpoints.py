@@ -289,7 +289,6 @@ def test_an_unknown_scheme_is_refused_by_name(tmp_path, llama, scheme, message):
         ("g_idx", torch.zeros_like, {}, "g_idx does not give each group"),
         ("bias", torch.ones_like, {}, "unused: model.layers.0.mlp.up_proj.bias"),
         ("bias", torch.clone, {"quantization": "fp8"}, r"already quantised \(gptq int4/32\)"),
-        ("bias", torch.clone, {"model_impl": "transformers"}, "excludes a model that runs through transformers"),
     ],
 )
 def test_what_cannot_run_rightly_is_named(tmp_path, leaf, change, options, message):

@@ -12,7 +12,7 @@ from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
 from tritium.cli.main import run
 from tritium.perf.verify.sweep import architectures, sweep
 
-ARCHITECTURES_PAGE = Path(__file__).parents[2] / "docs" / "architectures.md"
+ARCHITECTURES_PAGE = Path(__file__).parents[3] / "docs" / "architectures.md"
 
 MLA = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
 MLA |= {"head_dim": 8, "num_key_value_heads": 6, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1}
