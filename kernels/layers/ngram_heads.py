@@ -111,6 +111,7 @@ def hash_ngram_heads(
     for back in range(1, len(multipliers)):
         is_unbroken = is_unbroken & (indices >= back)
         earlier_slots = paging.slots(table_rows, (indices - back).clamp(min=0)[:, None], history.shape[1])[:, 0]
+        earlier_slots = earlier_slots.where(is_unbroken, 0)  # padding may look up a page that its row has given back
         earlier = earlier_ids[earlier_slots].where(is_unbroken, end).long()
         is_unbroken = is_unbroken & (earlier != end)
         mixed = mixed ^ (earlier * multipliers[back])

@@ -146,7 +146,9 @@ class _ReferenceModel:
                 tensors |= self._run_with_hooks(len(ids), inputs)
                 if media.ids:  # tritium's embedding gives the media's features too
                     paths = {self.family.own_name(path): path for path, _ in self.network.named_modules()}
-                    tensors[f"{paths['embed_tokens']}/out"] = tensors[f"{paths['layers.0']}/in"]
+                    # Where the residual is several streams side by side, each starts as the embedding.
+                    first_stream = tensors[f"{paths['layers.0']}/in"][..., : text_config.hidden_size]
+                    tensors[f"{paths['embed_tokens']}/out"] = first_stream.contiguous()
             recording.tensors.update({f"{name}/{key}": tensor for key, tensor in tensors.items()})
         return recording
 

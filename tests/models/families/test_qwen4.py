@@ -7,6 +7,7 @@ import transformers
 import tritium
 from support import EOS, Bench, assert_oracle, assert_same, fixed, prompt_of, save_tiny
 from support.drafts import draft_at_random
+from support.lora import assert_mixed_batch, save_adapter
 from support.media import (
     SPECIAL_BANNED,
     assert_matches,
@@ -59,7 +60,7 @@ def test_the_dense_model_matches_transformers(tmp_path):
 
 
 def test_chunks_retraction_and_hits_inside_a_block_match_transformers(moe):
-    bench = Bench(moe, page_size=3, chunked_prefill_size=13, max_total_tokens=96)
+    bench = Bench(moe, page_size=3, chunked_prefill_size=13, max_total_tokens=96, record=True)
     with_ends = [*prompt_of(12, 2), EOS, 7, EOS, EOS, *prompt_of(9, 3)]
     assert_answers(bench, moe, [prompt_of(41), [5], with_ends], 24, logprob_start_len=0)
     assert bench.core.stats()["retractions"]
@@ -111,6 +112,13 @@ def test_fp8_blocks_and_an_fp8_table_equal_their_dequantised_twin(moe, tmp_path)
     bench = Bench(fp8)
     assert len(shards) == 3 and {form.kind for form in forms_of(bench).values()} == {"fp8"}
     assert_same(bench.run([prompt_of(19)], fixed(4)), Bench(twin).run([prompt_of(19)], fixed(4)))
+
+
+@pytest.mark.slow
+def test_adapters_on_all_linear_modules_of_the_layers_equal_peft(tmp_path):
+    path = save_tiny(tmp_path / "model", "Qwen4", **DENSE)
+    folders = {"all": save_adapter(tmp_path / "adapter", path, exclude_modules=r".*hyper_connection_mixer.*")}
+    assert_mixed_batch(Bench(path, lora_paths=folders), path, folders, [prompt_of(19), prompt_of(5)], tokens=3)
 
 
 @pytest.mark.parametrize("leaf", ["layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"])
