@@ -40,7 +40,9 @@ class SamplingParams:
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()  # once parsed, the end-of-sequence ids are among them unless ignored
     ignore_eos: bool = False
+    no_stop_trim: bool = False  # the text keeps the stop string or stop token that ended it
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # only a tokenizer with decoding code of its own reads it
     n: int = 1
     sampling_seed: int | None = None
     json_schema: str | None = None
@@ -101,7 +103,11 @@ def parse_params(
         stop=_parse_stop_strings(merged["stop"]),
         stop_token_ids=tuple(stop_token_ids),
         ignore_eos=ignore_eos,
+        no_stop_trim=values.flag("no_stop_trim", merged["no_stop_trim"]),
         skip_special_tokens=values.flag("skip_special_tokens", merged["skip_special_tokens"]),
+        spaces_between_special_tokens=values.flag(
+            "spaces_between_special_tokens", merged["spaces_between_special_tokens"]
+        ),
         n=values.integer("n", merged["n"], 1, MAX_SAMPLES),
         sampling_seed=_parse_seed(merged["sampling_seed"]),
         json_schema=grammar.get("json_schema"),

@@ -26,7 +26,7 @@ _BOOTSTRAP_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 _SAMPLING_FIELDS = (
     "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty",
     "logit_bias", "seed", "sampling_seed", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "n",
-    *GRAMMARS,
+    "no_stop_trim", "spaces_between_special_tokens", *GRAMMARS,
 )  # fmt: skip
 # Fields of OpenAI's, SGLang's, vLLM's and llama.cpp's servers that would change the answer or who may see it.
 _UNSUPPORTED_FIELDS = (
@@ -39,7 +39,7 @@ _UNSUPPORTED_FIELDS = (
     "no_repeat_ngram_size", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_length",
     # grammars and stops
     "structured_outputs", "structural_tag", "grammar", "guided_json", "guided_regex", "guided_choice",
-    "guided_grammar", "guided_whitespace_pattern", "stop_regex", "no_stop_trim", "include_stop_str_in_output",
+    "guided_grammar", "guided_whitespace_pattern", "stop_regex", "include_stop_str_in_output",
     # what comes back
     "audio", "prompt_logprobs", "return_token_ids", "return_prompt_token_ids", "return_tokens_as_token_ids",
     "return_hidden_states", "return_routed_experts", "return_indexer_topk", "logprob_token_ids",
@@ -128,7 +128,9 @@ class GenerationRequest(RequestBody):
     stop: str | Texts | None = None
     stop_token_ids: TokenIds | None = None
     ignore_eos: bool | None = None
+    no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
     n: int = 1
     json_schema: str | dict[str, Any] | None = None
     regex: str | None = None

@@ -54,6 +54,32 @@ def test_streamed_equals_unstreamed_with_characters_and_stop_strings_across_toke
     assert whole["meta_info"]["finish_reason"].get("matched") == matched
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_stop_trim_keeps_what_ended_the_text(engine, stream):
+    def text_of(params, **more):
+        result = engine.generate("x", params | {"no_stop_trim": True} | more, stream=stream)
+        chunks = list(result) if stream else [result]
+        assert all(chunks[-1]["text"].startswith(chunk["text"]) for chunk in chunks)
+        return chunks[-1]["text"]
+
+    params = drawn_from("abc", 120, 0)
+    whole = text_of(params)
+    assert text_of(params, stop="cab") == whole[: whole.index("cab") + 3]
+    assert text_of(params, stop_token_ids=TOKENIZER.encode("c")) == whole[: whole.index("c") + 1]
+    ends_at_once = {"logit_bias": {TOKENIZER.eos_token_id: 1e4}}
+    assert text_of(ends_at_once) == ""
+    assert text_of(ends_at_once, skip_special_tokens=False, spaces_between_special_tokens=False) == TOKENIZER.eos_token
+
+
+@pytest.mark.parametrize(("spaces", "expected"), [(True, " 1 2"), (False, "12")])
+def test_a_tokenizer_with_its_own_decoding_is_told_about_spaces(spaces, expected):
+    class Digits:
+        def decode(self, ids, spaces_between_special_tokens=False, **options):
+            return (" " if spaces_between_special_tokens else "").join(map(str, ids))
+
+    assert Detokenizer(Digits(), np.array([0]), False, spaces).finish([1, 2]) == expected
+
+
 def test_a_stop_string_on_the_last_token_wins_and_one_before_min_new_tokens_does_not(engine):
     result = engine.generate("x", drawn_from("a", 2, 0, stop="aa"))
     assert (result["text"], result["meta_info"]["finish_reason"]) == ("", {"type": "stop", "matched": "aa"})

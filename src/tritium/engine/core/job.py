@@ -60,7 +60,7 @@ class Job:
         self.withheld_by: object = None  # the admission stage that keeps its updates back, unless it is aborted
 
         self.stop_search = StopSearch(tokenizer, self.prompt, self.params) if self.params.stop else None
-        self.cut_text: str | None = None  # the text before a stop string, once one has been found
+        self.cut_text: str | None = None  # the final text, once a stop string has been found
 
     @property
     def cached_tokens(self) -> int:
@@ -92,7 +92,7 @@ class Job:
         new_tokens = self.output(self.stop_search.num_tokens)
         match = self.stop_search.extend(new_tokens, ends_with_stop_token=self._has_finished_by("stop"))
         if match:
-            self.cut_text = match.text_before
+            self.cut_text = match.text
         return match
 
     def send(self) -> None:

@@ -16,7 +16,7 @@ class StopMatch(NamedTuple):
     """A stop string that has been found in a request's output."""
 
     string: str
-    text_before: str  # the output up to the stop string
+    text: str  # the output up to the stop string, or with `no_stop_trim` up to its end
     num_extra_tokens: int  # that came after the token which completed it
 
 
@@ -24,7 +24,10 @@ class StopSearch:
     """Detokenizes one job's output as it grows, and looks for its stop strings."""
 
     def __init__(self, tokenizer: Any, prompt: np.ndarray, params: SamplingParams) -> None:
-        self.detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens)
+        self.detokenizer = Detokenizer(
+            tokenizer, prompt, params.skip_special_tokens, params.spaces_between_special_tokens
+        )
+        self.keeps_stop_string = params.no_stop_trim
         self.stop_strings = params.stop
         self.min_new_tokens = params.min_new_tokens
         self.num_tokens = 0  # output tokens that have been searched
@@ -46,5 +49,6 @@ class StopSearch:
             match = find_stop(text, num_old_chars, self.stop_strings)
             if match:
                 start, string = match
-                return StopMatch(string, text[:start], len(new_tokens) - count)
+                end = start + len(string) if self.keeps_stop_string else start
+                return StopMatch(string, text[:end], len(new_tokens) - count)
         return None

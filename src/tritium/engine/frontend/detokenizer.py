@@ -1,5 +1,6 @@
 """Turns tokens into text as they arrive, and finds stop strings in that text."""
 
+import inspect
 import re
 from collections.abc import Sequence
 from itertools import dropwhile
@@ -36,13 +37,18 @@ class Detokenizer:
     the prompt leaves unfinished belongs to the output that finishes it.
     """
 
-    def __init__(self, tokenizer: Any, prompt: np.ndarray, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, prompt: np.ndarray, skip_special_tokens: bool, spaces_between_special_tokens: bool = True
+    ) -> None:
         self.tokenizer = tokenizer
         self.skip_special_tokens = skip_special_tokens
         # transformers' wrapper costs more than the decoding, and adds nothing unless a tokenizer overrides it.
         methods = (getattr(type(tokenizer), name, None) for name in ("decode", "_decode"))
         owners = [getattr(method, "__qualname__", "") for method in methods]
         self.is_plain = owners == ["PreTrainedTokenizerBase.decode", "TokenizersBackend._decode"]
+        self.decode_options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+        if not self.is_plain and _reads_spacing_option(tokenizer):
+            self.decode_options["spaces_between_special_tokens"] = spaces_between_special_tokens
         self.ids = self._prompt_context(prompt) if tokenizer is not None else []
         self.context_len = len(self.ids)
         self.window_start = 0
@@ -119,9 +125,13 @@ class Detokenizer:
             return ""
         if self.is_plain:
             return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=self.skip_special_tokens)
-        return self.tokenizer.decode(
-            ids, skip_special_tokens=self.skip_special_tokens, clean_up_tokenization_spaces=False
-        )
+        return self.tokenizer.decode(ids, **self.decode_options)
+
+
+def _reads_spacing_option(tokenizer: Any) -> bool:
+    """Return whether a tokenizer's decoding takes `spaces_between_special_tokens`. Some refuse unknown keywords."""
+    methods = [getattr(tokenizer, name) for name in ("decode", "_decode") if hasattr(tokenizer, name)]
+    return any("spaces_between_special_tokens" in inspect.signature(method).parameters for method in methods)
 
 
 def find_stop(text: str, num_searched: int, stops: Sequence[str]) -> tuple[int, str] | None:

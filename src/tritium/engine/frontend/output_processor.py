@@ -65,7 +65,9 @@ class OutputProcessor:
         self.job = job
         self.index = index
         self.token_text = token_text
-        self.detokenizer = Detokenizer(tokenizer, job.prompt, job.params.skip_special_tokens)
+        self.detokenizer = Detokenizer(
+            tokenizer, job.prompt, job.params.skip_special_tokens, job.params.spaces_between_special_tokens
+        )
         self.partial_stop = PartialStop(job.params.stop)
         self.output_ids: list[int] = []
         self.meta_lists = self._empty_meta_lists()  # the lists of `meta_info` that grow with each position
@@ -106,8 +108,8 @@ class OutputProcessor:
         if update.finish_reason is None:
             self.detokenizer.extend(update.token_ids)
             return self.partial_stop.safe_text(self.detokenizer.stable)
-        ends_with_stop_token = update.finish_reason["type"] == "stop"
-        return self.detokenizer.finish(update.token_ids[:-1] if ends_with_stop_token else update.token_ids)
+        trims_stop_token = update.finish_reason["type"] == "stop" and not self.job.params.no_stop_trim
+        return self.detokenizer.finish(update.token_ids[:-1] if trims_stop_token else update.token_ids)
 
     def _empty_meta_lists(self) -> dict[str, list[Any]]:
         """Return a list for everything that the job's readout asks for, by its key in `meta_info`."""

@@ -13,8 +13,6 @@ from tritium.server.service import ServiceDep, in_order
 from tritium.server.wire import StrictJsonRoute, event_stream, json_response
 
 router = APIRouter(route_class=StrictJsonRoute)
-# Sampling parameters that the engine lacks, with SGLang's defaults, which clients repeat.
-_SGLANG_DEFAULTS = {"no_stop_trim": False, "spaces_between_special_tokens": True}
 
 
 class GenerateRequest(RequestBody):
@@ -51,7 +49,6 @@ async def generate(request: GenerateRequest, service: ServiceDep) -> Response:
     sampling_names = {field.name for field in fields(SamplingParams)}
     for name in sampling_names.intersection(request.model_extra or ()):
         raise InputError(f"{name} belongs in sampling_params")
-    _drop_sglang_defaults(request.sampling_params)
     service.reserve(len(as_list(request.text or request.input_ids or [])))
 
     keywords = {name: getattr(request, name) for name in GenerateRequest.model_fields if name != "stream"}
@@ -62,12 +59,3 @@ async def generate(request: GenerateRequest, service: ServiceDep) -> Response:
         return event_stream("/generate", outputs)
     results = await in_order(outputs)
     return json_response(results if split.is_batch or len(results) > 1 else results[0])
-
-
-def _drop_sglang_defaults(sampling_params: dict[str, Any] | list[dict[str, Any]] | None) -> None:
-    """Remove the parameters that the engine would refuse, where their values change nothing."""
-    param_dicts = sampling_params if isinstance(sampling_params, list) else [sampling_params or {}]
-    for params in param_dicts:
-        for name, default in _SGLANG_DEFAULTS.items():
-            if params.get(name) is default:
-                del params[name]
