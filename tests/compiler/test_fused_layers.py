@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support import Bench, assert_oracle, fixed, prompt_of
+from support.lora import assert_mixed_batch, save_adapter
 from support.torch_layers import StockLlama, TorchLlama, TorchMLP, plug_in, trace_only
 from tritium.batch.tables import Shape
 from tritium.cli.main import run
@@ -121,5 +122,15 @@ def test_the_compiled_fallback_gives_what_the_uncompiled_one_gives(tiny_qwen3, m
         results = bench.run(prompts, [fixed(12), fixed(5)])
         logprobs.append([entry[0] for result in results for entry in result["meta_info"]["output_token_logprobs"]])
     assert logprobs[1] == pytest.approx(logprobs[0], abs=1e-4)
+    stats = bench.core.stats()
+    assert stats["compiled_layers"] == 2 and stats["graph_replays"] and stats["compiles_after_start"] == 0
+
+
+@pytest.mark.slow
+def test_the_compiled_fallback_applies_adapters(tiny, tmp_path, monkeypatch):
+    trace_only(monkeypatch)
+    folders = {"tuned": save_adapter(tmp_path, tiny)}
+    bench = Bench(tiny, model_impl="transformers", enable_torch_compile=True, lora_paths=folders)
+    assert_mixed_batch(bench, tiny, folders)
     stats = bench.core.stats()
     assert stats["compiled_layers"] == 2 and stats["graph_replays"] and stats["compiles_after_start"] == 0

@@ -26,6 +26,7 @@ from support.media import (
     video_inputs,
     whisper_inputs,
 )  # fmt: skip
+from support.torch_layers import trace_only
 from tritium.media.audio import split_at_pauses
 
 
@@ -76,9 +77,12 @@ def test_chunks_hits_and_retraction(tiny_family, family, options):
 
 @pytest.mark.sweep(sample=3)
 @pytest.mark.parametrize("family", ["Qwen3VL", "Gemma3", "T5"])
-@pytest.mark.parametrize("options", [{"kernel_backend": "triton"}, {"enable_torch_compile": True}])
+@pytest.mark.parametrize(
+    "options", [{"kernel_backend": "triton"}, {"enable_torch_compile": True, "kernel_backend": "torch"}]
+)
 @pytest.mark.slow
-def test_triton_graphs_and_compiled_layers(tiny_family, family, options):
+def test_triton_graphs_and_compiled_layers(tiny_family, family, options, monkeypatch):
+    trace_only(monkeypatch, "aot_eager")
     path = tiny_family(family)
     bench = Bench(path, chunked_prefill_size=16, max_running_requests=2, **options)
     if family == "T5":
@@ -93,7 +97,9 @@ def test_triton_graphs_and_compiled_layers(tiny_family, family, options):
         assert_matches(path, own, bench.results[job], () if family == "T5" else SPECIAL_BANNED)
     stats = bench.core.stats()
     assert stats["compiles_after_start"] == 0
-    if "kernel_backend" in options:
+    if "enable_torch_compile" in options:
+        assert stats["compiled_layers"]
+    else:
         assert stats["graph_replays"] and stats["kernels"]["scatter_rows"] == "triton"
 
 

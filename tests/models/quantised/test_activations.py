@@ -130,7 +130,10 @@ def test_ranks_that_split_whole_blocks_round_as_one_rank_does(tmp_path, wide_moe
 @pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize(
     "options",
-    [{"enable_torch_compile": True}, {"enable_deterministic_inference": True, "kernel_backend": "triton"}],
+    [
+        {"enable_torch_compile": True, "model_impl": "transformers"},
+        {"enable_deterministic_inference": True, "kernel_backend": "triton"},
+    ],
     ids=["compiled", "deterministic"],
 )
 def test_with_a_feature(tmp_path, llama, options):

@@ -105,6 +105,9 @@ class RankWorkers:
 
         first_ranks = [runner.ranks[0] for lockstep in self.locksteps for runner in lockstep.runners]
         stats["graph_replays"] = sum(by_rank[rank]["graph_replays"] for rank in first_ranks)
+        stage_leaders = by_rank[:: layout.stage_size][: layout.stages]
+        stats["compiled_layers"] = sum(rank["compiled_layers"] for rank in stage_leaders)
+        stats["compile_seconds"] = max(rank["compile_seconds"] for rank in by_rank)
         expert_loads = [rank["expert_load"] for rank in by_rank[:: layout.attention_size]]
         stats["expert_load"] = np.sum(expert_loads, 0).tolist()
         for name in ("kernels", "tuning"):
