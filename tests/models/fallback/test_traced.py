@@ -165,3 +165,18 @@ def test_ranks_get_transformers_logprobs(tmp_path, family, changes, options):
         results = engine.generate(None, fixed(6), input_ids=PROMPTS, return_logprob=True, logprob_start_len=0)
     for prompt, result in zip(PROMPTS, results, strict=True):
         assert_oracle(path, prompt, result)
+
+
+@pytest.mark.slow
+def test_pages_that_transformers_own_object_stored_serve_the_trace(tmp_path, monkeypatch):
+    path = save_tiny(tmp_path / "model", "Olmo2")
+    options = {"device": "cpu", "page_size": 4, "max_total_tokens": 64, "hicache_prefetch_threshold": 1}
+    options |= {"enable_hierarchical_cache": True, "hicache_storage_url": str(tmp_path), "hicache_prefetch_timeout": 60}
+    with monkeypatch.context() as patch:
+        patch.setattr("tritium.models.fallback.check.find_parts", None)  # so that tracing fails
+        with tritium.Engine(path, **options) as engine:
+            engine.generate(None, fixed(1), input_ids=PROMPTS[0])
+    with tritium.Engine(path, **options) as engine:
+        result = engine.generate(None, fixed(5), input_ids=PROMPTS[0], return_logprob=True)
+    assert result["meta_info"]["cached_tokens"] == 20
+    assert_oracle(path, PROMPTS[0], result)
