@@ -15,6 +15,7 @@ def serve(*, options: dict[str, Any]) -> None:
     """Serve a model to OpenAI's, Anthropic's and SGLang's clients."""
     server_flags = {field.name: options.pop(field.name, None) for field in fields(ServerOptions)}
     server_options = ServerOptions(**check_options(server_flags, ServerOptions))
+    options.setdefault("log_level", "info")
     parse_options(options)  # so that a bad option fails before torch is imported
 
     from tritium.server.run import serve as run_server

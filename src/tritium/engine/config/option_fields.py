@@ -96,6 +96,7 @@ _NORMALISERS: dict[str, Callable[[Any], Any]] = {
     "lora_paths": _normalise_lora_paths,
     "dtype": _normalise_dtype,
     "device": str,
+    "log_level": lambda value: values.text("log_level", value).lower(),
     "json_model_override_args": lambda value: json.dumps(dict(value)) if isinstance(value, Mapping) else value,
     "speculative_algorithm": lambda value: values.text("speculative_algorithm", value).upper(),
     "kv_cache_dtype": lambda value: "fp8" if value == "fp8_e4m3" else value,

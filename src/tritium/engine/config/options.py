@@ -9,6 +9,7 @@ from typing import Any
 
 from tritium.engine.config.option_fields import option
 from tritium.errors import InputError
+from tritium.logs import LOG_LEVELS
 
 _WRITE_POLICIES = "write_through", "write_through_selective", "write_back"
 _ALGORITHMS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"
@@ -61,6 +62,11 @@ class Options:
     plugins: tuple[str, ...] = option((), "Python files or modules to import first.", aliases=("plugin",))
     chat_template: str | None = option(None, "A Jinja file that replaces the checkpoint's chat template.")
     json_model_override_args: str = option("{}", "A JSON object of fields that replace those of config.json.")
+    log_level: str | None = option(
+        None,
+        "The least severe messages that are logged. By default info in `serve`, and Python's own setting elsewhere.",
+        choices=LOG_LEVELS,
+    )
 
     kernel_backend: str = option(
         "auto",

@@ -7,13 +7,15 @@ import torch
 from tritium.engine.config.features import check_features, check_losses, model_features
 from tritium.engine.config.options import Options
 from tritium.errors import InputError
+from tritium.logs import set_log_level
 from tritium.models.choice import ModelChoice, choose_model
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.plugins import load_plugins
 
 
 def open_checkpoint(options: Options) -> Checkpoint:
-    """Import the plugins and open the checkpoint. No weights are read."""
+    """Set the log level, import the plugins and open the checkpoint. Every process of an engine begins so."""
+    set_log_level(options.log_level)
     load_plugins(options.plugins)
     checkpoint = Checkpoint(options.model_path, options.revision, options.overrides(), options.trust_remote_code)
     if options.quantization:

@@ -33,6 +33,7 @@ _LOCAL_OPTIONS = {
     # Options that change nothing that a rank computes.
     "dist_timeout",
     "watchdog_timeout",
+    "log_level",
     "chat_template",
     "skip_tokenizer_init",
     "allow_auto_truncate",
