@@ -5,11 +5,14 @@ from reprlib import repr as brief
 from typing import Any, NamedTuple
 
 from tritium import values
+from tritium.engine.frontend.prompt.history.calls import REASONING_FIELDS
 from tritium.errors import InputError, unknown_name
 
 MODALITIES = ("image", "video", "audio")
 # The modality of each type of content part, in transformers' and OpenAI's spellings.
 _PART_TYPES = {name: modality for modality in MODALITIES for name in (modality, f"{modality}_url", f"input_{modality}")}
+# The key that holds the text, in each type of part that has one.
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _SOURCE_KEYS = ("url", "path", "base64", "data")
 _VIDEO_SETTINGS = ("fps", "max_pixels")
 _IGNORED_SETTINGS = ("detail",)
@@ -41,6 +44,7 @@ def split_messages(
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"messages must be a list with at least one message, got {brief(messages)}")
+    messages = [_parse_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
     contents = [_parse_content(f"messages[{index}]", message) for index, message in enumerate(messages)]
     parts = [part for content in contents for part in content]
     user_indices = [index for index, message in enumerate(messages) if message["role"] == "user"]
@@ -78,7 +82,7 @@ def has_media_parts(messages: Any) -> bool:
         content = message.get("content") if isinstance(message, Mapping) else None
         if not isinstance(content, list):
             continue
-        if any(isinstance(part, Mapping) and part.get("type") != "text" for part in content):
+        if any(isinstance(part, Mapping) and str(part.get("type")) not in _TEXT_KEYS for part in content):
             return True
     return False
 
@@ -108,14 +112,55 @@ def _template_content(parts: list[_Part], as_parts: bool) -> str | list[dict[str
     return [{part.type: part.text, "type": part.type} for part in parts]
 
 
-def _parse_content(field: str, message: Any) -> list[_Part]:
-    """Check a message, and return its content as at least one part."""
+def _parse_message(field: str, message: Any) -> dict[str, Any]:
+    """Check a message's fields but its content, and return it with one spelling for each and without null fields."""
     if not isinstance(message, Mapping):
         raise InputError(f"{field} must be a dict with `role` and `content`, got {brief(message)}")
-    values.text(f"{field}.role", message.get("role"))
+    message = {name: value for name, value in message.items() if value is not None}
+    if values.text(f"{field}.role", message.get("role")) == "function":  # OpenAI's older name
+        message["role"] = "tool"
+    if message["role"] in ("assistant", "tool") or "tool_calls" in message:
+        message.setdefault("content", message.get("refusal", ""))
+    if "tool_call_id" in message:
+        message["tool_call_id"] = str(message["tool_call_id"])
+
+    reasonings = [message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)]
+    if reasonings:
+        message["reasoning_content"] = next(filter(None, reasonings), "")
+    elif "reasoning_content" in message:
+        values.text(f"{field}.reasoning_content", message["reasoning_content"])
+
+    calls = message.pop("tool_calls", None)
+    if not calls and "function_call" in message:
+        calls = [message.pop("function_call")]
+    if calls:
+        if not isinstance(calls, list | tuple):
+            raise InputError(f"{field}.tool_calls must be a list, got {brief(calls)}")
+        message["tool_calls"] = [_parse_call(f"{field}.tool_calls[{index}]", call) for index, call in enumerate(calls)]
+    return message
+
+
+def _parse_call(field: str, call: Any) -> dict[str, Any]:
+    """Check an earlier tool call, and return it in OpenAI's shape. It may also be just the function."""
+    if hasattr(call, "model_dump"):  # an object of OpenAI's client
+        call = call.model_dump()
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise InputError(f"{field} must be a dict with a `function`, got {brief(call)}")
+    name = values.text(f"{field}.function.name", function.get("name"))
+    arguments = function.get("arguments") or {}
+    if not isinstance(arguments, str | dict):
+        raise InputError(f"{field}.function.arguments must be a dict or a string of JSON, got {brief(arguments)}")
+    parsed = {**call, "function": {**function, "name": name, "arguments": arguments}}
+    if "id" in call:
+        parsed["id"] = str(call["id"] or "")
+    parsed.setdefault("type", "function")
+    return parsed
+
+
+def _parse_content(field: str, message: dict[str, Any]) -> list[_Part]:
+    """Check a message's content, and return it as at least one part."""
     content = message.get("content")
-    if content is None and "tool_calls" in message:
-        content = ""
     if not isinstance(content, list):
         return [_Part("text", values.text(f"{field}.content", content))]
     parts = [_parse_part(f"{field}.content[{index}]", part) for index, part in enumerate(content)]
@@ -126,8 +171,8 @@ def _parse_part(field: str, part: Any) -> _Part:
     """Check a content part in any of its spellings."""
     if not isinstance(part, Mapping) or not isinstance(part.get("type"), str):
         raise InputError(f"{field} must be a dict with a `type`, got {brief(part)}")
-    if part["type"] == "text":
-        return _Part("text", values.text(f"{field}.text", part.get("text")))
+    if key := _TEXT_KEYS.get(part["type"]):
+        return _Part("text", values.text(f"{field}.{key}", part.get(key)))
     if part["type"] not in _PART_TYPES:
         raise unknown_name(f"type of {field}", part["type"], ["text", *_PART_TYPES])
 

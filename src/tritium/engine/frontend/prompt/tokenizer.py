@@ -1,11 +1,13 @@
 """Turns a text or a conversation into token ids, within the limits on a prompt's size."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from tritium import values
+from tritium.engine.frontend.prompt.chat_template import ChatTemplate
 from tritium.engine.frontend.prompt.control_tokens import ControlTokens, is_escaped, unescape
 from tritium.engine.frontend.prompt.conversation import split_messages
 from tritium.engine.frontend.prompt.long_texts import LONG_TEXT, LongTexts
@@ -19,6 +21,7 @@ MAX_CHARACTERS_PER_TOKEN = 64
 _USUAL_CHARACTERS_PER_TOKEN = 6
 # The variables of a chat template that hold data, as its messages do.
 _DATA_VARIABLES = ("tools", "documents")
+_MAX_TEMPLATES = 8  # a caller of `Engine` may give each request its own
 
 
 @dataclass(frozen=True)
@@ -152,21 +155,28 @@ class PromptTokenizer:
         `template` is a processor's, which wins over the tokenizer's. With `keeps_media`, the messages place their
         media by placeholders, which stay tokens.
         """
-        tokenizer = self.tokenizer_for("chat")
-        if not (template or tokenizer.chat_template):
-            raise InputError("this model has no chat template; give it a plain prompt")
         with reading("the messages with the model's chat template"):
-            if isinstance(template, dict):
-                template = template["default"]
-            settings = {"add_generation_prompt": True, "chat_template": template, **(template_kwargs or {})}
-            settings["tokenize"] = False
-            text = tokenizer.apply_chat_template(messages, **settings)
+            variables = dict(template_kwargs or {})
+            chat_template = self.chat_template(variables.pop("chat_template", None) or template)
+            messages, variables = chat_template.parse(messages, variables)
+            text = chat_template.render_parsed(messages, variables)
         self._limit_characters(text)  # a prompt that is far too long is refused before it is searched
         with reading("the messages with the model's chat template"):
-            source = str(settings["chat_template"] or tokenizer.chat_template)
-            data = {name: settings[name] for name in _DATA_VARIABLES if name in settings}
-            escaped_messages, escaped_data = self.control_tokens.escape(messages, data, source, keeps_media)
+            data = {name: variables[name] for name in _DATA_VARIABLES if name in variables}
+            escaped_messages, escaped_data = self.control_tokens.escape(messages, data, chat_template.text, keeps_media)
             if escaped_messages == messages and escaped_data == data:
                 return text
-            escaped_text = tokenizer.apply_chat_template(escaped_messages, **settings | escaped_data)
+            escaped_text = chat_template.render_parsed(escaped_messages, variables | escaped_data)
         return text if self.control_tokens.changes_nothing(text, escaped_text) else escaped_text
+
+    def chat_template(self, source: Any = None) -> ChatTemplate:
+        """Return the chat template with this source, or the tokenizer's own."""
+        tokenizer = self.tokenizer_for("chat")
+        if not (source or tokenizer.chat_template):
+            raise InputError("this model has no chat template; give it a plain prompt")
+        return self._chat_templates(source["default"] if isinstance(source, dict) else source)
+
+    @cached_property
+    def _chat_templates(self) -> Callable[[str | None], ChatTemplate]:
+        """The templates that were last used, by their source, so that each is probed once."""
+        return lru_cache(_MAX_TEMPLATES)(partial(ChatTemplate, self.tokenizer))

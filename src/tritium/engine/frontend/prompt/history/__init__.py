@@ -1,0 +1,1 @@
+"""Finds out which conversations a chat template takes, and adapts any other to it."""
