@@ -106,14 +106,11 @@ class ChatHandler:
 
         schemas = {tool.function.name: tool.function.arguments_schema() for tool in request.tools}
         tools = [] if request.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in request.tools]
-        messages = [template_message(message, chat_format) for message in request.messages]
+        messages = [template_message(message) for message in request.messages]
         if chat_format.tools == "kimi_k2":
             name_calls_in_their_ids(messages)
-        if "tools" in chat_format.template:
-            if tools:
-                variables["tools"] = tools
-        elif tools or "tool_calls" not in chat_format.template:
-            write_tools_as_text(messages, tools)
+        if tools:
+            variables["tools"] = tools
 
         if request.forces_tool_call:
             params |= dict.fromkeys((*GRAMMARS, "stop"))

@@ -3,7 +3,7 @@
 import json
 import re
 from hashlib import sha256
-from itertools import count, takewhile
+from itertools import groupby
 from typing import Any
 
 from tritium.engine.frontend.prompt.history.contents import Message, is_empty, join, kind_of, tagged, text_of
@@ -86,38 +86,57 @@ def result_as_text(result: Message) -> Message:
 
 
 def adapt_calls(messages: list[Message], traits: Traits) -> list[Message]:
-    """Return a conversation with each message that has calls, and the results after it, as the template takes them."""
-    last_answer = max((index for index, message in enumerate(messages) if kind_of(message) == "answer"), default=-1)
-    numbers = count()
+    """Return a conversation with its calls and their results as the template takes them."""
+    if traits.writes_calls:
+        messages = _adapt_rounds(messages, traits)
+    else:
+        messages = [_calls_as_text(message) if kind_of(message) == "call" else message for message in messages]
+    return messages if traits.takes_results else _results_as_text(messages)
+
+
+def _adapt_rounds(messages: list[Message], traits: Traits) -> list[Message]:
+    """Adapt each round of a conversation: a message with calls, and the results that follow it."""
+    rounds: list[list[Message]] = []  # any other message stands alone
+    for message in messages:
+        if kind_of(message) == "result" and rounds and kind_of(rounds[-1][0]) == "call":
+            rounds[-1].append(message)
+        else:
+            rounds.append([message])
+    last_answer = max((index for index, group in enumerate(rounds) if kind_of(group[0]) == "answer"), default=-1)
+
     adapted: list[Message] = []
-    place: CallPlace = "first"
-    index = 0
-    while index < len(messages):
-        message = messages[index]
-        index += 1
+    num_calls = 0
+    for index, (message, *results) in enumerate(rounds):
         if kind_of(message) != "call":
             adapted.append(message)
             continue
-        results = []
-        while index < len(messages) and kind_of(messages[index]) == "result":
-            results.append(messages[index])
-            index += 1
-        if not traits.writes_calls:
-            adapted += [_calls_as_text(message), *results]
-            continue
-
-        places: set[CallPlace] = {place, "finished"} if index <= last_answer else {place}
-        place = "later"
+        places: set[CallPlace] = {"later" if num_calls else "first"}
+        if index < last_answer:
+            places.add("finished")
         *texts, message = _settle_text(message, places, traits)
-        owners = _owners(message["tool_calls"], results)
-        calls = [_adapt_call(call, next(numbers), traits) for call in message["tool_calls"]]
-        for position, owner in enumerate(owners):
-            if owner is not None:
-                results[position] = _adapt_result(results[position], calls[owner], traits)
-        message = message | {"tool_calls": calls}
-        adapted += texts
-        adapted += [message, *results] if traits.parallel_calls else _one_call_a_turn(message, results, owners)
-    return adapted if traits.takes_results else _results_as_text(adapted)
+        adapted += texts + _adapt_round(message, results, num_calls, traits)
+        num_calls += len(message["tool_calls"])
+    return adapted
+
+
+def _adapt_round(message: Message, results: list[Message], first_number: int, traits: Traits) -> list[Message]:
+    """Return a message with calls, and their results. `first_number` calls came earlier in the conversation."""
+    owners = _owners(message["tool_calls"], results)
+    strays = []
+    if None in owners and ("user", "result") in traits.refused_pairs:  # the template takes no result without a call
+        num_kept = owners.index(None)
+        strays = [result_as_text(result) for result in results[num_kept:]]
+        results = results[:num_kept]
+        owners = owners[:num_kept]
+
+    calls = [_adapt_call(call, number, traits) for number, call in enumerate(message["tool_calls"], first_number)]
+    message = message | {"tool_calls": calls}
+    results = [
+        result if owner is None else _adapt_result(result, calls[owner], traits)
+        for result, owner in zip(results, owners, strict=True)
+    ]
+    turns = [message, *results] if traits.parallel_calls else _one_call_a_turn(message, results, owners)
+    return turns + strays
 
 
 def _calls_as_text(message: Message) -> Message:
@@ -128,17 +147,13 @@ def _calls_as_text(message: Message) -> Message:
 
 def _results_as_text(messages: list[Message]) -> list[Message]:
     """Return a conversation with each run of results as one user's message."""
-    adapted = []
-    index = 0
-    while index < len(messages):
-        following = (messages[position] for position in range(index, len(messages)))
-        results = list(takewhile(lambda message: kind_of(message) == "result", following))
-        if results:
-            contents = [result_as_text(result)["content"] for result in results]
+    adapted: list[Message] = []
+    for kind, run in groupby(messages, kind_of):
+        if kind == "result":
+            contents = [result_as_text(result)["content"] for result in run]
             adapted.append({"role": "user", "content": join(contents, "\n")})
         else:
-            adapted.append(messages[index])
-        index += len(results) or 1
+            adapted += run
     return adapted
 
 

@@ -31,7 +31,7 @@ _TOOL = {"type": "function", "function": {"name": _FUNCTION_NAME, "description":
 
 _TURN_KINDS: tuple[Kind, ...] = ("user", "answer", "call", "result")
 # The turns that lead up to one of each kind in an ordinary conversation, and those that follow it.
-_BEFORE = {"start": "", "user": "user", "answer": "user answer", "call": "user call", "result": "user call result"}
+_BEFORE = {"user": "user", "answer": "user answer", "call": "user call", "result": "user call result"}
 _AFTER = {"user": "answer user", "answer": "user", "call": "result answer user", "result": "answer user"}
 # For each role, a conversation and the index of that role's message in it.
 _ROLE_PROBES = {
@@ -96,7 +96,7 @@ class _Prober:
                 open_ids = [call["id"] for call in calls]
                 messages.append({"role": "assistant", "content": "", "tool_calls": calls})
             elif kind == "result":
-                identity = {"tool_call_id": open_ids.pop(0) if open_ids else "unmatched", "name": _FUNCTION_NAME}
+                identity = {"tool_call_id": open_ids.pop(0), "name": _FUNCTION_NAME} if open_ids else {}
                 messages.append({"role": "tool", "content": self._marker()} | identity)
             else:
                 messages.append({"role": "assistant" if kind == "answer" else kind, "content": self._marker()})
@@ -188,7 +188,8 @@ class _Prober:
         else:
             self._learn(writes_calls=False)
         self._learn_content_shape("tool")
-        knows_results = self.traits.writes_calls or spells_role(self.source, "tool")
+        knows_tools = bool(re.search(r"\btools\b", self.source)) and spells_role(self.source, "tool")
+        knows_results = self.traits.writes_calls or knows_tools
         self._learn(takes_results=knows_results and self._takes("user call result answer user"))
 
     def _writes_call(self, **traits: Any) -> bool:
@@ -209,8 +210,10 @@ class _Prober:
 
         del messages[2]["name"]
         self._learn(needs_result_names=not self._takes(messages))
-        del messages[1]["tool_calls"][0]["id"], messages[2]["tool_call_id"]
-        self._learn(needs_ids=not self._takes(messages))
+        del messages[2]["tool_call_id"]
+        takes_result_without_id = self._takes(messages)
+        del messages[1]["tool_calls"][0]["id"]
+        self._learn(needs_ids=not (takes_result_without_id and self._takes(messages)))
         self._learn(parallel_calls=self._takes("user calls result result", in_order=False))
 
         places: dict[CallPlace, tuple[str, int]] = {
@@ -231,7 +234,7 @@ class _Prober:
             bare_tools = [{"type": "function", "function": {"name": _FUNCTION_NAME}}]
             self._learn(takes_bare_tools=bool(self._prompt(self._conversation("user"), {"tools": bare_tools})))
         else:
-            self._learn(lists_tools=False, call_example=self._call_example())
+            self._learn(lists_tools=False, call_example=self._call_example() if self.traits.writes_calls else "")
             self.variables = {}  # the description that adapting writes would only obscure the probes
         if not self._takes("system user call result", in_order=False):
             self._learn(takes_system=False)
@@ -254,32 +257,31 @@ class _Prober:
         refused: set[tuple[Kind, Kind]] = set()
         previous_kinds: tuple[Kind, ...] = ("start", *_TURN_KINDS)
         for previous, kind in product(previous_kinds, _TURN_KINDS):
-            if not all(map(self._takes_raw_turns, self._pair_probes(previous, kind))):
+            if not all(map(self._takes, self._pair_probes(previous, kind))):
                 refused.add((previous, kind))
         refused.discard(("start", "user"))
         refused.discard(("call", "result"))
         self._learn(refused_pairs=frozenset(refused | self._refused_around_system()))
-        self._learn(needs_user=not (self._takes("system") and self._takes("system call result")))
+        takes_no_user = all(map(self._takes, ("system", "answer", "system call result")))
+        if self.variables:  # some templates list the tools with a user's message
+            takes_no_user &= _FUNCTION_NAME in self._prompt(self._conversation("system"))
+        self._learn(needs_user=not takes_no_user)
 
     def _pair_probes(self, previous: Kind, kind: Kind) -> list[str]:
         """Return conversations in which a turn of one kind follows a turn of another."""
         ending = f"{kind} {_AFTER[kind]}"
         if previous == "start":
             return [ending, f"system {ending}"]
+        if previous == kind == "result" and self.traits.parallel_calls:
+            return [f"user calls result {ending}"]
         return [f"{_BEFORE[previous]} {ending}"]
-
-    def _takes_raw_turns(self, kinds: str) -> bool:
-        """Return whether the template takes turns in this order. Calls and results that become text count as text."""
-        if not self.traits.writes_calls:
-            kinds = kinds.replace("call", "answer")
-        return self._takes(kinds)
 
     def _refused_around_system(self) -> set[tuple[Kind, Kind]]:
         """Return the refused pairs of which one is a system message in mid-conversation."""
         roles = ("system", "developer")
 
         def takes(kinds: str) -> bool:
-            return all(self._takes_raw_turns(kinds.replace("system", role)) for role in roles)
+            return all(self._takes(kinds.replace("system", role)) for role in roles)
 
         # A template that only counts turns takes any role in the assistant's place, so these two come first.
         leads: list[Kind] = []
