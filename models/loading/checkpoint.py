@@ -25,7 +25,7 @@ from tritium.models.loading.settings import (
 from tritium.models.loading.speculators import flatten_speculators_config
 from tritium.models.loading.spellings import respell
 from tritium.models.loading.tensor_file import TensorFile
-from tritium.models.loading.tokenizer import load_tokenizer
+from tritium.models.loading.tokenizer import built_in_chat_template, load_tokenizer
 from tritium.models.loading.versions import require_release
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -216,7 +216,9 @@ class Checkpoint:
             if self.local and not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
                 return None
             source, commit = self.source()
-            return load_tokenizer(source, commit, self.trust_remote_code, self.optional_json)
+            tokenizer = load_tokenizer(source, commit, self.trust_remote_code, self.optional_json)
+            tokenizer.chat_template = tokenizer.chat_template or built_in_chat_template(self._model_type)
+            return tokenizer
 
     # The weights
 

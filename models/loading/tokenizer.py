@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 # Before version 5, transformers let `add_bos_token` overrule tokenizer.json in these classes, and in no others.
 _CLASSES_WITH_BOS_FLAG = "LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer"
+# These are published with a Python script in place of a chat template.
+_BUILT_IN_TEMPLATES = ("deepseek_v32", "deepseek_v4")
 
 
 def load_tokenizer(source: Any, revision: str | None, trust_remote_code: bool, read_json: Callable[[str], Any]) -> Any:
@@ -33,6 +36,13 @@ def load_tokenizer(source: Any, revision: str | None, trust_remote_code: bool, r
     if declared_class in _CLASSES_WITH_BOS_FLAG and isinstance(add_bos_token, bool):
         _set_add_bos_token(tokenizer, add_bos_token)
     return tokenizer
+
+
+def built_in_chat_template(model_type: str) -> str | None:
+    """Return our own chat template for a type of model that is published without one."""
+    if model_type not in _BUILT_IN_TEMPLATES:
+        return None
+    return (Path(__file__).parent / "chat_templates" / f"{model_type}.jinja").read_text("utf-8")
 
 
 def _is_byte_level(definition: dict[str, Any] | None) -> bool:

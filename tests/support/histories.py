@@ -2,7 +2,7 @@
 
 import json
 import random
-from itertools import count
+from itertools import count, pairwise
 
 PARAMETERS = {
     "type": "object",
@@ -105,7 +105,7 @@ class History:
         markers = [marker for group in self.groups for marker in group]
         faults = [f"{marker} appears {prompt.count(marker)} times" for marker in markers if prompt.count(marker) != 1]
         positions = [[prompt.find(marker) for marker in group] for group in self.groups if group]
-        if any(max(earlier) > min(later) for earlier, later in zip(positions, positions[1:], strict=False)):
+        if any(max(earlier) > min(later) for earlier, later in pairwise(positions)):
             faults.append("the turns are out of order")
         if self.tools and not all(tool["function"]["name"] in prompt for tool in self.tools):
             faults.append("a tool is not listed")

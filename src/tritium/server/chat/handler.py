@@ -12,12 +12,7 @@ from tritium.engine.frontend.call import Call
 from tritium.errors import InputError
 from tritium.server.chat.deltas import Delta, ParserFactory, ReplyParser, to_deltas
 from tritium.server.chat.formats import ChatFormat
-from tritium.server.chat.messages import (
-    name_calls_in_their_ids,
-    template_message,
-    template_variables,
-    write_tools_as_text,
-)
+from tritium.server.chat.messages import template_message, template_variables
 from tritium.server.chat.reasoning_budget import ReasoningBudget
 from tritium.server.chat.replies import Schemas
 from tritium.server.chat.request import ChatRequest, Tool
@@ -107,8 +102,6 @@ class ChatHandler:
         schemas = {tool.function.name: tool.function.arguments_schema() for tool in request.tools}
         tools = [] if request.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in request.tools]
         messages = [template_message(message) for message in request.messages]
-        if chat_format.tools == "kimi_k2":
-            name_calls_in_their_ids(messages)
         if tools:
             variables["tools"] = tools
 

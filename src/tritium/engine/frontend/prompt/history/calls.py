@@ -189,8 +189,7 @@ def _adapt_call(call: Call, number: int, traits: Traits) -> Call:
 
     call_id = call.get("id") or ""
     if traits.id_style == "named":
-        prefix = f"functions.{call['function']['name']}:"
-        return call if call_id.startswith(prefix) else call | {"id": f"{prefix}{number}"}
+        return call | {"id": f"functions.{call['function']['name']}:{number}"}
     is_refused = not _SHORT_ID.fullmatch(call_id) if traits.id_style == "short" else traits.needs_ids and not call_id
     if is_refused:
         return call | {"id": sha256(str(number).encode()).hexdigest()[:9]}

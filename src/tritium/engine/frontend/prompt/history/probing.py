@@ -196,7 +196,7 @@ class _Prober:
         """Return whether the template writes a call's name and arguments, and not as Python would print them."""
         messages = self._conversation("user call result")
         function = messages[1]["tool_calls"][0]["function"]
-        function["name"] = messages[2]["name"] = "called_function"
+        function["name"] = "called_function"  # unlike the name of the tool and of the result
         prompt = self._prompt(messages, **traits)
         arguments = function["arguments"]
         return function["name"] in prompt and arguments["key"] in prompt and str(arguments) not in prompt
@@ -240,7 +240,7 @@ class _Prober:
             self._learn(takes_system=False)
 
     def _call_example(self) -> str:
-        """Return what the template writes for a call in the place of an answer's text, or nothing if that is unclear."""
+        """Return what the template writes for a call in place of an answer's text, or nothing if that is unclear."""
         question, answer = self._conversation("user answer")
         call = {"role": "assistant", "content": "", "tool_calls": [self._call() | {"function": EXAMPLE_FUNCTION}]}
         variables = {"add_generation_prompt": False}

@@ -71,11 +71,25 @@ class _Turns:
 
     def _add_instruction(self, content: Content) -> None:
         """Add the text of a system message that cannot stand here."""
-        if self.last_kind == "result":
+        if self.last_kind == "result" and self._last_result_stays_last():
             # A user's message would end the model's turn, and most templates would then drop that turn's reasoning.
             self._extend({"role": "tool", "content": content})
         else:
             self.add({"role": "user", "content": content})
+
+    def _last_result_stays_last(self) -> bool:
+        """Return whether the last result is still the last in a template that sorts results as their calls are."""
+        result_ids: list[str | None] = []  # the last comes first
+        for turn in reversed(self.turns):
+            message = turn.messages[-1]
+            if kind_of(message) != "result":
+                call_ids = [call.get("id") for call in message.get("tool_calls", ())]
+                if result_ids[0] not in call_ids:
+                    return True
+                later_ids = call_ids[call_ids.index(result_ids[0]) + 1 :]
+                return set(later_ids).isdisjoint(result_ids[1:]) or not result_ids[0]
+            result_ids.append(turn.messages[0].get("tool_call_id"))
+        return True
 
     def _append(self, message: Message) -> None:
         self.turns.append(_Turn([message]))
