@@ -77,6 +77,7 @@ class Scheduler:
         self.failed = np.zeros(num_rows, bool)  # its pages may hold NaN, so they must leave the prefix cache
         self.had_cache_hit = np.zeros(num_rows, bool)
         self.watched = np.zeros(num_rows, bool)  # `settle` reports every token, not only the last
+        self.streamed = np.zeros(num_rows, bool)  # its tokens are read from `tokens`, until its request leaves
         self.needs_span = np.zeros(num_rows, bool)  # gets a `Span`: it has extra inputs, media or a readout
         self.has_grammar = np.zeros(num_rows, bool)  # samples under a grammar's mask
         self.takes_drafts = np.zeros(num_rows, bool)
@@ -553,6 +554,7 @@ class Scheduler:
         if self.draft_policy:
             request.tally = self.draft_policy.tallies[row].copy()
         self.live[row] = False
+        self.streamed[row] = False
         self.closing[row] = True
         self.waiting.stop(request)
         if not self.in_flight[row]:

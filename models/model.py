@@ -131,11 +131,12 @@ class Model(nn.Module):
     def after_loading(self, has_random_weights: bool) -> None:
         """Finish the modules that the loader does not know."""
 
-    def prepare(self, ids: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
-        """Return the ids that run for a prompt, and the declared inputs that follow from them."""
-        if self.task == "classify" and not self.two_way:
+    @classmethod
+    def prepare(cls, ids: np.ndarray, task: str, pad_token_id: Any) -> tuple[np.ndarray, dict[str, Tensor]]:
+        """Return the ids that run for a prompt to encode, and the declared inputs that follow from them."""
+        if task == "classify" and not cls.two_way:
             # transformers classifies by the last token that is not padding, which may be the end-of-sequence token.
-            last_real = np.flatnonzero(ids != self.pad_token_id).max(initial=0)
+            last_real = np.flatnonzero(ids != pad_token_id).max(initial=0)
             ids = ids[: last_real + 1]
         return ids, {}
 

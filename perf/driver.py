@@ -42,7 +42,7 @@ class Driver:
             self.core = build_engine(parsed_options, choice, stream, record).core
         self.replica = self.core.replicas[0]
         self.scheduler = self.core.scheduler
-        self.input_processor = InputProcessor(parsed_options, choice, self.core)
+        self.input_processor = InputProcessor.for_core(parsed_options, choice, self.core)
         self.results: dict[Job, Output] = {}
 
     def submit(self, input_ids: Any, params: dict[str, Any] | None, **arguments: Any) -> Job:

@@ -139,9 +139,10 @@ class Roberta(Bert):
         super().build(config, kernels)
         self.inputs.append(TokenInput("uncounted", (), torch.int32))
 
-    def prepare(self, ids: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
+    @classmethod
+    def prepare(cls, ids: np.ndarray, task: str, pad_token_id: Any) -> tuple[np.ndarray, dict[str, Tensor]]:
         """Return the prompt unchanged, and its `uncounted` input if it contains padding tokens."""
-        is_padding = ids == self.pad_token_id
+        is_padding = ids == pad_token_id
         if not is_padding.any():
             return ids, {}
         tokens_so_far = np.arange(len(ids)) + 1

@@ -3,11 +3,10 @@
 import asyncio
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import wait
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
@@ -16,19 +15,26 @@ from tritium.engine.builder import start_engine
 from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import open_model
 from tritium.engine.config.validation import parse_options
+from tritium.engine.core.thread import CoreThread
 from tritium.engine.core.token_trace import TokenTimes, TokenTrace
 from tritium.engine.distributed.launch import serve_if_secondary_node
 from tritium.engine.frontend.arguments import AnyArguments, Arguments, EncodeArguments, SplitCall, split_call
 from tritium.engine.frontend.call import Call
 from tritium.engine.frontend.core_client import CoreClient
-from tritium.engine.frontend.input_processor import InputProcessor
+from tritium.engine.frontend.input_processor import InputProcessor, load_tokenizer
+from tritium.engine.frontend.lora_registry import LoRARegistry
+from tritium.engine.frontend.model_facts import ModelFacts
 from tritium.engine.frontend.model_info import ModelInfo
 from tritium.engine.frontend.output_processor import Output
 from tritium.engine.frontend.scoring import Reranking, Scoring, encode_result
+from tritium.engine.remote.client import Leases, RemoteAdapters, RemoteCore
+from tritium.engine.remote.host import FrontendHost
 from tritium.engine.weight_update.api import WeightUpdates
+from tritium.engine.weight_update.updater import Updater
 from tritium.errors import InputError, located
+from tritium.messaging.peer import Peer
+from tritium.models.choice import ModelChoice
 
-_STORAGE_WRITE_SECONDS = 30  # how long a flush waits for the writes to storage
 _DEFAULT_UPDATE_GROUP = "weight_update_group"
 
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
@@ -48,15 +54,68 @@ class Engine:
         choice = open_model(parsed)
         serve_if_secondary_node(parsed, choice)
         self._loop, updater = start_engine(parsed, choice)
-        self._stop = weakref.finalize(self, self._loop.stop)
+        self._stop: Callable[[], object] = weakref.finalize(self, self._loop.stop)
         try:
-            self.input_processor = self._loop.call(partial(InputProcessor, parsed, choice)).result()
+            self.input_processor = self._loop.call(partial(InputProcessor.for_core, parsed, choice)).result()
         except BaseException:
             self._stop()
             raise
         self.options = parsed
         self._core = CoreClient(self._loop)
         self._weight_updates = WeightUpdates(self._loop, updater)
+
+    # Frontends in other processes, as `tritium serve` has them
+
+    def serve_frontend(self, peer: Peer) -> None:
+        """Let the process at the other end of `peer`, which has not been started yet, use this engine's core."""
+        peer.offer("weight_updates", self._weight_updates)
+        self._frontend_host.add(peer)
+
+    @cached_property
+    def _frontend_host(self) -> FrontendHost:
+        return FrontendHost(self._loop, self.input_processor)
+
+    @classmethod
+    def connect(cls, peer: Peer, options: Options, frontend_number: int, event_loop: asyncio.AbstractEventLoop) -> Self:
+        """Start `peer`, and return an engine that is only a frontend, to the core that `serve_frontend` offers there.
+
+        It loads its tokenizer, and then waits for that core. Outputs arrive only while `event_loop` runs.
+        """
+        core = RemoteCore(peer, event_loop)
+        peer.start()
+        choice = open_model(options)
+        tokenizer = load_tokenizer(options, choice)
+        model = core.core_side.model_facts()
+        leases = Leases(core.core_side)
+        adapters = RemoteAdapters(core.core_side, leases, model.has_lora_slots)
+
+        engine = cls.__new__(cls)
+        engine.options = options
+        engine.input_processor = InputProcessor(
+            options, choice, tokenizer, model, adapters, leases.grammar, frontend_number
+        )
+        engine._core = cast(CoreClient, core)
+        engine._weight_updates = peer.proxy("weight_updates", WeightUpdates)
+        engine._stop = peer.close
+        core.on_forget_media = engine.input_processor.reader.forget_media
+        return engine
+
+    @classmethod
+    def over_core(cls, thread: CoreThread, options: Options, choice: ModelChoice, model: ModelFacts) -> Self:
+        """Return an engine around a core that a benchmark has built without weights."""
+
+        def refuse_update(command: object) -> list[Any]:
+            raise InputError("this engine has no weights")
+
+        engine = cls.__new__(cls)
+        engine.options = options
+        adapters = LoRARegistry(options, choice, slots=None)
+        engine.input_processor = InputProcessor(options, choice, load_tokenizer(options, choice), model, adapters)
+        engine._loop = thread
+        engine._core = CoreClient(thread)
+        engine._weight_updates = WeightUpdates(thread, Updater(refuse_update, 1, on_gpu=False, is_fallback=False))
+        engine._stop = weakref.finalize(engine, thread.stop)
+        return engine
 
     # Generation
 
@@ -232,6 +291,11 @@ class Engine:
         """The transformers tokenizer, or None if the engine has none."""
         return self.input_processor.tokenizer
 
+    @property
+    def weights_path(self) -> str:
+        """The folder or hub name of the running weights: `model_path`, until an update from disk."""
+        return self._weight_updates.weights_path() or self.options.model_path
+
     # LoRA adapters
 
     @property
@@ -343,9 +407,8 @@ class Engine:
 
         Storage keeps its pages, and first gets those that are on their way to it.
         """
-        wait(self._core.pending_writes().result(), _STORAGE_WRITE_SECONDS)
         self.input_processor.reader.forget_media()
-        return self._core.flush().result()
+        return self._core.flush()
 
     async def async_flush_cache(self) -> bool:
         """Do what `flush_cache` does, for asyncio."""
@@ -353,8 +416,7 @@ class Engine:
 
     def offload_cache(self) -> None:
         """Evict the unused prefixes from the device, and wait until the lower cache tiers, if any, have them."""
-        for write in self._core.evict_prefixes().result():
-            write.result()
+        self._core.evict_prefixes()
 
     # Health and statistics
 

@@ -12,6 +12,8 @@ other edit, and a `Channel` carries the encoded messages over a socket:
     channel.send(OUTPUTS, Sampled(7, token_ids))
     message = channel.receive(OUTPUTS)  # in the other process
 
+`peer.Peer` builds on these to call the methods of objects in another process.
+
 Nothing is unpickled: a receiver builds only the types that its own codec names. This package imports neither numpy nor
 torch until an array arrives.
 """

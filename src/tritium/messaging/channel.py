@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,12 +47,17 @@ class Channel:
 
     def receive(self, codec: Codec[Message]) -> Message:
         """Wait for the next message. After a `MessageError` the channel is out of step, and must be closed."""
-        header = bytearray(HEADER.size)
-        self._read_into(memoryview(header))
+        header = self.receive_bytes(HEADER.size)
         frame = bytearray(codec.frame_size(header))  # which checks the limit before anything is allocated
         frame[: HEADER.size] = header
         self._read_into(memoryview(frame)[HEADER.size :])
         return codec.decode(frame)
+
+    def receive_bytes(self, num_bytes: int) -> bytearray:
+        """Wait for exactly this many bytes."""
+        received = bytearray(num_bytes)
+        self._read_into(memoryview(received))
+        return received
 
     def close(self) -> None:
         """Hang up, which also wakes a thread that waits in `receive`."""
@@ -68,10 +73,13 @@ class Channel:
             remaining = remaining[num_bytes:]
 
 
-def start_child(module: str, environment: Mapping[str, str] | None = None) -> tuple[subprocess.Popen[bytes], Channel]:
+def start_child(
+    module: str, environment: Mapping[str, str] | None = None, shared_files: Sequence[int] = ()
+) -> tuple[subprocess.Popen[bytes], Channel]:
     """Run a module in a new Python process, and return the process and a channel to it.
 
-    The module gets its end from `parent_channel`. `environment` is added to this process's variables.
+    The module gets its end from `parent_channel`. `environment` is added to this process's variables. The child
+    also has the file descriptors `shared_files`, under the same numbers.
     """
     # The child finds modules where this process does, except in the current folder.
     search_path = [*filter(None, sys.path), str(Path(__file__).parents[2])]
@@ -82,7 +90,7 @@ def start_child(module: str, environment: Mapping[str, str] | None = None) -> tu
             [sys.executable, "-P", "-m", module, str(child_socket.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            pass_fds=[child_socket.fileno()],
+            pass_fds=[child_socket.fileno(), *shared_files],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path), **(environment or {})},
             start_new_session=True,  # so that Ctrl-C reaches only the parent, which then shuts down in order
         )

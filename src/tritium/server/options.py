@@ -20,6 +20,7 @@ class ServerOptions:
     allowed_origins: tuple[str, ...] = option((), "Origins of web pages that may call the server. * is any.")
     served_model_name: str | None = option(None, "The model's name in answers; by default model_path.")
     max_queued_requests: int = option(4096, "Requests that may wait, besides those that run.", low=0, high=2**20)
+    tokenizer_worker_num: int = option(1, "Processes that handle HTTP, tokenize and detokenize.", low=1, high=256)
     tool_call_parser: str = option("auto", "How tool calls are written. auto reads the template.", choices=TOOL_FORMATS)
     reasoning_parser: str = option(
         "auto", "How reasoning is written. auto reads the template.", choices=REASONING_FORMATS

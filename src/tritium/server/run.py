@@ -1,17 +1,14 @@
-"""The server's process: its socket, its signals and its shutdown."""
+"""Runs the server: its socket, the core with its frontend workers, and the HTTP server inside each worker."""
 
+import asyncio
 import logging
-import math
 import socket
-import sys
-import time
 from contextlib import suppress
-from ipaddress import ip_address
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import uvicorn
+from uvicorn.loops.auto import auto_loop_factory
 
 from tritium.engine.api import Engine
 from tritium.engine.config.validation import parse_options
@@ -21,17 +18,15 @@ from tritium.server import wire
 from tritium.server.access import allowed_origins
 from tritium.server.app import make_app
 from tritium.server.options import ServerOptions
+from tritium.server.processes.pool import ERROR_SECONDS, FAILED_DRAIN_SECONDS, FrontendPool
 from tritium.server.service import Service
 
-DRAIN_SECONDS = 300  # how long open requests have to finish after a signal
-_FAILED_DRAIN_SECONDS = 5  # likewise, after the engine has failed
-_ERROR_SECONDS = 5  # after the drain, for sending errors to the requests that are still open
 # Longer than clients and gateways keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
 
 
 class Server(uvicorn.Server):
-    """A server that drains: after a signal it keeps listening, and fails health checks, until open requests end."""
+    """A server that drains: it keeps listening, and fails health checks, until no worker has an open request."""
 
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
@@ -45,37 +40,23 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self.service = service
-        self.drain_deadline = math.inf
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Begin to drain. A second signal ends the wait for open requests."""
-        self._drain(0 if self.service.draining else DRAIN_SECONDS)
 
     async def on_tick(self, counter: int) -> bool:
         """Return whether the server should exit. uvicorn asks ten times a second."""
         engine = self.service.engine
         if engine.stop_reason:
-            self._drain(_FAILED_DRAIN_SECONDS)
+            self.service.counts.drain(FAILED_DRAIN_SECONDS)
         has_drained = self.service.draining and not self.service.num_open_requests
-        seconds_late = time.monotonic() - self.drain_deadline
+        seconds_late = self.service.counts.seconds_past_deadline
         if seconds_late > 0:
             with suppress(EngineError):  # so that open requests are told, and not just cut off
                 engine.fail_open_requests("the server is shutting down")
-        return has_drained or seconds_late > _ERROR_SECONDS or await super().on_tick(counter)
+        return has_drained or seconds_late > ERROR_SECONDS or await super().on_tick(counter)
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """Start to listen, and print the address."""
-        await super().startup(sockets)
-        for listener in sockets or ():
-            host, port = listener.getsockname()[:2]
-            if ":" in host:
-                host = f"[{host}]"
-            print(f"tritium is ready at http://{host}:{port}", file=sys.stderr, flush=True)
 
-    def _drain(self, seconds: float) -> None:
-        """Refuse new requests, and give the open ones at most this many seconds."""
-        self.service.draining = True
-        self.drain_deadline = min(self.drain_deadline, time.monotonic() + seconds)
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    """Return an event loop of the kind that uvicorn prefers: uvloop's, if that is installed."""
+    return auto_loop_factory()()
 
 
 def bind(options: ServerOptions) -> socket.socket:
@@ -100,16 +81,19 @@ def serve(engine_options: dict[str, Any], options: ServerOptions) -> None:
         engine_options = {"disaggregation_bootstrap_host": options.host} | engine_options
     parsed = parse_options(engine_options)
     _check_options(options)
+    configure_logging(options)
+    serve_if_secondary_node(parsed)  # only the first machine listens
+    # A taken port fails before the model loads, and the workers start while it loads.
+    with bind(options) as listener, FrontendPool(parsed, options, listener) as pool, Engine(**engine_options) as engine:
+        pool.serve(engine)
+
+
+def configure_logging(options: ServerOptions) -> None:
+    """Set up the logs of one of the server's processes."""
     if options.log_requests:
         request_log = logging.getLogger("tritium.requests")
         request_log.addHandler(logging.StreamHandler())
         request_log.setLevel(logging.INFO)
-    serve_if_secondary_node(parsed)  # only the first machine listens
-    with bind(options) as listener, Engine(**engine_options) as engine:  # a taken port fails before the model loads
-        is_local = ip_address(listener.getsockname()[0]).is_loopback
-        Server(Service(engine, options, is_local)).run([listener])
-        if engine.stop_reason:
-            raise EngineError(engine.stop_reason)
 
 
 def _check_options(options: ServerOptions) -> None:

@@ -21,6 +21,9 @@ from tritium.errors import EngineError, InputError
 from tritium.media.access import MediaAccess, current_access
 from tritium.server.metrics import Metrics
 from tritium.server.options import ServerOptions, split_commas
+from tritium.server.processes.counts import ServerCounts
+from tritium.server.processes.shared import SharedState
+from tritium.server.processes.metric_totals import MetricFamily, list_samples, render_samples
 
 MAX_BATCH = 2048  # prompts times samples, in one request
 # Each kind of slow work has a thread pool of its own, so that it holds up no other kind.
@@ -45,22 +48,30 @@ _current_scope: ContextVar[RequestScope] = ContextVar("request_scope")
 
 
 class Service:
-    """The state that all routes share. Only the event loop's thread changes it."""
+    """The state that all routes of one frontend worker share. Only the event loop's thread changes it.
 
-    def __init__(self, engine: Engine, options: ServerOptions, is_local: bool) -> None:
+    `counts` and `shared` are common to all workers. Without them, the service is the whole server.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        options: ServerOptions,
+        is_local: bool,
+        counts: ServerCounts | None = None,
+        shared: SharedState | None = None,
+    ) -> None:
         self.engine = engine
         self.input_processor = engine.input_processor
         self.model_info = engine.model_info
         self.options = options
         self.name = options.served_model_name or engine.options.model_path
-        self.created = int(time.time())
-        self.weights_path = engine.options.model_path  # until an update from disk
+        self.counts = counts or ServerCounts.create(num_workers=1)
+        self.shared = shared or SharedState.create(options)
+        self.created = self.counts.created
 
         max_running = engine.options.max_running_requests * engine.options.dp_size
         self.capacity = max_running + options.max_queued_requests  # each prompt and sample takes a place
-        self.num_reserved = 0
-        self.num_open_requests = 0
-        self.draining = False
 
         self.is_local = is_local  # whether the server listens on loopback only
         self.may_administer = is_local or bool(options.api_key)
@@ -68,18 +79,43 @@ class Service:
         self.health_probe: asyncio.Task[None] | None = None
         self.metrics = Metrics(self.name)
         self._pools = {name: ThreadPoolExecutor(size, f"tritium-{name}") for name, size in _POOL_SIZES.items()}
+        if shared is None:
+            self.shared.metrics.add_worker(self.counted_metrics)
+
+    @property
+    def num_reserved(self) -> int:
+        """The places of the queue that the requests of all workers hold."""
+        return self.counts.num_reserved
+
+    @property
+    def num_open_requests(self) -> int:
+        """The HTTP requests that all workers are answering."""
+        return self.counts.num_open_requests
+
+    @property
+    def draining(self) -> bool:
+        """Whether the server refuses new requests, and ends once the open ones have."""
+        return self.counts.is_draining
+
+    async def counted_metrics(self) -> list[MetricFamily]:
+        """Return the metrics that this worker has counted."""
+        return list_samples(self.metrics.registry)
+
+    async def render_counted_metrics(self) -> bytes:
+        """Return the sum of what all workers have counted, in Prometheus's text format."""
+        return render_samples(await self.shared.metrics.gather())
 
     @contextmanager
     def request_scope(self) -> Iterator[None]:
         """Enclose one HTTP request. However it ends, a disconnect included, its jobs and its places are freed here."""
         scope = RequestScope()
         token = _current_scope.set(scope)
-        self.num_open_requests += 1
+        self.counts.add_open_requests(1)
         try:
             yield
         finally:
-            self.num_open_requests -= 1
-            self.num_reserved -= scope.num_reserved
+            self.counts.free_places(scope.num_reserved)
+            self.counts.add_open_requests(-1)
             _current_scope.reset(token)
             for cleanup in scope.cleanups:
                 cleanup()
@@ -94,11 +130,9 @@ class Service:
         limit = min(MAX_BATCH, self.capacity)
         if num_places > limit:
             raise InputError(f"the request has {num_places} prompts and samples; the limit is {limit}")
-        total = self.num_reserved - scope.num_reserved + num_places
-        if total > self.capacity:
+        if not self.counts.take_places(num_places - scope.num_reserved, self.capacity):
             self.metrics.refused.inc()
             raise HTTPException(429, "the queue is full; try again shortly")
-        self.num_reserved = total
         scope.num_reserved = num_places
 
     def adapter_for(self, model: str, lora_path: str | None = None) -> str | None:
@@ -108,7 +142,7 @@ class Service:
             return lora_path
         if model.startswith(f"{self.name}:"):
             adapter = model.removeprefix(f"{self.name}:")
-        elif model in adapters.loaded:
+        elif model in adapters.paths:
             # Once it was unloaded, its name alone would quietly mean the base model.
             full_name = f"{self.name}:{model}"
             raise InputError(f"{model!r} is an adapter; ask for the model {full_name!r}")

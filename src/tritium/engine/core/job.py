@@ -9,12 +9,16 @@ from typing import Any, NamedTuple
 from tritium.batch.request import Request
 from tritium.engine.core.stop_strings import StopMatch, StopSearch
 from tritium.engine.worker.readout import Piece
+from tritium.messaging import Local
 
 
 class Update(NamedTuple):
-    """The tokens and other outputs that a job has produced since its last update."""
+    """The tokens and other outputs that a job has produced since its last update.
 
-    job: "Job"
+    It is all that a caller learns from the core, since a frontend in another process has only a copy of the job.
+    """
+
+    job: Local["Job"]
     token_ids: list[int]
     pieces: list[Piece]  # logprobs, hidden states and the like
     finish_reason: dict[str, Any] | None

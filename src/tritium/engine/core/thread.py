@@ -37,6 +37,8 @@ class CoreThread:
         self.inbox: SimpleQueue[_Call | None] = SimpleQueue()  # None tells the thread to end
         self.lock = threading.RLock()
         self.stopped: str | None = None  # why no more calls are taken
+        # Runs on the thread after each step, and once more when the core has stopped.
+        self.after_step: Callable[[EngineCore], None] = lambda core: None
         ready: Future[None] = Future()
         # The thread also builds the core: a CUDA stream belongs to a thread, and a second pool of CPU threads would
         # slow the first.
@@ -108,10 +110,12 @@ class CoreThread:
             try:
                 while self._serve_calls(core):
                     core.step()
+                    self.after_step(core)
                 core.abort(core.jobs.values(), "the engine was shut down")
                 core.drain()
             except BaseException as error:
                 self._fail(core, error)
+            self.after_step(core)
 
     def _wake_to_fail(self, lost: Future[None]) -> None:
         """Send the thread a call that raises why the workers were lost, so that an idle core stops too."""

@@ -1,19 +1,23 @@
 """Everything that the frontend asks of the core. No other module of the frontend or the server calls the core.
 
-Each method takes plain values or jobs, and returns a future of plain values. So a core in another process needs only
-another class with these methods.
+A frontend in another process reaches each public method through a `Peer`, which encodes it by its type hints. So a new
+call needs only a method here that takes and gives plain values. Jobs travel in their own way; see engine/remote/.
 
 A *job* is one sample of one prompt, from its submission to its last token.
 """
 
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.core.job import Job
+from tritium.engine.core.step_log import StepRecord
 from tritium.engine.core.thread import CoreThread
 from tritium.engine.core.token_trace import TokenTrace
 from tritium.errors import EngineError
+from tritium.messaging.peer import not_forwarded
+
+_STORAGE_WRITE_SECONDS = 30  # how long a flush waits for the writes to storage
 
 
 class CoreClient:
@@ -34,10 +38,12 @@ class CoreClient:
         """Send an empty call, which raises if the core has stopped."""
         return self._thread.call(lambda core: None)
 
+    @not_forwarded
     def submit(self, jobs: list[Job]) -> Future[None]:
         """Hand jobs to the core, which takes all of them or none."""
         return self._thread.call(lambda core: core.submit(jobs))
 
+    @not_forwarded
     def abort(self, jobs: list[Job], message: str) -> Future[None]:
         """End those of the jobs that are still open, with this message in their finish reason."""
         return self._thread.call(lambda core: core.abort(jobs, message))
@@ -63,20 +69,21 @@ class CoreClient:
         """Ask for the statistics that docs/python-api.md lists."""
         return self._thread.call(lambda core: core.stats())
 
-    def step_records(self) -> Future[list[Any]]:
+    def step_records(self) -> Future[list[StepRecord]]:
         """Ask for the `StepRecord` of each of the latest steps, oldest first."""
         return self._thread.call(lambda core: list(core.records))
 
-    def pending_writes(self) -> Future[list[Future[None]]]:
-        """Finish the copies between cache tiers, and ask for the writes that storage has yet to finish."""
-        return self._thread.call(lambda core: core.pending_writes())
+    def flush(self) -> bool:
+        """Forget cached prefixes and media features, and return False if running requests kept some.
 
-    def flush(self) -> Future[bool]:
-        """Forget cached prefixes and media features. The answer is False if running requests kept some."""
-        return self._thread.call(lambda core: core.flush())
+        It first waits a limited time for the pages that are on their way to storage.
+        """
+        writes = self._thread.call(lambda core: core.pending_writes()).result()
+        wait(writes, _STORAGE_WRITE_SECONDS)
+        return self._thread.call(lambda core: core.flush()).result()
 
-    def evict_prefixes(self) -> Future[list[Future[None]]]:
-        """Evict every cached page that no request uses from the device. The answer is as for `pending_writes`."""
+    def evict_prefixes(self) -> None:
+        """Evict every cached page that no request uses from the device, and wait until the lower tiers have them."""
 
         def evict(core: EngineCore) -> list[Future[None]]:
             core.drain()
@@ -84,8 +91,10 @@ class CoreClient:
                 allocator.evict(len(allocator.tree.unlocked))
             return core.pending_writes()
 
-        return self._thread.call(evict)
+        for write in self._thread.call(evict).result():
+            write.result()
 
+    @not_forwarded
     def trace(self, trace: TokenTrace | None) -> Future[None]:
         """Add every step that finishes from here on to `trace`. None ends the tracing."""
         watcher = trace.add_step if trace else None

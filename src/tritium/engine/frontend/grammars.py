@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
@@ -189,9 +189,19 @@ def _read_masks(answer: Masks, masks: np.ndarray) -> None:
 
 
 class Grammars:
-    """Compiles the grammars of one engine, and keeps the latest."""
+    """Compiles the grammars of one engine, and keeps the latest.
 
-    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Sequence[int]) -> None:
+    A frontend in another process than the core gives `compile_remotely`, since the core needs the grammars' processes.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocab_size: int,
+        eos_ids: Sequence[int],
+        compile_remotely: Callable[[str, str], Grammar] | None = None,
+    ) -> None:
+        self.compile_remotely = compile_remotely
         self.hf_tokenizer = tokenizer
         self.vocab_size = vocab_size
         self.eos_ids = list(eos_ids)
@@ -216,10 +226,16 @@ class Grammars:
 
     def new_matcher(self, kind: str, text: str) -> GrammarMatcher:
         """Return a new request's matcher at the start of a grammar, which is compiled if need be."""
-        return GrammarMatcher(self, self.compiled(kind, text), next(self.matcher_ids))
+        return self.matcher_for(self.compiled(kind, text))
+
+    def matcher_for(self, grammar: Grammar) -> GrammarMatcher:
+        """Return a new request's matcher at the start of a grammar that has compiled."""
+        return GrammarMatcher(self, grammar, next(self.matcher_ids))
 
     def compiled(self, kind: str, text: str) -> Grammar:
         """Return the grammar with this text, or raise `InputError` if it is not valid or passes a limit."""
+        if self.compile_remotely:
+            return self.compile_remotely(kind, text)
         with self.lock:
             grammar = self.known.get((kind, text))
             if grammar is None or grammar.has_crashed:

@@ -8,8 +8,7 @@ its logits, such as `routed_experts`.
 import random
 import re
 import uuid
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,8 +24,9 @@ from tritium.engine.core.engine_core import EngineCore
 from tritium.engine.core.job import Job
 from tritium.engine.frontend.arguments import AnyArguments, Arguments, EncodeArguments
 from tritium.engine.frontend.detokenizer import TokenTexts
-from tritium.engine.frontend.grammars import Grammars
-from tritium.engine.frontend.lora_registry import LoRARegistry
+from tritium.engine.frontend.grammars import Grammar, Grammars
+from tritium.engine.frontend.lora_registry import Adapters, LoRARegistry
+from tritium.engine.frontend.model_facts import ModelFacts
 from tritium.engine.frontend.model_info import ModelInfo
 from tritium.engine.frontend.prompt.conversation import has_media_parts
 from tritium.engine.frontend.prompt.long_texts import LONG_TEXT
@@ -36,7 +36,7 @@ from tritium.engine.frontend.prompt.transcription import Transcription
 from tritium.engine.frontend.readout_arguments import parse_readout
 from tritium.engine.frontend.result_sizes import check_result_sizes
 from tritium.engine.kv_transfer.room import Room
-from tritium.errors import EngineError, InputError, located
+from tritium.errors import InputError, located
 from tritium.kernels.step.mrope import DELTA
 from tritium.models.choice import ModelChoice
 from tritium.models.lora.encoder import with_adapter
@@ -54,35 +54,47 @@ class MediaSpans(NamedTuple):
     extra_positions: int  # how far a video's positions run ahead of its tokens, which uses up context
 
 
+def load_tokenizer(options: Options, choice: ModelChoice) -> Any:
+    """Return the transformers tokenizer that the options ask for, or None."""
+    return None if options.skip_tokenizer_init else choice.checkpoint.tokenizer()
+
+
 class InputProcessor:
-    """Checks and tokenizes requests on their callers' threads. It is built on the core's thread, once.
+    """Checks and tokenizes requests on their callers' threads.
 
     Only facts about the model are kept, since a stream that outlives its engine must not keep the weights alive.
+
+    One of several frontends has a `frontend_number` of its own, and the core's process compiles its grammars.
     """
 
-    def __init__(self, options: Options, choice: ModelChoice, core: EngineCore) -> None:
+    def __init__(
+        self,
+        options: Options,
+        choice: ModelChoice,
+        tokenizer: Any,
+        model: ModelFacts,
+        adapters: Adapters,
+        compile_remotely: Callable[[str, str], Grammar] | None = None,
+        frontend_number: int = 0,
+    ) -> None:
         checkpoint = choice.checkpoint
-        limits = core.scheduler.limits
-        model = core.runner.model
         self.options = options
-        self._random = random.Random(options.random_seed)
+        self.model_facts = model
+        self._random = _seed_generator(options.random_seed, frontend_number)
 
         self.task = model.task
-        self.pooling = model.pooling
-        self.vocab_size = limits.vocab_size
-        self.max_len = limits.max_len
-        self._max_spans = limits.spans
-        self._prepare_encoding = weakref.WeakMethod(model.prepare)
-        self._declared_inputs = {declared.name: declared for declared in model.inputs}
+        self.pooling = choice.pooling
+        self.vocab_size = model.vocab_size
+        self.max_len = model.max_len
+        self._family = choice.family
+        self._max_spans = model.max_spans
+        self._declared_inputs = model.inputs
         # The values that one token gives: in each declared output, and in each kind of result that has a limit.
-        self._output_widths = {name: buffer.shape[1:].numel() for name, buffer in model.outputs.items()}
+        self._output_widths = dict(model.output_widths)
         self.result_widths = self._output_widths | {"hidden_states": model.hidden_size}
-        pool_is_limit = any(
-            allocator.num_pages * allocator.page_size == self.max_len for allocator in core.scheduler.growing
-        )
-        self._limit_name = "KV pool (max_total_tokens)" if pool_is_limit else "context"
+        self._limit_name = "KV pool (max_total_tokens)" if model.is_limited_by_pool else "context"
 
-        self.tokenizer = None if options.skip_tokenizer_init else checkpoint.tokenizer()
+        self.tokenizer = tokenizer
         self.token_text = TokenTexts(self.tokenizer)
         self.special_ids = _special_token_ids(self.tokenizer)
         self.prompt_tokenizer = PromptTokenizer(
@@ -95,8 +107,8 @@ class InputProcessor:
             parse_params(None, self.default_params, self.eos_ids, self.vocab_size)
 
         self.reader = InputReader(choice, model, self.prompt_tokenizer, options.chat_template)
-        self.grammars = Grammars(self.tokenizer, self.vocab_size, self.eos_ids)
-        self.adapters = LoRARegistry(options, choice, model)
+        self.grammars = Grammars(self.tokenizer, self.vocab_size, self.eos_ids, compile_remotely)
+        self.adapters = adapters
         if self.reader.transcribes:
             self.default_params.setdefault("max_new_tokens", self.max_len)
         self.model_info = ModelInfo(
@@ -108,9 +120,15 @@ class InputProcessor:
             has_chat_template=self.reader.has_chat_template,
         )
 
+    @staticmethod
+    def for_core(options: Options, choice: ModelChoice, core: EngineCore) -> "InputProcessor":
+        """Return the input processor for a core of this process. Call it on the core's thread."""
+        adapters = LoRARegistry(options, choice, core.runner.model.lora_slots)
+        return InputProcessor(options, choice, load_tokenizer(options, choice), ModelFacts.of(core), adapters)
+
     def close(self) -> None:
         """Free the adapters' weights, and end the grammars' processes."""
-        self.adapters.loaded.clear()
+        self.adapters.close()
         self.grammars.close()
 
     # Which prompts are slow to prepare. These read arguments that have not been checked yet.
@@ -158,10 +176,11 @@ class InputProcessor:
         params = original.params
         rid = _request_id(arguments)
         room = self._bootstrap_room(arguments)
+        grammar = self.grammars.compiled(*params.grammar) if params.grammar else None
 
         jobs = []
         for sample in range(params.n):
-            request = self._copy_for_sample(original, sample)
+            request = self._copy_for_sample(original, sample, grammar)
             sample_rid = f"{rid}_{sample}" if params.n > 1 else None
             names = tuple(name for name in (arguments.batch_rid, rid, sample_rid) if name is not None)
             job: Job
@@ -234,9 +253,8 @@ class InputProcessor:
         )
         return request, prompt.audio_windows
 
-    def _copy_for_sample(self, original: Request, sample: int) -> Request:
+    def _copy_for_sample(self, original: Request, sample: int, grammar: Grammar | None) -> Request:
         """Return one sample's request: with its own seed, and its own copy of all that running changes."""
-        grammar = original.params.grammar
         source = original.source
         return Request(
             tokens=original.tokens,
@@ -251,7 +269,7 @@ class InputProcessor:
             spans=original.spans,
             values={"encoder_lens": source.tokens} if source else {},
             lora_weights=original.lora_weights,
-            grammar_matcher=self.grammars.new_matcher(*grammar) if grammar else None,
+            grammar_matcher=self.grammars.matcher_for(grammar) if grammar else None,
         )
 
     def _encoding_job(self, arguments: EncodeArguments) -> Job:
@@ -268,11 +286,9 @@ class InputProcessor:
             raise InputError("text_pair goes with a text prompt, not with input_ids")
         ids = values.token_ids("input_ids", ids, self.vocab_size)
 
-        prepare = self._prepare_encoding()
-        if prepare is None:
-            raise EngineError("the engine has been shut down")
         prompt_len = self._kept_length(len(ids), max_new_tokens=0)
-        tokens, inputs = prepare(np.array(ids[:prompt_len], np.int32))
+        kept_ids = np.array(ids[:prompt_len], np.int32)
+        tokens, inputs = self._family.prepare(kept_ids, self.task, self.model_facts.pad_token_id)
         if type_ids is not None:
             type_ids = self._check_type_ids(type_ids, len(ids))
             if any(type_ids):
@@ -345,6 +361,13 @@ class InputProcessor:
         if port is None:
             port = self.options.disaggregation_bootstrap_port
         return Room(number, host, values.integer("bootstrap_port", port, 1, 65535))
+
+
+def _seed_generator(random_seed: int | None, frontend_number: int) -> random.Random:
+    """Return the source of seeds for requests that bring none. Frontends must not repeat each other's seeds."""
+    if random_seed is None or frontend_number == 0:
+        return random.Random(random_seed)
+    return random.Random(f"{random_seed}/{frontend_number}")
 
 
 def _special_token_ids(tokenizer: Any) -> dict[str, int]:

@@ -3,7 +3,7 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tritium import values
 from tritium.batch.request import LoRAWeights
@@ -13,7 +13,7 @@ from tritium.models.choice import ModelChoice
 from tritium.models.decoder import Decoder
 from tritium.models.lora.peft_files import AdapterFolder
 from tritium.models.lora.slots import DeviceSlots
-from tritium.models.model import Model
+from tritium.models.model import LoRASlots
 
 _MAX_NAME_CHARACTERS = 1024
 
@@ -25,18 +25,36 @@ class LoadedAdapter(NamedTuple):
     weights: LoRAWeights
 
 
+class Adapters(Protocol):
+    """The adapters as a frontend uses them: a `LoRARegistry`, in its own process or in the core's."""
+
+    @property
+    def is_enabled(self) -> bool: ...
+
+    @property
+    def paths(self) -> dict[str, str]: ...
+
+    def find(self, name: Any) -> LoRAWeights | None: ...
+
+    def load(self, name: Any, path: Any) -> None: ...
+
+    def unload(self, name: Any) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class LoRARegistry:
     """Loads, finds and unloads adapters. Any thread may use it.
 
     A request keeps the weights that it was made with, even if their name is unloaded or reused afterwards.
     """
 
-    def __init__(self, options: Options, choice: ModelChoice, model: Model) -> None:
+    def __init__(self, options: Options, choice: ModelChoice, slots: LoRASlots | None) -> None:
         """Load the adapters of `lora_paths`."""
         self.family = choice.family
         self.max_loaded = options.max_loaded_loras
         # The layout alone, so that the registry keeps nothing on the device alive.
-        self.layout = model.lora_slots.layout if isinstance(model.lora_slots, DeviceSlots) else None
+        self.layout = slots.layout if isinstance(slots, DeviceSlots) else None
         self.lock = threading.Lock()
         self.loaded: dict[str, LoadedAdapter] = {}
         for name, path in options.adapter_paths().items():
@@ -75,6 +93,10 @@ class LoRARegistry:
         with self.lock:
             self._lookup("lora_name", name)
             del self.loaded[name]
+
+    def close(self) -> None:
+        """Free the weights of every adapter."""
+        self.loaded.clear()
 
     def _read(self, path: str) -> LoRAWeights:
         assert self.layout is not None and issubclass(self.family, Decoder)

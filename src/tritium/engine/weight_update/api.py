@@ -1,13 +1,12 @@
 """The object to which `tritium.Engine` delegates weight updates and memory release."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from os import PathLike, fspath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from tritium import values
 from tritium.engine.core.thread import CoreThread
@@ -15,6 +14,7 @@ from tritium.engine.weight_update.arguments import check_named_tensors, check_op
 from tritium.engine.weight_update.commands import JoinGroup
 from tritium.engine.weight_update.updater import Updater
 from tritium.errors import EngineError, drop_frames, unknown_name
+from tritium.messaging.peer import quick
 
 _DEFAULT_GROUP = "weight_update_group"
 _BACKENDS = "nccl", "gloo"
@@ -29,24 +29,37 @@ class WeightUpdates:
 
     An update is all or nothing. Requests that are open when it is ready finish on the old weights, unless
     `abort_all_requests`; later ones wait, and get the new. `flush_cache` changes nothing: old pages always go.
+
+    A frontend in another process calls these methods too, so their types can be sent. `Engine` has the exact types.
     """
 
     def __init__(self, core_thread: CoreThread, updater: Updater) -> None:
         self._core_thread = core_thread
         self._updater = updater
+        self._weights_path: str | None = None
+
+    @quick
+    def weights_path(self) -> str | None:
+        """Return where the latest update from disk came from, or None if there has been none."""
+        return self._weights_path
 
     def update_weights_from_disk(
-        self, model_path: str | PathLike[str], load_format: str | None = None, *, abort_all_requests: bool = False
+        self, model_path: Any, load_format: str | None = None, *, abort_all_requests: bool = False
     ) -> Outcome:
         """Take all weights from a folder or a model on the hub, whose config must be the running model's."""
         path = values.text("model_path", fspath(model_path) if isinstance(model_path, PathLike) else model_path)
         abort_requests = check_options(abort_all_requests, load_format)
-        self._run(lambda: self._updater.update_from_disk(self._core_thread, path, abort_requests))
+
+        def update() -> None:
+            self._updater.update_from_disk(self._core_thread, path, abort_requests)
+            self._weights_path = path
+
+        self._run(update)
         return True, f"the weights are now those of {path}"
 
     def update_weights_from_tensor(
         self,
-        named_tensors: Iterable[tuple[str, Tensor]] | Mapping[str, Tensor],
+        named_tensors: Any,
         load_format: str | None = None,
         flush_cache: bool = True,
         *,
@@ -88,9 +101,9 @@ class WeightUpdates:
 
     def update_weights_from_distributed(
         self,
-        names: Sequence[str],
-        dtypes: Sequence[str | torch.dtype],
-        shapes: Sequence[Sequence[int]],
+        names: Any,
+        dtypes: Any,
+        shapes: Any,
         group_name: str = _DEFAULT_GROUP,
         flush_cache: bool = True,
         load_format: str | None = None,
@@ -110,7 +123,7 @@ class WeightUpdates:
         self._run(update)
         return True, f"{len(names)} tensors were updated"
 
-    def release_memory_occupation(self, tags: Sequence[str] | None = None, *, abort_all_requests: bool = False) -> None:
+    def release_memory_occupation(self, tags: Any = None, *, abort_all_requests: bool = False) -> None:
         """Once the open requests have ended, free the graphs and what `tags` names: by default weights and kv_cache.
 
         Requests are refused until all of it has been resumed.
@@ -119,7 +132,7 @@ class WeightUpdates:
         abort_requests = check_options(abort_all_requests)
         self._run(lambda: self._updater.release(self._core_thread, checked_tags, abort_requests))
 
-    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+    def resume_memory_occupation(self, tags: Any = None) -> None:
         """Take the memory back. The weights are as they were, and the device's cache is empty."""
         checked_tags = check_tags(tags)
         self._run(lambda: self._updater.resume(self._core_thread, checked_tags))

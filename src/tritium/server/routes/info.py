@@ -38,7 +38,7 @@ def _model_cards(service: Service) -> list[dict[str, Any]]:
         "object": "model",
         "created": service.created,
         "owned_by": "tritium",
-        "root": service.weights_path,
+        "root": service.engine.weights_path,
         "max_model_len": service.model_info.max_len,
     }
     cards = [base_card]
@@ -53,7 +53,7 @@ async def model_info(service: ServiceDep) -> Response:
     """Say where the model came from and what it can do."""
     info = service.model_info
     body = {
-        "model_path": service.weights_path,
+        "model_path": service.engine.weights_path,
         "tokenizer_path": service.engine.options.model_path,
         "served_model_name": service.name,
         "has_image_understanding": "image" in info.modalities,

@@ -86,13 +86,7 @@ class ResumeRequest(RequestBody):
 @router.post("/update_weights_from_disk")
 async def update_weights_from_disk(request: DiskRequest, service: ServiceDep) -> Response:
     """Take all weights from a folder on the server, or from the hub."""
-
-    def update(model_path: str, **settings: Any) -> tuple[bool, str]:
-        outcome = service.engine.update_weights_from_disk(model_path, **settings)
-        service.weights_path = model_path
-        return outcome
-
-    return await _call_engine(update, request)
+    return await _call_engine(service.engine.update_weights_from_disk, request)
 
 
 @router.post("/update_weights_from_tensor")
@@ -100,7 +94,8 @@ async def update_weights_from_tensor(request: TensorRequest, service: ServiceDep
     """Replace weights by the tensors in the body."""
 
     def update(serialized_named_tensors: list[str], **settings: Any) -> tuple[bool, str]:
-        return service.engine.update_weights_from_tensor(_decode_tensors(serialized_named_tensors), **settings)
+        named_tensors = list(_decode_tensors(serialized_named_tensors))
+        return service.engine.update_weights_from_tensor(named_tensors, **settings)
 
     return await _call_engine(update, request)
 

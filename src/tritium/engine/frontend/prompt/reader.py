@@ -18,6 +18,7 @@ from tritium import values
 from tritium.batch.media import Media, Part
 from tritium.batch.request import SUPPLIED
 from tritium.engine.frontend.arguments import Arguments
+from tritium.engine.frontend.model_facts import ModelFacts
 from tritium.engine.frontend.prompt.conversation import count_media_parts, split_messages
 from tritium.engine.frontend.prompt.media import MediaLoader, MediaSources
 from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
@@ -25,7 +26,6 @@ from tritium.engine.frontend.prompt.transcription import Transcriber
 from tritium.errors import InputError
 from tritium.models.choice import ModelChoice
 from tritium.models.loading.files import reading
-from tritium.models.model import Model
 
 
 class PromptInputs(NamedTuple):
@@ -42,12 +42,10 @@ class InputReader:
     """Reads prompts in the way that one model needs: as a decoder, a text encoder-decoder, or Whisper."""
 
     def __init__(
-        self, choice: ModelChoice, model: Model, tokenizer: PromptTokenizer, template_file: str | None
+        self, choice: ModelChoice, model: ModelFacts, tokenizer: PromptTokenizer, template_file: str | None
     ) -> None:
         self.tokenizer = tokenizer
-        self._embeds_input = next((declared for declared in model.inputs if declared.name == "input_embeds"), None)
-        if model.reads_token_ids:
-            self._embeds_input = None
+        self._embeds_input = None if model.reads_token_ids else model.inputs.get("input_embeds")
 
         self.media_loader: MediaLoader | None = None
         self._why_no_media = f"{choice.checkpoint.architecture} takes only text"
@@ -74,7 +72,7 @@ class InputReader:
             with reading(f"the chat template {template_file}"):
                 self.template = Path(template_file).expanduser().read_text("utf-8-sig")
 
-        self.max_encoder_len = model.longest_source(choice.config)  # 0 unless the model is an encoder-decoder
+        self.max_encoder_len = choice.family.longest_source(choice.config)  # 0 unless the model is an encoder-decoder
         self.transcribes = bool(self.max_encoder_len and processor_class)
         self.transcriber: Transcriber | None = None
         if self.max_encoder_len:
@@ -165,17 +163,18 @@ class InputReader:
         if arguments.media:
             raise InputError("input_embeds has no placeholders, so it cannot go with media")
         embeds = arguments.input_embeds
+        dtype = getattr(torch, declared.dtype)
         try:
             if not isinstance(embeds, Tensor):
                 embeds = torch.from_numpy(np.array(embeds))
-            embeds = embeds.detach().to("cpu", declared.dtype, copy=True, memory_format=torch.contiguous_format)
+            embeds = embeds.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"input_embeds must be a matrix of numbers: {error}") from None
         if embeds.shape[1:] != declared.shape:
             raise InputError(f"input_embeds must have shape [tokens, {declared.shape[0]}], got {list(embeds.shape)}")
         if not embeds.isfinite().all():
-            raise InputError(f"input_embeds must be finite in {declared.dtype}")
-        return PromptInputs(np.full(len(embeds), SUPPLIED, np.int32), {declared.name: embeds})
+            raise InputError(f"input_embeds must be finite in {dtype}")
+        return PromptInputs(np.full(len(embeds), SUPPLIED, np.int32), {"input_embeds": embeds})
 
     def _read_encoder_text(self, arguments: Arguments) -> PromptInputs:
         """Read the prompt of a model such as T5. It goes to the encoder, and the decoder gets only its start token."""
