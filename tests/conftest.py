@@ -35,11 +35,24 @@ def choose_threads(item):
         torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--frontend-workers", type=int, help="answer the tests' HTTP requests in this many processes")
+
+
+def pytest_configure(config):
+    if config.getoption("--frontend-workers"):
+        from support.server import default_options
+
+        default_options["tokenizer_worker_num"] = config.getoption("--frontend-workers")
+
+
 def pytest_runtest_setup(item):
     choose_threads(item)
     set_aside_imports(len(sys.modules) // 200)
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("in_process") and item.config.getoption("--frontend-workers"):
+        pytest.skip("changes the server from inside its process")
     if item.get_closest_marker("real_gpu") and standin_cuda.is_active():
         pytest.skip("needs a GPU itself, not the stand-in")
     if item.get_closest_marker("standin") and not standin_cuda.is_active():

@@ -1,4 +1,4 @@
-"""A real server on a loopback port, in a thread of the test's own process."""
+"""A real server on a loopback port, in a thread of the test's own process or in real frontend workers."""
 
 import http.client
 import json
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import fields
 
@@ -14,12 +15,15 @@ import anthropic
 import openai
 
 import tritium
+from tritium.engine.config.validation import parse_options
 from tritium.server.options import ServerOptions
+from tritium.server.processes.pool import FrontendPool
 from tritium.server.run import Server, bind
 from tritium.server.service import Service
 
 LONG = {"max_position_embeddings": 4096}
 HELLO = [{"role": "user", "content": "Hello"}]
+default_options = {}  # `pytest --frontend-workers` puts tokenizer_worker_num here
 
 
 def until(condition, seconds=60):
@@ -36,7 +40,8 @@ def free_port():
 
 
 class Site:
-    def __init__(self, port, service=None):
+    def __init__(self, port, service=None, pool=None):
+        self.pool = pool
         self.port, self.service, self.url = port, service, f"http://127.0.0.1:{port}"
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="key", max_retries=0)
@@ -82,10 +87,34 @@ def process(*flags):
 
 @contextmanager
 def serving(path, is_local=True, **options):
-    own = ServerOptions(
-        port=0, **{each.name: options.pop(each.name) for each in fields(ServerOptions) if each.name in options}
-    )
-    options = {"model_path": path, "device": "cpu", "page_size": 4, **options}
+    """Serve a model. With `tokenizer_worker_num`, worker processes answer, and `site.service` only looks on."""
+    options = {"model_path": path, "device": "cpu", "page_size": 4, **default_options, **options}
+    has_workers = "tokenizer_worker_num" in options and is_local
+    own_names = [field.name for field in fields(ServerOptions) if field.name in options]
+    own = ServerOptions(port=0, **{name: options.pop(name) for name in own_names})
+    with _in_workers(options, own) if has_workers else _in_thread(options, own, is_local) as site:
+        yield site
+
+
+@contextmanager
+def _in_workers(options, own):
+    with (
+        bind(own) as bound,
+        FrontendPool(parse_options(options), own, bound) as pool,
+        tritium.Engine(**options) as engine,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        served = thread.submit(pool.serve, engine)
+        try:
+            until(lambda: pool.ready.is_set() or served.done(), seconds=180)
+            yield Site(bound.getsockname()[1], Service(engine, own, True, pool.counts, pool.shared), pool)
+        finally:
+            pool.counts.drain(0)
+            served.result()
+
+
+@contextmanager
+def _in_thread(options, own, is_local):
     with bind(own) as bound, tritium.Engine(**options) as engine:
         server = Server(Service(engine, own, is_local))
         (thread := threading.Thread(target=server.run, args=([bound],))).start()

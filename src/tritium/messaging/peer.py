@@ -28,7 +28,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from enum import Enum, IntEnum, auto
 from functools import cache, partial
-from types import NoneType, SimpleNamespace
+from types import GenericAlias, NoneType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin, get_type_hints
 from zlib import crc32
 
@@ -106,9 +106,7 @@ class _Method:
         self.names = [parameter.name for parameter in parameters]
         argument_hints = tuple(hints[name] for name in self.names)
         try:
-            self.arguments: Codec[Any] = Codec(
-                tuple.__class_getitem__(argument_hints) if argument_hints else tuple[NoneType, ...], _MAX_BYTES
-            )
+            self.arguments: Codec[Any] = Codec(GenericAlias(tuple, argument_hints or (NoneType, ...)), _MAX_BYTES)
             self.result: Codec[Any] = Codec(result_hint or NoneType, _MAX_BYTES)
         except TypeError as error:
             raise TypeError(f"{function.__qualname__}: {error}") from None

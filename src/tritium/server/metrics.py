@@ -33,13 +33,17 @@ _BUCKET_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5
 
 
 class Metrics:
-    """One server's metrics, in a registry of their own, so that a process may hold several servers."""
+    """One frontend worker's metrics, in registries of their own, so that a process may hold several servers.
+
+    `registry` has what the worker counts, which is summed over all workers. The rest follows from the engine's stats.
+    """
 
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
         self.tier_stats: dict[str, dict[str, int]] = {}
         self.registry = CollectorRegistry()
-        self.registry.register(self)
+        self.stats_registry = CollectorRegistry()
+        self.stats_registry.register(self)
 
         self.requests = self._add(Counter, "num_requests", "Requests that finished.")
         self.refused = self._add(Counter, "num_refused_requests", "Requests that met a full queue.")
@@ -59,7 +63,7 @@ class Metrics:
             counter.inc(meta_info.get(key, 0))
 
     def render(self, stats: dict[str, Any]) -> bytes:
-        """Return all metrics in Prometheus's text format, with the gauges set from the engine's stats."""
+        """Return the metrics that follow from the engine's stats, in Prometheus's text format."""
         figures = stats | {
             "token_usage": stats["pages_held"] / stats["pages_total"],
             "accept_rate": stats["accepted_tokens"] / max(stats["drafted_tokens"], 1),
@@ -67,7 +71,7 @@ class Metrics:
         for key, gauge in self.gauges.items():
             gauge.set(figures[key])
         self.tier_stats = stats["cache_tiers"]
-        return generate_latest(self.registry)
+        return generate_latest(self.stats_registry)
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         """Yield the cache tiers' counters to the registry. The engine counts them, so they are not `Counter`s."""
@@ -81,7 +85,8 @@ class Metrics:
 
     def _add(self, metric_class: Any, name: str, description: str, **settings: Any) -> Any:
         """Register a metric under SGLang's prefix, and return it labelled with the model's name."""
-        metric = metric_class(f"sglang:{name}", description, ["model_name"], registry=self.registry, **settings)
+        registry = self.stats_registry if metric_class is Gauge else self.registry
+        metric = metric_class(f"sglang:{name}", description, ["model_name"], registry=registry, **settings)
         return metric.labels(self.model_name)
 
     def _add_histogram(self, name: str, description: str) -> Histogram:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import uvicorn
-from uvicorn.loops.auto import auto_loop_factory
 
 from tritium.engine.api import Engine
 from tritium.engine.config.validation import parse_options
@@ -56,7 +55,11 @@ class Server(uvicorn.Server):
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
     """Return an event loop of the kind that uvicorn prefers: uvloop's, if that is installed."""
-    return auto_loop_factory()()
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
 
 
 def bind(options: ServerOptions) -> socket.socket:

@@ -22,8 +22,8 @@ from tritium.media.access import MediaAccess, current_access
 from tritium.server.metrics import Metrics
 from tritium.server.options import ServerOptions, split_commas
 from tritium.server.processes.counts import ServerCounts
-from tritium.server.processes.shared import SharedState
 from tritium.server.processes.metric_totals import MetricFamily, list_samples, render_samples
+from tritium.server.processes.shared import SharedState
 
 MAX_BATCH = 2048  # prompts times samples, in one request
 # Each kind of slow work has a thread pool of its own, so that it holds up no other kind.

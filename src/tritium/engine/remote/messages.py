@@ -26,7 +26,7 @@ class SentJob(NamedTuple):
     names: tuple[str, ...]
     stream: bool
     request: Request  # of a transcription, the template
-    # It has the tokens, inputs and parameters of the job before it, which `request` then lacks, as a prompt's samples do.
+    # Like a prompt's later samples, it has the tokens, inputs and parameters of the job before it. They are not sent.
     repeats_prompt: bool
     watched: bool
     readout: Readout | None

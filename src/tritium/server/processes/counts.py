@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import struct
 import tempfile
 import time
 import weakref
@@ -11,7 +12,6 @@ import weakref
 _CREATED = 0
 _DRAIN_DEADLINE = 1
 _NUM_SERVER_VALUES = 2
-_VALUE_BYTES = 8
 
 
 class ServerCounts:
@@ -36,11 +36,10 @@ class ServerCounts:
     def create(num_workers: int) -> "ServerCounts":
         """Return the counts of a new server, in a file that has no name."""
         with tempfile.TemporaryFile() as file:
-            file.truncate((_NUM_SERVER_VALUES + 2 * num_workers) * _VALUE_BYTES)
-            counts = ServerCounts(os.dup(file.fileno()), slot=0)
-        counts._values[_CREATED] = time.time()
-        counts._values[_DRAIN_DEADLINE] = math.inf
-        return counts
+            values = [time.time(), math.inf, *[0] * (2 * num_workers)]
+            file.write(struct.pack(f"{len(values)}d", *values))
+            file.flush()
+            return ServerCounts(os.dup(file.fileno()), slot=0)
 
     @property
     def created(self) -> int:

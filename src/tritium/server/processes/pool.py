@@ -117,7 +117,7 @@ class FrontendPool:
         return [worker.process.pid for worker in self.workers]
 
     def serve(self, engine: "Engine") -> None:
-        """Let the workers use an engine, and return once they have drained. Raise if the engine or the workers failed."""
+        """Let the workers use an engine until they have drained. Then raise if the engine or the workers failed."""
         with self._draining_on_signals():
             asyncio.run(self._supervise(engine))
         failure = engine.stop_reason or self._failure

@@ -1,6 +1,5 @@
-"""A frontend worker: a process that answers HTTP requests, tokenizes and detokenizes, and leaves the rest to the core."""
+"""A frontend worker: a process that answers HTTP, tokenizes and detokenizes, and leaves the rest to the core."""
 
-import asyncio
 import gc
 import os
 import signal
@@ -33,7 +32,7 @@ class WorkerServer(Server):
         self.pool = pool
 
     @contextmanager
-    def capture_signals(self) -> Iterator[None]:  # type: ignore[override]
+    def capture_signals(self) -> Iterator[None]:
         yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -70,7 +70,8 @@ async def metrics(service: ServiceDep) -> Response:
     if not service.options.enable_metrics:
         raise HTTPException(404, "start the server with --enable-metrics")
     stats = await service.engine.async_stats()
-    return Response(service.metrics.render(stats), media_type=CONTENT_TYPE_LATEST)
+    counted = await service.render_counted_metrics()
+    return Response(counted + service.metrics.render(stats), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/flush_cache")
