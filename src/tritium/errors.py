@@ -15,6 +15,15 @@ class InputError(ValueError):
         super().__init__(" ".join(line.strip() for line in message.splitlines() if line.strip()))
 
 
+class PromptTooLongError(InputError):
+    """A prompt that does not fit the context. A program that meets it may shorten its conversation and try again."""
+
+    def __init__(self, message: str, num_tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.num_tokens = num_tokens  # twice the limit, for a text that was refused before it was counted to its end
+        self.limit = limit
+
+
 class EngineError(RuntimeError):
     """The engine has stopped and cannot serve the call."""
 
@@ -58,4 +67,6 @@ def located(place: str | None) -> Iterator[None]:
     except InputError as error:
         if place is None:
             raise
+        if isinstance(error, PromptTooLongError):
+            raise PromptTooLongError(f"{place}: {error}", error.num_tokens, error.limit) from None
         raise InputError(f"{place}: {error}") from None

@@ -48,7 +48,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
         ("/v1/chat/completions", {}, 400, "messages: Field required"),
         ("/v1/chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "no such function"),
         ("/v1/chat/completions", {"messages": HELLO, "chat_template_kwargs": {"chat_template": "a"}}, 400, "cannot"),
-        ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, 400, "not supported"),
+        ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, 400, "not found"),
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, 400, "cross-encoder"),
         ("/generate", {"text": "a", "sampling_params": {"max_tokens": 1}}, 400, "did you mean 'max_new_tokens'"),
         ("/generate", {"text": "a", "temperature": 1}, 400, "belongs in sampling_params"),

@@ -27,7 +27,7 @@ from tritium.server.routes import (
     weight_updates,
 )
 from tritium.server.service import Service
-from tritium.server.wire import error_response
+from tritium.server.wire import Refusal, error_response, refusal_for
 
 _ROUTE_MODULES = (
     chat_completions,
@@ -69,13 +69,12 @@ async def _respond_to_failure(request: Request, error: Exception) -> Response:
     """Return the error response for one of the `_EXPECTED_FAILURES`."""
     path = request.scope["path"]
     if isinstance(error, HTTPException):
-        return error_response(path, error.status_code, error.detail, error.headers)
+        return error_response(path, Refusal(error.status_code, error.detail), error.headers)
     if isinstance(error, RequestValidationError | ValidationError):
         if isinstance(getattr(error, "body", None), bytes):  # FastAPI did not take the body for JSON
-            return error_response(path, 415, "send JSON, with `Content-Type: application/json`")
-        return error_response(path, 400, _describe_validation_error(error))
-    status = 400 if isinstance(error, InputError) else 503
-    return error_response(path, status, str(error) or "the engine does not answer")
+            return error_response(path, Refusal(415, "send JSON, with `Content-Type: application/json`"))
+        return error_response(path, Refusal(400, _describe_validation_error(error)))
+    return error_response(path, refusal_for(path, error))
 
 
 def _describe_validation_error(error: RequestValidationError | ValidationError) -> str:

@@ -26,7 +26,7 @@ class Guard:
         with self.service.request_scope():
             outcome = self._check_headers(scope) or await _read_body(receive)
             if isinstance(outcome, Refusal):
-                response = error_response(scope["path"], outcome.status, outcome.message)
+                response = error_response(scope["path"], outcome)
                 await response(scope, receive, send)
             elif outcome is not None:
                 await self._run_route(scope, outcome, receive, send)

@@ -25,6 +25,8 @@ class ServerOptions:
     reasoning_parser: str = option(
         "auto", "How reasoning is written. auto reads the template.", choices=REASONING_FORMATS
     )
+    response_store_mb: int = option(256, "MiB for stored responses. 0 stores none.", low=0, high=2**20)
+    response_store_ttl: int = option(3600, "Seconds for which a response stays stored.", low=1, high=2**31)
     enable_metrics: bool = option(False, "Serve /metrics.")
     enable_weight_updates: bool = option(False, "Serve the routes that replace weights and release memory.")
     log_requests: bool = option(False, "Log a line for each request, without its text.")

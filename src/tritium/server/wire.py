@@ -12,7 +12,7 @@ from fastapi.routing import APIRoute
 from pydantic_core import from_json, to_json
 from starlette.types import Message, Send
 
-from tritium.errors import EngineError, InputError
+from tritium.errors import EngineError, InputError, PromptTooLongError
 
 UNREAD_SECONDS = 60  # how long a stream waits for a client that has stopped reading
 
@@ -22,10 +22,21 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class Refusal(NamedTuple):
-    """The HTTP status and the message for a request that does not reach its route."""
+    """The HTTP status and the message for a request that gets no answer."""
 
     status: int
     message: str
+    code: str | None = None  # OpenAI's name for the cause, where clients act on it
+    param: str | None = None  # the field at fault
+
+
+class CodedError(InputError):
+    """A bad request whose cause has a name in OpenAI's API."""
+
+    def __init__(self, message: str, code: str, param: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.param = param
 
 
 class _StrictJsonRequest(Request):
@@ -33,11 +44,14 @@ class _StrictJsonRequest(Request):
 
     async def json(self) -> Any:
         """Return the parsed body."""
+        if hasattr(self, "_json"):
+            return self._json
         body = await self.body()
         try:
-            return from_json(body.removeprefix(_BYTE_ORDER_MARK), allow_inf_nan=False)
+            self._json = from_json(body.removeprefix(_BYTE_ORDER_MARK), allow_inf_nan=False)
         except ValueError as error:
             raise HTTPException(400, f"the body is not JSON of at most 200 levels: {error}") from None
+        return self._json
 
 
 class StrictJsonRoute(APIRoute):
@@ -58,19 +72,49 @@ def json_response(content: Any) -> Response:
     return Response(to_json(content, inf_nan_mode="null"), media_type="application/json")
 
 
-def error_body(path: str, status: int, message: str) -> dict[str, Any]:
-    """Return an error in Anthropic's format for a path of that API, and in OpenAI's for any other."""
-    default_type = "invalid_request_error" if status < 500 else "api_error"
-    error_type = _ERROR_TYPES.get(status, default_type)
+def refusal_for(path: str, error: Exception) -> Refusal:
+    """Return what a client of this path is told about a bad request, or about an engine that cannot serve it."""
+    if isinstance(error, PromptTooLongError):
+        return _too_long_refusal(path, error)
+    if isinstance(error, CodedError):
+        return Refusal(400, str(error), error.code, error.param)
+    if isinstance(error, InputError):
+        return Refusal(400, str(error))
+    return Refusal(503, str(error) or "the engine does not answer")
+
+
+def _too_long_refusal(path: str, error: PromptTooLongError) -> Refusal:
+    """Word the error as OpenAI or Anthropic does. Agents and proxies match these words, and then shorten the prompt."""
     if path.startswith("/v1/messages"):
-        return {"type": "error", "error": {"type": error_type, "message": message}}
-    return {"error": {"message": message, "type": error_type, "param": None, "code": status}}
+        maximum = min(error.limit, error.num_tokens - 1)  # a prompt that fills the context leaves no room for output
+        return Refusal(400, f"prompt is too long: {error.num_tokens} tokens > {maximum} maximum")
+
+    param: str | None
+    message = f"This model's maximum context length is {error.limit} tokens. However, "
+    if path.startswith("/v1/chat"):
+        param = "messages"
+        message += f"your messages resulted in {error.num_tokens} tokens. Please reduce the length of the messages."
+    else:
+        param = "input" if path.startswith(("/v1/responses", "/v1/embeddings")) else None
+        message += f"you requested {error.num_tokens} tokens. Please reduce your prompt."
+    if path.startswith("/v1/responses"):
+        message = f"Your input exceeds the context window of this model. {message}"
+    return Refusal(400, f"{message} ({error})", "context_length_exceeded", param)
 
 
-def error_response(path: str, status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
+    """Return an error in Anthropic's format for a path of that API, and in OpenAI's for any other."""
+    default_type = "invalid_request_error" if refusal.status < 500 else "api_error"
+    error = {"type": _ERROR_TYPES.get(refusal.status, default_type), "message": refusal.message}
+    if path.startswith("/v1/messages"):
+        return {"type": "error", "error": error}
+    return {"error": {**error, "param": refusal.param, "code": refusal.code or refusal.status}}
+
+
+def error_response(path: str, refusal: Refusal, headers: Mapping[str, str] | None = None) -> Response:
     """Return the response for an error, with the headers that its status calls for."""
-    all_headers = {**(headers or {}), **_ERROR_HEADERS.get(status, {})}
-    return Response(json.dumps(error_body(path, status, message)), status, all_headers, "application/json")
+    all_headers = {**(headers or {}), **_ERROR_HEADERS.get(refusal.status, {})}
+    return Response(json.dumps(error_body(path, refusal)), refusal.status, all_headers, "application/json")
 
 
 class _EventStream(StreamingResponse):
@@ -98,10 +142,8 @@ def event_stream(path: str, events: AsyncIterator[Mapping[str, Any]], named: boo
         try:
             async for event in events:
                 yield encoded(event)
-        except EngineError as error:
-            yield encoded(error_body(path, 503, str(error)))
-        except InputError as error:
-            yield encoded(error_body(path, 400, str(error)))
+        except (EngineError, InputError) as error:
+            yield encoded(error_body(path, refusal_for(path, error)))
         if not named:
             yield b"data: [DONE]\n\n"
 

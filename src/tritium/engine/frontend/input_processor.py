@@ -36,7 +36,7 @@ from tritium.engine.frontend.prompt.transcription import Transcription
 from tritium.engine.frontend.readout_arguments import parse_readout
 from tritium.engine.frontend.result_sizes import check_result_sizes
 from tritium.engine.kv_transfer.room import Room
-from tritium.errors import InputError, located
+from tritium.errors import InputError, PromptTooLongError, located
 from tritium.kernels.step.mrope import DELTA
 from tritium.models.choice import ModelChoice
 from tritium.models.lora.encoder import with_adapter
@@ -323,9 +323,8 @@ class InputProcessor:
             return min(prompt_len, self.max_len - output_len)
         if prompt_len + min(max_new_tokens, 1) > self.max_len:
             why = "which leaves no room for output" if prompt_len == self.max_len else "prompt and output together"
-            raise InputError(
-                f"the prompt has {prompt_len} tokens, but the {self._limit_name} holds {self.max_len}, {why}"
-            )
+            message = f"the prompt has {prompt_len} tokens, but the {self._limit_name} holds {self.max_len}, {why}"
+            raise PromptTooLongError(message, prompt_len, self.max_len)
         return prompt_len
 
     def _media_spans(self, media: Sequence[Media], prompt_len: int) -> MediaSpans:
@@ -340,9 +339,8 @@ class InputProcessor:
         extra_positions = max(int(table[:, DELTA].max()), 0)
         num_positions = prompt_len + extra_positions
         if extra_positions and num_positions >= self.max_len:
-            raise InputError(
-                f"the video's positions reach {num_positions}, but the {self._limit_name} holds {self.max_len}"
-            )
+            message = f"the video's positions reach {num_positions}, but the {self._limit_name} holds {self.max_len}"
+            raise PromptTooLongError(message, num_positions, self.max_len)
         return MediaSpans(table, extra_positions)
 
     def _bootstrap_room(self, arguments: Arguments) -> Room | None:

@@ -1,8 +1,12 @@
 """OpenAI's chat request. The requests of the Responses and Anthropic APIs are translated to it."""
 
+import logging
+import re
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from tritium.server.protocol import GenerationRequest, RequestBody
 
@@ -10,6 +14,10 @@ MAX_TOOLS = 512
 MAX_MESSAGES = 65536
 # A schema with no other keywords than these describes a plain function signature.
 _SIGNATURE_KEYWORDS = {"type", "properties", "required", "$defs", "title", "description"}
+# Claude Code opens its system prompt with this line. Its numbers change, so every prompt would miss the prefix cache.
+_BILLING_LINE = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
+
+_log = logging.getLogger("tritium.server")
 
 
 class Function(BaseModel):
@@ -18,6 +26,7 @@ class Function(BaseModel):
     name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
     description: str | None = ""
     parameters: dict[str, Any] | None = None
+    strict: bool | None = Field(None, exclude=True)  # the chat template does not see it
 
     def arguments_schema(self) -> dict[str, Any]:
         """Return the JSON schema of a call's arguments. A plain signature allows no arguments but those it lists."""
@@ -92,6 +101,17 @@ class ChatRequest(GenerationRequest):
             body.setdefault("reasoning_effort", body.pop("reasoning")["effort"])
         return body
 
+    @field_validator("messages")
+    @classmethod
+    def _drop_billing_line(cls, messages: list[Message]) -> list[Message]:
+        """Remove Claude Code's billing line. A proxy may have translated its request to any of the chat APIs."""
+        if not messages or messages[0].role not in ("system", "developer") or not messages[0].content:
+            return messages
+        content = _without_billing_line(messages[0].content)
+        if not content:
+            return messages[1:]
+        return [messages[0].model_copy(update={"content": content}), *messages[1:]]
+
     @property
     def forces_tool_call(self) -> bool:
         """Whether `tool_choice` is `required` or names a function."""
@@ -124,3 +144,30 @@ class TranslatedRequest(RequestBody):
         extras = {name: value for name, value in (self.model_extra or {}).items() if name in chat_fields}
         translated = {name: value for name, value in translated.items() if value is not None}
         return ChatRequest.model_validate(shared | extras | translated)
+
+
+def _without_billing_line(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """Return a content without the billing line with which its text, or any of its parts, begins."""
+    if isinstance(content, str):
+        line = _BILLING_LINE.match(content)
+        return content[line.end() :] if line else content
+    parts = []
+    for part in content:
+        text = part.get("text")
+        if not (isinstance(text, str) and _BILLING_LINE.match(text)):
+            parts.append(part)
+        elif rest := _without_billing_line(text):
+            parts.append(part | {"text": rest})
+    return parts
+
+
+def log_hosted_tools(types: Iterable[str]) -> None:
+    """Log that tools of these types are left out of a request, because only their API's own provider has them."""
+    if names := ", ".join(sorted(set(types))):
+        warn_once(f"tools that only the API's own provider has are left out of the prompt: {names[:200]!a}")
+
+
+@lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    """Log a warning unless it was logged lately. An agent sends the same tools with each of its requests."""
+    _log.warning("%s", message)

@@ -11,6 +11,7 @@ from typing import get_type_hints
 from tritium.messaging.peer import Peer
 from tritium.server.options import ServerOptions
 from tritium.server.processes.metric_totals import MetricTotals
+from tritium.server.response_store import ResponseStore
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,13 @@ class SharedState:
     """The shared objects of one server, or a worker's proxies of them."""
 
     metrics: MetricTotals
+    responses: ResponseStore
 
     @staticmethod
     def create(options: ServerOptions) -> "SharedState":
         """Return the state of a new server."""
-        return SharedState(metrics=MetricTotals())
+        responses = ResponseStore(options.response_store_mb << 20, options.response_store_ttl)
+        return SharedState(metrics=MetricTotals(), responses=responses)
 
     def offer(self, peer: Peer, event_loop: asyncio.AbstractEventLoop) -> None:
         """Let a worker call the shared objects, on this event loop."""

@@ -16,7 +16,7 @@ from tritium.errors import InputError
 from tritium.server.access import check_admin
 from tritium.server.protocol import RequestBody
 from tritium.server.service import ServiceDep
-from tritium.server.wire import StrictJsonRoute, error_body, json_response
+from tritium.server.wire import Refusal, StrictJsonRoute, error_body, json_response
 
 
 async def _check_caller(service: ServiceDep, http_request: Request) -> None:
@@ -133,7 +133,7 @@ async def _call_engine(method: Callable[..., tuple[bool, str] | None], request: 
     try:
         outcome = await asyncio.wrap_future(in_thread(partial(method, **keywords)))
     except InputError as error:
-        response = json_response({"success": False, "message": str(error)} | error_body("", 400, str(error)))
+        response = json_response({"success": False, "message": str(error)} | error_body("", Refusal(400, str(error))))
         response.status_code = 400
         return response
     _, message = outcome or (True, "")

@@ -23,7 +23,7 @@ from tritium.engine.frontend.prompt.conversation import count_media_parts, split
 from tritium.engine.frontend.prompt.media import MediaLoader, MediaSources
 from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 from tritium.engine.frontend.prompt.transcription import Transcriber
-from tritium.errors import InputError
+from tritium.errors import InputError, PromptTooLongError
 from tritium.models.choice import ModelChoice
 from tritium.models.loading.files import reading
 
@@ -188,7 +188,8 @@ class InputReader:
         if len(ids) > max_len and tokenizer.truncates:
             ids = ids[: max_len - 1] + ids[-1:]  # the closing special token stays
         if not 0 < len(ids) <= max_len:
-            raise InputError(f"the prompt has {len(ids)} tokens, and the encoder takes 1 to {max_len}")
+            message = f"the prompt has {len(ids)} tokens, and the encoder takes 1 to {max_len}"
+            raise PromptTooLongError(message, len(ids), max_len) if ids else InputError(message)
         parts = [Part({"input_ids": torch.tensor([ids])}, len(ids), len(ids))]
         digest = sha256(repr(ids).encode()).digest()
         encoder_input = Media("text", digest, len(ids), lambda: parts)

@@ -11,7 +11,7 @@ from tritium.engine.frontend.prompt.chat_template import ChatTemplate
 from tritium.engine.frontend.prompt.control_tokens import ControlTokens, is_escaped, unescape
 from tritium.engine.frontend.prompt.conversation import split_messages
 from tritium.engine.frontend.prompt.long_texts import LONG_TEXT, LongTexts
-from tritium.errors import InputError
+from tritium.errors import InputError, PromptTooLongError
 from tritium.models.loading.files import reading
 from tritium.models.pooling import PoolingConfig
 
@@ -139,7 +139,8 @@ class PromptTokenizer:
         return text[:max_characters]
 
     def _too_long(self, text: str) -> InputError:
-        return InputError(f"the prompt has {len(text)} characters, too many for the {self.max_len} tokens that fit")
+        message = f"the prompt has {len(text)} characters, too many for the {self.max_len} tokens that fit"
+        return PromptTooLongError(message, 2 * self.max_len, self.max_len)
 
     def tokenizer_for(self, feature: str) -> Any:
         """Return the transformers tokenizer, or refuse the feature that needs it if there is none."""
