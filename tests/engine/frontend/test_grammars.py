@@ -1,7 +1,10 @@
 """Structured output: each token is transformers' likeliest among those that the grammar allows."""
 
+import enum
 import json
 import re
+import uuid
+from pathlib import Path
 from typing import Annotated, Literal
 
 import jsonschema
@@ -146,3 +149,56 @@ def test_an_answer_that_matches_two_alternatives_of_one_of_is_no_success(engine,
 def test_a_number_that_matches_two_alternatives_goes_on(engine):
     schema = {"oneOf": [{"enum": [4, 42]}, {"const": 4}]}
     assert engine.generate("a", {"json_schema": schema, "logit_bias": {EOS: 100}})["text"] == "42"
+
+
+Colour = enum.Enum("Colour", {name: name for name in ("red", "green", "blue")})
+Level = enum.IntEnum("Level", "low high")
+ShortText = Annotated[str, pydantic.Field(max_length=2)]
+
+
+class Everyday(pydantic.BaseModel):
+    format: set[Colour]  # a field may have the name of a keyword
+    uniqueItems: dict[Colour, set[bool]]
+    path: Annotated[Path, pydantic.WithJsonSchema({"type": "string", "format": "path", "maxLength": 3})]
+    data: Annotated[bytes, pydantic.Field(max_length=1)] | None = None
+
+
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        Everyday,
+        set[Literal[1, 2, 3, 4, 5]],
+        frozenset[Literal[1, 2, 3, 4, 5, 6, 7, 8]],
+        dict[Level, bool],
+        dict[ShortText, bool],
+        dict[uuid.UUID, bool],
+        Path,
+        pydantic.Base64Bytes,
+        pydantic.UUID4,
+        pydantic.IPvAnyAddress,
+    ],
+)
+def test_answers_validate_for_the_types_whose_keywords_llguidance_lacks(engine, annotation):
+    adapter = pydantic.TypeAdapter(annotation)
+    schema = adapter.json_schema()
+    closers = dict.fromkeys(byte_tokenizer().encode('"}'), 2)
+    params = {"json_schema": schema, "n": 6, "seed": 0, "max_new_tokens": 200, "logit_bias": closers}
+    results = engine.generate("a", params)
+    endings = [result["meta_info"]["finish_reason"]["type"] for result in results]
+    assert "abort" not in endings
+    texts = [result["text"] for result, ending in zip(results, endings, strict=True) if ending == "stop"]
+    assert len(set(texts)) > 1
+    for text in texts:
+        if "Level" not in schema.get("$defs", ()):  # pydantic asks for names that are numbers, which none can be
+            jsonschema.validate(json.loads(text), schema)
+        if annotation is not Everyday:  # a schema counts the characters of `bytes`, and pydantic their bytes
+            adapter.validate_json(text)
+
+
+def test_a_set_with_a_repeated_item_is_no_success(engine):
+    item = Annotated[int, pydantic.Field(ge=0, le=1)]
+    schema = pydantic.TypeAdapter(set[item]).json_schema() | {"minItems": 2, "maxItems": 2}
+    results = engine.generate("a", {"json_schema": schema, "n": 16, "seed": 0, "temperature": 100})
+    is_success = [result["meta_info"]["finish_reason"]["type"] == "stop" for result in results]
+    assert is_success == [len(set(json.loads(result["text"]))) == 2 for result in results]
+    assert any(is_success) and not all(is_success)

@@ -33,7 +33,10 @@ DRAFT_SECONDS = 0.1  # after this, the rest of a request's draft tokens get no m
 GRAMMAR_BYTES = 512 << 20
 MATCHER_BYTES = 32 << 20  # more, for each request that follows the grammar
 
-_VIOLATION = "the answer violates the schema, whose oneOf lets it match only one alternative"
+_VIOLATION = (
+    "the answer violates a part of the schema that is checked only at the end: "
+    "oneOf, uniqueItems, propertyNames or format"
+)
 
 # A Lark comment that goes on with the name of a captured rule, and the schema that its text must match.
 CHECK_COMMENT = "// check against schema:"

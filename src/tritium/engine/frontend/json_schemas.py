@@ -8,6 +8,13 @@ from operator import getitem
 from typing import Any
 
 from tritium.engine.frontend.grammar_worker import CHECK_COMMENT
+from tritium.engine.frontend.schema_keywords import (
+    list_property_names,
+    rewrite_format,
+    rewrite_property_names,
+    rewrite_unique_items,
+    subschemas,
+)
 
 # Free whitespace lets a model pad for ever. A schema's own `x-guidance` may choose otherwise.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
@@ -16,21 +23,32 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 def json_rule(name: str, schema: dict[str, Any]) -> str:
     """Return the Lark rule of this name that matches a schema.
 
-    llguidance can rarely prove that the branches of a `oneOf` exclude each other, so it follows them as `anyOf`. Such
-    a rule is captured, and the grammar's process checks what it matched against the schema.
+    llguidance can rarely prove that the branches of a `oneOf` exclude each other, so it follows them as `anyOf`. Nor
+    can it keep the items of a set apart. A rule that allows too much is captured, and the grammar's process checks what
+    it matched against the schema.
     """
-    original = json.dumps(schema)
     style = dict(_JSON_STYLE)
     if isinstance(schema.get("x-guidance"), dict):
         style |= schema["x-guidance"]
-    followed = json.loads(original) | {"x-guidance": style}  # a deep copy, which is changed below
+    followed = json.loads(json.dumps(schema))  # a deep copy, which is changed below
+    for node in subschemas(followed):
+        list_property_names(node, followed)
+    exact = json.dumps(followed)
+
+    allows_too_much = False
+    for node in subschemas(followed):
+        allows_too_much |= rewrite_property_names(node, followed)
+        allows_too_much |= rewrite_unique_items(node, followed)
+        allows_too_much |= rewrite_format(node)
     unions = [node for node in _objects_in(followed) if isinstance(node.get("oneOf"), list)]
-    if not unions:
-        return f"{name}: %json {json.dumps(followed)}"
     _require_tags(unions, followed)
     for union in unions:
         union.pop("discriminator", None)  # llguidance refuses it beside a recursive `$ref`
-    return f"{CHECK_COMMENT} {name} {original}\n{name}[capture]: %json {json.dumps(followed)}"
+
+    body = f"%json {json.dumps(followed | {'x-guidance': style})}"
+    if unions or allows_too_much:
+        return f"{CHECK_COMMENT} {name} {exact}\n{name}[capture]: {body}"
+    return f"{name}: {body}"
 
 
 def _objects_in(document: Any) -> Iterator[dict[str, Any]]:
