@@ -129,6 +129,8 @@ class _ReferenceModel:
                 variant = 0 if name == "short" else 1
                 tensors["media"] = torch.tensor(variant)
                 media = media_example(self.config, variant)
+                if not media.items:  # the config has no encoder
+                    del tensors["media"]
                 media_start = len(sequences["short"]) + 1 if variant else 0
                 media_ids = torch.tensor(media.ids, dtype=ids.dtype)
                 ids = torch.cat([ids[:media_start], media_ids, ids[media_start:]])

@@ -34,6 +34,19 @@ Outcome = Literal["native", "plugin", "fallback", "refused", "DIFFERS"]
 
 _MAX_WORKERS = 8  # each takes up to 4 GiB
 _OUTCOME_BY_ORIGIN: dict[str, Outcome] = {"native": "native", "plugin": "plugin", "transformers": "fallback"}
+# What a checkpoint has to fill in, where a model type's defaults describe no model that can be built.
+_COMPLETIONS: dict[str, dict[str, Any]] = {
+    "gemma4": {"vision_config": {}},
+    "glm4_moe": {"head_dim": 128},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 32,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 256,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+    },
+}
 
 
 class Features(NamedTuple):
@@ -178,6 +191,8 @@ def _default_settings(model_type: str) -> dict[str, Any]:
     for name, value in usual_values.items():
         if name in settings and settings[name] is None:
             settings[name] = value
+
+    settings |= _COMPLETIONS.get(model_type, {})
 
     # Some defaults make an encoder.
     if "is_decoder" in settings:

@@ -22,6 +22,7 @@ from tritium.models import registry
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.port.source import Source
 from tritium.perf.counters.suite import bench_counters
+from tritium.perf.verify.sweep import architectures, published_configs
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "my_model.py")
 MIXED = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 2}
@@ -66,6 +67,11 @@ HYBRID |= {f"{name}ForCausalLM": SMALL | HYBRIDS[name] for name in ("NemotronH",
 HYBRID["Mamba2ForCausalLM"] = {"num_hidden_layers": 3, "n_groups": 1, "chunk_size": 16}
 HYBRID["Qwen3_5MoeForConditionalGeneration"] = {"text_config": SMALL | HYBRIDS["Qwen3_5"]}
 OF_THE_SAME_PARTS = "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM", "Qwen3_5ForConditionalGeneration"
+TESTED_WITH_THEIR_FAMILIES = {"Gemma3TextModel", "Gemma4TextModel", "LongcatFlashNgramForCausalLM"}
+TESTED_WITH_THEIR_FAMILIES |= {"Qwen4ForCausalLM", "Qwen4MoeForCausalLM"}  # the oldest transformers lacks them
+TESTED_WITH_THEIR_FAMILIES |= {
+    f"{name}ForConditionalGeneration" for name in ("Kimi_K25", "Mistral3", "Qwen4", "Qwen4Moe", "Qwen4Exp")
+}
 OTHER_HEADS = ["BertForSequenceClassification", "XLMRobertaForSequenceClassification", "BertForMaskedLM"]
 OTHER_HEADS += ["LlamaForSequenceClassification", "Qwen3Model", "Gemma3TextModel"]
 
@@ -102,9 +108,10 @@ def verify(path, *flags):
     return status, json.loads(Path(path, "report.json").read_text()) if status < 2 else None
 
 
-def test_every_native_family_is_listed_here():
-    tested_elsewhere = "Gemma3TextModel", "LongcatFlashNgramForCausalLM"
-    assert registry.families().keys() == {*NATIVE, *WITH_ENCODERS, *HYBRID, *OF_THE_SAME_PARTS, *tested_elsewhere}
+def test_every_native_family_is_listed_here_or_in_the_sweep():
+    listed = {*NATIVE, *WITH_ENCODERS, *HYBRID, *OF_THE_SAME_PARTS, *architectures()}
+    listed |= {json.loads(path.read_text())["architectures"][0] for path in published_configs().values()}
+    assert registry.families().keys() - listed <= TESTED_WITH_THEIR_FAMILIES
 
 
 @pytest.mark.sweep(sample=6)
