@@ -31,10 +31,9 @@ def test_openai_s_routes_give_its_words_and_code(site, route, stream, length):
         "batch": (site.openai.completions.create, {"prompt": ["a", "a" * length]}),
         "responses": (site.openai.responses.create, {"input": user_says(length)}),
     }[route]
-    with pytest.raises(openai.APIError) as caught:
-        list(create(model="tiny", stream=stream, **prompt))
+    with pytest.raises(openai.BadRequestError) as caught:
+        create(model="tiny", stream=stream, **prompt)
     assert (caught.value.code, caught.value.type) == ("context_length_exceeded", "invalid_request_error")
-    assert isinstance(caught.value, openai.BadRequestError) or (route == "responses" and stream)
     limit, num_tokens = map(int, re.search(OPENAI_WORDS, caught.value.body["message"]).groups())
     assert limit == CONTEXT < num_tokens <= length + 30
 
@@ -43,19 +42,6 @@ def test_openai_s_routes_give_its_words_and_code(site, route, stream, length):
 def test_sglang_s_routes_give_openai_s_code(site, path, field):
     status, answer = site.ask(path, {field: "a" * 5000})
     assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
-
-
-def test_a_streamed_response_fails_with_the_code_that_codex_reads(site):
-    status, events = site.ask("/v1/responses", {"input": "a" * 5000, "stream": True})
-    assert status == 200
-    assert [event["type"] for event in events] == [
-        "response.created",
-        "response.in_progress",
-        "error",
-        "response.failed",
-    ]
-    response = events[-1]["response"]
-    assert (response["status"], response["error"]["code"]) == ("failed", "context_length_exceeded")
 
 
 @LENGTHS

@@ -99,15 +99,16 @@ def test_codex_s_turn_with_every_kind_of_tool(agent_site, caplog):
 
 
 def test_a_search_and_an_item_add_tools(agent_site):
-    history = [{"type": "additional_tools", "role": "developer", "tools": [SEARCH]}, said("user", "Go")]
+    added = [SEARCH, {"type": "namespace", "name": "functions", "tools": [NOTE]}]
+    history = [{"type": "additional_tools", "role": "developer", "tools": added}, said("user", "Go")]
     with forced_replies(agent_site, call_text("tool_search", query="disk"), call_text("files__read", path="a")) as seen:
         (search,) = agent_site.openai.responses.create(**CODEX, input=history).output
         found = {"type": "tool_search_output", "call_id": search.call_id, "execution": "client", "tools": [FILES]}
         (call,) = agent_site.openai.responses.create(**CODEX, input=[*history, search, found]).output
     assert (search.type, search.execution, search.arguments) == ("tool_search_call", "client", {"query": "disk"})
     assert (call.namespace, call.name) == ("files", "read")
-    assert list(listed_tools(agent_site, seen[0])) == ["tool_search"]
-    assert list(listed_tools(agent_site, seen[1])) == ["tool_search", "files__read", "files__note"]
+    assert list(listed_tools(agent_site, seen[0])) == ["tool_search", "note"]
+    assert list(listed_tools(agent_site, seen[1])) == ["tool_search", "note", "files__read", "files__note"]
 
 
 @pytest.mark.parametrize(

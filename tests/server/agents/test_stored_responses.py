@@ -1,6 +1,7 @@
 """Responses that are kept for `previous_response_id`."""
 
 import asyncio
+import json
 import re
 
 import openai
@@ -67,6 +68,18 @@ def test_a_response_that_does_not_fit_says_that_it_is_not_stored(agent_site, mon
     monkeypatch.setattr(agent_site.service.shared.responses, "_max_bytes", 0)
     *_, last_event = agent_site.openai.responses.create(**BRIEF, stream=True)
     assert last_event.response.store is False
+
+
+def test_a_stream_that_is_aborted_fails_and_is_not_stored(agent_site):
+    request = {"model": "tiny", "input": "Hello", "extra_body": {"ignore_eos": True}}
+    with agent_site.openai.responses.with_streaming_response.create(**request, stream=True) as stream:
+        events = (json.loads(line[6:]) for line in stream.iter_lines() if line.startswith("data: "))
+        response_id = next(events)["response"]["id"]
+        agent_site.ask("/abort_request", {"rid": response_id})
+        *_, error, failure = events
+    assert (error["type"], failure["type"]) == ("error", "response.failed")
+    assert (failure["response"]["status"], failure["response"]["error"]["code"]) == ("failed", "server_error")
+    assert agent_site.ask(f"/v1/responses/{response_id}")[0] == 404
 
 
 def test_the_store_drops_what_was_used_longest_ago_and_what_has_expired():

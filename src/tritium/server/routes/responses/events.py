@@ -139,7 +139,7 @@ class ResponseBuilder:
         return self._response_event(self.response["status"])
 
     def fail(self, refusal: Refusal) -> list[Event]:
-        """End with an error. OpenAI's SDK raises at the first of these events, and Codex reads only the second."""
+        """End with an error, as an event at which OpenAI's SDK raises and then as a failed response."""
         code = refusal.code or ("invalid_prompt" if refusal.status < 500 else "server_error")
         error = {"code": code, "message": refusal.message}
         event = {"type": "error", "sequence_number": next(self._sequence_numbers), **error, "param": refusal.param}

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel
 
-from tritium.errors import EngineError, InputError, PromptTooLongError
+from tritium.errors import EngineError, InputError
 from tritium.server.chat.deltas import Delta, blocks
 from tritium.server.chat.handler import ChatDep
 from tritium.server.routes.responses.events import Event, ResponseBuilder, response_id_of
@@ -63,14 +63,7 @@ async def create_response(request: ResponsesRequest, http: Request, service: Ser
         **{name: default if sent.get(name) is None else sent[name] for name, default in _ECHOED_FIELDS.items()},
     }
     builder = ResponseBuilder(response, toolset)
-    try:
-        reply = await chat.start(chat_request)
-    except PromptTooLongError as error:
-        if not request.stream:
-            raise
-        # OpenAI reports this within the stream, and only there does Codex take it as a reason to compact.
-        return event_stream(_PATH, _refused(builder, error), named=True)
-
+    reply = await chat.start(chat_request)
     events = _events(service, builder, reply.deltas, history)
     if request.stream:
         return event_stream(_PATH, _streamed(builder, events), named=True)
@@ -184,9 +177,3 @@ async def _streamed(builder: ResponseBuilder, events: AsyncIterator[Event]) -> A
     except (InputError, EngineError) as error:
         for event in builder.fail(refusal_for(_PATH, error)):
             yield event
-
-
-async def _refused(builder: ResponseBuilder, error: InputError) -> AsyncIterator[Event]:
-    """Yield the stream of a response that fails before it has any output."""
-    for event in builder.begin() + builder.fail(refusal_for(_PATH, error)):
-        yield event

@@ -14,6 +14,7 @@ from tritium.server.routes.responses.lark_regex import NotRegularError, lark_to_
 
 SEARCH_NAME = "tool_search"
 INPUT_ARGUMENT = "input"  # the one argument of the function that stands for a custom tool
+_DEFAULT_NAMESPACE = "functions"  # OpenAI's name for the place of tools that have no namespace
 _NAMED_TYPES = ("function", "custom", "namespace")
 _INPUT_OPENING = re.compile(rf'\s*\{{\s*"{INPUT_ARGUMENT}"\s*:\s*"')
 _MAX_OPENING_LEN = 64
@@ -67,7 +68,9 @@ class CallTarget(NamedTuple):
 
 def function_name(name: str, namespace: str | None) -> str:
     """Return the name under which the model knows a tool. Some formats give dots a meaning, so none is used."""
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+    if not namespace or namespace == _DEFAULT_NAMESPACE:
+        return name
+    return f"{namespace.removesuffix('__')}__{name}"
 
 
 class Toolset:
