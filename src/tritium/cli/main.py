@@ -8,6 +8,7 @@ import typer
 
 import tritium
 from tritium.cli.bench import bench
+from tritium.cli.chat import chat
 from tritium.cli.check import check
 from tritium.cli.compare import compare
 from tritium.cli.explain import explain
@@ -20,7 +21,7 @@ from tritium.cli.verify import verify
 from tritium.errors import EngineError, InputError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, serve, check, explain, tune, models, port, verify, bench, compare):
+for command in (generate, chat, serve, check, explain, tune, models, port, verify, bench, compare):
     app.command()(command)
 
 
