@@ -15,6 +15,7 @@ from tritium.engine.frontend.prompt.chat_template import ChatTemplate
 from tritium.engine.frontend.prompt.conversation import split_messages
 from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 from tritium.errors import InputError
+from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.tokenizer import built_in_chat_template
 
 BUILT_IN = ["deepseek_v32", "deepseek_v4"]
@@ -180,3 +181,14 @@ def test_deepseeks_prompts(name):
     messages = [user("Task"), calling("a", "b", reasoning_content="Both."), result("b"), result("a")]
     prompt = render(name, messages, tools=TOOLS, thinking=True)
     assert prompt.endswith(f"<｜User｜>Task<｜Assistant｜><think>Both.</think>\n\n{DEEPSEEK_ENDINGS[name]}")
+
+
+@pytest.mark.parametrize("own_template", [None, "{{ messages }}"])
+@pytest.mark.parametrize("name", [*BUILT_IN, "deepseek_v3"])
+def test_only_a_checkpoint_without_a_template_gets_the_built_in_one(tmp_path, name, own_template):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": name, "architectures": ["AnyForCausalLM"]}))
+    tokenizer = template_tokenizer("")
+    tokenizer.chat_template = own_template
+    tokenizer.save_pretrained(tmp_path)
+    source = Checkpoint(str(tmp_path)).tokenizer().chat_template
+    assert source == own_template if own_template or name not in BUILT_IN else "｜DSML｜" in source

@@ -52,15 +52,16 @@ def join(contents: list[Content], separator: str = "\n\n") -> Content:
     contents = [content for content in contents if not is_empty(content)]
     if all(isinstance(content, str) for content in contents):
         return separator.join(map(text_of, contents))
-    joined: list[Part] = []
+    joined: list[list[Part]] = []  # the parts that become one
     for content in contents:
-        parts = parts_of(content)
+        first, *others = parts_of(content)
         # Templates may trim each part, which would lose a separator at a part's edge.
-        if joined and joined[-1]["type"] == parts[0]["type"] == "text":
-            joined[-1] = text_part(joined[-1]["text"] + separator + parts[0]["text"])
-            parts = parts[1:]
-        joined += parts
-    return joined
+        if joined and joined[-1][0]["type"] == first["type"] == "text":
+            joined[-1].append(first)
+        else:
+            joined.append([first])
+        joined += [[part] for part in others]
+    return [text_part(separator.join(part["text"] for part in run)) if len(run) > 1 else run[0] for run in joined]
 
 
 def tagged(tag: str, content: Content) -> Content:

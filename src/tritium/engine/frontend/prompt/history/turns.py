@@ -26,9 +26,7 @@ class _Turn:
         """Return one message with all the contents and reasoning. Of any other field, the first counts."""
         if len(self.messages) == 1:
             return self.messages[0]
-        merged = dict(self.messages[0])
-        for message in self.messages:
-            merged = message | merged
+        merged = {name: value for message in reversed(self.messages) for name, value in message.items()}
         merged["content"] = join([message["content"] for message in self.messages])
         if "reasoning_content" in merged:
             merged["reasoning_content"] = join([message.get("reasoning_content", "") for message in self.messages])
@@ -42,6 +40,10 @@ class _Turns:
         self.traits = traits
         self.turns: list[_Turn] = []
         self.last_kind: Kind = "start"
+        # Some templates sort results as their calls are, which moves an early call's result up with all that it holds.
+        self.call_positions: dict[str, int] = {}  # by id, in the last message with calls
+        self.latest_answered = 0
+        self.last_result_is_early = False
 
     def add(self, message: Message) -> None:
         """Add a message: as it is, in another role, as more of the last turn, or after a turn that is made up."""
@@ -71,33 +73,32 @@ class _Turns:
 
     def _add_instruction(self, content: Content) -> None:
         """Add the text of a system message that cannot stand here."""
-        if self.last_kind == "result" and self._last_result_stays_last():
+        if self.last_kind == "result" and not self.last_result_is_early:
             # A user's message would end the model's turn, and most templates would then drop that turn's reasoning.
             self._extend({"role": "tool", "content": content})
         else:
             self.add({"role": "user", "content": content})
 
-    def _last_result_stays_last(self) -> bool:
-        """Return whether the last result is still the last in a template that sorts results as their calls are."""
-        result_ids: list[str | None] = []  # the last comes first
-        for turn in reversed(self.turns):
-            message = turn.messages[-1]
-            if kind_of(message) != "result":
-                call_ids = [call.get("id") for call in message.get("tool_calls", ())]
-                if result_ids[0] not in call_ids:
-                    return True
-                later_ids = call_ids[call_ids.index(result_ids[0]) + 1 :]
-                return set(later_ids).isdisjoint(result_ids[1:]) or not result_ids[0]
-            result_ids.append(turn.messages[0].get("tool_call_id"))
-        return True
-
     def _append(self, message: Message) -> None:
         self.turns.append(_Turn([message]))
-        self.last_kind = kind_of(message)
+        self._note(message)
 
     def _extend(self, message: Message) -> None:
         self.turns[-1].messages.append(message)
+        self._note(message)
+
+    def _note(self, message: Message) -> None:
+        """Remember what the next message needs to know of this one."""
         self.last_kind = kind_of(message)
+        if self.last_kind == "call":
+            calls = enumerate(message["tool_calls"])
+            self.call_positions = {call["id"]: position for position, call in calls if call.get("id")}
+            self.latest_answered = 0
+            self.last_result_is_early = False
+        elif self.last_kind == "result" and message.get("tool_call_id") in self.call_positions:
+            position = self.call_positions[message["tool_call_id"]]
+            self.last_result_is_early = position < self.latest_answered
+            self.latest_answered = max(self.latest_answered, position)
 
 
 def order_turns(messages: list[Message], traits: Traits) -> list[Message]:
