@@ -65,6 +65,7 @@ class Checkpoint:
         self.name = model_path
         self.trust_remote_code = trust_remote_code
         self.files = ModelFiles(model_path, revision)
+        self.tokenizer_files = self.files
         self.folder = self.files.folder
         self.local = self.files.is_local
         self.overrides = overrides or {}
@@ -91,7 +92,7 @@ class Checkpoint:
 
     def source(self) -> tuple[Any, str | None]:
         """Return the name and the revision under which transformers finds these very files."""
-        return (self.folder, None) if self.local else (self.name, self.folder.name)
+        return self.files.source()
 
     def optional_json(self, name: str) -> Any:
         """Return the contents of a JSON file, or None if the checkpoint has no such file."""
@@ -208,15 +209,23 @@ class Checkpoint:
             settings["forced_decoder_ids"] = self.settings.get("forced_decoder_ids")
         return settings
 
+    def use_tokenizer_of(self, tokenizer_path: str) -> None:
+        """Apply the option `tokenizer_path`: take the tokenizer from another folder or hub repository."""
+        files = ModelFiles(tokenizer_path, revision=None, first_file="tokenizer_config.json")
+        if not _may_have_tokenizer(files):
+            raise InputError(f"{tokenizer_path} has no tokenizer: none of {', '.join(_TOKENIZER_FILES)}")
+        self.tokenizer_files = files
+
     def tokenizer(self) -> Any:
         """Load the checkpoint's tokenizer, or return None if it has none."""
-        with reading(f"the tokenizer of {self.name}"):
-            if has_kimi_tokenizer(self.files):
-                return load_kimi_tokenizer(self.files)
-            if self.local and not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
+        files = self.tokenizer_files
+        with reading(f"the tokenizer of {files.name}"):
+            if has_kimi_tokenizer(files):
+                return load_kimi_tokenizer(files)
+            if not _may_have_tokenizer(files):
                 return None
-            source, commit = self.source()
-            tokenizer = load_tokenizer(source, commit, self.trust_remote_code, self.optional_json)
+            source, commit = files.source()
+            tokenizer = load_tokenizer(source, commit, self.trust_remote_code, files.optional_json)
             tokenizer.chat_template = tokenizer.chat_template or built_in_chat_template(self._model_type)
             return tokenizer
 
@@ -277,3 +286,10 @@ class Checkpoint:
         if named is None:
             return self.files.weight_map()
         return self.files.read_index(named) if named.endswith(".json") else None
+
+
+def _may_have_tokenizer(files: ModelFiles) -> bool:
+    """Return False for a folder without a tokenizer's files. On the hub, only a download would show that."""
+    if not files.is_local or any((files.folder / name).exists() for name in _TOKENIZER_FILES):
+        return True
+    return has_kimi_tokenizer(files)

@@ -55,16 +55,21 @@ class FileVersion(NamedTuple):
 class ModelFiles:
     """The files of one model. Those on the hub are downloaded when they are first asked for."""
 
-    def __init__(self, model_path: str, revision: str | None) -> None:
+    def __init__(self, model_path: str, revision: str | None, first_file: str = "config.json") -> None:
+        """`first_file` is one that a repository on the hub must have."""
         self.name = model_path
         self._first_versions: dict[Path, FileVersion] = {}
         folder = Path(model_path).expanduser()
         self.is_local = folder.is_dir()
         # For the hub, the cache's folder is named after the commit, so that every file comes from the same one.
-        self.folder = folder if self.is_local else self._find_on_hub(revision)
+        self.folder = folder if self.is_local else self._find_on_hub(revision, first_file)
         # Other methods only look whether these two exist.
         self.path("generation_config.json")
         self.path(INDEX)
+
+    def source(self) -> tuple[Any, str | None]:
+        """Return the name and the revision under which transformers finds these very files."""
+        return (self.folder, None) if self.is_local else (self.name, self.folder.name)
 
     def path(self, name: str) -> Path:
         """Return where a file is, after any download. It need not exist; the hub's cache remembers that too."""
@@ -121,10 +126,10 @@ class ModelFiles:
                 raise ValueError("its weight_map must give the names of files")
             return weight_map
 
-    def _find_on_hub(self, revision: str | None) -> Path:
-        """Download the config, and return its folder in the hub's cache."""
+    def _find_on_hub(self, revision: str | None, first_file: str) -> Path:
+        """Download a first file, and return its folder in the hub's cache."""
         try:
-            return Path(cached_file(self.name, "config.json", revision=revision) or "").parent
+            return Path(cached_file(self.name, first_file, revision=revision) or "").parent
         except (OSError, ValueError) as error:
             cause: BaseException = error
             while cause.__cause__ is not None:

@@ -239,10 +239,13 @@ def load_without_video_processor(processor_class: Any, checkpoint: Checkpoint, h
     component_names = [name for name in processor_class.get_attributes() if name not in left_out]
     source, commit = checkpoint.source()
     loaders = _component_loaders(processor_class)
-    components = {
-        name: loaders[name].from_pretrained(source, revision=commit, trust_remote_code=checkpoint.trust_remote_code)
-        for name in component_names
-    }
+    components = {}
+    for name in component_names:
+        files = checkpoint.tokenizer_files if name == "tokenizer" else checkpoint.files
+        place, revision = files.source()
+        components[name] = loaders[name].from_pretrained(
+            place, revision=revision, trust_remote_code=checkpoint.trust_remote_code
+        )
 
     stored_settings = processor_class.get_processor_dict(source, revision=commit or "main")[0]
     constructor = processor_class.__init__.__code__

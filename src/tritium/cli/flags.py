@@ -9,8 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from tritium.cli.launch_line import OTHER_FLAGS
 from tritium.engine.config.option_fields import check_options, kind_of, spellings
 from tritium.engine.config.options import Options
+from tritium.engine.config.translation import Translation, translate
 from tritium.errors import InputError, located
 from tritium.files import check_not_an_input
 
@@ -36,10 +38,15 @@ def _add_flags(option_classes: tuple[Any, ...], command: Command) -> Command:
         """Call the command with its options: those of the config file, overridden by the flags."""
         flag_values = {field.name: arguments.pop(field.name) for field in option_fields}
         options = {name: value for name, value in flag_values.items() if value is not None}
+        if "context" in arguments:
+            options |= arguments["context"].meta.get(OTHER_FLAGS, {})
         if config:
             for output in _output_paths(arguments):
                 check_not_an_input(output, [config])
-            options = _read_config(config, option_classes) | options
+            options = translate(_read_config(config, option_classes) | options, *option_classes)
+            options = check_options(options, *option_classes)
+        else:
+            options = translate(options, *option_classes)
         return command(**arguments, options=options)
 
     config_flag = typer.Option(help="A YAML file of options. Flags win over it.")
@@ -79,7 +86,7 @@ def _output_paths(arguments: dict[str, Any]) -> list[Path]:
 
 
 def _read_config(path: Path, option_classes: tuple[Any, ...]) -> dict[str, Any]:
-    """Return the checked options in a YAML file. Its keys may be spelt with dashes, as flags are."""
+    """Check the settings in a YAML file, and return them as written. Its keys may be spelt with dashes, as flags are."""
     import yaml
 
     with located(str(path)):
@@ -92,7 +99,8 @@ def _read_config(path: Path, option_classes: tuple[Any, ...]) -> dict[str, Any]:
         if not isinstance(settings, dict):
             raise InputError("it must map option names to values")
         options = {str(name).replace("-", "_"): value for name, value in settings.items()}
-        return check_options(options, *option_classes)
+        check_options(Translation(options, *option_classes).options, *option_classes)
+        return options
 
 
 with_engine_options = with_options(Options)

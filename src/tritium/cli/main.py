@@ -13,6 +13,7 @@ from tritium.cli.check import check
 from tritium.cli.compare import compare
 from tritium.cli.explain import explain
 from tritium.cli.generate import generate
+from tritium.cli.launch_line import LaunchCommand
 from tritium.cli.models import models
 from tritium.cli.port import port
 from tritium.cli.serve import serve
@@ -22,7 +23,7 @@ from tritium.errors import EngineError, InputError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (generate, chat, serve, check, explain, tune, models, port, verify, bench, compare):
-    app.command()(command)
+    app.command(cls=LaunchCommand if command is serve else None)(command)
 
 
 @app.callback(invoke_without_command=True)

@@ -3,6 +3,8 @@
 from dataclasses import fields
 from typing import Any
 
+import typer
+
 from tritium.cli.flags import with_options
 from tritium.engine.config.option_fields import check_options
 from tritium.engine.config.options import Options
@@ -11,8 +13,8 @@ from tritium.server.options import ServerOptions
 
 
 @with_options(Options, ServerOptions)
-def serve(*, options: dict[str, Any]) -> None:
-    """Serve a model to OpenAI's, Anthropic's and SGLang's clients."""
+def serve(context: typer.Context, *, options: dict[str, Any]) -> None:
+    """Serve a model to OpenAI's, Anthropic's and SGLang's clients. SGLang's launch flags work too."""
     server_flags = {field.name: options.pop(field.name, None) for field in fields(ServerOptions)}
     server_options = ServerOptions(**check_options(server_flags, ServerOptions))
     options.setdefault("log_level", "info")

@@ -33,8 +33,6 @@ from tritium.models import registry
         ({"tp_size": 2, "enable_eplb": True}, "enable_eplb needs ep_size above 1"),
         ({"eplb_rebalance_num_iterations": 5}, "needs enable_eplb"),
         ({"enable_two_batch_overlap": True}, "needs tp_size above 1"),
-        ({"watchdog_timeout": 5}, "watchdog_timeout needs tp_size"),
-        ({"watchdog_timeout": 5}, "watchdog_timeout needs tp_size"),
         ({"tp_size": 2, "nnodes": 2}, "nnodes needs dist_init_addr"),
         ({"tp_size": 2, "node_rank": 1}, "node_rank=1 must be below nnodes=1"),
         ({"tp_size": 2, "dist_init_addr": "nowhere"}, "must be HOST:PORT"),

@@ -279,7 +279,7 @@ def test_the_lossy_thresholds_accept_as_often_as_they_say(tiny, single, acc):
             "speculative_num_steps needs speculative_algorithm",
         ),
         ({"speculative_algorithm": "EAGEL"}, "did you mean 'EAGLE'"),
-        ({"speculative_algorithm": "EAGLE"}, "needs speculative_draft_model_path"),
+        ({"speculative_algorithm": "EAGLE3"}, "needs speculative_draft_model_path"),
         ({"speculative_draft_model_path": "x"}, "takes no speculative_draft_model_path"),
         ({"speculative_eagle_topk": 2}, "NGRAM drafts chains"),
         ({"speculative_num_steps": 3, "speculative_num_draft_tokens": 6}, "must be 4, got 6"),

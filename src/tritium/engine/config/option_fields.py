@@ -2,13 +2,18 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import Field, field, fields
+from decimal import Decimal
 from math import inf
 from typing import Any, get_args
 
 from tritium import values
 from tritium.errors import InputError, unknown_name
+
+COUNTS_WITH_UNITS = "context_length", "max_total_tokens"
+_UNITS = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:
@@ -27,13 +32,25 @@ def kind_of(option: Field[Any]) -> type:
     return type_arguments[0]
 
 
-def check_options(arguments: Mapping[str, Any], *option_classes: Any) -> dict[str, Any]:
-    """Check each argument alone, and return the values under their options' main names. None means "not given"."""
-    options_by_name: dict[str, Field[Any]] = {}
+def options_by_spelling(*option_classes: Any) -> dict[str, Field[Any]]:
+    """Return the options of these dataclasses, each under its name and its aliases."""
+    options: dict[str, Field[Any]] = {}
     for option_class in option_classes:
         for declared in fields(option_class):
-            options_by_name |= dict.fromkeys(spellings(declared), declared)
+            options |= dict.fromkeys(spellings(declared), declared)
+    return options
 
+
+def expand_units(value: Any) -> Any:
+    """Return the number that a text such as "32k" (32,000) or "32Ki" (32,768) stands for, and other values as they are."""
+    pattern = rf"(\d{{1,15}}(?:\.\d{{1,15}})?)({'|'.join(_UNITS)})"
+    match = re.fullmatch(pattern, value) if isinstance(value, str) else None
+    return int(Decimal(match[1]) * _UNITS[match[2]]) if match else value
+
+
+def check_options(arguments: Mapping[str, Any], *option_classes: Any) -> dict[str, Any]:
+    """Check each argument alone, and return the values under their options' main names. None means "not given"."""
+    options_by_name = options_by_spelling(*option_classes)
     checked = {}
     for name, value in arguments.items():
         if name not in options_by_name:
@@ -96,6 +113,8 @@ _NORMALISERS: dict[str, Callable[[Any], Any]] = {
     "lora_paths": _normalise_lora_paths,
     "dtype": _normalise_dtype,
     "device": str,
+    **dict.fromkeys(COUNTS_WITH_UNITS, expand_units),
+    "lora_target_modules": lambda value: sorted(value, key=str) if isinstance(value, set) else value,
     "log_level": lambda value: values.text("log_level", value).lower(),
     "json_model_override_args": lambda value: json.dumps(dict(value)) if isinstance(value, Mapping) else value,
     "speculative_algorithm": lambda value: values.text("speculative_algorithm", value).upper(),

@@ -24,6 +24,9 @@ class Options:
 
     model_path: str = option("", "A Hugging Face hub name or a folder.", aliases=("model",))
     revision: str | None = option(None, "The hub branch, tag or commit.")
+    tokenizer_path: str | None = option(
+        None, "A hub name or folder with the tokenizer and its chat template; by default model_path."
+    )
     dtype: str = option(
         "auto",
         "The type of weights and activations. auto is the checkpoint's on a GPU and float32 on a CPU.",

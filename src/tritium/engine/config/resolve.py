@@ -6,7 +6,7 @@ import torch
 
 from tritium.engine.config.features import check_features, check_losses, model_features
 from tritium.engine.config.options import Options
-from tritium.errors import InputError
+from tritium.errors import InputError, located
 from tritium.logs import set_log_level
 from tritium.models.choice import ModelChoice, choose_model
 from tritium.models.loading.checkpoint import Checkpoint
@@ -18,6 +18,9 @@ def open_checkpoint(options: Options) -> Checkpoint:
     set_log_level(options.log_level)
     load_plugins(options.plugins)
     checkpoint = Checkpoint(options.model_path, options.revision, options.overrides(), options.trust_remote_code)
+    if options.tokenizer_path not in (None, options.model_path) and not options.skip_tokenizer_init:
+        with located("tokenizer_path"):
+            checkpoint.use_tokenizer_of(options.tokenizer_path)
     if options.quantization:
         checkpoint.quantise(options.quantization.lower())
     return checkpoint

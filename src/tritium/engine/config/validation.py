@@ -8,6 +8,7 @@ from tritium.engine.config.features import check_features
 from tritium.engine.config.layout import Layout, parse_address
 from tritium.engine.config.option_fields import check_options
 from tritium.engine.config.options import Options
+from tritium.engine.config.translation import translate
 from tritium.errors import InputError
 
 # Each of these switches needs its size to be above 1.
@@ -22,7 +23,7 @@ _NEEDED_SIZES = {
 
 def parse_options(arguments: Mapping[str, Any]) -> Options:
     """Return the options for an engine's keyword arguments, or raise `InputError` with the first fault."""
-    options = Options(**check_options(arguments, Options))
+    options = Options(**check_options(translate(arguments, Options), Options))
     if not options.model_path:
         raise InputError("model_path (--model) is required: a Hugging Face hub name or a folder")
     _check_token_limits(options)
@@ -104,6 +105,3 @@ def _check_machines(options: Options) -> None:
     if layout.size % layout.site.total:
         launchers = "processes that torchrun started" if layout.site.by_torchrun else "machines (nnodes)"
         raise InputError(f"{layout.site.total} {launchers} cannot share the {layout.size} ranks of this layout equally")
-    if layout.size == 1:
-        for prefix in "dist_init_addr", "watchdog_timeout":
-            _refuse_settings(options, prefix, needs="tp_size, pp_size or dp_size above 1")

@@ -23,6 +23,7 @@ _DIGEST_CHARACTERS = 16
 _LOCAL_OPTIONS = {
     # Paths and addresses.
     "model_path",
+    "tokenizer_path",
     "speculative_draft_model_path",
     "plugins",
     "tuning_dir",

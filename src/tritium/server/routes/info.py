@@ -54,7 +54,7 @@ async def model_info(service: ServiceDep) -> Response:
     info = service.model_info
     body = {
         "model_path": service.engine.weights_path,
-        "tokenizer_path": service.engine.options.model_path,
+        "tokenizer_path": service.engine.options.tokenizer_path or service.engine.options.model_path,
         "served_model_name": service.name,
         "has_image_understanding": "image" in info.modalities,
         "has_audio_understanding": "audio" in info.modalities,
