@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 import zlib
@@ -57,6 +58,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU itself, not the stand-in")
     if item.get_closest_marker("standin") and not standin_cuda.is_active():
         pytest.skip("needs stand-in CUDA")
+
+
+@pytest.fixture(autouse=True)
+def restore_log_level():
+    """`serve` and `log_level` set the level for the whole process."""
+    logger = logging.getLogger("tritium")
+    level = logger.level
+    yield
+    logger.setLevel(level)
 
 
 @pytest.fixture(autouse=True)

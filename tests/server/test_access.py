@@ -1,11 +1,11 @@
 """Web pages and a proxy's clients reach a loopback server too, and must not pass for local programs."""
 
+import re
 import socket
 from dataclasses import replace
 
 import pytest
 
-from support.server import serving
 from tritium.engine.kv_transfer.link import Exchange
 
 ASK = "/generate", {"text": "a", "sampling_params": {"max_new_tokens": 1}}
@@ -16,6 +16,10 @@ ADMIN_REQUESTS = {
     "/unload_lora_adapter": {"lora_name": "a"},
     "/resume_memory_occupation": {},
 }
+CLIENT_ROUTES = (
+    r"/v[12]/.*|/(generate|encode|classify|rerank|tokenize|detokenize|health|health_generate|metrics)"
+    r"|/(get_)?(model_info|server_info|weight_version|load)"
+)
 
 
 @pytest.fixture
@@ -99,17 +103,15 @@ def test_only_the_admin_key_opens_the_admin_routes_and_it_is_never_shown(site, c
     assert "secret" not in str(info)
 
 
-def test_an_allowed_origin_passes_the_preflight_and_may_read_answers(tiny):
-    origin = "https://chat.example"
-    with serving(tiny, allowed_origins=(f"{origin}/",), api_key="key") as site:
-        connection = site.send(*ASK, Origin=origin, x_api_key="key")
-        response = connection.getresponse()
-        response.read()
-        assert (response.status, response.getheader("access-control-allow-origin")) == (200, origin)
-        connection.request("OPTIONS", "/generate", headers={"Origin": origin, "Access-Control-Request-Method": "POST"})
-        assert connection.getresponse().status == 200
-        connection.close()
-        assert site.ask(*ASK, Origin="https://page.example", x_api_key="key")[0] == 403
+def test_every_route_is_an_admin_route_unless_it_is_known_to_serve_only_its_caller(site, configure):
+    configure(api_key="key", admin_api_key="secret", enable_weight_updates=True)
+    paths = site.ask("/openapi.json", x_api_key="key")[1]["paths"]
+    admin_paths = [path for path in paths if not re.fullmatch(CLIENT_ROUTES, path)]
+    assert ADMIN_REQUESTS.keys() < set(admin_paths)
+    for path in admin_paths:
+        for method in paths[path]:
+            body = None if method == "get" else ADMIN_REQUESTS.get(path, {})
+            assert site.ask(path, body, x_api_key="key")[0] == 401, path
 
 
 def test_a_web_page_cannot_open_the_bootstrap_port():

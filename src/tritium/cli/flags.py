@@ -86,7 +86,7 @@ def _output_paths(arguments: dict[str, Any]) -> list[Path]:
 
 
 def _read_config(path: Path, option_classes: tuple[Any, ...]) -> dict[str, Any]:
-    """Check the settings in a YAML file, and return them as written. Its keys may be spelt with dashes, as flags are."""
+    """Check the settings in a YAML file, and return them untranslated. Its keys may have dashes, as flags do."""
     import yaml
 
     with located(str(path)):

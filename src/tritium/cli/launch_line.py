@@ -49,7 +49,8 @@ def _main_spellings(parameters: Iterable[Any]) -> dict[str, str]:
     main_spellings = {}
     for parameter in parameters:
         for spellings in parameter.opts, parameter.secondary_opts:
-            main_spellings |= dict.fromkeys(spellings, spellings[0])
+            if spellings:
+                main_spellings |= dict.fromkeys(spellings, spellings[0])
     return main_spellings
 
 

@@ -5,17 +5,22 @@ reverse proxy connects from loopback on behalf of anyone. Only a request's heade
 """
 
 from hmac import compare_digest
+from inspect import signature
 from ipaddress import ip_address
+from typing import Any
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException, Request
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from tritium.server.options import ServerOptions, split_commas
 from tritium.server.service import Service
 from tritium.server.wire import Refusal
 
 _OPEN_PATHS = ("/health", "/health_generate", "/metrics")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _PROXY_HEADER_PREFIXES = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 
 
@@ -62,7 +67,25 @@ def check_admin(service: Service, request: Request) -> None:
 
 def allowed_origins(options: ServerOptions) -> list[str]:
     """Return the allowed origins as browsers spell them."""
-    return [origin.rstrip("/") for origin in split_commas(options.allowed_origins)]
+    origins = []
+    for entry in split_commas(options.allowed_origins):
+        scheme = entry.partition("://")[0]
+        origins.append(entry.rstrip("/").removesuffix(_DEFAULT_PORTS.get(scheme, "")))
+    return origins
+
+
+def with_cors(app: ASGIApp, options: ServerOptions) -> ASGIApp:
+    """Return the application with the headers that let pages of the allowed origins read its answers.
+
+    This goes around everything else: a browser's preflight carries no key, and a page must be able to read any error.
+    """
+    origins = allowed_origins(options)
+    if not origins:
+        return app
+    settings: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
+    if "allow_private_network" in signature(CORSMiddleware).parameters:  # older releases of Starlette lack it
+        settings["allow_private_network"] = True  # Chrome asks before a public page calls a local address
+    return CORSMiddleware(app, allow_origins=origins, **settings)
 
 
 def _may_be_proxied(request: Request, options: ServerOptions) -> bool:

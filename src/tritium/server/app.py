@@ -4,11 +4,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 
 import tritium
 from tritium.errors import EngineError, InputError
-from tritium.server.access import allowed_origins
 from tritium.server.chat.handler import ChatHandler
 from tritium.server.guard import Guard
 from tritium.server.routes import (
@@ -58,10 +56,6 @@ def make_app(service: Service) -> FastAPI:
     for failure in _EXPECTED_FAILURES:
         app.add_exception_handler(failure, _respond_to_failure)
     app.add_middleware(Guard, service=service)
-    origins = allowed_origins(service.options)
-    if origins:
-        # CORS stands outside the guard, because a browser's preflight request carries no key.
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 

@@ -6,6 +6,7 @@ from tritium.engine.config.option_fields import option
 
 TOOL_FORMATS = ("auto", "qwen", "qwen25", "qwen3_coder", "hermes", "llama3", "mistral", "gpt-oss", "kimi_k2")
 REASONING_FORMATS = ("auto", "qwen3", "deepseek-r1", "mistral", "gpt-oss", "none")
+SECRET_OPTIONS = ("api_key", "admin_api_key", "ssl_keyfile_password")  # no answer or log may show these
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class ServerOptions:
     admin_api_key: str | None = option(None, "The admin routes then ask for it, and not for api_key.")
     allowed_hosts: tuple[str, ...] = option((), "Host names to answer to besides loopback's, such as a proxy's.")
     allowed_origins: tuple[str, ...] = option((), "Origins of web pages that may call the server. * is any.")
+    ssl_certfile: str | None = option(
+        None, "A PEM file with the certificate and its chain. The server then speaks HTTPS."
+    )
+    ssl_keyfile: str | None = option(None, "A PEM file with the private key; by default ssl_certfile.")
+    ssl_keyfile_password: str | None = option(None, "The password of that key, if it is encrypted.")
     served_model_name: str | None = option(None, "The model's name in answers; by default model_path.")
     max_queued_requests: int = option(4096, "Requests that may wait, besides those that run.", low=0, high=2**20)
     tokenizer_worker_num: int = option(1, "Processes that handle HTTP, tokenize and detokenize.", low=1, high=256)
@@ -27,6 +33,9 @@ class ServerOptions:
     )
     response_store_mb: int = option(256, "MiB for stored responses. 0 stores none.", low=0, high=2**20)
     response_store_ttl: int = option(3600, "Seconds for which a response stays stored.", low=1, high=2**31)
+    enable_cache_report: bool | None = option(
+        None, "Count cached tokens in usage, as by default. With `--no-enable-cache-report` clients are told 0."
+    )
     enable_metrics: bool = option(False, "Serve /metrics.")
     enable_weight_updates: bool = option(False, "Serve the routes that replace weights and release memory.")
     log_requests: bool = option(False, "Log a line for each request, without its text.")

@@ -14,11 +14,12 @@ from tritium.engine.config.validation import parse_options
 from tritium.engine.distributed.launch import serve_if_secondary_node
 from tritium.errors import EngineError, InputError
 from tritium.server import wire
-from tritium.server.access import allowed_origins
+from tritium.server.access import allowed_origins, with_cors
 from tritium.server.app import make_app
 from tritium.server.options import ServerOptions
 from tritium.server.processes.pool import ERROR_SECONDS, FAILED_DRAIN_SECONDS, FrontendPool
 from tritium.server.service import Service
+from tritium.server.tls import tls_context
 
 # Longer than clients and gateways keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
@@ -29,7 +30,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
-            make_app(service),
+            with_cors(make_app(service), service.options),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -37,6 +38,8 @@ class Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=1,
         )
+        config.load()
+        config.ssl = tls_context(service.options)
         super().__init__(config)
         self.service = service
 
@@ -108,6 +111,9 @@ def _check_options(options: ServerOptions) -> None:
     for origin in allowed_origins(options):
         if origin not in ("*", "null") and "://" not in origin:
             raise InputError(f"allowed_origins needs a scheme, as in https://chat.example.com; got {origin!r}")
+        if origin != "*" and ("*" in origin or origin.count("/") > 2):
+            raise InputError(f"an origin in allowed_origins has no path and no pattern, or is * alone; got {origin!r}")
+    tls_context(options)  # each worker makes its own, but only after the model has loaded
     folder = options.allowed_local_media_path
     if folder and not Path(folder).expanduser().is_dir():
         raise InputError(f"allowed_local_media_path={folder!r} is not a folder")

@@ -202,7 +202,10 @@ class Service:
         outputs: AsyncIterator[Output] = await call.async_outputs()
         if output_filter:
             outputs = output_filter(outputs)
-        return self._with_metrics(outputs, _current_scope.get().started)
+        outputs = self._with_metrics(outputs, _current_scope.get().started)
+        if self.options.enable_cache_report is False:
+            outputs = _without_cache_report(outputs)
+        return outputs
 
     async def start(self, prompts: Sequence[AnyArguments], stream: bool = False) -> AsyncIterator[Output]:
         """Prepare and submit prompts, and return their outputs as they come."""
@@ -242,6 +245,13 @@ class Service:
             finish_type,
             seconds,
         )
+
+
+async def _without_cache_report(outputs: AsyncIterator[Output]) -> AsyncIterator[Output]:
+    """Pass outputs on as if none of their tokens had been cached."""
+    async for output in outputs:
+        output["meta_info"]["cached_tokens"] = 0
+        yield output
 
 
 async def in_order(outputs: AsyncIterator[Output]) -> list[Output]:

@@ -42,7 +42,7 @@ def options_by_spelling(*option_classes: Any) -> dict[str, Field[Any]]:
 
 
 def expand_units(value: Any) -> Any:
-    """Return the number that a text such as "32k" (32,000) or "32Ki" (32,768) stands for, and other values as they are."""
+    """Return the number that a text such as "32k" (32,000) or "32Ki" (32,768) stands for, or else the value."""
     pattern = rf"(\d{{1,15}}(?:\.\d{{1,15}})?)({'|'.join(_UNITS)})"
     match = re.fullmatch(pattern, value) if isinstance(value, str) else None
     return int(Decimal(match[1]) * _UNITS[match[2]]) if match else value

@@ -329,7 +329,7 @@ REFUSED_VALUES = (
 
 
 def as_markdown() -> list[str]:
-    """Return the tables of docs/from-sglang.md: followed flags, mapped and refused values, refused and ignored flags."""
+    """Return these tables as docs/from-sglang.md shows them."""
     followed = [(_flag(name), result) for name, result in FOLLOWED.items()]
     mapped = [
         (_flag(row.option), _value_list(row), f"`{row.ours}`" if row.ours else "Not set", row.reason)

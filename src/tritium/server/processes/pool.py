@@ -193,4 +193,5 @@ class FrontendPool:
         host, port = self.listener.getsockname()[:2]
         if ":" in host:
             host = f"[{host}]"
-        print(f"tritium is ready at http://{host}:{port}", file=sys.stderr, flush=True)
+        scheme = "https" if self.options.ssl_certfile else "http"
+        print(f"tritium is ready at {scheme}://{host}:{port}", file=sys.stderr, flush=True)

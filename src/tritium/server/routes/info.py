@@ -7,6 +7,7 @@ from fastapi import APIRouter, HTTPException, Response
 
 import tritium
 from tritium.engine.config.options import redacted
+from tritium.server.options import SECRET_OPTIONS
 from tritium.server.service import Service, ServiceDep
 from tritium.server.wire import StrictJsonRoute, json_response
 
@@ -68,7 +69,8 @@ async def model_info(service: ServiceDep) -> Response:
 async def server_info(service: ServiceDep) -> Response:
     """Return every option but the secret ones, and the engine's statistics."""
     body = redacted(asdict(service.engine.options)) | asdict(service.options)
-    del body["api_key"], body["admin_api_key"]
+    for name in SECRET_OPTIONS:
+        del body[name]
     body["served_model_name"] = service.name
     body["version"] = tritium.__version__
     body["max_req_input_len"] = service.model_info.max_len - 1
