@@ -7,7 +7,7 @@ LOG_LEVELS = "debug", "info", "warning", "error", "critical"
 _FORMAT = "[%(asctime)s] %(levelname)s %(message)s"
 
 
-class _StderrHandler(logging.StreamHandler):  # type: ignore[type-arg]
+class _StderrHandler(logging.StreamHandler):
     """Writes to whatever `sys.stderr` is at the moment, unless the program's own root handlers get the record."""
 
     def emit(self, record: logging.LogRecord) -> None:

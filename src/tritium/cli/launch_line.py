@@ -46,7 +46,7 @@ class LaunchCommand(TyperCommand):
 
 def _main_spellings(parameters: Iterable[Any]) -> dict[str, str]:
     """Return the main spelling of each flag. The negation of a switch is a flag of its own."""
-    main_spellings = {}
+    main_spellings: dict[str, str] = {}
     for parameter in parameters:
         for spellings in parameter.opts, parameter.secondary_opts:
             if spellings:

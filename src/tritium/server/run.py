@@ -96,10 +96,7 @@ def serve(engine_options: dict[str, Any], options: ServerOptions) -> None:
 
 def configure_logging(options: ServerOptions) -> None:
     """Set up the logs of one of the server's processes."""
-    if options.log_requests:
-        request_log = logging.getLogger("tritium.requests")
-        request_log.addHandler(logging.StreamHandler())
-        request_log.setLevel(logging.INFO)
+    logging.getLogger("tritium.requests").setLevel(logging.INFO if options.log_requests else logging.WARNING)
 
 
 def _check_options(options: ServerOptions) -> None:
