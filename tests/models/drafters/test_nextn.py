@@ -77,6 +77,12 @@ def test_without_nextn_the_head_is_left_unread(head, whole):
     assert bench.core.stats()["weight_bytes"] == Bench(head.path).core.stats()["weight_bytes"]
 
 
+def test_eagle_without_a_draft_model_runs_the_models_own_head(head, whole):
+    bench = Bench(whole, speculative_algorithm="EAGLE", speculative_num_steps=3)
+    assert_oracle(head.path, PROMPTS[0], bench.run(PROMPTS[:1], fixed(12))[0])
+    assert bench.core.stats()["drafted_tokens"] > 0
+
+
 def test_a_missing_or_broken_head_is_named(tiny, head, tmp_path):
     with pytest.raises(InputError, match=r"NEXTN runs the prediction heads of deepseek_v3, .* this model is llama"):
         Bench(tiny, **NEXTN)
