@@ -52,7 +52,8 @@ def pytest_runtest_setup(item):
     set_aside_imports(len(sys.modules) // 200)
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("in_process") and item.config.getoption("--frontend-workers"):
+    patches_server = item.get_closest_marker("in_process") or "monkeypatch" in item.fixturenames
+    if patches_server and item.config.getoption("--frontend-workers"):
         pytest.skip("changes the server from inside its process")
     if item.get_closest_marker("real_gpu") and standin_cuda.is_active():
         pytest.skip("needs a GPU itself, not the stand-in")

@@ -270,7 +270,9 @@ def test_schemathesis_finds_no_server_error(roomy, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_soak_loses_nothing_and_leaks_nothing(roomy):
+@pytest.mark.sweep(sample=1)
+@pytest.mark.parametrize("processes", [{}, {"tokenizer_worker_num": 2}], ids=["in process", "two workers"])
+def test_a_soak_loses_nothing_and_leaks_nothing(roomy, processes):
     rng, outcomes = random.Random(0), Counter()
     prompts = [prompt_of(20) + prompt_of(rng.randrange(1, 30), seed) for seed in range(20)]
 
@@ -320,7 +322,7 @@ def test_a_soak_loses_nothing_and_leaks_nothing(roomy):
 
         await asyncio.gather(*(connection() for _ in range(256)))
 
-    with serving(roomy, max_running_requests=64, max_total_tokens=4096) as site:
+    with serving(roomy, max_running_requests=64, max_total_tokens=4096, **processes) as site:
         expected = [
             each["text"]
             for each in site.service.engine.generate(

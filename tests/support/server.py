@@ -46,8 +46,11 @@ class Site:
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="key", max_retries=0)
 
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+
     def send(self, path, body=None, **headers):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = self.connect()
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         headers = {"Content-Type": "application/json"} | {name.replace("_", "-"): v for name, v in headers.items()}
         connection.request("GET" if body is None else "POST", path, data, headers)
