@@ -75,6 +75,7 @@ class Request:
     lora_weights: Local[LoRAWeights | None] = None
     grammar_matcher: Local[Any] = None  # its `GrammarMatcher`, if it has a grammar
     switch_offset: int = 0  # where its angles begin in the rotary table: 0 until it passes LongRoPE's threshold
+    priority: int = 0  # the higher goes first
     group: Local[object] = field(default_factory=object)  # the same for all requests of one call; see `WaitingQueue`
     prompt_len: int = field(init=False)
 

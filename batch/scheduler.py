@@ -13,6 +13,7 @@ token's place in the KV cache. A request's *source* is what an encoder-decoder's
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from tritium.batch.cache.pages import LeakError
 from tritium.batch.cache.radix import page_keys, source_keys
 from tritium.batch.cache.states import allocator_for
 from tritium.batch.limits import DraftShape, Limits
+from tritium.batch.longest_prefix import LongestPrefixQueue
+from tritium.batch.preemption import Preemption
 from tritium.batch.request import Admission, PageWrites, Plan, Request, Span
 from tritium.batch.speculative.draft_length import DraftCandidates, DraftLengthPolicy
 from tritium.batch.waiting import WaitingQueue
@@ -53,10 +56,16 @@ class Scheduler:
         draft_policy: DraftLengthPolicy | None = None,
         *,
         cache_prefixes: bool = True,
+        longest_prefix_first: bool = False,
+        preemption: Preemption | None = None,
     ) -> None:
-        """`num_pages` has an entry for each cache group. Without a `draft_policy`, no row has draft tokens."""
+        """`num_pages` has an entry for each cache group. Without a `draft_policy`, no row has draft tokens.
+
+        Without `preemption`, priorities only order the queue and the retractions that a lack of pages forces.
+        """
         self.limits = limits
         self.draft_policy = draft_policy
+        self.preemption = preemption
         self.cache_prefixes = cache_prefixes and not limits.whole_prompts
 
         # An allocator records who owns each page of one cache group.
@@ -66,6 +75,11 @@ class Scheduler:
         self.sliding = [allocator for allocator in self.allocators if allocator.window]
 
         self.waiting = WaitingQueue()
+        if longest_prefix_first:
+            keeps_longest_prefixes = max(self.growing, key=attrgetter("reach"))
+            self.waiting = LongestPrefixQueue(self.prefix_keys, keeps_longest_prefixes)
+        self.short_of_pages: Request | None = None  # it could not be admitted, and no row has been released since
+        self.is_paused = False  # `plan` gives no step
         self.requests: dict[int, Request] = {}  # by row, in order of admission
         self.retractions = 0
         # Called with (request, page keys, pages to leave free) before an admission. It may add to the prefix cache.
@@ -107,8 +121,12 @@ class Scheduler:
 
         `chosen` [table rows] limits the rows that may decode. Without `prompts`, the step has no prefill.
         """
+        if self.is_paused:
+            return None
         if self.limits.switch_len:
             self._restart_rows_at_rope_switch()
+        if self.preemption and self.waiting.groups and not self._preempt(self.preemption):
+            return None
         if prompts and self.waiting.groups and not self._share_rows_between_calls():
             return None
 
@@ -143,11 +161,15 @@ class Scheduler:
         if request.row is not None:
             self._close(request.row)
 
+    def withdraw(self, request: Request) -> None:
+        """Take out a request, which keeps its output and may be added again. No step may be in flight."""
+        if request.row is not None:
+            self._retract(request)
+        self.waiting.discard(request)
+
     def retract(self) -> None:
-        """Send the newest running request back to the head of the queue. No step may be in flight."""
-        newest_row = next(reversed(self.requests))
-        self._requeue(newest_row)
-        self.retractions += 1
+        """Send the newest running request of the lowest priority back to the queue. No step may be in flight."""
+        self._retract(self._in_order_of_retraction()[0])
 
     def prefix_keys(self, request: Request, length: int) -> list[bytes]:
         """Return the prefix cache's keys for the full pages in the first `length` tokens of a waiting request."""
@@ -174,6 +196,23 @@ class Scheduler:
         for row in np.flatnonzero(self.live & has_stopped & (self.in_flight == 0)).tolist():
             self._requeue(row)
 
+    def _preempt(self, preemption: Preemption) -> bool:
+        """Retract the requests that are in the way of higher priorities. Return False if steps must settle first."""
+        if self.live.all():
+            victims = preemption.for_rows(self.waiting, self._in_order_of_retraction())
+        elif self.short_of_pages and self.short_of_pages is self.waiting.first():
+            request = self.short_of_pages
+            keys = self.prefix_keys(request, request.reusable_len)
+            running = [other for other in self._in_order_of_retraction() if other.row is not None]
+            victims = preemption.for_pages(request, keys, running, self.growing)
+        else:
+            return True
+        if victims and self.in_flight.any():
+            return False
+        for victim in victims:
+            self._retract(victim)
+        return True
+
     def _share_rows_between_calls(self) -> bool:
         """If every row is taken, free one for a call that has none. Return False if steps must settle first.
 
@@ -184,17 +223,18 @@ class Scheduler:
         group = self.waiting.group_to_retract()
         if group is None:
             return True
+        victim = next(request for request in self._in_order_of_retraction() if request.group is group)
+        if victim.priority > self.waiting.priorities[-1]:
+            return True
         if self.in_flight.any():
             return False
-        newest_row = next(row for row in reversed(self.requests) if self.requests[row].group is group)
-        self._requeue(newest_row)
-        self.retractions += 1
+        self._retract(victim)
         return True
 
     def _plan_decode(self, chosen: np.ndarray | bool) -> tuple[np.ndarray, _PlanInProgress] | None:
         """Reserve a slot for each decoding row's next token, and return those rows with the beginning of a plan.
 
-        While pages are short, the newest request is retracted. Return None if steps must settle before that.
+        While pages are short, requests are retracted. Return None if steps must settle before that.
         """
         while True:
             is_decoding = self.live & (self.planned >= self.prefill_len) & (self.planned < self.decode_len)
@@ -356,6 +396,9 @@ class Scheduler:
         if admission is None:
             for allocator in self.allocators:
                 allocator.release(row)
+            # While a prefill runs, the cause may be a recurrent state that it has yet to write. That passes by itself.
+            if self.preemption and not (self.live & (self.known == self.prefill_len)).any():
+                self.short_of_pages = request
             return None
 
         self._start_row(admission)
@@ -540,6 +583,16 @@ class Scheduler:
 
     # Leaving a row.
 
+    def _in_order_of_retraction(self) -> list[Request]:
+        """Return the requests that hold rows: the lowest priority first, and among equals the newest."""
+        newest_first = reversed(self.requests.values())
+        return sorted(newest_first, key=attrgetter("priority"))
+
+    def _retract(self, request: Request) -> None:
+        assert request.row is not None
+        self._requeue(request.row)
+        self.retractions += 1
+
     def _requeue(self, row: int) -> None:
         """Move a row's request to the head of the queue. It will resume with a prefill of its prompt and output."""
         request = self.requests[row]
@@ -571,6 +624,7 @@ class Scheduler:
         request = self.requests.pop(row)
         self.stops[row, list(request.params.stop_token_ids)] = False
         self.closing[row] = False
+        self.short_of_pages = None
 
     # Pages.
 

@@ -1,4 +1,4 @@
-"""Any order of submit, step, abort, flush and retraction keeps the books and gives transformers' answers."""
+"""Any order of submit, step, abort, flush, pause and retraction keeps the books and gives the right answers."""
 
 from collections import Counter
 from concurrent.futures import Future
@@ -21,8 +21,11 @@ from support import Bench, assert_oracle, fixed, prompt_of
 from support.drafts import draft_at_random, save_head
 from support.hybrids import save_hybrid
 from tritium.batch.cache.tiers.store import _Threads
+from tritium.batch.scheduler import Scheduler
 
 STEMS = [prompt_of(40, seed) for seed in range(2)]
+PREEMPTING = {"enable_priority_scheduling": True, "priority_scheduling_preemption_threshold": 0}
+ORDERS = [{}, PREEMPTING, {"schedule_policy": "lpm"}, PREEMPTING | {"schedule_policy": "lpm"}]
 
 TIERS = st.fixed_dictionaries(
     {
@@ -44,6 +47,15 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
     # Storage answers at once, so that an example always runs the same way.
     monkeypatch.setattr(_Threads, "submit", lambda _, work: (future := Future(), future.set_result(work()))[0])
+    preempt = Scheduler._preempt
+
+    def count_preemptions(scheduler, preemption):
+        before = scheduler.retractions
+        may_go_on = preempt(scheduler, preemption)
+        happened["preemptions"] += scheduler.retractions - before
+        return may_go_on
+
+    monkeypatch.setattr(Scheduler, "_preempt", count_preemptions)
     often_right = [drafters["standalone tree"], drafters["standalone"]]
     kinds = {"drafts": [*often_right, *drafters.values()], "tiers": [{}, {}, drafters["eagle tree"]]}
     kinds["nothing"] = [{}, {"enable_pdmux": True}]
@@ -64,9 +76,10 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
             record=st.booleans(),
             drafter=st.sampled_from(kinds[feature]),
             tiers=below,
+            order=st.sampled_from(ORDERS),
         )
-        def start(self, seed, page_size, chunk, rows, record, drafter, tiers):
-            options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": rows}
+        def start(self, seed, page_size, chunk, rows, record, drafter, tiers, order):
+            options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": rows, **order}
             options |= tiers | ({"hicache_storage_url": tmp_path / "pages"} if tiers and seed % 4 != 3 else {})
             self.bench, self.prompts = Bench(tiny, seed, record, max_total_tokens=48, **options, **drafter), {}
             if self.bench.scheduler.draft_policy:
@@ -79,11 +92,12 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
             count=st.sampled_from([14, 0, 1, 5, 19]),
             stops=st.booleans(),
             scored=st.sampled_from([-1, -1, 0, 1]),
+            priority=st.integers(0, 3),
         )
-        def submit(self, stem, shared, tail, count, stops, scored):
+        def submit(self, stem, shared, tail, count, stops, scored, priority):
             prompt = stem[:shared] + prompt_of(tail, len(self.prompts))
             params = fixed(count, stop_token_ids=list(range(0, 256, 5)) if stops else [])
-            self.prompts[self.bench.submit(prompt, params, logprob_start_len=scored)] = prompt
+            self.prompts[self.bench.submit(prompt, params, logprob_start_len=scored, priority=priority)] = prompt
 
         @rule(count=st.integers(1, 5))
         def step(self, count):
@@ -122,6 +136,29 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
             if self.bench.scheduler.live.any() and not self.bench.scheduler.in_flight.any():  # as a prefill's parts are
                 self.bench.scheduler.retract()
 
+        @precondition(lambda self: self.bench.scheduler.live.any())
+        @rule(mode=st.sampled_from(["retract", "in_place"]), flushes=st.booleans())
+        @torch.inference_mode()
+        def pause(self, mode, flushes):
+            core = self.bench.core
+            core.pause(mode)
+            steps = core.steps
+            self.step(2)
+            self.submit(STEMS[0], 9, 1, 5, stops=False, scored=-1, priority=4)
+            if flushes:
+                assert core.flush() or mode == "in_place"
+            assert core.steps == steps
+            core.resume()
+            happened["pauses"] += 1
+
+        @precondition(lambda self: self.bench.scheduler.preemption)
+        @rule(length=st.sampled_from([24, 3]), steps=st.sampled_from([3, 1, 6]))
+        def overtake(self, length, steps):
+            """Each request is more urgent than the last, and the third finds too few rows or pages."""
+            for priority, stem in enumerate([*STEMS, STEMS[0][::-1]]):
+                self.submit(stem, length, 1, 9, stops=False, scored=0, priority=priority)
+                self.step(steps)
+
         @invariant()
         def each_page_has_one_owner(self):
             self.bench.poison()
@@ -153,5 +190,6 @@ def test_the_ledger_balances_and_the_oracle_holds(tiny, drafters, tmp_path, monk
         Machine, settings=settings(**limits, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
     )
     assert min(happened[name] for name in ("aborts in flight", "hits", "retractions", "replays")) >= 5, happened
+    assert happened["preemptions"] >= 3 and happened["pauses"] >= 3, happened
     wanted = {"drafts": ("accepted", "rejected"), "tiers": ("host", "storage"), "states": ("host",)}.get(feature, ())
     assert all(happened[name] > 50 for name in wanted), happened

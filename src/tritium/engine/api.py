@@ -15,6 +15,7 @@ from tritium.engine.builder import start_engine
 from tritium.engine.config.options import Options
 from tritium.engine.config.resolve import open_model
 from tritium.engine.config.validation import parse_options
+from tritium.engine.core.engine_core import PAUSE_MODES
 from tritium.engine.core.thread import CoreThread
 from tritium.engine.core.token_trace import TokenTimes, TokenTrace
 from tritium.engine.distributed.launch import serve_if_secondary_node
@@ -31,7 +32,7 @@ from tritium.engine.remote.client import Leases, RemoteAdapters, RemoteCore
 from tritium.engine.remote.host import FrontendHost
 from tritium.engine.weight_update.api import WeightUpdates
 from tritium.engine.weight_update.updater import Updater
-from tritium.errors import InputError, located
+from tritium.errors import InputError, located, unknown_name
 from tritium.messaging.peer import Peer
 from tritium.models.choice import ModelChoice
 
@@ -139,6 +140,7 @@ class Engine:
         return_indexer_topk: bool | Sequence[bool] = False,
         cache_salt: str | Sequence[str | None] | None = None,
         rid: str | Sequence[str] | None = None,
+        priority: int | Sequence[int | None] | None = None,
         bootstrap_host: str | Sequence[str] | None = None,
         bootstrap_port: int | Sequence[int | None] | None = None,
         bootstrap_room: int | Sequence[int] | None = None,
@@ -168,6 +170,7 @@ class Engine:
             "return_indexer_topk": return_indexer_topk,
             "cache_salt": cache_salt,
             "rid": rid,
+            "priority": priority,
             "bootstrap_host": bootstrap_host,
             "bootstrap_port": bootstrap_port,
             "bootstrap_room": bootstrap_room,
@@ -320,11 +323,16 @@ class Engine:
     # unless `abort_all_requests`; later ones wait, and get the new. Cached pages always go, whatever `flush_cache` is.
 
     def update_weights_from_disk(
-        self, model_path: str | PathLike[str], load_format: str | None = None, *, abort_all_requests: bool = False
+        self,
+        model_path: str | PathLike[str],
+        load_format: str | None = None,
+        *,
+        abort_all_requests: bool = False,
+        weight_version: str | None = None,
     ) -> tuple[bool, str]:
         """Take all weights from a folder or a model on the hub, whose config must be the running model's."""
         return self._weight_updates.update_weights_from_disk(
-            model_path, load_format, abort_all_requests=abort_all_requests
+            model_path, load_format, abort_all_requests=abort_all_requests, weight_version=weight_version
         )
 
     def update_weights_from_tensor(
@@ -334,10 +342,15 @@ class Engine:
         flush_cache: bool = True,
         *,
         abort_all_requests: bool = False,
+        weight_version: str | None = None,
     ) -> tuple[bool, str]:
         """Replace some weights or all. Each tensor is unsharded, and named as in a checkpoint or in transformers."""
         return self._weight_updates.update_weights_from_tensor(
-            named_tensors, load_format, flush_cache, abort_all_requests=abort_all_requests
+            named_tensors,
+            load_format,
+            flush_cache,
+            abort_all_requests=abort_all_requests,
+            weight_version=weight_version,
         )
 
     def init_weights_update_group(
@@ -357,6 +370,10 @@ class Engine:
             master_address, master_port, rank_offset, world_size, group_name, backend
         )
 
+    def destroy_weights_update_group(self, group_name: str = _DEFAULT_UPDATE_GROUP) -> tuple[bool, str]:
+        """Leave a trainer's process group."""
+        return self._weight_updates.destroy_weights_update_group(group_name)
+
     def update_weights_from_distributed(
         self,
         names: Sequence[str],
@@ -367,11 +384,25 @@ class Engine:
         load_format: str | None = None,
         *,
         abort_all_requests: bool = False,
+        weight_version: str | None = None,
     ) -> tuple[bool, str]:
         """Replace weights by the tensors that the group's rank 0 broadcasts, in this order."""
         return self._weight_updates.update_weights_from_distributed(
-            names, dtypes, shapes, group_name, flush_cache, load_format, abort_all_requests=abort_all_requests
+            names,
+            dtypes,
+            shapes,
+            group_name,
+            flush_cache,
+            load_format,
+            abort_all_requests=abort_all_requests,
+            weight_version=weight_version,
         )
+
+    def update_weight_version(self, new_version: str, *, abort_all_requests: bool = True) -> tuple[bool, str]:
+        """Change only the label that results carry as `weight_version`."""
+        version = values.text("new_version", new_version)
+        self._core.set_weight_version(version, values.flag("abort_all_requests", abort_all_requests)).result()
+        return True, f"the weight version is now {version}"
 
     def release_memory_occupation(self, tags: Sequence[str] | None = None, *, abort_all_requests: bool = False) -> None:
         """Once the open requests have ended, free the graphs and what `tags` names: by default weights and kv_cache.
@@ -383,6 +414,22 @@ class Engine:
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         """Take the released memory back. The weights are as they were, and the device's cache is empty."""
         self._weight_updates.resume_memory_occupation(tags)
+
+    # Pausing
+
+    def pause_generation(self, mode: str = "abort") -> None:
+        """Run no step until `continue_generation`. New requests wait meanwhile.
+
+        Open requests end with their output so far (abort), wait without their KV pages (retract), or wait with them
+        (in_place). One that waits through a weight update computes its pages again, with the new weights.
+        """
+        if values.text("mode", mode) not in PAUSE_MODES:
+            raise unknown_name("mode", mode, PAUSE_MODES)
+        self._core.pause(mode).result()
+
+    def continue_generation(self) -> None:
+        """End a pause. Without one it does nothing."""
+        self._core.resume().result()
 
     # Open requests and caches
 

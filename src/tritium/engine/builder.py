@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from tritium.batch.preemption import Preemption
 from tritium.batch.scheduler import Scheduler
 from tritium.compiler.streams import Stream
 from tritium.engine.config.layout import Layout
@@ -109,7 +110,7 @@ def build_core(options: Options, workers: Workers) -> EngineCore:
         exchange = _open_exchange(options) if all_movers else None
         if exchange:
             resources.callback(exchange.close)
-        shared = SharedParts(JobTable(), StepLog(), workers.wakeup, workers.is_local, exchange)
+        shared = SharedParts(JobTable(options.weight_version), StepLog(), workers.wakeup, workers.is_local, exchange)
 
         groups = []
         replicas: list[Replica] = []
@@ -151,7 +152,15 @@ def build_scheduler(options: Options, runner: StepRunner, num_pages: Sequence[in
     """Return a scheduler over a pool with `num_pages` in each cache group."""
     limits = runner.limits.within(num_pages)
     draft_policy = draft_policy_for(runner.models, runner.kernels)
-    return Scheduler(limits, num_pages, draft_policy, cache_prefixes=not options.disable_radix_cache)
+    preempts = options.enable_priority_scheduling and not options.disable_priority_preemption
+    return Scheduler(
+        limits,
+        num_pages,
+        draft_policy,
+        cache_prefixes=not options.disable_radix_cache,
+        longest_prefix_first=options.schedule_policy == "lpm",
+        preemption=Preemption(options.priority_scheduling_preemption_threshold) if preempts else None,
+    )
 
 
 def build_stages(

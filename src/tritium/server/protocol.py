@@ -141,6 +141,7 @@ class GenerationRequest(RequestBody):
     lora_path: str | None = None
     cache_salt: str | None = None
     rid: str | None = None
+    priority: int | None = None
     bootstrap_host: str | list[str] | None = None
     bootstrap_port: int | list[int | None] | None = None
     bootstrap_room: int | list[int] | None = None

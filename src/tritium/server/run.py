@@ -48,12 +48,21 @@ class Server(uvicorn.Server):
         engine = self.service.engine
         if engine.stop_reason:
             self.service.counts.drain(FAILED_DRAIN_SECONDS)
+        elif self.service.draining:
+            await self._fail_paused_requests()
         has_drained = self.service.draining and not self.service.num_open_requests
         seconds_late = self.service.counts.seconds_past_deadline
         if seconds_late > 0:
             with suppress(EngineError):  # so that open requests are told, and not just cut off
                 engine.fail_open_requests("the server is shutting down")
         return has_drained or seconds_late > ERROR_SECONDS or await super().on_tick(counter)
+
+    async def _fail_paused_requests(self) -> None:
+        """If the engine is paused, end the open requests. A draining server takes no call that would continue them."""
+        with suppress(EngineError, TimeoutError):
+            stats = await asyncio.wait_for(self.service.engine.async_stats(), 1)
+            if stats["paused"]:
+                self.service.engine.fail_open_requests("the server is shutting down")
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:

@@ -16,6 +16,7 @@ _ALGORITHMS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"
 MAX_RANKS = 1024
 MIN_STATES = 4
 MAX_LORA_RANK = 1024
+MAX_PRIORITY = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Options:
     revision: str | None = option(None, "The hub branch, tag or commit.")
     tokenizer_path: str | None = option(
         None, "A hub name or folder with the tokenizer and its chat template; by default model_path."
+    )
+    weight_version: str = option(
+        "default", "A label for the weights, which every result has until an update sets another."
     )
     dtype: str = option(
         "auto",
@@ -121,6 +125,24 @@ class Options:
     enable_return_indexer_topk: bool = option(False, "Allow return_indexer_topk even if its buffer takes over 256 MiB.")
     enable_kv_canary: bool = option(
         False, "Check every KV cache slot that a step reads. It is slow, and for debugging."
+    )
+
+    schedule_policy: str = option(
+        "fcfs",
+        "Which waiting request starts first: the oldest, or that with the longest cached prefix.",
+        choices=("fcfs", "lpm"),
+    )
+    enable_priority_scheduling: bool = option(False, "Start the requests with the highest `priority` first.")
+    schedule_low_priority_values_first: bool = option(False, "Treat a lower `priority` as the more urgent.")
+    default_priority_value: int | None = option(
+        None, "The priority of a request that has none. By default it goes last.", low=-MAX_PRIORITY, high=MAX_PRIORITY
+    )
+    priority_scheduling_preemption_threshold: int = option(
+        10, "A request preempts running ones if their priorities differ by more than this.", low=0, high=MAX_PRIORITY
+    )
+    disable_priority_preemption: bool = option(False, "Never stop a running request to start a more urgent one.")
+    abort_on_priority_when_disabled: bool = option(
+        False, "Without enable_priority_scheduling, refuse a `priority` instead of ignoring it."
     )
 
     enable_hierarchical_cache: bool = option(False, "Keep evicted prefixes in host memory, and in storage if given.")

@@ -52,6 +52,10 @@ class AdmissionStage(ABC):
         """Whether the stage has no work that outlives its requests, such as writes to storage."""
         return True
 
+    def can_restart(self, request: Request) -> bool:
+        """Return whether a request could be released now and added again later, with nothing lost."""
+        return True
+
     def prepare(self, plan: Plan | None) -> Plan | None:
         """Return the plan to launch, having started or attached what its requests need on the device."""
         return plan

@@ -20,6 +20,7 @@ from tritium.engine.core.replica import Replica
 from tritium.engine.core.step_log import StepLog, StepObserver, StepRecord
 from tritium.errors import EngineError
 
+PAUSE_MODES = "abort", "retract", "in_place"
 _IDLE_WAIT_SECONDS = 0.002  # the longest wait while nothing can run; calls are served between two waits
 
 
@@ -119,7 +120,7 @@ class EngineCore:
 
     @property
     def idle(self) -> bool:
-        """Whether `step` has nothing to do. Jobs that wait because of `hold` do not count."""
+        """Whether `step` has nothing to do. Jobs that wait because of `hold` or `pause` do not count."""
         return all(replica.idle for replica in self.replicas)
 
     # Jobs.
@@ -135,7 +136,7 @@ class EngineCore:
     def submit(self, jobs: Sequence[Job]) -> None:
         """Accept all the jobs, or raise and accept none."""
         self.job_table.add(jobs)
-        if not self.job_table.is_holding:
+        if not self.job_table.is_holding and not self.job_table.is_paused:
             self._start(jobs)
 
     def abort(self, jobs: Iterable[Job], message: str, status_code: int | None = None) -> None:
@@ -144,6 +145,8 @@ class EngineCore:
             if job in self.job_table.held:
                 job.request.finish_reason = abort_reason(message, status_code)
                 self.job_table.remove(job)
+                for hook in self.replicas[0].hooks:  # it may have run before a pause
+                    hook.release(job)
                 job.send()
             for replica in self.replicas:
                 if job.request in replica.jobs:
@@ -156,20 +159,53 @@ class EngineCore:
     def refuse(self, reason: str | None) -> None:
         """Turn new jobs away with this reason. With None, accept them again."""
         self.job_table.refusal = reason
+        self._start(self.job_table.take_startable())
 
     def hold(self, aborts: bool) -> None:
         """Keep new jobs waiting until `stop_holding`, so that the core goes idle. `aborts` ends the open ones."""
         self.job_table.is_holding = True
         if aborts:
             self.abort(self.jobs.values(), "aborted by abort_all_requests")
+        if self.job_table.is_paused:  # the open jobs would never end
+            self._withdraw_jobs()
 
     def stop_holding(self) -> None:
         """Start the jobs that have arrived since `hold`."""
-        self._start(self.job_table.stop_holding())
+        self.job_table.is_holding = False
+        self._start(self.job_table.take_startable())
+
+    def pause(self, mode: str) -> None:
+        """Finish the steps that have been planned, and run no other until `resume`. New jobs wait.
+
+        The open jobs end (abort), give up their pages (retract), or keep them (in_place).
+        """
+        self.job_table.is_paused = True
+        if mode == "abort":
+            self.abort(self.jobs.values(), "aborted by pause_generation")
+        for replica in self.replicas:
+            replica.scheduler.is_paused = True
+        # A planner may still have parts of a step that it has not launched.
+        while any(replica.scheduler.in_flight.any() for replica in self.replicas):
+            self.step()
+        self.drain()
+        if mode == "retract" or self.job_table.is_holding:
+            self._withdraw_jobs()
+
+    def resume(self) -> None:
+        """End a pause. The jobs that have no pages compute their prompts and outputs again."""
+        self.job_table.is_paused = False
+        for replica in self.replicas:
+            replica.scheduler.is_paused = False
+        self._start(self.job_table.take_startable())
+
+    def _withdraw_jobs(self) -> None:
+        """Take the jobs back from the replicas of a paused core, which then becomes idle."""
+        self.job_table.hold_again([job for replica in self.replicas for job in replica.withdraw_jobs()])
 
     def _start(self, jobs: Sequence[Job]) -> None:
         """Give each job to the replica that `route` chooses."""
         for job in jobs:
+            job.weight_version = self.job_table.weight_version
             self.route(job.request).start_job(job)
 
     # Caches.
@@ -198,6 +234,13 @@ class EngineCore:
         for replica in self.replicas:
             replica.switch_weights(weights_id)
 
+    def set_weight_version(self, version: str) -> None:
+        """Label the weights, for the jobs that have started and for all later ones."""
+        self.job_table.weight_version = version
+        for replica in self.replicas:
+            for job in replica.jobs.values():
+                job.weight_version = version
+
     # Statistics, and the end.
 
     @property
@@ -218,6 +261,8 @@ class EngineCore:
         """Return the statistics of `Engine.stats`, summed over the replicas."""
         stats = self.summarize([replica.stats() for replica in self.replicas])
         stats["waiting_requests"] += len(self.job_table.held)
+        stats["paused"] = self.job_table.is_paused
+        stats["weight_version"] = self.job_table.weight_version
         return stats
 
     def close(self) -> None:

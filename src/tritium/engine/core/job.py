@@ -23,6 +23,7 @@ class Update(NamedTuple):
     pieces: list[Piece]  # logprobs, hidden states and the like
     finish_reason: dict[str, Any] | None
     text: str | None  # the whole text, if a stop string cut it
+    weight_version: str = ""
 
 
 def abort_reason(message: str, status_code: int | None = None) -> dict[str, Any]:
@@ -61,6 +62,7 @@ class Job:
         self.pieces: list[Piece] = []  # logprobs, hidden states and the like that have not been sent yet
         self.kept_pieces = 0  # how many of those are from earlier requests, and so stay if this one starts over
         self.num_sent = 0  # how many output tokens the caller has been sent
+        self.weight_version = ""  # the label of the weights that gave its latest tokens; the core sets it
         self.withheld_by: object = None  # the admission stage that keeps its updates back, unless it is aborted
 
         self.stop_search = StopSearch(tokenizer, self.prompt, self.params) if self.params.stop else None
@@ -107,7 +109,7 @@ class Job:
         new_tokens = self.output(self.num_sent)
         if not finish_reason and not new_tokens:
             return
-        update = Update(self, new_tokens, self.pieces, finish_reason, self.cut_text)
+        update = Update(self, new_tokens, self.pieces, finish_reason, self.cut_text, self.weight_version)
         self.num_sent += len(new_tokens)
         self.pieces = []
         self.kept_pieces = 0

@@ -13,9 +13,12 @@ class Unavailable(EngineError, ValueError):
 class JobTable:
     """Knows every open job by its request ids, and keeps the jobs that are held back from the replicas."""
 
-    def __init__(self) -> None:
+    def __init__(self, weight_version: str) -> None:
+        self.weight_version = weight_version  # the label that jobs get when they arrive, and again when they start
         self.by_name: dict[str, set[Job]] = {}
-        self.is_holding = False  # new jobs wait in `held` instead of starting
+        # For either of these two reasons, new jobs wait in `held` instead of starting.
+        self.is_holding = False  # the core must become idle
+        self.is_paused = False
         self.held: dict[Job, None] = {}  # in order of arrival
         self.refusal: str | None = None  # why new jobs are turned away, if they are
 
@@ -31,7 +34,8 @@ class JobTable:
         for job in jobs:
             for name in job.names:
                 self.by_name.setdefault(name, set()).add(job)
-            if self.is_holding:
+            job.weight_version = self.weight_version
+            if self.is_holding or self.is_paused:
                 self.held[job] = None
 
     def remove(self, job: Job) -> None:
@@ -42,9 +46,14 @@ class JobTable:
             if not self.by_name[name]:
                 del self.by_name[name]
 
-    def stop_holding(self) -> list[Job]:
-        """Let new jobs start again, and return the held ones in order of arrival."""
+    def hold_again(self, jobs: Sequence[Job]) -> None:
+        """Hold jobs that have been taken back from the replicas, ahead of those that have never started."""
+        self.held = dict.fromkeys(jobs) | self.held
+
+    def take_startable(self) -> list[Job]:
+        """Return the held jobs in order of arrival and hold them no more, unless they have a reason to wait."""
+        if self.is_holding or self.is_paused or self.refusal:
+            return []
         held_jobs = list(self.held)
         self.held.clear()
-        self.is_holding = False
         return held_jobs

@@ -162,6 +162,25 @@ class Replica:
         self._end_request(job)
         job.send()
 
+    def withdraw_jobs(self) -> list[Job]:
+        """Take out every job with its output so far, and free all that it holds. No step may be in flight.
+
+        `start_job` continues such a job. One that a stage could not take a second time is aborted.
+        """
+        self.poll_stages()
+        for request, job in list(self.jobs.items()):
+            if not all(stage.can_restart(request) for stage in self.stages):
+                self.abort_job(job, "aborted by pause_generation")
+
+        jobs = list(self.jobs.values())
+        self.jobs.clear()
+        for job in jobs:
+            self.scheduler.withdraw(job.request)
+            for stage in self.stages:
+                stage.release(job.request)
+        self.poll_stages()  # drops the outcomes that are left for these jobs, which must not reach their next start
+        return jobs
+
     def poll_stages(self) -> None:
         """Let each admission stage do a step's share of its work, and move on the requests that have become ready."""
         for stage_index, stage in enumerate(self.stages):

@@ -41,6 +41,7 @@ class Arguments:
     return_indexer_topk: Any = False
     cache_salt: Any = None
     rid: Any = None
+    priority: Any = None
     bootstrap_host: Any = None
     bootstrap_port: Any = None
     bootstrap_room: Any = None
@@ -69,9 +70,11 @@ class EncodeArguments:
     text_pair: Any = None
     input_ids: Any = None
     token_type_ids: Any = None
+    truncation: Any = False  # cut a text that is too long, as `allow_auto_truncate` does for all
     return_hidden_states: Any = False
     cache_salt: Any = None
     rid: Any = None
+    priority: Any = None
     lora_path: Any = None
     batch_rid: str | None = None
 

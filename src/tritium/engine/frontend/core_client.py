@@ -65,6 +65,24 @@ class CoreClient:
 
         return self._thread.call(deliver_error)
 
+    def pause(self, mode: str) -> Future[None]:
+        """Run no more steps until `resume`. The mode is one of `PAUSE_MODES`."""
+        return self._thread.call(lambda core: core.pause(mode))
+
+    def resume(self) -> Future[None]:
+        """End a pause, if there is one."""
+        return self._thread.call(lambda core: core.resume())
+
+    def set_weight_version(self, version: str, aborts: bool) -> Future[None]:
+        """Give the weights another label. With `aborts`, the open jobs first end under the old one."""
+
+        def relabel(core: EngineCore) -> None:
+            if aborts:
+                core.abort(core.jobs.values(), "aborted by abort_all_requests")
+            core.set_weight_version(version)
+
+        return self._thread.call(relabel)
+
     def stats(self) -> Future[dict[str, Any]]:
         """Ask for the statistics that docs/python-api.md lists."""
         return self._thread.call(lambda core: core.stats())

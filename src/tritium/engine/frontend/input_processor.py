@@ -10,6 +10,7 @@ import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from tritium.engine.frontend.grammars import Grammar, Grammars
 from tritium.engine.frontend.lora_registry import Adapters, LoRARegistry
 from tritium.engine.frontend.model_facts import ModelFacts
 from tritium.engine.frontend.model_info import ModelInfo
+from tritium.engine.frontend.priority import parse_priority
 from tritium.engine.frontend.prompt.conversation import has_media_parts
 from tritium.engine.frontend.prompt.long_texts import LONG_TEXT
 from tritium.engine.frontend.prompt.reader import InputReader
@@ -125,6 +127,11 @@ class InputProcessor:
         """Return the input processor for a core of this process. Call it on the core's thread."""
         adapters = LoRARegistry(options, choice, core.runner.model.lora_slots)
         return InputProcessor(options, choice, load_tokenizer(options, choice), ModelFacts.of(core), adapters)
+
+    @cached_property
+    def truncating_tokenizer(self) -> PromptTokenizer:
+        """The prompts' tokenizer, set to cut a text that is too long instead of refusing it."""
+        return replace(self.prompt_tokenizer, truncates=True)
 
     def close(self) -> None:
         """Free the adapters' weights, and end the grammars' processes."""
@@ -250,6 +257,7 @@ class InputProcessor:
             source=prompt.encoder_input,
             spans=spans.table,
             lora_weights=lora_weights,
+            priority=parse_priority(arguments.priority, self.options),
         )
         return request, prompt.audio_windows
 
@@ -269,6 +277,7 @@ class InputProcessor:
             spans=original.spans,
             values={"encoder_lens": source.tokens} if source else {},
             lora_weights=original.lora_weights,
+            priority=original.priority,
             grammar_matcher=self.grammars.matcher_for(grammar) if grammar else None,
         )
 
@@ -279,7 +288,9 @@ class InputProcessor:
         ids = arguments.input_ids
         type_ids = arguments.token_type_ids
         if ids is None:
-            ids, text_type_ids = self.prompt_tokenizer.encode_texts(arguments.prompt, arguments.text_pair, self.pooling)
+            truncates = values.flag("truncation", arguments.truncation)
+            tokenizer = self.truncating_tokenizer if truncates else self.prompt_tokenizer
+            ids, text_type_ids = tokenizer.encode_texts(arguments.prompt, arguments.text_pair, self.pooling)
             if type_ids is None and "token_type_ids" in self._declared_inputs:
                 type_ids = text_type_ids
         elif arguments.text_pair is not None:
@@ -302,6 +313,7 @@ class InputProcessor:
             salt=_cache_salt(arguments),
             readout=Readout(hidden_states=hidden_states, pooled=True),
             lora_weights=self.adapters.find(arguments.lora_path),
+            priority=parse_priority(arguments.priority, self.options),
         )
         names = tuple(name for name in (arguments.batch_rid, _request_id(arguments)) if name is not None)
         return Job(request, names, tokenizer=None, stream=False)

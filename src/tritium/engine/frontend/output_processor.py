@@ -30,6 +30,7 @@ class MetaInfo(TypedDict):
     completion_tokens: int
     cached_tokens: int
     finish_reason: dict[str, Any] | None
+    weight_version: str
     input_token_logprobs: NotRequired[list[Logprob]]
     output_token_logprobs: NotRequired[list[Logprob]]
     input_top_logprobs: NotRequired[list[list[Logprob] | None]]
@@ -87,6 +88,7 @@ class OutputProcessor:
             "completion_tokens": num_tokens,
             "cached_tokens": job.cached_tokens,
             "finish_reason": update.finish_reason,
+            "weight_version": update.weight_version,
         }
         for name, entries in self.meta_lists.items():
             meta_info[name] = entries[: self._reported_length(name, num_tokens)]

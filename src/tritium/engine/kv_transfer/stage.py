@@ -26,13 +26,14 @@ class PageStage(AdmissionStage):
         self.tiers = tiers
         self.prefetcher = prefetcher
         self.handover = handover
+        self.handing_over: set[Request] = set()
 
     def add(self, job: Job) -> bool:
         """Start a request's flow. One that has neither a peer nor storage to wait for moves on at once."""
         request = job.request
         self.tiers.pending[request] = PendingRequest()
         if self.handover and Room in job.attachments:
-            self.tiers.flows.run(request, self.handover(job))
+            self.tiers.flows.run(request, self._hand_over(request, self.handover(job)))
         elif self.tiers.store:
             self.tiers.flows.run(request, self._prefetch(request))
         else:
@@ -54,6 +55,10 @@ class PageStage(AdmissionStage):
     @property
     def idle(self) -> bool:
         return self.tiers.idle
+
+    def can_restart(self, request: Request) -> bool:
+        """A peer would not repeat its side of a hand-over."""
+        return request not in self.handing_over
 
     def prepare(self, plan: Plan | None) -> Plan | None:
         self.tiers.start_moves(plan)
@@ -77,6 +82,13 @@ class PageStage(AdmissionStage):
         for request in list(self.tiers.flows.paused):
             self.release(request)
         self.tiers.close()
+
+    def _hand_over(self, request: Request, flow: Flow[None]) -> Flow[None]:
+        self.handing_over.add(request)
+        try:
+            yield from flow
+        finally:
+            self.handing_over.remove(request)
 
     def _prefetch(self, request: Request) -> Flow[None]:
         yield from self.prefetcher.prefetch(request)

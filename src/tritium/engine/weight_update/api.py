@@ -10,7 +10,13 @@ import torch
 
 from tritium import values
 from tritium.engine.core.thread import CoreThread
-from tritium.engine.weight_update.arguments import check_named_tensors, check_options, check_tags, check_tensor_specs
+from tritium.engine.weight_update.arguments import (
+    check_named_tensors,
+    check_options,
+    check_switch,
+    check_tags,
+    check_tensor_specs,
+)
 from tritium.engine.weight_update.commands import JoinGroup
 from tritium.engine.weight_update.updater import Updater
 from tritium.errors import EngineError, drop_frames, unknown_name
@@ -44,14 +50,19 @@ class WeightUpdates:
         return self._weights_path
 
     def update_weights_from_disk(
-        self, model_path: Any, load_format: str | None = None, *, abort_all_requests: bool = False
+        self,
+        model_path: Any,
+        load_format: str | None = None,
+        *,
+        abort_all_requests: bool = False,
+        weight_version: str | None = None,
     ) -> Outcome:
         """Take all weights from a folder or a model on the hub, whose config must be the running model's."""
         path = values.text("model_path", fspath(model_path) if isinstance(model_path, PathLike) else model_path)
-        abort_requests = check_options(abort_all_requests, load_format)
+        switch = check_switch(abort_all_requests, weight_version, load_format)
 
         def update() -> None:
-            self._updater.update_from_disk(self._core_thread, path, abort_requests)
+            self._updater.update_from_disk(self._core_thread, path, switch)
             self._weights_path = path
 
         self._run(update)
@@ -64,13 +75,14 @@ class WeightUpdates:
         flush_cache: bool = True,
         *,
         abort_all_requests: bool = False,
+        weight_version: str | None = None,
     ) -> Outcome:
         """Replace some weights or all. Each tensor is unsharded, and named as in a checkpoint or in transformers."""
-        abort_requests = check_options(abort_all_requests, load_format, flush_cache)
+        switch = check_switch(abort_all_requests, weight_version, load_format, flush_cache)
         tensors = check_named_tensors(named_tensors)
         for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # other streams will read them
-        self._run(lambda: self._updater.update_from_tensors(self._core_thread, tensors, abort_requests))
+        self._run(lambda: self._updater.update_from_tensors(self._core_thread, tensors, switch))
         return True, f"{len(tensors)} tensors were updated"
 
     def init_weights_update_group(
@@ -99,6 +111,12 @@ class WeightUpdates:
         self._run(lambda: self._updater.join_group(group))
         return True, f"the engine has joined group {group.name!r}"
 
+    def destroy_weights_update_group(self, group_name: str = _DEFAULT_GROUP) -> Outcome:
+        """Leave a trainer's group."""
+        group = values.text("group_name", group_name)
+        self._run(lambda: self._updater.leave_group(group))
+        return True, f"the engine has left group {group!r}"
+
     def update_weights_from_distributed(
         self,
         names: Any,
@@ -109,6 +127,7 @@ class WeightUpdates:
         load_format: str | None = None,
         *,
         abort_all_requests: bool = False,
+        weight_version: str | None = None,
     ) -> Outcome:
         """Replace some weights or all with the tensors that the group's rank 0 broadcasts, in this order."""
         group = values.text("group_name", group_name)
@@ -116,9 +135,9 @@ class WeightUpdates:
         def update() -> None:
             # The trainer is sending already, so even a malformed call puts the group out of step.
             with self._updater.leaving_on_failure(group):
-                abort_requests = check_options(abort_all_requests, load_format, flush_cache)
+                switch = check_switch(abort_all_requests, weight_version, load_format, flush_cache)
                 tensors = check_tensor_specs(names, dtypes, shapes)
-            self._updater.update_from_group(self._core_thread, group, tensors, abort_requests)
+            self._updater.update_from_group(self._core_thread, group, tensors, switch)
 
         self._run(update)
         return True, f"{len(names)} tensors were updated"

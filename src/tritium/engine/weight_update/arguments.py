@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tritium import values
 from tritium.engine.weight_update.commands import TensorSpec
-from tritium.engine.weight_update.updater import TAGS
+from tritium.engine.weight_update.updater import TAGS, Switch
 from tritium.errors import InputError, unknown_name
 
 _DTYPES = "float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool"
@@ -22,6 +22,12 @@ def check_options(abort_all_requests: Any, load_format: Any = None, flush_cache:
         raise InputError(f"load_format={brief(load_format)} is not supported in a weight update; leave it out")
     values.flag("flush_cache", flush_cache)
     return values.flag("abort_all_requests", abort_all_requests)
+
+
+def check_switch(abort_all_requests: Any, weight_version: Any, load_format: Any, flush_cache: Any = True) -> Switch:
+    """Check the options that the three kinds of update share."""
+    abort_requests = check_options(abort_all_requests, load_format, flush_cache)
+    return Switch(abort_requests, None if weight_version is None else values.text("weight_version", weight_version))
 
 
 def check_named_tensors(named_tensors: Any) -> dict[str, Tensor]:

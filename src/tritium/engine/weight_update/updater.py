@@ -2,13 +2,14 @@
 
 An update is staged while steps go on. New requests are then held back, the open ones finish, and every device writes.
 So one model gives a request all its tokens, and no page of the old weights is in use when the caches are emptied.
+Only the requests of a paused engine do not finish: they give up their pages, and later go on with the new weights.
 """
 
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -42,6 +43,13 @@ _RELEASED_MESSAGE = "the engine's memory is released; it takes requests again af
 OnAllDevices = Callable[[UpdateCommand], list[Any]]
 
 
+class Switch(NamedTuple):
+    """What an update does besides writing the weights."""
+
+    abort_requests: bool  # the open ones end at once, instead of finishing on the old weights
+    weight_version: str | None  # the new weights' label; None keeps the old one
+
+
 class Updater:
     """Runs the phases of each update and release. Its methods run on neither the core's thread nor a rank's."""
 
@@ -67,6 +75,12 @@ class Updater:
             self.on_all_devices(group)
         self.groups[group.name] = group
 
+    def leave_group(self, group_name: str) -> None:
+        """Have every device leave a trainer's process group."""
+        if self.groups.pop(group_name, None) is None:
+            raise InputError(f"the engine is in no group named {group_name!r}")
+        self.on_all_devices(LeaveGroup(group_name))
+
     @contextmanager
     def leaving_on_failure(self, group_name: str) -> Iterator[None]:
         """Leave a group if the block fails, since broadcasts that were not received would reach the next update."""
@@ -78,16 +92,16 @@ class Updater:
                 raise
             raise InputError(f"{error}. The engine has left group {group_name!r}; join it again") from None
 
-    def update_from_disk(self, core_thread: CoreThread, model_path: str, abort_requests: bool) -> None:
+    def update_from_disk(self, core_thread: CoreThread, model_path: str, switch: Switch) -> None:
         """Replace all weights with a checkpoint's."""
 
         def stage() -> None:
             self.on_all_devices(StageCheckpoint(model_path))
 
         # While transformers loads, it changes torch's default dtype, which its code in a step may rely on.
-        self._update(core_thread, stage, abort_requests, drains_first=self.is_fallback)
+        self._update(core_thread, stage, switch, drains_first=self.is_fallback)
 
-    def update_from_tensors(self, core_thread: CoreThread, tensors: dict[str, Tensor], abort_requests: bool) -> None:
+    def update_from_tensors(self, core_thread: CoreThread, tensors: dict[str, Tensor], switch: Switch) -> None:
         """Replace some weights with a caller's tensors. One device reads them where they are."""
 
         def stage() -> None:
@@ -97,10 +111,10 @@ class Updater:
                 sent_values = values if is_borrowed else values.to("cpu", copy=True)
                 self.on_all_devices(StageTensor(name, sent_values, is_borrowed))
 
-        self._update(core_thread, stage, abort_requests)
+        self._update(core_thread, stage, switch)
 
     def update_from_group(
-        self, core_thread: CoreThread, group_name: str, tensors: list[TensorSpec], abort_requests: bool
+        self, core_thread: CoreThread, group_name: str, tensors: list[TensorSpec], switch: Switch
     ) -> None:
         """Replace some weights with the tensors that a trainer broadcasts."""
         if group_name not in self.groups:
@@ -113,7 +127,7 @@ class Updater:
         with ExitStack() as until_received:
             until_received.enter_context(self.leaving_on_failure(group_name))
             # Two NCCL communicators that run at once can deadlock, and a step may need all the memory that is free.
-            self._update(core_thread, stage, abort_requests, drains_first=self.groups[group_name].uses_nccl)
+            self._update(core_thread, stage, switch, drains_first=self.groups[group_name].uses_nccl)
 
     def release(self, core_thread: CoreThread, tags: list[str], abort_requests: bool) -> None:
         """Refuse new requests, wait for the open ones, and free the memory of some tags."""
@@ -154,24 +168,26 @@ class Updater:
             core_thread.call_with_device_lock(take_back).result()
 
     def _update(
-        self, core_thread: CoreThread, stage: Callable[[], None], abort_requests: bool, drains_first: bool = False
+        self, core_thread: CoreThread, stage: Callable[[], None], switch: Switch, drains_first: bool = False
     ) -> None:
         """Stage an update, drain the engine and commit. With `drains_first`, no step runs while it is staged."""
 
         def commit(core: EngineCore) -> None:
             self.on_all_devices(Commit())
             core.switch_weights(identities[0])
+            if switch.weight_version is not None:
+                core.set_weight_version(switch.weight_version)
 
         try:
             with ExitStack() as pause:
                 if drains_first:
-                    pause.enter_context(_drained(core_thread, abort_requests))
+                    pause.enter_context(_drained(core_thread, switch.abort_requests))
                 stage()
                 identities = self.on_all_devices(FinishStaging())
                 if any(identity != identities[0] for identity in identities):
                     raise InputError("the ranks did not all get the same weights")
                 if not drains_first:
-                    pause.enter_context(_drained(core_thread, abort_requests))
+                    pause.enter_context(_drained(core_thread, switch.abort_requests))
                 core_thread.call(commit).result()
         finally:
             self.on_all_devices(Discard())

@@ -137,6 +137,7 @@ class ChatHandler:
             raw_logprobs=True,
             cache_salt=request.cache_salt,
             rid=request.rid,
+            priority=request.priority,
             **request.bootstrap_arguments(),
             lora_path=self.service.adapter_for(request.model, request.lora_path),
         )

@@ -34,7 +34,9 @@ async def respond_with_choices(
         return event_stream("/v1", _chunks(request, header, choices))
     finished = sorted([choice async for choice in choices], key=lambda choice: choice.body["index"])
     usage = generation_usage([choice.output for choice in finished], request.n)
-    return json_response({**header, "choices": [choice.body for choice in finished], "usage": usage})
+    metadata = {"weight_version": finished[0].output["meta_info"]["weight_version"]}  # where SGLang puts it
+    bodies = [choice.body for choice in finished]
+    return json_response({**header, "choices": bodies, "usage": usage, "metadata": metadata})
 
 
 def finish_fields(finish_reason: str | None, meta_info: MetaInfo) -> dict[str, Any]:

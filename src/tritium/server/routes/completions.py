@@ -54,6 +54,7 @@ async def completions(request: CompletionRequest, service: ServiceDep) -> Respon
             raw_logprobs=True,
             cache_salt=request.cache_salt,
             lora_path=adapter,
+            priority=request.priority,
             rid=f"{rid}_{index}" if is_batch else rid,
             batch_rid=rid if is_batch else None,
             **request.bootstrap_arguments(index),

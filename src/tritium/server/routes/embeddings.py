@@ -32,6 +32,7 @@ class EmbeddingRequest(ModelPoolingRequest):
     input: Prompts
     normalize: Literal[True] | None = None
     rid: str | None = None
+    priority: int | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
@@ -52,7 +53,11 @@ async def embeddings(request: EmbeddingRequest, service: ServiceDep) -> Response
     adapter = service.adapter_for(request.model, request.lora_path)
     arguments = [
         EncodeArguments(
-            **prompt_arguments(prompt), cache_salt=request.cache_salt, lora_path=adapter, batch_rid=request.rid
+            **prompt_arguments(prompt),
+            cache_salt=request.cache_salt,
+            lora_path=adapter,
+            batch_rid=request.rid,
+            priority=request.priority,
         )
         for prompt in prompts
     ]
@@ -107,6 +112,7 @@ class EncodeRequest(PoolingRequest):
     text: str | list[str] | None = None
     input_ids: TokenIds | list[TokenIds] | None = None
     rid: str | list[str] | None = None
+    priority: int | list[int | None] | None = None
     lora_path: str | list[str | None] | None = None
     return_pooled_hidden_states: bool = False
 
@@ -120,6 +126,7 @@ async def encode(request: EncodeRequest, service: ServiceDep) -> Response:
         "prompt": request.text,
         "input_ids": request.input_ids,
         "rid": request.rid,
+        "priority": request.priority,
         "lora_path": request.lora_path,
         "cache_salt": request.cache_salt,
     }

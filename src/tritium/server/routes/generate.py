@@ -37,6 +37,7 @@ class GenerateRequest(RequestBody):
     return_indexer_topk: bool | list[bool] = False
     cache_salt: str | list[str] | None = None
     rid: str | list[str] | None = None
+    priority: int | list[int | None] | None = None
     bootstrap_host: str | list[str] | None = None
     bootstrap_port: int | list[int | None] | None = None
     bootstrap_room: int | list[int] | None = None

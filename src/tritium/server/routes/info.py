@@ -1,6 +1,7 @@
 """Facts about the model and the server: OpenAI's `/v1/models`, and SGLang's `/model_info` and `/server_info`."""
 
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
@@ -60,8 +61,47 @@ async def model_info(service: ServiceDep) -> Response:
         "has_image_understanding": "image" in info.modalities,
         "has_audio_understanding": "audio" in info.modalities,
         "is_generation": info.task == "generate",
+        "weight_version": (await service.engine.async_stats())["weight_version"],
     }
     return json_response(body)
+
+
+@router.get("/weight_version")
+@router.get("/get_weight_version")
+async def weight_version(service: ServiceDep) -> Response:
+    """Return the label of the running weights."""
+    stats = await service.engine.async_stats()
+    return json_response({"weight_version": stats["weight_version"]})
+
+
+@router.get("/v1/loads")
+async def loads(service: ServiceDep) -> Response:
+    """Say how busy the engine is. A trainer polls this until its aborted requests have gone."""
+    body = {"timestamp": datetime.now(UTC).isoformat(), "version": tritium.__version__, "loads": [await _load(service)]}
+    return json_response(body)
+
+
+@router.get("/get_load")
+async def get_load(service: ServiceDep) -> Response:
+    """Say the same as `/v1/loads`, in SGLang's older format."""
+    load = await _load(service)
+    num_requests = load["num_running_reqs"] + load["num_waiting_reqs"]
+    return json_response([load | {"num_reqs": num_requests, "num_tokens": load["num_used_tokens"]}])
+
+
+async def _load(service: Service) -> dict[str, Any]:
+    """Return SGLang's description of one replica's load, for all replicas together."""
+    stats = await service.engine.async_stats()
+    options = service.engine.options
+    return {
+        "dp_rank": 0,
+        "num_running_reqs": stats["running_requests"],
+        "num_waiting_reqs": stats["waiting_requests"],
+        "num_used_tokens": stats["pages_held"] * options.page_size,
+        "max_total_num_tokens": stats["pages_total"] * options.page_size,
+        "token_usage": stats["pages_held"] / stats["pages_total"],
+        "max_running_requests": options.max_running_requests * options.dp_size,
+    }
 
 
 @router.get("/server_info")
@@ -74,5 +114,7 @@ async def server_info(service: ServiceDep) -> Response:
     body["served_model_name"] = service.name
     body["version"] = tritium.__version__
     body["max_req_input_len"] = service.model_info.max_len - 1
-    body["internal_states"] = [await service.engine.async_stats()]
+    stats = await service.engine.async_stats()
+    body["weight_version"] = stats["weight_version"]
+    body["internal_states"] = [stats]
     return json_response(body)

@@ -1,6 +1,7 @@
-"""The routes for operators: health checks, metrics, flushing the cache and aborting requests."""
+"""The routes for operators: health checks, metrics, flushing the cache, aborting requests and pausing."""
 
 import asyncio
+from typing import Any
 
 import numpy as np
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -17,6 +18,7 @@ from tritium.server.wire import StrictJsonRoute, json_response
 
 router = APIRouter(route_class=StrictJsonRoute)
 _PROBE_SECONDS = 20
+_PAUSE_POLL_SECONDS = 0.5
 
 
 @router.get("/health")
@@ -38,21 +40,38 @@ async def health_generate(service: ServiceDep) -> Response:
 
 
 async def _probe(engine: Engine) -> None:
-    """Raise unless the engine finishes a tiny request. Behind a long queue, finished steps are proof enough."""
-    call = engine.prepare([_smallest_request(engine.model_info)])
+    """Raise unless the engine finishes a tiny request, or is paused. Behind a long queue, steps are proof enough."""
     steps_before = None
     try:
         async with asyncio.timeout(_PROBE_SECONDS):
             steps_before = (await engine.async_stats())["steps"]
-            (output,) = await in_order(await call.async_outputs())
-            check_not_aborted(output)
+            output = await _run_unless_paused(engine)
+            if output and output["meta_info"]["finish_reason"]["type"] == "abort":  # an `abort_all` may have hit it
+                output = await _run_unless_paused(engine)
+            if output:
+                check_not_aborted(output)
     except TimeoutError:
         if steps_before is None:
             raise
         stats = await asyncio.wait_for(engine.async_stats(), _PROBE_SECONDS)
         if stats["steps"] == steps_before:
             raise
+
+
+async def _run_unless_paused(engine: Engine) -> Any:
+    """Return the result of a tiny request, or None if the engine has accepted it but is paused."""
+    call = engine.prepare([_smallest_request(engine.model_info)])
+    result = None
+    try:
+        result = asyncio.ensure_future(in_order(await call.async_outputs()))
+        while not result.done():
+            if (await engine.async_stats())["paused"]:
+                return None
+            await asyncio.wait([result], timeout=_PAUSE_POLL_SECONDS)
+        return result.result()[0]
     finally:
+        if result:
+            result.cancel()
         call.abandon()
 
 
@@ -100,3 +119,25 @@ async def abort_request(request: AbortRequest, service: ServiceDep, http_request
     else:
         raise InputError("give rid, or abort_all")
     return Response()
+
+
+class PauseRequest(RequestBody):
+    """The body of `/pause_generation`."""
+
+    mode: str = "abort"
+
+
+@router.post("/pause_generation")
+async def pause_generation(service: ServiceDep, http_request: Request, request: PauseRequest | None = None) -> Response:
+    """Run no step until `/continue_generation`."""
+    check_admin(service, http_request)
+    await asyncio.to_thread(service.engine.pause_generation, (request or PauseRequest()).mode)
+    return json_response({"status": "ok", "message": "generation is paused"})
+
+
+@router.post("/continue_generation")
+async def continue_generation(service: ServiceDep, http_request: Request) -> Response:
+    """End a pause."""
+    check_admin(service, http_request)
+    await asyncio.to_thread(service.engine.continue_generation)
+    return json_response({"status": "ok", "message": "generation continues"})

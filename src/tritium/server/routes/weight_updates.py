@@ -35,6 +35,7 @@ class UpdateRequest(RequestBody):
     unsupported = dict.fromkeys(("keep_pause", "is_async"))
 
     load_format: str | None = None
+    weight_version: str | None = None
     abort_all_requests: bool = False
 
 
@@ -68,6 +69,19 @@ class GroupRequest(RequestBody):
     world_size: StrictInt
     group_name: str = "weight_update_group"
     backend: str | None = None
+
+
+class LeaveGroupRequest(RequestBody):
+    """The body of `/destroy_weights_update_group`."""
+
+    group_name: str = "weight_update_group"
+
+
+class VersionRequest(RequestBody):
+    """The body of `/update_weight_version`."""
+
+    new_version: str
+    abort_all_requests: bool = True
 
 
 class ReleaseRequest(RequestBody):
@@ -112,6 +126,18 @@ async def update_weights_from_distributed(request: DistributedRequest, service: 
     return await _call_engine(service.engine.update_weights_from_distributed, request)
 
 
+@router.post("/destroy_weights_update_group")
+async def destroy_weights_update_group(service: ServiceDep, request: LeaveGroupRequest | None = None) -> Response:
+    """Leave a trainer's process group."""
+    return await _call_engine(service.engine.destroy_weights_update_group, request or LeaveGroupRequest())
+
+
+@router.post("/update_weight_version")
+async def update_weight_version(request: VersionRequest, service: ServiceDep) -> Response:
+    """Change the label of the weights, and not the weights."""
+    return await _call_engine(service.engine.update_weight_version, request, new_version=request.new_version)
+
+
 @router.post("/release_memory_occupation")
 async def release_memory_occupation(service: ServiceDep, request: ReleaseRequest | None = None) -> Response:
     """Free the device's memory for a trainer."""
@@ -124,8 +150,8 @@ async def resume_memory_occupation(service: ServiceDep, request: ResumeRequest |
     return await _call_engine(service.engine.resume_memory_occupation, request or ResumeRequest())
 
 
-async def _call_engine(method: Callable[..., tuple[bool, str] | None], request: RequestBody) -> Response:
-    """Call a method with the body's fields as its keywords, and answer in SGLang's format.
+async def _call_engine(method: Callable[..., tuple[bool, str] | None], request: RequestBody, **echoed: str) -> Response:
+    """Call a method with the body's fields as its keywords, and answer in SGLang's format, with `echoed` on success.
 
     The call may wait for minutes, so it takes no thread of the pools. It goes on if its client disconnects.
     """
@@ -137,7 +163,7 @@ async def _call_engine(method: Callable[..., tuple[bool, str] | None], request: 
         response.status_code = 400
         return response
     _, message = outcome or (True, "")
-    return json_response({"success": True, "message": message})
+    return json_response({"success": True, "message": message, **echoed})
 
 
 def _decode_tensors(files: list[str]) -> Iterator[tuple[str, Tensor]]:

@@ -243,6 +243,7 @@ class Transcription(Job):
             watched=self.template.watched,
             source=with_adapter(window, self.template.lora_weights),
             lora_weights=self.template.lora_weights,
+            priority=self.template.priority,
             values={"encoder_lens": window.tokens},
         )
 
