@@ -7,7 +7,7 @@ import pytest
 import tritium
 from support import assert_oracle, fixed, oracle, prompt_of
 from support.lora import save_adapter
-from support.server import serving, until
+from support.server import HELLO, serving, until
 from tritium.errors import InputError
 
 PROMPT = prompt_of(21)
@@ -176,3 +176,26 @@ def test_a_paused_server_that_must_shut_down_fails_its_requests_at_once(tiny):
         site.service.counts.drain(300)
         status, body = waiting.result(timeout=20)
         assert status == 503 and "shutting down" in body["error"]["message"]
+
+
+def test_every_route_passes_its_priority_on(tiny):
+    short = {"max_tokens": 1}
+    bodies = {
+        "/generate": {"text": "a", "sampling_params": fixed(1)},
+        "/encode": {"text": "a"},
+        "/v1/completions": {"prompt": "a", **short},
+        "/v1/chat/completions": {"messages": HELLO, **short},
+        "/v1/messages": {"messages": HELLO, **short},
+        "/v1/responses": {"input": "a", "max_output_tokens": 1},
+    }
+    with serving(tiny, enable_priority_scheduling=True) as site, ThreadPoolExecutor(len(bodies)) as threads:
+        site.ask("/pause_generation", {})
+        answers = [
+            threads.submit(site.ask, path, body | {"priority": index})
+            for index, (path, body) in enumerate(bodies.items())
+        ]
+        until(lambda: site.stats()["waiting_requests"] + sum(answer.done() for answer in answers) == len(bodies))
+        priorities = site.service.engine._loop.call(lambda core: [request.priority for request in core.jobs]).result()
+        site.ask("/continue_generation", {})
+        assert sorted(priorities) == list(range(len(bodies)))
+        assert {answer.result()[0] for answer in answers} == {200}

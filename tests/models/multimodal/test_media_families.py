@@ -31,7 +31,7 @@ from tritium.media.audio import split_at_pauses
 
 
 def run_roughly(bench, jobs):
-    """Retracts the newest request now and then."""
+    """Retracts the newest request now and then, and once all of them."""
     for step in range(3000):
         if bench.core.idle:
             return [bench.results[job] for job in jobs]
@@ -41,6 +41,10 @@ def run_roughly(bench, jobs):
                 bench.core.drain()
             if bench.scheduler.live.any():
                 bench.scheduler.retract()
+        if step == 21:
+            with torch.inference_mode():
+                bench.core.pause("retract")
+                bench.core.resume()
     raise AssertionError("the engine makes no progress")
 
 
