@@ -14,7 +14,9 @@ from support import byte_tokenizer, save_tiny
 EOS_TOKEN = "<|eos|>"
 # Published tokenizers make special tokens of tags like the first, and plain added tokens of tags like the second.
 _SPECIAL = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<\uff5c[\w\u2581]+\uff5c>|\[/?[A-Z_]{4,}\]")
-_ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value|function_calls)>|\uff5cDSML\uff5c")
+_ADDED = re.compile(
+    r"</?(?:think|tool_call|tool_response|arg_key|arg_value|function_calls|assistant)>|\uff5cDSML\uff5c"
+)
 
 
 def _folder():

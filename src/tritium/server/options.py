@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from tritium.engine.config.option_fields import option
+from tritium.server.chat.formats.known import CALL_FORMATS, REASONING_FORMATS
 
-TOOL_FORMATS = ("auto", "qwen", "qwen25", "qwen3_coder", "hermes", "llama3", "mistral", "gpt-oss", "kimi_k2")
-REASONING_FORMATS = ("auto", "qwen3", "deepseek-r1", "mistral", "gpt-oss", "none")
+TOOL_PARSERS = ("auto", *sorted(CALL_FORMATS))
+REASONING_PARSERS = ("auto", *sorted(REASONING_FORMATS))
 SECRET_OPTIONS = ("api_key", "admin_api_key", "ssl_keyfile_password")  # no answer or log may show these
 
 
@@ -27,9 +28,9 @@ class ServerOptions:
     served_model_name: str | None = option(None, "The model's name in answers; by default model_path.")
     max_queued_requests: int = option(4096, "Requests that may wait, besides those that run.", low=0, high=2**20)
     tokenizer_worker_num: int = option(1, "Processes that handle HTTP, tokenize and detokenize.", low=1, high=256)
-    tool_call_parser: str = option("auto", "How tool calls are written. auto reads the template.", choices=TOOL_FORMATS)
+    tool_call_parser: str = option("auto", "How tool calls are written. auto reads the template.", choices=TOOL_PARSERS)
     reasoning_parser: str = option(
-        "auto", "How reasoning is written. auto reads the template.", choices=REASONING_FORMATS
+        "auto", "How reasoning is written. auto reads the template.", choices=REASONING_PARSERS
     )
     response_store_mb: int = option(256, "MiB for stored responses. 0 stores none.", low=0, high=2**20)
     response_store_ttl: int = option(3600, "Seconds for which a response stays stored.", low=1, high=2**31)

@@ -4,14 +4,13 @@ A reply that still reasons at its budget is aborted. A second generation goes on
 tag, and finds nearly all of them in the prefix cache. The caller sees one reply.
 """
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from tritium.engine.frontend.call import Call
 from tritium.engine.frontend.detokenizer import Detokenizer
 from tritium.engine.frontend.output_processor import MetaInfo, Output
 from tritium.engine.frontend.restartable_call import RestartableCall
-from tritium.server.chat.formats import ChatFormat
-from tritium.server.chat.replies import Reply
+from tritium.server.chat.formats.parser import Parser, Piece
 
 # This character is appended to a text to see whether the next token would be reasoning or content.
 # No tag of a chat format begins with it.
@@ -21,21 +20,19 @@ _PROBE = "\N{HORIZONTAL ELLIPSIS}"
 class ReasoningBudget:
     """The budget of a call that has one request, and has not been submitted yet.
 
-    `opening` is how the prompt ends, `closing` the text that ends reasoning, and `answer_grammar` constrains the rest.
+    `closing` is the text that ends reasoning, and `answer_grammar` constrains the rest.
     """
 
     def __init__(
         self,
-        chat_format: ChatFormat,
+        make_parser: Callable[[], Parser | None],
         call: Call,
         num_tokens: int,
-        opening: str,
         closing: str,
         answer_grammar: tuple[str, str] | None,
     ) -> None:
-        self.chat_format = chat_format
+        self.make_parser = make_parser
         self.num_tokens = num_tokens
-        self.opening = opening
         self.tokenizer = call.input_processor.tokenizer
         self.closing_ids = call.input_processor.prompt_tokenizer.tokenize(closing, adds_special=False)
         (self.request,) = call.requests
@@ -66,26 +63,28 @@ class ReasoningBudget:
             num_checked = len(ids)
             has_room = cut + len(self.closing_ids) < self.request.params.max_new_tokens
             if cut <= last_cut and has_room and not has_answered and not was_aborted:
-                reply = self._parse_with_probe(ids[:cut])
-                if reply.reasoning.endswith(_PROBE):
+                pieces = self._parse_with_probe(ids[:cut])
+                if pieces and pieces[-1].kind == "reasoning" and pieces[-1].text.endswith(_PROBE):
                     ids = earlier_ids = ids[:cut] + self.closing_ids
                     text = earlier_text = self._decode(ids)
                     num_checked = len(ids)
                     meta_info["finish_reason"] = None
                     outputs = await self.call.restart(ids).async_outputs()
                 else:
-                    has_answered = bool(reply.content.removesuffix(_PROBE).strip() or reply.calls)
+                    has_answered = any(
+                        kind != "reasoning" and text.removesuffix(_PROBE).strip() for kind, text in pieces
+                    )
 
             meta_info["prompt_tokens"] = first_meta["prompt_tokens"]
             meta_info["cached_tokens"] = first_meta["cached_tokens"]
             meta_info["completion_tokens"] = len(ids)
             yield Output(text=text, output_ids=ids, meta_info=meta_info, index=0)
 
-    def _parse_with_probe(self, ids: list[int]) -> Reply:
+    def _parse_with_probe(self, ids: list[int]) -> list[Piece]:
         """Parse the text of `ids` with `_PROBE` appended, which lands in the part of the reply that is still open."""
-        parse = self.chat_format.parser(self.opening, {}, None)
-        assert parse
-        return parse(self._decode(ids) + _PROBE, False)
+        parser = self.make_parser()
+        assert parser
+        return parser.feed(self._decode(ids) + _PROBE, ids, is_final=False)
 
     def _decode(self, ids: list[int]) -> str:
         """Return the text of the reply's tokens."""
