@@ -1,7 +1,6 @@
-"""Reasoning and tool calls in each family's format: read as they stream, and forced by grammar."""
+"""Reasoning and tool calls on a server: grammars that force them, and the budget for reasoning."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,69 +8,17 @@ import pytest
 from support import TEMPLATE, byte_tokenizer, save_tiny
 from support.server import HELLO, LONG, serving
 from tritium.engine.frontend.grammars import MaskRequest, fill_masks
-from tritium.server.chat.formats import ChatFormat
-from tritium.server.options import ServerOptions
+from tritium.server.chat.formats.description import Stage
+from tritium.server.chat.handler import ChatHandler
 
 SIGNS = {
     "qwen": "<tool_call> </tool_call> <think> </think>",
     "llama3": "ipython <|python_tag|>",
     "mistral": "[TOOL_CALLS] [THINK] [/THINK]",
-    "mistral-args": "[TOOL_CALLS] [ARGS]",
     "kimi": "<|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_argument_begin|> "
     "<|tool_call_end|>",
     "gpt-oss": "<|channel|> <|message|> <|end|> <|start|> <|constrain|>",
 }
-SCHEMAS = {"f": {"properties": {"x": {"type": "string"}, "z": {"anyOf": [{"enum": ["12"]}]}}}, "g": {}}
-F, G = ("f", '{"x": "1"}'), ("g", '{"y": [2]}')
-HARMONY = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
-KIMI_CALL = "<|tool_call_begin|>%s<|tool_call_argument_begin|>%s<|tool_call_end|>"
-KIMI_CALLS = KIMI_CALL % ("functions.f:0", F[1]) + KIMI_CALL % ("functions.g:1", G[1])
-DECLARED = {
-    "start_anchor": "bot:",
-    "fields": {
-        "thinking": {"open": "<a>", "close": "</a>"},
-        "tool_calls": {"open": "<b>", "close": "</b>", "content": "json", "repeats": True},
-        "content": {},
-    },
-}
-
-
-@pytest.mark.parametrize(
-    ("form", "opening", "text", "expected"),
-    [
-        ("qwen", "", "<think>\nHm <b\n</think>\n\nSo < <tool", ("Hm <b", "So < <tool", [])),
-        ("qwen", "<think>\n", "Hm</think>So", ("Hm", "So", [])),
-        ("qwen", "<think>\n", "Cut off </th", ("Cut off </th", "", [])),
-        ("qwen", "", 'A\n<tool_call>\n{"name": "f", "arguments": {"x": "1"}}\n</tool_call>\n<tool_call>{"name":"g","arguments":{"y":[2]}}', ("", "A", [F, G])),  # noqa: E501
-        ("qwen", "", "<tool_call>\n<function=f>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call><tool_call><function=g><parameter=y>[2]</parameter></function></tool_call>", ("", "", [F, G])),  # noqa: E501
-        ("qwen", "", '<tool_call>{"name": 3}</tool_call> B', ("", '<tool_call>{"name": 3}</tool_call> B', [])),
-        ("llama3", "", '{"name": "f", "parameters": {"x": "1"}}; {"name": "g", "parameters": {"y": [2]}}', ("", "", [F, G])),  # noqa: E501
-        ("llama3", "", 'A<|python_tag|>{"type": "function", "name": "f", "parameters": {"x": "1"}}', ("", "A", [F])),
-        ("qwen", "", '<tool_call>{"name": "f", "arguments": {"x": "\\"</tool_call>\n"}}</tool_call><tool_call>{"name": "g"}</tool_call>', ("", "", [("f", '{"x": "\\"</tool_call>\\n"}'), ("g", "{}")])),  # noqa: E501
-        ("qwen", "", "<tool_call><function=f><parameter=z>12</parameter><parameter=b>True</parameter></function></tool_call>", ("", "", [("f", '{"z": "12", "b": true}')])),  # noqa: E501
-        ("mistral", "", '[TOOL_CALLS][{"name": "f", "arguments": {"x": "1"}}] Wait.', ("", "Wait.", [F])),
-        ("llama3", "", '{"name": "Ann"}', ("", '{"name": "Ann"}', [])),
-        ("mistral", "", '[THINK]Hm[/THINK][TOOL_CALLS] [{"name": "f", "arguments": {"x": "1"}}]', ("Hm", "", [F])),
-        ("mistral", "", 'A [1][TOOL_CALLS]f[ARGS]{"x": "1"}[TOOL_CALLS]g[CALL_ID]a[ARGS]{"y": [2]}', ("", "A [1]", [F, G])),  # noqa: E501
-        ("gpt-oss", "", f"{HARMONY}<|channel|>final<|message|>So", ("Hm", "So", [])),
-        ("gpt-oss", "", f'{HARMONY}<|channel|>commentary to=functions.f <|constrain|>json<|message|>{{"x":"1"}}', ("Hm", "", [F])),  # noqa: E501
-        ("gpt-oss", "", f'{HARMONY} to=functions.f<|channel|>commentary json<|message|>{{"x":"1"}}', ("Hm", "", [F])),
-        ("kimi", "", f"A <|<|tool_calls_section_begin|>{KIMI_CALLS}<|tool_calls_section_end|>B", ("", "A <|B", [F, G])),
-        ("kimi", "", "<|tool_call_begin|>functions.f:0{", ("", "functions.f:0{", [])),
-        ("declared", "bot:", '<a>Hm</a>So<b>{"name": "f", "arguments": {"x": "1"}}</b>', ("Hm", "So", [F])),
-    ],
-)  # fmt: skip
-def test_a_reply_only_grows_and_ends_as_it_would_unstreamed(form, opening, text, expected):
-    tokenizer = SimpleNamespace(chat_template=SIGNS.get(form), get_added_vocab=dict, response_template=DECLARED)
-    input_processor = SimpleNamespace(tokenizer=tokenizer, reader=SimpleNamespace(template=None), special_ids={})
-    chat_format, seen = ChatFormat(input_processor, ServerOptions()), ("", "", [])
-    assert tuple(vars(chat_format.parser(opening, SCHEMAS, None)(text, True)).values()) == expected
-    parse = chat_format.parser(opening, SCHEMAS, None)
-    for stop in range(len(text) + 1):
-        now = tuple(vars(parse(text[:stop], stop == len(text))).values())
-        assert [new[: len(old)] for old, new in zip(seen, now, strict=True)] == list(seen)
-        seen = now
-    assert seen == expected
 
 
 @pytest.mark.parametrize("are_tokens", [True, False])
@@ -108,7 +55,7 @@ def test_a_forced_call_or_schema_comes_back_parsed(tmp_path, form, are_tokens):
             assert {call.function.arguments for call in choice.message.tool_calls} <= {'{"x": 1}', '{"x": 2}'}
         assert [call.function.name for choice in named for call in choice.message.tool_calls] == ["second"] * 4
         if form == "qwen":
-            grammar = ChatFormat(site.service.input_processor, ServerOptions()).answer_grammar("", "regex", "a")
+            grammar = ChatHandler(site.service).chat_format.grammar(Stage.BEFORE_REASONING).answer("regex", "a")
             for text, is_valid in ("<think>b </ c</think>\na", True), ("<think>b</think>b", False):
                 matcher = site.service.input_processor.grammars.new_matcher("ebnf", grammar)
                 output = np.array([*tokenizer.encode(text), 300])

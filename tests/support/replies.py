@@ -15,7 +15,7 @@ THINKING = {"enable_thinking": True, "thinking": True}
 THOUGHT = "Is 1 < 2?\n\nIt is."
 ANSWER = "I will [edit] it: a <b> & {c}."
 
-CODE = '  if (a < b && c > d) {\n\n\tprint("é😀", \'x\');\n  }\n\n'
+CODE = "  if (a < b && c > d) {\n\n\tprint(\"é😀\", 'x');\n  }\n\n"
 LOOKALIKES = "</parameter> </function> </tool_call> </arg_value> </think> [TOOL_CALLS] <tool_call|> )] } end"
 SCHEMAS = {
     "edit": {
@@ -83,8 +83,9 @@ def tool_template_names():
 class Model:
     """A template with a tokenizer, and the format that is found for them."""
 
-    def __init__(self, source, has_marker_tokens=True, **parsers):
+    def __init__(self, source, has_marker_tokens=True, response_template=None, **parsers):
         self.tokenizer = template_tokenizer(source, has_marker_tokens)
+        self.tokenizer.response_template = response_template
         self.template = ChatTemplate(self.tokenizer)
         self.opening = self.render([QUESTION], add_generation_prompt=True)
         # As in a published config, the tags with which a turn passes to the user or to a tool end a reply.
@@ -94,7 +95,9 @@ class Model:
         self.stage = self.format.stage_after_prompt(self.opening)
 
     def render(self, messages, add_generation_prompt=False):
-        return self.template.render(messages, THINKING | {"tools": TOOLS, "add_generation_prompt": add_generation_prompt})
+        return self.template.render(
+            messages, THINKING | {"tools": TOOLS, "add_generation_prompt": add_generation_prompt}
+        )
 
     def written(self, calls, content="", reasoning=THOUGHT):
         """Return the text that the model generates for a reply, and those of its parts that the template keeps."""

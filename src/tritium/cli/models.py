@@ -36,7 +36,7 @@ def models(
 ) -> None:
     """List the registry; or say whether M runs natively, by a plugin, through transformers or not at all.
 
-    Only the model's config is read, not its weights.
+    Only the model's config and tokenizer are read, not its weights.
     """
     has_model = bool(name or options.get("model_path"))
     globs = filter or [filters.EVERYTHING]
@@ -113,7 +113,30 @@ def _explain(options: dict[str, Any]) -> int:
         losses = losses._replace(compilation="; ".join(failures))
     for sentence in losses.sentences():
         print(sentence)
+    if choice.task == "generate" and (chat_format := _chat_format(choice.checkpoint, parsed)):
+        print(chat_format)
     return 0
+
+
+def _chat_format(checkpoint: Any, options: Options) -> str | None:
+    """Return how a model writes tool calls and reasoning, or None if it has no chat template."""
+    from tritium.engine.frontend.prompt.chat_template import ChatTemplate
+    from tritium.models.loading.files import reading
+    from tritium.server.chat.formats.chat_format import ChatFormat
+
+    try:
+        tokenizer = None if options.skip_tokenizer_init else checkpoint.tokenizer()
+    except InputError as error:
+        return f"Tool calls and reasoning: unknown, since {error}"
+    source = None
+    if options.chat_template:
+        with reading(f"the chat template {options.chat_template}"):
+            source = Path(options.chat_template).expanduser().read_text("utf-8-sig")
+    if tokenizer is None or not (source or tokenizer.chat_template):
+        return None
+    configured = checkpoint.generation_defaults()[1]
+    eos_ids = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
+    return ChatFormat(tokenizer, ChatTemplate(tokenizer, source), eos_ids).summary()
 
 
 def _sweep(globs: list[str], output: Path | None, plugins: tuple[str, ...]) -> int:

@@ -52,7 +52,9 @@ class ArgumentGrammar:
                 return self._bare_value(syntax, self.root)
             style = {"item_separator": syntax.item_separator, "key_separator": syntax.key_separator}
             own_style = self.root.get("x-guidance")
-            return self.lark.json(self.root | {"x-guidance": style | (own_style if isinstance(own_style, dict) else {})})
+            return self.lark.json(
+                self.root | {"x-guidance": style | (own_style if isinstance(own_style, dict) else {})}
+            )
 
         def argument(key: str | None, schema: Any) -> str:
             if isinstance(syntax, TaggedArguments):
@@ -90,7 +92,9 @@ class ArgumentGrammar:
             member = lark.rule(write(None, extra))
             return f"({member} ({comma} {member})*)?"
         keys = sorted(properties, key=str.lower) if sorts else properties
-        members = [_Member(write(key, properties[key]), key in required) for key in keys if properties[key] is not False]
+        members = [
+            _Member(write(key, properties[key]), key in required) for key in keys if properties[key] is not False
+        ]
 
         # `first` matches the members from one on if none has come yet, and `later` if a separator must precede them.
         first = later = ""

@@ -57,7 +57,9 @@ class ChatFormat:
         response_template = getattr(tokenizer, "response_template", None) or {}
 
         usual_reasoning = _reasoning_named_in(source) or declared_reasoning(response_template)
-        if "gpt-oss" in (tool_call_parser, reasoning_parser) or ("<|channel|>" in source and tool_call_parser == "auto"):
+        if "gpt-oss" in (tool_call_parser, reasoning_parser) or (
+            "<|channel|>" in source and tool_call_parser == "auto"
+        ):
             shown = HARMONY
         elif template:
             stop_tokens = [added[token_id].content for token_id in eos_ids if token_id in added]
@@ -139,7 +141,7 @@ class ChatFormat:
         else:
             syntax = "Python arguments" if isinstance(call.arguments, KeywordArguments) else "tagged arguments"
         shape = " ".join(f"{call.start}{call.head}...{call.end}".replace("{name}", "NAME").split())
-        origin = "from its chat template" if self.is_derived else "by default, as its chat template shows none"
+        origin = "from its chat template" if self.is_derived else "since its chat template shows no calls"
         reasoning = self.form.reasoning
         thinking = f"{reasoning.start.strip()}...{reasoning.end.strip()}" if reasoning else "none"
         return f"Tool calls: {shape} with {syntax}, {origin}. Reasoning: {thinking}."

@@ -134,7 +134,9 @@ class ReplyParser:
             for call in calls
         ]
         json_start = (patterns.source("{"), patterns.source("[{"))
-        self.call_starts += [_CallStart(patterns.of(call.lead, json_start), call, True) for call in calls if call.is_json]
+        self.call_starts += [
+            _CallStart(patterns.of(call.lead, json_start), call, True) for call in calls if call.is_json
+        ]
         self.reading = self._read_reply()
 
     def feed(self, new_text: str, new_ids: Sequence[int], is_final: bool) -> list[Piece]:

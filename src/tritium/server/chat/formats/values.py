@@ -58,7 +58,9 @@ class ValueReader:
     `raw_quote` stands around strings that have no escapes. In a format that has one, keys need no quotes.
     """
 
-    def __init__(self, scanner: Scanner, write: Sink, raw_quote: Pattern | None = None, is_python: bool = False) -> None:
+    def __init__(
+        self, scanner: Scanner, write: Sink, raw_quote: Pattern | None = None, is_python: bool = False
+    ) -> None:
         self.scanner = scanner
         self.write = write
         self.raw_quote = raw_quote

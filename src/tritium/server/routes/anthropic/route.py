@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -68,11 +69,14 @@ async def _events(
         elif block_event == "close":
             content[-1][field] = value
             yield event("stop")
-        elif block_event == "call":
+        elif block_event == "call_open":
             content.append({"type": "tool_use", "id": value["id"], "name": value["function"]["name"], "input": {}})
             yield event("start", content_block=content[-1])
-            yield event("delta", delta={"type": "input_json_delta", "partial_json": value["function"]["arguments"]})
-            content[-1]["input"] = json.loads(value["function"]["arguments"])
+        elif block_event == "call_more":
+            yield event("delta", delta={"type": "input_json_delta", "partial_json": value})
+        elif block_event == "call":
+            with suppress(ValueError):  # a streamed call may be cut off, and its client has the text
+                content[-1]["input"] = json.loads(value["function"]["arguments"])
             yield event("stop")
     check_not_aborted(value.output)
     meta_info = value.output["meta_info"]

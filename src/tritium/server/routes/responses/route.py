@@ -160,10 +160,12 @@ def _block_events(builder: ResponseBuilder, block_event: str, value: Any) -> lis
         return builder.more_text(value)
     if block_event == "close":
         return builder.close_text(value)
+    if block_event == "call_open":
+        return builder.open_call(value["id"], value["function"]["name"])
+    if block_event == "call_more":
+        return builder.more_arguments(value)
     if block_event == "call":
-        arguments = value["function"]["arguments"]
-        events = builder.open_call(value["id"], value["function"]["name"])
-        return events + builder.more_arguments(arguments) + builder.close_call(arguments)
+        return builder.close_call(value["function"]["arguments"])
     return []
 
 
