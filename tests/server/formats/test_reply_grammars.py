@@ -17,7 +17,10 @@ STRICT = {
         "Tree": {
             "type": "object",
             "additionalProperties": False,
-            "properties": {"leaf": {"enum": ["7", 7]}, "more": {"type": "array", "items": {"$ref": "#/$defs/Tree"}, "maxItems": 1}},
+            "properties": {
+                "leaf": {"enum": ["7", 7]},
+                "more": {"type": "array", "items": {"$ref": "#/$defs/Tree"}, "maxItems": 1},
+            },
         }
     },
     "properties": {

@@ -63,8 +63,9 @@ def test_a_reply_is_the_same_if_it_is_cut_at_every_token(name, has_marker_tokens
     model = published(name, has_marker_tokens)
     if model.format.form.content_headers and not has_marker_tokens:
         pytest.skip("only its tokens tell where a turn ends")
-    text, reply = model.written(CALLS, ANSWER)
-    text = text[: text.rfind(model.format.form.calls[0].end.strip()) + len(model.format.form.calls[0].end.strip())]
+    # Without tokens, nothing tells a value that holds all of a call's closing tags from the call's end.
+    tags = ARGUMENTS["tags"] if has_marker_tokens else ARGUMENTS["tags"].replace("> <", ">, <")
+    text, reply = model.written([("edit", ARGUMENTS | {"tags": tags}), CALLS[1]], ANSWER)
     ids = model.encode(text)
     got = model.parse(ids, range(1, len(ids)))
     assert_same_json(got.calls, reply.calls)
@@ -93,7 +94,7 @@ def test_text_that_only_spells_markers_stays_text(name):
     model = published(name)
     quoted, _ = model.written([("edit", {"agent": "a"})])
     quoted = quoted.strip()
-    text, reply = model.written([], "PLACE", "Think of PLACE")
+    text, _ = model.written([], "PLACE", "Think of PLACE")
     ids = model.encode(text.replace("PLACE", quoted), spelled=quoted)
     for cuts in (), range(1, len(ids)):
         assert model.parse(ids, cuts) == Reply(f"Think of {quoted}", quoted, [])
@@ -150,7 +151,7 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
         ("qwen3", '<tool_call>{"name": 3}</tool_call> B', ("", '<tool_call>{"name": 3}</tool_call> B', [])),
         ("qwen3", "Write <tool_call> to call.", ("", "Write <tool_call> to call.", [])),
         ("llama3_1", f'{{"name": "edit", "parameters": {AGENT}}}; {{"name": "edit", "parameters": {AGENT}}}', ("", "", [EDIT, EDIT])),  # noqa: E501
-        ("llama3_1", f'A<|python_tag|>{{"type": "function", "name": "edit", "parameters": {AGENT}}}', ("", "A", [EDIT])),
+        ("llama3_1", f'A<|python_tag|>{{"type": "function", "name": "edit", "parameters": {AGENT}}}', ("", "A", [EDIT])),  # noqa: E501
         ("llama3_1", '{"name": "Ann", "parameters": {}}', ("", '{"name": "Ann", "parameters": {}}', [])),
         ("mistral_large_4", f'[THINK]Hm[/THINK][TOOL_CALLS] [{{"name": "edit", "arguments": {AGENT}, "id": "a"}}] Wait.', ("Hm", "Wait.", [EDIT])),  # noqa: E501
         ("mistral_large_4", f'A [1][TOOL_CALLS]edit{AGENT}[TOOL_CALLS]other[CALL_ID]a[ARGS]{{"y": [2]}}', ("", "A [1]", [EDIT, OTHER])),  # noqa: E501
@@ -193,7 +194,7 @@ NAMED_CALLS = {
     "kimi_k2": f"<|tool_calls_section_begin|><|tool_call_begin|>functions.edit:3<|tool_call_argument_begin|>{AGENT}<|tool_call_end|><|tool_calls_section_end|>",  # noqa: E501
     "lfm2": "<|tool_call_start|>[edit(agent='1')]<|tool_call_end|>",
     "llama3": f'<|python_tag|>{{"name": "edit", "parameters": {AGENT}}}',
-    "mimo qwen3_coder step3p5": "<tool_call>\n<function=edit>\n<parameter=agent>1</parameter>\n</function>\n</tool_call>",
+    "mimo qwen3_coder step3p5": "<tool_call>\n<function=edit>\n<parameter=agent>1</parameter>\n</function>\n</tool_call>",  # noqa: E501
     "minicpm5": '<function name="edit"><param name="agent"><![CDATA[1]]></param></function>',
     "minimax-m2": '<minimax:tool_call>\n<invoke name="edit">\n<parameter name="agent">1</parameter>\n</invoke>\n</minimax:tool_call>',  # noqa: E501
     "mistral": f"[TOOL_CALLS]edit[ARGS]{AGENT}",

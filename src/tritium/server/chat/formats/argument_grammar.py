@@ -1,6 +1,6 @@
 """Writes the grammar of a tool's arguments, in the syntax that the model knows.
 
-llguidance follows a schema only in JSON. So it gets each part that the model writes as JSON, and the rest is built here.
+llguidance follows a schema only in JSON. It gets each part that the model writes as JSON, and the rest is built here.
 """
 
 import json

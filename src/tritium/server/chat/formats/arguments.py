@@ -97,7 +97,7 @@ class ArgumentsReader:
             if span != arguments.other:
                 types = {"string"}
             elif span != arguments.string:
-                types = set()
+                types = {"object", "array", "number", "boolean", "null"}
             else:
                 types = types_of_parameter(self.schema, key)
             yield from self._raw_value(types, patterns.value_end(span.end, followers))

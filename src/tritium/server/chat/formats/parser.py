@@ -156,9 +156,10 @@ class ReplyParser:
         # In a format with headers, a call is a message of its own.
         triggered = [start.pattern for start in self.call_starts if start.call.trigger and not form.content_headers]
         while True:
-            may_reason = bool(form.content_headers) or not self.content.has_begun or is_reasoning
+            may_reason = is_reasoning or form.content_headers or not self.content.has_begun
             if form.reasoning and may_reason:
-                if (yield from scanner.take(patterns.of(form.reasoning.start))) or is_reasoning:
+                has_start = yield from scanner.take(patterns.of(form.reasoning.start))
+                if has_start or is_reasoning:
                     is_reasoning = False
                     yield from self._read_reasoning(patterns.of(form.reasoning.end))
                     continue
