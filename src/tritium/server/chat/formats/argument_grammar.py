@@ -89,8 +89,8 @@ class ArgumentGrammar:
         extra = schema.get("additionalProperties", True)
         properties = properties_of(schema) | {key: extra for key in required if key not in properties_of(schema)}
         if not properties and extra is not False:
-            member = lark.rule(write(None, extra))
-            return f"({member} ({comma} {member})*)?"
+            any_member = lark.rule(write(None, extra))
+            return f"({any_member} ({comma} {any_member})*)?"
         keys = sorted(properties, key=str.lower) if sorts else properties
         members = [
             _Member(write(key, properties[key]), key in required) for key in keys if properties[key] is not False

@@ -13,7 +13,7 @@ _REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
 def declared_reasoning(response_template: dict[str, Any]) -> Span | None:
     """Return the texts around reasoning, if a response template gives them as texts and not as patterns."""
     fields = response_template.get("fields", {})
-    field = next((fields[name] for name in _REASONING_FIELDS if name in fields), {})
+    field: dict[str, Any] = next((fields[name] for name in _REASONING_FIELDS if name in fields), {})
     start, end = (field.get(side) or "" for side in ("open", "close"))
     start, end = (texts if isinstance(texts, str) else texts[0] for texts in (start, end))
     return Span(start, end) if start and end else None

@@ -59,7 +59,7 @@ def json_calls(value: Any) -> list[Piece]:
         if not isinstance(call, dict):
             return []
         name = next((call[member] for member in _NAME_MEMBERS if member in call), None)
-        arguments = next((call[member] for member in _ARGUMENTS_MEMBERS if member in call), {})
+        arguments: Any = next((call[member] for member in _ARGUMENTS_MEMBERS if member in call), {})
         try:
             written = whole_value(arguments if isinstance(arguments, str) else json.dumps(arguments))
         except BrokenFormat:
