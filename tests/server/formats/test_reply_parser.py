@@ -10,6 +10,7 @@ from support import TEMPLATE
 from support.replies import (
     ANSWER,
     ARGUMENTS,
+    UNFINISHED,
     Model,
     Reply,
     assert_same_json,
@@ -49,6 +50,14 @@ def test_every_published_template_gets_its_calls_back(name):
     model = published(name)
     assert model.format.is_derived or name == "gptoss"
     assert_round_trip(model, calls_for(name))
+
+
+@pytest.mark.parametrize("name", [*UNFINISHED, "phi4_mini", "olmo3_think"])
+def test_a_template_that_writes_no_calls_gets_those_back_that_its_prompt_asks_for(name):
+    model = published(name)
+    assert model.format.form.calls[0].start in model.opening
+    text = f"<tool_call>\n{json.dumps({'name': 'edit', 'arguments': ARGUMENTS})}\n</tool_call>"
+    assert_same_json(model.parse(model.encode(text), stage=Stage.AFTER_REASONING).calls, CALLS[:1])
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4"])
