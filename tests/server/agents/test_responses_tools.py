@@ -119,10 +119,15 @@ def test_a_search_and_an_item_add_tools(agent_site):
     ],
     ids=["regex", "lark"],
 )
-def test_a_custom_tool_s_input_follows_its_grammar(agent_site, input_format, pattern):
+@pytest.mark.parametrize("choice", [{"type": "custom", "name": "edit"}, "auto"], ids=["forced", "auto"])
+def test_a_custom_tool_s_input_follows_its_grammar(agent_site, input_format, pattern, choice):
     tool = EDIT | {"format": {"type": "grammar", **input_format}}
-    request = {"model": "tiny", "input": "Go", "tools": [READ, tool], "reasoning": {"effort": "none"}}
-    request |= {"tool_choice": {"type": "custom", "name": "edit"}, "max_output_tokens": 400}
+    request = {"model": "tiny", "input": "Go", "tools": [tool], "reasoning": {"effort": "none"}}
+    request |= {"tool_choice": choice, "parallel_tool_calls": False, "max_output_tokens": 200}
+    tokenizer = agent_site.service.input_processor.tokenizer
+    # The random model begins a call at once, and ends when it may.
+    bias = {tokenizer.convert_tokens_to_ids("<tool_call>"): 50, tokenizer.eos_token_id: 25}
+    request["extra_body"] = {"logit_bias": bias}
     (call,) = agent_site.openai.responses.create(**request).output
     assert call.type == "custom_tool_call" and re.fullmatch(pattern, call.input)
 
