@@ -13,6 +13,8 @@ Every public method of the class is forwarded. Its declaration says where it run
 | marked `@quick` | the receiving thread | the result |
 | marked `@one_way` | the receiving thread | nothing, and does not wait |
 | any other | a new thread | the result |
+
+A one-way method whose only argument is `bytes` is the cheapest to call, since nothing is encoded.
 """
 
 import asyncio
@@ -39,7 +41,8 @@ from tritium.messaging.codec import Codec
 Interface = TypeVar("Interface")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Goes before each frame: its `_Kind`, the method's number, and the call's number.
+# Goes before each frame: its `_Kind`, the method's number, and the call's number. Before plain bytes, the last is
+# their length.
 _PREFIX = struct.Struct("<BIQ")
 _MAX_BYTES = 1 << 40  # both ends are processes of one program, and a prompt's hidden states can be gigabytes
 
@@ -50,6 +53,7 @@ class _Kind(IntEnum):
     CALL = 0
     RESULT = 1
     FAILURE = 2
+    BYTES = 3  # a one-way call with plain bytes in place of a frame
 
 
 class _Style(Enum):
@@ -105,6 +109,7 @@ class _Method:
         self.signature = inspect.Signature(parameters)
         self.names = [parameter.name for parameter in parameters]
         argument_hints = tuple(hints[name] for name in self.names)
+        self.takes_plain_bytes = self.style is _Style.ONE_WAY and argument_hints == (bytes,)
         try:
             self.arguments: Codec[Any] = Codec(GenericAlias(tuple, argument_hints or (NoneType, ...)), _MAX_BYTES)
             self.result: Codec[Any] = Codec(result_hint or NoneType, _MAX_BYTES)
@@ -217,7 +222,11 @@ class Peer:
         }
         functions = {}
         for method_name, method in forwarded_methods(cast(type, interface)).items():
-            functions[method_name] = partial(callers[method.style], _method_number(name, method_name), method)
+            number = _method_number(name, method_name)
+            if method.takes_plain_bytes:
+                functions[method_name] = partial(self._send_bytes, number)
+            else:
+                functions[method_name] = partial(callers[method.style], number, method)
         return cast(Interface, SimpleNamespace(**functions))
 
     def start(self) -> None:
@@ -230,6 +239,9 @@ class Peer:
             self._channel.socket.shutdown(socket.SHUT_RDWR)
 
     # Calling the other process.
+
+    def _send_bytes(self, number: int, data: bytes) -> None:
+        self._outbox.send(_PREFIX.pack(_Kind.BYTES, number, len(data)) + data)
 
     def _notify(self, number: int, method: _Method, /, *args: Any, **kwargs: Any) -> None:
         self._outbox.send(_PREFIX.pack(_Kind.CALL, number, 0) + method.encode_call(args, kwargs))
@@ -274,6 +286,9 @@ class Peer:
 
     def _receive_one(self) -> None:
         kind, number, call_number = _PREFIX.unpack(self._channel.receive_bytes(_PREFIX.size))
+        if kind == _Kind.BYTES:
+            self._offers[number].function(bytes(self._channel.receive_bytes(call_number)))
+            return
         if kind == _Kind.CALL:
             offer = self._offers[number]
             arguments = self._channel.receive(offer.method.arguments)

@@ -68,7 +68,12 @@ def assert_streams_are_whole(frontend, engine, params):
 def test_a_step_is_one_message_and_runs_no_python_for_each_stream(engine, monkeypatch):
     messages = []
     take_step = RemoteCore.take_step
-    monkeypatch.setattr(RemoteCore, "take_step", lambda core, **step: (messages.append(step), take_step(core, **step)))
+
+    def record_step(core, updates, job_numbers, token_ids):
+        messages.append(token_ids)
+        take_step(core, updates, job_numbers, token_ids)
+
+    monkeypatch.setattr(RemoteCore, "take_step", record_step)
     sends = []
     send = Job.send
     monkeypatch.setattr(Job, "send", lambda job: (sends.append(job), send(job)))
@@ -77,7 +82,7 @@ def test_a_step_is_one_message_and_runs_no_python_for_each_stream(engine, monkey
         chunks = list(frontend.generate(None, fixed(30), input_ids=PROMPTS, stream=True))
         assert len(messages) <= engine.stats()["steps"] - steps_before
     assert len(sends) == 2 * len(PROMPTS)  # the first token and the last
-    assert sum(len(message["token_ids"]) for message in messages) == 28 * len(PROMPTS)
+    assert sum(map(len, messages)) == 28 * len(PROMPTS)
     assert sum(len(chunk["output_ids"]) == 30 for chunk in chunks) == len(PROMPTS)
 
 

@@ -25,7 +25,7 @@ from tritium.engine.frontend.core_client import CoreClient
 from tritium.engine.frontend.grammars import Grammar
 from tritium.engine.frontend.prompt.transcription import Transcription
 from tritium.engine.kv_transfer.room import Room
-from tritium.engine.remote.messages import CoreSide, FrontendSide, SentJob, SentUpdate
+from tritium.engine.remote.messages import CoreSide, FrontendSide, SentJob, SentUpdate, unpack_tokens
 from tritium.errors import EngineError
 from tritium.messaging.peer import Peer
 
@@ -115,6 +115,9 @@ class RemoteCore:
 
     def take_step(self, updates: list[SentUpdate], job_numbers: np.ndarray, token_ids: np.ndarray) -> None:
         self._on_event_loop(self._deliver_step, updates, job_numbers.tolist(), token_ids.tolist())
+
+    def take_tokens(self, packed: bytes) -> None:
+        self.take_step([], *unpack_tokens(packed))
 
     def take_failures(self, messages: dict[int, str], stop_reason: str | None) -> None:
         self.stop_reason = self.stop_reason or stop_reason

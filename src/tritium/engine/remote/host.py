@@ -23,7 +23,7 @@ from tritium.engine.frontend.input_processor import InputProcessor
 from tritium.engine.frontend.model_facts import ModelFacts
 from tritium.engine.frontend.prompt.transcription import Transcription
 from tritium.engine.kv_transfer.room import Room
-from tritium.engine.remote.messages import AdapterLease, CoreSide, FrontendSide, SentJob, SentUpdate
+from tritium.engine.remote.messages import AdapterLease, CoreSide, FrontendSide, SentJob, SentUpdate, pack_tokens
 from tritium.engine.remote.streams import RowStreams, StreamedTokens, has_plain_stream
 from tritium.errors import EngineError
 from tritium.messaging.peer import Peer
@@ -44,7 +44,8 @@ class FrontendHost:
         self.input_processor = input_processor
         self.sessions: tuple[FrontendSession, ...] = ()  # only the core's thread replaces it
         self._frontend_numbers = itertools.count()
-        self._row_streams = thread.call(self._attach).result()
+        self._row_streams: list[RowStreams] = []  # by replica
+        thread.call(self._attach).result()
 
     def add(self, peer: Peer) -> None:
         """Serve the frontend at the other end of `peer`. When that closes, the frontend's jobs are aborted."""
@@ -66,10 +67,9 @@ class FrontendHost:
         peer.offer("core_client", self.core_client)
         peer.closed.add_done_callback(on_close)
 
-    def _attach(self, core: EngineCore) -> list[RowStreams]:
+    def _attach(self, core: EngineCore) -> None:
         self._row_streams = [RowStreams(replica.scheduler.limits.rows) for replica in core.replicas]
         self.thread.after_step = self._send_outputs
-        return self._row_streams
 
     def _send_outputs(self, core: EngineCore) -> None:
         """Send each frontend what its jobs have got since the last step. This runs on the core's thread."""
@@ -93,14 +93,14 @@ class FrontendHost:
         job = sent.update.job
         if job.request.row is None or not has_plain_stream(job):
             return
-        for replica, row_streams in zip(core.replicas, self._row_streams, strict=True):
+        for replica in core.replicas:
             if job.request in replica.jobs:
-                row_streams.follow(replica.scheduler, job, session.number, sent.number)
+                self._row_streams[replica.index].follow(replica.scheduler, job, session.number, sent.number)
 
     def _read_streams(self, core: EngineCore) -> StreamedTokens:
         batches: list[StreamedTokens] = []
-        for replica, row_streams in zip(core.replicas, self._row_streams, strict=True):
-            batches += row_streams.read(replica.scheduler)
+        for replica in core.replicas:
+            batches += self._row_streams[replica.index].read(replica.scheduler)
         if len(batches) > 1:
             return StreamedTokens(*map(np.concatenate, zip(*batches, strict=True)))
         return batches[0] if batches else _NO_TOKENS
@@ -203,10 +203,12 @@ class FrontendSession:
 
     def send_step(self, job_numbers: np.ndarray, token_ids: np.ndarray, stop_reason: str | None) -> None:
         """Send the updates that have been collected together with these streamed tokens, and then any failures."""
-        if self.updates or len(token_ids):
+        if self.updates:
             updates = self.updates
             self.updates = []
             self.frontend.take_step(updates, job_numbers, token_ids)
+        elif len(token_ids):
+            self.frontend.take_tokens(pack_tokens(job_numbers, token_ids))
         if self.failures or stop_reason:
             self.frontend.take_failures(self.failures, stop_reason)
             self.failures = {}

@@ -51,6 +51,18 @@ class AdapterLease(NamedTuple):
     digest: bytes
 
 
+def pack_tokens(job_numbers: np.ndarray, token_ids: np.ndarray) -> bytes:
+    """Return the bytes of streamed tokens: their jobs' numbers as int64, and then their ids as int32."""
+    return job_numbers.tobytes() + token_ids.tobytes()
+
+
+def unpack_tokens(packed: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Return the arguments of `pack_tokens`."""
+    num_tokens = len(packed) // (np.int64().nbytes + np.int32().nbytes)
+    job_numbers = np.frombuffer(packed, np.int64, num_tokens)
+    return job_numbers, np.frombuffer(packed, np.int32, offset=job_numbers.nbytes)
+
+
 class CoreSide(Protocol):
     """The calls that a frontend makes to the core's process."""
 
@@ -99,6 +111,10 @@ class FrontendSide(Protocol):
 
         The arrays are [tokens]. A job that has got several tokens stands there several times, in their order.
         """
+
+    @one_way
+    def take_tokens(self, packed: bytes) -> None:
+        """Take a step that has only streamed tokens, from `pack_tokens`. Most steps are such, and this costs less."""
 
     @one_way
     def take_failures(self, messages: dict[int, str], stop_reason: str | None) -> None:

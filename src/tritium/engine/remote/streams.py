@@ -4,7 +4,6 @@ A stream's first token comes as an ordinary update, after which its row is read 
 So is the first token after a retraction, since the scheduler stops a row's streaming when its request leaves.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -43,13 +42,14 @@ class RowStreams:
         self.job_numbers[row] = job_number
         self.sent_lens[row] = job.request.prompt_len + job.num_sent
 
-    def read(self, scheduler: Scheduler) -> Iterator[StreamedTokens]:
-        """Yield the next token of every row that has one, until none has."""
+    def read(self, scheduler: Scheduler) -> list[StreamedTokens]:
+        """Return the next token of every row that has one, then the next after that, and so on."""
+        batches: list[StreamedTokens] = []
         while True:
-            is_behind = scheduler.streamed & (scheduler.known > self.sent_lens)
-            (rows,) = is_behind.nonzero()
+            (rows,) = (scheduler.streamed & (scheduler.known > self.sent_lens)).nonzero()
             if not len(rows):
-                return
-            token_ids = scheduler.tokens[rows, self.sent_lens[rows]]
-            self.sent_lens += is_behind
-            yield StreamedTokens(self.frontend_numbers[rows], self.job_numbers[rows], token_ids)
+                return batches
+            positions = self.sent_lens[rows]
+            self.sent_lens[rows] = positions + 1
+            token_ids = scheduler.tokens[rows, positions]
+            batches.append(StreamedTokens(self.frontend_numbers[rows], self.job_numbers[rows], token_ids))
