@@ -89,6 +89,11 @@ def workers(running):
     return first, second
 
 
+def count_requests(site):
+    (stats,) = site.ask("/server_info")[1]["internal_states"]
+    return stats["running_requests"] + stats["waiting_requests"]
+
+
 def last_choice(connection):
     with closing(connection):
         return json.load(connection.getresponse())["choices"][0]
@@ -179,11 +184,13 @@ def test_a_worker_that_hangs_holds_up_neither_the_core_nor_the_other(workers):
     first, second = workers
     # The hidden states fill the socket to the worker at once.
     large = {"input_ids": [7] * 1500, "sampling_params": fixed(100, n=2), "return_hidden_states": True}
+    assert second.ask("/pause_generation", {"mode": "in_place"})[0] == 200
     connection = first.send("/generate", large)
-    until(lambda: second.stats()["running_requests"])
+    until(lambda: second.stats()["waiting_requests"])
     other = Site(second.port)
     with frozen(first.pid):
-        until(lambda: not other.ask("/server_info")[1]["internal_states"][0]["running_requests"])
+        assert other.ask("/continue_generation", {})[0] == 200
+        until(lambda: not count_requests(other))
         assert other.ask("/v1/completions", SHORT)[0] == other.ask("/metrics")[0] == 200
     assert [len(result["output_ids"]) for result in json.load(connection.getresponse())] == [100, 100]
 
@@ -191,12 +198,16 @@ def test_a_worker_that_hangs_holds_up_neither_the_core_nor_the_other(workers):
 def test_a_killed_worker_loses_only_its_own_requests_and_is_replaced(running, workers):
     first, second = workers
     lost = first.send("/v1/completions", ENDLESS | {"n": CAPACITY - 1, "rid": "lost", "stream": True}).getresponse()
-    kept = second.send("/v1/completions", ENDLESS | {"max_tokens": 300})
-    until(lambda: second.stats()["waiting_requests"] == CAPACITY - 4)
+    lost.readline()
+    assert second.ask("/pause_generation", {"mode": "in_place"})[0] == 200
+    kept = second.send("/v1/completions", ENDLESS | {"max_tokens": 100})
+    until(lambda: count_requests(second) == CAPACITY)
+    assert second.stats()["pages_held"]
     before = second.metrics()
     os.kill(first.pid, signal.SIGKILL)
     with pytest.raises(Exception, match=r"IncompleteRead|reset"):
         lost.read()
+    assert second.ask("/continue_generation", {})[0] == 200
     assert last_choice(kept)["finish_reason"] == "length"
 
     until(lambda: len(set(workers_of(running[0])) - {first.pid}) == 2)
@@ -211,7 +222,7 @@ def test_all_workers_fail_health_until_the_last_request_has_drained(running, wor
     first, second = workers
     assert first.ask("/v1/completions", {"prompt": "a", "regex": "[0-9]"})[0] == 200  # which starts more processes
     children = descendants(server.pid)
-    stream = first.send("/v1/completions", ENDLESS | {"max_tokens": 1500, "stream": True}).getresponse()
+    stream = first.send("/v1/completions", ENDLESS | {"max_tokens": 800, "stream": True}).getresponse()
     with frozen(server.pid):  # so that the request is still open below
         for pid in (server.pid, first.pid, second.pid):  # as systemd does
             os.kill(pid, signal.SIGTERM)
