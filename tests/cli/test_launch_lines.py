@@ -160,7 +160,7 @@ def test_no_flag_is_both_ours_and_in_the_table_nor_twice_in_it():
 
 def test_no_value_is_both_ours_and_in_the_table_and_each_maps_to_one_of_ours():
     for row in sglang_flags.MAPPED_VALUES + sglang_flags.REFUSED_VALUES:
-        choices = options_by_spelling(Options)[row.option].metadata.get("choices")
+        choices = options_by_spelling(Options, ServerOptions)[row.option].metadata.get("choices")
         if choices:
             assert not {choice.lower() for choice in choices} & set(row.theirs.split())
             assert row.ours in (*choices, None)

@@ -288,6 +288,9 @@ MAPPED_VALUES = (
     Values("quantization", "moe_wna16 unquant", "the checkpoint's config gives the method"),
     Values("kv_cache_dtype", "bf16 bfloat16", "a cache that is not FP8 has the model's dtype", ours="auto"),
     Values("load_format", "fastsafetensors layered runai_streamer", "tritium has one reader", ours="safetensors"),
+    Values("schedule_policy", "dfs-weight", "it too puts cached prefixes first", ours="lpm"),
+    Values("schedule_policy", "random lof routing-key", "the order of requests changes no answer", ours="fcfs"),
+    Values("reasoning_parser", "nano_v3", "that is its newer name", ours="nemotron_3"),
     Values("disaggregation_mode", "null", "that is the default"),
     Values("hicache_size", "0", "hicache_ratio then gives the size"),
 )
@@ -308,6 +311,7 @@ REFUSED_VALUES = (
         "weights are read from safetensors in transformers' layout",
     ),
     Values("speculative_algorithm", "dflash frozen_kv_mtp", "that kind of drafter is not implemented"),
+    Values("schedule_policy", "priority", "priorities are switched on by enable_priority_scheduling"),
     Values(
         "hicache_storage_backend",
         "mooncake hf3fs nixl aibrix eic simm dynamic",
