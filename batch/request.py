@@ -77,6 +77,7 @@ class Request:
     switch_offset: int = 0  # where its angles begin in the rotary table: 0 until it passes LongRoPE's threshold
     priority: int = 0  # the higher goes first
     group: Local[object] = field(default_factory=object)  # the same for all requests of one call; see `WaitingQueue`
+    arrived_at: float | None = None  # by `time.perf_counter`, if its waits are to be measured and have not been
     prompt_len: int = field(init=False)
 
     # What the scheduler keeps.

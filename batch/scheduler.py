@@ -82,6 +82,8 @@ class Scheduler:
         self.is_paused = False  # `plan` gives no step
         self.requests: dict[int, Request] = {}  # by row, in order of admission
         self.retractions = 0
+        self.num_generated = 0  # output tokens since start
+        self.on_admission: Callable[[Admission], None] | None = None
         # Called with (request, page keys, pages to leave free) before an admission. It may add to the prefix cache.
         self.restore: Callable[[Request, list[bytes], int], None] | None = None
 
@@ -403,6 +405,8 @@ class Scheduler:
 
         self._start_row(admission)
         step.admissions.append(admission)
+        if self.on_admission:
+            self.on_admission(admission)
         for writes, allocator in zip(step.page_writes, self.allocators, strict=True):
             columns = np.arange(allocator.first[row], allocator.counts[row])
             writes.append(PageWrites(np.full_like(columns, row), columns, allocator.table[row, columns]))
@@ -516,6 +520,7 @@ class Scheduler:
         entries, offsets = np.nonzero(columns < num_used[:, None])
         self.tokens[rows[entries], self.known[rows[entries]] + offsets] = runs[entries, offsets]
         self.known[rows] += num_used
+        self.num_generated += len(entries)
         self.draft_policy.count(plan.draft, rows[is_live], num_accepted[is_live], num_used[is_live])
         return runs[np.arange(len(rows)), num_used]
 
@@ -541,7 +546,9 @@ class Scheduler:
         is_wanted = self.known[rows] < self.final_len[rows]  # false only for max_new_tokens=0
         has_failed = tokens == NO_TOKEN
         self.tokens[rows, self.known[rows]] = tokens
-        self.known[rows] += is_wanted & ~has_failed
+        is_new = is_wanted & ~has_failed
+        self.known[rows] += is_new
+        self.num_generated += int(np.count_nonzero(is_new))
         has_stopped = is_wanted & self.stops[rows, tokens]
         has_ended = has_failed | has_stopped | (self.known[rows] == self.final_len[rows])
 

@@ -3,7 +3,9 @@
 An `Extent` says where a part of a tensor lies in a file. It is read in *pieces* of at most `PIECE_BYTES`.
 """
 
+import logging
 import mmap
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +14,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from tritium.logs import format_bytes
 from tritium.models.loading.tensor_file import PIECE_BYTES, Extent
 
 _NUM_THREADS = 8
@@ -19,6 +22,9 @@ PIECES_AHEAD = 16
 # There are more buffers than pieces, so that a buffer's copy to the GPU has usually ended before its next turn.
 NUM_PINNED_BUFFERS = 24
 _OWN_PAGES_BYTES = 128 << 10
+PROGRESS_SECONDS = 5.0  # between two log lines
+
+_log = logging.getLogger("tritium")
 
 
 class _PinnedBuffer(NamedTuple):
@@ -50,6 +56,10 @@ class ReadAhead:
         self.device = device
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "tritium-read")
         self._buffers = deque[_PinnedBuffer]()  # from the least recently used one on
+        plan = list(plan)
+        self._planned_bytes = sum(extent.nbytes for extent in plan)
+        self._taken_bytes = 0
+        self._logged_at = time.monotonic()
         self._unstarted = self._start_reads(plan)
         self._started = deque[_Read]()
 
@@ -80,7 +90,16 @@ class ReadAhead:
                 read.target.copy_(read.buffer.memory[: len(read.target)], non_blocking=True)
                 read.buffer.copied.record(torch.cuda.current_stream(self.device))
             self._top_up()
+        self._report_progress(extent)
         return values
+
+    def _report_progress(self, taken: Extent) -> None:
+        self._taken_bytes += taken.nbytes
+        now = time.monotonic()
+        if now - self._logged_at >= PROGRESS_SECONDS:
+            self._logged_at = now
+            percent = 100 * self._taken_bytes // max(self._planned_bytes, 1)
+            _log.info("read %d%% of %s of weights for %s", percent, format_bytes(self._planned_bytes), self.device)
 
     def _top_up(self) -> None:
         while len(self._started) < PIECES_AHEAD and (read := next(self._unstarted, None)):

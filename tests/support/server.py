@@ -82,8 +82,13 @@ def process(*flags):
     command = [sys.executable, "-m", "tritium", "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            ready = next(line for line in server.stderr if "ready at http://127.0.0.1:" in line)
-            yield server, Site(int(ready.rpartition(":")[2]))
+            startup_log = ""
+            while "ready at http://127.0.0.1:" not in (line := server.stderr.readline()):
+                assert line, startup_log
+                startup_log += line
+            site = Site(int(line.rpartition(":")[2]))
+            site.startup_log = startup_log
+            yield server, site
         finally:
             server.kill()
 

@@ -28,6 +28,7 @@ from tritium.engine.frontend.model_facts import ModelFacts
 from tritium.engine.frontend.model_info import ModelInfo
 from tritium.engine.frontend.output_processor import Output
 from tritium.engine.frontend.scoring import Reranking, Scoring, encode_result
+from tritium.engine.profiling import parse_profile_request
 from tritium.engine.remote.client import Leases, RemoteAdapters, RemoteCore
 from tritium.engine.remote.host import FrontendHost
 from tritium.engine.weight_update.api import WeightUpdates
@@ -494,6 +495,30 @@ class Engine:
         finally:
             if not self.stop_reason:
                 self._core.trace(None).result()
+
+    def start_profile(
+        self,
+        output_dir: str | PathLike[str] | None = None,
+        *,
+        start_step: int | None = None,
+        num_steps: int | None = None,
+        activities: Sequence[str] | None = None,
+        with_stack: bool = False,
+        record_shapes: bool = False,
+        profile_prefix: str | None = None,
+    ) -> None:
+        """Record the steps on every device with torch.profiler, until `stop_profile` or for `num_steps`.
+
+        It begins now, or once `stats()["steps"]` is `start_step`. docs/deployment.md describes the other arguments.
+        """
+        request = parse_profile_request(
+            output_dir, start_step, num_steps, activities, with_stack, record_shapes, profile_prefix
+        )
+        self._core.start_profile(request).result()
+
+    def stop_profile(self) -> list[str]:
+        """End the profile, unless its `num_steps` have, and return the path of each rank's trace."""
+        return self._core.stop_profile().result()
 
     # Shutting down
 

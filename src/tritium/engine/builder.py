@@ -17,6 +17,7 @@ from tritium.engine.config.layout import Layout
 from tritium.engine.config.options import Options
 from tritium.engine.core.admission import AdmissionStage
 from tritium.engine.core.engine_core import EngineCore, LockstepGroup
+from tritium.engine.core.hooks.activity import Activity
 from tritium.engine.core.hooks.canary import Canary
 from tritium.engine.core.hooks.draft_feedback import DraftFeedback
 from tritium.engine.core.hooks.grammar_masks import GrammarMasks
@@ -33,6 +34,7 @@ from tritium.engine.kv_transfer.prefetch import Prefetcher
 from tritium.engine.kv_transfer.stage import PageStage
 from tritium.engine.kv_transfer.tiers import CacheTiers
 from tritium.engine.planning import choose_planner
+from tritium.engine.profiling import Profiling
 from tritium.engine.replica_workers import ReplicaWorker, Workers, start_local_worker
 from tritium.engine.stats import summarize
 from tritium.engine.weight_update.updater import Updater
@@ -123,10 +125,14 @@ def build_core(options: Options, workers: Workers) -> EngineCore:
 
         route = Router(replicas).choose
         summarize_stats = partial(summarize, workers=workers, bootstrap_port=exchange.port if exchange else None)
+        profiling = Profiling(workers.switch_profilers)
+        resources.callback(profiling.close)
         on_failure.pop_all()
-        return EngineCore(
+        core = EngineCore(
             groups, workers, shared.job_table, shared.step_log, route, summarize_stats, resources.pop_all()
         )
+        core.attachments[Profiling] = profiling
+        return core
 
 
 def build_replica(
@@ -135,13 +141,14 @@ def build_replica(
     """Return the replica that runs on `worker`. `adapter_slots` is shared by the replicas that step together."""
     scheduler = build_scheduler(options, worker.runner, worker.num_pages)
     planner = choose_planner(options, scheduler, worker.runner.model)
+    activity = Activity(scheduler, options.decode_log_interval, f"replica {index}: " if options.dp_size > 1 else "")
     return Replica(
         index,
         scheduler,
         worker.runner,
         planner,
         stages=build_stages(options, worker, scheduler, shared, adapter_slots),
-        hooks=build_hooks(worker, scheduler, planner),
+        hooks=[*build_hooks(worker, scheduler, planner), activity],
         job_table=shared.job_table,
         step_log=shared.step_log,
         waits_on_device=shared.waits_on_device,

@@ -18,6 +18,7 @@ from tritium.engine.weight_update.commands import UpdateCommand
 from tritium.engine.weight_update.worker import WeightUpdateWorker
 from tritium.engine.worker.interface import StepRunner
 from tritium.engine.worker.kv_canary import CanaryCheck, CanaryFault, CanaryTags
+from tritium.engine.worker.profiler import DeviceProfiler, ProfileSettings
 from tritium.engine.worker.runner import Runner
 from tritium.engine.worker.startup import start_runner
 from tritium.errors import EngineError
@@ -53,6 +54,9 @@ class Workers(Protocol):
     def update_weights(self, command: UpdateCommand) -> list[Any]:
         """Have every device's `WeightUpdateWorker` execute a command, and return their answers."""
 
+    def switch_profilers(self, settings: ProfileSettings | None) -> list[str | None]:
+        """Call `switch` on every device's `DeviceProfiler`, and return their answers. No step may be in flight."""
+
     def stats(self) -> dict[str, Any]:
         """Return the devices' part of `Engine.stats`."""
 
@@ -70,12 +74,16 @@ class LocalWorker:
         self.lost: Future[None] = Future()
         self.is_local = True
         self.on_gpu = worker.runner.kernels.device.type == "cuda"
+        self.profiler = DeviceProfiler(worker.runner.kernels.device, rank=0)
 
     def update_weights(self, command: UpdateCommand) -> list[Any]:
         update_worker = self.update_worker
         if update_worker is None:
             raise EngineError("the engine has been shut down")
         return [update_worker.execute(command)]
+
+    def switch_profilers(self, settings: ProfileSettings | None) -> list[str | None]:
+        return [self.profiler.switch(settings)]
 
     def stats(self) -> dict[str, Any]:
         (worker,) = self.groups[0].workers

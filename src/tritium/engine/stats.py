@@ -4,6 +4,9 @@ from typing import Any
 
 from tritium.engine.replica_workers import Workers
 
+# The upper bounds of the histograms of latencies, in seconds.
+LATENCY_BUCKETS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
+
 
 def summarize(replica_counters: list[dict[str, Any]], workers: Workers, bootstrap_port: int | None) -> dict[str, Any]:
     """Return the sum of the replicas' counters, with what is derived from it and what the workers report."""

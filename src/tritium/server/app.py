@@ -18,6 +18,7 @@ from tritium.server.routes import (
     info,
     lora,
     operations,
+    profiling,
     responses,
     scoring,
     tokenize,
@@ -39,6 +40,7 @@ _ROUTE_MODULES = (
     tokenize,
     info,
     operations,
+    profiling,
     lora,
     weight_updates,
 )

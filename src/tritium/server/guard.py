@@ -1,4 +1,7 @@
-"""The middleware that every request meets first: access control, a limit on its body, and a watch for disconnects."""
+"""The middleware that every request meets first: access control, a limit on its body, and a watch for disconnects.
+
+When a request has ended, it logs any error and counts the response.
+"""
 
 import asyncio
 
@@ -6,11 +9,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tritium.server.access import access_refusal
+from tritium.server.request_record import RequestRecord, current_record, note_failure
 from tritium.server.service import Service
 from tritium.server.wire import Refusal, error_response
 
 MAX_BODY_BYTES = 128 << 20
 SILENT_SECONDS = 60  # how long a client may pause while it sends a body
+_PROBE_PATHS = ("/health", "/health_generate", "/metrics")
 
 
 class Guard:
@@ -23,13 +28,35 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        with self.service.request_scope():
-            outcome = self._check_headers(scope) or await _read_body(receive)
-            if isinstance(outcome, Refusal):
-                response = error_response(scope["path"], outcome)
-                await response(scope, receive, send)
-            elif outcome is not None:
-                await self._run_route(scope, outcome, receive, send)
+        record = RequestRecord(Headers(scope=scope).get("x-request-id"))
+        token = current_record.set(record)
+        try:
+            with self.service.request_scope():
+                await self._answer(scope, receive, send)
+        except Exception as error:  # a fault of ours. The HTTP server sends the response and logs the traceback
+            note_failure(500, repr(error))
+            raise
+        finally:
+            current_record.reset(token)
+            self._report(scope, record)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Refuse a request, or run its route."""
+        outcome = self._check_headers(scope) or await _read_body(receive)
+        if isinstance(outcome, Refusal):
+            response = error_response(scope["path"], outcome)
+            await response(scope, receive, send)
+        elif outcome is not None:
+            await self._run_route(scope, outcome, receive, send)
+
+    def _report(self, scope: Scope, record: RequestRecord) -> None:
+        """Log a request's error, and count its response. Probes are not counted, and fail by design during a drain."""
+        is_probe = scope["path"] in _PROBE_PATHS
+        if not (is_probe and self.service.draining):
+            record.log_failure(scope["method"], scope["path"])
+        if not is_probe and record.status:
+            route = scope.get("route")  # a path that matches none is the client's choice, and so cannot be a label
+            self.service.metrics.count_response(route.path if route else "other", scope["method"], record.status)
 
     def _check_headers(self, scope: Scope) -> Refusal | None:
         """Return the refusal for a request that lacks access, comes during shutdown or declares too large a body."""

@@ -1,10 +1,13 @@
 """Prometheus metrics, under the names that SGLang's routers and dashboards read."""
 
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+
+from tritium.engine.stats import LATENCY_BUCKETS
 
 # Each of these maps a key of a finished request's `meta_info`, or of the engine's stats, to a name and a description.
 _TOKEN_COUNTERS = {
@@ -19,8 +22,16 @@ _GAUGES = {
     "waiting_requests": ("num_queue_reqs", "Requests that wait."),
     "retractions": ("num_retracted_reqs", "Retractions since start."),
     "token_usage": ("token_usage", "The share of the KV pool that running requests hold."),
+    "used_tokens": ("num_used_tokens", "The slots of the KV pool that running requests hold."),
+    "pool_tokens": ("max_total_num_tokens", "The slots of the KV pool."),
+    "gen_throughput": ("gen_throughput", "Output tokens a second in the last decode_log_interval steps; 0 when idle."),
+    "cache_hit_rate": ("cache_hit_rate", "The share of the prompt tokens since start that came from the prefix cache."),
     "accept_length": ("spec_accept_length", "Tokens that a step with drafts gives a request."),
     "accept_rate": ("spec_accept_rate", "The share of the draft tokens that were accepted."),
+}
+_ENGINE_HISTOGRAMS = {
+    "queue_time": "From arrival until the request first runs.",
+    "time_to_first_token": "From arrival until the first token is sampled, streamed or not.",
 }
 # A tier is a level of the hierarchical KV cache, such as host memory or storage.
 _TIER_COUNTERS = {
@@ -29,7 +40,7 @@ _TIER_COUNTERS = {
     "bytes_written": "Bytes written to the tier.",
     "errors": "Faults of the tier.",
 }
-_BUCKET_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
+_METHODS = ("GET", "POST", "DELETE")
 
 
 class Metrics:
@@ -40,18 +51,30 @@ class Metrics:
 
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
-        self.tier_stats: dict[str, dict[str, int]] = {}
+        self.stats: dict[str, Any] = {}  # the engine's, as of the latest scrape
         self.registry = CollectorRegistry()
         self.stats_registry = CollectorRegistry()
         self.stats_registry.register(self)
 
         self.requests = self._add(Counter, "num_requests", "Requests that finished.")
         self.refused = self._add(Counter, "num_refused_requests", "Requests that met a full queue.")
+        self.aborted = self._add(Counter, "num_aborted_requests", "Requests that were aborted, or lost their client.")
+        self.responses = Counter(
+            "sglang:http_responses",
+            "Responses, without those to probes. A stream that fails counts with its error's status.",
+            ["model_name", "endpoint", "method", "status_code"],
+            registry=self.registry,
+        )
+        errors = Counter(
+            "sglang:num_errors",
+            "Responses and streams that ended in an error, by whose fault it was.",
+            ["model_name", "kind"],
+            registry=self.registry,
+        )
+        self.client_errors = errors.labels(model_name, "client")
+        self.server_errors = errors.labels(model_name, "server")
         self.token_counters = {key: self._add(Counter, *spec) for key, spec in _TOKEN_COUNTERS.items()}
         self.latency = self._add_histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        self.first_token = self._add_histogram(
-            "time_to_first_token_seconds", "From a stream's arrival to its first token."
-        )
         self.between_tokens = self._add_histogram("inter_token_latency_seconds", "Between a stream's tokens.")
         self.gauges = {key: self._add(Gauge, *spec) for key, spec in _GAUGES.items()}
 
@@ -62,24 +85,47 @@ class Metrics:
         for key, counter in self.token_counters.items():
             counter.inc(meta_info.get(key, 0))
 
-    def render(self, stats: dict[str, Any]) -> bytes:
+    def count_response(self, endpoint: str, method: str, status: int) -> None:
+        """Count the response to an HTTP request."""
+        self.responses.labels(self.model_name, endpoint, method if method in _METHODS else "other", status).inc()
+        if status >= 500:
+            self.server_errors.inc()
+        elif status >= 400:
+            self.client_errors.inc()
+
+    def render(self, stats: dict[str, Any], page_size: int) -> bytes:
         """Return the metrics that follow from the engine's stats, in Prometheus's text format."""
         figures = stats | {
             "token_usage": stats["pages_held"] / stats["pages_total"],
+            "used_tokens": stats["pages_held"] * page_size,
+            "pool_tokens": stats["pages_total"] * page_size,
+            "cache_hit_rate": stats["served"]["cached_tokens"] / max(stats["served"]["prompt_tokens"], 1),
             "accept_rate": stats["accepted_tokens"] / max(stats["drafted_tokens"], 1),
         }
         for key, gauge in self.gauges.items():
             gauge.set(figures[key])
-        self.tier_stats = stats["cache_tiers"]
+        self.stats = stats
         return generate_latest(self.stats_registry)
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        """Yield the cache tiers' counters to the registry. The engine counts them, so they are not `Counter`s."""
-        if not self.tier_stats:
-            return
+    def collect(self) -> Iterator[Metric]:
+        """Yield to the registry what the engine counts itself, and what is therefore no `Counter` or `Histogram`."""
+        for key, description in _ENGINE_HISTOGRAMS.items():
+            yield self._engine_histogram(key, description)
+        if self.stats["cache_tiers"]:
+            yield from self._tier_counters()
+
+    def _engine_histogram(self, key: str, description: str) -> HistogramMetricFamily:
+        histogram = self.stats["served"][key]
+        bounds = [bound.replace("inf", "+Inf") for bound in histogram["counts"]]
+        buckets = list(zip(bounds, accumulate(histogram["counts"].values()), strict=True))
+        family = HistogramMetricFamily(f"sglang:{key}_seconds", description, labels=["model_name"])
+        family.add_metric([self.model_name], buckets, histogram["seconds"])
+        return family
+
+    def _tier_counters(self) -> Iterator[CounterMetricFamily]:
         for key, description in _TIER_COUNTERS.items():
             family = CounterMetricFamily(f"sglang:cache_tier_{key}", description, labels=["model_name", "tier"])
-            for tier, figures in self.tier_stats.items():
+            for tier, figures in self.stats["cache_tiers"].items():
                 family.add_metric([self.model_name, tier], figures[key])
             yield family
 
@@ -90,4 +136,4 @@ class Metrics:
         return metric.labels(self.model_name)
 
     def _add_histogram(self, name: str, description: str) -> Histogram:
-        return self._add(Histogram, name, description, buckets=_BUCKET_SECONDS)
+        return self._add(Histogram, name, description, buckets=LATENCY_BUCKETS)

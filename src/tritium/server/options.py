@@ -40,6 +40,9 @@ class ServerOptions:
     enable_metrics: bool = option(False, "Serve /metrics.")
     enable_weight_updates: bool = option(False, "Serve the routes that replace weights and release memory.")
     log_requests: bool = option(False, "Log a line for each request, without its text.")
+    profile_dir: str | None = option(
+        None, "The folder that profiles must go into; by default ~/.cache/tritium/profiles."
+    )
     allowed_media_domains: tuple[str, ...] = option((), "Fetch media from these hosts only, private ones too.")
     allowed_local_media_path: str | None = option(None, "A folder whose files requests may name.")
 

@@ -4,25 +4,31 @@ import asyncio
 import logging
 import socket
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 
+import tritium
 from tritium.engine.api import Engine
+from tritium.engine.config.options import Options, redacted
 from tritium.engine.config.validation import parse_options
 from tritium.engine.distributed.launch import serve_if_secondary_node
 from tritium.errors import EngineError, InputError
+from tritium.logs import set_log_level
 from tritium.server import wire
 from tritium.server.access import allowed_origins, with_cors
 from tritium.server.app import make_app
-from tritium.server.options import ServerOptions
+from tritium.server.options import SECRET_OPTIONS, ServerOptions
 from tritium.server.processes.pool import ERROR_SECONDS, FAILED_DRAIN_SECONDS, FrontendPool
 from tritium.server.service import Service
 from tritium.server.tls import tls_context
 
 # Longer than clients and gateways keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
+
+_log = logging.getLogger("tritium")
 
 
 class Server(uvicorn.Server):
@@ -31,7 +37,8 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
             with_cors(make_app(service), service.options),
-            log_level="warning",
+            log_config=None,  # see `configure_logging`
+            access_log=False,
             lifespan="off",
             ws="none",
             backlog=4096,
@@ -96,16 +103,35 @@ def serve(engine_options: dict[str, Any], options: ServerOptions) -> None:
         engine_options = {"disaggregation_bootstrap_host": options.host} | engine_options
     parsed = parse_options(engine_options)
     _check_options(options)
-    configure_logging(options)
+    configure_logging(parsed, options)
+    _log_options(parsed, options)
     serve_if_secondary_node(parsed)  # only the first machine listens
     # A taken port fails before the model loads, and the workers start while it loads.
     with bind(options) as listener, FrontendPool(parsed, options, listener) as pool, Engine(**engine_options) as engine:
         pool.serve(engine)
 
 
-def configure_logging(options: ServerOptions) -> None:
+def configure_logging(engine_options: Options, options: ServerOptions) -> None:
     """Set up the logs of one of the server's processes."""
+    level = engine_options.log_level
+    set_log_level(level)
+    set_log_level("warning" if level in ("debug", "info") else level, "uvicorn")  # its info would repeat ours
     logging.getLogger("tritium.requests").setLevel(logging.INFO if options.log_requests else logging.WARNING)
+
+
+def _log_options(engine_options: Options, options: ServerOptions) -> None:
+    """Log the options that differ from their defaults and, for debugging, the others. A secret shows as stars."""
+    defaults = asdict(Options()) | asdict(ServerOptions())
+    changed = []
+    unchanged = []
+    for name, value in (redacted(asdict(engine_options)) | asdict(options)).items():
+        shown = "***" if name in SECRET_OPTIONS and value else repr(value)
+        if value == defaults[name]:
+            unchanged.append(f"{name}={shown}")
+        else:
+            changed.append(f"{name}={shown}")
+    _log.info("tritium %s starts with %s", tritium.__version__, ", ".join(changed))
+    _log.debug("the other options have their defaults: %s", ", ".join(unchanged))
 
 
 def _check_options(options: ServerOptions) -> None:

@@ -24,6 +24,7 @@ from tritium.server.options import ServerOptions, split_commas
 from tritium.server.processes.counts import ServerCounts
 from tritium.server.processes.metric_totals import MetricFamily, list_samples, render_samples
 from tritium.server.processes.shared import SharedState
+from tritium.server.request_record import note_rid
 
 MAX_BATCH = 2048  # prompts times samples, in one request
 # Each kind of slow work has a thread pool of its own, so that it holds up no other kind.
@@ -41,6 +42,7 @@ class RequestScope:
 
     started: float = field(default_factory=time.perf_counter)
     num_reserved: int = 0  # places in the queue: one for each sample of each prompt
+    num_unfinished: int = 0  # its samples that have been submitted, and have not ended
     cleanups: list[Callable[[], object]] = field(default_factory=list)
 
 
@@ -116,6 +118,7 @@ class Service:
         finally:
             self.counts.free_places(scope.num_reserved)
             self.counts.add_open_requests(-1)
+            self.metrics.aborted.inc(scope.num_unfinished)
             _current_scope.reset(token)
             for cleanup in scope.cleanups:
                 cleanup()
@@ -186,6 +189,7 @@ class Service:
         """Reserve places for the prompts, and check and tokenize them off the event loop."""
         if not prompts:
             raise InputError("the request has no prompt")
+        note_rid(prompts[0].batch_rid or prompts[0].rid)
         self.reserve(sum(map(_count_samples, prompts)))
         labels = [f"prompt {index}" for index in range(len(prompts))] if len(prompts) > 1 else None
 
@@ -198,11 +202,15 @@ class Service:
 
     async def submit(self, call: Call, output_filter: OutputFilter | None = None) -> AsyncIterator[Output]:
         """Start a call and return its outputs. Any refusal is raised here, before a stream's status line is sent."""
+        scope = _current_scope.get()
+        note_rid(call.jobs[0].names[0])
+        call.measure_from(scope.started)
         self.on_exit(call.abandon)
         outputs: AsyncIterator[Output] = await call.async_outputs()
+        scope.num_unfinished += len(call.jobs)
         if output_filter:
             outputs = output_filter(outputs)
-        outputs = self._with_metrics(outputs, _current_scope.get().started)
+        outputs = self._with_metrics(outputs, scope.started)
         if self.options.enable_cache_report is False:
             outputs = _without_cache_report(outputs)
         return outputs
@@ -224,8 +232,6 @@ class Service:
             finish_reason = output["meta_info"]["finish_reason"]
             if index in last_seen:
                 self.metrics.between_tokens.observe(now - last_seen[index])
-            elif not finish_reason:
-                self.metrics.first_token.observe(now - started)
             last_seen[index] = now
             if finish_reason:
                 self._record_finished(output["meta_info"], finish_reason["type"], now - started)
@@ -235,7 +241,10 @@ class Service:
 
     def _record_finished(self, meta_info: MetaInfo, finish_type: str, seconds: float) -> None:
         """Count a finished request in the metrics, and log it."""
+        _current_scope.get().num_unfinished -= 1
         self.metrics.count_request(meta_info, seconds)
+        if finish_type == "abort":
+            self.metrics.aborted.inc()
         _log.info(
             "%.80a: %d prompt tokens, %d cached, %d new, %s after %.2f s",
             meta_info["id"],

@@ -13,6 +13,7 @@ from pydantic_core import from_json, to_json
 from starlette.types import Message, Send
 
 from tritium.errors import EngineError, InputError, PromptTooLongError
+from tritium.server.request_record import note_failure, note_rid, note_status, request_id_headers
 
 UNREAD_SECONDS = 60  # how long a stream waits for a client that has stopped reading
 
@@ -51,6 +52,8 @@ class _StrictJsonRequest(Request):
             self._json = from_json(body.removeprefix(_BYTE_ORDER_MARK), allow_inf_nan=False)
         except ValueError as error:
             raise HTTPException(400, f"the body is not JSON of at most 200 levels: {error}") from None
+        if isinstance(self._json, dict):
+            note_rid(self._json.get("rid"))
         return self._json
 
 
@@ -62,7 +65,9 @@ class StrictJsonRoute(APIRoute):
         handler = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            return await handler(_StrictJsonRequest(request.scope, request.receive))
+            response = await handler(_StrictJsonRequest(request.scope, request.receive))
+            note_status(response.status_code)
+            return response
 
         return handle
 
@@ -103,7 +108,11 @@ def _too_long_refusal(path: str, error: PromptTooLongError) -> Refusal:
 
 
 def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
-    """Return an error in Anthropic's format for a path of that API, and in OpenAI's for any other."""
+    """Return an error in Anthropic's format for a path of that API, and in OpenAI's for any other.
+
+    Every error that a client gets passes through here, so this is also where it is noted for the log.
+    """
+    note_failure(refusal.status, refusal.message)
     default_type = "invalid_request_error" if refusal.status < 500 else "api_error"
     error = {"type": _ERROR_TYPES.get(refusal.status, default_type), "message": refusal.message}
     if path.startswith("/v1/messages"):
@@ -113,7 +122,7 @@ def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
 
 def error_response(path: str, refusal: Refusal, headers: Mapping[str, str] | None = None) -> Response:
     """Return the response for an error, with the headers that its status calls for."""
-    all_headers = {**(headers or {}), **_ERROR_HEADERS.get(refusal.status, {})}
+    all_headers = {**(headers or {}), **_ERROR_HEADERS.get(refusal.status, {}), **request_id_headers()}
     return Response(json.dumps(error_body(path, refusal)), refusal.status, all_headers, "application/json")
 
 

@@ -74,6 +74,7 @@ class Options:
         "The least severe messages that are logged. By default info in `serve`, and Python's own setting elsewhere.",
         choices=LOG_LEVELS,
     )
+    decode_log_interval: int = option(40, "Steps between two log lines of throughput, queue and cache hits.", low=1)
 
     kernel_backend: str = option(
         "auto",

@@ -39,6 +39,13 @@ class LockstepGroup(NamedTuple):
     align: Callable[[Sequence[Plan | None]], list[Plan | None]] | None = None
 
 
+class Alarm(NamedTuple):
+    """A function to call between two steps, once the core has launched `num_steps` since its start."""
+
+    num_steps: int
+    ring: Callable[["EngineCore"], None]
+
+
 class EngineCore:
     """Routes jobs to replicas, and steps the replicas. One thread owns it; see `CoreThread`.
 
@@ -65,6 +72,9 @@ class EngineCore:
         self.route = route
         self.summarize = summarize
         self.resources = resources
+        self.alarm: Alarm | None = None
+        # Objects that features keep with the core, each under its own class. The core never reads them.
+        self.attachments: dict[type, Any] = {}
         # Replicas have the same model and limits, so the first one's stand for all.
         self.scheduler = self.replicas[0].scheduler
         self.runner = self.replicas[0].runner
@@ -78,6 +88,10 @@ class EngineCore:
             has_progressed |= self._launch(group)
         for replica in self.replicas:
             has_progressed |= replica.settle()
+        if self.alarm and self.steps >= self.alarm.num_steps:
+            ring = self.alarm.ring
+            self.alarm = None
+            ring(self)
         if not has_progressed and not self.idle:
             self._wait_for_wakeup()
 

@@ -1,6 +1,7 @@
 """The thread that builds and drives an `EngineCore`. Other threads reach the core only by sending it calls."""
 
 import gc
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -18,6 +19,8 @@ Answer = TypeVar("Answer")
 
 # Starting and stopping synchronize the whole device, which is illegal while another engine captures a CUDA graph.
 _DEVICE_LOCK = threading.Lock()
+
+_log = logging.getLogger("tritium")
 
 
 class _Call(NamedTuple):
@@ -148,6 +151,7 @@ class CoreThread:
         cause = str(error) if isinstance(error, EngineError) else repr(error)
         failure = EngineError(f"the engine failed: {cause}")
         failure.__cause__ = drop_frames(error)
+        _log.info("the engine stops", exc_info=error)  # a script sees the cause in its `EngineError`
         self._refuse_calls(str(failure))
         with suppress(InvalidStateError):
             core.lost.set_exception(failure)

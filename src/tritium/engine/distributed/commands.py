@@ -15,6 +15,7 @@ from tritium.batch.request import Plan
 from tritium.engine.weight_update.commands import OrderedCommand, UpdateCommand
 from tritium.engine.worker.interface import DraftTokens, Result
 from tritium.engine.worker.kv_canary import CanaryCheck, CanaryFault
+from tritium.engine.worker.profiler import ProfileSettings
 from tritium.messaging import Codec
 
 # The largest messages hold one tensor of a weight update, or the hidden states of a long prompt.
@@ -158,6 +159,13 @@ class GetStats(Command[dict[str, Any]]):
     """Return the rank's part of the engine's statistics."""
 
 
+@dataclass(frozen=True)
+class SwitchProfiler(Command[str | None]):
+    """Start the rank's profiler or, without settings, stop it. The answer is why that failed, if it did."""
+
+    settings: ProfileSettings | None
+
+
 class UpdateOutcome(NamedTuple):
     """The return value of one command of a weight update, or the reason why it was refused."""
 
@@ -190,6 +198,7 @@ AnyCommand = (
     | RebalanceExperts
     | GetStats
     | UpdateWeights
+    | SwitchProfiler
 )
 AnyAnswer = (
     StepOutput | DraftTokens | StorageStatus | CanaryReport | UpdateOutcome | dict[str, Any] | bytes | str | bool | None

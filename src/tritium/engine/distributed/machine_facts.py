@@ -35,6 +35,7 @@ _LOCAL_OPTIONS = {
     "dist_timeout",
     "watchdog_timeout",
     "log_level",
+    "decode_log_interval",
     "chat_template",
     "skip_tokenizer_init",
     "allow_auto_truncate",

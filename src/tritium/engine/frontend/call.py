@@ -77,6 +77,11 @@ class Call:
         self.jobs = [job for index, job in enumerate(self.jobs) if index not in indices]
         self._unfinished = {job: self._unfinished[job] for job in self.jobs}
 
+    def measure_from(self, arrived_at: float) -> None:
+        """Count the jobs in the engine's histograms of latency, from this time by `time.perf_counter` on."""
+        for job in self.jobs:
+            job.request.arrived_at = arrived_at
+
     def limit_result_sizes(self) -> None:
         """Apply the limits on result size to all jobs together: now to their prompts, and later to their outputs."""
         check_result_sizes(self.jobs, self.input_processor.result_widths)

@@ -14,6 +14,7 @@ from tritium.engine.core.job import Job
 from tritium.engine.core.step_log import StepRecord
 from tritium.engine.core.thread import CoreThread
 from tritium.engine.core.token_trace import TokenTrace
+from tritium.engine.profiling import ProfileRequest, Profiling
 from tritium.errors import EngineError
 from tritium.messaging.peer import not_forwarded
 
@@ -90,6 +91,14 @@ class CoreClient:
     def step_records(self) -> Future[list[StepRecord]]:
         """Ask for the `StepRecord` of each of the latest steps, oldest first."""
         return self._thread.call(lambda core: list(core.records))
+
+    def start_profile(self, request: ProfileRequest) -> Future[None]:
+        """Begin a profile, now or at its `start_step`."""
+        return self._thread.call(lambda core: core.attachments[Profiling].start(request, core))
+
+    def stop_profile(self) -> Future[list[str]]:
+        """End the profile, and ask for its files."""
+        return self._thread.call(lambda core: core.attachments[Profiling].stop(core))
 
     def flush(self) -> bool:
         """Forget cached prefixes and media features, and return False if running requests kept some.

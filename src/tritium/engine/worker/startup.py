@@ -26,6 +26,7 @@ from tritium.engine.worker.kv_pool import pool_pages
 from tritium.engine.worker.layer_runner import EAGER
 from tritium.engine.worker.models import Models, build_models
 from tritium.engine.worker.runner import Runner
+from tritium.engine.worker.startup_log import StartupLog
 from tritium.engine.worker.step_check import check_step, on_any_rank
 from tritium.engine.worker.warm_up import WarmUp
 from tritium.kernels.distributed.collectives import Ranks
@@ -71,7 +72,8 @@ def start_runner(
     if has_tiers:
         check_storage(options)
     stream = stream or stream_for(device)
-    models = _load_models(options, choice, device, ranks)
+    startup_log = StartupLog(ranks)
+    models = _load_models(options, choice, device, ranks, startup_log)
 
     limits = models.limits
     buckets = choose_buckets(options, limits, device, record) if models.capturable else Buckets(limits, 0, 0)
@@ -80,10 +82,14 @@ def start_runner(
 
     has_triton_kernels = any(binding.default.source.kernels for binding in runner.kernels.bound.values())
     if device.type == "cuda" and has_triton_kernels:
+        startup_log.begin("compiling the kernels that are not in Triton's cache")
         compile_kernels(runner)
     num_pages = pool_pages(options, runner)
     runner.kv_cache.allocate(num_pages)
+    startup_log.allocated(runner, num_pages)
+    startup_log.begin("compiling layers and warming up" if fused_layers else "warming up")
     _warm_up(options, runner, fused_layers, is_foreign=choice.origin == "transformers")
+    startup_log.warmed_up(runner)
 
     if not has_tiers:
         return StartedRunner(runner, num_pages, None)
@@ -124,7 +130,9 @@ def compile_kernels(runner: Runner) -> None:
         warm_up.dry_run_extra_shapes()
 
 
-def _load_models(options: Options, choice: ModelChoice, device: torch.device, ranks: Ranks) -> Models:
+def _load_models(
+    options: Options, choice: ModelChoice, device: torch.device, ranks: Ranks, startup_log: StartupLog
+) -> Models:
     """Build and load the models, and warn if one of them makes the engine slower."""
     kernels = Kernels(
         device,
@@ -138,7 +146,9 @@ def _load_models(options: Options, choice: ModelChoice, device: torch.device, ra
         notice = f"{choice.checkpoint.architecture} has no native file, so transformers' code runs it."
         _log.warning("%s", " ".join([notice, *choice.family.losses.sentences()]))
     seed = (options.random_seed or 0) if options.load_format == "dummy" else None
+    startup_log.begin_loading(choice, kernels)
     models = build_models(options, choice, kernels.with_settings(ranks=ranks), seed)
+    startup_log.loaded(models)
     if models.target.capturable and not models.capturable:
         _log.warning("graphs are off: the drafter has no native file, so transformers' code runs it")
     return models

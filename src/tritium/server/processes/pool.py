@@ -144,10 +144,14 @@ class FrontendPool:
         """Watch the workers until all have ended, or have had their time to."""
         for worker in self.workers:
             worker.connect(engine, self.shared)
+        has_logged_drain = False
         while self.workers and self.counts.seconds_past_deadline < ERROR_SECONDS + _EXIT_SECONDS:
             await asyncio.sleep(_TICK_SECONDS)
             if engine.stop_reason:
                 self.counts.drain(FAILED_DRAIN_SECONDS)
+            if self.counts.is_draining and not has_logged_drain:
+                has_logged_drain = True
+                _log.info("draining %d open requests; new ones are refused", self.counts.num_open_requests)
             for worker in list(self.workers):
                 is_needless = self.counts.is_draining and not worker.is_ready and not self.counts.num_open_requests
                 if worker.has_ended or is_needless:

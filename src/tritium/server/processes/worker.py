@@ -66,7 +66,7 @@ def main() -> int:
         setup = channel.receive(SETUP)
     except OSError:
         return 1
-    configure_logging(setup.options)
+    configure_logging(setup.engine_options, setup.options)
     peer = Peer(channel, "the engine's process has ended")
     pool = peer.proxy("pool", PoolSide)
     try:

@@ -90,7 +90,8 @@ async def metrics(service: ServiceDep) -> Response:
         raise HTTPException(404, "start the server with --enable-metrics")
     stats = await service.engine.async_stats()
     counted = await service.render_counted_metrics()
-    return Response(counted + service.metrics.render(stats), media_type=CONTENT_TYPE_LATEST)
+    from_stats = service.metrics.render(stats, service.engine.options.page_size)
+    return Response(counted + from_stats, media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/flush_cache")

@@ -16,7 +16,14 @@ import numpy as np
 from tritium.batch.request import Plan
 from tritium.engine.config.options import Options
 from tritium.engine.core.stages.encoders import EncoderRun
-from tritium.engine.distributed.commands import CheckCanary, GetStats, Ready, RebalanceExperts, RunEncoder
+from tritium.engine.distributed.commands import (
+    CheckCanary,
+    GetStats,
+    Ready,
+    RebalanceExperts,
+    RunEncoder,
+    SwitchProfiler,
+)
 from tritium.engine.distributed.driver.agreement import align_plans, step_forms
 from tritium.engine.distributed.driver.kv_tiers import RemoteStore, RemoteTransfers
 from tritium.engine.distributed.driver.remote_runner import RemoteRunner
@@ -28,6 +35,7 @@ from tritium.engine.replica_workers import ReplicaWorker, WorkerGroup
 from tritium.engine.weight_update.commands import UpdateCommand
 from tritium.engine.worker.kv_canary import CanaryCheck, CanaryFault
 from tritium.engine.worker.models import Models
+from tritium.engine.worker.profiler import ProfileSettings
 from tritium.kernels.runtime.dispatch import Kernels
 
 _SUMMED_STATS = ("weight_bytes", "pool_bytes", "compiles_after_start", "experts_moved")
@@ -95,6 +103,11 @@ class RankWorkers:
 
     def update_weights(self, command: UpdateCommand) -> list[Any]:
         return on_every_rank(self.pool, command)
+
+    def switch_profilers(self, settings: ProfileSettings | None) -> list[str | None]:
+        with self.pool.allowing_silence():  # torch may hold the interpreter's lock while it collects a long trace
+            answers = self.pool.ask(range(self.pool.layout.size), SwitchProfiler(settings), is_timed=False)
+            return [answer.result() for answer in answers]
 
     def stats(self) -> dict[str, Any]:
         """Return the ranks' statistics: sums, except for what several ranks count alike."""

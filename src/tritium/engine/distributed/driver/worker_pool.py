@@ -4,9 +4,9 @@ import hmac
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, NamedTuple, cast
 
@@ -69,6 +69,7 @@ class WorkerPool:
         self.lock = threading.RLock()
         self.news = threading.Event()  # set whenever a rank answers
         self.lost = Future[None]()  # fails with the reason once the ranks are gone
+        self.allows_silence = False
         self.is_closing = False
         self.closed = threading.Event()
 
@@ -122,6 +123,15 @@ class WorkerPool:
             with suppress(OSError):  # the thread that reads from this rank reports why
                 self.ranks[rank].channel.send_frame(frame)
         return list(futures.values())
+
+    @contextmanager
+    def allowing_silence(self) -> Iterator[None]:
+        """During the block, let ranks be silent for as long as they may be while they load."""
+        self.allows_silence = True
+        try:
+            yield
+        finally:
+            self.allows_silence = False
 
     def close(self, error: BaseException | None = None) -> None:
         """End all ranks, on every machine, and wait for this machine's. Every open call fails."""
@@ -226,7 +236,7 @@ class WorkerPool:
                 is_awaited = any(call.is_timed for call in list(rank.pending.values()))
                 rank.silent_seconds += _TICK_SECONDS
                 rank.waited_seconds = rank.waited_seconds + _TICK_SECONDS if is_awaited else 0
-                limit = SILENT_SECONDS if rank.ready.done() else self.join_seconds
+                limit = SILENT_SECONDS if rank.ready.done() and not self.allows_silence else self.join_seconds
                 if rank.silent_seconds > limit:
                     self.close(EngineError(f"rank {number} is stuck: it has been silent for {limit:g} seconds"))
                     return

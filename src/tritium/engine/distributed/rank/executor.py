@@ -39,6 +39,7 @@ from tritium.engine.distributed.commands import (
     SampleUnderMasks,
     StepOutput,
     StorageStatus,
+    SwitchProfiler,
     UpdateOutcome,
     UpdateWeights,
     UseStorageKeys,
@@ -53,6 +54,7 @@ from tritium.engine.weight_update.commands import Commit, Release
 from tritium.engine.weight_update.worker import WeightUpdateWorker
 from tritium.engine.worker.interface import MAX_IN_FLIGHT, Result
 from tritium.engine.worker.kv_canary import CanaryTags
+from tritium.engine.worker.profiler import DeviceProfiler
 from tritium.engine.worker.runner import Runner
 from tritium.errors import InputError
 from tritium.models.choice import ModelChoice
@@ -108,6 +110,7 @@ class Executor:
 
         self.balancer = ExpertBalancer(runner.model, runner.kernels) if options.enable_eplb else None
         self.update_worker = WeightUpdateWorker(options, choice, runner, identity, self.balancer)
+        self.profiler = DeviceProfiler(runner.kernels.device, ranks.world.rank)
 
         self.canary = CanaryTags(runner, num_pages) if options.enable_kv_canary else None
         self.transfers: Any = None
@@ -163,6 +166,8 @@ class Executor:
                 reply(None)
             case GetStats():
                 reply(self._stats())
+            case SwitchProfiler(settings):
+                reply(self.profiler.switch(settings))
             case UpdateWeights() if command.is_ordered:
                 reply(self._update_between_steps(command))
             case UpdateWeights():
