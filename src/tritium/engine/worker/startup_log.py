@@ -66,13 +66,14 @@ class StartupLog:
         """Log the graphs, the kernels that dispatch chose, and what is left of a GPU's memory."""
         if not _log.isEnabledFor(logging.INFO):
             return
-        self._log_once(f"warmed up in {self._seconds:.1f} s, with {len(runner.graphs)} graphs")
+        self._log_once(f"warmed up in {self._seconds:.1f} s")
         for implementation, op_names in _ops_by_implementation(runner.kernels).items():
             self._log_once(f"kernels: {implementation} for {', '.join(sorted(op_names))}")
         device = runner.kernels.device
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
-            _log.info("%s%s has %s free of %s", self.label, device, format_bytes(free), format_bytes(total))
+            memory = f"{format_bytes(free)} free of {format_bytes(total)}"
+            _log.info("%s%s has %d CUDA graphs, and %s", self.label, device, len(runner.graphs), memory)
 
     @property
     def _seconds(self) -> float:
