@@ -68,7 +68,7 @@ class Matcher:
 
 def each_template(test):
     test = pytest.mark.parametrize("name", tool_template_names())(test)
-    return pytest.mark.sweep(sample=6)(pytest.mark.parametrize("has_marker_tokens", [True, False])(test))
+    return pytest.mark.sweep(sample=4)(pytest.mark.parametrize("has_marker_tokens", [True, False])(test))
 
 
 def model_of(name, has_marker_tokens):

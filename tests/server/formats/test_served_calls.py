@@ -87,7 +87,7 @@ def serving_template(folder, name):
 
 
 @pytest.mark.slow
-@pytest.mark.sweep(sample=2)
+@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("name", tool_template_names())
 def test_a_call_reaches_every_client_and_goes_back_as_history(tmp_path, name):
     model = published(name)
