@@ -182,7 +182,10 @@ def _fewer_attention_heads(config: Any, settings: dict[str, Any]) -> None:
     if kv_heads_field:
         num_kv_heads = settings[kv_heads_field]
         settings[kv_heads_field] = _HEADS if num_kv_heads == num_heads else min(num_kv_heads, 2)
-    settings[hidden_field] = settings[hidden_field] // num_heads * _HEADS
+    hidden_size = settings[hidden_field] // num_heads * _HEADS
+    if settings.get("word_embed_proj_dim") == settings[hidden_field]:  # or OPT would gain two projections
+        settings["word_embed_proj_dim"] = hidden_size
+    settings[hidden_field] = hidden_size
     settings[heads_field] = _HEADS
 
 

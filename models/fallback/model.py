@@ -1,5 +1,6 @@
 """A `Decoder` whose layers are transformers' code, traced, around tritium's blocks."""
 
+import copy
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -77,7 +78,11 @@ class Fallback(Decoder):
         swap = Swap(trace, kernels, splits, setup.max_len)
         cut = Cut(trace, splits, self.own_name)
         vars(self).update(_trace=trace, _swap=swap, _cut=cut, _layer_classes={})
-        super().__init__(config.get_text_config(), kernels, setup)
+        # A config may say one thing about tied weights, and its text part another. The network shows what holds.
+        text_config = copy.copy(config.get_text_config())
+        head_weight = network.get_submodule(parts.head).weight
+        text_config.tie_word_embeddings = head_weight is network.get_submodule(parts.embedding).weight
+        super().__init__(text_config, kernels, setup)
 
         self.hidden_size = facts(trace.hidden).value.shape[-1]
         self.inputs = [declared for declared in self.inputs if declared.name != "input_embeds"]
