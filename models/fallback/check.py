@@ -30,6 +30,8 @@ from tritium.models.fallback.sharding import layer_plan
 from tritium.models.fallback.tracing import find_parts
 from tritium.models.fallback.transformers_model import build_network, is_only_multimodal, quietly
 from tritium.models.fallback.whole import WholeModel
+from tritium.models.layers.linear import Linear
+from tritium.models.layers.moe.experts import Experts
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.loader import fill
 from tritium.models.loading.matching import match_tensors
@@ -70,14 +72,19 @@ def fallback_family(checkpoint: Checkpoint, config: Any) -> type[Model]:
     whole = _check_whole(trial)
     try:
         family, model = _check_traced(checkpoint, config, trial, whole, takes_embeddings)
+        _check_real_size(family, config)
     except Exception as error:
         reason = str(error) if isinstance(error, Untraceable) else f"its code cannot be traced ({_summary(error)})"
         losses = Losses.everything(reason)._replace(images=reason if _has_vision(config) else "")
         return type("WholeModel", (WholeModel,), {"losses": losses})
 
     _declare_tie(config, trial.network)
+    has_products = any(isinstance(module, Linear | Experts) for module in model.layers.modules())
+    why_plain = "" if has_products else "its layers do not multiply with torch's nn.Linear"
     family.losses = Losses(
         tensor_parallel=_why_not_sharded(family, trial),
+        quantisation=why_plain,
+        lora=why_plain,
         draft_heads="" if model.has_one_stream else "its layers pass on more than one residual stream",
     )
     return _with_images(family, config, trial) if _has_vision(config) else family
@@ -168,6 +175,12 @@ def _check_traced(
     if not trial.agrees(_in_steps(model, trial)):
         raise Untraceable("its trace does not compute what its code does")
     return family, model
+
+
+def _check_real_size(family: type[Fallback], config: Any) -> None:
+    """Raise unless the model can be traced with its real config and dtype, in which its code may take other paths."""
+    kernels = Kernels(torch.device("meta"), config.dtype or torch.bfloat16, "torch")
+    family(copy.deepcopy(config), kernels, ModelSetup("generate", _LENGTH, _LENGTH))
 
 
 def _declare_tie(config: Any, network: Any) -> None:

@@ -1,5 +1,7 @@
 """A traced model gets what native models get, and one that cannot be traced says what it loses."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -8,6 +10,7 @@ import tritium
 from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
 from support.drafts import draft_at_random
 from support.fallback import JET_MOE
+from support.glm import save_glm, save_glm_flash
 from support.lora import EXPERTS_ONLY, assert_mixed_batch, save_adapter
 from support.quantised import (
     SIZES,
@@ -26,6 +29,13 @@ FORCED = {"model_impl": "transformers"}
 PROMPTS = [prompt_of(21), prompt_of(4, 1)]
 QWEN2_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [1]}
 QWEN2_MOE |= {"shared_expert_intermediate_size": 32}
+MINIMAX = {"num_local_experts": 4, "num_experts_per_tok": 2, "bos_token_id": 1}
+MIMO = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "sliding_window": 7}
+MIMO |= {"head_dim": 24, "v_head_dim": 16, "num_key_value_heads": 1}
+GEMMA4 = {"global_head_dim": 32, "sliding_window": 7, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "num_global_key_value_heads": 1}
+STORING = {"device": "cpu", "page_size": 4, "max_total_tokens": 64, "enable_hierarchical_cache": True}
+STORING |= {"hicache_prefetch_threshold": 1, "hicache_prefetch_timeout": 60}
 
 
 def assert_runs(path, oracle_path=None, **options):
@@ -51,6 +61,27 @@ def test_a_model_that_cannot_be_traced_still_runs_and_names_what_it_loses(tmp_pa
     for options in {"pp_size": 2}, {"quantization": "int8"}:
         with pytest.raises(tritium.InputError, match=r"JetMoeForCausalLM.*depends on a tensor's values"):
             tritium.Engine(path, device="cpu", **options)
+
+
+def test_a_model_that_reads_values_only_at_its_real_size_runs_untraced(tmp_path, monkeypatch):
+    path = save_tiny(tmp_path, "Olmo2", intermediate_size=128)
+    mlp_class = transformers.models.olmo2.modeling_olmo2.Olmo2MLP
+    forward = mlp_class.forward
+
+    def guarded_forward(mlp, x):
+        if mlp.intermediate_size == 128 and x.isinf().any():  # the tiny version is narrower
+            x = x.nan_to_num()
+        return forward(mlp, x)
+
+    monkeypatch.setattr(mlp_class, "forward", guarded_forward)
+    assert "depends on a tensor's values" in assert_runs(path).core.runner.model.losses.graphs
+
+
+def test_a_model_without_linear_layers_refuses_quantisation(tmp_path):
+    config = transformers.GPT2Config(n_embd=32, n_head=2, n_layer=2, vocab_size=64, architectures=["GPT2LMHeadModel"])
+    config.save_pretrained(tmp_path)
+    with pytest.raises(tritium.InputError, match=r"cannot be quantised.*nn\.Linear"):
+        tritium.Engine(str(tmp_path), device="cpu", quantization="int8", **FORCED)
 
 
 def test_a_model_without_a_tp_plan_refuses_tp_size(tmp_path):
@@ -170,8 +201,7 @@ def test_ranks_get_transformers_logprobs(tmp_path, family, changes, options):
 @pytest.mark.slow
 def test_pages_that_transformers_own_object_stored_serve_the_trace(tmp_path, monkeypatch):
     path = save_tiny(tmp_path / "model", "Olmo2")
-    options = {"device": "cpu", "page_size": 4, "max_total_tokens": 64, "hicache_prefetch_threshold": 1}
-    options |= {"enable_hierarchical_cache": True, "hicache_storage_url": str(tmp_path), "hicache_prefetch_timeout": 60}
+    options = STORING | {"hicache_storage_url": str(tmp_path)}
     with monkeypatch.context() as patch:
         patch.setattr("tritium.models.fallback.check.find_parts", None)  # so that tracing fails
         with tritium.Engine(path, **options) as engine:
@@ -180,3 +210,27 @@ def test_pages_that_transformers_own_object_stored_serve_the_trace(tmp_path, mon
         result = engine.generate(None, fixed(5), input_ids=PROMPTS[0], return_logprob=True)
     assert result["meta_info"]["cached_tokens"] == 20
     assert_oracle(path, PROMPTS[0], result)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep(sample=2)
+@pytest.mark.parametrize(
+    "save",
+    [
+        pytest.param(save_glm, id="GLM-4.5"),
+        pytest.param(save_glm_flash, id="GLM-4.7-Flash"),
+        pytest.param(partial(save_tiny, family="MiniMaxM2", **MINIMAX), id="MiniMax-M2"),
+        pytest.param(partial(save_tiny, family="MiMoV2Flash", **MIMO), id="MiMo-V2-Flash"),
+        pytest.param(partial(save_tiny, family="Ministral3"), id="Ministral 3"),
+        pytest.param(partial(save_tiny, family="Gemma4", **GEMMA4), id="Gemma 4"),
+    ],
+)
+def test_pages_that_the_fallback_stored_miss_in_the_native_file(tmp_path, save):
+    path = save(tmp_path / "model")
+    with tritium.Engine(path, hicache_storage_url=str(tmp_path), **STORING, **FORCED) as engine:
+        engine.generate(None, fixed(1), input_ids=PROMPTS[0])
+    assert any(tmp_path.glob("??/*"))
+    with tritium.Engine(path, hicache_storage_url=str(tmp_path), **STORING) as engine:
+        result = engine.generate(None, fixed(5), input_ids=PROMPTS[0], return_logprob=True)
+    assert_oracle(path, PROMPTS[0], result)
+    assert result["meta_info"]["cached_tokens"] == 0

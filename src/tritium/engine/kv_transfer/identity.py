@@ -55,6 +55,7 @@ def page_identity(options: Options, runner: Runner, sources: Sequence[ModelChoic
         "page_size": runner.limits.page_size,
         # One model's groups can differ with the context length, which may leave a window no use.
         "cache groups": [[group, *_describe_pools(pools)] for group, pools in runner.kv_cache.layers],
+        # Full attention is 0 here for a model file and False for the fallback, so the two do not share their pages.
         "windows": list(runner.limits.windows),
         "shard": _describe_shard(runner.kernels.ranks),
         "enable_deterministic_inference": options.enable_deterministic_inference and device_type,
