@@ -51,6 +51,21 @@ _MAKE_NORM = '''    def make_norm(self, config: Any, kernels: Kernels, width: in
         """Build one of the model's norms."""
         return {norm}(kernels, width, config.rms_norm_eps{keywords})
 '''
+_POST_NORM_LAYER = '''class PostNormLayer(nn.Module):
+    """A transformer layer that normalises the outputs of its attention and its MLP, and not their inputs."""
+
+    def __init__(self, norms: list[nn.Module], attention: Attention, mlp: nn.Module) -> None:
+        super().__init__()
+        self.post_attention_layernorm, self.post_feedforward_layernorm = norms
+        self.self_attn = attention
+        self.mlp = mlp
+
+    def forward(self, hidden: Tensor, residual: Tensor, context: Context, cache: Cache) -> tuple[Tensor, Tensor]:
+        """Return the MLP's normalised output and the residual stream, each [tokens, hidden]."""
+        stream = hidden + residual
+        stream = stream + self.post_attention_layernorm(self.self_attn(stream, context, cache))
+        return self.post_feedforward_layernorm(self.mlp(stream, context)), stream
+'''
 # Our names for the parts of a layer, and those that other checkpoints have for them.
 _PART_NAMES = {
     "self_attn": "attention|attn",
@@ -148,6 +163,22 @@ def guesses(trial: Trial) -> Iterator[Edit]:
             for value in values:
                 needs = ("functools", "partial") if value == _QK_NORM else ()
                 yield _keyword_edit(block, keyword, value, *needs)
+
+    if any("q_norm" in name for name in [*problems, *trial.fit.misshapen]):
+        yield Edit("Attention(qk_norm=..., norm_across_heads=True)", _with_norm_across_heads)
+    if {"input_layernorm", "post_feedforward_layernorm"} <= parts:
+        yield Edit("the norms follow the attention and the MLP", _with_norms_after_blocks)
+
+
+def _with_norm_across_heads(source: Source) -> Source:
+    source = source.with_keyword("Attention", "qk_norm", _QK_NORM).importing("functools", "partial")
+    return source.with_keyword("Attention", "norm_across_heads", "True")
+
+
+def _with_norms_after_blocks(source: Source) -> Source:
+    source = source.with_class("PreNormLayer", "PostNormLayer", _POST_NORM_LAYER).without_unused_imports()
+    body = source.body.replace("PreNormDecoder", "PostNormDecoder").replace("pre-norm", "post-norm")
+    return source._replace(body=body)
 
 
 def _keyword_edit(block: str, keyword: str, value: str, *needed_import: str) -> Edit:

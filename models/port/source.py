@@ -21,6 +21,11 @@ class Import(NamedTuple):
     module: str
     name: str  # with its alias, if it has one
 
+    @property
+    def bound_name(self) -> str:
+        """The name by which code uses it."""
+        return self.name.split()[-1].partition(".")[0]
+
 
 class Source(NamedTuple):
     """The code of a model file. Its last definition is the family's class, which is not yet registered."""
@@ -94,6 +99,19 @@ class Source(NamedTuple):
     def with_method(self, method: str) -> "Source":
         """Return the source with one more method at the end of the family's class."""
         return self._replace(body=f"{self.body}\n{method}")
+
+    def with_class(self, name: str, new_name: str, definition: str) -> "Source":
+        """Return the source in which another class's definition stands for the class `name`, if it has that one."""
+        lines = self.body.splitlines(keepends=True)
+        for node in ast.parse(self.body).body:
+            if isinstance(node, ast.ClassDef) and node.name == name:
+                lines[node.lineno - 1 : node.end_lineno] = [definition]
+        return self._replace(body=re.sub(rf"\b{name}\b", new_name, "".join(lines)))
+
+    def without_unused_imports(self) -> "Source":
+        """Return the source without the imports that edits have left unused."""
+        used = {node.id for node in ast.walk(ast.parse(self.body)) if isinstance(node, ast.Name)}
+        return self._replace(imports=frozenset(entry for entry in self.imports if entry.bound_name in used))
 
     def _family_node(self) -> ast.ClassDef:
         node = ast.parse(self.body).body[-1]

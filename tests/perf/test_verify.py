@@ -309,7 +309,7 @@ def test_a_port_has_no_mechanism_that_the_model_lacks_and_all_that_its_classes_u
     assert run(["models", str(tmp_path), "--plugin", plugin]) == 0
 
 
-@pytest.mark.parametrize("name", ["Glm", "StableLm", "Qwen2Moe"])
+@pytest.mark.parametrize("name", ["Glm", "StableLm", "Qwen2Moe", "Olmo2"])
 def test_the_first_draft_of_a_model_that_differs_only_in_keywords_and_names_passes(tmp_path, name):
     path, plugin = config_only(tmp_path, f"{name}ForCausalLM", num_hidden_layers=2), tmp_path / "port.py"
     assert run(["port", path, "--output", str(plugin)]) == 0
