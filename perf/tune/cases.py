@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from tritium.batch.params import SamplingParams
 from tritium.batch.request import Request
@@ -201,23 +202,44 @@ class _Call(NamedTuple):
 
 
 class _CallTracer(TorchDispatchMode):
-    """Records the calls of tritium's ops while it is active."""
+    """Records the calls of tritium's ops while it is active, on the meta device."""
 
     def __init__(self) -> None:
         super().__init__()
         self.recorded: list[tuple[Binding, tuple[Any, ...]]] = []
+        self.results: dict[Hashable, Any] = {}  # by the op and its arguments' shapes
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function.namespace == "tritium":
-            *op_args, binding_id = args
-            self.recorded.append((bindings[binding_id], tuple(op_args)))
-        return function(*args, **kwargs or {})
+        if function.namespace != "tritium":
+            return function(*args, **kwargs or {})
+        *op_args, binding_id = args
+        self.recorded.append((bindings[binding_id], tuple(op_args)))
+
+        # An op's reference gives the shapes of its results. That is slow, and every layer repeats the same calls.
+        signature = function, *map(_signature, op_args)
+        if signature not in self.results:
+            self.results[signature] = function(*args, **kwargs or {})
+        return tree_map_only(Tensor, _new_like, self.results[signature])
 
     def take(self) -> Iterator[_Call]:
         """Return the tunable calls that were recorded since the last `take`."""
         recorded = self.recorded
         self.recorded = []
         return (_Call(binding, binding.op.key(*args), args) for binding, args in recorded if binding.tunable)
+
+
+def _new_like(tensor: Tensor) -> Tensor:
+    """Return what `empty_like` does. On the meta device that runs in Python, and is far slower."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+
+def _signature(argument: Any) -> Hashable:
+    """Return all that the shapes of an op's results can depend on in one argument."""
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.stride(), argument.dtype
+    if isinstance(argument, list):
+        return tuple(map(_signature, argument))
+    return argument
 
 
 @torch.inference_mode()

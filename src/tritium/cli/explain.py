@@ -113,6 +113,7 @@ def _subjects(
         raise unknown_name("op", selection.op, ops)
     if "model_path" in options:
         model_spec = ModelSpec(with_model(options), target)
+        log("Tracing the model's steps, to find its kernels' calls.")
         return subjects_of_model(selection, model_spec, workload_requests(model_spec, workload))
     needless = sorted(options.keys() - {"plugins"}) + (["workload"] if workload else [])
     if needless:
