@@ -2,13 +2,17 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
+import tritium
 from support import TOLERANCE, Bench, assert_oracle, fixed, prompt_of, reference
 from support.drafts import draft_at_random, logit_errors
+from support.fp8_activations import SMALL, RoundedInputs, distance, expected_logprobs, logprobs_of
 from support.hybrids import save_hybrid
 from support.lora import assert_mixed_batch, save_adapter
 from support.nextn import PredictionHead
@@ -35,6 +39,11 @@ def latent(tmp_path_factory):
 def assert_runs_as(twin, bench, prompts=PROMPTS, tokens=3):
     for prompt, result in zip(prompts, bench.run(prompts, fixed(tokens), logprob_start_len=0), strict=True):
         assert_oracle(twin, prompt, result)
+
+
+def run_within(mode, function, *args):
+    with mode:
+        return function(*args)
 
 
 def as_fp8(weight):
@@ -127,6 +136,20 @@ def test_experts_without_a_gate_are_quantised_at_load(tmp_path, kind, group_size
     bench = Bench(path, quantization=kind)
     assert_runs_as(copy_with(path, tmp_path / "twin", tensors), bench)
     assert forms_of(bench)["layers.1.mixer.experts.gate_up_proj"].kind == kind
+
+
+def test_experts_without_a_gate_round_their_inputs_to_fp8_as_compressed_tensors_does(nano, tmp_path):
+    path, twin = save_modelopt(nano, tmp_path, {r"experts\.\d+\.": "FP8"})
+    model = transformers.AutoModelForCausalLM.from_pretrained(twin, experts_implementation="eager")
+    with tritium.Engine(path, device="cpu", activation_dtype="fp8", **SMALL) as engine:
+        got = logprobs_of(engine)
+    assert distance(got, expected_logprobs(model)) > 3e-3
+
+    rounding = RoundedInputs()
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            module.forward = partial(run_within, rounding, module.forward)
+    assert distance(got, expected_logprobs(model)) < 1e-4
 
 
 @pytest.mark.slow
