@@ -83,6 +83,7 @@ def _list_registry() -> None:
 def _explain(options: dict[str, Any]) -> int:
     """Print how a model would run or why it is refused, and return the exit status."""
     from tritium.engine.config.resolve import open_model
+    from tritium.engine.worker.models import MAX_DEFAULT_CONTEXT
     from tritium.models.loading.files import Unreadable
     from tritium.perf.model_spec import ModelSpec
 
@@ -107,6 +108,8 @@ def _explain(options: dict[str, Any]) -> int:
         how = "through transformers' code (it has no native file)"
     max_len = choice.family.longest(choice.config)
     print(f"{choice.checkpoint.architecture} runs {how}. It {_TASK_VERBS[choice.task]}, with up to {max_len} tokens.")
+    if max_len > MAX_DEFAULT_CONTEXT and not parsed.context_length:
+        print(f"For more than {MAX_DEFAULT_CONTEXT} tokens, set context_length.")
 
     losses = choice.family.losses
     if model_spec and choice.origin != "native" and (failures := model_spec.compile_failures()):

@@ -54,6 +54,13 @@ def test_the_triton_kernels_cross_a_chunk_edge_in_graphs(llama4):
     assert stats["kernels"]["scale_queries"] == "triton"
 
 
+def test_scout_s_ten_million_tokens_start_with_the_default_options(llama4):
+    settings = {"max_position_embeddings": 10_485_760}
+    with tritium.Engine(llama4, device="cpu", json_model_override_args=settings) as engine:
+        result = engine.generate(None, fixed(3), input_ids=prompt_of(25), return_logprob=True)
+    assert_oracle(llama4, prompt_of(25), result)
+
+
 def test_a_chunk_s_pages_are_freed_at_its_end(llama4):
     bench = Bench(llama4, page_size=1, disable_radix_cache=True)
     chunked = next(allocator for allocator in bench.scheduler.allocators if allocator.window)

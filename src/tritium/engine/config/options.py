@@ -62,7 +62,7 @@ class Options:
     )
     is_embedding: bool = option(False, "Load a language model without its head, only to compute embeddings.")
     context_length: int | None = option(
-        None, "The most tokens in a request, prompt and output together; at most the model's own context.", low=2
+        None, "The most tokens in a request, prompt and output together. Default: the model's, up to 2**20.", low=2
     )
     allow_auto_truncate: bool = option(False, "Cut the end off a long prompt instead of refusing it.")
     random_seed: int | None = option(None, "Seeds dummy weights and requests that bring no seed.", low=0, high=2**63)

@@ -24,6 +24,9 @@ from tritium.models.model import Model
 # The default `chunked_prefill_size`.
 _CPU_CHUNK = 1024
 _GPU_CHUNK = 8192
+# The longest default context. Every row's tables and the rotary table are made for the context before the KV pool is
+# measured, so a context of ten million tokens would take 15 GiB, for requests that hardly a pool could hold.
+MAX_DEFAULT_CONTEXT = 2**20
 
 
 class Models(NamedTuple):
@@ -55,14 +58,21 @@ class Models(NamedTuple):
         return {"weight_bytes": self.weight_bytes, "expert_load": [] if expert_load is None else expert_load.tolist()}
 
 
+def _choose_context(options: Options, choice: ModelChoice) -> int:
+    """Return the most tokens of one request, unless the KV pool turns out to hold fewer."""
+    model_max_len = choice.family.longest(choice.config)
+    if not options.context_length:
+        return min(model_max_len, choice.pooling.max_tokens or MAX_DEFAULT_CONTEXT)
+    if options.context_length > model_max_len:
+        raise InputError(f"context_length={options.context_length} is more than the model's {model_max_len}")
+    return options.context_length
+
+
 def choose_limits(options: Options, choice: ModelChoice, device: torch.device) -> Limits:
     """Return the sizes of tables and steps, as far as they are known before a model is built."""
     family = choice.family
     config = choice.config
-    model_max_len = family.longest(config)
-    if options.context_length and options.context_length > model_max_len:
-        raise InputError(f"context_length={options.context_length} is more than the model's {model_max_len}")
-    max_len = options.context_length or min(model_max_len, choice.pooling.max_tokens or model_max_len)
+    max_len = _choose_context(options, choice)
 
     num_rows = options.max_running_requests
     chunk = options.chunked_prefill_size or (_CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK)
