@@ -23,6 +23,7 @@ def test_a_text_prompt_gives_transformers_tokens_and_their_text(engine, tiny):
         "completion_tokens": 9,
         "cached_tokens": 0,
         "finish_reason": {"type": "length", "length": 9},
+        "weight_version": "default",
     }
 
 
