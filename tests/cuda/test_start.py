@@ -1,7 +1,9 @@
 """What a start on a GPU compiles, and on which threads."""
 
+import logging
 import threading
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,3 +41,15 @@ def test_every_kernel_compiles_in_the_pool_of_threads(tiny, drafters, monkeypatc
     tritium.Engine(tiny, device="cuda", **options, **drafters.get(drafter, {})).shutdown()
     assert len(threads) > 8
     assert "tritium" not in threads  # the engine's own thread
+
+
+def test_the_log_names_the_gpu_and_its_kernels_and_a_profile_is_written(tiny, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "tritium")
+    options = {"dtype": "float32", "page_size": 4, "max_running_requests": 2, "chunked_prefill_size": 16}
+    with tritium.Engine(tiny, device="cuda", **options) as engine:
+        engine.start_profile(tmp_path, num_steps=2)
+        engine.generate("abc", {"max_new_tokens": 4, "ignore_eos": True})
+        (path,) = engine.stop_profile()
+    assert Path(path).stat().st_size
+    assert torch.cuda.get_device_name() in caplog.text and "CUDA graphs, and" in caplog.text
+    assert "kernels: triton" in caplog.text
