@@ -161,3 +161,16 @@ def test_bench_kernels_saves_its_results_after_each_op():
 def test_every_glob_of_a_repeated_filter_must_match(capsys, command, valid_glob):
     assert run([*command.split(), "--device", "cpu", "--filter", "nothing*", "--filter", valid_glob]) == 2
     assert "'nothing*' matches no" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_bench_frontend_compares_every_route_with_a_bare_app(tmp_path, monkeypatch):
+    from tritium.perf.bench.frontend import suite
+
+    monkeypatch.setattr(suite, "LOAD", suite.Load(streams=4, long_output=200, window_steps=5))
+    assert run(["bench", "frontend", "--repeats", "1", "--output", str(tmp_path / "front.json")]) == 0
+    figures = {metric.name: metric.samples[0] for metric in read_results(tmp_path / "front.json").metrics}
+    for case in suite.CASES:
+        ratio = figures[f"{case}.at_100.token_us"] / figures[f"{case}.at_100.bare_us"]
+        assert figures[f"{case}.at_100.vs_bare"] == pytest.approx(ratio) and ratio > 0
+    assert {"chat.growth", "chat.merged_us", "chat.workers_for_100000", "core.vs_offline"} <= figures.keys()

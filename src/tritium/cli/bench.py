@@ -17,7 +17,7 @@ from tritium.perf.filters import EVERYTHING
 from tritium.perf.results import Metric, Results, read_results, write_results
 
 # With their default repeats.
-SUITES = {"engine": 3, "kernels": 3, "counters": 1, "predicted": 1, "serving": 3, "host": 7}
+SUITES = {"engine": 3, "kernels": 3, "counters": 1, "predicted": 1, "serving": 3, "host": 7, "frontend": 5}
 EXACT_SUITES = ("counters", "predicted")  # these give the same figures in every run
 _PEERS = ("auto", "generate", "continuous", "sentence-transformers", "plain", "native", "none")
 
@@ -33,14 +33,14 @@ Filter = Annotated[
 
 @with_engine_options
 def bench(
-    suite: Annotated[str, typer.Argument(help="engine, serving, kernels, host, counters or predicted")],
+    suite: Annotated[str, typer.Argument(help="engine, serving, kernels, host, frontend, counters or predicted")],
     output: Annotated[Path | None, typer.Option(help="The result file, in JSON.")] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an --output or --plot that this suite did not write.")
     ] = False,
     workload: Workloads = None,
     filter: Filter = None,
-    repeats: Annotated[int | None, typer.Option(help="Timed runs; 3 by default, or 7 for host.")] = None,
+    repeats: Annotated[int | None, typer.Option(help="Timed runs; 3 by default, 5 for frontend, 7 for host.")] = None,
     peer: Annotated[str, typer.Option(help="What runs beside us.", metavar="|".join(_PEERS))] = "auto",
     profile: Annotated[Path | None, typer.Option(help="A folder for a Perfetto trace of each workload.")] = None,
     skip_startup: Annotated[
@@ -69,6 +69,8 @@ def bench(
     globs = filter or [EVERYTHING]
     if suite == "host" and (workload or options or globs != [EVERYTHING]):
         raise InputError("the host suite has its own loads and no model: it takes only --repeats and --output")
+    if suite == "frontend" and (workload or options):
+        raise InputError("the frontend suite has its own loads and no model: it takes --filter, --repeats and --output")
     if (url or rate or plot) and suite != "serving":
         raise InputError("--url, --rate and --plot are for the serving suite")
     if plot and plot.suffix.lower() not in (".png", ".svg"):
@@ -100,6 +102,10 @@ def bench(
         from tritium.perf.bench.host import bench_host
 
         results = bench_host(repeats, log)
+    elif suite == "frontend":
+        from tritium.perf.bench.frontend.suite import bench_frontend
+
+        results = bench_frontend(globs, repeats, log)
     elif suite == "serving":
         from tritium.perf.bench import serving
 

@@ -1,11 +1,14 @@
 """Prometheus metrics, under the names that SGLang's routers and dashboards read."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
 from tritium.engine.stats import LATENCY_BUCKETS
 
@@ -43,6 +46,30 @@ _TIER_COUNTERS = {
 _METHODS = ("GET", "POST", "DELETE")
 
 
+class TokenGaps:
+    """The histogram of the times between a stream's tokens. `Histogram` would cost more than the rest of a token."""
+
+    def __init__(self, model_name: str) -> None:
+        self.model_name = model_name
+        self.bounds = (*map(float, LATENCY_BUCKETS), math.inf)
+        self.counts = [0] * len(self.bounds)
+        self.total_seconds = 0.0
+
+    def observe(self, seconds: float, num_tokens: int) -> None:
+        """Count tokens that came together after this long. Each has an equal share of the time."""
+        if num_tokens:
+            self.counts[bisect_left(self.bounds, seconds / num_tokens)] += num_tokens
+            self.total_seconds += seconds
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        """Yield the histogram to a registry."""
+        name = "sglang:inter_token_latency_seconds"
+        family = HistogramMetricFamily(name, "Between a stream's tokens.", labels=["model_name"])
+        buckets = list(zip(map(floatToGoString, self.bounds), accumulate(self.counts), strict=True))
+        family.add_metric([self.model_name], buckets, self.total_seconds)
+        yield family
+
+
 class Metrics:
     """One frontend worker's metrics, in registries of their own, so that a process may hold several servers.
 
@@ -75,7 +102,8 @@ class Metrics:
         self.server_errors = errors.labels(model_name, "server")
         self.token_counters = {key: self._add(Counter, *spec) for key, spec in _TOKEN_COUNTERS.items()}
         self.latency = self._add_histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        self.between_tokens = self._add_histogram("inter_token_latency_seconds", "Between a stream's tokens.")
+        self.between_tokens = TokenGaps(model_name)
+        self.registry.register(self.between_tokens)
         self.gauges = {key: self._add(Gauge, *spec) for key, spec in _GAUGES.items()}
 
     def count_request(self, meta_info: Mapping[str, Any], seconds: float) -> None:

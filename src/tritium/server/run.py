@@ -20,6 +20,7 @@ from tritium.logs import set_log_level
 from tritium.server import wire
 from tritium.server.access import allowed_origins, with_cors
 from tritium.server.app import make_app
+from tritium.server.connection import Connection, StreamOutlets
 from tritium.server.options import SECRET_OPTIONS, ServerOptions
 from tritium.server.processes.pool import ERROR_SECONDS, FAILED_DRAIN_SECONDS, FrontendPool
 from tritium.server.service import Service
@@ -36,10 +37,11 @@ class Server(uvicorn.Server):
 
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
-            with_cors(make_app(service), service.options),
+            StreamOutlets(with_cors(make_app(service), service.options)),
             log_config=None,  # see `configure_logging`
             access_log=False,
             lifespan="off",
+            http=Connection,
             ws="none",
             backlog=4096,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,

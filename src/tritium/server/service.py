@@ -16,7 +16,7 @@ from fastapi import Depends, HTTPException, Request
 from tritium.engine.api import Engine
 from tritium.engine.frontend.arguments import AnyArguments
 from tritium.engine.frontend.call import Call
-from tritium.engine.frontend.output_processor import MetaInfo, Output
+from tritium.engine.frontend.output_processor import MetaInfo, Output, Progress
 from tritium.errors import EngineError, InputError
 from tritium.media.access import MediaAccess, current_access
 from tritium.server.metrics import Metrics
@@ -33,7 +33,7 @@ _POOL_SIZES = {"quick": 4, "long": 4, "grammar": 16, "media": 32, "adapters": 1}
 _log = logging.getLogger("tritium.requests")
 
 T = TypeVar("T")
-OutputFilter = Callable[[AsyncIterator[Output]], AsyncIterator[Output]]
+OutputFilter = Callable[[AsyncIterator[Progress]], AsyncIterator[Progress]]
 
 
 @dataclass
@@ -200,44 +200,39 @@ class Service:
 
         return await self.run_in_pool(make_call, self.pool_for(prompts))
 
-    async def submit(self, call: Call, output_filter: OutputFilter | None = None) -> AsyncIterator[Output]:
-        """Start a call and return its outputs. Any refusal is raised here, before a stream's status line is sent."""
+    async def submit(self, call: Call, output_filter: OutputFilter | None = None) -> AsyncIterator[Progress]:
+        """Start a call and return its progress. Any refusal is raised here, before a stream's status line is sent."""
         scope = _current_scope.get()
         note_rid(call.jobs[0].names[0])
         call.measure_from(scope.started)
         self.on_exit(call.abandon)
-        outputs: AsyncIterator[Output] = await call.async_outputs()
+        observe_gap = self.metrics.between_tokens.observe if self.options.enable_metrics else None
+        news: AsyncIterator[Progress] = await call.async_progress(observe_gap)
         scope.num_unfinished += len(call.jobs)
         if output_filter:
-            outputs = output_filter(outputs)
-        outputs = self._with_metrics(outputs, scope.started)
-        if self.options.enable_cache_report is False:
-            outputs = _without_cache_report(outputs)
-        return outputs
+            news = output_filter(news)
+        return self._with_metrics(news, scope.started)
 
-    async def start(self, prompts: Sequence[AnyArguments], stream: bool = False) -> AsyncIterator[Output]:
-        """Prepare and submit prompts, and return their outputs as they come."""
+    async def start(self, prompts: Sequence[AnyArguments], stream: bool = False) -> AsyncIterator[Progress]:
+        """Prepare and submit prompts, and return their progress as it comes."""
         return await self.submit(await self.prepare(prompts, stream))
 
     async def complete(self, prompts: Sequence[AnyArguments]) -> list[Output]:
         """Run prompts to their end, and return their results in input order."""
         return await in_order(await self.start(prompts))
 
-    async def _with_metrics(self, outputs: AsyncIterator[Output], started: float) -> AsyncIterator[Output]:
-        """Pass outputs on, record their latencies, and raise for a request that the engine failed."""
-        last_seen: dict[int, float] = {}
-        async for output in outputs:
-            now = time.perf_counter()
-            index = output["index"]
-            finish_reason = output["meta_info"]["finish_reason"]
-            if index in last_seen:
-                self.metrics.between_tokens.observe(now - last_seen[index])
-            last_seen[index] = now
+    async def _with_metrics(self, news: AsyncIterator[Progress], started: float) -> AsyncIterator[Progress]:
+        """Pass progress on, record each request that has finished, and raise for one that the engine failed."""
+        async for progress in news:
+            finish_reason = progress.finish_reason
             if finish_reason:
-                self._record_finished(output["meta_info"], finish_reason["type"], now - started)
+                meta_info = progress.meta_info()
+                meta_info["cached_tokens"] = progress.job.cached_tokens  # even if results do not report them
+                self._record_finished(meta_info, finish_reason["type"], time.perf_counter() - started)
                 if "status_code" in finish_reason:
                     raise EngineError(finish_reason["message"])
-            yield output
+            progress.reports_cache = self.options.enable_cache_report is not False
+            yield progress
 
     def _record_finished(self, meta_info: MetaInfo, finish_type: str, seconds: float) -> None:
         """Count a finished request in the metrics, and log it."""
@@ -256,16 +251,9 @@ class Service:
         )
 
 
-async def _without_cache_report(outputs: AsyncIterator[Output]) -> AsyncIterator[Output]:
-    """Pass outputs on as if none of their tokens had been cached."""
-    async for output in outputs:
-        output["meta_info"]["cached_tokens"] = 0
-        yield output
-
-
-async def in_order(outputs: AsyncIterator[Output]) -> list[Output]:
+async def in_order(news: AsyncIterator[Progress]) -> list[Output]:
     """Collect the results of a call that does not stream, in input order."""
-    return sorted([output async for output in outputs], key=lambda output: output["index"])
+    return sorted([progress.output() async for progress in news], key=lambda output: output["index"])
 
 
 def check_not_aborted(output: Output) -> None:

@@ -2,20 +2,24 @@
 
 import asyncio
 import json
+import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
+from json.encoder import encode_basestring as json_string
 from typing import Any, NamedTuple
 
 from fastapi import HTTPException, Request, Response
-from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 from pydantic_core import from_json, to_json
-from starlette.types import Message, Send
+from starlette.types import Receive, Scope, Send
 
+from tritium.engine.frontend.output_processor import Progress
 from tritium.errors import EngineError, InputError, PromptTooLongError
+from tritium.server.connection import StreamOutlet
 from tritium.server.request_record import note_failure, note_rid, note_status, request_id_headers
 
 UNREAD_SECONDS = 60  # how long a stream waits for a client that has stopped reading
+BLANK = secrets.token_hex(16)  # stands for a value in an event. It is never sent, so no client's string can spell it
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -126,35 +130,134 @@ def error_response(path: str, refusal: Refusal, headers: Mapping[str, str] | Non
     return Response(json.dumps(error_body(path, refusal)), refusal.status, all_headers, "application/json")
 
 
-class _EventStream(StreamingResponse):
-    """A stream that gives up on a client who has stopped reading, which frees its requests and queue places."""
+class Shortcut:
+    """Sends a job's further tokens from the callback that receives them, and so past all of a route's generators.
 
-    async def stream_response(self, send: Send) -> None:
-        async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(UNREAD_SECONDS):
-                await send(message)
+    A route yields one after an event, if the next tokens will most likely give more events of that kind. `encode`
+    makes such an event of some text. `read` returns the part of a job's new text that goes into it, or None to leave
+    that text to the generators. The shortcut holds until they get the job's progress again, or the client lags.
+    """
 
+    __slots__ = ("encode", "progress", "read", "write")
+
+    def __init__(
+        self, progress: Progress, encode: Callable[[str], bytes], read: Callable[[str], str | None] | None = None
+    ) -> None:
+        self.progress = progress
+        self.encode = encode
+        self.read = read
+
+    def open(self, write: Callable[[bytes], bool]) -> None:
+        """Begin to send through a function that returns whether the client keeps up."""
+        self.write = write
+        self.progress.shortcut = self._send
+
+    def _send(self, new_text: str) -> bool:
+        text = new_text if self.read is None else self.read(new_text)
+        if text is None:
+            return False
+        # A route that has no `read` sends an event for a token even if that adds no text.
+        if (text or self.read is None) and not self.write(self.encode(text)):
+            self.progress.shortcut = None
+        return True
+
+
+Event = Mapping[str, Any] | bytes | Shortcut  # one that is `bytes` has been encoded already
+
+
+def encode_event(event: Mapping[str, Any], named: bool = False) -> bytes:
+    """Return the bytes of one server-sent event. With `named`, it bears its type as its name."""
+    name = b"event: %s\n" % event.get("type", "error").encode() if named else b""
+    return b"%sdata: %s\n\n" % (name, to_json(event, inf_nan_mode="null"))
+
+
+def split_event(event: Mapping[str, Any], named: bool = False) -> list[str]:
+    """Encode an event in which `BLANK` stands for some values, and return the texts before, between and after them.
+
+    A stream's events differ in little but their text, so it encodes one and fills in the blanks for each token.
+    """
+    return encode_event(event, named).decode().split(f'"{BLANK}"')
+
+
+class TextEvent:
+    """An event that has been encoded but for one string, for which `BLANK` stands."""
+
+    __slots__ = ("after", "before")
+
+    def __init__(self, event: Mapping[str, Any], named: bool = False) -> None:
+        self.before, self.after = split_event(event, named)
+
+    def fill(self, text: str) -> bytes:
+        """Return the event's bytes with this string."""
+        return f"{self.before}{json_string(text)}{self.after}".encode()
+
+
+class _EventStream(Response):
+    """A stream that gives up on a client who has stopped reading, which frees its requests and queue places.
+
+    The guard cancels it when the client disconnects.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(self, path: str, events: AsyncIterator[Event], named: bool) -> None:
+        self.status_code = 200
+        self.background = None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        self.path = path
+        self.events = events
+        self.named = named
+        self.num_turns = 0  # it goes up when a write begins and when it ends, so it is odd during one
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         with suppress(TimeoutError):  # the server closes a connection whose response is left unfinished
-            await super().stream_response(send_in_time)
+            async with asyncio.timeout(None) as deadline:
+                watchdog = asyncio.create_task(self._watch_writes(deadline))
+                try:
+                    # In a task of its own, a token does not resume the frames of all the middleware above this one.
+                    ending = await asyncio.create_task(self._send_events(StreamOutlet.of(scope, send)))
+                    self.num_turns += 1
+                    await send({"type": "http.response.body", "body": ending})
+                finally:
+                    watchdog.cancel()
 
-
-def event_stream(path: str, events: AsyncIterator[Mapping[str, Any]], named: bool = False) -> Response:
-    """Return a stream of server-sent events. With `named`, each bears its type as its name, and no [DONE] follows."""
-
-    def encoded(event: Mapping[str, Any]) -> bytes:
-        """Return an event as the bytes of one server-sent event."""
-        name = b"event: %s\n" % event.get("type", "error").encode() if named else b""
-        return b"%sdata: %s\n\n" % (name, to_json(event, inf_nan_mode="null"))
-
-    async def lines() -> AsyncIterator[bytes]:
-        """Yield the encoded events. An error becomes an event too, since the status line has been sent."""
+    async def _send_events(self, outlet: StreamOutlet) -> bytes:
+        """Send the events, and return the stream's ending. An error is an event too, since the status has been sent."""
+        ending = b"" if self.named else b"data: [DONE]\n\n"
+        send, chunk_queue = outlet
+        write_chunk = chunk_queue.writer_for(send)
+        shortened: set[Progress] = set()
         try:
-            async for event in events:
-                yield encoded(event)
+            async for event in self.events:
+                if not isinstance(event, Shortcut):
+                    body = event if isinstance(event, bytes) else encode_event(event, self.named)
+                    chunk_queue.flush()
+                    self.num_turns += 1
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    self.num_turns += 1
+                elif write_chunk:
+                    event.open(write_chunk)
+                    shortened.add(event.progress)
         except (EngineError, InputError) as error:
-            yield encoded(error_body(path, refusal_for(path, error)))
-        if not named:
-            yield b"data: [DONE]\n\n"
+            return encode_event(error_body(self.path, refusal_for(self.path, error)), self.named) + ending
+        finally:
+            for progress in shortened:  # nothing may follow the ending
+                progress.shortcut = None
+            chunk_queue.flush()
+        return ending
 
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return _EventStream(lines(), headers=headers, media_type="text/event-stream")
+    async def _watch_writes(self, deadline: asyncio.Timeout) -> None:
+        """Let the deadline pass once a write has lasted `UNREAD_SECONDS`. A timer for each write would cost more."""
+        while True:
+            num_turns = self.num_turns
+            is_writing = num_turns % 2 == 1
+            await asyncio.sleep(UNREAD_SECONDS if is_writing else UNREAD_SECONDS / 10)
+            if is_writing and self.num_turns == num_turns:
+                deadline.reschedule(0)
+                return
+
+
+def event_stream(path: str, events: AsyncIterator[Event], named: bool = False) -> Response:
+    """Return a stream of server-sent events. With `named`, each bears its type as its name, and no [DONE] follows."""
+    return _EventStream(path, events, named)

@@ -14,6 +14,7 @@ def test_the_searches_agree_with_brute_force():
     for _ in range(300):
         stops = tuple(word(7) for _ in range(rng.randint(1, 4)))
         partial, text = PartialStop(stops), ""
+        sent = ""
         while True:
             num_searched = len(text)
             text += word(3)
@@ -22,7 +23,8 @@ def test_the_searches_agree_with_brute_force():
             if has_stop or len(text) > 40:
                 break
             starts = [start for start in range(len(text) + 1) if any(stop.startswith(text[start:]) for stop in stops)]
-            assert partial.safe_text(text) == text[: starts[0]]
+            sent += partial.release(text[num_searched:])
+            assert sent == text[: starts[0]]
 
 
 def test_a_stream_looks_up_each_character_at_most_twice():
@@ -31,7 +33,5 @@ def test_a_stream_looks_up_each_character_at_most_twice():
     begins_stop = partial._begins_stop
     partial._begins_stop = lambda ending: lookups.append(None) or begins_stop(ending)
     text = "a" * 5000 + "b" * 1000
-    for length in range(1, len(text) + 1):
-        safe = partial.safe_text(text[:length])
-    assert safe == text
+    assert "".join(map(partial.release, text)) == text
     assert len(lookups) <= 2 * len(text)

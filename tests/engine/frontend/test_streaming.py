@@ -193,3 +193,10 @@ def test_an_engine_in_a_forked_child_refuses_instead_of_hanging(engine):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_stream_interval_spaces_the_results_between_the_first_and_the_last(tiny):
+    with tritium.Engine(tiny, device="cpu", stream_interval=4) as engine:
+        chunks = list(engine.generate("a", fixed(11), stream=True, rid="r"))
+        assert [len(chunk["output_ids"]) for chunk in chunks] == [1, 5, 9, 11]
+        assert chunks[-1]["text"] == engine.generate("a", fixed(11))["text"]

@@ -67,6 +67,7 @@ class Options:
     allow_auto_truncate: bool = option(False, "Cut the end off a long prompt instead of refusing it.")
     random_seed: int | None = option(None, "Seeds dummy weights and requests that bring no seed.", low=0, high=2**63)
     plugins: tuple[str, ...] = option((), "Python files or modules to import first.", aliases=("plugin",))
+    stream_interval: int = option(1, "The fewest tokens in a stream's chunks between its first and last.", low=1)
     chat_template: str | None = option(None, "A Jinja file that replaces the checkpoint's chat template.")
     json_model_override_args: str = option("{}", "A JSON object of fields that replace those of config.json.")
     log_level: str | None = option(

@@ -3,7 +3,7 @@
 A *piece* holds one request's logprobs, hidden states or the like, for the positions of one step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tritium.batch.request import Request
@@ -25,6 +25,11 @@ class Update(NamedTuple):
     text: str | None  # the whole text, if a stop string cut it
     weight_version: str = ""
 
+    @property
+    def state(self) -> tuple[Any, ...]:
+        """The fields after `pieces`, which say how the job stands and not what it has produced."""
+        return self[3:]
+
 
 def abort_reason(message: str, status_code: int | None = None) -> dict[str, Any]:
     """Return the `finish_reason` of an aborted request. A `status_code` says that the request is not at fault."""
@@ -41,6 +46,9 @@ class Job:
     """
 
     deliver: Callable[[Update | BaseException], object]  # set by the call that submits the job
+    # A call may set this too. A frontend in another process then calls it, on its event loop, with streamed tokens that
+    # come with nothing else, and so makes no `Update` for them.
+    deliver_tokens: Callable[[Sequence[int]], None] | None = None
 
     def __init__(self, request: Request, names: tuple[str, ...], tokenizer: Any, stream: bool) -> None:
         self.request = request

@@ -5,10 +5,12 @@ hidden states or the like, for the positions of one step.
 """
 
 import asyncio
+import threading
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Container, Generator
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, cast
 
@@ -17,8 +19,9 @@ import numpy as np
 from tritium.batch.params import SamplingParams
 from tritium.engine.core.job import Job, Update
 from tritium.engine.frontend.core_client import CoreClient
+from tritium.engine.frontend.inbox import CallInbox, GapObserver, JobInbox
 from tritium.engine.frontend.input_processor import InputProcessor
-from tritium.engine.frontend.output_processor import Output, OutputProcessor
+from tritium.engine.frontend.output_processor import Output, OutputProcessor, Progress
 from tritium.engine.frontend.result_sizes import (
     check_logprobs,
     check_result_sizes,
@@ -46,7 +49,7 @@ class PreparedRequest(NamedTuple):
 
 
 class Call:
-    """The checked requests of one call to the engine. Nothing runs until `outputs` or `async_outputs` is called.
+    """The checked requests of one call to the engine. Nothing runs until its outputs or its progress are asked for.
 
     A caller that stops listening, by an exception or by closing its stream, aborts its unfinished jobs.
     """
@@ -61,6 +64,7 @@ class Call:
             for index, job in enumerate(jobs)
         }
         self._num_logprobs: int | None = None  # counted once `limit_result_sizes` is called
+        self._num_reported: dict[Job, int] = {}  # the tokens in each job's latest result
         _check_unique_ids(jobs)
         _number_bootstrap_rooms(jobs)
         group = object()  # the scheduler shares its rows fairly between groups
@@ -97,7 +101,8 @@ class Call:
                 self._submit(inbox.put).result()
                 yield None
                 while self._unfinished:
-                    yield self._to_output(inbox.get())
+                    if output := self._to_output(inbox.get()):
+                        yield output
             finally:
                 self.abandon()
 
@@ -127,9 +132,11 @@ class Call:
                         backlog = _merge_updates(backlog)
                     for message in backlog:
                         if _is_large(message):
-                            yield await asyncio.to_thread(self._to_output, message)
+                            output = await asyncio.to_thread(self._to_output, message)
                         else:
-                            yield self._to_output(message)
+                            output = self._to_output(message)
+                        if output:
+                            yield output
                         await asyncio.sleep(0)  # a queue that is never empty would never let other tasks run
             finally:
                 self.abandon()
@@ -137,6 +144,73 @@ class Call:
         outputs = receive_outputs()
         await anext(outputs)  # only a generator that has started runs its `finally`
         return cast(AsyncGenerator[Output, None], outputs)
+
+    async def async_progress(self, observe_gap: GapObserver | None = None) -> AsyncGenerator[Progress, None]:
+        """Submit the jobs now, and return an async generator that gives a job's progress whenever it has news.
+
+        Unlike a result, this copies nothing of the output so far. All that a job has got while the reader was busy
+        comes as one.
+        """
+        progress = self._receive_progress(self._open_inboxes(observe_gap))
+        await anext(progress)  # only a generator that has started runs its `finally`
+        return cast(AsyncGenerator[Progress, None], progress)
+
+    async def _receive_progress(self, call_inbox: CallInbox) -> AsyncGenerator[Progress | None, None]:
+        """Submit the jobs, yield None once they are accepted, and then yield their progress."""
+        try:
+            await asyncio.wrap_future(self.core.submit(self.jobs))
+            yield None
+            while self._unfinished:
+                if not call_inbox.ready:
+                    if call_inbox.failure is not None:
+                        raise call_inbox.failure
+                    await call_inbox.news()
+                    continue
+
+                inbox = call_inbox.ready.popleft()
+                inbox.is_ready = False
+                inbox.processor.shortcut = None
+                if inbox.has_declined_text:
+                    inbox.has_declined_text = False
+                    inbox.announce_if_due()
+                elif inbox.update is None:
+                    inbox.processor.take_tokens(inbox.token_ids)
+                    inbox.token_ids.clear()
+                else:
+                    await self._take_update(inbox)
+                yield inbox.processor
+        finally:
+            self.abandon()
+
+    async def _take_update(self, inbox: JobInbox) -> None:
+        """Give a job's processor what is in its inbox, without holding up other tasks for long."""
+        inbox.num_awaited = self.input_processor.stream_interval  # only the first token waits for no others
+        update = inbox.take_update()
+        if _is_large(update):
+            await asyncio.to_thread(self._take, update)
+        else:
+            self._take(update)
+        if inbox.call_inbox.ready:
+            await asyncio.sleep(0)
+
+    def _open_inboxes(self, observe_gap: GapObserver | None) -> CallInbox:
+        """Have every job delivered to an inbox on the running event loop."""
+        event_loop = asyncio.get_running_loop()
+        loop_thread = threading.get_ident()
+
+        def deliver(inbox: JobInbox, message: Message) -> None:
+            if threading.get_ident() == loop_thread:
+                inbox.put(message)
+                return
+            with suppress(RuntimeError):  # the event loop has closed
+                event_loop.call_soon_threadsafe(inbox.put, message)
+
+        call_inbox = CallInbox()
+        for job, processor in self._unfinished.items():
+            inbox = JobInbox(call_inbox, processor, observe_gap)
+            job.deliver = partial(deliver, inbox)
+            job.deliver_tokens = inbox.put_tokens
+        return call_inbox
 
     def abandon(self) -> None:
         """Abort the unfinished jobs without waiting, so that a signal handler or an event loop may call it."""
@@ -150,8 +224,19 @@ class Call:
             job.deliver = deliver
         return self.core.submit(self.jobs)
 
-    def _to_output(self, message: Message) -> Output:
-        """Return a job's result after an update, or raise the failure that came instead."""
+    def _to_output(self, message: Message) -> Output | None:
+        """Return a job's result after an update, or None if `stream_interval` wants more tokens first."""
+        processor = self._take(message)
+        num_tokens = len(processor.output_ids)
+        num_reported = self._num_reported.get(processor.job)
+        is_early = num_reported and num_tokens - num_reported < self.input_processor.stream_interval
+        if is_early and not processor.finish_reason:
+            return None
+        self._num_reported[processor.job] = num_tokens
+        return processor.output()
+
+    def _take(self, message: Message) -> OutputProcessor:
+        """Give an update to its job's processor and return that, or raise the failure that came instead."""
         if isinstance(message, BaseException):
             raise message
         if self._num_logprobs is not None:
@@ -160,7 +245,8 @@ class Call:
         processor = self._unfinished[message.job]
         if message.finish_reason:
             del self._unfinished[message.job]
-        return processor.add(message)
+        processor.take(message)
+        return processor
 
 
 def _check_unique_ids(jobs: list[Job]) -> None:

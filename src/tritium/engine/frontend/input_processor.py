@@ -98,6 +98,7 @@ class InputProcessor:
 
         self.tokenizer = tokenizer
         self.token_text = TokenTexts(self.tokenizer)
+        self.stream_interval = options.stream_interval
         self.special_ids = _special_token_ids(self.tokenizer)
         self.prompt_tokenizer = PromptTokenizer(
             self.tokenizer, self.vocab_size, self.max_len, options.allow_auto_truncate

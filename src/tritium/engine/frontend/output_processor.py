@@ -12,7 +12,7 @@ import numpy as np
 from tritium.batch.speculative.draft_length import totals
 from tritium.engine.core.hooks.draft_feedback import DraftCounts
 from tritium.engine.core.job import Job, Update
-from tritium.engine.frontend.detokenizer import Detokenizer
+from tritium.engine.frontend.detokenizer import Detokenizer, TokenTexts
 from tritium.engine.frontend.stops import PartialStop
 from tritium.engine.worker.readout import Piece
 
@@ -60,58 +60,106 @@ class Output(TypedDict):
 
 
 class OutputProcessor:
-    """Collects one job's updates, and detokenizes them."""
+    """Collects one job's updates, and detokenizes them.
 
-    def __init__(self, job: Job, index: int, tokenizer: Any, token_text: Callable[[int], str | None]) -> None:
+    Taking a token costs the same however long the output is. `text`, `meta_info` and `output` copy all of it.
+    """
+
+    def __init__(self, job: Job, index: int, tokenizer: Any, token_text: TokenTexts) -> None:
+        params = job.params
         self.job = job
         self.index = index
         self.token_text = token_text
+        known_texts = token_text.known_texts.get(params.skip_special_tokens)
         self.detokenizer = Detokenizer(
-            tokenizer, job.prompt, job.params.skip_special_tokens, job.params.spaces_between_special_tokens
+            tokenizer, job.prompt, params.skip_special_tokens, params.spaces_between_special_tokens, known_texts
         )
-        self.partial_stop = PartialStop(job.params.stop)
+        self.partial_stop = PartialStop(params.stop) if params.stop else None
         self.output_ids: list[int] = []
         self.meta_lists = self._empty_meta_lists()  # the lists of `meta_info` that grow with each position
         self.pooled: dict[str, list[float]] = {}
+        self.reports_cache = True  # otherwise results count no token as cached
+        self.latest_update = Update(job, [], [], None, None)
+        self.state: tuple[Any, ...] | None = None  # that of the latest update
+        self.finish_reason: dict[str, Any] | None = None
+        # What the latest tokens have added to the text. While the job runs, the text leaves out what may still change
+        # or become a stop string.
+        self.new_text = ""
+        self._text_parts: list[str] = []
+        # A stream's reader may set this, to be given the new text of plain tokens at once and without being woken. It
+        # returns whether it has dealt with the text. It is dropped whenever the reader gets this processor again.
+        self.shortcut: Callable[[str], bool] | None = None
 
     def add(self, update: Update) -> Output:
-        """Take an update, and return the result so far. Earlier results stay as they were."""
-        job = self.job
-        self.output_ids += update.token_ids
+        """Take an update, and return the result so far."""
+        self.take(update)
+        return self.output()
+
+    def take(self, update: Update) -> None:
+        """Take an update's tokens and pieces."""
+        self.latest_update = update
+        self.state = update.state
+        self.finish_reason = update.finish_reason
         for piece in update.pieces:
             self._add_piece(piece)
+        if update.finish_reason is None:
+            self.take_tokens(update.token_ids)
+            return
+        self.output_ids += update.token_ids
+        whole_text = self._whole_text(update, update.finish_reason["type"])
+        self.new_text = whole_text[len(self.text) :]
+        self._text_parts = [whole_text]
 
+    def take_tokens(self, token_ids: list[int]) -> None:
+        """Take tokens that come with nothing else, and do not end the job."""
+        self.output_ids += token_ids
+        text = self.detokenizer.add_token(token_ids[0]) if len(token_ids) == 1 else self.detokenizer.add(token_ids)
+        if self.partial_stop is not None:
+            text = self.partial_stop.release(text)
+        self.new_text = text
+        self._text_parts.append(text)
+
+    @property
+    def text(self) -> str:
+        """All the text so far."""
+        text = "".join(self._text_parts)
+        self._text_parts = [text]
+        return text
+
+    def meta_info(self) -> MetaInfo:
+        """Return the `meta_info` of the result so far."""
+        job = self.job
         num_tokens = len(self.output_ids)
         meta_info: Any = {
             "id": job.names[-1],
             "prompt_tokens": job.prompt_tokens,
             "completion_tokens": num_tokens,
-            "cached_tokens": job.cached_tokens,
-            "finish_reason": update.finish_reason,
-            "weight_version": update.weight_version,
+            "cached_tokens": job.cached_tokens if self.reports_cache else 0,
+            "finish_reason": self.finish_reason,
+            "weight_version": self.latest_update.weight_version,
         }
         for name, entries in self.meta_lists.items():
             meta_info[name] = entries[: self._reported_length(name, num_tokens)]
-        if update.finish_reason and DraftCounts in job.attachments:
+        if self.finish_reason and DraftCounts in job.attachments:
             meta_info |= _speculation_figures(job.attachments[DraftCounts].tally)
+        return meta_info
 
+    def output(self) -> Output:
+        """Return the result so far, which later updates leave as it is."""
         output: Any = {
-            "text": self._text(update),
+            "text": self.text,
             "output_ids": list(self.output_ids),
-            "meta_info": meta_info,
+            "meta_info": self.meta_info(),
             "index": self.index,
         }
         return output | self.pooled
 
-    def _text(self, update: Update) -> str:
-        """Return the text so far. While the job runs, it leaves out what may still change or become a stop string."""
-        if update.text is not None:
-            return update.text
-        if update.finish_reason is None:
-            self.detokenizer.extend(update.token_ids)
-            return self.partial_stop.safe_text(self.detokenizer.stable)
-        trims_stop_token = update.finish_reason["type"] == "stop" and not self.job.params.no_stop_trim
-        return self.detokenizer.finish(update.token_ids[:-1] if trims_stop_token else update.token_ids)
+    def _whole_text(self, last_update: Update, finish_type: str) -> str:
+        """Return the text of a job that has ended."""
+        if last_update.text is not None:
+            return last_update.text
+        trims_stop_token = finish_type == "stop" and not self.job.params.no_stop_trim
+        return self.detokenizer.finish(last_update.token_ids[:-1] if trims_stop_token else last_update.token_ids)
 
     def _empty_meta_lists(self) -> dict[str, list[Any]]:
         """Return a list for everything that the job's readout asks for, by its key in `meta_info`."""
@@ -171,6 +219,11 @@ class OutputProcessor:
         for position_logprobs, position_ids in zip(logprobs, ids, strict=True):
             triples = list(zip(position_logprobs, position_ids, map(self.token_text, position_ids), strict=True))
             entries.append(triples[0] if kind == "token" else triples)
+
+
+# A processor as the reader of a stream sees it: `index`, `new_text`, `output_ids`, `finish_reason` and the result so
+# far. It is the same object for all of a job's tokens, and changes when the reader asks for more.
+Progress = OutputProcessor
 
 
 def _speculation_figures(draft_counts: np.ndarray) -> dict[str, Any]:

@@ -15,16 +15,16 @@ class PartialStop:
     def __init__(self, stops: Sequence[str]) -> None:
         self.stops = sorted(stops)
         self.longest = max(map(len, stops), default=0)
-        self.num_safe = 0  # no stop string can begin within this many characters, whatever follows
+        self.held = ""
 
-    def safe_text(self, text: str) -> str:
-        """Return the part that may be sent. Each call's text must continue the last one's."""
-        if not self.stops:
-            return text
-        self.num_safe = max(self.num_safe, len(text) - self.longest + 1)
-        while self.num_safe < len(text) and not self._begins_stop(text[self.num_safe :]):
-            self.num_safe += 1
-        return text[: self.num_safe]
+    def release(self, new_text: str) -> str:
+        """Take more text, and return what may be sent now."""
+        text = self.held + new_text
+        num_safe = max(len(text) - self.longest + 1, 0)
+        while num_safe < len(text) and not self._begins_stop(text[num_safe:]):
+            num_safe += 1
+        self.held = text[num_safe:]
+        return text[:num_safe]
 
     def _begins_stop(self, ending: str) -> bool:
         index = bisect_left(self.stops, ending)  # the strings that begin with it sort right after it

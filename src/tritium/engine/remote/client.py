@@ -7,12 +7,13 @@ import asyncio
 import itertools
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,8 +51,17 @@ class _OpenJob:
     """The copy of a job that runs in the core's process."""
 
     job: Job
+    deliver_tokens: Callable[[Sequence[int]], None] | None  # the job's
     num_tokens: int = 0  # that it has been given
     latest: Update | None = None  # the latest update that came whole, whose other fields streamed tokens repeat
+
+
+class _Step(NamedTuple):
+    """The arguments of one `take_step`."""
+
+    updates: list[SentUpdate]
+    job_numbers: list[int]
+    token_ids: list[int]
 
 
 class RemoteCore:
@@ -68,6 +78,7 @@ class RemoteCore:
         self._event_loop = event_loop
         self._job_numbers = itertools.count()
         self._open_jobs: dict[int, _OpenJob] = {}
+        self._steps: deque[_Step] = deque()  # that have been received, and not delivered yet
         self._numbers: dict[Job, int] = {}
         self._media_threads = ThreadPoolExecutor(_PREPROCESSING_THREADS, "tritium-media")
         peer.offer("frontend_side", self, FrontendSide)
@@ -89,7 +100,7 @@ class RemoteCore:
             sent_jobs.append(_describe(job, next(self._job_numbers), previous))
             previous = job
         for job, sent in zip(jobs, sent_jobs, strict=True):
-            self._open_jobs[sent.number] = _OpenJob(job)
+            self._open_jobs[sent.number] = _OpenJob(job, job.deliver_tokens)
             self._numbers[job] = sent.number
 
         def forget_if_refused(outcome: Future[None]) -> None:
@@ -114,7 +125,8 @@ class RemoteCore:
     # `FrontendSide`, on the receiving thread.
 
     def take_step(self, updates: list[SentUpdate], job_numbers: np.ndarray, token_ids: np.ndarray) -> None:
-        self._on_event_loop(self._deliver_step, updates, job_numbers.tolist(), token_ids.tolist())
+        self._steps.append(_Step(updates, job_numbers.tolist(), token_ids.tolist()))
+        self._on_event_loop(self._deliver_steps)
 
     def take_tokens(self, packed: bytes) -> None:
         self.take_step([], *unpack_tokens(packed))
@@ -141,19 +153,32 @@ class RemoteCore:
 
     # Delivery, on the event loop.
 
-    def _deliver_step(self, updates: list[SentUpdate], job_numbers: list[int], token_ids: list[int]) -> None:
-        """Give each job its updates, and then its streamed tokens as one more."""
-        for sent in updates:
-            self._deliver_update(sent)
+    def _deliver_steps(self) -> None:
+        """Give each job its updates and its streamed tokens. It gets the tokens of several steps as one."""
         new_tokens: dict[int, list[int]] = {}
-        for number, token_id in zip(job_numbers, token_ids, strict=True):
-            new_tokens.setdefault(number, []).append(token_id)
-        for number, tokens in new_tokens.items():
+        for _ in range(len(self._steps)):
+            step = self._steps.popleft()
+            for sent in step.updates:
+                if sent.number in new_tokens:
+                    self._deliver_tokens({sent.number: new_tokens.pop(sent.number)})
+                self._deliver_update(sent)
+            for number, token_id in zip(step.job_numbers, step.token_ids, strict=True):
+                if number in new_tokens:
+                    new_tokens[number].append(token_id)
+                else:
+                    new_tokens[number] = [token_id]
+        self._deliver_tokens(new_tokens)
+
+    def _deliver_tokens(self, new_tokens: dict[int, list[int]]) -> None:
+        """Give streamed tokens to their jobs, by the jobs' numbers."""
+        for number, token_ids in new_tokens.items():
             open_job = self._open_jobs[number]
-            open_job.num_tokens += len(tokens)
-            assert open_job.latest
-            job, _, _, *other_fields = open_job.latest
-            open_job.job.deliver(Update._make((job, tokens, [], *other_fields)))
+            open_job.num_tokens += len(token_ids)
+            if open_job.deliver_tokens is not None:
+                open_job.deliver_tokens(token_ids)
+            else:
+                assert open_job.latest
+                open_job.job.deliver(open_job.latest._replace(token_ids=token_ids, pieces=[]))
 
     def _deliver_update(self, sent: SentUpdate) -> None:
         """Bring a job's copy up to date, and give it an update without the tokens that it has already."""

@@ -11,7 +11,7 @@ from tritium.batch.params import GRAMMARS
 from tritium.engine.frontend.arguments import Arguments
 from tritium.engine.frontend.call import Call
 from tritium.errors import InputError
-from tritium.server.chat.deltas import Delta, ParserFactory, to_deltas
+from tritium.server.chat.deltas import Delta, MoreText, ParserFactory, to_deltas
 from tritium.server.chat.formats.chat_format import ChatFormat
 from tritium.server.chat.formats.description import Stage
 from tritium.server.chat.formats.parser import Parser, ReplySettings
@@ -39,7 +39,7 @@ class StartedReply(NamedTuple):
     """A reply that the engine has accepted."""
 
     prompt_tokens: int
-    deltas: AsyncIterator[Delta]
+    deltas: AsyncIterator[Delta | MoreText]
 
 
 class ChatHandler:

@@ -5,10 +5,11 @@ tag, and finds nearly all of them in the prefix cache. The caller sees one reply
 """
 
 from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 from tritium.engine.frontend.call import Call
 from tritium.engine.frontend.detokenizer import Detokenizer
-from tritium.engine.frontend.output_processor import MetaInfo, Output
+from tritium.engine.frontend.output_processor import OutputProcessor, Progress
 from tritium.engine.frontend.restartable_call import RestartableCall
 from tritium.server.chat.formats.parser import Parser, Piece
 
@@ -33,52 +34,56 @@ class ReasoningBudget:
     ) -> None:
         self.make_parser = make_parser
         self.num_tokens = num_tokens
+        self.has_answered = False
         self.tokenizer = call.input_processor.tokenizer
         self.closing_ids = call.input_processor.prompt_tokenizer.tokenize(closing, adds_special=False)
         (self.request,) = call.requests
+        # The one reply that the caller sees. It has the first job's counts, since later prompts contain output.
+        self.reply = OutputProcessor(call.jobs[0], 0, self.tokenizer, call.input_processor.token_text)
         self.call = RestartableCall(call, answer_grammar)
 
     def abandon(self) -> None:
         """Abort whichever generation is running."""
         self.call.abandon()
 
-    async def enforce(self, outputs: AsyncIterator[Output]) -> AsyncIterator[Output]:
-        """Pass the call's outputs on, and from the budget on those of the generation that replaces it."""
-        earlier_ids: list[int] = []  # the output of the generations that were aborted at the budget
+    async def enforce(self, news: AsyncIterator[Progress]) -> AsyncIterator[Progress]:
+        """Pass the call's progress on, and from the budget on that of the generation that replaces it."""
+        reply = self.reply
+        num_earlier = 0  # the tokens of the generations that were aborted at the budget
         earlier_text = ""
-        first_meta: MetaInfo | None = None  # its counts hold, since the later generations' prompts contain output
-        num_checked = 0
-        has_answered = False
-        while output := await anext(outputs, None):
-            meta_info = output["meta_info"].copy()
-            first_meta = first_meta or output["meta_info"]
-            ids = earlier_ids + output["output_ids"]
-            text = earlier_text + output["text"]
-            reason = meta_info["finish_reason"]
-            was_aborted = reason is not None and reason["type"] == "abort"
+        while progress := await anext(news, None):
+            new_ids = progress.output_ids[len(reply.output_ids) - num_earlier :]
+            num_kept = self._find_cut(new_ids, progress.finish_reason)
+            if num_kept is not None:
+                reply.take_tokens(new_ids[:num_kept] + self.closing_ids)
+                num_earlier = len(reply.output_ids)
+                earlier_text = self._decode(reply.output_ids)
+                news = await self.call.restart(reply.output_ids).async_progress()
+            elif progress.finish_reason or not reply.output_ids:
+                update = progress.latest_update
+                cut_text = None if update.text is None else earlier_text + update.text
+                reply.take(update._replace(token_ids=new_ids, text=cut_text))
+            else:
+                reply.take_tokens(new_ids)
+            yield reply
 
-            # An output may hold several new tokens, and a last one ends the reply anyway.
-            cut = max(self.num_tokens, num_checked + 1)
-            last_cut = len(ids) - 1 if reason else len(ids)
-            num_checked = len(ids)
-            has_room = cut + len(self.closing_ids) < self.request.params.max_new_tokens
-            if cut <= last_cut and has_room and not has_answered and not was_aborted:
-                pieces = self._parse_with_probe(ids[:cut])
-                if pieces and pieces[-1].kind == "reasoning" and pieces[-1].text.endswith(_PROBE):
-                    ids = earlier_ids = ids[:cut] + self.closing_ids
-                    text = earlier_text = self._decode(ids)
-                    num_checked = len(ids)
-                    meta_info["finish_reason"] = None
-                    outputs = await self.call.restart(ids).async_outputs()
-                else:
-                    has_answered = any(
-                        kind != "reasoning" and text.removesuffix(_PROBE).strip() for kind, text in pieces
-                    )
+    def _find_cut(self, new_ids: list[int], finish_reason: dict[str, Any] | None) -> int | None:
+        """Return after how many of the reply's new tokens its reasoning must be closed, or None if it may go on."""
+        num_old = len(self.reply.output_ids)
+        if self.has_answered or num_old + len(new_ids) < self.num_tokens:
+            return None
+        num_kept = max(self.num_tokens - num_old, 1)
+        most_kept = len(new_ids) - 1 if finish_reason else len(new_ids)  # a last token ends the reply anyway
+        has_room = num_old + num_kept + len(self.closing_ids) < self.request.params.max_new_tokens
+        was_aborted = finish_reason is not None and finish_reason["type"] == "abort"
+        if num_kept > most_kept or not has_room or was_aborted:
+            return None
 
-            meta_info["prompt_tokens"] = first_meta["prompt_tokens"]
-            meta_info["cached_tokens"] = first_meta["cached_tokens"]
-            meta_info["completion_tokens"] = len(ids)
-            yield Output(text=text, output_ids=ids, meta_info=meta_info, index=0)
+        pieces = self._parse_with_probe(self.reply.output_ids + new_ids[:num_kept])
+        if pieces and pieces[-1].kind == "reasoning" and pieces[-1].text.endswith(_PROBE):
+            return num_kept
+        self.has_answered = any(kind != "reasoning" and text.removesuffix(_PROBE).strip() for kind, text in pieces)
+        return None
 
     def _parse_with_probe(self, ids: list[int]) -> list[Piece]:
         """Parse the text of `ids` with `_PROBE` appended, which lands in the part of the reply that is still open."""

@@ -1,16 +1,17 @@
 """OpenAI's `/v1/chat/completions`."""
 
 from collections.abc import AsyncIterator
+from typing import Any
 
 from fastapi import APIRouter, Response
 
-from tritium.server.chat.deltas import Delta
+from tritium.server.chat.deltas import Delta, MoreText
 from tritium.server.chat.handler import ChatDep
 from tritium.server.chat.request import ChatRequest
-from tritium.server.routes.choices import Choice, finish_fields, respond_with_choices
+from tritium.server.routes.choices import Choices
 from tritium.server.routes.logprobs import chat_logprobs
 from tritium.server.service import Service, ServiceDep
-from tritium.server.wire import StrictJsonRoute
+from tritium.server.wire import BLANK, Event, Shortcut, StrictJsonRoute, TextEvent
 
 router = APIRouter(route_class=StrictJsonRoute)
 
@@ -20,19 +21,30 @@ async def chat_completions(request: ChatRequest, service: ServiceDep, chat: Chat
     """Answer a conversation."""
     request.ensure_rid("chatcmpl-")
     reply = await chat.start(request)
-    choices = _choices(service, request, reply.deltas)
-    return await respond_with_choices(service, request, choices, "chat.completion", "chat.completion.chunk")
+    choices = Choices(service, request, "chat.completion.chunk" if request.stream else "chat.completion")
+    return await choices.response(_chunks(service, request, choices, reply.deltas))
 
 
-async def _choices(service: Service, request: ChatRequest, deltas: AsyncIterator[Delta]) -> AsyncIterator[Choice]:
-    """Yield a choice for each delta that has anything to say. A choice's first one names the role."""
+async def _chunks(
+    service: Service, request: ChatRequest, choices: Choices, deltas: AsyncIterator[Delta | MoreText]
+) -> AsyncIterator[Event]:
+    """Yield a chunk for each delta that has anything to say. A choice's first one names the role."""
     num_sent_tokens: dict[int, int] = {}
+    text_events: dict[MoreText, TextEvent] = {}
     async for delta in deltas:
-        index = delta.output["index"]
-        meta_info = delta.output["meta_info"]
+        if isinstance(delta, MoreText):
+            text_event = text_events.get(delta)
+            if text_event is None:
+                text_event = choices.text_event(delta.progress.index, {"delta": _blank_message(delta)})
+                text_events[delta] = text_event
+            yield text_event.fill(delta.text)
+            yield Shortcut(delta.progress, text_event.fill, delta.read)
+            continue
+
+        progress = delta.progress
         parts = {"content": delta.content, "reasoning_content": delta.reasoning, "tool_calls": delta.calls}
         message: dict[str, object] = {name: value for name, value in parts.items() if value}
-        if index not in num_sent_tokens:
+        if progress.index not in num_sent_tokens:
             empty_content = None if delta.calls and not request.stream else ""
             message = {"role": "assistant", "content": empty_content, **message}
         elif not (message or delta.finish_reason or request.logprobs):
@@ -40,7 +52,17 @@ async def _choices(service: Service, request: ChatRequest, deltas: AsyncIterator
 
         logprobs = None
         if request.logprobs:
-            logprobs = chat_logprobs(service.input_processor, meta_info, start=num_sent_tokens.get(index, 0))
-        num_sent_tokens[index] = meta_info["completion_tokens"]
-        body = {"index": index, "delta" if request.stream else "message": message, "logprobs": logprobs}
-        yield Choice(body | finish_fields(delta.finish_reason, meta_info), delta.output)
+            start = num_sent_tokens.get(progress.index, 0)
+            logprobs = chat_logprobs(service.input_processor, progress.meta_info(), start)
+        num_sent_tokens[progress.index] = len(progress.output_ids)
+        body = {"delta" if request.stream else "message": message, "logprobs": logprobs}
+        yield choices.chunk(body, progress, delta.finish_reason)
+    for chunk in choices.last_chunks():
+        yield chunk
+
+
+def _blank_message(more: MoreText) -> dict[str, Any]:
+    """Return a chunk's `delta` for more of some text, with `BLANK` in its place."""
+    if more.kind == "arguments":
+        return {"tool_calls": [{"index": more.call_index, "function": {"arguments": BLANK}}]}
+    return {"reasoning_content" if more.kind == "reasoning" else "content": BLANK}

@@ -2,56 +2,62 @@
 
 import time
 from collections.abc import AsyncIterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastapi import Response
 
-from tritium.engine.frontend.output_processor import MetaInfo, Output
+from tritium.engine.frontend.output_processor import Output, Progress
 from tritium.server.protocol import GenerationRequest, generation_usage
 from tritium.server.service import Service
-from tritium.server.wire import event_stream, json_response
+from tritium.server.wire import TextEvent, event_stream, json_response
 
 
-class Choice(NamedTuple):
-    """An entry of `choices`, and the engine's output that it was made from."""
+class Choices:
+    """Makes the response to one request: a stream's chunks, or one JSON object.
 
-    body: dict[str, Any]
-    output: Output
+    Without a stream, each choice is added once.
+    """
 
+    def __init__(self, service: Service, request: GenerationRequest, object_type: str) -> None:
+        self.request = request
+        names_adapter = request.model.startswith(f"{service.name}:")
+        self.header = {
+            "id": request.rid,
+            "created": int(time.time()),
+            "model": request.model if names_adapter else service.name,
+            "object": object_type,
+        }
+        self.finished: list[Output] = []
 
-async def respond_with_choices(
-    service: Service, request: GenerationRequest, choices: AsyncIterator[Choice], object_type: str, chunk_type: str
-) -> Response:
-    """Return one JSON object, or a stream with a chunk for each choice. Without a stream each choice comes once."""
-    names_adapter = request.model.startswith(f"{service.name}:")
-    header = {
-        "id": request.rid,
-        "created": int(time.time()),
-        "model": request.model if names_adapter else service.name,
-        "object": chunk_type if request.stream else object_type,
-    }
-    if request.stream:
-        return event_stream("/v1", _chunks(request, header, choices))
-    finished = sorted([choice async for choice in choices], key=lambda choice: choice.body["index"])
-    usage = generation_usage([choice.output for choice in finished], request.n)
-    metadata = {"weight_version": finished[0].output["meta_info"]["weight_version"]}  # where SGLang puts it
-    bodies = [choice.body for choice in finished]
-    return json_response({**header, "choices": bodies, "usage": usage, "metadata": metadata})
+    def chunk(self, body: dict[str, Any], progress: Progress, finish_reason: str | None) -> dict[str, Any]:
+        """Return the chunk of a choice, whose `body` lacks only the fields that say why it has ended."""
+        if progress.finish_reason:
+            self.finished.append(progress.output())
+        matched_stop = (progress.finish_reason or {}).get("matched")  # this field is SGLang's
+        return self._chunk(progress.index, body, finish_reason, matched_stop)
 
+    def text_event(self, index: int, body: dict[str, Any]) -> TextEvent:
+        """Return the chunk of a choice that goes on and has no logprobs, with `BLANK` in `body` for its new text."""
+        return TextEvent(self._chunk(index, body | {"logprobs": None}, None, None))
 
-def finish_fields(finish_reason: str | None, meta_info: MetaInfo) -> dict[str, Any]:
-    """Return the fields that say why a choice ended. `matched_stop` is SGLang's."""
-    return {"finish_reason": finish_reason, "matched_stop": (meta_info["finish_reason"] or {}).get("matched")}
+    def last_chunks(self) -> list[dict[str, Any]]:
+        """Return the chunk with a stream's usage, if the request asks for it."""
+        if not (self.request.stream and self.request.stream_options.include_usage):
+            return []
+        return [{**self.header, "choices": [], "usage": self._usage()}]
 
+    async def response(self, chunks: AsyncIterator[Any]) -> Response:
+        """Return a stream of the chunks, or one object with all their choices."""
+        if self.request.stream:
+            return event_stream("/v1", chunks)
+        choices = sorted([chunk["choices"][0] async for chunk in chunks], key=lambda choice: choice["index"])
+        first = min(self.finished, key=lambda output: output["index"])
+        metadata = {"weight_version": first["meta_info"]["weight_version"]}  # where SGLang puts it
+        return json_response({**self.header, "choices": choices, "usage": self._usage(), "metadata": metadata})
 
-async def _chunks(
-    request: GenerationRequest, header: dict[str, Any], choices: AsyncIterator[Choice]
-) -> AsyncIterator[dict[str, Any]]:
-    """Yield a stream's chunk for each choice, and then one with the usage if the request asks for it."""
-    finished = []
-    async for choice in choices:
-        if choice.body["finish_reason"]:
-            finished.append(choice.output)
-        yield {**header, "choices": [choice.body]}
-    if request.stream_options.include_usage:
-        yield {**header, "choices": [], "usage": generation_usage(finished, request.n)}
+    def _chunk(self, index: int, body: dict[str, Any], finish_reason: str | None, matched_stop: Any) -> dict[str, Any]:
+        choice = {"index": index, **body, "finish_reason": finish_reason, "matched_stop": matched_stop}
+        return {**self.header, "choices": [choice]}
+
+    def _usage(self) -> dict[str, Any]:
+        return generation_usage(self.finished, self.request.n)

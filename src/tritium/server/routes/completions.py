@@ -1,6 +1,5 @@
 """OpenAI's `/v1/completions`."""
 
-from collections import Counter
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -10,12 +9,12 @@ from pydantic import Field
 
 from tritium.engine.frontend.arguments import Arguments
 from tritium.engine.frontend.detokenizer import Detokenizer
-from tritium.engine.frontend.output_processor import Output
+from tritium.engine.frontend.output_processor import Progress
 from tritium.server.protocol import GenerationRequest, Prompts, as_list, prompt_arguments
-from tritium.server.routes.choices import Choice, finish_fields, respond_with_choices
+from tritium.server.routes.choices import Choices
 from tritium.server.routes.logprobs import CompletionLogprobs
 from tritium.server.service import Service, ServiceDep
-from tritium.server.wire import StrictJsonRoute
+from tritium.server.wire import BLANK, Event, Shortcut, StrictJsonRoute, TextEvent
 
 router = APIRouter(route_class=StrictJsonRoute)
 _DEFAULT_MAX_TOKENS = 16
@@ -64,8 +63,9 @@ async def completions(request: CompletionRequest, service: ServiceDep) -> Respon
     call = await service.prepare(arguments, request.stream)
     echoed_prompts = prompts if request.truncate_prompt_tokens else as_list(request.prompt)
     prompt_ids = [prepared.prompt_ids for prepared in call.requests]
-    choices = _choices(service, request, echoed_prompts, prompt_ids, await service.submit(call))
-    return await respond_with_choices(service, request, choices, "text_completion", "text_completion")
+    choices = Choices(service, request, "text_completion")
+    news = await service.submit(call)
+    return await choices.response(_chunks(service, request, choices, echoed_prompts, prompt_ids, news))
 
 
 def _prompt_ids(service: Service, request: CompletionRequest, max_new_tokens: int) -> list[list[int]]:
@@ -84,34 +84,43 @@ def _prompt_ids(service: Service, request: CompletionRequest, max_new_tokens: in
     return id_lists
 
 
-async def _choices(
+async def _chunks(
     service: Service,
     request: CompletionRequest,
+    choices: Choices,
     prompts: list[str | list[int]],
     prompt_ids: list[np.ndarray],
-    outputs: AsyncIterator[Output],
-) -> AsyncIterator[Choice]:
+    news: AsyncIterator[Progress],
+) -> AsyncIterator[Event]:
     """Yield what is new in each choice. `prompts` has an entry for each prompt, and `prompt_ids` for each choice."""
     tokenizer = service.engine.tokenizer
     hides_special = request.skip_special_tokens is not False
-    num_sent_characters = Counter[int]()
-    formatters: dict[int, CompletionLogprobs] = {}
-    async for output in outputs:
-        index = output["index"]
-        meta_info = output["meta_info"]
-        text = output["text"][num_sent_characters[index] :]
+    text_events: dict[int, TextEvent] = {}  # of the choices that have begun and have no logprobs
+    formatters: dict[int, CompletionLogprobs] = {}  # of those that have
+    async for progress in news:
+        index = progress.index
+        text_event = text_events.get(index)
+        if text_event is not None and not progress.finish_reason:
+            yield text_event.fill(progress.new_text)
+            yield Shortcut(progress, text_event.fill)
+            continue
+
+        text = progress.new_text
         logprobs = None
-        if index not in num_sent_characters:
+        if index in formatters:
+            logprobs = formatters[index].take(progress.meta_info())
+        elif text_event is None:
             echo = prompts[index // request.n] if request.echo else ""
             if not isinstance(echo, str):
                 echo = Detokenizer(tokenizer, np.zeros(0), hides_special).finish(echo)
             text = echo + text
             if request.logprobs is not None:
                 formatters[index] = CompletionLogprobs(tokenizer, prompt_ids[index], echo, hides_special)
-                logprobs = await service.run_in_pool(partial(formatters[index].take, meta_info))  # it may be long
-        elif request.logprobs is not None:
-            logprobs = formatters[index].take(meta_info)
-        num_sent_characters[index] = len(output["text"])
-        finish_reason = (meta_info["finish_reason"] or {}).get("type")
-        body = {"index": index, "text": text, "logprobs": logprobs, **finish_fields(finish_reason, meta_info)}
-        yield Choice(body, output)
+                take_logprobs = partial(formatters[index].take, progress.meta_info())
+                logprobs = await service.run_in_pool(take_logprobs)  # an echoed prompt may be long
+            elif not progress.finish_reason:
+                text_events[index] = choices.text_event(index, {"text": BLANK})
+        finish_reason = (progress.finish_reason or {}).get("type")
+        yield choices.chunk({"text": text, "logprobs": logprobs}, progress, finish_reason)
+    for chunk in choices.last_chunks():
+        yield chunk

@@ -63,7 +63,7 @@ async def _run_unless_paused(engine: Engine) -> Any:
     call = engine.prepare([_smallest_request(engine.model_info)])
     result = None
     try:
-        result = asyncio.ensure_future(in_order(await call.async_outputs()))
+        result = asyncio.ensure_future(in_order(await call.async_progress()))
         while not result.done():
             if (await engine.async_stats())["paused"]:
                 return None

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Form, Request, Response, UploadFile
 from fastapi.responses import PlainTextResponse
 
 from tritium.engine.frontend.arguments import Arguments
-from tritium.engine.frontend.output_processor import Output
+from tritium.engine.frontend.output_processor import Progress
 from tritium.errors import InputError
 from tritium.server.service import ServiceDep, check_not_aborted
 from tritium.server.wire import StrictJsonRoute, event_stream, json_response
@@ -62,13 +62,13 @@ async def transcriptions(
     return json_response({"text": text})
 
 
-async def _events(outputs: AsyncIterator[Output]) -> AsyncIterator[dict[str, Any]]:
+async def _events(news: AsyncIterator[Progress]) -> AsyncIterator[dict[str, Any]]:
     """Yield an event for each new piece of text, and then a final one with the whole text."""
     text = ""
-    async for output in outputs:
-        new_text = output["text"].strip()[len(text) :]
+    async for progress in news:
+        new_text = progress.text.strip()[len(text) :]
         if new_text:
             text += new_text
             yield {"type": "transcript.text.delta", "delta": new_text}
-    check_not_aborted(output)
+    check_not_aborted(progress.output())
     yield {"type": "transcript.text.done", "text": text}

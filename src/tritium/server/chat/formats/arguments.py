@@ -112,7 +112,7 @@ class ArgumentsReader:
         container = _OPENING_BRACKETS.get((yield from scanner.next_character()))
         if container in types and "string" not in types:
             yield from values.value()
-            yield from scanner.until((closing,), _refuse_all_but_space)
+            yield from scanner.until((closing,), _refuse_all_but_space, sink_may_raise=True)
             yield from scanner.expect(closing)
             return
 

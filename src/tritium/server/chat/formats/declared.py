@@ -45,3 +45,6 @@ class DeclaredParser:
             elif event["type"] == "region_close" and event["field"] == "tool_calls":
                 pieces += json_calls(event["value"])
         return joined(pieces)
+
+    def feed_plain(self, new_text: str) -> None:
+        """Take nothing, since only transformers' parser knows which text is plain."""

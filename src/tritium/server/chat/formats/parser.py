@@ -40,6 +40,13 @@ class Parser(Protocol):
         """Take more of the reply's text and token ids, and return the pieces that they add."""
         ...
 
+    def feed_plain(self, new_text: str) -> str | None:
+        """Take text that can only go on with the latest piece, and return what it adds to that. This is quick.
+
+        Other text is not taken, and gives None. The next `feed` gets the ids of all text since the last.
+        """
+        ...
+
 
 @dataclass(frozen=True)
 class ReplySettings:
@@ -122,6 +129,9 @@ class ReplyParser:
         self.scanner = Scanner()
         self.pieces: list[Piece] = []  # those that the present `feed` will return
         self.num_feeds = 0
+        self.latest_kind: Kind | None = None
+        self.special_characters: frozenset[str] | None = None  # text without them is plain. None if no text is
+        self.open_text: _Text | None = None  # the reasoning or content that plain text goes to
 
         self.reasoning = _Text("reasoning", self.pieces, settings.hidden_tokens, trims=True)
         # Space around calls is no content.
@@ -146,7 +156,35 @@ class ReplyParser:
         next(self.reading, None)
         pieces = joined(self.pieces)
         self.pieces.clear()
+        if pieces:
+            self.latest_kind = pieces[-1].kind
+        self._expect_plain_text()
         return pieces
+
+    def feed_plain(self, new_text: str) -> str | None:
+        """Take text that can only go on with the latest piece, and return what it adds to that, or else None."""
+        if self.special_characters is None or not self.special_characters.isdisjoint(new_text):
+            return None
+        if not new_text:
+            return ""
+        self.marker.run_texts.append(new_text)
+        open_text = self.open_text
+        if open_text is not None and not open_text.held_space and not new_text[-1].isspace():
+            return new_text
+        self.scanner.pass_on(new_text)
+        added = "".join([piece.text for piece in self.pieces])
+        self.pieces.clear()
+        return added
+
+    def _expect_plain_text(self) -> None:
+        """Let `feed_plain` take text if nothing is held back, and more text would be of the latest piece's kind."""
+        self.special_characters = None
+        wait = self.scanner.wait
+        if wait is None or self.marker.emitted or self.marker.held:
+            return
+        self.open_text = next((text for text in (self.reasoning, self.content) if wait.sink == text.add), None)
+        if self.latest_kind == (self.open_text.kind if self.open_text else "arguments"):
+            self.special_characters = frozenset(wait.stop_characters + self.marker.first_characters)
 
     def _read_reply(self) -> Reading[None]:
         """Read each part of the reply by how it begins."""

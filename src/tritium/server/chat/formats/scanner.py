@@ -101,6 +101,13 @@ def _other_characters(characters: str) -> re.Pattern[str]:
     return re.compile(f"[^{re.escape(characters)}{OPEN}{END}]*")
 
 
+class Wait(NamedTuple):
+    """A search that has read all the text. It would give `sink` any more that has none of `stop_characters`."""
+
+    stop_characters: str
+    sink: Sink
+
+
 class Scanner:
     """The part of a reply that has arrived, and has not been read yet."""
 
@@ -108,6 +115,7 @@ class Scanner:
         self.text = ""
         self.position = 0
         self.has_ended = False
+        self.wait: Wait | None = None
         self._recorded: list[str] | None = None
         self._record_start = 0
 
@@ -118,6 +126,13 @@ class Scanner:
         self.text = self.text[self.position :] + text + (END if is_final else "")
         self.position = self._record_start = 0
         self.has_ended = is_final
+
+    def pass_on(self, text: str) -> None:
+        """Do for the search that waits what it would do with text that has none of its stop characters."""
+        assert self.wait
+        self.add(text, is_final=False)
+        self.position = len(text)
+        self.wait.sink(text)
 
     def start_recording(self, position: int) -> None:
         """Keep all that is read from a position in the present text on."""
@@ -170,11 +185,15 @@ class Scanner:
                 return
             yield
 
-    def until(self, stops: Sequence[Pattern], sink: Sink) -> Reading[Pattern | None]:
+    def until(self, stops: Sequence[Pattern], sink: Sink, sink_may_raise: bool = False) -> Reading[Pattern | None]:
         """Pass text on up to one of the stops, and return that without reading it. None means the reply's end."""
-        others = _other_characters("".join(stop.first_characters for stop in stops))
+        stop_characters = "".join(stop.first_characters for stop in stops)
+        others = _other_characters(stop_characters)
+        wait = None if sink_may_raise else Wait(stop_characters, sink)  # an error must reach the reading functions
         while True:
+            self.wait = wait
             yield from self.run(others, sink)
+            self.wait = None
             character = self.text[self.position]
             if character == END:
                 return None

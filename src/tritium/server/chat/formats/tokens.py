@@ -36,7 +36,8 @@ class _Emitted(NamedTuple):
 class TokenMarker:
     """Marks the control tokens in one reply. `tokens` has the text of each, by its id.
 
-    A token's text may come later than its id, but never earlier.
+    A control token's text may come later than its id, but never earlier. Text that has none of `first_characters`
+    needs no marking, and is only added to `run_texts`.
     """
 
     def __init__(self, tokenizer: Any, tokens: Mapping[int, str]) -> None:
@@ -46,6 +47,7 @@ class TokenMarker:
         self.run_ids: list[int] = []  # since the last control token that was emitted
         self.run_texts: list[str] = []  # returned since the last control token that was marked
         self.held = ""
+        self.first_characters = "".join({token[0] for token in tokens.values()})
 
     def mark(self, new_text: str, new_ids: Sequence[int], is_final: bool) -> str:
         """Take more of the reply's text and ids, and return the text with its control tokens marked."""

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from json.encoder import encode_basestring
 from typing import Any
 
 import regex
@@ -28,7 +29,7 @@ _PYTHON_CODE_POINT = Pattern(regex.compile(rf"x{_HEX}{{2}}|U00(?:0[1-9a-fA-F]|10
 
 def json_text(text: str) -> str:
     """Return a piece of a string as it stands between JSON's quotes."""
-    return json.dumps(unmarked(text), ensure_ascii=False)[1:-1]
+    return encode_basestring(unmarked(text))[1:-1]
 
 
 def scalar(word: str) -> Any:

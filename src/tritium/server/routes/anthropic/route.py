@@ -7,11 +7,11 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from tritium.server.chat.deltas import Delta, blocks
+from tritium.server.chat.deltas import Delta, MoreText, blocks
 from tritium.server.chat.handler import ChatDep
 from tritium.server.routes.anthropic.request import MessagesRequest
 from tritium.server.service import ServiceDep, check_not_aborted
-from tritium.server.wire import StrictJsonRoute, event_stream, json_response
+from tritium.server.wire import BLANK, Event, Shortcut, StrictJsonRoute, TextEvent, event_stream, json_response
 
 router = APIRouter(prefix="/v1/messages", route_class=StrictJsonRoute)
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -48,8 +48,8 @@ async def count_tokens(request: MessagesRequest, chat: ChatDep) -> Response:
 
 
 async def _events(
-    message: dict[str, Any], deltas: AsyncIterator[Delta], max_tokens: int | None
-) -> AsyncIterator[dict[str, Any]]:
+    message: dict[str, Any], deltas: AsyncIterator[Delta | MoreText], max_tokens: int | None
+) -> AsyncIterator[Event]:
     """Yield the events of Anthropic's stream, and fill `message` in on the way."""
     content = message["content"]
     field = ""  # the key under which the open block holds its text
@@ -58,22 +58,28 @@ async def _events(
         """Return an event about the latest content block."""
         return {"type": f"content_block_{kind}", "index": len(content) - 1, **fields}
 
+    def delta_event(delta: dict[str, str]) -> TextEvent:
+        """Return the event that goes on with the latest content block."""
+        return TextEvent(event("delta", delta=delta), named=True)
+
     yield {"type": "message_start", "message": message}
     async for block_event, value in blocks(deltas):
         if block_event == "open":
             field = "thinking" if value == "reasoning" else "text"
             content.append({"type": field, field: ""} | ({"signature": ""} if field == "thinking" else {}))
             yield event("start", content_block=content[-1])
-        elif block_event == "more":
-            yield event("delta", delta={"type": f"{field}_delta", field: value})
+            more_event = delta_event({"type": f"{field}_delta", field: BLANK})
+        elif block_event in ("more", "call_more"):
+            yield more_event.fill(value)
+        elif block_event == "may_go_on":
+            yield Shortcut(value.progress, more_event.fill, value.read)
         elif block_event == "close":
             content[-1][field] = value
             yield event("stop")
         elif block_event == "call_open":
             content.append({"type": "tool_use", "id": value["id"], "name": value["function"]["name"], "input": {}})
             yield event("start", content_block=content[-1])
-        elif block_event == "call_more":
-            yield event("delta", delta={"type": "input_json_delta", "partial_json": value})
+            more_event = delta_event({"type": "input_json_delta", "partial_json": BLANK})
         elif block_event == "call":
             with suppress(ValueError):  # a streamed call may be cut off, and its client has the text
                 content[-1]["input"] = json.loads(value["function"]["arguments"])

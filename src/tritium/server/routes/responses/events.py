@@ -7,9 +7,7 @@ from typing import Any
 
 from tritium.engine.frontend.output_processor import MetaInfo
 from tritium.server.routes.responses.tools import CustomInputReader, Toolset
-from tritium.server.wire import Refusal, error_body
-
-Event = dict[str, Any]
+from tritium.server.wire import BLANK, Event, Refusal, error_body, json_string, split_event
 
 _ITEM_PREFIXES = {
     "message": "msg",
@@ -34,6 +32,7 @@ class ResponseBuilder:
         self._output: list[dict[str, Any]] = response["output"]
         self._sequence_numbers = count()
         self._input_reader = CustomInputReader()
+        self._delta_parts: list[str] = []  # the open item's delta event, around its number and its text
 
     def begin(self) -> list[Event]:
         """Announce the response."""
@@ -47,11 +46,18 @@ class ResponseBuilder:
             added = self._add_item("reasoning", summary=[], content=[])
         else:
             added = self._add_item("message", role="assistant", content=[])
+        self._prepare_delta(f"{self._part_type}.delta", content_index=0, delta=BLANK, logprobs=[])
         return [added, self._item_event("content_part.added", content_index=0, part=self._part(""))]
 
-    def more_text(self, text: str) -> list[Event]:
-        """Go on with the open text."""
-        return [self._item_event(f"{self._part_type}.delta", content_index=0, delta=text, logprobs=[])]
+    def more_text(self, text: str) -> bytes:
+        """Go on with the open text, or a function's arguments. This returns only one event, which is encoded."""
+        start, middle, end = self._delta_parts
+        return f"{start}{next(self._sequence_numbers)}{middle}{json_string(text)}{end}".encode()
+
+    @property
+    def takes_more_text(self) -> bool:
+        """Whether `more_text` can go on with the open item."""
+        return self._output[-1]["type"] in ("message", "reasoning", "function_call")
 
     def close_text(self, text: str) -> list[Event]:
         """End the open text, given all of it."""
@@ -89,13 +95,15 @@ class ResponseBuilder:
         if target.type == "custom":
             self._input_reader = CustomInputReader()
             return [self._add_item("custom_tool_call", **fields, input="")]
-        return [self._add_item("function_call", **fields, arguments="")]
+        added = self._add_item("function_call", **fields, arguments="")
+        self._prepare_delta("function_call_arguments.delta", delta=BLANK)
+        return [added]
 
     def more_arguments(self, text: str) -> list[Event]:
         """Go on with the open call's JSON arguments."""
         item_type = self._output[-1]["type"]
         if item_type == "function_call":
-            return [self._item_event("function_call_arguments.delta", delta=text)]
+            return [self.more_text(text)]
         if item_type == "custom_tool_call" and (new_input := self._input_reader.feed(text)):
             return [self._item_event("custom_tool_call_input.delta", delta=new_input)]
         return []
@@ -159,6 +167,12 @@ class ResponseBuilder:
     def _item_event(self, kind: str, **fields: Any) -> Event:
         """Return the next event, about the latest item."""
         return self._event(kind, output_index=len(self._output) - 1, item_id=self._output[-1]["id"], **fields)
+
+    def _prepare_delta(self, kind: str, **fields: Any) -> None:
+        """Encode the event that goes on with the latest item, but for its number and the field that is `BLANK`."""
+        place = {"output_index": len(self._output) - 1, "item_id": self._output[-1]["id"]}
+        event = {"type": f"response.{kind}", "sequence_number": BLANK, **place, **fields}
+        self._delta_parts = split_event(event, named=True)
 
     def _response_event(self, kind: str) -> Event:
         """Return the next event, about the whole response."""

@@ -8,12 +8,12 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel
 
 from tritium.errors import EngineError, InputError
-from tritium.server.chat.deltas import Delta, blocks
+from tritium.server.chat.deltas import Delta, MoreText, blocks
 from tritium.server.chat.handler import ChatDep
-from tritium.server.routes.responses.events import Event, ResponseBuilder, response_id_of
+from tritium.server.routes.responses.events import ResponseBuilder, response_id_of
 from tritium.server.routes.responses.request import InputItem, ResponsesRequest
 from tritium.server.service import Service, ServiceDep, check_not_aborted
-from tritium.server.wire import CodedError, StrictJsonRoute, event_stream, json_response, refusal_for
+from tritium.server.wire import CodedError, Event, Shortcut, StrictJsonRoute, event_stream, json_response, refusal_for
 
 _PATH = "/v1/responses"
 router = APIRouter(prefix=_PATH, route_class=StrictJsonRoute)
@@ -130,7 +130,7 @@ async def _whole_history(service: Service, request: ResponsesRequest) -> list[In
 
 
 async def _events(
-    service: Service, builder: ResponseBuilder, deltas: AsyncIterator[Delta], history: list[InputItem]
+    service: Service, builder: ResponseBuilder, deltas: AsyncIterator[Delta | MoreText], history: list[InputItem]
 ) -> AsyncIterator[Event]:
     """Yield the events of a reply. It is stored before the last one, at which a client may go on from it."""
     async for block_event, value in blocks(deltas):
@@ -157,7 +157,9 @@ def _block_events(builder: ResponseBuilder, block_event: str, value: Any) -> lis
     if block_event == "open":
         return builder.open_text(is_reasoning=value == "reasoning")
     if block_event == "more":
-        return builder.more_text(value)
+        return [builder.more_text(value)]
+    if block_event == "may_go_on" and builder.takes_more_text:
+        return [Shortcut(value.progress, builder.more_text, value.read)]
     if block_event == "close":
         return builder.close_text(value)
     if block_event == "call_open":
