@@ -203,7 +203,8 @@ def test_sglang_s_generate_and_tokens(site):
     body = {"text": "Hello", "sampling_params": {"max_new_tokens": 9}, "lora_path": None, "logprob_start_len": -1}
     body |= {"return_routed_experts": False, "return_logprob": True}
     whole, (*chunks, end) = site.ask("/generate", body)[1], site.ask("/generate", body | {"stream": True})[1]
-    assert [each["meta_info"]["completion_tokens"] for each in chunks] == list(range(1, 10)) and end == "[DONE]"
+    counts = [chunk["meta_info"]["completion_tokens"] for chunk in chunks]  # a chunk may hold several tokens
+    assert counts == sorted(set(counts)) and counts[-1] == 9 and end == "[DONE]"
     assert chunks[-1]["text"] == whole["text"] == site.service.engine.generate("Hello", {"max_new_tokens": 9})["text"]
     ids = site.ask("/tokenize", {"prompt": "Hé"})[1]["tokens"]
     assert ids == byte_tokenizer().encode("Hé") and site.ask("/detokenize", {"tokens": [ids]})[1] == {"text": ["Hé"]}

@@ -233,7 +233,8 @@ def test_sigterm_fails_health_first_and_drains(roomy, tmp_path):
         server.send_signal(signal.SIGTERM)
         until(lambda: site.ask("/health")[0] == 503)
         *chunks, end = response.read().split(b"\n\n")[:-1]
-        assert (len(chunks), end, json.loads(chunks[-1][5:])["model"]) == (1500, b"data: [DONE]", "named")
+        last = json.loads(chunks[-1][5:])
+        assert (last["choices"][0]["finish_reason"], end, last["model"]) == ("length", b"data: [DONE]", "named")
         assert server.wait(60) == 0 and "1500 new, length" in server.stderr.read()
 
 

@@ -9,6 +9,7 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from json.encoder import encode_basestring
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -132,6 +133,7 @@ class ReplyParser:
         self.latest_kind: Kind | None = None
         self.special_characters: frozenset[str] | None = None  # text without them is plain. None if no text is
         self.open_text: _Text | None = None  # the reasoning or content that plain text goes to
+        self.is_in_string = False  # whether it goes to a string in a call's arguments instead
 
         self.reasoning = _Text("reasoning", self.pieces, settings.hidden_tokens, trims=True)
         # Space around calls is no content.
@@ -171,6 +173,8 @@ class ReplyParser:
         open_text = self.open_text
         if open_text is not None and not open_text.held_space and not new_text[-1].isspace():
             return new_text
+        if self.is_in_string:
+            return encode_basestring(new_text)[1:-1]
         self.scanner.pass_on(new_text)
         added = "".join([piece.text for piece in self.pieces])
         self.pieces.clear()
@@ -183,6 +187,8 @@ class ReplyParser:
         if wait is None or self.marker.emitted or self.marker.held:
             return
         self.open_text = next((text for text in (self.reasoning, self.content) if wait.sink == text.add), None)
+        reader = getattr(wait.sink, "__self__", None)
+        self.is_in_string = isinstance(reader, ValueReader) and reader.write == self._add_arguments
         if self.latest_kind == (self.open_text.kind if self.open_text else "arguments"):
             self.special_characters = frozenset(wait.stop_characters + self.marker.first_characters)
 
