@@ -53,6 +53,7 @@ def site(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("make_body", [chat_body, responses_body, messages_body])
+@pytest.mark.in_process  # the reply is forced
 def test_all_of_an_agents_turn_reaches_the_model(site, make_body):
     with forced_replies(site, "Fine.") as prompts:
         status, reply = site.ask(*make_body())

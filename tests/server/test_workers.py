@@ -207,7 +207,7 @@ def test_a_killed_worker_loses_only_its_own_requests_and_is_replaced(running, wo
     os.kill(first.pid, signal.SIGKILL)
     with pytest.raises(Exception, match=r"IncompleteRead|reset"):
         lost.read()
-    assert second.ask("/continue_generation", {})[0] == 200
+    assert Site(second.port).ask("/continue_generation", {})[0] == 200
     assert last_choice(kept)["finish_reason"] == "length"
 
     until(lambda: len(set(workers_of(running[0])) - {first.pid}) == 2)
