@@ -19,6 +19,8 @@ from support.server import serving
 from support.templates import forced_replies, save_with_template, template_source
 from tritium.cli.models import _explain
 
+pytestmark = pytest.mark.in_process  # replies are forced
+
 CALLS = [("edit", {key: ARGUMENTS[key] for key in ("agent", "code", "count", "range", "tags")}), ("edit.all-2", {})]
 RESULT = "All 3 done."
 SETTINGS = {"model": "m", "extra_body": {"chat_template_kwargs": THINKING}}
