@@ -61,6 +61,7 @@ def test_ranks_take_their_shares_from_a_trainer_tensors_and_disk(tmp_path, pushe
     assert_gone(relays)
 
 
+@pytest.mark.in_process
 def test_the_server_updates_only_when_told_that_it_may(tmp_path, tiny, newer, pusher):
     def assert_answers(path):
         body = {"input_ids": PROMPT, "sampling_params": fixed(4), "return_logprob": True}
