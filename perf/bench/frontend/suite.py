@@ -41,7 +41,7 @@ class Load(NamedTuple):
     streams: int = 256
     short_output: int = 100  # the tokens that a stream has when its first window begins
     long_output: int = 10_000  # likewise, for the second
-    window_steps: int = 40
+    window_steps: int = 48  # whole pages, since a step in which every request fills a page costs the core far more
     merged_tokens: int = 8  # in a chunk, for `merged_us`
     typical_output: int = 500  # of a request, for the number of workers
 
@@ -315,7 +315,7 @@ def bench_frontend(globs: Sequence[str], repeats: int, log: Callable[[str], None
         log("starting a frontend worker")
         bench = _Bench(LOAD, resources)
         # The first time that a worker meets a token, it has the tokenizer decode it.
-        for name in ("chat", "completions"):
+        for name in () if names == ["core"] else ("chat", "completions"):
             bench.measure_tokens(name, CASES[name])
         bench.samples.clear()
         for name in names:
