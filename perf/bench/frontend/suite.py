@@ -165,7 +165,7 @@ class _Bench:
     def measure_core(self) -> None:
         """Sample the CPU time of the core's process for a step of streams, and for one of offline requests."""
         load = self.load
-        case = CASES["chat"]
+        case = CASES["completions"]  # the offline requests have its prompt
         self._write_script(case, [load.short_output])
 
         def run_streamed(core: EngineCore) -> tuple[float, list[list[bytes]]]:
@@ -190,7 +190,7 @@ class _Bench:
             return offline_us
 
         self._on_core(lambda core: core.hold(aborts=True))
-        arguments = Arguments("Once", {"max_new_tokens": self.max_tokens})
+        arguments = Arguments(case.body["prompt"], {"max_new_tokens": self.max_tokens})
         outputs = self.core.engine.prepare([arguments] * load.streams).outputs()
         offline_us = self._on_core(run_offline)
         outputs.close()
