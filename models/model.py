@@ -131,9 +131,13 @@ class Model(nn.Module):
     def after_loading(self, has_random_weights: bool) -> None:
         """Finish the modules that the loader does not know."""
 
-    @classmethod
-    def prepare(cls, ids: np.ndarray, task: str, pad_token_id: Any) -> tuple[np.ndarray, dict[str, Tensor]]:
+    def prepare(self, ids: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
         """Return the ids that run for a prompt to encode, and the declared inputs that follow from them."""
+        return self.prepare_unbuilt(ids, self.task, self.pad_token_id)
+
+    @classmethod
+    def prepare_unbuilt(cls, ids: np.ndarray, task: str, pad_token_id: Any) -> tuple[np.ndarray, dict[str, Tensor]]:
+        """Do the work of `prepare` without a model, so that a frontend worker need not ask the core's process."""
         if task == "classify" and not cls.two_way:
             # transformers classifies by the last token that is not padding, which may be the end-of-sequence token.
             last_real = np.flatnonzero(ids != pad_token_id).max(initial=0)

@@ -140,7 +140,7 @@ class Roberta(Bert):
         self.inputs.append(TokenInput("uncounted", (), torch.int32))
 
     @classmethod
-    def prepare(cls, ids: np.ndarray, task: str, pad_token_id: Any) -> tuple[np.ndarray, dict[str, Tensor]]:
+    def prepare_unbuilt(cls, ids: np.ndarray, task: str, pad_token_id: Any) -> tuple[np.ndarray, dict[str, Tensor]]:
         """Return the prompt unchanged, and its `uncounted` input if it contains padding tokens."""
         is_padding = ids == pad_token_id
         if not is_padding.any():

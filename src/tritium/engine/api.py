@@ -94,7 +94,7 @@ class Engine:
         engine = cls.__new__(cls)
         engine.options = options
         engine.input_processor = InputProcessor(
-            options, choice, tokenizer, model, adapters, leases.grammar, frontend_number
+            options, choice, tokenizer, model, adapters, leases.grammar, frontend_number, core.core_side.prepare_prompt
         )
         engine._core = cast(CoreClient, core)
         engine._weight_updates = peer.proxy("weight_updates", WeightUpdates)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import torch
 
 import tritium
 from support import HIDDEN, assert_same, fixed, prompt_of
@@ -22,8 +23,11 @@ from tritium.engine.frontend.arguments import Arguments
 from tritium.engine.frontend.core_client import CoreClient
 from tritium.engine.remote.client import RemoteCore
 from tritium.errors import EngineError, InputError
+from tritium.layers import TokenInput
 from tritium.messaging import Channel
 from tritium.messaging.peer import Peer, forwarded_methods
+from tritium.models import registry
+from tritium.models.families.dense.llama import Llama
 
 PROMPTS = [prompt_of(length, length) for length in (5, 17, 9, 26, 3, 12)]
 
@@ -138,6 +142,29 @@ def test_embeddings_cache_hits_and_refusals_cross(frontend, engine):
         frontend.generate("a", lora_path="absent")
     assert frontend.step_records()[-1] == engine.step_records()[-1]
     assert frontend.flush_cache() and frontend.stats()["pages_cached"] == 0
+
+
+def test_a_plugins_prepare_runs_on_the_built_model_for_every_frontend(tiny, engine, monkeypatch):
+    class Shifted(Llama):
+        """Drops a prompt's first token, and embeds the others by an input that `prepare` gives."""
+
+        def build(self, config, kernels):
+            super().build(config, kernels)
+            self.inputs.append(TokenInput("shifted", (), torch.int32))
+            self.shift = 1
+
+        def prepare(self, ids):
+            ids, inputs = super().prepare(ids[1:])
+            return ids, inputs | {"shifted": torch.from_numpy(ids + self.shift).int()}
+
+        def embed(self, step):
+            return super().embed(step._replace(input_ids=step.inputs["shifted"].to(step.input_ids.dtype)))
+
+    expected = engine.encode(input_ids=[7, 8, 9])["embedding"]
+    monkeypatch.setitem(registry._registered[False], "LlamaForCausalLM", Shifted)
+    with tritium.Engine(tiny, device="cpu") as plugged, frontend_of(plugged) as frontend:
+        for asked in (plugged, frontend):
+            assert asked.encode(input_ids=[5, 6, 7, 8])["embedding"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_frontends_do_not_repeat_each_others_seeds(tiny):

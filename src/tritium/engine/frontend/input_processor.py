@@ -8,9 +8,10 @@ its logits, such as `routed_experts`.
 import random
 import re
 import uuid
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,15 +39,18 @@ from tritium.engine.frontend.prompt.transcription import Transcription
 from tritium.engine.frontend.readout_arguments import parse_readout
 from tritium.engine.frontend.result_sizes import check_result_sizes
 from tritium.engine.kv_transfer.room import Room
-from tritium.errors import InputError, PromptTooLongError, located
+from tritium.errors import EngineError, InputError, PromptTooLongError, located
 from tritium.kernels.step.mrope import DELTA
 from tritium.models.choice import ModelChoice
 from tritium.models.lora.encoder import with_adapter
+from tritium.models.model import Model
 
 # The arguments whose size decides how long a prompt takes to read.
 _PROMPT_FIELDS = ("prompt", "text_pair", "input_ids", "messages", "chat_template_kwargs")
 # Between the seeds of a prompt's samples. A large odd stride keeps the samples of neighbouring seeds apart.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
+
+PreparePrompt = Callable[[np.ndarray], tuple[np.ndarray, dict[str, torch.Tensor]]]  # as `Model.prepare`
 
 
 class MediaSpans(NamedTuple):
@@ -67,6 +71,7 @@ class InputProcessor:
     Only facts about the model are kept, since a stream that outlives its engine must not keep the weights alive.
 
     One of several frontends has a `frontend_number` of its own, and the core's process compiles its grammars.
+    `ask_model` reaches the built model's `prepare`, and is called only if the model overrides that.
     """
 
     def __init__(
@@ -78,6 +83,7 @@ class InputProcessor:
         adapters: Adapters,
         compile_remotely: Callable[[str, str], Grammar] | None = None,
         frontend_number: int = 0,
+        ask_model: PreparePrompt | None = None,
     ) -> None:
         checkpoint = choice.checkpoint
         self.options = options
@@ -88,7 +94,12 @@ class InputProcessor:
         self.pooling = choice.pooling
         self.vocab_size = model.vocab_size
         self.max_len = model.max_len
-        self._family = choice.family
+        self.prepare_prompt: PreparePrompt
+        if ask_model and model.has_own_prepare:
+            self.prepare_prompt = ask_model
+        else:
+            prepare_unbuilt = choice.family.prepare_unbuilt
+            self.prepare_prompt = partial(prepare_unbuilt, task=model.task, pad_token_id=model.pad_token_id)
         self._max_spans = model.max_spans
         self._declared_inputs = model.inputs
         # The values that one token gives: in each declared output, and in each kind of result that has a limit.
@@ -127,7 +138,9 @@ class InputProcessor:
     def for_core(options: Options, choice: ModelChoice, core: EngineCore) -> "InputProcessor":
         """Return the input processor for a core of this process. Call it on the core's thread."""
         adapters = LoRARegistry(options, choice, core.runner.model.lora_slots)
-        return InputProcessor(options, choice, load_tokenizer(options, choice), ModelFacts.of(core), adapters)
+        tokenizer = load_tokenizer(options, choice)
+        ask_model = partial(_prepare_by_model, weakref.ref(core.runner.model))
+        return InputProcessor(options, choice, tokenizer, ModelFacts.of(core), adapters, ask_model=ask_model)
 
     @cached_property
     def truncating_tokenizer(self) -> PromptTokenizer:
@@ -300,7 +313,7 @@ class InputProcessor:
 
         prompt_len = self._kept_length(len(ids), max_new_tokens=0)
         kept_ids = np.array(ids[:prompt_len], np.int32)
-        tokens, inputs = self._family.prepare(kept_ids, self.task, self.model_facts.pad_token_id)
+        tokens, inputs = self.prepare_prompt(kept_ids)
         if type_ids is not None:
             type_ids = self._check_type_ids(type_ids, len(ids))
             if any(type_ids):
@@ -372,6 +385,14 @@ class InputProcessor:
         if port is None:
             port = self.options.disaggregation_bootstrap_port
         return Room(number, host, values.integer("bootstrap_port", port, 1, 65535))
+
+
+def _prepare_by_model(reference: weakref.ref[Model], ids: np.ndarray) -> tuple[np.ndarray, dict[str, torch.Tensor]]:
+    """Return what a model's `prepare` gives, unless its engine has freed it."""
+    model = reference()
+    if model is None:
+        raise EngineError("the engine has been shut down")
+    return model.prepare(ids)
 
 
 def _seed_generator(random_seed: int | None, frontend_number: int) -> random.Random:

@@ -5,6 +5,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from tritium.engine.core.engine_core import EngineCore
+from tritium.models.model import Model
 
 
 class InputFacts(NamedTuple):
@@ -30,6 +31,7 @@ class ModelFacts(NamedTuple):
     # The values that one token gives, in each output that the model offers besides its logits.
     output_widths: Mapping[str, int] = MappingProxyType({})
     has_lora_slots: bool = False
+    has_own_prepare: bool = False  # it overrides `Model.prepare`, which only the built model can then answer
 
     @staticmethod
     def of(core: EngineCore) -> "ModelFacts":
@@ -53,4 +55,5 @@ class ModelFacts(NamedTuple):
             inputs=inputs,
             output_widths={name: buffer.shape[1:].numel() for name, buffer in model.outputs.items()},
             has_lora_slots=model.lora_slots is not None,
+            has_own_prepare=type(model).prepare is not Model.prepare,
         )

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from tritium.batch.media import Part
 from tritium.batch.request import Request
@@ -217,6 +218,9 @@ class FrontendSession:
 
     def model_facts(self) -> ModelFacts:
         return self.input_processor.model_facts
+
+    def prepare_prompt(self, ids: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
+        return self.input_processor.prepare_prompt(ids)
 
     def lease_grammar(self, kind: str, text: str) -> int:
         return self._lease(self.input_processor.grammars.compiled(kind, text))

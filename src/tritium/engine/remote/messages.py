@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from tritium.batch.media import Media, Part
 from tritium.batch.request import Readout, Request
@@ -75,6 +76,9 @@ class CoreSide(Protocol):
 
     def abort(self, numbers: list[int], message: str) -> Future[None]:
         """End those of the jobs that are still open."""
+
+    def prepare_prompt(self, ids: np.ndarray) -> tuple[np.ndarray, dict[str, Tensor]]:
+        """Return what the model's own `prepare` gives for a prompt to encode."""
 
     def lease_grammar(self, kind: str, text: str) -> int:
         """Compile a grammar, and return a lease of it."""
