@@ -79,7 +79,7 @@ def test_importing_and_help_load_neither_torch_nor_the_server():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("missing", ["triton", "fastapi flashinfer pydantic"])
+@pytest.mark.parametrize("missing", ["triton", "fastapi flashinfer pydantic uvicorn uvloop httptools aiohttp"])
 def test_the_engine_runs_without(missing, tiny):
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({missing.split()})); import tritium;"

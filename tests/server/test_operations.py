@@ -24,8 +24,11 @@ from support import prompt_of
 from support.media import picture
 from support.server import HELLO, process, serving, until
 from tritium.cli.main import run
+from tritium.errors import InputError
 from tritium.media.access import is_public
 from tritium.server import guard
+from tritium.server.options import ServerOptions
+from tritium.server.run import bind, listen
 
 ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 
@@ -255,6 +258,13 @@ def test_if_the_engine_dies_open_requests_are_told_and_the_process_fails(roomy, 
 def test_a_taken_port_is_one_line(site, roomy, capsys):
     assert run(["serve", "--model", roomy, "--port", str(site.port)]) == 2
     assert "cannot listen on 127.0.0.1" in capsys.readouterr().err
+
+
+def test_a_port_that_is_taken_while_the_model_loads_is_named():
+    with bind(ServerOptions(port=0)) as quicker, bind(ServerOptions(port=quicker.getsockname()[1])) as slower:
+        listen(quicker)
+        with pytest.raises(InputError, match=f"cannot listen on 127.0.0.1, port {quicker.getsockname()[1]}"):
+            listen(slower)
 
 
 @pytest.mark.slow

@@ -13,7 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import fixed
 from support.lora import PROMPTS, assert_peft, save_adapter
 from support.ranks import assert_gone, descendants
-from support.server import Site, process, until
+from support.server import Site, process, serving, until
+from tritium.errors import EngineError
+from tritium.server.processes import metric_totals, pool
 
 pytestmark = pytest.mark.slow
 
@@ -242,3 +244,31 @@ def test_if_the_cores_process_is_killed_open_requests_are_told_and_nothing_is_le
         server.kill()
         assert b"the engine's process has ended" in stream.read().split(b"\n\n")[-3]
         assert_gone(children, seconds=20)
+
+
+def test_a_hung_worker_is_killed_and_the_server_ends_if_no_other_starts(roomy, monkeypatch, caplog):
+    def count_finished():
+        (worker, *_) = site.pool.shared.metrics._workers
+        samples = [sample for family in worker.latest for sample in family.samples]
+        return sum(sample.value for sample in samples if sample.name == "sglang:num_requests_total")
+
+    monkeypatch.setattr(pool, "_POLL_SECONDS", 0.05)
+    gives_up = pytest.raises(EngineError, match="cannot be replaced: it ended with status 1")
+    with gives_up, serving(roomy, tokenizer_worker_num=1) as site:
+        assert site.ask("/v1/completions", SHORT)[0] == 200
+        until(count_finished)  # though nobody has scraped
+        site.service.engine.pause_generation("in_place")
+        held = site.send("/v1/completions", ENDLESS)
+        until(lambda: site.stats()["waiting_requests"])
+
+        monkeypatch.setattr(pool, "_WORKER_MODULE", "absent_module")
+        os.kill(site.pool.pids[0], signal.SIGSTOP)
+        monkeypatch.setattr(pool, "_MAX_MISSED_POLLS", 2)
+        monkeypatch.setattr(metric_totals, "ANSWER_SECONDS", 0.05)
+        with closing(held), pytest.raises(ConnectionError):
+            held.getresponse()
+        until(lambda: site.service.draining and not site.stats()["waiting_requests"])
+        site.assert_idle()
+        assert count_finished() == 1
+    endings = [message for message in caplog.messages if "another starts" in message]
+    assert len(endings) == 3 and "stopped answering" in endings[0]

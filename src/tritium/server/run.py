@@ -28,6 +28,7 @@ from tritium.server.tls import tls_context
 
 # Longer than clients and gateways keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
+_BACKLOG = 4096  # connections that no worker has accepted yet
 
 _log = logging.getLogger("tritium")
 
@@ -43,7 +44,7 @@ class Server(uvicorn.Server):
             lifespan="off",
             http=Connection,
             ws="none",
-            backlog=4096,
+            backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=1,
         )
@@ -97,6 +98,15 @@ def bind(options: ServerOptions) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot listen on {options.host}, port {options.port}: {error}") from None
     return listener
+
+
+def listen(listener: socket.socket) -> None:
+    """Begin to take connections. Servers that load at the same time can bind one port, and only one can listen."""
+    try:
+        listener.listen(_BACKLOG)
+    except OSError as error:
+        host, port = listener.getsockname()[:2]
+        raise InputError(f"cannot listen on {host}, port {port}: {error}") from None
 
 
 def serve(engine_options: dict[str, Any], options: ServerOptions) -> None:

@@ -2,8 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
@@ -11,7 +9,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from tritium.errors import EngineError
 from tritium.messaging.peer import not_forwarded
 
-_ANSWER_SECONDS = 2  # a worker that takes longer counts with its last answer
+ANSWER_SECONDS = 2.0  # a worker that takes longer counts with its last answer
 
 
 class MetricSample(NamedTuple):
@@ -32,37 +30,43 @@ class MetricFamily(NamedTuple):
 ReadMetrics = Callable[[], Awaitable[list[MetricFamily]]]
 
 
-@dataclass
-class _Worker:
-    read: ReadMetrics | None  # None once the worker has ended
-    latest: list[MetricFamily]
+class WorkerMetrics:
+    """The latest metrics of one worker. `read` raises `EngineError` once the worker has ended."""
+
+    def __init__(self, read: ReadMetrics) -> None:
+        self.read: ReadMetrics | None = read  # None once the worker has ended
+        self.latest: list[MetricFamily] = []
+
+    async def refresh(self) -> bool:
+        """Ask the worker again. Return False if it still runs, but has not answered in time."""
+        if self.read is None:
+            return True
+        try:
+            self.latest = await asyncio.wait_for(self.read(), ANSWER_SECONDS)
+        except TimeoutError:
+            return False
+        except EngineError:
+            self.read = None
+        return True
 
 
 class MetricTotals:
     """Asks every worker for its metrics. One that has ended keeps its last answer, so that no counter ever falls."""
 
     def __init__(self) -> None:
-        self._workers: list[_Worker] = []
+        self._workers: list[WorkerMetrics] = []
 
     @not_forwarded
-    def add_worker(self, read: ReadMetrics) -> None:
-        """Count a worker from now on. `read` raises `EngineError` once the worker has ended."""
-        self._workers.append(_Worker(read, []))
+    def add_worker(self, read: ReadMetrics) -> WorkerMetrics:
+        """Count a worker from now on."""
+        worker = WorkerMetrics(read)
+        self._workers.append(worker)
+        return worker
 
     async def gather(self) -> list[MetricFamily]:
         """Return the sum of all workers' metrics."""
-        await asyncio.gather(*(_refresh(worker) for worker in self._workers))
+        await asyncio.gather(*(worker.refresh() for worker in self._workers))
         return _add_up(family for worker in self._workers for family in worker.latest)
-
-
-async def _refresh(worker: _Worker) -> None:
-    if worker.read is None:
-        return
-    try:
-        with suppress(TimeoutError):
-            worker.latest = await asyncio.wait_for(worker.read(), _ANSWER_SECONDS)
-    except EngineError:
-        worker.read = None
 
 
 def _add_up(families: Iterable[MetricFamily]) -> list[MetricFamily]:

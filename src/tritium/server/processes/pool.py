@@ -1,4 +1,4 @@
-"""Starts the frontend workers, replaces those that die, and ends them all. It runs in the core's process."""
+"""Starts the frontend workers, replaces those that die or hang, and ends them all. It runs in the core's process."""
 
 import asyncio
 import itertools
@@ -18,6 +18,7 @@ from tritium.messaging.peer import Peer
 from tritium.server.options import ServerOptions
 from tritium.server.processes.counts import ServerCounts
 from tritium.server.processes.messages import SETUP, PoolSide, WorkerSetup, WorkerSide
+from tritium.server.processes.metric_totals import WorkerMetrics
 from tritium.server.processes.shared import SharedState
 
 if TYPE_CHECKING:
@@ -28,6 +29,10 @@ FAILED_DRAIN_SECONDS = 5  # likewise, after the engine has failed
 ERROR_SECONDS = 5  # after the drain, for sending errors to the requests that are still open
 _EXIT_SECONDS = 5  # after that, for a worker to exit
 _TICK_SECONDS = 0.05
+_POLL_SECONDS = 2.0  # between two readings of a worker's metrics
+# A worker hangs if it misses this many readings in a row, which takes two minutes. A count, unlike a clock, stands
+# still while the whole server is suspended.
+_MAX_MISSED_POLLS = 30
 _MAX_FAILED_STARTS = 3  # of replacements, in a row; then the server ends
 _WORKER_MODULE = "tritium.server.processes.worker"
 
@@ -41,6 +46,7 @@ class WorkerProcess:
         """Start the process. It imports its modules and loads its tokenizer, and then waits for `connect`."""
         self.slot = setup.slot
         self.is_ready = False
+        self.hangs = False
         self.bad_input: str | None = None
         shared_files = [setup.listener_descriptor, setup.counts_descriptor]
         self.process, channel = start_child(_WORKER_MODULE, shared_files=shared_files)
@@ -48,6 +54,8 @@ class WorkerProcess:
             channel.send(SETUP, setup)
         self.peer = Peer(channel, "the frontend worker has ended")
         self._shared: SharedState | None = None
+        self._metrics: WorkerMetrics | None = None  # once it is ready
+        self._polling: asyncio.Task[None] | None = None
 
     def connect(self, engine: "Engine", shared: SharedState) -> None:
         """Answer the worker's calls from now on. Call it on the event loop of the shared state."""
@@ -56,10 +64,20 @@ class WorkerProcess:
         shared.offer(self.peer, asyncio.get_running_loop())
         engine.serve_frontend(self.peer)
         self.peer.start()
+        self._polling = asyncio.create_task(self._poll())
+
+    async def _poll(self) -> None:
+        """Keep reading the worker's metrics, so that they outlive it, and notice if it stops answering."""
+        num_missed = 0
+        while not self.peer.closed.done():
+            await asyncio.sleep(_POLL_SECONDS)
+            if self._metrics:
+                num_missed = 0 if await self._metrics.refresh() else num_missed + 1
+                self.hangs = num_missed >= _MAX_MISSED_POLLS
 
     def report_ready(self) -> None:
         assert self._shared
-        self._shared.metrics.add_worker(self.peer.proxy("worker", WorkerSide).counted_metrics)
+        self._metrics = self._shared.metrics.add_worker(self.peer.proxy("worker", WorkerSide).counted_metrics)
         self.is_ready = True
 
     def report_bad_input(self, message: str) -> None:
@@ -77,6 +95,8 @@ class WorkerProcess:
         self.peer.close()
         self.process.kill()
         status = self.process.wait()
+        if self.hangs:
+            return "because it had stopped answering"
         return f"by signal {-status}" if status < 0 else f"with status {status}"
 
 
@@ -154,7 +174,7 @@ class FrontendPool:
                 _log.info("draining %d open requests; new ones are refused", self.counts.num_open_requests)
             for worker in list(self.workers):
                 is_needless = self.counts.is_draining and not worker.is_ready and not self.counts.num_open_requests
-                if worker.has_ended or is_needless:
+                if worker.has_ended or worker.hangs or is_needless:
                     self._replace(worker, engine)
             if not self.ready.is_set() and self.workers and all(worker.is_ready for worker in self.workers):
                 self.ready.set()

@@ -18,7 +18,7 @@ from tritium.messaging.peer import Peer
 from tritium.server.processes.counts import ServerCounts
 from tritium.server.processes.messages import SETUP, PoolSide, WorkerSetup, WorkerSide
 from tritium.server.processes.shared import SharedState
-from tritium.server.run import Server, configure_logging, new_event_loop
+from tritium.server.run import Server, configure_logging, listen, new_event_loop
 from tritium.server.service import Service
 
 _MAX_TORCH_THREADS = 4  # for preprocessing media. The other cores are left to the core's process
@@ -52,7 +52,9 @@ def serve_as_worker(setup: WorkerSetup, peer: Peer, pool: PoolSide) -> None:
     is_local = ip_address(listener.getsockname()[0]).is_loopback
     service = Service(engine, setup.options, is_local, counts, SharedState.at(peer))
     peer.offer("worker", service, WorkerSide, event_loop)
-    event_loop.run_until_complete(WorkerServer(service, pool).serve([listener]))
+    server = WorkerServer(service, pool)
+    listen(listener)
+    event_loop.run_until_complete(server.serve([listener]))
 
 
 def main() -> int:
