@@ -21,6 +21,7 @@ SIGNS = {
 }
 
 
+@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("are_tokens", [True, False])
 @pytest.mark.parametrize("form", SIGNS)
 def test_a_forced_call_or_schema_comes_back_parsed(tmp_path, form, are_tokens):

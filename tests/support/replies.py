@@ -5,7 +5,7 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from support.templates import template_names, template_source, template_tokenizer
+from support.templates import BUILT_IN, template_names, template_source, template_tokenizer
 from tritium.engine.frontend.prompt.chat_template import ChatTemplate
 from tritium.server.chat.formats.chat_format import ChatFormat
 from tritium.server.chat.formats.parser import ReplySettings
@@ -67,8 +67,6 @@ TOOLS = [
     for name, schema in SCHEMAS.items()
 ]
 _WRITES_ARGUMENTS = re.compile(r"""\.arguments|["']arguments["'][\])]""")
-# These never close a single call, and drop any beside content. Their models are asked for Hermes' format.
-UNFINISHED = ("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v3")
 
 
 class Reply(NamedTuple):
@@ -78,9 +76,8 @@ class Reply(NamedTuple):
 
 
 def tool_template_names():
-    """Return the names of the published templates that write tool calls, judged by their source alone."""
-    names = [name for name in template_names() if _WRITES_ARGUMENTS.search(template_source(name))]
-    return [name for name in names if name not in UNFINISHED]
+    """Return the names of the published and built-in templates that write calls, judged by their source alone."""
+    return [name for name in template_names() + BUILT_IN if _WRITES_ARGUMENTS.search(template_source(name))]
 
 
 class Model:
@@ -136,8 +133,9 @@ class Model:
             ids += self.tokenizer.encode(other, add_special_tokens=False)
         return ids
 
-    def parser(self, tools=SCHEMAS, stage=None):
-        return self.format.parser(ReplySettings(stage or self.stage, tools, self.format.special_tokens), self.opening)
+    def parser(self, tools=SCHEMAS, stage=None, **settings):
+        settings = ReplySettings(stage or self.stage, tools, self.format.special_tokens, **settings)
+        return self.format.parser(settings, self.opening)
 
     def pieces(self, ids, cuts=(), **settings):
         """Return the pieces that each part of a reply gives, if it is cut before these tokens."""

@@ -10,7 +10,9 @@ from unittest.mock import patch
 import pytest
 
 from support import byte_tokenizer, save_tiny
+from tritium.models.loading.tokenizer import built_in_chat_template
 
+BUILT_IN = ["deepseek_v32", "deepseek_v4"]
 EOS_TOKEN = "<|eos|>"
 # Published tokenizers make special tokens of tags like the first, and plain added tokens of tags like the second.
 _SPECIAL = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<\uff5c[\w\u2581]+\uff5c>|\[/?[A-Z_]{4,}\]")
@@ -31,7 +33,9 @@ def template_names():
 
 
 def template_source(name):
-    """Return a published template's text, or skip the test if trl is not installed."""
+    """Return a published or built-in template's text, or skip the test if trl is not installed."""
+    if name in BUILT_IN:
+        return built_in_chat_template(name)
     if not _folder():
         pytest.skip("trl is not installed")
     return (_folder() / f"{name}.jinja").read_text()

@@ -10,22 +10,20 @@ import pytest
 from jinja2 import TemplateError
 
 from support.histories import TOOLS, History
-from support.templates import template_names, template_source, template_tokenizer
+from support.templates import BUILT_IN, template_names, template_source, template_tokenizer
 from tritium.engine.frontend.prompt.chat_template import ChatTemplate
 from tritium.engine.frontend.prompt.conversation import split_messages
 from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 from tritium.errors import InputError
 from tritium.models.loading.checkpoint import Checkpoint
-from tritium.models.loading.tokenizer import built_in_chat_template
 
-BUILT_IN = ["deepseek_v32", "deepseek_v4"]
 QUICK = ["gemma3", "gptoss", "deepseekv3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "phi4_mini", *BUILT_IN]
 OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in template_names() if name not in QUICK]
 
 
 @cache
 def template(name):
-    return ChatTemplate(template_tokenizer(built_in_chat_template(name) or template_source(name)))
+    return ChatTemplate(template_tokenizer(template_source(name)))
 
 
 def render(name, messages, as_parts=False, **variables):
@@ -69,6 +67,7 @@ def test_every_text_of_any_history_is_in_the_prompt_and_a_history_that_fits_is_l
         assert prompt == theirs or history.faults(theirs)
 
 
+@pytest.mark.sweep(sample=3)
 @pytest.mark.parametrize("name", QUICK)
 def test_each_prompt_of_an_agents_turn_begins_with_the_one_before(name):
     messages = [system("Be brief."), {"role": "developer", "content": "Use tools."}, user("Setting"), user("Task")]
@@ -106,6 +105,18 @@ def test_a_template_that_writes_calls_but_lists_no_tools_shows_a_call_in_its_own
     prompt = render("deepseekv3", [user("Task")], tools=TOOLS)
     assert '<｜tool▁sep｜>function_name\n```json\n{"parameter_name": "value"}\n```<｜tool▁call▁end｜>' in prompt
     assert "<tool_call>" not in prompt
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "deepseekv3_v3"])
+def test_deepseeks_first_templates_get_each_call_as_the_later_ones_write_it(name):
+    def rounds(name):
+        messages = [user("Task"), calling("a"), result("a"), calling("b", "c"), result("b"), result("c")]
+        return render(name, messages, tools=TOOLS).partition("Task")[2].split("<｜end▁of▁sentence｜>")
+
+    first, second, _ = rounds(name)
+    assert first == rounds("deepseekv3")[0]
+    assert "<｜tool▁output▁begin｜>text of a" in second and second.count("<｜tool▁calls▁begin｜>") == 1
+    assert "before" in render(name, [user("Task"), calling("before</think>"), result("a")], tools=TOOLS)
 
 
 def test_parallel_calls_are_paired_with_their_results_where_a_turn_has_one_call():

@@ -1,13 +1,18 @@
 """The grammars allow what a model's template writes, and nothing that breaks a tool's schema."""
 
+import enum
 import random
+from pathlib import Path
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 from llguidance.hf import from_tokenizer
+from transformers import AutoTokenizer
 
-from support.replies import ANSWER, ARGUMENTS, SCHEMAS, published, tool_template_names
+from support import templates
+from support.replies import ANSWER, ARGUMENTS, SCHEMAS, Model, assert_same_json, published, tool_template_names
 from tritium.engine.frontend.grammar_worker import compile_grammar
 
 STRICT = {
@@ -68,7 +73,7 @@ class Matcher:
 
 def each_template(test):
     test = pytest.mark.parametrize("name", tool_template_names())(test)
-    return pytest.mark.sweep(sample=4)(pytest.mark.parametrize("has_marker_tokens", [True, False])(test))
+    return pytest.mark.sweep(sample=3)(pytest.mark.parametrize("has_marker_tokens", [True, False])(test))
 
 
 def model_of(name, has_marker_tokens):
@@ -113,7 +118,7 @@ def test_whatever_the_grammar_allows_is_read_as_a_call_that_follows_its_schema(n
     thought = f"{reasoning.start * (model.stage.name == 'BEFORE_REASONING')}Hm{reasoning.end}" if reasoning else ""
     rng = random.Random(0)
     for _ in range(8):
-        reply = model.parse(matcher.sample(rng, thought), tools=tools)
+        reply = model.parse(matcher.sample(rng, thought), tools=tools, has_call_grammar=True)
         assert reply.calls and not reply.content
         for _, arguments in reply.calls:
             jsonschema.validate(arguments, STRICT)
@@ -133,6 +138,60 @@ def test_a_strict_tool_binds_its_own_calls_and_nothing_else(name, has_marker_tok
     assert accepts([], ANSWER)
     assert accepts([("edit", VALID)])
     assert accepts([("edit", VALID)], ANSWER) or content_comes_last
-    assert accepts([("edit.all-2", {"any": "thing", "count": 1})])
+    assert accepts([("edit.all-2", {"-i": True, "any": "thing", "count": 1})])
     for change in {"a": "down"}, {"b": 13}, {"c": "ab"}, {"z": 1}:
         assert not accepts([("edit", VALID | change)], ANSWER)
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Paint(pydantic.BaseModel):
+    blob: bytes = pydantic.Field(max_length=3)
+    code: pydantic.UUID4
+    colours: set[Colour]
+    file: Path
+    litres: dict[Colour, bool]
+    sizes: set[int] = pydantic.Field(max_length=1)
+
+
+@pytest.mark.sweep(sample=2)
+@pytest.mark.parametrize("name", ["qwen3_6", "glm5", "deepseekv4_1_flash", "gemma4_v10", "olmo3_instruct"])
+def test_pydantics_everyday_types_are_enforced_outside_json(name):
+    model = published(name)
+    tools = {"paint": Paint.model_json_schema()}
+    matcher = Matcher(model, model.format.grammar(model.stage).forced_calls(tools, allows_several=False))
+    valid = {"blob": "ab", "code": "0f8fad5b-d9cb-469f-a165-70867728950e", "colours": ["blue", "red"], "file": "/a b"}
+    valid |= {"litres": {"blue": True}, "sizes": [3]}
+    Paint(**valid)
+    text = written(model, name, [("paint", valid)])
+    assert matcher.accepts(text)
+    assert model.parse(model.encode(text), tools=tools).calls == [("paint", valid)]
+    for change in {"blob": "abcd"}, {"code": "7"}, {"colours": ["red", "red"]}, {"litres": {"green": True}}:
+        assert not matcher.accepts(written(model, name, [("paint", valid | change)])), change
+
+
+def test_a_forced_python_call_may_have_the_quotes_and_escapes_of_its_template():
+    model = published("lfm2_v2")
+    matcher = Matcher(model, model.format.grammar(model.stage).forced_calls(SCHEMAS, allows_several=False))
+    calls = [("edit", {key: ARGUMENTS[key] for key in ("agent", "code", "flag", "nothing", "path")})]
+    text = written(model, "lfm2_v2", calls)
+    assert "agent='007'" in text and matcher.accepts(text)
+    assert model.parse(model.encode(text), has_call_grammar=True).calls == calls
+
+
+@pytest.mark.hub
+@pytest.mark.sweep(sample=2)
+@pytest.mark.parametrize("repository", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "glm5", "gemma4_v10", "deepseek_v4", "mistral_large_4"])
+def test_a_call_is_allowed_and_read_where_tokens_straddle_its_tags(name, repository, monkeypatch):
+    monkeypatch.setattr(templates, "byte_tokenizer", lambda: AutoTokenizer.from_pretrained(repository))
+    model = Model(templates.template_source(name))
+    matcher = Matcher(model, model.format.grammar(model.stage).forced_calls(SCHEMAS, allows_several=True))
+    calls = [("edit", {key: value for key, value in ARGUMENTS.items() if key != "tags"}), ("edit", {"agent": "<"})]
+    text = written(model, name, calls)
+    assert matcher.accepts(text)
+    ids = model.encode(text)
+    assert_same_json(model.parse(ids, range(1, len(ids))).calls, calls)

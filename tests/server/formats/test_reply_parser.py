@@ -10,7 +10,6 @@ from support import TEMPLATE
 from support.replies import (
     ANSWER,
     ARGUMENTS,
-    UNFINISHED,
     Model,
     Reply,
     assert_same_json,
@@ -18,22 +17,16 @@ from support.replies import (
     tool_template_names,
 )
 from support.templates import template_source
-from tritium.models.loading.tokenizer import built_in_chat_template
 from tritium.server.chat.formats.description import Stage
 from tritium.server.chat.formats.known import CALL_FORMATS, REASONING_FORMATS
 
 CALLS = [("edit", ARGUMENTS), ("edit.all-2", {})]
-# These write a string between quotes without escaping it, so that its backslashes cannot be told from escapes.
-UNESCAPED = ("lfm2_2_5", "lfm2_2_5_v2", "lfm2_2_5_vl_v2")
 # One template for each way to write a call.
 FAMILIES = (
     "qwen3", "qwen3_6", "qwen3_coder_v2", "glm4moe", "glm5", "deepseekv3", "deepseekv4_1_flash", "gemma4_v10", "gptoss",
     "inkling", "lfm2_v2", "llama3_1", "mistral_large_4", "muse_spark", "olmo3_instruct",
+    "lfm2_2_5", "deepseek_r1_distill", "deepseek_v4",
 )  # fmt: skip
-
-
-def calls_for(name):
-    return [("edit", ARGUMENTS | {"path": "C:\\d+"}), CALLS[1]] if name in UNESCAPED else CALLS
 
 
 def assert_round_trip(model, calls):
@@ -49,20 +42,15 @@ def assert_round_trip(model, calls):
 def test_every_published_template_gets_its_calls_back(name):
     model = published(name)
     assert model.format.is_derived or name == "gptoss"
-    assert_round_trip(model, calls_for(name))
+    assert_round_trip(model, CALLS)
 
 
-@pytest.mark.parametrize("name", [*UNFINISHED, "phi4_mini", "olmo3_think"])
+@pytest.mark.parametrize("name", ["phi4_mini", "olmo3_think"])
 def test_a_template_that_writes_no_calls_gets_those_back_that_its_prompt_asks_for(name):
     model = published(name)
     assert model.format.form.calls[0].start in model.opening
     text = f"<tool_call>\n{json.dumps({'name': 'edit', 'arguments': ARGUMENTS})}\n</tool_call>"
     assert_same_json(model.parse(model.encode(text), stage=Stage.AFTER_REASONING).calls, CALLS[:1])
-
-
-@pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4"])
-def test_deepseeks_built_in_templates_get_their_calls_back(model_type):
-    assert_round_trip(Model(built_in_chat_template(model_type)), CALLS)
 
 
 @pytest.mark.sweep(sample=3)
@@ -114,6 +102,24 @@ def test_a_control_token_inside_a_value_is_part_of_it():
     value = "a</arg_value>b</tool_call><|user|>"
     text, reply = model.written([("edit", {"agent": value})])
     assert model.parse(model.encode(text)) == reply
+
+
+def test_a_backslash_is_an_escape_only_where_the_template_the_grammar_or_the_named_parser_writes_escapes():
+    def path(model, **settings):
+        ids = model.encode('<|tool_call_start|>[edit(path="C:\\new")]<|tool_call_end|>')
+        return model.parse(ids, stage=Stage.AFTER_REASONING, **settings).calls[0][1]["path"]
+
+    assert path(published("lfm2_2_5_vl_v2")) == "C:\\new"
+    assert path(published("lfm2_2_5_vl_v2"), has_call_grammar=True) == "C:\new"
+    assert path(Model(template_source("lfm2_2_5_vl_v2"), tool_call_parser="lfm2")) == "C:\new"
+    assert path(published("lfm2_v2")) == "C:\new"
+
+
+@pytest.mark.parametrize("spelling", ["STRING", "str"])
+def test_a_string_stays_one_under_another_spelling_of_its_type(spelling):
+    model = published("qwen3_6")
+    text, reply = model.written([("edit", {"agent": "1.10"})])
+    assert model.parse(model.encode(text), tools={"edit": {"properties": {"agent": {"type": spelling}}}}) == reply
 
 
 def test_a_token_whose_text_is_held_back_is_still_a_marker():
@@ -217,6 +223,12 @@ def test_each_of_sglangs_parser_names_reads_its_format():
     for names, text in NAMED_CALLS.items():
         model = Model(TEMPLATE, tool_call_parser=names.split()[-1])
         assert model.parse(model.encode(text)) == ("", "", [EDIT]), names
+
+
+def test_a_named_parser_still_reads_the_format_that_the_prompt_asks_for():
+    model = Model(template_source("gemma3"), tool_call_parser="pythonic")
+    for text in '[edit(agent="1")]', f'<tool_call>{{"name": "edit", "arguments": {AGENT}}}</tool_call>':
+        assert model.parse(model.encode(text)) == ("", "", [EDIT])
 
 
 def test_a_named_reasoning_format_replaces_the_templates():

@@ -141,6 +141,17 @@ def test_a_call_that_is_cut_off_is_not_whole_on_any_api(qwen):
     assert streamed != '{"code": "' + "x" * 200 and ('{"code": "' + "x" * 200).startswith(streamed)
 
 
+def test_a_streamed_call_that_the_model_abandons_is_not_offered_to_be_run(qwen):
+    text, _ = published("qwen3_coder").written([("edit", {"agent": "a", "code": "Ends here"})])
+    function = TOOLS[0]["function"]
+    tools = [{"name": "edit", "input_schema": function["parameters"]}]
+    with forced_replies(qwen, text.partition(" here")[0]):
+        with qwen.anthropic.messages.stream(model="m", messages=[QUESTION], tools=tools, max_tokens=999) as events:
+            assert events.get_final_message().stop_reason == "max_tokens"
+        body = {"input": [QUESTION], "tools": [{"type": "function", **function}], "stream": True}
+        assert qwen.ask("/v1/responses", body)[1][-1]["response"]["output"][-1]["status"] == "incomplete"
+
+
 def test_only_the_first_call_comes_back_without_parallel_calls(qwen):
     text, _ = published("qwen3_coder").written([("edit", {"agent": "1"}), ("edit", {"agent": "2"})])
     settings = {"model": "m", "messages": [QUESTION], "tools": TOOLS, "parallel_tool_calls": False}

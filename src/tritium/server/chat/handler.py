@@ -126,6 +126,7 @@ class ChatHandler:
             variables["tools"] = tools
 
         reasoning = chat_format.form.reasoning
+        has_call_grammar = request.forces_tool_call
         if request.forces_tool_call:
             params |= dict.fromkeys((*GRAMMARS, "stop"))
             params["ebnf"] = self._forced_call_grammar(request, schemas, stage)
@@ -136,12 +137,14 @@ class ChatHandler:
             stage = Stage.BEFORE_REASONING  # the grammar leaves no room for reasoning
         elif _has_strict_tools(request) and not any(map(params.get, GRAMMARS)) and not chat_format.response_template:
             params["ebnf"] = self._strict_tools_grammar(request, schemas, stage)
+            has_call_grammar = True
 
         settings = ReplySettings(
             stage,
             tools=schemas if tools else {},
             hidden_tokens=() if request.skip_special_tokens is False else chat_format.special_tokens,
             continues_content=request.continue_final_message and stage is Stage.AFTER_REASONING,
+            has_call_grammar=has_call_grammar,
         )
 
         def make_parser() -> Parser | None:

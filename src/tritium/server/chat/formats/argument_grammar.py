@@ -8,14 +8,17 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tritium.engine.frontend.schema_keywords import list_property_names, rewrite_format, rewrite_unique_items
 from tritium.errors import InputError
 from tritium.server.chat.formats.description import KEY, KeywordArguments, ObjectArguments, Span, TaggedArguments
 from tritium.server.chat.formats.lark import ANY_TEXT, Lark, regex_terminal, text_terminal
 from tritium.server.chat.formats.schemas import Schema, alternatives, properties_of, required_by
 
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
-_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,127}/"
+_ANY_KEY = "/[A-Za-z0-9_$@.-]{1,128}/"
 _PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
+_PYTHON_STRING = r"""/'([^'\\]|\\[\\'"nrt])*'/"""
+_ANNOTATIONS = {"title", "description", "default"}
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _BYTE = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
@@ -59,7 +62,7 @@ class ArgumentGrammar:
         def argument(key: str | None, schema: Any) -> str:
             if isinstance(syntax, TaggedArguments):
                 return self._tagged_argument(syntax, key, schema)
-            return f"{self._with_key(KEY + '=', key)} {self._json(schema, allows_python=True)}"
+            return f"{self._with_key(KEY + '=', key)} {self._python_value(syntax, schema)}"
 
         objects = alternatives(self.root, self.root)
         return self._either([self._members(schema, argument, syntax.separator) for schema in objects])
@@ -85,6 +88,8 @@ class ArgumentGrammar:
         """Return the expression of an object's members: those that it names in order, or any if it names none."""
         lark = self.lark
         comma = lark.literal(separator)
+        schema = dict(schema)
+        list_property_names(schema, self.root)
         required = required_by(schema)
         extra = schema.get("additionalProperties", True)
         properties = properties_of(schema) | {key: extra for key in required if key not in properties_of(schema)}
@@ -111,10 +116,12 @@ class ArgumentGrammar:
     def _json(self, schema: Any, allows_python: bool = False) -> str:
         """Return a rule for a part of the schema as JSON. With `allows_python`, `True` and the like pass too."""
         schema = schema if isinstance(schema, dict) else {}
-        expressions = []
+        expressions: list[str] = []
         if allows_python:
             for branch in alternatives(schema, self.root):
-                if branch.get("type") in _PYTHON_WORDS:
+                if not branch.keys() - _ANNOTATIONS:
+                    expressions += _PYTHON_WORDS.values()
+                elif branch.get("type") in _PYTHON_WORDS:
                     values = [text_terminal(repr(value)) for value in branch.get("enum", ())]
                     expressions += values or [_PYTHON_WORDS[branch["type"]]]
         if '"$ref"' in json.dumps(schema):
@@ -134,6 +141,15 @@ class ArgumentGrammar:
         conditions.append(f"~({ANY_TEXT} {text_terminal(tag)} {ANY_TEXT})")
         return f"{lark.text_until(closing.rstrip(), lark.terminal(' & '.join(conditions)))} {trailing_space}"
 
+    # Python's arguments
+
+    def _python_value(self, syntax: KeywordArguments, schema: Any) -> str:
+        """Return a rule for a value in JSON, or in Python's own words and quotes."""
+        expressions = [self._json(schema, allows_python=True)]
+        if not syntax.raw_quote and any(map(_allows_any_string, alternatives(schema, self.root))):
+            expressions.append(_PYTHON_STRING)
+        return self._either(expressions)
+
     # Tagged arguments
 
     def _tagged_argument(self, syntax: TaggedArguments, key: str | None, schema: Any) -> str:
@@ -151,7 +167,7 @@ class ArgumentGrammar:
             return as_json(schema)
         strings = [branch for branch in branches if branch.get("type", "string") == "string"]
         expressions = [tagged(syntax.string, self._raw_string(branch, syntax.string.end)) for branch in strings]
-        has_free_string = any("enum" not in branch and not _string_conditions(branch) for branch in strings)
+        has_free_string = any(map(_allows_any_string, strings))
         if not (has_free_string and syntax.string == syntax.other):  # or else that covers every other value's text
             expressions += [as_json(branch) for branch in branches if branch.get("type") != "string"]
         return self._either(expressions)
@@ -175,7 +191,12 @@ class ArgumentGrammar:
         """Return the expression of a value that has one type."""
         if schema["type"] == "string":
             return f"{self.lark.literal(syntax.quote)} {self._raw_string(schema, syntax.quote)}"
-        if schema["type"] not in ("array", "object") or "enum" in schema:
+        if schema["type"] == "array" and "enum" not in schema:
+            schema = dict(schema)
+            rewrite_unique_items(schema, self.root)  # this lists the values of a small set
+        if schema["type"] in ("array", "object") and "enum" in schema:
+            return self._either([self._bare_constant(syntax, value) for value in schema["enum"]])
+        if schema["type"] not in ("array", "object"):
             return self._json(schema, allows_python=schema["type"] == "null")
         if schema["type"] == "array":
             return f'"[" {self._bare_items(syntax, schema)} "]"'
@@ -184,6 +205,19 @@ class ArgumentGrammar:
             return f"{self._with_key(KEY + syntax.key_separator, key)} {self._bare_value(syntax, value)}"
 
         return f'"{{" {self._members(schema, member, syntax.item_separator, syntax.sorts_keys)} "}}"'
+
+    def _bare_constant(self, syntax: ObjectArguments, value: Any) -> str:
+        """Return the expression of exactly this value."""
+        comma = f" {text_terminal(syntax.item_separator)} "
+        if isinstance(value, list | tuple):
+            return f'"[" {comma.join(self._bare_constant(syntax, item) for item in value)} "]"'
+        if isinstance(value, dict):
+            members = [
+                f"{text_terminal(key + syntax.key_separator)} {self._bare_constant(syntax, item)}"
+                for key, item in value.items()
+            ]
+            return f'"{{" {comma.join(members)} "}}"'
+        return self._bare_value(syntax, {"const": value})
 
     def _bare_items(self, syntax: ObjectArguments, schema: Schema) -> str:
         """Return the expression of an array's items. It has all of its `prefixItems`."""
@@ -207,8 +241,15 @@ def _count(schema: Schema, keyword: str) -> int | None:
     return value if isinstance(value, int) and value >= 0 else None
 
 
+def _allows_any_string(schema: Schema) -> bool:
+    return schema.get("type", "string") == "string" and "enum" not in schema and not _string_conditions(schema)
+
+
 def _string_conditions(schema: Schema) -> list[str]:
     """Return a terminal for each thing that a schema asks of a string."""
+    if str(schema.get("format")) not in _STRING_FORMATS:
+        schema = dict(schema)
+        rewrite_format(schema)
     conditions = []
     shortest, longest = _count(schema, "minLength"), _count(schema, "maxLength")
     if shortest or longest is not None:

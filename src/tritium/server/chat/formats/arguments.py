@@ -10,7 +10,7 @@ from tritium.server.chat.formats.values import ValueReader, json_text, whole_val
 
 _OPENING_BRACKETS = {"{": "object", "[": "array"}
 _MAX_SCALAR_CHARACTERS = 64  # a longer text is a string, if the schema allows one
-_KEYWORD = r"\s{0,64}+[\w.-]{1,256}+\s{0,64}+="
+_KEYWORD = r"\s{0,64}+[\w$@.-]{1,256}+\s{0,64}+="
 
 
 def first_sources(call: CallFormat, patterns: Patterns) -> tuple[str, ...]:
@@ -43,7 +43,7 @@ class ArgumentsReader:
             return
         self.write("{")
         if isinstance(arguments, KeywordArguments):
-            yield from self._keywords()
+            yield from self._keywords(arguments)
         else:
             yield from self._tagged(arguments)
         self.write("}")
@@ -55,7 +55,7 @@ class ArgumentsReader:
             sources.append(self.patterns.source(self.call.between + self.call.head))
         return tuple(sources)
 
-    def _keywords(self) -> Reading[None]:
+    def _keywords(self, arguments: KeywordArguments) -> Reading[None]:
         """Read Python's keyword arguments. Some models escape no quotes, so a string ends only where one could."""
         scanner = self.scanner
         values = ValueReader(scanner, self.write, is_python=True)
@@ -67,7 +67,10 @@ class ArgumentsReader:
             self.write(f'{separator}"{json_text(key)}": ')
             separator = ", "
             character = yield from values.next_visible()
-            if character in "\"'":
+            if character == arguments.raw_quote:
+                scanner.position += 1
+                yield from values.raw_string(self.patterns.value_end(character, followers))
+            elif character in "\"'":
                 yield from values.quoted_string(self.patterns.value_end(character, followers))
             else:
                 yield from values.value()

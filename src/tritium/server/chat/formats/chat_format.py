@@ -172,8 +172,11 @@ def _call_formats(
     """
     if name != "auto":
         family = CALL_FORMATS[name]
+        shown = tuple(call.with_escapes() for call in shown)  # as every named family has them
         is_same_family = shown and _opening(shown[0]) in map(_opening, family)
         found = [*shown, *family] if is_same_family else [*family, *shown]
+        if not shown and template and not template.traits(with_tools=True).lists_tools:
+            found += CALL_FORMATS["hermes"]  # which the prompt asks for
     elif shown:
         found = [*shown, *_families(lambda call: _opening(call) == _opening(shown[0]))]
     else:

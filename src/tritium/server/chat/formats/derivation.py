@@ -33,6 +33,7 @@ _IDS = ("ProbeIdAa", "ProbeIdBb")
 _KEYS = ("probe_alpha", "probe_beta")
 _STRINGS = ("ProbeRed", "ProbeBlue")
 _NUMBER = 86421
+_PATH = "Probe\\Folder"
 
 _PARAMETERS = {"type": "object", "properties": {key: {"type": "string", "description": "A value."} for key in _KEYS}}
 _TOOLS = [
@@ -57,7 +58,7 @@ def derive_format(template: ChatTemplate, stop_tokens: Collection[str], usual_re
     except _NotShown:
         return ReplyFormat(usual_reasoning)
     calls = None
-    if template.traits(with_tools=True).writes_calls:
+    if template.traits(with_tools=True).has_call_format:
         with suppress(_NotShown):
             calls = probes.call_format()
     reasoning = probes.reasoning(calls) or usual_reasoning
@@ -184,7 +185,7 @@ class _Probes:
             head = before_key[: opening_brace.start()]
             value_end = closing_brace[0]
         elif before_value.strip() == "=" and before_key.rstrip().endswith("("):
-            arguments = KeywordArguments(separator=around_strings[2].lstrip("\"'"))
+            arguments = self._keyword_arguments(around_strings)
             head = before_key
             value_end = ""
         else:
@@ -210,6 +211,12 @@ class _Probes:
         sorts_keys = backwards.find(_KEYS[0]) < backwards.find(_KEYS[1])
         item_separator = "," if item_separator == "," else ", "  # an indented object is written on one line
         return ObjectArguments(quote.replace("'", '"'), item_separator, key_separator, sorts_keys)
+
+    def _keyword_arguments(self, around_strings: list[str]) -> KeywordArguments:
+        """Return the spelling of arguments that are a Python call's."""
+        is_raw = _PATH in self._reply(calls=[{_KEYS[0]: _PATH}])
+        quote = around_strings[1][-1:]
+        return KeywordArguments(separator=around_strings[2].lstrip("\"'"), raw_quote=quote if is_raw else "")
 
     def _between_calls(self, value_end: str) -> str | None:
         """Return the text from one call's arguments to the next call's name, if a reply may have several."""

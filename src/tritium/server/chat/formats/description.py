@@ -6,7 +6,7 @@ where it touches a raw value.
 
 import re
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -49,6 +49,7 @@ class KeywordArguments:
     """Arguments as in a Python call: `path="a", lines=[1, 2]`."""
 
     separator: str = ", "
+    raw_quote: str = ""  # an argument between these quotes has no escapes, so its backslashes are its own
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,12 @@ class CallFormat:
         lead = PLACEHOLDER.split(self.lead)[0].strip().removesuffix("[")
         tag = TAG.match(lead)
         return tag[0] if tag else lead
+
+    def with_escapes(self) -> "CallFormat":
+        """Return this format with escapes in its Python strings, which is how a grammar writes them."""
+        if isinstance(self.arguments, KeywordArguments):
+            return replace(self, arguments=replace(self.arguments, raw_quote=""))
+        return self
 
 
 @dataclass(frozen=True)

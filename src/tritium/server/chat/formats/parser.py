@@ -57,6 +57,7 @@ class ReplySettings:
     tools: Schemas  # without any, nothing is a call
     hidden_tokens: Collection[str] = ()  # these are left out of reasoning and content
     continues_content: bool = False  # whether the prompt ends with the beginning of the content
+    has_call_grammar: bool = False  # whether calls follow one of `ReplyGrammar`'s grammars
 
 
 def json_calls(value: Any) -> list[Piece]:
@@ -141,6 +142,8 @@ class ReplyParser:
         self.content.has_begun = settings.continues_content
 
         calls = form.calls if settings.tools else ()
+        if settings.has_call_grammar:
+            calls = tuple(call.with_escapes() for call in calls)
         self.call_starts = [
             _CallStart(patterns.of(call.start + call.head, first_sources(call, patterns)), call, False)
             for call in calls

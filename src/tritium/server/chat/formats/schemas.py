@@ -42,7 +42,8 @@ def types_of_parameter(root: Schema, key: str) -> set[str]:
     for parameters in alternatives(root, root):
         schema = properties_of(parameters).get(key, parameters.get("additionalProperties", False))
         types |= {branch.get("type") for branch in alternatives(schema, root)}
-    return set() if None in types else {str(name) for name in types}
+    names = {str(name).lower() for name in types}  # Google's clients write `STRING`
+    return set() if None in types else {"string" if name == "str" else name for name in names}
 
 
 def properties_of(schema: Schema) -> Schema:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -53,6 +52,7 @@ async def _events(
     """Yield the events of Anthropic's stream, and fill `message` in on the way."""
     content = message["content"]
     field = ""  # the key under which the open block holds its text
+    has_broken_call = False
 
     def event(kind: str, **fields: Any) -> dict[str, Any]:
         """Return an event about the latest content block."""
@@ -81,8 +81,10 @@ async def _events(
             yield event("start", content_block=content[-1])
             more_event = delta_event({"type": "input_json_delta", "partial_json": BLANK})
         elif block_event == "call":
-            with suppress(ValueError):  # a streamed call may be cut off, and its client has the text
+            try:
                 content[-1]["input"] = json.loads(value["function"]["arguments"])
+            except ValueError:  # a streamed call may be cut off, and its client has the text
+                has_broken_call = True
             yield event("stop")
     check_not_aborted(value.output)
     meta_info = value.output["meta_info"]
@@ -91,6 +93,9 @@ async def _events(
         ending = {"stop_reason": "stop_sequence", "stop_sequence": matched}
     elif value.finish_reason == "length" and meta_info["completion_tokens"] < (max_tokens or 0):
         ending["stop_reason"] = "model_context_window_exceeded"
+    elif has_broken_call:
+        # Anthropic's SDK completes partial JSON, so only this reason keeps its user from running half a call.
+        ending["stop_reason"] = "max_tokens"
     usage = {
         "input_tokens": meta_info["prompt_tokens"] - meta_info["cached_tokens"],
         "output_tokens": meta_info["completion_tokens"],

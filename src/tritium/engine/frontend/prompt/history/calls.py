@@ -1,5 +1,7 @@
 """Adapts tools, earlier calls and their results to a chat template."""
 
+# ruff: noqa: RUF001 (DeepSeek's tags have full-width bars)
+
 import json
 import re
 from hashlib import sha256
@@ -14,6 +16,13 @@ Tool = dict[str, Any]
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 EXAMPLE_FUNCTION = {"name": "function_name", "arguments": {"parameter_name": "value"}}
+
+# The first templates of DeepSeek V3 and R1 cannot be left to write their calls. They do so only for a null content,
+# which transformers removes, and they close no single call and open none after the first.
+DEEPSEEK_CALLS_START = "<｜tool▁calls▁begin｜>"
+_DEEPSEEK_CALL = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n{arguments}\n```<｜tool▁call▁end｜>"
+_DEEPSEEK_CALLS_END = "<｜tool▁calls▁end｜>"
+_HERMES_CALL = '<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 _TOOLS_TEXT = """# Tools
 
@@ -64,16 +73,23 @@ def complete_tool(tool: Tool) -> Tool:
 def describe_tools(messages: list[Message], tools: list[Tool], traits: Traits) -> list[Message]:
     """Write the tools, and how to call them, at the end of the system prompt."""
     definitions = "\n".join(_to_json(tool.get("function", tool)) for tool in tools)
-    text = _TOOLS_TEXT.format(definitions=definitions, example=traits.call_example or _call_text(EXAMPLE_FUNCTION))
+    example = traits.call_example or _calls_text([EXAMPLE_FUNCTION], traits)
+    text = _TOOLS_TEXT.format(definitions=definitions, example=example)
     if kind_of(messages[0]) != "system":
         return [{"role": "system", "content": text}, *messages]
     return [messages[0] | {"content": join([messages[0]["content"], text])}, *messages[1:]]
 
 
-def _call_text(function: dict[str, Any]) -> str:
-    """Return a call in Hermes' format, which models without one of their own know best."""
-    call = {"name": function["name"], "arguments": function["arguments"]}
-    return f"<tool_call>\n{_to_json(call)}\n</tool_call>"
+def _calls_text(functions: list[dict[str, Any]], traits: Traits) -> str:
+    """Return calls in DeepSeek's format, or else in Hermes', which models without one of their own know best."""
+    is_deepseek = traits.call_text == "deepseek"
+    form = _DEEPSEEK_CALL if is_deepseek else _HERMES_CALL
+    text = "\n".join(
+        form.format(name=_to_json(function["name"])[1:-1], arguments=_to_json(function["arguments"]))
+        for function in functions
+    )
+    text = text.replace("</think>", r"<\/think>")  # the same JSON; a template may drop all that comes before this tag
+    return DEEPSEEK_CALLS_START + text + _DEEPSEEK_CALLS_END if is_deepseek else text
 
 
 def _to_json(value: Any) -> str:
@@ -90,7 +106,7 @@ def adapt_calls(messages: list[Message], traits: Traits) -> list[Message]:
     if traits.writes_calls:
         messages = _adapt_rounds(messages, traits)
     else:
-        messages = [_calls_as_text(message) if kind_of(message) == "call" else message for message in messages]
+        messages = [_calls_as_text(message, traits) if kind_of(message) == "call" else message for message in messages]
     return messages if traits.takes_results else _results_as_text(messages)
 
 
@@ -139,10 +155,10 @@ def _adapt_round(message: Message, results: list[Message], first_number: int, tr
     return turns + strays
 
 
-def _calls_as_text(message: Message) -> Message:
+def _calls_as_text(message: Message, traits: Traits) -> Message:
     """Return an assistant's message with its calls written after its text."""
-    texts = [_call_text(call["function"]) for call in message["tool_calls"]]
-    return _without(message, "tool_calls") | {"content": join([message["content"], *texts], "\n")}
+    text = _calls_text([call["function"] for call in message["tool_calls"]], traits)
+    return _without(message, "tool_calls") | {"content": join([message["content"], text], "\n")}
 
 
 def _results_as_text(messages: list[Message]) -> list[Message]:

@@ -13,7 +13,12 @@ from itertools import count, product
 from typing import Any, get_args
 
 from tritium.engine.frontend.prompt.history.adapting import EFFORTS, Variables, adapt
-from tritium.engine.frontend.prompt.history.calls import EXAMPLE_FUNCTION, REASONING_FIELDS, parse_arguments
+from tritium.engine.frontend.prompt.history.calls import (
+    DEEPSEEK_CALLS_START,
+    EXAMPLE_FUNCTION,
+    REASONING_FIELDS,
+    parse_arguments,
+)
 from tritium.engine.frontend.prompt.history.contents import Content, Message, text_part
 from tritium.engine.frontend.prompt.history.traits import CallPlace, IdStyle, Kind, Traits
 
@@ -186,10 +191,10 @@ class _Prober:
                 self._learn(id_style=id_style, takes_object_arguments=takes_objects)
                 break
         else:
-            self._learn(writes_calls=False)
+            self._learn(writes_calls=False, call_text="deepseek" if DEEPSEEK_CALLS_START in self.source else "hermes")
         self._learn_content_shape("tool")
         knows_tools = bool(re.search(r"\btools\b", self.source)) and spells_role(self.source, "tool")
-        knows_results = self.traits.writes_calls or knows_tools
+        knows_results = self.traits.has_call_format or knows_tools
         self._learn(takes_results=knows_results and self._takes("user call result answer user"))
 
     def _writes_call(self, **traits: Any) -> bool:

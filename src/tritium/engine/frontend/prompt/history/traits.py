@@ -10,6 +10,8 @@ Kind = Literal["start", "system", "user", "answer", "call", "result"]
 CallPlace = Literal["first", "later", "finished"]
 # Mistral's templates want `short` ids of nine characters. Kimi's write a `named` id in place of the function's name.
 IdStyle = Literal["given", "short", "named"]
+# How calls are written into a message's text, where the template does not write them.
+CallText = Literal["hermes", "deepseek"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Traits:
     lists_tools: bool = True
     takes_bare_tools: bool = True  # those with no description or parameters
     writes_calls: bool = True
+    call_text: CallText = "hermes"
     takes_results: bool = True
     parallel_calls: bool = True
     takes_object_arguments: bool = True
@@ -49,3 +52,8 @@ class Traits:
     reasoning_field: str = "reasoning_content"
     takes_reasoning_with_text: bool = True  # in a message that has calls too
     refused_efforts: frozenset[str] = frozenset()
+
+    @property
+    def has_call_format(self) -> bool:
+        """Whether a prompt shows calls in a format of the model's own."""
+        return self.writes_calls or self.call_text != "hermes"
