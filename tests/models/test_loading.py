@@ -71,15 +71,16 @@ def test_a_file_that_shrinks_after_it_was_opened_is_named_in_the_error(tmp_path,
         reader.take(extent)
 
 
-def test_reading_stays_a_bounded_number_of_pieces_ahead(tmp_path):
+def test_reading_stays_a_bounded_number_of_pieces_ahead(tmp_path, monkeypatch):
     tensors = {f"{number:02}": torch.full((4,), number) for number in range(3 * PIECES_AHEAD)}
     extents = [tensor.extent for tensor in saved(tmp_path, tensors).values()]
-    plan = iter(extents)
-    with recorded_reads() as reads, ReadAhead(plan, CPU) as reader:
+    started, allocate = [], ReadAhead._allocate
+    monkeypatch.setattr(ReadAhead, "_allocate", lambda own, extent: started.append(extent) or allocate(own, extent))
+    with recorded_reads() as reads, ReadAhead(extents, CPU) as reader:
         assert reader.take(extents[0]).tolist() == [0] * 4
         assert reader.take(extents[-1]).tolist() == [len(extents) - 1] * 4  # out of turn
         assert reader.take(extents[1]).tolist() == [1] * 4
-    assert len(list(plan)) == len(extents) - 2 - PIECES_AHEAD and len(reads.on_the_spot) == 1
+    assert len(started) == 2 + PIECES_AHEAD and len(reads.on_the_spot) == 1
 
 
 def resident_mib(field):
@@ -117,9 +118,9 @@ def test_weights_that_are_replaced_during_the_start_are_refused(tmp_path, monkey
     module, name = (loader, "fill") if phase == "loading" else (startup, "_warm_up")
     run_phase = getattr(module, name)
 
-    def replace_and_run(*arguments):
+    def replace_and_run(*arguments, **keywords):
         os.replace(shutil.copy(weights, tmp_path / "next"), weights)
-        run_phase(*arguments)
+        run_phase(*arguments, **keywords)
 
     monkeypatch.setattr(module, name, replace_and_run)
     storage = {"enable_hierarchical_cache": True, "hicache_storage_url": tmp_path / "pages"}

@@ -411,7 +411,7 @@ def repository(tmp_path, monkeypatch):
 
 def test_revisions_take_turns_and_leave_the_checkout_alone(repository, capsys):
     def state():
-        return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+        return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.suffix != ".pyc"}
 
     Path("level").write_text("2")
     untouched = state()

@@ -155,6 +155,7 @@ MLP_HALF = "return norm_then(self.post_attention_layernorm, self.mlp, hidden, re
 SEPARATE_NORM = "hidden, residual = self.post_attention_layernorm(hidden, residual);"
 
 
+@pytest.mark.sweep(sample=8)
 @pytest.mark.parametrize(
     ("architecture", "right", "wrong", "module"),
     [
@@ -283,11 +284,13 @@ def test_a_renamed_llama_is_ported_unedited(tmp_path, tiny, capsys, model_type):
     assert run(["port", path, "--output", plugin]) == 2
 
 
+@pytest.mark.sweep(sample=2)
 @pytest.mark.parametrize(
     "architecture", ["Gemma3ForCausalLM", "Qwen3MoeForCausalLM", "GPT2LMHeadModel", "RobertaModel"]
 )
 def test_a_port_is_of_the_nearest_family_and_imports_only_public_names(tmp_path, architecture):
     path, plugin = config_only(tmp_path, architecture), tmp_path / "port.py"
+    six_layers_of(path)
     edit_config(path, architectures=[architecture.replace(architecture[:3], "New", 1)])
     assert run(["port", path, "--output", str(plugin)]) == 0 and "TODO" not in plugin.read_text()
     public = {"tritium": tritium.__all__, "tritium.layers": tritium.layers.__all__}
@@ -298,6 +301,7 @@ def test_a_port_is_of_the_nearest_family_and_imports_only_public_names(tmp_path,
     assert (status, report["origin"]) == (0, "plugin")
 
 
+@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize(("kind", "blocks"), [("qwen2_moe", set()), ("deepseek_v32", {"SparseAttention"})])
 def test_a_port_has_no_mechanism_that_the_model_lacks_and_all_that_its_classes_use(tmp_path, kind, blocks):
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=2, architectures=["NewForCausalLM"])
@@ -309,6 +313,7 @@ def test_a_port_has_no_mechanism_that_the_model_lacks_and_all_that_its_classes_u
     assert run(["models", str(tmp_path), "--plugin", plugin]) == 0
 
 
+@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("name", ["Glm", "StableLm", "Qwen2Moe", "Olmo2"])
 def test_the_first_draft_of_a_model_that_differs_only_in_keywords_and_names_passes(tmp_path, name):
     path, plugin = config_only(tmp_path, f"{name}ForCausalLM", num_hidden_layers=2), tmp_path / "port.py"
