@@ -1,5 +1,6 @@
 """The building blocks of model files. docs/port-a-model.md describes them."""
 
+from tritium.batch.media import MAX_SPANS, Part
 from tritium.batch.tables import Step, TokenInput
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
@@ -28,10 +29,14 @@ from tritium.models.layers.recurrent.kimi_delta import KimiDeltaAttention
 from tritium.models.layers.recurrent.mamba import Mamba2
 from tritium.models.layers.recurrent.per_layer_ngrams import PerLayerNgrams
 from tritium.models.layers.recurrent.short_convolution import ShortConvolution
+from tritium.models.multimodal.model import Multimodal
+from tritium.models.multimodal.processors import Processed, Processor
 from tritium.models.pooling import PoolingConfig
+from tritium.models.setup import ModelSetup
 from tritium.models.weights.slots import parameter
 
 __all__ = [
+    "MAX_SPANS",
     "MLP",
     "Attention",
     "BlockSparseAttention",
@@ -55,10 +60,15 @@ __all__ = [
     "Linear",
     "Mamba2",
     "MoE",
+    "ModelSetup",
+    "Multimodal",
     "NgramEmbedding",
     "NormedValueAttention",
+    "Part",
     "PerLayerNgrams",
     "PoolingConfig",
+    "Processed",
+    "Processor",
     "RMSNorm",
     "Rotary",
     "ShortConvolution",

@@ -321,6 +321,13 @@ def test_the_first_draft_of_a_model_that_differs_only_in_keywords_and_names_pass
     assert verify(path, "--tiny", "--plugin", plugin)[1]["passed"]
 
 
+def test_a_port_of_a_model_with_images_is_verified_with_them(tmp_path):
+    path, plugin = six_layers_of(config_only(tmp_path, "Idefics3ForConditionalGeneration")), tmp_path / "port.py"
+    assert run(["port", path, "--output", str(plugin)]) == 0
+    status, report = verify(path, "--tiny", "--plugin", plugin)
+    assert (status, report["origin"]) == (0, "plugin") and any("media" in name for name in report["scenarios"])
+
+
 def test_a_port_starts_from_the_family_that_is_named(tmp_path, capsys):
     path = config_only(tmp_path, "LlamaForCausalLM", num_hidden_layers=2)
     for name in "Qwen3", "qwen3", "Qwen3ForCausalLM":

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from tritium import register_model
-from tritium.errors import InputError
+from tritium import InputError, register_model
 from tritium.layers import Attention, Experts, GatedMLP, Kernels, MoE, RMSNorm, Rotary, Temperature
 from tritium.models.families.dense.llama import PreNormDecoder
 

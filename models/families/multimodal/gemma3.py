@@ -7,10 +7,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from tritium import register_model
-from tritium.batch.media import MAX_SPANS
-from tritium.layers import Kernels
+from tritium.layers import MAX_SPANS, Kernels, Multimodal
 from tritium.models.families.dense.gemma import Gemma3
-from tritium.models.multimodal.model import Multimodal
 from tritium.models.multimodal.processors import Gemma3Processor
 
 

@@ -7,12 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tritium import register_model
-from tritium.batch.media import MAX_SPANS
-from tritium.layers import Kernels, Step
+from tritium.layers import MAX_SPANS, Kernels, ModelSetup, Multimodal, Step
 from tritium.models.families.mixtures.gemma4 import Gemma4
-from tritium.models.multimodal.model import Multimodal
 from tritium.models.multimodal.processors import Gemma4Processor
-from tritium.models.setup import ModelSetup
 
 
 @register_model("Gemma4ForConditionalGeneration")

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from tritium import register_model
+from tritium.layers import Multimodal
 from tritium.models.families.mixtures.deepseek import DeepseekV3
 from tritium.models.multimodal.kimi_vision import KimiK25Processor, MoonViTAttention
-from tritium.models.multimodal.model import Multimodal
 
 _BLOCK = r"^vision_tower\.encoder\.blocks\.(\d+)\."
 _LAYER = r"vision_tower.layers.\1."

@@ -7,9 +7,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from tritium import register_model
+from tritium.layers import Multimodal
 from tritium.models.families.mixtures.llama4 import Llama4
 from tritium.models.multimodal.llama4_processor import Llama4Processor
-from tritium.models.multimodal.model import Multimodal
 
 
 @register_model("Llama4ForConditionalGeneration")

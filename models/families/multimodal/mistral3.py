@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritium import register_model
-from tritium.errors import InputError
+from tritium import InputError, register_model
+from tritium.layers import Multimodal
 from tritium.models.families.dense.mistral import Ministral3
-from tritium.models.multimodal.model import Multimodal
 from tritium.models.multimodal.pixtral_processor import PixtralProcessor
 
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from tritium import register_model
-from tritium.layers import Kernels, Step, TokenInput
+from tritium.layers import Kernels, ModelSetup, Step, TokenInput
 from tritium.models.families.hybrids.qwen4 import Qwen4, Qwen4Moe
 from tritium.models.families.multimodal.qwen_vl import Qwen35VL
-from tritium.models.setup import ModelSetup
 
 
 @register_model("Qwen4ForConditionalGeneration")

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from tritium import register_model
+from tritium.layers import Multimodal
 from tritium.models.families.dense.qwen import Qwen2
-from tritium.models.multimodal.model import Multimodal, padding_mask
+from tritium.models.multimodal.model import padding_mask
 from tritium.models.multimodal.processors import Qwen2AudioProcessor
 
 

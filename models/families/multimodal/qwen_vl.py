@@ -11,14 +11,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from tritium import register_model
-from tritium.batch.media import MAX_SPANS
-from tritium.layers import Attention, Kernels, Rotary, TokenInput, layer_window
+from tritium.layers import MAX_SPANS, Attention, Kernels, ModelSetup, Multimodal, Rotary, TokenInput, layer_window
 from tritium.models.families.dense.llama import PreNormDecoder
 from tritium.models.families.dense.qwen import Qwen3Moe
 from tritium.models.families.hybrids.qwen3_next import Qwen35, Qwen35Moe
-from tritium.models.multimodal.model import Multimodal
 from tritium.models.multimodal.qwen_vl_processors import Qwen2VLProcessor, Qwen3VLProcessor
-from tritium.models.setup import ModelSetup
 
 _NUM_AXES = 3
 _TIME_AXIS = 0

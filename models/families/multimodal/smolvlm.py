@@ -6,8 +6,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from tritium import register_model
+from tritium.layers import Multimodal
 from tritium.models.families.dense.llama import Llama
-from tritium.models.multimodal.model import Multimodal
 from tritium.models.multimodal.processors import Idefics3Processor
 
 
