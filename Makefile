@@ -14,7 +14,7 @@ OLDEST := VENV=.venv-oldest PINS=requirements/oldest.txt
 FLASHINFER := .venv-oldest/flashinfer
 GPU_TEST_FILES = $(shell grep -rl --include='test_*.py' mark.gpu tests | sort)
 
-.PHONY: setup run test test-all test-oldest test-cuda lint counters accept-counters predicted accept-predicted gpu
+.PHONY: setup setup-cuda run test test-all test-oldest test-cuda lint counters accept-counters predicted accept-predicted gpu
 
 setup: $(READY)
 
@@ -60,9 +60,11 @@ $(FLASHINFER)/.ready: requirements/flashinfer.txt
 	touch $@
 
 # The oldest torch is a CUDA build, which the stand-in needs.
-test-cuda:
+setup-cuda:
 	$(MAKE) setup $(OLDEST)
 	$(MAKE) $(FLASHINFER)/.ready
+
+test-cuda: setup-cuda
 	.venv-oldest/bin/python $(COMPILE_ALL)
 	PYTHONPATH=tests .venv-oldest/bin/python -m standin_cuda .venv-oldest/bin/python $(PYTEST) -m gpu $(GPU_TEST_FILES)
 

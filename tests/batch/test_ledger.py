@@ -39,6 +39,7 @@ TIERS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize(
     "feature", ["nothing", *(pytest.param(name, marks=pytest.mark.slow) for name in ("drafts", "tiers", "states"))]
 )

@@ -1,4 +1,7 @@
-"""A pytest plugin that runs a seeded sample of each test marked `sweep(sample=N)`, or with `--all` every case."""
+"""A pytest plugin that runs a seeded sample of each test marked `sweep(sample=N)`, or with `--all` every case.
+
+Tests that name the same `group` share one sample.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -21,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if marker := item.get_closest_marker("sweep"):
             is_slow = item.get_closest_marker("slow") is not None
-            sweeps[item.function, is_slow, marker.kwargs["sample"]].append(item)
+            sweeps[marker.kwargs.get("group", item.function), is_slow, marker.kwargs["sample"]].append(item)
     left_out = set()
     for (_, _, size), cases in sweeps.items():
         left_out |= set(cases) - set(sample_of(cases, size, config.getoption("--sweep-seed")))

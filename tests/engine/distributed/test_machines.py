@@ -88,7 +88,7 @@ def test_two_network_namespaces_serve_one_model_and_both_end_when_the_cable_is_c
         client = [*namespaces[0], sys.executable, "-c", CLIENT, json.dumps(ASKED)]
         assert_right(moe, json.loads(subprocess.check_output(client)))
         pids = descendants(first.pid) + descendants(second.pid)
-        assert len(pids) == 6
+        assert len(pids) == 7  # on each machine two ranks and their parent, and one frontend worker
         subprocess.run([*namespaces[0], "ip", "link", "set", "v0", "down"], check=True)
         assert (first.wait(30), second.wait(30)) == (1, 1)
         assert "has been silent" in first.stderr.read() and "machine 0 is out of reach" in second.stderr.read()

@@ -256,16 +256,16 @@ def test_an_adapter_equals_peft(text_models, tmp_path, kind):
     assert_mixed_batch(Bench(path, lora_paths=folders), path, folders, PROMPTS, tokens=3)
 
 
+@pytest.mark.sweep(sample=2, group="families on Triton")
 @pytest.mark.slow
-@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("kind", ["experts", "small"])
 def test_triton_kernels(text_models, kind):
     bench = Bench(text_models[kind], kernel_backend="triton", chunked_prefill_size=16, max_running_requests=1)
     assert_oracle(text_models[kind], prompt_of(14), bench.run([prompt_of(14)], fixed(2))[0])
 
 
+@pytest.mark.sweep(sample=2, group="families on ranks")
 @pytest.mark.slow
-@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize(("kind", "option"), [("experts", "tp_size"), ("small", "tp_size"), ("dense", "pp_size")])
 def test_ranks(text_models, kind, option):
     path = text_models[kind]

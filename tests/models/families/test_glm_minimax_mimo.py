@@ -212,6 +212,7 @@ def test_adapters_and_an_8_bit_cache(request, tmp_path, family):
     assert_rounded(path, PROMPTS[0], Bench(path, kv_cache_dtype="fp8").run(PROMPTS[:1], fixed(3))[0])
 
 
+@pytest.mark.sweep(sample=2, group="families on Triton")
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["minimax", "mimo"])
 def test_a_step_on_the_triton_kernels(request, family):
@@ -228,11 +229,13 @@ def assert_equal_on_ranks(path, twin, **options):
         assert_oracle(twin, prompt, result)
 
 
+@pytest.mark.sweep(sample=2, group="families on ranks")
 @pytest.mark.slow
 def test_the_norm_across_heads_on_more_ranks_than_kv_heads(minimax):
     assert_equal_on_ranks(minimax, minimax, tp_size=4)
 
 
+@pytest.mark.sweep(sample=2, group="families on ranks")
 @pytest.mark.slow
 def test_mimo_v2_in_fp8_on_two_ranks(mimo_in_fp8):
     assert_equal_on_ranks(*mimo_in_fp8, tp_size=2)

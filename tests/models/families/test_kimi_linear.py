@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 import tritium
 from support import CONTEXT, Bench, assert_oracle, assert_same, fixed, prompt_of, save_tiny
 from support.drafts import draft_at_random
-from support.lora import assert_mixed_batch, save_adapter
 from support.quantised import forms_of, save_fp8, tensors_of
 from support.ranks import ranked
 
@@ -71,6 +70,8 @@ def test_only_the_accepted_path_of_a_tree_of_drafts_reaches_the_state(path, tiny
 
 
 def test_adapters_reach_every_projection_of_delta_attention(path, tmp_path):
+    from support.lora import assert_mixed_batch, save_adapter  # a GPU image may lack peft
+
     targets = ["q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj", "o_proj"]
     folders = {"one": save_adapter(tmp_path, path, target_modules=targets)}
     assert_mixed_batch(Bench(path, lora_paths=folders), path, folders, [prompt_of(19), prompt_of(5, 1)], tokens=3)
@@ -98,6 +99,7 @@ def test_the_triton_kernels_run_and_commit_in_graphs_and_compile_nothing_late(pa
     assert stats["kernels"]["recurrence"] == "triton" and stats["accepted_tokens"]
 
 
+@pytest.mark.sweep(sample=2, group="families on ranks")
 @pytest.mark.slow
 def test_ranks_split_the_heads(path):
     prompts = [prompt_of(40), prompt_of(3, 1)]

@@ -12,7 +12,6 @@ import tritium
 from support import Bench, assert_oracle, fixed, prompt_of
 from support.drafts import draft_at_random
 from support.llama4 import CHUNK, save_llama4
-from support.lora import EXPERTS_ONLY, assert_mixed_batch, save_adapter, save_adapter_for_each_expert
 from support.quantised import MODELOPT, cached_tokens, copy_with, forms_of, pair, tensors_of
 from support.ranks import ranked
 from tritium import InputError
@@ -45,6 +44,7 @@ def test_it_matches_transformers(tmp_path, changes, options):
     assert_runs(path, Bench(path, chunked_prefill_size=16, **options), [prompt_of(45), prompt_of(3, 1)], 12)
 
 
+@pytest.mark.sweep(sample=2, group="families on Triton")
 @pytest.mark.slow
 def test_the_triton_kernels_cross_a_chunk_edge_in_graphs(llama4):
     bench = Bench(llama4, kernel_backend="triton", chunked_prefill_size=16, max_running_requests=2)
@@ -119,6 +119,8 @@ def test_any_mix_of_requests_and_drafts_matches_the_oracle(llama4, seed):
 
 @pytest.mark.slow
 def test_adapters_equal_peft(llama4, tmp_path):
+    from support.lora import EXPERTS_ONLY, assert_mixed_batch, save_adapter  # a GPU image may lack peft
+
     modules = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
     folders = {"adapter": save_adapter(tmp_path / "adapter", llama4, target_modules=modules)}
     assert_mixed_batch(Bench(llama4, lora_paths=folders), llama4, folders, tokens=3)
@@ -129,6 +131,8 @@ def test_adapters_equal_peft(llama4, tmp_path):
 
 @pytest.mark.slow
 def test_an_adapter_for_each_expert_gets_the_scaled_input(llama4, tmp_path):
+    from support.lora import save_adapter_for_each_expert
+
     separate, twin = save_compressed_fp8(tmp_path, llama4)
     folder = save_adapter_for_each_expert(tmp_path / "adapter", separate)
     adapter = load_file(f"{folder}/adapter_model.safetensors")
@@ -222,8 +226,8 @@ def test_a_quantised_checkpoint_equals_its_dequantised_twin(llama4, tmp_path, sa
     assert_runs(path, bench, [prompt_of(23)], 4, twin)
 
 
+@pytest.mark.sweep(sample=2, group="families on ranks")
 @pytest.mark.slow
-@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize(
     ("sample", "layout"), [("llama4-fp8", {"tp_size": 2}), ("llama4-nvfp4", {"tp_size": 2, "ep_size": 2})], ids=str
 )

@@ -152,6 +152,7 @@ def test_experts_without_a_gate_round_their_inputs_to_fp8_as_compressed_tensors_
     assert distance(got, expected_logprobs(model)) < 1e-4
 
 
+@pytest.mark.sweep(sample=2, group="families on ranks")
 @pytest.mark.slow
 def test_ranks_cut_experts_within_a_group_of_nvfp4_and_a_stage_begins_without_a_cache(tmp_path):
     """Two ranks split 48 units as eight split Nano's 1856: each gets an odd number of half groups."""
@@ -163,6 +164,7 @@ def test_ranks_cut_experts_within_a_group_of_nvfp4_and_a_stage_begins_without_a_
         assert_oracle(twin, prompt, result)
 
 
+@pytest.mark.sweep(sample=2, group="families on ranks")
 @pytest.mark.slow
 def test_latent_experts_run_under_expert_parallelism(latent):
     with ranked(latent, tp_size=2, ep_size=2) as engine:
@@ -171,6 +173,7 @@ def test_latent_experts_run_under_expert_parallelism(latent):
         assert_oracle(latent, prompt, result)
 
 
+@pytest.mark.sweep(sample=2, group="families on Triton")
 @pytest.mark.slow
 def test_the_triton_kernels_run_experts_without_a_gate(latent):
     bench = Bench(latent, kernel_backend="triton", disable_cuda_graph=True)

@@ -129,6 +129,7 @@ def test_hash_constants_that_would_leave_the_table_are_refused(moe, tmp_path, le
         Bench(copy_with(moe, tmp_path, tensors))
 
 
+@pytest.mark.sweep(sample=2, group="families on Triton")
 @pytest.mark.slow
 def test_triton_kernels_under_graphs(moe):
     bench = Bench(moe, kernel_backend="triton", chunked_prefill_size=14, max_running_requests=2, cuda_graph_max_bs=2)
@@ -139,8 +140,8 @@ def test_triton_kernels_under_graphs(moe):
     assert {stats["kernels"][name] for name in ops} == {"triton"}
 
 
+@pytest.mark.sweep(sample=2, group="families on ranks")
 @pytest.mark.slow
-@pytest.mark.sweep(sample=1)
 @pytest.mark.parametrize("options", [{"tp_size": 2}, {"pp_size": 2}])
 def test_ranks_split_the_table_and_stages_pass_the_streams_and_ids(moe, options):
     prompt = prompt_of(30)

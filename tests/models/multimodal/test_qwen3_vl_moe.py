@@ -75,6 +75,7 @@ def test_published_fp8_experts_equal_their_dequantised_twin(saved, tmp_path):
     assert_same(bench.run([prompt_of(9)], fixed(4)), Bench(twin).run([prompt_of(9)], fixed(4)))
 
 
+@pytest.mark.sweep(sample=2, group="families on ranks")
 @pytest.mark.slow
 def test_ranks_read_their_parts_of_published_fp8_experts(saved, tmp_path):
     fp8, twin = save_fp8_experts(saved, tmp_path)
