@@ -13,6 +13,9 @@ from tritium.kernels.runtime.language import cdiv
 # The most tokens in a pass that verifies drafts. Beyond that even a GPU is bound by arithmetic, and drafts cost as
 # much as they save.
 DRAFTED_TOKENS = 256
+# The longest default context. Every row's tables and the rotary table are made for the context before the KV pool is
+# measured, so a context of ten million tokens would take 15 GiB, for requests that hardly a pool could hold.
+MAX_DEFAULT_CONTEXT = 2**20
 
 
 class DraftShape(NamedTuple):

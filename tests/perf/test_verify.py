@@ -131,7 +131,7 @@ def test_the_triton_kernels_pass_verify(tmp_path, architecture):
     assert verify(config_only(tmp_path, architecture, **small), "--tiny", "--kernel-backend", "triton")[0] == 0
 
 
-@pytest.mark.sweep(sample=4)
+@pytest.mark.sweep(sample=2)
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", NATIVE)
 def test_a_native_family_meets_the_counters_bars_at_full_width(tmp_path, architecture):

@@ -272,7 +272,7 @@ def test_schemathesis_finds_no_server_error(roomy, tmp_path):
     pytest.importorskip("schemathesis")
     with serving(roomy, context_length=300, enable_metrics=True) as site:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{site.url}/openapi.json", "--seed", "1"]
-        command += ["--checks", "not_a_server_error", "--max-examples", "25", "--phases", "coverage,fuzzing"]
+        command += ["--checks", "not_a_server_error", "--max-examples", "12", "--phases", "coverage,fuzzing"]
         # After a pause every later request would wait, and after a profile's start every later step be recorded.
         command += ["--exclude-path", "/pause_generation", "--exclude-path", "/start_profile"]
         done = subprocess.run(

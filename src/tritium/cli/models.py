@@ -82,8 +82,8 @@ def _list_registry() -> None:
 
 def _explain(options: dict[str, Any]) -> int:
     """Print how a model would run or why it is refused, and return the exit status."""
+    from tritium.batch.limits import MAX_DEFAULT_CONTEXT
     from tritium.engine.config.resolve import open_model
-    from tritium.engine.worker.models import MAX_DEFAULT_CONTEXT
     from tritium.models.loading.files import Unreadable
     from tritium.perf.model_spec import ModelSpec
 

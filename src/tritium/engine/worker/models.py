@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritium.batch.limits import Limits
+from tritium.batch.limits import MAX_DEFAULT_CONTEXT, Limits
 from tritium.batch.tables import aligned
 from tritium.compatibility import Feature
 from tritium.engine.config.features import check_features
@@ -24,9 +24,6 @@ from tritium.models.model import Model
 # The default `chunked_prefill_size`.
 _CPU_CHUNK = 1024
 _GPU_CHUNK = 8192
-# The longest default context. Every row's tables and the rotary table are made for the context before the KV pool is
-# measured, so a context of ten million tokens would take 15 GiB, for requests that hardly a pool could hold.
-MAX_DEFAULT_CONTEXT = 2**20
 
 
 class Models(NamedTuple):
