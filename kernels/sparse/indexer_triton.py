@@ -14,23 +14,10 @@ from tritium.kernels.runtime.launch import launch
 from tritium.kernels.runtime.registry import Config, Space
 from tritium.kernels.runtime.target import Target
 from tritium.kernels.sparse.indexer import select_entries
+from tritium.kernels.sparse.paging import request_of
 
 SCRATCH_SCORES = 1 << 26  # the size of the scratch buffer
 _MAX_PARTS = 8  # that one query's scores are cut into
-_SEARCHED_REQUESTS = tl.constexpr(256)  # offsets that a program compares at a time
-
-
-@jit()
-def _request_of(query_starts: tl.tensor, num_requests: tl.tensor, token: tl.tensor, UNIFORM: tl.constexpr) -> Any:
-    """Return the request that a token belongs to. Padding belongs to one past the last."""
-    request = token
-    if not UNIFORM:
-        request = token * 0
-        for base in range(0, num_requests, _SEARCHED_REQUESTS):
-            candidates = base + tl.arange(0, _SEARCHED_REQUESTS)
-            ends = tl.load(query_starts + candidates + 1, mask=candidates < num_requests, other=2**31 - 1)
-            request += tl.sum((ends <= token).to(tl.int32), 0)
-    return request
 
 
 @jit("first_token", "end_token", "num_requests")
@@ -57,8 +44,8 @@ def _score_entries(
     lane_mask = (lane_tokens < block_end) & (lane_heads < HEADS)
     score_ptrs = scores + (tokens - first_token)[None, :] * scores_stride
 
-    last_request = tl.minimum(_request_of(query_starts, num_requests, block_end - 1, UNIFORM), num_requests - 1)
-    first_request = _request_of(query_starts, num_requests, block_start, UNIFORM)
+    last_request = tl.minimum(request_of(query_starts, num_requests, block_end - 1, UNIFORM), num_requests - 1)
+    first_request = request_of(query_starts, num_requests, block_start, UNIFORM)
     for request in range(first_request, last_request + 1):
         query_start = tl.load(query_starts + request)
         query_end = tl.load(query_starts + request + 1)
@@ -137,7 +124,7 @@ def _take_best(
     """
     query = tl.program_id(0)
     part = tl.program_id(1)
-    request = _request_of(query_starts, num_requests, first_token + query, UNIFORM)
+    request = request_of(query_starts, num_requests, first_token + query, UNIFORM)
     is_real = request < num_requests
     later_queries = tl.load(query_starts + request + 1, mask=is_real, other=0) - 1 - first_token - query
     context_len = tl.where(later_queries >= 0, tl.load(seq_lens + request, mask=is_real, other=0) - later_queries, 0)

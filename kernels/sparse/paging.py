@@ -65,11 +65,8 @@ class SamplePages(NamedTuple):
 
 
 @jit()
-def locate_token(
-    rows: tl.tensor, query_starts: tl.tensor, seq_lens: tl.tensor, num_requests: tl.tensor, token: tl.tensor,
-    UNIFORM: tl.constexpr,
-) -> Any:  # fmt: skip
-    """Return what `Paging.locate` does, for one token."""
+def request_of(query_starts: tl.tensor, num_requests: tl.tensor, token: tl.tensor, UNIFORM: tl.constexpr) -> Any:
+    """Return the request that a token belongs to. Padding belongs to one past the last."""
     request = token
     if not UNIFORM:
         request = token * 0
@@ -77,6 +74,16 @@ def locate_token(
             candidates = base + tl.arange(0, _SEARCHED_REQUESTS)
             ends = tl.load(query_starts + candidates + 1, mask=candidates < num_requests, other=2**31 - 1)
             request += tl.sum((ends <= token).to(tl.int32), 0)
+    return request
+
+
+@jit()
+def locate_token(
+    rows: tl.tensor, query_starts: tl.tensor, seq_lens: tl.tensor, num_requests: tl.tensor, token: tl.tensor,
+    UNIFORM: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Return what `Paging.locate` does, for one token."""
+    request = request_of(query_starts, num_requests, token, UNIFORM)
     exists = request < num_requests
     later_queries = tl.load(query_starts + request + 1, mask=exists, other=0) - 1 - token
     last_index = tl.load(seq_lens + request, mask=exists, other=0) - 1
