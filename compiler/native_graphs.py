@@ -19,14 +19,14 @@ from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tritium.kernels.native.library import Recording, loaded, recording
-from tritium.kernels.native.memory import new_buffer, pooled_tensor
-from tritium.kernels.runtime.language import next_power_of_2
+from tritium.kernels.native.library import Library, Recording, recording
+from tritium.kernels.native.memory import buffer_length, new_buffer, pooled_tensor
 from tritium.kernels.runtime.registry import bindings
 
 Outputs = TypeVar("Outputs")
-Pool = defaultdict[int, list[np.ndarray]]  # float32 buffers, by their length
+Pool = defaultdict[int, list[np.ndarray]]  # buffers, by their length
 
+_POOLED_DTYPES = (torch.float32, torch.bfloat16)
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # These hand a tensor's values to Python, so what a step does next may depend on them.
 _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__bool__", "__int__", "__float__", "__index__"}
@@ -55,10 +55,10 @@ class NativeGraph(Generic[Outputs]):
 
         # Neighbouring native kernels become one call into C++. torch's ops stay one call each.
         parts: list[Callable[[], None]] = []
-        for is_native, calls in groupby(recorder.calls, lambda call: isinstance(call, tuple)):
-            if is_native:
-                words, are_small = zip(*calls, strict=True)
-                parts.append(partial(loaded().run, b"".join(words), all(are_small)))
+        for native, calls in groupby(recorder.calls, lambda call: call[0] if isinstance(call, tuple) else None):
+            if native:
+                _, words, are_small = zip(*calls, strict=True)
+                parts.append(partial(native.run, b"".join(words), all(are_small)))
             else:
                 parts += calls
         self.kept = recorder.kept
@@ -104,10 +104,10 @@ def run_generated_kernel(kernel: Callable[..., None], *args: Any) -> None:
 def generated_buffer(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Return an uninitialised tensor for Inductor's code, from the pool of the graph that is being recorded."""
     recorder = recording.get()
-    if recorder is None or dtype != torch.float32 or not math.prod(shape):
+    if recorder is None or dtype not in _POOLED_DTYPES or not math.prod(shape):
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     length = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return recorder.empty([length]).as_strided(shape, strides)
+    return recorder.empty([length], dtype).as_strided(shape, strides)
 
 
 def _replay(parts: list[Callable[[], None]], outputs: Outputs) -> Outputs:
@@ -146,23 +146,23 @@ class _Recorder(TorchDispatchMode):
         self.pool = pool
         self.free = defaultdict(list, {length: buffers[::-1] for length, buffers in pool.items()})
 
-    def add(self, words: bytes, is_small: bool) -> None:
+    def add(self, native: Library, words: bytes, is_small: bool) -> None:
         """Record the launch of a native kernel, whose arguments are packed into the bytes `words`."""
-        self.calls.append((words, is_small))
+        self.calls.append((native, words, is_small))
 
-    def empty(self, shape: Sequence[int]) -> Tensor:
-        """Return a float32 tensor from the pool.
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return a tensor from the pool.
 
         A buffer is free again once no tensor uses it, so the layers reuse a few buffers, which stay in the CPU's cache.
         """
-        length = next_power_of_2(math.prod(shape))
+        length = buffer_length(shape, dtype)
         with torch._C._DisableTorchDispatch():
             if not self.free[length]:
                 self.pool[length].append(new_buffer(length))
                 self.free[length].append(self.pool[length][-1])
             buffer = self.free[length].pop()
             self.buffers[buffer.ctypes.data] = buffer
-            return pooled_tensor(buffer, shape, self.free[length])
+            return pooled_tensor(buffer, shape, dtype, self.free[length])
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -210,9 +210,9 @@ class _Recorder(TorchDispatchMode):
         return outputs
 
     def _move_to_pool(self, tensor: Tensor) -> Tensor:
-        """Return a pooled copy of a contiguous float32 tensor, and any other tensor as it is."""
-        fits = tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.numel()
-        return self.empty(tensor.shape).copy_(tensor) if fits else tensor
+        """Return a pooled copy of a contiguous float32 or bfloat16 tensor, and any other tensor as it is."""
+        fits = tensor.dtype in _POOLED_DTYPES and tensor.is_contiguous() and tensor.numel()
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor) if fits else tensor
 
     def alias(self, tensor: Tensor) -> Tensor:
         """Return a tensor over the same memory that does not keep a pooled buffer from its next user."""

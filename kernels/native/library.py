@@ -1,7 +1,7 @@
 """Builds the CPU's C++ kernels on first use, loads them and calls them.
 
 They include no header of torch's, so a build takes seconds and serves every version of torch. They run on the OpenMP
-threads that torch already has.
+threads that torch already has. Each dtype has a library of its own, for the best instructions that the processor has.
 """
 
 import ctypes
@@ -23,6 +23,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from tritium.kernels.native.instruction_sets import InstructionSet, available_sets
 from tritium.kernels.native.memory import scratch
 
 _log = logging.getLogger("tritium")
@@ -30,8 +31,8 @@ _FOLDER = Path(__file__).parent
 _FLAGS = (
     "-std=c++17 -O2 -mavx2 -mfma -mf16c -ffp-contract=off -fno-strict-aliasing -fno-math-errno -fopenmp -fPIC -shared"
 )
-# The compiler flags that set the vector width, by torch's name for the processor's instruction set.
-_WIDTHS = {"AVX2": "-DLANES=8", "AVX512": "-DLANES=16 -mavx512f"}
+# The dtypes in which an engine can run on these kernels.
+DTYPES = (torch.float32,)
 _BUILD_SECONDS = 300
 _CHECKSUM_BYTES = 32
 # Below this many operations, a second thread costs more than it gains.
@@ -43,7 +44,8 @@ GRAPH_TOKENS = 64
 class Library:
     """The loaded shared library. `address(name)` returns the address of one of its kernels."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, instructions: InstructionSet) -> None:
+        self.instructions = instructions
         self.loaded = ctypes.CDLL(str(path))
         self.loaded.run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
         self.loaded.run.restype = None
@@ -68,13 +70,13 @@ class LoadError(OSError):
     """The kernels were compiled, but the system will not load them."""
 
 
-def _load(path: Path) -> Library:
+def _load(path: Path, instructions: InstructionSet) -> Library:
     """Load a library, from a copy in the temporary folder if its own folder cannot hold running code."""
     with suppress(OSError):
-        return Library(path)
+        return Library(path, instructions)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            return Library(Path(shutil.copy(path, folder)))
+            return Library(Path(shutil.copy(path, folder)), instructions)
     except OSError as error:
         raise LoadError(
             f"the native kernels were built, but cannot be loaded from {path.parent} or the temporary folder; "
@@ -82,60 +84,77 @@ def _load(path: Path) -> Library:
         ) from None
 
 
-def build(flags: str) -> Library:
+def build(dtype: torch.dtype, instructions: InstructionSet) -> Library:
     """Return the library from the user's cache, or compile it. If the cache is not writable, each process compiles."""
+    flags = [*instructions.flags(), f"-DIS_BFLOAT16={int(dtype == torch.bfloat16)}"]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tritium")
-    cached_path = folder / f"kernels-{digest()}-{sha256(flags.encode()).hexdigest()[:8]}.so"
+    cached_path = folder / f"kernels-{digest()}-{sha256(' '.join(flags).encode()).hexdigest()[:8]}.so"
     with suppress(OSError):
         # A truncated library would kill the process that loads it, so each ends with its checksum.
         stored = cached_path.read_bytes()
         if stored[-_CHECKSUM_BYTES:] == sha256(stored[:-_CHECKSUM_BYTES]).digest():
-            return _load(cached_path)
+            return _load(cached_path, instructions)
 
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     can_cache = os.access(f"{folder}/", os.W_OK)
     with tempfile.TemporaryDirectory(dir=folder if can_cache else None) as build_folder:
         built_path = Path(build_folder, cached_path.name)
-        command = ["c++", *_FLAGS.split(), *flags.split(), str(_FOLDER / "library.cpp"), "-o", str(built_path)]
+        command = ["c++", *_FLAGS.split(), *flags, str(_FOLDER / "library.cpp"), "-o", str(built_path)]
         subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
         code = built_path.read_bytes()
         built_path.write_bytes(code + sha256(code).digest())
-        built = _load(built_path)
+        built = _load(built_path, instructions)
         with suppress(OSError):
             built_path.replace(cached_path)
     return built
 
 
+def _build_best(dtype: torch.dtype, candidates: Sequence[InstructionSet]) -> Library:
+    """Return the library for the first set that the compiler can build. An old compiler lacks the newer ones."""
+    for instructions in candidates[:-1]:
+        try:
+            return build(dtype, instructions)
+        except subprocess.CalledProcessError as error:
+            _log.warning("the C++ compiler cannot build the native kernels for %s (%s)", instructions.name, _why(error))
+    return build(dtype, candidates[-1])
+
+
+def _why(error: Exception) -> str:
+    """Return the end of what the compiler printed, or else the error's own message."""
+    stderr = getattr(error, "stderr", None) or b""
+    return stderr.decode(errors="replace").strip()[-300:] or str(error)
+
+
 @cache
-def library() -> Library | str:
-    """Return the library for this processor, or the reason that there is none."""
-    flags = _WIDTHS.get(torch.backends.cpu.get_cpu_capability())
-    if sys.platform != "linux" or flags is None:
+def library(dtype: torch.dtype) -> Library | str:
+    """Return the dtype's library for this processor, or the reason that there is none."""
+    candidates = available_sets()
+    if sys.platform != "linux" or not candidates:
         return "the native kernels need Linux and a processor with AVX2"
     try:
-        return build(flags)
+        return _build_best(dtype, candidates)
     except LoadError as error:
         reason = str(error)
     except (OSError, subprocess.SubprocessError) as error:
-        stderr = getattr(error, "stderr", None) or b""
-        detail = stderr.decode(errors="replace").strip()[-300:] or error
-        reason = f"the native kernels need a C++ compiler with OpenMP, such as g++ ({detail})"
+        reason = f"the native kernels need a C++ compiler with OpenMP, such as g++ ({_why(error)})"
     _log.warning("torch's slower kernels will run: %s", reason)
     return reason
 
 
 def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
     """Return the reason that the C++ kernels cannot run with this device and dtype, or None if they can."""
-    if device.type != "cpu" or dtype != torch.float32:
+    if device.type != "cpu" or dtype not in DTYPES:
         return "the native kernels need a CPU and float32"
-    library_or_reason = library()
+    library_or_reason = library(dtype)
     return library_or_reason if isinstance(library_or_reason, str) else None
 
 
-def loaded() -> Library:
-    """Return the library, or raise if there is none."""
-    library_or_reason = library()
+def loaded(dtype: torch.dtype) -> Library:
+    """Return the dtype's library, or raise if there is none."""
+    if dtype not in (torch.float32, torch.bfloat16):
+        raise ValueError(f"the native kernels take float32 or bfloat16, not {dtype}")
+    library_or_reason = library(dtype)
     if isinstance(library_or_reason, str):
         raise RuntimeError(library_or_reason)
     return library_or_reason
@@ -144,10 +163,10 @@ def loaded() -> Library:
 class Recording(Protocol):
     """A native graph that is being recorded: a list of kernel calls that can be replayed without Python."""
 
-    def empty(self, shape: Sequence[int]) -> Tensor:
-        """Return a float32 tensor whose memory stays allocated for as long as the recording lives."""
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return a tensor whose memory stays allocated for as long as the recording lives."""
 
-    def add(self, words: bytes, is_small: bool) -> None:
+    def add(self, native: Library, words: bytes, is_small: bool) -> None:
         """Record a call. `words` are a kernel's address and its arguments; those of several calls may be joined."""
 
 
@@ -155,21 +174,26 @@ class Recording(Protocol):
 recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
-def empty(*shape: int) -> Tensor:
-    """Return an uninitialised float32 tensor for a kernel's output, which a recording keeps alive if there is one."""
+def empty(*shape: int, dtype: torch.dtype) -> Tensor:
+    """Return an uninitialised tensor for a kernel's output, which a recording keeps alive if there is one."""
     recorder = recording.get()
-    return recorder.empty(shape) if recorder else scratch(shape)
+    return recorder.empty(shape, dtype) if recorder else scratch(shape, dtype)
 
 
 def call(
-    kernel: str, work: int, tensors: Sequence[Tensor | None], integers: Sequence[int], floats: Sequence[float] = ()
+    kernel: str,
+    dtype: torch.dtype,
+    work: int,
+    tensors: Sequence[Tensor | None],
+    integers: Sequence[int],
+    floats: Sequence[float] = (),
 ) -> None:
-    """Run a kernel, and record the call if a native graph is being recorded.
+    """Run a kernel of the library whose `Value` is `dtype`, and record the call if a native graph is being recorded.
 
     The tensors, integers and floats are the fields of the kernel's C++ argument struct, in that order. `work` is about
     how many operations the call takes.
     """
-    native = loaded()
+    native = loaded(dtype)
     pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     # library.cpp's `Launch`, and then the kernel's arguments. Every field takes 8 bytes.
     num_integers = len(pointers) + len(integers)
@@ -179,4 +203,4 @@ def call(
     is_small = work < _SMALL_WORK
     native.run(words, is_small, kernel)
     if recorder := recording.get():
-        recorder.add(words, is_small)
+        recorder.add(native, words, is_small)

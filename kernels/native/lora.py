@@ -28,7 +28,7 @@ def _add_lora(
     _check_rows(out, len(x) * rows_per_token, num_outputs)
     work = len(out) * max_rank * (num_parts * num_inputs + num_outputs)
     sizes = (num_slots, num_parts, max_rank, num_inputs, num_outputs, rows_per_token, *widths)
-    call("add_lora", work, (x, out, down, up, ranks, order, starts), sizes)
+    call("add_lora", torch.float32, work, (x, out, down, up, ranks, order, starts), sizes)
 
 
 def _check_rows(rows: Tensor, num_rows: int, width: int) -> None:

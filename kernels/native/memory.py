@@ -1,4 +1,4 @@
-"""A pool of float32 buffers for the C++ kernels' outputs. A buffer returns to it when no tensor uses it any more."""
+"""A pool of buffers for the C++ kernels' outputs. A buffer returns to it when no tensor uses it any more."""
 
 import math
 import weakref
@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritium.kernels.runtime.language import next_power_of_2
+from tritium.kernels.runtime.language import cdiv, next_power_of_2
 
+# A buffer's length counts words of four bytes, whatever dtype its tensors have.
 # The allocator gives blocks of these lengths back to the system, and faulting them in again can take a seventh of a
 # prefill's time.
 _POOLED_LENGTHS = range(1 << 18, (1 << 23) + 1)
@@ -18,27 +19,34 @@ _POOLED_LENGTHS = range(1 << 18, (1 << 23) + 1)
 _free_buffers: defaultdict[int, deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=4))
 
 
+def buffer_length(shape: Sequence[int], dtype: torch.dtype) -> int:
+    """Return the length of the buffers that hold such a tensor."""
+    return next_power_of_2(cdiv(math.prod(shape) * dtype.itemsize, 4))
+
+
 def new_buffer(length: int) -> np.ndarray:
-    """Return `length` uninitialised float32 values, aligned as torch aligns them."""
+    """Return `length` uninitialised words, aligned as torch aligns them."""
     return torch.empty(length, dtype=torch.float32, device="cpu").numpy()
 
 
-def pooled_tensor(buffer: np.ndarray, shape: Sequence[int], free_list: MutableSequence[np.ndarray]) -> Tensor:
+def pooled_tensor(
+    buffer: np.ndarray, shape: Sequence[int], dtype: torch.dtype, free_list: MutableSequence[np.ndarray]
+) -> Tensor:
     """Return a tensor in the buffer's memory. The buffer joins `free_list` when the tensor and its views are gone."""
-    view = buffer[: math.prod(shape)].reshape(shape)
+    # numpy has no bfloat16, so the array has integers of the dtype's size.
+    view = buffer.view(f"i{dtype.itemsize}")[: math.prod(shape)].reshape(shape)
     weakref.finalize(view, free_list.append, buffer).atexit = False
-    return torch.from_numpy(view)
+    return torch.from_numpy(view).view(dtype)
 
 
-def scratch(shape: Sequence[int]) -> Tensor:
-    """Return an uninitialised float32 tensor, from the pool if it has one of the pooled sizes."""
-    num_elements = math.prod(shape)
-    if num_elements not in _POOLED_LENGTHS:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
-    length = next_power_of_2(num_elements)
+def scratch(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return an uninitialised tensor, from the pool if it has one of the pooled sizes."""
+    if math.prod(shape) * dtype.itemsize // 4 not in _POOLED_LENGTHS:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    length = buffer_length(shape, dtype)
     free_list = _free_buffers[length]
     try:
         buffer = free_list.pop()
     except IndexError:
         buffer = new_buffer(length)
-    return pooled_tensor(buffer, shape, free_list)
+    return pooled_tensor(buffer, shape, dtype, free_list)

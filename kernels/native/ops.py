@@ -21,7 +21,7 @@ from tritium.kernels.moe.combine import combine_experts
 from tritium.kernels.moe.expert_linear import expert_linear
 from tritium.kernels.native.library import call, empty, loaded, unsupported
 from tritium.kernels.runtime.language import cdiv
-from tritium.kernels.runtime.registry import Op
+from tritium.kernels.runtime.registry import Op, dtype_name
 from tritium.kernels.step.page_copy import copy_pages
 
 _native = partial(Op.implementation, name="native", unsupported=unsupported, native=True)
@@ -33,18 +33,18 @@ _FLOAT16 = 1
 _FLOAT32 = 2
 
 
-def _checked(x: Tensor, width: int) -> Tensor:
-    """Return x contiguous, or raise unless it has float32 rows of this width.
+def _checked(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """Return x contiguous, or raise unless it has rows of this width and dtype.
 
     A model file may pass anything, and C++ would read past its end.
     """
-    if x.dtype != torch.float32 or x.shape[-1] != width:
-        raise ValueError(f"expected float32 rows of {width}, got {x.dtype} of shape {list(x.shape)}")
+    if x.dtype != dtype or x.shape[-1] != width:
+        raise ValueError(f"expected {dtype_name(dtype)} rows of {width}, got {x.dtype} of shape {list(x.shape)}")
     return x.contiguous()
 
 
-def _checked_or_none(x: Tensor | None, width: int) -> Tensor | None:
-    return None if x is None else _checked(x, width)
+def _checked_or_none(x: Tensor | None, width: int, dtype: torch.dtype) -> Tensor | None:
+    return None if x is None else _checked(x, width, dtype)
 
 
 class Panels(NamedTuple):
@@ -57,7 +57,7 @@ class Panels(NamedTuple):
 
     def plain(self) -> Tensor:
         """Return the weight [matrices, outputs, inputs] in float32, exactly as it was before it was packed."""
-        panel = loaded().panel
+        panel = loaded(torch.float32).panel
         if self.format == _BFLOAT16:  # a word has an output of the panel's first half, and one of its second
             pattern = "(panels inputs lanes half) -> panels half lanes inputs"
             rows = rearrange(self.words.view(torch.bfloat16), pattern, inputs=self.inputs, lanes=panel // 2, half=2)
@@ -73,7 +73,7 @@ class Panels(NamedTuple):
 def _narrowest_format(weight: Tensor) -> int:
     """Return the first of bfloat16, float16 and float32 that holds every value of a contiguous weight exactly."""
     misfits = torch.zeros(1, dtype=torch.int32)  # gets a bit for each format that would change a value
-    call("survey", weight.numel(), (weight, misfits), (weight.numel(),))
+    call("survey", torch.float32, weight.numel(), (weight, misfits), (weight.numel(),))
     for weight_format in (_BFLOAT16, _FLOAT16):
         if not int(misfits) & (1 << weight_format):
             return weight_format
@@ -86,10 +86,10 @@ def _pack(weight: Tensor) -> Panels:
     outputs, inputs = weight.shape[-2:]
     matrices = weight.shape[:-2].numel()
     weight_format = _narrowest_format(weight)
-    panel = loaded().panel
+    panel = loaded(torch.float32).panel
     num_values = matrices * cdiv(outputs, panel) * panel * inputs
     words = torch.empty(num_values if weight_format == _FLOAT32 else num_values // 2, dtype=torch.int32)
-    call("pack", weight.numel(), (weight, words), (weight_format, matrices, outputs, inputs))
+    call("pack", torch.float32, weight.numel(), (weight, words), (weight_format, matrices, outputs, inputs))
     return Panels(words, weight_format, outputs, inputs)
 
 
@@ -98,9 +98,16 @@ def _linear(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
     """Run the experts' kernel with one matrix, and the rows in their own order."""
     words, weight_format, outputs, inputs = weight
     rows = x.numel() // inputs
-    out = empty(*x.shape[:-1], outputs)
-    tensors = (_checked(x, inputs), words, _checked_or_none(bias, outputs), out, None, None)
-    call("linear", rows * outputs * inputs, tensors, (weight_format, rows, outputs, inputs, 1, 1))
+    out = empty(*x.shape[:-1], outputs, dtype=torch.float32)
+    tensors = (
+        _checked(x, inputs, torch.float32),
+        words,
+        _checked_or_none(bias, outputs, torch.float32),
+        out,
+        None,
+        None,
+    )
+    call("linear", torch.float32, rows * outputs * inputs, tensors, (weight_format, rows, outputs, inputs, 1, 1))
     return out
 
 
@@ -114,29 +121,40 @@ def _expert_linear(
     num_experts = len(starts) - 2
     top_k = num_pairs // len(x)
     pairs_per_input = top_k // x.shape[1]
-    out = empty(len(x), top_k, outputs)
-    tensors = (_checked(x, inputs), words, _checked_or_none(bias, outputs), out, order, starts)
+    out = empty(len(x), top_k, outputs, dtype=torch.float32)
+    tensors = (
+        _checked(x, inputs, torch.float32),
+        words,
+        _checked_or_none(bias, outputs, torch.float32),
+        out,
+        order,
+        starts,
+    )
     sizes = (weight_format, num_pairs, outputs, inputs, num_experts, pairs_per_input)
-    call("linear", num_pairs * outputs * inputs, tensors, sizes)
+    call("linear", torch.float32, num_pairs * outputs * inputs, tensors, sizes)
     return _activation(out, gate, True, limit, alpha) if gate else out
 
 
 @_native(combine_experts)
 def _combine_experts(outputs: Tensor, weights: Tensor) -> Tensor:
     tokens, top_k, width = outputs.shape
-    out = empty(tokens, width)
-    tensors = (_checked(outputs, width), _checked(weights.expand(tokens, top_k).float(), top_k), out)
-    call("combine", 2 * outputs.numel(), tensors, (tokens, top_k, width))
+    out = empty(tokens, width, dtype=outputs.dtype)
+    tensors = (
+        _checked(outputs, width, outputs.dtype),
+        _checked(weights.expand(tokens, top_k).float(), top_k, torch.float32),
+        out,
+    )
+    call("combine", outputs.dtype, 2 * outputs.numel(), tensors, (tokens, top_k, width))
     return out
 
 
 @_native(activation)
 def _activation(x: Tensor, kind: str, gated: bool, limit: float = 0.0, alpha: float = 0.0) -> Tensor:
     width = x.shape[-1] // 2 if gated else x.shape[-1]
-    out = empty(*x.shape[:-1], width)
-    x = _checked(x, 2 * width if gated else width)
+    out = empty(*x.shape[:-1], width, dtype=x.dtype)
+    x = _checked(x, 2 * width if gated else width, x.dtype)
     sizes = (out.numel() // width, width, _ACTIVATION_IDS[kind], gated)
-    call("activation", 16 * out.numel(), (x, out), sizes, (limit, alpha))
+    call("activation", x.dtype, 16 * out.numel(), (x, out), sizes, (limit, alpha))
     return out
 
 
@@ -149,14 +167,14 @@ def _silu_gate(gate_up: Tensor) -> Tensor:
 def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float) -> Any:
     """Run any of the three norms. Return the normalised rows and the sum, which is None without a residual."""
     width = weight.shape[0]
-    x = _checked(x, width)
+    x = _checked(x, width, x.dtype)
     total = None
     if residual is not None:
-        residual = _checked(residual if residual.shape == x.shape else residual.expand_as(x), width)
-        total = empty(*x.shape)
-    normed = empty(*x.shape)
-    tensors = (x, residual, _checked(weight, width), _checked_or_none(bias, width), normed, total)
-    call("norm", 8 * x.numel(), tensors, (x.numel() // width, width), (eps,))
+        residual = _checked(residual if residual.shape == x.shape else residual.expand_as(x), width, x.dtype)
+        total = empty(*x.shape, dtype=x.dtype)
+    normed = empty(*x.shape, dtype=x.dtype)
+    tensors = (x, residual, _checked(weight, width, x.dtype), _checked_or_none(bias, width, x.dtype), normed, total)
+    call("norm", x.dtype, 8 * x.numel(), tensors, (x.numel() // width, width), (eps,))
     return normed, total
 
 
@@ -184,11 +202,19 @@ def _rotary_cache(
     rotary_dim = 0 if cos_sin is None else cos_sin.shape[1]
     if slots.shape[0] != tokens:
         raise ValueError(f"attention got {tokens} tokens in a step of {len(slots)}")
-    q = empty(tokens, heads, dim)
-    norms = [_checked_or_none(weight, dim) for weight in (q_norm, k_norm, v_norm)]
-    tensors = (_checked(qkv, width), _checked_or_none(cos_sin, rotary_dim), slots, k_cache, v_cache, *norms, q)
+    q = empty(tokens, heads, dim, dtype=torch.float32)
+    norms = [_checked_or_none(weight, dim, torch.float32) for weight in (q_norm, k_norm, v_norm)]
+    tensors = (
+        _checked(qkv, width, torch.float32),
+        _checked_or_none(cos_sin, rotary_dim, torch.float32),
+        slots,
+        k_cache,
+        v_cache,
+        *norms,
+        q,
+    )
     sizes = (tokens, heads, kv_heads, dim, rotary_dim, interleaved, fp8)
-    call("rotary_cache", 8 * tokens * width, tensors, sizes, (eps,))
+    call("rotary_cache", torch.float32, 8 * tokens * width, tensors, sizes, (eps,))
     return q
 
 
@@ -205,14 +231,14 @@ def _attention(
     _, page_size, kv_heads, dim = k_cache.shape
     bias_width = 0 if bias is None else bias.shape[1]
     tree_nodes = 0 if tree is None else tree.shape[1]
-    q = _checked(q, dim)
-    bias = None if bias is None else _checked(bias, bias_width)
-    sinks = _checked_or_none(sinks, heads)
-    out = empty(*q.shape)
+    q = _checked(q, dim, torch.float32)
+    bias = None if bias is None else _checked(bias, bias_width, torch.float32)
+    sinks = _checked_or_none(sinks, heads, torch.float32)
+    out = empty(*q.shape, dtype=torch.float32)
     tensors = (q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, sinks, ahead, bias, tree)
     sizes = (tokens, rows.shape[0], heads, kv_heads, dim, page_size, page_ids.stride(0))
     variant = (window, two_way, bias_width, tree_nodes, fp8, chunked)
-    call("attention", 256 * q.numel(), tensors, (*sizes, *variant), (scale, soft_cap))
+    call("attention", torch.float32, 256 * q.numel(), tensors, (*sizes, *variant), (scale, soft_cap))
     return out
 
 
@@ -222,4 +248,4 @@ def _copy_pages(pool: Tensor, pool_ids: Tensor, host: Tensor, host_ids: Tensor, 
     source, _, target, _ = tensors
     count = pool_ids.shape[0]
     words = pool.shape[1]
-    call("copy_pages", 8 * count * words, tensors, (count, words, source.stride(0), target.stride(0)))
+    call("copy_pages", torch.float32, 8 * count * words, tensors, (count, words, source.stride(0), target.stride(0)))

@@ -20,12 +20,19 @@ def _multiply(
     codes = weight.codes
     outputs = codes.shape[-2]
     inputs = 8 * codes.shape[-1] * codes.element_size() // BITS[kind]
-    tensors = (_checked(x, inputs), *weight, _checked_or_none(bias, outputs), out, order, starts)
+    tensors = (
+        _checked(x, inputs, torch.float32),
+        *weight,
+        _checked_or_none(bias, outputs, torch.float32),
+        out,
+        order,
+        starts,
+    )
     form = (_KINDS.index(codes.dtype if kind == "plain" else kind), _SCALE_TYPES.index(weight.scales.dtype), group)
     experts = 1 if order is None else codes.shape[0]
     sharing = 1 if order is None else out.shape[1] // x.shape[1]
     sizes = (out.numel() // outputs, outputs, inputs, experts, sharing)
-    call("quantised_product", out.numel() * inputs, tensors, (*form, *sizes))
+    call("quantised_product", torch.float32, out.numel() * inputs, tensors, (*form, *sizes))
     return out
 
 
@@ -34,7 +41,7 @@ def _linear(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, kind: str, group: int,
     output_scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    out = empty(*x.shape[:-1], codes.shape[0])
+    out = empty(*x.shape[:-1], codes.shape[0], dtype=torch.float32)
     return _multiply(x, PackedMatrix(codes, scales, zeros, output_scales), bias, kind, group, out)
 
 
@@ -43,6 +50,6 @@ def _experts(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, kind: str, group: int,
     order: Tensor, starts: Tensor, gate: str, limit: float, alpha: float, output_scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    out = empty(len(x), len(order) // len(x), codes.shape[1])
+    out = empty(len(x), len(order) // len(x), codes.shape[1], dtype=torch.float32)
     _multiply(x, PackedMatrix(codes, scales, zeros, output_scales), bias, kind, group, out, order, starts)
     return _activation(out, gate, True, limit, alpha) if gate else out

@@ -4,7 +4,8 @@
 #include "vectors.h"
 
 // Normalises one row: by LayerNorm if there is a bias, and otherwise by RMSNorm.
-static void normalise(const float *x, const float *weight, const float *bias, float *out, Int width, float eps) {
+template <class Output>
+static void normalise(const Value *x, const Value *weight, const Value *bias, Output *out, Int width, float eps) {
     Floats sums = {}, squares = {}, lanes = {};
     for (int i = 0; i < LANES; i++) lanes[i] = i;
     for (Int i = 0; bias && i < width; i += LANES) sums += load(x + i, width - i);
@@ -20,7 +21,7 @@ static void normalise(const float *x, const float *weight, const float *bias, fl
     }
 }
 
-struct Norm { const float *x, *residual, *weight, *bias; float *normed, *total; Int tokens, width; double eps; };
+struct Norm { const Value *x, *residual, *weight, *bias; Value *normed, *total; Int tokens, width; double eps; };
 
 KERNEL(norm, Norm) {
 #pragma omp for
@@ -43,7 +44,7 @@ INLINE Floats normal_share(Floats x) {
     return x < 0.f ? tail : 1.f - tail;
 }
 
-struct Activation { const float *x; float *out; Int tokens, width, kind, gated; double limit, alpha; };
+struct Activation { const Value *x; Value *out; Int tokens, width, kind, gated; double limit, alpha; };
 
 KERNEL(activation, Activation) {
     const Int piece = 256, pieces = cdiv(a.width, piece);
@@ -51,7 +52,7 @@ KERNEL(activation, Activation) {
 #pragma omp for
     for (Int item = 0; item < a.tokens * pieces; item++) {
         Int token = item / pieces, start = item % pieces * piece, stop = min(start + piece, a.width);
-        const float *row = a.x + (token * a.width << a.gated);
+        const Value *row = a.x + (token * a.width << a.gated);
         for (Int i = start; i < stop; i += LANES) {
             Floats x = load(row + i, stop - i), up = a.gated ? load(row + a.width + i, stop - i) : all(1);
             if (a.gated && a.limit > 0) x = x > limit ? limit : x, up = up > limit ? limit : up < -limit ? -limit : up;
@@ -65,7 +66,7 @@ KERNEL(activation, Activation) {
     }
 }
 
-struct Combine { const float *x, *weights; float *out; Int tokens, top_k, width; };
+struct Combine { const Value *x; const float *weights; Value *out; Int tokens, top_k, width; };
 
 KERNEL(combine, Combine) {
 #pragma omp for
@@ -79,7 +80,7 @@ KERNEL(combine, Combine) {
 }
 
 struct Rotary {
-    const float *qkv, *cos_sin; const int32_t *slots; void *k, *v; const float *q_norm, *k_norm, *v_norm; float *q;
+    const Value *qkv; const float *cos_sin; const int32_t *slots; void *k, *v; const Value *q_norm, *k_norm, *v_norm; float *q;
     Int tokens, heads, kv_heads, dim, turned, interleaved, fp8; double eps;
 };
 
@@ -107,7 +108,7 @@ KERNEL(rotary_cache, Rotary) {
         void *cache = is_value ? a.v : a.k;
         Int place = (is_query ? token * a.heads + head : slot * a.kv_heads + (head - a.heads) % a.kv_heads) * a.dim;
         float *to = is_query ? a.q + place : a.fp8 ? staged : (float *)cache + place;
-        const float *norm = is_query ? a.q_norm : is_value ? a.v_norm : a.k_norm;
+        const Value *norm = is_query ? a.q_norm : is_value ? a.v_norm : a.k_norm;
         if (norm) normalise(a.qkv + item * a.dim, norm, nullptr, to, a.dim, a.eps);
         else memcpy(to, a.qkv + item * a.dim, 4 * a.dim);
         if (!is_value && half) turn(to, a.cos_sin + token * a.turned, half, a.interleaved);

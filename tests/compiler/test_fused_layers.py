@@ -12,7 +12,7 @@ from tritium.batch.tables import Shape
 from tritium.cli.main import run
 from tritium.kernels.native import library
 
-pytestmark = pytest.mark.skipif(isinstance(library.library(), str), reason="needs the C++ kernels")
+pytestmark = pytest.mark.skipif(isinstance(library.library(torch.float32), str), reason="needs the C++ kernels")
 
 
 def generate(path, **options):

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from native_builds import TESTED_SETS, force_instructions
 
 import tritium
 from support import assert_oracle, fixed, prompt_of
@@ -12,6 +13,7 @@ from tritium.kernels.catalog import ops
 from tritium.kernels.linear.lora import add_lora, lora_sample
 from tritium.kernels.linear.op import linear, linear_sample
 from tritium.kernels.native import library
+from tritium.kernels.native.instruction_sets import AVX2, AVX512_BF16
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.registry import Inputs
 from tritium.kernels.runtime.target import INTERPRETER
@@ -21,13 +23,9 @@ CPU = torch.device("cpu")
 pytestmark = pytest.mark.skipif(bool(library.unsupported(CPU, torch.float32)), reason="no native kernels here")
 
 
-@pytest.fixture(params=[8, 16])
+@pytest.fixture(params=TESTED_SETS, ids=lambda instructions: instructions.name)
 def width(request, monkeypatch):
-    """Without AVX-512, sixteen lanes run as pairs of narrower vectors."""
-    has_wide = request.param == 16 and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    built = library.build(f"-DLANES={request.param}" + " -mavx512f" * has_wide)
-    monkeypatch.setattr(library, "library", lambda: built)
-    monkeypatch.setattr(library, "_SMALL_WORK", 0)
+    force_instructions(monkeypatch, request.param)
 
 
 def run(op, sample):
@@ -101,13 +99,13 @@ def test_rows_of_the_wrong_width_or_dtype_are_refused():
 
 
 def test_a_large_output_is_used_again_but_not_while_a_view_of_it_lives():
-    first = library.empty(600, 600)
+    first = library.empty(600, 600, dtype=torch.float32)
     address, view = first.data_ptr(), first[5:].T
     del first
-    second = library.empty(600, 600)
+    second = library.empty(600, 600, dtype=torch.float32)
     assert second.data_ptr() != address
     del second, view
-    assert library.empty(700, 700).data_ptr() == address
+    assert library.empty(700, 700, dtype=torch.float32).data_ptr() == address
 
 
 def test_a_weight_may_have_any_strides():
@@ -120,25 +118,25 @@ def test_a_weight_may_have_any_strides():
 def test_the_build_for_avx_512_compiles_even_without_a_writable_cache(tmp_path, monkeypatch):
     (tmp_path / "tritium").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert library.build("-DLANES=16 -mavx512f").panel == 32
+    assert library.build(torch.float32, AVX512_BF16).panel == 32
 
 
 @pytest.mark.slow
 def test_a_cut_library_is_built_again(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
-    library.build("-DLANES=8")
+    library.build(torch.float32, AVX2)
     (whole,) = tmp_path.glob("first/tritium/*.so")
     (cut := tmp_path / "tritium" / whole.name).parent.mkdir()
     cut.write_bytes(whole.read_bytes()[:20000])
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert library.build("-DLANES=8").panel == 16 and cut.stat().st_size == whole.stat().st_size
+    assert library.build(torch.float32, AVX2).panel == 16 and cut.stat().st_size == whole.stat().st_size
 
 
 def test_without_a_compiler_torch_runs_and_the_log_says_why(tiny, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
-    reason = library.library.__wrapped__()
-    monkeypatch.setattr(library, "library", lambda: reason)
+    reason = library.library.__wrapped__(torch.float32)
+    monkeypatch.setattr(library, "library", lambda dtype: reason)
     with tritium.Engine(tiny, device="cpu") as engine:
         assert_oracle(tiny, prompt_of(9), engine.generate(None, fixed(5), input_ids=prompt_of(9), return_logprob=True))
         assert "native" not in engine.stats()["kernels"].values() and "C++ compiler" in caplog.text

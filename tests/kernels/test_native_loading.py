@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tritium.kernels.native import library
 
@@ -13,7 +14,7 @@ from tritium.kernels.native import library
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """Return an empty cache folder, with a compiler that copies the library that is already built."""
-    built = library.library()
+    built = library.library(torch.float32)
     if isinstance(built, str):
         pytest.skip(built)
     name = Path(built.loaded._name).name
@@ -39,14 +40,14 @@ def mount_noexec(monkeypatch, folder):
 
 def test_the_kernels_run_and_are_built_once_with_a_noexec_cache(cache, monkeypatch):
     mount_noexec(monkeypatch, cache)
-    assert isinstance(library.library.__wrapped__(), library.Library)
+    assert isinstance(library.library.__wrapped__(torch.float32), library.Library)
     monkeypatch.setattr(library.subprocess, "run", lambda *_, **__: pytest.fail("it was built again"))
-    assert isinstance(library.library.__wrapped__(), library.Library)
+    assert isinstance(library.library.__wrapped__(torch.float32), library.Library)
 
 
 def test_the_message_blames_noexec_and_not_the_compiler(cache, monkeypatch):
     mount_noexec(monkeypatch, Path("/"))
-    reason = library.library.__wrapped__()
+    reason = library.library.__wrapped__(torch.float32)
     assert "noexec" in reason
     assert str(cache) in reason
     assert "compiler" not in reason
