@@ -164,11 +164,12 @@ def test_every_glob_of_a_repeated_filter_must_match(capsys, command, valid_glob)
 
 
 @pytest.mark.slow
-def test_bench_frontend_compares_every_route_with_a_bare_app(tmp_path, monkeypatch):
+def test_bench_frontend_compares_every_route_with_a_bare_app(tmp_path, monkeypatch, capfd):
     from tritium.perf.bench.frontend import suite
 
     monkeypatch.setattr(suite, "LOAD", suite.Load(streams=4, long_output=200, window_steps=5))
     assert run(["bench", "frontend", "--repeats", "1", "--output", str(tmp_path / "front.json")]) == 0
+    assert "failed" not in capfd.readouterr().err
     figures = {metric.name: metric.samples[0] for metric in read_results(tmp_path / "front.json").metrics}
     for case in suite.CASES:
         ratio = figures[f"{case}.at_100.token_us"] / figures[f"{case}.at_100.bare_us"]

@@ -171,9 +171,7 @@ class _Bench:
         def run_streamed(core: EngineCore) -> tuple[float, list[list[bytes]]]:
             core.stop_holding()
             self._run_ahead(core, streams, load.short_output)
-            measured = self._step_in_turn(core, streams.read_chunks)
-            core.abort(core.jobs.values(), "the measurement has ended")
-            return measured
+            return self._step_in_turn(core, streams.read_chunks)
 
         with self._streams(case, self.max_tokens) as streams:
             streamed_us, chunks = self._on_core(run_streamed)
@@ -211,7 +209,10 @@ class _Bench:
 
     @contextmanager
     def _streams(self, case: Case, num_tokens: int) -> Iterator[Streams]:
-        """Open the streams, whose jobs the core holds back. At the end, wait until it has none of them left."""
+        """Open the streams, whose jobs the core holds back. At the end, hang up and wait until it has none left.
+
+        An abort by the core would end each stream with an error, which the frontend logs.
+        """
         self._on_core(lambda core: core.hold(aborts=True))
         with Streams(self.port, case.path, [case.request(num_tokens)] * self.load.streams) as streams:
             yield streams
@@ -235,7 +236,7 @@ class _Bench:
         self.core.thread.after_step(core)
 
     def _run_windows(self, core: EngineCore, case: Case, streams: Streams, name: str) -> dict[int, _Window]:
-        """Run the streams to each length and through its window, and then abort them."""
+        """Run the streams to each length and through its window."""
         load = self.load
         core.stop_holding()
         windows = {}
@@ -245,7 +246,6 @@ class _Bench:
             windows[length] = self._run_window(core, streams)
             num_tokens = length + 2 * load.window_steps
         self.samples[f"{name}.merged_us"].append(self._run_merged(core, streams))
-        core.abort(core.jobs.values(), "the measurement has ended")
         return windows
 
     def _run_ahead(self, core: EngineCore, streams: Streams, num_steps: int) -> None:
