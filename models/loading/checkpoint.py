@@ -47,6 +47,7 @@ _TOKENIZER_FILES = (
     "spiece.model",
     "tekken.json",
 )
+_WEIGHT_FILE_GLOBS = ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.pth", "*.gguf")
 
 Parsed = TypeVar("Parsed")
 
@@ -249,6 +250,15 @@ class Checkpoint:
                     "convert one that you trust with transformers' from_pretrained and save_pretrained"
                 )
         return [self.files.watch(self.folder / name) for name in names]
+
+    def holds_weights(self) -> bool:
+        """Return whether the folder has weights in any common format, even one that cannot be loaded."""
+        return any(any(self.folder.glob(pattern)) for pattern in _WEIGHT_FILE_GLOBS)
+
+    def check_weight_files(self) -> None:
+        """Raise unless every safetensors file exists and is as long as its header says. No tensor is read."""
+        for path in self.weight_files():
+            TensorFile(path).read_header()
 
     def tensor_names(self) -> list[str] | None:
         """Return the names of all tensors, or None if they cannot be known without a download of weights."""

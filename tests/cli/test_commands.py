@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 from dataclasses import replace
 from functools import partial
@@ -155,3 +156,23 @@ def test_check_exits_by_its_findings(tritium, monkeypatch):
     )
     status, out, _ = tritium("check", "--op", "silu*", "--device", "cpu", model=False)
     assert status == 1 and "FAIL silu_gate wrong float32" in out
+
+
+def test_models_tells_whether_a_folders_weight_files_can_be_loaded(tritium, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    weights = folder / "model.safetensors"
+    status, out, _ = tritium("models", folder, model=False)
+    assert status == 0 and "runs natively" in out and "no weights" not in out
+
+    weights.write_bytes(weights.read_bytes()[:-100])
+    status, out, err = tritium("models", folder, model=False)
+    assert (status, out) == (2, "") and "may be cut short" in err
+    assert tritium("models", folder, "--load-format", "dummy", model=False)[0] == 0
+
+    pickle = weights.rename(folder / "pytorch_model.bin")
+    status, out, _ = tritium("models", folder, model=False)
+    assert status == 1 and out.startswith("refused") and "safetensors only" in out
+
+    pickle.unlink()
+    status, out, _ = tritium("models", folder, model=False)
+    assert status == 0 and "The folder has no weights" in out

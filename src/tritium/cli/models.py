@@ -36,7 +36,7 @@ def models(
 ) -> None:
     """List the registry; or say whether M runs natively, by a plugin, through transformers or not at all.
 
-    Only the model's config and tokenizer are read, not its weights.
+    No weights are read or downloaded. A folder's weight files are checked by their headers.
     """
     has_model = bool(name or options.get("model_path"))
     globs = filter or [filters.EVERYTHING]
@@ -92,6 +92,10 @@ def _explain(options: dict[str, Any]) -> int:
         choice = open_model(parsed)
         # Building it shows any setting that its layers refuse.
         model_spec = ModelSpec(options | {"device": "cpu"}) if choice.family.capturable else None
+        checks_weights = choice.checkpoint.local and parsed.load_format != "dummy"
+        lacks_weights = checks_weights and not choice.checkpoint.holds_weights()
+        if checks_weights and not lacks_weights:
+            choice.checkpoint.check_weight_files()
     except Unreadable:
         raise
     except InputError as error:
@@ -110,6 +114,8 @@ def _explain(options: dict[str, Any]) -> int:
     print(f"{choice.checkpoint.architecture} runs {how}. It {_TASK_VERBS[choice.task]}, with up to {max_len} tokens.")
     if max_len > MAX_DEFAULT_CONTEXT and not parsed.context_length:
         print(f"For more than {MAX_DEFAULT_CONTEXT} tokens, set context_length.")
+    if lacks_weights:
+        print("The folder has no weights, so it runs only with load_format=dummy.")
 
     losses = choice.family.losses
     if model_spec and choice.origin != "native" and (failures := model_spec.compile_failures()):
