@@ -166,7 +166,8 @@ class Checkpoint:
         A model file for one of transformers' architectures always gets transformers' class. A checkpoint's own is then
         an older copy of it, which lacks the fields that have been added or derived since.
         """
-        has_newer_class = bool(like) and self.architecture in dir(transformers)
+        # `dir(transformers)` would take a third of a second, as it is quadratic in the number of names.
+        has_newer_class = bool(like) and self.architecture in transformers.__all__  # type: ignore[attr-defined]
         if self.runs_code and not has_newer_class:
             source, commit = self.source()
             return get_class_from_dynamic_module(self.settings["auto_map"]["AutoConfig"], source, revision=commit)
