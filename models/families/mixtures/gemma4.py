@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
 
 from tritium import InputError, register_model
 from tritium.layers import (
@@ -110,6 +109,8 @@ class PerLayerInputLayer(Gemma4Layer):
     """A layer of the small models, which ends with a gated block over an embedding that is its alone."""
 
     def __init__(self, config: Any, kernels: Kernels, index: int, two_way_images: bool) -> None:
+        from transformers.activations import ACT2FN  # here, because it takes a second and every engine reads this file
+
         super().__init__(config, kernels, index, two_way_images)
         width = config.hidden_size_per_layer_input
         self.index = torch.tensor([index], device=kernels.device)  # a tensor, so that layers share compiled code
