@@ -1,5 +1,6 @@
 // The CPU's kernels, as one library with one entry point, `run`.
-#include "attention.h"
+#include "attention/kernel.h"
+#include "attention/rotary_cache.h"
 #include "dot_products.h"
 #include "linear.h"
 #include "lora.h"

@@ -62,7 +62,7 @@ class Library:
 @cache
 def digest() -> str:
     """Return a hash of the C++ sources and the compiler flags."""
-    sources = sorted(path for pattern in ("*.h", "*.cpp") for path in _FOLDER.glob(pattern))
+    sources = sorted(path for pattern in ("*.h", "*.cpp") for path in _FOLDER.rglob(pattern))
     return sha256(_FLAGS.encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 

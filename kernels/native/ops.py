@@ -189,6 +189,12 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return normed
 
 
+def _check_cache(cache: Tensor, dtype: torch.dtype, fp8: bool) -> None:
+    """Raise unless the KV cache has the activations' dtype, or is FP8."""
+    if not fp8 and cache.dtype != dtype:
+        raise ValueError(f"attention got {dtype} activations for a KV cache of {cache.dtype}")
+
+
 @_native(rotary_cache)
 def _rotary_cache(
     qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
@@ -196,16 +202,20 @@ def _rotary_cache(
     v_norm: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Run `rotary_cache`, after checking that there is a slot for each token."""
+    dtype = qkv.dtype
+    _check_cache(k_cache, dtype, fp8)
     tokens, width = qkv.shape
     _, _, kv_heads, dim = k_cache.shape
     heads = width // dim - 2 * kv_heads
     rotary_dim = 0 if cos_sin is None else cos_sin.shape[1]
     if slots.shape[0] != tokens:
         raise ValueError(f"attention got {tokens} tokens in a step of {len(slots)}")
-    q = empty(tokens, heads, dim, dtype=torch.float32)
-    norms = [_checked_or_none(weight, dim, torch.float32) for weight in (q_norm, k_norm, v_norm)]
+    q = empty(tokens, heads, dim, dtype=dtype)
+    float32_norms = q_norm is not None and q_norm.dtype == torch.float32  # as Gemma's are in any model
+    norm_dtype = torch.float32 if float32_norms else dtype
+    norms = [_checked_or_none(weight, dim, norm_dtype) for weight in (q_norm, k_norm, v_norm)]
     tensors = (
-        _checked(qkv, width, torch.float32),
+        _checked(qkv, width, dtype),
         _checked_or_none(cos_sin, rotary_dim, torch.float32),
         slots,
         k_cache,
@@ -213,8 +223,8 @@ def _rotary_cache(
         *norms,
         q,
     )
-    sizes = (tokens, heads, kv_heads, dim, rotary_dim, interleaved, fp8)
-    call("rotary_cache", torch.float32, 8 * tokens * width, tensors, sizes, (eps,))
+    sizes = (tokens, heads, kv_heads, dim, rotary_dim, interleaved, fp8, float32_norms)
+    call("rotary_cache", dtype, 8 * tokens * width, tensors, sizes, (eps,))
     return q
 
 
@@ -227,18 +237,20 @@ def _attention(
     chunked: bool = False,
 ) -> Tensor:  # fmt: skip
     """Run `attention`, in any of its variants, on the pages where they lie."""
+    dtype = q.dtype
+    _check_cache(k_cache, dtype, fp8)
     tokens, heads, _ = q.shape
     _, page_size, kv_heads, dim = k_cache.shape
     bias_width = 0 if bias is None else bias.shape[1]
     tree_nodes = 0 if tree is None else tree.shape[1]
-    q = _checked(q, dim, torch.float32)
-    bias = None if bias is None else _checked(bias, bias_width, torch.float32)
-    sinks = _checked_or_none(sinks, heads, torch.float32)
-    out = empty(*q.shape, dtype=torch.float32)
+    q = _checked(q, dim, dtype)
+    bias = None if bias is None else _checked(bias, bias_width, dtype)
+    sinks = _checked_or_none(sinks, heads, dtype)
+    out = empty(*q.shape, dtype=dtype)
     tensors = (q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, sinks, ahead, bias, tree)
     sizes = (tokens, rows.shape[0], heads, kv_heads, dim, page_size, page_ids.stride(0))
     variant = (window, two_way, bias_width, tree_nodes, fp8, chunked)
-    call("attention", torch.float32, 256 * q.numel(), tensors, (*sizes, *variant), (scale, soft_cap))
+    call("attention", dtype, 256 * q.numel(), tensors, (*sizes, *variant), (scale, soft_cap))
     return out
 
 

@@ -1,11 +1,10 @@
-// Kernels that treat each token alone: norms, activations, the sum of its experts, rotary embedding and the cache write.
+// Kernels that treat each token alone: norms, activations and the sum of its experts.
 #pragma once
-#include "fp8.h"
 #include "vectors.h"
 
 // Normalises one row: by LayerNorm if there is a bias, and otherwise by RMSNorm.
-template <class Output>
-static void normalise(const Value *x, const Value *weight, const Value *bias, Output *out, Int width, float eps) {
+template <class Weight, class Output>
+static void normalise(const Value *x, const Weight *weight, const Value *bias, Output *out, Int width, float eps) {
     Floats sums = {}, squares = {}, lanes = {};
     for (int i = 0; i < LANES; i++) lanes[i] = i;
     for (Int i = 0; bias && i < width; i += LANES) sums += load(x + i, width - i);
@@ -16,7 +15,9 @@ static void normalise(const Value *x, const Value *weight, const Value *bias, Ou
     }
     float unit = 1 / __builtin_sqrtf(sum(squares) / width + eps);
     for (Int i = 0; i < width; i += LANES) {
-        Floats scaled = (load(x + i, width - i) - mean) * unit * load(weight + i, width - i);
+        Floats standard = (load(x + i, width - i) - mean) * unit;
+        if (!bias && sizeof(Weight) == 2) standard = rounded(standard);  // as transformers' RMSNorm does
+        Floats scaled = standard * load(weight + i, width - i);
         store(out + i, bias ? scaled + load(bias + i, width - i) : scaled, width - i);
     }
 }
@@ -77,43 +78,6 @@ KERNEL(combine, Combine) {
                 total = fma(all(a.weights[pair]), load(a.x + pair * a.width + i, a.width - i), total);
             store(a.out + token * a.width + i, total, a.width - i);
         }
-}
-
-struct Rotary {
-    const Value *qkv; const float *cos_sin; const int32_t *slots; void *k, *v; const Value *q_norm, *k_norm, *v_norm; float *q;
-    Int tokens, heads, kv_heads, dim, turned, interleaved, fp8; double eps;
-};
-
-INLINE void turn(float *head, const float *cos, Int half, bool interleaved) {
-    const float *sin = cos + half;
-    for (Int i = 0; interleaved && i < half; i++) {
-        float x = head[2 * i], y = head[2 * i + 1];
-        head[2 * i] = x * cos[i] - y * sin[i], head[2 * i + 1] = y * cos[i] + x * sin[i];
-    }
-    for (Int i = 0; !interleaved && i < half; i += LANES) {
-        Int left = half - i;
-        Floats x = load(head + i, left), y = load(head + half + i, left), c = load(cos + i, left), s = load(sin + i, left);
-        store(head + i, x * c - y * s, left), store(head + half + i, y * c + x * s, left);
-    }
-}
-
-KERNEL(rotary_cache, Rotary) {
-    const Int all_heads = a.heads + 2 * a.kv_heads, half = a.turned / 2;
-    float staged[a.dim];
-#pragma omp for
-    for (Int item = 0; item < a.tokens * all_heads; item++) {
-        Int token = item / all_heads, head = item % all_heads, slot = a.slots[token];
-        bool is_query = head < a.heads, is_value = head >= a.heads + a.kv_heads;
-        if (!is_query && slot < 0) continue;
-        void *cache = is_value ? a.v : a.k;
-        Int place = (is_query ? token * a.heads + head : slot * a.kv_heads + (head - a.heads) % a.kv_heads) * a.dim;
-        float *to = is_query ? a.q + place : a.fp8 ? staged : (float *)cache + place;
-        const Value *norm = is_query ? a.q_norm : is_value ? a.v_norm : a.k_norm;
-        if (norm) normalise(a.qkv + item * a.dim, norm, nullptr, to, a.dim, a.eps);
-        else memcpy(to, a.qkv + item * a.dim, 4 * a.dim);
-        if (!is_value && half) turn(to, a.cos_sin + token * a.turned, half, a.interleaved);
-        if (to == staged) narrow(staged, (uint8_t *)cache + place, a.dim);
-    }
 }
 
 struct Copy { const int32_t *from, *from_ids; int32_t *to; const int32_t *to_ids; Int count, words, from_stride, to_stride; };

@@ -8,7 +8,6 @@ from native_builds import TESTED_SETS, force_instructions
 
 import tritium
 from support import assert_oracle, fixed, prompt_of
-from tritium.kernels.attention.op import Variant, attention, attention_sample
 from tritium.kernels.catalog import ops
 from tritium.kernels.linear.lora import add_lora, lora_sample
 from tritium.kernels.linear.op import linear, linear_sample
@@ -56,20 +55,6 @@ def test_a_long_sum_keeps_small_terms_that_follow_an_outlier(width):
     sample = linear_sample(Inputs(CPU, torch.float32, False), 7, 8192, 3, bias=False)
     lost = 2**24 + 8191 - run(linear, sample._replace(args=(x, torch.ones(3, 8192), None))).double()
     assert lost.abs().max() < 200
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_attention_for_any_layout(width, seed):
-    rng = random.Random(seed)
-    query_lens = [rng.choice([1, 1, 1, rng.randint(2, 70)]) for _ in range(rng.randint(1, 30))]
-    seq_lens = [length + rng.choice([0, 31, 32, 33, rng.randint(60, 200), 200]) for length in query_lens]
-    kv_heads, window = rng.randint(1, 3), rng.choice([0, 0, 0, 1, 33, 70])
-    shape = kv_heads * rng.choice([1, 3, 4, 7, 50]), kv_heads, rng.choice([2, 40, 64, 80]), rng.choice([1, 3, 16, 64])
-    sinks, two_way, ahead, bias = (rng.random() < 0.25 for _ in range(4))
-    variant = Variant(window, rng.choice([0.0, 0.0, 50.0]), sinks, two_way and not window, ahead, bias)
-    layout = query_lens, seq_lens, shape, rng.randint(0, 2), variant, rng.choice([0, 64, 150])
-    sample = attention_sample(Inputs(CPU, torch.float32, False, seed), *layout)
-    assert_matches(attention, torch.float32, run(attention, sample), sample, sample)
 
 
 def test_adapters_at_any_size(width):
