@@ -42,6 +42,7 @@ import tritium.kernels.moe.expert_linear
 import tritium.kernels.moe.grouping
 import tritium.kernels.moe.router_logits
 import tritium.kernels.moe.router_triton
+import tritium.kernels.native.integer
 import tritium.kernels.native.lora
 import tritium.kernels.native.ops
 import tritium.kernels.native.quantised

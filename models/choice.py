@@ -32,7 +32,7 @@ from tritium.models.loading.loader import (
 )
 from tritium.models.loading.random_weights import load_random
 from tritium.models.loading.stored import Stored
-from tritium.models.loading.vocabulary import narrow_vocabulary
+from tritium.models.loading.vocabulary import narrow_vocabulary, round_head
 from tritium.models.model import Model
 from tritium.models.pooling import PoolingConfig, read_pooling
 from tritium.models.registry import families, find_family, is_native, split_name
@@ -111,6 +111,7 @@ class ModelChoice:
         else:
             load_random(model, scheme, kernels, seed or 0, self.config.dtype)
         if scheme and isinstance(model, Decoder):
+            round_head(model, kernels, scheme)
             narrow_vocabulary(model, kernels, self.config.dtype or torch.bfloat16)
             model.quantisation = str(scheme)
             model.count_weights(kernels)

@@ -1,18 +1,19 @@
 """The roofline: the least time that the hardware allows for some work, from ceilings measured in the same run."""
 
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from tritium.kernels.linear.quantised import BITS
 from tritium.kernels.runtime.registry import Cost
 from tritium.models.layers.embedding import Embedding
 from tritium.models.model import Model
+from tritium.models.weights.formats.integer import IntegerPanels
 from tritium.models.weights.formats.quantised import Quantised
 
 _NO_WINDOW = 1 << 40  # a sliding window that holds any context
@@ -124,17 +125,22 @@ def _count_weights(model: Model, weight_size: int) -> _Weights:
         is_embedding = module in embedding_tables or isinstance(module, torch.nn.Embedding)
         if is_embedding or name.partition(".")[0] in model.towers:
             continue
-        for weight in module.parameters(recurse=False):
-            if isinstance(module, Quantised):
-                bytes_by_ndim[module.codes.ndim] += weight.nbytes
-                if weight is module.codes:  # scales are read, but are no parameters of the product
-                    params_by_ndim[weight.ndim] += 8 * weight.nbytes // BITS[module.form.kind]
-            else:
-                bytes_by_ndim[weight.ndim] += weight.numel() * weight_size if weight.ndim == 2 else weight.nbytes
-                params_by_ndim[weight.ndim] += weight.numel()
-            if weight.ndim == 3:
-                num_experts = max(num_experts, len(weight))
+        for shape, num_bytes in _own_weights(module, weight_size):
+            bytes_by_ndim[len(shape)] += num_bytes
+            params_by_ndim[len(shape)] += math.prod(shape)
+            if len(shape) == 3:
+                num_experts = max(num_experts, shape[0])
     return _Weights(params_by_ndim[2], bytes_by_ndim[2], params_by_ndim[3], bytes_by_ndim[3], num_experts)
+
+
+def _own_weights(module: torch.nn.Module, weight_size: int) -> Iterator[tuple[tuple[int, ...], int]]:
+    """Yield the shape and the bytes of each weight that a module holds itself. Scales count with their codes."""
+    parameters = list(module.parameters(recurse=False))
+    if isinstance(module, Quantised | IntegerPanels):
+        yield module.shape, sum(parameter.nbytes for parameter in parameters)
+        return
+    for weight in parameters:
+        yield weight.shape, weight.numel() * weight_size if weight.ndim == 2 else weight.nbytes
 
 
 def _shared_prefix_len(prompts: list[list[int]]) -> int:

@@ -2,6 +2,7 @@
 #include "attention/kernel.h"
 #include "attention/rotary_cache.h"
 #include "dot_products.h"
+#include "integer.h"
 #include "linear.h"
 #include "lora.h"
 #include "quantised.h"

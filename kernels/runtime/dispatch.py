@@ -59,6 +59,7 @@ class Kernels:
     defers_weights = False  # layers that are built with it get their weights, quantised, from the loader
     fp8_cache = False  # layers that are built with it keep their keys and values in 8 bits
     fp8_activations = False  # FP8 weights that declare FP8 activations get them
+    int8_activations = False  # the inputs of 8-bit and 4-bit integer weights are rounded to int8
     ranks = Ranks()  # layers that are built with it take this rank's share
 
     def __init__(

@@ -3,9 +3,13 @@
 import torch
 from torch import Tensor
 
+from tritium.kernels.linear.integer import can_multiply
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.layers.embedding import Embedding
+from tritium.models.layers.linear import Linear
+from tritium.models.loading.quantised.schemes import Scheme
+from tritium.models.weights.formats.integer import HEAD_FORM, RoundedHead
 from tritium.models.weights.formats.narrow import Narrow, is_exact_in
 from tritium.models.weights.formats.unquantised import Unquantised
 from tritium.models.weights.slots import frozen
@@ -31,3 +35,17 @@ def narrow_vocabulary(model: Decoder, kernels: Kernels, dtype: torch.dtype) -> N
             narrowed[values] = frozen(values.to(dtype))
         if values in narrowed:
             layer.matrix.format = Narrow(kernels, narrowed[values])
+
+
+def round_head(model: Decoder, kernels: Kernels, scheme: Scheme) -> None:
+    """Round the head to int8, if the layers are rounded to integers at load and have int8 inputs.
+
+    In 16 bits, a small model's head would take as long as all its layers. A tied embedding keeps its own values.
+    """
+    head = getattr(model, "lm_head", None)
+    if not (kernels.int8_activations and scheme.is_at_load and scheme.has_integer_weights):
+        return
+    if not isinstance(head, Linear) or not model.is_last or not isinstance(head.matrix.format, Unquantised):
+        return
+    if can_multiply(HEAD_FORM, *head.matrix.shape):
+        head.matrix.format = RoundedHead(kernels, head.weight)

@@ -81,6 +81,15 @@ class Block(NamedTuple):
         """Return the part of one of a format's tensors that belongs to this block's expert, if it has one."""
         return tensor if self.expert is None else tensor[self.expert]
 
+    def is_encoded_as(self, form: Form, scale_dtype: torch.dtype, input_order: Tensor | None) -> bool:
+        """Return whether the values are quantised in this form, with such scales and this activation order."""
+        matrix = self.values
+        if isinstance(matrix, Tensor) or matrix.form != form or matrix.scales.dtype != scale_dtype:
+            return False
+        if matrix.input_order is None or input_order is None:
+            return matrix.input_order is None and input_order is None
+        return torch.equal(matrix.input_order.cpu(), input_order.cpu())
+
     def describe_format(self) -> str:
         """Return how the values are encoded, for messages."""
         if isinstance(self.values, Tensor):

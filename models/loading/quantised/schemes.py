@@ -102,6 +102,10 @@ class Scheme(NamedTuple):
         return {form.kind for form in self.forms}
 
     @property
+    def has_integer_weights(self) -> bool:
+        return not self.kinds.isdisjoint(("int8", "int4"))
+
+    @property
     def has_fp8_activations(self) -> bool:
         """Whether the config declares FP8 activations for any FP8 weights."""
         has_fp8_weights = any(form and form.kind == "fp8" for form in (self.dense, self.experts))

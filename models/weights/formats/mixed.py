@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.weights.blocks import Block
 from tritium.models.weights.formats.base import Copy, WeightFormat
+from tritium.models.weights.formats.quantised import Quantised
 
 
 class Mixed(WeightFormat):
@@ -38,6 +39,11 @@ class Mixed(WeightFormat):
 
     def describe(self) -> str:
         return "in parts that are " + " and ".join(part.describe() for part in self.parts)
+
+    def pack(self, family: str) -> WeightFormat:
+        """Pack the quantised parts. A part of floats stays plain, so that an update can write it in place."""
+        parts = [part.pack(family) if isinstance(part, Quantised) else part for part in self.parts]
+        return Mixed(self.kernels, parts)
 
     def _locate(self, block: Block) -> tuple[WeightFormat, Block]:
         """Return the part that has the block's rows, and the block with its rows counted from that part's first."""

@@ -6,14 +6,15 @@ code, the group size, and whether there are zeros.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tritium.errors import InputError
+from tritium.kernels.linear.integer import can_multiply
 from tritium.kernels.linear.quantised import BITS, Form, PackedMatrix, quantised_experts, quantised_linear
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.weights.blocks import Block, describe_quantised
 from tritium.models.weights.formats.base import Copy, WeightFormat
+from tritium.models.weights.formats.integer import IntegerPanels
 from tritium.models.weights.quantised_matrix import QuantisedMatrix
 from tritium.models.weights.slots import frozen
 
@@ -55,12 +56,7 @@ class Quantised(WeightFormat):
         return self.product(x, *weight, bias, form.kind, form.group, *routing, self.output_scales)
 
     def holds(self, block: Block) -> bool:
-        matrix = block.values
-        if isinstance(matrix, Tensor) or matrix.form != self.form or matrix.scales.dtype != self.scales.dtype:
-            return False
-        if matrix.input_order is None or self.input_order is None:
-            return matrix.input_order is None and self.input_order is None
-        return torch.equal(matrix.input_order.cpu(), self.input_order.cpu())
+        return block.is_encoded_as(self.form, self.scales.dtype, self.input_order)
 
     def copies(self, block: Block) -> list[Copy]:
         """Pack the block as the kernels read it, and return a copy for each of its tensors."""
@@ -78,3 +74,10 @@ class Quantised(WeightFormat):
 
     def describe(self) -> str:
         return describe_quantised(self.form, self.scales, self.input_order)
+
+    def pack(self, family: str) -> WeightFormat:
+        """Return the weight in the layout of the integer products, if the engine uses them and they take it."""
+        if not self.kernels.int8_activations or not can_multiply(self.form, *self.shape[-2:]):
+            return self
+        tensors = PackedMatrix(self.codes, self.scales, self.zeros)
+        return IntegerPanels(self.kernels, self.shape, self.form, tensors, self.input_order)

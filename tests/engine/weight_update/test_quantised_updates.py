@@ -37,7 +37,8 @@ def new(tmp_path_factory, old):
 
 
 def start(path, **options):
-    return tritium.Engine(path, **{"device": "cpu", "page_size": 4, "max_total_tokens": 256} | options)
+    defaults = {"device": "cpu", "page_size": 4, "max_total_tokens": 256, "activation_dtype": "model"}
+    return tritium.Engine(path, **defaults | options)
 
 
 def ask(engine):

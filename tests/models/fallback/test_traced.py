@@ -146,7 +146,7 @@ def _save_moe(folder):
 )
 def test_a_quantised_checkpoint_equals_its_dequantised_twin(tmp_path, save):
     quantised, twin = save(tmp_path)
-    assert forms_of(assert_runs(quantised, twin, **FORCED))
+    assert forms_of(assert_runs(quantised, twin, activation_dtype="model", **FORCED))
 
 
 def test_quantising_at_load_rounds_what_the_native_file_rounds(tmp_path):

@@ -44,7 +44,7 @@ def moe(tmp_path_factory):
 
 
 def forms_if_equal(path, twin, count=4, **options):
-    bench = Bench(path, **options)
+    bench = Bench(path, activation_dtype="model", **options)
     for prompt, result in zip(PROMPTS, bench.run(PROMPTS, fixed(count), logprob_start_len=0), strict=True):
         assert_oracle(twin, prompt, result)
     return {str(each.form) for each in bench.core.runner.model.modules() if isinstance(each, Quantised)}
@@ -230,7 +230,8 @@ def test_ranks_split_groups_anywhere(tmp_path, layout):
 def test_a_quantised_model_takes_adapters_and_lends_its_memory_but_takes_no_floats(tmp_path):
     path, twin = save_packed(tmp_path, "gptq-ordered")
     folder, prompt = save_adapter(tmp_path / "adapter", twin), PROMPTS[0]
-    with tritium.Engine(path, device="cpu", lora_paths={"own": folder}, max_total_tokens=256) as engine:
+    options = {"device": "cpu", "max_total_tokens": 256, "activation_dtype": "model"}
+    with tritium.Engine(path, lora_paths={"own": folder}, **options) as engine:
         for _ in range(2):
             result = engine.generate(None, fixed(6), input_ids=prompt, return_logprob=True, lora_path="own")
             assert_peft(twin, folder, prompt, result)

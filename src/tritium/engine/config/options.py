@@ -39,8 +39,9 @@ class Options:
     quantization: str | None = option(None, "Quantise the weights at load. A quantised checkpoint needs no option.")
     activation_dtype: str = option(
         "auto",
-        "The type of FP8 weights' inputs. auto is fp8 from sm_89 on, if the quantisation has that; model is `dtype`.",
-        choices=("auto", "model", "fp8"),
+        "The type of quantised weights' inputs. auto is fp8 for FP8 weights from sm_89 on, and int8 for integer "
+        "weights on a CPU; model is `dtype`.",
+        choices=("auto", "model", "fp8", "int8"),
     )
     kv_cache_dtype: str = option(
         "auto",

@@ -152,7 +152,7 @@ class Handover:
         arguments = repr((request.readout, bool(request.params.max_new_tokens))).encode()
         return {
             "format": FORMAT,
-            "kv_cache_dtype": None,  # an identity has these two keys only for FP8
+            "kv_cache_dtype": None,  # an identity has these two keys only for 8-bit types
             "activation_dtype": None,
             **peer_identity(self.tiers.identity),
             "prompt or adapter": prompt_key.hex(),

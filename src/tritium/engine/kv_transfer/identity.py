@@ -25,6 +25,7 @@ from tritium.models.layers.attention.standard import Cache
 from tritium.models.layers.caches import Pools
 from tritium.models.loading.checkpoint import Checkpoint
 from tritium.models.loading.kv_scales import has_kv_scales
+from tritium.models.weights.formats.integer import IntegerPanels
 from tritium.models.weights.formats.w8a8 import W8A8
 from tritium.models.weights.rounding import INT4_ROUNDING
 from tritium.models.weights.weight import Weight
@@ -63,8 +64,8 @@ def page_identity(options: Options, runner: Runner, sources: Sequence[ModelChoic
     }
     if runner.kernels.fp8_cache:  # other engines have no such key, and so keep their namespace
         identity["kv_cache_dtype"] = "fp8"
-    if _rounds_activations(runner, sources):
-        identity["activation_dtype"] = "fp8"
+    if activation_dtype := _rounded_activations(runner, sources):
+        identity["activation_dtype"] = activation_dtype
     return identity | _facts_since_version_1(runner)
 
 
@@ -119,14 +120,19 @@ def _hash_file(path: Path | str) -> str:
         return file_digest(file, xxh3_128).hexdigest()
 
 
-def _rounds_activations(runner: Runner, sources: Sequence[ModelChoice | Checkpoint]) -> bool:
-    """Return whether any product before a page rounds its inputs to FP8."""
+def _rounded_activations(runner: Runner, sources: Sequence[ModelChoice | Checkpoint]) -> str | None:
+    """Return the 8-bit type to which some product before a page rounds its inputs, or None if none does."""
     kernels = runner.kernels
-    if kernels.fp8_activations and kernels.ranks.pipeline.size > 1:  # only the config tells of the other stages
-        scheme = sources[0].checkpoint.scheme if isinstance(sources[0], ModelChoice) else None
-        if scheme and scheme.has_fp8_activations:
-            return True
-    return any(isinstance(module, W8A8) for model in runner.models.all for module in model.modules())
+    scheme = sources[0].checkpoint.scheme if sources and isinstance(sources[0], ModelChoice) else None
+    if scheme and kernels.ranks.pipeline.size > 1:  # only the config tells of the other stages
+        if kernels.fp8_activations and scheme.has_fp8_activations:
+            return "fp8"
+        if kernels.int8_activations and scheme.has_integer_weights:
+            return "int8"
+    formats = {type(module) for model in runner.models.all for module in model.modules()}
+    if W8A8 in formats:
+        return "fp8"
+    return "int8" if IntegerPanels in formats else None
 
 
 def _facts_since_version_1(runner: Runner) -> dict[str, Any]:

@@ -109,6 +109,15 @@ def _uses_fp8_activations(options: Options, kernels: Kernels) -> bool:
     return True
 
 
+def _uses_int8_activations(options: Options, kernels: Kernels) -> bool:
+    """Return whether integer weights get int8 inputs. They do by default wherever the CPU's C++ kernels run."""
+    if options.activation_dtype != "int8":
+        return options.activation_dtype == "auto" and kernels.is_native
+    if kernels.runs_on.type != "cpu":
+        raise InputError("activation_dtype='int8' needs a CPU; a GPU has fp8")
+    return True
+
+
 def build_models(options: Options, choice: ModelChoice, kernels: Kernels, seed: int | None) -> Models:
     """Build and load this rank's share of the target and of any drafter. With a `seed`, the weights are random."""
     limits = choose_limits(options, choice, kernels.runs_on)
@@ -120,6 +129,7 @@ def build_models(options: Options, choice: ModelChoice, kernels: Kernels, seed: 
         fuses_shared_experts=not options.disable_shared_experts_fusion,
         fp8_cache=options.kv_cache_dtype == "fp8",
         fp8_activations=_uses_fp8_activations(options, kernels),
+        int8_activations=_uses_int8_activations(options, kernels),
     )
 
     lora = LoRASetup(options, choice) if options.has_lora else None
