@@ -46,6 +46,7 @@ import tritium.kernels.native.integer
 import tritium.kernels.native.lora
 import tritium.kernels.native.ops
 import tritium.kernels.native.quantised
+import tritium.kernels.native.step
 import tritium.kernels.recurrent.convolution
 import tritium.kernels.recurrent.triton_kernels
 import tritium.kernels.sampling.grammar_mask

@@ -1,23 +1,35 @@
 // The CPU's kernels, as one library with one entry point, `run`.
 #include "attention/kernel.h"
 #include "attention/rotary_cache.h"
+#include "barrier.h"
 #include "dot_products.h"
 #include "integer.h"
 #include "linear.h"
 #include "lora.h"
 #include "quantised.h"
 #include "rowwise.h"
+#include "sampling.h"
+#include "step.h"
 
 extern "C" int panel_outputs() { return PANEL; }
 
-struct Launch { void (*kernel)(const void *); Int bytes; };  // the kernel's arguments follow, in `bytes` bytes
+// A kernel's arguments follow its launch, in `bytes` bytes.
+struct Launch {
+    void (*kernel)(const void *);
+    Int bytes;
+};
 
-// Runs launches in order on one team of threads. Each kernel ends with a barrier.
+// Runs launches in order on one team of threads. The threads meet after each, so a kernel needs no barrier at its end.
 extern "C" void run(const char *launches, Int bytes, Int threads) {
+    Barrier barrier;
 #pragma omp parallel num_threads(threads)
-    for (const char *next = launches; next < launches + bytes;) {
-        const Launch *launch = (const Launch *)next;
-        launch->kernel(launch + 1);
-        next += sizeof(Launch) + launch->bytes;
+    {
+        uint32_t round = 0;
+        for (const char *next = launches; next < launches + bytes;) {
+            if (next > launches) barrier.wait(++round);
+            const Launch *launch = (const Launch *)next;
+            launch->kernel(launch + 1);
+            next += sizeof(Launch) + launch->bytes;
+        }
     }
 }

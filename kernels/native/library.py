@@ -39,6 +39,7 @@ _CHECKSUM_BYTES = 32
 _SMALL_WORK = 1 << 17
 # The tokens of the largest decode step that gets a native graph. In larger steps, the time in Python does not matter.
 GRAPH_TOKENS = 64
+_built_dtypes: list[torch.dtype] = []  # those whose library this process has loaded
 
 
 class Library:
@@ -133,7 +134,9 @@ def library(dtype: torch.dtype) -> Library | str:
     if sys.platform != "linux" or not candidates:
         return "the native kernels need Linux and a processor with AVX2"
     try:
-        return _build_best(dtype, candidates)
+        built = _build_best(dtype, candidates)
+        _built_dtypes.append(dtype)
+        return built
     except LoadError as error:
         reason = str(error)
     except (OSError, subprocess.SubprocessError) as error:
@@ -158,6 +161,11 @@ def loaded(dtype: torch.dtype) -> Library:
     if isinstance(library_or_reason, str):
         raise RuntimeError(library_or_reason)
     return library_or_reason
+
+
+def any_dtype() -> torch.dtype:
+    """Return the dtype with which to call a kernel that has no `Value`: one that needs no further build."""
+    return _built_dtypes[-1] if _built_dtypes else torch.float32
 
 
 class Recording(Protocol):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritium.kernels.native.huge_pages import empty_on_huge_pages
 from tritium.kernels.runtime.language import cdiv, next_power_of_2
 
 # A buffer's length counts words of four bytes, whatever dtype its tensors have.
@@ -26,7 +27,7 @@ def buffer_length(shape: Sequence[int], dtype: torch.dtype) -> int:
 
 def new_buffer(length: int) -> np.ndarray:
     """Return `length` uninitialised words, aligned as torch aligns them."""
-    return torch.empty(length, dtype=torch.float32, device="cpu").numpy()
+    return empty_on_huge_pages(length, dtype=torch.float32).numpy()
 
 
 def pooled_tensor(

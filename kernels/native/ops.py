@@ -19,7 +19,7 @@ from tritium.kernels.layers.rotary import rotary_cache
 from tritium.kernels.linear.op import linear
 from tritium.kernels.moe.combine import combine_experts
 from tritium.kernels.moe.expert_linear import expert_linear
-from tritium.kernels.native.library import call, empty, loaded, unsupported
+from tritium.kernels.native.library import any_dtype, call, empty, loaded, unsupported
 from tritium.kernels.runtime.language import cdiv
 from tritium.kernels.runtime.registry import Op, dtype_name
 from tritium.kernels.step.page_copy import copy_pages
@@ -173,8 +173,9 @@ def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | Non
         residual = _checked(residual if residual.shape == x.shape else residual.expand_as(x), width, x.dtype)
         total = empty(*x.shape, dtype=x.dtype)
     normed = empty(*x.shape, dtype=x.dtype)
-    tensors = (x, residual, _checked(weight, width, x.dtype), _checked_or_none(bias, width, x.dtype), normed, total)
-    call("norm", x.dtype, 8 * x.numel(), tensors, (x.numel() // width, width), (eps,))
+    weight = _checked(weight, width, torch.float32 if weight.dtype == torch.float32 else x.dtype)
+    tensors = (x, residual, weight, _checked_or_none(bias, width, x.dtype), normed, total)
+    call("norm", x.dtype, 8 * x.numel(), tensors, (x.numel() // width, width, weight.itemsize), (eps,))
     return normed, total
 
 
@@ -260,4 +261,4 @@ def _copy_pages(pool: Tensor, pool_ids: Tensor, host: Tensor, host_ids: Tensor, 
     source, _, target, _ = tensors
     count = pool_ids.shape[0]
     words = pool.shape[1]
-    call("copy_pages", torch.float32, 8 * count * words, tensors, (count, words, source.stride(0), target.stride(0)))
+    call("copy_pages", any_dtype(), 8 * count * words, tensors, (count, words, source.stride(0), target.stride(0)))

@@ -142,6 +142,12 @@ INLINE void store(BFloat16 *to, Floats x, Int left = LANES) {
 // Returns x as it would be after a store to `Value` and a load.
 INLINE Floats rounded(Floats x) { return IS_BFLOAT16 ? (Floats)(bfloat16_bits(x) << 16) : x; }
 
+INLINE Ints lane_numbers() {
+    Ints lanes = {};
+    UNROLLED for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    return lanes;
+}
+
 INLINE float sum(Floats x) {
     float total = 0;
     for (int i = 0; i < LANES; i++) total += x[i];

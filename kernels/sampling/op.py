@@ -17,8 +17,9 @@ To add a sampler option:
    `scale_logits` if it changes logits, or in `filter_threshold` if it removes tokens. Set its column in `_sample`,
    which otherwise leaves it random, and turn it on in some of `_samples`, so that `tritium check` tests it.
 3. batch/lowering.py: write the column in `_int_settings` or `_float_settings`.
-4. torch_sampler.py, for the CPU: it shares `scale_logits`, but `_sample_row` has shortcuts to the threshold, and
-   greedy rows that are not ADJUSTED skip both.
+4. kernels/native/sampling.h, for the CPU: add the column to its struct, and follow the functions of the same names.
+   torch_sampler.py, for a CPU without the C++ kernels, shares `scale_logits`, but `_sample_row` has shortcuts to the
+   threshold, and greedy rows that are not ADJUSTED skip both.
 5. triton_kernels.py, for the GPU: add the column's constexpr. Change logits in `_summarise_blocks`; remove tokens in
    `_has_filters` and `_sample_filtered`.
 6. If it changes logits, two more places repeat that arithmetic: engine/worker/processed_logits.py, for logprobs, and

@@ -1,4 +1,4 @@
-"""The sampler for a CPU. Greedy requests take one argmax together; the others sort and add noise to candidates only."""
+"""The sampler in torch. Greedy requests take one argmax together; the others sort and add noise to candidates only."""
 
 import math
 

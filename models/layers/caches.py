@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tritium.errors import InputError
 from tritium.kernels.attention.op import Layout
+from tritium.kernels.native.huge_pages import empty_on_huge_pages
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Cost
 from tritium.models.layers.attention.rope import Rotary
@@ -112,7 +113,7 @@ class CacheGroup:
     def allocate(self, pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> Pools:
         """Return one layer's cache, uninitialised, with one spare page."""
         pools = self.pools(page_size, dtype)
-        return tuple(torch.empty(pages + 1, *pool.shape, dtype=pool.dtype, device=device) for pool in pools)
+        return tuple(empty_on_huge_pages(pages + 1, *pool.shape, dtype=pool.dtype, device=device) for pool in pools)
 
 
 @dataclass(frozen=True)

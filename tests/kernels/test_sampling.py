@@ -9,9 +9,13 @@ from transformers import (
 )
 
 from tritium.kernels.catalog import ops
+from tritium.kernels.native import library
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.target import INTERPRETER
 from tritium.kernels.sampling import op as sampling
+
+_lacks_native = bool(library.unsupported(torch.device("cpu"), torch.float32))
+NATIVE = pytest.param("native", marks=pytest.mark.skipif(_lacks_native, reason="no native kernels here"))
 
 
 def draw(name, logits, count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, vary="seed"):
@@ -56,7 +60,7 @@ def test_draws_follow_the_distribution_that_transformers_samples_from(settings, 
     assert torch.special.gammaincc((kept.sum() - 1) / 2, chi_square / 2) > 1e-3
 
 
-@pytest.mark.parametrize("name", ["torch", "triton"])
+@pytest.mark.parametrize("name", ["torch", "triton", NATIVE])
 @pytest.mark.parametrize(
     ("logits", "settings"),
     [

@@ -67,7 +67,8 @@ def test_each_repeat_does_the_same_work_and_the_profile_is_a_trace(tmp_path):
     results = read_results(tmp_path / "out.json")
     samples = {metric.name: metric.samples for metric in results.metrics}
     assert (samples["w.cached_tokens"], samples["w.failures"]) == ([64, 64], [0, 0])
-    assert len(results.observed["output_digests"]["w"]) == 1 and results.observed["kernels"]["sample"] == "torch"
+    assert len(results.observed["output_digests"]["w"]) == 1
+    assert results.observed["kernels"]["sample"] in ("native", "torch")
     assert len(samples["startup"]) == len(samples["peak_memory"]) == 2
     for i, rate in enumerate(samples["w.throughput"]):
         assert 0 < samples["w.ttft_median"][i] <= samples["w.ttft_p99"][i] < 90 / rate * 1000

@@ -218,7 +218,7 @@ KERNEL(attention, Attention) {
     Span spans[a.requests + 1];
     Int num_items = list_spans(a, omp_get_num_threads(), spans);
     const Span *span = spans;
-#pragma omp for schedule(monotonic : dynamic)
+#pragma omp for schedule(monotonic : dynamic) nowait
     for (Int number = 0; number < num_items; number++) {
         while (number >= span->first_item + span->num_items) span++;
         attend(a, span->item(a, number));

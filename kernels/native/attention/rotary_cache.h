@@ -59,7 +59,7 @@ static void write_head(const RotaryCache &a, Int token, const Value *from, const
 KERNEL(rotary_cache, RotaryCache) {
     const Int all_heads = a.heads + 2 * a.kv_heads;
     Value before_fp8[a.dim];
-#pragma omp for collapse(2)
+#pragma omp for collapse(2) nowait
     for (Int token = 0; token < a.tokens; token++)
         for (Int head = 0; head < all_heads; head++) {
             const Value *from = a.qkv + (token * all_heads + head) * a.dim;

@@ -6,14 +6,12 @@ are captured anew.
 
 import ctypes
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from io import BufferedRandom
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._pytree import tree_leaves
 
 from tritium.compiler.graphs import capturer
 from tritium.compiler.memory import free_unused_memory
@@ -22,6 +20,7 @@ from tritium.engine.config.options import Options
 from tritium.engine.worker.runner import Runner
 from tritium.engine.worker.warm_up import WarmUp
 from tritium.errors import InputError
+from tritium.kernels.native.huge_pages import move_to_huge_pages
 from tritium.kernels.native.library import GRAPH_TOKENS
 
 
@@ -105,7 +104,7 @@ class MemoryRelease:
         self.runner.stream.record().synchronize()
         try:
             if "weights" in tags:
-                self.prepared["weights"] = ReleasableMemory(self._weight_tensors(), keeps_contents=True)
+                self.prepared["weights"] = ReleasableMemory(self.runner.models.weight_tensors(), keeps_contents=True)
             if "kv_cache" in tags:
                 pools = (pool for _, cache in self.runner.kv_cache.layers for pool in cache)
                 self.prepared["kv_cache"] = ReleasableMemory(pools, keeps_contents=False)
@@ -139,6 +138,7 @@ class MemoryRelease:
             # A binding finds a packed weight by its address, which has changed.
             for binding in self.kernels.bound.values():
                 binding.packed = {weight.data_ptr(): (weight, layouts) for weight, layouts in binding.packed.values()}
+            move_to_huge_pages(self.runner.models.weight_tensors())
 
     def capture_graphs(self) -> None:
         """Replace every graph. All ranks of a replica must do so together."""
@@ -146,15 +146,6 @@ class MemoryRelease:
             WarmUp(self.runner).record_lazily(self.max_recorded_tokens, native_capturer())
         elif self.has_graphs:
             WarmUp(self.runner).capture_graphs(capturer(self.kernels.device))
-
-    def _weight_tensors(self) -> Iterator[Tensor]:
-        """Yield the parameters of the target and of any drafter, and the packed layouts that bindings hold."""
-        for model in self.runner.models.all:
-            yield from model.parameters()
-        layouts = [layouts for binding in self.kernels.bound.values() for _, layouts in binding.packed.values()]
-        for leaf in tree_leaves(layouts):
-            if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-                yield leaf
 
 
 def trim_heap() -> None:

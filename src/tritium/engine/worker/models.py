@@ -1,9 +1,12 @@
 """Builds the models of one device from the options: the target, any drafter, and the limits that follow from them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from tritium.batch.limits import MAX_DEFAULT_CONTEXT, Limits
 from tritium.batch.tables import aligned
@@ -48,6 +51,15 @@ class Models(NamedTuple):
     def capturable(self) -> bool:
         """Whether graphs can hold all the models."""
         return all(model.capturable for model in self.all)
+
+    def weight_tensors(self) -> Iterator[Tensor]:
+        """Yield the parameters of all the models, and the packed layouts that bindings hold."""
+        for model in self.all:
+            yield from model.parameters()
+        layouts = [layouts for binding in self.kernels.bound.values() for _, layouts in binding.packed.values()]
+        for leaf in tree_leaves(layouts):
+            if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+                yield leaf
 
     def stats(self) -> dict[str, Any]:
         """Return the models' part of the engine's statistics."""

@@ -30,6 +30,7 @@ from tritium.engine.worker.startup_log import StartupLog
 from tritium.engine.worker.step_check import check_step, on_any_rank
 from tritium.engine.worker.warm_up import WarmUp
 from tritium.kernels.distributed.collectives import Ranks
+from tritium.kernels.native.huge_pages import move_to_huge_pages
 from tritium.kernels.native.library import GRAPH_TOKENS
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import ModelChoice
@@ -148,6 +149,7 @@ def _load_models(
     seed = (options.random_seed or 0) if options.load_format == "dummy" else None
     startup_log.begin_loading(choice, kernels)
     models = build_models(options, choice, kernels.with_settings(ranks=ranks), seed)
+    move_to_huge_pages(models.weight_tensors())
     startup_log.loaded(models)
     if models.target.capturable and not models.capturable:
         _log.warning("graphs are off: the drafter has no native file, so transformers' code runs it")
