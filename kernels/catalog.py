@@ -42,6 +42,9 @@ import tritium.kernels.moe.expert_linear
 import tritium.kernels.moe.grouping
 import tritium.kernels.moe.router_logits
 import tritium.kernels.moe.router_triton
+import tritium.kernels.native.families.latent
+import tritium.kernels.native.families.recurrent
+import tritium.kernels.native.families.routing
 import tritium.kernels.native.integer
 import tritium.kernels.native.lora
 import tritium.kernels.native.ops

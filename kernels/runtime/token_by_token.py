@@ -22,14 +22,10 @@ _TOKEN_ARGUMENTS = {
     "cache_block_keys": ("projected", "cos_sin", "slots", "raw_slots"),
     "collapse_streams": ("streams", "x", "gains", "mix"),
     "compress_rows": ("positions", "slots"),
-    "head_linear": ("x", "cos_sin"),
     "index_cache": ("q", "k", "cos_sin", "slots"),
-    "latent_attention": ("q", "selected"),
-    "latent_cache": ("down", "cos_sin", "slots"),
     "merge_attention": ("out_a", "lse_a", "out_b", "lse_b"),
     "mix_streams": ("streams", "x", "gains", "mix"),
     "read_streams": ("normed", "logits"),
-    "route_experts": ("logits", "slots", "log", "token_ids"),
     "select_entries": ("q", "weights"),
     "store_shared_rows": ("projected", "cos_sin", "slots", "raw_slots"),
     "stream_gates": ("logits",),
@@ -47,8 +43,6 @@ def batch_invariant(op: Op, implementation: Implementation) -> Implementation:
     assert signature.parameters.keys() >= set(_TOKEN_ARGUMENTS[op.name]), f"{op.name} has other arguments"
 
     def run(*args: Any, **optional: Any) -> Any:
-        if op.name == "route_experts" and "score" not in optional:  # the default, a softmax, works row by row
-            return op.reference(*args, **optional)
         return _run_token_by_token(op, signature.bind(*args, **optional).arguments)
 
     return replace(implementation, function=run, traceable=False)

@@ -77,7 +77,7 @@ def assert_close(got, expected):
     torch.testing.assert_close(got, expected, atol=2e-5 * float(expected.abs().max()), rtol=0)
 
 
-@pytest.fixture(params=list(product(("delta", "channel delta", "mamba"), ("torch", "triton"))), ids=str)
+@pytest.fixture(params=list(product(("delta", "channel delta", "mamba"), ("torch", "triton", "native"))), ids=str)
 def layer(request):
     return Layer(*request.param)
 

@@ -27,7 +27,7 @@ def deepseek(tmp_path_factory):
 
 @pytest.fixture
 def merges(monkeypatch):
-    """Chunks become short. The list grows whenever the CPU's path merges a chunk into those before it."""
+    """Chunks become short. The list grows whenever torch's path merges a chunk into those before it."""
     found, merge = [], latent_expanded.merge_attention
     monkeypatch.setitem(latent.CHUNK_BYTES, "cpu", CHUNK * 4 * (SIZES["qk_nope_head_dim"] + SIZES["v_head_dim"]) * 4)
     monkeypatch.setattr(latent_expanded, "merge_attention", lambda *args: found.append(len(args[0])) or merge(*args))
@@ -49,14 +49,23 @@ def assert_all(path, bench, prompts, count, **arguments):
         (2, {"q_lora_rank": None, "attention_bias": True, "topk_method": "group_limited_greedy"}),
     ],
 )
-def test_deepseek_matches_transformers_under_chunks_retraction_and_hits(tmp_path, merges, version, changes):
+def test_deepseek_matches_transformers_under_chunks_retraction_and_hits(tmp_path, version, changes):
     path = save_deepseek(tmp_path, version, **changes)
     bench = Bench(path, chunked_prefill_size=32, max_total_tokens=104)
     assert_all(path, bench, [prompt_of(3, 1), prompt_of(70), prompt_of(19, 2)], 30, logprob_start_len=0)
-    assert bench.core.stats()["retractions"] and merges
+    stats = bench.core.stats()
+    assert stats["retractions"]
+    assert {stats["kernels"][name] for name in ("expanded_attention", "latent_attention")} == {"native"}
     assert_all(path, bench, [prompt_of(70)], 1)
-    merges.clear()
     (result,) = assert_all(path, bench, [prompt_of(68) + prompt_of(30, 3)], 3)
+    assert result["meta_info"]["cached_tokens"] == 68
+
+
+def test_torch_expands_a_long_prefix_in_chunks(deepseek, merges):
+    bench = Bench(deepseek, kernel_backend="torch", chunked_prefill_size=32)
+    assert_all(deepseek, bench, [prompt_of(70)], 1)
+    merges.clear()
+    (result,) = assert_all(deepseek, bench, [prompt_of(68) + prompt_of(30, 3)], 3)
     # In each layer 98 keys are five chunks, and the last two queries alone see the fifth.
     assert result["meta_info"]["cached_tokens"] == 68 and merges == [30, 30, 26, 2] * 2
 
@@ -76,11 +85,12 @@ def test_triton_kernels_absorb_in_graphs_and_expand_a_long_prefix_outside_them(d
 
 
 @pytest.mark.parametrize("topk", [1, 3])
-def test_drafts_are_verified_on_the_latents(deepseek, tmp_path, merges, topk):
+def test_drafts_are_verified_on_the_latents(deepseek, tmp_path, topk):
     drafts = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": save_twin(tmp_path, deepseek)}
     bench = draft_at_random(Bench(deepseek, chunked_prefill_size=40, speculative_eagle_topk=topk, **drafts))
     results = assert_all(deepseek, bench, [prompt_of(5, 1), prompt_of(90)], 16)
-    assert merges and all(result["meta_info"]["spec_verify_ct"] < 15 for result in results)
+    assert "expanded_attention" in bench.core.stats()["kernels"]
+    assert all(result["meta_info"]["spec_verify_ct"] < 15 for result in results)
 
 
 def test_latents_come_back_from_the_host(deepseek):
