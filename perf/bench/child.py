@@ -69,8 +69,12 @@ def measure(task: Task) -> Report:
 def _peak_memory_bytes(device: str) -> int:
     if device != "cpu":
         return torch.cuda.max_memory_allocated(device)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else 1024 * peak  # Linux counts in KiB
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, `ru_maxrss` starts at the peak of the parent process.
+    status = Path("/proc/self/status").read_text()
+    kibibytes = status.partition("VmHWM:")[2].split()[0]
+    return 1024 * int(kibibytes)
 
 
 def main(path: Path) -> None:
