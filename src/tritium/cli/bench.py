@@ -159,6 +159,13 @@ def _check_outputs(
         raise InputError(f"{plot} exists, and is not a plot of `bench serving`; add --overwrite to replace it")
 
 
+def _figure(value: float, digits: int = 4) -> str:
+    """Return a value with so many significant digits. A large one gets an exponent only beyond ten digits."""
+    if 10 ** (digits - 1) <= abs(value) < 1e10:
+        return f"{value:.0f}"
+    return f"{value:.{digits}g}"
+
+
 def _print_metrics(metrics: list[Metric], suite: str) -> None:
     """Print a line for each metric, with its median and its range. The four metrics of a kernel share a line."""
     lines: dict[str, str] = {}
@@ -167,12 +174,12 @@ def _print_metrics(metrics: list[Metric], suite: str) -> None:
         if suite == "kernels" and "/" in metric.name:
             kernel = metric.name.rpartition(".")[0]
             unit = metric.unit.replace("ratio", "of roofline")
-            lines[kernel] = lines.get(kernel, "") + f"  {middle:>10.4g} {unit}"
+            lines[kernel] = lines.get(kernel, "") + f"  {_figure(middle):>10} {unit}"
             continue
         digits = 7 if suite in EXACT_SUITES else 4
-        lines[metric.name] = f"  {middle:>10.{digits}g} {metric.unit}"
+        lines[metric.name] = f"  {_figure(middle, digits):>10} {metric.unit}"
         if len(metric.samples) > 1:
-            lines[metric.name] += f"  ({min(metric.samples):.4g} to {max(metric.samples):.4g})"
+            lines[metric.name] += f"  ({_figure(min(metric.samples))} to {_figure(max(metric.samples))})"
     name_width = max(map(len, lines), default=0)
     for name, figures in lines.items():
         print(name.ljust(name_width) + figures)
