@@ -42,6 +42,7 @@ def test_the_start_is_logged(tiny, caplog, monkeypatch):
     assert "KV pool: 64 tokens" in caplog.text and f"context_length={engine.model_info.max_len}," in caplog.text
     for op, implementation in stats["kernels"].items():
         assert re.search(rf"kernels: {implementation} for .*\b{op}\b", caplog.text)
+    assert len(re.findall(r"kernels: .* linear\b", caplog.text)) == 1
 
 
 def test_the_periodic_line_follows_the_requests_and_leaves_out_idle_time(tiny, caplog):
