@@ -284,7 +284,7 @@ MAPPED_VALUES = (
     Values("quantization", "gptq_marlin marlin", "tritium chooses its own kernels", ours="gptq"),
     Values("quantization", "petit_nvfp4", "tritium chooses its own kernels", ours="modelopt_fp4"),
     Values("quantization", "w8a8_fp8", "activation_dtype gives the activations' type", ours="fp8"),
-    Values("quantization", "w8a8_int8", "activations keep the model's dtype", ours="int8"),
+    Values("quantization", "w8a8_int8", "activation_dtype gives the activations' type", ours="int8"),
     Values("quantization", "moe_wna16 unquant", "the checkpoint's config gives the method"),
     Values("kv_cache_dtype", "bf16 bfloat16", "a cache that is not FP8 has the model's dtype", ours="auto"),
     Values("load_format", "fastsafetensors layered runai_streamer", "tritium has one reader", ours="safetensors"),
