@@ -42,10 +42,12 @@ import tritium.kernels.moe.expert_linear
 import tritium.kernels.moe.grouping
 import tritium.kernels.moe.router_logits
 import tritium.kernels.moe.router_triton
+import tritium.kernels.native.amx
 import tritium.kernels.native.families.latent
 import tritium.kernels.native.families.recurrent
 import tritium.kernels.native.families.routing
 import tritium.kernels.native.integer
+import tritium.kernels.native.linear
 import tritium.kernels.native.lora
 import tritium.kernels.native.ops
 import tritium.kernels.native.quantised

@@ -69,3 +69,16 @@ def available_sets() -> list[InstructionSet]:
         for instructions, needed in _FEATURES.items()
         if instructions.lanes <= widest_lanes and all(features.get(name) for name in needed)
     ]
+
+
+def has_amx() -> bool:
+    """Return whether this processor has Intel's matrix unit for bfloat16, and the system lets this process use it."""
+    is_present = AVX512_BF16 in available_sets() and torch.cpu.get_capabilities().get("amx_bf16")
+    return bool(is_present and torch.backends.mkldnn.is_available() and torch.cpu._init_amx())
+
+
+def preferred_sets() -> list[InstructionSet]:
+    """Return the sets that are worth building for this processor, the fastest first."""
+    # On AMD's cores `dot_pairs` has twice the rate of float32's FMA. On Intel's cores with AMX it has about half.
+    has_slow_pairs = torch.cpu.get_capabilities().get("amx_bf16")
+    return [instructions for instructions in available_sets() if not (instructions.has_bf16 and has_slow_pairs)]

@@ -13,6 +13,7 @@
 #include "rowwise.h"
 #include "sampling.h"
 #include "step.h"
+#include "wide_linear.h"
 
 extern "C" int panel_outputs() { return PANEL; }
 

@@ -23,7 +23,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tritium.kernels.native.instruction_sets import InstructionSet, available_sets
+from tritium.kernels.native.instruction_sets import InstructionSet, preferred_sets
 from tritium.kernels.native.memory import scratch
 
 _log = logging.getLogger("tritium")
@@ -130,7 +130,7 @@ def _why(error: Exception) -> str:
 @cache
 def library(dtype: torch.dtype) -> Library | str:
     """Return the dtype's library for this processor, or the reason that there is none."""
-    candidates = available_sets()
+    candidates = preferred_sets()
     if sys.platform != "linux" or not candidates:
         return "the native kernels need Linux and a processor with AVX2"
     try:

@@ -1,160 +1,301 @@
-// Matrix products with packed weights. A panel holds 2 * LANES outputs' weights, input by input, in the narrowest
-// format that keeps every weight exactly. Arithmetic is float32.
+// Matrix products with packed weights, for dense layers and for experts. Sums are float32.
+//
+// A weight is cut into *panels* of 2 * LANES outputs. A panel is a list of *lines*, each with all of those outputs'
+// weights for one *step* of the sum. A step is one input, or two where `dot_pairs` multiplies them.
 #pragma once
-#include "vectors.h"
+#include "dot_products.h"
+#include "product_work.h"
 
-enum Format { BFLOAT16, FLOAT16, FLOAT32 };
+// What a line holds, in the order of linear.py's numbers.
+enum Format {
+    BFLOAT16,  // word i has the weights of outputs i and LANES + i
+    FLOAT16,
+    FLOAT32,
+    PAIRS,  // word i has output i's bfloat16 weights for two inputs
+};
+constexpr bool USES_PAIRS = IS_BFLOAT16 && HAS_BF16;
+constexpr Int STEP_INPUTS = USES_PAIRS ? 2 : 1;
 constexpr Int PANEL = 2 * LANES;
 constexpr int TILE_ROWS = LANES == 16 ? 12 : 6;  // as many rows as the registers hold sums for
 constexpr Int BLOCK_BYTES = 192 << 10;           // the bytes of x in one block, which stay in the L2 cache
-// The inputs in one partial sum. One long sum rounds enough to move a 1.7B model's logprobs by more than 1e-3.
+// The steps in one partial sum. One long sum rounds enough to move a 1.7B model's logprobs by more than 1e-3.
 constexpr Int SUM_BLOCK = 192;
 
-constexpr Int line_bytes(Int format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
+constexpr Int line_bytes(Int format) { return PANEL * (format == FLOAT32 || format == PAIRS ? 4 : 2); }
 
-struct Survey { const float *weight; int32_t *misfits; Int count; };
+struct Survey {
+    const Value *weight;
+    int32_t *misfits;
+    Int count;
+};
 
 // Sets a bit of `misfits` for each 16-bit format that would change a weight.
 KERNEL(survey, Survey) {
-    Ints low_bits = {}, changed = {};
+    Ints low_bits = {};
+    Ints changed = {};
 #pragma omp for nowait
     for (Int i = 0; i < a.count; i += LANES) {
         Floats x = load(a.weight + i, a.count - i);
         __m128i halves[LANES / 8];
         for (int j = 0; j < LANES / 8; j++) halves[j] = _mm256_cvtps_ph(_mm256_loadu_ps((float *)&x + 8 * j), 0);
-        low_bits |= (Ints)x & 0xffff, changed |= load_halves(halves) != x;
+        low_bits |= (Ints)x & 0xffff;
+        changed |= load_halves(halves) != x;
     }
-    for (int i = 0; i < LANES; i++)
+    for (int i = 0; i < LANES; i++) {
         __atomic_or_fetch(a.misfits, !!low_bits[i] << BFLOAT16 | !!changed[i] << FLOAT16, __ATOMIC_RELAXED);
+    }
 #pragma omp barrier
 }
 
-struct Pack { const float *weight; char *panels; Int format, matrices, outputs, inputs; };
+struct Pack {
+    const Value *weight;
+    char *panels;
+    Int format, matrices, outputs, inputs;
+};
+
+// Returns the bits of a number that bfloat16 holds exactly.
+INLINE uint32_t exact_bits(const Value &x) { return ((const uint16_t *)&x)[IS_BFLOAT16 ? 0 : 1]; }
+
+// Writes the line that begins at input k of a panel's `rows`.
+INLINE void pack_line(const Pack &a, const Value *const *rows, Int k, char *line) {
+    uint32_t *words = (uint32_t *)line;
+    if (a.format == PAIRS) {
+        bool has_second = k + 1 < a.inputs;
+        for (Int j = 0; j < PANEL; j++) {
+            words[j] = exact_bits(rows[j][k]) | (has_second ? exact_bits(rows[j][k + 1]) << 16 : 0);
+        }
+    } else if (a.format == BFLOAT16) {
+        for (Int j = 0; j < LANES; j++) words[j] = exact_bits(rows[j][k]) | exact_bits(rows[LANES + j][k]) << 16;
+    } else if (a.format == FLOAT16) {
+        for (Int j = 0; j < PANEL; j++) ((uint16_t *)line)[j] = _cvtss_sh(rows[j][k], 0);
+    } else {
+        for (Int j = 0; j < PANEL; j++) ((float *)line)[j] = rows[j][k];
+    }
+}
 
 KERNEL(pack, Pack) {
-    Int each = cdiv(a.outputs, PANEL), line = line_bytes(a.format);
+    const Int matrix_panels = cdiv(a.outputs, PANEL);
+    const Int steps = cdiv(a.inputs, STEP_INPUTS);
 #pragma omp for
-    for (Int panel = 0; panel < a.matrices * each; panel++) {
-        const float *rows[PANEL];  // the last output's row is repeated to fill the panel
-        for (Int j = 0; j < PANEL; j++)
-            rows[j] = a.weight + (panel / each * a.outputs + min(panel % each * PANEL + j, a.outputs - 1)) * a.inputs;
-        for (Int k = 0; k < a.inputs; k++) {
-            char *to = a.panels + (panel * a.inputs + k) * line;
-            if (a.format == BFLOAT16)
-                for (Int j = 0; j < LANES; j++)
-                    ((uint32_t *)to)[j] = ((const uint32_t *)rows[j])[k] >> 16 | ((const uint32_t *)rows[LANES + j])[k];
-            else if (a.format == FLOAT16)
-                for (Int j = 0; j < PANEL; j++) ((uint16_t *)to)[j] = _cvtss_sh(rows[j][k], 0);
-            else
-                for (Int j = 0; j < PANEL; j++) ((float *)to)[j] = rows[j][k];
+    for (Int panel = 0; panel < a.matrices * matrix_panels; panel++) {
+        const Value *rows[PANEL];  // the last output's row is repeated to fill the panel
+        for (Int j = 0; j < PANEL; j++) {
+            Int output = min(panel % matrix_panels * PANEL + j, a.outputs - 1);
+            rows[j] = a.weight + (panel / matrix_panels * a.outputs + output) * a.inputs;
+        }
+        for (Int step = 0; step < steps; step++) {
+            pack_line(a, rows, step * STEP_INPUTS, a.panels + (panel * steps + step) * line_bytes(a.format));
         }
     }
 }
 
-// For experts, `order` lists the output rows grouped by expert, and `starts` says where each expert's group begins.
-// Each `sharing` consecutive output rows read the same row of x.
 struct Linear {
-    const float *x; const char *panels; const float *bias; float *out; const int32_t *order, *starts;
-    Int format, rows, outputs, inputs, experts, sharing;
+    const Value *x;
+    const char *panels;
+    const Value *bias;
+    Value *out;
+    ProductRows rows;
+    Int format, outputs, inputs;
+
+    Int steps() const { return cdiv(inputs, STEP_INPUTS); }
 };
 
 // Up to TILE_ROWS rows of x and of the output, and the matrix that they are multiplied by.
 struct Tile {
-    const float *x[TILE_ROWS]; float *out[TILE_ROWS];
-    const char *panels; const float *bias; Int outputs, inputs;
+    // [sum blocks, rows, SUM_BLOCK]: for each step a float32, or a pair of bfloat16. So one register addresses all the
+    // rows, and they never compete for the same sets of the cache, as rows of 2,048 inputs would.
+    const float *x;
+    Value *out[TILE_ROWS];
+    const char *panels;
+    const Value *bias;
+    Int rows, outputs, steps;
 };
 
-// Multiplies a tile's ROWS rows by PANELS panels. Meanwhile it prefetches from `ahead`, `step` bytes for each input.
-template <int FORMAT, int ROWS, int PANELS>
-static void multiply(const Tile &t, Int panel, const char *ahead, Int step) {
-    const Int line = line_bytes(FORMAT), inputs = t.inputs;
-    const char *from = t.panels + panel * inputs * line;
-    Floats found[ROWS][2 * PANELS];
-    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < 2 * PANELS; v++) found[r][v] = Floats{};
-    for (Int start = 0; start < inputs; start += SUM_BLOCK) {
-        Floats sums[ROWS][2 * PANELS] = {};
-#pragma GCC unroll 2
-        for (Int k = start, stop = min(start + SUM_BLOCK, inputs); k < stop; k++, from += line, ahead += step) {
-            if (PANELS == 1) __builtin_prefetch(ahead, 0, 2);
-            UNROLLED for (int p = 0; p < PANELS; p++) {
-                const char *own = from + p * inputs * line;
-                if (PANELS > 1) __builtin_prefetch(own + 1024);
-                Floats low, high;
-                if (FORMAT == BFLOAT16) {
-                    Ints pairs = (Ints)load((const float *)own);
-                    low = (Floats)(pairs << 16), high = (Floats)(pairs & -65536);
-                } else if (FORMAT == FLOAT16) low = load_halves(own), high = load_halves(own + line / 2);
-                else low = load((const float *)own), high = load((const float *)own + LANES);
-                UNROLLED for (int r = 0; r < ROWS; r++) {
-                    Floats x = all(t.x[r][k]);
-                    sums[r][2 * p] = fma(x, low, sums[r][2 * p]), sums[r][2 * p + 1] = fma(x, high, sums[r][2 * p + 1]);
-                }
-            }
+// Copies a row of x to its place in a tile of `tile_rows` rows.
+static void stage_row(const Value *x, Int inputs, Int tile_rows, float *to) {
+    constexpr Int BLOCK_INPUTS = SUM_BLOCK * STEP_INPUTS;
+    for (Int start = 0; start < inputs; start += BLOCK_INPUTS, to += tile_rows * SUM_BLOCK) {
+        Int count = min(BLOCK_INPUTS, inputs - start);
+        if (USES_PAIRS) {
+            to[(count - 1) / 2] = 0;  // an odd input's partner
+            memcpy(to, x + start, count * sizeof(Value));
+        } else {
+            for (Int i = 0; i < count; i += LANES) store(to + i, load(x + start + i, count - i));
         }
-        UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < 2 * PANELS; v++) found[r][v] += sums[r][v];
-        asm("" : "+m"(found));  // keeps this in memory, which leaves the registers to `sums`
-    }
-    for (int v = 0; v < 2 * PANELS; v++) {
-        Int column = panel * PANEL + v * LANES, left = t.outputs - column;
-        Floats bias = t.bias ? load(t.bias + column, left) : Floats{};
-        for (int r = 0; r < ROWS; r++) store(t.out[r] + column, found[r][v] + bias, left);
     }
 }
 
-// Returns how many panels to multiply at once. Few rows need several, or each FMA would wait for the one before.
-constexpr int panels_for(Int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
+// A line's weights, for the panel's first LANES outputs and for its last.
+struct Line { Floats low, high; };
+
+template <int FORMAT>
+INLINE Line load_line(const char *line) {
+    const float *words = (const float *)line;
+    if (FORMAT == BFLOAT16) return {first_of_pairs((Ints)load(words)), second_of_pairs((Ints)load(words))};
+    if (FORMAT == FLOAT16) return {load_halves(line), load_halves(line + 2 * LANES)};
+    return {load(words), load(words + LANES)};
+}
+
+struct Unpack {
+    const char *panels;
+    Value *columns;  // [inputs, outputs]
+    Int first_output, outputs, inputs;
+};
+
+// Unpacks some outputs of a bfloat16 weight, from the start of a panel on, for another library's product.
+KERNEL(unpack, Unpack) {
+    constexpr int FORMAT = USES_PAIRS ? PAIRS : BFLOAT16;
+    constexpr Int RUN = 32;  // the steps of one item, whose rows of `columns` stay in the cache
+    const Int steps = cdiv(a.inputs, STEP_INPUTS);
+#pragma omp for
+    for (Int start = 0; start < steps; start += RUN) {
+        for (Int column = 0; column < a.outputs; column += PANEL) {
+            const char *panel = a.panels + (a.first_output + column) / PANEL * steps * line_bytes(FORMAT);
+            auto put = [&](Int input, Floats low, Floats high) {
+                store(a.columns + input * a.outputs + column, low, a.outputs - column);
+                store(a.columns + input * a.outputs + column + LANES, high, a.outputs - column - LANES);
+            };
+            for (Int step = start; step < min(start + RUN, steps); step++) {
+                const char *line = panel + step * line_bytes(FORMAT);
+                __builtin_prefetch(line + steps * line_bytes(FORMAT));
+                auto [low, high] = load_line<FORMAT>(line);
+                if (!USES_PAIRS) {
+                    put(step, low, high);
+                    continue;
+                }
+                put(2 * step, first_of_pairs((Ints)low), first_of_pairs((Ints)high));
+                if (2 * step + 1 < a.inputs) put(2 * step + 1, second_of_pairs((Ints)low), second_of_pairs((Ints)high));
+            }
+        }
+    }
+}
+
+// Returns `sums` plus the products of one step.
+INLINE Floats add_step(Floats sums, const float *x, Floats weights) {
+    if (USES_PAIRS) return dot_pairs(sums, *(const int32_t *)x + Ints{}, (Ints)weights);
+    return fma(all(*x), weights, sums);
+}
+
+// Multiplies a tile's ROWS rows by PANELS panels. With one panel, it prefetches `stride` bytes a step from `ahead`.
+template <int FORMAT, int ROWS, int PANELS>
+static void multiply(const Tile &tile, Int panel, const char *ahead, Int stride) {
+    constexpr Int LINE = line_bytes(FORMAT);
+    constexpr int VECTORS = 2 * PANELS;
+    const Int steps = tile.steps;
+    const char *line = tile.panels + panel * steps * LINE;
+
+    Floats totals[ROWS][VECTORS];
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) totals[r][v] = Floats{};
+    }
+    for (Int start = 0; start < steps; start += SUM_BLOCK) {
+        Floats sums[ROWS][VECTORS] = {};
+        const float *x = tile.x + start * ROWS;
+        const float *stop = x + min(SUM_BLOCK, steps - start);
+#pragma GCC unroll 2
+        for (; x < stop; x++, line += LINE, ahead += stride) {
+            UNROLLED for (int p = 0; p < PANELS; p++) {
+                const char *own = line + p * steps * LINE;
+                UNROLLED for (int offset = 0; offset < LINE; offset += 64) {
+                    if (PANELS == 1) __builtin_prefetch(ahead + offset, 0, 2);
+                    else __builtin_prefetch(own + 1024 + offset);
+                }
+                Line weights = load_line<FORMAT>(own);
+                UNROLLED for (int r = 0; r < ROWS; r++) {
+                    sums[r][2 * p] = add_step(sums[r][2 * p], x + r * SUM_BLOCK, weights.low);
+                    sums[r][2 * p + 1] = add_step(sums[r][2 * p + 1], x + r * SUM_BLOCK, weights.high);
+                }
+            }
+        }
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            UNROLLED for (int v = 0; v < VECTORS; v++) totals[r][v] += sums[r][v];
+        }
+        asm("" : "+m"(totals));  // keeps these in memory, which leaves the registers to `sums`
+    }
+
+    for (int v = 0; v < VECTORS; v++) {
+        Int column = panel * PANEL + v * LANES;
+        Int left = tile.outputs - column;
+        Floats bias = tile.bias ? load(tile.bias + column, left) : Floats{};
+        for (int r = 0; r < ROWS; r++) store(tile.out[r] + column, totals[r][v] + bias, left);
+    }
+}
+
+// Returns how many panels to multiply at once. Few rows need several, or each product would wait for the one before.
+constexpr int panels_for(Int rows) { return rows == 1 ? 4 : rows <= TILE_ROWS / 2 ? 2 : 1; }
 
 typedef void Multiply(const Tile &, Int, const char *, Int);
 
 template <int FORMAT, int ROWS = TILE_ROWS>
-static Multiply *routine(Int rows, bool wide) {
-    if constexpr (ROWS > 1) if (rows < ROWS) return routine<FORMAT, ROWS - 1>(rows, wide);
-    return wide ? multiply<FORMAT, ROWS, panels_for(ROWS)> : multiply<FORMAT, ROWS, 1>;
-}
-
-static Multiply *routine(Int format, Int rows, bool wide) {
-    if (format == BFLOAT16) return routine<BFLOAT16>(rows, wide);
-    return format == FLOAT16 ? routine<FLOAT16>(rows, wide) : routine<FLOAT32>(rows, wide);
-}
-
-// Multiplies `count` rows from `first` by the panels `panel` to `stop` of one matrix.
-static void multiply_block(const Linear &a, Int matrix, Int first, Int count, Int panel, Int stop) {
-    Int tiles = cdiv(count, TILE_ROWS), line = line_bytes(a.format), panel_bytes = a.inputs * line;
-    const char *panels = a.panels + matrix * cdiv(a.outputs, PANEL) * panel_bytes;
-    Tile tile[tiles];
-    Multiply *run[tiles];
-    for (Int i = 0; i < tiles; i++) {
-        Int start = first + i * count / tiles, rows = first + (i + 1) * count / tiles - start;
-        tile[i] = {{}, {}, panels, a.bias ? a.bias + matrix * a.outputs : nullptr, a.outputs, a.inputs};
-        for (Int r = 0; r < rows; r++) {
-            Int row = a.order ? a.order[start + r] : start + r;
-            tile[i].x[r] = a.x + row / a.sharing * a.inputs, tile[i].out[r] = a.out + row * a.outputs;
-        }
-        run[i] = routine(a.format, rows, false);
+static Multiply *routine(Int rows, bool is_wide) {
+    if constexpr (ROWS > 1) {
+        if (rows < ROWS) return routine<FORMAT, ROWS - 1>(rows, is_wide);
     }
-    if (Int wide = panels_for(count); wide > 1)
-        for (; panel + wide <= stop; panel += wide) routine(a.format, count, true)(tile[0], panel, nullptr, 0);
+    return is_wide ? multiply<FORMAT, ROWS, panels_for(ROWS)> : multiply<FORMAT, ROWS, 1>;
+}
+
+// Returns the instance of `multiply` for this many rows, and for one panel or, if `is_wide`, for `panels_for(rows)`.
+static Multiply *routine(Int format, Int rows, bool is_wide) {
+#if IS_BFLOAT16
+    return routine<USES_PAIRS ? PAIRS : BFLOAT16>(rows, is_wide);
+#else
+    if (format == BFLOAT16) return routine<BFLOAT16>(rows, is_wide);
+    return format == FLOAT16 ? routine<FLOAT16>(rows, is_wide) : routine<FLOAT32>(rows, is_wide);
+#endif
+}
+
+// Cuts a block's rows into tiles of about the same size, and copies their inputs to the thread's own memory.
+static void stage_tiles(const Linear &a, const ProductBlock &block, Tile *tiles) {
+    const Int num_tiles = cdiv(block.count, TILE_ROWS);
+    const Int row_words = cdiv(a.steps(), SUM_BLOCK) * SUM_BLOCK;
+    const char *panels = a.panels + block.matrix * cdiv(a.outputs, PANEL) * a.steps() * line_bytes(a.format);
+    const Value *bias = a.bias ? a.bias + block.matrix * a.outputs : nullptr;
+    float *staged = thread_scratch(block.count * row_words);
+    for (Int i = 0; i < num_tiles; i++) {
+        Int start = i * block.count / num_tiles;
+        Int rows = (i + 1) * block.count / num_tiles - start;
+        float *x = staged + start * row_words;
+        tiles[i] = {x, {}, panels, bias, rows, a.outputs, a.steps()};
+        for (Int r = 0; r < rows; r++) {
+            Int place = block.first + start + r;
+            stage_row(a.x + a.rows.input_row(place) * a.inputs, a.inputs, rows, x + r * SUM_BLOCK);
+            tiles[i].out[r] = a.out + a.rows.output_row(place) * a.outputs;
+        }
+    }
+}
+
+// Multiplies a block's tiles by its panels.
+static void multiply_block(const Linear &a, const ProductBlock &block, const Tile *tiles) {
+    const Int num_tiles = cdiv(block.count, TILE_ROWS);
+    const Int panel_bytes = a.steps() * line_bytes(a.format);
+    const Int stop = cdiv(block.stop, PANEL);
+    Int panel = block.start / PANEL;
+    if (Int wide = panels_for(block.count); wide > 1) {
+        for (; panel + wide <= stop; panel += wide) routine(a.format, block.count, true)(tiles[0], panel, nullptr, 0);
+    }
+
     // Each tile fetches its share of the next panel, so that memory is read at an even rate.
-    for (Int step = cdiv(line, tiles); panel < stop; panel++)
-        for (Int i = 0; i < tiles; i++)
-            run[i](tile[i], panel, panels + (panel + 1) * panel_bytes + i * panel_bytes / tiles, step);
+    const Int stride = cdiv(line_bytes(a.format), num_tiles);
+    const Int share = panel_bytes / num_tiles;
+    for (; panel < stop; panel++) {
+        const char *next_panel = tiles[0].panels + (panel + 1) * panel_bytes;
+        for (Int i = 0; i < num_tiles; i++) {
+            routine(a.format, tiles[i].rows, false)(tiles[i], panel, next_panel + i * share, stride);
+        }
+    }
 }
 
 KERNEL(linear, Linear) {
-    Int panels = cdiv(a.outputs, PANEL), threads = omp_get_num_threads();
-    Int most = min(max(BLOCK_BYTES / (4 * a.inputs * TILE_ROWS), 8), 32) * TILE_ROWS;
-    for (Int matrix = 0; matrix < a.experts; matrix++) {
-        Int first = a.order ? a.starts[matrix] : 0, rows = a.order ? a.starts[matrix + 1] - first : a.rows;
-        if (!rows) continue;
-        Int blocks = cdiv(rows, most), width = cdiv(cdiv(panels, threads * (rows > TILE_ROWS ? 3 : 1)), 2) * 2;
-        Int parts = cdiv(panels, width), height = cdiv(cdiv(rows, blocks), TILE_ROWS) * TILE_ROWS;
-#pragma omp for schedule(dynamic) nowait
-        for (Int item = 0; item < cdiv(rows, height) * parts; item++) {
-            Int start = item / parts * height, panel = item % parts * width;
-            multiply_block(a, matrix, first + start, min(height, rows - start), panel, min(panel + width, panels));
-        }
-    }
-    if (a.order && !omp_get_thread_num())
-        for (Int i = a.starts[a.experts]; i < a.rows; i++) memset(a.out + a.order[i] * a.outputs, 0, 4 * a.outputs);
-#pragma omp barrier
+    constexpr Int FEWEST_TILES = 48 / TILE_ROWS;  // with fewer rows, reading the weights again would take longer
+    constexpr Int MOST_TILES = 32;
+    const Int block_tiles = min(max(BLOCK_BYTES / (4 * a.steps() * TILE_ROWS), FEWEST_TILES), MOST_TILES);
+    const BlockSizes sizes = {TILE_ROWS, block_tiles * TILE_ROWS, 2 * PANEL};
+
+    Tile tiles[MOST_TILES];
+    Int staged_first = -1;  // the first row of the block that `tiles` holds
+    share_product(a.rows, a.out, a.outputs, sizes, [&](const ProductBlock &block) {
+        if (block.first != staged_first) stage_tiles(a, block, tiles);
+        staged_first = block.first;
+        multiply_block(a, block, tiles);
+    });
 }

@@ -10,12 +10,13 @@ constexpr int UP_ROWS = LANES == 16 ? 6 : 4;
 constexpr int UP_VECTORS = LANES == 16 ? 4 : 2;
 // The most rows in one thread's tile.
 constexpr Int LORA_ROWS = 24;
+constexpr int LINE_VALUES = 64 / sizeof(Value);  // in a line of the cache
 
 // The kernel's arguments, in the order in which lora.py passes them. `add_lora` gives their shapes.
 struct Lora {
-    const float *x;
-    float *out;
-    const float *down, *up;
+    const Value *x;
+    Value *out;
+    const Value *down, *up;
     const int32_t *ranks, *order, *starts;
     Int slots, parts, max_rank, inputs, outputs, rows_per_token;
     Int widths[];  // one for each part
@@ -23,9 +24,9 @@ struct Lora {
 
 // Some rows of one slot, with the matrices of one part.
 struct LoraTile {
-    const float *x[LORA_ROWS];
-    float *out[LORA_ROWS];  // each row's first column of this part
-    const float *down, *up;
+    const Value *x[LORA_ROWS];
+    Value *out[LORA_ROWS];  // each row's first column of this part
+    const Value *down, *up;
     float *low_rank;  // [rows, stride]: the rows times `down`
     Int rank, stride, inputs, outputs;
     Int width;  // of this part
@@ -52,7 +53,7 @@ static void lora_down(const LoraTile &tile, Int row, Int rows_left) {
     const Int inputs = tile.inputs;
     for (Int first_rank = 0; first_rank < tile.rank; first_rank += DOWN_RANKS) {
         // Past the slot's rank, its last row is read again. Those sums are never used.
-        const float *weights[DOWN_RANKS];
+        const Value *weights[DOWN_RANKS];
         UNROLLED for (int j = 0; j < DOWN_RANKS; j++) {
             weights[j] = tile.down + min(first_rank + j, tile.rank - 1) * inputs;
         }
@@ -70,9 +71,9 @@ static void lora_down(const LoraTile &tile, Int row, Int rows_left) {
         Int k = 0;
         // The tile's first rows find the weights in memory, not in the cache, so they prefetch the next ranks.
         if (row == 0 && first_rank + DOWN_RANKS < tile.rank) {
-            const float *next_weights = tile.down + (first_rank + DOWN_RANKS) * inputs;
+            const Value *next_weights = tile.down + (first_rank + DOWN_RANKS) * inputs;
             for (; k + LANES <= inputs; k += LANES) {
-                UNROLLED for (int j = 0; j < DOWN_RANKS * LANES; j += 16) {
+                UNROLLED for (int j = 0; j < DOWN_RANKS * LANES; j += LINE_VALUES) {
                     __builtin_prefetch(next_weights + DOWN_RANKS * k + j);
                 }
                 accumulate(k, LANES);
@@ -95,14 +96,16 @@ INLINE void lora_columns(const LoraTile &tile, Int row, Int column, Int num_valu
     const Int outputs = tile.outputs;
     const Int rank = tile.rank;
     const float *low_rank = tile.low_rank + row * stride;
-    const float *up_row = tile.up + column;
+    const Value *up_row = tile.up + column;
 
     Floats sums[ROWS][VECTORS] = {};
     for (Int j = 0; j < rank; j++, up_row += outputs) {
         Floats weights[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) weights[v] = load(up_row + v * LANES, num_values);
         if (row == 0) {
-            UNROLLED for (int i = 0; i < VECTORS * LANES; i += 16) __builtin_prefetch(up_row + 128 + i, 0, 2);
+            UNROLLED for (int i = 0; i < VECTORS * LANES; i += LINE_VALUES) {
+                __builtin_prefetch(up_row + 8 * LINE_VALUES + i, 0, 2);
+            }
         }
         UNROLLED for (int r = 0; r < ROWS; r++) {
             Floats x = all(low_rank[r * stride + j]);
@@ -112,7 +115,7 @@ INLINE void lora_columns(const LoraTile &tile, Int row, Int column, Int num_valu
 
     UNROLLED for (int r = 0; r < ROWS; r++) {
         UNROLLED for (int v = 0; v < VECTORS; v++) {
-            float *target = tile.out[row + r] + column + v * LANES;
+            Value *target = tile.out[row + r] + column + v * LANES;
             store(target, load(target, num_values) + sums[r][v], num_values);
         }
     }

@@ -5,10 +5,9 @@ A kernel gives a token the same bits whatever batch it is in.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from tritium.kernels.attention.op import attention
@@ -16,21 +15,14 @@ from tritium.kernels.layers.activation import ACTIVATIONS, activation
 from tritium.kernels.layers.gated_activation import silu_gate
 from tritium.kernels.layers.norm import add_layer_norm, add_rms_norm, rms_norm
 from tritium.kernels.layers.rotary import rotary_cache
-from tritium.kernels.linear.op import linear
 from tritium.kernels.moe.combine import combine_experts
-from tritium.kernels.moe.expert_linear import expert_linear
-from tritium.kernels.native.library import any_dtype, call, empty, loaded, unsupported
-from tritium.kernels.runtime.language import cdiv
+from tritium.kernels.native.library import any_dtype, call, empty, unsupported
 from tritium.kernels.runtime.registry import Op, dtype_name
 from tritium.kernels.step.page_copy import copy_pages
 
 _native = partial(Op.implementation, name="native", unsupported=unsupported, native=True)
 # The activations, as rowwise.h numbers them.
 _ACTIVATION_IDS = {kind: number for number, kind in enumerate((*ACTIVATIONS, "clamped"))}
-# The formats of a packed weight, as linear.h numbers them.
-_BFLOAT16 = 0
-_FLOAT16 = 1
-_FLOAT32 = 2
 
 
 def _checked(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -45,94 +37,6 @@ def _checked(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
 
 def _checked_or_none(x: Tensor | None, width: int, dtype: torch.dtype) -> Tensor | None:
     return None if x is None else _checked(x, width, dtype)
-
-
-class Panels(NamedTuple):
-    """A weight packed for linear.h. A panel holds the weights of a few neighbouring outputs, input by input."""
-
-    words: Tensor  # the panels' bytes, as int32
-    format: int
-    outputs: int
-    inputs: int
-
-    def plain(self) -> Tensor:
-        """Return the weight [matrices, outputs, inputs] in float32, exactly as it was before it was packed."""
-        panel = loaded(torch.float32).panel
-        if self.format == _BFLOAT16:  # a word has an output of the panel's first half, and one of its second
-            pattern = "(panels inputs lanes half) -> panels half lanes inputs"
-            rows = rearrange(self.words.view(torch.bfloat16), pattern, inputs=self.inputs, lanes=panel // 2, half=2)
-        else:
-            dtype = torch.float16 if self.format == _FLOAT16 else torch.float32
-            pattern = "(panels inputs outputs) -> panels outputs inputs"
-            rows = rearrange(self.words.view(dtype), pattern, inputs=self.inputs, outputs=panel)
-        weight = torch.empty(rows.shape, dtype=torch.float32).copy_(rows)
-        padded_outputs = cdiv(self.outputs, panel) * panel
-        return weight.view(-1, padded_outputs, self.inputs)[:, : self.outputs].contiguous()
-
-
-def _narrowest_format(weight: Tensor) -> int:
-    """Return the first of bfloat16, float16 and float32 that holds every value of a contiguous weight exactly."""
-    misfits = torch.zeros(1, dtype=torch.int32)  # gets a bit for each format that would change a value
-    call("survey", torch.float32, weight.numel(), (weight, misfits), (weight.numel(),))
-    for weight_format in (_BFLOAT16, _FLOAT16):
-        if not int(misfits) & (1 << weight_format):
-            return weight_format
-    return _FLOAT32
-
-
-def _pack(weight: Tensor) -> Panels:
-    """Pack a weight [outputs, inputs], or one such matrix for each expert."""
-    weight = weight.contiguous()
-    outputs, inputs = weight.shape[-2:]
-    matrices = weight.shape[:-2].numel()
-    weight_format = _narrowest_format(weight)
-    panel = loaded(torch.float32).panel
-    num_values = matrices * cdiv(outputs, panel) * panel * inputs
-    words = torch.empty(num_values if weight_format == _FLOAT32 else num_values // 2, dtype=torch.int32)
-    call("pack", torch.float32, weight.numel(), (weight, words), (weight_format, matrices, outputs, inputs))
-    return Panels(words, weight_format, outputs, inputs)
-
-
-@_native(linear, pack=_pack)
-def _linear(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
-    """Run the experts' kernel with one matrix, and the rows in their own order."""
-    words, weight_format, outputs, inputs = weight
-    rows = x.numel() // inputs
-    out = empty(*x.shape[:-1], outputs, dtype=torch.float32)
-    tensors = (
-        _checked(x, inputs, torch.float32),
-        words,
-        _checked_or_none(bias, outputs, torch.float32),
-        out,
-        None,
-        None,
-    )
-    call("linear", torch.float32, rows * outputs * inputs, tensors, (weight_format, rows, outputs, inputs, 1, 1))
-    return out
-
-
-@_native(expert_linear, pack=_pack)
-def _expert_linear(
-    x: Tensor, weight: Panels, bias: Tensor | None, order: Tensor, starts: Tensor, gate: str, limit: float, alpha: float
-) -> Tensor:
-    """Multiply each (token, choice) pair by its expert's matrix, and apply the gate, if any, in a second call."""
-    words, weight_format, outputs, inputs = weight
-    num_pairs = len(order)
-    num_experts = len(starts) - 2
-    top_k = num_pairs // len(x)
-    pairs_per_input = top_k // x.shape[1]
-    out = empty(len(x), top_k, outputs, dtype=torch.float32)
-    tensors = (
-        _checked(x, inputs, torch.float32),
-        words,
-        _checked_or_none(bias, outputs, torch.float32),
-        out,
-        order,
-        starts,
-    )
-    sizes = (weight_format, num_pairs, outputs, inputs, num_experts, pairs_per_input)
-    call("linear", torch.float32, num_pairs * outputs * inputs, tensors, sizes)
-    return _activation(out, gate, True, limit, alpha) if gate else out
 
 
 @_native(combine_experts)

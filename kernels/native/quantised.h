@@ -2,7 +2,7 @@
 //
 // Weights are decoded in registers, unless that costs much and many tokens share them. Both give the same bits.
 #pragma once
-#include "vectors.h"
+#include "product_work.h"
 
 namespace quantised {
 enum Kind { INT8, FP8, INT4, FP4, PLAIN_BFLOAT16, PLAIN_FLOAT16, DECODED };
@@ -14,13 +14,19 @@ typedef int8_t Bytes __attribute__((vector_size(LANES)));
 typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
-// For experts, `order`, `starts` and `sharing` are as in linear.h.
+// For experts, `order`, `starts` and `sharing` are those of `ProductRows`.
 struct Product {
-    const float *x; const uint8_t *codes; const void *scales; const int8_t *zeros; const float *output_scales, *bias;
-    float *out;
+    const Value *x;
+    const uint8_t *codes;
+    const void *scales;
+    const int8_t *zeros;
+    const float *output_scales;
+    const Value *bias;
+    Value *out;
     const int32_t *order, *starts;
     Int kind, scale_type, group, tokens, outputs, inputs, experts, sharing;
 
+    ProductRows rows() const { return {order, starts, tokens, experts, sharing}; }
     Int groups() const { return group ? cdiv(inputs, group) : 1; }
     Int bytes(Int count) const { return kind >= PLAIN_BFLOAT16 ? 2 * count : kind >= INT4 ? count / 2 : count; }
     // A scale that the whole row shares comes after the sum.
@@ -126,7 +132,7 @@ template <int KIND, bool SCALED> struct Decoder {
 
 // Some tokens and the rows from `column` of one matrix. Past the last row, that one again.
 struct Tile {
-    const Product &a; Int matrix, column; const float *x[TOKENS]; float *out[TOKENS];
+    const Product &a; Int matrix, column; const float *x[TOKENS]; Value *out[TOKENS];
 
     Int own(int r) const { return min(column + r, a.outputs - 1); }
     const uint8_t *row(int r) const { return a.codes + (matrix * a.outputs + own(r)) * a.bytes(a.inputs); }
@@ -171,7 +177,7 @@ static void multiply(const Tile &t, const float *decoded) {
     for (int r = 0; r < ROWS && t.column + r < a.outputs; r++) {
         float scale = a.scales_weights() ? 1 : a.scale(t.matrix * a.outputs + t.column + r) * (a.kind == FP8 ? 256 : 1);
         if (a.output_scales) scale *= a.output_scales[t.matrix * a.outputs + t.column + r];
-        float bias = a.bias ? a.bias[t.matrix * a.outputs + t.column + r] : 0;
+        float bias = a.bias ? (float)a.bias[t.matrix * a.outputs + t.column + r] : 0;
         for (int i = 0; i < COUNT; i++) {
             if (KIND == DECODED && whole < padded)
                 found[i][r] = fma(load(t.x[i] + whole, a.inputs - whole), load(decoded + r * padded + whole), found[i][r]);
@@ -240,23 +246,39 @@ static Routines routines(const Product &a) {
     }
 }
 
-// `count` tokens from `first` times one matrix's rows from `column` to `stop`.
-static void multiply_block(const Product &a, Int matrix, Int first, Int count, Int column, Int stop, float *decoded) {
+// Widens a block's rows of x to float32 [rows, inputs], so that the products need not do so again and again.
+static void widen_rows(const Product &a, const ProductBlock &block, float *to) {
+    for (Int r = 0; r < block.count; r++, to += a.inputs) {
+        const Value *x = a.x + a.rows().input_row(block.first + r) * a.inputs;
+        for (Int k = 0; k < a.inputs; k += LANES) store(to + k, load(x + k, a.inputs - k), a.inputs - k);
+    }
+}
+
+// Multiplies a block. `decoded` has room for CHUNK rows of weights. In bfloat16, `widened` has the block's rows of x.
+static void multiply_block(const Product &a, const ProductBlock &block, const float *widened, float *decoded) {
     const Routines own = routines(a);
-    const Int size = ROWS * cdiv(a.inputs, LANES) * LANES;
-    const bool is_direct = (count <= 3 * TOKENS || !a.scales_weights()) && a.is_aligned();
-    Tile tile{a, matrix};
-    for (; column < stop; column += CHUNK) {
-        Int tiles = cdiv(min(CHUNK, stop - column), ROWS);
-        for (Int j = 0; j < tiles && !is_direct; j++) tile.column = column + j * ROWS, own.decode(tile, decoded + j * size);
-        for (Int start = 0; start < count; start += TOKENS) {
-            Int some = min(TOKENS, count - start);
-            for (Int i = 0; i < some; i++) {
-                Int token = a.order ? a.order[first + start + i] : first + start + i;
-                tile.x[i] = a.x + token / a.sharing * a.inputs, tile.out[i] = a.out + token * a.outputs;
+    const Int tile_size = ROWS * cdiv(a.inputs, LANES) * LANES;
+    const bool is_direct = (block.count <= 3 * TOKENS || !a.scales_weights()) && a.is_aligned();
+    Tile tile{a, block.matrix};
+    for (Int column = block.start; column < block.stop; column += CHUNK) {
+        Int num_tiles = cdiv(min(CHUNK, block.stop - column), ROWS);
+        for (Int j = 0; j < num_tiles && !is_direct; j++) {
+            tile.column = column + j * ROWS;
+            own.decode(tile, decoded + j * tile_size);
+        }
+        for (Int start = 0; start < block.count; start += TOKENS) {
+            Int num_tokens = min(TOKENS, block.count - start);
+            for (Int i = 0; i < num_tokens; i++) {
+                Int place = block.first + start + i;
+                if (IS_BFLOAT16) tile.x[i] = widened + (start + i) * a.inputs;
+                else tile.x[i] = (const float *)a.x + a.rows().input_row(place) * a.inputs;
+                tile.out[i] = a.out + a.rows().output_row(place) * a.outputs;
             }
-            Multiply *run = is_direct ? own.direct(some) : routine<DECODED, false>(some);
-            for (Int j = 0; j < tiles; j++) tile.column = column + j * ROWS, run(tile, decoded + j * size);
+            Multiply *run = is_direct ? own.direct(num_tokens) : routine<DECODED, false>(num_tokens);
+            for (Int j = 0; j < num_tiles; j++) {
+                tile.column = column + j * ROWS;
+                run(tile, decoded + j * tile_size);
+            }
         }
     }
 }
@@ -264,21 +286,16 @@ static void multiply_block(const Product &a, Int matrix, Int first, Int count, I
 
 KERNEL(quantised_product, quantised::Product) {
     using namespace quantised;
-    float *decoded = (float *)_mm_malloc(4 * CHUNK * cdiv(a.inputs, LANES) * LANES, 64);
-    Int most = max(INPUT_BYTES / (4 * a.inputs * TOKENS), 8) * TOKENS, threads = omp_get_num_threads();
-    for (Int matrix = 0; matrix < a.experts; matrix++) {
-        Int first = a.order ? a.starts[matrix] : 0, tokens = a.order ? a.starts[matrix + 1] - first : a.tokens;
-        if (!tokens) continue;
-        Int width = cdiv(a.outputs, CHUNK * threads * (tokens > TOKENS ? 3 : 1)) * CHUNK, parts = cdiv(a.outputs, width);
-        Int height = cdiv(cdiv(tokens, cdiv(tokens, most)), TOKENS) * TOKENS;
-#pragma omp for schedule(dynamic) nowait
-        for (Int item = 0; item < cdiv(tokens, height) * parts; item++) {
-            Int start = item / parts * height, column = item % parts * width;
-            multiply_block(a, matrix, first + start, min(height, tokens - start), column, min(column + width, a.outputs), decoded);
-        }
-    }
-    if (a.order && !omp_get_thread_num())
-        for (Int i = a.starts[a.experts]; i < a.tokens; i++) memset(a.out + a.order[i] * a.outputs, 0, 4 * a.outputs);
-    _mm_free(decoded);
-#pragma omp barrier
+    const BlockSizes sizes = {TOKENS, max(INPUT_BYTES / (4 * a.inputs * TOKENS), 8) * TOKENS, CHUNK};
+    const Int decoded_size = CHUNK * cdiv(a.inputs, LANES) * LANES;
+    const Int widened_size = IS_BFLOAT16 ? min(a.tokens, sizes.most_rows) * a.inputs : 0;
+    float *decoded = thread_scratch(decoded_size + widened_size);
+    float *widened = decoded + decoded_size;
+
+    Int widened_first = -1;  // the first row of the block that `widened` holds
+    share_product(a.rows(), a.out, a.outputs, sizes, [&](const ProductBlock &block) {
+        if (IS_BFLOAT16 && block.first != widened_first) widen_rows(a, block, widened);
+        widened_first = block.first;
+        multiply_block(a, block, widened, decoded);
+    });
 }

@@ -21,9 +21,9 @@ def _multiply(
     outputs = codes.shape[-2]
     inputs = 8 * codes.shape[-1] * codes.element_size() // BITS[kind]
     tensors = (
-        _checked(x, inputs, torch.float32),
+        _checked(x, inputs, x.dtype),
         *weight,
-        _checked_or_none(bias, outputs, torch.float32),
+        _checked_or_none(bias, outputs, x.dtype),
         out,
         order,
         starts,
@@ -32,7 +32,7 @@ def _multiply(
     experts = 1 if order is None else codes.shape[0]
     sharing = 1 if order is None else out.shape[1] // x.shape[1]
     sizes = (out.numel() // outputs, outputs, inputs, experts, sharing)
-    call("quantised_product", torch.float32, out.numel() * inputs, tensors, (*form, *sizes))
+    call("quantised_product", x.dtype, out.numel() * inputs, tensors, (*form, *sizes))
     return out
 
 
@@ -41,7 +41,7 @@ def _linear(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, kind: str, group: int,
     output_scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    out = empty(*x.shape[:-1], codes.shape[0], dtype=torch.float32)
+    out = empty(*x.shape[:-1], codes.shape[0], dtype=x.dtype)
     return _multiply(x, PackedMatrix(codes, scales, zeros, output_scales), bias, kind, group, out)
 
 
@@ -50,6 +50,6 @@ def _experts(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, kind: str, group: int,
     order: Tensor, starts: Tensor, gate: str, limit: float, alpha: float, output_scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    out = empty(len(x), len(order) // len(x), codes.shape[1], dtype=torch.float32)
+    out = empty(len(x), len(order) // len(x), codes.shape[1], dtype=x.dtype)
     _multiply(x, PackedMatrix(codes, scales, zeros, output_scales), bias, kind, group, out, order, starts)
     return _activation(out, gate, True, limit, alpha) if gate else out

@@ -185,7 +185,9 @@ class Binding:
 
     def forms(self, weight: Tensor) -> dict[str, Any]:
         """Return the weight packed for each reachable implementation that packs it, by name."""
-        return {name: packer.pack(weight) for name, packer in self.reachable.items() if packer.pack}
+        packers = {name: implementation.pack for name, implementation in self.reachable.items() if implementation.pack}
+        packed = {pack: pack(weight) for pack in set(packers.values())}  # those that pack alike share one copy
+        return {name: packed[pack] for name, pack in packers.items()}
 
     def unpack(self, adopted: Tensor) -> Tensor:
         """Return a copy of the values behind what `adopt` returned. It changes nothing, so any thread may call it."""

@@ -209,7 +209,8 @@ class Kernels:
         rivals = []
         for rival in op.implementations.values():
             is_offered = self.offers_external or not rival.external or rival.name in named_in_tables
-            if rival is not default and is_offered and self.can_time(rival):
+            chooses_by_size = self.deterministic and rival.displaces
+            if rival is not default and is_offered and not chooses_by_size and self.can_time(rival):
                 rivals.append(rival)
         return rivals
 

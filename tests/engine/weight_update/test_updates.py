@@ -21,7 +21,7 @@ from tritium.compiler.streams import DeferredStream
 from tritium.engine import builder
 from tritium.errors import EngineError, InputError
 from tritium.kernels.native import library
-from tritium.kernels.native.ops import _pack
+from tritium.kernels.native.linear import pack_panels
 
 PROMPT, Q = prompt_of(21), "model.layers.0.self_attn.q_proj.weight"
 needs_native = pytest.mark.skipif(bool(library.unsupported(torch.device("cpu"), torch.float32)), reason="C++ kernels")
@@ -71,7 +71,7 @@ def test_a_part_of_a_fused_and_packed_weight_changes_alone(tmp_path, tiny, kerne
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_panels_give_back_what_was_packed(dtype):
     weight = torch.randn(3, 37, 11).to(dtype).float()
-    assert torch.equal(_pack(weight).plain(), weight)
+    assert torch.equal(pack_panels(weight).plain(), weight)
 
 
 def test_another_librarys_form_is_read_back_or_given_up(tmp_path, tiny, monkeypatch):
