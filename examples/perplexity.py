@@ -34,6 +34,7 @@ class Scores(NamedTuple):
 def score(model: str, windows: list[list[int]], options: dict[str, str], with_hidden_states: bool) -> Scores:
     """Run the windows through a new engine."""
     asked = {"return_logprob": True, "logprob_start_len": 0, "return_hidden_states": with_hidden_states}
+    options = {"dtype": "float32"} | options  # unless it is named, so that the figures do not depend on the machine
     with tritium.Engine(model, max_total_tokens=2 * WINDOW, **options) as engine:
         results = engine.generate(None, {"max_new_tokens": 0}, input_ids=windows, **asked)
     infos = [result["meta_info"] for result in results]

@@ -15,8 +15,8 @@ from tritium.engine.config.validation import parse_options
 from tritium.engine.distributed.driver.meta_model import meta_models
 from tritium.engine.frontend.prompt.tokenizer import PromptTokenizer
 from tritium.engine.worker.assembly import build_runner
+from tritium.engine.worker.dtypes import choose_dtype, stored_dtype
 from tritium.engine.worker.runner import Runner
-from tritium.engine.worker.startup import choose_dtype, stored_dtype
 from tritium.errors import InputError, located
 from tritium.kernels.distributed.collectives import Group
 from tritium.kernels.runtime.binding import Binding
@@ -59,7 +59,7 @@ class ModelSpec:
         self.checkpoint = choice.checkpoint
         self.config = choice.config
         self.device = torch.device("cuda") if target else choose_device(self.options.device)
-        self.dtype = choose_dtype(self.options, self.config, self.device)
+        self.dtype = choose_dtype(self.options, choice, self.device).dtype
         kernels = _ShapeKernels(
             self.device,
             self.dtype,

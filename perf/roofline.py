@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tritium.engine.worker.dtypes import cpu_has_bfloat16
 from tritium.kernels.runtime.registry import Cost
 from tritium.models.layers.embedding import Embedding
 from tritium.models.model import Model
@@ -31,15 +32,23 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
-    """Time a large copy, and a large matrix product in `dtype`."""
+    """Time a large copy, and a large matrix product in the fastest arithmetic for `dtype`."""
     on_gpu = device.type == "cuda"
     source = torch.ones(1 << 28 if on_gpu else 1 << 26, device=device)
     target = torch.empty_like(source)
     size = 8192 if on_gpu else 1024
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
     copy_seconds = _best_seconds(lambda: target.copy_(source), device)
-    matmul_seconds = _best_seconds(lambda: matrix @ matrix.T, device)
+    matrices = [torch.randn(size, size, device=device, dtype=each) for each in _product_dtypes(device, dtype)]
+    matmul_seconds = min(_best_seconds(partial(torch.mm, matrix, matrix.T), device) for matrix in matrices)
     return Ceilings(2 * source.nbytes / copy_seconds, 2 * size**3 / matmul_seconds)
+
+
+def _product_dtypes(device: torch.device, dtype: torch.dtype) -> list[torch.dtype]:
+    """Return the dtypes whose arithmetic can multiply matrices of `dtype`. A CPU can widen them to float32."""
+    if device.type != "cpu":
+        return [dtype]
+    has_instructions = dtype == torch.bfloat16 and cpu_has_bfloat16()
+    return [torch.float32, dtype] if has_instructions else [torch.float32]
 
 
 def _best_seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -11,6 +11,7 @@ import torch
 import standin_cuda
 import tritium
 from support import save_tiny
+from tritium.engine.worker import dtypes
 
 pytest_plugins = ["support.sweeps"]
 
@@ -59,6 +60,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU itself, not the stand-in")
     if item.get_closest_marker("standin") and not standin_cuda.is_active():
         pytest.skip("needs stand-in CUDA")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def auto_is_float32_on_any_cpu():
+    """The oracle's tolerance is float32's. A test with a bfloat16 checkpoint in other processes names the dtype."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dtypes, "cpu_has_bfloat16", lambda: False)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -32,7 +32,7 @@ _FLAGS = (
     "-std=c++17 -O2 -mavx2 -mfma -mf16c -ffp-contract=off -fno-strict-aliasing -fno-math-errno -fopenmp -fPIC -shared"
 )
 # The dtypes in which an engine can run on these kernels.
-DTYPES = (torch.float32,)
+DTYPES = (torch.float32, torch.bfloat16)
 _BUILD_SECONDS = 300
 _CHECKSUM_BYTES = 32
 # Below this many operations, a second thread costs more than it gains.
@@ -148,14 +148,14 @@ def library(dtype: torch.dtype) -> Library | str:
 def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
     """Return the reason that the C++ kernels cannot run with this device and dtype, or None if they can."""
     if device.type != "cpu" or dtype not in DTYPES:
-        return "the native kernels need a CPU and float32"
+        return "the native kernels need a CPU, and float32 or bfloat16"
     library_or_reason = library(dtype)
     return library_or_reason if isinstance(library_or_reason, str) else None
 
 
 def loaded(dtype: torch.dtype) -> Library:
     """Return the dtype's library, or raise if there is none."""
-    if dtype not in (torch.float32, torch.bfloat16):
+    if dtype not in DTYPES:
         raise ValueError(f"the native kernels take float32 or bfloat16, not {dtype}")
     library_or_reason = library(dtype)
     if isinstance(library_or_reason, str):

@@ -44,7 +44,6 @@ KERNEL(survey, Survey) {
     for (int i = 0; i < LANES; i++) {
         __atomic_or_fetch(a.misfits, !!low_bits[i] << BFLOAT16 | !!changed[i] << FLOAT16, __ATOMIC_RELAXED);
     }
-#pragma omp barrier
 }
 
 struct Pack {
@@ -76,7 +75,7 @@ INLINE void pack_line(const Pack &a, const Value *const *rows, Int k, char *line
 KERNEL(pack, Pack) {
     const Int matrix_panels = cdiv(a.outputs, PANEL);
     const Int steps = cdiv(a.inputs, STEP_INPUTS);
-#pragma omp for
+#pragma omp for nowait
     for (Int panel = 0; panel < a.matrices * matrix_panels; panel++) {
         const Value *rows[PANEL];  // the last output's row is repeated to fill the panel
         for (Int j = 0; j < PANEL; j++) {
@@ -147,7 +146,7 @@ KERNEL(unpack, Unpack) {
     constexpr int FORMAT = USES_PAIRS ? PAIRS : BFLOAT16;
     constexpr Int RUN = 32;  // the steps of one item, whose rows of `columns` stay in the cache
     const Int steps = cdiv(a.inputs, STEP_INPUTS);
-#pragma omp for
+#pragma omp for nowait
     for (Int start = 0; start < steps; start += RUN) {
         for (Int column = 0; column < a.outputs; column += PANEL) {
             const char *panel = a.panels + (a.first_output + column) / PANEL * steps * line_bytes(FORMAT);

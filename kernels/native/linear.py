@@ -10,6 +10,7 @@ from torch import Tensor
 from tritium.kernels.linear.op import linear
 from tritium.kernels.linear.triton_kernels import wide_linear
 from tritium.kernels.moe.expert_linear import expert_linear
+from tritium.kernels.native.huge_pages import empty_on_huge_pages
 from tritium.kernels.native.library import call, empty, loaded
 from tritium.kernels.native.ops import _activation, _checked, _checked_or_none, _native
 from tritium.kernels.runtime.language import cdiv
@@ -84,7 +85,8 @@ def pack_panels(weight: Tensor) -> Panels:
     panel = loaded(weight.dtype).panel
     padded_outputs = cdiv(outputs, panel) * panel
     padded_inputs = cdiv(inputs, layout.step_inputs) * layout.step_inputs
-    words = torch.empty(matrices * padded_outputs * padded_inputs * layout.dtype.itemsize // 4, dtype=torch.int32)
+    num_bytes = matrices * padded_outputs * padded_inputs * layout.dtype.itemsize
+    words = empty_on_huge_pages(num_bytes // 4, dtype=torch.int32)
     call("pack", weight.dtype, weight.numel(), (weight, words), (weight_format, matrices, outputs, inputs))
     return Panels(words, weight_format, outputs, inputs, weight.dtype)
 

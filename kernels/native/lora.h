@@ -170,7 +170,7 @@ KERNEL(add_lora, Lora) {
     // That matters for experts, which have thousands of slots.
     Int slot = 0;
     Int tiles_before_slot = 0;
-#pragma omp for schedule(monotonic : dynamic)
+#pragma omp for schedule(monotonic : dynamic) nowait
     for (Int item = 0; item < num_tiles * a.parts; item++) {
         Int tile = item / a.parts;
         while (tile >= tiles_before_slot + tiles_of(slot)) {

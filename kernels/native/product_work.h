@@ -31,7 +31,7 @@ struct BlockSizes {
 };
 
 // Calls `multiply(block)` for every block, each on one thread, and zeroes the rows of padding in out [rows, outputs].
-// All threads call this, and it ends with a barrier. Blocks with the same rows follow each other.
+// All threads call this, and none waits for the others. Blocks with the same rows follow each other.
 template <class Output, class Multiply>
 static void share_product(const ProductRows &rows, Output *out, Int outputs, BlockSizes sizes, Multiply multiply) {
     const Int threads = omp_get_num_threads();
@@ -57,7 +57,6 @@ static void share_product(const ProductRows &rows, Output *out, Int outputs, Blo
             memset(out + rows.order[place] * outputs, 0, outputs * sizeof(Output));
         }
     }
-#pragma omp barrier
 }
 
 // Returns memory for `count` floats that belongs to the calling thread, until that calls this again.

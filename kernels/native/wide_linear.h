@@ -13,7 +13,7 @@ struct WideLinear {
 KERNEL(wide_linear, WideLinear) {
     constexpr Int WIDTH = 4 * DOWN_RANKS;  // the outputs of one item
     const Int parts = cdiv(a.outputs, WIDTH);
-#pragma omp for
+#pragma omp for nowait
     for (Int item = 0; item < cdiv(a.rows, LORA_ROWS) * parts; item++) {
         Int first_row = item / parts * LORA_ROWS;
         Int first_output = item % parts * WIDTH;

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tritium.engine.config.layout import Layout
-from tritium.engine.worker.startup import stored_dtype
+from tritium.engine.worker.dtypes import stored_dtype
 from tritium.errors import EngineError, InputError
 from tritium.kernels.runtime.registry import dtype_name
 from tritium.kernels.runtime.tuning import device_name

@@ -21,7 +21,8 @@ from tritium.batch.request import Request
 from tritium.batch.scheduler import Scheduler
 from tritium.batch.tables import Shape
 from tritium.compiler.buckets import Buckets
-from tritium.engine.worker.startup import choose_buckets, stored_dtype
+from tritium.engine.worker.dtypes import stored_dtype
+from tritium.engine.worker.startup import choose_buckets
 from tritium.engine.worker.warm_up import WarmUp
 from tritium.kernels.catalog import ops
 from tritium.kernels.runtime.binding import Binding

@@ -12,7 +12,7 @@ STORY = "The lighthouse keeper climbed the stairs every evening, lit the lamp, a
 
 
 def test_it_matches_transformers_under_chunking_hits_retraction_and_overlap():
-    bench = Bench(SMOLLM, page_size=16, chunked_prefill_size=24, max_total_tokens=144)
+    bench = Bench(SMOLLM, dtype="float32", page_size=16, chunked_prefill_size=24, max_total_tokens=144)
     endings = "One night", "Grüße aus Köln, 東京から", "def fibonacci(n):", "1, 2, 3,"
     prompts = [bench.input_processor.tokenizer.encode(STORY * 2 + ending) for ending in endings]
     jobs = [bench.submit(prompt, fixed(28), logprob_start_len=-(i > 0)) for i, prompt in enumerate(prompts)]

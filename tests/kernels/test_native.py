@@ -1,7 +1,5 @@
 """The CPU's C++ kernels at sizes that reach every tile, at both vector widths, and the machines that lack them."""
 
-import random
-
 import pytest
 import torch
 from native_builds import TESTED_SETS, force_instructions
@@ -9,7 +7,6 @@ from native_builds import TESTED_SETS, force_instructions
 import tritium
 from support import assert_oracle, fixed, prompt_of
 from tritium.kernels.catalog import ops
-from tritium.kernels.linear.lora import add_lora, lora_sample
 from tritium.kernels.linear.op import linear, linear_sample
 from tritium.kernels.native import library
 from tritium.kernels.native.instruction_sets import AVX2, AVX512_BF16
@@ -31,40 +28,11 @@ def run(op, sample):
     return on_poisoned_memory(bound_call(Binding(op, op.implementations["native"], INTERPRETER), sample))
 
 
-def test_every_ops_samples(width):
+@pytest.mark.parametrize("dtype", library.DTYPES, ids=str)
+def test_every_ops_samples(width, dtype):
     for op in (op for op in ops.values() if "native" in op.implementations):
-        for sample, same in zip(*(op.samples(Inputs(CPU, torch.float32, False)) for _ in "ab"), strict=True):
-            assert_matches(op, torch.float32, run(op, sample), sample, same)
-
-
-@pytest.mark.parametrize(("stored", "size"), [(torch.bfloat16, 2), (torch.float16, 2), (torch.float32, 4)])
-def test_products_keep_each_weight_exactly_and_each_row_whatever_its_batch(width, stored, size):
-    make = Inputs(CPU, torch.float32, False, stored_dtype=stored)
-    for inputs, outputs in (1, 1), (37, 300), (700, 67):
-        x, weight, bias = (sample := linear_sample(make, 420, inputs, outputs, bias=True)).args
-        assert_matches(linear, torch.float32, whole := run(linear, sample), sample, sample)
-        for rows in range(1, 28):
-            assert torch.equal(run(linear, sample._replace(args=(x[3 : 3 + rows], weight, bias))), whole[3 : 3 + rows])
-        assert torch.equal(run(linear, sample._replace(args=(torch.eye(inputs), weight, None))), weight.T)
-    assert linear.implementations["native"].pack(weight[:64]).words.nbytes == 64 * 700 * size
-
-
-def test_a_long_sum_keeps_small_terms_that_follow_an_outlier(width):
-    x = torch.ones(7, 8192)
-    x[:, 0] = 2**24
-    sample = linear_sample(Inputs(CPU, torch.float32, False), 7, 8192, 3, bias=False)
-    lost = 2**24 + 8191 - run(linear, sample._replace(args=(x, torch.ones(3, 8192), None))).double()
-    assert lost.abs().max() < 200
-
-
-def test_adapters_at_any_size(width):
-    for seed in range(25):
-        rng = random.Random(seed)
-        widths = [rng.choice([1, 15, 64, 200]) for _ in range(rng.randint(1, 3))]
-        ranks = [[rng.choice([0, 1, 4, 7, 33]) for _ in widths] for _ in range(rng.randint(0, 3))] + [[2] * len(widths)]
-        sizes = rng.choice([1, 2, 7, 30, 130]), rng.choice([3, 16, 50, 192]), widths, ranks, rng.choice([1, 3])
-        sample, same = (lora_sample(Inputs(CPU, torch.float32, False, seed), *sizes) for _ in range(2))
-        assert_matches(add_lora, torch.float32, run(add_lora, sample), sample, same)
+        for sample, same in zip(*(op.samples(Inputs(CPU, dtype, False)) for _ in "ab"), strict=True):
+            assert_matches(op, dtype, run(op, sample), sample, same)
 
 
 @pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "relu2"])
@@ -103,7 +71,7 @@ def test_a_weight_may_have_any_strides():
 def test_the_build_for_avx_512_compiles_even_without_a_writable_cache(tmp_path, monkeypatch):
     (tmp_path / "tritium").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert library.build(torch.float32, AVX512_BF16).panel == 32
+    assert library.build(torch.bfloat16, AVX512_BF16).panel == 32
 
 
 @pytest.mark.slow

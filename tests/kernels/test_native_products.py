@@ -85,13 +85,6 @@ def test_a_long_sum_keeps_small_terms_that_follow_an_outlier():
     assert lost.abs().max() < 200
 
 
-@pytest.mark.parametrize("name", ["expert_linear", "quantised_linear", "quantised_experts"])
-def test_the_samples_of_experts_and_quantised_weights_in_bfloat16(name):
-    op = ops[name]
-    for sample, same in zip(*(op.samples(Inputs(CPU, torch.bfloat16, False)) for _ in range(2)), strict=True):
-        assert_matches(op, torch.bfloat16, run(op, sample), sample, same)
-
-
 @pytest.mark.parametrize("form", [quantised.Form("int8"), quantised.Form("int4", 32, True)], ids=str)
 def test_quantised_weights_give_a_bfloat16_row_the_same_bits_in_any_batch(form):
     op = ops["quantised_linear"]
@@ -131,7 +124,6 @@ def test_the_product_for_amx_unpacks_every_slice_exactly(monkeypatch):
 @pytest.mark.parametrize(("deterministic", "for_many_tokens"), [(False, "amx"), (True, "native")])
 def test_amx_takes_many_tokens_from_the_same_copy_of_the_weight(monkeypatch, deterministic, for_many_tokens):
     monkeypatch.setattr(instruction_sets, "has_amx", lambda: True)
-    monkeypatch.setattr(library, "DTYPES", (torch.bfloat16,))
     x, weight, _ = linear_sample(Inputs(CPU, torch.bfloat16, False), 129, 16, 8, bias=False).args
     kernels = Kernels(CPU, torch.bfloat16, deterministic=deterministic)
     product, adopted = kernels.adopt(linear, weight, linear_family(weight, None))

@@ -113,7 +113,9 @@ def test_a_prefill_in_parts_on_two_ranks(moe):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"pp_size": 2}, {"tp_size": 3}])
 def test_smollm(options):
-    with ranked(SMOLLM, page_size=16, max_total_tokens=256, chunked_prefill_size=8, **options) as engine:
+    with ranked(
+        SMOLLM, dtype="float32", page_size=16, max_total_tokens=256, chunked_prefill_size=8, **options
+    ) as engine:
         texts = "The lighthouse keeper climbed the stairs every evening, lit the lamp, and", "def fibonacci(n):"
         prompts = [engine.input_processor.tokenizer.encode(text) for text in texts]
         results = engine.generate(None, fixed(8), input_ids=prompts, return_logprob=True, logprob_start_len=0)

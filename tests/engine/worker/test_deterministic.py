@@ -1,6 +1,7 @@
 """With `enable_deterministic_inference`, a request's logprobs have the same bits however it is scheduled."""
 
 import pytest
+from native_builds import TESTED_SETS, force_instructions
 
 import tritium
 from standin_cuda import sized
@@ -42,6 +43,21 @@ def assert_invariant(path, length, new, neighbours, **options):
 def test_on_a_cpu(tmp_path, family):
     path = save_tiny(tmp_path, family, hidden_size=204, **FAMILIES[family])
     assert_invariant(path, 90, 12, 20, device="cpu")
+
+
+@pytest.mark.parametrize("instructions", TESTED_SETS, ids=lambda instructions: instructions.name)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sweep(sample=3)
+def test_on_a_cpu_in_bfloat16(tmp_path, monkeypatch, family, instructions):
+    force_instructions(monkeypatch, instructions)
+    path = save_tiny(tmp_path, family, hidden_size=204, **FAMILIES[family])
+    assert_invariant(path, 90, 6, 8, device="cpu", dtype="bfloat16")
+
+
+@pytest.mark.parametrize("save", [save_deepseek, save_sparse, save_v4])
+@pytest.mark.sweep(sample=1)
+def test_on_a_cpu_in_bfloat16_with_latent_attention(tmp_path, save):
+    assert_invariant(save(tmp_path), 45, 6, 4, device="cpu", dtype="bfloat16")
 
 
 @pytest.mark.parametrize("save", [save_deepseek, save_sparse, save_v4])
@@ -86,7 +102,7 @@ def test_on_a_gpu(tmp_path, family):
     "options",
     [
         {"kernel_backend": "torch"},
-        {"dtype": "bfloat16"},
+        {"dtype": "float16"},
         {"enable_torch_compile": True},
         {"model_impl": "transformers"},
     ],

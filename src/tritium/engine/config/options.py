@@ -33,7 +33,7 @@ class Options:
     )
     dtype: str = option(
         "auto",
-        "The type of weights and activations. auto is the checkpoint's on a GPU and float32 on a CPU.",
+        "The type of weights and activations. auto is the checkpoint's, but float32 on a CPU without fast bfloat16.",
         choices=("auto", "float32", "float16", "bfloat16"),
     )
     quantization: str | None = option(None, "Quantise the weights at load. A quantised checkpoint needs no option.")

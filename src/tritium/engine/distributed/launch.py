@@ -25,8 +25,8 @@ from tritium.engine.distributed.machine_facts import machine_facts
 from tritium.engine.distributed.rank.node import Node
 from tritium.engine.distributed.rank.worker import code_in_use, device_of
 from tritium.engine.kv_transfer.settings import check_storage
+from tritium.engine.worker.dtypes import choose_dtype
 from tritium.engine.worker.models import Models
-from tritium.engine.worker.startup import choose_dtype
 from tritium.errors import EngineError, InputError
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import ModelChoice
@@ -96,7 +96,7 @@ def _build_meta_models(options: Options, choice: ModelChoice) -> tuple[Models, K
         _check_enough_gpus(options)
     if options.enable_hierarchical_cache or options.disaggregation_mode:
         check_storage(options)
-    kernels = Kernels(torch.device("cpu"), choose_dtype(options, choice.config, device), "torch")
+    kernels = Kernels(torch.device("cpu"), choose_dtype(options, choice, device).dtype, "torch")
     kernels.device = torch.device("meta")
     kernels.runs_on = device
     return meta_models(options, choice, kernels), kernels

@@ -9,9 +9,13 @@ from dataclasses import asdict
 from hashlib import sha256
 from typing import Any
 
+import torch
+
 import tritium
 from tritium.engine.config.layout import Layout
 from tritium.engine.config.options import Options
+from tritium.engine.worker.dtypes import choose_dtype
+from tritium.kernels.runtime.registry import dtype_name
 from tritium.models.choice import ModelChoice
 
 # How much of each weight file the machines compare.
@@ -54,6 +58,8 @@ def machine_facts(options: Options, choice: ModelChoice, device_type: str) -> di
         "tritium": tritium.__version__,
         **{name: value for name, value in option_values.items() if name not in _LOCAL_OPTIONS},
         "device": device_type,
+        # What `auto` means depends on a machine's processor.
+        "dtype": dtype_name(choose_dtype(options, choice, torch.device(device_type)).dtype),
         "config.json": sha256(config_json.encode()).hexdigest()[:_DIGEST_CHARACTERS],
         "hicache_storage_url": "set" if options.hicache_storage_url else None,
         "weights": _digest_weight_sample(options, choice),

@@ -22,6 +22,7 @@ from tritium.engine.kv_transfer.identity import page_identity
 from tritium.engine.kv_transfer.settings import check_storage
 from tritium.engine.worker.assembly import build_runner, needs_warm_up
 from tritium.engine.worker.compile_setup import compile_and_check, fused_layers_for, give_up, report
+from tritium.engine.worker.dtypes import choose_dtype
 from tritium.engine.worker.kv_pool import pool_pages
 from tritium.engine.worker.layer_runner import EAGER
 from tritium.engine.worker.models import Models, build_models
@@ -99,18 +100,6 @@ def start_runner(
     return StartedRunner(runner, num_pages, page_identity(options, runner, sources))
 
 
-def choose_dtype(options: Options, config: Any, device: torch.device) -> torch.dtype:
-    """Return the dtype to compute in: by default the checkpoint's on a GPU, and float32 on a CPU."""
-    if options.dtype != "auto":
-        return getattr(torch, options.dtype)
-    return stored_dtype(config) if device.type != "cpu" else torch.float32
-
-
-def stored_dtype(config: Any) -> torch.dtype:
-    """Return the dtype of a checkpoint's weights, according to its config."""
-    return config.dtype or torch.bfloat16
-
-
 def choose_buckets(options: Options, limits: Limits, device: torch.device, record: bool = False) -> Buckets:
     """Return the padded sizes that get a graph at start."""
     on_gpu = device.type == "cuda"
@@ -135,9 +124,10 @@ def _load_models(
     options: Options, choice: ModelChoice, device: torch.device, ranks: Ranks, startup_log: StartupLog
 ) -> Models:
     """Build and load the models, and warn if one of them makes the engine slower."""
+    dtype, dtype_reason = choose_dtype(options, choice, device)
     kernels = Kernels(
         device,
-        choose_dtype(options, choice.config, device),
+        dtype,
         options.kernel_backend,
         options.attention_backend,
         options.tuning_dir,
@@ -147,7 +137,7 @@ def _load_models(
         notice = f"{choice.checkpoint.architecture} has no native file, so transformers' code runs it."
         _log.warning("%s", " ".join([notice, *choice.family.losses.sentences()]))
     seed = (options.random_seed or 0) if options.load_format == "dummy" else None
-    startup_log.begin_loading(choice, kernels)
+    startup_log.begin_loading(choice, kernels, dtype_reason)
     models = build_models(options, choice, kernels.with_settings(ranks=ranks), seed)
     move_to_huge_pages(models.weight_tensors())
     startup_log.loaded(models)

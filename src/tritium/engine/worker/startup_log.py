@@ -30,7 +30,8 @@ class StartupLog:
         self.phase_started_at = time.monotonic()
         self._log_once(activity)
 
-    def begin_loading(self, choice: ModelChoice, kernels: Kernels) -> None:
+    def begin_loading(self, choice: ModelChoice, kernels: Kernels, dtype_reason: str) -> None:
+        """`dtype_reason` says why `auto` chose the dtype, and is empty if the user named it."""
         checkpoint = choice.checkpoint
         device = str(kernels.device)
         if kernels.device.type == "cuda":
@@ -39,7 +40,7 @@ class StartupLog:
             f"{checkpoint.architecture} ({choice.origin})",
             f"task {choice.task}",
             f"device {device}",
-            f"dtype {str(kernels.dtype).removeprefix('torch.')}",
+            f"dtype {str(kernels.dtype).removeprefix('torch.')}" + (f" (auto: {dtype_reason})" if dtype_reason else ""),
         ]
         if checkpoint.scheme:
             facts.append(f"quantization {checkpoint.scheme}")

@@ -24,7 +24,8 @@ from tritium.engine.config.resolve import open_model
 from tritium.engine.distributed.commands import CALLS, REPORTS, AnyAnswer, Call, Failure, Heartbeat, Reply
 from tritium.engine.distributed.handshake import HELLO, NodeConfig, RankHello
 from tritium.engine.distributed.rank.executor import Executor
-from tritium.engine.worker.startup import choose_dtype, start_runner
+from tritium.engine.worker.dtypes import choose_dtype
+from tritium.engine.worker.startup import start_runner
 from tritium.errors import InputError
 from tritium.kernels.distributed.collectives import Group, Ranks
 from tritium.kernels.distributed.interleaver import Interleaver
@@ -169,7 +170,7 @@ def _join_groups(options: Options, rank: int, store: dist.Store, local_host: str
 def _use_symmetric_memory(options: Options, choice: ModelChoice, ranks: Ranks, store: dist.Store) -> None:
     """Give symmetric memory to the groups that add the layers' outputs. Where that fails, log why and go on."""
     device = torch.device(options.device)
-    dtype = choose_dtype(options, choice.config, device)
+    dtype = choose_dtype(options, choice, device).dtype
     members = Layout.of(options).groups(ranks.world.rank)
     groups = {members["attention"]: ranks.attention, members["stage"]: ranks.stage}  # the two may be one
     for group_members, group in groups.items():
