@@ -19,7 +19,7 @@ from tritium.models.weights.weight import WeightLayer
 def narrow_vocabulary(model: Decoder, kernels: Kernels, dtype: torch.dtype) -> None:
     """Put the embedding and the head back in the checkpoint's 16-bit `dtype`, where that changes no value.
 
-    A CPU computes in float32, in which these two could outweigh all the quantised layers.
+    In float32, or with a packed copy for a tied head, these two could outweigh all the quantised layers.
     """
     embedding = getattr(model, "embed_tokens", None)
     if not kernels.is_native or dtype.itemsize != 2 or not isinstance(embedding, Embedding):
