@@ -4,7 +4,8 @@
 
 constexpr Int FP8_RUN = 16;
 
-static void narrow(const Value *from, uint8_t *to, Int count) {
+template <class Number>
+static void narrow(const Number *from, uint8_t *to, Int count) {
     for (Int i = 0; i < count; i += LANES) {
         Ints bits = (Ints)load(from + i, count - i), whole = bits & 0x7FFFFFFF;
         Ints size = whole < 0x43E00000 ? whole : Ints{} + 0x43E00000;
@@ -15,7 +16,8 @@ static void narrow(const Value *from, uint8_t *to, Int count) {
 }
 
 // The length of `to` must be rounded up to whole runs.
-INLINE void widen(const char *from, Value *to, Int count) {
+template <class Number>
+INLINE void widen(const char *from, Number *to, Int count) {
     typedef int16_t Shorts __attribute__((vector_size(2 * FP8_RUN)));
     for (Int i = 0; i < count; i += FP8_RUN) {
         __m128i codes = {};

@@ -52,7 +52,7 @@ KERNEL(latent_cache, LatentWrite) {
         apply_rope(row + a.kv_rank, a.cos_sin + token * a.rope, a.rope, a.interleaved);
         if (a.fp8) {
             for (Int i = 0; IS_BFLOAT16 && i < width; i++) row[i] = Value(row[i]);
-            narrow(row, (uint8_t *)a.cache + slot * width, width);
+            narrow<float>(row, (uint8_t *)a.cache + slot * width, width);
         } else convert<float, Value>(row, (Value *)a.cache + slot * width, width);
     }
 }
