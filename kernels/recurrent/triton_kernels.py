@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tritium.kernels.recurrent.channel_decay import launch_channel_chunks
 from tritium.kernels.recurrent.chunk_math import NORM_EPS, invert_unit_lower, time_step
+from tritium.kernels.recurrent.chunking import chunk_extent, load_state, state_tile, store_state, zero_padding
 from tritium.kernels.recurrent.op import describe_call, recurrence
 from tritium.kernels.recurrent.states import block_owner, longer_requests, page_before, request_extent
 from tritium.kernels.runtime.language import cdiv, jit, next_power_of_2, tl
@@ -133,21 +134,12 @@ def _prepare_chunks(
     first_head = key_head * GROUP + head_block * _BLOCK_G
     num_heads = tl.minimum(GROUP - head_block * _BLOCK_G, _BLOCK_G)
     if request == num_requests:
-        padding = (tl.load(query_starts + request) + chunk * CHUNK + offs_t).to(tl.int64)[:, None]
-        for base in range(0, num_heads * VALUE_DIM, 64):
-            columns = base + tl.arange(0, 64)[None, :]
-            is_padding = (padding < num_tokens) & (columns < num_heads * VALUE_DIM)
-            tl.store(out + (padding * HEADS + first_head) * VALUE_DIM + columns, 0.0, mask=is_padding)
+        first_token = tl.load(query_starts + request) + chunk * CHUNK
+        zero_padding(out, first_token, num_tokens, first_head, num_heads, HEADS, VALUE_DIM, CHUNK)
         return
 
-    # Find the chunk's tokens. WRITES is 0 or 1: a step that writes has a snapshot, and leaves single tokens to `_step`.
-    query_start, _, query_len, snapshot_len = request_extent(query_starts, seq_lens, None, 0, request, PAGE_SIZE)
-    snapshot_len *= WRITES
-    snapshot_chunks = tl.cdiv(snapshot_len, CHUNK)
-    is_before_snapshot = chunk < snapshot_chunks
-    start = tl.where(is_before_snapshot, chunk * CHUNK, snapshot_len + (chunk - snapshot_chunks) * CHUNK)
-    stop = tl.where(is_before_snapshot, snapshot_len, query_len)
-    if (start >= stop) | (query_len <= WRITES):
+    query_start, start, stop, is_idle = chunk_extent(query_starts, seq_lens, request, chunk, PAGE_SIZE, WRITES, CHUNK)
+    if is_idle:
         return
     tokens = (query_start + start + offs_t).to(tl.int64)
     token_mask = start + offs_t < stop
@@ -219,8 +211,7 @@ def _scan_chunks(
     offs_t = tl.arange(0, CHUNK)
     offs_k = tl.arange(0, BLOCK_K)
     offs_v = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-    state_offsets = (head * VALUE_DIM + offs_v) * KEY_DIM + offs_k[:, None]
-    state_mask = (offs_v < VALUE_DIM) & (offs_k < KEY_DIM)[:, None]
+    state_offsets, state_mask = state_tile(head, offs_k, offs_v, KEY_DIM, VALUE_DIM)
     STATE_SIZE: tl.constexpr = HEADS * VALUE_DIM * KEY_DIM
     factors += head.to(tl.int64) * 3 * num_tokens
     qk_offsets = offs_t[:, None] * STRIDE + head // GROUP * KEY_DIM + offs_k[None, :]
@@ -235,8 +226,7 @@ def _scan_chunks(
         if query_len > WRITES:
             page_table = page_ids + tl.load(rows + request) * pages_stride
             snapshot_len *= WRITES
-            source = states + page_before(page_table, prefix_len, prefix_len > 0, PAGE_SIZE) * STATE_SIZE
-            state = tl.load(source + state_offsets, mask=state_mask & (prefix_len > 0), other=0.0)
+            state = load_state(states, page_table, prefix_len, state_offsets, state_mask, STATE_SIZE, PAGE_SIZE)
             # Segment 0 runs up to the snapshot, if there is one, and segment 1 from there on.
             for segment in range((snapshot_len == 0).to(tl.int32), 2):
                 stop = tl.where(segment == 0, snapshot_len, query_len)
@@ -284,9 +274,9 @@ def _scan_chunks(
                         tl.trans(keys), decayed_updates, state * tl.exp(chunk_log_decay), input_precision="ieee"
                     )
                 if WRITES:
-                    tl.debug_barrier()  # the source has been read, and may be the target
-                    page = page_before(page_table, prefix_len + stop, stop > 0, PAGE_SIZE)
-                    tl.store(states + page * STATE_SIZE + state_offsets, state, mask=state_mask)
+                    store_state(
+                        states, page_table, prefix_len, stop, state, state_offsets, state_mask, STATE_SIZE, PAGE_SIZE
+                    )
 
 
 def _step_config(key_dim: int) -> Config:
