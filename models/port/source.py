@@ -6,6 +6,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 from tritium.models.decoder import Decoder
@@ -157,8 +158,8 @@ def _definitions(module: str, name: str, seen: set[tuple[str, str]]) -> Iterator
     if (module, name) in seen:
         return
     seen.add((module, name))
-    source = inspect.getsource(sys.modules[module])
-    for statement in ast.parse(source).body:
+    lines, statements = _read_module(module)
+    for statement in statements:
         if isinstance(statement, ast.Import | ast.ImportFrom):
             origin = getattr(statement, "module", "")
             for alias in statement.names:
@@ -170,19 +171,31 @@ def _definitions(module: str, name: str, seen: set[tuple[str, str]]) -> Iterator
                     yield Import(origin, ast.unparse(alias))
             continue
 
-        name_nodes = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-        if isinstance(statement, ast.ClassDef | ast.FunctionDef):
-            defined_names = [statement.name]
-        else:
-            defined_names = [node.id for node in name_nodes if isinstance(node.ctx, ast.Store)]
-        if name not in defined_names:
+        if name not in _defined_names(statement):
             continue
-        for node in name_nodes:
+        for node in _name_nodes(statement):
             if node.id != "register_model":
                 yield from _definitions(module, node.id, seen)
         decorators = [node for node in getattr(statement, "decorator_list", ()) if not _is_registration(node)]
         first_line = min(node.lineno for node in (statement, *decorators))
-        yield "".join(source.splitlines(keepends=True)[first_line - 1 : statement.end_lineno])
+        yield "".join(lines[first_line - 1 : statement.end_lineno])
+
+
+@cache
+def _read_module(module: str) -> tuple[list[str], list[ast.stmt]]:
+    """Return the lines of a module, and its statements."""
+    source = inspect.getsource(sys.modules[module])
+    return source.splitlines(keepends=True), ast.parse(source).body
+
+
+def _defined_names(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.ClassDef | ast.FunctionDef):
+        return [statement.name]
+    return [node.id for node in _name_nodes(statement) if isinstance(node.ctx, ast.Store)]
+
+
+def _name_nodes(statement: ast.stmt) -> list[ast.Name]:
+    return [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
 
 
 def _is_registration(decorator: ast.expr) -> bool:
