@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from torch import nn
-
 from tritium import InputError, register_model
-from tritium.layers import Experts, GatedMLP, Kernels, KimiDeltaAttention, LatentAttention
+from tritium.layers import Experts, Kernels, KimiDeltaAttention, LatentAttention
 from tritium.models.families.mixtures.deepseek import DeepseekV3
 
 
@@ -31,11 +29,9 @@ class KimiLinear(DeepseekV3):
             raise InputError(f"layer_types has {layer_type!r}, which this family does not")
         return LatentAttention(config, kernels, rotary=None)
 
-    def make_mlp(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
-        """Build the mixture of experts or the dense MLP that `mlp_layer_types` names."""
-        if config.mlp_layer_types[index] == "sparse":
-            return self.make_moe(config, kernels)
-        return GatedMLP(kernels, config.hidden_size, config.intermediate_size, config.hidden_act)
+    def has_experts(self, config: Any, index: int) -> bool:
+        """Return whether `mlp_layer_types` gives layer `index` experts."""
+        return config.mlp_layer_types[index] == "sparse"
 
     def make_experts(self, config: Any, kernels: Kernels) -> Experts:
         """Build the routed experts. The shared experts count as one MLP of their combined width."""

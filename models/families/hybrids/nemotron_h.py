@@ -6,9 +6,10 @@ from torch import Tensor, nn
 
 from tritium import InputError, register_model
 from tritium.layers import MLP, Attention, Context, Decoder, Experts, Kernels, Mamba2, MoE, RMSNorm, norm_then
+from tritium.models.families.mixtures.deepseek import grouped_sigmoid_moe
 
 
-class MixerLayer(nn.Module):
+class SingleBlockLayer(nn.Module):
     """A norm and then attention or Mamba-2. It takes and returns the latest block's output and the residual stream."""
 
     def __init__(self, norm: nn.Module, mixer: nn.Module) -> None:
@@ -20,7 +21,7 @@ class MixerLayer(nn.Module):
         return norm_then(self.norm, self.mixer, hidden, residual, context, cache)
 
 
-class FeedForwardLayer(MixerLayer):
+class FeedForwardLayer(SingleBlockLayer):
     """A norm and then an MLP or a mixture of experts. Such a layer has no cache."""
 
     def forward(self, hidden: Tensor, residual: Tensor, context: Context, cache: Any) -> tuple[Tensor, Tensor]:
@@ -42,9 +43,9 @@ class NemotronH(Decoder):
         norm = self.make_norm(config, kernels, config.hidden_size)
         match config.layers_block_type[index]:
             case "mamba" | "linear_attention":
-                return MixerLayer(norm, self.make_mamba(config, kernels))
+                return SingleBlockLayer(norm, self.make_mamba(config, kernels))
             case "attention" | "full_attention":
-                return MixerLayer(norm, Attention(config, kernels, rotary=None))
+                return SingleBlockLayer(norm, Attention(config, kernels, rotary=None))
             case "mlp":
                 width = config.intermediate_size
                 mlp = MLP(kernels, config.hidden_size, width, config.mlp_hidden_act, bias=config.mlp_bias)
@@ -86,14 +87,4 @@ class NemotronH(Decoder):
             shared=config.moe_shared_expert_intermediate_size,
             latent=config.moe_latent_size,
         )
-        return MoE(
-            kernels,
-            experts,
-            config.num_experts_per_tok,
-            normalise=config.norm_topk_prob,
-            score="sigmoid",
-            scale=config.routed_scaling_factor,
-            float32=True,
-            corrected=True,
-            groups=(config.n_group, config.topk_group, 2),
-        )
+        return grouped_sigmoid_moe(config, kernels, experts)

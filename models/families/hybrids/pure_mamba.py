@@ -6,7 +6,7 @@ from torch import nn
 
 from tritium import register_model
 from tritium.layers import Kernels, Mamba2
-from tritium.models.families.hybrids.nemotron_h import MixerLayer, NemotronH
+from tritium.models.families.hybrids.nemotron_h import NemotronH, SingleBlockLayer
 
 
 @register_model("Mamba2ForCausalLM")
@@ -34,4 +34,4 @@ class PureMamba2(NemotronH):
             conv_bias=config.use_conv_bias,
             out_bias=config.use_bias,
         )
-        return MixerLayer(self.make_norm(config, kernels, config.hidden_size), mamba)
+        return SingleBlockLayer(self.make_norm(config, kernels, config.hidden_size), mamba)

@@ -9,6 +9,21 @@ from tritium.layers import Experts, GatedMLP, Kernels, LatentAttention, MoE, Rot
 from tritium.models.families.dense.llama import PreNormDecoder
 
 
+def grouped_sigmoid_moe(config: Any, kernels: Kernels, experts: Experts) -> MoE:
+    """Build a mixture with DeepSeek V3's router, which has sigmoid scores and ranks groups by their best two."""
+    return MoE(
+        kernels,
+        experts,
+        config.num_experts_per_tok,
+        normalise=bool(config.norm_topk_prob),
+        score="sigmoid",
+        scale=config.routed_scaling_factor,
+        float32=True,
+        corrected=True,
+        groups=(config.n_group, config.topk_group, 2),
+    )
+
+
 @register_model("DeepseekV3ForCausalLM")
 class DeepseekV3(PreNormDecoder):
     """DeepSeek V3: multi-head latent attention (MLA), and routed and shared experts after a few dense layers."""
@@ -20,25 +35,19 @@ class DeepseekV3(PreNormDecoder):
         rotary = Rotary(interleaved=bool(config.rope_interleave))
         return LatentAttention(config, kernels, rotary=rotary)
 
+    def has_experts(self, config: Any, index: int) -> bool:
+        """Return whether layer `index` has experts, as all do but the first `first_k_dense_replace`."""
+        return index >= config.first_k_dense_replace
+
     def make_mlp(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
-        """Build a dense MLP for the first `first_k_dense_replace` layers, and a mixture of experts for the rest."""
-        if index >= config.first_k_dense_replace:
+        """Build the mixture of experts or the dense MLP of layer `index`."""
+        if self.has_experts(config, index):
             return self.make_moe(config, kernels)
         return GatedMLP(kernels, config.hidden_size, config.intermediate_size, config.hidden_act)
 
     def make_moe(self, config: Any, kernels: Kernels) -> MoE:
-        """Build a mixture with sigmoid scores, whose router ranks groups of experts by their best two."""
-        return MoE(
-            kernels,
-            self.make_experts(config, kernels),
-            config.num_experts_per_tok,
-            normalise=bool(config.norm_topk_prob),
-            score="sigmoid",
-            scale=config.routed_scaling_factor,
-            float32=True,
-            corrected=True,
-            groups=(config.n_group, config.topk_group, 2),
-        )
+        """Build the mixture of experts."""
+        return grouped_sigmoid_moe(config, kernels, self.make_experts(config, kernels))
 
     def make_experts(self, config: Any, kernels: Kernels) -> Experts:
         """Build the routed experts. The shared experts count as one MLP of their combined width."""

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tritium import InputError, register_model
-from tritium.layers import GatedMLP, Kernels, SparseAttention
+from tritium.layers import Kernels, SparseAttention
 from tritium.models.families.dense.llama import PreNormLayer
 from tritium.models.families.mixtures.deepseek import DeepseekV3
 
@@ -44,11 +44,9 @@ class DeepseekV32(DeepseekV3):
         """Build sparse attention with an indexer."""
         return SparseAttention(config, kernels, indexes=True, hands_on=False, interleaved=False)
 
-    def make_mlp(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
-        """Build a mixture of experts or a dense MLP, as `mlp_layer_types` says."""
-        if self.layer_type(config, "mlp_layer_types", index, ("sparse", "dense")) == "sparse":
-            return self.make_moe(config, kernels)
-        return GatedMLP(kernels, config.hidden_size, config.intermediate_size, config.hidden_act)
+    def has_experts(self, config: Any, index: int) -> bool:
+        """Return whether `mlp_layer_types` gives layer `index` experts."""
+        return self.layer_type(config, "mlp_layer_types", index, ("sparse", "dense")) == "sparse"
 
     def layer_type(self, config: Any, field: str, index: int, allowed: tuple[str, ...]) -> str:
         """Return the entry for layer `index` in the config's list `field`, or `allowed[0]` past the last layer."""

@@ -3,10 +3,8 @@
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from tritium import register_model
-from tritium.layers import Attention, GatedMLP, Kernels, LatentAttention, Rotary
+from tritium.layers import Attention, Kernels, LatentAttention, Rotary
 from tritium.models.families.mixtures.deepseek import DeepseekV3
 
 
@@ -39,8 +37,6 @@ class Glm4MoeLite(DeepseekV3):
         # SGLang and vLLM give the latents' norms the config's epsilon. transformers leaves them at DeepSeek's.
         return LatentAttention(config, kernels, rotary=rotary, eps=config.rms_norm_eps)
 
-    def make_mlp(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
-        """Build a mixture of experts or a dense MLP, as `mlp_layer_types` says."""
-        if config.mlp_layer_types[index] == "sparse":
-            return self.make_moe(config, kernels)
-        return GatedMLP(kernels, config.hidden_size, config.intermediate_size, config.hidden_act)
+    def has_experts(self, config: Any, index: int) -> bool:
+        """Return whether `mlp_layer_types` gives layer `index` experts."""
+        return config.mlp_layer_types[index] == "sparse"

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from torch import nn
-
 from tritium import register_model
-from tritium.layers import Attention, Experts, GatedMLP, Kernels, Rotary, layer_window
+from tritium.layers import Attention, Experts, Kernels, Rotary, layer_window
 from tritium.models.families.dense.qwen import Qwen2
 from tritium.models.families.mixtures.deepseek import DeepseekV3
 
@@ -40,11 +38,9 @@ class MiMoV2Flash(DeepseekV3):
             sinks=window is not None,
         )
 
-    def make_mlp(self, config: Any, kernels: Kernels, index: int) -> nn.Module:
-        """Build a mixture of experts or a dense MLP, as `mlp_layer_types` says."""
-        if config.mlp_layer_types[index] == "sparse":
-            return self.make_moe(config, kernels)
-        return GatedMLP(kernels, config.hidden_size, config.intermediate_size, config.hidden_act)
+    def has_experts(self, config: Any, index: int) -> bool:
+        """Return whether `mlp_layer_types` gives layer `index` experts."""
+        return config.mlp_layer_types[index] == "sparse"
 
     def make_experts(self, config: Any, kernels: Kernels) -> Experts:
         """Build the routed experts. There are no shared ones."""
