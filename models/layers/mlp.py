@@ -90,11 +90,6 @@ class GatedMLP(nn.Module):
         # The first product and the gate in one launch, for steps of few tokens.
         self.fused_gate_up = kernels.bind(gated_linear) if is_plain_silu and kernels.fuses_products else None
 
-    @property
-    def how(self) -> tuple[Any, ...]:
-        """`gate_arguments`, under the name that users' ports of Falcon-H1 read."""
-        return self.gate_arguments
-
     def forward(self, x: Tensor, context: Any = None) -> Tensor:
         """Map x [tokens, hidden] to [tokens, hidden]. The context lets a layer call an MLP and a `MoE` alike."""
         return self.group_exchange.scatter(self._own_part(self.group_exchange.gather(x)), x.shape[0])

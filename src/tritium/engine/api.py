@@ -31,13 +31,11 @@ from tritium.engine.frontend.scoring import Reranking, Scoring, encode_result
 from tritium.engine.profiling import parse_profile_request
 from tritium.engine.remote.client import Leases, RemoteAdapters, RemoteCore
 from tritium.engine.remote.host import FrontendHost
-from tritium.engine.weight_update.api import WeightUpdates
+from tritium.engine.weight_update.api import DEFAULT_GROUP, WeightUpdates
 from tritium.engine.weight_update.updater import Updater
 from tritium.errors import InputError, located, unknown_name
 from tritium.messaging.peer import Peer
 from tritium.models.choice import ModelChoice
-
-_DEFAULT_UPDATE_GROUP = "weight_update_group"
 
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
@@ -360,7 +358,7 @@ class Engine:
         master_port: int,
         rank_offset: int,
         world_size: int,
-        group_name: str = _DEFAULT_UPDATE_GROUP,
+        group_name: str = DEFAULT_GROUP,
         backend: str | None = None,
     ) -> tuple[bool, str]:
         """Join a trainer's process group, in place of any of that name, as the ranks from `rank_offset` on.
@@ -371,7 +369,7 @@ class Engine:
             master_address, master_port, rank_offset, world_size, group_name, backend
         )
 
-    def destroy_weights_update_group(self, group_name: str = _DEFAULT_UPDATE_GROUP) -> tuple[bool, str]:
+    def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> tuple[bool, str]:
         """Leave a trainer's process group."""
         return self._weight_updates.destroy_weights_update_group(group_name)
 
@@ -380,7 +378,7 @@ class Engine:
         names: Sequence[str],
         dtypes: Sequence[str | torch.dtype],
         shapes: Sequence[Sequence[int]],
-        group_name: str = _DEFAULT_UPDATE_GROUP,
+        group_name: str = DEFAULT_GROUP,
         flush_cache: bool = True,
         load_format: str | None = None,
         *,

@@ -22,7 +22,7 @@ from tritium.engine.weight_update.updater import Updater
 from tritium.errors import EngineError, drop_frames, unknown_name
 from tritium.messaging.peer import quick
 
-_DEFAULT_GROUP = "weight_update_group"
+DEFAULT_GROUP = "weight_update_group"
 _BACKENDS = "nccl", "gloo"
 _TICK_SECONDS = 0.25
 
@@ -91,7 +91,7 @@ class WeightUpdates:
         master_port: int,
         rank_offset: int,
         world_size: int,
-        group_name: str = _DEFAULT_GROUP,
+        group_name: str = DEFAULT_GROUP,
         backend: str | None = None,
     ) -> Outcome:
         """Join a trainer's group, in place of any of that name. The engine's ranks are those from `rank_offset` on.
@@ -111,7 +111,7 @@ class WeightUpdates:
         self._run(lambda: self._updater.join_group(group))
         return True, f"the engine has joined group {group.name!r}"
 
-    def destroy_weights_update_group(self, group_name: str = _DEFAULT_GROUP) -> Outcome:
+    def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> Outcome:
         """Leave a trainer's group."""
         group = values.text("group_name", group_name)
         self._run(lambda: self._updater.leave_group(group))
@@ -122,7 +122,7 @@ class WeightUpdates:
         names: Any,
         dtypes: Any,
         shapes: Any,
-        group_name: str = _DEFAULT_GROUP,
+        group_name: str = DEFAULT_GROUP,
         flush_cache: bool = True,
         load_format: str | None = None,
         *,
