@@ -12,7 +12,10 @@ READY := $(VENV)/.ready
 BIN := $(VENV)/bin
 OLDEST := VENV=.venv-oldest PINS=requirements/oldest.txt
 FLASHINFER := .venv-oldest/flashinfer
-GPU_TEST_FILES = $(shell grep -rl --include='test_*.py' mark.gpu tests | sort)
+MARKED_GPU = $(shell grep -rl --include='test_*.py' mark.gpu tests | sort)
+# One test of this file takes a quarter of the stand-in's time. It starts early, so that no core waits for it at the end.
+LONGEST := tests/cuda/test_generation.py
+GPU_TEST_FILES = $(LONGEST) $(filter-out $(LONGEST),$(filter tests/cuda/%,$(MARKED_GPU))) $(filter-out tests/cuda/%,$(MARKED_GPU))
 
 .PHONY: setup setup-cuda run test test-all test-oldest test-cuda lint counters accept-counters predicted accept-predicted gpu
 
@@ -23,8 +26,8 @@ setup: $(READY)
 $(READY): pyproject.toml $(PINS)
 	@test -d src/tritium/kernels || { echo "src/tritium needs its symbolic links: clone with core.symlinks=true"; exit 2; }
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint $(PINS) --editable '.[dev]'
-	$(BIN)/pip install --quiet --constraint requirements/pinned.txt --no-deps flashinfer-python aiconfigurator-core trl
+	$(BIN)/pip install --quiet $(INSTALL_FLAGS) --constraint $(PINS) --editable '.[dev]'
+	$(BIN)/pip install --quiet $(INSTALL_FLAGS) --constraint requirements/pinned.txt --no-deps flashinfer-python aiconfigurator-core trl
 	touch $@
 
 run: $(READY)

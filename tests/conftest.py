@@ -42,6 +42,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(20_000)  # as the command line does: imports bring a million lasting objects
     if config.getoption("--frontend-workers"):
         from support.server import default_options
 
