@@ -48,16 +48,21 @@ class FusedLayers(CompiledLayers):
         started = time.perf_counter()
         super().__init__(backend)
         self.folds_launches = folds_launches
-        self.kinds: dict[nn.Module, LayerKind] = {}  # of each layer that has run
+        self.kinds: dict[Any, LayerKind] = {}  # of each layer that has run, and each end (see `Model.run_end`)
         self._kinds_by_structure: dict[tuple[type, str], LayerKind] = {}
         self._latest_saving = 0
         self._is_compiling = True
         self.seconds = time.perf_counter() - started  # what compiling has added to the start
 
     @property
+    def layers(self) -> list[nn.Module]:
+        """The layers that have run, without the model's ends."""
+        return [layer for layer in self.kinds if isinstance(layer, nn.Module)]
+
+    @property
     def num_compiled(self) -> int:
         """The number of layers that run compiled."""
-        return sum(kind.is_compiled for kind in self.kinds.values())
+        return sum(self.kinds[layer].is_compiled for layer in self.layers)
 
     @property
     def failures(self) -> list[LayerKind]:
@@ -85,7 +90,7 @@ class FusedLayers(CompiledLayers):
         super().stop_compiling()
         self._is_compiling = False
 
-    def _kind_of(self, layer: nn.Module) -> LayerKind:
+    def _kind_of(self, layer: Any) -> LayerKind:
         if layer not in self.kinds:
             structure = type(layer), repr(layer)
             self.kinds[layer] = self._kinds_by_structure.setdefault(structure, LayerKind(type(layer).__name__))

@@ -10,10 +10,11 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from tritium.compiler.native_graphs import generated_buffer, run_generated_kernel
-from tritium.kernels.native.library import recording
+from tritium.kernels.runtime.registry import bindings
 
 Compiled = Callable[..., Any]
 
@@ -21,6 +22,9 @@ _SETTINGS = {
     # No kernel is chosen by timing. Tensor-parallel ranks then sum in the same order, and route tokens alike.
     "deterministic": True,
     "triton.autotune_pointwise": False,
+    # Neither are there templates for matrix products, which on a CPU are right only with their own number of threads.
+    "max_autotune": False,
+    "max_autotune_gemm": False,
     # A fused kernel rounds where the eager code does, so pages of the KV cache mean the same either way.
     "emulate_precision_casts": True,
     # A norm stays one launch, however few tokens the first step has.
@@ -52,14 +56,37 @@ def inductor(graph: Any, inputs: Any) -> Compiled:
 def _recordable(call: Any) -> Callable[[list[Any]], Any]:
     """Return a version of Inductor's generated function that a native graph can record.
 
-    That function allocates buffers and calls C++ kernels, past torch's dispatcher, through global names. While a graph
-    is being recorded, a copy of it runs in which those names mean the recorder's functions.
+    That function allocates buffers, and calls its C++ kernels and tritium's ops, through global names. In the copy that
+    is returned, those names lead to the pools of buffers, to any recorder, and straight to the ops' bindings.
     """
-    names = call.__globals__ | {"empty_strided_cpu": generated_buffer}
+    names = call.__globals__ | {
+        "empty_strided_cpu": generated_buffer,
+        "torch": _Patched(torch, ops=_Patched(torch.ops, tritium=_DirectOps())),
+    }
     for name, value in call.__globals__.items():
         if inspect.isbuiltin(value) and value.__name__ == "kernel":
             names[name] = partial(run_generated_kernel, value)
-    recorded: Any = FunctionType(call.__code__, names)
-    if inspect.ismethod(call):
-        recorded = MethodType(recorded, call.__self__)
-    return lambda args: recorded(args) if recording.get() else call(args)
+    function = FunctionType(call.__code__, names)
+    return MethodType(function, call.__self__) if inspect.ismethod(call) else function
+
+
+class _Patched:
+    """Stands for a module, with some of its attributes replaced."""
+
+    def __init__(self, module: Any, **replacements: Any) -> None:
+        self._module = module
+        vars(self).update(replacements)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class _DirectOps:
+    """Stands for `torch.ops.tritium`, without torch's dispatcher, which takes longer than a small kernel does."""
+
+    def __getattr__(self, op_name: str) -> "_DirectOps":
+        return self
+
+    def default(self, *args: Any) -> Any:
+        """Call any of the ops. Its last argument names the binding."""
+        return bindings[args[-1]](*args[:-1])

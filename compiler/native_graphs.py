@@ -1,7 +1,7 @@
 """The CPU's counterpart of a CUDA graph: a step's native kernels run back to back, without the Python in between.
 
-A native kernel is one of tritium's C++ kernels for the CPU. A graph also holds torch's ops, and the C++ kernels that
-Inductor has generated for a compiled layer.
+A native kernel is one of tritium's C++ kernels for the CPU. The C++ kernels that Inductor has generated for a compiled
+layer run among them, unless they are large enough to want threads of their own. A graph also holds torch's ops.
 """
 
 import math
@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tritium.kernels.native.library import Library, Recording, recording
+from tritium.kernels.native.generated import encode_generated
+from tritium.kernels.native.library import Library, Recording, empty, loaded, recording
 from tritium.kernels.native.memory import buffer_length, new_buffer, pooled_tensor
 from tritium.kernels.runtime.registry import bindings
 
@@ -27,6 +28,9 @@ Outputs = TypeVar("Outputs")
 Pool = defaultdict[int, list[np.ndarray]]  # buffers, by their length
 
 _POOLED_DTYPES = (torch.float32, torch.bfloat16)
+# Inductor's kernel runs on one thread of the graph's team if none of the step's tensors that it takes has more values.
+# Above that, its own threads gain more than the return to Python costs.
+_MAX_SERIAL_VALUES = 1 << 16
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # These hand a tensor's values to Python, so what a step does next may depend on them.
 _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__bool__", "__int__", "__float__", "__index__"}
@@ -40,13 +44,14 @@ class NativeGraph(Generic[Outputs]):
     changes a shape in place or by values, nothing is replayed: each step calls the model.
     """
 
-    def __init__(self, function: Callable[[], Outputs], pool: Pool) -> None:
+    def __init__(self, function: Callable[[], Outputs], pool: Pool, dtype: torch.dtype) -> None:
         self.pool = pool
+        self.dtype = dtype
         self.replay = partial(self._record, function)  # the first call replaces this
 
     def _record(self, function: Callable[[], Outputs]) -> Outputs:
         """Run the first step, and set `replay` to what the later ones run."""
-        recorder = _Recorder(self.pool)
+        recorder = _Recorder(self.pool, self.dtype)
         with recorder, _HostReadDetector(recorder), _recording(recorder):
             outputs = function()
         if not recorder.can_repeat:
@@ -66,9 +71,9 @@ class NativeGraph(Generic[Outputs]):
         return outputs
 
 
-def native_capturer() -> Callable[[Callable[[], Outputs]], NativeGraph[Outputs]]:
-    """Return a function that makes native graphs, which share one pool of buffers."""
-    return partial(NativeGraph, pool=defaultdict(list))
+def native_capturer(dtype: torch.dtype) -> Callable[[Callable[[], Outputs]], NativeGraph[Outputs]]:
+    """Return a function that makes native graphs of a model with this dtype, which share one pool of buffers."""
+    return partial(NativeGraph, pool=defaultdict(list), dtype=dtype)
 
 
 @contextmanager
@@ -98,16 +103,16 @@ def run_generated_kernel(kernel: Callable[..., None], *args: Any) -> None:
     recorder = recording.get()
     if isinstance(recorder, _Recorder):
         with torch._C._DisableTorchDispatch():
-            recorder.calls.append(partial(kernel, *tree_map_only(Tensor, recorder.alias, args)))
+            recorder.add_generated(kernel, args)
 
 
 def generated_buffer(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Return an uninitialised tensor for Inductor's code, from the pool of the graph that is being recorded."""
-    recorder = recording.get()
-    if recorder is None or dtype not in _POOLED_DTYPES or not math.prod(shape):
+    """Return an uninitialised tensor for Inductor's code, from the pool that native kernels' outputs come from."""
+    if not math.prod(shape):
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     length = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return recorder.empty([length], dtype).as_strided(shape, strides)
+    with torch._C._DisableTorchDispatch():
+        return empty(length, dtype=dtype).as_strided(shape, strides)
 
 
 def _replay(parts: list[Callable[[], None]], outputs: Outputs) -> Outputs:
@@ -137,8 +142,9 @@ def _repeat(function: Any, args: Any, kwargs: Any, outputs: list[Any]) -> None:
 class _Recorder(TorchDispatchMode):
     """Records a step's native kernel launches and torch ops in order, and gives them buffers from the pool."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, dtype: torch.dtype) -> None:
         super().__init__()
+        self.dtype = dtype  # of the model, and so of the library that most launches are for
         self.calls: list[Any] = []
         self.kept: list[Any] = []  # keeps torch's allocations alive, since kernels may hold their addresses
         self.can_repeat = True
@@ -149,6 +155,18 @@ class _Recorder(TorchDispatchMode):
     def add(self, native: Library, words: bytes, is_small: bool) -> None:
         """Record the launch of a native kernel, whose arguments are packed into the bytes `words`."""
         self.calls.append((native, words, is_small))
+
+    def add_generated(self, kernel: Callable[..., None], args: Sequence[Any]) -> None:
+        """Record a call of one of Inductor's kernels: as a launch if it is small, and otherwise as a Python call."""
+        tensors = [argument for argument in args if isinstance(argument, Tensor)]
+        pooled_sizes = [tensor.numel() for tensor in tensors if _address(tensor) in self.buffers]
+        is_small = max(pooled_sizes, default=0) <= _MAX_SERIAL_VALUES
+        native = loaded(self.dtype)
+        if is_small and (words := encode_generated(native, kernel, args)):
+            self.add(native, words, is_small=True)
+            self.kept += [tensor for tensor in tensors if _address(tensor) not in self.buffers]
+        else:
+            self.calls.append(partial(kernel, *tree_map_only(Tensor, self.alias, args)))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return a tensor from the pool.

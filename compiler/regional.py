@@ -96,7 +96,7 @@ def _with_settings(compiled: Callable[..., Any]) -> Callable[..., Any]:
     def call(layer: Any, carry: Carry, context: Any, cache: Any) -> Any:
         # Size-oblivious code that was traced for several requests serves one too. A step that is traced with a size of
         # 1 does without that: torch then specialises on the size, and Inductor fuses as well as for any other.
-        is_oblivious = min(len(carry[0]), len(context.rows)) > 1
+        is_oblivious = len(carry[0]) > 1 and (context is None or len(context.rows) > 1)
         with (
             torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS),
             shapes_config.patch(backed_size_oblivious=is_oblivious),  # type: ignore[attr-defined]
@@ -108,8 +108,14 @@ def _with_settings(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 def _mark_dynamic_axes(carry: Carry, context: Any) -> None:
     """Tell Dynamo which axes count tokens or requests, so that one graph serves steps of all sizes."""
+    for tensor in carry:
+        if tensor is not None:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    if context is None:  # the code before and after the layers has none
+        return
+
     # `ahead` counts the later tokens of a token's media item. `others` has the contexts of a layer's other caches.
-    per_token = [*carry, context.positions, context.input_ids, context.ahead]
+    per_token = [context.positions, context.input_ids, context.ahead]
     for cache_context in (context, *context.others):
         per_token += cache_context.cos_sin, cache_context.slots
     per_request = [context.rows, context.query_starts, context.seq_lens, context.encoder_lens]

@@ -98,6 +98,9 @@ class Model(nn.Module):
         self.weight_bytes = 0
         self.quantisation = ""  # the quantisation method and type, if its weights are quantised
         self.lora_slots: LoRASlots | None = None
+        # A model whose *ends*, the code before and after its layers, are many torch ops calls each through this, as it
+        # would a layer without a context or a cache. An engine may put its compiler here.
+        self.run_end: Callable[[Any, Any, Any, Any], Carry] = run_layer
         self.embedder = None if self.task == "classify" else Embedder(kernels, setup.pooling)
 
     @classmethod

@@ -6,6 +6,7 @@
 #include "families/latent.h"
 #include "families/recurrent.h"
 #include "families/routing.h"
+#include "generated.h"
 #include "integer.h"
 #include "linear.h"
 #include "lora.h"
@@ -24,7 +25,8 @@ struct Launch {
 };
 
 // Runs launches in order on one team of threads. The threads meet after each, so a kernel needs no barrier at its end.
-extern "C" void run(const char *launches, Int bytes, Int threads) {
+// Returns whether a kernel of generated.h has failed.
+extern "C" bool run(const char *launches, Int bytes, Int threads) {
     Barrier barrier;
 #pragma omp parallel num_threads(threads)
     {
@@ -36,4 +38,5 @@ extern "C" void run(const char *launches, Int bytes, Int threads) {
             next += sizeof(Launch) + launch->bytes;
         }
     }
+    return std::exchange(generated_kernel_failed, false);
 }

@@ -49,7 +49,7 @@ class Library:
         self.instructions = instructions
         self.loaded = ctypes.CDLL(str(path))
         self.loaded.run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
-        self.loaded.run.restype = None
+        self.loaded.run.restype = ctypes.c_bool
         self.panel: int = self.loaded.panel_outputs()  # the outputs in one panel of a packed weight
         self.address = cache(lambda kernel: ctypes.cast(self.loaded[kernel], ctypes.c_void_p).value)
 
@@ -57,7 +57,9 @@ class Library:
         """Run the launches that are encoded in `words`: on one thread if `is_small`, and otherwise on all."""
         # Not `record_function`: that is an op, which a native graph would record.
         with torch._C._profiler._RecordFunctionFast(f"native::{name}"):
-            self.loaded.run(words, len(words), 1 if is_small else torch.get_num_threads())
+            has_failed = self.loaded.run(words, len(words), 1 if is_small else torch.get_num_threads())
+        if has_failed:
+            raise RuntimeError("compiled code has indexed a tensor out of bounds, or divided an integer by zero")
 
 
 @cache
@@ -202,13 +204,24 @@ def call(
     how many operations the call takes.
     """
     native = loaded(dtype)
+    words = encode_launch(native, kernel, tensors, integers, floats)
+    is_small = work < _SMALL_WORK
+    native.run(words, is_small, kernel)
+    if recorder := recording.get():
+        recorder.add(native, words, is_small)
+
+
+def encode_launch(
+    native: Library,
+    kernel: str,
+    tensors: Sequence[Tensor | None],
+    integers: Sequence[int],
+    floats: Sequence[float] = (),
+) -> bytes:
+    """Return the words from which `Library.run` calls a kernel with these fields in its argument struct."""
     pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     # library.cpp's `Launch`, and then the kernel's arguments. Every field takes 8 bytes.
     num_integers = len(pointers) + len(integers)
     argument_bytes = 8 * (num_integers + len(floats))
     layout = f"{2 + num_integers}q{len(floats)}d"
-    words = struct.pack(layout, native.address(kernel), argument_bytes, *pointers, *integers, *floats)
-    is_small = work < _SMALL_WORK
-    native.run(words, is_small, kernel)
-    if recorder := recording.get():
-        recorder.add(native, words, is_small)
+    return struct.pack(layout, native.address(kernel), argument_bytes, *pointers, *integers, *floats)

@@ -49,11 +49,23 @@ class TracedLayer(nn.Module):
     wiring: Wiring
 
 
+class TracedEnd:
+    """The generated code before or after a model's layers, in the form of a layer, so that it can be compiled."""
+
+    def __init__(self, function: Callable[..., Carry], model: nn.Module) -> None:
+        self.function = function
+        self.model = model
+
+    def __call__(self, *args: Any) -> Carry:
+        *inputs, _context, _cache = args
+        return self.function(self.model, *inputs)
+
+
 class _Functions(NamedTuple):
     """The generated code outside the layers."""
 
-    embed: Callable[..., Carry]
-    finish: Callable[..., Carry]
+    embed: TracedEnd
+    finish: TracedEnd
     head: Callable[..., Carry] | None
 
 
@@ -115,8 +127,8 @@ class Fallback(Decoder):
         self.embed_tokens = Embedding(kernels, *table.weight.shape)
         self.plain = PlainTensors(kernels)
         self.functions = _Functions(
-            self._cut.embed(self.plain),
-            self._cut.finish(self.plain),
+            TracedEnd(self._cut.embed(self.plain), self),
+            TracedEnd(self._cut.finish(self.plain), self),
             self._cut.head(self.plain) if self.task == "generate" else None,
         )
 
@@ -172,7 +184,7 @@ class Fallback(Decoder):
 
     def embed(self, step: Step) -> Carry:
         supplied = step.inputs["input_embeds"] if self.architecture.takes_embeddings else None
-        return self.functions.embed(self, step.input_ids, step.positions[0], supplied)
+        return self.run_end(self.functions.embed, (step.input_ids, step.positions[0], supplied), None, ())
 
     def run_layers(self, step: Step, caches: Sequence[Any], run: RunLayer, carry: Carry | None, layers: range) -> Carry:
         """Run some layers. `run` sees only the tensors of the carry that a layer reads, and those that it adds."""
@@ -186,7 +198,7 @@ class Fallback(Decoder):
         return super().run_layers(step, caches, run_within_carry, carry, layers)
 
     def finish(self, carry: Carry) -> Tensor:
-        return self.functions.finish(self, *carry)[0]
+        return self.run_end(self.functions.finish, carry, None, ())[0]
 
     def head(self, hidden: Tensor) -> Tensor:
         """Return the logits of hidden states, by all that the model does after its backbone, scales and caps too."""

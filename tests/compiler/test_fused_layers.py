@@ -60,8 +60,8 @@ def test_a_plugins_torch_code_is_fused_and_still_replayed(tiny, monkeypatch, cap
     assert stats["graph_replays"] == plain.core.stats()["graph_replays"] > 0
     assert stats["compiled_layers"] == 2 and stats["compiles_after_start"] == 0
     assert f"torch.compile added {stats['compile_seconds']:.1f} s to the start, and 2 of 2 layers" in caplog.text
-    # In each layer, two norms of seven ops and an activation of two become three kernels.
-    assert replayed_calls(plain) - replayed_calls(fused) == 2 * (16 - 3)
+    # In each layer, two norms of seven ops and an activation of two join the native kernels' call into C++.
+    assert replayed_calls(plain) - replayed_calls(fused) > 2 * 16
     assert fused.core.runner.layer_runner.compiled_layers.compilations == 2  # decode and ragged
 
 
@@ -92,6 +92,18 @@ def test_compiled_code_that_computes_something_else_is_dropped_at_start(tiny, mo
     stats = generate(tiny, enable_torch_compile=True).core.stats()
     assert "runs without torch.compile: compiled PreNormLayer differs from the eager one by 0.10%" in caplog.text
     assert stats["graph_replays"] and not stats["compiled_layers"]
+
+
+@pytest.mark.slow
+def test_a_fallback_whose_compiled_embedding_computes_something_else_runs_eagerly(tiny, monkeypatch, caplog):
+    def wrong_before_the_layers(graph, inputs):
+        makes_angles = any(node.target == "cos" for node in graph.graph.nodes)
+        return (lambda *args: [output * 1.001 for output in graph(*args)]) if makes_angles else graph
+
+    trace_only(monkeypatch, wrong_before_the_layers)
+    stats = generate(tiny, model_impl="transformers", enable_torch_compile=True).core.stats()
+    assert "compiled TracedEnd differs from the eager one by 0.10%" in caplog.text
+    assert not stats["compiled_layers"]
 
 
 @pytest.mark.slow

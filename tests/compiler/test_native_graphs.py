@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
+from tritium.compiler.inductor import inductor
+from tritium.compiler.native_graphs import native_capturer, paused_recording, within_recording
 from tritium.kernels.catalog import ops
 from tritium.kernels.native import library
 from tritium.kernels.runtime.registry import Key
@@ -78,3 +80,30 @@ def test_a_tables_torch_kernel_runs_between_native_ones(tiny, tmp_path):
     bench = Bench(tiny, tuning_dir=tmp_path)
     assert_oracle(tiny, prompt_of(9), bench.run([prompt_of(9)], fixed(12))[0])
     assert bench.core.runner.kernels.chosen()["linear"] == "native+torch" and bench.core.runner.replays == 11
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("num_rows", "is_launched"), [(3, True), (3000, False)])
+def test_inductors_kernels_are_replayed_and_raise_their_errors(num_rows, is_launched):
+    def look_up(table, ids):
+        return table[ids] * 2
+
+    table = torch.arange(320.0).view(10, 32)
+    ids = torch.zeros(num_rows, dtype=torch.int64)
+    compiled = torch.compile(look_up, backend=lambda *traced: within_recording(inductor(*traced)), dynamic=True)
+    compiled(table, ids[:3].clone())  # for so few rows it has no threads, from which an error could not return
+
+    def step():
+        with paused_recording():
+            return compiled(table, ids)
+
+    graph = native_capturer(torch.float32)(step)
+    graph.replay()
+    parts, _ = graph.replay.args
+    assert (parts[0].func == library.loaded(torch.float32).run) == is_launched
+
+    ids[1] = 10
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        graph.replay()
+    ids.copy_(torch.arange(num_rows) % 10)
+    assert torch.equal(graph.replay(), look_up(table, ids))

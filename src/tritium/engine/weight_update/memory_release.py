@@ -143,7 +143,7 @@ class MemoryRelease:
     def capture_graphs(self) -> None:
         """Replace every graph. All ranks of a replica must do so together."""
         if self.records_lazily:
-            WarmUp(self.runner).record_lazily(self.max_recorded_tokens, native_capturer())
+            WarmUp(self.runner).record_lazily(self.max_recorded_tokens, native_capturer(self.runner.kernels.dtype))
         elif self.has_graphs:
             WarmUp(self.runner).capture_graphs(capturer(self.kernels.device))
 

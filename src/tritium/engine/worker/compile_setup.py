@@ -10,6 +10,7 @@ from tritium.engine.worker.step_check import check_step
 from tritium.engine.worker.warm_up import WarmUp
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.choice import ModelChoice
+from tritium.models.model import run_layer
 
 _log = logging.getLogger("tritium")
 # The size of the steps that are compiled first, for which Inductor chooses its blocks and its use of threads.
@@ -41,21 +42,28 @@ def compile_and_check(runner: Runner, fused_layers: FusedLayers, records_lazily:
     warm_up = WarmUp(runner)
     with fused_layers.timed():
         warm_up.dry_run(runner.buckets.shape(1, uniform=True), EAGER)  # so that inlined ops count as having run
+        if records_lazily:  # a native graph returns to Python for each torch op, while a CUDA graph only launches it
+            runner.model.run_end = fused_layers
         warm_up.dry_run_forms(_TYPICAL_TOKENS)
         fault = check_step(runner, records_lazily)
     if not fused_layers.num_compiled:
-        runner.layer_runner.compiled_layers = None
+        _run_uncompiled(runner)
     return fault
 
 
 def give_up(runner: Runner, fault: str, keeps_graphs: bool) -> None:
     """Say what went wrong, and make the runner do without compiled layers, and without graphs unless it keeps them."""
-    runner.layer_runner.compiled_layers = None
+    _run_uncompiled(runner)
     if not keeps_graphs:
         runner.graphs.clear()
         runner.buckets.clear()
     loss = "without torch.compile" if keeps_graphs else "eagerly, without torch.compile or graphs"
     _log.warning("the model runs %s: %s", loss, fault)
+
+
+def _run_uncompiled(runner: Runner) -> None:
+    runner.layer_runner.compiled_layers = None
+    runner.model.run_end = run_layer
 
 
 def report(runner: Runner, fused_layers: FusedLayers) -> None:
@@ -71,5 +79,5 @@ def report(runner: Runner, fused_layers: FusedLayers) -> None:
         "torch.compile added %.1f s to the start, and %d of %d layers run compiled",
         fused_layers.seconds,
         compilations.num_compiled_layers,
-        len(fused_layers.kinds),
+        len(fused_layers.layers),
     )

@@ -167,7 +167,7 @@ def _warm_up(options: Options, runner: Runner, fused_layers: FusedLayers | None,
         _capture_graphs(runner, may_fail=is_foreign)
     elif records_lazily:
         max_tokens = min(options.cuda_graph_max_bs or GRAPH_TOKENS, GRAPH_TOKENS)
-        WarmUp(runner).record_lazily(max_tokens, native_capturer())
+        WarmUp(runner).record_lazily(max_tokens, native_capturer(kernels.dtype))
     if options.enable_dp_attention and runner.compilations.variants:
         WarmUp(runner).dry_run_packed(options.dp_size)
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from tritium.compiler.fused_layers import first_line
 from tritium.compiler.graphs import capturer
@@ -72,7 +73,7 @@ class _TrialStep:
         WarmUp(runner).dry_run(self.shape)
         if run is not run_layer:
             self._upload_prompt()
-            self._forward(self._run_both_ways)
+            self._compare_compiled_parts()
 
         can_capture = runner.kernels.device.type != "cuda" or runner.kernels.captures("ragged")
         if records_lazily or (self.shape in runner.buckets and can_capture):
@@ -97,12 +98,23 @@ class _TrialStep:
         if runner.model.expert_load is not None:
             runner.model.expert_load.zero_()
 
+    def _compare_compiled_parts(self) -> None:
+        """Run each layer of the uploaded step both ways, and the model's ends too if they are compiled."""
+        model = self.runner.model
+        run_end = model.run_end
+        if run_end is not run_layer:
+            model.run_end = self._run_both_ways
+        try:
+            self._forward(self._run_both_ways)
+        finally:
+            model.run_end = run_end
+
     def _capture(self, function: Callable[[], Any], records_lazily: bool) -> Callable[[], Any]:
         """Capture a function on a step of padding, so that any value baked into the graph shows. Return its replay."""
         self.clear()
         if not records_lazily:
             return capturer(self.runner.kernels.device)(function).replay
-        graph = native_capturer()(function)
+        graph = native_capturer(self.runner.kernels.dtype)(function)
         graph.replay()  # the first call records it
         return lambda: graph.replay()
 
@@ -172,4 +184,4 @@ class _TrialStep:
 
 
 def _copy(carry: Carry) -> Carry:
-    return tuple(tensor.clone() for tensor in carry)
+    return tree_map_only(Tensor, Tensor.clone, carry)  # an end may take None
