@@ -63,13 +63,15 @@ def test_a_group_may_have_more_heads_than_a_work_item_has_rows():
     ("shape", "variant"),
     [
         ((9, 3, 64, 16), Variant()),
-        ((4, 4, 128, 1), Variant(fp8=True)),
-        ((4, 2, 40, 3), Variant(window=70, soft_cap=30.0, sinks=True, bias=True)),
+        ((3, 3, 96, 16), Variant()),
+        ((4, 1, 32, 16), Variant()),
+        ((2, 1, 40, 1), Variant(fp8=True)),
+        ((4, 2, 32, 3), Variant(window=70, soft_cap=30.0, sinks=True, bias=True)),
     ],
     ids=str,
 )
 def test_a_token_has_the_same_bits_in_a_batch_as_when_it_decodes_alone(dtype, shape, variant):
-    query_lens = [1, 1, 75, 1, 6, 20]
+    query_lens = [1, 1, 35, 1, 6, 20]
     seq_lens = [140, 200, 210, 129, 150, 20]
     sample = attention_sample(Inputs(CPU, dtype, False), query_lens, seq_lens, shape, 0, variant, shared=130)
     q, k_cache, v_cache, page_ids, rows, query_starts, _, _, *rest = sample.args

@@ -10,6 +10,7 @@ constexpr Int KEY_BLOCK = 64;
 constexpr Int MAX_ROWS = 96;
 // The matrix product computes at least this many columns at a time, so heads and blocks are padded to a multiple.
 constexpr Int COLUMN_STEP = 2 * LANES;
+constexpr Int LINE_BYTES = 64;
 
 // What the matrix product multiplies. With a bfloat16 model and the instruction for it, that is pairs of bfloat16.
 #define MULTIPLIES_PAIRS (IS_BFLOAT16 && HAS_BF16)
@@ -42,6 +43,8 @@ struct Attention {
     // Returns how many query heads share a KV head.
     Int group_size() const { return heads / kv_heads; }
     Int padded_dim() const { return round_up(dim, COLUMN_STEP); }
+    // Returns whether whole vectors of `Value` can be loaded from the cache.
+    bool is_read_in_place() const { return !fp8 && dim == padded_dim(); }
     // Returns the size of one head of one key in the cache.
     Int head_bytes() const { return fp8 ? dim : dim * sizeof(Value); }
     const int32_t *pages_of(Int request) const { return page_ids + table_rows[request] * pages_stride; }

@@ -56,9 +56,8 @@ struct BlockWalk {
 };
 
 // Prefetches a block's keys or values in the order that they have in memory. The loops that compute call `step` often,
-// so that memory and arithmetic are busy at the same time.
+// so that memory and arithmetic are busy at the same time. Prefetches that come in a burst would be dropped.
 struct Prefetcher {
-    static constexpr Int LINE_BYTES = 64;
     static constexpr Int STEP_LINES = sizeof(Value);
 
     Int run_bytes;  // the item's heads of one key
@@ -82,10 +81,6 @@ struct Prefetcher {
             column = 0;
             offset++;
         }
-    }
-
-    void finish() {
-        while (offset != end_offset) step();
     }
 };
 

@@ -6,8 +6,8 @@
 
 namespace paged_attention {
 
-// An item reads at most this many neighbouring bytes of each key, so that a block stays in the L2 cache.
-constexpr Int MAX_RUN_BYTES = 1024;
+// An item reads at most this many neighbouring bytes of each key. Longer runs gain nothing.
+constexpr Int MAX_RUN_BYTES = 4096;
 // Fewer rows than this are not worth splitting between threads, each of which would read the same keys.
 constexpr Int MIN_SPLIT_ROWS = 6;
 
@@ -124,7 +124,7 @@ struct Segment {
     Int first_key, end_key;
 };
 
-// Returns the longest run of rows from `first_row` on that share a prefix, with that prefix in whole blocks as its keys.
+// Returns the longest run of rows from `first_row` on that share a prefix, with the prefix's whole blocks as its keys.
 // The run ends before a request that would cut the prefix to less than half. One request alone has no such keys.
 static Segment shared_prefix(const Attention &a, const Row *rows, Int first_row, Int num_rows) {
     const Row &first = rows[first_row];

@@ -2,8 +2,8 @@
 //
 // Each result is one chain of multiply-adds along the depth, in order. So its bits are the same in a tile of any shape.
 #pragma once
-#include "../dot_products.h"
 #include "blocks.h"
+#include "operands.h"
 
 namespace paged_attention {
 
@@ -11,7 +11,7 @@ namespace paged_attention {
 constexpr int TILE_ROWS = LANES == 8 ? 3 : 6;
 constexpr int TILE_VECTORS = 4;
 // A depth is a multiple of this many words.
-constexpr Int DEPTH_STEP = 4;
+constexpr int DEPTH_STEP = 4;
 
 // With `decays`, out = out * decays + left @ right. Without, out = left @ right * scale.
 // The factors are 32-bit words, and each stride is the number of words from a row to the next.
@@ -27,14 +27,7 @@ struct Product {
     float scale;
 };
 
-INLINE Floats multiply_add(const float *left, Floats right, Floats sums) {
-#if MULTIPLIES_PAIRS
-    return dot_pairs(sums, Ints{} + *(const int32_t *)left, (Ints)right);
-#else
-    return fma(all(*left), right, sums);
-#endif
-}
-
+// Computes ROWS rows and VECTORS vectors of columns, with the sums in registers.
 template <int ROWS, int VECTORS>
 INLINE void multiply_tile(const Product &product, Int row, Int column, Int depth, Prefetcher &prefetcher) {
     const Int left_stride = product.left_stride;
@@ -55,12 +48,15 @@ INLINE void multiply_tile(const Product &product, Int row, Int column, Int depth
 
     for (const float *end = left + depth; left < end;) {
         prefetcher.step();
-        UNROLLED for (int step = 0; step < DEPTH_STEP; step++, left++, right += right_stride)
+        UNROLLED for (int step = 0; step < DEPTH_STEP; step++) {
             UNROLLED for (int v = 0; v < VECTORS; v++) {
                 Floats factors = load(right + v * LANES);
                 UNROLLED for (int r = 0; r < ROWS; r++)
                     sums[r][v] = multiply_add(left + r * left_stride, factors, sums[r][v]);
             }
+            left++;
+            right += right_stride;
+        }
     }
 
     if (!product.decays)
@@ -71,11 +67,9 @@ INLINE void multiply_tile(const Product &product, Int row, Int column, Int depth
 }
 
 template <int ROWS>
-static __attribute__((noinline)) void multiply_rows(const Product &product, Int row, Int columns, Int depth, Prefetcher &shared_prefetcher) {
+static void multiply_rows(const Product &product, Int row, Int columns, Int depth, Prefetcher &shared_prefetcher) {
     Prefetcher prefetcher = shared_prefetcher;  // a local copy stays in registers
     Int column = 0;
-    if (ROWS == 1)  // a lone row needs more chains to hide the latency of a multiply-add
-        for (; column + 8 * LANES <= columns; column += 8 * LANES) multiply_tile<1, 8>(product, row, column, depth, prefetcher);
     for (; column + TILE_VECTORS * LANES <= columns; column += TILE_VECTORS * LANES)
         multiply_tile<ROWS, TILE_VECTORS>(product, row, column, depth, prefetcher);
     if (column < columns) multiply_tile<ROWS, COLUMN_STEP / LANES>(product, row, column, depth, prefetcher);
@@ -84,8 +78,8 @@ static __attribute__((noinline)) void multiply_rows(const Product &product, Int 
 
 // Returns how many rows the next tile takes, when this many are left.
 INLINE Int tile_rows(Int rows_left) {
-    if (rows_left >= TILE_ROWS && rows_left != 4) return TILE_ROWS;
-    return rows_left == 4 ? 2 : min(rows_left, 3);
+    if (rows_left == 4) return 2;  // a lone row has too few chains to hide the latency of a multiply-add
+    return rows_left >= TILE_ROWS ? TILE_ROWS : min(rows_left, 3);
 }
 
 // Multiplies `num_rows` rows, as many as `tile_rows` gave. `columns` is a multiple of COLUMN_STEP.

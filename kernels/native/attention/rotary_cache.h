@@ -43,7 +43,8 @@ INLINE void rotate_neighbours(const Value *from, Value *to, const float *cos_sin
 }
 
 // Copies a head to `to`, normalised if there is a `norm`, and with its first `rotary_dim` dimensions rotated.
-static void write_head(const RotaryCache &a, Int token, const Value *from, const void *norm, Int rotary_dim, Value *to) {
+static void write_head(const RotaryCache &a, Int token, const Value *from, const void *norm, Int rotary_dim,
+                       Value *to) {
     if (norm) {
         if (a.float32_norms) normalise(from, (const float *)norm, nullptr, to, a.dim, a.eps);
         else normalise(from, (const Value *)norm, nullptr, to, a.dim, a.eps);

@@ -33,7 +33,7 @@ INLINE Floats exp_below_zero(Floats x) {
     return (Floats)((Ints)power & ~(x < -80.f));
 }
 
-// Applies the soft cap and the bias to a row's scores of a block, and hides the keys that its window or tree leaves out.
+// Applies the soft cap and the bias to a row's scores, and hides the keys that its window or tree leaves out.
 static void apply_variants(const Attention &a, const Row &row, Int head, Int start, Int num_keys, float *scores) {
     if (float cap = a.soft_cap)
         for (Int key = 0; key < num_keys; key += LANES) store(scores + key, tanh(load(scores + key) / cap) * cap);
@@ -56,13 +56,21 @@ INLINE float raise_peak(float peak, float *scores, Int num_keys) {
     Int key = 0;
     for (; key + LANES <= num_keys; key += LANES) highest = larger(load(scores + key), highest);
     if (key < num_keys) {
-        Ints lanes;
-        UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = i;
-        Floats last = lanes < (int32_t)(num_keys - key) ? load(scores + key) : all(HIDDEN);
+        Floats last = lane_numbers() < (int32_t)(num_keys - key) ? load(scores + key) : all(HIDDEN);
         store(scores + key, last);
         highest = larger(last, highest);
     }
     return largest_lane(highest);
+}
+
+// Stores weights as the left factor of the second product.
+INLINE void store_weights(Operand *to, Floats weights) {
+#if MULTIPLIES_PAIRS && !EMULATED
+    // This instruction differs from `store` only for subnormal numbers, and a weight is never one.
+    _mm256_storeu_si256((__m256i *)to, (__m256i)_mm512_cvtneps_pbh(weights));
+#else
+    store(to, weights);
+#endif
 }
 
 // Overwrites a row's scores with its weights, which are zero from `num_keys` to the end of the block.
@@ -73,9 +81,9 @@ INLINE Floats weigh(float *scores, Int num_keys, float peak, Floats mass) {
     for (; key < num_keys; key += LANES) {
         Floats weight = exp_below_zero(load(scores + key) - peak);
         mass += weight;
-        store(weights + key, weight);
+        store_weights(weights + key, weight);
     }
-    for (; key < KEY_BLOCK; key += LANES) store(weights + key, Floats{});
+    for (; key < KEY_BLOCK; key += LANES) store_weights(weights + key, Floats{});
     return mass;
 }
 
