@@ -12,8 +12,33 @@ constexpr int FEW_ROWS = 4;
 constexpr Int STRIP_KEYS = 16;
 // How far the prefetches are ahead of the loads.
 constexpr Int PREFETCH_KEYS = 2 * LANES;
-// The processor follows runs of this length by itself, and better than with prefetches.
-constexpr Int LONG_RUN_BYTES = 2048;
+
+// How keys and values get from memory into the processor's caches.
+enum class Fetching {
+    PREFETCHES,  // spread over the arithmetic. They hide it, but reach only about half of the memory's rate.
+    PRELOAD,     // plain loads of the whole block before the arithmetic, at nearly the full rate
+    HARDWARE,    // nothing, because the processor follows long runs by itself
+};
+
+// Returns what was fastest on a Zen 3 for this many neighbouring bytes of each key. A preload pays only in float32,
+// which has half as much arithmetic to hide for each byte.
+INLINE Fetching fetching_for(Int run_bytes) {
+    if (run_bytes >= 2048) return Fetching::HARDWARE;
+    return !IS_BFLOAT16 && run_bytes >= 512 ? Fetching::PRELOAD : Fetching::PREFETCHES;
+}
+
+// Loads a byte from each line of a block's keys or values. Four streams in turns keep more lines in flight than one.
+static void preload(const ItemState &state, const char *cache, const Block &block) {
+    constexpr Int STREAM_KEYS = KEY_BLOCK / 4;
+    const volatile char *head = state.head_in(cache, 0);
+    const Int run_bytes = state.run_bytes();
+    for (Int first_key = 0; first_key < STREAM_KEYS; first_key++)
+        for (Int byte = 0; byte + LINE_BYTES < run_bytes; byte += 2 * LINE_BYTES)
+            for (Int key = first_key; key < block.width; key += STREAM_KEYS) {
+                (void)head[block.offsets[key] + byte];
+                (void)head[block.offsets[key] + byte + LINE_BYTES];
+            }
+}
 
 // Where the item's first head lies in each of a block's keys or values, and then in the first of those read next.
 struct Addresses {
@@ -27,7 +52,7 @@ struct Addresses {
         const Int width = round_up(block.width, COLUMN_STEP);
         for (Int key = 0; key < width; key++) of_key[key] = head + block.offsets[key];
         for (Int key = 0; key < PREFETCH_KEYS; key++) of_key[width + key] = next_head + next.offsets[key];
-        prefetches = state.run_bytes() < LONG_RUN_BYTES;
+        prefetches = fetching_for(state.run_bytes()) == Fetching::PREFETCHES;
     }
 };
 
@@ -183,10 +208,14 @@ static void attend_few_rows(ItemState &state, const Block &block, const Block *n
     static constexpr Phase add[] = {add_in_place<1>, add_in_place<2>, add_in_place<3>, add_in_place<4>};
     const Attention &a = state.a;
     const Int num_rows = block.end_row - block.first_row;
+    const bool preloads = fetching_for(state.run_bytes()) == Fetching::PRELOAD;
 
+    if (preloads) preload(state, a.k_cache, block);
     Addresses keys(state, a.k_cache, block, a.v_cache, block);
     score[num_rows - 1](state, block, keys);
     softmax_block(state, block);
+
+    if (preloads) preload(state, a.v_cache, block);
     Addresses values(state, a.v_cache, block, a.k_cache, next_block ? *next_block : block);
     add[num_rows - 1](state, block, values);
 }
