@@ -8,9 +8,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from fractions import Fraction
 from functools import partial
 from itertools import groupby
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tritium.kernels.native.generated import encode_generated
 from tritium.kernels.native.library import Library, Recording, empty, loaded, recording
 from tritium.kernels.native.memory import buffer_length, new_buffer, pooled_tensor
+from tritium.kernels.native.step import zeros
 from tritium.kernels.runtime.registry import bindings
 
 Outputs = TypeVar("Outputs")
@@ -37,6 +39,19 @@ _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__bool__",
 _CANNOT_REPEAT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view}
 
 
+class SingleCall(NamedTuple):
+    """A whole graph that is one call into C++."""
+
+    library: Library
+    words: bytes  # its launches
+    is_small: bool
+    outputs: Any
+
+    def run(self) -> Any:
+        self.library.run(self.words, self.is_small)
+        return self.outputs
+
+
 class NativeGraph(Generic[Outputs]):
     """A graph that is recorded while its first step runs, so it costs nothing at start.
 
@@ -44,14 +59,19 @@ class NativeGraph(Generic[Outputs]):
     changes a shape in place or by values, nothing is replayed: each step calls the model.
     """
 
-    def __init__(self, function: Callable[[], Outputs], pool: Pool, dtype: torch.dtype) -> None:
+    def __init__(
+        self, function: Callable[[], Outputs], pool: Pool, dtype: torch.dtype, headroom: Fraction = Fraction(1)
+    ) -> None:
+        """Each buffer is chosen as if its tensor were `headroom` times as large."""
         self.pool = pool
         self.dtype = dtype
+        self.headroom = headroom
+        self.single_call: SingleCall | None = None  # the recording, if it has nothing but native kernels
         self.replay = partial(self._record, function)  # the first call replaces this
 
     def _record(self, function: Callable[[], Outputs]) -> Outputs:
         """Run the first step, and set `replay` to what the later ones run."""
-        recorder = _Recorder(self.pool, self.dtype)
+        recorder = _Recorder(self.pool, self.dtype, self.headroom)
         with recorder, _HostReadDetector(recorder), _recording(recorder):
             outputs = function()
         if not recorder.can_repeat:
@@ -60,18 +80,21 @@ class NativeGraph(Generic[Outputs]):
 
         # Neighbouring native kernels become one call into C++. torch's ops stay one call each.
         parts: list[Callable[[], None]] = []
+        single_call = None
         for native, calls in groupby(recorder.calls, lambda call: call[0] if isinstance(call, tuple) else None):
             if native:
                 _, words, are_small = zip(*calls, strict=True)
-                parts.append(partial(native.run, b"".join(words), all(are_small)))
+                single_call = SingleCall(native, b"".join(words), all(are_small), outputs)
+                parts.append(partial(native.run, single_call.words, single_call.is_small))
             else:
                 parts += calls
         self.kept = recorder.kept
+        self.single_call = single_call if len(parts) == 1 and not recorder.has_generated_code else None
         self.replay = partial(_replay, parts, outputs)
         return outputs
 
 
-def native_capturer(dtype: torch.dtype) -> Callable[[Callable[[], Outputs]], NativeGraph[Outputs]]:
+def native_capturer(dtype: torch.dtype) -> Callable[..., NativeGraph[Any]]:
     """Return a function that makes native graphs of a model with this dtype, which share one pool of buffers."""
     return partial(NativeGraph, pool=defaultdict(list), dtype=dtype)
 
@@ -142,12 +165,14 @@ def _repeat(function: Any, args: Any, kwargs: Any, outputs: list[Any]) -> None:
 class _Recorder(TorchDispatchMode):
     """Records a step's native kernel launches and torch ops in order, and gives them buffers from the pool."""
 
-    def __init__(self, pool: Pool, dtype: torch.dtype) -> None:
+    def __init__(self, pool: Pool, dtype: torch.dtype, headroom: Fraction) -> None:
         super().__init__()
+        self.headroom = headroom
         self.dtype = dtype  # of the model, and so of the library that most launches are for
         self.calls: list[Any] = []
         self.kept: list[Any] = []  # keeps torch's allocations alive, since kernels may hold their addresses
         self.can_repeat = True
+        self.has_generated_code = False  # which Inductor may have specialised for this size
         self.buffers: dict[int, np.ndarray] = {}  # the pool's buffers that this graph uses, by their address
         self.pool = pool
         self.free = defaultdict(list, {length: buffers[::-1] for length, buffers in pool.items()})
@@ -158,6 +183,7 @@ class _Recorder(TorchDispatchMode):
 
     def add_generated(self, kernel: Callable[..., None], args: Sequence[Any]) -> None:
         """Record a call of one of Inductor's kernels: as a launch if it is small, and otherwise as a Python call."""
+        self.has_generated_code = True
         tensors = [argument for argument in args if isinstance(argument, Tensor)]
         pooled_sizes = [tensor.numel() for tensor in tensors if _address(tensor) in self.buffers]
         is_small = max(pooled_sizes, default=0) <= _MAX_SERIAL_VALUES
@@ -173,7 +199,7 @@ class _Recorder(TorchDispatchMode):
 
         A buffer is free again once no tensor uses it, so the layers reuse a few buffers, which stay in the CPU's cache.
         """
-        length = buffer_length(shape, dtype)
+        length = buffer_length([math.ceil(math.prod(shape) * self.headroom)], dtype)
         with torch._C._DisableTorchDispatch():
             if not self.free[length]:
                 self.pool[length].append(new_buffer(length))
@@ -206,6 +232,8 @@ class _Recorder(TorchDispatchMode):
             outputs = function(*args, **kwargs)
             if function.is_view or function is torch.ops.aten.detach_.default:
                 return outputs
+            if function is torch.ops.aten.zeros_like.default and _fits_pool(outputs):  # as every first residual is
+                return zeros(outputs.shape, outputs.dtype)
             self.can_repeat &= _CANNOT_REPEAT.isdisjoint(function.tags)
         return self._record_call(function, args, kwargs, outputs)
 
@@ -229,8 +257,7 @@ class _Recorder(TorchDispatchMode):
 
     def _move_to_pool(self, tensor: Tensor) -> Tensor:
         """Return a pooled copy of a contiguous float32 or bfloat16 tensor, and any other tensor as it is."""
-        fits = tensor.dtype in _POOLED_DTYPES and tensor.is_contiguous() and tensor.numel()
-        return self.empty(tensor.shape, tensor.dtype).copy_(tensor) if fits else tensor
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor) if _fits_pool(tensor) else tensor
 
     def alias(self, tensor: Tensor) -> Tensor:
         """Return a tensor over the same memory that does not keep a pooled buffer from its next user."""
@@ -238,6 +265,10 @@ class _Recorder(TorchDispatchMode):
             return tensor
         storage = torch.from_numpy(buffer).untyped_storage()
         return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _fits_pool(tensor: Tensor) -> bool:
+    return tensor.dtype in _POOLED_DTYPES and tensor.is_contiguous() and tensor.numel() > 0
 
 
 def _address(tensor: Tensor) -> int:

@@ -81,6 +81,11 @@ static void lower_padding(const Lower &a) {
     a.query_starts[a.padded_requests] = a.counts->tokens;
 }
 
+struct Fill {
+    char *out;
+    Int bytes;
+};
+
 // How a table's values become the output's.
 enum Widening { UNCHANGED, FROM_BFLOAT16, FROM_FLOAT16 };
 
@@ -102,6 +107,10 @@ static void widen(const char *from, float *to, Int width, Int widening) {
 KERNEL(patch_tables, step::PatchTables) {
     if (omp_get_thread_num() != 0) return;
     for (Int i = 0; i < a.counts->patches; i++) a.arena[a.patches[i].address] = a.patches[i].value;
+}
+
+KERNEL(fill_zeros, step::Fill) {
+    if (omp_get_thread_num() == 0) memset(a.out, 0, a.bytes);
 }
 
 KERNEL(lower, step::Lower) {

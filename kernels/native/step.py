@@ -4,6 +4,8 @@ With them, a decode step's native graph runs from the packet to the tokens witho
 they run in whichever library is loaded.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,13 @@ from tritium.kernels.step.lowering import lower, patch_tables
 _UNCHANGED = 0
 _WIDENINGS = {torch.bfloat16: 1, torch.float16: 2}
 assert SETTINGS_WIDTH == 8, "sampling.h has a struct for each table of settings"
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return a tensor of zeros that a native graph fills again without a return to Python."""
+    out = empty(*shape, dtype=dtype)
+    call("fill_zeros", any_dtype(), 0, (out,), (out.nbytes,))
+    return out
 
 
 @_native(patch_tables)
@@ -72,7 +81,7 @@ def _sample(
     is_bfloat16 = logits.dtype == torch.bfloat16
     logits = (logits if is_bfloat16 else logits.float()).contiguous()
     rows = rows.contiguous()
-    sampled = torch.empty_like(rows)
+    sampled = empty(requests, dtype=torch.int32)
     tensors = (logits, rows, lengths, tokens, ints, floats, history, bias, sampled)
     call("sample", any_dtype(), 4 * logits.numel(), tensors, (requests, vocab, tokens.stride(0), is_bfloat16))
     return sampled

@@ -20,7 +20,7 @@ from tritium.kernels.distributed.collectives import Ranks
 from tritium.kernels.native import library
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.language import HAS_TRITON
-from tritium.kernels.runtime.registry import Implementation, Op
+from tritium.kernels.runtime.registry import Implementation, Key, Op
 from tritium.kernels.runtime.target import Target
 from tritium.kernels.runtime.token_by_token import batch_invariant
 from tritium.kernels.runtime.tuning import PREDICTED, Table, device_name, table_path, tables_for
@@ -137,6 +137,15 @@ class Kernels:
     def captures(self, kind: str) -> bool:
         """Return whether a CUDA graph can hold the step that ran last, whose `kind` was "uniform" or "ragged"."""
         return all(kind in binding.latest.captures for binding in self.bound.values() if binding.latest)
+
+    def table_displaces_default(self, num_tokens: int) -> bool:
+        """Return whether a table picks another implementation at this size, for any family of keys that has run."""
+        for binding in self.bound.values():
+            for family in {key.family for key in binding.choices if key}:
+                choice = binding.tabled.get(Key.of(family, num_tokens))
+                if choice and choice.implementation is not binding.default:
+                    return True
+        return False
 
     def chosen(self) -> dict[str, str]:
         """Return the name of the implementation of each op that has run, or "a+b" if it differs between shapes."""

@@ -10,6 +10,7 @@ import torch
 from native_builds import TESTED_SETS, force_instructions
 
 from support import Bench, fixed, prompt_of
+from tritium.batch.tables import Shape
 from tritium.kernels.catalog import ops
 from tritium.kernels.native import huge_pages, library
 from tritium.kernels.native.library import Library
@@ -80,6 +81,7 @@ def test_a_decode_step_runs_in_the_library_from_its_packet_to_its_token(tiny):
     bench = Bench(tiny)
     bench.run([prompt_of(9)], fixed(12))
     assert set(bench.core.runner.kernels.chosen().values()) == {"native"}
+    assert bench.core.runner.graphs[Shape(1, 1, uniform=True)].single_call
 
 
 def test_threads_that_share_one_core_still_meet_after_each_kernel(monkeypatch):

@@ -15,6 +15,7 @@ import torch
 from tritium.batch.tables import Shape
 from tritium.compiler.buckets import Buckets
 from tritium.compiler.graphs import Graph
+from tritium.compiler.resized_graphs import Record, ResizedGraphs
 from tritium.engine.worker.layer_runner import AS_CAPTURED, RunMode
 from tritium.engine.worker.readout import slice_positions
 from tritium.engine.worker.runner import Runner
@@ -50,12 +51,16 @@ class WarmUp:
                 for key, work in runner.decoding.extra_graphs(shape).items():
                     runner.graphs[key] = capture(work)
 
-    def record_lazily(self, max_tokens: int, record: Capture) -> None:
-        """Give each decode step of up to `max_tokens` a graph that is recorded at its first use, without padding."""
+    def record_lazily(self, max_tokens: int, record: Record) -> None:
+        """Give each decode step of up to `max_tokens` a graph that is made at its first use, without padding."""
         runner = self.runner
         shapes = [Shape(num_tokens, num_tokens, uniform=True) for num_tokens in range(1, max_tokens + 1)]
-        for shape in shapes + runner.decoding.extra_shapes(max_tokens):
-            runner.graphs[shape] = record(partial(runner.forward, shape))
+        extra_shapes = runner.decoding.extra_shapes(max_tokens)
+        resized_graphs = ResizedGraphs(record, has_own_kernels=runner.kernels.table_displaces_default)
+        for shape in shapes + extra_shapes:
+            forward = partial(runner.forward, shape)
+            is_resized = not extra_shapes and shape.tokens > 1  # torch treats an axis of one apart
+            runner.graphs[shape] = resized_graphs.graph(shape.tokens, forward) if is_resized else record(forward)
             for key, work in runner.decoding.extra_graphs(shape).items():
                 runner.graphs[key] = record(work)
 
