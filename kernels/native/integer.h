@@ -317,10 +317,23 @@ static void multiply_rows(const Product &a, Int matrix, Int first, Int count, In
             strip_routine(a.bits, tiles[i].rows)(a, tiles[i], columns, {next_strip + i * blocks * step, step});
     }
 }
+
+// Multiplies a dense product's only row by this thread's share of the outputs. Each thread rounds the row for itself,
+// which is quicker than waiting for the others.
+static void multiply_only_row(Product a) {
+    const Int width = cdiv(a.outputs, STRIP * omp_get_num_threads()) * STRIP;
+    const Int start = omp_get_thread_num() * width;
+    if (start >= a.outputs) return;
+    RoundedBlock rounded[a.blocks()];
+    for (Int i = 0; i < a.blocks(); i++) round_block(a.x + i * BLOCK, a.bits, rounded[i]);
+    a.rounded = rounded;
+    multiply_rows(a, 0, 0, 1, start, min(start + width, a.outputs));
+}
 }  // namespace integer
 
 KERNEL(integer_product, integer::Product) {
     using namespace integer;
+    if (a.rows == 1 && !a.order) return multiply_only_row(a);
 #pragma omp for
     for (Int i = 0; i < a.rows / a.sharing * a.blocks(); i++) round_block(a.x + i * integer::BLOCK, a.bits, a.rounded[i]);
 
@@ -339,5 +352,4 @@ KERNEL(integer_product, integer::Product) {
     }
     if (a.order && !omp_get_thread_num())
         for (Int i = a.starts[a.experts]; i < a.rows; i++) memset(a.out + a.order[i] * a.outputs, 0, sizeof(Value) * a.outputs);
-#pragma omp barrier
 }

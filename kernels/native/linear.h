@@ -175,7 +175,8 @@ INLINE Floats add_step(Floats sums, const float *x, Floats weights) {
     return fma(all(*x), weights, sums);
 }
 
-// Multiplies a tile's ROWS rows by PANELS panels. With one panel, it prefetches `stride` bytes a step from `ahead`.
+// Multiplies a tile's ROWS rows by PANELS panels, which are `stride` panels apart.
+// With one panel, it instead prefetches `stride` bytes a step from `ahead`.
 template <int FORMAT, int ROWS, int PANELS>
 static void multiply(const Tile &tile, Int panel, const char *ahead, Int stride) {
     constexpr Int LINE = line_bytes(FORMAT);
@@ -194,10 +195,10 @@ static void multiply(const Tile &tile, Int panel, const char *ahead, Int stride)
 #pragma GCC unroll 2
         for (; x < stop; x++, line += LINE, ahead += stride) {
             UNROLLED for (int p = 0; p < PANELS; p++) {
-                const char *own = line + p * steps * LINE;
+                const char *own = line + p * stride * steps * LINE;
                 UNROLLED for (int offset = 0; offset < LINE; offset += 64) {
                     if (PANELS == 1) __builtin_prefetch(ahead + offset, 0, 2);
-                    else __builtin_prefetch(own + 1024 + offset);
+                    else __builtin_prefetch(own + 512 + offset);
                 }
                 Line weights = load_line<FORMAT>(own);
                 UNROLLED for (int r = 0; r < ROWS; r++) {
@@ -213,7 +214,7 @@ static void multiply(const Tile &tile, Int panel, const char *ahead, Int stride)
     }
 
     for (int v = 0; v < VECTORS; v++) {
-        Int column = panel * PANEL + v * LANES;
+        Int column = (panel + v / 2 * stride) * PANEL + v % 2 * LANES;
         Int left = tile.outputs - column;
         Floats bias = tile.bias ? load(tile.bias + column, left) : Floats{};
         for (int r = 0; r < ROWS; r++) store(tile.out[r] + column, totals[r][v] + bias, left);
@@ -270,7 +271,10 @@ static void multiply_block(const Linear &a, const ProductBlock &block, const Til
     const Int stop = cdiv(block.stop, PANEL);
     Int panel = block.start / PANEL;
     if (Int wide = panels_for(block.count); wide > 1) {
-        for (; panel + wide <= stop; panel += wide) routine(a.format, block.count, true)(tiles[0], panel, nullptr, 0);
+        // Equal runs of panels are read side by side, since a core reads a few long streams fastest.
+        const Int run = (stop - panel) / wide;
+        for (Int i = 0; i < run; i++) routine(a.format, block.count, true)(tiles[0], panel + i, nullptr, run);
+        panel += wide * run;
     }
 
     // Each tile fetches its share of the next panel, so that memory is read at an even rate.

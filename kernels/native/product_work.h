@@ -45,6 +45,11 @@ static void share_product(const ProductRows &rows, Output *out, Int outputs, Blo
         Int width = cdiv(outputs, wanted_parts * sizes.output_unit) * sizes.output_unit;
         Int parts = cdiv(outputs, width);
         Int height = cdiv(count, cdiv(count, sizes.most_rows) * sizes.tile_rows) * sizes.tile_rows;
+        if (rows.matrices == 1 && count <= sizes.tile_rows) {  // one part for each thread needs no scheduler
+            Int start = omp_get_thread_num() * width;
+            if (start < outputs) multiply(ProductBlock{matrix, first, count, start, min(start + width, outputs)});
+            continue;
+        }
 #pragma omp for schedule(dynamic) nowait
         for (Int item = 0; item < cdiv(count, height) * parts; item++) {
             Int row = item / parts * height;
