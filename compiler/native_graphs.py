@@ -32,7 +32,7 @@ Pool = defaultdict[int, list[np.ndarray]]  # buffers, by their length
 _POOLED_DTYPES = (torch.float32, torch.bfloat16)
 # Inductor's kernel runs on one thread of the graph's team if none of the step's tensors that it takes has more values.
 # Above that, its own threads gain more than the return to Python costs.
-_MAX_SERIAL_VALUES = 1 << 16
+_MAX_SERIAL_VALUES = 1 << 17
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # These hand a tensor's values to Python, so what a step does next may depend on them.
 _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "item", "__bool__", "__int__", "__float__", "__index__"}

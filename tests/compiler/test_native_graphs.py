@@ -83,7 +83,7 @@ def test_a_tables_torch_kernel_runs_between_native_ones(tiny, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("num_rows", "is_launched"), [(3, True), (3000, False)])
+@pytest.mark.parametrize(("num_rows", "is_launched"), [(3, True), (5000, False)])
 def test_inductors_kernels_are_replayed_and_raise_their_errors(num_rows, is_launched):
     def look_up(table, ids):
         return table[ids] * 2
