@@ -4,6 +4,7 @@
 // exactly, as integers, and the blocks in order, as floats. So every instruction set gives the same bits.
 #pragma once
 #include "dot_products.h"
+#include "product_work.h"
 #include "vectors.h"
 
 namespace integer {
@@ -30,8 +31,7 @@ struct RoundedBlock {
     int32_t start;  // where a sum starts, so that it cancels the middle that was added to each weight's code
 };
 
-// For experts, `order` lists the output rows grouped by expert, and `starts` says where each expert's group begins.
-// Each `sharing` consecutive output rows read the same row of x.
+// `ProductRows` describes `order`, `starts` and `sharing`.
 struct Product {
     const Value *x;
     const char *codes, *scales;
@@ -42,6 +42,7 @@ struct Product {
     const int32_t *order, *starts;
     Int bits, scale_type, group, groups, rows, outputs, inputs, experts, sharing;
 
+    ProductRows product_rows() const { return {order, starts, rows, experts, sharing}; }
     Int blocks() const { return inputs / BLOCK; }
     Int panel_bytes() const { return PANEL * inputs * bits / 8; }
 };
@@ -284,8 +285,9 @@ static Int multiply_streams(const Product &a, Int matrix, const Tile &tile, Colu
     return start + STREAMS * run;
 }
 
-// Multiplies `count` rows from `first` by one matrix's outputs from `start` to `stop`.
-static void multiply_rows(const Product &a, Int matrix, Int first, Int count, Int start, Int stop) {
+// Multiplies some rows by some outputs of one matrix.
+static void multiply_part(const Product &a, ProductBlock part) {
+    auto [matrix, first, count, start, stop] = part;
     const Int blocks = a.blocks();
     const Int num_tiles = cdiv(count, TILE_ROWS);
     Tile tiles[num_tiles];
@@ -293,7 +295,7 @@ static void multiply_rows(const Product &a, Int matrix, Int first, Int count, In
         Int first_row = first + i * count / num_tiles;
         tiles[i].rows = first + (i + 1) * count / num_tiles - first_row;
         for (Int r = 0; r < tiles[i].rows; r++) {
-            Int row = a.order ? a.order[first_row + r] : first_row + r;
+            Int row = a.product_rows().output_row(first_row + r);
             tiles[i].x[r] = a.rounded + row / a.sharing * blocks;
             tiles[i].out[r] = a.out + row * a.outputs;
         }
@@ -327,29 +329,19 @@ static void multiply_only_row(Product a) {
     RoundedBlock rounded[a.blocks()];
     for (Int i = 0; i < a.blocks(); i++) round_block(a.x + i * BLOCK, a.bits, rounded[i]);
     a.rounded = rounded;
-    multiply_rows(a, 0, 0, 1, start, min(start + width, a.outputs));
+    multiply_part(a, {0, 0, 1, start, min(start + width, a.outputs)});
+}
+
+static void multiply_all(const Product &a) {
+    if (a.rows == 1 && !a.order) return multiply_only_row(a);
+    const Int blocks = a.blocks();
+#pragma omp for
+    for (Int i = 0; i < a.rows / a.sharing * blocks; i++) round_block(a.x + i * BLOCK, a.bits, a.rounded[i]);
+
+    const Int cached_tiles = CACHED_BYTES / (TILE_ROWS * blocks * sizeof(RoundedBlock));
+    const BlockSizes sizes = {TILE_ROWS, min(max(cached_tiles, 8), 32) * TILE_ROWS, STRIP};
+    share_product(a.product_rows(), a.out, a.outputs, sizes, [&](const ProductBlock &part) { multiply_part(a, part); });
 }
 }  // namespace integer
 
-KERNEL(integer_product, integer::Product) {
-    using namespace integer;
-    if (a.rows == 1 && !a.order) return multiply_only_row(a);
-#pragma omp for
-    for (Int i = 0; i < a.rows / a.sharing * a.blocks(); i++) round_block(a.x + i * integer::BLOCK, a.bits, a.rounded[i]);
-
-    Int threads = omp_get_num_threads();
-    Int most = min(max(CACHED_BYTES / (a.blocks() * sizeof(RoundedBlock) * integer::TILE_ROWS), 8), 32) * integer::TILE_ROWS;
-    for (Int matrix = 0; matrix < a.experts; matrix++) {
-        Int first = a.order ? a.starts[matrix] : 0, rows = a.order ? a.starts[matrix + 1] - first : a.rows;
-        if (!rows) continue;
-        Int width = cdiv(a.outputs, STRIP * threads * (rows > integer::TILE_ROWS ? 3 : 1)) * STRIP, parts = cdiv(a.outputs, width);
-        Int height = cdiv(cdiv(rows, cdiv(rows, most)), integer::TILE_ROWS) * integer::TILE_ROWS;
-#pragma omp for schedule(dynamic) nowait
-        for (Int item = 0; item < cdiv(rows, height) * parts; item++) {
-            Int start = item / parts * height, column = item % parts * width;
-            multiply_rows(a, matrix, first + start, min(height, rows - start), column, min(column + width, a.outputs));
-        }
-    }
-    if (a.order && !omp_get_thread_num())
-        for (Int i = a.starts[a.experts]; i < a.rows; i++) memset(a.out + a.order[i] * a.outputs, 0, sizeof(Value) * a.outputs);
-}
+KERNEL(integer_product, integer::Product) { integer::multiply_all(a); }
