@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tritium.kernels.attention.op import tree_distances
+from tritium.kernels.native import library
 from tritium.kernels.recurrent.convolution import causal_convolution
 from tritium.kernels.recurrent.op import Heads, recurrence
 from tritium.kernels.recurrent.states import StateLayout
@@ -79,6 +80,8 @@ def assert_close(got, expected):
 
 @pytest.fixture(params=list(product(("delta", "channel delta", "mamba"), ("torch", "triton", "native"))), ids=str)
 def layer(request):
+    if request.param[1] == "native" and (reason := library.unsupported(torch.device("cpu"), torch.float32)):
+        pytest.skip(reason)
     return Layer(*request.param)
 
 
