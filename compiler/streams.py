@@ -61,6 +61,22 @@ class HostEvent:
         return (end.time - self.time) * 1000
 
 
+class Prefixes(dict[int, Tensor]):
+    """The views `tensor[:length]`, by length. Slicing takes tens of microseconds once a step has emptied the caches."""
+
+    MAX_KEPT = 512
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self.tensor = tensor
+
+    def __missing__(self, length: int) -> Tensor:
+        if len(self) >= self.MAX_KEPT:
+            self.clear()
+        view = self[length] = self.tensor[:length]
+        return view
+
+
 class Stream:
     """A CPU's stream, and the base of the others. Its work has finished when the call that queues it returns."""
 

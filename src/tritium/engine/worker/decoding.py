@@ -19,7 +19,7 @@ from tritium.batch.request import Plan
 from tritium.batch.sampler import bind_sampler
 from tritium.batch.tables import Shape, Step
 from tritium.compiler.buckets import Buckets
-from tritium.compiler.streams import Stream
+from tritium.compiler.streams import Prefixes, Stream
 from tritium.engine.worker.compilations import Compilations
 from tritium.engine.worker.interface import MAX_IN_FLIGHT, Result
 from tritium.engine.worker.readout import read_out, upload
@@ -115,7 +115,7 @@ class PlainDecoding:
         self.gather = kernels.bind(gather_rows)
         self.sampler = bind_sampler(kernels)
         self.mask = kernels.bind(mask_logits)
-        self.host_tokens = cycle([stream.staging(self.limits.rows) for _ in range(MAX_IN_FLIGHT)])
+        self.host_tokens = cycle([Prefixes(stream.staging(self.limits.rows)) for _ in range(MAX_IN_FLIGHT)])
 
     def shape_of(self, plan: Plan) -> Shape:
         """Return the smallest bucket that holds the plan, or the size that it was agreed to run at."""
@@ -144,7 +144,7 @@ class PlainDecoding:
         if part < num_parts:  # only the last part of a split prefill samples
             result.sampled = torch.zeros(len(result.plan.rows), dtype=torch.int32)
             return
-        result.sampled = next(self.host_tokens)[: len(result.plan.rows)]
+        result.sampled = next(self.host_tokens)[len(result.plan.rows)]
         self.stream.run(partial(self.collect, result))
 
     def dry_run_before_forward(self, shape: Shape) -> None:
@@ -208,7 +208,10 @@ class PlainDecoding:
             with self.compilations.counting():
                 masked_logits = self._sample_under_masks(plan, samples, result.masks[:, 0])
 
-        result.sampled[: len(tokens)].copy_(tokens[: len(plan.rows)], non_blocking=True)
+        if tokens.shape == result.sampled.shape:
+            result.sampled.copy_(tokens, non_blocking=True)
+        else:  # the step has padding, or a chunk that does not sample
+            result.sampled[: len(tokens)].copy_(tokens[: len(plan.rows)], non_blocking=True)
         if plan.spans:
             with self.compilations.counting():
                 result.pieces += read_out(plan, hidden, logits, masked_logits, tokens, self.model, self.lowering.tables)

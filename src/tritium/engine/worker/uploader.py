@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tritium.batch.lowering import Lowering
 from tritium.batch.request import ADAPTER, Plan
-from tritium.compiler.streams import Stream
+from tritium.compiler.streams import Prefixes, Stream
 from tritium.engine.worker.compilations import Compilations
 from tritium.engine.worker.interface import MAX_IN_FLIGHT
 from tritium.engine.worker.readout import upload
@@ -41,15 +41,17 @@ class Uploader:
         self.lowering = lowering
         self.caches = caches
         self.compilations = compilations
-        self.host_packets = cycle([stream.staging(len(lowering.packet)) for _ in range(MAX_IN_FLIGHT)])
+        self.device_packet = Prefixes(lowering.packet)
+        host_packets = [stream.staging(len(lowering.packet)) for _ in range(MAX_IN_FLIGHT)]
+        self.host_packets = cycle([(Prefixes(packet), packet.numpy()) for packet in host_packets])
 
     def upload(self, plan: Plan) -> None:
         """Queue the packet, declared inputs, adapters' weights and encoder features of a plan."""
         if plan.part[0] > 1:  # the first part of a split prefill has uploaded all of it
             return
-        packet = next(self.host_packets)
-        num_words = self.lowering.pack(plan, packet.numpy())
-        self.stream.copy(self.lowering.packet[:num_words], packet[:num_words])
+        host_packet, words = next(self.host_packets)
+        num_words = self.lowering.pack(plan, words)
+        self.stream.copy(self.device_packet[num_words], host_packet[num_words])
 
         for target, source in self.lowering.uploads(plan):
             self.stream.copy(target, source)
