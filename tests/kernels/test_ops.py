@@ -208,7 +208,7 @@ def test_triton_can_be_chosen_in_bfloat16_on_a_cpu():
 @pytest.mark.skipif(linear.implementations["fbgemm"].unsupported(CPU, torch.float32) is not None, reason="no FBGEMM")
 @pytest.mark.parametrize(("scale", "packs"), [(0.02, True), (1e-7, False), (1e6, False)])
 def test_without_a_compiler_weights_are_packed_only_when_float16_holds_them(scale, packs, monkeypatch):
-    monkeypatch.setattr(library, "library", lambda: "there is no compiler")
+    monkeypatch.setattr(library, "library", lambda dtype: "there is no compiler")
     weight = (small().normal(64, 32) * scale).bfloat16().float()
     assert (Kernels(CPU, torch.float32).adopt(linear, weight, "f")[0].default.name == "fbgemm") == packs
     assert Kernels(CPU, torch.float32).adopt(linear, small().normal(64, 32), "f")[0].default.name == "onednn"

@@ -178,7 +178,7 @@ def test_a_digest_follows_what_runs_and_nothing_else(tmp_path, old, new, changes
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_engine_follows_its_tables_shape_by_shape_and_stays_right(tmp_path, compiled, monkeypatch):
-    monkeypatch.setattr(library, "library", lambda: "there is no compiler")
+    monkeypatch.setattr(library, "library", lambda dtype: "there is no compiler")
     path = save_tiny(tmp_path / "model", attention_bias=True)
     linear = {
         Key("float32 48->160 bias", 1): entry("linear", "torch", "onednn"),

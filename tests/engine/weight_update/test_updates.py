@@ -75,7 +75,7 @@ def test_panels_give_back_what_was_packed(dtype):
 
 
 def test_another_librarys_form_is_read_back_or_given_up(tmp_path, tiny, monkeypatch):
-    monkeypatch.setattr(library, "library", lambda: "no compiler")
+    monkeypatch.setattr(library, "library", lambda dtype: "no compiler")
     old = save_changed(tmp_path / "old", tiny, {name: each.half().float() for name, each in tensors_of(tiny).items()})
     with start(old) as engine:
         assert_serves(engine, old)
