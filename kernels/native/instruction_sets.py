@@ -31,7 +31,7 @@ class InstructionSet(NamedTuple):
         }
         flags = [f"-D{name}={int(value)}" for name, value in macros.items()]
         if self.is_emulated:
-            return flags
+            return [*flags, "-O1"]  # which changes no result, and builds faster
         if self.lanes == 16:
             flags += _AVX512_FLAGS
         if self.has_vnni:

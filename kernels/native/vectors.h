@@ -14,8 +14,13 @@
 //   HAS_BF16     whether `dot_pairs` is one
 //   EMULATED     whether only AVX2 may be emitted, whatever those three say
 //   IS_BFLOAT16  whether `Value` is bfloat16
+#if EMULATED  // an emulated build serves tests, and would take several times longer with its loops unrolled
+#define INLINE static inline
+#define UNROLLED
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 // Declares a kernel. All threads call it, and it shares its loop between them. Each field of its argument struct takes
 // 8 bytes: pointers first, then integers, then doubles, as `call` in library.py packs them.
 #define KERNEL(name, Arguments) extern "C" void name(const Arguments &a)
