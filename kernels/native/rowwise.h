@@ -18,7 +18,8 @@ INLINE float sum_of_squares(const Value *x, Int width, float mean) {
 }
 
 // Normalises one row: by LayerNorm if there is a bias, and otherwise by RMSNorm.
-template <class Weight, class Output>
+// transformers' RMSNorm ROUNDS_TWICE, before the weight too. Rounding only the result keeps logprobs nearer to float32's.
+template <bool ROUNDS_TWICE = false, class Weight, class Output>
 static void normalise(const Value *x, const Weight *weight, const Value *bias, Output *out, Int width, float eps) {
     Floats sums = {};
     for (Int i = 0; bias && i < width; i += LANES) sums += load(x + i, width - i);
@@ -27,7 +28,7 @@ static void normalise(const Value *x, const Weight *weight, const Value *bias, O
     for (Int i = 0; i < width; i += LANES) {
         const Int left = width - i;
         Floats standard = (load(x + i, left) - mean) * unit;
-        if (!bias && sizeof(Weight) == 2) standard = rounded(standard);  // as transformers' RMSNorm does
+        if (ROUNDS_TWICE) standard = rounded(standard);
         const Floats scaled = standard * load(weight + i, left);
         store(out + i, bias ? scaled + load(bias + i, left) : scaled, left);
     }

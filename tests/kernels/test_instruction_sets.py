@@ -79,7 +79,8 @@ def flushed(x):
 def test_the_dot_products_do_what_intels_manual_says(tmp_path, instructions):
     skip_unless_it_runs(instructions)
     flags = [*library._FLAGS.split(), *instructions.flags(), f"-I{library._FOLDER}", "-o", tmp_path / "dots.so"]
-    subprocess.run(["c++", *flags, "-xc++", "-"], input=DOT_PRODUCTS.encode(), check=True, capture_output=True)
+    command = ["c++", *flags, "-DIS_BFLOAT16=0", "-xc++", "-"]
+    subprocess.run(command, input=DOT_PRODUCTS.encode(), check=True, capture_output=True)
     count = 4096
     generator = torch.Generator().manual_seed(0)
     sums, a, b = (torch.randn(count, width, generator=generator) for width in (1, 2, 2))

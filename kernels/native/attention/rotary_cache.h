@@ -47,7 +47,7 @@ static void write_head(const RotaryCache &a, Int token, const Value *from, const
                        Value *to) {
     if (norm) {
         if (a.float32_norms) normalise(from, (const float *)norm, nullptr, to, a.dim, a.eps);
-        else normalise(from, (const Value *)norm, nullptr, to, a.dim, a.eps);
+        else normalise<true>(from, (const Value *)norm, nullptr, to, a.dim, a.eps);
         from = to;
     } else if (rotary_dim < a.dim) {
         memcpy(to + rotary_dim, from + rotary_dim, (a.dim - rotary_dim) * sizeof(Value));

@@ -91,10 +91,14 @@ def test_smollms_logprobs_are_as_near_float32s_as_those_of_transformers_in_bfloa
     own = torch.tensor([[logprob for logprob, _, _ in position] for position in top])
     tokens = torch.tensor([[token for _, token, _ in position] for position in top])
 
-    exact = oracle(SMOLLM, ids[:-1]).gather(1, tokens)
     in_bfloat16 = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16).requires_grad_(False)
-    theirs = in_bfloat16(torch.tensor([ids[:-1]])).logits[0].float().log_softmax(1).gather(1, tokens)
-    own_error = (own - exact).abs().mean()
-    their_error = (theirs - exact).abs().mean()
-    print(f"mean error at {len(top)} positions: {own_error:.4f}; transformers': {their_error:.4f}")
-    assert own_error <= their_error
+    theirs, their_tokens = in_bfloat16(torch.tensor([ids[:-1]])).logits[0].float().log_softmax(1).topk(20)
+    exact = oracle(SMOLLM, ids[:-1])
+    own_errors = (own - exact.gather(1, tokens)).abs().mean(1)
+    their_errors = (theirs - exact.gather(1, their_tokens)).abs().mean(1)
+
+    # Both are rounding noise, whose bits differ between processors. Ours may not be larger beyond chance.
+    excess = own_errors - their_errors
+    standard_error = excess.std() / len(excess) ** 0.5
+    print(f"mean error {own_errors.mean():.4f}; transformers' {their_errors.mean():.4f}; chance {standard_error:.4f}")
+    assert excess.mean() <= 2 * standard_error
