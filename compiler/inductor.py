@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tritium.compiler.native_graphs import generated_buffer, run_generated_kernel
+from tritium.kernels.native.library import GRAPH_TOKENS
 from tritium.kernels.runtime.registry import bindings
 
 Compiled = Callable[..., Any]
@@ -45,7 +46,7 @@ def inductor(graph: Any, inputs: Any) -> Compiled:
     def compile_recordably(*args: Any, **kwargs: Any) -> Any:
         code: Any = compile_fx_inner(*args, **kwargs)
         if hasattr(code, "current_callable"):  # a graph that computes nothing has no generated code
-            code.current_callable = _recordable(code.current_callable)
+            code.current_callable = _recordable(code.current_callable, fits_any_decode_size(inputs))
         return code
 
     # A hit in this outer cache would pass `compile_recordably` over. The cache of generated code lies within it.
@@ -53,7 +54,26 @@ def inductor(graph: Any, inputs: Any) -> Compiled:
         return cast(Compiled, compile_fx(graph, inputs, compile_recordably, _SETTINGS))
 
 
-def _recordable(call: Any) -> Callable[[list[Any]], Any]:
+def fits_any_decode_size(inputs: Any) -> bool:
+    """Return whether a graph that has been compiled for these inputs is right for 2 to `GRAPH_TOKENS` tokens.
+
+    Only then may one step's launches serve another size. Each assumption of the compiler about a size is a *guard*. In
+    a decode step, the sizes that vary are the number of tokens, and one more than that.
+    """
+    sizes = [value for value in inputs if isinstance(value, torch.SymInt)]
+    if not sizes:
+        return False
+    shapes = sizes[0].node.shape_env
+    traced = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+    traced_tokens = min(size.node.hint for size in sizes)
+    for num_tokens in range(2, GRAPH_TOKENS + 1):
+        values = {symbol: value + num_tokens - traced_tokens for symbol, value in traced.items()}
+        if not all(guard.expr.xreplace(values) for guard in shapes.guards):
+            return False
+    return True
+
+
+def _recordable(call: Any, fits_any_size: bool) -> Callable[[list[Any]], Any]:
     """Return a version of Inductor's generated function that a native graph can record.
 
     That function allocates buffers, and calls its C++ kernels and tritium's ops, through global names. In the copy that
@@ -65,7 +85,7 @@ def _recordable(call: Any) -> Callable[[list[Any]], Any]:
     }
     for name, value in call.__globals__.items():
         if inspect.isbuiltin(value) and value.__name__ == "kernel":
-            names[name] = partial(run_generated_kernel, value)
+            names[name] = partial(run_generated_kernel, value, fits_any_size)
     function = FunctionType(call.__code__, names)
     return MethodType(function, call.__self__) if inspect.ismethod(call) else function
 

@@ -66,7 +66,7 @@ class NativeGraph(Generic[Outputs]):
         self.pool = pool
         self.dtype = dtype
         self.headroom = headroom
-        self.single_call: SingleCall | None = None  # the recording, if it has nothing but native kernels
+        self.single_call: SingleCall | None = None  # the recording, if it is one call that may be resized
         self.replay = partial(self._record, function)  # the first call replaces this
 
     def _record(self, function: Callable[[], Outputs]) -> Outputs:
@@ -89,7 +89,7 @@ class NativeGraph(Generic[Outputs]):
             else:
                 parts += calls
         self.kept = recorder.kept
-        self.single_call = single_call if len(parts) == 1 and not recorder.has_generated_code else None
+        self.single_call = single_call if len(parts) == 1 and not recorder.depends_on_size else None
         self.replay = partial(_replay, parts, outputs)
         return outputs
 
@@ -120,11 +120,12 @@ def within_recording(function: Callable[..., Any]) -> Callable[..., Any]:
     return resume_and_call
 
 
-def run_generated_kernel(kernel: Callable[..., None], *args: Any) -> None:
+def run_generated_kernel(kernel: Callable[..., None], fits_any_size: bool, *args: Any) -> None:
     """Run one of Inductor's C++ kernels, which no dispatch mode sees, and add it to the graph being recorded."""
     kernel(*args)
     recorder = recording.get()
     if isinstance(recorder, _Recorder):
+        recorder.depends_on_size |= not fits_any_size
         with torch._C._DisableTorchDispatch():
             recorder.add_generated(kernel, args)
 
@@ -172,7 +173,7 @@ class _Recorder(TorchDispatchMode):
         self.calls: list[Any] = []
         self.kept: list[Any] = []  # keeps torch's allocations alive, since kernels may hold their addresses
         self.can_repeat = True
-        self.has_generated_code = False  # which Inductor may have specialised for this size
+        self.depends_on_size = False  # whether it has compiled code that some other size of step may not run
         self.buffers: dict[int, np.ndarray] = {}  # the pool's buffers that this graph uses, by their address
         self.pool = pool
         self.free = defaultdict(list, {length: buffers[::-1] for length, buffers in pool.items()})
@@ -183,7 +184,6 @@ class _Recorder(TorchDispatchMode):
 
     def add_generated(self, kernel: Callable[..., None], args: Sequence[Any]) -> None:
         """Record a call of one of Inductor's kernels: as a launch if it is small, and otherwise as a Python call."""
-        self.has_generated_code = True
         tensors = [argument for argument in args if isinstance(argument, Tensor)]
         pooled_sizes = [tensor.numel() for tensor in tensors if _address(tensor) in self.buffers]
         is_small = max(pooled_sizes, default=0) <= _MAX_SERIAL_VALUES

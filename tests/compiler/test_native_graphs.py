@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from support import Bench, assert_oracle, fixed, prompt_of, save_tiny
-from tritium.compiler.inductor import inductor
+from tritium.compiler.inductor import fits_any_decode_size, inductor
 from tritium.compiler.native_graphs import native_capturer, paused_recording, within_recording
 from tritium.kernels.catalog import ops
 from tritium.kernels.native import library
@@ -107,3 +107,19 @@ def test_inductors_kernels_are_replayed_and_raise_their_errors(num_rows, is_laun
         graph.replay()
     ids.copy_(torch.arange(num_rows) % 10)
     assert torch.equal(graph.replay(), look_up(table, ids))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("special_size", "fits"), [(100, True), (5, False)])
+def test_compiled_code_that_treats_a_decode_size_apart_serves_no_other_size(special_size, fits):
+    verdicts = []
+
+    def backend(graph, inputs):
+        verdicts.append(fits_any_decode_size(inputs))
+        return graph
+
+    torch._dynamo.reset()
+    x = torch.ones(9, 4)
+    torch._dynamo.mark_dynamic(x, 0)
+    torch.compile(lambda x: x + 1 if len(x) == special_size else x * 2, backend=backend, dynamic=False)(x)
+    assert verdicts == [fits]
