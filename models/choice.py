@@ -32,7 +32,7 @@ from tritium.models.loading.loader import (
 )
 from tritium.models.loading.random_weights import load_random
 from tritium.models.loading.stored import Stored
-from tritium.models.loading.vocabulary import narrow_vocabulary, round_head
+from tritium.models.loading.vocabulary import narrow_vocabulary, round_head, widen_logits
 from tritium.models.model import Model
 from tritium.models.pooling import PoolingConfig, read_pooling
 from tritium.models.registry import families, find_family, is_native, split_name
@@ -116,6 +116,8 @@ class ModelChoice:
             model.quantisation = str(scheme)
             model.count_weights(kernels)
         model.drop_other_stages(kernels)
+        if isinstance(model, Decoder):
+            widen_logits(model, kernels)
         pack_weights(model)
         model.after_loading(has_random_weights=not reads_weights)
         return model

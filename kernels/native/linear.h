@@ -92,10 +92,11 @@ struct Linear {
     const Value *x;
     const char *panels;
     const Value *bias;
-    Value *out;
+    char *out;  // of `Value`, or of float32 if `is_wide`, which experts never are
     ProductRows rows;
-    Int format, outputs, inputs;
+    Int format, outputs, inputs, is_wide;
 
+    Int out_row_bytes() const { return outputs * (is_wide ? sizeof(float) : sizeof(Value)); }
     Int steps() const { return cdiv(inputs, STEP_INPUTS); }
 };
 
@@ -104,10 +105,10 @@ struct Tile {
     // [sum blocks, rows, SUM_BLOCK]: for each step a float32, or a pair of bfloat16. So one register addresses all the
     // rows, and they never compete for the same sets of the cache, as rows of 2,048 inputs would.
     const float *x;
-    Value *out[TILE_ROWS];
+    char *out[TILE_ROWS];
     const char *panels;
     const Value *bias;
-    Int rows, outputs, steps;
+    Int rows, outputs, steps, is_wide;
 };
 
 // Copies a row of x to its place in a tile of `tile_rows` rows.
@@ -217,7 +218,10 @@ static void multiply(const Tile &tile, Int panel, const char *ahead, Int stride)
         Int column = (panel + v / 2 * stride) * PANEL + v % 2 * LANES;
         Int left = tile.outputs - column;
         Floats bias = tile.bias ? load(tile.bias + column, left) : Floats{};
-        for (int r = 0; r < ROWS; r++) store(tile.out[r] + column, totals[r][v] + bias, left);
+        for (int r = 0; r < ROWS; r++) {
+            if (IS_BFLOAT16 && tile.is_wide) store((float *)tile.out[r] + column, totals[r][v] + bias, left);
+            else store((Value *)tile.out[r] + column, totals[r][v] + bias, left);
+        }
     }
 }
 
@@ -227,20 +231,20 @@ constexpr int panels_for(Int rows) { return rows == 1 ? 4 : rows <= TILE_ROWS / 
 typedef void Multiply(const Tile &, Int, const char *, Int);
 
 template <int FORMAT, int ROWS = TILE_ROWS>
-static Multiply *routine(Int rows, bool is_wide) {
+static Multiply *routine(Int rows, bool takes_several) {
     if constexpr (ROWS > 1) {
-        if (rows < ROWS) return routine<FORMAT, ROWS - 1>(rows, is_wide);
+        if (rows < ROWS) return routine<FORMAT, ROWS - 1>(rows, takes_several);
     }
-    return is_wide ? multiply<FORMAT, ROWS, panels_for(ROWS)> : multiply<FORMAT, ROWS, 1>;
+    return takes_several ? multiply<FORMAT, ROWS, panels_for(ROWS)> : multiply<FORMAT, ROWS, 1>;
 }
 
-// Returns the instance of `multiply` for this many rows, and for one panel or, if `is_wide`, for `panels_for(rows)`.
-static Multiply *routine(Int format, Int rows, bool is_wide) {
+// Returns the instance of `multiply` for this many rows, and for one panel or, if `takes_several`, for `panels_for(rows)`.
+static Multiply *routine(Int format, Int rows, bool takes_several) {
 #if IS_BFLOAT16
-    return routine<USES_PAIRS ? PAIRS : BFLOAT16>(rows, is_wide);
+    return routine<USES_PAIRS ? PAIRS : BFLOAT16>(rows, takes_several);
 #else
-    if (format == BFLOAT16) return routine<BFLOAT16>(rows, is_wide);
-    return format == FLOAT16 ? routine<FLOAT16>(rows, is_wide) : routine<FLOAT32>(rows, is_wide);
+    if (format == BFLOAT16) return routine<BFLOAT16>(rows, takes_several);
+    return format == FLOAT16 ? routine<FLOAT16>(rows, takes_several) : routine<FLOAT32>(rows, takes_several);
 #endif
 }
 
@@ -255,11 +259,11 @@ static void stage_tiles(const Linear &a, const ProductBlock &block, Tile *tiles)
         Int start = i * block.count / num_tiles;
         Int rows = (i + 1) * block.count / num_tiles - start;
         float *x = staged + start * row_words;
-        tiles[i] = {x, {}, panels, bias, rows, a.outputs, a.steps()};
+        tiles[i] = {x, {}, panels, bias, rows, a.outputs, a.steps(), a.is_wide};
         for (Int r = 0; r < rows; r++) {
             Int place = block.first + start + r;
             stage_row(a.x + a.rows.input_row(place) * a.inputs, a.inputs, rows, x + r * SUM_BLOCK);
-            tiles[i].out[r] = a.out + a.rows.output_row(place) * a.outputs;
+            tiles[i].out[r] = a.out + a.rows.output_row(place) * a.out_row_bytes();
         }
     }
 }
@@ -296,7 +300,7 @@ KERNEL(linear, Linear) {
 
     Tile tiles[MOST_TILES];
     Int staged_first = -1;  // the first row of the block that `tiles` holds
-    share_product(a.rows, a.out, a.outputs, sizes, [&](const ProductBlock &block) {
+    share_product(a.rows, (Value *)a.out, a.outputs, sizes, [&](const ProductBlock &block) {
         if (block.first != staged_first) stage_tiles(a, block, tiles);
         staged_first = block.first;
         multiply_block(a, block, tiles);

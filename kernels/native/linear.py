@@ -101,7 +101,7 @@ def _multiply(
     num_matrices = 1 if starts is None else len(starts) - 2
     rows_per_input = 1 if starts is None else out.shape[1] // x.shape[1]
     tensors = (_checked(x, inputs, dtype), words, _checked_or_none(bias, outputs, dtype), out, order, starts)
-    sizes = (num_rows, num_matrices, rows_per_input, weight_format, outputs, inputs)
+    sizes = (num_rows, num_matrices, rows_per_input, weight_format, outputs, inputs, out.dtype != dtype)
     call("linear", dtype, num_rows * outputs * inputs, tensors, sizes)
     return out
 
@@ -129,3 +129,9 @@ def _wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     tensors = (_checked(x, inputs, dtype), weight.contiguous(), _checked_or_none(bias, outputs, dtype), out)
     call("wide_linear", dtype, out.numel() * inputs, tensors, (x.numel() // inputs, outputs, inputs))
     return out
+
+
+@_native(wide_linear, name="panels", pack=pack_panels, preferred=True)
+def _packed_wide_linear(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
+    """For a head, which is large enough to be worth packing."""
+    return _multiply(x, weight, bias, empty(*x.shape[:-1], weight.outputs, dtype=torch.float32))

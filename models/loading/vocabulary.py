@@ -1,9 +1,10 @@
-"""Keeps the embedding and the head of a quantised model small on a CPU."""
+"""The formats of the embedding and the head on a CPU: small in a quantised model, and with precise logits."""
 
 import torch
 from torch import Tensor
 
 from tritium.kernels.linear.integer import can_multiply
+from tritium.kernels.linear.triton_kernels import wide_linear
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.models.decoder import Decoder
 from tritium.models.layers.embedding import Embedding
@@ -49,3 +50,12 @@ def round_head(model: Decoder, kernels: Kernels, scheme: Scheme) -> None:
         return
     if can_multiply(HEAD_FORM, *head.matrix.shape):
         head.matrix.format = RoundedHead(kernels, head.weight)
+
+
+def widen_logits(model: Decoder, kernels: Kernels) -> None:
+    """Let a bfloat16 head give its sums in float32. Rounding them would add much to the logprobs' error."""
+    head = getattr(model, "lm_head", None)
+    if not kernels.is_native or kernels.dtype != torch.bfloat16 or not isinstance(head, Linear):
+        return
+    if type(head.matrix.format) is Unquantised and not head.matrix.is_elsewhere:
+        head.matrix.format = Unquantised(kernels, head.weight, kernels.bind(wide_linear))

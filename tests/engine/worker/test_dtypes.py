@@ -97,8 +97,19 @@ def test_smollms_logprobs_are_as_near_float32s_as_those_of_transformers_in_bfloa
     own_errors = (own - exact.gather(1, tokens)).abs().mean(1)
     their_errors = (theirs - exact.gather(1, their_tokens)).abs().mean(1)
 
-    # Both are rounding noise, whose bits differ between processors. Ours may not be larger beyond chance.
-    excess = own_errors - their_errors
-    standard_error = excess.std() / len(excess) ** 0.5
-    print(f"mean error {own_errors.mean():.4f}; transformers' {their_errors.mean():.4f}; chance {standard_error:.4f}")
-    assert excess.mean() <= 2 * standard_error
+    print(f"mean error {own_errors.mean():.4f}; transformers' {their_errors.mean():.4f}")
+    assert own_errors.mean() <= their_errors.mean()
+
+
+def test_logits_stay_float32_through_drafts_and_updates(bfloat16_checkpoint):
+    def logprobs(engine):
+        result = engine.generate(None, fixed(8), input_ids=prompt_of(5) * 3, return_logprob=True, top_logprobs_num=8)
+        return torch.tensor([[entry[0] for entry in top] for top in result["meta_info"]["output_top_logprobs"]])
+
+    options = {"device": "cpu", "dtype": "bfloat16", "max_total_tokens": 256}
+    with tritium.Engine(bfloat16_checkpoint, **options) as engine:
+        plain = logprobs(engine)
+        assert engine.stats()["kernels"]["wide_linear"] == "panels"
+    with tritium.Engine(bfloat16_checkpoint, speculative_algorithm="NGRAM", **options) as engine:
+        engine.update_weights_from_disk(bfloat16_checkpoint)
+        torch.testing.assert_close(logprobs(engine), plain, atol=1e-5, rtol=0)

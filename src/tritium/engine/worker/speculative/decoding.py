@@ -117,7 +117,8 @@ class SpeculativeDecoding:
         max_tokens = limits.drafted_tokens
         num_outputs = max_tokens if self.model.is_last else 0
         self.hidden = torch.zeros(num_outputs, self.model.hidden_size, dtype=kernels.dtype, device=kernels.device)
-        self.logits = self.hidden.new_zeros(num_outputs, limits.vocab_size)
+        logits_dtype = torch.float32 if self.hidden.is_cpu else self.hidden.dtype  # a CPU's head may give float32
+        self.logits = self.hidden.new_zeros(num_outputs, limits.vocab_size, dtype=logits_dtype)
         self.host_tokens = cycle([self.stream.staging(max_tokens) for _ in range(MAX_IN_FLIGHT)])
         self.host_confidence = cycle([self.stream.staging(limits.rows) for _ in range(MAX_IN_FLIGHT)])
 
