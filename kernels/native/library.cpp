@@ -7,14 +7,14 @@
 #include "families/recurrent.h"
 #include "families/routing.h"
 #include "generated.h"
-#include "integer.h"
-#include "linear.h"
-#include "lora.h"
-#include "quantised.h"
+#include "products/integer.h"
+#include "products/linear.h"
+#include "products/lora.h"
+#include "products/quantised.h"
+#include "products/wide_linear.h"
 #include "rowwise.h"
 #include "sampling.h"
 #include "step.h"
-#include "wide_linear.h"
 
 extern "C" int panel_outputs() { return PANEL; }
 

@@ -16,79 +16,68 @@ from tritium.kernels.layers.gated_activation import silu_gate
 from tritium.kernels.layers.norm import add_layer_norm, add_rms_norm, rms_norm
 from tritium.kernels.layers.rotary import rotary_cache
 from tritium.kernels.moe.combine import combine_experts
+from tritium.kernels.native.arguments import optional_rows_of, rows_of
 from tritium.kernels.native.library import any_dtype, call, empty, unsupported
-from tritium.kernels.runtime.registry import Op, dtype_name
+from tritium.kernels.runtime.registry import Op
 from tritium.kernels.step.page_copy import copy_pages
 
-_native = partial(Op.implementation, name="native", unsupported=unsupported, native=True)
+# `@implements(op)` registers a function that calls C++ kernels as the op's implementation "native".
+implements = partial(Op.implementation, name="native", unsupported=unsupported, native=True)
 # The activations, as rowwise.h numbers them.
 _ACTIVATION_IDS = {kind: number for number, kind in enumerate((*ACTIVATIONS, "clamped"))}
 
 
-def _checked(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """Return x contiguous, or raise unless it has rows of this width and dtype.
-
-    A model file may pass anything, and C++ would read past its end.
-    """
-    if x.dtype != dtype or x.shape[-1] != width:
-        raise ValueError(f"expected {dtype_name(dtype)} rows of {width}, got {x.dtype} of shape {list(x.shape)}")
-    return x.contiguous()
-
-
-def _checked_or_none(x: Tensor | None, width: int, dtype: torch.dtype) -> Tensor | None:
-    return None if x is None else _checked(x, width, dtype)
-
-
-@_native(combine_experts)
+@implements(combine_experts)
 def _combine_experts(outputs: Tensor, weights: Tensor) -> Tensor:
     tokens, top_k, width = outputs.shape
     out = empty(tokens, width, dtype=outputs.dtype)
     tensors = (
-        _checked(outputs, width, outputs.dtype),
-        _checked(weights.expand(tokens, top_k).float(), top_k, torch.float32),
+        rows_of(outputs, width, outputs.dtype),
+        rows_of(weights.expand(tokens, top_k).float(), top_k, torch.float32),
         out,
     )
     call("combine", outputs.dtype, 2 * outputs.numel(), tensors, (tokens, top_k, width))
     return out
 
 
-@_native(activation)
-def _activation(x: Tensor, kind: str, gated: bool, limit: float = 0.0, alpha: float = 0.0) -> Tensor:
+@implements(activation)
+def activate(x: Tensor, kind: str, gated: bool, limit: float = 0.0, alpha: float = 0.0) -> Tensor:
+    """Return the activation of x [..., width]. If it is `gated`, x holds the gate and then the up projection."""
     width = x.shape[-1] // 2 if gated else x.shape[-1]
     out = empty(*x.shape[:-1], width, dtype=x.dtype)
-    x = _checked(x, 2 * width if gated else width, x.dtype)
+    x = rows_of(x, 2 * width if gated else width, x.dtype)
     sizes = (out.numel() // width, width, _ACTIVATION_IDS[kind], gated)
     call("activation", x.dtype, 16 * out.numel(), (x, out), sizes, (limit, alpha))
     return out
 
 
-@_native(silu_gate)
+@implements(silu_gate)
 def _silu_gate(gate_up: Tensor) -> Tensor:
-    return _activation(gate_up, "silu", gated=True)
+    return activate(gate_up, "silu", gated=True)
 
 
-@_native(add_layer_norm)
+@implements(add_layer_norm)
 def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float) -> Any:
     """Run any of the three norms. Return the normalised rows and the sum, which is None without a residual."""
     width = weight.shape[0]
-    x = _checked(x, width, x.dtype)
+    x = rows_of(x, width, x.dtype)
     total = None
     if residual is not None:
-        residual = _checked(residual if residual.shape == x.shape else residual.expand_as(x), width, x.dtype)
+        residual = rows_of(residual if residual.shape == x.shape else residual.expand_as(x), width, x.dtype)
         total = empty(*x.shape, dtype=x.dtype)
     normed = empty(*x.shape, dtype=x.dtype)
-    weight = _checked(weight, width, torch.float32 if weight.dtype == torch.float32 else x.dtype)
-    tensors = (x, residual, weight, _checked_or_none(bias, width, x.dtype), normed, total)
+    weight = rows_of(weight, width, torch.float32 if weight.dtype == torch.float32 else x.dtype)
+    tensors = (x, residual, weight, optional_rows_of(bias, width, x.dtype), normed, total)
     call("norm", x.dtype, 8 * x.numel(), tensors, (x.numel() // width, width, weight.itemsize), (eps,))
     return normed, total
 
 
-@_native(add_rms_norm)
+@implements(add_rms_norm)
 def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return _norm(x, residual, weight, None, eps)
 
 
-@_native(rms_norm)
+@implements(rms_norm)
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     normed, _ = _norm(x, None, weight, None, eps)
     return normed
@@ -100,7 +89,7 @@ def _check_cache(cache: Tensor, dtype: torch.dtype, fp8: bool) -> None:
         raise ValueError(f"attention got {dtype} activations for a KV cache of {cache.dtype}")
 
 
-@_native(rotary_cache)
+@implements(rotary_cache)
 def _rotary_cache(
     qkv: Tensor, cos_sin: Tensor | None, slots: Tensor, k_cache: Tensor, v_cache: Tensor,
     q_norm: Tensor | None, k_norm: Tensor | None, eps: float, interleaved: bool = False, fp8: bool = False,
@@ -118,10 +107,10 @@ def _rotary_cache(
     q = empty(tokens, heads, dim, dtype=dtype)
     float32_norms = q_norm is not None and q_norm.dtype == torch.float32  # as Gemma's are in any model
     norm_dtype = torch.float32 if float32_norms else dtype
-    norms = [_checked_or_none(weight, dim, norm_dtype) for weight in (q_norm, k_norm, v_norm)]
+    norms = [optional_rows_of(weight, dim, norm_dtype) for weight in (q_norm, k_norm, v_norm)]
     tensors = (
-        _checked(qkv, width, dtype),
-        _checked_or_none(cos_sin, rotary_dim, torch.float32),
+        rows_of(qkv, width, dtype),
+        optional_rows_of(cos_sin, rotary_dim, torch.float32),
         slots,
         k_cache,
         v_cache,
@@ -133,7 +122,7 @@ def _rotary_cache(
     return q
 
 
-@_native(attention)
+@implements(attention)
 def _attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, uniform: bool, scale: float,
@@ -148,9 +137,9 @@ def _attention(
     _, page_size, kv_heads, dim = k_cache.shape
     bias_width = 0 if bias is None else bias.shape[1]
     tree_nodes = 0 if tree is None else tree.shape[1]
-    q = _checked(q, dim, dtype)
-    bias = None if bias is None else _checked(bias, bias_width, dtype)
-    sinks = _checked_or_none(sinks, heads, dtype)
+    q = rows_of(q, dim, dtype)
+    bias = None if bias is None else rows_of(bias, bias_width, dtype)
+    sinks = optional_rows_of(sinks, heads, dtype)
     out = empty(*q.shape, dtype=dtype)
     tensors = (q, k_cache, v_cache, page_ids, rows, query_starts, seq_lens, out, sinks, ahead, bias, tree)
     sizes = (tokens, rows.shape[0], heads, kv_heads, dim, page_size, page_ids.stride(0))
@@ -159,7 +148,7 @@ def _attention(
     return out
 
 
-@_native(copy_pages)
+@implements(copy_pages)
 def _copy_pages(pool: Tensor, pool_ids: Tensor, host: Tensor, host_ids: Tensor, to_host: bool) -> None:
     tensors = (pool, pool_ids, host, host_ids) if to_host else (host, host_ids, pool, pool_ids)
     source, _, target, _ = tensors

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tritium.kernels.native.arguments import optional_rows_of
 from tritium.kernels.native.library import any_dtype, call, empty, recording
-from tritium.kernels.native.ops import _checked_or_none, _native
+from tritium.kernels.native.ops import implements
 from tritium.kernels.sampling.op import SETTINGS_WIDTH, sample
 from tritium.kernels.step.gather import gather_rows
 from tritium.kernels.step.lowering import lower, patch_tables
@@ -28,12 +29,12 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return out
 
 
-@_native(patch_tables)
+@implements(patch_tables)
 def _patch_tables(arena: Tensor, patches: Tensor, counts: Tensor) -> None:
     call("patch_tables", any_dtype(), 0, (arena, patches, counts), ())
 
 
-@_native(lower)
+@implements(lower)
 def _lower(
     counts: Tensor, entries: Tensor, tokens: Tensor, page_ids: Tensor, lengths: Tensor, mrope_deltas: Tensor,
     input_ids: Tensor, positions: Tensor, slots: Tensor,
@@ -46,7 +47,7 @@ def _lower(
     call("lower", any_dtype(), 0, (*inputs, *outputs), (*sizes, *strides))
 
 
-@_native(gather_rows)
+@implements(gather_rows)
 def _gather_rows(table: Tensor, index: Tensor, supplied: Tensor | None) -> Tensor:
     """Copy the rows, and widen those of a 16-bit table if the supplied ones are float32. Other cases go to torch."""
     dtype = table.dtype if supplied is None else supplied.dtype
@@ -62,14 +63,14 @@ def _gather_rows(table: Tensor, index: Tensor, supplied: Tensor | None) -> Tenso
         if highest >= num_rows or (lowest < 0 and supplied is None):
             raise IndexError(f"indices from {lowest} to {highest} are out of range for a table of {num_rows} rows")
     out = empty(len(index), width, dtype=dtype)
-    tensors = (table, index.contiguous(), _checked_or_none(supplied, width, dtype), out)
+    tensors = (table, index.contiguous(), optional_rows_of(supplied, width, dtype), out)
     sizes = (len(index), num_rows, table.stride(0) * table.itemsize, width * dtype.itemsize)
     widening = _WIDENINGS[table.dtype] if widens else _UNCHANGED
     call("gather_rows", any_dtype(), out.numel(), tensors, (*sizes, widening))
     return out
 
 
-@_native(sample)
+@implements(sample)
 def _sample(
     logits: Tensor, rows: Tensor, lengths: Tensor, tokens: Tensor, ints: Tensor, floats: Tensor,
     history: Tensor, bias: Tensor,

@@ -11,8 +11,9 @@ from tritium.kernels.linear import quantised
 from tritium.kernels.linear.lora import add_lora, lora_sample
 from tritium.kernels.linear.op import linear, linear_family, linear_sample
 from tritium.kernels.linear.triton_kernels import wide_linear
-from tritium.kernels.native import amx, instruction_sets, library
-from tritium.kernels.native.linear import pack_panels
+from tritium.kernels.native import instruction_sets, library
+from tritium.kernels.native.products import amx
+from tritium.kernels.native.products.linear import pack_panels
 from tritium.kernels.runtime.binding import Binding
 from tritium.kernels.runtime.dispatch import Kernels
 from tritium.kernels.runtime.registry import Inputs

@@ -10,8 +10,9 @@ from tritium.kernels.mla.cache_write import latent_cache
 from tritium.kernels.mla.head_linear import head_linear
 from tritium.kernels.mla.op import latent_attention
 from tritium.kernels.mla.prefill import expanded_attention
-from tritium.kernels.native.families.arguments import dense, in_place, paged_requests, strided
-from tritium.kernels.native.library import call, empty, unsupported
+from tritium.kernels.native.arguments import dense, in_place, paged_requests, strided
+from tritium.kernels.native.library import call, empty
+from tritium.kernels.native.ops import implements
 from tritium.kernels.runtime.language import cdiv
 
 
@@ -39,7 +40,7 @@ def _angles(cos_sin: Tensor | None, tokens: int, rope: int) -> Tensor | None:
     return None if cos_sin is None else dense("cos_sin", cos_sin.float(), [tokens, rope], torch.float32)
 
 
-@latent_cache.implementation("native", unsupported=unsupported, native=True)
+@implements(latent_cache)
 def _latent_cache(
     down: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, q_norm: Tensor | None, kv_norm: Tensor, eps: float,
     gain: float, interleaved: bool, fp8: bool = False,
@@ -67,7 +68,7 @@ def _latent_cache(
     return down.new_empty(tokens, 0) if out is None else out
 
 
-@head_linear.implementation("native", unsupported=unsupported, native=True)
+@implements(head_linear)
 def _head_linear(
     x: Tensor, weight: Tensor, cos_sin: Tensor | None = None, interleaved: bool = False, transposed: bool = False
 ) -> Tensor:
@@ -86,7 +87,7 @@ def _head_linear(
     return out
 
 
-@latent_attention.implementation("native", unsupported=unsupported, native=True)
+@implements(latent_attention)
 def _latent_attention(
     q: Tensor, cache: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool,
     scale: float, value_width: int, page_size: int,
@@ -113,7 +114,7 @@ def _latent_attention(
     return out, lse
 
 
-@expanded_attention.implementation("native", unsupported=unsupported, native=True)
+@implements(expanded_attention)
 def _expanded_attention(
     q: Tensor, cos_sin: Tensor, cache: Tensor, weight: Tensor, page_ids: Tensor, rows: Tensor, query_starts: Tensor,
     seq_lens: Tensor, scale: float, interleaved: bool, first: int, keys: int, chunk: int, fp8: bool = False,

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.layers.gated_norm import gated_rms_norm
-from tritium.kernels.native.families.arguments import dense, in_place, paged_requests, strided
-from tritium.kernels.native.library import call, empty, unsupported
+from tritium.kernels.native.arguments import dense, in_place, paged_requests, strided
+from tritium.kernels.native.library import call, empty
+from tritium.kernels.native.ops import implements
 from tritium.kernels.recurrent.convolution import causal_convolution
 from tritium.kernels.recurrent.op import recurrence
 from tritium.kernels.recurrent.states import StateLayout
@@ -33,7 +34,7 @@ def _layout_fields(layout: StateLayout, num_tokens: int) -> _LayoutFields:
     return _LayoutFields([*requests, tree, path], integers)
 
 
-@causal_convolution.implementation("native", unsupported=unsupported, native=True)
+@implements(causal_convolution)
 def _causal_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor,
     page_ids: Tensor, rows: Tensor, query_starts: Tensor, seq_lens: Tensor, uniform: bool, page_size: int,
@@ -57,7 +58,7 @@ def _causal_convolution(
     return x.new_empty(0, channels) if out is None else out
 
 
-@recurrence.implementation("native", unsupported=unsupported, native=True)
+@implements(recurrence)
 def _recurrence(
     q: Tensor, k: Tensor, v: Tensor, steps: Tensor, betas: Tensor | None, log_rates: Tensor, step_bias: Tensor,
     skip: Tensor | None, least_step: float, most_step: float, states: Tensor,
@@ -98,7 +99,7 @@ def _recurrence(
     return v.new_empty(0, v.shape[1]) if out is None else out
 
 
-@gated_rms_norm.implementation("native", unsupported=unsupported, native=True)
+@implements(gated_rms_norm)
 def _gated_rms_norm(
     x: Tensor, gate: Tensor, weight: Tensor | None, mean_squares: Tensor | None, size: int, eps: float,
     gate_first: bool, sigmoid: bool,

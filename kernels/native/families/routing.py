@@ -5,14 +5,15 @@ from torch import Tensor
 
 from tritium.kernels.moe.grouping import group_by_expert
 from tritium.kernels.moe.router import SCORES, route_experts
-from tritium.kernels.native.families.arguments import dense, in_place
-from tritium.kernels.native.library import any_dtype, call, empty, unsupported
+from tritium.kernels.native.arguments import dense, in_place
+from tritium.kernels.native.library import any_dtype, call, empty
+from tritium.kernels.native.ops import implements
 
 # The scores, as routing.h numbers them.
 _SCORE_IDS = {score: number for number, score in enumerate(SCORES)}
 
 
-@route_experts.implementation("native", unsupported=unsupported, native=True)
+@implements(route_experts)
 def _route_experts(
     logits: Tensor, slots: Tensor, load: Tensor, log: Tensor, normalise: bool,
     score: str = "softmax", scale: float = 1.0, groups: int = 1, kept: int = 1, best: int = 1, identities: int = 0,
@@ -50,7 +51,7 @@ def _route_experts(
     return ids, weights
 
 
-@group_by_expert.implementation("native", unsupported=unsupported, native=True)
+@implements(group_by_expert)
 def _group_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     num_pairs = ids.numel()
     order = empty(num_pairs, dtype=torch.int32)

@@ -21,7 +21,7 @@ from tritium.compiler.streams import DeferredStream
 from tritium.engine import builder
 from tritium.errors import EngineError, InputError
 from tritium.kernels.native import library
-from tritium.kernels.native.linear import pack_panels
+from tritium.kernels.native.products.linear import pack_panels
 
 PROMPT, Q = prompt_of(21), "model.layers.0.self_attn.q_proj.weight"
 needs_native = pytest.mark.skipif(bool(library.unsupported(torch.device("cpu"), torch.float32)), reason="C++ kernels")

@@ -1,7 +1,7 @@
 // The kernel of the op `add_lora`. One thread takes a tile of one slot's rows through both matrices of a part, so the
 // low-rank product stays on its stack, and a decode step reads each weight from memory once.
 #pragma once
-#include "vectors.h"
+#include "../vectors.h"
 
 // The blocks whose sums fill the vector registers: rows by ranks on the way down, and rows by vectors on the way up.
 constexpr int DOWN_ROWS = LANES == 16 ? 4 : 3;

@@ -8,6 +8,18 @@ from torch import Tensor
 from tritium.kernels.runtime.registry import dtype_name
 
 
+def rows_of(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """Return x [..., width] contiguous, or raise unless it has rows of this width and dtype."""
+    if x.dtype != dtype or x.shape[-1] != width:
+        raise ValueError(f"expected {dtype_name(dtype)} rows of {width}, got {x.dtype} of shape {list(x.shape)}")
+    return x.contiguous()
+
+
+def optional_rows_of(x: Tensor | None, width: int, dtype: torch.dtype) -> Tensor | None:
+    """As `rows_of`, for an input that may be None."""
+    return None if x is None else rows_of(x, width, dtype)
+
+
 def _check(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> None:
     if tensor.dtype != dtype or tensor.shape != tuple(shape):
         expected = f"{dtype_name(dtype)} {list(shape)}"

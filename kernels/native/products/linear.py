@@ -10,9 +10,10 @@ from torch import Tensor
 from tritium.kernels.linear.op import linear
 from tritium.kernels.linear.triton_kernels import wide_linear
 from tritium.kernels.moe.expert_linear import expert_linear
+from tritium.kernels.native.arguments import optional_rows_of, rows_of
 from tritium.kernels.native.huge_pages import empty_on_huge_pages
 from tritium.kernels.native.library import call, empty, loaded
-from tritium.kernels.native.ops import _activation, _checked, _checked_or_none, _native
+from tritium.kernels.native.ops import activate, implements
 from tritium.kernels.runtime.language import cdiv
 
 
@@ -100,38 +101,38 @@ def _multiply(
     num_rows = out.numel() // outputs
     num_matrices = 1 if starts is None else len(starts) - 2
     rows_per_input = 1 if starts is None else out.shape[1] // x.shape[1]
-    tensors = (_checked(x, inputs, dtype), words, _checked_or_none(bias, outputs, dtype), out, order, starts)
+    tensors = (rows_of(x, inputs, dtype), words, optional_rows_of(bias, outputs, dtype), out, order, starts)
     sizes = (num_rows, num_matrices, rows_per_input, weight_format, outputs, inputs, out.dtype != dtype)
     call("linear", dtype, num_rows * outputs * inputs, tensors, sizes)
     return out
 
 
-@_native(linear, pack=pack_panels)
+@implements(linear, pack=pack_panels)
 def _linear(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
     return _multiply(x, weight, bias, empty(*x.shape[:-1], weight.outputs, dtype=weight.dtype))
 
 
-@_native(expert_linear, pack=pack_panels)
+@implements(expert_linear, pack=pack_panels)
 def _expert_linear(
     x: Tensor, weight: Panels, bias: Tensor | None, order: Tensor, starts: Tensor, gate: str, limit: float, alpha: float
 ) -> Tensor:
     """Multiply each (token, choice) pair by its expert's matrix, and apply the gate, if any, in a second call."""
     out = empty(len(x), len(order) // len(x), weight.outputs, dtype=weight.dtype)
     _multiply(x, weight, bias, out, order, starts)
-    return _activation(out, gate, True, limit, alpha) if gate else out
+    return activate(out, gate, True, limit, alpha) if gate else out
 
 
-@_native(wide_linear)
+@implements(wide_linear)
 def _wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     dtype = weight.dtype
     out = empty(*x.shape[:-1], outputs, dtype=torch.float32)
-    tensors = (_checked(x, inputs, dtype), weight.contiguous(), _checked_or_none(bias, outputs, dtype), out)
+    tensors = (rows_of(x, inputs, dtype), weight.contiguous(), optional_rows_of(bias, outputs, dtype), out)
     call("wide_linear", dtype, out.numel() * inputs, tensors, (x.numel() // inputs, outputs, inputs))
     return out
 
 
-@_native(wide_linear, name="panels", pack=pack_panels, preferred=True)
+@implements(wide_linear, name="panels", pack=pack_panels, preferred=True)
 def _packed_wide_linear(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
     """For a head, which is large enough to be worth packing."""
     return _multiply(x, weight, bias, empty(*x.shape[:-1], weight.outputs, dtype=torch.float32))

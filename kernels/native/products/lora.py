@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.linear.lora import add_lora
-from tritium.kernels.native.library import call, unsupported
+from tritium.kernels.native.library import call
+from tritium.kernels.native.ops import implements
 from tritium.kernels.runtime.registry import dtype_name
 
 
-@add_lora.implementation("native", unsupported=unsupported, native=True)
+@implements(add_lora)
 def _add_lora(
     x: Tensor,
     out: Tensor,

@@ -2,7 +2,7 @@
 #pragma once
 #include <stdlib.h>
 
-#include "vectors.h"
+#include "../vectors.h"
 
 // The rows of a product. A dense product has one matrix, and neither `order` nor `starts`.
 struct ProductRows {

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from tritium.kernels.linear.quantised import BITS, PackedMatrix, quantised_experts, quantised_linear
+from tritium.kernels.native.arguments import optional_rows_of, rows_of
 from tritium.kernels.native.library import call, empty
-from tritium.kernels.native.ops import _activation, _checked, _checked_or_none, _native
+from tritium.kernels.native.ops import activate, implements
 
 # In the order of the enums in quantised.h.
 _KINDS = ("int8", "fp8", "int4", "fp4", torch.bfloat16, torch.float16)
@@ -21,9 +22,9 @@ def _multiply(
     outputs = codes.shape[-2]
     inputs = 8 * codes.shape[-1] * codes.element_size() // BITS[kind]
     tensors = (
-        _checked(x, inputs, x.dtype),
+        rows_of(x, inputs, x.dtype),
         *weight,
-        _checked_or_none(bias, outputs, x.dtype),
+        optional_rows_of(bias, outputs, x.dtype),
         out,
         order,
         starts,
@@ -36,7 +37,7 @@ def _multiply(
     return out
 
 
-@_native(quantised_linear)
+@implements(quantised_linear)
 def _linear(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, kind: str, group: int,
     output_scales: Tensor | None = None,
@@ -45,11 +46,11 @@ def _linear(
     return _multiply(x, PackedMatrix(codes, scales, zeros, output_scales), bias, kind, group, out)
 
 
-@_native(quantised_experts)
+@implements(quantised_experts)
 def _experts(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, kind: str, group: int,
     order: Tensor, starts: Tensor, gate: str, limit: float, alpha: float, output_scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     out = empty(len(x), len(order) // len(x), codes.shape[1], dtype=x.dtype)
     _multiply(x, PackedMatrix(codes, scales, zeros, output_scales), bias, kind, group, out, order, starts)
-    return _activation(out, gate, True, limit, alpha) if gate else out
+    return activate(out, gate, True, limit, alpha) if gate else out

@@ -3,7 +3,7 @@
 // A weight is cut into *panels* of 2 * LANES outputs. A panel is a list of *lines*, each with all of those outputs'
 // weights for one *step* of the sum. A step is one input, or two where `dot_pairs` multiplies them.
 #pragma once
-#include "dot_products.h"
+#include "../dot_products.h"
 #include "product_work.h"
 
 // What a line holds, in the order of linear.py's numbers.

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tritium.kernels.linear.op import linear
 from tritium.kernels.native import instruction_sets, library
-from tritium.kernels.native.linear import Panels, pack_panels
-from tritium.kernels.native.ops import _checked, _checked_or_none
+from tritium.kernels.native.arguments import optional_rows_of, rows_of
+from tritium.kernels.native.products.linear import Panels, pack_panels
 
 # From this key on, which is above 128 tokens, unpacking a weight takes a small part of the time that AMX saves.
 _FEWEST_TOKENS = 256
@@ -34,8 +34,8 @@ def _unpack(weight: Panels, start: int, stop: int) -> Tensor:
 )
 def _amx(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
     """oneDNN's product. Its sums depend on the batch, so deterministic inference does without it."""
-    rows = _checked(x, weight.inputs, weight.dtype).view(-1, weight.inputs)
-    bias = _checked_or_none(bias, weight.outputs, weight.dtype)
+    rows = rows_of(x, weight.inputs, weight.dtype).view(-1, weight.inputs)
+    bias = optional_rows_of(bias, weight.outputs, weight.dtype)
     panel = library.loaded(weight.dtype).panel
     slice_width = max(_SLICE_BYTES // (2 * weight.inputs * panel), 1) * panel
     products = []

@@ -3,9 +3,9 @@
 // The kernel first rounds all inputs, block by block. Then each lane of a vector sums one output: a block's products
 // exactly, as integers, and the blocks in order, as floats. So every instruction set gives the same bits.
 #pragma once
-#include "dot_products.h"
+#include "../dot_products.h"
+#include "../vectors.h"
 #include "product_work.h"
-#include "vectors.h"
 
 namespace integer {
 constexpr Int BLOCK = 32;  // the inputs that share a scale

@@ -1,0 +1,1 @@
+"""The C++ matrix products: with float, quantised and integer weights, and with LoRA adapters."""
