@@ -89,9 +89,9 @@ def _ops_by_implementation(kernels: Kernels) -> dict[str, set[str]]:
     """Group the bound ops by what the warm-up ran for them. An op that has not run yet stands under its default."""
     chosen = kernels.chosen()
     groups: dict[str, set[str]] = defaultdict(set)
-    ops_with_weights = {binding.op.name for binding in kernels.bound.values() if binding.family}
     for binding in kernels.bound.values():
-        if binding.op.name in ops_with_weights and not binding.family:
-            continue  # a weight has this binding only until it is loaded
+        takes_weights = any(implementation.pack for implementation in binding.op.implementations.values())
+        if takes_weights and not binding.family and binding.op.name not in chosen:
+            continue  # a weight has this binding only until it is packed or quantised
         groups[chosen.get(binding.op.name, binding.default.name)].add(binding.op.name)
     return dict(sorted(groups.items()))
