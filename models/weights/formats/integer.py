@@ -89,7 +89,8 @@ class RoundedHead(IntegerPanels):
         assert isinstance(block.values, Tensor)
         copies = []
         for offset in range(0, len(block.values), _ROWS_AT_ONCE):
-            rounded = quantise(block.values[offset : offset + _ROWS_AT_ONCE], HEAD_FORM)
+            rows = block.values[offset : offset + _ROWS_AT_ONCE].to(self.kernels.dtype)  # as they are at load
+            rounded = quantise(rows, HEAD_FORM)
             copies += super().copies(block._replace(first_row=block.first_row + offset, values=rounded))
         return copies
 

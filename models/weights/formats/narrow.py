@@ -1,4 +1,4 @@
-"""A float32 weight that is kept in 16 bits because that changes none of its values."""
+"""A weight that is kept in its checkpoint's 16 bits, unpacked, because that changes none of its values."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,9 @@ class Narrow(Quantised):
         return isinstance(block.values, Tensor)
 
     def copies(self, block: Block) -> list[Copy]:
-        return [float_copy(self.codes, block)]
+        assert isinstance(block.values, Tensor)
+        as_loaded = block._replace(values=block.values.to(self.kernels.dtype))
+        return [float_copy(self.codes, as_loaded)]
 
     def describe(self) -> str:
         return "unquantised"

@@ -1,5 +1,8 @@
 """Integer products equal transformers on the dequantised weights, with each block of inputs rounded to int8."""
 
+import logging
+import re
+
 import pytest
 import torch
 import transformers
@@ -90,6 +93,19 @@ def test_an_update_reaches_the_panels_and_the_tied_head(tmp_path, moe):
         assert torch.equal(logprobs_of(engine), logprobs_of(fresh))
 
 
+@pytest.mark.parametrize("activation_dtype", ["int8", "model"])
+def test_float32_updates_of_a_bfloat16_engine_are_rounded_as_at_load(tmp_path, moe, activation_dtype):
+    """A trainer may send its float32 master weights."""
+    old = save_changed(tmp_path / "old", moe, {name: tensor.bfloat16() for name, tensor in tensors_of(moe).items()})
+    new = save_trained(tmp_path / "new", moe)
+    options = {"quantization": "int8", "activation_dtype": activation_dtype, "dtype": "bfloat16"}
+    options["json_model_override_args"] = {"dtype": "bfloat16"}
+    with start(old, **options) as engine, start(new, **options) as fresh:
+        engine.update_weights_from_disk(new)
+        prompts = [prompt_of(30, seed) for seed in range(4)]
+        assert torch.equal(logprobs_of(engine, prompts), logprobs_of(fresh, prompts))
+
+
 def test_deterministic_inference_gives_a_prompt_the_same_bits_in_any_batch(moe):
     prompts = [prompt_of(14, seed) for seed in range(5)]
     with start(moe, quantization="int8", enable_deterministic_inference=True) as engine:
@@ -105,6 +121,12 @@ def test_pages_that_were_stored_without_them_miss(tmp_path, moe, kind, is_affect
 
     cached("model")
     assert cached("auto") == (0 if is_affected else 20)
+
+
+def test_the_log_names_no_product_that_the_model_does_without(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "tritium")
+    start(save_tiny(tmp_path, **SIZES, vocab_size=288), quantization="int8").shutdown()
+    assert "integer_linear" in caplog.text and not re.search(r"\blinear\b", caplog.text)
 
 
 def test_a_gpu_does_not_use_them():
