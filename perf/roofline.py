@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from tritium.engine.worker.dtypes import cpu_has_bfloat16
+from tritium.kernels.native import library
+from tritium.kernels.native.huge_pages import empty_on_huge_pages
 from tritium.kernels.runtime.registry import Cost
 from tritium.models.layers.embedding import Embedding
 from tritium.models.model import Model
@@ -23,7 +25,7 @@ _NO_WINDOW = 1 << 40  # a sliding window that holds any context
 class Ceilings(NamedTuple):
     """The highest memory bandwidth and arithmetic rate that the device reached."""
 
-    bytes_per_second: float  # of a large copy, reads and writes together
+    bytes_per_second: float  # of a large copy, reads and writes together, or on a CPU of reads alone if that is more
     flops_per_second: float  # of a large matrix product
 
     def seconds(self, cost: Cost) -> float:
@@ -40,7 +42,18 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     copy_seconds = _best_seconds(lambda: target.copy_(source), device)
     matrices = [torch.randn(size, size, device=device, dtype=each) for each in _product_dtypes(device, dtype)]
     matmul_seconds = min(_best_seconds(partial(torch.mm, matrix, matrix.T), device) for matrix in matrices)
-    return Ceilings(2 * source.nbytes / copy_seconds, 2 * size**3 / matmul_seconds)
+    copy_rate = 2 * source.nbytes / copy_seconds
+    return Ceilings(copy_rate if on_gpu else max(copy_rate, _cpu_read_rate()), 2 * size**3 / matmul_seconds)
+
+
+def _cpu_read_rate() -> float:
+    """Return the bytes a second at which the CPU reads memory, which can be twice the rate of its copies."""
+    values = empty_on_huge_pages(1 << 26, dtype=torch.float32).fill_(1)
+    read: Callable[[], object] = values.sum
+    if not library.unsupported(values.device, values.dtype):
+        totals = torch.empty(torch.get_num_threads())
+        read = partial(library.call, "read_all", values.dtype, len(values), (values, totals), (len(values),))
+    return values.nbytes / _best_seconds(read, values.device)
 
 
 def _product_dtypes(device: torch.device, dtype: torch.dtype) -> list[torch.dtype]:

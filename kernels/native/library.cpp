@@ -12,6 +12,7 @@
 #include "products/lora.h"
 #include "products/quantised.h"
 #include "products/wide_linear.h"
+#include "read_rate.h"
 #include "rowwise.h"
 #include "sampling.h"
 #include "step.h"
