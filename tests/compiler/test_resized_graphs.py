@@ -1,9 +1,13 @@
 """A CPU's decode graphs that are derived from the recordings of larger steps."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from support import Bench, fixed, prompt_of, save_tiny
+from support.hybrids import save_hybrid
+from support.latent import save_deepseek
 from tritium.compiler.native_graphs import native_capturer
 from tritium.compiler.resized_graphs import ResizedGraphs
 from tritium.kernels.catalog import ops
@@ -16,23 +20,43 @@ CPU = torch.device("cpu")
 pytestmark = pytest.mark.skipif(bool(library.unsupported(CPU, torch.float32)), reason="no native kernels here")
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+# Each case's maker of a checkpoint, and its engine's options.
+CASES = {
+    "experts": (partial(save_tiny, family="Qwen3Moe", **EXPERTS), {}),
+    "windows": (partial(save_tiny, family="Mistral", sliding_window=5), {}),
+    "latents": (save_deepseek, {}),
+    "delta rule": (partial(save_hybrid, family="Qwen3_5"), {}),
+    "Mamba": (partial(save_hybrid, family="Mamba2"), {}),
+    "integers": (partial(save_tiny, **WHOLE_BLOCKS), {"quantization": "int8"}),
+    "bfloat16 and FP8 pages": (save_tiny, {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}),
+}
 
 
-@pytest.mark.parametrize(("family", "changes"), [("Llama", {}), ("Qwen3Moe", EXPERTS)])
-def test_a_shrinking_batch_gives_the_bits_of_eager_steps(tmp_path, family, changes):
-    path = save_tiny(tmp_path, family, **changes)
+def sizes_recorded_by_a_shrinking_batch(path, **options):
+    """Check that decode steps of 8 tokens down to 1 give eager steps' bits. Return the sizes that ran in Python."""
     prompts = [prompt_of(3 + i, i) for i in range(8)]
-    params = [fixed(4 + 2 * i) for i in range(8)]
+    params = [fixed(4 + 2 * i, temperature=i % 2, seed=i) for i in range(8)]
     results = []
     for is_eager in True, False:
-        bench = Bench(path, disable_cuda_graph=is_eager, chunked_prefill_size=128)
+        bench = Bench(path, disable_cuda_graph=is_eager, chunked_prefill_size=128, **options)
         sizes_in_python = []
         layer = bench.core.runner.model.layers[0]
         layer.register_forward_hook(lambda _, args, out, sizes=sizes_in_python: sizes.append(len(args[0])))
         results.append([output["meta_info"]["output_token_logprobs"] for output in bench.run(prompts, params)])
     assert results[1] == results[0]
-    if family == "Llama":
-        assert sizes_in_python[1:] == [8, 7, 1]  # after the prefill
+    return sizes_in_python[1:]  # after the prefill
+
+
+def test_a_shrinking_batch_is_recorded_at_three_sizes(tiny):
+    assert sizes_recorded_by_a_shrinking_batch(tiny) == [8, 7, 1]
+
+
+@pytest.mark.sweep(sample=2)
+@pytest.mark.parametrize("case", CASES)
+def test_other_kinds_of_layer_are_resized_too(tmp_path, case):
+    save, options = CASES[case]
+    assert sizes_recorded_by_a_shrinking_batch(save(tmp_path), **options) == [8, 7, 1]
 
 
 @pytest.mark.parametrize(
