@@ -5,6 +5,9 @@ python examples/perplexity.py HuggingFaceTB/SmolLM2-360M-Instruct quantization=i
 Options after `--against` change those before it, and make a baseline. The two engines' predictions are then compared:
 
 python examples/perplexity.py MODEL quantization=fp8 activation_dtype=fp8 --against activation_dtype=model
+
+The divergence and the agreement put both engines' hidden states through the checkpoint's own head. So they leave out
+the rounding of an int8 head, which the perplexities include.
 """
 
 import argparse
@@ -45,6 +48,11 @@ def score(model: str, windows: list[list[int]], options: dict[str, str], with_hi
     return Scores(logprobs, torch.cat([torch.as_tensor(info["hidden_states"][0])[:-1] for info in infos]))
 
 
+def matches(logprobs: torch.Tensor, ids: torch.Tensor, reported: torch.Tensor) -> bool:
+    """Return whether logprobs [positions, vocabulary] are near those that an engine reported for ids [positions]."""
+    return torch.allclose(logprobs.gather(1, ids[:, None])[:, 0], reported, atol=0.2)
+
+
 @torch.inference_mode()
 def compare(model: str, windows: list[list[int]], scores: Scores, baseline: Scores) -> None:
     """Print how far two engines' distributions are apart, over the whole vocabulary."""
@@ -55,9 +63,13 @@ def compare(model: str, windows: list[list[int]], scores: Scores, baseline: Scor
     for positions in torch.arange(len(next_ids)).split(256):
         logprobs = head(scores.hidden_states[positions].float()).log_softmax(1)
         baseline_logprobs = head(baseline.hidden_states[positions].float()).log_softmax(1)
-        of_next_ids = logprobs.gather(1, next_ids[positions, None])[:, 0]
-        if not torch.allclose(of_next_ids, scores.logprobs[positions], atol=0.2):
-            raise SystemExit("this model's logits are not its output head's product, so they cannot be compared")
+        # One match shows that the model has no scale or cap after its head. The other engine may round its head.
+        pairs = ((logprobs, scores), (baseline_logprobs, baseline))
+        if not any(matches(computed, next_ids[positions], given.logprobs[positions]) for computed, given in pairs):
+            raise SystemExit(
+                "neither engine's logits are the product of the checkpoint's head, so they cannot be compared; "
+                "if both round their head to int8, give the baseline activation_dtype=model"
+            )
         divergences.append((baseline_logprobs.exp() * (baseline_logprobs - logprobs)).sum(1))
         agreements.append(logprobs.argmax(1) == baseline_logprobs.argmax(1))
     print(f"baseline's perplexity {baseline.perplexity:.3f} ({scores.perplexity / baseline.perplexity - 1:+.2%})")
