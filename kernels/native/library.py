@@ -166,12 +166,19 @@ def loaded(dtype: torch.dtype) -> Library:
 
 
 def any_dtype() -> torch.dtype:
-    """Return the dtype with which to call a kernel that has no `Value`: one that needs no further build."""
+    """Return the dtype with which to call a kernel that has no `Value`: one that needs no further build.
+
+    In a graph it is the model's, so that all of a step's launches are one call into one library.
+    """
+    if recorder := recording.get():
+        return recorder.dtype
     return _built_dtypes[-1] if _built_dtypes else torch.float32
 
 
 class Recording(Protocol):
     """A native graph that is being recorded: a list of kernel calls that can be replayed without Python."""
+
+    dtype: torch.dtype  # the model's
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return a tensor whose memory stays allocated for as long as the recording lives."""

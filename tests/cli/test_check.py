@@ -131,8 +131,9 @@ def test_on_a_gpu_the_defaults_are_the_triton_kernels_that_need_no_tuning():
 def test_on_a_cpu_the_engine_is_a_default_and_triton_is_a_candidate():
     phases = plan_checks(["sample", "engine"], [torch.device("cpu")])
     assert {check.op for check in phases["defaults"]} == {"sample", "engine"}
-    assert "sample torch" in implementations(phases["defaults"])
-    assert implementations(phases["candidates"]) == {"sample triton"}
+    assert "sample native" in implementations(phases["defaults"])
+    assert "sample triton" in implementations(phases["candidates"])
+    assert "sample triton" not in implementations(phases["defaults"])
 
 
 def test_candidates_run_after_all_defaults_and_either_can_run_alone(capsys, monkeypatch):

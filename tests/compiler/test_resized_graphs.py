@@ -48,7 +48,9 @@ def sizes_recorded_by_a_shrinking_batch(path, **options):
     return sizes_in_python[1:]  # after the prefill
 
 
-def test_a_shrinking_batch_is_recorded_at_three_sizes(tiny):
+def test_a_shrinking_batch_is_recorded_at_three_sizes_whatever_other_engines_have_loaded(tiny):
+    library.loaded(torch.float32)
+    library.loaded(torch.bfloat16)
     assert sizes_recorded_by_a_shrinking_batch(tiny) == [8, 7, 1]
 
 

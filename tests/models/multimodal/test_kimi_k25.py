@@ -157,7 +157,7 @@ def test_the_published_quantisations_equal_their_dequantised_twins(published, tm
     path = copy_with(published, tmp_path / "quantised", quantised, **scheme)
     assert len(matrices_of(path)) == 12
 
-    benches = Bench(path), Bench(copy_with(published, tmp_path / "twin", twin))
+    benches = Bench(path, activation_dtype="model"), Bench(copy_with(published, tmp_path / "twin", twin))
     assert_same(*(bench.run([prompt_of(9)], fixed(3)) for bench in benches))
     # With random weights, the config's lists alone say which modules are quantised.
     assert forms_of(Bench(path, load_format="dummy")).keys() == forms_of(benches[0]).keys() != set()
