@@ -325,7 +325,7 @@ print(engine.stats()["kernels"]["silu_gate"])
     [
         (["--kernel-backend", "triton"], "timings mean nothing"),
         (["--op", "linaer"], "did you mean 'linear'"),
-        (["--op", "lower"], "has anything to choose from"),
+        (["--op", "lower", "--kernel-backend", "torch"], "has anything to choose from"),
         (["--budget", "0"], "budget must be"),
         (["--target", "sm_1"], "unknown target"),
         (["--plugin", "absent.py"], "plugin absent.py failed to load"),

@@ -207,7 +207,8 @@ def test_ranks_quantise_their_shares(tmp_path, layout):
     def rounded(path):
         return save_rounded(f"{path} rounded", path, "int4")
 
-    with ranked(old, tp_size=2, quantization="int4", load_format="dummy", **layout) as engine:
+    options = {"quantization": "int4", "activation_dtype": "model", "load_format": "dummy"}
+    with ranked(old, tp_size=2, **options, **layout) as engine:
         engine.update_weights_from_tensor(tensors_of(old))
         assert_oracle(rounded(old), PROMPT, ask(engine))
         assert not layout or engine.stats()["experts_moved"]
