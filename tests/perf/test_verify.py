@@ -205,7 +205,7 @@ def test_a_setting_that_is_wrong_only_at_the_real_size_is_located(tmp_path, arch
 
 def test_a_fault_that_only_graphs_show_is_found(tmp_path, monkeypatch):
     path = config_only(tmp_path, "LlamaForCausalLM")
-    monkeypatch.setattr("tritium.compiler.native_graphs._replay", lambda parts, out: [parts[0](), out][1])
+    monkeypatch.setattr("tritium.compiler.native_graphs._replay", lambda parts, outputs: outputs)
     status, report = verify(path, "--tiny")
     assert status == 1 and "under graphs" in report["differences"][0]["what"]
 
