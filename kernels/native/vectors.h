@@ -159,6 +159,18 @@ INLINE float sum(Floats x) {
     return total;
 }
 
+// Returns the sums of the lanes of four vectors. Each is added up in the same order.
+INLINE __m128 sum_each(const Floats *vectors) {
+    __m256 narrowed[4];
+    UNROLLED for (int i = 0; i < 4; i++) {
+        __m256 parts[LANES / 8];
+        memcpy(parts, vectors + i, sizeof parts);
+        narrowed[i] = LANES == 8 ? parts[0] : parts[0] + parts[LANES / 8 - 1];
+    }
+    __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(narrowed[0], narrowed[1]), _mm256_hadd_ps(narrowed[2], narrowed[3]));
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
 // Returns exp(x), but zero below -80, so that later arithmetic meets no slow subnormal number. A NaN stays NaN.
 INLINE Floats exp(Floats x) {
     Floats held = x > 88.f ? all(88.f) : x, shifted = fma(held, all(1.44269504f), all(0x1.8p23f));

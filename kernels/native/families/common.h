@@ -33,18 +33,6 @@ static __attribute__((noinline)) void scale_row(float *x, Int count, float facto
     for (Int i = 0; i < count; i += LANES) store(x + i, load(x + i, count - i) * factor, count - i);
 }
 
-// Returns the sums of the lanes of four vectors. Each is added up in the same order.
-INLINE __m128 sum_each(const Floats *vectors) {
-    __m256 narrowed[4];
-    UNROLLED for (int i = 0; i < 4; i++) {
-        __m256 parts[LANES / 8];
-        memcpy(parts, vectors + i, sizeof parts);
-        narrowed[i] = LANES == 8 ? parts[0] : parts[0] + parts[LANES / 8 - 1];
-    }
-    __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(narrowed[0], narrowed[1]), _mm256_hadd_ps(narrowed[2], narrowed[3]));
-    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
-}
-
 static __attribute__((noinline)) float sum_of_squares(const float *x, Int count) {
     Floats squares = {};
     for (Int i = 0; i < count; i += LANES) {

@@ -32,18 +32,6 @@ struct LoraTile {
     Int width;  // of this part
 };
 
-// Returns the sum of the lanes of each of four vectors.
-INLINE __m128 four_sums(const Floats *x) {
-    __m256 folded[4];
-    UNROLLED for (int i = 0; i < 4; i++) {
-        __m256 eights[LANES / 8];
-        memcpy(eights, x + i, sizeof eights);
-        folded[i] = LANES == 8 ? eights[0] : eights[0] + eights[LANES / 8 - 1];
-    }
-    __m256 sums = _mm256_hadd_ps(_mm256_hadd_ps(folded[0], folded[1]), _mm256_hadd_ps(folded[2], folded[3]));
-    return _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
-}
-
 // Multiplies up to ROWS of the tile's rows, from `row` on, by `down`. The tile has `rows_left` from there.
 template <int ROWS = DOWN_ROWS>
 static void lora_down(const LoraTile &tile, Int row, Int rows_left) {
@@ -83,7 +71,7 @@ static void lora_down(const LoraTile &tile, Int row, Int rows_left) {
         if (k < inputs) accumulate(k, inputs - k);
 
         UNROLLED for (int r = 0; r < ROWS; r++) {
-            _mm_storeu_ps(tile.low_rank + (row + r) * tile.stride + first_rank, four_sums(sums[r]));
+            _mm_storeu_ps(tile.low_rank + (row + r) * tile.stride + first_rank, sum_each(sums[r]));
         }
     }
 }
